@@ -1,0 +1,17 @@
+"""What code generation hands to a backend: one kernel's text, and the headers it includes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+INCLUDE_DIR = Path(__file__).parent / "include"
+
+
+@dataclass(frozen=True, slots=True)
+class KernelSource:
+    """One `extern "C"` kernel in `namespace df`. Equal sources are the same kernel."""
+
+    name: str
+    text: str
+    signature: str  # a `struct` code per parameter; "P" is a tensor's pointer
+    block: tuple[int, int, int]
+    shared_bytes: int  # all shared memory is dynamic
