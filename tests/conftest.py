@@ -1,0 +1,70 @@
+"""Fixtures for every test, and the conduct of a test run on several ranks."""
+
+import io
+import sys
+
+import pytest
+import torch
+
+from distfuse.runtime.communicator import Communicator
+from distfuse.runtime.launcher import abort, mpi_world
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    """Every rank draws the same numbers, whichever tests ran before."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request, monkeypatch):
+    if request.param == "emulator":
+        monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
+    else:
+        monkeypatch.delenv("DISTFUSE_BACKEND", raising=False)
+    return request.param
+
+
+@pytest.fixture
+def device(backend):
+    return Communicator.instance().device if backend == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def communicator():
+    return Communicator.instance()
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(trylast=True)  # after pytest has made its reporter
+def pytest_configure(config):
+    world = mpi_world()
+    if world is None:
+        return
+    Communicator.instance()  # all ranks must join, even if only some would ask
+    config.pluginmanager.register(AbortOnFailure(world))
+    if world.rank != 0:
+        reporter = config.pluginmanager.unregister(name="terminalreporter")
+        config.pluginmanager.register(type(reporter)(config, io.StringIO()), "terminalreporter")
+
+
+class AbortOnFailure:
+    """Ends the job at its first failure, after which the ranks' collectives no longer pair up."""
+
+    def __init__(self, world):
+        self.world = world
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            heading = f"FAILED on rank {self.world.rank} of {self.world.size}: {report.nodeid}"
+            parts = [heading, report.longreprtext, report.capstdout, report.capstderr]
+            sys.stderr.write("\n" + "\n".join(filter(None, parts)) + "\n")
+            abort(self.world)
+
+    pytest_collectreport = pytest_runtest_logreport
