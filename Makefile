@@ -1,0 +1,40 @@
+# `make demo` and `make test` need only Python, make and a C++ compiler: they fill .venv themselves.
+# With PYTHON=/path/to/python they use that environment instead, and install nothing.
+
+ifeq ($(PYTHON),)
+override PYTHON := .venv/bin/python
+ENVIRONMENT := .venv/.installed
+endif
+
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+PYTEST := $(PYTHON) -m pytest -q
+MPIRUN_SHARING_GPUS := DISTFUSE_SHARE_GPU=1 launch/mpirun.sh
+# The mpich wheel stands in where the system has no MPI.
+EXTRAS := dev$(shell command -v mpirun >/dev/null || echo ,mpich)
+
+.PHONY: demo test lint test-single test-mpi
+.NOTPARALLEL:
+
+demo: $(ENVIRONMENT)
+	$(MPIRUN_SHARING_GPUS) -np 2 $(PYTHON) examples/transformer_block.py
+
+test: lint test-single test-mpi
+
+lint: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as main; main()'
+
+test-single: $(ENVIRONMENT)
+	$(PYTEST) -n auto --maxprocesses 8 -m 'not mpi' $(PYTEST_ARGS)
+
+test-mpi: $(ENVIRONMENT)
+	$(MPIRUN_SHARING_GPUS) -np 2 $(PYTEST) --only-mpi -m mpi $(PYTEST_ARGS)
+	$(MPIRUN_SHARING_GPUS) -np 4 $(PYTEST) --only-mpi -m mpi $(PYTEST_ARGS)
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x .venv/bin/pip || python3 -m venv .venv
+	.venv/bin/python -m pip install --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	touch $@
