@@ -1,0 +1,75 @@
+// The emulator's twin of ../hardware.cuh, which says what each function means.
+#pragma once
+
+#include "builtins.h"
+#include "runtime.h"
+
+#define DF_INLINE inline
+
+namespace df {
+
+// Memory.
+
+template <int BYTES>
+constexpr bool is_word_size = BYTES == 1 || BYTES == 2 || BYTES == 4 || BYTES == 8 || BYTES == 16;
+
+template <int BYTES, class T, class I>
+DF_INLINE void load_bytes(void* registers, const T* array, I index) {
+  static_assert(is_word_size<BYTES>);
+  void* address = emulator::locate(array, index, sizeof(T), BYTES, emulator::Access::read);
+  memcpy(registers, address, BYTES);
+}
+
+template <int BYTES, class T, class I>
+DF_INLINE void store_bytes(T* array, I index, const void* registers) {
+  static_assert(is_word_size<BYTES>);
+  void* writable = array;  // as on the GPU, a const array does not compile
+  void* address = emulator::locate(writable, index, sizeof(T), BYTES, emulator::Access::write);
+  memcpy(address, registers, BYTES);
+}
+
+template <class T> DF_INLINE T* shared_array(int offset, int count) {
+  return static_cast<T*>(emulator::declare_shared(offset, count, sizeof(T)));
+}
+
+// Threads.
+
+// The caller's line tells apart barriers on the two sides of a branch.
+DF_INLINE void block_barrier(int line = __builtin_LINE()) { emulator::wait_at_barrier(line); }
+
+DF_INLINE unsigned shuffle_xor_word(unsigned word, int lanes) {
+  return emulator::exchange_in_warp(word, lanes);
+}
+
+// Conversions.
+
+DF_INLINE unsigned round_to_bf16x2(float low, float high) {
+  return emulator::narrow_to_bf16(high) << 16 | emulator::narrow_to_bf16(low);
+}
+
+DF_INLINE unsigned round_to_f16x2(float low, float high) {
+  return emulator::narrow_to_f16(high) << 16 | emulator::narrow_to_f16(low);
+}
+
+DF_INLINE float widen_f16(unsigned short bits) { return emulator::widen_from_f16(bits); }
+
+// Arithmetic.
+
+DF_INLINE float flush_subnormal(float x) { return ::fabsf(x) < 0x1p-126f ? ::copysignf(0, x) : x; }
+
+DF_INLINE float exp2_approx(float x) { return flush_subnormal(::exp2f(x)); }
+
+DF_INLINE float reciprocal_approx(float x) { return flush_subnormal(1 / flush_subnormal(x)); }
+
+// The GPU orders -0 before +0.
+DF_INLINE float max_or_nan(float a, float b) {
+  if (a != a || b != b) return __builtin_nanf("");
+  return a > b || (a == b && __builtin_signbit(b)) ? a : b;
+}
+
+DF_INLINE float min_or_nan(float a, float b) {
+  if (a != a || b != b) return __builtin_nanf("");
+  return a < b || (a == b && __builtin_signbit(a)) ? a : b;
+}
+
+}  // namespace df

@@ -1,0 +1,170 @@
+"""Runs a kernel's CUDA source on the CPU, and raises where a GPU would silently go wrong."""
+
+import ctypes
+import functools
+import math
+import os
+import struct
+import threading
+from collections.abc import Callable
+
+import torch
+
+from distfuse.codegen.source import KernelSource
+from distfuse.ir.errors import KernelError
+from distfuse.runtime.backends.host_compiler import HOST_INCLUDE_DIR, load_library
+from distfuse.runtime.backends.launcher import KernelArgument, Launcher
+
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_THREADS = 1024
+_MAX_SHARED_BYTES = 227 * 1024  # the most that any GPU gives a block
+
+_KERNEL_FLAGS = (
+    "-O0",
+    "-nostdlib",  # linking is then quick; the runtime library brings libm with it
+    "-fvisibility=hidden",
+    "-fsanitize=integer-divide-by-zero",
+    "-Werror=return-type",
+)
+
+_runtime_lock = threading.Lock()  # the runtime library's state is global
+
+
+class _Launch(ctypes.Structure):
+    """`Launch` of launch.h."""
+
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("arguments", ctypes.POINTER(ctypes.c_ulonglong)),
+        ("spans", ctypes.POINTER(ctypes.c_longlong)),
+        ("argument_count", ctypes.c_int),
+        ("shared_bytes", ctypes.c_int),
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("reverse", ctypes.c_bool),
+    )
+
+
+def load(source: KernelSource, *, reverse: bool = False) -> Launcher:
+    """Builds `source` for CPU tensors.
+
+    Blocks and threads run from last to first if `reverse` is set, or if DISTFUSE_EMULATOR_ORDER
+    is `reverse` now. A correct kernel gives the same result either way.
+    """
+    _check_block(source)
+    reverse = _environment_reverses() or reverse
+    with _runtime_lock:
+        run = _load_runtime()
+    kernel = _load_kernel(source)
+    count = len(source.signature)
+    slots = struct.Struct("".join(f"{code}0q" for code in source.signature))  # 0q pads to 8 bytes
+
+    def launch(grid_x: int, grid_y: int, grid_z: int, /, *arguments: KernelArgument) -> None:
+        grid = (grid_x, grid_y, grid_z)
+        if 0 in grid:
+            return
+        _check_extents(source, "grid", grid, _MAX_GRID)
+        _check_arguments(source, arguments)
+        values = (ctypes.c_ulonglong * count)()
+        try:
+            slots.pack_into(values, 0, *map(_value, arguments))
+        except (struct.error, OverflowError) as error:
+            raise KernelError(f"kernel {source.name}: an argument does not fit: {error}") from None
+        spans = (ctypes.c_longlong * count)(*map(_span_bytes, arguments))
+        request = _Launch(
+            kernel, values, spans, count, source.shared_bytes, grid, source.block, reverse
+        )
+        with _runtime_lock:
+            failure = run(request)
+        if failure is not None:
+            raise KernelError(f"kernel {source.name}: {failure.decode()}")
+
+    return launch
+
+
+def _environment_reverses() -> bool:
+    order = os.environ.get("DISTFUSE_EMULATOR_ORDER") or "forward"
+    if order not in ("forward", "reverse"):
+        raise KernelError(f"DISTFUSE_EMULATOR_ORDER is {order!r}. Set it to forward or reverse.")
+    return order == "reverse"
+
+
+@functools.cache
+def _load_runtime() -> Callable[[_Launch], bytes | None]:
+    parts = sorted(HOST_INCLUDE_DIR.glob("*.cpp"))
+    text = "".join(f"#include <{part.name}>\n" for part in parts)
+    flags = ("-O2", "-U_FORTIFY_SOURCE", "-fno-semantic-interposition")
+    # Global, so that kernels find its functions when they are loaded.
+    run = load_library("the emulator's runtime", text, flags, ctypes.RTLD_GLOBAL).df_emulator_launch
+    run.argtypes = (ctypes.POINTER(_Launch),)
+    run.restype = ctypes.c_char_p
+    return run
+
+
+@functools.cache
+def _load_kernel(source: KernelSource) -> ctypes.c_void_p:
+    arguments = ", ".join(
+        f"df::emulator::Argument<'{code}'>{{slots + {position}}}"
+        for position, code in enumerate(source.signature)
+    )
+    text = (
+        f'#include <builtins.h>\n#line 1 "{source.name}.cu"\n{source.text}\n'
+        'extern "C" __attribute__((visibility("default")))\n'
+        f"void df_emulator_thread(const df::emulator::Slot* slots) {{\n"
+        f"  df::{source.name}({arguments});\n"
+        "}\n"
+    )
+    library = load_library(f"kernel {source.name}", text, _KERNEL_FLAGS)
+    return ctypes.cast(library.df_emulator_thread, ctypes.c_void_p)
+
+
+def _check_block(source: KernelSource) -> None:
+    _check_extents(source, "block", source.block, _MAX_BLOCK)
+    if (threads := math.prod(source.block)) > _MAX_THREADS:
+        raise KernelError(
+            f"kernel {source.name}: its block has {threads} threads; a GPU allows {_MAX_THREADS}"
+        )
+    if not 0 <= source.shared_bytes <= _MAX_SHARED_BYTES:
+        raise KernelError(
+            f"kernel {source.name}: it asks for {source.shared_bytes} bytes of shared memory; "
+            f"a GPU allows {_MAX_SHARED_BYTES} at most"
+        )
+
+
+def _check_extents(
+    source: KernelSource, what: str, extents: tuple[int, ...], limits: tuple[int, ...]
+) -> None:
+    if not all(1 <= extent <= limit for extent, limit in zip(extents, limits, strict=True)):
+        raise KernelError(
+            f"kernel {source.name}: its {what} is {extents}; a GPU allows (1, 1, 1) to {limits}"
+        )
+
+
+def _check_arguments(source: KernelSource, arguments: tuple[KernelArgument, ...]) -> None:
+    if len(arguments) != len(source.signature):
+        raise KernelError(
+            f"kernel {source.name}: it takes {len(source.signature)} arguments, "
+            f"not {len(arguments)}"
+        )
+    for position, (code, argument) in enumerate(zip(source.signature, arguments, strict=True)):
+        came = "a number"
+        if isinstance(argument, torch.Tensor):
+            came = f"a {argument.device.type} tensor"
+        wanted = "a cpu tensor" if code == "P" else "a number"
+        if came != wanted:
+            raise KernelError(f"kernel {source.name}: parameter {position} is {wanted}, not {came}")
+
+
+def _value(argument: KernelArgument) -> float:
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
+
+
+def _span_bytes(argument: KernelArgument) -> int:
+    """From a tensor's first element to the end of its last; -1 for a number."""
+    if not isinstance(argument, torch.Tensor):
+        return -1
+    if argument.numel() == 0:
+        return 0
+    dims = zip(argument.shape, argument.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in dims)) * argument.element_size()

@@ -1,0 +1,100 @@
+"""Builds C++ against the host twin of the headers, and keeps the libraries on disk."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+from distfuse.codegen.source import INCLUDE_DIR
+from distfuse.ir.errors import CompileError
+from distfuse.runtime.cache_dir import cache_dir
+
+HOST_INCLUDE_DIR = INCLUDE_DIR / "host"
+
+_FLAGS = (
+    *("-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-fno-rtti"),
+    *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
+)
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def load_library(
+    name: str, text: str, flags: tuple[str, ...], mode: int = ctypes.RTLD_LOCAL
+) -> ctypes.CDLL:
+    """Loads the library built from `text`, which errors call `name`."""
+    compiler = tuple(shlex.split(os.environ.get("CXX") or "c++"))
+    command = (*compiler, *_FLAGS, *flags)
+    recipe = repr((command, _describe(compiler), _hash_headers(), text))
+    entry = cache_dir() / "emulator" / f"{hashlib.sha256(recipe.encode()).hexdigest()}.so"
+    with contextlib.suppress(OSError):
+        return _load_entry(entry, mode)
+
+    with tempfile.TemporaryDirectory(prefix="distfuse-") as scratch:
+        built = Path(scratch, entry.name)
+        _compile(name, text, command, built)
+        with contextlib.suppress(OSError):
+            _write_entry(entry, built.read_bytes())
+            return _load_entry(entry, mode)
+        try:
+            return ctypes.CDLL(str(built), mode)
+        except OSError as error:
+            raise CompileError(f"{name} was built, but cannot be loaded: {error}") from error
+
+
+def _compile(name: str, text: str, command: tuple[str, ...], output: Path) -> None:
+    includes = (f"-I{HOST_INCLUDE_DIR}", f"-I{INCLUDE_DIR}")
+    result = subprocess.run(
+        [*command, *includes, "-x", "c++", "-", "-o", str(output)],
+        input=text,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        check=False,
+    )
+    if result.returncode != 0:
+        raise CompileError(f"{command[0]} refused {name}:\n{result.stderr}")
+
+
+@functools.cache
+def _describe(compiler: tuple[str, ...]) -> bytes:
+    """The compiler's version, target and configuration."""
+    try:
+        return subprocess.run([*compiler, "-v"], capture_output=True, check=True).stderr
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise CompileError(
+            f"The emulator needs a C++17 compiler, and `{shlex.join(compiler)}` does not run: "
+            f"{error}. Install g++ or clang++, or name one in CXX."
+        ) from error
+
+
+@functools.cache
+def _hash_headers() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(INCLUDE_DIR.rglob("*")):
+        if path.is_file():
+            digest.update(f"{path.relative_to(INCLUDE_DIR)}\0".encode() + path.read_bytes())
+    return digest.hexdigest()
+
+
+# An entry is a library followed by its checksum: the loader ignores trailing bytes, but can crash
+# the process on damaged ones.
+
+
+def _load_entry(entry: Path, mode: int) -> ctypes.CDLL:
+    content = entry.read_bytes()
+    if hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() != content[-_CHECKSUM_BYTES:]:
+        raise OSError(f"{entry} is damaged")
+    return ctypes.CDLL(str(entry.absolute()), mode)
+
+
+def _write_entry(entry: Path, library: bytes) -> None:
+    entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
+        draft = Path(scratch, entry.name)
+        draft.write_bytes(library + hashlib.sha256(library).digest())
+        draft.replace(entry)
