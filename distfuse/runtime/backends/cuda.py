@@ -1,0 +1,161 @@
+"""Loads kernels onto a GPU and launches them on PyTorch's current stream."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import struct
+import threading
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, cast
+
+import torch
+
+from distfuse.codegen.source import KernelSource
+from distfuse.ir.errors import KernelError
+from distfuse.runtime.backends import nvrtc
+from distfuse.runtime.backends.launcher import Launcher
+
+_DEFAULT_SHARED_LIMIT = 48 * 1024
+
+# Written out for each signature, since a loop over the arguments would cost as much as the launch.
+_LAUNCHER = """
+def launch(grid_x, grid_y, grid_z, {parameters}):
+    if not (grid_x and grid_y and grid_z):
+        return
+    buffer, pointers = per_thread.arguments
+    try:
+        pack_into(buffer, 0, {values})
+        unknown, current = get_context()
+        (result,) = (launch_in_context if unknown or int(current) != context else launch_kernel)(
+            function, grid_x, grid_y, grid_z, {block}, {shared_bytes},
+            get_stream({device}), pointers, 0,
+        )
+    except (struct_error, OverflowError) as error:
+        raise KernelError(f"kernel {{name}}: an argument does not fit: {{error}}") from None
+    if result:
+        raise driver_error(name, f"its launch on grid {{grid_x, grid_y, grid_z}}", result)
+"""
+
+
+class _ArgumentBuffer(threading.local):
+    """One per thread, because a launch reads it after releasing the GIL."""
+
+    def __init__(self, signature: str) -> None:
+        buffer = (ctypes.c_uint64 * len(signature))()
+        start = ctypes.addressof(buffer)
+        self._pointers = (ctypes.c_void_p * len(signature))(
+            *range(start, start + ctypes.sizeof(buffer), 8)
+        )
+        self.arguments = (buffer, ctypes.addressof(self._pointers))
+
+
+def load(source: KernelSource, device: torch.device) -> Launcher:
+    """Compiles `source` for `device`, once. Tensors passed to the launcher must live there."""
+    if device.type != "cuda":
+        raise KernelError(f"kernel {source.name}: {device} is not a CUDA device")
+    return _load(source, torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _load(source: KernelSource, device: int) -> Launcher:
+    major, minor = torch.cuda.get_device_capability(device)  # also starts PyTorch's streams
+    cubin = _compile(source, f"sm_{major}{minor}")
+    _call(source.name, "cuInit", 0)
+    (handle,) = _call(source.name, "cuDeviceGet", device)
+    # PyTorch's own context. It is never released, because the kernel is never unloaded.
+    (context,) = _call(source.name, "cuDevicePrimaryCtxRetain", handle)
+    with _entered(source.name, context):
+        function = _load_function(source, cubin)
+    return _make_launcher(source, device, context, function)
+
+
+@functools.cache
+def _compile(source: KernelSource, arch: str) -> nvrtc.Cubin:
+    return nvrtc.compile_cubin(source, arch)
+
+
+def _load_function(source: KernelSource, cubin: nvrtc.Cubin) -> object:
+    try:
+        (module,) = _call(source.name, "cuModuleLoadData", cubin.image)
+    except KernelError as error:
+        (supported,) = _call(source.name, "cuDriverGetVersion")
+        major, minor = nvrtc.version()
+        raise KernelError(
+            f"{error}. It was compiled by NVRTC {major}.{minor}, and the driver supports CUDA "
+            f"{supported // 1000}.{supported % 1000 // 10}."
+        ) from None
+    (function,) = _call(source.name, "cuModuleGetFunction", module, source.name.encode())
+    if source.shared_bytes > _DEFAULT_SHARED_LIMIT:
+        limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        (result,) = _driver().cuFuncSetAttribute(function, limit, source.shared_bytes)
+        if result:
+            request = f"its request for {source.shared_bytes} bytes of shared memory"
+            raise _driver_error(source.name, request, result)
+    return function
+
+
+def _make_launcher(source: KernelSource, device: int, context: Any, function: object) -> Launcher:
+    driver = _driver()
+
+    def launch_in_context(*arguments: object) -> object:
+        """For a thread whose current device is another one, or which has none yet."""
+        with _entered(source.name, context):
+            return driver.cuLaunchKernel(*arguments)
+
+    names = [f"argument{position}" for position in range(len(source.signature))]
+    text = _LAUNCHER.format(
+        parameters=", ".join(names),
+        values=", ".join(
+            f"{name}.data_ptr()" if code == "P" else name
+            for name, code in zip(names, source.signature, strict=True)
+        ),
+        block=", ".join(map(str, source.block)),
+        shared_bytes=source.shared_bytes,
+        device=device,
+    )
+    slots = struct.Struct("".join(f"{code}0q" for code in source.signature))  # 0q pads to 8 bytes
+    scope = {
+        "name": source.name,
+        "function": function,
+        "context": int(context),
+        "per_thread": _ArgumentBuffer(source.signature),
+        "pack_into": slots.pack_into,
+        "get_context": driver.cuCtxGetCurrent,
+        "get_stream": torch._C._cuda_getCurrentRawStream,
+        "launch_kernel": driver.cuLaunchKernel,
+        "launch_in_context": launch_in_context,
+        "struct_error": struct.error,
+        "driver_error": _driver_error,
+        "KernelError": KernelError,
+    }
+    exec(compile(text, f"<launcher of {source.name}>", "exec"), scope)
+    return cast(Launcher, scope["launch"])
+
+
+@contextlib.contextmanager
+def _entered(kernel: str, context: object) -> Iterator[None]:
+    _call(kernel, "cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        _call(kernel, "cuCtxPopCurrent")
+
+
+def _call(kernel: str, function: str, *arguments: object) -> list[Any]:
+    result, *values = getattr(_driver(), function)(*arguments)
+    if result:
+        raise _driver_error(kernel, function, result)
+    return list(values)
+
+
+def _driver_error(kernel: str, action: str, result: Any) -> KernelError:
+    unknown, meaning = _driver().cuGetErrorString(result)
+    detail = "" if unknown else f" ({meaning.decode()})"
+    return KernelError(f"kernel {kernel}: {action} failed with {result.name}{detail}")
+
+
+@functools.cache
+def _driver() -> ModuleType:
+    return importlib.import_module("cuda.bindings.driver")

@@ -1,0 +1,89 @@
+"""Compiles a kernel for a GPU. It needs NVRTC alone: no GPU, no driver and no toolkit."""
+
+import functools
+import importlib
+import re
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from distfuse.codegen.source import INCLUDE_DIR, KernelSource
+from distfuse.ir.errors import CompileError
+
+
+@dataclass(frozen=True, slots=True)
+class Cubin:
+    """A kernel's machine code, and what ptxas said of it."""
+
+    image: bytes = field(repr=False)
+    registers: int  # per thread
+    spill_bytes: int  # that each thread stores to local memory for want of registers
+
+
+@functools.cache
+def version() -> tuple[int, int]:
+    """NVRTC's major and minor version."""
+    major, minor = _call("nvrtcVersion")
+    return major, minor
+
+
+def compile_cubin(source: KernelSource, arch: str) -> Cubin:
+    """Compiles `source` for an architecture such as "sm_90". Threads may do so at once."""
+    options = [option.encode() for option in _options(arch)]
+    text, file_name = source.text.encode(), f"{source.name}.cu".encode()
+    (program,) = _call("nvrtcCreateProgram", text, file_name, 0, [], [])
+    try:
+        (result,) = _bindings().nvrtcCompileProgram(program, len(options), options)
+        log = _read("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
+        if result:
+            major, minor = version()
+            raise CompileError(
+                f"NVRTC {major}.{minor} refused kernel {source.name} for {arch} "
+                f"({result.name}):\n{log}"
+            )
+        image = _read("CUBIN", program)
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+    registers = re.search(r"Used (\d+) registers", log)
+    if registers is None:
+        raise CompileError(f"NVRTC made no machine code of kernel {source.name} for {arch}:\n{log}")
+    spills = re.findall(r"(\d+) bytes spill stores", log)
+    return Cubin(image, int(registers[1]), sum(map(int, spills)))
+
+
+def _options(arch: str) -> list[str]:
+    options = [f"--gpu-architecture={arch}", "--std=c++17", f"-I{INCLUDE_DIR}", "-Xptxas=-v"]
+    if version() >= (12, 4):
+        options.append("--minimal")  # fewer built-in declarations to parse
+    if version() >= (12, 9):
+        options.append("--no-cache")  # NVRTC's cache starts the driver, and a hit skips ptxas
+    return options
+
+
+def _read(what: str, program: object) -> bytes:
+    (size,) = _call(f"nvrtcGet{what}Size", program)
+    content = bytearray(size)
+    if size:
+        _call(f"nvrtcGet{what}", program, content)
+    return bytes(content)
+
+
+def _call(function: str, *arguments: object) -> list[Any]:
+    result, *values = getattr(_bindings(), function)(*arguments)
+    if result:
+        raise CompileError(f"{function} failed with {result.name}")
+    return list(values)
+
+
+@functools.cache
+def _bindings() -> ModuleType:
+    try:
+        bindings = importlib.import_module("cuda.bindings.nvrtc")
+        bindings.nvrtcVersion()  # the first call loads the library
+    except (ImportError, OSError, RuntimeError) as error:
+        raise CompileError(
+            f"Compiling for a GPU needs NVRTC, which cannot be loaded: {error}. Run "
+            "`pip install cuda-bindings nvidia-cuda-nvrtc`, both in the same major version."
+        ) from error
+    return bindings
