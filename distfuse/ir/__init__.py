@@ -1,0 +1,1 @@
+"""The graph and everything that it is made of."""

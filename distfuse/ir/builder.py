@@ -1,0 +1,77 @@
+"""Builds graphs, checking and simplifying each node as it comes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from distfuse.ir.dtypes import DType, Number
+from distfuse.ir.errors import DefinitionError
+from distfuse.ir.expr import Expr, Int
+from distfuse.ir.graph import Graph, Node, Origin, Value, upstream
+from distfuse.ir.guards import differ, is_known
+from distfuse.ir.op import Op
+from distfuse.ir.ops.leaves import Constant, Input
+from distfuse.ir.shapes import Shape
+from distfuse.ir.simplify import simplify
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.origin = Origin("the definition")  # of the nodes that come next
+        self.assumed_equal: list[tuple[Int, Int, Origin]] = []  # what only a call can check
+        self._inputs: list[Value] = []
+        self._nodes: list[Node] = []
+        self._known: dict[tuple[Op, tuple[Value, ...]], tuple[Value, ...]] = {}
+
+    def input(self, op: Input) -> Value:
+        self._inputs += Node(op, (), self.origin, op.types()).results
+        return self._inputs[-1]
+
+    def constant(self, value: Number | Expr, dtype: DType) -> Value:
+        return self.add(Constant(value if isinstance(value, Expr) else dtype.convert(value), dtype))
+
+    def add(self, op: Op, *args: Value) -> Value:
+        (result,) = self.add_all(op, *args)
+        return result
+
+    def add_all(self, op: Op, *args: Value) -> tuple[Value, ...]:
+        """The results of `op`, or existing values that equal them."""
+        if (results := self._known.get((op, args))) is not None:
+            return results
+        if len(args) > 1 and any(arg.shape != args[0].shape for arg in args):
+            self._check_factors(op, [arg.shape for arg in args])
+        node = Node(op, args, self.origin, op.types(*(arg.type for arg in args)))
+        if (simpler := simplify(self, node)) is not None:
+            results = (simpler,)
+        else:
+            self._nodes.append(node)
+            results = node.results
+        if not op.has_effects:
+            self._known[op, args] = results
+        return results
+
+    def finish(self, outputs: Sequence[Value]) -> Graph:
+        """The graph, less the nodes that neither feed `outputs` nor have effects."""
+        effects = [node.results[0] for node in self._nodes if node.op.has_effects]
+        live = set(upstream([*outputs, *effects]))
+        return Graph(tuple(self._inputs), tuple(n for n in self._nodes if n in live), tuple(outputs))
+
+    def error(self, problem: str) -> DefinitionError:
+        return DefinitionError(f"{self.origin}: {problem}")
+
+    def require_equal(self, a: Int, b: Int, problem: str) -> None:
+        if differ(a, b):
+            raise self.error(problem)
+        if not is_known(a - b):
+            self.assumed_equal.append((a, b, self.origin))
+
+    def _check_factors(self, op: Op, shapes: Sequence[Shape]) -> None:
+        extents: dict[int, Int] = {}
+        for shape, labels in zip(shapes, op.factors(*shapes).operands, strict=True):
+            for extent, label in zip(shape, labels, strict=True):
+                if label is not None and (first := extents.setdefault(label, extent)) != extent:
+                    self.require_equal(first, extent, mismatch(shapes))
+
+
+def mismatch(shapes: Sequence[Shape]) -> str:
+    return f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not fit together"

@@ -1,0 +1,113 @@
+"""Operations that are a few primitives, for every frontend and pass to share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from distfuse.ir.builder import Builder, mismatch
+from distfuse.ir.dtypes import DType, Number
+from distfuse.ir.expr import Expr, Int, maximum, product
+from distfuse.ir.graph import Value
+from distfuse.ir.guards import equal
+from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.library import Matmul
+from distfuse.ir.ops.pointwise import Cast, Pointwise
+from distfuse.ir.ops.reduce import SUM, Combiner, Reduce
+from distfuse.ir.ops.views import Broadcast, Cat, Reshape
+from distfuse.ir.shapes import Dims, Shape
+
+
+def cast(b: Builder, x: Value, dtype: DType) -> Value:
+    return x if x.dtype is dtype else b.add(Cast(dtype), x)
+
+
+def full(b: Builder, shape: Shape, number: Number | Expr, dtype: DType) -> Value:
+    if isinstance(number, Expr):
+        return b.add(Broadcast(shape, ()), cast(b, b.constant(number, DType.i64), dtype))
+    return b.add(Broadcast(shape, ()), b.constant(number, dtype))
+
+
+def broadcast_to(b: Builder, x: Value, shape: Shape, dims: Dims | None = None) -> Value:
+    """Stretches axes of extent 1. `dims` says where x's axes go; by default, last."""
+    if x.shape == shape:
+        return x
+    dims = tuple(range(len(shape) - x.ndim, len(shape))) if dims is None else dims
+    kept = {d: n for d, n in zip(dims, x.shape, strict=True) if n == shape[d] or not equal(n, 1)}
+    for d, extent in kept.items():
+        if extent != shape[d]:
+            b.require_equal(extent, shape[d], f"cannot broadcast {list(x.shape)} to {list(shape)}")
+    squeezed = b.add(Reshape(tuple(shape[d] for d in kept)), x)
+    return b.add(Broadcast(shape, tuple(kept)), squeezed)
+
+
+def common_shape(b: Builder, shapes: Sequence[Shape]) -> Shape:
+    """What these shapes broadcast to, aligned at their last axes."""
+    common: list[Int] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for d, extent in enumerate(shape, len(common) - len(shape)):
+            if extent == common[d] or equal(extent, 1):
+                continue
+            if common[d] != 1:
+                b.require_equal(common[d], extent, mismatch(shapes))
+            if common[d] == 1 or isinstance(extent, int):
+                common[d] = extent
+    return tuple(common)
+
+
+def apply(b: Builder, op: Pointwise, *operands: Value | Number | Expr) -> Value:
+    """Broadcasts the operands. Numbers take the type of the last tensor among them."""
+    tensors = [x for x in operands if isinstance(x, Value)]
+    shape = common_shape(b, [x.shape for x in tensors])
+    return b.add(
+        op,
+        *(
+            broadcast_to(b, x, shape) if isinstance(x, Value) else full(b, shape, x, tensors[-1].dtype)
+            for x in operands
+        ),
+    )
+
+
+def reduce(b: Builder, combiner: Combiner, x: Value, dims: Dims) -> Value:
+    total = b.add(Reduce(combiner, tuple(sorted(dims))), cast(b, x, x.dtype.arithmetic))
+    return cast(b, total, x.dtype)
+
+
+def restore_axes(b: Builder, reduced: Value, dims: Dims, shape: Shape | None = None) -> Value:
+    """Puts reduced axes back, with extent 1 or as in `shape`."""
+    ndim = reduced.ndim + len(dims)
+    extents = iter(reduced.shape)
+    ones = tuple(1 if d in dims else next(extents) for d in range(ndim))
+    return b.add(Broadcast(shape or ones, tuple(d for d in range(ndim) if d not in dims)), reduced)
+
+
+def mean_and_deviation(b: Builder, x: Value, dims: Dims) -> tuple[Value, Value]:
+    """The mean, and the sum of squared deviations from it: two passes, so that nothing cancels."""
+    mean = apply(b, fn.DIV, reduce(b, SUM, x, dims), product(x.shape[d] for d in dims))
+    deviation = b.add(fn.SUB, x, restore_axes(b, mean, dims, x.shape))
+    return mean, reduce(b, SUM, b.add(fn.MUL, deviation, deviation), dims)
+
+
+def variance_and_mean(b: Builder, x: Value, dims: Dims, correction: int) -> tuple[Value, Value]:
+    mean, squares = mean_and_deviation(b, x, dims)
+    count = product(x.shape[d] for d in dims)
+    return apply(b, fn.DIV, squares, maximum(count - correction, 0)), mean
+
+
+def pad(b: Builder, x: Value, dim: int, before: Int, after: Int, fill: Value) -> Value:
+    def margin(width: Int) -> Value:
+        return b.add(Broadcast((*x.shape[:dim], width, *x.shape[dim + 1 :]), ()), fill)
+
+    return b.add(Cat(dim), margin(before), x, margin(after))
+
+
+def matmul(b: Builder, left: Value, right: Value) -> Value:
+    """With `torch.matmul`'s rules for vectors and for leading axes."""
+    rows, columns = left.shape[-2:-1], right.shape[1:][-1:]
+    batch = common_shape(b, [left.shape[:-2], right.shape[:-2]])
+    if left.ndim == 1:
+        left = b.add(Reshape((1, *left.shape)), left)
+    if right.ndim == 1:
+        right = b.add(Reshape((*right.shape, 1)), right)
+    if right.ndim > 2:
+        left, right = (broadcast_to(b, x, (*batch, *x.shape[-2:])) for x in (left, right))
+    return b.add(Reshape((*batch, *rows, *columns)), b.add(Matmul(), left, right))

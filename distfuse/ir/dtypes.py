@@ -1,0 +1,69 @@
+"""Element types."""
+
+from __future__ import annotations
+
+from enum import Enum, IntEnum
+from typing import TypeAlias
+
+import torch
+
+Number: TypeAlias = bool | int | float | complex
+
+
+class Category(IntEnum):
+    BOOL = 0
+    INTEGER = 1
+    FLOAT = 2
+    COMPLEX = 3
+
+
+class DType(Enum):
+    """Each member's name is also the name of its type in generated CUDA."""
+
+    b8 = torch.bool
+    u8 = torch.uint8
+    i8 = torch.int8
+    i16 = torch.int16
+    i32 = torch.int32
+    i64 = torch.int64
+    f16 = torch.float16
+    bf16 = torch.bfloat16
+    f32 = torch.float32
+    f64 = torch.float64
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.torch = dtype
+        self.itemsize = dtype.itemsize
+        if dtype.is_complex:
+            self.category = Category.COMPLEX
+        elif dtype.is_floating_point:
+            self.category = Category.FLOAT
+        else:
+            self.category = Category.BOOL if dtype is torch.bool else Category.INTEGER
+
+    @property
+    def arithmetic(self) -> DType:
+        """The type that operations on this one compute in, before rounding back."""
+        return DType.f32 if self.category is Category.FLOAT and self.itemsize < 4 else self
+
+    def holds_all_of(self, other: DType) -> bool:
+        """Whether a cast from `other` only widens."""
+        if self.category is other.category:
+            return self.itemsize > other.itemsize
+        return other is DType.b8
+
+    def convert(self, number: Number) -> Number:
+        """`number` as this type would hold it."""
+        widest = (torch.bool, torch.int64, torch.float64, torch.complex128)[category_of(number)]
+        converted: Number = torch.tensor(number, dtype=widest, device="cpu").to(self.torch).item()
+        return converted
+
+    def __repr__(self) -> str:
+        return self.name
+
+    __str__ = __repr__
+
+
+def category_of(number: Number) -> Category:
+    kinds = (bool, int, float, complex)
+    return Category(next(k for k, kind in enumerate(kinds) if isinstance(number, kind)))

@@ -1,0 +1,111 @@
+"""The graph: immutable nodes in an order that they can run in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from distfuse.ir.dtypes import DType
+from distfuse.ir.expr import Int, product
+from distfuse.ir.shapes import Shape
+
+if TYPE_CHECKING:
+    from distfuse.ir.op import Op
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    """Scalars are tensors without axes."""
+
+    dtype: DType
+    shape: Shape
+
+    @property
+    def nbytes(self) -> Int:
+        return product(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The user's call that a node stems from."""
+
+    call: str
+    location: str = ""  # file:line
+
+    def __str__(self) -> str:
+        return f"{self.call} at {self.location}" if self.location else self.call
+
+
+class Node:
+    """Nodes and values compare by identity, so hashing never walks the graph."""
+
+    __slots__ = ("args", "op", "origin", "results")
+
+    def __init__(
+        self, op: Op, args: Sequence[Value], origin: Origin, types: Iterable[TensorType]
+    ) -> None:
+        self.op, self.args, self.origin = op, tuple(args), origin
+        self.results = tuple(Value(self, type_) for type_ in types)
+
+
+class Value:
+    """One result of a node."""
+
+    __slots__ = ("dtype", "node", "shape", "type")
+
+    def __init__(self, node: Node, type_: TensorType) -> None:
+        self.node, self.type = node, type_
+        self.dtype, self.shape = type_.dtype, type_.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.type} from {self.node.origin}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]  # all but the inputs' own
+    outputs: tuple[Value, ...]
+
+    def users(self) -> dict[Value, list[Node]]:
+        """The nodes that read each value, once for each operand that it fills."""
+        users: dict[Value, list[Node]] = {value: [] for value in self.inputs}
+        for node in self.nodes:
+            for arg in node.args:
+                users[arg].append(node)
+            users.update((result, []) for result in node.results)
+        return users
+
+    def __str__(self) -> str:
+        """One line per node, as in `%1: f32[8] = Reduce(sum, (1,))(%0)`."""
+        nodes = [*(value.node for value in self.inputs), *self.nodes]
+        names = {v: f"%{k}" for k, v in enumerate(v for node in nodes for v in node.results)}
+        lines = [show_node(node, names.__getitem__) for node in nodes]
+        return "\n".join([*lines, f"return {', '.join(names[v] for v in self.outputs)}"])
+
+
+def show_node(node: Node, name: Callable[[Value], str]) -> str:
+    results = ", ".join(f"{name(value)}: {value.type}" for value in node.results)
+    return f"{results} = {node.op}({', '.join(map(name, node.args))})"
+
+
+def upstream(values: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Node]:
+    """The nodes that compute `values`, producers first, without those of values that `stop`."""
+    order: dict[Node, None] = {}
+    stack = [(value, False) for value in reversed(list(values))]
+    while stack:
+        value, expanded = stack.pop()
+        if expanded:
+            order[value.node] = None
+        elif value.node not in order and not (stop and stop(value)):
+            stack.append((value, True))
+            stack.extend((arg, False) for arg in reversed(value.node.args))
+    return list(order)

@@ -1,0 +1,128 @@
+"""What a primitive declares, by kind. `ops/` has the primitives themselves."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+
+from distfuse.ir.dtypes import DType
+from distfuse.ir.expr import Int
+from distfuse.ir.graph import Node, TensorType
+from distfuse.ir.shapes import Dims, Index, Layout, Shape
+
+if TYPE_CHECKING:
+    from distfuse.ir.ops.reduce import Combiner
+
+Evaluate: TypeAlias = Callable[[Int], int]  # gives an extent's value in the running call
+Labels: TypeAlias = tuple[int | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Factors:
+    """Which axes of an op's operands and results run together: (i, k), (k, j) -> (i, j).
+
+    Each axis is labelled with its factor, or with None if it cannot be sharded. Several axes of
+    one tensor may share a factor, as its digits. Sharding a factor that the results lack leaves
+    them partial, pending `combiner`; an operand that also lacks it (a bias) is counted once.
+    """
+
+    operands: tuple[Labels, ...]
+    results: tuple[Labels, ...]
+    combiner: Combiner | None = None
+
+    @staticmethod
+    def elementwise(ndim: int, arity: int = 1, whole: Dims = ()) -> Factors:
+        """Every tensor has the same axes; those in `whole` cannot be sharded."""
+        labels = tuple(None if d in whole else d for d in range(ndim))
+        return Factors((labels,) * arity, (labels,))
+
+
+@dataclass(frozen=True)
+class Op(ABC):
+    """A primitive with its attributes. Operands never broadcast or promote implicitly."""
+
+    @abstractmethod
+    def factors(self, *shapes: Shape) -> Factors:
+        """The sharding rule, which also gives the extents that results share with operands."""
+
+    @abstractmethod
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        """The result by PyTorch: a tensor, or a tuple of them."""
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        rule = self.factors(*(operand.shape for operand in operands))
+        extents: dict[int | None, Int] = {}
+        for operand, labels in zip(operands, rule.operands, strict=True):
+            for label, extent in zip(labels, operand.shape, strict=True):
+                if label not in extents or isinstance(extent, int):
+                    extents[label] = extent
+        (labels,) = rule.results
+        shape = tuple(self.extent(*operands) if f is None else extents[f] for f in labels)
+        return (TensorType(self.dtype(*operands), shape),)
+
+    def dtype(self, *operands: TensorType) -> DType:
+        return operands[0].dtype
+
+    def extent(self, *operands: TensorType) -> Int:
+        """The extent of the result's axis that has no factor."""
+        raise NotImplementedError
+
+    def localised(self, shape: Shape) -> Op:
+        """The same op on one rank's shards, where its result has this shape."""
+        return self
+
+    def commutes_with(self, combiner: Combiner) -> bool:
+        """Whether it may run on operands that are all partial, leaving the result partial."""
+        return False
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it must run once for each node, and in order with other such ops."""
+        return False
+
+    def __str__(self) -> str:
+        attributes = ", ".join(str(getattr(self, field.name)) for field in fields(self))
+        return type(self).__name__ + (f"[{attributes}]" if attributes else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """An element of an operand. It is the one meant if every expression in `when` is >= 0."""
+
+    operand: int
+    index: Index
+    when: tuple[Int, ...] = ()
+
+
+@dataclass(frozen=True)
+class View(Op):
+    """Moves elements without changing them, so in a kernel it is only index arithmetic."""
+
+    @abstractmethod
+    def sources(self, index: Index, *shapes: Shape) -> Sequence[Source]:
+        """Where the result's element at `index` comes from: the first source that applies."""
+
+
+@dataclass(frozen=True)
+class Opaque(Op):
+    """Runs on whole tensors in memory, outside of our kernels."""
+
+    def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
+        """Whether it takes this layout without copying. It takes `operand_order` in any case."""
+        return layout.is_dense(shape, self.operand_order(operand, len(shape)))
+
+    def operand_order(self, operand: int, ndim: int) -> Dims:
+        """The memory order, slowest axis first, in which to hand it an operand."""
+        return tuple(range(ndim))
+
+    def result_order(self, result: int, ndim: int) -> Dims:
+        return tuple(range(ndim))
+
+
+def sources_of(node: Node, index: Index) -> Sequence[Source]:
+    assert isinstance(node.op, View)
+    return node.op.sources(index, *(arg.shape for arg in node.args))

@@ -1,0 +1,82 @@
+"""Primitives without operands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from distfuse.ir.dtypes import DType, Number
+from distfuse.ir.expr import Expr, Int
+from distfuse.ir.graph import TensorType
+from distfuse.ir.op import Evaluate, Factors, Op
+from distfuse.ir.placement import Sharding
+from distfuse.ir.shapes import Layout, Shape
+
+
+@dataclass(frozen=True)
+class Leaf(Op):
+    def factors(self, *shapes: Shape) -> Factors:
+        return Factors((), ((None,) * len(self.types()[0].shape),))
+
+
+@dataclass(frozen=True)
+class Input(Leaf):
+    """An argument. A tensor has the layout of this rank's shard; a number has none."""
+
+    position: int
+    type: TensorType
+    layout: Layout | None = None
+    alignment: int = 16  # of its address, in bytes
+    sharding: Sharding | None = None
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (self.type,)
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        raise AssertionError("the caller supplies inputs")
+
+    def __str__(self) -> str:
+        return f"Input[{self.position}{f', {self.sharding}' if self.sharding else ''}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Leaf):
+    """A scalar that is fixed once the call's sizes are."""
+
+    value: Number | Expr
+    of: DType
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(self.of, ()),)
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        number = evaluate(self.value) if isinstance(self.value, Expr) else self.value
+        return torch.tensor(number, dtype=self.of.torch, device="cpu")
+
+    def _key(self) -> tuple[object, DType]:
+        # By text, since 0.0 == -0.0 and nan != nan.
+        return (self.value if isinstance(self.value, Expr) else repr(self.value), self.of)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __str__(self) -> str:
+        return f"Constant[{self.value}]"
+
+
+@dataclass(frozen=True)
+class Iota(Leaf):
+    """0, 1, ..., length - 1."""
+
+    length: Int
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(DType.i64, (self.length,)),)
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        return torch.arange(evaluate(self.length), device="cpu")

@@ -1,0 +1,59 @@
+"""Primitives that PyTorch's libraries run, and the matrix products among them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from distfuse.ir.op import Evaluate, Factors, Opaque
+from distfuse.ir.ops.reduce import SUM
+from distfuse.ir.shapes import Layout, Shape
+
+
+@dataclass(frozen=True)
+class Library(Opaque):
+    """Its reference is also what runs, on every backend."""
+
+
+def _is_matrix(shape: Shape, layout: Layout) -> bool:
+    """Whether BLAS takes the last two axes as they lie, and the others as one batch axis."""
+    *batch, rows, columns = zip(shape, layout.strides, strict=True)
+    batch = [(n, stride) for n, stride in batch if n != 1]
+    folds = all(outer == n * inner for (_, outer), (n, inner) in pairwise(batch))
+    return folds and any(a[1] == 1 and b[1] != 0 for a, b in ((rows, columns), (columns, rows)))
+
+
+@dataclass(frozen=True)
+class Linear(Library):
+    """[..., K] by a weight [N, K], plus an optional bias [N]."""
+
+    def factors(self, *shapes: Shape) -> Factors:
+        *batch, k = range(len(shapes[0]))
+        operands = ((*batch, k), (k + 1, k), (k + 1,))
+        return Factors(operands[: len(shapes)], ((*batch, k + 1),), SUM)
+
+    def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
+        return layout.is_dense(shape) or (len(shape) == 2 and _is_matrix(shape, layout))
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        return F.linear(*args)
+
+
+@dataclass(frozen=True)
+class Matmul(Library):
+    """[..., M, K] by [..., K, N], with the same leading axes or none in the second."""
+
+    def factors(self, *shapes: Shape) -> Factors:
+        *batch, m, k = range(len(shapes[0]))
+        right = (*batch, k, k + 1)[-len(shapes[1]) :]
+        return Factors(((*batch, m, k), right), ((*batch, m, k + 1),), SUM)
+
+    def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
+        return layout.is_dense(shape) or _is_matrix(shape, layout)
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        return torch.matmul(*args)

@@ -1,0 +1,68 @@
+"""Reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from distfuse.ir.dtypes import Category, DType, Number
+from distfuse.ir.op import Evaluate, Factors, Op
+from distfuse.ir.ops.pointwise import ADD, MAXIMUM, MINIMUM, MUL, Function
+from distfuse.ir.shapes import Dims, Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Combiner:
+    """An associative and commutative function, with its identity."""
+
+    name: str
+    function: Function = field(compare=False)
+    start: float = field(compare=False)  # infinities stand for a type's limits
+    torch_form: Callable[[torch.Tensor, int], torch.Tensor] = field(compare=False)
+
+    def identity(self, dtype: DType) -> Number:
+        if math.isinf(self.start) and dtype.category is Category.BOOL:
+            return self.start > 0
+        if math.isinf(self.start) and dtype.category is Category.INTEGER:
+            limits = torch.iinfo(dtype.torch)
+            return limits.max if self.start > 0 else limits.min
+        return dtype.convert(self.start)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+SUM = Combiner("sum", ADD, 0, torch.sum)
+PROD = Combiner("prod", MUL, 1, torch.prod)
+MAX = Combiner("max", MAXIMUM, -math.inf, torch.amax)
+MIN = Combiner("min", MINIMUM, math.inf, torch.amin)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Drops `dims`, which are sorted. The operand's type is one that arithmetic happens in."""
+
+    combiner: Combiner
+    dims: Dims
+
+    def kept(self, ndim: int) -> Dims:
+        return tuple(d for d in range(ndim) if d not in self.dims)
+
+    def factors(self, *shapes: Shape) -> Factors:
+        ndim = len(shapes[0])
+        return Factors((tuple(range(ndim)),), (self.kept(ndim),), self.combiner)
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        (x,) = args
+        kept = self.kept(x.ndim)
+        rows = x.permute(*kept, *self.dims).flatten(len(kept))
+        if rows.shape[-1] == 0:
+            return x.new_full(rows.shape[:-1], self.combiner.identity(DType(x.dtype)))
+        return self.combiner.torch_form(rows, -1).to(x.dtype)
+
+    def commutes_with(self, combiner: Combiner) -> bool:
+        return combiner == self.combiner

@@ -1,0 +1,135 @@
+"""Primitives that move elements, each defined by its index arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from distfuse.ir.expr import Int
+from distfuse.ir.graph import TensorType
+from distfuse.ir.op import Evaluate, Factors, Op, Source, View
+from distfuse.ir.shapes import Dims, Index, Shape, inverse, pick, reindex, reshape_groups
+
+if TYPE_CHECKING:
+    from distfuse.ir.ops.reduce import Combiner
+
+
+def _moved(index: Index, dim: int, position: Int) -> Index:
+    return (*index[:dim], position, *index[dim + 1 :])
+
+
+@dataclass(frozen=True)
+class _ToShape(View):
+    shape: Shape
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(operands[0].dtype, self.shape),)
+
+    def localised(self, shape: Shape) -> Op:
+        return replace(self, shape=shape)
+
+
+@dataclass(frozen=True)
+class Reshape(_ToShape):
+    def factors(self, *shapes: Shape) -> Factors:
+        groups = reshape_groups(shapes[0], self.shape)
+        labels = [
+            {d: f for f, group in enumerate(groups) if all(group) for d in group[side]}
+            for side in (0, 1)
+        ]
+        operand = tuple(map(labels[0].get, range(len(shapes[0]))))
+        return Factors((operand,), (tuple(map(labels[1].get, range(len(self.shape)))),))
+
+    def sources(self, index: Index, *shapes: Shape) -> Sequence[Source]:
+        return [Source(0, reindex(index, self.shape, shapes[0]))]
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        return args[0].reshape([*map(evaluate, self.shape)])
+
+    def commutes_with(self, combiner: Combiner) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Broadcast(_ToShape):
+    """Adds axes; the operand's become `dims`. None stretches, so an extent of 1 is not special."""
+
+    dims: Dims
+
+    def factors(self, *shapes: Shape) -> Factors:
+        return Factors((self.dims,), (tuple(range(len(self.shape))),))
+
+    def sources(self, index: Index, *shapes: Shape) -> Sequence[Source]:
+        return [Source(0, pick(index, self.dims))]
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        axes = tuple(slice(None) if d in self.dims else None for d in range(len(self.shape)))
+        return args[0][axes].expand([*map(evaluate, self.shape)])
+
+
+@dataclass(frozen=True)
+class Permute(View):
+    dims: Dims
+
+    def factors(self, *shapes: Shape) -> Factors:
+        return Factors((tuple(range(len(self.dims))),), (self.dims,))
+
+    def sources(self, index: Index, *shapes: Shape) -> Sequence[Source]:
+        return [Source(0, pick(index, inverse(self.dims)))]
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        return args[0].permute(self.dims)
+
+    def commutes_with(self, combiner: Combiner) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class _AlongAxis(View):
+    dim: int
+
+    def factors(self, *shapes: Shape) -> Factors:
+        return Factors.elementwise(len(shapes[0]), len(shapes), whole=(self.dim,))
+
+
+@dataclass(frozen=True)
+class Slice(_AlongAxis):
+    """`length` elements from `start` on, all of them in range."""
+
+    start: Int
+    length: Int
+    step: int = 1
+
+    def extent(self, *operands: TensorType) -> Int:
+        return self.length
+
+    def sources(self, index: Index, *shapes: Shape) -> Sequence[Source]:
+        return [Source(0, _moved(index, self.dim, self.start + index[self.dim] * self.step))]
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        start = evaluate(self.start)
+        window = slice(start, start + evaluate(self.length) * self.step, self.step)
+        return args[0][(slice(None),) * self.dim + (window,)]
+
+
+@dataclass(frozen=True)
+class Cat(_AlongAxis):
+    """Also pads, with a broadcast constant as an operand."""
+
+    def extent(self, *operands: TensorType) -> Int:
+        return sum(operand.shape[self.dim] for operand in operands)
+
+    def sources(self, index: Index, *shapes: Shape) -> Sequence[Source]:
+        sources, position = [], index[self.dim]
+        for k, shape in enumerate(shapes):
+            beyond = position - shape[self.dim]
+            when = (position,) * (k > 0) + (-beyond - 1,) * (k < len(shapes) - 1)
+            sources.append(Source(k, _moved(index, self.dim, position), when))
+            position = beyond
+        return sources
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        return torch.cat(args, self.dim)

@@ -1,0 +1,86 @@
+"""How a tensor is spread over the ranks of a mesh."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+from distfuse.ir.expr import Int
+
+if TYPE_CHECKING:
+    from distfuse.ir.ops.reduce import Combiner
+
+
+@dataclass(frozen=True, slots=True)
+class Mesh:
+    """Ranks on a grid with named axes, listed in row-major order."""
+
+    ranks: tuple[int, ...]
+    shape: tuple[int, ...]
+    names: tuple[str, ...]
+
+    def coordinates(self, rank: int) -> tuple[int, ...]:
+        position = self.ranks.index(rank)
+        return tuple(position // self._stride(a) % n for a, n in enumerate(self.shape))
+
+    def team(self, rank: int, axis: int) -> tuple[int, ...]:
+        """The ranks whose coordinates differ from `rank`'s along `axis` alone, in mesh order."""
+        stride = self._stride(axis)
+        first = self.ranks.index(rank) - self.coordinates(rank)[axis] * stride
+        return self.ranks[first : first + self.shape[axis] * stride : stride]
+
+    def _stride(self, axis: int) -> int:
+        return math.prod(self.shape[axis + 1 :])
+
+    def __str__(self) -> str:
+        axes = " x ".join(f"{name}={n}" for name, n in zip(self.names, self.shape, strict=True))
+        return f"mesh({axes} on ranks {list(self.ranks)})"
+
+
+@dataclass(frozen=True, slots=True)
+class Replicate:
+    """Every rank along the mesh axis holds the same values."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """Tensor axis `dim`, seen as [outer, ranks, rest], gives each rank one slice of the middle.
+
+    `outer` is 1 for plain blocks. It is larger under another mesh axis, or after a reshape has
+    merged an axis in front of the sharded one.
+    """
+
+    dim: int
+    outer: Int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Partial:
+    """The tensor is what combining the ranks' values would give."""
+
+    combiner: Combiner
+
+
+Placement: TypeAlias = Replicate | Shard | Partial
+Placements: TypeAlias = tuple[Placement, ...]  # one for each mesh axis
+
+
+@dataclass(frozen=True, slots=True)
+class Sharding:
+    """A placement for each axis of a mesh. `DeviceMesh.sharding` makes them."""
+
+    mesh: Mesh
+    placements: Placements
+    ndim: int
+
+    def axes_on(self, dim: int) -> tuple[int, ...]:
+        """The mesh axes that shard `dim` into plain blocks, the outermost first."""
+        shards = {a: p for a, p in enumerate(self.placements) if isinstance(p, Shard)}
+        outer = {a: p.outer for a, p in shards.items() if p.dim == dim and isinstance(p.outer, int)}
+        return tuple(sorted(outer, key=outer.__getitem__))
+
+    def __str__(self) -> str:
+        names = (tuple(self.mesh.names[a] for a in self.axes_on(d)) for d in range(self.ndim))
+        entries = (repr(axes if len(axes) > 1 else axes[0] if axes else None) for axes in names)
+        return f"sharding({', '.join(entries)}) of {self.mesh}"

@@ -1,0 +1,121 @@
+"""Laws that replace a node with something simpler. None of them changes a rounding."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from distfuse.ir.dtypes import Category, DType, Number
+from distfuse.ir.expr import Expr, Int, maximum, minimum, product
+from distfuse.ir.graph import Node, Value
+from distfuse.ir.guards import at_most, equal, less, specialise
+from distfuse.ir.op import Op, View
+from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.leaves import Constant
+from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise
+from distfuse.ir.ops.reduce import Reduce
+from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
+
+if TYPE_CHECKING:
+    from distfuse.ir.builder import Builder
+
+
+def simplify(b: Builder, node: Node) -> Value | None:
+    """A value equal to the node's result, if a law applies."""
+    op, result = node.op, node.results[0]
+    if isinstance(op, Copy) or not isinstance(op, Pointwise | View | Reduce):
+        return None
+    if _is_empty(result) and not (isinstance(op, Broadcast) and not op.dims):
+        return _filled(b, result, 0)
+    if isinstance(op, View):
+        return _simplify_view(b, op, node.args, result)
+    if isinstance(op, Reduce):
+        return _simplify_reduction(b, op, node.args[0], result)
+    return _simplify_pointwise(b, op, node.args, result)
+
+
+def constant_in(value: Value) -> Number | Expr | None:
+    """The one constant that fills `value`, if there is one."""
+    node = value.node.args[0].node if isinstance(value.node.op, Broadcast) else value.node
+    return node.op.value if isinstance(node.op, Constant) else None
+
+
+def _is_empty(value: Value) -> bool:
+    return any(equal(extent, 0) for extent in value.shape)
+
+
+def _filled(b: Builder, like: Value, number: Number | Expr) -> Value:
+    return b.add(Broadcast(like.shape, ()), b.constant(number, like.dtype))
+
+
+def _simplify_view(b: Builder, op: View, args: tuple[Value, ...], result: Value) -> Value | None:
+    x = args[0]
+    match op, x.node.op:
+        case Reshape() | Broadcast(), _ if x.shape == result.shape:
+            return x
+        case Slice(start=0, step=1), _ if x.shape == result.shape:
+            return x
+        case Permute(dims), _ if dims == tuple(range(x.ndim)):
+            return x
+        case Cat(), _ if len(args) == 1:
+            return x
+        case Cat(), _ if any(map(_is_empty, args)):
+            return b.add(op, *(arg for arg in args if not _is_empty(arg)))
+        case Reshape(), Reshape():
+            return b.add(op, *x.node.args)
+        case Permute(outer), Permute(inner):
+            return b.add(Permute(tuple(inner[d] for d in outer)), *x.node.args)
+        case Broadcast(shape, outer), Broadcast(dims=inner):
+            return b.add(Broadcast(shape, tuple(outer[d] for d in inner)), *x.node.args)
+        case Reshape() | Permute() | Slice(), Broadcast(dims=()):
+            return b.add(Broadcast(result.shape, ()), *x.node.args)
+        case Reshape(shape), Broadcast(dims=dims) if product(x.shape) == product(x.shape[d] for d in dims):
+            return b.add(Reshape(shape), *x.node.args)
+    return None
+
+
+def _simplify_reduction(b: Builder, op: Reduce, x: Value, result: Value) -> Value | None:
+    if _is_empty(x):
+        return _filled(b, result, op.combiner.identity(x.dtype))
+    if all(x.shape[d] == 1 for d in op.dims):
+        return b.add(Reshape(result.shape), x)
+    return None
+
+
+def _simplify_pointwise(
+    b: Builder, op: Pointwise, args: tuple[Value, ...], result: Value
+) -> Value | None:
+    x, constants = args[0], [constant_in(arg) for arg in args]
+    if isinstance(op, Cast) and x.dtype is op.to:
+        return x
+    if isinstance(op, Cast) and isinstance(x.node.op, Cast) and x.dtype.holds_all_of(x.node.args[0].dtype):
+        return b.add(op, *x.node.args)
+    if op == fn.POW and constants[1] in (1, 2):
+        return x if constants[1] == 1 else b.add(fn.MUL, x, x)
+    if None in constants:
+        return None
+    if not any(isinstance(c, Expr) for c in constants):
+        known = [Constant(c, arg.dtype) for c, arg in zip(constants, args, strict=True) if c is not None]
+        return _filled(b, result, op.reference(specialise, *(c.reference(specialise) for c in known)).item())
+    if all(v.dtype.category is Category.INTEGER for v in (*args, result)) and op in _ON_EXTENTS:
+        extent = _ON_EXTENTS[op](*constants)
+        return None if extent is None else _filled(b, result, extent)
+    return None
+
+
+def _quotient(a: Int, b: Int) -> Int | None:
+    return a // b if at_most(0, a) and less(0, b) else None
+
+
+# Sizes that are computed from sizes stay symbolic.
+_ON_EXTENTS: dict[Op, Callable[..., Int | None]] = {
+    fn.NEG: operator.neg,
+    fn.ADD: operator.add,
+    fn.SUB: operator.sub,
+    fn.MUL: operator.mul,
+    fn.DIV: _quotient,
+    fn.MAXIMUM: maximum,
+    fn.MINIMUM: minimum,
+    Cast(DType.i64): lambda extent: extent,
+}
