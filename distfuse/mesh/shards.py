@@ -1,0 +1,83 @@
+"""The geometry of shards: which placements fit a shape, and what each rank then holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cmp_to_key
+
+from distfuse.ir.expr import Int, ceildiv, maximum, minimum
+from distfuse.ir.guards import divides, equal, less
+from distfuse.ir.placement import Mesh, Placements, Replicate, Shard
+from distfuse.ir.shapes import Shape
+
+
+def shards_on(mesh: Mesh, placements: Placements, dim: int) -> list[tuple[int, Int]]:
+    """(mesh axis, outer) for each axis of several ranks that shards `dim`, outermost first."""
+    shards = [
+        (axis, p.outer)
+        for axis, p in enumerate(placements)
+        if isinstance(p, Shard) and p.dim == dim and mesh.shape[axis] > 1
+    ]
+    return sorted(shards, key=cmp_to_key(lambda a, b: -1 if less(a[1], b[1]) else 1))
+
+
+def is_even(mesh: Mesh, shape: Shape, placements: Placements, dim: int) -> bool:
+    """Whether the mesh axes on `dim` take separate digits of it, so that all shards are alike."""
+    covered: Int = 1
+    for axis, outer in shards_on(mesh, placements, dim):
+        if not divides(covered, outer):
+            return False
+        covered = outer * mesh.shape[axis]
+    return divides(covered, shape[dim])
+
+
+def block_axes(mesh: Mesh, placements: Placements, dim: int) -> list[int]:
+    """The leading mesh axes on `dim` that cut it into blocks, and those into blocks again."""
+    axes: list[int] = []
+    for axis, outer in shards_on(mesh, placements, dim):
+        if not equal(outer, math.prod(mesh.shape[a] for a in axes)):
+            break
+        axes.append(axis)
+    return axes
+
+
+def fits(mesh: Mesh, shape: Shape, placements: Placements) -> bool:
+    """Only plain blocks may be uneven."""
+    return all(
+        len(block_axes(mesh, placements, dim)) == len(shards_on(mesh, placements, dim))
+        or is_even(mesh, shape, placements, dim)
+        for dim in {p.dim for p in placements if isinstance(p, Shard)}
+    )
+
+
+def as_blocks(mesh: Mesh, placements: Placements) -> Placements:
+    """The nearest placements that a user can hold: whole sums, in plain blocks."""
+    result = list(placements)
+    for axis, p in enumerate(placements):
+        if isinstance(p, Shard) and mesh.shape[axis] == 1:
+            result[axis] = p if isinstance(p.outer, int) else Shard(p.dim)
+        elif isinstance(p, Shard) and axis in (axes := block_axes(mesh, placements, p.dim)):
+            result[axis] = Shard(p.dim, math.prod(mesh.shape[a] for a in axes[: axes.index(axis)]))
+        else:
+            result[axis] = Replicate()
+    return tuple(result)
+
+
+def block(extent: Int, ranks: int, coordinate: Int) -> tuple[Int, Int]:
+    """The start and length of one rank's block, as `torch.chunk` cuts: the last may be empty."""
+    length = ceildiv(extent, ranks)
+    start = length * coordinate
+    return minimum(start, extent), maximum(minimum(length, extent - start), 0)
+
+
+def local_shape(
+    mesh: Mesh, shape: Shape, placements: Placements, coordinates: Sequence[Int]
+) -> Shape:
+    local = list(shape)
+    for dim in {p.dim for p in placements if isinstance(p, Shard)}:
+        even = is_even(mesh, shape, placements, dim)
+        for axis, _ in shards_on(mesh, placements, dim):
+            ranks = mesh.shape[axis]
+            local[dim] = local[dim] // ranks if even else block(local[dim], ranks, coordinates[axis])[1]
+    return tuple(local)

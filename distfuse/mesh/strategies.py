@@ -1,0 +1,79 @@
+"""The ways in which one node can run on a mesh, read off its factor rule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from distfuse.ir.expr import Int, product
+from distfuse.ir.graph import Node
+from distfuse.ir.guards import divides
+from distfuse.ir.op import Labels
+from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
+from distfuse.mesh.shards import fits
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """A mesh axis takes the digit of `factor` that has `outer` values in front of it."""
+
+    factor: int
+    outer: Int
+
+
+Choice: TypeAlias = Split | Replicate | Partial  # what a node does with one mesh axis
+
+
+@dataclass(frozen=True, slots=True)
+class Strategy:
+    choices: tuple[Choice, ...]
+    operands: tuple[Placements, ...]
+    results: tuple[Placements, ...]
+
+
+class Rule:
+    """A node's factor rule. Its tensors are numbered operands first, then results."""
+
+    def __init__(self, mesh: Mesh, node: Node) -> None:
+        self._mesh, self._arity = mesh, len(node.args)
+        self._shapes = [value.shape for value in (*node.args, *node.results)]
+        self._factors = node.op.factors(*self._shapes[: self._arity])
+        self._labels: tuple[Labels, ...] = self._factors.operands + self._factors.results
+
+    def split_for(self, tensor: int, placement: Placement | None) -> Split | None:
+        """The split that gives a tensor this placement, if there is one."""
+        labels, shape = self._labels[tensor], self._shapes[tensor]
+        if not isinstance(placement, Shard) or (factor := labels[placement.dim]) is None:
+            return None
+        ahead = product(shape[d] for d in range(placement.dim) if labels[d] == factor)
+        return Split(factor, ahead * placement.outer)
+
+    def strategy(self, choices: Sequence[Choice]) -> Strategy | None:
+        """None if some tensor cannot be placed as these choices demand."""
+        tensors = []
+        for tensor, shape in enumerate(self._shapes):
+            located = (self._place(tensor, *pair) for pair in zip(choices, self._mesh.shape, strict=True))
+            placements = tuple(p for p in located if p is not None)
+            if len(placements) < len(choices) or not fits(self._mesh, shape, placements):
+                return None
+            tensors.append(placements)
+        return Strategy(tuple(choices), tuple(tensors[: self._arity]), tuple(tensors[self._arity :]))
+
+    def _place(self, tensor: int, choice: Choice, ranks: int) -> Placement | None:
+        if not isinstance(choice, Split):
+            return choice
+        dims = [d for d, label in enumerate(self._labels[tensor]) if label == choice.factor]
+        if not dims:
+            combiner = self._factors.combiner
+            reduced = all(choice.factor not in labels for labels in self._factors.results)
+            return Partial(combiner) if reduced and combiner else Replicate()
+        if all(labels.count(choice.factor) <= 1 for labels in self._labels):
+            return Shard(dims[0], choice.outer)
+        ahead: Int = 1
+        for dim in dims:
+            extent = self._shapes[tensor][dim]
+            if divides(ahead, choice.outer) and divides(choice.outer * ranks, ahead * extent):
+                return Shard(dim, choice.outer // ahead)
+            ahead *= extent
+        return None
