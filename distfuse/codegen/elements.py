@@ -1,0 +1,52 @@
+"""Which elements of which values it takes to compute an element."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from distfuse.ir.expr import Int, provably_le
+from distfuse.ir.graph import Value
+from distfuse.ir.op import View, sources_of
+from distfuse.ir.shapes import Index
+
+Mask = tuple[Int, ...]  # holds where every expression is >= 0
+
+
+class Element(NamedTuple):
+    """Outside of `mask` the index may be out of range, and the value does not matter."""
+
+    value: Value
+    index: Index
+    mask: Mask = ()
+
+
+def operands(element: Element) -> list[Element]:
+    """For a view, the alternatives: each applies where its mask holds and no earlier one does."""
+    value, index, mask = element
+    node = value.node
+    if not isinstance(node.op, View):
+        return [Element(arg, index, mask) for arg in node.args]
+    sources = sources_of(node, index)
+    possible = [s for s in sources if not any(provably_le(c, -1) for c in s.when)] or sources[:1]
+    return [
+        Element(node.args[s.operand], s.index, mask + tuple(c for c in s.when if not provably_le(0, c)))
+        for s in possible
+    ]
+
+
+def walk(
+    roots: Iterable[Element], stop: Callable[[Value], bool]
+) -> Iterator[tuple[Element, list[Element]]]:
+    """Each element that the roots need, once, after its operands. None are sought past `stop`."""
+    seen: set[Element] = set()
+    stack: list[tuple[Element, list[Element] | None]] = [(r, None) for r in reversed(list(roots))]
+    while stack:
+        element, needed = stack.pop()
+        if needed is not None:
+            yield element, needed
+        elif element not in seen:
+            seen.add(element)
+            needed = [] if stop(element.value) else operands(element)
+            stack.append((element, needed))
+            stack.extend((operand, None) for operand in reversed(needed))

@@ -1,0 +1,16 @@
+"""What code generation needs to know about a GPU, so that it needs none."""
+
+from dataclasses import dataclass
+
+WARP = 32
+MAX_THREADS = 1024
+MAX_ACCESS_BYTES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class GpuSpec:
+    multiprocessors: int
+    shared_bytes: int  # the most that one block can have
+
+
+H100 = GpuSpec(multiprocessors=132, shared_bytes=227 * 1024)

@@ -1,0 +1,38 @@
+"""What the stages of one kernel share while they are lowered."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from distfuse.codegen.kernel_ir import Array, Variable
+from distfuse.codegen.schedule import Axis, Binding, Memory
+from distfuse.codegen.segment import Segment
+from distfuse.ir.dtypes import DType
+from distfuse.ir.expr import Int
+from distfuse.ir.graph import Value
+
+if TYPE_CHECKING:
+    from distfuse.codegen.lowering.buffers import Buffer
+
+
+@dataclass
+class Context:
+    segment: Segment
+    parallel: dict[Binding, Axis]
+    inputs: dict[Value, Array | Variable] = field(default_factory=dict)
+    outputs: dict[Value, Array] = field(default_factory=dict)
+    buffers: dict[Value, Buffer] = field(default_factory=dict)  # each value's latest, on the chip
+    shared: list[Array] = field(default_factory=list)
+    _names: Counter[str] = field(default_factory=Counter)
+
+    def name(self, stem: str) -> str:
+        self._names[stem] += 1
+        return f"{stem}{self._names[stem] - 1}"
+
+    def array(self, stem: str, dtype: DType, memory: Memory, size: Int, pack: int | None = None) -> Array:
+        array = Array(self.name(stem), dtype, memory, size, pack=pack)
+        if memory is Memory.SHARED:
+            self.shared.append(array)
+        return array

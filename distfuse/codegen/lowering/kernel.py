@@ -1,0 +1,164 @@
+"""Lowers a whole schedule: the launch's shape, the loops that stages share, and the limits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from distfuse.codegen import kernel_ir as k
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES, MAX_THREADS, GpuSpec
+from distfuse.codegen.lowering.barriers import with_barriers
+from distfuse.codegen.lowering.context import Context
+from distfuse.codegen.lowering.loops import Loops, is_sequential
+from distfuse.codegen.lowering.stages import lower_stage
+from distfuse.codegen.schedule import BLOCK, GRID, Axis, Binding, Loop, Memory, Schedule, Stage
+from distfuse.codegen.segment import Segment, Storage
+from distfuse.ir.dtypes import DType
+from distfuse.ir.errors import ScheduleError
+from distfuse.ir.expr import Expr, Int, product, symbols
+from distfuse.ir.graph import Value
+from distfuse.ir.guards import at_most, less, specialise
+from distfuse.ir.ops.leaves import Constant
+from distfuse.ir.ops.pointwise import Function
+from distfuse.ir.ops.reduce import Reduce
+
+_MAX_INT32 = 2**31 - 1
+_MAX_EXTENTS = dict(zip(GRID + BLOCK, (_MAX_INT32, 65535, 65535, 1024, 1024, 64), strict=True))
+
+
+@dataclass
+class _Scope:
+    """A loop that several stages share; the outermost scope has none."""
+
+    loop: Loop | None
+    body: list[k.Statement] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)  # whose buffers end with it
+
+
+def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
+    context = Context(segment, _parallel_axes(schedule))
+    for value, storage in segment.inputs.items():
+        name = context.name("in")
+        context.inputs[value] = _array(name, value, storage) if storage else k.Variable(name, value.dtype)
+    for value, storage in segment.outputs.items():
+        context.outputs[value] = _array(context.name("out"), value, storage)
+    stored = {t.value for stage in schedule.stages if stage.memory is Memory.GLOBAL for t in stage.targets}
+    if missing := [value for value in segment.outputs if value not in stored]:
+        raise ScheduleError(f"no stage stores the output {missing[0]}")
+
+    scopes = [_Scope(None)]
+    for stage in schedule.stages:
+        _add_stage(context, scopes, stage)
+    offsets, shared_bytes = {}, 0
+    for array in context.shared:
+        offsets[array] = shared_bytes
+        shared_bytes += specialise(array.size) * array.dtype.itemsize
+        shared_bytes += -shared_bytes % MAX_ACCESS_BYTES
+    if shared_bytes > gpu.shared_bytes:
+        raise ScheduleError(f"the schedule needs {shared_bytes} bytes of shared memory; the GPU has {gpu.shared_bytes}")
+    return k.Kernel(
+        name=_name(segment, schedule),
+        inputs=tuple(context.inputs.values()),
+        outputs=tuple(context.outputs.values()),
+        parallel=context.parallel,
+        shared=offsets,
+        shared_bytes=shared_bytes,
+        index_type=_index_type(context, schedule),
+        body=with_barriers(scopes[0].body),
+    )
+
+
+def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
+    """`scopes` has the loops that the last stage left open, and gets those that this one leaves."""
+    loops, inherited = stage.nest.loops, len(scopes) - 1
+    if max(inherited, stage.depth) > len(loops):
+        raise ScheduleError(f"a stage cannot share more loops than it has: {stage.nest}")
+    variables = []
+    for position, loop in enumerate(loops):
+        _check_loop(stage, position, shared=position < max(inherited, stage.depth))
+        if position < inherited:
+            outer = scopes[position + 1].loop
+            assert outer
+            if (outer.binding, outer.axis.extent) != (loop.binding, loop.axis.extent):
+                raise ScheduleError(f"loop {position} of {stage.nest} differs from the one that it shares")
+            variables.append(outer.axis)
+        elif is_sequential(loop):
+            stem = "v" if loop.binding is Binding.VECTOR else "i"
+            variables.append(Axis(context.name(stem), loop.axis.extent))
+        else:
+            variables.append(context.parallel[loop.binding])
+    for position in range(inherited, stage.depth):
+        scope = _Scope(Loop(variables[position], loops[position].binding))
+        if is_sequential(loops[position]):
+            scopes[-1].body.append(k.For(variables[position], loops[position].binding is Binding.UNROLL, scope.body))
+        else:
+            scope.body = scopes[-1].body
+        scopes.append(scope)
+
+    buffers, statements = lower_stage(context, stage, Loops(stage.nest, variables, len(scopes) - 1))
+    home = scopes[stage.depth]
+    # A buffer that outlives a shared loop is declared in front of that loop.
+    inside = any(scope.body is not home.body for scope in scopes[stage.depth :])
+    for buffer in buffers:
+        if stage.memory is Memory.REGISTERS:
+            home.body.insert(len(home.body) - inside, k.Declare(buffer.array))
+    scopes[-1].body += statements
+    while len(scopes) > stage.depth + 1:
+        for value in scopes.pop().values:
+            context.buffers.pop(value, None)
+    for buffer in buffers:
+        context.buffers[buffer.target.value] = buffer
+        lasting = (s for s in reversed(scopes) if s.loop is None or is_sequential(s.loop))
+        next(lasting).values.append(buffer.target.value)
+
+
+def _check_loop(stage: Stage, position: int, *, shared: bool) -> None:
+    loop = stage.nest.loops[position]
+    if loop.binding in (Binding.UNROLL, Binding.VECTOR) and not isinstance(loop.axis.extent, int):
+        raise ScheduleError(f"cannot unroll {loop.axis}: its extent, {loop.axis.extent}, is not a constant")
+    if loop.binding is Binding.VECTOR and (shared or position != len(stage.nest.loops) - 1):
+        raise ScheduleError(f"the vector loop {loop.axis} must be innermost, and its stage's own")
+
+
+def _parallel_axes(schedule: Schedule) -> dict[Binding, Axis]:
+    axes: dict[Binding, Axis] = {}
+    for stage in schedule.stages:
+        loops = [loop for loop in stage.nest.loops if not is_sequential(loop)]
+        if len({loop.binding for loop in loops}) < len(loops):
+            raise ScheduleError(f"two loops have the same binding: {stage.nest}")
+        for loop in loops:
+            name, extent = loop.binding.name.lower(), loop.axis.extent
+            if axes.setdefault(loop.binding, Axis(loop.binding.value, extent)).extent != extent:
+                raise ScheduleError(f"{name} has extent {axes[loop.binding].extent} in one stage and {extent} in another")
+            if loop.binding in BLOCK and not isinstance(extent, int):
+                raise ScheduleError(f"the extent of {name}, {extent}, is not a constant")
+            if less(_MAX_EXTENTS[loop.binding], extent):
+                raise ScheduleError(f"the extent of {name} is {extent}; the limit is {_MAX_EXTENTS[loop.binding]}")
+    if less(MAX_THREADS, threads := product(axes[b].extent for b in BLOCK if b in axes)):
+        raise ScheduleError(f"a block would have {threads} threads; the limit is {MAX_THREADS}")
+    return axes
+
+
+def _array(name: str, value: Value, storage: Storage) -> k.Array:
+    size = storage.layout.address(tuple(extent - 1 for extent in value.shape)) + 1
+    return k.Array(name, value.dtype, Memory.GLOBAL, size, storage.alignment)
+
+
+def _index_type(context: Context, schedule: Schedule) -> DType:
+    arrays = (*context.inputs.values(), *context.outputs.values())
+    largest: list[Int] = [array.size for array in arrays if isinstance(array, k.Array)]
+    largest += (product(x.axis.extent for x in stage.nest.loops) for stage in schedule.stages)
+    for node in context.segment.nodes:
+        largest += map(product, {value.shape for value in (*node.args, *node.results)})
+        if isinstance(node.op, Constant) and isinstance(size := node.op.value, Expr):
+            largest += [sign * x for x in (size, *(s.expr for s in symbols(size))) for sign in (1, -1)]
+    return DType.i32 if all(at_most(x, _MAX_INT32) for x in dict.fromkeys(largest)) else DType.i64
+
+
+def _name(segment: Segment, schedule: Schedule) -> str:
+    """From our own names for the ops, never from a user's text."""
+    words = [
+        node.op.combiner.name if isinstance(node.op, Reduce) else node.op.name
+        for node in segment.nodes
+        if isinstance(node.op, Reduce | Function)
+    ]
+    return "_".join([schedule.scheduler, *(list(dict.fromkeys(words))[:6] or ["copy"])])

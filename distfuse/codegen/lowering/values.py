@@ -1,0 +1,75 @@
+"""Computes elements of values inside one stage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from distfuse.codegen import kernel_ir as k
+from distfuse.codegen.elements import Element, walk
+from distfuse.codegen.lowering.body import Body, Computed
+from distfuse.codegen.schedule import Memory
+from distfuse.ir.errors import ScheduleError
+from distfuse.ir.expr import Expr, Int, provably_le, symbols
+from distfuse.ir.graph import Value
+from distfuse.ir.op import View
+from distfuse.ir.ops.leaves import Constant, Iota
+from distfuse.ir.ops.pointwise import Pointwise
+
+
+def compute(body: Body, wanted: Sequence[Element]) -> list[k.Scalar]:
+    context = body.context
+    computed: dict[Element, Computed] = {}
+
+    def is_stored(value: Value) -> bool:
+        return value in context.buffers or value in context.inputs
+
+    for element, operands in walk(wanted, is_stored):
+        if is_stored(element.value):
+            computed[element] = _read(body, element)
+        else:
+            computed[element] = _evaluate(body, element, [(e, computed[e]) for e in operands])
+    return [computed[element].scalar for element in wanted]
+
+
+def _read(body: Body, element: Element) -> Computed:
+    (value, index, mask), context, loops = element, body.context, body.loops
+    if buffer := context.buffers.get(value):
+        address = buffer.address(loops, index)
+        inside = provably_le(0, address) and provably_le(address, buffer.array.size - 1)
+        if inside and buffer.array.memory is Memory.REGISTERS:
+            return body.load(buffer.array, address, ())
+        roots = frozenset().union(*map(symbols, index))
+        return body.load(buffer.array, address, loops.in_range(roots, mask))
+    source, storage = context.inputs[value], context.segment.inputs[value]
+    if isinstance(source, k.Variable):
+        return Computed(source, 0)
+    assert storage
+    address = storage.layout.address(index)
+    return body.load(source, loops.resolve(address), loops.in_range(symbols(address), mask))
+
+
+def _evaluate(body: Body, element: Element, operands: list[tuple[Element, Computed]]) -> Computed:
+    value, loops = element.value, body.loops
+    level = max((operand.level for _, operand in operands), default=0)
+
+    def position(x: Int) -> Computed:
+        return Computed(k.Position(x, value.dtype), loops.level(x))
+
+    match value.node.op:
+        case Constant(number):
+            return position(number) if isinstance(number, Expr) else Computed(k.Literal(number, value.dtype), 0)
+        case Iota():
+            return position(loops.resolve(element.index[0]))
+        case Pointwise() as op:
+            template = op.cuda(*(arg.dtype for arg in value.node.args))
+            return body.let(value.dtype, k.Call(template, tuple(c.scalar for _, c in operands)), level)
+        case View() if len(operands) == 1:
+            return operands[0][1]
+        case View():
+            result = operands[-1][1].scalar
+            for source, operand in reversed(operands[:-1]):
+                mask = loops.simplified(map(loops.resolve, source.mask[len(element.mask) :]))
+                result = k.Select(mask, operand.scalar, result) if mask else operand.scalar
+                level = max(level, loops.level(*mask))
+            return body.let(value.dtype, result, level)
+    raise ScheduleError(f"{value} needs a stage of its own, before those that read it")

@@ -1,0 +1,159 @@
+"""Prints kernel IR as CUDA C++."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from distfuse.codegen import kernel_ir as k
+from distfuse.codegen.elements import Mask
+from distfuse.codegen.schedule import BLOCK, Memory
+from distfuse.codegen.source import KernelSource
+from distfuse.ir.dtypes import Category, DType, Number
+from distfuse.ir.expr import Atom, Expr, Int, Symbol, bounds, render, terms
+from distfuse.ir.guards import Size, specialise
+
+_STRUCT_CODES = {DType.b8: "?", DType.i32: "i", DType.i64: "q", DType.f32: "f", DType.f64: "d"}
+
+
+def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
+    """The source, and the sizes that follow the inputs and outputs as its parameters."""
+    printer = _Printer()
+    body = [f"using index_t = {kernel.index_type};"]
+    for binding, axis in kernel.parallel.items():
+        if axis.extent != 1:
+            register = "threadIdx" if binding in BLOCK else "blockIdx"
+            body.append(f"const index_t {axis} = {register}.{binding.value[1]};")
+    for array, offset in kernel.shared.items():
+        body.append(f"{array.dtype}* {array.name} = shared_array<{array.dtype}>({offset}, {array.size});")
+    body += printer.lines(kernel.body)
+
+    parameters = [
+        (f"const {p.dtype}* __restrict__ {p.name}", "P")
+        if isinstance(p, k.Array)
+        else (f"{p.dtype} {p.name}", _STRUCT_CODES[p.dtype])
+        for p in kernel.inputs
+    ]
+    parameters += [(f"{p.dtype}* __restrict__ {p.name}", "P") for p in kernel.outputs]
+    parameters += [(f"{kernel.index_type} {n}", _STRUCT_CODES[kernel.index_type]) for n in printer.sizes.values()]
+    x, y, z = (specialise(kernel.extent(binding)) for binding in BLOCK)
+    lines = [
+        "#include <kernels.cuh>",
+        "",
+        "namespace df {",
+        "",
+        f'extern "C" __global__ void __launch_bounds__({x * y * z}) {kernel.name}(',
+        ",\n".join(f"    {text}" for text, _ in parameters) + ") {",
+        *(f"  {line}" for line in body),
+        "}",
+        "",
+        "}  // namespace df\n",
+    ]
+    signature = "".join(code for _, code in parameters)
+    source = KernelSource(kernel.name, "\n".join(lines), signature, (x, y, z), kernel.shared_bytes)
+    return source, list(printer.sizes)
+
+
+class _Printer:
+    def __init__(self) -> None:
+        # Numbered as they appear, so that equal kernels of different plans print alike.
+        self.sizes: dict[Size, str] = {}
+
+    def lines(self, body: Sequence[k.Statement]) -> Iterator[str]:
+        for statement in body:
+            match statement:
+                case k.For(axis, unrolled, inner):
+                    yield "#pragma unroll" if unrolled else "#pragma unroll 1"
+                    limit = self.index(axis.extent)
+                    yield from self._block(f"for (index_t {axis} = 0; {axis} < {limit}; ++{axis})", inner)
+                case k.If(mask, inner):
+                    yield from self._block(f"if ({self.mask(mask)})", inner)
+                case _:
+                    yield self._simple(statement) + ";"
+
+    def _block(self, head: str, body: Sequence[k.Statement]) -> list[str]:
+        lines = list(self.lines(body))
+        return [f"{head} {lines[0]}"] if len(lines) == 1 else [f"{head} {{", *(f"  {x}" for x in lines), "}"]
+
+    def _simple(self, statement: k.Statement) -> str:
+        match statement:
+            case k.Declare(array, zeroed):
+                element = f"Pack<{array.dtype}, {array.pack}>" if array.pack else array.dtype
+                return f"{element} {array.name}[{array.size}]" + " = {}" * zeroed
+            case k.Let(variable, value):
+                return f"const {variable.dtype} {variable.name} = {self.scalar(value)}"
+            case k.Write(array, index, value) if array.memory is Memory.REGISTERS:
+                return f"{array.name}[{self.index(index)}] = {self.scalar(value)}"
+            case k.Write(array, index, value):
+                return f"store({array.name}, {self.index(index)}, {self.scalar(value)})"
+            case k.LoadPack(packs, index, span):
+                return f"load_pack<{span.access_bytes}>({packs.name}[{self.index(index)}], {self._span(span)})"
+            case k.StorePack(span, elements):
+                return f"store_pack<{span.access_bytes}>({elements.name}, {self._span(span)})"
+            case k.Barrier():
+                return "block_barrier()"
+        raise AssertionError(statement)
+
+    def _span(self, span: k.Span) -> str:
+        valid = "" if span.valid is None else f", {self.index(span.valid)}"
+        return f"{span.array.name}, {self.index(span.index)}{valid}"
+
+    def scalar(self, scalar: k.Scalar) -> str:
+        match scalar:
+            case k.Variable(name):
+                return name
+            case k.Literal(value, dtype):
+                return _literal(value, dtype)
+            case k.Position(expr, dtype):
+                return f"{dtype}({self.index(expr)})"
+            case k.Read(array, index, lane) if array.memory is Memory.REGISTERS:
+                return f"{array.name}[{self.index(index)}]" + ("" if lane is None else f"[{self.index(lane)}]")
+            case k.Read(array, index):
+                return f"load({array.name}, {self.index(index)})"
+            case k.Call(template, args):
+                return template.format(*map(self.scalar, args))
+            case k.Select(mask, then, otherwise):
+                return f"{self.mask(mask)} ? {self.scalar(then)} : {self.scalar(otherwise)}"
+        raise AssertionError(scalar)
+
+    def mask(self, mask: Mask) -> str:
+        return " && ".join(map(self._condition, mask))
+
+    def _condition(self, x: Int) -> str:
+        """x >= 0, with each term on the side where it is positive."""
+        negative = {monomial: -c for monomial, c in terms(x).items() if c < 0 and monomial}
+        if not negative:
+            constant = terms(x).get((), 0)
+            return f"{self.index(x - constant)} >= {-constant}"
+        left = Expr(negative)
+        if x + left == 0 and bounds(left)[0] == 0:
+            return f"{self.index(left)} == 0"
+        return f"{self.index(left)} < {self.index(x + left + 1)}"
+
+    def index(self, x: Int) -> str:
+        return render(x, self._atom)
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Size):
+            return self.sizes.setdefault(atom, f"n{len(self.sizes)}")
+        if isinstance(atom, Symbol):
+            return atom.text
+        natural = bounds(atom.left)[0] >= 0  # unsigned division is much the cheaper
+        names = {"//": "quot" if natural else "floor_quot", "%": "rem" if natural else "floor_rem"}
+        name = names.get(atom.kind) or {"min": "minimum", "max": "maximum"}[atom.kind]
+        return f"{name}<index_t>({self.index(atom.left)}, {self.index(atom.right)})"
+
+
+def _literal(value: Number, dtype: DType) -> str:
+    if dtype.arithmetic is not dtype:
+        return f"cast<{dtype}>({_literal(value, dtype.arithmetic)})"
+    if dtype.category is Category.BOOL:
+        return "true" if value else "false"
+    if dtype.category is Category.INTEGER:
+        return "i64(1ull << 63)" if value == -(2**63) else f"{dtype}({value})"
+    number = float(value.real)
+    if math.isfinite(number):
+        text = repr(number) if dtype is DType.f64 else f"{float(f'{number:.9g}')!r}f"
+    else:
+        text = f"{'-' * (number < 0)}{'not_a_number' if math.isnan(number) else 'infinity'}<{dtype}>()"
+    return f"({text})" if text.startswith("-") else text

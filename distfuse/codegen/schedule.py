@@ -1,0 +1,166 @@
+"""Schedules: frozen data that says which thread computes what, and where results wait."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from distfuse.ir.errors import ScheduleError
+from distfuse.ir.expr import Int, Symbol, ceildiv, product
+from distfuse.ir.graph import Value
+from distfuse.ir.guards import differ, less
+from distfuse.ir.shapes import Dims, Index, Shape, inverse, pick, reindex
+
+
+class Binding(Enum):
+    """What runs a loop."""
+
+    GRID_X = "bx"
+    GRID_Y = "by"
+    GRID_Z = "bz"
+    BLOCK_X = "tx"
+    BLOCK_Y = "ty"
+    BLOCK_Z = "tz"
+    SERIAL = "serial"
+    UNROLL = "unroll"  # and all of its loads are issued before any is used
+    VECTOR = "vector"  # unrolled, with one wide access where neighbours are adjacent in memory
+
+
+GRID = (Binding.GRID_X, Binding.GRID_Y, Binding.GRID_Z)
+BLOCK = (Binding.BLOCK_X, Binding.BLOCK_Y, Binding.BLOCK_Z)
+
+
+class Memory(Enum):
+    REGISTERS = "registers"
+    SHARED = "shared"
+    GLOBAL = "global"
+
+
+class Axis(Symbol):
+    """A variable that counts from 0 to below `extent`."""
+
+    __slots__ = ("extent",)
+
+    def __init__(self, name: str, extent: Int) -> None:
+        super().__init__(name, 0, extent - 1)
+        self.extent = extent
+
+    @property
+    def index(self) -> Int:
+        return 0 if self.extent == 1 else self.expr
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """whole = outer * inner.extent + inner; iterations past the whole's extent do nothing."""
+
+    whole: Axis
+    outer: Axis
+    inner: Axis
+
+
+@dataclass(frozen=True, slots=True)
+class Merge:
+    whole: Axis
+    outer: Axis
+    inner: Axis
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    axis: Axis
+    binding: Binding = Binding.SERIAL
+
+
+@dataclass(frozen=True, slots=True)
+class Nest:
+    """Loops, outermost first, and the steps that made them from the `roots`."""
+
+    roots: tuple[Axis, ...]
+    steps: tuple[Split | Merge, ...]
+    loops: tuple[Loop, ...]
+
+    @staticmethod
+    def over(*roots: Axis) -> Nest:
+        return Nest(roots, (), tuple(map(Loop, roots)))
+
+    def split(self, position: int, inner: Int, outer: Int | None = None) -> Nest:
+        """`outer` may fix the outer loop's extent where the whole's is symbolic."""
+        whole = self.loops[position].axis
+        outer = ceildiv(whole.extent, inner) if outer is None else outer
+        if less(outer * inner, whole.extent):
+            raise ScheduleError(f"{outer} x {inner} iterations do not cover {whole.extent}")
+        step = Split(whole, Axis(f"{whole}o", outer), Axis(f"{whole}i", inner))
+        return self._with(step, position, 1, step.outer, step.inner)
+
+    def merge(self, position: int) -> Nest:
+        outer, inner = (loop.axis for loop in self.loops[position : position + 2])
+        step = Merge(Axis(f"{outer}_{inner}", outer.extent * inner.extent), outer, inner)
+        return self._with(step, position, 2, step.whole)
+
+    def reorder(self, *positions: int) -> Nest:
+        if sorted(positions) != list(range(len(self.loops))):
+            raise ScheduleError(f"{positions} is no order of {len(self.loops)} loops")
+        return replace(self, loops=tuple(self.loops[p] for p in positions))
+
+    def bind(self, *bindings: Binding) -> Nest:
+        loops = (Loop(loop.axis, b) for loop, b in zip(self.loops, bindings, strict=True))
+        return replace(self, loops=tuple(loops))
+
+    def _with(self, step: Split | Merge, position: int, count: int, *axes: Axis) -> Nest:
+        loops = (*self.loops[:position], *map(Loop, axes), *self.loops[position + count :])
+        return Nest(self.roots, (*self.steps, step), loops)
+
+    def __str__(self) -> str:
+        return " ".join(f"{x.axis}:{x.binding.value}({x.axis.extent})" for x in self.loops)
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A value, and the order in which a nest's roots run through its axes, slowest first.
+
+    In the stage that computes a reduction, these are the axes of the reduction's operand.
+    """
+
+    value: Value
+    order: Dims
+
+    def index(self, roots: tuple[Axis, ...], shape: Shape) -> Index:
+        """The element at which the roots stand."""
+        extents = tuple(root.extent for root in roots)
+        if differ(product(extents), product(shape)):
+            raise ScheduleError(f"loops of {list(extents)} do not cover a shape of {list(shape)}")
+        ordered = reindex(tuple(root.index for root in roots), extents, pick(shape, self.order))
+        return pick(ordered, inverse(self.order))
+
+    def locate(self, roots: tuple[Axis, ...], shape: Shape, index: Index) -> Index:
+        """Where the roots stand at an element."""
+        extents = tuple(root.extent for root in roots)
+        return reindex(pick(index, self.order), pick(shape, self.order), extents)
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """Computes its targets, from inputs and from what earlier stages keep on the chip.
+
+    Values that no stage names are computed wherever they are needed. A value that is named again
+    is copied, and later stages read the copy.
+    """
+
+    targets: tuple[Target, ...]
+    nest: Nest
+    memory: Memory
+    depth: int = 0  # how many of its outer loops it shares with the next stage
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    scheduler: str
+    stages: tuple[Stage, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{stage.memory.value} {', '.join(str(t.value.type) for t in stage.targets)}"
+            f" at depth {stage.depth}: {stage.nest}"
+            for stage in self.stages
+        )
