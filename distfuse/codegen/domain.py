@@ -95,8 +95,12 @@ class _Search:
             return None
         return self._work(target, roots, target.value, target.index(roots, shape))
 
-    def _work(self, target: Target, roots: tuple[Axis, ...], value: Value, index: Index) -> Work | None:
-        elements = dict(islice(walk([Element(value, index)], self.leaves.__contains__), self.limit + 1))
+    def _work(
+        self, target: Target, roots: tuple[Axis, ...], value: Value, index: Index
+    ) -> Work | None:
+        elements = dict(
+            islice(walk([Element(value, index)], self.leaves.__contains__), self.limit + 1)
+        )
         in_own_row = all(
             flatten(element.index, element.value.shape) == roots[0].index
             for element in elements

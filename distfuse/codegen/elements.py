@@ -30,7 +30,9 @@ def operands(element: Element) -> list[Element]:
     sources = sources_of(node, index)
     possible = [s for s in sources if not any(provably_le(c, -1) for c in s.when)] or sources[:1]
     return [
-        Element(node.args[s.operand], s.index, mask + tuple(c for c in s.when if not provably_le(0, c)))
+        Element(
+            node.args[s.operand], s.index, mask + tuple(c for c in s.when if not provably_le(0, c))
+        )
         for s in possible
     ]
 

@@ -28,4 +28,6 @@ def generate(segment: Segment, gpu: GpuSpec, schedule: Schedule | None = None) -
     schedule = schedule or choose_schedule(segment, gpu)
     kernel = lower(segment, schedule, gpu)
     source, sizes = print_kernel(kernel)
-    return Generated(source, tuple(map(kernel.extent, GRID)), tuple(s.expr for s in sizes), schedule)
+    return Generated(
+        source, tuple(map(kernel.extent, GRID)), tuple(s.expr for s in sizes), schedule
+    )

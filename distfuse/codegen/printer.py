@@ -25,7 +25,9 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
             register = "threadIdx" if binding in BLOCK else "blockIdx"
             body.append(f"const index_t {axis} = {register}.{binding.value[1]};")
     for array, offset in kernel.shared.items():
-        body.append(f"{array.dtype}* {array.name} = shared_array<{array.dtype}>({offset}, {array.size});")
+        body.append(
+            f"{array.dtype}* {array.name} = shared_array<{array.dtype}>({offset}, {array.size});"
+        )
     body += printer.lines(kernel.body)
 
     parameters = [
@@ -35,7 +37,10 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
         for p in kernel.inputs
     ]
     parameters += [(f"{p.dtype}* __restrict__ {p.name}", "P") for p in kernel.outputs]
-    parameters += [(f"{kernel.index_type} {n}", _STRUCT_CODES[kernel.index_type]) for n in printer.sizes.values()]
+    parameters += [
+        (f"{kernel.index_type} {n}", _STRUCT_CODES[kernel.index_type])
+        for n in printer.sizes.values()
+    ]
     x, y, z = (specialise(kernel.extent(binding)) for binding in BLOCK)
     lines = [
         "#include <kernels.cuh>",
@@ -65,7 +70,9 @@ class _Printer:
                 case k.For(axis, unrolled, inner):
                     yield "#pragma unroll" if unrolled else "#pragma unroll 1"
                     limit = self.index(axis.extent)
-                    yield from self._block(f"for (index_t {axis} = 0; {axis} < {limit}; ++{axis})", inner)
+                    yield from self._block(
+                        f"for (index_t {axis} = 0; {axis} < {limit}; ++{axis})", inner
+                    )
                 case k.If(mask, inner):
                     yield from self._block(f"if ({self.mask(mask)})", inner)
                 case _:
@@ -73,7 +80,11 @@ class _Printer:
 
     def _block(self, head: str, body: Sequence[k.Statement]) -> list[str]:
         lines = list(self.lines(body))
-        return [f"{head} {lines[0]}"] if len(lines) == 1 else [f"{head} {{", *(f"  {x}" for x in lines), "}"]
+        return (
+            [f"{head} {lines[0]}"]
+            if len(lines) == 1
+            else [f"{head} {{", *(f"  {x}" for x in lines), "}"]
+        )
 
     def _simple(self, statement: k.Statement) -> str:
         match statement:
@@ -107,7 +118,9 @@ class _Printer:
             case k.Position(expr, dtype):
                 return f"{dtype}({self.index(expr)})"
             case k.Read(array, index, lane) if array.memory is Memory.REGISTERS:
-                return f"{array.name}[{self.index(index)}]" + ("" if lane is None else f"[{self.index(lane)}]")
+                return f"{array.name}[{self.index(index)}]" + (
+                    "" if lane is None else f"[{self.index(lane)}]"
+                )
             case k.Read(array, index):
                 return f"load({array.name}, {self.index(index)})"
             case k.Call(template, args):
@@ -155,5 +168,7 @@ def _literal(value: Number, dtype: DType) -> str:
     if math.isfinite(number):
         text = repr(number) if dtype is DType.f64 else f"{float(f'{number:.9g}')!r}f"
     else:
-        text = f"{'-' * (number < 0)}{'not_a_number' if math.isnan(number) else 'infinity'}<{dtype}>()"
+        text = (
+            f"{'-' * (number < 0)}{'not_a_number' if math.isnan(number) else 'infinity'}<{dtype}>()"
+        )
     return f"({text})" if text.startswith("-") else text

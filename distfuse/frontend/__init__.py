@@ -1,0 +1,1 @@
+"""nvFuser's way of speaking: `FusionDefinition`, its handles and `fd.ops`."""

@@ -54,7 +54,9 @@ class Builder:
         """The graph, less the nodes that neither feed `outputs` nor have effects."""
         effects = [node.results[0] for node in self._nodes if node.op.has_effects]
         live = set(upstream([*outputs, *effects]))
-        return Graph(tuple(self._inputs), tuple(n for n in self._nodes if n in live), tuple(outputs))
+        return Graph(
+            tuple(self._inputs), tuple(n for n in self._nodes if n in live), tuple(outputs)
+        )
 
     def error(self, problem: str) -> DefinitionError:
         return DefinitionError(f"{self.origin}: {problem}")

@@ -61,7 +61,9 @@ def apply(b: Builder, op: Pointwise, *operands: Value | Number | Expr) -> Value:
     return b.add(
         op,
         *(
-            broadcast_to(b, x, shape) if isinstance(x, Value) else full(b, shape, x, tensors[-1].dtype)
+            broadcast_to(b, x, shape)
+            if isinstance(x, Value)
+            else full(b, shape, x, tensors[-1].dtype)
             for x in operands
         ),
     )

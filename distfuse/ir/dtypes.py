@@ -46,6 +46,11 @@ class DType(Enum):
         """The type that operations on this one compute in, before rounding back."""
         return DType.f32 if self.category is Category.FLOAT and self.itemsize < 4 else self
 
+    @property
+    def widest(self) -> DType:
+        """The type of a Python number of this category."""
+        return widest(self.category)
+
     def holds_all_of(self, other: DType) -> bool:
         """Whether a cast from `other` only widens."""
         if self.category is other.category:
@@ -54,8 +59,8 @@ class DType(Enum):
 
     def convert(self, number: Number) -> Number:
         """`number` as this type would hold it."""
-        widest = (torch.bool, torch.int64, torch.float64, torch.complex128)[category_of(number)]
-        converted: Number = torch.tensor(number, dtype=widest, device="cpu").to(self.torch).item()
+        exact = torch.tensor(number, dtype=widest(category_of(number)).torch, device="cpu")
+        converted: Number = exact.to(self.torch).item()
         return converted
 
     def __repr__(self) -> str:
@@ -67,3 +72,7 @@ class DType(Enum):
 def category_of(number: Number) -> Category:
     kinds = (bool, int, float, complex)
     return Category(next(k for k, kind in enumerate(kinds) if isinstance(number, kind)))
+
+
+def widest(category: Category) -> DType:
+    return (DType.b8, DType.i64, DType.f64)[category]

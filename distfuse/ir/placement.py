@@ -80,7 +80,11 @@ class Sharding:
         outer = {a: p.outer for a, p in shards.items() if p.dim == dim and isinstance(p.outer, int)}
         return tuple(sorted(outer, key=outer.__getitem__))
 
-    def __str__(self) -> str:
+    @property
+    def entries(self) -> tuple[str | tuple[str, ...] | None, ...]:
+        """As `DeviceMesh.sharding` takes them."""
         names = (tuple(self.mesh.names[a] for a in self.axes_on(d)) for d in range(self.ndim))
-        entries = (repr(axes if len(axes) > 1 else axes[0] if axes else None) for axes in names)
-        return f"sharding({', '.join(entries)}) of {self.mesh}"
+        return tuple(axes if len(axes) > 1 else axes[0] if axes else None for axes in names)
+
+    def __str__(self) -> str:
+        return f"sharding({', '.join(map(repr, self.entries))}) of {self.mesh}"

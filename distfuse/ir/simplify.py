@@ -26,7 +26,7 @@ def simplify(b: Builder, node: Node) -> Value | None:
     op, result = node.op, node.results[0]
     if isinstance(op, Copy) or not isinstance(op, Pointwise | View | Reduce):
         return None
-    if _is_empty(result) and not (isinstance(op, Broadcast) and not op.dims):
+    if is_empty(result) and not (isinstance(op, Broadcast) and not op.dims):
         return _filled(b, result, 0)
     if isinstance(op, View):
         return _simplify_view(b, op, node.args, result)
@@ -41,7 +41,7 @@ def constant_in(value: Value) -> Number | Expr | None:
     return node.op.value if isinstance(node.op, Constant) else None
 
 
-def _is_empty(value: Value) -> bool:
+def is_empty(value: Value) -> bool:
     return any(equal(extent, 0) for extent in value.shape)
 
 
@@ -60,8 +60,8 @@ def _simplify_view(b: Builder, op: View, args: tuple[Value, ...], result: Value)
             return x
         case Cat(), _ if len(args) == 1:
             return x
-        case Cat(), _ if any(map(_is_empty, args)):
-            return b.add(op, *(arg for arg in args if not _is_empty(arg)))
+        case Cat(), _ if any(map(is_empty, args)):
+            return b.add(op, *(arg for arg in args if not is_empty(arg)))
         case Reshape(), Reshape():
             return b.add(op, *x.node.args)
         case Permute(outer), Permute(inner):
@@ -70,13 +70,15 @@ def _simplify_view(b: Builder, op: View, args: tuple[Value, ...], result: Value)
             return b.add(Broadcast(shape, tuple(outer[d] for d in inner)), *x.node.args)
         case Reshape() | Permute() | Slice(), Broadcast(dims=()):
             return b.add(Broadcast(result.shape, ()), *x.node.args)
-        case Reshape(shape), Broadcast(dims=dims) if product(x.shape) == product(x.shape[d] for d in dims):
+        case Reshape(shape), Broadcast(dims=dims) if product(x.shape) == product(
+            x.shape[d] for d in dims
+        ):
             return b.add(Reshape(shape), *x.node.args)
     return None
 
 
 def _simplify_reduction(b: Builder, op: Reduce, x: Value, result: Value) -> Value | None:
-    if _is_empty(x):
+    if is_empty(x):
         return _filled(b, result, op.combiner.identity(x.dtype))
     if all(x.shape[d] == 1 for d in op.dims):
         return b.add(Reshape(result.shape), x)
@@ -89,15 +91,23 @@ def _simplify_pointwise(
     x, constants = args[0], [constant_in(arg) for arg in args]
     if isinstance(op, Cast) and x.dtype is op.to:
         return x
-    if isinstance(op, Cast) and isinstance(x.node.op, Cast) and x.dtype.holds_all_of(x.node.args[0].dtype):
+    if (
+        isinstance(op, Cast)
+        and isinstance(x.node.op, Cast)
+        and x.dtype.holds_all_of(x.node.args[0].dtype)
+    ):
         return b.add(op, *x.node.args)
     if op == fn.POW and constants[1] in (1, 2):
         return x if constants[1] == 1 else b.add(fn.MUL, x, x)
     if None in constants:
         return None
     if not any(isinstance(c, Expr) for c in constants):
-        known = [Constant(c, arg.dtype) for c, arg in zip(constants, args, strict=True) if c is not None]
-        return _filled(b, result, op.reference(specialise, *(c.reference(specialise) for c in known)).item())
+        known = [
+            Constant(c, arg.dtype) for c, arg in zip(constants, args, strict=True) if c is not None
+        ]
+        return _filled(
+            b, result, op.reference(specialise, *(c.reference(specialise) for c in known)).item()
+        )
     if all(v.dtype.category is Category.INTEGER for v in (*args, result)) and op in _ON_EXTENTS:
         extent = _ON_EXTENTS[op](*constants)
         return None if extent is None else _filled(b, result, extent)

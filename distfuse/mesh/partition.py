@@ -86,11 +86,15 @@ class _Rank:
                 return self._resized(self._interleaved(stack, dim, outer, length), dim, local[dim])
             case Partial(combiner), Shard(dim):
                 stack = self._stacked(x, step, dim, shape)
-                return self._resized(b.add(ReduceScatter(self.mesh, axis, combiner), stack), dim, local[dim])
+                return self._resized(
+                    b.add(ReduceScatter(self.mesh, axis, combiner), stack), dim, local[dim]
+                )
             case Partial(combiner), _:
                 return b.add(AllReduce(self.mesh, axis, combiner), x)
             case _, Shard(dim) if is_even(self.mesh, shape, step.after, dim):
-                mine = b.add(Slice(0, self.coordinates[axis], 1), self._stacked(x, step, dim, shape))
+                mine = b.add(
+                    Slice(0, self.coordinates[axis], 1), self._stacked(x, step, dim, shape)
+                )
                 return b.add(Reshape(local), mine)
             case _, Shard(dim):
                 start, _ = block(x.shape[dim], self.mesh.shape[axis], self.coordinates[axis])
@@ -100,7 +104,9 @@ class _Rank:
                 return compose.apply(b, Where(), first, x, combiner.identity(x.dtype))
         raise AssertionError(step)
 
-    def _digits(self, placements: Placements, axis: int, shape: Shape, extent: Int) -> tuple[Int, Int]:
+    def _digits(
+        self, placements: Placements, axis: int, shape: Shape, extent: Int
+    ) -> tuple[Int, Int]:
         """(outer, length): before `axis` shards it, a local `extent` is [outer, ranks, length]."""
         shard = placements[axis]
         assert isinstance(shard, Shard)

@@ -83,7 +83,9 @@ class _Sweeps:
                 strategy = rule.strategy(choices) or strategy
             for arg, placements in zip(node.args, strategy.operands, strict=True):
                 others = wishes.get(arg, placements)
-                wishes[arg] = tuple(p if p == q else None for p, q in zip(placements, others, strict=True))
+                wishes[arg] = tuple(
+                    p if p == q else None for p, q in zip(placements, others, strict=True)
+                )
         return wishes
 
     def _cheapest(
@@ -124,14 +126,17 @@ class _Sweeps:
         self, node: Node, strategy: Strategy, held: dict[Value, list[Placements]]
     ) -> Int:
         return sum(
-            cost(self.mesh, arg.type, held[arg][0], wanted) * (_SHARES // min(len(self.users[arg]), 4))
+            cost(self.mesh, arg.type, held[arg][0], wanted)
+            * (_SHARES // min(len(self.users[arg]), 4))
             for arg, wanted in dict.fromkeys(zip(node.args, strategy.operands, strict=True))
             if wanted not in held[arg]
         )
 
     def _cost_to_finish(self, result: Value, placements: Placements, wish: Wish) -> Int:
         """Of granting the wish, and of completing what is partial."""
-        if all(w is None and not isinstance(p, Partial) for p, w in zip(placements, wish, strict=True)):
+        if all(
+            w is None and not isinstance(p, Partial) for p, w in zip(placements, wish, strict=True)
+        ):
             return 0
         kept = (p if isinstance(p, Shard) else Replicate() for p in placements)
         target = tuple(w or p for p, w in zip(kept, wish, strict=True))

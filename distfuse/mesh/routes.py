@@ -27,7 +27,9 @@ def route(mesh: Mesh, shape: Shape, source: Placements, target: Placements) -> l
     while source != target:
         wrong = [axis for axis in range(len(source)) if source[axis] != target[axis]]
         moves = [(axis, _toward(source[axis], target[axis])) for axis in wrong]
-        moves.sort(key=lambda move: (not isinstance(move[1], Shard), isinstance(source[move[0]], Shard)))
+        moves.sort(
+            key=lambda move: (not isinstance(move[1], Shard), isinstance(source[move[0]], Shard))
+        )
         # Uneven blocks nest, so a right one must go too if a wrong one lies outside it.
         for dim in {p.dim for axis in wrong if isinstance(p := source[axis], Shard)}:
             moves += [(axis, Replicate()) for axis, _ in shards_on(mesh, source, dim)]
@@ -43,7 +45,9 @@ def route(mesh: Mesh, shape: Shape, source: Placements, target: Placements) -> l
 
 
 def _toward(current: Placement, target: Placement) -> Placement:
-    direct = isinstance(current, Replicate) or (isinstance(current, Partial) and isinstance(target, Shard))
+    direct = isinstance(current, Replicate) or (
+        isinstance(current, Partial) and isinstance(target, Shard)
+    )
     return target if direct else Replicate()
 
 

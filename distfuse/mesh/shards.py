@@ -79,5 +79,7 @@ def local_shape(
         even = is_even(mesh, shape, placements, dim)
         for axis, _ in shards_on(mesh, placements, dim):
             ranks = mesh.shape[axis]
-            local[dim] = local[dim] // ranks if even else block(local[dim], ranks, coordinates[axis])[1]
+            local[dim] = (
+                local[dim] // ranks if even else block(local[dim], ranks, coordinates[axis])[1]
+            )
     return tuple(local)

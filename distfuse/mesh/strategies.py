@@ -53,12 +53,16 @@ class Rule:
         """None if some tensor cannot be placed as these choices demand."""
         tensors = []
         for tensor, shape in enumerate(self._shapes):
-            located = (self._place(tensor, *pair) for pair in zip(choices, self._mesh.shape, strict=True))
+            located = (
+                self._place(tensor, *pair) for pair in zip(choices, self._mesh.shape, strict=True)
+            )
             placements = tuple(p for p in located if p is not None)
             if len(placements) < len(choices) or not fits(self._mesh, shape, placements):
                 return None
             tensors.append(placements)
-        return Strategy(tuple(choices), tuple(tensors[: self._arity]), tuple(tensors[self._arity :]))
+        return Strategy(
+            tuple(choices), tuple(tensors[: self._arity]), tuple(tensors[self._arity :])
+        )
 
     def _place(self, tensor: int, choice: Choice, ranks: int) -> Placement | None:
         if not isinstance(choice, Split):

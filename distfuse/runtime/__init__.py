@@ -1,0 +1,1 @@
+"""Everything that touches a device, another rank, or state that outlives a call."""

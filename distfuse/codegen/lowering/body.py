@@ -69,16 +69,22 @@ class Body:
             f"{array.name}_r", array.dtype, Memory.REGISTERS, product(extents), span and span.lanes
         )
         fetch = k.LoadPack(fetched, slot, span) if span else k.Write(fetched, slot, read)
-        self._fetches.append(k.Declare(fetched, zeroed=bool(mask or (span and span.valid is not None))))
+        self._fetches.append(
+            k.Declare(fetched, zeroed=bool(mask or (span and span.valid is not None)))
+        )
         self._fetches += k.unrolled(axes, k.when(mask, fetch))
         lane = self.loops.lane.index if span and self.loops.lane else None
         return Computed(k.Read(fetched, slot, lane), level)
 
-    def store(self, array: k.Array, address: Int, mask: Mask, value: k.Scalar, dtype: DType) -> None:
+    def store(
+        self, array: k.Array, address: Int, mask: Mask, value: k.Scalar, dtype: DType
+    ) -> None:
         """Stores `value`, of type `dtype`, as the array's type."""
         vector = self._span(array, address, mask) if array.memory is not Memory.REGISTERS else None
         if vector is None:
-            converted = value if dtype is array.dtype else k.Call(f"cast<{array.dtype}>({{0}})", (value,))
+            converted = (
+                value if dtype is array.dtype else k.Call(f"cast<{array.dtype}>({{0}})", (value,))
+            )
             self.append(mask, k.Write(array, address, converted))
             return
         span, mask = vector

@@ -32,7 +32,11 @@ class Buffer:
 
     @staticmethod
     def allocate(
-        context: Context, stage: Stage, target: Target, loops: Loops, reduced: Collection[Loop] | None
+        context: Context,
+        stage: Stage,
+        target: Target,
+        loops: Loops,
+        reduced: Collection[Loop] | None,
     ) -> Buffer:
         stored = tuple(
             loop
@@ -46,8 +50,12 @@ class Buffer:
         )
         size = product(loop.axis.extent for loop in stored)
         if not isinstance(size, int):
-            raise ScheduleError(f"{target.value} needs {size} elements of {stage.memory.value} memory, not a constant")
-        stem = "total" if reduced is not None else "tile" if stage.memory is Memory.SHARED else "held"
+            raise ScheduleError(
+                f"{target.value} needs {size} elements of {stage.memory.value} memory, not a constant"
+            )
+        stem = (
+            "total" if reduced is not None else "tile" if stage.memory is Memory.SHARED else "held"
+        )
         array = context.array(stem, target.value.dtype, stage.memory, size)
         return Buffer(array, target, loops, stored, reduced or (), reduced is not None)
 

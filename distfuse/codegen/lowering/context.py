@@ -31,7 +31,9 @@ class Context:
         self._names[stem] += 1
         return f"{stem}{self._names[stem] - 1}"
 
-    def array(self, stem: str, dtype: DType, memory: Memory, size: Int, pack: int | None = None) -> Array:
+    def array(
+        self, stem: str, dtype: DType, memory: Memory, size: Int, pack: int | None = None
+    ) -> Array:
         array = Array(self.name(stem), dtype, memory, size, pack=pack)
         if memory is Memory.SHARED:
             self.shared.append(array)

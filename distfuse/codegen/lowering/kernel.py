@@ -38,10 +38,14 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
     context = Context(segment, _parallel_axes(schedule))
     for value, storage in segment.inputs.items():
         name = context.name("in")
-        context.inputs[value] = _array(name, value, storage) if storage else k.Variable(name, value.dtype)
+        context.inputs[value] = (
+            _array(name, value, storage) if storage else k.Variable(name, value.dtype)
+        )
     for value, storage in segment.outputs.items():
         context.outputs[value] = _array(context.name("out"), value, storage)
-    stored = {t.value for stage in schedule.stages if stage.memory is Memory.GLOBAL for t in stage.targets}
+    stored = {
+        t.value for stage in schedule.stages if stage.memory is Memory.GLOBAL for t in stage.targets
+    }
     if missing := [value for value in segment.outputs if value not in stored]:
         raise ScheduleError(f"no stage stores the output {missing[0]}")
 
@@ -54,7 +58,9 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
         shared_bytes += specialise(array.size) * array.dtype.itemsize
         shared_bytes += -shared_bytes % MAX_ACCESS_BYTES
     if shared_bytes > gpu.shared_bytes:
-        raise ScheduleError(f"the schedule needs {shared_bytes} bytes of shared memory; the GPU has {gpu.shared_bytes}")
+        raise ScheduleError(
+            f"the schedule needs {shared_bytes} bytes of shared memory; the GPU has {gpu.shared_bytes}"
+        )
     return k.Kernel(
         name=_name(segment, schedule),
         inputs=tuple(context.inputs.values()),
@@ -79,7 +85,9 @@ def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
             outer = scopes[position + 1].loop
             assert outer
             if (outer.binding, outer.axis.extent) != (loop.binding, loop.axis.extent):
-                raise ScheduleError(f"loop {position} of {stage.nest} differs from the one that it shares")
+                raise ScheduleError(
+                    f"loop {position} of {stage.nest} differs from the one that it shares"
+                )
             variables.append(outer.axis)
         elif is_sequential(loop):
             stem = "v" if loop.binding is Binding.VECTOR else "i"
@@ -89,7 +97,9 @@ def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
     for position in range(inherited, stage.depth):
         scope = _Scope(Loop(variables[position], loops[position].binding))
         if is_sequential(loops[position]):
-            scopes[-1].body.append(k.For(variables[position], loops[position].binding is Binding.UNROLL, scope.body))
+            scopes[-1].body.append(
+                k.For(variables[position], loops[position].binding is Binding.UNROLL, scope.body)
+            )
         else:
             scope.body = scopes[-1].body
         scopes.append(scope)
@@ -114,7 +124,9 @@ def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
 def _check_loop(stage: Stage, position: int, *, shared: bool) -> None:
     loop = stage.nest.loops[position]
     if loop.binding in (Binding.UNROLL, Binding.VECTOR) and not isinstance(loop.axis.extent, int):
-        raise ScheduleError(f"cannot unroll {loop.axis}: its extent, {loop.axis.extent}, is not a constant")
+        raise ScheduleError(
+            f"cannot unroll {loop.axis}: its extent, {loop.axis.extent}, is not a constant"
+        )
     if loop.binding is Binding.VECTOR and (shared or position != len(stage.nest.loops) - 1):
         raise ScheduleError(f"the vector loop {loop.axis} must be innermost, and its stage's own")
 
@@ -128,11 +140,15 @@ def _parallel_axes(schedule: Schedule) -> dict[Binding, Axis]:
         for loop in loops:
             name, extent = loop.binding.name.lower(), loop.axis.extent
             if axes.setdefault(loop.binding, Axis(loop.binding.value, extent)).extent != extent:
-                raise ScheduleError(f"{name} has extent {axes[loop.binding].extent} in one stage and {extent} in another")
+                raise ScheduleError(
+                    f"{name} has extent {axes[loop.binding].extent} in one stage and {extent} in another"
+                )
             if loop.binding in BLOCK and not isinstance(extent, int):
                 raise ScheduleError(f"the extent of {name}, {extent}, is not a constant")
             if less(_MAX_EXTENTS[loop.binding], extent):
-                raise ScheduleError(f"the extent of {name} is {extent}; the limit is {_MAX_EXTENTS[loop.binding]}")
+                raise ScheduleError(
+                    f"the extent of {name} is {extent}; the limit is {_MAX_EXTENTS[loop.binding]}"
+                )
     if less(MAX_THREADS, threads := product(axes[b].extent for b in BLOCK if b in axes)):
         raise ScheduleError(f"a block would have {threads} threads; the limit is {MAX_THREADS}")
     return axes
@@ -150,7 +166,9 @@ def _index_type(context: Context, schedule: Schedule) -> DType:
     for node in context.segment.nodes:
         largest += map(product, {value.shape for value in (*node.args, *node.results)})
         if isinstance(node.op, Constant) and isinstance(size := node.op.value, Expr):
-            largest += [sign * x for x in (size, *(s.expr for s in symbols(size))) for sign in (1, -1)]
+            largest += [
+                sign * x for x in (size, *(s.expr for s in symbols(size))) for sign in (1, -1)
+            ]
     return DType.i32 if all(at_most(x, _MAX_INT32) for x in dict.fromkeys(largest)) else DType.i64
 
 

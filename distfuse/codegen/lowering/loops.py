@@ -23,7 +23,9 @@ class Loops:
         self._limits: dict[Symbol, Int] = {}  # for each axis that a split overshoots, a condition
         for step in reversed(nest.steps):
             if isinstance(step, Split):
-                whole = total([self.values[step.outer] * step.inner.extent, self.values[step.inner]])
+                whole = total(
+                    [self.values[step.outer] * step.inner.extent, self.values[step.inner]]
+                )
                 self.values[step.whole] = whole
                 if not provably_le(step.outer.extent * step.inner.extent, step.whole.extent):
                     self._limits[step.whole] = step.whole.extent - 1 - whole
@@ -74,7 +76,9 @@ class Loops:
                 values[step.outer] = values[step.whole] // step.inner.extent
                 values[step.inner] = values[step.whole] % step.inner.extent
             else:
-                values[step.whole] = total([values[step.outer] * step.inner.extent, values[step.inner]])
+                values[step.whole] = total(
+                    [values[step.outer] * step.inner.extent, values[step.inner]]
+                )
         return tuple(values[loop.axis] for loop in self.nest.loops)
 
     def level(self, *exprs: Int) -> int:

@@ -17,7 +17,9 @@ from distfuse.ir.shapes import flatten
 
 def accumulate(combiner: Combiner, total: k.Read, value: k.Scalar) -> k.Write:
     dtype = total.array.dtype
-    return k.Write(total.array, total.index, k.Call(combiner.function.cuda(dtype, dtype), (total, value)))
+    return k.Write(
+        total.array, total.index, k.Call(combiner.function.cuda(dtype, dtype), (total, value))
+    )
 
 
 def across_threads(
@@ -33,7 +35,10 @@ def across_threads(
     stride = _count(axes[axes.index(reduced[-1]) + 1 :])
     whole_warps = _count(axes) % WARP == 0 and WARP % stride == 0
     lanes = math.gcd(_count(reduced[-1:]), WARP // stride) if whole_warps else 1
-    member, partials = flatten([a.index for a in reduced], [a.extent for a in reduced]), _count(reduced) // lanes
+    member, partials = (
+        flatten([a.index for a in reduced], [a.extent for a in reduced]),
+        _count(reduced) // lanes,
+    )
 
     shuffles: list[k.Statement] = []
     writes: list[k.Statement] = []
@@ -49,7 +54,9 @@ def across_threads(
         if partials > 1:
             group = [entry, *kept]
             first = flatten([a.index for a in group], [a.extent for a in group]) * partials
-            scratch = context.array("partials", array.dtype, Memory.SHARED, _count(group) * partials)
+            scratch = context.array(
+                "partials", array.dtype, Memory.SHARED, _count(group) * partials
+            )
             publish = k.Write(scratch, first + member // lanes, total)
             writes += k.unrolled([entry], k.when((-(member % lanes),) * (lanes > 1), publish))
             other = Axis(context.name("i"), partials - 1)

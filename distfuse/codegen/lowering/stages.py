@@ -20,12 +20,16 @@ from distfuse.ir.ops.reduce import Reduce
 from distfuse.ir.shapes import pick
 
 
-def lower_stage(context: Context, stage: Stage, loops: Loops) -> tuple[list[Buffer], list[k.Statement]]:
+def lower_stage(
+    context: Context, stage: Stage, loops: Loops
+) -> tuple[list[Buffer], list[k.Statement]]:
     """The buffers that the stage fills, and its statements."""
     reducing = [_is_pending_reduction(context, target.value) for target in stage.targets]
     if any(reducing):
         if not all(reducing) or stage.memory is not Memory.REGISTERS:
-            raise ScheduleError("a stage that reduces does nothing else, and keeps its results in registers")
+            raise ScheduleError(
+                "a stage that reduces does nothing else, and keeps its results in registers"
+            )
         return _reduce(context, stage, loops)
     if stage.memory is Memory.GLOBAL:
         return [], _store_outputs(context, stage, loops)
@@ -33,7 +37,11 @@ def lower_stage(context: Context, stage: Stage, loops: Loops) -> tuple[list[Buff
 
 
 def _is_pending_reduction(context: Context, value: Value) -> bool:
-    return isinstance(value.node.op, Reduce) and value not in context.inputs and value not in context.buffers
+    return (
+        isinstance(value.node.op, Reduce)
+        and value not in context.inputs
+        and value not in context.buffers
+    )
 
 
 def _elements(stage: Stage) -> list[Element]:
@@ -58,9 +66,13 @@ def _keep(context: Context, stage: Stage, loops: Loops) -> tuple[list[Buffer], l
 
 def _store_outputs(context: Context, stage: Stage, loops: Loops) -> list[k.Statement]:
     body, elements = Body(context, loops), _elements(stage)
-    sources = [element._replace(value=_before_rounding(context, element.value)) for element in elements]
+    sources = [
+        element._replace(value=_before_rounding(context, element.value)) for element in elements
+    ]
     mask = _one_writer(context, loops, GRID + BLOCK)
-    for (value, index, _), source, scalar in zip(elements, sources, compute(body, sources), strict=True):
+    for (value, index, _), source, scalar in zip(
+        elements, sources, compute(body, sources), strict=True
+    ):
         if value not in context.outputs:
             raise ScheduleError(f"{value} is no output, so it has no place in global memory")
         address = loops.resolve(context.segment.outputs[value].layout.address(index))
@@ -90,11 +102,15 @@ def _reduce(context: Context, stage: Stage, loops: Loops) -> tuple[list[Buffer],
     (kept, summed), *others = splits
     reduced = loops.made_from(summed)
     if others or not set(reduced).isdisjoint(loops.made_from(kept)):
-        raise ScheduleError("each loop of a stage that reduces runs over reduced axes only, or kept ones only")
+        raise ScheduleError(
+            "each loop of a stage that reduces runs over reduced axes only, or kept ones only"
+        )
     for position, loop in enumerate(loops.all):
         shared = is_sequential(loop) and (position < stage.depth or loop not in loops.own)
         if loop in reduced and loop.axis.extent != 1 and (shared or loop.binding in GRID):
-            raise ScheduleError(f"the reduction over {loop.axis} can be neither on the grid nor shared with another stage")
+            raise ScheduleError(
+                f"the reduction over {loop.axis} can be neither on the grid nor shared with another stage"
+            )
 
     body = Body(context, loops)
     buffers = [Buffer.allocate(context, stage, target, loops, reduced) for target in stage.targets]
@@ -103,9 +119,14 @@ def _reduce(context: Context, stage: Stage, loops: Loops) -> tuple[list[Buffer],
         array, entry = buffer.array, Axis(context.name("i"), buffer.array.size)
         identity = k.Literal(op.combiner.identity(array.dtype), array.dtype)
         start += k.unrolled([entry], [k.Write(array, entry.index, identity)])
-        body.append(loops.in_range(summed), accumulate(op.combiner, k.Read(array, buffer.own_address), scalar))
+        body.append(
+            loops.in_range(summed),
+            accumulate(op.combiner, k.Read(array, buffer.own_address), scalar),
+        )
     if any(loop not in loops.own and loop.axis.extent != 1 for loop in buffers[0].stored):
-        raise ScheduleError("a stage that reduces must share with the next stage the loops that it shares with the last")
+        raise ScheduleError(
+            "a stage that reduces must share with the next stage the loops that it shares with the last"
+        )
     totals = [(op.combiner, buffer.array) for op, buffer in zip(ops, buffers, strict=True)]
     finish = across_threads(context, totals, [loop.binding for loop in reduced])
     return buffers, start + body.statements() + finish

@@ -57,12 +57,18 @@ def _evaluate(body: Body, element: Element, operands: list[tuple[Element, Comput
 
     match value.node.op:
         case Constant(number):
-            return position(number) if isinstance(number, Expr) else Computed(k.Literal(number, value.dtype), 0)
+            return (
+                position(number)
+                if isinstance(number, Expr)
+                else Computed(k.Literal(number, value.dtype), 0)
+            )
         case Iota():
             return position(loops.resolve(element.index[0]))
         case Pointwise() as op:
             template = op.cuda(*(arg.dtype for arg in value.node.args))
-            return body.let(value.dtype, k.Call(template, tuple(c.scalar for _, c in operands)), level)
+            return body.let(
+                value.dtype, k.Call(template, tuple(c.scalar for _, c in operands)), level
+            )
         case View() if len(operands) == 1:
             return operands[0][1]
         case View():

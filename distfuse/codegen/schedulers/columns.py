@@ -32,7 +32,8 @@ def suits(segment: Segment, domain: Domain) -> bool:
         return second - first == 1
 
     balance = sum(
-        current(value.type.nbytes) * (is_contiguous(at, kept, reduced) - is_contiguous(at, reduced, kept))
+        current(value.type.nbytes)
+        * (is_contiguous(at, kept, reduced) - is_contiguous(at, reduced, kept))
         for value, at in loads(segment, domain)
     )
     return balance > 0 and at_most(WARP // 2, kept.extent)

@@ -49,7 +49,9 @@ def rounds(domain: Domain) -> list[tuple[list[Work], list[Work]]]:
     return [(reductions[n], outputs[n]) for n in range(len(reductions) + 1)]
 
 
-def reduction_stages(domain: Domain, full: Nest, per_row: Nest, *, store_early: bool) -> list[Stage]:
+def reduction_stages(
+    domain: Domain, full: Nest, per_row: Nest, *, store_early: bool
+) -> list[Stage]:
     """Storing early frees registers, but costs a pass over the row unless that is held."""
     stages, waiting = [], []
     for reductions, outputs in rounds(domain):

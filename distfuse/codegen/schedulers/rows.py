@@ -99,8 +99,16 @@ def _worth_holding(segment: Segment, domain: Domain) -> tuple[Target, ...]:
             varies = value in segment.inputs and any(column in symbols(i) for i in element.index)
             if value in late or value in held or not (varies or sources & streamed):
                 continue
-            if len(uses[value]) > 1 and set(uses[value]) == {element._replace(mask=())} and product(value.shape) == size:
-                targets = (Target(value, o) for o in (*orders, tuple(range(value.ndim))) if len(o) == value.ndim)
+            if (
+                len(uses[value]) > 1
+                and set(uses[value]) == {element._replace(mask=())}
+                and product(value.shape) == size
+            ):
+                targets = (
+                    Target(value, o)
+                    for o in (*orders, tuple(range(value.ndim)))
+                    if len(o) == value.ndim
+                )
                 for target in targets:
                     if target.index(domain.roots, value.shape) == element.index:
                         held.setdefault(value, target)

@@ -91,7 +91,9 @@ class Attention(Library):
         wide = DType(q.dtype).arithmetic.torch
         scores = q.to(wide) @ k.to(wide).mT * scale
         if self.causal:
-            scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
+            scores = scores.masked_fill(
+                torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf
+            )
         weights, state = scores.softmax(-1), torch.zeros(2, dtype=torch.int64, device="cpu")
         if self.dropout:
             state[0] = torch.randint(1 << 62, (), device="cpu")

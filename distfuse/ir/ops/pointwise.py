@@ -88,9 +88,9 @@ class Cast(Pointwise):
 
 @dataclass(frozen=True, eq=False)
 class Copy(Pointwise):
-    """The same values in a buffer of their own, with these axes from slowest to fastest."""
+    """The same values, in a buffer of their own if they are stored."""
 
-    order: Dims
+    order: Dims | None = None  # of the axes in memory, slowest first; None leaves it open
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         return args[0]
@@ -125,7 +125,9 @@ def _divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a / b
     # C++ leaves these two undefined and PyTorch traps; `math.cuh` defines them the same way.
     special = (b == 0) | (b == -1) if b.is_signed() else b == 0
-    return torch.where(special, a * b, torch.div(a, b.masked_fill(special, 1), rounding_mode="trunc"))
+    return torch.where(
+        special, a * b, torch.div(a, b.masked_fill(special, 1), rounding_mode="trunc")
+    )
 
 
 NEG = Function("neg", torch.neg, "-{0}", additive=True)

@@ -1,0 +1,19 @@
+"""Element types, by nvFuser's names."""
+
+from enum import Enum
+
+from distfuse.ir.dtypes import DType
+
+
+class DataType(Enum):
+    Double = DType.f64
+    Float = DType.f32
+    Half = DType.f16
+    BFloat16 = DType.bf16
+    Int = DType.i64
+    Int32 = DType.i32
+    Bool = DType.b8
+    Null = None  # unspecified
+
+    def __repr__(self) -> str:
+        return f"DataType.{self._name_}"

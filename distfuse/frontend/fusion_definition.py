@@ -1,0 +1,185 @@
+"""`FusionDefinition`: records a program, then runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+
+from distfuse.frontend import script
+from distfuse.frontend.data_type import DataType
+from distfuse.frontend.descriptors import compute_tensor_descriptor
+from distfuse.frontend.handles import Scalar, Tensor, Vector
+from distfuse.frontend.operators import Operators
+from distfuse.frontend.recorder import Recorder
+from distfuse.ir.dtypes import DType
+from distfuse.ir.errors import ArgumentError, DefinitionError
+from distfuse.ir.placement import Sharding
+from distfuse.plan import report
+from distfuse.runtime.distributed_tensor import DistributedTensor
+from distfuse.runtime.fusion_cache import Entry
+
+Device = int | str | torch.device
+
+
+class FusionDefinition:
+    """Record in a `with` block, or override `definition`. Equal definitions share their kernels."""
+
+    Operators = Operators
+
+    def __init__(self, *, max_length: int = 100_000) -> None:
+        self.ops = Operators(self)
+        self._max_length = max_length
+        self._recorder: Recorder | None = None
+        self._entry: Entry | None = None
+
+    def __enter__(self) -> Self:
+        if self._recorder or self._entry:
+            raise DefinitionError("This FusionDefinition has been entered already. Make a new one.")
+        self._recorder = Recorder(self, self._max_length)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder and error is None:
+            self._entry = recorder.finish()
+
+    def definition(self) -> None:
+        """Subclasses record here. The first `execute` calls it."""
+        raise DefinitionError(
+            "The definition is empty: record it in a `with FusionDefinition() as fd:` block that "
+            "ends without an error, or override definition()."
+        )
+
+    def define_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
+        """The next input, a tensor.
+
+        `(shape, contiguity=False, dtype=Float, is_cpu=False, stride_order=[], sharding=None)`,
+        where the shape is global and -1 leaves a size free; or `(sizes, strides, dtype=Float,
+        static_sizes=False, is_cpu=False, sharding=None)`, after an example.
+        """
+        second = args[1] if len(args) > 1 and isinstance(args[1], list | tuple) else ()
+        if "strides" in kwargs or any(type(entry) is int for entry in second):
+            return self._define_like(*args, **kwargs)
+        tensor: Tensor = self._record("define_tensor", args, kwargs)
+        return tensor
+
+    def _define_like(
+        self,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        dtype: DataType = DataType.Float,
+        static_sizes: bool = False,
+        is_cpu: bool = False,
+        sharding: Sharding | None = None,
+    ) -> Tensor:
+        contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
+        shape = [size if static_sizes or size == 1 else -1 for size in sizes]
+        return self.define_tensor(shape, contiguity, dtype, is_cpu, stride_order, sharding)
+
+    def from_pytorch(
+        self, tensor: torch.Tensor | DistributedTensor, static_sizes: bool = False
+    ) -> Tensor:
+        """The next input, a tensor like this one."""
+        if not isinstance(tensor, torch.Tensor | DistributedTensor):
+            raise TypeError(f"fd.from_pytorch takes a tensor, not a {type(tensor).__name__}")
+        if not any(dtype.torch is tensor.dtype for dtype in DType):
+            raise DefinitionError(f"from_pytorch: {tensor.dtype} is not supported.")
+        dtype = DataType(DType(tensor.dtype))
+        if isinstance(tensor, DistributedTensor):
+            # Every rank must record the same, whatever the strides of its shard.
+            strides = torch.empty(tensor.shape, device="meta").stride()
+            return self._define_like(
+                tensor.shape, strides, dtype, static_sizes, sharding=tensor.sharding
+            )
+        is_cpu = tensor.is_cpu and tensor.ndim == 0
+        return self._define_like(tensor.shape, tensor.stride(), dtype, static_sizes, is_cpu)
+
+    def define_scalar(self, *args: Any, **kwargs: Any) -> Scalar:
+        """`(dtype=Double)` is the next input, a number; `(value, dtype=None)` is a constant."""
+        scalar: Scalar = self._record("define_scalar", args, kwargs)
+        return scalar
+
+    def define_vector(self, *args: Any, **kwargs: Any) -> Vector:
+        """`(size)` is the next `size` inputs, all ints; `(values)` collects ints and scalars."""
+        vector: Vector = self._record("define_vector", args, kwargs)
+        return vector
+
+    def add_output(self, *args: Any, **kwargs: Any) -> None:
+        """`(output, stride_order=[])`. Outputs are returned in the order of these calls."""
+        self._record("add_output", args, kwargs)
+
+    def execute(self, inputs: Sequence[Any], *, device: Device | None = None) -> list[Any]:
+        """The outputs: tensors, or `DistributedTensor`s if the definition has a sharding."""
+        fusion = (self._entry or self._built()).fusion
+        return fusion.execute(_flattened(inputs), None if device is None else _device(device))
+
+    def explain(self, inputs: Sequence[Any], *, device: Device | None = None) -> str:
+        """The kernels, library calls and collectives that `execute` would run on this rank.
+
+        It runs none of them. Given global tensors on the meta device, it needs no other ranks.
+        """
+        fusion = self._built().fusion
+        return report.explain(
+            fusion.program_for(_flattened(inputs), None if device is None else _device(device))
+        )
+
+    def id(self) -> int | None:
+        """The same for equal definitions. None until this one is complete."""
+        return self._entry.id if self._entry else None
+
+    def __repr__(self) -> str:
+        source = self._entry or self._recorder
+        return script.function(source.records if source else (), self.id())
+
+    def _built(self) -> Entry:
+        if self._recorder:
+            raise DefinitionError(
+                "The definition is not complete yet: leave its `with` block first."
+            )
+        if self._entry is None:
+            with self:
+                self.definition()
+        assert self._entry
+        return self._entry
+
+    def _record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._recorder is None:
+            state = "is complete" if self._entry else "is not being recorded"
+            raise DefinitionError(
+                f"fd.{name}: the definition {state}. Call this inside its `with` block, or in definition()."
+            )
+        return self._recorder.record(name, args, kwargs)
+
+
+def _flattened(inputs: Sequence[Any]) -> Sequence[Any]:
+    if not isinstance(inputs, list | tuple):
+        raise ArgumentError(f"The inputs must be a list or a tuple, not a {type(inputs).__name__}.")
+    for argument in inputs:
+        if isinstance(argument, (list, tuple)):
+            return [
+                x
+                for entry in inputs
+                for x in (entry if isinstance(entry, list | tuple) else [entry])
+            ]
+    return inputs
+
+
+def _device(device: Device) -> torch.device:
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+        raise ArgumentError(
+            f"device: expected the CPU or one of {torch.cuda.device_count()} CUDA devices, but got {device}."
+        )
+    return torch.device(
+        "cuda", torch.cuda.current_device() if device.index is None else device.index
+    )

@@ -1,0 +1,128 @@
+"""What a definition's calls return: names for the values that it will compute."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from distfuse.runtime.records import Result
+
+if TYPE_CHECKING:
+    from distfuse.frontend.fusion_definition import FusionDefinition
+
+
+class Handle:
+    __slots__ = ("_fd", "_name", "_ref", "_size")
+
+    def __init__(self, fd: FusionDefinition, result: Result) -> None:
+        self._fd = fd
+        self._ref, self._size = result
+        self._name = str(self._ref)
+
+    @property
+    def index(self) -> int:
+        return self._ref.index
+
+    def _get_fusion_definition(self) -> FusionDefinition:
+        return self._fd
+
+    def _op(self, name: str, *args: object) -> Any:
+        return self._fd._record(f"ops.{name}", args, {})
+
+    def __eq__(self, other: object) -> Any:
+        return isinstance(other, Handle) and self._fd is other._fd and self._ref == other._ref
+
+    def __hash__(self) -> int:
+        return hash(self._ref)
+
+
+def _binary(name: str) -> Callable[[Handle, object], Any]:
+    return lambda self, other: self._op(name, self, other)
+
+
+def _both_ways(
+    name: str,
+) -> tuple[Callable[[Handle, object], Any], Callable[[Handle, object], Any]]:
+    return _binary(name), lambda self, other: self._op(name, other, self)
+
+
+class _Arithmetic(Handle):
+    __slots__ = ()
+
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("sub")
+    __mul__, __rmul__ = _both_ways("mul")
+    __truediv__, __rtruediv__ = _both_ways("div")
+    __pow__, __rpow__ = _both_ways("pow")
+    __lt__, __le__ = _binary("lt"), _binary("le")
+    __gt__, __ge__ = _binary("gt"), _binary("ge")
+    __hash__ = Handle.__hash__
+
+    def __neg__(self) -> Any:
+        return self._op("neg", self)
+
+    def __abs__(self) -> Any:
+        return self._op("abs", self)
+
+    def __eq__(self, other: object) -> Any:
+        """Two tensors, or two scalars, compare as handles. Anything else records `eq`."""
+        return self._op("eq", self, other) if self._is_comparable(other) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return (
+            self._op("ne", self, other) if self._is_comparable(other) else not super().__eq__(other)
+        )
+
+    def _is_comparable(self, other: object) -> bool:
+        return isinstance(other, _Arithmetic | int | float | complex) and type(other) is not type(
+            self
+        )
+
+
+class Tensor(_Arithmetic):
+    __slots__ = ()
+
+    @property
+    def ndim(self) -> int:
+        return self._size
+
+    def shape(self) -> Vector:
+        shape: Vector = self._op("shape", self)
+        return shape
+
+    def size(self, dim: int) -> Scalar:
+        size: Scalar = self._op("size", self, dim)
+        return size
+
+    def __repr__(self) -> str:
+        return f"Tensor(index={self.index}, ndim={self.ndim})"
+
+
+class Scalar(_Arithmetic):
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"Scalar(index={self.index})"
+
+
+class Vector(Handle):
+    __slots__ = ()
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def at(self, index: int) -> Scalar:
+        entry: Scalar = self._op("at", self, index)
+        return entry
+
+    __getitem__ = at
+
+    def __iter__(self) -> Iterator[Scalar]:
+        return map(self.at, range(self.size))
+
+    def __repr__(self) -> str:
+        return f"Vector(index={self.index}, size={self.size})"
+
+
+HANDLES: dict[str, type[Handle]] = {"T": Tensor, "S": Scalar, "V": Vector}

@@ -1,0 +1,93 @@
+"""Inputs, constants, outputs and shardings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from distfuse.frontend.registry import operator, recorded
+from distfuse.frontend.tracer import Extents, ScalarValue, Tracer, VectorValue
+from distfuse.ir import compose
+from distfuse.ir.dtypes import DType, Number
+from distfuse.ir.errors import ShardingError
+from distfuse.ir.graph import Value
+from distfuse.ir.ops.collectives import Reshard
+from distfuse.ir.ops.pointwise import Copy
+from distfuse.ir.placement import Sharding
+from distfuse.ir.shapes import inverse
+
+
+@recorded("define_tensor")
+def define_tensor(
+    b: Tracer,
+    shape: Sequence[int],
+    contiguity: bool | Sequence[bool | None] = False,
+    dtype: DType = DType.f32,
+    is_cpu: bool = False,
+    stride_order: Sequence[int] = (),
+    sharding: Sharding | None = None,
+) -> Value:
+    """The layout is only checked for sense: plans follow the strides that each call really has."""
+    if any(size < -1 for size in shape):
+        raise b.error(f"each size is -1 (free) or not negative, unlike those in {list(shape)}")
+    if isinstance(contiguity, Sequence) and len(contiguity) != len(shape):
+        raise b.error(f"contiguity has {len(contiguity)} entries for {len(shape)} axes")
+    if stride_order:
+        b.permutation(stride_order, len(shape))
+    if is_cpu and shape:
+        raise b.error(f"is_cpu is for tensors without axes, and this one has {len(shape)}")
+    if sharding:
+        _check_sharding(b, sharding, len(shape))
+    return b.tensor_input(dtype, shape, sharding, bool(is_cpu))
+
+
+@recorded("define_scalar")
+def scalar_input(b: Tracer, dtype: DType = DType.f64) -> ScalarValue:
+    return b.number_input(dtype)
+
+
+@recorded("define_scalar")
+def scalar_constant(b: Tracer, value: Number | None, dtype: DType | None = None) -> ScalarValue:
+    if value is None:
+        return b.number_input(dtype or DType.f64)
+    constant = b.value(value)
+    return ScalarValue(compose.cast(b, constant, dtype or constant.dtype))
+
+
+@recorded("define_vector")
+def vector_input(b: Tracer, size: int) -> VectorValue:
+    if size < 0:
+        raise b.error(f"a vector cannot have {size} entries")
+    return VectorValue(tuple(b.number_input(DType.i64) for _ in range(size)))
+
+
+@recorded("define_vector")
+def vector_constant(b: Tracer, values: Extents, dtype: DType = DType.i64) -> VectorValue:
+    if any(isinstance(value, int) and value < -1 for value in values):
+        raise b.error("a vector holds sizes, so none of its constants may be below -1")
+    return VectorValue(tuple(values))
+
+
+@recorded("add_output")
+def add_output(b: Tracer, output: Value | ScalarValue, stride_order: Sequence[int] = ()) -> None:
+    if not isinstance(output, Value):
+        raise b.error("only tensors can be outputs; make one of a scalar with fd.ops.full")
+    b.outputs.append(in_stride_order(b, output, stride_order) if stride_order else output)
+
+
+def in_stride_order(b: Tracer, x: Value, stride_order: Sequence[int]) -> Value:
+    """`stride_order` gives each axis's rank in memory, from 0 for the fastest."""
+    return b.add(Copy(inverse(b.permutation(stride_order, x.ndim))[::-1]), x)
+
+
+@operator
+def reshard(b: Tracer, arg: Value, sharding: Sharding) -> Value:
+    """The same global tensor in this sharding, by whichever collectives that takes."""
+    _check_sharding(b, sharding, arg.ndim)
+    return b.add(Reshard(sharding), arg)
+
+
+def _check_sharding(b: Tracer, sharding: Sharding, ndim: int) -> None:
+    if sharding.ndim != ndim:
+        raise ShardingError(
+            f"{b.origin}: the tensor has {ndim} axes, but {sharding} has {sharding.ndim}"
+        )

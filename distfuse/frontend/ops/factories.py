@@ -1,0 +1,44 @@
+"""Ops that make tensors from scalars."""
+
+from __future__ import annotations
+
+import math
+
+from distfuse.frontend.promotion import converted
+from distfuse.frontend.registry import operator
+from distfuse.frontend.tracer import Extents, Scalar, Tracer
+from distfuse.ir import compose
+from distfuse.ir.dtypes import Category, DType
+from distfuse.ir.graph import Value
+from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.leaves import Iota
+from distfuse.ir.ops.views import Broadcast
+from distfuse.ir.simplify import constant_in
+
+
+@operator
+def full(b: Tracer, shape: Extents, fill_value: Scalar, dtype: DType) -> Value:
+    return b.add(Broadcast(b.shape(shape), ()), *converted(b, [fill_value], dtype))
+
+
+@operator
+def iota(
+    b: Tracer,
+    length: Scalar,
+    start: Scalar | None = None,
+    step: Scalar | None = None,
+    dtype: DType = DType.i64,
+) -> Value:
+    """start + i * step, for each i below `length`."""
+    b.require_category(dtype, Category.INTEGER, Category.FLOAT)
+    first, stride = converted(
+        b, [0 if start is None else start, 1 if step is None else step], dtype.arithmetic
+    )
+    constants = [constant_in(first), constant_in(stride)]
+    if b.is_draft and (
+        constants[1] == 0 or any(isinstance(c, float) and not math.isfinite(c) for c in constants)
+    ):
+        raise b.error("the start and the step must be finite, and the step not zero")
+    (count,) = b.shape([length])
+    steps = compose.apply(b, fn.MUL, compose.cast(b, b.add(Iota(count)), dtype.arithmetic), stride)
+    return compose.cast(b, compose.apply(b, fn.ADD, first, steps), dtype)

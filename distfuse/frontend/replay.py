@@ -1,0 +1,78 @@
+"""Turns records into a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from distfuse.frontend import ops  # noqa: F401  (importing it fills the registry)
+from distfuse.frontend.registry import KINDS, overload_of
+from distfuse.frontend.tracer import ScalarValue, Tracer, VectorValue
+from distfuse.ir.dtypes import Number
+from distfuse.ir.errors import DefinitionError
+from distfuse.ir.expr import Expr
+from distfuse.ir.graph import Graph, Origin, Value
+from distfuse.ir.ops.leaves import Input
+from distfuse.mesh.propagate import mesh_of
+from distfuse.runtime.definition import Definition
+from distfuse.runtime.records import Argument, Record, Ref, Result
+
+
+class Replay:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self.length = 0  # in records
+        self._states: list[Value | ScalarValue | VectorValue] = []
+
+    def apply(
+        self, name: str, arguments: Mapping[str, Argument], origin: Origin
+    ) -> tuple[Result, ...]:
+        self.tracer.origin = origin
+        thawed = {parameter: self._thaw(argument) for parameter, argument in arguments.items()}
+        returned = overload_of(name, arguments).call(self.tracer, thawed)
+        states = (
+            returned
+            if isinstance(returned, tuple | list)
+            else []
+            if returned is None
+            else [returned]
+        )
+        first = len(self._states)
+        self._states += states
+        self.length += 1
+        return tuple(Result(Ref(KINDS[type(s)], k), _size(s)) for k, s in enumerate(states, first))
+
+    def catch_up(self, records: Sequence[Record]) -> None:
+        for record in records[self.length :]:
+            self.apply(record.name, record.arguments, record.origin)
+
+    def _thaw(self, argument: Argument) -> Any:
+        if isinstance(argument, Ref):
+            state = self._states[argument.index]
+            return state.entries if isinstance(state, VectorValue) else state
+        return tuple(map(self._thaw, argument)) if isinstance(argument, tuple) else argument
+
+
+def definition_of(records: Sequence[Record], draft: Replay) -> Definition:
+    draft.catch_up(records)
+    tracer = draft.tracer
+
+    def trace(inputs: Sequence[Input], numbers: Mapping[int, Number | Expr]) -> Graph:
+        replay = Replay(Tracer(inputs, numbers))
+        replay.catch_up(records)
+        if not replay.tracer.outputs:
+            raise DefinitionError("The definition has no outputs: name them with fd.add_output")
+        return replay.tracer.finish(replay.tracer.outputs)
+
+    mesh = mesh_of(tracer.finish(tracer.outputs))
+    return Definition(tuple(tracer.parameters), tracer.requirements(), mesh, trace)
+
+
+def _size(state: Value | ScalarValue | VectorValue) -> int:
+    return (
+        state.ndim
+        if isinstance(state, Value)
+        else len(state.entries)
+        if isinstance(state, VectorValue)
+        else 0
+    )

@@ -1,0 +1,186 @@
+"""Decides how each value would lie in memory, and which values must be there.
+
+Library calls, collectives and the caller need whole tensors. Each gets a strided view of a buffer
+where its operand is one, and otherwise a copy, which then fuses with whatever computes it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES
+from distfuse.codegen.schedule import Axis
+from distfuse.codegen.segment import Storage
+from distfuse.ir.expr import Int, Symbol, substitute
+from distfuse.ir.graph import Graph, Node, Origin, Value
+from distfuse.ir.op import Op, Opaque, View, sources_of
+from distfuse.ir.ops.collectives import AllReduce
+from distfuse.ir.ops.leaves import Constant, Input, Leaf
+from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise
+from distfuse.ir.ops.reduce import Reduce
+from distfuse.ir.ops.views import Permute, Slice
+from distfuse.ir.shapes import Dims, Index, Layout
+from distfuse.ir.simplify import is_empty
+
+
+@dataclass(frozen=True, slots=True)
+class Strided:
+    """A value as a view of the buffer of `base`, which may be the value itself."""
+
+    base: Value
+    layout: Layout
+
+
+@dataclass
+class Memory:
+    # Numbers have no entry, and nor have values so cheap that each reader computes them again.
+    storage: dict[Value, Storage] = field(default_factory=dict)
+    whole: dict[Value, Strided] = field(default_factory=dict)  # needed outside of kernels
+
+
+def lay_out(graph: Graph) -> tuple[Graph, Memory]:
+    """The graph with the copies that it needs."""
+    rewrite = _Rewrite(graph)
+    for node in graph.nodes:
+        rewrite.add_node(node)
+    outputs = tuple(map(rewrite.output, graph.outputs))
+    return Graph(graph.inputs, tuple(rewrite.nodes), outputs), rewrite.memory
+
+
+class _Rewrite:
+    def __init__(self, graph: Graph) -> None:
+        self.memory = Memory()
+        self.nodes: list[Node] = []
+        self._users, self._outputs = graph.users(), set(graph.outputs)
+        self._new = {value: value for value in graph.inputs}
+        self._orders: dict[Value, Dims | None] = {}  # that reading it is fastest in, if one is
+        self._numbers: set[Value] = set()  # computed from no tensor
+        self._copies: dict[tuple[Value, Dims], Value] = {}
+        self._returned: set[Value] = set()
+        for value in graph.inputs:
+            op = value.node.op
+            assert isinstance(op, Input)
+            if op.layout is None:
+                self._numbers.add(value)
+            else:
+                self.memory.storage[value] = Storage(op.layout, op.alignment)
+                self._orders[value] = _order_of(value, op.layout)
+
+    def add_node(self, node: Node) -> None:
+        args = [self._new[arg] for arg in node.args]
+        if isinstance(node.op, Opaque):
+            args = [self._operand(node, k) for k in range(len(args))]
+        self._new.update(zip(node.results, self._add(node.op, args, node.origin).results))
+
+    def output(self, original: Value) -> Value:
+        """Outputs may be views of inputs, but share no buffer that we make."""
+        value = self._new[original]
+        strided = self._strided(value)
+        if strided is None or strided.base in self._returned:
+            order = value.node.op.order if isinstance(value.node.op, Copy) else None
+            return self._copy(value, order, value.node.origin)
+        if not isinstance(strided.base.node.op, Input):
+            self._returned.add(strided.base)
+        self.memory.whole[value] = strided
+        return value
+
+    def _operand(self, node: Node, k: int) -> Value:
+        op, value = node.op, self._new[node.args[k]]
+        assert isinstance(op, Opaque)
+        order, strided = op.operand_order(k, value.ndim), self._strided(value)
+        usable = (
+            strided is not None
+            and self.memory.storage[strided.base].alignment == MAX_ACCESS_BYTES
+            and op.accepts(k, value.shape, strided.layout)
+        )
+        overwrites = isinstance(op, AllReduce)
+        if strided and usable and (not overwrites or self._is_spare(node.args[k], strided)):
+            self.memory.whole[value] = strided
+            return value
+        if overwrites or (value, order) not in self._copies:
+            copy = self._copy(value, order, node.origin)
+            return copy if overwrites else self._copies.setdefault((value, order), copy)
+        return self._copies[value, order]
+
+    def _is_spare(self, original: Value, strided: Strided) -> bool:
+        """Whether the buffer is ours, and only one operand ever reads it."""
+        while len(self._users[original]) == 1 and original not in self._outputs:
+            if self._new[original] is strided.base:
+                return strided.layout.offset == 0 and not isinstance(original.node.op, Input)
+            (original,) = original.node.args
+        return False
+
+    def _copy(self, value: Value, order: Dims | None, origin: Origin) -> Value:
+        (copy,) = self._add(Copy(order), [value], origin).results
+        self.memory.whole[copy] = Strided(copy, self.memory.storage[copy].layout)
+        return copy
+
+    def _add(self, op: Op, args: Sequence[Value], origin: Origin) -> Node:
+        node = Node(op, args, origin, op.types(*(arg.type for arg in args)))
+        self.nodes.append(node)
+        for k, value in enumerate(node.results):
+            order = op.result_order(k, value.ndim) if isinstance(op, Opaque) else self._order(node)
+            self._orders[value] = order
+            on_numbers = isinstance(op, Pointwise) and self._numbers.issuperset(args)
+            if isinstance(op, Constant) or (on_numbers and not isinstance(op, Copy)):
+                self._numbers.add(value)
+            elif not _is_free(node):
+                self.memory.storage[value] = Storage(Layout.dense(value.shape, order))
+        return node
+
+    def _order(self, node: Node) -> Dims | None:
+        """Results follow their operands, so that a kernel reads and writes in one order."""
+        op, inherited = node.op, next(filter(None, map(self._orders.get, node.args)), None)
+        match op:
+            case Copy(order) if order is not None:
+                return order
+            case Pointwise() | Slice():
+                return inherited
+            case Permute(dims):
+                return tuple(map(dims.index, inherited or range(len(dims))))
+            case Reduce() if inherited:
+                kept = op.kept(len(inherited))
+                return tuple(kept.index(d) for d in inherited if d in kept)
+        return None
+
+    def _strided(self, value: Value) -> Strided | None:
+        storage = self.memory.storage
+        if value in storage:
+            return Strided(value, storage[value].layout)
+        if is_empty(value):
+            return None
+        axes = [Axis(f"i{d}", extent) for d, extent in enumerate(value.shape)]
+        index: Index = tuple(axis.index for axis in axes)
+        base = value
+        while base not in storage:
+            if not isinstance(base.node.op, View):
+                return None
+            (source,) = sources_of(base.node, index)
+            base, index = base.node.args[0], source.index
+        layout = _as_layout(storage[base].layout.address(index), axes)
+        return layout and Strided(base, layout)
+
+
+def _is_free(node: Node) -> bool:
+    if isinstance(node.op, Cast):
+        return node.op.to.holds_all_of(node.args[0].dtype)
+    return isinstance(node.op, Leaf) or (isinstance(node.op, View) and len(node.args) == 1)
+
+
+def _order_of(value: Value, layout: Layout) -> Dims | None:
+    if layout.is_dense(value.shape):
+        return tuple(range(value.ndim))
+    expanded = any(stride == 0 and n != 1 for n, stride in zip(value.shape, layout.strides))
+    return None if expanded else layout.order()
+
+
+def _as_layout(address: Int, axes: Sequence[Axis]) -> Layout | None:
+    """None unless the address is linear in the axes."""
+    origin: dict[Symbol, Int] = dict.fromkeys(axes, 0)
+    offset = substitute(address, origin)
+    layout = Layout(tuple(substitute(address, origin | {a: 1}) - offset for a in axes), offset)
+    if layout.address(tuple(axis.index for axis in axes)) != address:
+        return None
+    shape = tuple(axis.extent for axis in axes)
+    return Layout(Layout.dense(shape).strides, offset) if layout.is_dense(shape) else layout

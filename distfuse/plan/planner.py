@@ -1,0 +1,74 @@
+"""Plans one rank's program: partition, lay out, segment, generate kernels, free buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from distfuse.codegen.generate import generate
+from distfuse.codegen.gpu import GpuSpec
+from distfuse.codegen.segment import Segment
+from distfuse.ir.expr import Int
+from distfuse.ir.graph import Graph, Node, Value
+from distfuse.ir.ops.collectives import AllReduce, Collective
+from distfuse.ir.placement import Mesh, Sharding
+from distfuse.ir.simplify import is_empty
+from distfuse.mesh.partition import partition
+from distfuse.plan import host_ir as h
+from distfuse.plan.layouts import Memory, lay_out
+from distfuse.plan.segmenter import segment
+
+
+def plan(
+    graph: Graph, gpu: GpuSpec, mesh: Mesh | None = None, coordinates: Sequence[Int] = ()
+) -> h.Program:
+    """The program of the rank at `coordinates`, for a graph of global tensors."""
+    local = graph
+    shardings: Sequence[Sharding | None] = [None] * len(graph.outputs)
+    if mesh:
+        local, shardings = partition(mesh, graph, coordinates)
+    local, memory = lay_out(local)
+    emitter = _Emitter(memory, gpu)
+    steps = [step for part in segment(local, memory) for step in emitter.steps(part)]
+    steps += emitter.aliases(local.outputs)
+    shapes = (value.shape for value in graph.outputs)
+    outputs = tuple(map(h.Output, local.outputs, shapes, shardings))
+    return h.Program(local.inputs, _with_frees(steps, {*local.inputs, *local.outputs}), outputs)
+
+
+class _Emitter:
+    def __init__(self, memory: Memory, gpu: GpuSpec) -> None:
+        self._memory, self._gpu = memory, gpu
+        self._aliased: set[Value] = set()
+
+    def steps(self, part: Segment | Node) -> Iterator[h.Step]:
+        if isinstance(part, Segment):
+            yield from (h.Allocate(v, storage.layout) for v, storage in part.outputs.items())
+            if not all(map(is_empty, part.outputs)):
+                yield h.Launch(part, generate(part, self._gpu))
+            return
+        yield from self.aliases(part.args)
+        layouts = tuple(self._memory.storage[value].layout for value in part.results)
+        if not isinstance(part.op, Collective):
+            yield h.Call(part, layouts)
+            return
+        result, layout = part.results[0], layouts[0]
+        in_place = isinstance(part.op, AllReduce)
+        yield h.Alias(result, part.args[0], layout) if in_place else h.Allocate(result, layout)
+        yield from (h.Communicate(part), h.Wait(part))
+
+    def aliases(self, values: Iterable[Value]) -> Iterator[h.Alias]:
+        for value in values:
+            strided = self._memory.whole[value]
+            if strided.base is not value and value not in self._aliased:
+                self._aliased.add(value)
+                yield h.Alias(value, strided.base, strided.layout)
+
+
+def _with_frees(steps: Sequence[h.Step], kept: set[Value]) -> tuple[h.Step, ...]:
+    """Each buffer goes right after its last use."""
+    backwards: list[h.Step] = []
+    for step in reversed(steps):
+        last_used = [value for value in dict.fromkeys(h.touched(step)) if value not in kept]
+        kept.update(last_used)
+        backwards += [*map(h.Free, reversed(last_used)), step]
+    return tuple(reversed(backwards))

@@ -1,0 +1,133 @@
+"""Groups a graph's nodes into kernels, merging first whichever two save the most memory traffic."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+
+from distfuse.codegen.domain import find_domain
+from distfuse.codegen.segment import Segment
+from distfuse.ir.graph import Graph, Node, Value
+from distfuse.ir.guards import current
+from distfuse.ir.op import Opaque
+from distfuse.ir.simplify import is_empty
+from distfuse.plan.layouts import Memory
+from distfuse.plan.ordering import Vertex
+
+_MAX_NODES = 256  # per kernel, so that compiling takes time in proportion to the graph
+_SIBLINGS = 4  # how many earlier readers of a tensor each reader is tried with
+
+
+def segment(graph: Graph, memory: Memory) -> list[Segment | Node]:
+    """The kernels, library calls and collectives, in an order that they can run in."""
+    return _Segmenter(graph, memory).run()
+
+
+class _Group(Vertex):
+    def __init__(self, position: int, nodes: list[Node], reads: set[Value]) -> None:
+        super().__init__(position)
+        self.nodes, self.reads = nodes, reads
+        self.values = {value for node in nodes for value in node.results}
+        self.fusible = not isinstance(nodes[0].op, Opaque)
+        self.neighbours: set[_Group] = set()  # those that merging with might save traffic
+
+
+class _Segmenter:
+    def __init__(self, graph: Graph, memory: Memory) -> None:
+        self._storage = memory.storage
+        self._required = {strided.base for strided in memory.whole.values()}
+        values = [*graph.inputs, *(value for node in graph.nodes for value in node.results)]
+        self._rank = {value: k for k, value in enumerate(values)}
+        self._bytes = {value: current(value.type.nbytes) for value in self._storage}
+        self._readers: dict[Value, dict[_Group, None]] = defaultdict(dict)
+        self._groups: set[_Group] = set()
+        self._offers: list[tuple[int, int, int, _Group, _Group]] = []
+        self._offer_count = itertools.count()
+        self._start(graph)
+
+    def run(self) -> list[Segment | Node]:
+        for group in _sorted(self._groups):
+            self._offer(group, (g for g in group.neighbours if g.position < group.position))
+        while self._offers:
+            pair = heapq.heappop(self._offers)[-2:]
+            if self._groups.issuperset(pair):
+                self._try_merge(*_sorted(pair))
+        return [self._segment(g, g) if g.fusible else g.nodes[0] for g in _sorted(self._groups)]
+
+    def _start(self, graph: Graph) -> None:
+        """A group for each node whose result could be stored. The others join every reader."""
+        sources = {value: {value} for value in graph.inputs}
+        homes: dict[Value, _Group] = {}
+        last_effect: _Group | None = None
+        for position, node in enumerate(graph.nodes):
+            reads = set().union(*(sources[arg] for arg in node.args))
+            if node.results[0] not in self._storage:
+                sources[node.results[0]] = reads
+                continue
+            if not isinstance(node.op, Opaque) and is_empty(node.results[0]):
+                reads = set()
+            group = _Group(position, [node], reads)
+            self._groups.add(group)
+            for value in reads & self._storage.keys():
+                related = list(itertools.islice(reversed(self._readers[value]), _SIBLINGS))
+                self._readers[value][group] = None
+                if value in homes:
+                    group.follow(homes[value])
+                    related.append(homes[value])
+                for other in related:
+                    if group.fusible and other.fusible:
+                        group.neighbours.add(other)
+                        other.neighbours.add(group)
+            if node.op.has_effects:
+                if last_effect:
+                    group.follow(last_effect)
+                last_effect = group
+            for value in node.results:
+                sources[value], homes[value] = {value}, group
+
+    def _offer(self, group: _Group, partners: Iterable[_Group]) -> None:
+        # Of equal savings the smallest go first, so that a long chain merges as a balanced tree.
+        for other in _sorted(partners):
+            if (size := len(group.nodes) + len(other.nodes)) <= _MAX_NODES:
+                offer = (-self._saving(group, other), size, next(self._offer_count), group, other)
+                heapq.heappush(self._offers, offer)
+
+    def _saving(self, a: _Group, b: _Group) -> int:
+        shared = sum(self._bytes.get(value, 0) for value in a.reads & b.reads)
+        passed = (a.values & b.reads) | (b.values & a.reads)
+        return shared + sum(self._bytes[v] * (1 if self._escapes(v, a, b) else 2) for v in passed)
+
+    def _escapes(self, value: Value, a: _Group, b: _Group) -> bool:
+        return value in self._required or any(g not in (a, b) for g in self._readers[value])
+
+    def _segment(self, a: _Group, b: _Group) -> Segment:
+        values = a.values | b.values
+        inputs = sorted((a.reads | b.reads) - values, key=self._rank.__getitem__)
+        outputs = sorted((v for v in values if self._escapes(v, a, b)), key=self._rank.__getitem__)
+        return Segment(
+            {v: self._storage.get(v) for v in inputs}, {v: self._storage[v] for v in outputs}
+        )
+
+    def _try_merge(self, first: _Group, second: _Group) -> None:
+        if not first.can_merge(second) or not find_domain(segment := self._segment(first, second)):
+            return
+        merged, parts = _Group(0, first.nodes + second.nodes, set(segment.inputs)), {first, second}
+        merged.replace(first, second)
+        self._groups -= parts
+        self._groups.add(merged)
+        for part in parts:
+            for value in part.reads:
+                self._readers[value].pop(part, None)
+        for value in merged.reads:
+            self._readers[value][merged] = None
+        merged.neighbours = (first.neighbours | second.neighbours) - parts
+        for other in merged.neighbours:
+            other.neighbours -= parts
+            other.neighbours.add(merged)
+        self._offer(merged, merged.neighbours)
+
+
+def _sorted(groups: Iterable[_Group]) -> list[_Group]:
+    return sorted(groups, key=lambda group: group.position)

@@ -1,0 +1,36 @@
+"""Which backend runs a call, and the GPU that its kernels are planned for."""
+
+from __future__ import annotations
+
+import os
+from enum import Enum
+
+import torch
+
+from distfuse.codegen.gpu import H100, GpuSpec
+from distfuse.ir.errors import DistfuseError
+
+
+class Backend(Enum):
+    CUDA = "cuda"
+    TORCH = "torch"
+    EMULATOR = "emulator"
+
+
+def backend_for(device: torch.device) -> Backend:
+    if device.type == "cuda":
+        return Backend.CUDA
+    name = os.environ.get("DISTFUSE_BACKEND") or "torch"
+    if name not in ("torch", "emulator"):
+        raise DistfuseError(
+            f"DISTFUSE_BACKEND is {name!r}. It chooses how CPU tensors run: torch or emulator."
+        )
+    return Backend(name)
+
+
+def gpu_for(device: torch.device) -> GpuSpec:
+    """Without a GPU, kernels are those that an H100 would get."""
+    if device.type != "cuda":
+        return H100
+    properties = torch.cuda.get_device_properties(device)
+    return GpuSpec(properties.multi_processor_count, properties.shared_memory_per_block_optin)

@@ -1,0 +1,29 @@
+"""Runs a segment by its primitives' PyTorch references, with no generated code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from distfuse.codegen.segment import Segment
+from distfuse.ir.op import Evaluate
+
+
+def load(segment: Segment) -> Callable[..., None]:
+    """Its arguments are an `Evaluate`, the segment's inputs, and the outputs to fill."""
+
+    def run(evaluate: Evaluate, *arguments: Any) -> None:
+        inputs, outputs = arguments[: len(segment.inputs)], arguments[len(segment.inputs) :]
+        tensors = {
+            value: torch.as_tensor(argument, dtype=value.dtype.torch, device="cpu")
+            for value, argument in zip(segment.inputs, inputs)
+        }
+        for node in segment.nodes:
+            operands: Sequence[torch.Tensor] = [tensors[arg] for arg in node.args]
+            tensors[node.results[0]] = node.op.reference(evaluate, *operands)
+        for value, output in zip(segment.outputs, outputs):
+            output.copy_(tensors[value])
+
+    return run

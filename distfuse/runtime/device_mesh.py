@@ -1,0 +1,99 @@
+"""The mesh as users build it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from distfuse.ir.errors import ShardingError
+from distfuse.ir.placement import Mesh, Placement, Replicate, Shard, Sharding
+from distfuse.runtime.communicator import Communicator
+
+_DEFAULT_NAMES = ("x", "y", "z")
+
+
+class DeviceMesh(Mesh):
+    """Ranks on a grid with named axes: `DeviceMesh([[0, 1], [2, 3]], names=("dp", "tp"))`.
+
+    The order of the ranks is the order of the shards. Making a mesh communicates nothing.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self, ranks: Sequence[Any] | torch.Tensor, names: Sequence[str] | None = None
+    ) -> None:
+        grid = _as_grid(ranks)
+        flat = tuple(grid.flatten().tolist())
+        if min(flat) < 0 or len(set(flat)) < len(flat):
+            raise ShardingError(
+                f"A mesh's ranks are distinct and not negative, unlike {list(flat)}."
+            )
+        names = (names,) if isinstance(names, str) else names
+        names = _DEFAULT_NAMES[: grid.ndim] if names is None else tuple(names)
+        if not (
+            len(names) == len(set(names)) == grid.ndim and all(isinstance(n, str) for n in names)
+        ):
+            raise ShardingError(
+                f"A mesh of shape {list(grid.shape)} needs {grid.ndim} different strings as names, "
+                f"not {list(names)}."
+            )
+        super().__init__(flat, tuple(grid.shape), names)
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return len(self.ranks)
+
+    def coordinate(self, name: str) -> int:
+        """This rank's position along one axis."""
+        return own_coordinates(self)[self._axis(name)]
+
+    def sharding(self, *entries: str | Sequence[str] | None) -> Sharding:
+        """One entry per tensor axis: None, the mesh axis that cuts it, or several, outermost first."""
+        placements: list[Placement] = [Replicate()] * len(self.shape)
+        for dim, entry in enumerate(entries):
+            names = () if entry is None else entry if isinstance(entry, list | tuple) else (entry,)
+            axes = [self._axis(name) for name in names]
+            for k, axis in enumerate(axes):
+                if placements[axis] != Replicate():
+                    raise ShardingError(
+                        f"sharding{entries} uses the mesh axis {self.names[axis]!r} twice."
+                    )
+                placements[axis] = Shard(dim, math.prod(self.shape[a] for a in axes[:k]))
+        return Sharding(self, tuple(placements), len(entries))
+
+    def _axis(self, name: object) -> int:
+        if name not in self.names:
+            raise ShardingError(f"The mesh has no axis {name!r}: its axes are {list(self.names)}.")
+        return self.names.index(name)
+
+    def __repr__(self) -> str:
+        ranks = torch.tensor(self.ranks, device="cpu").reshape(self.shape).tolist()
+        return f"DeviceMesh({ranks}, names={self.names})"
+
+
+def own_coordinates(mesh: Mesh) -> tuple[int, ...]:
+    communicator = Communicator.instance()
+    if max(mesh.ranks) >= communicator.size():
+        raise ShardingError(
+            f"The {mesh} needs {max(mesh.ranks) + 1} ranks, but the job has {communicator.size()}. "
+            "Start more with mpirun -np, or use a smaller mesh."
+        )
+    if communicator.rank() not in mesh.ranks:
+        raise ShardingError(f"Rank {communicator.rank()} is not in the {mesh}, so it has no shard.")
+    return mesh.coordinates(communicator.rank())
+
+
+def _as_grid(ranks: Sequence[Any] | torch.Tensor) -> torch.Tensor:
+    problem = f"A mesh is a rectangular, nested list of integer ranks, which {ranks!r} is not."
+    try:
+        grid = torch.as_tensor(ranks, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ShardingError(problem) from error
+    if grid.ndim == 0 or grid.numel() == 0 or grid.dtype not in (torch.int32, torch.int64):
+        raise ShardingError(problem)
+    return grid

@@ -1,0 +1,113 @@
+"""A global tensor of which each rank holds a shard."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+
+from distfuse.ir.errors import ShardingError
+from distfuse.ir.guards import current
+from distfuse.ir.placement import Sharding
+from distfuse.mesh.shards import block, local_shape
+from distfuse.runtime.communicator import Communicator
+from distfuse.runtime.device_mesh import DeviceMesh, own_coordinates
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DistributedTensor:
+    """Made by `distribute`, by `from_local`, and by running a sharded definition."""
+
+    local: torch.Tensor
+    sharding: Sharding
+    shape: tuple[int, ...]  # global
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return cast(DeviceMesh, self.sharding.mesh)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.local.dtype
+
+    def full_tensor(self) -> torch.Tensor:
+        """The whole tensor, on every rank of the mesh. All of them must call this."""
+        communicator, tensor = Communicator.instance(), self.local.detach()
+        mesh, coordinates = self.mesh, own_coordinates(self.mesh)
+        for dim in range(len(self.shape)):
+            axes, extents = self.sharding.axes_on(dim), [self.shape[dim]]
+            for axis in axes[:-1]:
+                extents.append(current(block(extents[-1], mesh.shape[axis], coordinates[axis])[1]))
+            for axis, extent in reversed(list(zip(axes, extents))):
+                (group,) = communicator.groups(
+                    [mesh.team(communicator.rank(), axis)], tensor.device
+                )
+                ranks, rows = mesh.shape[axis], tensor.movedim(dim, 0)
+                padded = rows.new_zeros((-(-extent // ranks), *rows.shape[1:]))
+                padded[: len(rows)] = rows
+                stack = padded.new_empty((ranks, *padded.shape))
+                group.all_gather(stack, padded).wait()
+                tensor = stack.flatten(0, 1)[:extent].movedim(0, dim)
+        return tensor.contiguous()
+
+    def __repr__(self) -> str:
+        return f"DistributedTensor({list(self.shape)} in {self.sharding}, local={self.local})"
+
+
+def distribute(tensor: torch.Tensor, sharding: Sharding) -> DistributedTensor:
+    """Keeps a copy of this rank's shard of a tensor that every rank has whole."""
+    _check("distribute", tensor, sharding)
+    mesh, local = sharding.mesh, tensor.detach()
+    coordinates = own_coordinates(mesh)
+    for dim in range(tensor.ndim):
+        for axis in sharding.axes_on(dim):
+            start, length = block(local.shape[dim], mesh.shape[axis], coordinates[axis])
+            local = local.narrow(dim, current(start), current(length))
+    shard = local.clone(memory_format=torch.contiguous_format)
+    return DistributedTensor(shard, sharding, tuple(tensor.shape))
+
+
+def from_local(
+    local: torch.Tensor, sharding: Sharding, shape: Sequence[int] | None = None
+) -> DistributedTensor:
+    """Wraps this rank's shard, without a copy. Uneven shards need the global `shape`."""
+    _check("from_local", local, sharding)
+    whole = even_shape(local.shape, sharding) if shape is None else tuple(shape)
+    if len(whole) != local.ndim:
+        raise ShardingError(f"from_local: the shape {list(whole)} does not have {local.ndim} axes.")
+    if (expected := own_shape(whole, sharding)) != local.shape:
+        raise ShardingError(
+            f"from_local: this rank's shard of {list(whole)} in {sharding} has the shape "
+            f"{list(expected)}, not {list(local.shape)}."
+        )
+    return DistributedTensor(local, sharding, whole)
+
+
+def even_shape(shard: Sequence[int], sharding: Sharding) -> tuple[int, ...]:
+    """The global shape, if every rank's shard has this one."""
+    counts = (
+        math.prod(sharding.mesh.shape[a] for a in sharding.axes_on(d)) for d in range(len(shard))
+    )
+    return tuple(extent * count for extent, count in zip(shard, counts))
+
+
+def own_shape(shape: Sequence[int], sharding: Sharding) -> tuple[int, ...]:
+    mesh = sharding.mesh
+    return tuple(
+        map(current, local_shape(mesh, tuple(shape), sharding.placements, own_coordinates(mesh)))
+    )
+
+
+def _check(call: str, tensor: object, sharding: object) -> None:
+    if not isinstance(tensor, torch.Tensor) or not isinstance(sharding, Sharding):
+        raise TypeError(
+            f"{call} takes a torch.Tensor and a mesh.sharding(...), not "
+            f"{type(tensor).__name__} and {type(sharding).__name__}."
+        )
+    if tensor.ndim != sharding.ndim:
+        raise ShardingError(
+            f"{call}: the tensor has {tensor.ndim} axes, but {sharding} has {sharding.ndim}."
+        )

@@ -1,0 +1,165 @@
+"""Turns a host program into one straight-line Python function.
+
+Only our own names and integer expressions become its text; everything else is bound in its scope.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, cast
+
+import torch
+
+from distfuse.ir.expr import Int, Symbol, substitute
+from distfuse.ir.graph import Node, Value
+from distfuse.ir.ops.collectives import AllGather, AllReduce, Collective, Combining
+from distfuse.plan import host_ir as h
+from distfuse.runtime.backends import cuda, emulator, reference
+from distfuse.runtime.backends.choice import Backend
+from distfuse.runtime.communicator import Communicator
+from distfuse.runtime.distributed_tensor import DistributedTensor
+
+# Takes the local tensors and numbers, then the sizes.
+Executable: TypeAlias = Callable[..., list[Any]]
+
+
+def make_executable(
+    program: h.Program, sizes: Sequence[Symbol], backend: Backend, device: torch.device
+) -> Executable:
+    """Compiles the kernels and connects the groups, so that a call only allocates and launches."""
+    writer = _Writer(program, backend, device)
+    body = [line for step in program.steps for line in writer.lines(step)]
+    body.append(f"return [{', '.join(map(writer.output, program.outputs))}]")
+    if backend is Backend.TORCH or any(
+        isinstance(s, h.Call | h.Communicate) for s in program.steps
+    ):
+        # PyTorch would record gradients, and autocast would change the types that kernels expect.
+        evaluate = f"evaluate = {writer.bind('evaluator', functools.partial(_evaluator, sizes))}"
+        body = [
+            evaluate + _tuple(s.expr for s in sizes),
+            "with no_grad(), no_autocast():",
+            *(f"    {x}" for x in body),
+        ]
+    parameters = [*map(writer.name, program.inputs), *map(str, sizes)]
+    text = "\n".join([f"def run({', '.join(parameters)}):", *(f"    {line}" for line in body)])
+    exec(compile(text, "<distfuse host program>", "exec"), writer.scope)
+    return cast(Executable, writer.scope["run"])
+
+
+class _Writer:
+    def __init__(self, program: h.Program, backend: Backend, device: torch.device) -> None:
+        self._numbers, self._inputs = program.numbering(), set(program.inputs)
+        self._backend, self._device = backend, device
+        self.scope: dict[str, Any] = {
+            "torch": torch,
+            "device": device,
+            "empty": torch.empty_strided,
+            "no_grad": torch.no_grad,
+            "no_autocast": torch._C._DisableAutocast,
+            "with_strides": _with_strides,
+            "DistributedTensor": DistributedTensor,
+        }
+        self._groups = self._connect(
+            [s.node.op for s in program.steps if isinstance(s, h.Communicate)]
+        )
+
+    def name(self, value: Value) -> str:
+        return f"t{self._numbers[value]}"
+
+    def bind(self, stem: str, target: object) -> str:
+        name = f"{stem}{len(self.scope)}"
+        self.scope[name] = target
+        return name
+
+    def lines(self, step: h.Step) -> list[str]:
+        name = self.name
+        match step:
+            case h.Allocate(value, layout):
+                shape, strides = _tuple(value.shape), _tuple(layout.strides)
+                return [
+                    f"{name(value)} = empty({shape}, {strides}, dtype={value.dtype.torch}, device=device)"
+                ]
+            case h.Alias(value, base, layout):
+                source = name(base) + ".detach()" * (base in self._inputs)
+                offset = (
+                    ""
+                    if layout.offset == 0
+                    else f", {name(base)}.storage_offset() + {layout.offset}"
+                )
+                return [
+                    f"{name(value)} = {source}.as_strided({_tuple(value.shape)}, {_tuple(layout.strides)}{offset})"
+                ]
+            case h.Free(value):
+                return [f"del {name(value)}"]
+            case h.Launch():
+                return [self._launch(step)]
+            case h.Call(node, layouts):
+                function = self.bind("call", node.op.reference)
+                return [
+                    f"{self._names(node.results)} = {function}(evaluate, {self._names(node.args)})",
+                    *(
+                        f"{name(v)} = with_strides({name(v)}, {_tuple(x.strides)})"
+                        for v, x in zip(node.results, layouts)
+                    ),
+                ]
+            case h.Communicate(node):
+                return [f"{name(node.results[0])}_work = {self._collective(node)}"]
+            case h.Wait(node):
+                return [f"{name(node.results[0])}_work.wait()", f"del {name(node.results[0])}_work"]
+
+    def output(self, output: h.Output) -> str:
+        local = self.name(output.value)
+        if output.sharding is None:
+            return local
+        return f"DistributedTensor({local}, {self.bind('sharding', output.sharding)}, {_tuple(output.shape)})"
+
+    def _launch(self, step: h.Launch) -> str:
+        tensors, kernel = self._names(h.touched(step)), step.kernel
+        if self._backend is Backend.TORCH:
+            return f"{self.bind('segment', reference.load(step.segment))}(evaluate, {tensors})"
+        on_gpu = self._backend is Backend.CUDA
+        launcher = (
+            cuda.load(kernel.source, self._device) if on_gpu else emulator.load(kernel.source)
+        )
+        arguments = ", ".join(map(str, (*kernel.grid, tensors, *kernel.sizes)))
+        return f"{self.bind('kernel', launcher)}({arguments})"
+
+    def _collective(self, node: Node) -> str:
+        op, operand, result = node.op, self.name(node.args[0]), self.name(node.results[0])
+        assert isinstance(op, Collective)
+        group = self._groups[op.axis]
+        if isinstance(op, AllGather):
+            return f"{group}.all_gather({result}, {operand})"
+        assert isinstance(op, Combining)
+        if isinstance(op, AllReduce):
+            return f"{group}.all_reduce({result}, {op.combiner.name!r})"
+        return f"{group}.reduce_scatter({result}, {operand}, {op.combiner.name!r})"
+
+    def _connect(self, ops: Sequence[Any]) -> dict[int, str]:
+        """The name of this rank's group along each mesh axis that a collective uses."""
+        if not ops:
+            return {}
+        communicator = Communicator.instance()
+        teams = {op.axis: op.mesh.team(communicator.rank(), op.axis) for op in ops}
+        groups = communicator.groups(list(teams.values()), self._device)
+        return {axis: self.bind("group", group) for axis, group in zip(teams, groups)}
+
+    def _names(self, values: Iterable[Value]) -> str:
+        return ", ".join(map(self.name, values))
+
+
+def _tuple(entries: Iterable[Int]) -> str:
+    return f"({''.join(f'{entry}, ' for entry in entries)})"
+
+
+def _evaluator(sizes: Sequence[Symbol], *values: int) -> Callable[[Int], Int]:
+    return functools.partial(substitute, values=dict(zip(sizes, values)))
+
+
+def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """Libraries promise no layout, though they nearly always give the one that we expect."""
+    own = tensor.stride()
+    if own == strides or all(n == 1 or a == b for n, a, b in zip(tensor.shape, own, strides)):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

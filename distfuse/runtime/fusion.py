@@ -1,0 +1,165 @@
+"""Runs one definition: finds or makes the plan for each call."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from distfuse.ir.errors import ArgumentError, DefinitionError
+from distfuse.plan.host_ir import Program
+from distfuse.plan.planner import plan
+from distfuse.runtime.arguments import INT64_RANGE, Call, TensorArgument, check_call
+from distfuse.runtime.backends.choice import Backend, backend_for, gpu_for
+from distfuse.runtime.definition import Definition, NumberParameter, TensorParameter
+from distfuse.runtime.device_mesh import own_coordinates
+from distfuse.runtime.distributed_tensor import DistributedTensor
+from distfuse.runtime.executor import Executable, make_executable
+from distfuse.runtime.signature import Matcher, Measures, Signature, Slot, measure
+
+_MAX_PLANS = 64
+_MAX_REMEMBERED_CALLS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    form: Hashable
+    match: Matcher
+    program: Program
+    run: Executable
+    backend: Backend
+    device: torch.device
+
+
+class Fusion:
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self._by_value = [
+            isinstance(p, NumberParameter) and p.shapes_graph for p in definition.parameters
+        ]
+        self._cpu_tensors = [
+            k
+            for k, p in enumerate(definition.parameters)
+            if isinstance(p, TensorParameter) and p.on_cpu
+        ]
+        self._calls: dict[Hashable, tuple[_Plan, tuple[int, ...]]] = {}  # that passed the checks
+        self._plans: list[_Plan] = []  # the most recently used first
+        self._first: dict[Slot, int] = {}
+        self._vary: set[Slot] = set()
+        self._lock = threading.RLock()
+
+    def execute(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[Any]:
+        """A call that looks like an earlier one in every way that matters is not checked again."""
+        looks: list[Hashable] = [device, len(arguments)]
+        values = []
+        try:
+            for x, by_value in zip(arguments, self._by_value):
+                if type(x) is DistributedTensor:
+                    looks += (x.sharding, x.shape)
+                    x = x.local
+                if isinstance(x, torch.Tensor):
+                    looks += (type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
+                else:
+                    looks += (type(x), repr(x) if by_value else type(x) is int and x in INT64_RANGE)
+                values.append(x)
+        except RuntimeError:  # a tensor without strides or storage
+            check_call(self.definition, arguments, device)
+            raise
+        key = tuple(looks)
+        known = self._calls.get(key)
+        if known is None or (
+            known[0].backend is not Backend.CUDA
+            and known[0].backend is not backend_for(known[0].device)
+        ):
+            known = self._prepare(key, arguments, device)
+        for position in self._cpu_tensors:
+            values[position] = values[position].item()
+        return known[0].run(*values, *known[1])
+
+    def program_for(self, arguments: Sequence[Any], device: torch.device | None = None) -> Program:
+        """What `execute` would run. Global tensors on the meta device give the first rank's."""
+        call = check_call(self.definition, arguments, device)
+        measures = self._measure(call)
+        with self._lock:
+            found = self._find(call, measures)
+            return found[0].program if found else self._plan(call, measures)[0]
+
+    def _prepare(
+        self, key: Hashable, arguments: Sequence[Any], device: torch.device | None
+    ) -> tuple[_Plan, tuple[int, ...]]:
+        call = check_call(self.definition, arguments, device)
+        if call.device.type == "meta":
+            position = next(
+                k for k, x in enumerate(call.arguments) if isinstance(x, TensorArgument)
+            )
+            raise ArgumentError(
+                f"Argument {position}: expected a CUDA or CPU tensor, but got one on meta, which "
+                "has no data. Only explain takes those."
+            )
+        measures = self._measure(call)
+        with self._lock:
+            known = self._find(call, measures) or self._add_plan(call, measures)
+            if len(self._calls) >= _MAX_REMEMBERED_CALLS:
+                del self._calls[next(iter(self._calls))]
+            self._calls[key] = known
+        return known
+
+    def _measure(self, call: Call) -> Measures:
+        mesh, coordinates = self.definition.mesh, ()
+        if mesh:
+            coordinates = (
+                (0,) * len(mesh.shape) if call.device.type == "meta" else own_coordinates(mesh)
+            )
+        return measure(self.definition, call, coordinates)
+
+    def _find(self, call: Call, measures: Measures) -> tuple[_Plan, tuple[int, ...]] | None:
+        backend = backend_for(call.device)
+        for position, candidate in enumerate(self._plans):
+            if candidate.form == measures.form and candidate.backend is backend:
+                sizes = candidate.match(*measures.integers.values())
+                if sizes is not None:
+                    self._plans.insert(0, self._plans.pop(position))
+                    return candidate, sizes
+        return None
+
+    def _add_plan(self, call: Call, measures: Measures) -> tuple[_Plan, tuple[int, ...]]:
+        program, signature = self._plan(call, measures)
+        backend, match = backend_for(call.device), signature.matcher()
+        run = make_executable(program, signature.guards.sizes, backend, call.device)
+        self._first, self._vary = self._first or measures.integers, self._varying(measures)
+        self._plans.insert(0, _Plan(measures.form, match, program, run, backend, call.device))
+        if len(self._plans) > _MAX_PLANS:
+            dropped = self._plans.pop()
+            self._calls = {
+                key: known for key, known in self._calls.items() if known[0] is not dropped
+            }
+        sizes = match(*measures.integers.values())
+        assert sizes is not None, "a plan serves the call that it was made for"
+        return self._plans[0], sizes
+
+    def _plan(self, call: Call, measures: Measures) -> tuple[Program, Signature]:
+        signature = Signature(self.definition, call, measures, self._varying(measures))
+        try:
+            graph = self.definition.trace(signature.inputs, signature.numbers)
+        except DefinitionError as error:
+            raise self._misfit(call, measures, error) from None
+        return plan(
+            graph, gpu_for(call.device), self.definition.mesh, signature.coordinates
+        ), signature
+
+    def _varying(self, measures: Measures) -> set[Slot]:
+        return self._vary | {s for s, value in self._first.items() if measures.integers[s] != value}
+
+    def _misfit(self, call: Call, measures: Measures, error: DefinitionError) -> ArgumentError:
+        """Traces again without symbols, for a message in numbers."""
+        constant = Signature(self.definition, call, measures, ())
+        try:
+            self.definition.trace(constant.inputs, constant.numbers)
+        except DefinitionError as concrete:
+            error = concrete
+        given = (list(x.shape) if isinstance(x, TensorArgument) else x for x in call.arguments)
+        listed = ", ".join(f"argument {k} is {x}" for k, x in enumerate(given))
+        return ArgumentError(f"{error}. In this call {listed}.")

@@ -1,0 +1,37 @@
+"""A definition as plain data: the calls that made it, in order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from distfuse.ir.dtypes import DType, Number
+from distfuse.ir.graph import Origin
+from distfuse.ir.placement import Sharding
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """The result of an earlier record."""
+
+    kind: str  # "T" for a tensor, "S" for a scalar, "V" for a vector of scalars
+    index: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.index}"
+
+
+Argument: TypeAlias = "Ref | Number | DType | Sharding | tuple[Argument, ...] | None"
+
+
+class Result(NamedTuple):
+    ref: Ref
+    size: int  # a tensor's axes, or a vector's entries
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Record:
+    name: str
+    arguments: dict[str, Argument]
+    results: tuple[Result, ...]
+    origin: Origin

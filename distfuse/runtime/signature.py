@@ -1,0 +1,183 @@
+"""What a plan assumes about a call: its form, and relations among its sizes.
+
+The first plan takes every size as a constant. Those that have since been seen to change become
+symbols, so that one plan serves every call that passes its guards.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, cast
+
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES
+from distfuse.ir.dtypes import Category, Number
+from distfuse.ir.expr import Expr, Int
+from distfuse.ir.graph import TensorType
+from distfuse.ir.guards import Guards, Size, current, divides
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.shapes import Layout, Shape
+from distfuse.mesh.shards import local_shape
+from distfuse.runtime.arguments import Call, TensorArgument
+from distfuse.runtime.definition import Definition, NumberParameter, Parameter, TensorParameter
+from distfuse.runtime.distributed_tensor import even_shape
+
+Slot: TypeAlias = tuple[str, int, int]  # "size", "stride", "number" or "coordinate"; position; axis
+Matcher: TypeAlias = Callable[..., tuple[int, ...] | None]
+
+_MAX_VECTOR = 8  # elements
+
+
+@dataclass(frozen=True, slots=True)
+class Measures:
+    form: Hashable  # what only plans of the same form can serve
+    integers: dict[Slot, int]
+
+
+def measure(definition: Definition, call: Call, coordinates: Sequence[int]) -> Measures:
+    form: list[Hashable] = [call.device]
+    integers = {("coordinate", 0, axis): c for axis, c in enumerate(coordinates)}
+    for position, (parameter, argument) in enumerate(zip(definition.parameters, call.arguments)):
+        if isinstance(argument, TensorArgument):
+            local = argument.local
+            form.append(_alignment(argument))
+            for axis, (size, stride) in enumerate(zip(local.shape, local.stride())):
+                integers["size", position, axis] = argument.shape[axis]
+                integers["stride", position, axis] = stride if size > 1 and local.numel() else 0
+        elif _is_size(parameter):
+            integers["number", position, 0] = int(argument)
+        elif isinstance(parameter, NumberParameter) and parameter.shapes_graph:
+            form.append(repr(argument))
+    return Measures(tuple(form), integers)
+
+
+class Signature:
+    """A call's inputs, with symbols in the slots that `vary`."""
+
+    def __init__(
+        self, definition: Definition, call: Call, measures: Measures, vary: Collection[Slot]
+    ) -> None:
+        self.guards = Guards()
+        self._integers, self._vary = measures.integers, vary
+        self._exprs: dict[Slot, Int] = {}
+        self._sources: dict[Size, tuple[Slot, int]] = {}  # each is a slot's value over a divisor
+        self._shared: dict[int, Int] = {}  # equal sizes are most likely the same size
+
+        shape = definition.mesh.shape if definition.mesh else ()
+        self.coordinates = [self._coordinate(axis, ranks) for axis, ranks in enumerate(shape)]
+        pairs = list(enumerate(zip(definition.parameters, call.arguments)))
+        tensors = {
+            k: (p, x)
+            for k, (p, x) in pairs
+            if isinstance(x, TensorArgument) and isinstance(p, TensorParameter)
+        }
+        self._multiples: dict[int, set[int]] = {}
+        for position, (parameter, argument) in tensors.items():
+            self._note_multiples(position, parameter, argument)
+        self.inputs = [
+            self._tensor(k, *tensors[k])
+            if k in tensors
+            else Input(k, TensorType(p.dtype.widest, ()))
+            for k, (p, _) in pairs
+        ]
+        self.numbers: dict[int, Number | Expr] = {
+            k: self._integer(("number", k, 0)) if _is_size(p) else x
+            for k, (p, x) in pairs
+            if isinstance(p, NumberParameter) and p.shapes_graph
+        }
+
+    def matcher(self) -> Matcher:
+        """From a call's integers, its values for `guards.sizes`, or None if a guard fails.
+
+        Ask once planning is over, since planning leaves the guards.
+        """
+        names = {slot: f"m{k}" for k, slot in enumerate(self._integers)}
+        lines = [f"def match({', '.join(names.values())}):"]
+        lines += (f"    {size} = {names[slot]} // {n}" for size, (slot, n) in self._sources.items())
+        # In the order in which they arose, so that none divides by what another shows to be zero.
+        tests = [f"{size} >= {size.bounds[0]}" for size in self._sources]
+        tests += (f"{names[slot]} == {expr}" for slot, expr in self._exprs.items())
+        tests += map(str, self.guards.conditions)
+        lines += (f"    if not {test}: return None" for test in tests)
+        lines.append(f"    return ({''.join(f'{size}, ' for size in self.guards.sizes)})")
+        scope: dict[str, Any] = {}
+        exec(compile("\n".join(lines), "<guards>", "exec"), scope)
+        return cast(Matcher, scope["match"])
+
+    def _coordinate(self, axis: int, ranks: int) -> Int:
+        slot = ("coordinate", 0, axis)
+        return 0 if ranks == 1 else self._symbol(slot, 1, 0, ranks - 1)
+
+    def _note_multiples(
+        self, position: int, parameter: TensorParameter, argument: TensorArgument
+    ) -> None:
+        """Shards are best even, and rows best a whole number of vectors."""
+        ones = (1,) * len(argument.shape)
+        counts = even_shape(ones, parameter.sharding) if parameter.sharding else ones
+        for axis, (size, count) in enumerate(zip(argument.shape, counts)):
+            vector = _vector(parameter) if self._integers["stride", position, axis] == 1 else 1
+            self._multiples.setdefault(size, set()).update((count, count * vector))
+
+    def _tensor(self, position: int, parameter: TensorParameter, argument: TensorArgument) -> Input:
+        axes, sharding = range(len(argument.shape)), parameter.sharding
+        local = shape = tuple(self._integer(("size", position, axis)) for axis in axes)
+        if sharding:
+            local = local_shape(sharding.mesh, shape, sharding.placements, self.coordinates)
+        layout = (
+            Layout.dense(local)
+            if argument.local.is_meta
+            else self._layout(position, local, _vector(parameter))
+        )
+        return Input(
+            position, TensorType(parameter.dtype, shape), layout, _alignment(argument), sharding
+        )
+
+    def _layout(self, position: int, shape: Shape, vector: int) -> Layout:
+        slots = [("stride", position, axis) for axis in range(len(shape))]
+        dense: Int = 1  # the next stride, if there is no gap
+        for slot in sorted(slots, key=self._integers.__getitem__):
+            stride = self._integers[slot]
+            if stride and stride == current(dense):
+                self._exprs[slot] = dense
+            elif stride < 2 or slot not in self._vary:
+                self._exprs[slot] = stride
+            else:
+                self._exprs[slot] = self._multiple(slot, {vector})
+            dense = self._exprs[slot] * shape[slot[2]] if stride else dense
+        return Layout(tuple(self._exprs[slot] for slot in slots))
+
+    def _integer(self, slot: Slot) -> Int:
+        """0 and 1 stay constants, because they change what a graph means."""
+        value = self._integers[slot]
+        self._exprs[slot] = value
+        if slot in self._vary and value > 1:
+            if value not in self._shared:
+                self._shared[value] = self._multiple(slot, self._multiples.get(value, ()))
+            self._exprs[slot] = self._shared[value]
+        return self._exprs[slot]
+
+    def _multiple(self, slot: Slot, wanted: Collection[int]) -> Int:
+        divisor = math.lcm(*(n for n in wanted if self._integers[slot] % n == 0))
+        expr = self._symbol(slot, divisor, 2 if divisor == 1 else 1, None)
+        for n in sorted(wanted):
+            divides(n, expr)  # so that a call which could run faster gets a plan of its own
+        return expr
+
+    def _symbol(self, slot: Slot, divisor: int, low: int, high: int | None) -> Int:
+        size = self.guards.size(self._integers[slot] // divisor, low, high)
+        self._sources[size] = (slot, divisor)
+        return size.expr * divisor
+
+
+def _is_size(parameter: Parameter) -> bool:
+    integer = parameter.dtype.category is Category.INTEGER
+    return isinstance(parameter, NumberParameter) and parameter.shapes_graph and integer
+
+
+def _vector(parameter: TensorParameter) -> int:
+    return min(MAX_ACCESS_BYTES // parameter.dtype.itemsize, _MAX_VECTOR)
+
+
+def _alignment(argument: TensorArgument) -> int:
+    return math.gcd(argument.local.data_ptr(), MAX_ACCESS_BYTES)
