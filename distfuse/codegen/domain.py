@@ -102,7 +102,7 @@ class _Search:
             islice(walk([Element(value, index)], self.leaves.__contains__), self.limit + 1)
         )
         in_own_row = all(
-            flatten(element.index, element.value.shape) == roots[0].index
+            flatten(element.at, element.value.shape) == roots[0].index
             for element in elements
             if element.value in self.leaves and element.value not in self.segment.inputs
         )

@@ -17,7 +17,7 @@ class Element(NamedTuple):
     """Outside of `mask` the index may be out of range, and the value does not matter."""
 
     value: Value
-    index: Index
+    at: Index
     mask: Mask = ()
 
 

@@ -98,7 +98,8 @@ class _Printer:
             case k.Write(array, index, value):
                 return f"store({array.name}, {self.index(index)}, {self.scalar(value)})"
             case k.LoadPack(packs, index, span):
-                return f"load_pack<{span.access_bytes}>({packs.name}[{self.index(index)}], {self._span(span)})"
+                pack = f"{packs.name}[{self.index(index)}]"
+                return f"load_pack<{span.access_bytes}>({pack}, {self._span(span)})"
             case k.StorePack(span, elements):
                 return f"store_pack<{span.access_bytes}>({elements.name}, {self._span(span)})"
             case k.Barrier():

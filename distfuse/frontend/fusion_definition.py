@@ -154,7 +154,8 @@ class FusionDefinition:
         if self._recorder is None:
             state = "is complete" if self._entry else "is not being recorded"
             raise DefinitionError(
-                f"fd.{name}: the definition {state}. Call this inside its `with` block, or in definition()."
+                f"fd.{name}: the definition {state}. "
+                "Call this inside its `with` block, or in definition()."
             )
         return self._recorder.record(name, args, kwargs)
 
@@ -178,7 +179,8 @@ def _device(device: Device) -> torch.device:
         return torch.device("cpu")
     if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
         raise ArgumentError(
-            f"device: expected the CPU or one of {torch.cuda.device_count()} CUDA devices, but got {device}."
+            f"device: expected the CPU or one of {torch.cuda.device_count()} CUDA devices, "
+            f"but got {device}."
         )
     return torch.device(
         "cuda", torch.cuda.current_device() if device.index is None else device.index

@@ -1,4 +1,4 @@
-"""Records one definition's calls, walking the cache's trie. A call that it finds there is not traced."""
+"""Records a definition's calls along the cache's trie. Those found there are not traced again."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from distfuse.frontend.handles import HANDLES, Handle
 from distfuse.frontend.registry import OVERLOADS, resolve
 from distfuse.frontend.replay import Replay, definition_of
 from distfuse.frontend.tracer import Tracer
+from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import DefinitionError
 from distfuse.ir.graph import Origin
 from distfuse.ir.placement import Sharding
@@ -39,7 +40,8 @@ class Recorder:
     def record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if len(self.records) >= self._max_length:
             raise DefinitionError(
-                f"{_origin(name)}: the definition is longer than its max_length of {self._max_length} records."
+                f"{_origin(name)}: the definition is longer than "
+                f"its max_length of {self._max_length} records."
             )
         spelling = name + self._spell(args)
         for keyword, argument in kwargs.items():
@@ -92,7 +94,8 @@ def _freeze(name: str, argument: Any) -> Argument:
         case Handle():
             return argument._ref
         case DataType():
-            return argument.value
+            dtype: DType | None = argument.value
+            return dtype
         case list() | tuple() | range():
             return tuple(_freeze(name, entry) for entry in argument)
         case None | bool() | Sharding():

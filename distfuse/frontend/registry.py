@@ -1,4 +1,4 @@
-"""The table of everything that can be recorded. An op is a function, and its signature is its API."""
+"""Everything that can be recorded. An op is a function, and its signature is its API."""
 
 from __future__ import annotations
 

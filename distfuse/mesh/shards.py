@@ -19,7 +19,11 @@ def shards_on(mesh: Mesh, placements: Placements, dim: int) -> list[tuple[int, I
         for axis, p in enumerate(placements)
         if isinstance(p, Shard) and p.dim == dim and mesh.shape[axis] > 1
     ]
-    return sorted(shards, key=cmp_to_key(lambda a, b: -1 if less(a[1], b[1]) else 1))
+    return sorted(shards, key=cmp_to_key(_by_outer))
+
+
+def _by_outer(a: tuple[int, Int], b: tuple[int, Int]) -> int:
+    return -1 if less(a[1], b[1]) else 1
 
 
 def is_even(mesh: Mesh, shape: Shape, placements: Placements, dim: int) -> bool:

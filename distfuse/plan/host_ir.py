@@ -51,7 +51,7 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Communicate:
-    """Starts a collective. Its operand and its result, which is allocated, are busy until `Wait`."""
+    """Starts a collective. Its operand and its allocated result are busy until `Wait`."""
 
     node: Node
 

@@ -159,7 +159,7 @@ class _Rewrite:
             (source,) = sources_of(base.node, index)
             base, index = base.node.args[0], source.index
         layout = _as_layout(storage[base].layout.address(index), axes)
-        return layout and Strided(base, layout)
+        return Strided(base, layout) if layout else None
 
 
 def _is_free(node: Node) -> bool:

@@ -47,7 +47,8 @@ def _show_step(step: h.Step, name: Callable[[Value], str]) -> str:
             return f"{_declared([value], name)} = Allocate[strides={list(layout.strides)}]"
         case h.Alias(value, base, layout):
             offset = "" if layout.offset == 0 else f", offset={layout.offset}"
-            return f"{_declared([value], name)} = Alias[strides={list(layout.strides)}{offset}]({name(base)})"
+            alias = f"Alias[strides={list(layout.strides)}{offset}]"
+            return f"{_declared([value], name)} = {alias}({name(base)})"
         case h.Free(value):
             return f"Free({name(value)})"
         case h.Launch(segment, kernel):

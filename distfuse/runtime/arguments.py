@@ -34,7 +34,7 @@ class TensorArgument:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    arguments: tuple[TensorArgument | Any, ...]  # the others are numbers
+    arguments: tuple[Any, ...]  # each a `TensorArgument` or a number
     device: torch.device
 
 
@@ -43,7 +43,8 @@ def check_call(
 ) -> Call:
     if len(arguments) != len(definition.parameters):
         raise ArgumentError(
-            f"The definition takes {len(definition.parameters)} arguments, but got {len(arguments)}."
+            f"The definition takes {len(definition.parameters)} arguments, "
+            f"but got {len(arguments)}."
         )
     checker = _Checker(definition)
     checked = tuple(checker.argument(k, argument) for k, argument in enumerate(arguments))

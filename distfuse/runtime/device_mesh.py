@@ -53,7 +53,7 @@ class DeviceMesh(Mesh):
         return own_coordinates(self)[self._axis(name)]
 
     def sharding(self, *entries: str | Sequence[str] | None) -> Sharding:
-        """One entry per tensor axis: None, the mesh axis that cuts it, or several, outermost first."""
+        """Per tensor axis: None, the mesh axis that cuts it, or several, the outermost first."""
         placements: list[Placement] = [Replicate()] * len(self.shape)
         for dim, entry in enumerate(entries):
             names = () if entry is None else entry if isinstance(entry, list | tuple) else (entry,)

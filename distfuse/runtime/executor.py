@@ -14,6 +14,7 @@ import torch
 from distfuse.ir.expr import Int, Symbol, substitute
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.ops.collectives import AllGather, AllReduce, Collective, Combining
+from distfuse.ir.shapes import Layout
 from distfuse.plan import host_ir as h
 from distfuse.runtime.backends import cuda, emulator, reference
 from distfuse.runtime.backends.choice import Backend
@@ -76,20 +77,14 @@ class _Writer:
         name = self.name
         match step:
             case h.Allocate(value, layout):
-                shape, strides = _tuple(value.shape), _tuple(layout.strides)
-                return [
-                    f"{name(value)} = empty({shape}, {strides}, dtype={value.dtype.torch}, device=device)"
-                ]
+                options = f"dtype={value.dtype.torch}, device=device"
+                return [f"{name(value)} = empty({_geometry(value, layout)}, {options})"]
             case h.Alias(value, base, layout):
                 source = name(base) + ".detach()" * (base in self._inputs)
-                offset = (
-                    ""
-                    if layout.offset == 0
-                    else f", {name(base)}.storage_offset() + {layout.offset}"
-                )
-                return [
-                    f"{name(value)} = {source}.as_strided({_tuple(value.shape)}, {_tuple(layout.strides)}{offset})"
-                ]
+                geometry = _geometry(value, layout)
+                if layout.offset != 0:
+                    geometry += f", {name(base)}.storage_offset() + {layout.offset}"
+                return [f"{name(value)} = {source}.as_strided({geometry})"]
             case h.Free(value):
                 return [f"del {name(value)}"]
             case h.Launch():
@@ -112,7 +107,8 @@ class _Writer:
         local = self.name(output.value)
         if output.sharding is None:
             return local
-        return f"DistributedTensor({local}, {self.bind('sharding', output.sharding)}, {_tuple(output.shape)})"
+        sharding = self.bind("sharding", output.sharding)
+        return f"DistributedTensor({local}, {sharding}, {_tuple(output.shape)})"
 
     def _launch(self, step: h.Launch) -> str:
         tensors, kernel = self._names(h.touched(step)), step.kernel
@@ -151,6 +147,10 @@ class _Writer:
 
 def _tuple(entries: Iterable[Int]) -> str:
     return f"({''.join(f'{entry}, ' for entry in entries)})"
+
+
+def _geometry(value: Value, layout: Layout) -> str:
+    return f"{_tuple(value.shape)}, {_tuple(layout.strides)}"
 
 
 def _evaluator(sizes: Sequence[Symbol], *values: int) -> Callable[[Int], Int]:

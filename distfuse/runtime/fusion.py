@@ -53,7 +53,7 @@ class Fusion:
 
     def execute(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[Any]:
         """A call that looks like an earlier one in every way that matters is not checked again."""
-        looks: list[Hashable] = [device, len(arguments)]
+        looks: list[Any] = [device, len(arguments)]
         values = []
         try:
             for x, by_value in zip(arguments, self._by_value):
@@ -108,7 +108,8 @@ class Fusion:
         return known
 
     def _measure(self, call: Call) -> Measures:
-        mesh, coordinates = self.definition.mesh, ()
+        mesh = self.definition.mesh
+        coordinates: tuple[int, ...] = ()
         if mesh:
             coordinates = (
                 (0,) * len(mesh.shape) if call.device.type == "meta" else own_coordinates(mesh)

@@ -66,7 +66,11 @@ class Body:
         extents = [axis.extent for axis in axes]
         slot = flatten([axis.index for axis in axes], extents)
         fetched = self.context.array(
-            f"{array.name}_r", array.dtype, Memory.REGISTERS, product(extents), span and span.lanes
+            f"{array.name}_r",
+            array.dtype,
+            Memory.REGISTERS,
+            product(extents),
+            span.lanes if span else None,
         )
         fetch = k.LoadPack(fetched, slot, span) if span else k.Write(fetched, slot, read)
         self._fetches.append(

@@ -51,7 +51,8 @@ class Buffer:
         size = product(loop.axis.extent for loop in stored)
         if not isinstance(size, int):
             raise ScheduleError(
-                f"{target.value} needs {size} elements of {stage.memory.value} memory, not a constant"
+                f"{target.value} needs {size} elements of {stage.memory.value} memory, "
+                "which is not a constant"
             )
         stem = (
             "total" if reduced is not None else "tile" if stage.memory is Memory.SHARED else "held"
@@ -75,8 +76,10 @@ class Buffer:
         roots = self.target.locate(self.loops.nest.roots, shape, index)
         coordinates = self.loops.coordinates(tuple(map(reader.resolve, roots)))
         place = dict(zip(self.loops.all, coordinates, strict=True))
+        # Along a root of extent 1, every thread has computed the same.
+        varying = self.loops.made_from(root for root in self.loops.nest.roots if root.extent != 1)
         for loop, coordinate in place.items():
-            private = loop not in self.stored and loop not in self.reduced
+            private = loop in varying and loop not in self.stored and loop not in self.reduced
             if private and loop.axis.extent != 1 and coordinate != loop.axis.index:
                 raise ScheduleError(
                     f"{value} is kept in {self.array.memory.value} memory for one {loop.axis} "

@@ -59,7 +59,8 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
         shared_bytes += -shared_bytes % MAX_ACCESS_BYTES
     if shared_bytes > gpu.shared_bytes:
         raise ScheduleError(
-            f"the schedule needs {shared_bytes} bytes of shared memory; the GPU has {gpu.shared_bytes}"
+            f"the schedule needs {shared_bytes} bytes of shared memory; "
+            f"the GPU has {gpu.shared_bytes}"
         )
     return k.Kernel(
         name=_name(segment, schedule),
@@ -141,7 +142,8 @@ def _parallel_axes(schedule: Schedule) -> dict[Binding, Axis]:
             name, extent = loop.binding.name.lower(), loop.axis.extent
             if axes.setdefault(loop.binding, Axis(loop.binding.value, extent)).extent != extent:
                 raise ScheduleError(
-                    f"{name} has extent {axes[loop.binding].extent} in one stage and {extent} in another"
+                    f"{name} has extent {axes[loop.binding].extent} in one stage "
+                    f"and {extent} in another"
                 )
             if loop.binding in BLOCK and not isinstance(extent, int):
                 raise ScheduleError(f"the extent of {name}, {extent}, is not a constant")

@@ -109,7 +109,8 @@ def _reduce(context: Context, stage: Stage, loops: Loops) -> tuple[list[Buffer],
         shared = is_sequential(loop) and (position < stage.depth or loop not in loops.own)
         if loop in reduced and loop.axis.extent != 1 and (shared or loop.binding in GRID):
             raise ScheduleError(
-                f"the reduction over {loop.axis} can be neither on the grid nor shared with another stage"
+                f"the reduction over {loop.axis} can be neither on the grid "
+                "nor shared with another stage"
             )
 
     body = Body(context, loops)
@@ -125,7 +126,8 @@ def _reduce(context: Context, stage: Stage, loops: Loops) -> tuple[list[Buffer],
         )
     if any(loop not in loops.own and loop.axis.extent != 1 for loop in buffers[0].stored):
         raise ScheduleError(
-            "a stage that reduces must share with the next stage the loops that it shares with the last"
+            "a stage that reduces must share with the next stage "
+            "the loops that it shares with the last"
         )
     totals = [(op.combiner, buffer.array) for op, buffer in zip(ops, buffers, strict=True)]
     finish = across_threads(context, totals, [loop.binding for loop in reduced])

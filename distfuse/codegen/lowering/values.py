@@ -63,7 +63,7 @@ def _evaluate(body: Body, element: Element, operands: list[tuple[Element, Comput
                 else Computed(k.Literal(number, value.dtype), 0)
             )
         case Iota():
-            return position(loops.resolve(element.index[0]))
+            return position(loops.resolve(element.at[0]))
         case Pointwise() as op:
             template = op.cuda(*(arg.dtype for arg in value.node.args))
             return body.let(

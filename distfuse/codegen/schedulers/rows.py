@@ -96,7 +96,7 @@ def _worth_holding(segment: Segment, domain: Domain) -> tuple[Target, ...]:
             value, sources = element.value, {operand.value for operand in operands}
             if sources & late:
                 late.add(value)
-            varies = value in segment.inputs and any(column in symbols(i) for i in element.index)
+            varies = value in segment.inputs and any(column in symbols(i) for i in element.at)
             if value in late or value in held or not (varies or sources & streamed):
                 continue
             if (
@@ -110,7 +110,7 @@ def _worth_holding(segment: Segment, domain: Domain) -> tuple[Target, ...]:
                     if len(o) == value.ndim
                 )
                 for target in targets:
-                    if target.index(domain.roots, value.shape) == element.index:
+                    if target.index(domain.roots, value.shape) == element.at:
                         held.setdefault(value, target)
             if value not in held:
                 streamed.add(value)

@@ -53,7 +53,7 @@ def sdpfa_fwd(
     is_causal: Scalar | None = None,
     scale: Scalar | None = None,
 ) -> tuple[Value, Value, Value, Value]:
-    """Attention over [..., heads, length, width]: the output, its log-sum-exp, a seed and an offset."""
+    """On [..., heads, length, width]. Gives the output, its log-sum-exp, a seed and an offset."""
     operands = (query, key, value)
     _check_operands(b, *operands)
     shapes = [x.shape for x in operands]

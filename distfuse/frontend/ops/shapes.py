@@ -149,7 +149,8 @@ def pad(b: Tracer, arg: Value, pad_widths: Extents, value: Scalar | None = None)
         extent = before + arg.shape[dim] + after
         if less(extent, 0):
             raise b.error(
-                f"the widths {before} and {after} crop more than the {arg.shape[dim]} elements of axis {dim}"
+                f"the widths {before} and {after} crop more than "
+                f"the {arg.shape[dim]} elements of axis {dim}"
             )
         grown = compose.pad(b, arg, dim, _positive(before), _positive(after), fill)
         arg = b.add(Slice(dim, _positive(-before), b.computed(extent)), grown)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from enum import Enum
+from typing import Any
 
 import torch
 
@@ -32,5 +33,5 @@ def gpu_for(device: torch.device) -> GpuSpec:
     """Without a GPU, kernels are those that an H100 would get."""
     if device.type != "cuda":
         return H100
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return GpuSpec(properties.multi_processor_count, properties.shared_memory_per_block_optin)

@@ -1,0 +1,81 @@
+"""Each scheduler's kernels, at the sizes where their choices change."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks.workloads import WORKLOADS
+from distfuse import DataType
+from tests.support import assert_matches, check, define, launches, widened
+
+
+@pytest.mark.parametrize("shape", [(5, 24), (3, 768), (2, 4096), (3, 1001), (2, 20000)])
+@pytest.mark.parametrize("name", ["softmax", "layer_norm", "residual_rms_norm"])
+def test_normalisations_are_one_kernel(name, shape, device):
+    check_workload(name, shape, device)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 40), (5, 1001)])
+@pytest.mark.parametrize("name", ["bias_gelu", "swiglu"])
+def test_activations_are_one_kernel(name, shape, device):
+    check_workload(name, shape, device)
+
+
+def check_workload(name, shape, device):
+    workload = WORKLOADS[name]
+    inputs = workload.make_inputs(*shape, torch.bfloat16, device)
+    fd = workload.define(inputs)
+    assert len(launches(fd, inputs)) == 1
+    assert_matches(fd.execute(inputs), workload.pytorch(*map(widened, inputs)))
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_aligned_rows_move_sixteen_bytes_at_a_time(name):
+    inputs = WORKLOADS[name].make_inputs(16384, 4096, torch.bfloat16, "meta")
+    for launch in launches(WORKLOADS[name].define(inputs), inputs):
+        text = launch.kernel.source.text
+        assert text.count("load_pack<16>") == text.count("load_pack<") >= 1
+        assert "load(in" not in text
+
+
+@pytest.mark.parametrize(
+    "dims", [d for n in (1, 2, 3) for d in itertools.combinations(range(3), n)]
+)
+def test_any_axes_reduce(dims, device):
+    x = torch.randn(19, 6, 37, device=device)
+    check(
+        lambda ops, x: [ops.sum(x, dims), ops.max(x, dims)],
+        lambda x: [x.sum(dims), x.amax(dims)],
+        [x],
+    )
+
+
+def test_variance_does_not_cancel_under_a_large_mean(device):
+    x = torch.tensor([[10000.0, 10001, 10002, 10003]], device=device)
+    variance, mean = define(lambda ops, x: ops.var_mean(x, [1], 0), [x]).execute([x])
+    assert (variance.item(), mean.item()) == (1.25, 10001.5)
+
+
+def test_a_rounding_inside_a_kernel_is_kept(device):
+    x = torch.tensor([1.001], device=device)
+    fd = define(lambda ops, x: ops.cast(ops.cast(x, DataType.BFloat16), DataType.Float), [x])
+    assert fd.execute([x])[0].item() == 1.0
+
+
+def test_softmax_with_masked_entries(device):
+    x = torch.zeros(3, 300, device=device)
+    x[0, :298] = x[1] = -torch.inf
+    x[2, 7] = torch.nan
+    assert_matches(WORKLOADS["softmax"].define([x]).execute([x]), F.softmax(widened(x), 1))
+
+
+@pytest.mark.parametrize(("name", "bound"), [("exp", 8e-6), ("sigmoid", 8e-6), ("tanh", 2e-6)])
+def test_fast_functions_keep_their_documented_accuracy(name, bound, device):
+    magnitudes = torch.cat([torch.logspace(-30, 0, 2000), torch.linspace(0, 87, 20000)])
+    special = torch.tensor([torch.inf, -torch.inf, torch.nan, 1e30, -1e30])
+    x = torch.cat([magnitudes, -magnitudes, special]).to(device)
+    (result,) = define(lambda ops, x: getattr(ops, name)(x), [x]).execute([x])
+    expected = getattr(torch, name)(widened(x))
+    torch.testing.assert_close(widened(result), expected, rtol=bound, atol=0, equal_nan=True)

@@ -1,0 +1,97 @@
+"""Where graphs are cut, and what passes between the pieces."""
+
+import torch
+import torch.nn.functional as F
+
+from distfuse import DataType
+from distfuse.plan import host_ir, report
+from tests.support import check, define, launches, program, work
+
+
+def test_a_path_through_a_library_call_keeps_its_ends_apart(device):
+    x = torch.randn(8, 8, device=device)
+    fd = check(
+        lambda ops, x: (h := ops.tanh(x)) + ops.matmul(h, x),
+        lambda x: x.tanh() + x.tanh() @ x,
+        [x],
+    )
+    assert work(fd, [x]) == ["Launch", "Matmul", "Launch"]
+
+
+def test_crossing_siblings_do_not_merge_into_a_cycle(device):
+    def function(t, x, y):
+        return [t.matmul(t.sin(x), x) + t.cos(y), t.matmul(t.sin(y), y) + t.cos(x)]
+
+    check(function, lambda x, y: function(torch, x, y), [*torch.randn(2, 4, 4, device=device)])
+
+
+def test_the_cut_goes_where_the_fewest_bytes_pass():
+    x = torch.randn(64, 32)
+    fd = define(lambda ops, x: ops.sum(ops.exp(ops.sum(ops.exp(x), [1])), [0]), [x])
+    assert [[v.shape for v in step.segment.outputs] for step in launches(fd, [x])] == [
+        [(64,)],
+        [()],
+    ]
+
+
+def test_a_widened_input_is_widened_again_by_each_reader():
+    x = torch.randn(64, 32).bfloat16()
+
+    def function(ops, x):
+        wide = ops.cast(x, DataType.Float)
+        return [ops.sum(wide, [0]), ops.sum(wide, [1])]
+
+    for step in launches(define(function, [x]), [x]):
+        assert [value.dtype.torch for value in step.segment.inputs] == [torch.bfloat16]
+
+
+def test_readers_of_one_tensor_share_a_kernel():
+    x = torch.randn(64, 32)
+    assert work(define(lambda ops, x: [ops.sin(x), ops.cos(x), ops.sum(x, [1])], [x]), [x]) == [
+        "Launch"
+    ]
+
+
+def test_views_cost_no_kernel(device):
+    inputs = [torch.randn(6, 10, device=device), torch.randn(6, 4, device=device)]
+    fd = check(
+        lambda ops, x, w: ops.reshape(
+            ops.matmul(ops.permute(ops.slice(x, [0, 2], [6, 10]), [1, 0]), w), [2, 16]
+        ),
+        lambda x, w: (x[:, 2:].T @ w).reshape(2, 16),
+        inputs,
+    )
+    assert work(fd, inputs) == ["Matmul"]
+
+
+def test_equal_outputs_share_no_memory(device):
+    x = torch.ones(4, device=device)
+    first, second = define(lambda ops, x: [x + x, x + x], [x]).execute([x])
+    first.zero_()
+    assert second.tolist() == [2] * 4
+
+
+def test_buffers_are_freed_at_their_last_use():
+    x = torch.randn(8, 8)
+    fd = check(
+        lambda ops, x: ops.linear(ops.tanh(ops.linear(x, x)), x),
+        lambda x: F.linear(F.linear(x, x).tanh(), x),
+        [x],
+    )
+    assert report.show(program(fd, [x])).splitlines() == [
+        "%0: f32[8, 8] = argument 0",
+        "%1: f32[8, 8] = Linear(%0, %0)",
+        "%2: f32[8, 8] = Allocate[strides=[8, 1]]",
+        "%2: f32[8, 8] = Launch[pointwise_tanh](%1)",
+        "Free(%1)",
+        "%3: f32[8, 8] = Linear(%2, %0)",
+        "Free(%2)",
+        "return %3",
+    ]
+
+
+def test_empty_results_launch_nothing(device):
+    x = torch.empty(0, 5, device=device)
+    fd = check(lambda ops, x: ops.exp(x), torch.exp, [x])
+    assert [type(step) for step in program(fd, [x]).steps] == [host_ir.Allocate]
+    check(lambda ops, x: ops.sum(x, [0]), lambda x: x.sum(0), [x])

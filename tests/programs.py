@@ -1,0 +1,148 @@
+"""Random programs, each as a function of `fd.ops` and as its PyTorch twin.
+
+Values stay near 1, so that one tolerance fits all. No step depends on a size, except through the
+shapes of its operands, so one program serves inputs of many sizes.
+"""
+
+import random
+
+import torch
+import torch.nn.functional as F
+
+
+class Program:
+    def __init__(self, seed, length=8, ndim=3):
+        self.seed, self.length, self.ndim = seed, length, ndim
+
+    def define(self, ops, *inputs):
+        return self._run(_Recorded(ops), inputs)
+
+    def reference(self, *inputs):
+        return self._run(_Eager(), inputs)
+
+    def _run(self, t, inputs):
+        """All values have the inputs' shape, so that any two can be combined."""
+        choose, values = random.Random(self.seed), list(inputs)
+        for _ in range(self.length):
+            x, y = choose.choice(values[-3:]), choose.choice(values)
+            values.append(choose.choice(_STEPS)(t, choose, x, y))
+        last = choose.choice(_ENDINGS)(t, choose, values[-1])
+        return [last, *choose.sample(values[len(inputs) : -1], choose.randrange(2))]
+
+
+def _dims(choose, x):
+    return sorted(choose.sample(range(x.ndim), choose.randint(1, x.ndim)))
+
+
+def _order(choose, x):
+    return choose.sample(range(x.ndim), x.ndim)
+
+
+def _arithmetic(t, choose, x, y):
+    return choose.choice(
+        [lambda: (x + y) * 0.5, lambda: t.tanh(x * y), lambda: t.tanh(x) - y * 0.5]
+    )()
+
+
+def _centre(t, choose, x, y):
+    return y * 0.5 + t.tanh(t.sum(x, _dims(choose, x), True) * 0.1)
+
+
+def _softmax(t, choose, x, y):
+    dims = _dims(choose, x)
+    e = t.exp(x - t.max(x, dims, True))
+    return e / t.sum(e, dims, True) + y
+
+
+def _normalise(t, choose, x, y):
+    variance, mean = t.var_mean(x, _dims(choose, x))
+    return (x - mean) * t.rsqrt(variance + 0.5)
+
+
+def _transposed(t, choose, x, y):
+    order = _order(choose, x)
+    return t.permute(t.tanh(t.permute(x, order)), [order.index(d) for d in range(x.ndim)]) + y * 0.5
+
+
+def _scrambled(t, choose, x, y):
+    return t.reshape(t.permute(x, _order(choose, x)), t.sizes(y)) * 0.5 + y * 0.5
+
+
+def _flattened(t, choose, x, y):
+    d, sizes = choose.randrange(x.ndim - 1), t.sizes(x)
+    merged = t.reshape(x, [*sizes[:d], sizes[d] * sizes[d + 1], *sizes[d + 2 :]])
+    return t.reshape(merged - t.max(merged, [d], True) * 0.5, sizes)
+
+
+def _rolled(t, choose, x, y):
+    d, cut = choose.randrange(x.ndim), choose.randint(1, 3)
+    return t.cat([t.narrow(x, d, cut, None), t.tanh(t.narrow(y, d, 0, cut))], d)
+
+
+def _shifted(t, choose, x, y):
+    shift = choose.choice([-1, 1])
+    return t.pad(x, [0, 0] * choose.randrange(x.ndim) + [shift, -shift]) * 0.5 + y * 0.5
+
+
+def _product(t, choose, x, y):
+    swap = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
+    return t.tanh(t.matmul(t.tanh(t.matmul(x, t.permute(y, swap)) * 0.05), x) * 0.1)
+
+
+_STEPS = [_arithmetic, _arithmetic, _centre, _softmax, _normalise, _transposed, _scrambled]
+_STEPS += [_flattened, _rolled, _shifted, _product]
+_ENDINGS = [
+    lambda t, choose, x: x,
+    lambda t, choose, x: t.permute(x, _order(choose, x)),
+    lambda t, choose, x: t.max(x, _dims(choose, x), False),
+    lambda t, choose, x: t.sum(x * x, _dims(choose, x), False),
+    lambda t, choose, x: t.narrow(x, choose.randrange(x.ndim), 1, None),
+]
+
+
+class _Eager:
+    tanh, exp, rsqrt, permute = torch.tanh, torch.exp, torch.rsqrt, torch.permute
+    sum, max, reshape, cat, matmul = torch.sum, torch.amax, torch.reshape, torch.cat, torch.matmul
+    pad = staticmethod(F.pad)
+
+    def var_mean(self, x, dims):
+        return torch.var_mean(x, dims, correction=0, keepdim=True)
+
+    def sizes(self, x):
+        return list(x.shape)
+
+    def narrow(self, x, d, start, end):
+        return x[(slice(None),) * d + (slice(start, end),)]
+
+
+class _Recorded:
+    def __init__(self, ops):
+        self.ops = ops
+
+    def __getattr__(self, name):
+        return getattr(self.ops, name)
+
+    def var_mean(self, x, dims):
+        return self.ops.var_mean(x, dims, 0, True)
+
+    def sizes(self, x):
+        return self.ops.tensor_sizes(x)
+
+    def narrow(self, x, d, start, end):
+        starts, ends = [0] * x.ndim, [2**62] * x.ndim
+        starts[d], ends[d] = start, end or ends[d]
+        return self.ops.slice(x, starts, ends)
+
+
+def random_shape(choose, ndim=3):
+    return [choose.choice([1, 2, 3, 4, 5, 8, 12, 16, 33]) for _ in range(ndim)]
+
+
+def random_tensor(choose, shape, device):
+    """Dense, transposed, with gaps, misaligned or expanded."""
+    form, d = choose.randrange(8), choose.randrange(len(shape))
+    order = choose.sample(range(len(shape)), len(shape)) if form == 0 else range(len(shape))
+    padded = [n + (form in (1, 2) and k == d) * 3 for k, n in enumerate(shape)]
+    x = torch.empty_permuted(padded, list(order), device=device).copy_(torch.randn(padded))
+    x = x.narrow(d, int(form == 2), shape[d]) if form in (1, 2) else x
+    return x.narrow(d, 0, 1).expand(shape) if form == 3 else x
