@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.errors import DefinitionError
 from distfuse.ir.expr import Expr, Int
-from distfuse.ir.graph import Graph, Node, Origin, Value, upstream
-from distfuse.ir.guards import differ, is_known
+from distfuse.ir.graph import Graph, Node, Origin, TensorType, Value, upstream
+from distfuse.ir.guards import differ, equal, is_known
 from distfuse.ir.op import Op
 from distfuse.ir.ops.leaves import Constant, Input
+from distfuse.ir.ops.pointwise import Pointwise
 from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import simplify
 
@@ -24,7 +25,7 @@ class Builder:
         self._known: dict[tuple[Op, tuple[Value, ...]], tuple[Value, ...]] = {}
 
     def input(self, op: Input) -> Value:
-        self._inputs += Node(op, (), self.origin, op.types()).results
+        self._inputs += self._node(op, ()).results
         return self._inputs[-1]
 
     def constant(self, value: Number | Expr, dtype: DType) -> Value:
@@ -38,9 +39,9 @@ class Builder:
         """The results of `op`, or existing values that equal them."""
         if (results := self._known.get((op, args))) is not None:
             return results
-        if len(args) > 1 and any(arg.shape != args[0].shape for arg in args):
+        if len(args) > 1:
             self._check_factors(op, [arg.shape for arg in args])
-        node = Node(op, args, self.origin, op.types(*(arg.type for arg in args)))
+        node = self._node(op, args)
         if (simpler := simplify(self, node)) is not None:
             results = (simpler,)
         else:
@@ -67,12 +68,24 @@ class Builder:
         if not is_known(a - b):
             self.assumed_equal.append((a, b, self.origin))
 
+    def _node(self, op: Op, args: Sequence[Value]) -> Node:
+        types = op.types(*(arg.type for arg in args))
+        if isinstance(op, Pointwise):
+            return Node(op, args, self.origin, types)
+        settled = [TensorType(t.dtype, tuple(map(_settled, t.shape))) for t in types]
+        return Node(op.localised(settled[0].shape), args, self.origin, settled)
+
     def _check_factors(self, op: Op, shapes: Sequence[Shape]) -> None:
         extents: dict[int, Int] = {}
         for shape, labels in zip(shapes, op.factors(*shapes).operands, strict=True):
             for extent, label in zip(shape, labels, strict=True):
                 if label is not None and (first := extents.setdefault(label, extent)) != extent:
                     self.require_equal(first, extent, mismatch(shapes))
+
+
+def _settled(extent: Int) -> Int:
+    """Extents of 0 and 1 are always constants: index arithmetic treats them specially."""
+    return next((n for n in (1, 0) if equal(extent, n)), extent)
 
 
 def mismatch(shapes: Sequence[Shape]) -> str:

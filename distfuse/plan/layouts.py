@@ -13,7 +13,7 @@ from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Axis
 from distfuse.codegen.segment import Storage
 from distfuse.ir.expr import Int, Symbol, substitute
-from distfuse.ir.graph import Graph, Node, Origin, Value
+from distfuse.ir.graph import Graph, Node, Origin, TensorType, Value
 from distfuse.ir.op import Op, Opaque, View, sources_of
 from distfuse.ir.ops.collectives import AllReduce
 from distfuse.ir.ops.leaves import Constant, Input, Leaf
@@ -71,7 +71,8 @@ class _Rewrite:
         args = [self._new[arg] for arg in node.args]
         if isinstance(node.op, Opaque):
             args = [self._operand(node, k) for k in range(len(args))]
-        self._new.update(zip(node.results, self._add(node.op, args, node.origin).results))
+        types = [value.type for value in node.results]
+        self._new.update(zip(node.results, self._add(node.op, args, node.origin, types).results))
 
     def output(self, original: Value) -> Value:
         """Outputs may be views of inputs, but share no buffer that we make."""
@@ -112,12 +113,14 @@ class _Rewrite:
         return False
 
     def _copy(self, value: Value, order: Dims | None, origin: Origin) -> Value:
-        (copy,) = self._add(Copy(order), [value], origin).results
+        (copy,) = self._add(Copy(order), [value], origin, [value.type]).results
         self.memory.whole[copy] = Strided(copy, self.memory.storage[copy].layout)
         return copy
 
-    def _add(self, op: Op, args: Sequence[Value], origin: Origin) -> Node:
-        node = Node(op, args, origin, op.types(*(arg.type for arg in args)))
+    def _add(
+        self, op: Op, args: Sequence[Value], origin: Origin, types: Sequence[TensorType]
+    ) -> Node:
+        node = Node(op, args, origin, types)
         self.nodes.append(node)
         for k, value in enumerate(node.results):
             order = op.result_order(k, value.ndim) if isinstance(op, Opaque) else self._order(node)

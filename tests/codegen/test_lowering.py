@@ -69,8 +69,8 @@ def test_a_shared_stage_is_read_by_other_threads_than_wrote_it(where):
 @pytest.mark.parametrize(
     ("right", "planted", "complaint"),
     [
-        ("block_barrier();", "", "race|written"),
-        (f"< {ROWS}", f"<= {ROWS}", "out of bounds"),
+        ("block_barrier();", "", "race|a barrier is missing"),
+        (f"< {ROWS}", f"<= {ROWS}", "out-of-bounds"),
     ],
 )
 def test_the_emulator_exposes_a_planted_fault(right, planted, complaint, reverse):
