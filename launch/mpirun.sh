@@ -62,4 +62,6 @@ case $("$mpirun" --version 2>&1) in
     ;;
 esac
 
-exec "$mpirun" "${options[@]}" -np "$ranks" "$@"
+# Open MPI puts its own folder first on PATH, where it would find the system's Python, not ours.
+program=$(command -v "$1" || echo "$1")
+exec "$mpirun" "${options[@]}" -np "$ranks" "$program" "${@:2}"
