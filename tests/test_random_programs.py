@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import distfuse as df
+from distfuse.plan.host_ir import Communicate
+from distfuse.runtime import distributed_tensor, fusion
 from tests.programs import Program, random_shape, random_tensor
 from tests.support import assert_matches, widened
 
@@ -19,6 +21,34 @@ def record(program, shardings):
         for output in program.define(fd.ops, *inputs):
             fd.add_output(output)
     return fd
+
+
+def random_sharding(choose, mesh):
+    dims = {name: choose.randrange(4) for name in choose.sample(mesh.names, len(mesh.names))}
+    return mesh.sharding(*([n for n in dims if dims[n] == d] for d in range(3)))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_collectives_do_not_depend_on_a_ranks_history(seed, monkeypatch):
+    choose, program = random.Random(seed), Program(seed, length=4)
+    mesh = df.DeviceMesh([[0, 1], [2, 3]])
+    shardings = [random_sharding(choose, mesh) for _ in range(2)]
+    shapes = [[choose.choice([2, 4, 4, 6, 8]) for _ in range(3)] for _ in range(4)]
+    monkeypatch.setattr(fusion, "make_executable", lambda *_: None)  # the other ranks are absent
+
+    def collectives(rank, history):
+        df.FusionCache.reset()
+        for module in (fusion, distributed_tensor):
+            monkeypatch.setattr(module, "own_coordinates", lambda mesh: mesh.coordinates(rank))
+        runner = record(program, shardings)._built().fusion
+        for shape in history:
+            inputs = [df.distribute(torch.empty(shape), s) for s in shardings]
+            plan, values = runner._prepare(object(), inputs, None)
+        sizes = {f"s{k}": value for k, value in enumerate(values)}
+        nodes = [step.node for step in plan.program.steps if isinstance(step, Communicate)]
+        return [(n.op, eval(str(n.args[0].shape), sizes)) for n in nodes]
+
+    assert collectives(0, shapes[-1:]) == collectives(3, shapes) == collectives(1, shapes[2:])
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -38,11 +68,7 @@ def test_any_shardings(seed, communicator):
     ranks = torch.tensor(choose.sample(range(size), size))
     mesh = df.DeviceMesh(ranks.reshape(choose.choice([(-1,), (2, -1), (-1, 1)])))
 
-    def random_sharding():
-        dims = {name: choose.randrange(4) for name in choose.sample(mesh.names, len(mesh.names))}
-        return mesh.sharding(*([n for n in dims if dims[n] == d] for d in range(3)))
-
-    shardings = [random_sharding(), random_sharding()]
+    shardings = [random_sharding(choose, mesh) for _ in range(2)]
     fd = record(program, shardings)
     for _ in range(3):
         shape = random_shape(choose)

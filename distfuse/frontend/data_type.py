@@ -12,6 +12,9 @@ class DataType(Enum):
     BFloat16 = DType.bf16
     Int = DType.i64
     Int32 = DType.i32
+    Int16 = DType.i16
+    Int8 = DType.i8
+    UInt8 = DType.u8
     Bool = DType.b8
     Null = None  # unspecified
 

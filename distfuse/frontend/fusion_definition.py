@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
+import numpy
 import torch
 
 from distfuse.frontend import script
@@ -22,6 +23,7 @@ from distfuse.runtime.distributed_tensor import DistributedTensor
 from distfuse.runtime.fusion_cache import Entry
 
 Device = int | str | torch.device
+_NEED_UNPACKING = (list, tuple, numpy.generic)
 
 
 class FusionDefinition:
@@ -164,12 +166,13 @@ def _flattened(inputs: Sequence[Any]) -> Sequence[Any]:
     if not isinstance(inputs, list | tuple):
         raise ArgumentError(f"The inputs must be a list or a tuple, not a {type(inputs).__name__}.")
     for argument in inputs:
-        if isinstance(argument, (list, tuple)):
-            return [
+        if isinstance(argument, _NEED_UNPACKING):
+            flat = (
                 x
                 for entry in inputs
                 for x in (entry if isinstance(entry, list | tuple) else [entry])
-            ]
+            )
+            return [x.item() if isinstance(x, numpy.generic) else x for x in flat]
     return inputs
 
 

@@ -7,6 +7,8 @@ from typing import TypeAlias
 
 import torch
 
+from distfuse.ir.errors import DefinitionError
+
 Number: TypeAlias = bool | int | float | complex
 
 
@@ -75,4 +77,6 @@ def category_of(number: Number) -> Category:
 
 
 def widest(category: Category) -> DType:
+    if category is Category.COMPLEX:
+        raise DefinitionError("Complex numbers are not supported.")
     return (DType.b8, DType.i64, DType.f64)[category]

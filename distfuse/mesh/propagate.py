@@ -4,12 +4,13 @@ A forward sweep gives each node the strategy that moves the fewest bytes. A back
 what consumers then asked for up to their producers, as wishes. The second forward sweep grants a
 wish where that is no dearer: so a sum that is needed in shards is scattered, not replicated.
 
-Costs are compared exactly, under guards, so the result depends on the global shapes alone.
+Costs are compared exactly, under guards, so a plan is the one that any call it serves would get.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from typing import TypeAlias
 
 from distfuse.ir.errors import ShardingError
@@ -55,7 +56,9 @@ def propagate(mesh: Mesh, graph: Graph) -> dict[Node, Strategy]:
 class _Sweeps:
     def __init__(self, mesh: Mesh, graph: Graph) -> None:
         self.mesh, self.graph, self.users = mesh, graph, graph.users()
-        self.rules = {node: Rule(mesh, node) for node in graph.nodes}
+        subsets = itertools.product(*((1, ranks) for ranks in mesh.shape))
+        outers: list[Int] = [*sorted(set(map(math.prod, subsets)))]  # as in users' shardings
+        self.rules = {node: Rule(mesh, node, outers) for node in graph.nodes}
         self.no_wish: Wish = (None,) * len(mesh.shape)
 
     def forward(self, wishes: dict[Value, Wish]) -> dict[Node, Strategy]:

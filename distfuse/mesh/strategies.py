@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node
-from distfuse.ir.guards import divides
+from distfuse.ir.guards import divides, equal
 from distfuse.ir.op import Labels
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
 from distfuse.mesh.shards import fits
@@ -35,7 +35,9 @@ class Strategy:
 class Rule:
     """A node's factor rule. Its tensors are numbered operands first, then results."""
 
-    def __init__(self, mesh: Mesh, node: Node) -> None:
+    def __init__(self, mesh: Mesh, node: Node, outers: list[Int]) -> None:
+        """The rules of a graph share `outers`, so that equal placements have one spelling."""
+        self._outers = outers
         self._mesh, self._arity = mesh, len(node.args)
         self._shapes = [value.shape for value in (*node.args, *node.results)]
         self._factors = node.op.factors(*self._shapes[: self._arity])
@@ -73,11 +75,18 @@ class Rule:
             reduced = all(choice.factor not in labels for labels in self._factors.results)
             return Partial(combiner) if reduced and combiner else Replicate()
         if all(labels.count(choice.factor) <= 1 for labels in self._labels):
-            return Shard(dims[0], choice.outer)
+            return self._shard(dims[0], choice.outer)
         ahead: Int = 1
         for dim in dims:
             extent = self._shapes[tensor][dim]
             if divides(ahead, choice.outer) and divides(choice.outer * ranks, ahead * extent):
-                return Shard(dim, choice.outer // ahead)
+                return self._shard(dim, choice.outer // ahead)
             ahead *= extent
         return None
+
+    def _shard(self, dim: int, outer: Int) -> Shard:
+        for known in self._outers:
+            if equal(known, outer):
+                return Shard(dim, known)
+        self._outers.append(outer)
+        return Shard(dim, outer)

@@ -19,9 +19,11 @@ from distfuse.ir.ops.collectives import AllReduce
 from distfuse.ir.ops.leaves import Constant, Input, Leaf
 from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise
 from distfuse.ir.ops.reduce import Reduce
-from distfuse.ir.ops.views import Permute, Slice
+from distfuse.ir.ops.views import Permute, Slice, divides_indices
 from distfuse.ir.shapes import Dims, Index, Layout
 from distfuse.ir.simplify import is_empty
+
+MAX_DIVISIONS = 6  # views that divide indices, on one path through one kernel
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,7 @@ class _Rewrite:
         self._new = {value: value for value in graph.inputs}
         self._orders: dict[Value, Dims | None] = {}  # that reading it is fastest in, if one is
         self._numbers: set[Value] = set()  # computed from no tensor
+        self._divisions: dict[Value, int] = {}  # since the last value that could be stored
         self._copies: dict[tuple[Value, Dims], Value] = {}
         self._returned: set[Value] = set()
         for value in graph.inputs:
@@ -72,6 +75,8 @@ class _Rewrite:
         if isinstance(node.op, Opaque):
             args = [self._operand(node, k) for k in range(len(args))]
         types = [value.type for value in node.results]
+        if args and self._divisions.get(args[0], 0) >= MAX_DIVISIONS and divides_indices(node):
+            args = [*self._add(Copy(), args, node.origin, [args[0].type]).results]
         self._new.update(zip(node.results, self._add(node.op, args, node.origin, types).results))
 
     def output(self, original: Value) -> Value:
@@ -130,6 +135,8 @@ class _Rewrite:
                 self._numbers.add(value)
             elif not _is_free(node):
                 self.memory.storage[value] = Storage(Layout.dense(value.shape, order))
+            elif args:
+                self._divisions[value] = self._divisions.get(args[0], 0) + divides_indices(node)
         return node
 
     def _order(self, node: Node) -> Dims | None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from distfuse.codegen.generate import generate
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.segment import Segment
-from distfuse.ir.expr import Int
+from distfuse.ir.expr import Int, Symbol
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.ops.collectives import AllReduce, Collective
 from distfuse.ir.placement import Mesh, Sharding
 from distfuse.ir.simplify import is_empty
+from distfuse.ir.specialise import with_sizes
 from distfuse.mesh.partition import partition
 from distfuse.plan import host_ir as h
 from distfuse.plan.layouts import Memory, lay_out
@@ -19,14 +20,21 @@ from distfuse.plan.segmenter import segment
 
 
 def plan(
-    graph: Graph, gpu: GpuSpec, mesh: Mesh | None = None, coordinates: Sequence[Int] = ()
+    graph: Graph,
+    gpu: GpuSpec,
+    mesh: Mesh | None = None,
+    coordinates: Sequence[Int] = (),
+    fixed: Mapping[Symbol, Int] | None = None,
 ) -> h.Program:
-    """The program of the rank at `coordinates`, for a graph of global tensors."""
+    """The program of the rank at `coordinates`, for a graph of global tensors.
+
+    The `fixed` sizes become constants only once the collectives are chosen.
+    """
     local = graph
     shardings: Sequence[Sharding | None] = [None] * len(graph.outputs)
     if mesh:
         local, shardings = partition(mesh, graph, coordinates)
-    local, memory = lay_out(local)
+    local, memory = lay_out(with_sizes(local, fixed) if fixed else local)
     emitter = _Emitter(memory, gpu)
     steps = [step for part in segment(local, memory) for step in emitter.steps(part)]
     steps += emitter.aliases(local.outputs)

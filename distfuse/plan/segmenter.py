@@ -12,8 +12,9 @@ from distfuse.codegen.segment import Segment
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
 from distfuse.ir.op import Opaque
+from distfuse.ir.ops.views import divides_indices
 from distfuse.ir.simplify import is_empty
-from distfuse.plan.layouts import Memory
+from distfuse.plan.layouts import MAX_DIVISIONS, Memory
 from distfuse.plan.ordering import Vertex
 
 _MAX_NODES = 256  # per kernel, so that compiling takes time in proportion to the graph
@@ -111,7 +112,10 @@ class _Segmenter:
         )
 
     def _try_merge(self, first: _Group, second: _Group) -> None:
-        if not first.can_merge(second) or not find_domain(segment := self._segment(first, second)):
+        if not first.can_merge(second):
+            return
+        segment = self._segment(first, second)
+        if _divisions(segment) > MAX_DIVISIONS or not find_domain(segment):
             return
         merged, parts = _Group(0, first.nodes + second.nodes, set(segment.inputs)), {first, second}
         merged.replace(first, second)
@@ -127,6 +131,15 @@ class _Segmenter:
             other.neighbours -= parts
             other.neighbours.add(merged)
         self._offer(merged, merged.neighbours)
+
+
+def _divisions(segment: Segment) -> int:
+    counts = dict.fromkeys(segment.inputs, 0)
+    for node in segment.nodes:
+        counts[node.results[0]] = max(
+            map(counts.__getitem__, node.args), default=0
+        ) + divides_indices(node)
+    return max(counts.values())
 
 
 def _sorted(groups: Iterable[_Group]) -> list[_Group]:

@@ -87,6 +87,9 @@ class _Checker:
             raise self._error(
                 position, "a dense torch.Tensor or a DistributedTensor", _describe(local)
             )
+        if local.is_neg() or local.is_conj():
+            got = "one that is lazily negated or conjugated: call resolve_neg() or resolve_conj()"
+            raise self._error(position, "a tensor whose memory holds its values", got)
         if local.dtype != parameter.dtype.torch:
             raise self._error(position, f"dtype {parameter.dtype.torch}", local.dtype)
         if local.ndim != len(parameter.shape):

@@ -62,6 +62,7 @@ class Fusion:
                     x = x.local
                 if isinstance(x, torch.Tensor):
                     looks += (type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
+                    looks += (x.is_neg(), x.is_conj())
                 else:
                     looks += (type(x), repr(x) if by_value else type(x) is int and x in INT64_RANGE)
                 values.append(x)
@@ -142,21 +143,21 @@ class Fusion:
         return self._plans[0], sizes
 
     def _plan(self, call: Call, measures: Measures) -> tuple[Program, Signature]:
-        signature = Signature(self.definition, call, measures, self._varying(measures))
+        mesh, vary = self.definition.mesh, self._varying(measures)
+        signature = Signature(self.definition, call, measures, vary, sharded=mesh is not None)
         try:
             graph = self.definition.trace(signature.inputs, signature.numbers)
         except DefinitionError as error:
             raise self._misfit(call, measures, error) from None
-        return plan(
-            graph, gpu_for(call.device), self.definition.mesh, signature.coordinates
-        ), signature
+        gpu = gpu_for(call.device)
+        return plan(graph, gpu, mesh, signature.coordinates, signature.fixed), signature
 
     def _varying(self, measures: Measures) -> set[Slot]:
         return self._vary | {s for s, value in self._first.items() if measures.integers[s] != value}
 
     def _misfit(self, call: Call, measures: Measures, error: DefinitionError) -> ArgumentError:
         """Traces again without symbols, for a message in numbers."""
-        constant = Signature(self.definition, call, measures, ())
+        constant = Signature(self.definition, call, measures, (), sharded=False)
         try:
             self.definition.trace(constant.inputs, constant.numbers)
         except DefinitionError as concrete:

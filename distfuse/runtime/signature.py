@@ -6,6 +6,7 @@ symbols, so that one plan serves every call that passes its guards.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
@@ -13,9 +14,9 @@ from typing import Any, TypeAlias, cast
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.ir.dtypes import Category, Number
-from distfuse.ir.expr import Expr, Int
+from distfuse.ir.expr import Expr, Int, Symbol, symbols
 from distfuse.ir.graph import TensorType
-from distfuse.ir.guards import Guards, Size, current, divides
+from distfuse.ir.guards import Guards, Size, current, differ, divides, specialise
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.shapes import Layout, Shape
 from distfuse.mesh.shards import local_shape
@@ -53,13 +54,24 @@ def measure(definition: Definition, call: Call, coordinates: Sequence[int]) -> M
 
 
 class Signature:
-    """A call's inputs, with symbols in the slots that `vary`."""
+    """A call's inputs, with symbols in the slots that `vary`.
+
+    All ranks must choose the same collectives, though their strides and earlier calls differ. So
+    a `sharded` signature has a symbol for every free size, in a form that the global shapes alone
+    decide, and lists as `fixed` those that would otherwise be constants.
+    """
 
     def __init__(
-        self, definition: Definition, call: Call, measures: Measures, vary: Collection[Slot]
+        self,
+        definition: Definition,
+        call: Call,
+        measures: Measures,
+        vary: Collection[Slot],
+        *,
+        sharded: bool,
     ) -> None:
         self.guards = Guards()
-        self._integers, self._vary = measures.integers, vary
+        self._integers, self._vary, self._sharded = measures.integers, vary, sharded
         self._exprs: dict[Slot, Int] = {}
         self._sources: dict[Size, tuple[Slot, int]] = {}  # each is a slot's value over a divisor
         self._shared: dict[int, Int] = {}  # equal sizes are most likely the same size
@@ -86,6 +98,7 @@ class Signature:
             for k, (p, x) in pairs
             if isinstance(p, NumberParameter) and p.shapes_graph
         }
+        self.fixed = self._fix_sizes() if sharded else {}
 
     def matcher(self) -> Matcher:
         """From a call's integers, its values for `guards.sizes`, or None if a guard fails.
@@ -116,12 +129,28 @@ class Signature:
         ones = (1,) * len(argument.shape)
         counts = even_shape(ones, parameter.sharding) if parameter.sharding else ones
         for axis, (size, count) in enumerate(zip(argument.shape, counts)):
-            vector = _vector(parameter) if self._integers["stride", position, axis] == 1 else 1
-            self._multiples.setdefault(size, set()).update((count, count * vector))
+            is_row = (
+                axis == len(ones) - 1
+                if self._sharded
+                else self._integers["stride", position, axis] == 1
+            )
+            if not isinstance(parameter.shape[axis], int):
+                vector = _vector(parameter) if is_row else 1
+                self._multiples.setdefault(size, set()).update((count, count * vector))
+
+    def _fix_sizes(self) -> dict[Symbol, Int]:
+        for first, second in itertools.combinations(self._shared.values(), 2):
+            differ(first, second)  # or a call in which they are equal would have another form
+        varying = {self._exprs[slot] for slot in self._vary if slot in self._exprs}
+        steady = (expr for expr in self._shared.values() if expr not in varying)
+        return {size: specialise(size.expr) for expr in steady for size in symbols(expr)}
 
     def _tensor(self, position: int, parameter: TensorParameter, argument: TensorArgument) -> Input:
         axes, sharding = range(len(argument.shape)), parameter.sharding
-        local = shape = tuple(self._integer(("size", position, axis)) for axis in axes)
+        local = shape = tuple(
+            self._integer(("size", position, axis), free=not isinstance(parameter.shape[axis], int))
+            for axis in axes
+        )
         if sharding:
             local = local_shape(sharding.mesh, shape, sharding.placements, self.coordinates)
         layout = (
@@ -147,11 +176,11 @@ class Signature:
             dense = self._exprs[slot] * shape[slot[2]] if stride else dense
         return Layout(tuple(self._exprs[slot] for slot in slots))
 
-    def _integer(self, slot: Slot) -> Int:
-        """0 and 1 stay constants, because they change what a graph means."""
+    def _integer(self, slot: Slot, *, free: bool = True) -> Int:
+        """-1, 0 and 1 stay constants, because they change what a graph means."""
         value = self._integers[slot]
         self._exprs[slot] = value
-        if slot in self._vary and value > 1:
+        if free and (self._sharded or slot in self._vary) and abs(value) > 1:
             if value not in self._shared:
                 self._shared[value] = self._multiple(slot, self._multiples.get(value, ()))
             self._exprs[slot] = self._shared[value]
@@ -159,7 +188,8 @@ class Signature:
 
     def _multiple(self, slot: Slot, wanted: Collection[int]) -> Int:
         divisor = math.lcm(*(n for n in wanted if self._integers[slot] % n == 0))
-        expr = self._symbol(slot, divisor, 2 if divisor == 1 else 1, None)
+        sign = -1 if self._integers[slot] < 0 else 1
+        expr = self._symbol(slot, sign * divisor, 2 if divisor == 1 else 1, None)
         for n in sorted(wanted):
             divides(n, expr)  # so that a call which could run faster gets a plan of its own
         return expr

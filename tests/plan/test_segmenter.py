@@ -1,5 +1,6 @@
 """Where graphs are cut, and what passes between the pieces."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -95,3 +96,15 @@ def test_empty_results_launch_nothing(device):
     fd = check(lambda ops, x: ops.exp(x), torch.exp, [x])
     assert [type(step) for step in program(fd, [x]).steps] == [host_ir.Allocate]
     check(lambda ops, x: ops.sum(x, [0]), lambda x: x.sum(0), [x])
+
+
+@pytest.mark.parametrize("between", [lambda x: x, lambda x: -x])
+def test_long_chains_of_views_are_cut_before_their_indices_explode(between, device):
+    def shuffled(t, x):
+        for _ in range(30):
+            x = between(t.reshape(t.permute(x, [1, 0]), [6, 10]))
+        return -x
+
+    x = torch.randn(6, 10, device=device)
+    fd = check(shuffled, lambda x: shuffled(torch, x), [x])
+    assert max(len(step.kernel.source.text) for step in launches(fd, [x])) < 20_000

@@ -1,5 +1,6 @@
 """A wrong argument is named, with what was expected and what came, before anything runs."""
 
+import numpy
 import pytest
 import torch
 
@@ -46,6 +47,8 @@ def affine(monkeypatch, device):
             lambda x: x.to_sparse(),
             "expected a dense .*, but got a Tensor of layout torch.sparse_coo",
         ),
+        (0, torch._neg_view, "expected a tensor whose memory holds its values, .* resolve_neg"),
+        (2, lambda n: numpy.uint64(2**63), "expected an int that fits in 64 bits"),
         (2, lambda n: 2.5, "expected an int, but got the float 2.5"),
         (2, lambda n: 2**63, "expected an int that fits in 64 bits, but got 9223372036854775808"),
         (2, torch.tensor, "expected an int, but got a Tensor"),

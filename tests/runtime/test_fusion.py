@@ -74,3 +74,11 @@ def test_launches_follow_the_current_stream_and_can_be_captured():
     x.fill_(2)
     graph.replay()
     assert total.item() == 4000
+
+
+def test_negative_indices_share_a_plan(device):
+    x = torch.randn(50, device=device)
+    fd = define(lambda ops, x, start: -ops.slice(x, [start], [99]), [x, 0])
+    for start in range(-2, -40, -1):
+        assert_matches(fd.execute([x, start]), -widened(x)[start:])
+    assert plans(fd) == 2

@@ -31,6 +31,9 @@ def iota(
 ) -> Value:
     """start + i * step, for each i below `length`."""
     b.require_category(dtype, Category.INTEGER, Category.FLOAT)
+    for scalar in (start, step):
+        if scalar is not None and (given := b.value(scalar).dtype).category is not dtype.category:
+            raise b.error(f"a start or step of {given.torch} does not suit a {dtype.torch} result")
     first, stride = converted(
         b, [0 if start is None else start, 1 if step is None else step], dtype.arithmetic
     )

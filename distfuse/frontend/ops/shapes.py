@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from distfuse.codegen.elements import Element, walk
+from distfuse.codegen.schedule import Axis
 from distfuse.frontend.registry import operator
 from distfuse.frontend.tracer import Extents, Scalar, ScalarValue, Tracer, VectorValue
 from distfuse.ir import compose
-from distfuse.ir.expr import Int, product
+from distfuse.ir.expr import Int, product, symbols
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import at_most, differ, equal, less
+from distfuse.ir.op import View
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.pointwise import Pointwise
 from distfuse.ir.ops.views import Cat, Permute, Reshape, Slice
 
 
@@ -69,11 +74,27 @@ def expand(b: Tracer, arg: Value, shape: Extents) -> Value:
 def squeeze(b: Tracer, arg: Value, dims: Sequence[int], squeeze_expanded: bool = False) -> Value:
     axes = b.axes(dims, arg.ndim) if arg.ndim else ()
     for axis in axes:
-        if squeeze_expanded:
+        if squeeze_expanded and (b.is_draft or _is_expanded(arg, axis)):
             arg = b.add(Slice(axis, 0, 1), arg)
         elif differ(arg.shape[axis], 1):
-            raise b.error(f"axis {axis} of {list(arg.shape)} does not have size 1")
+            wanted = "is not expanded and " * squeeze_expanded + "does not have size 1"
+            raise b.error(f"axis {axis} of {list(arg.shape)} {wanted}")
     return b.add(Reshape(tuple(n for d, n in enumerate(arg.shape) if d not in axes)), arg)
+
+
+def _is_expanded(x: Value, axis: int) -> bool:
+    """Whether it has elements along the axis, and they evidently all come from the same ones."""
+    axes = [Axis(f"i{d}", extent) for d, extent in enumerate(x.shape)]
+
+    def is_source(value: Value) -> bool:
+        return not isinstance(value.node.op, View | Pointwise)
+
+    for (value, index, mask), _ in walk([Element(x, tuple(a.index for a in axes))], is_source):
+        op = value.node.op
+        place = [op.layout.address(index)] if isinstance(op, Input) and op.layout else index
+        if is_source(value) and any(axes[axis] in symbols(i) for i in (*place, *mask)):
+            return False
+    return less(0, x.shape[axis])
 
 
 @operator
@@ -143,6 +164,10 @@ def pad(b: Tracer, arg: Value, pad_widths: Extents, value: Scalar | None = None)
     """Pairs of widths, before and after, from the last axis backwards. Negative ones crop."""
     if len(pad_widths) % 2 or len(pad_widths) > 2 * arg.ndim:
         raise b.error(f"{len(pad_widths)} widths are not pairs for at most {arg.ndim} axes")
+    if value is not None and b.value(value).dtype.category > arg.dtype.category:
+        raise b.error(
+            f"a {arg.dtype.torch} tensor cannot hold a {b.value(value).dtype.torch} value"
+        )
     fill = compose.cast(b, b.value(0 if value is None else value), arg.dtype)
     widths = [b.integer(width) for width in pad_widths]
     for dim, before, after in zip(reversed(range(arg.ndim)), widths[::2], widths[1::2]):

@@ -43,7 +43,8 @@ class Function(Pointwise):
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         dtype = DType(args[0].dtype)
-        result = self.torch_form(*(arg.to(dtype.arithmetic.torch) for arg in args))
+        wide = DType.i32 if dtype is DType.b8 else dtype.arithmetic  # as in C++
+        result = self.torch_form(*(arg.to(wide.torch) for arg in args))
         return result.to((self.returns or dtype).torch)
 
     def cuda(self, *dtypes: DType) -> str:

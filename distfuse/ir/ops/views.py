@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from distfuse.ir.expr import Int
-from distfuse.ir.graph import TensorType
+from distfuse.ir.graph import Node, TensorType
 from distfuse.ir.op import Evaluate, Factors, Op, Source, View
 from distfuse.ir.shapes import Dims, Index, Shape, inverse, pick, reindex, reshape_groups
 
@@ -51,6 +51,13 @@ class Reshape(_ToShape):
 
     def commutes_with(self, combiner: Combiner) -> bool:
         return True
+
+
+def divides_indices(node: Node) -> bool:
+    """Whether it merges axes. Each such view on a path may double an index expression's length."""
+    if not isinstance(node.op, Reshape):
+        return False
+    return any(len(dims) > 1 for dims, _ in reshape_groups(node.args[0].shape, node.op.shape))
 
 
 @dataclass(frozen=True)
