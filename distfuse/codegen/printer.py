@@ -165,6 +165,9 @@ def _literal(value: Number, dtype: DType) -> str:
         return "true" if value else "false"
     if dtype.category is Category.INTEGER:
         return "i64(1ull << 63)" if value == -(2**63) else f"{dtype}({value})"
+    if dtype.category is Category.COMPLEX:
+        part = DType(dtype.torch.to_real())
+        return f"{dtype}({_literal(value.real, part)}, {_literal(value.imag, part)})"
     number = float(value.real)
     if math.isfinite(number):
         text = repr(number) if dtype is DType.f64 else f"{float(f'{number:.9g}')!r}f"

@@ -10,6 +10,10 @@ class DataType(Enum):
     Float = DType.f32
     Half = DType.f16
     BFloat16 = DType.bf16
+    Float8_e4m3fn = DType.f8e4m3
+    Float8_e5m2 = DType.f8e5m2
+    ComplexFloat = DType.c64
+    ComplexDouble = DType.c128
     Int = DType.i64
     Int32 = DType.i32
     Int16 = DType.i16

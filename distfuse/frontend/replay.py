@@ -8,12 +8,7 @@ from typing import Any
 from distfuse.frontend import ops  # noqa: F401  (importing it fills the registry)
 from distfuse.frontend.registry import KINDS, overload_of
 from distfuse.frontend.tracer import ScalarValue, Tracer, VectorValue
-from distfuse.ir.dtypes import Number
-from distfuse.ir.errors import DefinitionError
-from distfuse.ir.expr import Expr
-from distfuse.ir.graph import Graph, Origin, Value
-from distfuse.ir.ops.leaves import Input
-from distfuse.mesh.propagate import mesh_of
+from distfuse.ir.graph import Origin, Value
 from distfuse.runtime.definition import Definition
 from distfuse.runtime.records import Argument, Record, Ref, Result
 
@@ -49,23 +44,18 @@ class Replay:
     def _thaw(self, argument: Argument) -> Any:
         if isinstance(argument, Ref):
             state = self._states[argument.index]
+            if isinstance(state, Value):
+                return self.tracer.read(state)
             return state.entries if isinstance(state, VectorValue) else state
         return tuple(map(self._thaw, argument)) if isinstance(argument, tuple) else argument
 
 
 def definition_of(records: Sequence[Record], draft: Replay) -> Definition:
+    def trace(tracer: Tracer) -> None:
+        Replay(tracer).catch_up(records)
+
     draft.catch_up(records)
-    tracer = draft.tracer
-
-    def trace(inputs: Sequence[Input], numbers: Mapping[int, Number | Expr]) -> Graph:
-        replay = Replay(Tracer(inputs, numbers))
-        replay.catch_up(records)
-        if not replay.tracer.outputs:
-            raise DefinitionError("The definition has no outputs: name them with fd.add_output")
-        return replay.tracer.finish(replay.tracer.outputs)
-
-    mesh = mesh_of(tracer.finish(tracer.outputs))
-    return Definition(tuple(tracer.parameters), tracer.requirements(), mesh, trace)
+    return draft.tracer.definition(trace)
 
 
 def _size(state: Value | ScalarValue | VectorValue) -> int:

@@ -7,7 +7,7 @@ finds its parameters, and the errors that every call would have. Each plan then 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -16,14 +16,22 @@ import torch
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import Category, DType, Number, category_of, widest
+from distfuse.ir.errors import DefinitionError
 from distfuse.ir.expr import Expr, Int
-from distfuse.ir.graph import TensorType, Value, upstream
+from distfuse.ir.graph import Graph, TensorType, Value, upstream
 from distfuse.ir.guards import Guards, less, specialise
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Sharding
 from distfuse.ir.shapes import Dims, Shape
 from distfuse.ir.simplify import constant_in
-from distfuse.runtime.definition import NumberParameter, Parameter, Requirement, TensorParameter
+from distfuse.mesh.propagate import mesh_of
+from distfuse.runtime.definition import (
+    Definition,
+    NumberParameter,
+    Parameter,
+    Requirement,
+    TensorParameter,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,8 +90,23 @@ class Tracer(Builder):
         self.parameters.append(parameter)
         return self.input(draft if self.is_draft else self._given[draft.position])
 
-    def requirements(self) -> tuple[Requirement, ...]:
-        """Of a draft: the equalities that can be checked on the arguments alone."""
+    def read(self, tensor: Value) -> Value:
+        return tensor
+
+    def definition(self, replay: Callable[[Tracer], None]) -> Definition:
+        """Of a finished draft. `replay` makes the same calls on another tracer."""
+
+        def trace(inputs: Sequence[Input], numbers: Mapping[int, Number | Expr]) -> Graph:
+            replay(tracer := Tracer(inputs, numbers))
+            if not tracer.outputs:
+                raise DefinitionError("The definition has no outputs: name them with fd.add_output")
+            return tracer.finish(tracer.outputs)
+
+        mesh = mesh_of(self.finish(self.outputs))
+        return Definition(tuple(self.parameters), self._requirements(), mesh, trace)
+
+    def _requirements(self) -> tuple[Requirement, ...]:
+        """The equalities that can be checked on the arguments alone."""
         free = {n for p in self.parameters if isinstance(p, TensorParameter) for n in p.shape}
         found: dict[frozenset[Int], Requirement] = {}
         for a, b, origin in self.assumed_equal:

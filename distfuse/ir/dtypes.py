@@ -7,8 +7,6 @@ from typing import TypeAlias
 
 import torch
 
-from distfuse.ir.errors import DefinitionError
-
 Number: TypeAlias = bool | int | float | complex
 
 
@@ -28,10 +26,14 @@ class DType(Enum):
     i16 = torch.int16
     i32 = torch.int32
     i64 = torch.int64
+    f8e4m3 = torch.float8_e4m3fn
+    f8e5m2 = torch.float8_e5m2
     f16 = torch.float16
     bf16 = torch.bfloat16
     f32 = torch.float32
     f64 = torch.float64
+    c64 = torch.complex64
+    c128 = torch.complex128
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.torch = dtype
@@ -77,6 +79,4 @@ def category_of(number: Number) -> Category:
 
 
 def widest(category: Category) -> DType:
-    if category is Category.COMPLEX:
-        raise DefinitionError("Complex numbers are not supported.")
-    return (DType.b8, DType.i64, DType.f64)[category]
+    return (DType.b8, DType.i64, DType.f64, DType.c128)[category]

@@ -28,6 +28,14 @@ DF_INLINE void store_bytes(T* array, I index, const void* registers) {
   *reinterpret_cast<decltype(word)*>(array + index) = word;
 }
 
+// Adds to an element of global memory that other threads may add to as well. T has 4 or 8 bytes.
+template <class T, class I> DF_INLINE void atomic_add(T* array, I index, T x) {
+  atomicAdd(array + index, x);
+}
+template <class I> DF_INLINE void atomic_add(long long* array, I index, long long x) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(array + index), x);
+}
+
 // `count` elements of the block's shared memory, `offset` bytes in.
 template <class T> DF_INLINE T* shared_array(int offset, int count) {
   extern __shared__ uint4 shared_memory[];

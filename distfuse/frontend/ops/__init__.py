@@ -1,5 +1,7 @@
 """Everything that a definition can record, as small functions over the primitives."""
 
-from distfuse.frontend.ops import boundary, factories, library, pointwise, reductions, shapes
+import importlib
+import pkgutil
 
-__all__ = ["boundary", "factories", "library", "pointwise", "reductions", "shapes"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")  # which registers its ops

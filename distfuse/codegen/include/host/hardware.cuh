@@ -28,6 +28,13 @@ DF_INLINE void store_bytes(T* array, I index, const void* registers) {
   memcpy(address, registers, BYTES);
 }
 
+template <class T, class I> DF_INLINE void atomic_add(T* array, I index, T x) {
+  T total;
+  load_bytes<sizeof(T)>(&total, array, index);
+  total += x;
+  store_bytes<sizeof(T)>(array, index, &total);
+}
+
 template <class T> DF_INLINE T* shared_array(int offset, int count) {
   return static_cast<T*>(emulator::declare_shared(offset, count, sizeof(T)));
 }
