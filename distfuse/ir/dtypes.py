@@ -51,6 +51,16 @@ class DType(Enum):
         return DType.f32 if self.category is Category.FLOAT and self.itemsize < 4 else self
 
     @property
+    def real(self) -> DType:
+        """The type of its real part."""
+        return DType(self.torch.to_real())
+
+    @property
+    def as_complex(self) -> DType:
+        """The narrowest complex type that holds this float."""
+        return DType.c128 if self.real is DType.f64 else DType.c64
+
+    @property
     def widest(self) -> DType:
         """The type of a Python number of this category."""
         return widest(self.category)

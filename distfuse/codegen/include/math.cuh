@@ -33,6 +33,8 @@ template <class T> DF_INLINE T minimum(T a, exactly<T> b) {
 template <class T> DF_INLINE T abs(T x) { return x < 0 ? -x : x; }
 template <class T> DF_INLINE T div(T a, T b) { return b == 0 || i64(b) == -1 ? a * b : a / b; }
 
+template <class T> DF_INLINE T fmod(T a, T b) { return b == 0 || i64(b) == -1 ? 0 : a % b; }
+
 template <class T> DF_INLINE T pow(T base, T exponent) {
   if (exponent < 0 && base != 1 && i64(base) != -1) return 0;
   u64 result = 1, square = base;
@@ -57,6 +59,7 @@ DF_UNARY(log, log)
 DF_UNARY(rsqrt, rsqrt)
 DF_UNARY(sin, sin)
 DF_UNARY(sqrt, sqrt)
+DF_BINARY(fmod, fmod)
 DF_BINARY(pow, pow)
 
 DF_INLINE f32 div(f32 a, f32 b) { return a / b; }
@@ -83,3 +86,5 @@ DF_INLINE f32 tanh(f32 x) {
 }
 
 }  // namespace df
+
+#include <complex.cuh>

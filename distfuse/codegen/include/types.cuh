@@ -20,11 +20,24 @@ using f64 = double;
 // These only store: arithmetic on them happens in f32.
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+struct f8e4m3 { u8 bits; };  // has no infinities
+struct f8e5m2 { u8 bits; };
+
+template <class T> struct Complex {
+  T re, im;
+
+  Complex() = default;
+  DF_INLINE Complex(T re, T im = 0) : re(re), im(im) {}
+};
+using c64 = Complex<f32>;
+using c128 = Complex<f64>;
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> struct Identity { using type = T; };
 template <class T> using exactly = typename Identity<T>::type;  // takes no part in deduction
+template <class T> constexpr bool is_float = same<T, f32> || same<T, f64>;
+template <class T> constexpr bool is_complex = same<T, c64> || same<T, c128>;
 
 template <class To, class From> DF_INLINE To bit_cast(From x) {
   static_assert(sizeof(To) == sizeof(From));
@@ -33,8 +46,40 @@ template <class To, class From> DF_INLINE To bit_cast(From x) {
   return result;
 }
 
+template <class T> DF_INLINE T infinity() { return T(bit_cast<f32>(0x7f800000u)); }
+template <class T> DF_INLINE T not_a_number() { return T(bit_cast<f32>(0x7fc00000u)); }
+
 template <class T> DF_INLINE u32 round_pair(f32 low, f32 high) {
   return same<T, bf16> ? round_to_bf16x2(low, high) : round_to_f16x2(low, high);
+}
+
+// To nearest even, in integer arithmetic: sm_80 has no instruction for it. As in PyTorch, what is
+// too large becomes the largest f8e4m3, or the infinite f8e5m2.
+template <class T> DF_INLINE T round_to_f8(f32 x) {
+  constexpr u32 FRACTION = same<T, f8e4m3> ? 3 : 2, BIAS = same<T, f8e4m3> ? 7 : 15;
+  constexpr u32 TOO_LARGE = same<T, f8e4m3> ? 0x7e : 0x7c, DROPPED = 23 - FRACTION;
+  // Adding this number leaves a subnormal result, rounded, in the lowest bits.
+  constexpr u32 ALIGNER = (128 - BIAS + DROPPED) << 23;
+
+  u32 size = bit_cast<u32>(x) & 0x7fffffff, sign = bit_cast<u32>(x) >> 24 & 0x80;
+  u32 subnormal = bit_cast<u32>(bit_cast<f32>(size) + bit_cast<f32>(ALIGNER)) - ALIGNER;
+  u32 rounded = size + (1 << (DROPPED - 1)) - 1 + (size >> DROPPED & 1);
+  u32 normal = (rounded >> DROPPED) - ((127 - BIAS) << FRACTION);
+  u32 bits = size < (128 - BIAS) << 23 ? subnormal : normal < TOO_LARGE ? normal : TOO_LARGE;
+  return T{u8(sign | (x != x ? 0x7f : bits))};
+}
+
+// With its fields moved to those of an f16, it is 256 times too small.
+DF_INLINE f32 widen_f8e4m3(u32 bits) {
+  u32 size = bits & 0x7f;
+  return widen_f16((bits & 0x80) << 8 | (size == 0x7f ? 0x7fff : size << 7)) * 256;
+}
+
+// C++ leaves the rest undefined: NaN gives 0, and what is too large the nearest limit.
+template <class To, class From> DF_INLINE To truncate(From x) {
+  constexpr To HIGHEST = To(~0ull >> (65 - 8 * sizeof(To)));
+  constexpr From LIMIT = From(u64(HIGHEST) + 1);
+  return x != x ? 0 : x >= LIMIT ? HIGHEST : x < -LIMIT ? ~HIGHEST : To(x);
 }
 
 // As in PyTorch, conversions to and from the narrow floats pass through f32.
@@ -42,12 +87,16 @@ template <class To, class From> DF_INLINE To cast(From x) {
   if constexpr (same<To, From>) return x;
   else if constexpr (same<From, bf16>) return cast<To>(bit_cast<f32>(u32(x.bits) << 16));
   else if constexpr (same<From, f16>) return cast<To>(widen_f16(x.bits));
+  else if constexpr (same<From, f8e4m3>) return cast<To>(widen_f8e4m3(x.bits));
+  else if constexpr (same<From, f8e5m2>) return cast<To>(widen_f16(x.bits << 8));
+  else if constexpr (is_complex<From> && is_complex<To>) return To(x.re, x.im);
+  else if constexpr (is_complex<From> && same<To, b8>) return x.re != 0 || x.im != 0;
+  else if constexpr (is_complex<From>) return cast<To>(x.re);
   else if constexpr (same<To, bf16> || same<To, f16>) return To{u16(round_pair<To>(f32(x), 0))};
-  else if constexpr (sizeof(To) < 4 && !same<To, b8>) return To(i64(x));  // wraps around
-  else return To(x);
+  else if constexpr (same<To, f8e4m3> || same<To, f8e5m2>) return round_to_f8<To>(f32(x));
+  else if constexpr (!is_float<From> || is_float<To> || is_complex<To> || same<To, b8>) return To(x);
+  else if constexpr (sizeof(To) < 4) return To(truncate<i64>(x));  // wraps around
+  else return truncate<To>(x);
 }
-
-template <class T> DF_INLINE T infinity() { return T(bit_cast<f32>(0x7f800000u)); }
-template <class T> DF_INLINE T not_a_number() { return T(bit_cast<f32>(0x7fc00000u)); }
 
 }  // namespace df

@@ -35,24 +35,27 @@ class Function(Pointwise):
     name: str
     torch_form: Callable[..., torch.Tensor] = field(compare=False)
     cuda_form: str = field(compare=False)
-    returns: DType | None = None  # None: the operands' type
+    returns: DType | Callable[[DType], DType] | None = None  # None: the operands' type
     additive: bool = False  # f(a + b, c + d) = f(a, c) + f(b, d)
 
     def dtype(self, *operands: TensorType) -> DType:
-        return self.returns or operands[0].dtype
+        return self._result(operands[0].dtype)
+
+    def _result(self, dtype: DType) -> DType:
+        return self.returns(dtype) if callable(self.returns) else self.returns or dtype
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         dtype = DType(args[0].dtype)
         wide = DType.i32 if dtype is DType.b8 else dtype.arithmetic  # as in C++
         result = self.torch_form(*(arg.to(wide.torch) for arg in args))
-        return result.to((self.returns or dtype).torch)
+        return result.to(self._result(dtype).torch)
 
     def cuda(self, *dtypes: DType) -> str:
         dtype = dtypes[0]
         if dtype.arithmetic is dtype:
             return self.cuda_form
         wide = self.cuda_form.format(*(f"cast<f32>({{{k}}})" for k in range(len(dtypes))))
-        return wide if self.returns else f"cast<{dtype}>({wide})"
+        return f"cast<{dtype}>({wide})" if self._result(dtype) is dtype else wide
 
     def commutes_with(self, combiner: Combiner) -> bool:
         return self.additive and combiner.name == "sum"
@@ -131,6 +134,12 @@ def _divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     )
 
 
+def _fmod(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if a.is_floating_point():
+        return torch.fmod(a, b)
+    return torch.fmod(a, b.masked_fill((b == 0) | (b.long() == -1), 1))
+
+
 NEG = Function("neg", torch.neg, "-{0}", additive=True)
 ADD = Function("add", torch.add, "{0} + {1}", additive=True)
 SUB = Function("sub", torch.sub, "{0} - {1}", additive=True)
@@ -147,3 +156,13 @@ RECIPROCAL, SIGMOID = _call("reciprocal"), _call("sigmoid")
 EQ, NE = _infix("eq", "==", DType.b8), _infix("ne", "!=", DType.b8)
 LT, LE = _infix("lt", "<", DType.b8), _infix("le", "<=", DType.b8)
 GT, GE = _infix("gt", ">", DType.b8), _infix("ge", ">=", DType.b8)
+
+MOD = _call("fmod", 2, _fmod)  # has the dividend's sign
+BITWISE_AND, BITWISE_OR = _infix("bitwise_and", "&"), _infix("bitwise_or", "|")
+LOGICAL_NOT = Function("logical_not", torch.logical_not, "!cast<b8>({0})", DType.b8)
+ISNAN = Function("isnan", torch.isnan, "{0} != {0}", DType.b8)
+
+# The first two take complex operands only.
+REAL = Function("real", torch.real, "{0}.re", lambda dtype: dtype.real, additive=True)
+IMAG = Function("imag", torch.imag, "{0}.im", lambda dtype: dtype.real, additive=True)
+COMPLEX = Function("complex", torch.complex, "complex({0}, {1})", lambda dtype: dtype.as_complex)
