@@ -41,7 +41,7 @@ class Domain:
 def find_domain(segment: Segment) -> Domain | None:
     reductions = [node.results[0] for node in segment.nodes if isinstance(node.op, Reduce)]
     if reductions:
-        return _Search(segment, reductions).rows_and_columns()
+        return None if segment.overwritten else _Search(segment, reductions).rows_and_columns()
     first, storage = next(iter(segment.outputs.items()))
     roots = (Axis("i", product(first.shape)),)
     search, outputs = _Search(segment, []), []
@@ -50,7 +50,19 @@ def find_domain(segment: Segment) -> Domain | None:
         if (work := search.output(Target(value, order), roots)) is None:
             return None
         outputs.append(work)
-    return Domain(roots, (), tuple(outputs))
+    return Domain(roots, (), tuple(outputs)) if _writes_what_it_read(segment, outputs) else None
+
+
+def _writes_what_it_read(segment: Segment, outputs: list[Work]) -> bool:
+    """Whether an element that is overwritten is read by no other thread than its writer."""
+    written = {
+        segment.overwritten[work.target.value]: work.target.index(
+            work.roots, work.target.value.shape
+        )
+        for work in outputs
+        if work.target.value in segment.overwritten
+    }
+    return all(written.get(value, at) == at for work in outputs for value, at, _ in work.elements)
 
 
 def _row_order(reduction: Value) -> Dims:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from distfuse.ir.expr import Int, provably_le
+from distfuse.ir.expr import Int, Symbol, provably_le
 from distfuse.ir.graph import Value
 from distfuse.ir.op import View, sources_of
+from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.shapes import Index
 
 Mask = tuple[Int, ...]  # holds where every expression is >= 0
@@ -21,10 +22,24 @@ class Element(NamedTuple):
     mask: Mask = ()
 
 
+class Fetched(Symbol):
+    """A position that an element of an index tensor holds, forced into `low..high`."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source: Element, low: int, high: Int) -> None:
+        super().__init__("at", low, high)
+        self.source = source
+
+
 def operands(element: Element) -> list[Element]:
     """For a view, the alternatives: each applies where its mask holds and no earlier one does."""
     value, index, mask = element
     node = value.node
+    if isinstance(node.op, Gather):
+        table, position, dim = node.args[0], Element(node.args[1], index, mask), node.op.dim
+        fetched = Fetched(position, 0, table.shape[dim] - 1).expr
+        return [position, Element(table, (*index[:dim], fetched, *index[dim + 1 :]), mask)]
     if not isinstance(node.op, View):
         return [Element(arg, index, mask) for arg in node.args]
     sources = sources_of(node, index)

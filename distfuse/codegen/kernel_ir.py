@@ -9,7 +9,7 @@ from typing import TypeAlias
 from distfuse.codegen.elements import Mask
 from distfuse.codegen.schedule import Axis, Binding, Memory
 from distfuse.ir.dtypes import DType, Number
-from distfuse.ir.expr import Int
+from distfuse.ir.expr import Int, Symbol
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -20,6 +20,7 @@ class Array:
     size: Int  # in elements, or in packs
     alignment: int = 16
     pack: int | None = None  # registers that keep this many elements as they were loaded
+    aliased: bool = False  # whether another parameter is the same memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,10 +79,17 @@ class Let:
 
 
 @dataclass(frozen=True, slots=True)
+class LetIndex:
+    symbol: Symbol
+    value: Scalar
+
+
+@dataclass(frozen=True, slots=True)
 class Write:
     array: Array
     index: Int
     value: Scalar
+    adds: bool = False  # atomically
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +136,7 @@ class Barrier:
     """Of the whole block."""
 
 
-Statement: TypeAlias = Declare | Let | Write | LoadPack | StorePack | For | If | Barrier
+Statement: TypeAlias = Declare | Let | LetIndex | Write | LoadPack | StorePack | For | If | Barrier
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,7 +175,7 @@ def accesses(item: Statement | Scalar) -> Iterator[tuple[Array, bool]]:
         case Write(array, _, value):
             yield array, True
             parts = (value,)
-        case Let(_, value):
+        case Let(_, value) | LetIndex(_, value):
             parts = (value,)
         case Select(_, then, otherwise):
             parts = (then, otherwise)

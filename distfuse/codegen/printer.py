@@ -30,13 +30,18 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
         )
     body += printer.lines(kernel.body)
 
-    parameters = [
-        (f"const {p.dtype}* __restrict__ {p.name}", "P")
-        if isinstance(p, k.Array)
-        else (f"{p.dtype} {p.name}", _STRUCT_CODES[p.dtype])
-        for p in kernel.inputs
-    ]
-    parameters += [(f"{p.dtype}* __restrict__ {p.name}", "P") for p in kernel.outputs]
+    parameters: list[tuple[str, str]] = []
+    for p in (*kernel.inputs, *kernel.outputs):
+        if isinstance(p, k.Array):
+            pointer = (
+                "const " * (p in kernel.inputs) + f"{p.dtype}*" + " __restrict__" * (not p.aliased)
+            )
+            parameters.append((f"{pointer} {p.name}", "P"))
+        elif p.dtype is DType.c128:
+            parameters.append((f"f64 {p.name}_real, f64 {p.name}_imag", "dd"))
+            body.insert(0, f"const c128 {p.name}({p.name}_real, {p.name}_imag);")
+        else:
+            parameters.append((f"{p.dtype} {p.name}", _STRUCT_CODES[p.dtype]))
     parameters += [
         (f"{kernel.index_type} {n}", _STRUCT_CODES[kernel.index_type])
         for n in printer.sizes.values()
@@ -63,6 +68,7 @@ class _Printer:
     def __init__(self) -> None:
         # Numbered as they appear, so that equal kernels of different plans print alike.
         self.sizes: dict[Size, str] = {}
+        self._indices: dict[Symbol, str] = {}
 
     def lines(self, body: Sequence[k.Statement]) -> Iterator[str]:
         for statement in body:
@@ -93,10 +99,14 @@ class _Printer:
                 return f"{element} {array.name}[{array.size}]" + " = {}" * zeroed
             case k.Let(variable, value):
                 return f"const {variable.dtype} {variable.name} = {self.scalar(value)}"
+            case k.LetIndex(symbol, value):
+                self._indices[symbol] = f"at{len(self._indices)}"
+                return f"const index_t {self._indices[symbol]} = {self.scalar(value)}"
             case k.Write(array, index, value) if array.memory is Memory.REGISTERS:
                 return f"{array.name}[{self.index(index)}] = {self.scalar(value)}"
-            case k.Write(array, index, value):
-                return f"store({array.name}, {self.index(index)}, {self.scalar(value)})"
+            case k.Write(array, index, value, adds):
+                function = "atomic_add" if adds else "store"
+                return f"{function}({array.name}, {self.index(index)}, {self.scalar(value)})"
             case k.LoadPack(packs, index, span):
                 pack = f"{packs.name}[{self.index(index)}]"
                 return f"load_pack<{span.access_bytes}>({pack}, {self._span(span)})"
@@ -151,7 +161,7 @@ class _Printer:
         if isinstance(atom, Size):
             return self.sizes.setdefault(atom, f"n{len(self.sizes)}")
         if isinstance(atom, Symbol):
-            return atom.text
+            return self._indices.get(atom, atom.text)
         natural = bounds(atom.left)[0] >= 0  # unsigned division is much the cheaper
         names = {"//": "quot" if natural else "floor_quot", "%": "rem" if natural else "floor_rem"}
         name = names.get(atom.kind) or {"min": "minimum", "max": "maximum"}[atom.kind]

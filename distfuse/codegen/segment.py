@@ -7,6 +7,8 @@ from functools import cached_property
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.ir.graph import Node, Value, upstream
+from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.leaves import Input
 from distfuse.ir.shapes import Layout
 
 
@@ -26,3 +28,10 @@ class Segment:
     @cached_property
     def nodes(self) -> list[Node]:
         return upstream(self.outputs, self.inputs.__contains__)
+
+    @cached_property
+    def overwritten(self) -> dict[Value, Value]:
+        """For each output that goes into the buffer of an input, that input."""
+        arguments = {v.node.op.position: v for v in self.inputs if isinstance(v.node.op, Input)}
+        updates = {v: v.node.op.position for v in self.outputs if isinstance(v.node.op, Update)}
+        return {v: arguments[position] for v, position in updates.items() if position in arguments}

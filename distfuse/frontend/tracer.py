@@ -7,12 +7,13 @@ finds its parameters, and the errors that every call would have. Each plan then 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
 
+from distfuse.frontend.updates import Updates
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import Category, DType, Number, category_of, widest
@@ -20,13 +21,15 @@ from distfuse.ir.errors import DefinitionError
 from distfuse.ir.expr import Expr, Int
 from distfuse.ir.graph import Graph, TensorType, Value, upstream
 from distfuse.ir.guards import Guards, less, specialise
-from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.leaves import OFFSET, SEED, Input
+from distfuse.ir.ops.pointwise import ADD
 from distfuse.ir.placement import Sharding
 from distfuse.ir.shapes import Dims, Shape
 from distfuse.ir.simplify import constant_in
 from distfuse.mesh.propagate import mesh_of
 from distfuse.runtime.definition import (
     Definition,
+    Given,
     NumberParameter,
     Parameter,
     Requirement,
@@ -53,19 +56,18 @@ Extents: TypeAlias = Sequence[ScalarValue | int]  # or a vector
 
 
 class Tracer(Builder):
-    def __init__(
-        self,
-        inputs: Sequence[Input] | None = None,
-        numbers: Mapping[int, Number | Expr] | None = None,
-    ) -> None:
-        """Without `inputs`, a draft."""
+    def __init__(self, given: Given | None = None) -> None:
+        """With nothing `given`, a draft."""
         super().__init__()
-        self.is_draft = inputs is None
+        self.is_draft = given is None
         self.parameters: list[Parameter] = []
         self.outputs: list[Value] = []
         self.reduced: set[Value] = set()  # these promote as tensors with axes, even with none left
-        self._given, self._numbers = inputs or (), numbers or {}
+        self._given = given or Given((), {}, frozenset())
+        self._updates = Updates(self, self._given.overlapping)
         self._unknowns = Guards()
+        self._generator: list[Value] = []
+        self._random_ops = 0
 
     def tensor_input(
         self, dtype: DType, declared: Sequence[int], sharding: Sharding | None, on_cpu: bool
@@ -75,35 +77,71 @@ class Tracer(Builder):
         value = self._input(
             parameter, Input(len(self.parameters), TensorType(dtype, shape), sharding=sharding)
         )
-        return compose.cast(self, value, dtype)
+        value = compose.cast(self, value, dtype)  # one that stays on the CPU comes as a number
+        self._updates.add_input(value, len(self.parameters) - 1)
+        return value
 
     def number_input(self, dtype: DType) -> ScalarValue:
         position = len(self.parameters)
         value = self._input(
             NumberParameter(self.origin, dtype), Input(position, TensorType(dtype.widest, ()))
         )
-        if position in self._numbers:
-            value = self.constant(self._numbers[position], dtype.widest)
+        if position in self._given.numbers:
+            value = self.constant(self._given.numbers[position], dtype.widest)
         return ScalarValue(compose.cast(self, value, dtype))
 
     def _input(self, parameter: Parameter, draft: Input) -> Value:
         self.parameters.append(parameter)
-        return self.input(draft if self.is_draft else self._given[draft.position])
+        return self.input(draft if self.is_draft else self._given.inputs[draft.position])
 
     def read(self, tensor: Value) -> Value:
-        return tensor
+        """What a handle to `tensor` stands for by now."""
+        return self._updates.read(tensor)
+
+    def is_input(self, tensor: Value) -> bool:
+        return tensor in self._updates.positions
+
+    def update(self, target: Value, value: Value) -> None:
+        """Writes `value` into the buffer of an input, in that input's dtype."""
+        if not self.is_input(target):
+            raise self.error("only a tensor that is an input of the definition can be written to")
+        problem = f"cannot write {list(value.shape)} into an input of shape {list(target.shape)}"
+        if value.ndim != target.ndim:
+            raise self.error(problem)
+        for extent, wanted in zip(value.shape, target.shape):
+            self.require_equal(extent, wanted, problem)
+        self._updates.write(
+            self._updates.positions[target], compose.cast(self, value, target.dtype)
+        )
+
+    def generator_state(self) -> tuple[Value, Value]:
+        """The seed of PyTorch's generator in this call, and an offset for one random op."""
+        word = TensorType(DType.i64, ())
+        self._generator = self._generator or [self.input(Input(p, word)) for p in (SEED, OFFSET)]
+        seed, first = self._generator
+        self._random_ops += 1
+        return seed, compose.apply(self, ADD, first, self._random_ops - 1)
 
     def definition(self, replay: Callable[[Tracer], None]) -> Definition:
         """Of a finished draft. `replay` makes the same calls on another tracer."""
 
-        def trace(inputs: Sequence[Input], numbers: Mapping[int, Number | Expr]) -> Graph:
-            replay(tracer := Tracer(inputs, numbers))
-            if not tracer.outputs:
+        def trace(given: Given) -> Graph:
+            replay(tracer := Tracer(given))
+            if not tracer.outputs and not tracer._updates.written:
                 raise DefinitionError("The definition has no outputs: name them with fd.add_output")
-            return tracer.finish(tracer.outputs)
+            return tracer._graph()
 
-        mesh = mesh_of(self.finish(self.outputs))
-        return Definition(tuple(self.parameters), self._requirements(), mesh, trace)
+        draft = self._graph()
+        parameters = tuple(
+            replace(p, updated=k in self._updates.written) if isinstance(p, TensorParameter) else p
+            for k, p in enumerate(self.parameters)
+        )
+        return Definition(
+            parameters, self._requirements(), mesh_of(draft), draft, self._random_ops, trace
+        )
+
+    def _graph(self) -> Graph:
+        return self.finish(self._updates.finish(self.outputs))
 
     def _requirements(self) -> tuple[Requirement, ...]:
         """The equalities that can be checked on the arguments alone."""

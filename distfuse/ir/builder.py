@@ -55,9 +55,8 @@ class Builder:
         """The graph, less the nodes that neither feed `outputs` nor have effects."""
         effects = [node.results[0] for node in self._nodes if node.op.has_effects]
         live = set(upstream([*outputs, *effects]))
-        return Graph(
-            tuple(self._inputs), tuple(n for n in self._nodes if n in live), tuple(outputs)
-        )
+        inputs = sorted(self._inputs, key=_place_among_inputs)
+        return Graph(tuple(inputs), tuple(n for n in self._nodes if n in live), tuple(outputs))
 
     def error(self, problem: str) -> DefinitionError:
         return DefinitionError(f"{self.origin}: {problem}")
@@ -81,6 +80,11 @@ class Builder:
             for extent, label in zip(shape, labels, strict=True):
                 if label is not None and (first := extents.setdefault(label, extent)) != extent:
                     self.require_equal(first, extent, mismatch(shapes))
+
+
+def _place_among_inputs(value: Value) -> tuple[bool, int]:
+    assert isinstance(value.node.op, Input)
+    return value.node.op.position < 0, value.node.op.position
 
 
 def _settled(extent: Int) -> Int:

@@ -109,7 +109,12 @@ class View(Op):
 
 @dataclass(frozen=True)
 class Opaque(Op):
-    """Runs on whole tensors in memory, outside of our kernels."""
+    """Runs on whole tensors in memory, and fuses with nothing."""
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether its result takes over the buffer of its first operand."""
+        return False
 
     def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
         """Whether it takes this layout without copying. It takes `operand_order` in any case."""

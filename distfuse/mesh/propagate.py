@@ -18,6 +18,7 @@ from distfuse.ir.expr import Int
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import less
 from distfuse.ir.ops.collectives import Reshard
+from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard, Sharding
 from distfuse.mesh.routes import cost
@@ -77,7 +78,7 @@ class _Sweeps:
         wishes = dict.fromkeys(self.graph.outputs, self.no_wish)
         for node in reversed(self.graph.nodes):
             strategy, rule = strategies[node], self.rules[node]
-            if not isinstance(node.op, Reshard):
+            if not self._pinned(node):
                 wish = wishes.get(node.results[0], self.no_wish)
                 choices = [
                     choice if choice != Replicate() else rule.split_for(len(node.args), p) or choice
@@ -91,12 +92,16 @@ class _Sweeps:
                 )
         return wishes
 
+    def _pinned(self, node: Node) -> Placements | None:
+        if isinstance(node.op, Update):
+            return input_placements(self.mesh, self.graph.inputs[node.op.position])
+        return node.op.sharding.placements if isinstance(node.op, Reshard) else None
+
     def _cheapest(
         self, node: Node, held: dict[Value, list[Placements]], wishes: dict[Value, Wish]
     ) -> Strategy:
-        if isinstance(node.op, Reshard):
-            pinned = (node.op.sharding.placements,)
-            return Strategy((), pinned, pinned)
+        if pinned := self._pinned(node):
+            return Strategy((), (pinned,), (pinned,))
         wish = wishes.get(node.results[0], self.no_wish)
         options = [self._options(node, held, axis, p) for axis, p in enumerate(wish)]
         best: tuple[Int, Strategy] | None = None

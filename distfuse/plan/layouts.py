@@ -13,9 +13,9 @@ from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Axis
 from distfuse.codegen.segment import Storage
 from distfuse.ir.expr import Int, Symbol, substitute
-from distfuse.ir.graph import Graph, Node, Origin, TensorType, Value
+from distfuse.ir.graph import Graph, Node, Origin, TensorType, Value, upstream
 from distfuse.ir.op import Op, Opaque, View, sources_of
-from distfuse.ir.ops.collectives import AllReduce
+from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Constant, Input, Leaf
 from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise
 from distfuse.ir.ops.reduce import Reduce
@@ -47,13 +47,18 @@ def lay_out(graph: Graph) -> tuple[Graph, Memory]:
     for node in graph.nodes:
         rewrite.add_node(node)
     outputs = tuple(map(rewrite.output, graph.outputs))
-    return Graph(graph.inputs, tuple(rewrite.nodes), outputs), rewrite.memory
+    return Graph(graph.inputs, (*rewrite.nodes, *rewrite.updates), outputs), rewrite.memory
 
 
 class _Rewrite:
     def __init__(self, graph: Graph) -> None:
         self.memory = Memory()
         self.nodes: list[Node] = []
+        self.updates: list[Node] = []  # these go last, after all reads of the old values
+        self._inputs = graph.inputs
+        self._updated = {
+            graph.inputs[n.op.position] for n in graph.nodes if isinstance(n.op, Update)
+        }
         self._users, self._outputs = graph.users(), set(graph.outputs)
         self._new = {value: value for value in graph.inputs}
         self._orders: dict[Value, Dims | None] = {}  # that reading it is fastest in, if one is
@@ -75,18 +80,25 @@ class _Rewrite:
         if isinstance(node.op, Opaque):
             args = [self._operand(node, k) for k in range(len(args))]
         types = [value.type for value in node.results]
-        if args and self._divisions.get(args[0], 0) >= MAX_DIVISIONS and divides_indices(node):
+        if args and self._needs_staging(node, args[0]):
             args = [*self._add(Copy(), args, node.origin, [args[0].type]).results]
         self._new.update(zip(node.results, self._add(node.op, args, node.origin, types).results))
+
+    def _needs_staging(self, node: Node, operand: Value) -> bool:
+        """A copy in between is a place to cut. It costs nothing if the segmenter need not."""
+        if isinstance(node.op, Update):
+            sources = upstream([operand], self.memory.storage.__contains__)
+            return not self._updated.isdisjoint([operand, *(x for n in sources for x in n.args)])
+        return self._divisions.get(operand, 0) >= MAX_DIVISIONS and divides_indices(node)
 
     def output(self, original: Value) -> Value:
         """Outputs may be views of inputs, but share no buffer that we make."""
         value = self._new[original]
         strided = self._strided(value)
-        if strided is None or strided.base in self._returned:
+        if strided is None or strided.base in self._returned or strided.base in self._updated:
             order = value.node.op.order if isinstance(value.node.op, Copy) else None
             return self._copy(value, order, value.node.origin)
-        if not isinstance(strided.base.node.op, Input):
+        if not isinstance(strided.base.node.op, Input | Update):
             self._returned.add(strided.base)
         self.memory.whole[value] = strided
         return value
@@ -100,7 +112,7 @@ class _Rewrite:
             and self.memory.storage[strided.base].alignment == MAX_ACCESS_BYTES
             and op.accepts(k, value.shape, strided.layout)
         )
-        overwrites = isinstance(op, AllReduce)
+        overwrites = op.overwrites and k == 0
         if strided and usable and (not overwrites or self._is_spare(node.args[k], strided)):
             self.memory.whole[value] = strided
             return value
@@ -126,12 +138,17 @@ class _Rewrite:
         self, op: Op, args: Sequence[Value], origin: Origin, types: Sequence[TensorType]
     ) -> Node:
         node = Node(op, args, origin, types)
-        self.nodes.append(node)
+        (self.updates if isinstance(op, Update) and not op.in_order else self.nodes).append(node)
         for k, value in enumerate(node.results):
             order = op.result_order(k, value.ndim) if isinstance(op, Opaque) else self._order(node)
             self._orders[value] = order
             on_numbers = isinstance(op, Pointwise) and self._numbers.issuperset(args)
-            if isinstance(op, Constant) or (on_numbers and not isinstance(op, Copy)):
+            if isinstance(op, Update):
+                storage = self.memory.storage[value] = self.memory.storage[
+                    self._inputs[op.position]
+                ]
+                self.memory.whole[value] = Strided(value, storage.layout)
+            elif isinstance(op, Constant) or (on_numbers and not isinstance(op, Copy)):
                 self._numbers.add(value)
             elif not _is_free(node):
                 self.memory.storage[value] = Storage(Layout.dense(value.shape, order))

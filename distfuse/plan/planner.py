@@ -6,11 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from distfuse.codegen.generate import generate
 from distfuse.codegen.gpu import GpuSpec
-from distfuse.codegen.segment import Segment
+from distfuse.codegen.segment import Segment, Storage
 from distfuse.ir.expr import Int, Symbol
 from distfuse.ir.graph import Graph, Node, Value
-from distfuse.ir.ops.collectives import AllReduce, Collective
+from distfuse.ir.op import Opaque
+from distfuse.ir.ops.collectives import Collective
+from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.library import Library
 from distfuse.ir.placement import Mesh, Sharding
+from distfuse.ir.shapes import Layout
 from distfuse.ir.simplify import is_empty
 from distfuse.ir.specialise import with_sizes
 from distfuse.mesh.partition import partition
@@ -35,7 +39,7 @@ def plan(
     if mesh:
         local, shardings = partition(mesh, graph, coordinates)
     local, memory = lay_out(with_sizes(local, fixed) if fixed else local)
-    emitter = _Emitter(memory, gpu)
+    emitter = _Emitter(local.inputs, memory, gpu)
     steps = [step for part in segment(local, memory) for step in emitter.steps(part)]
     steps += emitter.aliases(local.outputs)
     shapes = (value.shape for value in graph.outputs)
@@ -44,25 +48,42 @@ def plan(
 
 
 class _Emitter:
-    def __init__(self, memory: Memory, gpu: GpuSpec) -> None:
-        self._memory, self._gpu = memory, gpu
+    def __init__(self, inputs: Sequence[Value], memory: Memory, gpu: GpuSpec) -> None:
+        self._inputs, self._memory, self._gpu = inputs, memory, gpu
         self._aliased: set[Value] = set()
 
     def steps(self, part: Segment | Node) -> Iterator[h.Step]:
         if isinstance(part, Segment):
-            yield from (h.Allocate(v, storage.layout) for v, storage in part.outputs.items())
-            if not all(map(is_empty, part.outputs)):
-                yield h.Launch(part, generate(part, self._gpu))
+            yield from map(self._buffer, part.outputs)
+            yield from self._launch(part)
             return
         yield from self.aliases(part.args)
-        layouts = tuple(self._memory.storage[value].layout for value in part.results)
-        if not isinstance(part.op, Collective):
-            yield h.Call(part, layouts)
+        if isinstance(part.op, Library):
+            yield h.Call(part, tuple(self._memory.storage[value].layout for value in part.results))
             return
-        result, layout = part.results[0], layouts[0]
-        in_place = isinstance(part.op, AllReduce)
-        yield h.Alias(result, part.args[0], layout) if in_place else h.Allocate(result, layout)
-        yield from (h.Communicate(part), h.Wait(part))
+        yield from map(self._buffer, part.results)
+        if isinstance(part.op, Collective):
+            yield from (h.Communicate(part), h.Wait(part))
+        elif not any(map(is_empty, part.args)):
+            inputs: dict[Value, Storage | None] = {
+                x: Storage(Layout(self._memory.whole[x].layout.strides), x.dtype.itemsize)
+                for x in part.args
+            }
+            yield from self._launch(
+                Segment(inputs, {v: self._memory.storage[v] for v in part.results})
+            )
+
+    def _buffer(self, value: Value) -> h.Step:
+        op, layout = value.node.op, self._memory.storage[value].layout
+        if isinstance(op, Update):
+            return h.Alias(value, self._inputs[op.position], layout)
+        if isinstance(op, Opaque) and op.overwrites:
+            return h.Alias(value, value.node.args[0], layout)
+        return h.Allocate(value, layout)
+
+    def _launch(self, segment: Segment) -> Iterator[h.Launch]:
+        if not all(map(is_empty, segment.outputs)):
+            yield h.Launch(segment, generate(segment, self._gpu))
 
     def aliases(self, values: Iterable[Value]) -> Iterator[h.Alias]:
         for value in values:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from distfuse.ir.graph import Value, show_node
 from distfuse.ir.guards import current
-from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.leaves import OFFSET, SEED, Input
 from distfuse.plan import host_ir as h
 
 
@@ -68,7 +68,8 @@ def _declared(values: Iterable[Value], name: Callable[[Value], str]) -> str:
 
 def _argument(value: Value) -> str:
     assert isinstance(value.node.op, Input)
-    return f"argument {value.node.op.position}"
+    position = value.node.op.position
+    return {SEED: "random seed", OFFSET: "random offset"}.get(position, f"argument {position}")
 
 
 def _payload(step: h.Communicate) -> int:

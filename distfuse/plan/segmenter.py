@@ -12,6 +12,7 @@ from distfuse.codegen.segment import Segment
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
 from distfuse.ir.op import Opaque
+from distfuse.ir.ops.copies import Boundary, Snapshot, Update
 from distfuse.ir.ops.views import divides_indices
 from distfuse.ir.simplify import is_empty
 from distfuse.plan.layouts import MAX_DIVISIONS, Memory
@@ -31,7 +32,7 @@ class _Group(Vertex):
         super().__init__(position)
         self.nodes, self.reads = nodes, reads
         self.values = {value for node in nodes for value in node.results}
-        self.fusible = not isinstance(nodes[0].op, Opaque)
+        self.fusible = not isinstance(nodes[0].op, Opaque | Snapshot)
         self.neighbours: set[_Group] = set()  # those that merging with might save traffic
 
 
@@ -55,7 +56,10 @@ class _Segmenter:
             pair = heapq.heappop(self._offers)[-2:]
             if self._groups.issuperset(pair):
                 self._try_merge(*_sorted(pair))
-        return [self._segment(g, g) if g.fusible else g.nodes[0] for g in _sorted(self._groups)]
+        return [
+            g.nodes[0] if isinstance(g.nodes[0].op, Opaque) else self._segment(g, g)
+            for g in _sorted(self._groups)
+        ]
 
     def _start(self, graph: Graph) -> None:
         """A group for each node whose result could be stored. The others join every reader."""
@@ -81,7 +85,10 @@ class _Segmenter:
                     if group.fusible and other.fusible:
                         group.neighbours.add(other)
                         other.neighbours.add(group)
-            if node.op.has_effects:
+            if isinstance(node.op, Update):
+                for reader in self._readers[graph.inputs[node.op.position]].keys() - {group}:
+                    group.follow(reader)
+            if node.op.in_order if isinstance(node.op, Update) else node.op.has_effects:
                 if last_effect:
                     group.follow(last_effect)
                 last_effect = group
@@ -112,7 +119,8 @@ class _Segmenter:
         )
 
     def _try_merge(self, first: _Group, second: _Group) -> None:
-        if not first.can_merge(second):
+        passed = first.values & second.reads
+        if any(isinstance(v.node.op, Boundary) for v in passed) or not first.can_merge(second):
             return
         segment = self._segment(first, second)
         if _divisions(segment) > MAX_DIVISIONS or not find_domain(segment):
@@ -136,9 +144,8 @@ class _Segmenter:
 def _divisions(segment: Segment) -> int:
     counts = dict.fromkeys(segment.inputs, 0)
     for node in segment.nodes:
-        counts[node.results[0]] = max(
-            map(counts.__getitem__, node.args), default=0
-        ) + divides_indices(node)
+        deepest = max(map(counts.__getitem__, node.args), default=0)
+        counts[node.results[0]] = deepest + divides_indices(node)
     return max(counts.values())
 
 

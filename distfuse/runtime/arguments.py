@@ -16,6 +16,7 @@ from distfuse.ir.placement import Sharding
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.definition import Definition, NumberParameter, TensorParameter
 from distfuse.runtime.distributed_tensor import DistributedTensor, even_shape, own_shape
+from distfuse.runtime.overlap import overlapping, overlaps_itself
 
 _NUMBERS = {
     Category.BOOL: (bool, "a bool"),
@@ -36,6 +37,7 @@ class TensorArgument:
 class Call:
     arguments: tuple[Any, ...]  # each a `TensorArgument` or a number
     device: torch.device
+    overlapping: frozenset[int]
 
 
 def check_call(
@@ -49,7 +51,9 @@ def check_call(
     checker = _Checker(definition)
     checked = tuple(checker.argument(k, argument) for k, argument in enumerate(arguments))
     checker.check_requirements()
-    return Call(checked, checker.device(checked, device))
+    device = checker.device(checked, device)
+    passed = tuple(checker.passed(k, argument, device) for k, argument in enumerate(checked))
+    return Call(passed, device, checker.overlapping(passed))
 
 
 class _Checker:
@@ -79,7 +83,29 @@ class _Checker:
                 ):
                     got += f", of which the bare tensor {list(argument.shape)} is this rank's shard"
                 raise self._error(position, f"size {declared} on axis {axis}", got)
-        return tensor.local.item() if parameter.on_cpu else tensor
+        if parameter.updated and overlaps_itself(tensor.local):
+            wanted = "a tensor whose elements have an address each, since it is written to"
+            raise self._error(position, wanted, f"the strides {list(tensor.local.stride())}")
+        return tensor
+
+    def passed(self, position: int, argument: Any, device: torch.device) -> Any:
+        """A tensor that stays on the CPU is passed as a number."""
+        is_elsewhere = isinstance(argument, TensorArgument) and argument.local.device != device
+        return argument.local.item() if is_elsewhere else argument
+
+    def overlapping(self, arguments: Sequence[Any]) -> frozenset[int]:
+        if not (updated := self._definition.updated):
+            return frozenset()
+        tensors = [
+            x.local if isinstance(x, TensorArgument) and not x.local.is_meta else None
+            for x in arguments
+        ]
+        found = overlapping(tensors, updated)
+        if found and self._definition.mesh:
+            position = min(found & updated)
+            wanted = "memory of its own, since a sharded definition writes to it"
+            raise self._error(position, wanted, f"some of argument {min(found - {position})}'s")
+        return found
 
     def _tensor(self, position: int, parameter: TensorParameter, argument: Any) -> TensorArgument:
         local = argument.local if isinstance(argument, DistributedTensor) else argument
@@ -95,8 +121,6 @@ class _Checker:
         if local.ndim != len(parameter.shape):
             got = f"rank {local.ndim}, in the shape {list(local.shape)}"
             raise self._error(position, f"rank {len(parameter.shape)}", got)
-        if parameter.on_cpu and not local.is_cpu:
-            raise self._error(position, "device cpu, as is_cpu declares", local.device)
         if not isinstance(argument, DistributedTensor):
             is_shard = parameter.sharding is not None and not local.is_meta
             shape = (
@@ -136,7 +160,10 @@ class _Checker:
         for position, argument in enumerate(arguments):
             if not isinstance(argument, TensorArgument):
                 continue
-            own = argument.local.device
+            own, parameter = argument.local.device, self._definition.parameters[position]
+            assert isinstance(parameter, TensorParameter)
+            if parameter.on_cpu and own.type == "cpu" and not parameter.updated:
+                continue
             if own.type not in ("cpu", "cuda", "meta"):
                 raise self._error(position, "a CUDA or CPU tensor", f"one on {own}")
             if device is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,7 +20,8 @@ class TensorParameter:
     dtype: DType
     shape: Shape  # global; a free extent is a symbol of its own
     sharding: Sharding | None = None
-    on_cpu: bool = False  # a tensor without axes whose value travels with the launch
+    on_cpu: bool = False  # it has no axes and may stay on the CPU: launches then carry its value
+    updated: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +44,24 @@ class Requirement:
 
 
 @dataclass(frozen=True, slots=True)
+class Given:
+    """What a graph is traced for."""
+
+    inputs: Sequence[Input]
+    numbers: Mapping[int, Number | Expr]  # by position, those that shape it
+    overlapping: frozenset[int]  # the arguments that share memory with an updated one
+
+
+@dataclass(frozen=True)
 class Definition:
     parameters: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...]
     mesh: Mesh | None
-    # The graph for these inputs, given by position the numbers that shape it.
-    trace: Callable[[Sequence[Input], Mapping[int, Number | Expr]], Graph]
+    draft: Graph  # with sizes that have no values
+    random_ops: int
+    trace: Callable[[Given], Graph]
+
+    @functools.cached_property
+    def updated(self) -> frozenset[int]:
+        parameters = enumerate(self.parameters)
+        return frozenset(k for k, p in parameters if isinstance(p, TensorParameter) and p.updated)

@@ -11,9 +11,11 @@ from typing import Any, TypeAlias, cast
 
 import torch
 
+from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, Symbol, substitute
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.ops.collectives import AllGather, AllReduce, Collective, Combining
+from distfuse.ir.ops.copies import Update
 from distfuse.ir.shapes import Layout
 from distfuse.plan import host_ir as h
 from distfuse.runtime.backends import cuda, emulator, reference
@@ -31,6 +33,15 @@ def make_executable(
     """Compiles the kernels and connects the groups, so that a call only allocates and launches."""
     writer = _Writer(program, backend, device)
     body = [line for step in program.steps for line in writer.lines(step)]
+    if updated := [
+        s.base
+        for s in program.steps
+        if isinstance(s, h.Alias) and isinstance(s.value.node.op, Update)
+    ]:
+        # So that autograd notices if it has saved one of them.
+        body.append(
+            f"torch.autograd.graph.increment_version([{', '.join(map(writer.name, updated))}])"
+        )
     body.append(f"return [{', '.join(map(writer.output, program.outputs))}]")
     if backend is Backend.TORCH or any(
         isinstance(s, h.Call | h.Communicate) for s in program.steps
@@ -79,6 +90,8 @@ class _Writer:
             case h.Allocate(value, layout):
                 options = f"dtype={value.dtype.torch}, device=device"
                 return [f"{name(value)} = empty({_geometry(value, layout)}, {options})"]
+            case h.Alias(value, base) if isinstance(value.node.op, Update):
+                return [f"{name(value)} = {name(base)}"]
             case h.Alias(value, base, layout):
                 source = name(base) + ".detach()" * (base in self._inputs)
                 geometry = _geometry(value, layout)
@@ -118,8 +131,16 @@ class _Writer:
         launcher = (
             cuda.load(kernel.source, self._device) if on_gpu else emulator.load(kernel.source)
         )
-        arguments = ", ".join(map(str, (*kernel.grid, tensors, *kernel.sizes)))
+        passed = [
+            self._as_argument(v, storage is None) for v, storage in step.segment.inputs.items()
+        ]
+        passed += map(self.name, step.segment.outputs)
+        arguments = ", ".join(map(str, (*kernel.grid, *passed, *kernel.sizes)))
         return f"{self.bind('kernel', launcher)}({arguments})"
+
+    def _as_argument(self, value: Value, is_number: bool) -> str:
+        name = self.name(value)
+        return f"{name}.real, {name}.imag" if is_number and value.dtype is DType.c128 else name
 
     def _collective(self, node: Node) -> str:
         op, operand, result = node.op, self.name(node.args[0]), self.name(node.results[0])

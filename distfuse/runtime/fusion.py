@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,14 @@ import torch
 from distfuse.ir.errors import ArgumentError, DefinitionError
 from distfuse.plan.host_ir import Program
 from distfuse.plan.planner import plan
+from distfuse.runtime import generator
 from distfuse.runtime.arguments import INT64_RANGE, Call, TensorArgument, check_call
 from distfuse.runtime.backends.choice import Backend, backend_for, gpu_for
 from distfuse.runtime.definition import Definition, NumberParameter, TensorParameter
 from distfuse.runtime.device_mesh import own_coordinates
 from distfuse.runtime.distributed_tensor import DistributedTensor
 from distfuse.runtime.executor import Executable, make_executable
+from distfuse.runtime.overlap import overlapping
 from distfuse.runtime.signature import Matcher, Measures, Signature, Slot, measure
 
 _MAX_PLANS = 64
@@ -32,6 +35,11 @@ class _Plan:
     run: Executable
     backend: Backend
     device: torch.device
+    cpu_scalars: tuple[int, ...]  # the positions of tensors that are passed as numbers
+    seconds: float  # that it took to plan and compile
+
+    def suits_environment(self) -> bool:
+        return self.backend is backend_for(self.device)
 
 
 class Fusion:
@@ -40,11 +48,8 @@ class Fusion:
         self._by_value = [
             isinstance(p, NumberParameter) and p.shapes_graph for p in definition.parameters
         ]
-        self._cpu_tensors = [
-            k
-            for k, p in enumerate(definition.parameters)
-            if isinstance(p, TensorParameter) and p.on_cpu
-        ]
+        self.last_program: Program | None = None
+        self.last_compile_seconds = 0.0  # of the plan that last ran
         self._calls: dict[Hashable, tuple[_Plan, tuple[int, ...]]] = {}  # that passed the checks
         self._plans: list[_Plan] = []  # the most recently used first
         self._first: dict[Slot, int] = {}
@@ -69,16 +74,19 @@ class Fusion:
         except RuntimeError:  # a tensor without strides or storage
             check_call(self.definition, arguments, device)
             raise
+        if self.definition.updated:
+            looks.append(overlapping(values, self.definition.updated))
         key = tuple(looks)
         known = self._calls.get(key)
-        if known is None or (
-            known[0].backend is not Backend.CUDA
-            and known[0].backend is not backend_for(known[0].device)
-        ):
+        if known is None or not (known[0].backend is Backend.CUDA or known[0].suits_environment()):
             known = self._prepare(key, arguments, device)
-        for position in self._cpu_tensors:
+        chosen, sizes = known
+        self.last_program, self.last_compile_seconds = chosen.program, chosen.seconds
+        for position in chosen.cpu_scalars:
             values[position] = values[position].item()
-        return known[0].run(*values, *known[1])
+        if self.definition.random_ops:
+            values += generator.draw(chosen.device, self.definition.random_ops)
+        return chosen.run(*values, *sizes)
 
     def program_for(self, arguments: Sequence[Any], device: torch.device | None = None) -> Program:
         """What `execute` would run. Global tensors on the meta device give the first rank's."""
@@ -128,11 +136,22 @@ class Fusion:
         return None
 
     def _add_plan(self, call: Call, measures: Measures) -> tuple[_Plan, tuple[int, ...]]:
+        start = time.perf_counter()
         program, signature = self._plan(call, measures)
         backend, match = backend_for(call.device), signature.matcher()
         run = make_executable(program, signature.guards.sizes, backend, call.device)
         self._first, self._vary = self._first or measures.integers, self._varying(measures)
-        self._plans.insert(0, _Plan(measures.form, match, program, run, backend, call.device))
+        cpu_scalars = tuple(
+            k
+            for k, (parameter, argument) in enumerate(
+                zip(self.definition.parameters, call.arguments)
+            )
+            if isinstance(parameter, TensorParameter) and not isinstance(argument, TensorArgument)
+        )
+        seconds = time.perf_counter() - start
+        self._plans.insert(
+            0, _Plan(measures.form, match, program, run, backend, call.device, cpu_scalars, seconds)
+        )
         if len(self._plans) > _MAX_PLANS:
             dropped = self._plans.pop()
             self._calls = {
@@ -146,7 +165,7 @@ class Fusion:
         mesh, vary = self.definition.mesh, self._varying(measures)
         signature = Signature(self.definition, call, measures, vary, sharded=mesh is not None)
         try:
-            graph = self.definition.trace(signature.inputs, signature.numbers)
+            graph = self.definition.trace(signature.given)
         except DefinitionError as error:
             raise self._misfit(call, measures, error) from None
         gpu = gpu_for(call.device)
@@ -159,7 +178,7 @@ class Fusion:
         """Traces again without symbols, for a message in numbers."""
         constant = Signature(self.definition, call, measures, (), sharded=False)
         try:
-            self.definition.trace(constant.inputs, constant.numbers)
+            self.definition.trace(constant.given)
         except DefinitionError as concrete:
             error = concrete
         given = (list(x.shape) if isinstance(x, TensorArgument) else x for x in call.arguments)

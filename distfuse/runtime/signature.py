@@ -21,7 +21,13 @@ from distfuse.ir.ops.leaves import Input
 from distfuse.ir.shapes import Layout, Shape
 from distfuse.mesh.shards import local_shape
 from distfuse.runtime.arguments import Call, TensorArgument
-from distfuse.runtime.definition import Definition, NumberParameter, Parameter, TensorParameter
+from distfuse.runtime.definition import (
+    Definition,
+    Given,
+    NumberParameter,
+    Parameter,
+    TensorParameter,
+)
 from distfuse.runtime.distributed_tensor import even_shape
 
 Slot: TypeAlias = tuple[str, int, int]  # "size", "stride", "number" or "coordinate"; position; axis
@@ -37,7 +43,7 @@ class Measures:
 
 
 def measure(definition: Definition, call: Call, coordinates: Sequence[int]) -> Measures:
-    form: list[Hashable] = [call.device]
+    form: list[Hashable] = [call.device, call.overlapping]
     integers = {("coordinate", 0, axis): c for axis, c in enumerate(coordinates)}
     for position, (parameter, argument) in enumerate(zip(definition.parameters, call.arguments)):
         if isinstance(argument, TensorArgument):
@@ -50,6 +56,8 @@ def measure(definition: Definition, call: Call, coordinates: Sequence[int]) -> M
             integers["number", position, 0] = int(argument)
         elif isinstance(parameter, NumberParameter) and parameter.shapes_graph:
             form.append(repr(argument))
+        else:
+            form.append(None)
     return Measures(tuple(form), integers)
 
 
@@ -87,17 +95,18 @@ class Signature:
         self._multiples: dict[int, set[int]] = {}
         for position, (parameter, argument) in tensors.items():
             self._note_multiples(position, parameter, argument)
-        self.inputs = [
+        inputs = [
             self._tensor(k, *tensors[k])
             if k in tensors
             else Input(k, TensorType(p.dtype.widest, ()))
             for k, (p, _) in pairs
         ]
-        self.numbers: dict[int, Number | Expr] = {
+        numbers: dict[int, Number | Expr] = {
             k: self._integer(("number", k, 0)) if _is_size(p) else x
             for k, (p, x) in pairs
             if isinstance(p, NumberParameter) and p.shapes_graph
         }
+        self.given = Given(inputs, numbers, call.overlapping)
         self.fixed = self._fix_sizes() if sharded else {}
 
     def matcher(self) -> Matcher:

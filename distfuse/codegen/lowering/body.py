@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.elements import Mask
+from distfuse.codegen.elements import Fetched, Mask
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
@@ -29,13 +29,11 @@ class Body:
         self._after: list[list[k.Statement]] = [[] for _ in range(self.innermost + 1)]
         serial = [n + 1 for n, loop in enumerate(loops.own) if loop.binding is Binding.SERIAL]
         self._unrolled_from = max(serial, default=0)
-        self._fetches: list[k.Statement] = []
 
     def statements(self) -> list[k.Statement]:
         inner: list[k.Statement] = []
         for level in reversed(range(self.innermost + 1)):
-            fetches = self._fetches if level == self._unrolled_from else []
-            inner = [*fetches, *self._before[level], *inner, *self._after[level]]
+            inner = [*self._before[level], *inner, *self._after[level]]
             if level:
                 loop = self.loops.own[level - 1]
                 inner = [k.For(loop.axis, loop.binding is not Binding.SERIAL, inner)]
@@ -46,6 +44,13 @@ class Body:
         self._before[level].append(k.Let(variable, value))
         return Computed(variable, level)
 
+    def fetch(self, symbol: Fetched, position: Computed) -> None:
+        assert symbol.high is not None
+        limits = (k.Position(x, DType.i64) for x in (int(symbol.bounds[0]), symbol.high))
+        clamped = k.Call("minimum(maximum(i64({0}), {1}), {2})", (position.scalar, *limits))
+        self._before[position.level].append(k.LetIndex(symbol, clamped))
+        self.loops.fetched[symbol] = position.level
+
     def append(self, mask: Mask, statement: k.Statement) -> None:
         self._before[self.innermost] += k.when(mask, statement)
 
@@ -54,13 +59,14 @@ class Body:
         level, read = self.loops.level(address, *mask), k.Read(array, address)
         if array.memory is Memory.REGISTERS and not mask:
             return Computed(read, level)
-        if array.memory is Memory.REGISTERS or level <= self._unrolled_from:
+        earliest = max(self._unrolled_from, self.loops.fetch_level(address, *mask))
+        if array.memory is Memory.REGISTERS or level <= earliest:
             zero = k.Literal(0, array.dtype)
             return self.let(array.dtype, k.Select(mask, read, zero) if mask else read, level)
 
         # All loads of the unrolled loops go ahead of them, so that they are in flight together.
         used = frozenset().union(*map(symbols, (address, *mask)))
-        axes = [x.axis for x in self.loops.own[self._unrolled_from :] if x.axis in used]
+        axes = [x.axis for x in self.loops.own[earliest:] if x.axis in used]
         span, mask = self._span(array, address, mask) or (None, mask)
         axes = axes[:-1] if span else axes
         extents = [axis.extent for axis in axes]
@@ -73,10 +79,10 @@ class Body:
             span.lanes if span else None,
         )
         fetch = k.LoadPack(fetched, slot, span) if span else k.Write(fetched, slot, read)
-        self._fetches.append(
+        self._before[earliest].append(
             k.Declare(fetched, zeroed=bool(mask or (span and span.valid is not None)))
         )
-        self._fetches += k.unrolled(axes, k.when(mask, fetch))
+        self._before[earliest] += k.unrolled(axes, k.when(mask, fetch))
         lane = self.loops.lane.index if span and self.loops.lane else None
         return Computed(k.Read(fetched, slot, lane), level)
 

@@ -36,13 +36,16 @@ class _Scope:
 
 def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
     context = Context(segment, _parallel_axes(schedule))
+    aliased = {*segment.overwritten, *segment.overwritten.values()}
     for value, storage in segment.inputs.items():
         name = context.name("in")
         context.inputs[value] = (
-            _array(name, value, storage) if storage else k.Variable(name, value.dtype)
+            _array(name, value, storage, value in aliased)
+            if storage
+            else k.Variable(name, value.dtype)
         )
     for value, storage in segment.outputs.items():
-        context.outputs[value] = _array(context.name("out"), value, storage)
+        context.outputs[value] = _array(context.name("out"), value, storage, value in aliased)
     stored = {
         t.value for stage in schedule.stages if stage.memory is Memory.GLOBAL for t in stage.targets
     }
@@ -156,9 +159,9 @@ def _parallel_axes(schedule: Schedule) -> dict[Binding, Axis]:
     return axes
 
 
-def _array(name: str, value: Value, storage: Storage) -> k.Array:
+def _array(name: str, value: Value, storage: Storage, aliased: bool) -> k.Array:
     size = storage.layout.address(tuple(extent - 1 for extent in value.shape)) + 1
-    return k.Array(name, value.dtype, Memory.GLOBAL, size, storage.alignment)
+    return k.Array(name, value.dtype, Memory.GLOBAL, size, storage.alignment, aliased=aliased)
 
 
 def _index_type(context: Context, schedule: Schedule) -> DType:

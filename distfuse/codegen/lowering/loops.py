@@ -20,6 +20,7 @@ class Loops:
         self.values: dict[Symbol, Int] = {
             loop.axis: v.index for loop, v in zip(nest.loops, variables, strict=True)
         }
+        self.fetched: dict[Symbol, int] = {}  # positions read from memory, each with its level
         self._limits: dict[Symbol, Int] = {}  # for each axis that a split overshoots, a condition
         for step in reversed(nest.steps):
             if isinstance(step, Split):
@@ -84,7 +85,12 @@ class Loops:
     def level(self, *exprs: Int) -> int:
         """How many of the own loops must be open to evaluate these."""
         used = frozenset().union(*map(symbols, exprs))
-        return max((k + 1 for k, loop in enumerate(self.own) if loop.axis in used), default=0)
+        own = (k + 1 for k, loop in enumerate(self.own) if loop.axis in used)
+        return max(self.fetch_level(*exprs), max(own, default=0))
+
+    def fetch_level(self, *exprs: Int) -> int:
+        """How many of them must be open to know the fetched positions in these."""
+        return max((self.fetched.get(s, 0) for x in exprs for s in symbols(x)), default=0)
 
 
 def is_sequential(loop: Loop) -> bool:

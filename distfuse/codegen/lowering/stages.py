@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.elements import Element, Mask
+from distfuse.codegen.elements import Element, Fetched, Mask
 from distfuse.codegen.lowering.body import Body
 from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
@@ -15,7 +15,8 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import symbols
 from distfuse.ir.graph import Value
-from distfuse.ir.ops.pointwise import Cast
+from distfuse.ir.ops.indexing import Scatter
+from distfuse.ir.ops.pointwise import Cast, Copy
 from distfuse.ir.ops.reduce import Reduce
 from distfuse.ir.shapes import pick
 
@@ -31,6 +32,11 @@ def lower_stage(
                 "a stage that reduces does nothing else, and keeps its results in registers"
             )
         return _reduce(context, stage, loops)
+    if (
+        isinstance(stage.targets[0].value.node.op, Scatter)
+        and stage.targets[0].value not in context.inputs
+    ):
+        return [], _scatter(context, stage, loops)
     if stage.memory is Memory.GLOBAL:
         return [], _store_outputs(context, stage, loops)
     return _keep(context, stage, loops)
@@ -59,7 +65,7 @@ def _keep(context: Context, stage: Stage, loops: Loops) -> tuple[list[Buffer], l
     body = Body(context, loops)
     buffers = [Buffer.allocate(context, stage, target, loops, None) for target in stage.targets]
     mask = _one_writer(context, loops, BLOCK) if stage.memory is Memory.SHARED else ()
-    for buffer, scalar in zip(buffers, compute(body, _elements(stage)), strict=True):
+    for buffer, (scalar, _) in zip(buffers, compute(body, _elements(stage)), strict=True):
         body.store(buffer.array, buffer.own_address, mask, scalar, buffer.array.dtype)
     return buffers, body.statements()
 
@@ -70,7 +76,7 @@ def _store_outputs(context: Context, stage: Stage, loops: Loops) -> list[k.State
         element._replace(value=_before_rounding(context, element.value)) for element in elements
     ]
     mask = _one_writer(context, loops, GRID + BLOCK)
-    for (value, index, _), source, scalar in zip(
+    for (value, index, _), source, (scalar, _) in zip(
         elements, sources, compute(body, sources), strict=True
     ):
         if value not in context.outputs:
@@ -80,12 +86,34 @@ def _store_outputs(context: Context, stage: Stage, loops: Loops) -> list[k.State
     return body.statements()
 
 
+def _scatter(context: Context, stage: Stage, loops: Loops) -> list[k.Statement]:
+    """The nest runs over the values, and the output already holds what they leave as it is."""
+    body, (target,) = Body(context, loops), stage.targets
+    result, op = target.value, target.value.node.op
+    assert isinstance(op, Scatter)
+    _, index, values = result.node.args
+    at, extent = target.index(stage.nest.roots, index.shape), result.shape[op.dim]
+    position, value = compute(body, [Element(index, at), Element(values, at)])
+    body.fetch(fetched := Fetched(Element(index, at), -1, extent), position)
+    address = context.segment.outputs[result].layout.address(
+        (*at[: op.dim], fetched.expr, *at[op.dim + 1 :])
+    )
+    mask = (*_one_writer(context, loops, GRID + BLOCK), fetched.expr, extent - 1 - fetched.expr)
+    body.append(
+        mask, k.Write(context.outputs[result], loops.resolve(address), value.scalar, op.adds)
+    )
+    return body.statements()
+
+
 def _before_rounding(context: Context, value: Value) -> Value:
     """A store rounds f32 itself, two elements at a time."""
     node = value.node
-    computed_here = value not in context.buffers and value not in context.inputs
-    rounds = computed_here and isinstance(node.op, Cast) and node.args[0].dtype is DType.f32
-    return node.args[0] if rounds and value.dtype.itemsize == 2 else value
+    if value in context.buffers or value in context.inputs:
+        return value
+    if isinstance(node.op, Copy):
+        return _before_rounding(context, node.args[0])
+    rounds = isinstance(node.op, Cast) and node.args[0].dtype is DType.f32
+    return node.args[0] if rounds and value.dtype in (DType.f16, DType.bf16) else value
 
 
 def _reduce(context: Context, stage: Stage, loops: Loops) -> tuple[list[Buffer], list[k.Statement]]:
@@ -116,7 +144,7 @@ def _reduce(context: Context, stage: Stage, loops: Loops) -> tuple[list[Buffer],
     body = Body(context, loops)
     buffers = [Buffer.allocate(context, stage, target, loops, reduced) for target in stage.targets]
     start: list[k.Statement] = []
-    for op, buffer, scalar in zip(ops, buffers, compute(body, operands), strict=True):
+    for op, buffer, (scalar, _) in zip(ops, buffers, compute(body, operands), strict=True):
         array, entry = buffer.array, Axis(context.name("i"), buffer.array.size)
         identity = k.Literal(op.combiner.identity(array.dtype), array.dtype)
         start += k.unrolled([entry], [k.Write(array, entry.index, identity)])

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.elements import Element, walk
+from distfuse.codegen.elements import Element, Fetched, walk
 from distfuse.codegen.lowering.body import Body, Computed
 from distfuse.codegen.schedule import Memory
+from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Expr, Int, provably_le, symbols
 from distfuse.ir.graph import Value
 from distfuse.ir.op import View
+from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Constant, Iota
 from distfuse.ir.ops.pointwise import Pointwise
 
 
-def compute(body: Body, wanted: Sequence[Element]) -> list[k.Scalar]:
+def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
     context = body.context
     computed: dict[Element, Computed] = {}
 
@@ -24,11 +26,14 @@ def compute(body: Body, wanted: Sequence[Element]) -> list[k.Scalar]:
         return value in context.buffers or value in context.inputs
 
     for element, operands in walk(wanted, is_stored):
+        for symbol in (s for position in element.at for s in symbols(position)):
+            if isinstance(symbol, Fetched) and symbol not in body.loops.fetched:
+                body.fetch(symbol, computed[symbol.source])
         if is_stored(element.value):
             computed[element] = _read(body, element)
         else:
             computed[element] = _evaluate(body, element, [(e, computed[e]) for e in operands])
-    return [computed[element].scalar for element in wanted]
+    return [computed[element] for element in wanted]
 
 
 def _read(body: Body, element: Element) -> Computed:
@@ -69,6 +74,16 @@ def _evaluate(body: Body, element: Element, operands: list[tuple[Element, Comput
             return body.let(
                 value.dtype, k.Call(template, tuple(c.scalar for _, c in operands)), level
             )
+        case Gather(dim):
+            (_, index), (_, entry) = operands
+            extent, zero = (
+                k.Position(value.node.args[0].shape[dim], DType.i64),
+                k.Literal(0, value.dtype),
+            )
+            inside = k.Call(
+                "{0} >= 0 && {0} < {1} ? {2} : {3}", (index.scalar, extent, entry.scalar, zero)
+            )
+            return body.let(value.dtype, inside, level)
         case View() if len(operands) == 1:
             return operands[0][1]
         case View():

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distfuse.frontend.registry import operator, recorded
-from distfuse.frontend.tracer import Extents, ScalarValue, Tracer, VectorValue
+from distfuse.frontend.tracer import Extents, Operand, ScalarValue, Tracer, VectorValue
 from distfuse.ir import compose
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.graph import Value
 from distfuse.ir.ops.collectives import Reshard
-from distfuse.ir.ops.pointwise import Copy
+from distfuse.ir.ops.copies import Boundary
+from distfuse.ir.ops.pointwise import Cast, Copy
 from distfuse.ir.placement import Sharding
 from distfuse.ir.shapes import inverse
 
@@ -71,12 +72,38 @@ def vector_constant(b: Tracer, values: Extents, dtype: DType = DType.i64) -> Vec
 def add_output(b: Tracer, output: Value | ScalarValue, stride_order: Sequence[int] = ()) -> None:
     if not isinstance(output, Value):
         raise b.error("only tensors can be outputs; make one of a scalar with fd.ops.full")
-    b.outputs.append(in_stride_order(b, output, stride_order) if stride_order else output)
+    b.outputs.append(stride_order_(b, output, stride_order))
 
 
-def in_stride_order(b: Tracer, x: Value, stride_order: Sequence[int]) -> Value:
-    """`stride_order` gives each axis's rank in memory, from 0 for the fastest."""
-    return b.add(Copy(inverse(b.permutation(stride_order, x.ndim))[::-1]), x)
+@recorded("add_output")
+def update_input(b: Tracer, output: Value, alias_input: Value | None) -> None:
+    """The value goes into the buffer of an input, or of the input behind a cast."""
+    if alias_input is None:
+        add_output(b, output)
+    elif isinstance(alias_input.node.op, Cast) and not b.is_input(alias_input):
+        b.update(alias_input.node.args[0], output)
+    else:
+        b.update(alias_input, output)
+
+
+@operator
+def stride_order_(b: Tracer, arg: Value, stride_order: Sequence[int]) -> Value:
+    """The same values, with each axis at this rank in memory: 0 is the fastest."""
+    if not stride_order:
+        return arg
+    return b.add(Copy(inverse(b.permutation(stride_order, arg.ndim))[::-1]), arg)
+
+
+@operator
+def set_(b: Tracer, arg: Operand, /) -> Value | ScalarValue:
+    """A copy."""
+    return b.add(Copy(), arg) if isinstance(arg, Value) else ScalarValue(b.value(arg))
+
+
+@operator
+def segment_set(b: Tracer, arg: Operand, /) -> Value | ScalarValue:
+    """A copy that is stored, and that only later kernels read."""
+    return b.add(Boundary(), arg) if isinstance(arg, Value) else ScalarValue(b.value(arg))
 
 
 @operator

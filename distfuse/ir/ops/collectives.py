@@ -68,7 +68,11 @@ class Combining(Collective):
 
 @dataclass(frozen=True)
 class AllReduce(Combining):
-    """Combines the ranks' tensors, in its operand's buffer."""
+    """Combines the ranks' tensors."""
+
+    @property
+    def overwrites(self) -> bool:
+        return True
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return operands

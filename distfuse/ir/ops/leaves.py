@@ -14,6 +14,8 @@ from distfuse.ir.op import Evaluate, Factors, Op
 from distfuse.ir.placement import Sharding
 from distfuse.ir.shapes import Layout, Shape
 
+SEED, OFFSET = -2, -1  # the positions of the random generator's state, which follows the arguments
+
 
 @dataclass(frozen=True)
 class Leaf(Op):

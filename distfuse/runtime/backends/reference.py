@@ -23,7 +23,10 @@ def load(segment: Segment) -> Callable[..., None]:
         for node in segment.nodes:
             operands: Sequence[torch.Tensor] = [tensors[arg] for arg in node.args]
             tensors[node.results[0]] = node.op.reference(evaluate, *operands)
-        for value, output in zip(segment.outputs, outputs):
-            output.copy_(tensors[value])
+        results = [tensors[value] for value in segment.outputs]
+        if segment.overwritten:  # a result may be a view of what another replaces
+            results = [result.clone() for result in results]
+        for output, result in zip(outputs, results):
+            output.copy_(result)
 
     return run

@@ -1,0 +1,49 @@
+"""A definition's writes to its own inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+from distfuse.ir.builder import Builder
+from distfuse.ir.graph import Origin, Value
+from distfuse.ir.ops.copies import Snapshot, Update
+
+
+class Updates:
+    """A handle keeps its old values after a write. Other arguments on that memory see the write."""
+
+    def __init__(self, builder: Builder, overlapping: Set[int]) -> None:
+        self._b, self._overlapping = builder, overlapping
+        self.positions: dict[Value, int] = {}  # of the tensor inputs, and of their snapshots
+        self.written: set[int] = set()
+        self._snapshots: dict[Value, Value] = {}
+        self._pending: dict[int, tuple[Value, Origin]] = {}
+        self._stored: dict[Value, Value] = {}
+
+    def add_input(self, value: Value, position: int) -> None:
+        self.positions[value] = position
+        if position in self._overlapping:
+            self._take_snapshot(value)
+
+    def read(self, tensor: Value) -> Value:
+        return self._snapshots.get(tensor, tensor)
+
+    def write(self, position: int, value: Value) -> None:
+        self.written.add(position)
+        if position not in self._overlapping:
+            self._pending[position] = (value, self._b.origin)
+            return
+        self._stored[value] = self._b.add(Update(position=position, in_order=True), value)
+        for other in [x for x in self._snapshots if self.positions[x] != position]:
+            self._take_snapshot(other)
+
+    def finish(self, outputs: list[Value]) -> list[Value]:
+        """An output that is also written to an input is that input's storage."""
+        for position, (value, origin) in self._pending.items():
+            self._b.origin = origin
+            self._stored[value] = self._b.add(Update(position=position), value)
+        return [self._stored.get(value, value) for value in outputs]
+
+    def _take_snapshot(self, value: Value) -> None:
+        snapshot = self._snapshots[value] = self._b.add(Snapshot(), value)
+        self.positions[snapshot] = self.positions[value]

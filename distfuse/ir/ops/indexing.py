@@ -1,0 +1,68 @@
+"""Primitives whose positions along one axis come from a tensor. None is ever out of bounds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from distfuse.ir.dtypes import DType
+from distfuse.ir.graph import TensorType
+from distfuse.ir.guards import equal
+from distfuse.ir.op import Evaluate, Factors, Op, Opaque
+from distfuse.ir.shapes import Layout, Shape
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """A table, and indices that match it on the other axes. One out of range gives zero."""
+
+    dim: int
+
+    def factors(self, *shapes: Shape) -> Factors:
+        axes = tuple(range(len(shapes[0])))
+        return Factors((tuple(None if d == self.dim else d for d in axes), axes), (axes,))
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        table, index = args[0], args[1].long()
+        inside = index.clamp(0, table.shape[self.dim] - 1)
+        return (_movable(table).gather(self.dim, inside).masked_fill(inside != index, 0)).view(
+            table.dtype
+        )
+
+
+@dataclass(frozen=True)
+class Scatter(Opaque):
+    """A tensor, then indices and values of one shape. An index out of range writes nothing."""
+
+    dim: int
+    adds: bool
+
+    @property
+    def overwrites(self) -> bool:
+        return True
+
+    def factors(self, *shapes: Shape) -> Factors:
+        pairs = enumerate(zip(shapes[0], shapes[1]))
+        whole = tuple(d for d, (n, m) in pairs if d == self.dim or not equal(n, m))
+        return Factors.elementwise(len(shapes[0]), 3, whole)
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return operands[:1]
+
+    def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
+        return operand > 0 or super().accepts(operand, shape, layout)
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        base, index, values = _movable(args[0]), args[1].long(), _movable(args[2])
+        extent = base.shape[self.dim]
+        spare = torch.cat([base, base.narrow(self.dim, 0, 1)], self.dim)  # takes stray writes
+        index = index.masked_fill((index < 0) | (index >= extent), extent)
+        write = spare.scatter_add if self.adds else spare.scatter
+        return write(self.dim, index, values).narrow(self.dim, 0, extent).view(args[0].dtype)
+
+
+def _movable(x: torch.Tensor) -> torch.Tensor:
+    """PyTorch indexes float8 only as bytes."""
+    return x.view(torch.uint8) if DType(x.dtype) in (DType.f8e4m3, DType.f8e5m2) else x

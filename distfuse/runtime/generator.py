@@ -1,0 +1,36 @@
+"""Philox seeds and offsets, drawn from PyTorch's default generators."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+_COUNTED_DRAWS = 4096
+
+
+def draw(device: torch.device, ops: int) -> tuple[int, int]:
+    """A seed, and the first of `ops` consecutive offsets that no other call gets."""
+    if device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index]
+        words = generator.get_offset()
+        generator.set_offset(words + 4 * ops)
+        offset = words // 4
+    else:
+        # The CPU's generator has no offset. How far it has come shows in what it draws next, so
+        # that the first calls after seeding get the numbers that they would on a GPU.
+        generator = torch.default_generator
+        first = _draws(generator, ops)[0]
+        offset = _positions(generator.initial_seed()).get(first, first)
+    seed = generator.initial_seed()
+    return seed - (seed >> 63 << 64), offset
+
+
+def _draws(generator: torch.Generator, count: int) -> list[int]:
+    return torch.randint(1 << 62, (count,), generator=generator, device="cpu").tolist()
+
+
+@functools.lru_cache(maxsize=4)
+def _positions(seed: int) -> dict[int, int]:
+    draws = _draws(torch.Generator("cpu").manual_seed(seed), _COUNTED_DRAWS)
+    return {value: position for position, value in enumerate(draws)}
