@@ -1,13 +1,29 @@
 """A distributed multi-GPU fusion runtime. What this module exports is the public API."""
 
-from distfuse.frontend.cache import FusionCache
+from distfuse import nvfuser_version, pytorch_utils
+from distfuse.frontend.cache import (
+    FusionCache,
+    disable_automatic_serialization,
+    enable_automatic_serialization,
+    serialize,
+)
 from distfuse.frontend.data_type import DataType
-from distfuse.frontend.fusion_definition import FusionDefinition
+from distfuse.frontend.descriptors import compute_contiguity, compute_tensor_descriptor
+from distfuse.frontend.fusion_definition import FusionDefinition, clone
 from distfuse.frontend.handles import Scalar, Tensor, Vector
+from distfuse.frontend.repro import logger
 from distfuse.ir.errors import DistfuseError
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.device_mesh import DeviceMesh
 from distfuse.runtime.distributed_tensor import DistributedTensor, distribute, from_local
+from distfuse.version import VERSION as _VERSION
+
+__version__ = nvfuser_version.NvfuserVersion(_VERSION)
+
+
+def version() -> nvfuser_version.NvfuserVersion:
+    return __version__
+
 
 __all__ = [
     "Communicator",
@@ -20,6 +36,16 @@ __all__ = [
     "Scalar",
     "Tensor",
     "Vector",
+    "clone",
+    "compute_contiguity",
+    "compute_tensor_descriptor",
+    "disable_automatic_serialization",
     "distribute",
+    "enable_automatic_serialization",
     "from_local",
+    "logger",
+    "nvfuser_version",
+    "pytorch_utils",
+    "serialize",
+    "version",
 ]

@@ -2,40 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
-import numpy
 import torch
 
-from distfuse.frontend import script
+from distfuse.frontend import repro, script
+from distfuse.frontend.cache import entry_by_id
+from distfuse.frontend.call import check_options, flattened
 from distfuse.frontend.data_type import DataType
 from distfuse.frontend.descriptors import compute_tensor_descriptor
+from distfuse.frontend.devices import Device, checked_device
 from distfuse.frontend.handles import Scalar, Tensor, Vector
+from distfuse.frontend.hooks import Hooks, SchedOperators
 from distfuse.frontend.operators import Operators
 from distfuse.frontend.recorder import Recorder
-from distfuse.ir.dtypes import DType
-from distfuse.ir.errors import ArgumentError, DefinitionError
+from distfuse.frontend.segments import Segmented, cut
+from distfuse.ir.dtypes import DType, Number
+from distfuse.ir.errors import DefinitionError
 from distfuse.ir.placement import Sharding
 from distfuse.plan import report
 from distfuse.runtime.distributed_tensor import DistributedTensor
 from distfuse.runtime.fusion_cache import Entry
-
-Device = int | str | torch.device
-_NEED_UNPACKING = (list, tuple, numpy.generic)
 
 
 class FusionDefinition:
     """Record in a `with` block, or override `definition`. Equal definitions share their kernels."""
 
     Operators = Operators
+    SchedOperators = SchedOperators
 
-    def __init__(self, *, max_length: int = 100_000) -> None:
-        self.ops = Operators(self)
+    def __init__(self, id: int | None = None, max_length: int = script.MAX_LENGTH) -> None:
+        """With an `id`, it is the definition that the `FusionCache` holds under it."""
+        self.ops, self.sched = Operators(self), SchedOperators()
+        self.segments: list[FusionDefinition] = []
+        self._segmented: Segmented | None = None
+        self._hooks = Hooks()
         self._max_length = max_length
         self._recorder: Recorder | None = None
-        self._entry: Entry | None = None
+        self._entry: Entry | None = None if id is None else entry_by_id(id)
 
     def __enter__(self) -> Self:
         if self._recorder or self._entry:
@@ -109,6 +115,10 @@ class FusionDefinition:
         scalar: Scalar = self._record("define_scalar", args, kwargs)
         return scalar
 
+    def define_constant(self, value: Number, dtype: DataType | None = None) -> Scalar:
+        """An older name for `define_scalar(value, dtype)`."""
+        return self.define_scalar(value, dtype)
+
     def define_vector(self, *args: Any, **kwargs: Any) -> Vector:
         """`(size)` is the next `size` inputs, all ints; `(values)` collects ints and scalars."""
         vector: Vector = self._record("define_vector", args, kwargs)
@@ -118,10 +128,39 @@ class FusionDefinition:
         """`(output, stride_order=[])`. Outputs are returned in the order of these calls."""
         self._record("add_output", args, kwargs)
 
-    def execute(self, inputs: Sequence[Any], *, device: Device | None = None) -> list[Any]:
+    def execute(
+        self,
+        inputs: Sequence[Any],
+        *,
+        device: Device | None = None,
+        override_user_schedule: bool = False,
+        _enable_options: Collection[str] = (),
+        _disable_options: Collection[str] = (),
+    ) -> list[Any]:
         """The outputs: tensors, or `DistributedTensor`s if the definition has a sharding."""
-        fusion = (self._entry or self._built()).fusion
-        return fusion.execute(_flattened(inputs), None if device is None else _device(device))
+        runner = self._segmented or (self._entry or self._built()).fusion
+        arguments, device = flattened(inputs), checked_device(device)
+        check_options(_enable_options, _disable_options)
+        self._hooks.run(self, arguments, device, override=override_user_schedule)
+        return runner.execute(arguments, device)
+
+    def segment(self, inputs: Sequence[Any]) -> list[FusionDefinition]:
+        """A definition for each step of the plan, or none if it has just one.
+
+        From now on `execute` runs them in turn.
+        """
+        segmented = cut(self._built(), flattened(inputs))
+        self._segmented = segmented if len(segmented.pieces) > 1 else None
+        pieces = segmented.pieces if self._segmented else ()
+        self.segments = [FusionDefinition() for _ in pieces]
+        for fd, piece in zip(self.segments, pieces):
+            fd._entry = piece.entry
+        return self.segments
+
+    def _repro_error_str(self, doing: str, inputs: Sequence[Any] | None = None) -> str:
+        source = self._entry or self._recorder
+        described = None if inputs is None else repro.describe(inputs)
+        return repro.failure(doing, source.records if source else (), self.id(), described)
 
     def explain(self, inputs: Sequence[Any], *, device: Device | None = None) -> str:
         """The kernels, library calls and collectives that `execute` would run on this rank.
@@ -129,9 +168,7 @@ class FusionDefinition:
         It runs none of them. Given global tensors on the meta device, it needs no other ranks.
         """
         fusion = self._built().fusion
-        return report.explain(
-            fusion.program_for(_flattened(inputs), None if device is None else _device(device))
-        )
+        return report.explain(fusion.program_for(flattened(inputs), checked_device(device)))
 
     def id(self) -> int | None:
         """The same for equal definitions. None until this one is complete."""
@@ -162,29 +199,8 @@ class FusionDefinition:
         return self._recorder.record(name, args, kwargs)
 
 
-def _flattened(inputs: Sequence[Any]) -> Sequence[Any]:
-    if not isinstance(inputs, list | tuple):
-        raise ArgumentError(f"The inputs must be a list or a tuple, not a {type(inputs).__name__}.")
-    for argument in inputs:
-        if isinstance(argument, _NEED_UNPACKING):
-            flat = (
-                x
-                for entry in inputs
-                for x in (entry if isinstance(entry, list | tuple) else [entry])
-            )
-            return [x.item() if isinstance(x, numpy.generic) else x for x in flat]
-    return inputs
-
-
-def _device(device: Device) -> torch.device:
-    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
-        raise ArgumentError(
-            f"device: expected the CPU or one of {torch.cuda.device_count()} CUDA devices, "
-            f"but got {device}."
-        )
-    return torch.device(
-        "cuda", torch.cuda.current_device() if device.index is None else device.index
-    )
+def clone(src: FusionDefinition, dst: FusionDefinition) -> None:
+    """Makes the blank `dst` the same definition as `src`, without its hooks or segments."""
+    if dst._entry or dst._recorder:
+        raise DefinitionError("clone: the destination must be a new, blank FusionDefinition.")
+    dst._entry = src._built()

@@ -12,11 +12,16 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.placement import Sharding
 from distfuse.runtime.records import Argument, Record, Ref
 
+MAX_LENGTH = 100_000  # records, unless the definition asks for more
+
+
+def function_name(fusion_id: int | None) -> str:
+    return "distfuse_incomplete_fusion" if fusion_id is None else f"distfuse_fusion_id{fusion_id}"
+
 
 def function(records: Sequence[Record], fusion_id: int | None) -> str:
-    name = "distfuse_incomplete_fusion" if fusion_id is None else f"distfuse_fusion_id{fusion_id}"
     body = "".join(f"    {line}\n" for line in [*map(statement, records)] or ["pass"])
-    return f"\ndef {name}(fd : FusionDefinition) -> None :\n{body}"
+    return f"\ndef {function_name(fusion_id)}(fd : FusionDefinition) -> None :\n{body}"
 
 
 def statement(record: Record) -> str:

@@ -1,0 +1,49 @@
+"""What `execute` is given: inputs, which may be nested, and nvFuser's compiler options."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy
+
+from distfuse.ir.errors import ArgumentError
+
+_SEQUENCES = (list, tuple)
+_NEED_UNPACKING = (*_SEQUENCES, numpy.generic)
+
+# These switch parts of nvFuser's own compiler, so programs may name them but they change nothing.
+_CAN_ENABLE = """
+    fuse_matmul fuse_multiple_matmuls host_ir_lowering id_model id_model_extra_validation
+    io_to_lower_precision kernel_db kernel_debug kernel_lineinfo kernel_profile memory_promotion
+    resize_scheduler reuse_zeroed_memory static_fusion_count wait_debugger warn_register_spill
+"""
+_CAN_DISABLE = """
+    compile_to_sass contig_indexing expr_simplify fallback fma grouped_grid_welford_outer_opt
+    index_hoist kernel_reuse magic_zero matmul_expr_eval multidevice nvtx parallel_compile
+    parallel_serde predicate_elimination python_inline_definitions resize_scheduler
+    reuse_mismatched_type_registers var_name_remapping welford_vectorization
+"""
+
+
+def flattened(inputs: Sequence[Any]) -> Sequence[Any]:
+    """One argument for each parameter: a vector's entries stand in a row."""
+    if not isinstance(inputs, _SEQUENCES):
+        raise ArgumentError(f"The inputs must be a list or a tuple, not a {type(inputs).__name__}.")
+    for argument in inputs:
+        if isinstance(argument, _NEED_UNPACKING):
+            flat = (
+                x for entry in inputs for x in (entry if isinstance(entry, _SEQUENCES) else [entry])
+            )
+            return [x.item() if isinstance(x, numpy.generic) else x for x in flat]
+    return inputs
+
+
+def check_options(enable: Collection[str], disable: Collection[str]) -> None:
+    for verb, given, known in (("enable", enable, _CAN_ENABLE), ("disable", disable, _CAN_DISABLE)):
+        for option in given:
+            if option not in known.split():
+                raise ArgumentError(
+                    f"_{verb}_options: there is no option {option!r}. "
+                    f"The names are {', '.join(known.split())}."
+                )
