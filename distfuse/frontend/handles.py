@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from numbers import Complex
 from typing import TYPE_CHECKING, Any
 
 from distfuse.runtime.records import Result
@@ -54,6 +55,12 @@ class _Arithmetic(Handle):
     __mul__, __rmul__ = _both_ways("mul")
     __truediv__, __rtruediv__ = _both_ways("div")
     __pow__, __rpow__ = _both_ways("pow")
+    __mod__, __rmod__ = _both_ways("mod")
+    __and__, __rand__ = _both_ways("bitwise_and")
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lshift__, __rlshift__ = _both_ways("bitwise_left_shift")
+    __rshift__, __rrshift__ = _both_ways("bitwise_right_shift")
     __lt__, __le__ = _binary("lt"), _binary("le")
     __gt__, __ge__ = _binary("gt"), _binary("ge")
     __hash__ = Handle.__hash__
@@ -74,9 +81,7 @@ class _Arithmetic(Handle):
         )
 
     def _is_comparable(self, other: object) -> bool:
-        return isinstance(other, _Arithmetic | int | float | complex) and type(other) is not type(
-            self
-        )
+        return isinstance(other, _Arithmetic | Complex) and type(other) is not type(self)
 
 
 class Tensor(_Arithmetic):

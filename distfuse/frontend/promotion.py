@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-import torch
-
 from distfuse.frontend.tracer import Operand, ScalarValue, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
@@ -46,4 +44,10 @@ def like(result: Value, operands: Sequence[Operand]) -> Value | ScalarValue:
 
 
 def _promote(a: DType, b: DType) -> DType:
-    return a if a is b else DType(torch.promote_types(a.torch, b.torch))
+    """As in PyTorch, which however refuses the 8-bit floats."""
+    low, high = sorted((a, b), key=lambda dtype: (dtype.category, dtype.itemsize))
+    if high.category is Category.COMPLEX:
+        return _promote(low.real, high.real).as_complex
+    if low is high or low.category is not high.category or low.itemsize < high.itemsize:
+        return high
+    return DType.i16 if high.category is Category.INTEGER else DType.f32  # neither holds the other

@@ -6,6 +6,7 @@ from enum import Enum, IntEnum
 from typing import TypeAlias
 
 import torch
+from torch import Tensor
 
 Number: TypeAlias = bool | int | float | complex
 
@@ -71,10 +72,21 @@ class DType(Enum):
             return self.itemsize > other.itemsize
         return other is DType.b8
 
+    def cast(self, x: Tensor) -> Tensor:
+        """As `cast` in `types.cuh`, which also defines the cases that vary in PyTorch."""
+        if x.is_complex() and self.category in (Category.INTEGER, Category.FLOAT):
+            x = x.real
+        if self is DType.f8e4m3:
+            limit = torch.finfo(self.torch).max
+            x = x.float().clamp(-limit, limit)
+        if self.category is Category.INTEGER and x.is_floating_point():
+            x = _truncate(x.double(), torch.int32 if self is DType.i32 else torch.int64)
+        return x.to(self.torch)
+
     def convert(self, number: Number) -> Number:
         """`number` as this type would hold it."""
         exact = torch.tensor(number, dtype=widest(category_of(number)).torch, device="cpu")
-        converted: Number = exact.to(self.torch).item()
+        converted: Number = self.cast(exact).item()
         return converted
 
     def __repr__(self) -> str:
@@ -90,3 +102,11 @@ def category_of(number: Number) -> Category:
 
 def widest(category: Category) -> DType:
     return (DType.b8, DType.i64, DType.f64, DType.c128)[category]
+
+
+def _truncate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """NaN gives 0, and what is too large the nearest limit."""
+    lowest, highest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    above = x >= -float(lowest)
+    inside = x.masked_fill(above | x.isnan(), 0).clamp(min=lowest)
+    return inside.to(dtype).masked_fill(above, highest)

@@ -114,17 +114,27 @@ def _simplify_pointwise(
     return None
 
 
-def _quotient(a: Int, b: Int) -> Int | None:
-    return a // b if at_most(0, a) and less(0, b) else None
+def _toward_zero(floored: Callable[[Int, Int], Int]) -> Callable[[Int, Int], Int | None]:
+    """C's division or remainder, from Python's."""
+
+    def divide(a: Int, b: Int) -> Int | None:
+        if not less(0, b):
+            return None
+        return floored(a, b) if at_most(0, a) else -floored(-a, b) if less(a, 0) else None
+
+    return divide
 
 
 # Sizes that are computed from sizes stay symbolic.
 _ON_EXTENTS: dict[Op, Callable[..., Int | None]] = {
     fn.NEG: operator.neg,
+    fn.ABS: lambda a: maximum(a, -a),
     fn.ADD: operator.add,
     fn.SUB: operator.sub,
     fn.MUL: operator.mul,
-    fn.DIV: _quotient,
+    fn.DIV: _toward_zero(operator.floordiv),
+    fn.MOD: _toward_zero(operator.mod),
+    fn.REMAINDER: lambda a, b: a % b if less(0, b) else None,
     fn.MAXIMUM: maximum,
     fn.MINIMUM: minimum,
     Cast(DType.i64): lambda extent: extent,

@@ -2,6 +2,7 @@
 #pragma once
 
 #define DF_INLINE __device__ __forceinline__
+#define DF_NOINLINE __device__ __noinline__
 
 namespace df {
 

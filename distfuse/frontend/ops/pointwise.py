@@ -2,78 +2,236 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Callable, Sequence
 
 from distfuse.frontend.promotion import common, converted, floating, like, promoted
 from distfuse.frontend.registry import operator, recorded
-from distfuse.frontend.tracer import Operand, ScalarValue, Tracer
+from distfuse.frontend.tracer import Operand, Scalar, ScalarValue, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.graph import Value
 from distfuse.ir.ops import pointwise as fn
-from distfuse.ir.ops.pointwise import Function, Where
+from distfuse.ir.ops.pointwise import Copy, Function, Where
+from distfuse.ir.simplify import constant_in
 
-Rule = Callable[[Tracer, Sequence[Operand]], DType]
+Rule = Callable[[Tracer, Sequence[Operand]], DType]  # gives the type to convert operands to
+Formula = Function | Callable[..., Value]  # the latter takes the tracer and converted operands
 Result = Value | ScalarValue
 
-
-def _apply(b: Tracer, function: Function, rule: Rule, *operands: Operand) -> Result:
-    return like(compose.apply(b, function, *converted(b, operands, rule(b, operands))), operands)
-
-
-def _unary(name: str, function: Function, rule: Rule) -> None:
-    @recorded(f"ops.{name}")
-    def op(b: Tracer, arg: Operand, /) -> Result:
-        return _apply(b, function, rule, arg)
+ANY = tuple(Category)
+ORDERED = (Category.BOOL, Category.INTEGER, Category.FLOAT)
+BITS = (Category.BOOL, Category.INTEGER)
+INTEGERS = (Category.INTEGER,)
 
 
-def _binary(name: str, function: Function, rule: Rule) -> None:
-    @recorded(f"ops.{name}")
-    def op(b: Tracer, left: Operand, right: Operand, /) -> Result:
-        return _apply(b, function, rule, left, right)
+def _apply(
+    b: Tracer, formula: Formula, rule: Rule, takes: Sequence[Category], *operands: Operand
+) -> Result:
+    dtype = rule(b, operands)
+    b.require_category(dtype, *takes)
+    args = converted(b, operands, dtype)
+    if isinstance(formula, Function):
+        return like(compose.apply(b, formula, *args), operands)
+    return like(formula(b, *args), operands)
 
 
-for _function in (
-    fn.EXP,
-    fn.LOG,
-    fn.SQRT,
-    fn.RSQRT,
-    fn.SIN,
-    fn.COS,
-    fn.TANH,
-    fn.ERF,
-    fn.RECIPROCAL,
-    fn.SIGMOID,
-):
-    _unary(_function.name, _function, floating)
-_unary("neg", fn.NEG, promoted)
-_unary("abs", fn.ABS, common)
+def _unary(rule: Rule, takes: Sequence[Category], *same_name: Function, **named: Formula) -> None:
+    def define(name: str, formula: Formula) -> None:
+        @recorded(f"ops.{name}")
+        def op(b: Tracer, arg: Operand, /) -> Result:
+            return _apply(b, formula, rule, takes, arg)
 
-for _function in (fn.ADD, fn.SUB, fn.MUL, fn.DIV, fn.POW, fn.MAXIMUM, fn.MINIMUM):
-    _binary(_function.name, _function, promoted)
-for _function in (fn.EQ, fn.NE, fn.LT, fn.LE, fn.GT, fn.GE):
-    _binary(_function.name, _function, promoted)
-_binary("truediv", fn.DIV, floating)
+    for name, formula in ({f.name: f for f in same_name} | named).items():
+        define(name, formula)
+
+
+def _binary(rule: Rule, takes: Sequence[Category], *same_name: Function, **named: Formula) -> None:
+    def define(name: str, formula: Formula) -> None:
+        @recorded(f"ops.{name}")
+        def op(b: Tracer, left: Operand, right: Operand, /) -> Result:
+            return _apply(b, formula, rule, takes, left, right)
+
+    for name, formula in ({f.name: f for f in same_name} | named).items():
+        define(name, formula)
+
+
+def _boolean(b: Tracer, operands: Sequence[Operand]) -> DType:
+    return DType.b8
+
+
+def _full_precision(b: Tracer, operands: Sequence[Operand]) -> DType:
+    if (dtype := common(b, operands)) not in (DType.f32, DType.f64):
+        raise b.error(f"it takes torch.float32 or torch.float64, not {dtype.torch}")
+    return dtype
+
+
+def _rounding(function: Function) -> Formula:
+    return lambda b, x: x if x.dtype.category in BITS else b.add(function, x)
+
+
+def _frac(b: Tracer, x: Value) -> Value:
+    return b.add(fn.SUB, x, x if x.dtype.category in BITS else b.add(fn.TRUNC, x))
+
+
+def _relu(b: Tracer, x: Value) -> Value:
+    return compose.apply(b, fn.MAXIMUM, x, 0)
+
+
+def _silu(b: Tracer, x: Value) -> Value:
+    wide = compose.cast(b, x, floating(b, [x]))
+    return compose.cast(b, b.add(fn.MUL, wide, b.add(fn.SIGMOID, wide)), x.dtype)
+
+
+def _pow(b: Tracer, base: Value, exponent: Value) -> Value:
+    if constant_in(exponent) == 3 and not exponent.ndim:  # as in PyTorch; GELU depends on its speed
+        return b.add(fn.MUL, b.add(fn.MUL, base, base), base)
+    return compose.apply(b, fn.POW, base, exponent)
+
+
+def _bitwise_not(b: Tracer, x: Value) -> Value:
+    return b.add(fn.LOGICAL_NOT if x.dtype is DType.b8 else fn.BITWISE_NOT, x)
+
+
+def _equals(number: float) -> Formula:
+    return lambda b, x: compose.apply(b, fn.EQ, x, number)
+
+
+def _real(b: Tracer, x: Value) -> Value:
+    if x.dtype.category is Category.COMPLEX:
+        return b.add(fn.REAL, x)
+    return b.add(Copy(), x) if x.ndim else x
+
+
+def _isreal(b: Tracer, x: Value) -> Value:
+    if x.dtype.category is Category.COMPLEX:
+        return compose.apply(b, fn.EQ, b.add(fn.IMAG, x), 0)
+    return compose.full(b, x.shape, True, DType.b8)
+
+
+_unary(floating, ANY, fn.EXP, fn.EXP2, fn.EXPM1, fn.LOG, fn.LOG2, fn.LOG10, fn.LOG1P)
+_unary(floating, ANY, fn.SIN, fn.COS, fn.TAN, fn.ASIN, fn.ACOS, fn.ATAN)
+_unary(floating, ANY, fn.SINH, fn.COSH, fn.TANH, fn.ASINH, fn.ACOSH, fn.ATANH)
+_unary(floating, ANY, fn.SQRT, fn.RSQRT, fn.RECIPROCAL, fn.SIGMOID)
+_unary(floating, ANY, fn.ISFINITE, fn.ISINF, fn.ISNAN)
+_unary(floating, ORDERED, fn.ERF, fn.ERFC, fn.ERFINV, fn.ERFCINV, fn.LGAMMA)
+_unary(floating, ORDERED, isneginf=_equals(-math.inf), isposinf=_equals(math.inf))
+_unary(promoted, ANY, fn.NEG)
+_unary(common, ANY, fn.ABS, fn.LOGICAL_NOT, silu=_silu, real=_real, isreal=_isreal)
+_unary(common, ORDERED, fn.SIGN, fn.SIGNBIT, frac=_frac, relu=_relu)
+_unary(common, ORDERED, **{f.name: _rounding(f) for f in (fn.CEIL, fn.FLOOR, fn.ROUND, fn.TRUNC)})
+_unary(common, BITS, bitwise_not=_bitwise_not)
+_unary(common, [Category.COMPLEX], fn.IMAG)
+
+_binary(promoted, ANY, fn.ADD, fn.SUB, fn.MUL, fn.DIV, fn.EQ, fn.NE, pow=_pow)
+_binary(promoted, ORDERED, fn.MAXIMUM, fn.MINIMUM, fn.REMAINDER, fmod=fn.MOD)
+_binary(promoted, ORDERED, fn.LT, fn.LE, fn.GT, fn.GE)
+_binary(common, BITS, fn.BITWISE_AND, fn.BITWISE_OR, fn.BITWISE_XOR, mod=fn.MOD)
+_binary(common, INTEGERS, fn.LEFT_SHIFT, fn.RIGHT_SHIFT, fn.GCD)
+_binary(floating, ANY, truediv=fn.DIV)
+_binary(floating, ORDERED, fn.ATAN2)
+_binary(_full_precision, ANY, fn.NEXTAFTER)
+_binary(_boolean, ANY, logical_and=fn.BITWISE_AND, logical_or=fn.BITWISE_OR)
 
 
 @operator
-def relu(b: Tracer, arg: Operand, /) -> Result:
-    return like(compose.apply(b, fn.MAXIMUM, b.value(arg), 0), [arg])
+def logical_right_shift(b: Tracer, left: Operand, right: Operand, /) -> Result:
+    """Shifts zeros in at the top of `left`, even where the result's type is wider."""
+    size = b.value(left).dtype.itemsize
+
+    def shift(b: Tracer, x: Value, count: Value) -> Value:
+        if size < x.dtype.itemsize:
+            x = compose.apply(b, fn.BITWISE_AND, x, 256**size - 1)
+        return compose.apply(b, fn.LOGICAL_RIGHT_SHIFT, x, count)
+
+    return _apply(b, shift, common, INTEGERS, left, right)
+
+
+def _with_product(
+    b: Tracer, function: Function, start: Operand, factors: Sequence[Operand], scale: Scalar
+) -> Result:
+    """`function(start, product)`. The scale has no say in the result's type, yet counts in full."""
+    dtype, operands = promoted(b, [start, *factors]), [start, *factors, scale]
+    if dtype.category in ORDERED:
+        b.require_category(b.value(scale).dtype, *ORDERED)
+    first, product, *rest = converted(b, operands, promoted(b, operands))
+    for factor in rest:
+        product = compose.apply(b, fn.MUL, product, factor)
+    return like(compose.cast(b, compose.apply(b, function, first, product), dtype), operands)
 
 
 @operator
-def silu(b: Tracer, arg: Operand, /) -> Result:
-    (x,) = converted(b, [arg], floating(b, [arg]))
-    return like(compose.cast(b, b.add(fn.MUL, x, b.add(fn.SIGMOID, x)), b.value(arg).dtype), [arg])
+def add_alpha(b: Tracer, left: Operand, right: Operand, alpha: Scalar, /) -> Result:
+    """left + right * alpha"""
+    return _with_product(b, fn.ADD, left, [right], alpha)
+
+
+@operator
+def sub_alpha(b: Tracer, left: Operand, right: Operand, alpha: Scalar, /) -> Result:
+    """left - right * alpha"""
+    return _with_product(b, fn.SUB, left, [right], alpha)
+
+
+@operator
+def addcmul(b: Tracer, arg: Operand, left: Operand, right: Operand, value: Scalar, /) -> Result:
+    """arg + left * right * value"""
+    return _with_product(b, fn.ADD, arg, [left, right], value)
+
+
+@operator
+def lerp(b: Tracer, start: Operand, end: Operand, weight: Operand, /) -> Result:
+    """start + weight * (end - start), computed from the nearer end so that both are exact."""
+
+    def interpolate(b: Tracer, start: Value, end: Value, weight: Value) -> Value:
+        span = compose.apply(b, fn.SUB, end, start)
+        if weight.dtype.category not in BITS:
+            is_near = compose.apply(b, fn.LT, b.add(fn.ABS, weight), 0.5)
+            start = compose.apply(b, Where(), is_near, start, end)
+            weight = b.add(Where(), is_near, weight, compose.apply(b, fn.SUB, weight, 1))
+        return compose.apply(b, fn.ADD, start, compose.apply(b, fn.MUL, weight, span))
+
+    return _apply(b, interpolate, promoted, ANY, start, end, weight)
 
 
 @operator
 def where(b: Tracer, condition: Operand, left: Operand, right: Operand, /) -> Result:
-    b.require_category(b.value(condition).dtype, Category.BOOL)
+    if (dtype := b.value(condition).dtype) is not DType.b8:
+        raise b.error(f"the condition must be torch.bool, not {dtype.torch}")
     choices = converted(b, [left, right], common(b, [left, right]))
     return like(compose.apply(b, Where(), b.value(condition), *choices), [condition, left, right])
 
 
+def _for_comparing(b: Tracer, arg: Operand, *bounds: Scalar) -> list[Value]:
+    """In a type in which no bound wraps around."""
+    for operand in (arg, *bounds):
+        b.require_category(b.value(operand).dtype, *ORDERED)
+    dtype = b.value(arg).dtype
+    return converted(b, [arg, *bounds], DType.i64 if dtype.category in BITS else dtype.arithmetic)
+
+
+@operator
+def clamp(b: Tracer, arg: Operand, low: Scalar, high: Scalar, /) -> Result:
+    """min(max(arg, low), high)"""
+    x, least, most = _for_comparing(b, arg, low, high)
+    clamped = compose.apply(b, fn.MINIMUM, compose.apply(b, fn.MAXIMUM, x, least), most)
+    return like(compose.cast(b, clamped, b.value(arg).dtype), [arg])
+
+
+@operator
+def threshold(b: Tracer, arg: Operand, limit: Scalar, value: Scalar, /) -> Result:
+    """value if arg <= limit else arg"""
+    if b.value(limit).dtype.category is Category.FLOAT and b.value(arg).dtype.category in BITS:
+        limit = ScalarValue(b.add(fn.FLOOR, b.value(limit)))
+    is_low = compose.apply(b, fn.LE, *_for_comparing(b, arg, limit))
+    choices = converted(b, [value, arg], b.value(arg).dtype)
+    return like(compose.apply(b, Where(), is_low, *choices), [arg])
+
+
 @operator
 def cast(b: Tracer, arg: Operand, dtype: DType) -> Result:
-    return like(compose.cast(b, b.value(arg), dtype), [arg])
+    x = b.value(arg)
+    is_real = dtype.category in (Category.INTEGER, Category.FLOAT)
+    if b.is_draft and x.dtype.category is Category.COMPLEX and is_real:
+        warnings.warn(f"{b.origin}: {dtype.torch} drops the imaginary part.", stacklevel=1)
+    return like(compose.cast(b, x, dtype), [arg])

@@ -5,17 +5,21 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
-from distfuse.ir.dtypes import DType
+from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.graph import TensorType
 from distfuse.ir.op import Evaluate, Factors, Op
+from distfuse.ir.ops import edges
 from distfuse.ir.shapes import Dims, Shape
 
 if TYPE_CHECKING:
     from distfuse.ir.ops.reduce import Combiner
+
+# A result's type, or what gives it from the operands' type, or None for the operands' type.
+Returns: TypeAlias = DType | Callable[[DType], DType] | None
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,14 @@ class Pointwise(Op):
 
 @dataclass(frozen=True)
 class Function(Pointwise):
-    """Arithmetic on operands of one type. Types narrower than f32 compute in f32 and round."""
+    """Arithmetic on operands of one type. Floats narrower than f32 compute in f32 and round."""
 
     name: str
     torch_form: Callable[..., torch.Tensor] = field(compare=False)
     cuda_form: str = field(compare=False)
-    returns: DType | Callable[[DType], DType] | None = None  # None: the operands' type
+    returns: Returns = None
     additive: bool = False  # f(a + b, c + d) = f(a, c) + f(b, d)
+    wraps: bool = False  # around, where integers overflow
 
     def dtype(self, *operands: TensorType) -> DType:
         return self._result(operands[0].dtype)
@@ -46,16 +51,24 @@ class Function(Pointwise):
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         dtype = DType(args[0].dtype)
+        result = self._result(dtype)
+        if self.additive and result.category is Category.COMPLEX:
+            # PyTorch first multiplies an addend by 1 + 0j, which turns infinities into NaN.
+            parts = (self.torch_form(*map(part, args)) for part in (torch.real, torch.imag))
+            return torch.complex(*parts)
         wide = DType.i32 if dtype is DType.b8 else dtype.arithmetic  # as in C++
-        result = self.torch_form(*(arg.to(wide.torch) for arg in args))
-        return result.to(self._result(dtype).torch)
+        return result.cast(self.torch_form(*(arg.to(wide.torch) for arg in args)))
 
     def cuda(self, *dtypes: DType) -> str:
         dtype = dtypes[0]
-        if dtype.arithmetic is dtype:
+        if self.wraps and dtype in (DType.i32, DType.i64):
+            inner = f"u{8 * dtype.itemsize}"  # C++ assumes that signed integers never overflow
+        elif dtype.arithmetic is not dtype:
+            inner = str(dtype.arithmetic)
+        else:
             return self.cuda_form
-        wide = self.cuda_form.format(*(f"cast<f32>({{{k}}})" for k in range(len(dtypes))))
-        return f"cast<{dtype}>({wide})" if self._result(dtype) is dtype else wide
+        form = self.cuda_form.format(*(f"cast<{inner}>({{{k}}})" for k in range(len(dtypes))))
+        return f"cast<{dtype}>({form})" if self._result(dtype) is dtype else form
 
     def commutes_with(self, combiner: Combiner) -> bool:
         return self.additive and combiner.name == "sum"
@@ -84,7 +97,7 @@ class Cast(Pointwise):
         return self.to
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
-        return args[0].to(self.to.torch)
+        return self.to.cast(args[0])
 
     def cuda(self, *dtypes: DType) -> str:
         return f"cast<{self.to}>({{0}})"
@@ -113,7 +126,7 @@ def _call(
     name: str,
     arity: int = 1,
     torch_form: Callable[..., torch.Tensor] | None = None,
-    returns: DType | None = None,
+    returns: Returns = None,
 ) -> Function:
     """The function of this name in `math.cuh`."""
     operands = ", ".join(f"{{{k}}}" for k in range(arity))
@@ -124,45 +137,56 @@ def _infix(name: str, symbol: str, returns: DType | None = None) -> Function:
     return Function(name, getattr(torch, name), f"{{0}} {symbol} {{1}}", returns)
 
 
-def _divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    if a.is_floating_point() or a.is_complex():
-        return a / b
-    # C++ leaves these two undefined and PyTorch traps; `math.cuh` defines them the same way.
-    special = (b == 0) | (b == -1) if b.is_signed() else b == 0
-    return torch.where(
-        special, a * b, torch.div(a, b.masked_fill(special, 1), rounding_mode="trunc")
-    )
+def _real(dtype: DType) -> DType:
+    return dtype.real
 
 
-def _fmod(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    if a.is_floating_point():
-        return torch.fmod(a, b)
-    return torch.fmod(a, b.masked_fill((b == 0) | (b.long() == -1), 1))
-
-
-NEG = Function("neg", torch.neg, "-{0}", additive=True)
-ADD = Function("add", torch.add, "{0} + {1}", additive=True)
-SUB = Function("sub", torch.sub, "{0} - {1}", additive=True)
-MUL = _infix("mul", "*")
-DIV = _call("div", 2, _divide)  # integers round toward zero
-POW = _call("pow", 2)
-MAXIMUM, MINIMUM = _call("maximum", 2), _call("minimum", 2)
-ABS = _call("abs")
-
-EXP, LOG, SQRT, RSQRT = _call("exp"), _call("log"), _call("sqrt"), _call("rsqrt")
-SIN, COS, TANH, ERF = _call("sin"), _call("cos"), _call("tanh"), _call("erf")
-RECIPROCAL, SIGMOID = _call("reciprocal"), _call("sigmoid")
-
+# Any type.
+NEG = Function("neg", torch.neg, "-{0}", additive=True, wraps=True)
+ADD = Function("add", torch.add, "{0} + {1}", additive=True, wraps=True)
+SUB = Function("sub", torch.sub, "{0} - {1}", additive=True, wraps=True)
+MUL = Function("mul", torch.mul, "{0} * {1}", wraps=True)
+DIV = _call("div", 2, edges.div)  # integers round toward zero
+POW = _call("pow", 2, edges.power)
+ABS = _call("abs", returns=_real)
 EQ, NE = _infix("eq", "==", DType.b8), _infix("ne", "!=", DType.b8)
+ISNAN = Function("isnan", torch.isnan, "{0} != {0}", DType.b8)
+LOGICAL_NOT = Function("logical_not", torch.logical_not, "!cast<b8>({0})", DType.b8)
+
+# Any but complex. Minimum and maximum take -0 to be below 0.
 LT, LE = _infix("lt", "<", DType.b8), _infix("le", "<=", DType.b8)
 GT, GE = _infix("gt", ">", DType.b8), _infix("ge", ">=", DType.b8)
+MAXIMUM, MINIMUM = _call("maximum", 2, edges.maximum), _call("minimum", 2, edges.minimum)
+MOD = _call("fmod", 2, edges.fmod)  # has the dividend's sign
+REMAINDER = _call("remainder", 2, edges.remainder)  # has the divisor's sign
+SIGN, SIGNBIT = _call("sign"), _call("signbit", returns=DType.b8)
 
-MOD = _call("fmod", 2, _fmod)  # has the dividend's sign
+# Bool and integers.
 BITWISE_AND, BITWISE_OR = _infix("bitwise_and", "&"), _infix("bitwise_or", "|")
-LOGICAL_NOT = Function("logical_not", torch.logical_not, "!cast<b8>({0})", DType.b8)
-ISNAN = Function("isnan", torch.isnan, "{0} != {0}", DType.b8)
+BITWISE_XOR = _infix("bitwise_xor", "^")
 
-# The first two take complex operands only.
-REAL = Function("real", torch.real, "{0}.re", lambda dtype: dtype.real, additive=True)
-IMAG = Function("imag", torch.imag, "{0}.im", lambda dtype: dtype.real, additive=True)
-COMPLEX = Function("complex", torch.complex, "complex({0}, {1})", lambda dtype: dtype.as_complex)
+# Integers.
+BITWISE_NOT = Function("bitwise_not", torch.bitwise_not, "~{0}")
+LEFT_SHIFT, RIGHT_SHIFT = _call("bitwise_left_shift", 2), _call("bitwise_right_shift", 2)
+LOGICAL_RIGHT_SHIFT = _call("logical_right_shift", 2, edges.logical_right_shift)
+GCD = _call("gcd", 2, edges.gcd)
+
+# Floats and complex numbers.
+EXP, EXP2, EXPM1 = map(_call, ("exp", "exp2", "expm1"))
+LOG, LOG2, LOG10, LOG1P = map(_call, ("log", "log2", "log10", "log1p"))
+SIN, COS, TAN, ASIN, ACOS, ATAN = map(_call, ("sin", "cos", "tan", "asin", "acos", "atan"))
+SINH, COSH, TANH = map(_call, ("sinh", "cosh", "tanh"))
+ASINH, ACOSH, ATANH = map(_call, ("asinh", "acosh", "atanh"))
+SQRT, RSQRT, RECIPROCAL, SIGMOID = map(_call, ("sqrt", "rsqrt", "reciprocal", "sigmoid"))
+ISFINITE, ISINF = _call("isfinite", returns=DType.b8), _call("isinf", returns=DType.b8)
+
+# Floats.
+CEIL, FLOOR, ROUND, TRUNC = map(_call, ("ceil", "floor", "round", "trunc"))
+ERF, ERFC, ERFINV, LGAMMA = map(_call, ("erf", "erfc", "erfinv", "lgamma"))
+ERFCINV = _call("erfcinv", 1, edges.erfcinv)
+ATAN2, NEXTAFTER = _call("atan2", 2), _call("nextafter", 2)
+COMPLEX = _call("complex", 2, returns=lambda dtype: dtype.as_complex)
+
+# Complex numbers.
+REAL = Function("real", torch.real, "{0}.re", _real, additive=True)
+IMAG = Function("imag", torch.imag, "{0}.im", _real, additive=True)

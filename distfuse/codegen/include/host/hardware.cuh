@@ -5,6 +5,7 @@
 #include "runtime.h"
 
 #define DF_INLINE inline
+#define DF_NOINLINE inline
 
 namespace df {
 
