@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distfuse.ir.builder import Builder, mismatch
-from distfuse.ir.dtypes import DType, Number
+from distfuse.ir.dtypes import Category, DType, Number
 from distfuse.ir.expr import Expr, Int, maximum, product
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import equal
 from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.library import Matmul
 from distfuse.ir.ops.pointwise import Cast, Pointwise
 from distfuse.ir.ops.reduce import SUM, Combiner, Reduce
@@ -25,6 +26,22 @@ def full(b: Builder, shape: Shape, number: Number | Expr, dtype: DType) -> Value
     if isinstance(number, Expr):
         return b.add(Broadcast(shape, ()), cast(b, b.constant(number, DType.i64), dtype))
     return b.add(Broadcast(shape, ()), b.constant(number, dtype))
+
+
+def positions(b: Builder, shape: Shape) -> Value:
+    """Each element's position in row-major order."""
+    return b.add(Reshape(shape), b.add(Iota(product(shape))))
+
+
+def diagonals(b: Builder, shape: Shape) -> Value:
+    """For each element of a matrix, how far it lies above the main diagonal."""
+    row, column = (b.add(Broadcast(shape, (d,)), b.add(Iota(n))) for d, n in enumerate(shape))
+    return b.add(fn.SUB, column, row)
+
+
+def library_dtype(dtype: DType) -> DType:
+    """The type in which to hand these values to PyTorch, which hardly computes in float8."""
+    return dtype.arithmetic if dtype.itemsize == 1 else dtype
 
 
 def broadcast_to(b: Builder, x: Value, shape: Shape, dims: Dims | None = None) -> Value:
@@ -86,7 +103,13 @@ def mean_and_deviation(b: Builder, x: Value, dims: Dims) -> tuple[Value, Value]:
     """The mean, and the sum of squared deviations from it: two passes, so that nothing cancels."""
     mean = apply(b, fn.DIV, reduce(b, SUM, x, dims), product(x.shape[d] for d in dims))
     deviation = b.add(fn.SUB, x, restore_axes(b, mean, dims, x.shape))
-    return mean, reduce(b, SUM, b.add(fn.MUL, deviation, deviation), dims)
+    return mean, reduce(b, SUM, _squared_magnitude(b, deviation), dims)
+
+
+def _squared_magnitude(b: Builder, x: Value) -> Value:
+    if x.dtype.category is not Category.COMPLEX:
+        return b.add(fn.MUL, x, x)
+    return b.add(fn.ADD, *(_squared_magnitude(b, b.add(part, x)) for part in (fn.REAL, fn.IMAG)))
 
 
 def variance_and_mean(b: Builder, x: Value, dims: Dims, correction: int) -> tuple[Value, Value]:

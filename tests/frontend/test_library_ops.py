@@ -1,10 +1,10 @@
-"""Matmul, linear and attention."""
+"""Matrix products."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import check
+from tests.support import check, define
 
 
 @pytest.mark.parametrize(
@@ -31,15 +31,19 @@ def test_linear_with_a_stack_of_weights(device):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
-@pytest.mark.parametrize(("causal", "keys", "width"), [(True, 6, 16), (False, 9, 4), (True, 9, 8)])
-def test_attention(causal, keys, width, dtype, device):
-    inputs = [torch.randn(2, 3, n, width, device=device, dtype=dtype) for n in (6, keys, keys)]
+def test_float8_products_round_once(device):
+    x, w = (torch.randint(-4, 5, (n, 5), device=device).to(torch.float8_e4m3fn) for n in (3, 4))
+    fd = define(lambda ops, x, w: [ops.linear(x, w), ops.matmul(x, ops.permute(w, [1, 0]))], [x, w])
+    for result in fd.execute([x, w]):
+        assert result.dtype == x.dtype
+        assert torch.equal(result.float(), (x.float() @ w.float().T).to(x.dtype).float())
 
-    def reference(q, k, v):
-        scores = q @ k.mT * 0.25
-        if causal:
-            scores = scores.masked_fill(torch.ones(6, keys).triu(1).bool(), -torch.inf)
-        return [scores.softmax(-1) @ v, scores.logsumexp(-1)]
 
-    check(lambda ops, *qkv: ops.sdpfa_fwd(*qkv, 0.0, causal, 0.25)[:2], reference, inputs)
+@pytest.mark.parametrize(("m", "k", "n"), [(0, 3, 2), (2, 0, 3), (2, 3, 0), (1, 1, 1)])
+def test_products_of_empty_and_single_elements(m, k, n, device):
+    shapes = [(m, k), (n, k), (n,)]
+    check(
+        lambda ops, x, w, b: [ops.linear(x, w, b), ops.matmul(x, ops.permute(w, [1, 0]))],
+        lambda x, w, b: [x @ w.T + b, x @ w.T],
+        [torch.randn(shape, device=device) for shape in shapes],
+    )

@@ -6,3 +6,4 @@
 
 #include <math.cuh>
 #include <memory.cuh>
+#include <random.cuh>

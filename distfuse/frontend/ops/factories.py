@@ -45,3 +45,10 @@ def iota(
     (count,) = b.shape([length])
     steps = compose.apply(b, fn.MUL, compose.cast(b, b.add(Iota(count)), dtype.arithmetic), stride)
     return compose.cast(b, compose.apply(b, fn.ADD, first, steps), dtype)
+
+
+@operator
+def eye(b: Tracer, n: Scalar, m: Scalar | None = None, dtype: DType = DType.f32) -> Value:
+    """Ones on the diagonal of n rows and m columns, by default n."""
+    diagonals = compose.diagonals(b, b.shape([n, n if m is None else m]))
+    return compose.cast(b, compose.apply(b, fn.EQ, diagonals, 0), dtype)

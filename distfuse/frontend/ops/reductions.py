@@ -1,16 +1,21 @@
-"""Reductions and statistics."""
+"""Reductions, statistics and running sums."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from distfuse.frontend.promotion import converted
 from distfuse.frontend.registry import operator, recorded
-from distfuse.frontend.tracer import Tracer
+from distfuse.frontend.tracer import Scalar, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
+from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
+from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.reduce import MAX, MIN, PROD, SUM, Combiner
-from distfuse.ir.shapes import Dims
+from distfuse.ir.ops.sequences import CumSum
+from distfuse.ir.ops.views import Reshape
+from distfuse.ir.shapes import Dims, pick
 
 
 def _reduction(combiner: Combiner) -> None:
@@ -34,10 +39,12 @@ def _reduction(combiner: Combiner) -> None:
         keepdim: bool = False,
         dtype: DType | None = None,
     ) -> Value:
-        if combiner in (MAX, MIN) and dtype:
+        if combiner in (SUM, PROD):
+            dtype = dtype or _total_dtype(arg)
+        elif dtype:
             raise b.error("it keeps its operand's dtype, and takes no other")
-        if combiner in (SUM, PROD) and arg.dtype.category < Category.FLOAT:
-            dtype = dtype or DType.i64
+        else:
+            b.require_category(arg.dtype, Category.BOOL, Category.INTEGER, Category.FLOAT)
         axes = _axes(b, arg, dims)
         x = compose.cast(b, arg, dtype or arg.dtype)
         return _shaped(b, compose.reduce(b, combiner, x, axes), axes, keepdim)
@@ -60,12 +67,43 @@ def var_mean(
 ) -> tuple[Value, Value]:
     if correction < 0:
         raise b.error(f"the correction, {correction}, must not be negative")
-    axes = _axes(b, arg, dims)
-    x = compose.cast(
-        b, arg, arg.dtype.arithmetic if arg.dtype.category >= Category.FLOAT else DType.f64
-    )
+    x, axes = _sample(b, arg, dims)
     variance, mean = compose.variance_and_mean(b, x, axes, correction)
     return _shaped(b, variance, axes, keepdim), _shaped(b, mean, axes, keepdim)
+
+
+@operator
+def welford(b: Tracer, arg: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
+    """The mean, the sum of squared deviations from it, and the number of elements."""
+    x, axes = _sample(b, arg, dims)
+    mean, squares = compose.mean_and_deviation(b, x, axes)
+    if arg.dtype.category is Category.FLOAT:
+        mean, squares = converted(b, [mean, squares], arg.dtype)
+    count = compose.full(b, mean.shape, product(pick(x.shape, axes)), DType.i64)
+    return _shaped(b, mean, axes), _shaped(b, squares, axes), count
+
+
+@operator
+def cumsum(b: Tracer, arg: Value, dim: int, init: Scalar | None = None) -> Value:
+    """Running sums that start from `init`, in the type that `sum` gives."""
+    dtype = _total_dtype(arg)
+    x = compose.cast(b, b.add(Reshape(arg.shape or (1,)), arg), dtype.arithmetic)
+    sums = b.add(Reshape(arg.shape), b.add(CumSum(b.axis(dim, x.ndim)), x))
+    if init is not None:
+        if (given := b.value(init).dtype).category > dtype.category:
+            raise b.error(f"a sum in {dtype.torch} cannot start from a {given.torch} value")
+        sums = compose.apply(b, fn.ADD, sums, *converted(b, [init], sums.dtype))
+    return compose.cast(b, sums, dtype)
+
+
+def _total_dtype(x: Value) -> DType:
+    return x.dtype if x.dtype.category >= Category.FLOAT else DType.i64
+
+
+def _sample(b: Tracer, x: Value, dims: Sequence[int]) -> tuple[Value, Dims]:
+    """In the type that its statistics have. A tensor without axes is a sample of one."""
+    dtype = x.dtype.arithmetic if x.dtype.category >= Category.FLOAT else DType.f64
+    return compose.cast(b, x, dtype), _axes(b, x, dims) if x.ndim else ()
 
 
 def _axes(b: Tracer, x: Value, dims: Sequence[int]) -> Dims:
@@ -74,7 +112,7 @@ def _axes(b: Tracer, x: Value, dims: Sequence[int]) -> Dims:
     return tuple(sorted(b.axes(dims, x.ndim))) if x.ndim else ()
 
 
-def _shaped(b: Tracer, result: Value, axes: Dims, keepdim: bool) -> Value:
+def _shaped(b: Tracer, result: Value, axes: Dims, keepdim: bool = False) -> Value:
     if axes:
         b.reduced.add(result)
     return compose.restore_axes(b, result, axes) if keepdim else result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from distfuse.codegen.elements import Element, walk
@@ -13,9 +14,14 @@ from distfuse.ir.expr import Int, product, symbols
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import at_most, differ, equal, less
 from distfuse.ir.op import View
+from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.copies import Boundary
 from distfuse.ir.ops.leaves import Input
-from distfuse.ir.ops.pointwise import Pointwise
-from distfuse.ir.ops.views import Cat, Permute, Reshape, Slice
+from distfuse.ir.ops.pointwise import Pointwise, Where
+from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
+
+# Each element of a concatenation tests every piece, and each piece is a parameter of the kernel.
+_MAX_PIECES = 32
 
 
 @operator
@@ -71,8 +77,21 @@ def expand(b: Tracer, arg: Value, shape: Extents) -> Value:
 
 
 @operator
+def repeat(b: Tracer, arg: Value, repeats: Extents) -> Value:
+    """Tiles the whole tensor, as `Tensor.repeat` does. Extra counts make new leading axes."""
+    if len(repeats) < arg.ndim:
+        raise b.error(f"{len(repeats)} counts are too few for {arg.ndim} axes")
+    extents = (1,) * (len(repeats) - arg.ndim) + arg.shape
+    pairs = list(zip(b.shape(repeats), extents))
+    digits = tuple(n for pair in pairs for n in pair)
+    own = tuple(range(len(digits) - 2 * arg.ndim + 1, len(digits), 2))
+    tiled = tuple(b.computed(count * extent) for count, extent in pairs)
+    return b.add(Reshape(tiled), b.add(Broadcast(digits, own), arg))
+
+
+@operator
 def squeeze(b: Tracer, arg: Value, dims: Sequence[int], squeeze_expanded: bool = False) -> Value:
-    axes = b.axes(dims, arg.ndim) if arg.ndim else ()
+    axes = b.axes(dims, arg.ndim)
     for axis in axes:
         if squeeze_expanded and (b.is_draft or _is_expanded(arg, axis)):
             arg = b.add(Slice(axis, 0, 1), arg)
@@ -164,11 +183,14 @@ def pad(b: Tracer, arg: Value, pad_widths: Extents, value: Scalar | None = None)
     """Pairs of widths, before and after, from the last axis backwards. Negative ones crop."""
     if len(pad_widths) % 2 or len(pad_widths) > 2 * arg.ndim:
         raise b.error(f"{len(pad_widths)} widths are not pairs for at most {arg.ndim} axes")
-    if value is not None and b.value(value).dtype.category > arg.dtype.category:
+    fill = b.value(False if value is None else value)
+    # A Scalar has a declared type, which must suit; a Python number only has to fit.
+    given, wanted = fill.dtype.category, arg.dtype.category
+    if given > wanted or (given < wanted and isinstance(value, ScalarValue)):
         raise b.error(
-            f"a {arg.dtype.torch} tensor cannot hold a {b.value(value).dtype.torch} value"
+            f"a {arg.dtype.torch} tensor cannot be padded with a {fill.dtype.torch} value"
         )
-    fill = compose.cast(b, b.value(0 if value is None else value), arg.dtype)
+    fill = compose.cast(b, fill, arg.dtype)
     widths = [b.integer(width) for width in pad_widths]
     for dim, before, after in zip(reversed(range(arg.ndim)), widths[::2], widths[1::2]):
         extent = before + arg.shape[dim] + after
@@ -187,10 +209,26 @@ def _positive(width: Int) -> Int:
 
 
 @operator
-def cat(b: Tracer, tensors: Sequence[Value], dim: int = 0) -> Value:
+def cat(b: Tracer, tensors: Sequence[Value], dim: int = 0, manual_padding: bool = False) -> Value:
+    """With `manual_padding`, each tensor is already padded with zeros to the result's shape."""
     if not tensors:
         raise b.error("there are no tensors to join")
     if len({x.ndim for x in tensors}) > 1:
         raise b.error(f"its operands must have one rank, not {[x.ndim for x in tensors]}")
     b.require_same_dtype(*tensors)
-    return b.add(Cat(b.axis(dim, tensors[0].ndim)), *tensors)
+    op = Cat(b.axis(dim, tensors[0].ndim))
+    if manual_padding:
+        return functools.reduce(functools.partial(b.add, fn.ADD), tensors)
+    while len(tensors) > _MAX_PIECES:
+        runs = [tensors[k : k + _MAX_PIECES] for k in range(0, len(tensors), _MAX_PIECES)]
+        tensors = [b.add(Boundary(), b.add(op, *run)) for run in runs]
+    return b.add(op, *tensors)
+
+
+@operator
+def triu(b: Tracer, input: Value, diagonal: int = 0) -> Value:
+    """Zeroes what lies below that diagonal of the last two axes."""
+    if input.ndim < 2:
+        raise b.error(f"it takes at least two axes, not {input.ndim}")
+    kept = compose.apply(b, fn.GE, compose.diagonals(b, input.shape[-2:]), diagonal)
+    return compose.apply(b, Where(), kept, input, 0)

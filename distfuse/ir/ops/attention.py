@@ -4,100 +4,182 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import terms
 from distfuse.ir.graph import TensorType
 from distfuse.ir.op import Evaluate, Factors
 from distfuse.ir.ops.library import Library
+from distfuse.ir.ops.random import philox
 from distfuse.ir.shapes import Dims, Layout, Shape
 
+aten = torch.ops.aten
+
 _TOKEN_MAJOR = (0, 2, 1, 3)  # given operands in this order, all of the kernels answer in it
-_HEADS = (0, 1, None, None)
-_FLASH_WIDTH_STEP, _FLASH_MAX_WIDTH = 8, 256
+_HEADS, _ROWS, _STATE = (0, 1, None, None), (0, 1, None), (None,)
+_WIDTH_STEP, _FLASH_MAX_WIDTH = 8, 256
+_EFFICIENT_ROW_STEP = 32  # it pads each head's log-sum-exp to a multiple of this
+
+
+class _Kernel(Enum):
+    FLASH = auto()
+    FLASH_FOR_CPU = auto()
+    EFFICIENT = auto()
+    DEFINITION = auto()  # stores all the scores
 
 
 @dataclass(frozen=True)
-class Attention(Library):
-    """Query, key and value [batch, heads, length, width] give the output and its log-sum-exp.
-
-    The third result, two integers, lets a backward pass draw the same dropout mask.
-    """
+class _Attention(Library):
+    """The first operands are query, key and value, each [batch, heads, length, width]."""
 
     dropout: float
     causal: bool
     scale: float | None
+
+    def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
+        if super().accepts(operand, shape, layout):
+            return True
+        if operand >= 3:
+            return False
+        batch, head, token, last = layout.strides
+        aligned = all(c % 8 == 0 for x in (batch, token, layout.offset) for c in terms(x).values())
+        return aligned and last == 1 and head == shape[3]  # as in a slice of a packed projection
+
+    def operand_order(self, operand: int, ndim: int) -> Dims:
+        return _TOKEN_MAJOR if ndim == 4 else tuple(range(ndim))
+
+    def result_order(self, result: int, ndim: int) -> Dims:
+        return self.operand_order(result, ndim)
+
+    def _kernel(self, q: Tensor, k: Tensor, v: Tensor) -> _Kernel:
+        """Both passes must choose alike, since each kernel draws its own dropout mask."""
+        width = q.shape[3]
+        if not q.numel() or not k.numel() or v.shape[3] != width:
+            return _Kernel.DEFINITION
+        # Flash attention aligns a causal mask with the last key, the others with the first.
+        same_mask = not self.causal or q.shape[2] == k.shape[2]
+        if q.is_cuda and q.itemsize == 2 and width <= _FLASH_MAX_WIDTH and same_mask:
+            return _Kernel.FLASH
+        if not self.dropout and not q.is_cuda:
+            return _Kernel.FLASH_FOR_CPU
+        if not self.dropout and q.dtype != torch.float64 and width % _WIDTH_STEP == 0:
+            return _Kernel.EFFICIENT
+        return _Kernel.DEFINITION
+
+    def _scale(self, q: Tensor) -> float:
+        return 1 / math.sqrt(max(q.shape[3], 1)) if self.scale is None else self.scale
+
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
+        scores = q @ k.mT * self._scale(q)
+        if not self.causal:
+            return scores
+        return scores.masked_fill(q.new_ones(scores.shape[2:], dtype=torch.bool).triu(1), -math.inf)
+
+    def _dropout_factors(self, weights: Tensor, state: list[Tensor]) -> Tensor | int:
+        if not state:
+            return 1
+        (seed, offset), count = state[0], weights.numel()
+        words = torch.stack(philox(seed, offset, torch.arange(-(-count // 4), device=seed.device)))
+        kept = words.T.flatten()[:count].view(weights.shape) >= round(self.dropout * 2**32)
+        return kept.to(weights.dtype) / (1 - self.dropout)
+
+
+@dataclass(frozen=True)
+class Attention(_Attention):
+    """Gives the output, its log-sum-exp and, with dropout, two integers that fix the mask."""
 
     @property
     def has_effects(self) -> bool:
         return self.dropout > 0
 
     def factors(self, *shapes: Shape) -> Factors:
-        return Factors((_HEADS,) * 3, (_HEADS, _HEADS[:3], (None,)))
+        return Factors((_HEADS,) * 3, (_HEADS, _ROWS, _STATE)[: 3 if self.dropout else 2])
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         query, _, value = operands
         rows = query.shape[:3]
         output = TensorType(query.dtype, (*rows, value.shape[3]))
-        return output, TensorType(query.dtype.arithmetic, rows), TensorType(DType.i64, (2,))
+        state = [TensorType(DType.i64, (2,))] if self.dropout else []
+        return output, TensorType(query.dtype.arithmetic, rows), *state
 
-    def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
-        batch, head, token, last = layout.strides
-        aligned = all(c % 8 == 0 for x in (batch, token, layout.offset) for c in terms(x).values())
-        heads_adjacent = last == 1 and head == shape[3]  # as in a slice of a packed projection
-        return (heads_adjacent and aligned) or super().accepts(operand, shape, layout)
+    def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
+        q, (length, width), scale = args[0], args[0].shape[2:], self._scale(args[0])
+        match self._kernel(*args):
+            case _Kernel.FLASH:
+                results = aten._scaled_dot_product_flash_attention(
+                    *map(_padded, args), self.dropout, self.causal, scale=scale
+                )
+                state = [results[6].view(torch.int64)] if self.dropout else []
+                return results[0][..., :width], results[1], *state
+            case _Kernel.FLASH_FOR_CPU:
+                return aten._scaled_dot_product_flash_attention_for_cpu(
+                    *args, 0.0, self.causal, scale=scale
+                )
+            case _Kernel.EFFICIENT:
+                output, log_sum_exp, *_ = aten._scaled_dot_product_efficient_attention(
+                    *args, None, True, 0.0, self.causal, scale=scale
+                )
+                return output, log_sum_exp[..., :length]
+        query, key, value = map(_widened, args)
+        state = [torch.randint(1 << 62, (2,), device=q.device)] if self.dropout else []
+        scores = self._scores(query, key)
+        weights = scores.softmax(-1) * self._dropout_factors(scores, state)
+        return (weights @ value).to(q.dtype), scores.logsumexp(-1), *state
 
-    def operand_order(self, operand: int, ndim: int) -> Dims:
-        return _TOKEN_MAJOR
 
-    def result_order(self, result: int, ndim: int) -> Dims:
-        return _TOKEN_MAJOR if result == 0 else tuple(range(ndim))
+@dataclass(frozen=True)
+class AttentionBackward(_Attention):
+    """Gives three gradients. Also takes the output, its gradient and the other results."""
 
-    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
-        q, k, v = args
-        aten, (length, width) = torch.ops.aten, q.shape[2:]
-        scale = 1 / math.sqrt(max(width, 1)) if self.scale is None else self.scale
-        fused = q.numel() > 0 and k.numel() > 0 and v.shape[3] == width
-        if fused and self._suits_flash(q, k):
-            if padding := -width % _FLASH_WIDTH_STEP:
-                q, k, v = (F.pad(t, (0, padding)) for t in args)
-            results = aten._scaled_dot_product_flash_attention(
-                q, k, v, self.dropout, self.causal, scale=scale
-            )
-            return results[0][..., :width], results[1], results[6].view(torch.int64)
-        unused_state = q.new_empty(2, dtype=torch.int64)
-        if fused and not self.dropout and not q.is_cuda:
-            flash = aten._scaled_dot_product_flash_attention_for_cpu
-            return *flash(q, k, v, 0.0, self.causal, scale=scale), unused_state
-        if fused and not self.dropout and q.dtype != torch.float64 and width % 8 == 0:
-            output, lse, *_ = aten._scaled_dot_product_efficient_attention(
-                q, k, v, None, True, 0.0, self.causal, scale=scale
-            )
-            return output, lse[..., :length], unused_state
-        return self._by_definition(q, k, v, scale)
+    def factors(self, *shapes: Shape) -> Factors:
+        return Factors((*(_HEADS,) * 5, _ROWS, _STATE)[: len(shapes)], (_HEADS,) * 3)
 
-    def _suits_flash(self, q: torch.Tensor, k: torch.Tensor) -> bool:
-        # Flash attention aligns a causal mask with the last key, the others with the first.
-        same_mask = not self.causal or q.shape[2] == k.shape[2]
-        return q.is_cuda and q.itemsize == 2 and q.shape[3] <= _FLASH_MAX_WIDTH and same_mask
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return operands[:3]
 
-    def _by_definition(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float
-    ) -> tuple[torch.Tensor, ...]:
-        wide = DType(q.dtype).arithmetic.torch
-        scores = q.to(wide) @ k.to(wide).mT * scale
-        if self.causal:
-            scores = scores.masked_fill(
-                torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf
-            )
-        weights, state = scores.softmax(-1), torch.zeros(2, dtype=torch.int64, device="cpu")
-        if self.dropout:
-            state[0] = torch.randint(1 << 62, (), device="cpu")
-            generator = torch.Generator(q.device).manual_seed(int(state[0]))
-            kept = torch.rand(scores.shape, generator=generator, device=q.device) >= self.dropout
-            weights = torch.where(kept, weights / (1 - self.dropout), 0)
-        return (weights @ v.to(wide)).to(q.dtype), scores.logsumexp(-1), state.to(q.device)
+    def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
+        q, k, v, output, grad, log_sum_exp, *state = args
+        (length, width), scale = q.shape[2:], self._scale(q)
+        # The kernels that do not read a seed or an offset still take tensors for them.
+        seed = state[0].view(torch.uint64) if state else q.new_empty(2, dtype=torch.uint64)
+        match self._kernel(q, k, v):
+            case _Kernel.FLASH:
+                tensors = (*map(_padded, (grad, q, k, v, output)), log_sum_exp)
+                lengths = (None, None, length, k.shape[2])
+                gradients = aten._scaled_dot_product_flash_attention_backward(
+                    *tensors, *lengths, self.dropout, self.causal, seed, seed[1], scale=scale
+                )
+                return [gradient[..., :width] for gradient in gradients]
+            case _Kernel.FLASH_FOR_CPU:
+                return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                    grad, q, k, v, output, log_sum_exp, 0.0, self.causal, scale=scale
+                )
+            case _Kernel.EFFICIENT:
+                rows = F.pad(log_sum_exp, (0, -length % _EFFICIENT_ROW_STEP), value=math.inf)
+                wanted = [True, True, True, False]  # all gradients but a bias's
+                return aten._scaled_dot_product_efficient_attention_backward(
+                    grad, q, k, v, None, output, rows, *seed, 0.0, wanted, self.causal, scale=scale
+                )[:3]
+        query, key, value, grad = map(_widened, (q, k, v, grad))
+        weights = (self._scores(query, key) - log_sum_exp[..., None]).exp()
+        dropped = weights * self._dropout_factors(weights, state)
+        shares = dropped * (grad @ value.mT)
+        grad_scores = (shares - weights * shares.sum(-1, keepdim=True)) * scale
+        gradients = (grad_scores @ key, grad_scores.mT @ query, dropped.mT @ grad)
+        return [gradient.to(q.dtype) for gradient in gradients]
+
+
+def _padded(x: Tensor) -> Tensor:
+    """To a width that flash attention takes."""
+    padding = -x.shape[3] % _WIDTH_STEP
+    return F.pad(x, (0, padding)) if padding else x
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(DType(x.dtype).arithmetic.torch)
