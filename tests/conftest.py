@@ -1,11 +1,14 @@
 """Fixtures for every test, and the conduct of a test run on several ranks."""
 
 import io
+import os
 import sys
+import tempfile
 
 import pytest
 import torch
 
+from distfuse import FusionCache
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.launcher import abort, mpi_world
 
@@ -33,6 +36,23 @@ def device(backend):
 @pytest.fixture(scope="session")
 def communicator():
     return Communicator.instance()
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """Nothing is cached, in memory or in the cache directory, which it returns."""
+    monkeypatch.setenv("DISTFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    FusionCache.reset()
+    yield tmp_path / "cache"
+    FusionCache.get(max_fusions=16384).reset()
+
+
+def pytest_sessionstart(session):
+    """Keeps the suite out of the user's cache. It precedes collection, which may record."""
+    if not hasattr(session.config, "workerinput"):  # xdist's workers inherit the directory
+        directory = tempfile.TemporaryDirectory(prefix="distfuse-tests-")
+        os.environ["DISTFUSE_CACHE_DIR"] = directory.name
+        session.config.add_cleanup(directory.cleanup)
 
 
 def pytest_collection_modifyitems(items):

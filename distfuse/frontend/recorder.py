@@ -1,4 +1,4 @@
-"""Records a definition's calls along the cache's trie. Those found there are not traced again."""
+"""Turns a user's calls into records, and their results into handles."""
 
 from __future__ import annotations
 
@@ -6,87 +6,64 @@ import numbers
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from types import FrameType
+from types import FrameType, NoneType
 from typing import TYPE_CHECKING, Any
 
-from distfuse.frontend import script
+from distfuse.frontend.cache import fusion_table
 from distfuse.frontend.data_type import DataType
 from distfuse.frontend.handles import HANDLES, Handle
 from distfuse.frontend.registry import OVERLOADS, resolve
-from distfuse.frontend.replay import Replay, definition_of
-from distfuse.frontend.tracer import Tracer
+from distfuse.frontend.walk import Walk
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import DefinitionError
-from distfuse.ir.graph import Origin
 from distfuse.ir.placement import Sharding
 from distfuse.runtime.arguments import INT64_RANGE
-from distfuse.runtime.fusion_cache import Entry, FusionCache, TrieNode
-from distfuse.runtime.records import Argument, Record
+from distfuse.runtime.fusion_cache import Entry
+from distfuse.runtime.records import Argument, Record, canonical
 
 if TYPE_CHECKING:
     from distfuse.frontend.fusion_definition import FusionDefinition
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SPELT_BY_REPR = frozenset({NoneType, bool, int, float, DataType})
 
 
 class Recorder:
     def __init__(self, fd: FusionDefinition, max_length: int) -> None:
-        self._fd, self._max_length = fd, max_length
-        self._cache = FusionCache.get()
-        self._node = self._cache._root
-        self._draft: Replay | None = None
-        self.records: list[Record] = []
+        table = fusion_table()
+        self._fd, self._trie, self._walk = fd, table.trie, Walk(table, max_length)
+        self.records: list[Record] = self._walk.records
 
     def record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if len(self.records) >= self._max_length:
-            raise DefinitionError(
-                f"{_origin(name)}: the definition is longer than "
-                f"its max_length of {self._max_length} records."
-            )
-        spelling = name + self._spell(args)
+        """A call that is spelt as it was before is not even bound to its parameters."""
+        spelling = name + self._spell(name, args)
         for keyword, argument in kwargs.items():
-            spelling += f" {keyword}={self._spell(argument)}"
-        self._node = self._node.children.get(spelling) or self._extend(spelling, name, args, kwargs)
-        record = self._node.record
-        assert record
-        self.records.append(record)
+            spelling += f" {keyword}={self._spell(name, argument)}"
+        parent = self._walk.node
+        if child := self._trie.child(parent, spelling):
+            record = self._walk.follow(child, _location())
+        else:
+            frozen = {keyword: _freeze(name, argument) for keyword, argument in kwargs.items()}
+            arguments = resolve(name, [_freeze(name, argument) for argument in args], frozen)
+            record = self._walk.step(name, arguments, _location())
+            self._trie.link(parent, spelling, self._walk.node)
         handles = [HANDLES[result.ref.kind](self._fd, result) for result in record.results]
         packing = OVERLOADS[name][0].packing
         return packing(handles) if packing else handles[0] if handles else None
 
     def finish(self) -> Entry:
-        records = tuple(self.records)
-        return self._cache._finish(
-            self._node, records, lambda: definition_of(records, self._take_draft())
-        )
+        return self._walk.finish()
 
-    def _extend(
-        self, spelling: str, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> TrieNode:
-        frozen = {keyword: _freeze(name, argument) for keyword, argument in kwargs.items()}
-        arguments = resolve(name, [_freeze(name, argument) for argument in args], frozen)
-        children, canonical = self._node.children, script.call(name, arguments)
-        if canonical not in children:
-            draft, origin = self._take_draft(), _origin(name)
-            record = Record(name, arguments, draft.apply(name, arguments, origin), origin)
-            self._draft = draft
-            children.setdefault(canonical, TrieNode(record))
-        return children.setdefault(spelling, children[canonical])
-
-    def _take_draft(self) -> Replay:
-        """It is handed back only if no error interrupts an op, which would leave it half done."""
-        draft, self._draft = self._draft or Replay(Tracer()), None
-        draft.catch_up(self.records)
-        return draft
-
-    def _spell(self, argument: Any) -> str:
+    def _spell(self, name: str, argument: Any) -> str:
         if isinstance(argument, Handle):
             if argument._fd is not self._fd:
                 raise DefinitionError(f"{argument} belongs to another FusionDefinition.")
             return argument._name
-        if isinstance(argument, list | tuple):
-            return f"[{','.join(map(self._spell, argument))}]"
-        return repr(argument)
+        if type(argument) in _SPELT_BY_REPR:
+            return repr(argument)
+        if isinstance(argument, (list, tuple)):
+            return f"[{','.join([self._spell(name, entry) for entry in argument])}]"
+        return canonical(_freeze(name, argument))  # another type's repr may leave digits out
 
 
 def _freeze(name: str, argument: Any) -> Argument:
@@ -113,9 +90,9 @@ def _freeze(name: str, argument: Any) -> Argument:
     )
 
 
-def _origin(name: str) -> Origin:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+def _location() -> str:
+    """The user's file and line."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and (file := frame.f_code.co_filename).startswith(_PACKAGE):
         frame = frame.f_back
-    location = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
-    return Origin(name.removeprefix("ops."), location)
+    return f"{file.rpartition(os.sep)[2]}:{frame.f_lineno}" if frame else ""

@@ -35,3 +35,15 @@ class Record:
     arguments: dict[str, Argument]
     results: tuple[Result, ...]
     origin: Origin
+
+
+def canonical(argument: Argument) -> str:
+    """Text that is equal for equal arguments alone. Files hold keys made of it, so it is fixed."""
+    match argument:
+        case tuple():
+            return f"[{','.join(map(canonical, argument))}]"
+        case DType():
+            return str(argument.torch)
+        case Sharding(mesh):
+            return ascii((mesh.ranks, mesh.shape, mesh.names, argument.entries))
+    return str(argument)
