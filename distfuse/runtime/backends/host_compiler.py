@@ -12,7 +12,9 @@ from pathlib import Path
 
 from distfuse.codegen.source import INCLUDE_DIR
 from distfuse.ir.errors import CompileError
-from distfuse.runtime.cache_dir import cache_dir
+from distfuse.runtime import sealed
+from distfuse.runtime.backends.headers import headers_digest
+from distfuse.runtime.cache_dir import cache_dir, fetch, store
 
 HOST_INCLUDE_DIR = INCLUDE_DIR / "host"
 
@@ -20,7 +22,7 @@ _FLAGS = (
     *("-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-exceptions", "-fno-rtti"),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
 )
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_FOLDER_BYTES = 128 << 20
 
 
 def load_library(
@@ -29,7 +31,7 @@ def load_library(
     """Loads the library built from `text`, which errors call `name`."""
     compiler = tuple(shlex.split(os.environ.get("CXX") or "c++"))
     command = (*compiler, *_FLAGS, *flags)
-    recipe = repr((command, _describe(compiler), _hash_headers(), text))
+    recipe = repr((command, _describe(compiler), headers_digest(), text))
     entry = cache_dir() / "emulator" / f"{hashlib.sha256(recipe.encode()).hexdigest()}.so"
     with contextlib.suppress(OSError):
         return _load_entry(entry, mode)
@@ -38,7 +40,7 @@ def load_library(
         built = Path(scratch, entry.name)
         _compile(name, text, command, built)
         with contextlib.suppress(OSError):
-            _write_entry(entry, built.read_bytes())
+            store(entry, built.read_bytes(), _FOLDER_BYTES)
             return _load_entry(entry, mode)
         try:
             return ctypes.CDLL(str(built), mode)
@@ -72,29 +74,8 @@ def _describe(compiler: tuple[str, ...]) -> bytes:
         ) from error
 
 
-@functools.cache
-def _hash_headers() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(INCLUDE_DIR.rglob("*")):
-        if path.is_file():
-            digest.update(f"{path.relative_to(INCLUDE_DIR)}\0".encode() + path.read_bytes())
-    return digest.hexdigest()
-
-
-# An entry is a library followed by its checksum: the loader ignores trailing bytes, but can crash
-# the process on damaged ones.
-
-
 def _load_entry(entry: Path, mode: int) -> ctypes.CDLL:
-    content = entry.read_bytes()
-    if hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() != content[-_CHECKSUM_BYTES:]:
+    """The loader ignores the checksum at the end, but can crash the process on damaged bytes."""
+    if not sealed.is_intact(fetch(entry)):
         raise OSError(f"{entry} is damaged")
     return ctypes.CDLL(str(entry.absolute()), mode)
-
-
-def _write_entry(entry: Path, library: bytes) -> None:
-    entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
-        draft = Path(scratch, entry.name)
-        draft.write_bytes(library + hashlib.sha256(library).digest())
-        draft.replace(entry)
