@@ -16,8 +16,13 @@ from distfuse.codegen.source import KernelSource
 from distfuse.ir.errors import KernelError
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.backends.launcher import Launcher
+from distfuse.runtime.kernel_cache import KERNELS
 
 _DEFAULT_SHARED_LIMIT = 48 * 1024
+
+# Each kernel's context and function. None is unloaded, since a CUDA graph may still refer to it.
+_loaded: dict[tuple[bytes, int, int], tuple[object, object]] = {}
+_loading = threading.Lock()
 
 # Written out for each signature, since a loop over the arguments would cost as much as the launch.
 _LAUNCHER = """
@@ -55,25 +60,27 @@ def load(source: KernelSource, device: torch.device) -> Launcher:
     """Compiles `source` for `device`, once. Tensors passed to the launcher must live there."""
     if device.type != "cuda":
         raise KernelError(f"kernel {source.name}: {device} is not a CUDA device")
-    return _load(source, torch.cuda.current_device() if device.index is None else device.index)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    key, cubin = KERNELS.get(source, _arch(index))
+    with _loading:
+        place = (key, source.shared_bytes, index)
+        if place not in _loaded:
+            _loaded[place] = _load(source, cubin, index)
+        return _make_launcher(source, index, *_loaded[place])
 
 
-@functools.cache
-def _load(source: KernelSource, device: int) -> Launcher:
+def _arch(device: int) -> str:
     major, minor = torch.cuda.get_device_capability(device)  # also starts PyTorch's streams
-    cubin = _compile(source, f"sm_{major}{minor}")
+    return f"sm_{major}{minor}"
+
+
+def _load(source: KernelSource, cubin: nvrtc.Cubin, device: int) -> tuple[object, object]:
     _call(source.name, "cuInit", 0)
     (handle,) = _call(source.name, "cuDeviceGet", device)
     # PyTorch's own context. It is never released, because the kernel is never unloaded.
     (context,) = _call(source.name, "cuDevicePrimaryCtxRetain", handle)
     with _entered(source.name, context):
-        function = _load_function(source, cubin)
-    return _make_launcher(source, device, context, function)
-
-
-@functools.cache
-def _compile(source: KernelSource, arch: str) -> nvrtc.Cubin:
-    return nvrtc.compile_cubin(source, arch)
+        return context, _load_function(source, cubin)
 
 
 def _load_function(source: KernelSource, cubin: nvrtc.Cubin) -> object:

@@ -1,6 +1,7 @@
 """Compiles a kernel for a GPU. It needs NVRTC alone: no GPU, no driver and no toolkit."""
 
 import functools
+import hashlib
 import importlib
 import re
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from typing import Any
 
 from distfuse.codegen.source import INCLUDE_DIR, KernelSource
 from distfuse.ir.errors import CompileError
+from distfuse.runtime.backends.headers import headers_digest
+from distfuse.version import VERSION
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +30,15 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def key_of(source: KernelSource, arch: str) -> bytes:
+    """A digest of all that `compile_cubin` depends on, which is not where distfuse is installed."""
+    recipe = (source.name, source.text, headers_digest(), _options(arch), version(), VERSION)
+    return hashlib.sha256(ascii(recipe).encode()).digest()
+
+
 def compile_cubin(source: KernelSource, arch: str) -> Cubin:
     """Compiles `source` for an architecture such as "sm_90". Threads may do so at once."""
-    options = [option.encode() for option in _options(arch)]
+    options = [option.encode() for option in (*_options(arch), f"-I{INCLUDE_DIR}")]
     text, file_name = source.text.encode(), f"{source.name}.cu".encode()
     (program,) = _call("nvrtcCreateProgram", text, file_name, 0, [], [])
     try:
@@ -53,7 +62,7 @@ def compile_cubin(source: KernelSource, arch: str) -> Cubin:
 
 
 def _options(arch: str) -> list[str]:
-    options = [f"--gpu-architecture={arch}", "--std=c++17", f"-I{INCLUDE_DIR}", "-Xptxas=-v"]
+    options = [f"--gpu-architecture={arch}", "--std=c++17", "-Xptxas=-v"]
     if version() >= (12, 4):
         options.append("--minimal")  # fewer built-in declarations to parse
     if version() >= (12, 9):
