@@ -13,7 +13,7 @@ MPIRUN_SHARING_GPUS := DISTFUSE_SHARE_GPU=1 launch/mpirun.sh
 # The mpich wheel stands in where the system has no MPI.
 EXTRAS := dev$(shell command -v mpirun >/dev/null || echo ,mpich)
 
-.PHONY: demo test lint test-single test-mpi
+.PHONY: demo test lint test-single test-mpi schema
 .NOTPARALLEL:
 
 demo: $(ENVIRONMENT)
@@ -33,6 +33,11 @@ test-single: $(ENVIRONMENT)
 test-mpi: $(ENVIRONMENT)
 	$(MPIRUN_SHARING_GPUS) -np 2 $(PYTEST) --only-mpi -m mpi $(PYTEST_ARGS)
 	$(MPIRUN_SHARING_GPUS) -np 4 $(PYTEST) --only-mpi -m mpi $(PYTEST_ARGS)
+
+# The result is checked in, so only a change to the schema needs flatc.
+FLATC ?= flatc
+schema:
+	cd distfuse/runtime/cache_file && $(FLATC) --python --gen-object-api --gen-onefile schema.fbs
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x .venv/bin/pip || python3 -m venv .venv

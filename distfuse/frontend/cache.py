@@ -3,63 +3,126 @@
 from __future__ import annotations
 
 import atexit
+import logging
+import os
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import ClassVar
 
+from distfuse.frontend.portable import labelled, rebound
 from distfuse.frontend.walk import Walk
 from distfuse.ir.errors import DefinitionError, DistfuseError
-from distfuse.runtime.fusion_cache import Entry, FusionTable
+from distfuse.runtime import sealed
+from distfuse.runtime.cache_dir import cache_dir, make_folder
+from distfuse.runtime.cache_file.container import CacheFileError, Contents, pack, unpack
+from distfuse.runtime.cache_file.records import StoredCall, pack_records, unpack_records
+from distfuse.runtime.fusion_cache import Entry, FusionTable, Traced
+from distfuse.runtime.kernel_cache import KERNELS
 from distfuse.runtime.records import Record
 
+# Read from the environment, since asking the communicator would wait for every other rank.
+_LOCAL_RANK_VARIABLES = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+)
+
 _TABLE = FusionTable(capacity=16384)
+_logger = logging.getLogger("distfuse")
 
 
 class FusionCache:
     """This process's definitions, each with its plans and kernels. `get` returns the only one."""
 
     _instance: ClassVar[FusionCache | None] = None
+    _selected_device: ClassVar[int | None] = None
     _lock: ClassVar[threading.RLock] = threading.RLock()
 
     @classmethod
-    def get(cls, max_fusions: int | None = None) -> FusionCache:
-        """`max_fusions` is 16,384 until a call sets it."""
+    def get(
+        cls,
+        max_fusions: int | None = None,
+        selected_device: int | None = None,
+        load_from_default_workspace: bool = True,
+    ) -> FusionCache:
+        """The cache, which loads the default file when the process first uses it.
+
+        `selected_device` numbers that file in place of the local rank. It lasts until another
+        call sets it, as does `max_fusions`, which starts at 16,384.
+        """
         _check_number("max_fusions", max_fusions, lowest=1)
+        _check_number("selected_device", selected_device, lowest=0)
         with cls._lock:
             if max_fusions is not None:
                 _TABLE.resize(max_fusions)
-            cls._instance = cls._instance or cls()
+            if selected_device is not None:
+                cls._selected_device = selected_device
+            if cls._instance is None:
+                cls._instance = cls()
+                if load_from_default_workspace and os.path.exists(path := _default_file()):
+                    try:
+                        cls._instance.deserialize(path)
+                    except CacheFileError as error:
+                        _logger.warning("%s The cache starts empty.", error)
             return cls._instance
 
     @classmethod
     def reset(cls) -> None:
-        """Forgets every definition. Those that a program still holds keep working."""
+        """Empties the cache in memory. Definitions that a program still holds keep working."""
+        cls.get(load_from_default_workspace=False)
         _TABLE.clear()
+        KERNELS.clear()
 
     def num_fusions(self) -> int:
         return len(_TABLE)
 
     def stats(self) -> str:
         """Totals, and each fusion's hits, as text for people."""
-        return "\n".join(_TABLE.statistics())
+        return "\n".join([*_TABLE.statistics(), KERNELS.statistics()])
+
+    def serialize(self, filename: str | os.PathLike[str]) -> None:
+        """Writes the definitions and compiled kernels to a file, which is replaced in one step."""
+        path = Path(filename)
+        try:
+            sealed.write(path, pack(Contents(_TABLE.packed(_packed), KERNELS.snapshot())))
+        except OSError as error:
+            raise _cannot("write", path, error) from error
+
+    def deserialize(self, filename: str | os.PathLike[str]) -> None:
+        """Adds a file's definitions and kernels. If it raises, the cache is as it was."""
+        path = Path(filename)
+        try:
+            contents = unpack(path.read_bytes())
+        except (OSError, CacheFileError) as error:
+            raise _cannot("load", path, error) from error
+        _TABLE.merge(contents.definitions)
+        KERNELS.update(contents.kernels)
 
     def __repr__(self) -> str:
         return f"FusionCache(num_fusions={len(_TABLE)}, max_fusions={_TABLE.capacity})"
 
 
 def serialize() -> None:
-    """Writes the cache to this rank's default file."""
-    raise DistfuseError("The FusionCache has no file format yet.")
+    """Writes the cache to this rank's default file, from which later processes start."""
+    cache, path = FusionCache.get(), _default_file()
+    try:
+        make_folder(path.parent)
+    except OSError as error:
+        raise _cannot("write", path, error) from error
+    cache.serialize(path)
 
 
 def enable_automatic_serialization() -> None:
     """Calls `serialize` when the process exits."""
-    atexit.unregister(serialize)
-    atexit.register(serialize)
+    atexit.unregister(_serialize_at_exit)
+    atexit.register(_serialize_at_exit)
 
 
 def disable_automatic_serialization() -> None:
-    atexit.unregister(serialize)
+    """Undoes `enable_automatic_serialization`. Kernels are still kept in the cache directory."""
+    atexit.unregister(_serialize_at_exit)
 
 
 def fusion_table() -> FusionTable:
@@ -68,7 +131,12 @@ def fusion_table() -> FusionTable:
 
 
 def entry_by_id(fusion_id: int) -> Entry:
-    entry = fusion_table().by_id(fusion_id)
+    try:
+        entry = fusion_table().by_id(fusion_id, _trace_packed)
+    except DistfuseError as error:
+        raise DefinitionError(
+            f"Fusion {fusion_id} comes from a file, and cannot be built: {error}"
+        ) from error
     if entry is None:
         raise DefinitionError(f"The FusionCache holds no fusion with id {fusion_id!r}.")
     return entry
@@ -80,6 +148,39 @@ def entry_of(records: Sequence[Record]) -> Entry:
     for record in records:
         walk.step(record.name, record.arguments, record.origin.location)
     return walk.finish()
+
+
+def _packed(records: Sequence[Record]) -> bytes:
+    return pack_records(
+        [StoredCall(r.name, labelled(r.name, r.arguments), r.origin.location) for r in records]
+    )
+
+
+def _trace_packed(records: bytes) -> Traced:
+    walk = Walk(_TABLE)
+    for name, arguments, location in unpack_records(records):
+        walk.step(name, rebound(name, arguments), location)
+    return walk.traced()
+
+
+def _default_file() -> Path:
+    number = FusionCache._selected_device
+    if number is None:
+        values = (os.environ.get(variable, "") for variable in _LOCAL_RANK_VARIABLES)
+        number = next((int(value) for value in values if value.isdecimal()), 0)
+    return cache_dir() / "workspaces" / f"rank{number}.dfus"
+
+
+def _serialize_at_exit() -> None:
+    try:
+        serialize()
+    except CacheFileError as error:
+        _logger.warning("%s", error)
+
+
+def _cannot(verb: str, path: Path, error: Exception) -> CacheFileError:
+    reason = error.strerror if isinstance(error, OSError) and error.strerror else error
+    return CacheFileError(f"Cannot {verb} the FusionCache file {path}: {reason}.")
 
 
 def _check_number(name: str, number: object, lowest: int) -> None:

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from distfuse.frontend.portable import canonical_call
 from distfuse.frontend.registry import overload_of
 from distfuse.frontend.replay import Replay, definition_of
 from distfuse.frontend.tracer import ScalarValue, Tracer
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.ir.graph import Origin
-from distfuse.runtime.definition import Definition
-from distfuse.runtime.fusion_cache import Entry, Failure, FusionTable
-from distfuse.runtime.records import Argument, Record, canonical
+from distfuse.runtime.fusion_cache import Entry, Failure, FusionTable, Traced
+from distfuse.runtime.records import Argument, Record
 from distfuse.runtime.trie import ROOT, TrieNode
 
 
@@ -40,20 +40,20 @@ class Walk:
 
     def step(self, name: str, arguments: dict[str, Argument], location: str) -> Record:
         """Takes any call, given an argument for each of its parameters."""
-        spelling, trie = _canonical_call(name, arguments), self._table.trie
+        spelling, trie = canonical_call(name, arguments), self._table.trie
         child = trie.child(self.node, spelling) or trie.link(
             self.node, spelling, self._trace(name, arguments, location, spelling)
         )
         return self.follow(child, location)
 
     def finish(self) -> Entry:
-        return self._table.find(self.node) or self._table.add(self.node, *self.build())
+        return self._table.find(self.node) or self._table.add(self.traced())
 
-    def build(self) -> tuple[tuple[Record, ...], Definition]:
+    def traced(self) -> Traced:
         with self._remembering_failure(self.node.key_after(""), Origin("FusionDefinition")):
             draft = self._take_draft()
             records = tuple(self.records)
-            return records, definition_of(records, draft)
+            return Traced(self.node, records, definition_of(records, draft))
 
     def _trace(
         self, name: str, arguments: dict[str, Argument], location: str, spelling: str
@@ -97,17 +97,6 @@ class Walk:
 
 def _origin(name: str, location: str) -> Origin:
     return Origin(name.removeprefix("ops."), location)
-
-
-def _canonical_call(name: str, arguments: Mapping[str, Argument]) -> str:
-    """Files hold keys made of this. It leaves out defaults, so a new parameter changes no key."""
-    parameters = overload_of(name, arguments).signature.parameters
-    parts = []
-    for keyword, argument in sorted(arguments.items()):
-        text, parameter = canonical(argument), parameters[keyword]
-        if parameter.default is parameter.empty or text != canonical(parameter.default):
-            parts.append(f"{keyword}={text}")
-    return f"{name}({','.join(parts)})"
 
 
 def _length(name: str, arguments: Mapping[str, Argument]) -> int:

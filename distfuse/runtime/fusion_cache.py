@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.graph import Origin
+from distfuse.runtime.cache_file.container import PackedDefinition
 from distfuse.runtime.definition import Definition
 from distfuse.runtime.fusion import Fusion
 from distfuse.runtime.records import Record
@@ -23,6 +26,12 @@ class Entry:
     fusion: Fusion
 
 
+class Traced(NamedTuple):
+    end: TrieNode
+    records: tuple[Record, ...]
+    definition: Definition
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     """Not the error itself, whose traceback would keep the caller's tensors alive."""
@@ -35,11 +44,25 @@ class Failure:
 
 @dataclass(slots=True, eq=False)
 class _Slot:
+    """One that comes from a file has only `packed` until it is used."""
+
     id: int
     key: bytes
+    packed: bytes | None = None
     entry: Entry | None = None
     end: TrieNode | None = None  # keeps its records in the trie
     hits: int = 0
+
+    def fill(self, traced: Traced) -> Entry:
+        self.entry = Entry(self.id, traced.records, Fusion(traced.definition))
+        self.key, self.end, self.packed = traced.end.key, traced.end, None
+        return self.entry
+
+    def pack(self, pack_records: Callable[[Sequence[Record]], bytes]) -> PackedDefinition:
+        if self.packed is None:
+            assert self.entry
+            self.packed = pack_records(self.entry.records)
+        return PackedDefinition(self.id, self.key, self.packed)
 
 
 class FusionTable:
@@ -63,23 +86,42 @@ class FusionTable:
             slot = self._by_key.get(end.key)
             return self._hit(slot) if slot and slot.entry else None
 
-    def by_id(self, fusion_id: int) -> Entry | None:
+    def by_id(self, fusion_id: int, trace: Callable[[bytes], Traced]) -> Entry | None:
         with self._lock:
             slot = self._slots.get(fusion_id)
+            if slot and slot.entry is None:
+                assert slot.packed
+                traced = trace(slot.packed)
+                self._forget_key(slot)  # the file's key is wrong if a default has changed since
+                slot.fill(traced)
+                self._by_key.setdefault(slot.key, slot)
             return self._hit(slot) if slot else None
 
-    def add(self, end: TrieNode, records: tuple[Record, ...], definition: Definition) -> Entry:
+    def add(self, traced: Traced) -> Entry:
         with self._lock:
-            slot = self._by_key.get(end.key)
+            slot = self._by_key.get(traced.end.key)
             if slot is None:
-                slot = self._insert(_Slot(self._next_id, end.key))
+                slot = self._insert(_Slot(self._next_id, traced.end.key))
                 self._counts["misses"] += 1
             else:
                 self._hit(slot)
-            if slot.entry is None:
-                slot.entry, slot.end = Entry(slot.id, records, Fusion(definition)), end
             self._evict()
-            return slot.entry
+            return slot.entry or slot.fill(traced)
+
+    def packed(self, pack_records: Callable[[Sequence[Record]], bytes]) -> list[PackedDefinition]:
+        with self._lock:
+            return [slot.pack(pack_records) for slot in self._slots.values()]
+
+    def merge(self, definitions: Sequence[PackedDefinition]) -> None:
+        """Adds those that are new. Each keeps its id, unless that one has been given out."""
+        with self._lock:
+            first_free = self._next_id
+            new = [packed for packed in definitions if packed.key not in self._by_key]
+            self._next_id = max([first_free, *(packed.id + 1 for packed in new)])
+            for stored_id, key, records in new:
+                fusion_id = stored_id if stored_id >= first_free else self._next_id
+                self._insert(_Slot(fusion_id, key, records))
+            self._evict()
 
     def failure(self, key: bytes) -> Failure | None:
         with self._lock:
@@ -129,6 +171,9 @@ class FusionTable:
 
     def _evict(self) -> None:
         while len(self._slots) > self.capacity:
-            _, slot = self._slots.popitem(last=False)
-            del self._by_key[slot.key]
+            self._forget_key(self._slots.popitem(last=False)[1])
             self._counts["evictions"] += 1
+
+    def _forget_key(self, slot: _Slot) -> None:
+        if self._by_key.get(slot.key) is slot:
+            del self._by_key[slot.key]

@@ -1,0 +1,1 @@
+"""The file format of the caches, which schema.fbs describes."""
