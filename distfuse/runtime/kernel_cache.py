@@ -1,14 +1,20 @@
-"""Cubins by content hash: in memory, or else from NVRTC."""
+"""Cubins by content hash: in memory, then in the cache directory, and only then from NVRTC."""
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
+from pathlib import Path
 
 from distfuse.codegen.source import KernelSource
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.backends.nvrtc import Cubin
+from distfuse.runtime.cache_dir import cache_dir, fetch, store
+from distfuse.runtime.cache_file.container import CacheFileError, Contents, pack, unpack
+
+_FOLDER_BYTES = 8 << 20  # there are 256 folders, so that a write has few files to look through
 
 
 class KernelCache:
@@ -25,8 +31,12 @@ class KernelCache:
         key = nvrtc.key_of(source, arch)
         if cubin := self._cubins.get(key):
             event = "found"
+        elif cubin := _read(key):
+            event = "read"
         else:
             event, cubin = "compiled", nvrtc.compile_cubin(source, arch)
+            with contextlib.suppress(OSError):  # a full or read-only disk only costs time
+                store(_path(key), pack(Contents((), {key: cubin})), _FOLDER_BYTES)
         with self._lock:
             self._counts[event] += 1
             self.update({key: cubin})
@@ -62,3 +72,14 @@ class KernelCache:
 
 
 KERNELS = KernelCache(capacity_bytes=256 << 20)
+
+
+def _path(key: bytes) -> Path:
+    return cache_dir() / "kernels" / key[:1].hex() / f"{key.hex()}.dfus"
+
+
+def _read(key: bytes) -> Cubin | None:
+    try:
+        return unpack(fetch(_path(key))).kernels.get(key)
+    except (OSError, CacheFileError):
+        return None
