@@ -11,6 +11,7 @@ from distfuse.frontend.data_type import DataType
 from distfuse.frontend.descriptors import compute_contiguity, compute_tensor_descriptor
 from distfuse.frontend.fusion_definition import FusionDefinition, clone
 from distfuse.frontend.handles import Scalar, Tensor, Vector
+from distfuse.frontend.profile import FusionProfile, KernelProfile
 from distfuse.frontend.repro import logger
 from distfuse.ir.errors import DistfuseError
 from distfuse.runtime.communicator import Communicator
@@ -33,6 +34,8 @@ __all__ = [
     "DistributedTensor",
     "FusionCache",
     "FusionDefinition",
+    "FusionProfile",
+    "KernelProfile",
     "Scalar",
     "Tensor",
     "Vector",

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import torch
+from torch.autograd import profiler as torch_profiler
 
-from distfuse.frontend import repro, script
+from distfuse.frontend import ranges, repro, script, validation
 from distfuse.frontend.cache import entry_by_id
 from distfuse.frontend.call import check_options, flattened
 from distfuse.frontend.data_type import DataType
@@ -16,32 +17,36 @@ from distfuse.frontend.descriptors import compute_tensor_descriptor
 from distfuse.frontend.devices import Device, checked_device
 from distfuse.frontend.handles import Scalar, Tensor, Vector
 from distfuse.frontend.hooks import Hooks, SchedOperators
+from distfuse.frontend.inspection import Captured, Inspection
 from distfuse.frontend.operators import Operators
+from distfuse.frontend.profile import Profiler
 from distfuse.frontend.recorder import Recorder
-from distfuse.frontend.segments import Segmented, cut
+from distfuse.frontend.segments import Run, cut
 from distfuse.ir.dtypes import DType, Number
-from distfuse.ir.errors import DefinitionError
+from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.ir.placement import Sharding
-from distfuse.plan import report
 from distfuse.runtime.distributed_tensor import DistributedTensor
+from distfuse.runtime.fusion import Fusion
 from distfuse.runtime.fusion_cache import Entry
 
 
-class FusionDefinition:
+class FusionDefinition(Inspection):
     """Record in a `with` block, or override `definition`. Equal definitions share their kernels."""
 
     Operators = Operators
     SchedOperators = SchedOperators
 
+    # Optional hooks, which a subclass or an instance may supply.
+    schedule: Callable[[], None] | None = None
+    multidevice_schedule: Callable[[], None] | None = None
+
     def __init__(self, id: int | None = None, max_length: int = script.MAX_LENGTH) -> None:
         """With an `id`, it is the definition that the `FusionCache` holds under it."""
         self.ops, self.sched = Operators(self), SchedOperators()
         self.segments: list[FusionDefinition] = []
-        self._segmented: Segmented | None = None
-        self._hooks = Hooks()
-        self._max_length = max_length
-        self._recorder: Recorder | None = None
-        self._entry: Entry | None = None if id is None else entry_by_id(id)
+        self._max_length, self._hooks = max_length, Hooks()
+        self._entry = None if id is None else entry_by_id(id)
+        self._recorder = self._segmented = self._captured = self._saved_call = None
 
     def __enter__(self) -> Self:
         if self._recorder or self._entry:
@@ -57,7 +62,11 @@ class FusionDefinition:
     ) -> None:
         recorder, self._recorder = self._recorder, None
         if recorder and error is None:
-            self._entry = recorder.finish()
+            try:
+                self._entry = recorder.finish()
+            except DistfuseError:
+                repro.logger.error(repro.failure("building", recorder.records, None))
+                raise
 
     def definition(self) -> None:
         """Subclasses record here. The first `execute` calls it."""
@@ -125,7 +134,7 @@ class FusionDefinition:
         return vector
 
     def add_output(self, *args: Any, **kwargs: Any) -> None:
-        """`(output, stride_order=[])`. Outputs are returned in the order of these calls."""
+        """`(output, stride_order=[])` is returned next; `(output, alias_input)` fills an input."""
         self._record("add_output", args, kwargs)
 
     def execute(
@@ -134,15 +143,70 @@ class FusionDefinition:
         *,
         device: Device | None = None,
         override_user_schedule: bool = False,
+        capture_debug_output: bool = False,
+        print_repro: bool = False,
+        profile: bool = False,
+        save_repro_inputs: bool = False,
         _enable_options: Collection[str] = (),
         _disable_options: Collection[str] = (),
     ) -> list[Any]:
         """The outputs: tensors, or `DistributedTensor`s if the definition has a sharding."""
-        runner = self._segmented or (self._entry or self._built()).fusion
-        arguments, device = flattened(inputs), checked_device(device)
-        check_options(_enable_options, _disable_options)
-        self._hooks.run(self, arguments, device, override=override_user_schedule)
-        return runner.execute(arguments, device)
+        entry = self._entry or self._built()
+        self._captured = None
+        try:
+            arguments = flattened(inputs)
+            if device is not None:
+                device = checked_device(device)
+            if _enable_options or _disable_options:
+                check_options(_enable_options, _disable_options)
+            if print_repro:
+                print(repro.repro_script(entry.records, entry.id, repro.describe(inputs, device)))
+            if save_repro_inputs:
+                self._saved_call = repro.describe(inputs, device)
+            if self.schedule or self.multidevice_schedule:
+                self._hooks.run(
+                    self, arguments, device, override=override_user_schedule, again=profile
+                )
+            watched = torch_profiler._is_profiler_enabled or ranges.NVTX_IS_HEARD
+            if watched or profile or capture_debug_output or self._segmented:
+                return self._observe(entry, arguments, device, profile, capture_debug_output)
+            return entry.fusion.execute(arguments, device)
+        except RuntimeError:
+            call = repro.describe(inputs, device)
+            repro.logger.error(repro.failure("executing", entry.records, entry.id, call))
+            raise
+
+    def _observe(
+        self,
+        entry: Entry,
+        arguments: Sequence[Any],
+        device: torch.device | None,
+        profile: bool,
+        capture: bool,
+    ) -> list[Any]:
+        """All that an ordinary call must not pay for."""
+        profiler = Profiler() if profile else None
+        run: Run = profiler.run if profiler else Fusion.execute
+        with ranges.named_range(script.function_name(entry.id)):
+            if self._segmented:
+                outputs = self._segmented.execute(arguments, device, run)
+            else:
+                outputs = run(entry.fusion, arguments, device)
+        self._captured = Captured(
+            f"{self.last_scheduled_fusion_ir()}\n{self.last_cuda_code()}" if capture else None,
+            profiler.result(entry.id, arguments, outputs) if profiler else None,
+        )
+        return outputs
+
+    def validate(
+        self,
+        inputs: Sequence[Any],
+        reference_outputs: Sequence[Any],
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Executes with `kwargs`, and asserts that each output is within `getValTolerances`."""
+        outputs = self.execute(inputs, **(kwargs or {}))
+        validation.assert_close(outputs, reference_outputs, self.getValTolerances(inputs))
 
     def segment(self, inputs: Sequence[Any]) -> list[FusionDefinition]:
         """A definition for each step of the plan, or none if it has just one.
@@ -156,27 +220,6 @@ class FusionDefinition:
         for fd, piece in zip(self.segments, pieces):
             fd._entry = piece.entry
         return self.segments
-
-    def _repro_error_str(self, doing: str, inputs: Sequence[Any] | None = None) -> str:
-        source = self._entry or self._recorder
-        described = None if inputs is None else repro.describe(inputs)
-        return repro.failure(doing, source.records if source else (), self.id(), described)
-
-    def explain(self, inputs: Sequence[Any], *, device: Device | None = None) -> str:
-        """The kernels, library calls and collectives that `execute` would run on this rank.
-
-        It runs none of them. Given global tensors on the meta device, it needs no other ranks.
-        """
-        fusion = self._built().fusion
-        return report.explain(fusion.program_for(flattened(inputs), checked_device(device)))
-
-    def id(self) -> int | None:
-        """The same for equal definitions. None until this one is complete."""
-        return self._entry.id if self._entry else None
-
-    def __repr__(self) -> str:
-        source = self._entry or self._recorder
-        return script.function(source.records if source else (), self.id())
 
     def _built(self) -> Entry:
         if self._recorder:
@@ -196,7 +239,13 @@ class FusionDefinition:
                 f"fd.{name}: the definition {state}. "
                 "Call this inside its `with` block, or in definition()."
             )
-        return self._recorder.record(name, args, kwargs)
+        try:
+            return self._recorder.record(name, args, kwargs)
+        except DistfuseError:
+            if len(records := self._recorder.records) < self._max_length:
+                refused = repro.statement(name, args, kwargs)
+                repro.logger.error(repro.failure("recording", records, None, refused=refused))
+            raise
 
 
 def clone(src: FusionDefinition, dst: FusionDefinition) -> None:

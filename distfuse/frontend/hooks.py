@@ -58,4 +58,6 @@ class Hooks:
 
 def _layout(x: Any) -> Hashable:
     x = getattr(x, "local", x)
-    return (x.device, x.shape, x.stride(), x.data_ptr() % 16) if torch.is_tensor(x) else None
+    if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
+        return None
+    return x.device, x.shape, x.stride(), x.data_ptr() % 16

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 
 from distfuse.frontend import script
+from distfuse.frontend.data_type import DataType
+from distfuse.frontend.handles import Handle
+from distfuse.ir.placement import Sharding
 from distfuse.runtime.distributed_tensor import DistributedTensor
 from distfuse.runtime.records import Record
 from distfuse.version import VERSION
@@ -19,52 +23,76 @@ logger = logging.getLogger("distfuse")
 _MAX_LOGGED_RECORDS = 2000
 
 
-def repro_script(records: Sequence[Record], fusion_id: int | None, inputs: str | None) -> str:
-    """`inputs` comes from `describe`. Without it the script only records the definition."""
+def repro_script(
+    records: Sequence[Record], fusion_id: int | None, call: str | None, refused: str | None = None
+) -> str:
+    """`call` comes from `describe`. `refused`, from `statement`, follows the last record."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    options = f"max_length={len(records)}" if len(records) > script.MAX_LENGTH else ""
     lines = [
         f"# distfuse {VERSION}, torch {torch.__version__}, CUDA {torch.version.cuda}",
         *(f"# GPU {k}: {torch.cuda.get_device_name(k)}" for k in gpus),
         "import torch",
         "from distfuse import DataType, DeviceMesh, FusionDefinition, distribute",
-        script.function(records, fusion_id),
-        "with FusionDefinition() as fd:"
-        if len(records) <= script.MAX_LENGTH
-        else f"with FusionDefinition(max_length={len(records)}) as fd:",
+        script.function(records, fusion_id) + (f"    {refused}\n" if refused else ""),
+        f"with FusionDefinition({options}) as fd:",
         f"    {script.function_name(fusion_id)}(fd)",
     ]
-    return "\n".join(lines if inputs is None else [*lines, "", inputs]) + "\n"
+    return "\n".join(lines if call is None else [*lines, "", call]) + "\n"
 
 
-def describe(inputs: Sequence[Any], device: torch.device | None = None) -> str:
+def describe(inputs: object, device: object = None) -> str:
     """The statements that make inputs like these, and execute on them. It keeps no tensor alive."""
-    entries = "".join(f"    {_expression(x)},\n" for x in inputs)
-    option = "" if device is None else f', device="{device}"'
-    return f"inputs = [\n{entries}]\noutputs = fd.execute(inputs{option})"
+    if isinstance(inputs, list | tuple):
+        listed = "[\n" + "".join(f"    {_expression(x)},\n" for x in inputs) + "]"
+    else:
+        listed = _expression(inputs)
+    option = (
+        ""
+        if device is None
+        else f", device={(device if isinstance(device, int) else str(device))!r}"
+    )
+    return f"inputs = {listed}\noutputs = fd.execute(inputs{option})"
+
+
+def statement(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """A call that never became a record."""
+    keywords = (f"{keyword}={_expression(x)}" for keyword, x in kwargs.items())
+    return f"fd.{name}({', '.join([*map(_expression, args), *keywords])})"
 
 
 def failure(
-    doing: str, records: Sequence[Record], fusion_id: int | None, inputs: str | None
+    doing: str,
+    records: Sequence[Record],
+    fusion_id: int | None,
+    call: str | None = None,
+    refused: str | None = None,
 ) -> str:
     heading = f"An error arose while {doing} {script.function_name(fusion_id)}."
     if len(records) > _MAX_LOGGED_RECORDS:
         return f"{heading} It is too long to log; fd.repro_script_for(inputs) gives a script."
-    return f"{heading} This script repeats it:\n{repro_script(records, fusion_id, inputs)}"
+    return f"{heading} To try it again:\n{repro_script(records, fusion_id, call, refused)}"
 
 
 def _expression(x: Any) -> str:
     """Anything may come here, since a wrong argument is the commonest error."""
     match x:
-        case list() | tuple():
+        case list() | tuple() | range():
             return f"[{', '.join(map(_expression, x))}]"
         case DistributedTensor():
             whole = _random(x.shape, x.dtype, f'"{x.local.device.type}"')
             return f"distribute({whole}, {script.literal(x.sharding)})"
         case torch.Tensor() if x.layout is torch.strided and not x.is_nested:
             return _tensor(x)
-        case bool() | int() | float() | complex():
+        case numpy.generic():
+            return _expression(x.item())
+        case None | int() | float() | complex() | Sharding():
             return script.literal(x)
-    return "None" if x is None else ascii(f"<a {type(x).__name__}>")
+        case Handle():
+            return x._name
+        case DataType():
+            return repr(x)
+    return ascii(f"<a {type(x).__name__}>")
 
 
 def _tensor(x: torch.Tensor) -> str:

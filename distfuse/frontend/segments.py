@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from distfuse.frontend.cache import entry_of
+from distfuse.frontend.plans import constants
 from distfuse.frontend.registry import resolve
 from distfuse.frontend.replay import Replay
 from distfuse.frontend.tracer import Tracer
@@ -17,13 +18,17 @@ from distfuse.ir.dtypes import Category
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Origin, Value
+from distfuse.ir.op import View
+from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.views import Broadcast
 from distfuse.plan import host_ir as h
 from distfuse.runtime.arguments import check_call
 from distfuse.runtime.definition import TensorParameter
+from distfuse.runtime.fusion import Fusion
 from distfuse.runtime.fusion_cache import Entry
 from distfuse.runtime.records import Argument, Record, Ref, Result
-from distfuse.runtime.signature import Signature, measure
+
+Run = Callable[[Fusion, Sequence[Any], torch.device | None], list[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +45,11 @@ class Segmented:
     whole: Entry
     pieces: tuple[Piece, ...]
 
-    def execute(self, arguments: Sequence[Any], device: torch.device | None) -> list[Any]:
+    def execute(self, arguments: Sequence[Any], device: torch.device | None, run: Run) -> list[Any]:
         device = check_call(self.whole.fusion.definition, arguments, device).device
         known: dict[int | Ref, Any] = dict(enumerate(arguments))
         for piece in self.pieces:
-            outputs = piece.entry.fusion.execute([known[source] for source in piece.reads], device)
+            outputs = run(piece.entry.fusion, [known[source] for source in piece.reads], device)
             known.update(zip(piece.writes, outputs))
         return outputs
 
@@ -66,7 +71,9 @@ class _Cutter:
     def __init__(self, entry: Entry, arguments: Sequence[Any]) -> None:
         self._records = records = entry.records
         self._maker = {r.ref: k for k, record in enumerate(records) for r in record.results}
-        self._draft, self._concrete = Replay(Tracer()), _traced_for(entry, arguments)
+        self._draft = Replay(Tracer())
+        self._concrete = Replay(Tracer(constants(entry.fusion, arguments)))
+        self._concrete.catch_up(records)
         self._parameters: list[range] = []  # that each record declares
         # Updates in place and random draws keep their order by sharing the last piece.
         self._first_effect = len(records)
@@ -115,10 +122,9 @@ class _Cutter:
         return homes
 
     def _can_pass(self, k: int) -> bool:
-        """A stored copy of an expanded tensor would no longer broadcast."""
         states = [self._concrete._states[result.ref.index] for result in self._records[k].results]
         return not self._parameters[k] and all(
-            isinstance(x, Value) and not _is_expanded(x) for x in states
+            isinstance(x, Value) and _is_worth_storing(x) for x in states
         )
 
     def _piece(self, step: int, writes: Sequence[Ref], roots: Sequence[int]) -> Piece:
@@ -192,15 +198,6 @@ class _Writer:
         return self.renamed[argument] if isinstance(argument, Ref) else argument
 
 
-def _traced_for(entry: Entry, arguments: Sequence[Any]) -> Replay:
-    definition = entry.fusion.definition
-    call = check_call(definition, arguments, None)
-    signature = Signature(definition, call, measure(definition, call, ()), (), sharded=False)
-    replay = Replay(Tracer(signature.given))
-    replay.catch_up(entry.records)
-    return replay
-
-
 def _operands(record: Record) -> Iterator[Ref]:
     for argument in record.arguments.values():
         entries = argument if isinstance(argument, tuple) else (argument,)
@@ -211,8 +208,12 @@ def _results(step: h.Launch | h.Call) -> Sequence[Value]:
     return [*step.segment.outputs] if isinstance(step, h.Launch) else step.node.results
 
 
-def _is_expanded(x: Value) -> bool:
-    op = x.node.op
-    return isinstance(op, Broadcast) and any(
-        n != 1 for d, n in enumerate(x.shape) if d not in op.dims
-    )
+def _is_worth_storing(x: Value) -> bool:
+    """A stored expansion would no longer broadcast, and an input's view would see its updates."""
+    while isinstance(op := x.node.op, View) and len(x.node.args) == 1:
+        if isinstance(op, Broadcast) and any(
+            n != 1 for d, n in enumerate(x.shape) if d not in op.dims
+        ):
+            return False
+        (x,) = x.node.args
+    return not isinstance(op, Input)

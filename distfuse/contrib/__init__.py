@@ -1,0 +1,1 @@
+"""PyTorch code that is built on fusions."""

@@ -1,0 +1,163 @@
+"""The members of `FusionDefinition` that tell about a definition, its plans and its last call."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distfuse.frontend import listing, repro, script
+from distfuse.frontend.call import flattened
+from distfuse.frontend.devices import Device, checked_device
+from distfuse.frontend.hooks import Hooks
+from distfuse.frontend.plans import constants
+from distfuse.frontend.profile import FusionProfile
+from distfuse.frontend.recorder import Recorder
+from distfuse.frontend.segments import Segmented
+from distfuse.frontend.validation import tolerances
+from distfuse.ir.errors import DistfuseError
+from distfuse.plan import report
+from distfuse.plan.host_ir import Program
+from distfuse.runtime.fusion_cache import Entry
+from distfuse.runtime.records import Record, Ref
+
+
+@dataclass(frozen=True, slots=True)
+class Captured:
+    """What the last call was asked to keep."""
+
+    debug_output: str | None
+    profile: FusionProfile | None
+
+
+class Inspection:
+    _entry: Entry | None
+    _recorder: Recorder | None
+    _segmented: Segmented | None
+    _captured: Captured | None
+    _saved_call: str | None
+    _hooks: Hooks
+
+    @abstractmethod
+    def _built(self) -> Entry: ...
+
+    def id(self) -> int | None:
+        """The same for equal definitions. None until this one is complete."""
+        return self._entry.id if self._entry else None
+
+    def inputs(self) -> list[int]:
+        """The `index` of each input's handle."""
+        return [r.results[0].ref.index for r in self._built().records if _declares_input(r)]
+
+    def outputs(self) -> list[int]:
+        """The `index` of each tensor that `execute` returns."""
+        added = (r.arguments for r in self._built().records if r.name == "add_output")
+        returned = (call["output"] for call in added if call.get("alias_input") is None)
+        return [ref.index for ref in returned if isinstance(ref, Ref)]
+
+    def extents(self) -> list[int]:
+        """-1, -2 and so on: an id for each axis of each input."""
+        axes = sum(r.results[0].size for r in self._built().records if r.name == "define_tensor")
+        return [-1 - axis for axis in range(axes)]
+
+    def __repr__(self) -> str:
+        """A Python function that records the definition again."""
+        return script.function(self._records(), self.id())
+
+    def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
+        """A script that records the definition, and runs it on random inputs laid out as these."""
+        call = None if inputs is None else repro.describe(inputs)
+        return repro.repro_script(self._built().records, self.id(), call)
+
+    def last_repro_script(self) -> str:
+        if self._saved_call is None:
+            raise DistfuseError("last_repro_script: first execute with save_repro_inputs=True.")
+        return repro.repro_script(self._records(), self.id(), self._saved_call)
+
+    def fusion_ir(self) -> str:
+        """The graph of primitives, before any call has given it sizes."""
+        return f"{self._built().fusion.definition.draft}\n"
+
+    def explain(self, inputs: Sequence[Any], *, device: Device | None = None) -> str:
+        """The kernels, library calls and collectives that `execute` would run on this rank.
+
+        It runs none of them. Given global tensors on the meta device, it needs no other ranks.
+        """
+        return report.explain(self._program_for(inputs, device, override=False))
+
+    def cuda_code_for(
+        self,
+        inputs: Sequence[Any],
+        intrinsic_code: bool = False,
+        *,
+        override_user_schedule: bool = False,
+    ) -> str:
+        """The kernels that `execute` would launch. `intrinsic_code` adds their headers."""
+        program = self._program_for(inputs, None, override=override_user_schedule)
+        return listing.cuda_code([program], with_headers=intrinsic_code)
+
+    def last_cuda_code(
+        self, intrinsic_code: bool = False, *, override_user_schedule: bool = False
+    ) -> str:
+        return listing.cuda_code(self._last_programs(), with_headers=intrinsic_code)
+
+    def scheduled_fusion_ir_for(
+        self,
+        inputs: Sequence[Any],
+        tensor_transforms: bool = False,
+        *,
+        override_user_schedule: bool = False,
+    ) -> str:
+        """The steps, and each kernel's loops. `tensor_transforms` adds their splits and merges."""
+        program = self._program_for(inputs, None, override=override_user_schedule)
+        return listing.schedules([program], with_transforms=tensor_transforms)
+
+    def last_scheduled_fusion_ir(
+        self, tensor_transforms: bool = False, *, override_user_schedule: bool = False
+    ) -> str:
+        return listing.schedules(self._last_programs(), with_transforms=tensor_transforms)
+
+    def debug_output(self) -> str | None:
+        """The plan and kernels of the last call, if it had `capture_debug_output=True`."""
+        return self._captured.debug_output if self._captured else None
+
+    def profile(self) -> FusionProfile:
+        if not (self._captured and self._captured.profile):
+            raise ValueError("There is no profile: the last execute did not have profile=True.")
+        return self._captured.profile
+
+    def getValTolerances(self, inputs: Sequence[Any]) -> list[tuple[float, float]]:
+        """`(atol, rtol)` for each output, from its precision and its longest reduction."""
+        fusion = self._built().fusion
+        return tolerances(fusion.definition.trace(constants(fusion, flattened(inputs))))
+
+    def _repro_error_str(self, doing: str, inputs: Sequence[Any] | None = None) -> str:
+        call = None if inputs is None else repro.describe(inputs)
+        return repro.failure(doing, self._records(), self.id(), call)
+
+    def _records(self) -> Sequence[Record]:
+        source = self._entry or self._recorder
+        return source.records if source else ()
+
+    def _program_for(
+        self, inputs: Sequence[Any], device: Device | None, *, override: bool
+    ) -> Program:
+        fusion, arguments, device = self._built().fusion, flattened(inputs), checked_device(device)
+        self._hooks.run(self, arguments, device, override=override)
+        return fusion.program_for(arguments, device)
+
+    def _last_programs(self) -> list[Program]:
+        entries = [p.entry for p in self._segmented.pieces] if self._segmented else [self._built()]
+        programs = [entry.fusion.last_program for entry in entries if entry.fusion.last_program]
+        if len(programs) < len(entries):
+            raise DistfuseError(
+                "The fusion has not run yet. Execute it first, or ask cuda_code_for or "
+                "scheduled_fusion_ir_for."
+            )
+        return programs
+
+
+def _declares_input(record: Record) -> bool:
+    constant = any(record.arguments.get(name) is not None for name in ("value", "values"))
+    return record.name.startswith("define_") and not constant

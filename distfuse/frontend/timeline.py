@@ -1,0 +1,61 @@
+"""Reads from a trace of torch.profiler what the GPU did for each step of a host program."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+Event: TypeAlias = dict[str, Any]  # in Chrome's trace format; times are in microseconds
+
+
+def events_of(profiler: torch.profiler.profile) -> list[Event]:
+    """Only the exported trace has each kernel's grid, registers and shared memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        profiler.export_chrome_trace(path := os.path.join(folder, "trace.json"))
+        with open(path, encoding="utf-8", errors="replace") as file:
+            events: list[Event] = json.load(file)["traceEvents"]
+    return events
+
+
+def work_by_step(events: Sequence[Event], kernels: Sequence[str | None]) -> list[list[Event]]:
+    """`kernels` has a name for each step that launches one of ours, and None for the others.
+
+    The others take one outermost PyTorch op each, and the last of them in a row takes the rest.
+    """
+    work: list[list[Event]] = [[] for _ in kernels]
+    step = 0
+    for batch in _batches(events, set(kernels)):
+        if batch[0]["name"] in kernels[step:]:
+            step = kernels.index(batch[0]["name"], step)
+        elif not (step < len(kernels) and kernels[step] is None):
+            if step and kernels[step - 1] is None:
+                work[step - 1] += batch
+            continue
+        work[step] += batch
+        step += 1
+    return work
+
+
+def _batches(events: Sequence[Event], ours: set[str | None]) -> list[list[Event]]:
+    """The GPU's work in the order of launch, grouped by the outermost op that launched it."""
+
+    def of_kind(*kinds: str) -> list[Event]:
+        return [event for event in events if event.get("cat") in kinds]
+
+    ops = sorted(of_kind("cpu_op"), key=lambda op: op["ts"])
+    launched = {e["args"]["correlation"]: e["ts"] for e in of_kind("cuda_runtime", "cuda_driver")}
+
+    def cause(event: Event) -> int:
+        time = None if event["name"] in ours else launched.get(event["args"]["correlation"])
+        around = (op for op in ops if time is not None and 0 <= time - op["ts"] <= op["dur"])
+        return id(next(around, event))
+
+    work = of_kind("kernel", "gpu_memcpy", "gpu_memset")
+    work.sort(key=lambda event: event["args"]["correlation"])
+    return [list(batch) for _, batch in itertools.groupby(work, cause)]

@@ -1,0 +1,58 @@
+"""The small things at module level: versions, layouts and conversions."""
+
+import unittest
+
+import pytest
+import torch
+
+import distfuse as df
+from distfuse import DataType, pytorch_utils
+from distfuse.nvfuser_version import NvfuserVersion, Version
+
+
+def test_versions_compare_by_their_numbers():
+    version = NvfuserVersion("0.10.0+git1234")
+    assert "0.9" < version < Version("0.11")
+    assert version == "0.10+other"
+    assert version != "no version"
+    assert df.version() == df.__version__ > "0.0.0"
+
+
+def test_layout_descriptors():
+    sizes, strides = (4, 3, 5), (2, 0, 8)
+    assert df.compute_tensor_descriptor(sizes, strides) == ([True, None, False], [0, 1, 2])
+    assert df.compute_contiguity(sizes, strides) == [False, None, False]
+    x = torch.empty(2, 3, 4, 5, memory_format=torch.channels_last)
+    assert df.compute_tensor_descriptor(x.shape, x.stride()) == ([True] * 4, [3, 0, 2, 1])
+    with pytest.raises(RuntimeError, match="differ in length"):
+        df.compute_contiguity([1], [])
+
+
+def test_dtype_conversions():
+    convert = pytorch_utils.torch_dtype_to_nvfuser_dtype
+    assert (convert(torch.int64), convert(float)) == (DataType.Int, DataType.Double)
+    kinds = [pytorch_utils.python_scalar_to_nvfuser_dtype(x) for x in (True, 1, 1.0, 1j)]
+    assert kinds == [DataType.Bool, DataType.Int, DataType.Double, DataType.ComplexDouble]
+    with pytest.raises(TypeError, match="no DataType for torch.uint64"):
+        convert(torch.uint64)
+
+
+def test_a_test_that_runs_out_of_memory_is_tried_twice():
+    @pytorch_utils.retry_on_oom_or_skip_test
+    def fails(times):
+        if times:
+            raise torch.OutOfMemoryError(times.pop())
+        return "passed"
+
+    assert fails(["once"]) == "passed"
+    with pytest.raises(unittest.SkipTest):
+        fails(["once", "twice"])
+
+
+def test_device_properties():
+    properties = pytorch_utils.DEVICE_PROPERTIES
+    if torch.cuda.is_available():
+        assert properties["gpu_name"] == torch.cuda.get_device_name()
+        assert 100 < properties["gpu_peak_bandwidth_gbps"] < 100_000
+    else:
+        assert properties is None
