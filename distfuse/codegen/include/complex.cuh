@@ -19,7 +19,9 @@ template <class T> DF_INLINE bool operator!=(Complex<T> a, Complex<T> b) { retur
 
 template <class T> DF_INLINE T abs(Complex<T> z) { return hypot(z.re, z.im); }
 template <class T> DF_INLINE bool isinf(Complex<T> z) { return isinf(z.re) || isinf(z.im); }
-template <class T> DF_INLINE bool isfinite(Complex<T> z) { return isfinite(z.re) && isfinite(z.im); }
+template <class T> DF_INLINE bool isfinite(Complex<T> z) {
+  return isfinite(z.re) && isfinite(z.im);
+}
 
 // Arithmetic.
 
@@ -45,6 +47,7 @@ DF_COMPLEX div(Complex<T> a, Complex<T> b) { return a / b; }
 
 DF_COMPLEX times_i(Complex<T> z) { return {-z.im, z.re}; }
 DF_COMPLEX over_i(Complex<T> z) { return {z.im, -z.re}; }
+DF_COMPLEX swapped(Complex<T> z) { return {z.im, z.re}; }
 DF_COMPLEX scaled(Complex<T> z, exactly<T> factor) { return {z.re * factor, z.im * factor}; }
 
 // Roots, exponentials and logarithms.
@@ -62,7 +65,7 @@ DF_COMPLEX rsqrt(Complex<T> z) { return reciprocal(sqrt(z)); }
 
 // factor * exp(z), which may be finite though exp(z.re) is not.
 DF_COMPLEX_CALL scaled_exp(Complex<T> z, exactly<T> factor) {
-  if (isinf(z.re) && !isfinite(z.im)) return z.re < 0 ? Complex<T>(0) : Complex<T>(z.re, z.im - z.im);
+  if (isinf(z.re) && !isfinite(z.im)) return z.re < 0 ? 0 : complex(z.re, z.im - z.im);
   bool in_halves = z.re > 80;
   T size = precise_exp(in_halves ? z.re / 2 : z.re), rest = in_halves ? size * factor : factor;
   return {size * cos(z.im) * rest, z.im == 0 ? z.im : size * sin(z.im) * rest};
@@ -135,10 +138,10 @@ DF_COMPLEX tan(Complex<T> z) { return over_i(tanh(times_i(z))); }
 // Their inverses.
 
 // Whether 1 is lost beside it.
-template <class T> DF_INLINE bool is_huge(Complex<T> z) { return abs(z) > T(1e9); }
+template <class T> DF_INLINE bool is_huge(Complex<T> z) { return abs(z) > T(1e17); }
 
 DF_COMPLEX_CALL asinh(Complex<T> z) {
-  if (z.re != z.re) return isinf(z.im) ? complex(z.im, z.re) : complex(z.re, z.im == 0 ? z.im : z.re);
+  if (z.re != z.re) return isinf(z.im) ? swapped(z) : complex(z.re, z.im == 0 ? z.im : z.re);
   if (is_huge(z)) return {copysign(log(z).re + T(LN_2), z.re), atan2(z.im, abs(z.re))};
   Complex<T> a = sqrt(complex(1 + z.im, -z.re)), b = sqrt(complex(1 - z.im, z.re));
   return {asinh(a.re * b.im - b.re * a.im), atan2(z.im, a.re * b.re - a.im * b.im)};
@@ -153,10 +156,12 @@ DF_COMPLEX_CALL acos(Complex<T> z) {
 
 DF_COMPLEX_CALL atanh(Complex<T> z) {
   T x = abs(z.re), y = z.im;
-  if (isinf(z) || (x == 0 && y != y)) return {copysign(T(0), z.re), y != y ? y : copysign(T(HALF_PI), y)};
-  if (is_huge(z)) return {reciprocal(scaled(z, 0.25)).re / 4, copysign(T(HALF_PI), y)};
-  T distance = hypot(1 - x, y);  // to the pole, next to which its square underflows
-  T re = distance < T(0.5) ? log(hypot(1 + x, y)) - log(distance) : log1p(4 * x / distance / distance) / 2;
+  if (is_huge(z) || (x == 0 && y != y)) {
+    T re = isfinite(z) ? reciprocal(scaled(z, 0.25)).re / 4 : 0;
+    return {copysign(re, z.re), y != y ? y : copysign(T(HALF_PI), y)};
+  }
+  T gap = hypot(1 - x, y);  // to the pole, next to which its square underflows
+  T re = gap < T(0.5) ? log(hypot(1 + x, y)) - log(gap) : log1p(4 * x / gap / gap) / 2;
   return {copysign(re / 2, z.re), atan2(2 * y, (1 - x) * (1 + x) - y * y) / 2};
 }
 
@@ -164,8 +169,8 @@ DF_COMPLEX acosh(Complex<T> z) {
   Complex<T> w = acos(z);
   return {abs(w.im), copysign(w.re, z.im)};
 }
-DF_COMPLEX asin(Complex<T> z) { return over_i(asinh(times_i(z))); }
-DF_COMPLEX atan(Complex<T> z) { return over_i(atanh(times_i(z))); }
+DF_COMPLEX asin(Complex<T> z) { return swapped(asinh(swapped(z))); }
+DF_COMPLEX atan(Complex<T> z) { return swapped(atanh(swapped(z))); }
 
 #undef DF_COMPLEX
 #undef DF_COMPLEX_CALL

@@ -23,7 +23,9 @@ template <class T> DF_INLINE u64 zero_extended(T x) { return u64(x) & ~0ull >> (
 
 template <class T> DF_INLINE bool signbit(T x) { return i64(x) < 0; }
 template <class T> DF_INLINE T abs(T x) { return signbit(x) ? T(-u64(x)) : x; }
-template <class T> DF_INLINE T div(T a, T b) { return b == 0 ? 0 : i64(b) == -1 ? T(-u64(a)) : a / b; }
+template <class T> DF_INLINE T div(T a, T b) {
+  return b == 0 ? 0 : i64(b) == -1 ? T(-u64(a)) : a / b;
+}
 template <class T> DF_INLINE T fmod(T a, T b) { return b == 0 || i64(b) == -1 ? 0 : a % b; }
 
 template <class T> DF_INLINE T pow(T base, T exponent) {

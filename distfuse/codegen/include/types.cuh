@@ -94,7 +94,8 @@ template <class To, class From> DF_INLINE To cast(From x) {
   else if constexpr (is_complex<From>) return cast<To>(x.re);
   else if constexpr (same<To, bf16> || same<To, f16>) return To{u16(round_pair<To>(f32(x), 0))};
   else if constexpr (same<To, f8e4m3> || same<To, f8e5m2>) return round_to_f8<To>(f32(x));
-  else if constexpr (!is_float<From> || is_float<To> || is_complex<To> || same<To, b8>) return To(x);
+  else if constexpr (is_float<To> || is_complex<To> || same<To, b8>) return To(x);
+  else if constexpr (!is_float<From>) return To(x);
   else if constexpr (sizeof(To) < 4) return To(truncate<i64>(x));  // wraps around
   else return truncate<To>(x);
 }

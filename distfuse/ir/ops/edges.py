@@ -60,6 +60,27 @@ def logical_right_shift(x: Tensor, count: Tensor) -> Tensor:
     return torch.where(count == 0, x, rest)
 
 
+def expm1(x: Tensor) -> Tensor:
+    if not x.is_complex():
+        return torch.expm1(x)
+    grown = torch.exp(x)
+    return torch.where(x.real.abs() < 1, torch.expm1(x), torch.complex(grown.real - 1, grown.imag))
+
+
+def log1p(x: Tensor) -> Tensor:
+    if not x.is_complex():
+        return torch.log1p(x)
+    return torch.where(x.abs() < 0.5, torch.log1p(x), torch.log(torch.complex(1 + x.real, x.imag)))
+
+
+def acos(x: Tensor) -> Tensor:
+    if not x.is_complex():
+        return torch.acos(x)
+    turned = torch.acosh(x)  # PyTorch's complex acos cancels near 1
+    accurate = torch.complex(turned.imag.abs(), -turned.real.copysign(x.imag))
+    return torch.where(x.isfinite(), accurate, torch.acos(x))
+
+
 def erfcinv(x: Tensor) -> Tensor:
     quantile: Tensor = torch.special.ndtri(x.double() / 2)
     return ((0 - quantile) / math.sqrt(2)).to(x.dtype)  # not negated, which would give -0 at 1

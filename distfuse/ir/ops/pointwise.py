@@ -172,9 +172,10 @@ LOGICAL_RIGHT_SHIFT = _call("logical_right_shift", 2, edges.logical_right_shift)
 GCD = _call("gcd", 2, edges.gcd)
 
 # Floats and complex numbers.
-EXP, EXP2, EXPM1 = map(_call, ("exp", "exp2", "expm1"))
-LOG, LOG2, LOG10, LOG1P = map(_call, ("log", "log2", "log10", "log1p"))
-SIN, COS, TAN, ASIN, ACOS, ATAN = map(_call, ("sin", "cos", "tan", "asin", "acos", "atan"))
+EXP, EXP2, LOG, LOG2, LOG10 = map(_call, ("exp", "exp2", "log", "log2", "log10"))
+EXPM1, LOG1P = _call("expm1", 1, edges.expm1), _call("log1p", 1, edges.log1p)
+SIN, COS, TAN = map(_call, ("sin", "cos", "tan"))
+ASIN, ACOS, ATAN = _call("asin"), _call("acos", 1, edges.acos), _call("atan")
 SINH, COSH, TANH = map(_call, ("sinh", "cosh", "tanh"))
 ASINH, ACOSH, ATANH = map(_call, ("asinh", "acosh", "atanh"))
 SQRT, RSQRT, RECIPROCAL, SIGMOID = map(_call, ("sqrt", "rsqrt", "reciprocal", "sigmoid"))
