@@ -1,0 +1,66 @@
+"""Times the host's work before a kernel runs: planning long definitions, and meeting new sizes.
+
+python -m benchmarks.planning
+"""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks.workloads import WORKLOADS
+from distfuse import FusionDefinition, Tensor
+
+
+def chain(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
+    return ops.tanh(x * y + 0.5), 3
+
+
+def norms(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
+    return x * ops.rsqrt(ops.sum(x * x, [1], keepdim=True)) + y, 5
+
+
+def layers(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
+    h = ops.permute(ops.linear(x, y), [1, 0])
+    return ops.tanh(h - ops.max(h, [1], keepdim=True)) + x, 6
+
+
+def plan_seconds(step: Callable[..., tuple[Tensor, int]], length: int) -> tuple[float, float]:
+    """To record about `length` ops, and then to plan them down to CUDA source."""
+    start = time.process_time()
+    with FusionDefinition() as fd:
+        x, y = fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1])
+        while length > 0:
+            x, count = step(fd.ops, x, y)
+            length -= count
+        fd.add_output(x)
+    recorded = time.process_time()
+    fd.explain([torch.empty(256, 256, device="meta")] * 2)
+    return recorded - start, time.process_time() - recorded
+
+
+def new_length_seconds(device: str) -> float:
+    """The median host time of a LayerNorm call whose length is new, but fits a plan."""
+    workload = WORKLOADS["layer_norm"]
+    calls = [workload.make_inputs(4, length, torch.float32, device) for length in range(2, 513)]
+    fd, times = workload.define(calls[0]), []
+    for inputs in calls:
+        start = time.perf_counter()
+        fd.execute(inputs)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def main() -> None:
+    for step, length in itertools.product((chain, norms, layers), (1000, 10_000)):
+        recording, planning = plan_seconds(step, length)
+        print(f"{step.__name__:<7}{length:>6} ops: recorded in {recording:.2f} s, planned in {planning:.2f} s")
+    if torch.cuda.is_available():
+        print(f"A new length that fits a plan: {new_length_seconds('cuda') * 1e6:.0f} us")
+
+
+if __name__ == "__main__":
+    main()
