@@ -57,7 +57,8 @@ def new_length_seconds(device: str) -> float:
 def main() -> None:
     for step, length in itertools.product((chain, norms, layers), (1000, 10_000)):
         recording, planning = plan_seconds(step, length)
-        print(f"{step.__name__:<7}{length:>6} ops: recorded in {recording:.2f} s, planned in {planning:.2f} s")
+        times = f"recorded in {recording:.2f} s, planned in {planning:.2f} s"
+        print(f"{step.__name__:<7}{length:>6} ops: {times}")
     if torch.cuda.is_available():
         print(f"A new length that fits a plan: {new_length_seconds('cuda') * 1e6:.0f} us")
 

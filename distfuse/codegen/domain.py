@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from distfuse.codegen.elements import Element, walk
-from distfuse.codegen.schedule import Axis, Target
+from distfuse.codegen.schedule import Axis, Target, variable
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
@@ -43,7 +43,7 @@ def find_domain(segment: Segment) -> Domain | None:
     if reductions:
         return None if segment.overwritten else _Search(segment, reductions).rows_and_columns()
     first, storage = next(iter(segment.outputs.items()))
-    roots = (Axis("i", product(first.shape)),)
+    roots = (variable("i", product(first.shape)),)
     search, outputs = _Search(segment, []), []
     for value, own in segment.outputs.items():
         order = (storage if value.shape == first.shape else own).layout.order()
@@ -85,7 +85,7 @@ class _Search:
         if len(splits) > 1:
             return None
         ((rows, columns),) = splits
-        roots = (Axis("row", rows), Axis("col", columns))
+        roots = (variable("row", rows), variable("col", columns))
         reductions, outputs = [], []
         for value in self.reductions:
             target, (operand,) = Target(value, _row_order(value)), value.node.args

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from distfuse.ir.errors import ScheduleError
-from distfuse.ir.expr import Int, Symbol, ceildiv, product
+from distfuse.ir.expr import Int, Symbol, ceildiv, product, remembered
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import differ, less
 from distfuse.ir.shapes import Dims, Index, Shape, inverse, pick, reindex
@@ -39,15 +39,16 @@ class Memory(Enum):
 class Axis(Symbol):
     """A variable that counts from 0 to below `extent`."""
 
-    __slots__ = ("extent",)
+    __slots__ = ("extent", "index")
 
     def __init__(self, name: str, extent: Int) -> None:
         super().__init__(name, 0, extent - 1)
         self.extent = extent
+        self.index: Int = 0 if extent == 1 else self.expr
 
-    @property
-    def index(self) -> Int:
-        return 0 if self.extent == 1 else self.expr
+
+# Kernels share their variables, so that what is known about one kernel's indices serves the next.
+variable = remembered(Axis)
 
 
 @dataclass(frozen=True, slots=True)

@@ -64,7 +64,7 @@ class Builder:
     def require_equal(self, a: Int, b: Int, problem: str) -> None:
         if differ(a, b):
             raise self.error(problem)
-        if not is_known(a - b):
+        if not (is_known(a) and is_known(b)) and a != b:
             self.assumed_equal.append((a, b, self.origin))
 
     def _node(self, op: Op, args: Sequence[Value]) -> Node:

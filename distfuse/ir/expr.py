@@ -6,6 +6,7 @@ A constant is a plain `int`. Division rounds down, divisors are positive, and `s
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,6 +16,9 @@ Int: TypeAlias = "int | Expr"
 Atom: TypeAlias = "Symbol | Binary"
 Monomial: TypeAlias = "tuple[Atom, ...]"  # sorted by text; empty for the constant term
 Bounds: TypeAlias = tuple[float, float]  # integers, or infinite
+
+# Graphs ask the same few questions again and again.
+remembered = functools.lru_cache(maxsize=8192)
 
 
 class Symbol:
@@ -87,7 +91,7 @@ class Expr:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.terms == other.terms
+        return self is other or (isinstance(other, Expr) and self.terms == other.terms)
 
     def __add__(self, other: Int) -> Int:
         if other == 0:
@@ -147,7 +151,12 @@ def as_atom(x: Int) -> Atom | None:
 
 
 def symbols(x: Int) -> frozenset[Symbol]:
-    return frozenset().union(*(atom.symbols for monomial in terms(x) for atom in monomial))
+    return frozenset() if isinstance(x, int) else _symbols(x)
+
+
+@remembered
+def _symbols(x: Expr) -> frozenset[Symbol]:
+    return frozenset().union(*(atom.symbols for monomial in x.terms for atom in monomial))
 
 
 def render(x: Int, show_atom: Callable[[Atom], str]) -> str:
@@ -175,8 +184,10 @@ def substitute(x: Int, values: Mapping[Symbol, Int]) -> Int:
             return values[atom]
         return _BINARY[atom.kind](substitute(atom.left, values), substitute(atom.right, values))
 
-    if isinstance(x, int):
+    if isinstance(x, int) or symbols(x).isdisjoint(values):
         return x
+    if atom := as_atom(x):
+        return replace(atom)
     return total(c * product(map(replace, monomial)) for monomial, c in x.terms.items())
 
 
@@ -190,6 +201,11 @@ def product(factors: Iterable[Int]) -> Int:
 def total(parts: Iterable[Int]) -> Int:
     """A sum in which the digits of a number become the number: x // d * d + x % d is x."""
     result = _polynomial(term for part in parts for term in terms(part).items())
+    return result if isinstance(result, int) else _with_fewest_divisions(result)
+
+
+@remembered
+def _with_fewest_divisions(result: Int) -> Int:
     while True:
         cost = _divisions(result)
         better = (form for form in _without_a_remainder(result) if _divisions(form) < cost)
@@ -222,6 +238,7 @@ def bounds(x: Int) -> Bounds:
     return low, high
 
 
+@remembered
 def provably_le(a: Int, b: Int) -> bool:
     """Whether a <= b for all values of the symbols. False may mean "not known"."""
     difference = a - b
@@ -256,6 +273,7 @@ def _split_by_polynomial(x: Int, divisor: Int) -> tuple[Int, Int]:
     return (quotient, rest) if len(terms(rest)) < len(terms(x)) else (0, x)
 
 
+@remembered
 def _floordiv(x: Int, divisor: Int) -> Int:
     quotient, rest = split_multiples(x, divisor)
     if (constant := _constant_quotient(rest, divisor)) is not None:
@@ -273,6 +291,7 @@ def _floordiv(x: Int, divisor: Int) -> Int:
     return quotient + Binary("//", rest, divisor).expr
 
 
+@remembered
 def _mod(x: Int, divisor: Int) -> Int:
     _, rest = split_multiples(x, divisor)
     if (constant := _constant_quotient(rest, divisor)) is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from distfuse.ir.expr import Int, Symbol, provably_le, substitute, symbols
+from distfuse.ir.expr import Int, Symbol, provably_le, remembered, substitute, symbols
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,11 +67,11 @@ def is_known(x: Int) -> bool:
 
 
 def equal(a: Int, b: Int) -> bool:
-    return _is_zero(a - b) is True
+    return _are_equal(a, b) is True
 
 
 def differ(a: Int, b: Int) -> bool:
-    return _is_zero(a - b) is False
+    return _are_equal(a, b) is False
 
 
 def less(a: Int, b: Int) -> bool:
@@ -88,8 +88,9 @@ def divides(divisor: Int, x: Int) -> bool:
     return less(0, divisor) and equal(x % divisor, 0)
 
 
-def _is_zero(x: Int) -> bool | None:
-    if isinstance(x, int):
+@remembered  # the guard of a hit is with its sizes already
+def _are_equal(a: Int, b: Int) -> bool | None:
+    if isinstance(x := a - b, int):
         return x == 0
     return False if provably_le(1, x) or provably_le(x, -1) else _guard(x, equality=True)
 
@@ -104,6 +105,7 @@ def _guard(x: Int, *, equality: bool) -> bool | None:
     return outcome
 
 
+@remembered
 def _current(x: Int) -> int | None:
     if isinstance(x, int):
         return x

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from distfuse.ir.expr import Int, product, total
+from distfuse.ir.expr import Int, product, remembered, total
 from distfuse.ir.guards import current, equal, less
 
 Shape: TypeAlias = tuple[Int, ...]
@@ -16,7 +16,8 @@ Dims: TypeAlias = tuple[int, ...]
 
 def flatten(index: Sequence[Int], shape: Sequence[Int]) -> Int:
     """The position of an element in row-major order."""
-    return total(i * product(shape[d + 1 :]) for d, i in enumerate(index))
+    parts = [i * product(shape[d + 1 :]) for d, i in enumerate(index) if i != 0]
+    return parts[0] if len(parts) == 1 else total(parts)
 
 
 def unflatten(position: Int, shape: Sequence[Int]) -> Index:
@@ -31,7 +32,8 @@ def unflatten(position: Int, shape: Sequence[Int]) -> Index:
     return tuple(index)
 
 
-def reshape_groups(source: Shape, target: Shape) -> list[tuple[Dims, Dims]]:
+@remembered
+def reshape_groups(source: Shape, target: Shape) -> tuple[tuple[Dims, Dims], ...]:
     """The shortest runs of axes that hold the same elements in both shapes. Ones are left out."""
     left, right = ([d for d, n in enumerate(shape) if n != 1] for shape in (source, target))
     groups: list[tuple[Dims, Dims]] = []
@@ -46,13 +48,17 @@ def reshape_groups(source: Shape, target: Shape) -> list[tuple[Dims, Dims]]:
                 i += 1
             else:
                 j += 1
-    return groups + [(tuple(left), tuple(right))] * bool(left or right)
+    return (*groups, (tuple(left), tuple(right))) if left or right else tuple(groups)
 
 
+@remembered
 def reindex(index: Index, shape: Shape, other: Shape) -> Index:
     """The index in `other` of the element that has the same row-major position."""
     result: list[Int] = [0] * len(other)
     for dims, other_dims in reshape_groups(shape, other):
+        if len(dims) == len(other_dims) == 1:
+            result[other_dims[0]] = index[dims[0]]
+            continue
         position = flatten(pick(index, dims), pick(shape, dims))
         for d, i in zip(other_dims, unflatten(position, pick(other, other_dims)), strict=True):
             result[d] = i
@@ -60,7 +66,7 @@ def reindex(index: Index, shape: Shape, other: Shape) -> Index:
 
 
 def pick(entries: Sequence[Int], dims: Dims) -> tuple[Int, ...]:
-    return tuple(entries[d] for d in dims)
+    return tuple([entries[d] for d in dims])
 
 
 def inverse(permutation: Dims) -> Dims:

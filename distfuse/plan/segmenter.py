@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from distfuse.codegen.domain import find_domain
 from distfuse.codegen.segment import Segment
@@ -13,12 +13,14 @@ from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
 from distfuse.ir.op import Opaque
 from distfuse.ir.ops.copies import Boundary, Snapshot, Update
+from distfuse.ir.ops.reduce import Reduce
 from distfuse.ir.ops.views import divides_indices
 from distfuse.ir.simplify import is_empty
 from distfuse.plan.layouts import MAX_DIVISIONS, Memory
 from distfuse.plan.ordering import Vertex
 
 _MAX_NODES = 256  # per kernel, so that compiling takes time in proportion to the graph
+_MAX_ROUNDS = 4  # of reductions that wait for each other; each computes its operand afresh
 _SIBLINGS = 4  # how many earlier readers of a tensor each reader is tried with
 
 
@@ -123,7 +125,7 @@ class _Segmenter:
         if any(isinstance(v.node.op, Boundary) for v in passed) or not first.can_merge(second):
             return
         segment = self._segment(first, second)
-        if _divisions(segment) > MAX_DIVISIONS or not find_domain(segment):
+        if _is_too_deep(segment) or not find_domain(segment):
             return
         merged, parts = _Group(0, first.nodes + second.nodes, set(segment.inputs)), {first, second}
         merged.replace(first, second)
@@ -141,12 +143,18 @@ class _Segmenter:
         self._offer(merged, merged.neighbours)
 
 
-def _divisions(segment: Segment) -> int:
-    counts = dict.fromkeys(segment.inputs, 0)
-    for node in segment.nodes:
-        deepest = max(map(counts.__getitem__, node.args), default=0)
-        counts[node.results[0]] = deepest + divides_indices(node)
-    return max(counts.values())
+def _is_too_deep(segment: Segment) -> bool:
+    def longest_path(counts: Callable[[Node], bool]) -> int:
+        marked = set(filter(counts, segment.nodes))
+        lengths = dict.fromkeys(segment.inputs, 0)
+        for node in segment.nodes if len(marked) > 1 else ():
+            lengths[node.results[0]] = max(map(lengths.__getitem__, node.args), default=0) + (
+                node in marked
+            )
+        return max(lengths.values(), default=0)
+
+    rounds = longest_path(lambda node: isinstance(node.op, Reduce))
+    return rounds > _MAX_ROUNDS or longest_path(divides_indices) > MAX_DIVISIONS
 
 
 def _sorted(groups: Iterable[_Group]) -> list[_Group]:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.workloads import WORKLOADS
-from distfuse import DataType
+from distfuse import DataType, DeviceMesh, distribute
 from tests.support import assert_matches, check, define, launches, widened
 
 
@@ -58,12 +58,6 @@ def test_variance_does_not_cancel_under_a_large_mean(device):
     assert (variance.item(), mean.item()) == (1.25, 10001.5)
 
 
-def test_a_rounding_inside_a_kernel_is_kept(device):
-    x = torch.tensor([1.001], device=device)
-    fd = define(lambda ops, x: ops.cast(ops.cast(x, DataType.BFloat16), DataType.Float), [x])
-    assert fd.execute([x])[0].item() == 1.0
-
-
 def test_softmax_with_masked_entries(device):
     x = torch.zeros(3, 300, device=device)
     x[0, :298] = x[1] = -torch.inf
@@ -79,3 +73,26 @@ def test_fast_functions_keep_their_documented_accuracy(name, bound, device):
     (result,) = define(lambda ops, x: getattr(ops, name)(x), [x]).execute([x])
     expected = getattr(torch, name)(widened(x))
     torch.testing.assert_close(widened(result), expected, rtol=bound, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("between", ["nothing", "segment_set", "sum", "copy"])
+@pytest.mark.parametrize("narrow", [DataType.BFloat16, DataType.Half])
+def test_a_rounding_is_kept_wherever_the_boundaries_fall(between, narrow, device):
+    def function(ops, x):
+        x = ops.sum(x, [1], True) if between == "sum" else x
+        rounded = ops.cast(x, narrow)
+        rounded = {"segment_set": ops.segment_set, "copy": ops.set}.get(between, lambda x: x)(
+            rounded
+        )
+        return ops.cast(rounded, DataType.Float) - 1.0
+
+    x = torch.tensor([[1.0001]], device=device)
+    assert define(function, [x]).execute([x])[0].item() == 0
+
+
+@pytest.mark.mpi
+def test_a_rounding_after_an_all_reduce_is_kept(device, communicator):
+    mesh = DeviceMesh(range(communicator.size()))
+    x = distribute(torch.full([4], 1.001 / 4, device=device), mesh.sharding("x"))
+    fd = define(lambda ops, x: ops.cast(ops.sum(x), DataType.BFloat16) + 1.0, [x])
+    assert fd.execute([x])[0].local.item() == 2

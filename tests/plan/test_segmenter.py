@@ -108,3 +108,20 @@ def test_long_chains_of_views_are_cut_before_their_indices_explode(between, devi
     x = torch.randn(6, 10, device=device)
     fd = check(shuffled, lambda x: shuffled(torch, x), [x])
     assert max(len(step.kernel.source.text) for step in launches(fd, [x])) < 20_000
+
+
+def test_a_definition_deeper_than_the_python_stack():
+    def function(t, x):
+        for _ in range(1500):
+            x = t.sin(x) + 0.25
+        return x
+
+    x = torch.randn(4, dtype=torch.float64)
+    fd = check(function, lambda x: function(torch, x), [x])
+    assert len(launches(fd, [x])) <= 24
+
+
+def test_segment_set_is_a_boundary(device):
+    x = torch.randn(8, device=device)
+    fd = check(lambda ops, x: ops.segment_set(-x) * x, lambda x: -x * x, [x])
+    assert work(fd, [x]) == ["Launch", "Launch"]

@@ -1,10 +1,16 @@
 """One definition over many calls."""
 
+import itertools
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import distfuse as df
+from benchmarks.workloads import WORKLOADS
+from distfuse.plan.host_ir import Launch
+from distfuse.runtime import fusion
 from tests.support import assert_matches, define, widened
 
 
@@ -82,3 +88,57 @@ def test_negative_indices_share_a_plan(device):
     for start in range(-2, -40, -1):
         assert_matches(fd.execute([x, start]), -widened(x)[start:])
     assert plans(fd) == 2
+
+
+@pytest.mark.parametrize("order", ["rising", "falling", "shuffled"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_all_lengths_of_a_layer_norm_take_few_kernels(order, dtype, device, backend):
+    workload, lengths = WORKLOADS["layer_norm"], list(range(1, 513))
+    lengths = {
+        "rising": lengths,
+        "falling": lengths[::-1],
+        "shuffled": random.Random(0).sample(lengths, 512),
+    }[order]
+    fd = workload.define(workload.make_inputs(3, 2, dtype, "meta"))
+    for length in lengths[:: 7 if backend == "emulator" else 1]:
+        inputs = workload.make_inputs(3, length, dtype, device)
+        assert_matches(fd.execute(inputs)[:2], workload.pytorch(*map(widened, inputs))[:2], scale=1)
+    steps = (step for plan in fd._built().fusion._plans for step in plan.program.steps)
+    assert len({step.kernel.source for step in steps if isinstance(step, Launch)}) <= 8
+
+
+def test_a_fusion_remembers_a_bounded_number_of_calls_and_plans(monkeypatch):
+    monkeypatch.setattr(fusion, "_MAX_PLANS", 3)
+    monkeypatch.setattr(fusion, "_MAX_REMEMBERED_CALLS", 5)
+    x = torch.arange(20.0)
+    fd = define(lambda ops, x, step: -ops.slice(x, [0], [20], [step]), [x, 1])
+    for step in [*range(1, 9)] * 2:
+        for length in (20, 19, 18):
+            assert_matches(fd.execute([x[:length], step]), -x[:length:step])
+    assert plans(fd) == 3
+    assert len(fd._built().fusion._calls) <= 5
+
+
+def test_nothing_that_a_result_depends_on_is_missing_from_a_key(device):
+    def clamped(ops, x, limit):
+        return ops.minimum(x, limit)
+
+    x = torch.tensor([[10.0, 0.5], [2.5, 10]], device=device)
+    fd = define(clamped, [x, 1.0])
+    variants = [x, x[:1].expand(2, 2), x.cpu(), x.clone().requires_grad_(), x.T, x]
+    for limit, argument in itertools.product([1.0, 2.0, 3.0], variants):
+        constant = define(lambda ops, x, limit=limit: clamped(ops, x, limit), [x])
+        for (result,) in (fd.execute([argument, limit]), constant.execute([argument])):
+            assert torch.equal(result, argument.clamp(max=limit))
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_misaligned_rows_between_two_kernels(first, device):
+    def function(ops, x, y):
+        cut = ops.slice(ops.segment_set(-x), [0, first], [64, first + 64])
+        return [cut + ops.permute(y, [1, 0]), ops.sum(ops.cast(cut, df.DataType.Float), [1])]
+
+    inputs = [torch.randn(64, n, device=device).bfloat16() for n in (65, 64)]
+    x, y = map(widened, inputs)
+    cut = -x[:, first : first + 64]
+    assert_matches(define(function, inputs).execute(inputs), [cut + y.T, cut.sum(1)])

@@ -10,7 +10,17 @@ from distfuse.codegen.lowering.barriers import with_barriers
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops, is_sequential
 from distfuse.codegen.lowering.stages import lower_stage
-from distfuse.codegen.schedule import BLOCK, GRID, Axis, Binding, Loop, Memory, Schedule, Stage
+from distfuse.codegen.schedule import (
+    BLOCK,
+    GRID,
+    Axis,
+    Binding,
+    Loop,
+    Memory,
+    Schedule,
+    Stage,
+    variable,
+)
 from distfuse.codegen.segment import Segment, Storage
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
@@ -95,7 +105,7 @@ def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
             variables.append(outer.axis)
         elif is_sequential(loop):
             stem = "v" if loop.binding is Binding.VECTOR else "i"
-            variables.append(Axis(context.name(stem), loop.axis.extent))
+            variables.append(variable(context.name(stem), loop.axis.extent))
         else:
             variables.append(context.parallel[loop.binding])
     for position in range(inherited, stage.depth):
@@ -143,7 +153,7 @@ def _parallel_axes(schedule: Schedule) -> dict[Binding, Axis]:
             raise ScheduleError(f"two loops have the same binding: {stage.nest}")
         for loop in loops:
             name, extent = loop.binding.name.lower(), loop.axis.extent
-            if axes.setdefault(loop.binding, Axis(loop.binding.value, extent)).extent != extent:
+            if axes.setdefault(loop.binding, variable(loop.binding.value, extent)).extent != extent:
                 raise ScheduleError(
                     f"{name} has extent {axes[loop.binding].extent} in one stage "
                     f"and {extent} in another"
