@@ -7,7 +7,7 @@ import torch
 
 import distfuse as df
 from distfuse.ir.ops.random import philox
-from tests.support import assert_matches, define
+from tests.support import assert_matches, define, work
 
 # From Random123's kat_vectors: the counter, the key and the result, each from its lowest word up.
 KNOWN_ANSWERS = [
@@ -54,7 +54,7 @@ def table(function, count, *state):
 def test_known_answers(counter, key, answer):
     state = [signed(*key), signed(*counter[:2]), signed(*counter[2:])]
     assert words(*state) == answer
-    assert [word.item() for word in philox(*map(torch.tensor, state))] == answer
+    assert philox(*map(torch.tensor, state)).tolist() == answer
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -101,6 +101,18 @@ def test_the_default_generator_gives_each_op_and_each_call_its_own_offset(device
         torch.manual_seed(seed)
         results = fd.execute([x]) + fd.execute([x])
         assert_matches(results, [table(fraction, 9, seed, k, torch.float32) for k in range(4)])
+
+
+def test_a_dropout_of_any_size_is_one_kernel(device):
+    def dropout(ops, x):
+        return ops.where(ops.rand_like(x, rng_seed=7, rng_offset=0) < 0.5, x, 0.0)
+
+    fd = define(dropout, [torch.empty(2, 2)])
+    for shape in [(2, 8), (3, 12), (5, 7), (3, 1), (1, 1), (0, 5), (9, 11)]:
+        x = torch.randn(shape, device=device)
+        kept = table(fraction, x.numel(), 7, 0, torch.float32).view(shape) < 0.5
+        assert_matches(fd.execute([x]), x.cpu() * kept)
+    assert work(fd, [x]) == ["Launch"]
 
 
 def test_narrow_types_reach_the_closed_end_and_not_the_open_one(device):

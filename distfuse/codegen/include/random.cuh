@@ -28,27 +28,22 @@ DF_INLINE f64 fraction(u32 low, u64 high) { return (f64(low ^ (high << 21)) + 0.
 
 template <class T> struct Fractions { T even, odd; };
 
-// For the two elements whose positions differ from `position` at most in the last bit, in (0, 1].
-template <class T> DF_INLINE Fractions<T> fractions(u64 position, u64 seed, u64 offset) {
-  if constexpr (same<T, f64>) {
-    Words x = philox(seed, offset, position / 2);
-    return {fraction(x.a, x.b), fraction(x.c, x.d)};
-  } else {
-    Words x = philox(seed, offset, position / 4);
-    return {fraction(position & 2 ? x.c : x.a), fraction(position & 2 ? x.d : x.b)};
-  }
+// For the pair of elements that has `place`, each in (0, 1].
+template <class T> DF_INLINE Fractions<T> fractions(Words x, int place) {
+  if constexpr (same<T, f64>) return {fraction(x.a, x.b), fraction(x.c, x.d)};
+  else return {fraction(place & 2 ? x.c : x.a), fraction(place & 2 ? x.d : x.b)};
 }
 
-template <class T> DF_INLINE T uniform(u64 position, u64 seed, u64 offset) {
-  Fractions<T> pair = fractions<T>(position, seed, offset);
-  T x = position & 1 ? pair.odd : pair.even;
+template <class T> DF_INLINE T uniform(u64 subsequence, int place, u64 seed, u64 offset) {
+  Fractions<T> pair = fractions<T>(philox(seed, offset, subsequence), place);
+  T x = place & 1 ? pair.odd : pair.even;
   return x == 1 ? 0 : x;
 }
 
-template <class T> DF_INLINE T normal(u64 position, u64 seed, u64 offset) {
-  Fractions<T> pair = fractions<T>(position, seed, offset);
+template <class T> DF_INLINE T normal(u64 subsequence, int place, u64 seed, u64 offset) {
+  Fractions<T> pair = fractions<T>(philox(seed, offset, subsequence), place);
   T angle = pair.odd * T(6.283185307179586);
-  return sqrt(-2 * log(pair.even)) * (position & 1 ? cos(angle) : sin(angle));
+  return sqrt(-2 * log(pair.even)) * (place & 1 ? cos(angle) : sin(angle));
 }
 
 }  // namespace df

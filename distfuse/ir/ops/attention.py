@@ -85,8 +85,8 @@ class _Attention(Library):
         if not state:
             return 1
         (seed, offset), count = state[0], weights.numel()
-        words = torch.stack(philox(seed, offset, torch.arange(-(-count // 4), device=seed.device)))
-        kept = words.T.flatten()[:count].view(weights.shape) >= round(self.dropout * 2**32)
+        words = philox(seed, offset, torch.arange(-(-count // 4), device=seed.device))
+        kept = words.flatten()[:count].view(weights.shape) >= round(self.dropout * 2**32)
         return kept.to(weights.dtype) / (1 - self.dropout)
 
 

@@ -6,6 +6,7 @@ Nothing else enters, so they do not depend on a schedule or a sharding. `random.
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,16 +19,17 @@ from distfuse.ir.op import Evaluate
 from distfuse.ir.ops.pointwise import Pointwise
 
 _WORD = 0xFFFFFFFF
+_PIECE = 1 << 16  # elements that the reference draws at a time, so that its steps stay in cache
 
 
-def philox(seed: Tensor, offset: Tensor, subsequence: Tensor) -> tuple[Tensor, ...]:
-    """The four words of Philox4x32-10. All tensors are int64, whose products wrap around."""
+def philox(seed: Tensor, offset: Tensor, subsequence: Tensor) -> Tensor:
+    """Philox4x32-10's words, along a new last axis. All is int64, whose products wrap around."""
     (low_key, high_key), (a, b), (c, d) = map(_halves, (seed, offset, subsequence))
     for _ in range(10):
         first, second = _halves(a * 0xD2511F53), _halves(c * 0xCD9E8D57)
         a, b, c, d = second[1] ^ b ^ low_key, second[0], first[1] ^ d ^ high_key, first[0]
         low_key, high_key = (low_key + 0x9E3779B9) & _WORD, (high_key + 0xBB67AE85) & _WORD
-    return a, b, c, d
+    return torch.stack([a, b, c, d], -1)
 
 
 def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,47 +37,57 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class _Random(Pointwise):
-    """The operands are i64: the position in row-major order, the seed and the offset."""
+class Random(Pointwise):
+    """One Philox subsequence gives a group of elements: four in f32, or two in f64.
 
-    of: DType  # f32 or f64
+    The operands are i64: the subsequence, the place in its group, and one seed and one offset.
+    """
+
+    of: DType
+
+    @property
+    def group(self) -> int:
+        return 16 // self.of.itemsize
+
+    @abstractmethod
+    def transform(self, fractions: Tensor) -> Tensor:
+        """The elements, from pairs [..., 2] of uniform numbers in (0, 1]."""
 
     def dtype(self, *operands: TensorType) -> DType:
         return self.of
 
-    def _fractions(self, position: Tensor, seed: Tensor, offset: Tensor) -> list[Tensor]:
-        """For the even and the odd element of the pair that has `position`, in (0, 1]."""
+    def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
+        pieces = (x.reshape(-1).split(_PIECE) for x in args)
+        return torch.cat(list(map(self._elements, *pieces))).view(args[0].shape)
+
+    def _elements(self, subsequence: Tensor, place: Tensor, seed: Tensor, offset: Tensor) -> Tensor:
+        distinct, which = subsequence.unique_consecutive(return_inverse=True)
+        words = philox(seed[:1], offset[:1], distinct).view(-1, 2, 2)
         if self.of is DType.f64:
-            a, b, c, d = philox(seed, offset, position >> 1)
-            return [(bits.double() + 0.5) * 2**-53 for bits in (a ^ (b << 21), c ^ (d << 21))]
-        a, b, c, d = philox(seed, offset, position >> 2)
-        is_first = position & 2 == 0
-        return [
-            (torch.where(is_first, *words).float() + 0.5) * 2**-32 for words in ((a, c), (b, d))
-        ]
+            fractions = ((words[..., 0] ^ (words[..., 1] << 21)).double() + 0.5) * 2**-53
+        else:
+            fractions = (words.float() + 0.5) * 2**-32
+        return self.transform(fractions).take(which * self.group + place)
 
 
 @dataclass(frozen=True)
-class Uniform(_Random):
+class Uniform(Random):
     """On [0, 1)."""
 
-    def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
-        even, odd = self._fractions(*args)
-        x = torch.where(args[0] & 1 == 0, even, odd)
-        return x.masked_fill(x == 1, 0)
+    def transform(self, fractions: Tensor) -> Tensor:
+        return fractions.masked_fill(fractions == 1, 0)
 
     def cuda(self, *dtypes: DType) -> str:
-        return f"uniform<{self.of}>({{0}}, {{1}}, {{2}})"
+        return f"uniform<{self.of}>({{0}}, {{1}}, {{2}}, {{3}})"
 
 
 @dataclass(frozen=True)
-class Normal(_Random):
+class Normal(Random):
     """With mean 0 and variance 1, by the Box-Muller transform."""
 
-    def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
-        even, odd = self._fractions(*args)
-        angle = odd * math.tau
-        return (-2 * even.log()).sqrt() * torch.where(args[0] & 1 == 0, angle.sin(), angle.cos())
+    def transform(self, fractions: Tensor) -> Tensor:
+        radius, angle = (-2 * fractions[..., 0].log()).sqrt(), fractions[..., 1] * math.tau
+        return torch.stack([radius * angle.sin(), radius * angle.cos()], -1)
 
     def cuda(self, *dtypes: DType) -> str:
-        return f"normal<{self.of}>({{0}}, {{1}}, {{2}})"
+        return f"normal<{self.of}>({{0}}, {{1}}, {{2}}, {{3}})"
