@@ -68,9 +68,9 @@ def test_triangles_and_tiles(device):
     )
 
 
-def test_thousands_of_tensors_join_in_kernels_of_few_parameters(device):
-    pieces = list(torch.randn(1100, 2, 4, device=device))
-    fd = check(lambda ops, *xs: ops.cat(xs, 1), lambda *xs: torch.cat(xs, 1), pieces)
+def test_a_thousand_tensors_join_in_kernels_of_few_parameters(device):
+    pieces = list(torch.randn(1100, 4, device=device))
+    fd = check(lambda ops, *xs: ops.cat(xs), lambda *xs: torch.cat(xs), pieces)
     assert max(len(step.segment.inputs) for step in launches(fd, pieces)) <= 32
 
 

@@ -216,13 +216,18 @@ def cat(b: Tracer, tensors: Sequence[Value], dim: int = 0, manual_padding: bool 
     if len({x.ndim for x in tensors}) > 1:
         raise b.error(f"its operands must have one rank, not {[x.ndim for x in tensors]}")
     b.require_same_dtype(*tensors)
-    op = Cat(b.axis(dim, tensors[0].ndim))
+    axis = b.axis(dim, tensors[0].ndim)
     if manual_padding:
         return functools.reduce(functools.partial(b.add, fn.ADD), tensors)
     while len(tensors) > _MAX_PIECES:
         runs = [tensors[k : k + _MAX_PIECES] for k in range(0, len(tensors), _MAX_PIECES)]
-        tensors = [b.add(Boundary(), b.add(op, *run)) for run in runs]
-    return b.add(op, *tensors)
+        tensors = [b.add(Boundary(), _joined(b, run, axis)) for run in runs]
+    return _joined(b, tensors, axis)
+
+
+def _joined(b: Tracer, pieces: Sequence[Value], axis: int) -> Value:
+    whole = b.add(Cat(axis), *pieces)
+    return b.add(Slice(axis, 0, b.computed(whole.shape[axis])), whole)
 
 
 @operator
