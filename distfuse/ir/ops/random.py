@@ -57,11 +57,11 @@ class Random(Pointwise):
         return self.of
 
     def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
-        pieces = (x.reshape(-1).split(_PIECE) for x in args)
+        pieces = (torch.split(x.reshape(-1), _PIECE) for x in args)
         return torch.cat(list(map(self._elements, *pieces))).view(args[0].shape)
 
     def _elements(self, subsequence: Tensor, place: Tensor, seed: Tensor, offset: Tensor) -> Tensor:
-        distinct, which = subsequence.unique_consecutive(return_inverse=True)
+        distinct, which = torch.unique_consecutive(subsequence, return_inverse=True)
         words = philox(seed[:1], offset[:1], distinct).view(-1, 2, 2)
         if self.of is DType.f64:
             fractions = ((words[..., 0] ^ (words[..., 1] << 21)).double() + 0.5) * 2**-53
