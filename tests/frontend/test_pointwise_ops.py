@@ -1,5 +1,6 @@
 """Every pointwise op on edge values, against Python's integers and NumPy's double precision."""
 
+import cmath
 import itertools
 import math
 import operator
@@ -320,6 +321,15 @@ def test_complex_sums_and_quotients_overflow_only_where_they_must(device):
     results = run(["add", "div"], [a, a], device)
     assert results["add"][0].item() == complex(INF, 2)
     assert results["div"][1].item() == pytest.approx(1)
+
+
+def test_complex_scalars_are_arguments_or_constants(device):
+    z = torch.randn(9, dtype=torch.complex64, device=device)
+    with df.FusionDefinition() as fd:
+        x, s = fd.from_pytorch(z), fd.define_scalar(df.DataType.ComplexDouble)
+        fd.add_output(x * fd.ops.sqrt(s) - fd.ops.exp(2 - 1j) * abs(s))
+    for s in (3 - 4j, -1j):
+        torch.testing.assert_close(fd.execute([z, s]), [z * s**0.5 - cmath.exp(2 - 1j) * abs(s)])
 
 
 # Several operands.
