@@ -65,7 +65,7 @@ def test_softmax_with_masked_entries(device):
     assert_matches(WORKLOADS["softmax"].define([x]).execute([x]), F.softmax(widened(x), 1))
 
 
-@pytest.mark.parametrize(("name", "bound"), [("exp", 8e-6), ("sigmoid", 8e-6), ("tanh", 2e-6)])
+@pytest.mark.parametrize(("name", "bound"), [("exp", 3e-7), ("sigmoid", 8e-6), ("tanh", 2e-6)])
 def test_fast_functions_keep_their_documented_accuracy(name, bound, device):
     magnitudes = torch.cat([torch.logspace(-30, 0, 2000), torch.linspace(0, 87, 20000)])
     special = torch.tensor([torch.inf, -torch.inf, torch.nan, 1e30, -1e30])

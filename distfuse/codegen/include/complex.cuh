@@ -67,7 +67,7 @@ DF_COMPLEX rsqrt(Complex<T> z) { return reciprocal(sqrt(z)); }
 DF_COMPLEX_CALL scaled_exp(Complex<T> z, exactly<T> factor) {
   if (isinf(z.re) && !isfinite(z.im)) return z.re < 0 ? 0 : complex(z.re, z.im - z.im);
   bool in_halves = z.re > 80;
-  T size = precise_exp(in_halves ? z.re / 2 : z.re), rest = in_halves ? size * factor : factor;
+  T size = exp(in_halves ? z.re / 2 : z.re), rest = in_halves ? size * factor : factor;
   return {size * cos(z.im) * rest, z.im == 0 ? z.im : size * sin(z.im) * rest};
 }
 DF_COMPLEX exp(Complex<T> z) { return scaled_exp(z, 1); }
@@ -125,7 +125,7 @@ DF_COMPLEX_CALL tanh(Complex<T> z) {
   if (!isfinite(z.im) && !isinf(z.re)) return {z.re == 0 ? z.re : z.im - z.im, z.im - z.im};
   if (abs(z.re) > FAR) {
     T wave = 4 * sin(z.im) * cos(z.im);
-    return {sign(z.re), zero_wins(wave, precise_exp(-2 * abs(z.re)))};
+    return {sign(z.re), zero_wins(wave, exp(-2 * abs(z.re)))};
   }
   T t = tan(z.im), s = sinh(z.re), beta = 1 + t * t, divisor = 1 + beta * s * s;
   return {beta * sqrt(1 + s * s) * s / divisor, t == 0 ? t : t / divisor};

@@ -66,9 +66,9 @@ template <class T> DF_INLINE T logical_right_shift(T x, T count) {
   DF_INLINE f64 name(f64 a, f64 b) { return ::name(a, b); }
 #define DF_SAME(name) DF_UNARY(name, name)
 
-DF_UNARY(abs, fabs) DF_UNARY(round, rint) DF_UNARY(precise_exp, exp)
+DF_UNARY(abs, fabs) DF_UNARY(round, rint)
 DF_SAME(ceil) DF_SAME(floor) DF_SAME(trunc) DF_SAME(sqrt) DF_SAME(rsqrt)
-DF_SAME(exp2) DF_SAME(expm1) DF_SAME(log) DF_SAME(log2) DF_SAME(log10) DF_SAME(log1p)
+DF_SAME(exp) DF_SAME(exp2) DF_SAME(expm1) DF_SAME(log) DF_SAME(log2) DF_SAME(log10) DF_SAME(log1p)
 DF_SAME(sin) DF_SAME(cos) DF_SAME(tan) DF_SAME(asin) DF_SAME(acos) DF_SAME(atan)
 DF_SAME(sinh) DF_SAME(cosh) DF_SAME(asinh) DF_SAME(acosh) DF_SAME(atanh)
 DF_SAME(erf) DF_SAME(erfc) DF_SAME(erfinv) DF_SAME(erfcinv) DF_SAME(lgamma)
@@ -111,9 +111,6 @@ template <class T> DF_INLINE T remainder(T a, T b) {
 // Floating point, where CUDA's f32 would keep a kernel from reaching the speed of memory.
 
 constexpr f32 LOG2_E = 1.44269504f;
-
-DF_INLINE f64 exp(f64 x) { return ::exp(x); }
-DF_INLINE f32 exp(f32 x) { return exp2_approx(x * LOG2_E); }
 
 DF_INLINE f64 sigmoid(f64 x) { return 1 / (1 + ::exp(-x)); }
 DF_INLINE f32 sigmoid(f32 x) { return reciprocal_approx(1 + exp2_approx(x * -LOG2_E)); }
