@@ -15,7 +15,7 @@ from distfuse.frontend.walk import Walk
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.runtime import sealed
 from distfuse.runtime.cache_dir import cache_dir, make_folder
-from distfuse.runtime.cache_file.container import CacheFileError, Contents, pack, unpack
+from distfuse.runtime.cache_file.container import CacheFileError, Contents, pack, read
 from distfuse.runtime.cache_file.records import StoredCall, pack_records, unpack_records
 from distfuse.runtime.fusion_cache import Entry, FusionTable, Traced
 from distfuse.runtime.kernel_cache import KERNELS
@@ -94,7 +94,7 @@ class FusionCache:
         """Adds a file's definitions and kernels. If it raises, the cache is as it was."""
         path = Path(filename)
         try:
-            contents = unpack(path.read_bytes())
+            contents = read(path)
         except (OSError, CacheFileError) as error:
             raise _cannot("load", path, error) from error
         _TABLE.merge(contents.definitions)

@@ -8,7 +8,7 @@ import struct
 import threading
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -20,8 +20,15 @@ from distfuse.runtime.kernel_cache import KERNELS
 
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 
+
+class _Place(NamedTuple):
+    key: bytes
+    shared_bytes: int
+    device: int
+
+
 # Each kernel's context and function. None is unloaded, since a CUDA graph may still refer to it.
-_loaded: dict[tuple[bytes, int, int], tuple[object, object]] = {}
+_loaded: dict[_Place, tuple[Any, object]] = {}
 _loading = threading.Lock()
 
 # Written out for each signature, since a loop over the arguments would cost as much as the launch.
@@ -62,11 +69,11 @@ def load(source: KernelSource, device: torch.device) -> Launcher:
         raise KernelError(f"kernel {source.name}: {device} is not a CUDA device")
     index = torch.cuda.current_device() if device.index is None else device.index
     key, cubin = KERNELS.get(source, _arch(index))
+    place = _Place(key, source.shared_bytes, index)
     with _loading:
-        place = (key, source.shared_bytes, index)
         if place not in _loaded:
             _loaded[place] = _load(source, cubin, index)
-        return _make_launcher(source, index, *_loaded[place])
+        return _launcher(source, place)
 
 
 def _arch(device: int) -> str:
@@ -103,8 +110,9 @@ def _load_function(source: KernelSource, cubin: nvrtc.Cubin) -> object:
     return function
 
 
-def _make_launcher(source: KernelSource, device: int, context: Any, function: object) -> Launcher:
-    driver = _driver()
+@functools.lru_cache(maxsize=1024)
+def _launcher(source: KernelSource, place: _Place) -> Launcher:
+    driver, (context, function) = _driver(), _loaded[place]
 
     def launch_in_context(*arguments: object) -> object:
         """For a thread whose current device is another one, or which has none yet."""
@@ -120,7 +128,7 @@ def _make_launcher(source: KernelSource, device: int, context: Any, function: ob
         ),
         block=", ".join(map(str, source.block)),
         shared_bytes=source.shared_bytes,
-        device=device,
+        device=place.device,
     )
     slots = struct.Struct("".join(f"{code}0q" for code in source.signature))  # 0q pads to 8 bytes
     scope = {

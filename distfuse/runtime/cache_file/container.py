@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import flatbuffers
@@ -46,6 +47,13 @@ def pack(contents: Contents) -> bytes:
         for key, cubin in contents.kernels.items()
     ]
     return finished(schema.FileT(FORMAT_VERSION, VERSION, definitions, kernels), _IDENTIFIER)
+
+
+def read(path: Path) -> Contents:
+    """A foreign file, which may be huge, is not read past its identifier."""
+    with path.open("rb") as file:
+        head = file.read(8)
+        return unpack(head + file.read() if head[4:] == _IDENTIFIER else head)
 
 
 def unpack(content: bytes) -> Contents:
