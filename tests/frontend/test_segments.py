@@ -1,11 +1,15 @@
 """A segmented definition computes what the whole does."""
 
+import os
+import random
+
 import pytest
 import torch
 
 import distfuse as df
 from distfuse import DataType, FusionDefinition
-from tests.support import assert_matches, define
+from tests.programs import Program, random_shape, random_tensor
+from tests.support import assert_matches, define, widened
 
 
 def segmented(fd, inputs):
@@ -89,3 +93,31 @@ def test_a_sharded_definition_is_refused():
         fd.add_output(-fd.define_tensor([4], sharding=df.DeviceMesh([0]).sharding(None)))
     with pytest.raises(RuntimeError, match="cannot cut a sharded definition"):
         fd.segment([torch.ones(4)])
+
+
+def test_random_draws_keep_their_order():
+    def noisy(ops, x):
+        stored = ops.segment_set(-x)
+        return [ops.rand_like(stored), ops.segment_set(ops.randn_like(x)) + stored]
+
+    inputs = [torch.ones(8)]
+    whole, results = define(noisy, inputs), []
+    for fd in (whole, segmented(whole, inputs)):
+        torch.manual_seed(1)
+        results.append(fd.execute(inputs))
+    assert len(fd.segments) == 2
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_PROGRAMS", 6))))
+def test_random_programs(seed):
+    choose, program = random.Random(seed), Program(seed, length=10)
+    shape = random_shape(choose)
+    inputs = [random_tensor(choose, shape, "cpu") for _ in range(2)]
+    with FusionDefinition() as fd:
+        for output in program.define(
+            fd.ops, *(fd.define_tensor([-1] * len(shape)) for _ in inputs)
+        ):
+            fd.add_output(output)
+    fd.segment(inputs)
+    assert_matches(fd.execute(inputs), program.reference(*map(widened, inputs)), scale=1)
