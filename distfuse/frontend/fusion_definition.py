@@ -70,7 +70,7 @@ class FusionDefinition(Inspection):
 
     def definition(self) -> None:
         """Subclasses record here. The first `execute` calls it."""
-        raise DefinitionError(
+        raise NotImplementedError(
             "The definition is empty: record it in a `with FusionDefinition() as fd:` block that "
             "ends without an error, or override definition()."
         )

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from distfuse.codegen.generate import Generated
-from distfuse.codegen.schedule import Split
+from distfuse.codegen.schedule import Merge, Split
 from distfuse.codegen.source import INCLUDE_DIR
 from distfuse.plan import host_ir as h
 from distfuse.plan import report
@@ -36,13 +36,16 @@ def _lines(kernel: Generated, with_transforms: bool) -> Iterator[str]:
         f"block {list(source.block)}, {source.shared_bytes} bytes of shared memory"
     )
     yield from str(schedule).splitlines()
-    steps = dict.fromkeys(step for stage in schedule.stages for step in stage.nest.steps)
-    for step in steps if with_transforms else ():
-        whole, outer, inner = (f"{x}({x.extent})" for x in (step.whole, step.outer, step.inner))
-        if isinstance(step, Split):
-            yield f"split {whole} into {outer} and {inner}"
-        else:
-            yield f"merge {outer} and {inner} into {whole}"
+    if with_transforms:
+        steps = (step for stage in schedule.stages for step in stage.nest.steps)
+        yield from dict.fromkeys(map(_transform, steps))
+
+
+def _transform(step: Split | Merge) -> str:
+    whole, outer, inner = (f"{x}({x.extent})" for x in (step.whole, step.outer, step.inner))
+    if isinstance(step, Split):
+        return f"split {whole} into {outer} and {inner}"
+    return f"merge {outer} and {inner} into {whole}"
 
 
 def _kernels(programs: Iterable[h.Program]) -> list[Generated]:

@@ -167,3 +167,8 @@ def test_a_hook_is_never_ignored(hook, body, message):
     else:
         with pytest.raises(RuntimeError, match=message):
             fd.execute([x], override_user_schedule=True)
+
+
+def test_a_definition_that_was_never_recorded():
+    with pytest.raises(NotImplementedError, match="override definition"):
+        FusionDefinition().execute([])
