@@ -28,6 +28,5 @@ def generate(segment: Segment, gpu: GpuSpec, schedule: Schedule | None = None) -
     schedule = schedule or choose_schedule(segment, gpu)
     kernel = lower(segment, schedule, gpu)
     source, sizes = print_kernel(kernel)
-    return Generated(
-        source, tuple(map(kernel.extent, GRID)), tuple(s.expr for s in sizes), schedule
-    )
+    x, y, z = map(kernel.extent, GRID)
+    return Generated(source, (x * source.cluster, y, z), tuple(s.expr for s in sizes), schedule)

@@ -11,6 +11,8 @@ MAX_ACCESS_BYTES = 16
 class GpuSpec:
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
+    max_cluster: int  # how many blocks can write to each other's shared memory
 
 
-H100 = GpuSpec(multiprocessors=132, shared_bytes=227 * 1024)
+H100 = GpuSpec(multiprocessors=132, shared_bytes=227 * 1024, max_cluster=8)
+A100 = GpuSpec(multiprocessors=108, shared_bytes=163 * 1024, max_cluster=1)

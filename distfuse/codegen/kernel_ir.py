@@ -20,6 +20,7 @@ class Array:
     size: Int  # in elements, or in packs
     alignment: int = 16
     pack: int | None = None  # registers that keep this many elements as they were loaded
+    skewed: bool = False  # whether the packs are the aligned vectors around misaligned ones
     aliased: bool = False  # whether another parameter is the same memory
 
 
@@ -94,13 +95,13 @@ class Write:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """`lanes` adjacent elements of global or shared memory, of which the first `valid` exist."""
+    """`lanes` adjacent elements of global or shared memory."""
 
     array: Array
     index: Int
     lanes: int
     access_bytes: int
-    valid: Int | None = None
+    wanted: tuple[Int, Int] | None = None  # the range of lanes that exist, if not all do
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +117,20 @@ class StorePack:
 
     target: Span
     elements: Array
+
+
+@dataclass(frozen=True, slots=True)
+class CopyAsync:
+    target: Span
+    source: Span
+
+
+@dataclass(frozen=True, slots=True)
+class Primitive:
+    """A call to a function of `hardware.cuh`."""
+
+    name: str
+    args: tuple[Array | Scalar | Int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +151,19 @@ class Barrier:
     """Of the whole block."""
 
 
-Statement: TypeAlias = Declare | Let | LetIndex | Write | LoadPack | StorePack | For | If | Barrier
+Statement: TypeAlias = (
+    Declare
+    | Let
+    | LetIndex
+    | Write
+    | LoadPack
+    | StorePack
+    | CopyAsync
+    | Primitive
+    | For
+    | If
+    | Barrier
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,8 +197,10 @@ def accesses(item: Statement | Scalar) -> Iterator[tuple[Array, bool]]:
     match item:
         case Read(array) | LoadPack(source=Span(array)):
             yield array, False
-        case StorePack(Span(array)):
+        case StorePack(Span(array)) | CopyAsync(Span(array)):
             yield array, True
+        case Primitive(args=args):
+            yield from ((arg, True) for arg in args if isinstance(arg, Array))
         case Write(array, _, value):
             yield array, True
             parts = (value,)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Mask
-from distfuse.codegen.schedule import BLOCK, Memory
+from distfuse.codegen.schedule import BLOCK, Binding, Memory
 from distfuse.codegen.source import KernelSource
 from distfuse.ir.dtypes import Category, DType, Number
 from distfuse.ir.expr import Atom, Expr, Int, Symbol, bounds, render, terms
@@ -20,10 +20,10 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
     """The source, and the sizes that follow the inputs and outputs as its parameters."""
     printer = _Printer()
     body = [f"using index_t = {kernel.index_type};"]
+    cluster = specialise(kernel.extent(Binding.CLUSTER))
     for binding, axis in kernel.parallel.items():
         if axis.extent != 1:
-            register = "threadIdx" if binding in BLOCK else "blockIdx"
-            body.append(f"const index_t {axis} = {register}.{binding.value[1]};")
+            body.append(f"const index_t {axis} = {_register(binding, cluster)};")
     for array, offset in kernel.shared.items():
         body.append(
             f"{array.dtype}* {array.name} = shared_array<{array.dtype}>({offset}, {array.size});"
@@ -47,12 +47,15 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
         for n in printer.sizes.values()
     ]
     x, y, z = (specialise(kernel.extent(binding)) for binding in BLOCK)
+    attributes = f"__launch_bounds__({x * y * z})" + f" __cluster_dims__({cluster}, 1, 1)" * (
+        cluster > 1
+    )
     lines = [
         "#include <kernels.cuh>",
         "",
         "namespace df {",
         "",
-        f'extern "C" __global__ void __launch_bounds__({x * y * z}) {kernel.name}(',
+        f'extern "C" __global__ void {attributes} {kernel.name}(',
         ",\n".join(f"    {text}" for text, _ in parameters) + ") {",
         *(f"  {line}" for line in body),
         "}",
@@ -60,8 +63,18 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
         "}  // namespace df\n",
     ]
     signature = "".join(code for _, code in parameters)
-    source = KernelSource(kernel.name, "\n".join(lines), signature, (x, y, z), kernel.shared_bytes)
+    source = KernelSource(
+        kernel.name, "\n".join(lines), signature, (x, y, z), kernel.shared_bytes, cluster
+    )
     return source, list(printer.sizes)
+
+
+def _register(binding: Binding, cluster: int) -> str:
+    if binding is Binding.CLUSTER:
+        return f"blockIdx.x % {cluster}"
+    if binding is Binding.GRID_X and cluster > 1:
+        return f"blockIdx.x / {cluster}"
+    return f"{'threadIdx' if binding in BLOCK else 'blockIdx'}.{binding.value[1]}"
 
 
 class _Printer:
@@ -95,7 +108,8 @@ class _Printer:
     def _simple(self, statement: k.Statement) -> str:
         match statement:
             case k.Declare(array, zeroed):
-                element = f"Pack<{array.dtype}, {array.pack}>" if array.pack else array.dtype
+                kind = "SkewedPack" if array.skewed else "Pack"
+                element = f"{kind}<{array.dtype}, {array.pack}>" if array.pack else array.dtype
                 return f"{element} {array.name}[{array.size}]" + " = {}" * zeroed
             case k.Let(variable, value):
                 return f"const {variable.dtype} {variable.name} = {self.scalar(value)}"
@@ -109,16 +123,38 @@ class _Printer:
                 return f"{function}({array.name}, {self.index(index)}, {self.scalar(value)})"
             case k.LoadPack(packs, index, span):
                 pack = f"{packs.name}[{self.index(index)}]"
-                return f"load_pack<{span.access_bytes}>({pack}, {self._span(span)})"
+                if packs.skewed:
+                    return f"load_skewed({pack}, {self._source(span, checked=True)})"
+                checked = span.wanted is not None and span.array.memory is Memory.GLOBAL
+                return f"load_pack<{span.access_bytes}>({pack}, {self._source(span, checked)})"
             case k.StorePack(span, elements):
-                return f"store_pack<{span.access_bytes}>({elements.name}, {self._span(span)})"
+                place = self._arguments(span.array, span.index, *(span.wanted or ()))
+                return f"store_pack<{span.access_bytes}>({elements.name}, {place})"
+            case k.CopyAsync(target, source):
+                place, origin = (
+                    self._arguments(target.array, target.index),
+                    self._source(source, source.wanted is not None),
+                )
+                return f"copy_pack<{source.lanes}>({place}, {origin})"
+            case k.Primitive(name, args):
+                return f"{name}({self._arguments(*args)})"
             case k.Barrier():
                 return "block_barrier()"
         raise AssertionError(statement)
 
-    def _span(self, span: k.Span) -> str:
-        valid = "" if span.valid is None else f", {self.index(span.valid)}"
-        return f"{span.array.name}, {self.index(span.index)}{valid}"
+    def _source(self, span: k.Span, checked: bool) -> str:
+        """Lanes that are not wanted may be read all the same, as long as they are in the array."""
+        return self._arguments(span.array, span.index, *[span.array.size] * checked)
+
+    def _arguments(self, *args: k.Array | k.Scalar | Int) -> str:
+        return ", ".join(
+            x.name
+            if isinstance(x, k.Array)
+            else self.index(x)
+            if isinstance(x, int | Expr)
+            else self.scalar(x)
+            for x in args
+        )
 
     def scalar(self, scalar: k.Scalar) -> str:
         match scalar:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from enum import Enum
 
 from distfuse.ir.errors import ScheduleError
-from distfuse.ir.expr import Int, Symbol, ceildiv, product, remembered
+from distfuse.ir.expr import Int, Symbol, bounds, ceildiv, product, remembered
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import differ, less
 from distfuse.ir.shapes import Dims, Index, Shape, inverse, pick, reindex
@@ -18,6 +19,7 @@ class Binding(Enum):
     GRID_X = "bx"
     GRID_Y = "by"
     GRID_Z = "bz"
+    CLUSTER = "cx"  # blocks that run together, and can send each other results
     BLOCK_X = "tx"
     BLOCK_Y = "ty"
     BLOCK_Z = "tz"
@@ -68,6 +70,15 @@ class Merge:
 
 
 @dataclass(frozen=True, slots=True)
+class Shift:
+    """whole = shifted - amount, which lines a row's vectors up with those of memory."""
+
+    whole: Axis
+    shifted: Axis
+    amount: Int  # over the other roots
+
+
+@dataclass(frozen=True, slots=True)
 class Loop:
     axis: Axis
     binding: Binding = Binding.SERIAL
@@ -78,7 +89,7 @@ class Nest:
     """Loops, outermost first, and the steps that made them from the `roots`."""
 
     roots: tuple[Axis, ...]
-    steps: tuple[Split | Merge, ...]
+    steps: tuple[Split | Merge | Shift, ...]
     loops: tuple[Loop, ...]
 
     @staticmethod
@@ -99,6 +110,22 @@ class Nest:
         step = Merge(Axis(f"{outer}_{inner}", outer.extent * inner.extent), outer, inner)
         return self._with(step, position, 2, step.whole)
 
+    def shift(self, position: int, amount: Int) -> Nest:
+        whole, (low, high) = self.loops[position].axis, bounds(amount)
+        if amount == 0:
+            return self
+        if low < 0 or math.isinf(high) or self.steps:
+            raise ScheduleError(f"only a nest's first step can be a shift, by a bounded {amount}")
+        step = Shift(whole, Axis(f"{whole}s", whole.extent + int(high)), amount)
+        return self._with(step, position, 1, step.shifted)
+
+    def tile(self, position: int, *inner: Int, outer: Int | None = None) -> Nest:
+        """Splits a loop into an outer one and loops of these extents."""
+        nest = self.split(position, product(inner), outer)
+        for k in range(1, len(inner)):
+            nest = nest.split(position + k, product(inner[k:]))
+        return nest
+
     def reorder(self, *positions: int) -> Nest:
         if sorted(positions) != list(range(len(self.loops))):
             raise ScheduleError(f"{positions} is no order of {len(self.loops)} loops")
@@ -108,7 +135,7 @@ class Nest:
         loops = (Loop(loop.axis, b) for loop, b in zip(self.loops, bindings, strict=True))
         return replace(self, loops=tuple(loops))
 
-    def _with(self, step: Split | Merge, position: int, count: int, *axes: Axis) -> Nest:
+    def _with(self, step: Split | Merge | Shift, position: int, count: int, *axes: Axis) -> Nest:
         loops = (*self.loops[:position], *map(Loop, axes), *self.loops[position + count :])
         return Nest(self.roots, (*self.steps, step), loops)
 
@@ -152,12 +179,19 @@ class Stage:
     nest: Nest
     memory: Memory
     depth: int = 0  # how many of its outer loops it shares with the next stage
+    prefetch: int = 0  # how many iterations of the shared loop it runs ahead of its readers
+    padding: tuple[int, int] = (1, 0)  # after how many elements how many are left out
+
+    def padded(self, position: Int) -> Int:
+        every, gap = self.padding
+        return position + position // every * gap if gap else position
 
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
     scheduler: str
     stages: tuple[Stage, ...]
+    side_by_side: bool = False  # whether each stage has blocks of its own, along the grid's x
 
     def __str__(self) -> str:
         return "\n".join(

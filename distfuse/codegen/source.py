@@ -15,3 +15,4 @@ class KernelSource:
     signature: str  # a `struct` code per parameter; "P" is a tensor's pointer
     block: tuple[int, int, int]
     shared_bytes: int  # all shared memory is dynamic
+    cluster: int = 1  # how many blocks, consecutive along x, run together

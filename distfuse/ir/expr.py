@@ -248,6 +248,14 @@ def provably_le(a: Int, b: Int) -> bool:
     return high <= 0 or (low <= 0 and bounds(_ceiling(difference))[1] <= 0)
 
 
+def known_divisor(x: Int) -> int:
+    """A number that divides `x` whatever its symbols are; 0 if x is 0."""
+    forms = [x]
+    while (form := next(_without_a_remainder(forms[-1]), None)) is not None and len(forms) < 4:
+        forms.append(form)
+    return math.lcm(*(math.gcd(*terms(form).values()) for form in forms))
+
+
 def split_multiples(x: Int, divisor: Int) -> tuple[Int, Int]:
     """(q, r) with x = q * divisor + r, where r has the terms that are no evident multiples."""
     if len(terms(divisor)) != 1:

@@ -43,6 +43,81 @@ template <class T> DF_INLINE T* shared_array(int offset, int count) {
   return reinterpret_cast<T*>(reinterpret_cast<char*>(shared_memory) + offset);
 }
 
+// How many bytes the array starts after a multiple of 16.
+template <class T> DF_INLINE unsigned misalignment(const T* array) {
+  return reinterpret_cast<unsigned long long>(array) % 16;
+}
+
+template <class T> DF_INLINE unsigned shared_address(T* element) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(element));
+}
+
+// Asynchronous copies. Until a thread has waited for one, its destination holds anything.
+
+// Fills 16 aligned bytes of shared memory: the first `bytes` from global memory, the rest with 0.
+template <class T, class I, class J>
+DF_INLINE void copy_async(T* tile, I place, const T* array, J index, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(tile + place)), "l"(array + index), "r"(bytes) : "memory");
+}
+
+// Makes a group of the copies that this thread has started since the last group.
+DF_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// For all of this thread's groups but the latest PENDING.
+template <int PENDING> DF_INLINE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+}
+
+// Clusters, from sm_90 on. A mailbox is a word of shared memory that counts the bytes which have
+// been sent to its block. A round of it ends once they are as many as `expect_mail` announced.
+
+#if __CUDA_ARCH__ >= 900
+
+// One thread calls it, before `cluster_arrive`.
+DF_INLINE void open_mailboxes(long long* mailboxes, int count) {
+  for (int box = 0; box < count; ++box)
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared_address(mailboxes + box)) : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// The two halves of a barrier among all threads of the cluster.
+DF_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DF_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Stores `x`, of 4 or 8 bytes, in the shared memory of block `rank` of the cluster.
+template <class T, class I>
+DF_INLINE void send(T* array, I index, T x, long long* mailboxes, int box, int rank) {
+  unsigned place, mailbox;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(place) : "r"(shared_address(array + index)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mailbox) : "r"(shared_address(mailboxes + box)), "r"(rank));
+  unsigned long long bits = 0;
+  memcpy(&bits, &x, sizeof x);
+  if constexpr (sizeof(T) == 4)
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                 :: "r"(place), "r"(unsigned(bits)), "r"(mailbox) : "memory");
+  else
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                 :: "r"(place), "l"(bits), "r"(mailbox) : "memory");
+}
+
+// One thread calls it once in each round, before or after the mail comes.
+DF_INLINE void expect_mail(long long* mailboxes, int box, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :: "r"(shared_address(mailboxes + box)), "r"(bytes) : "memory");
+}
+
+// Until the round of this parity has ended, the first being even. Its mail can then be read.
+DF_INLINE void await_mail(long long* mailboxes, int box, int parity) {
+  unsigned ended;
+  do {
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended) : "r"(shared_address(mailboxes + box)), "r"(parity) : "memory");
+  } while (!ended);
+}
+
+#endif
+
 // Threads.
 
 DF_INLINE void block_barrier() { __syncthreads(); }
@@ -73,6 +148,11 @@ DF_INLINE float widen_f16(unsigned short bits) {
 }
 
 // Arithmetic. The approximations are within 2 ulp, and flush subnormal numbers to zero.
+
+// The word that starts `bits` bits into `low` and goes on in `high`.
+DF_INLINE unsigned funnel_shift(unsigned low, unsigned high, int bits) {
+  return __funnelshift_r(low, high, bits);
+}
 
 DF_INLINE float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -40,15 +40,60 @@ DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index) {
     load_bytes<BYTES>(reinterpret_cast<char*>(pack.words) + at, array, index + at / int(sizeof(T)));
 }
 
-// At the ragged end of a tensor, where only the first `valid` elements exist.
+// Near the ends of an array of `size` elements, past which nothing is read.
 template <int BYTES, class T, int N, class I, class J>
-DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index, J valid) {
-  if (valid >= N) return load_pack<BYTES>(pack, array, index);
+DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index, J size) {
+  if (index >= 0 && index <= size - N) return load_pack<BYTES>(pack, array, index);
   T elements[N] = {};
 #pragma unroll
   for (int lane = 0; lane < N; ++lane)
-    if (lane < valid) elements[lane] = load(array, index + lane);
+    if (index + lane >= 0 && index + lane < size) elements[lane] = load(array, index + lane);
   memcpy(pack.words, elements, sizeof elements);
+}
+
+// N elements that start anywhere, as the aligned vectors around them.
+template <class T, int N> struct SkewedPack {
+  static constexpr int WORDS = N * sizeof(T) / 4, PER_VECTOR = 16 / sizeof(T);
+  Pack<T, N + PER_VECTOR> around;
+  int skew;  // in bytes
+
+  DF_INLINE T operator[](int lane) const {
+    u32 halved[WORDS + 2], quartered[WORDS + 1];
+    Pack<T, N> pack;
+#pragma unroll
+    for (int k = 0; k < WORDS + 2; ++k) halved[k] = skew & 8 ? around.words[k + 2] : around.words[k];
+#pragma unroll
+    for (int k = 0; k < WORDS + 1; ++k) quartered[k] = skew & 4 ? halved[k + 1] : halved[k];
+#pragma unroll
+    for (int k = 0; k < WORDS; ++k)
+      pack.words[k] = sizeof(T) < 4 ? funnel_shift(quartered[k], quartered[k + 1], skew % 4 * 8) : quartered[k];
+    return pack[lane];
+  }
+};
+
+template <class T, int N, class I, class J>
+DF_INLINE void load_skewed(SkewedPack<T, N>& pack, const T* array, I index, J size) {
+  pack.skew = (misalignment(array) + u32(index) * u32(sizeof(T))) % 16;
+  load_pack<16>(pack.around, array, index - pack.skew / int(sizeof(T)), size);
+}
+
+// N elements from global to shared memory. They have arrived after `wait_copies`.
+template <int N, class T, class I, class J>
+DF_INLINE void copy_pack(T* tile, I place, const T* array, J index) {
+#pragma unroll
+  for (int at = 0; at < N; at += 16 / sizeof(T)) copy_async(tile, place + at, array, index + at, 16);
+}
+
+// At the end of an array of `size` elements, past which nothing is read.
+template <int N, class T, class I, class J, class K>
+DF_INLINE void copy_pack(T* tile, I place, const T* array, J index, K size) {
+  constexpr int PER_VECTOR = 16 / sizeof(T);
+#pragma unroll
+  for (int at = 0; at < N; at += PER_VECTOR) {
+    J left = size - index - at;
+    int count = index + at < 0 || left < 0 ? 0 : left < PER_VECTOR ? left : PER_VECTOR;
+    copy_async(tile, place + at, array, count ? index + at : 0, count * sizeof(T));
+  }
 }
 
 template <int BYTES, class From, int N, class T, class I>
@@ -68,12 +113,13 @@ DF_INLINE void store_pack(const From (&elements)[N], T* array, I index) {
     store_bytes<BYTES>(array, index + at / int(sizeof(T)), reinterpret_cast<char*>(pack.words) + at);
 }
 
-template <int BYTES, class From, int N, class T, class I, class J>
-DF_INLINE void store_pack(const From (&elements)[N], T* array, I index, J valid) {
-  if (valid >= N) return store_pack<BYTES>(elements, array, index);
+// Only the lanes from `start` to before `end`.
+template <int BYTES, class From, int N, class T, class I, class J, class K>
+DF_INLINE void store_pack(const From (&elements)[N], T* array, I index, J start, K end) {
+  if (start <= 0 && end >= N) return store_pack<BYTES>(elements, array, index);
 #pragma unroll
   for (int lane = 0; lane < N; ++lane)
-    if (lane < valid) store(array, index + lane, cast<T>(elements[lane]));
+    if (lane >= start && lane < end) store(array, index + lane, cast<T>(elements[lane]));
 }
 
 // The value of `x` in the lane whose number differs in the bits of `lanes`.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from distfuse.codegen import kernel_ir as k
@@ -10,9 +10,10 @@ from distfuse.codegen.elements import Fetched, Mask
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
+from distfuse.codegen.lowering.spans import find_span
 from distfuse.codegen.schedule import Binding, Memory
 from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import Int, product, symbols, terms
+from distfuse.ir.expr import Int, product, symbols
 from distfuse.ir.shapes import flatten
 
 
@@ -55,34 +56,33 @@ class Body:
         self._before[self.innermost] += k.when(mask, statement)
 
     def load(self, array: k.Array, address: Int, mask: Mask) -> Computed:
-        """Zero where `mask` does not hold."""
+        """Any value will do where `mask` does not hold."""
         level, read = self.loops.level(address, *mask), k.Read(array, address)
         if array.memory is Memory.REGISTERS and not mask:
             return Computed(read, level)
+        # Loads from global memory go ahead of the unrolled loops, to be in flight together.
         earliest = max(self._unrolled_from, self.loops.fetch_level(address, *mask))
+        span, any_lane = find_span(array, address, mask, self.loops.lane) or (None, mask)
+        if array.memory is Memory.SHARED:
+            earliest = max(earliest, self.innermost - bool(span))
         if array.memory is Memory.REGISTERS or level <= earliest:
             zero = k.Literal(0, array.dtype)
             return self.let(array.dtype, k.Select(mask, read, zero) if mask else read, level)
 
-        # All loads of the unrolled loops go ahead of them, so that they are in flight together.
         used = frozenset().union(*map(symbols, (address, *mask)))
-        axes = [x.axis for x in self.loops.own[earliest:] if x.axis in used]
-        span, mask = self._span(array, address, mask) or (None, mask)
-        axes = axes[:-1] if span else axes
+        axes = [
+            x.axis for x in self.loops.own[earliest : self.innermost - bool(span)] if x.axis in used
+        ]
         extents = [axis.extent for axis in axes]
         slot = flatten([axis.index for axis in axes], extents)
-        fetched = self.context.array(
-            f"{array.name}_r",
-            array.dtype,
-            Memory.REGISTERS,
-            product(extents),
-            span.lanes if span else None,
+        fetched = k.Array(
+            self.context.name(f"{array.name}_r"), array.dtype, Memory.REGISTERS, product(extents)
         )
+        if span:
+            fetched = replace(fetched, pack=span.lanes, skewed=_is_worth_realigning(span))
         fetch = k.LoadPack(fetched, slot, span) if span else k.Write(fetched, slot, read)
-        self._before[earliest].append(
-            k.Declare(fetched, zeroed=bool(mask or (span and span.valid is not None)))
-        )
-        self._before[earliest] += k.unrolled(axes, k.when(mask, fetch))
+        self._before[earliest].append(k.Declare(fetched, zeroed=bool(any_lane)))
+        self._before[earliest] += k.unrolled(axes, k.when(any_lane, fetch))
         lane = self.loops.lane.index if span and self.loops.lane else None
         return Computed(k.Read(fetched, slot, lane), level)
 
@@ -90,12 +90,10 @@ class Body:
         self, array: k.Array, address: Int, mask: Mask, value: k.Scalar, dtype: DType
     ) -> None:
         """Stores `value`, of type `dtype`, as the array's type."""
-        vector = self._span(array, address, mask) if array.memory is not Memory.REGISTERS else None
-        if vector is None:
-            converted = (
-                value if dtype is array.dtype else k.Call(f"cast<{array.dtype}>({{0}})", (value,))
-            )
-            self.append(mask, k.Write(array, address, converted))
+        vector = find_span(array, address, mask, self.loops.lane)
+        if vector is None or array.memory is Memory.REGISTERS:
+            cast = k.Call(f"cast<{array.dtype}>({{0}})", (value,))
+            self.append(mask, k.Write(array, address, value if dtype is array.dtype else cast))
             return
         span, mask = vector
         assert self.loops.lane
@@ -104,17 +102,23 @@ class Body:
         self.append((), k.Write(elements, self.loops.lane.index, value))
         self._after[self.innermost - 1] += k.when(mask, k.StorePack(span, elements))
 
-    def _span(self, array: k.Array, address: Int, mask: Mask) -> tuple[k.Span, Mask] | None:
-        """The wide access that serves all lanes, and the mask under which to make it."""
-        lane = self.loops.lane
-        if lane is None or lane in symbols(first := address - lane.index):
-            return None
-        assert isinstance(lane.extent, int)
-        ragged = [condition + lane.index + 1 for condition in mask if lane in symbols(condition)]
-        if len(ragged) > 1 or any(lane in symbols(count) for count in ragged):
-            return None
-        size = array.dtype.itemsize
-        aligned = math.gcd(lane.extent, *terms(first).values()) * size
-        access = math.gcd(aligned, array.alignment, MAX_ACCESS_BYTES)
-        span = k.Span(array, first, lane.extent, access, next(iter(ragged), None))
-        return span, tuple(condition for condition in mask if lane not in symbols(condition))
+    def copy_async(
+        self, target: k.Array, place: Int, source: k.Array, address: Int, mask: Mask
+    ) -> bool:
+        """From global to shared memory, past the registers. Only whole, aligned vectors can."""
+        to = find_span(target, place, (), self.loops.lane)
+        vector = find_span(source, address, mask, self.loops.lane)
+        if (
+            not to
+            or not vector
+            or {to[0].access_bytes, vector[0].access_bytes} != {MAX_ACCESS_BYTES}
+        ):
+            return False
+        self._before[self.innermost - 1] += k.when(vector[1], k.CopyAsync(to[0], vector[0]))
+        return True
+
+
+def _is_worth_realigning(span: k.Span) -> bool:
+    """One more wide load and some shifts cost less than four or eight narrow loads."""
+    whole_vectors = span.lanes * span.array.dtype.itemsize % MAX_ACCESS_BYTES == 0
+    return span.array.memory is Memory.GLOBAL and whole_vectors and span.access_bytes <= 4

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from distfuse.codegen.kernel_ir import Array
@@ -25,10 +25,11 @@ class Buffer:
 
     array: Array
     target: Target
+    stage: Stage
     loops: Loops
     stored: tuple[Loop, ...]
-    reduced: Collection[Loop]
-    reduces: bool
+    reduced: Collection[Loop] | None
+    slots: int  # copies, which the iterations of a prefetching loop use in turn
 
     @staticmethod
     def allocate(
@@ -38,6 +39,7 @@ class Buffer:
         loops: Loops,
         reduced: Collection[Loop] | None,
     ) -> Buffer:
+        memory = stage.memory if reduced is None else Memory.REGISTERS
         stored = tuple(
             loop
             for position, loop in enumerate(loops.all)
@@ -45,44 +47,63 @@ class Buffer:
             and (
                 position >= stage.depth
                 if is_sequential(loop)
-                else loop.binding in BLOCK and stage.memory is Memory.SHARED
+                else loop.binding in BLOCK and memory is Memory.SHARED
             )
         )
         size = product(loop.axis.extent for loop in stored)
         if not isinstance(size, int):
             raise ScheduleError(
-                f"{target.value} needs {size} elements of {stage.memory.value} memory, "
-                "which is not a constant"
+                f"{target.value} needs {size} elements of {memory.value} memory, which is not a constant"
             )
-        stem = (
-            "total" if reduced is not None else "tile" if stage.memory is Memory.SHARED else "held"
-        )
-        array = context.array(stem, target.value.dtype, stage.memory, size)
-        return Buffer(array, target, loops, stored, reduced or (), reduced is not None)
+        slots = stage.prefetch + 1 if loops.enclosing else 1
+        stem = "total" if reduced is not None else "tile" if memory is Memory.SHARED else "held"
+        array = context.array(stem, target.value.dtype, memory, slots * stage.padded(size))
+        bound = {loop.binding for loop in stored}
+        if any(
+            b in BLOCK and b not in bound and a.extent != 1 for b, a in context.parallel.items()
+        ):
+            context.exchanged.add(array)
+        return Buffer(array, target, stage, loops, stored, reduced, slots)
 
-    @property
-    def own_address(self) -> Int:
-        """Of the element that the stage's own loops stand at."""
-        return flatten([x.axis.index for x in self.stored], [x.axis.extent for x in self.stored])
+    def own_address(self, loops: Loops) -> Int:
+        """Of the element at which these loops, of the buffer's own nest, stand."""
+        return self._address(dict(zip(self.loops.all, loops.place)), loops)
 
-    def address(self, reader: Loops, index: Index) -> Int:
+    def address(self, context: Context, reader: Loops, index: Index) -> Int:
         """Of the element at `index`, which is over the reader's roots."""
-        value = self.target.value
+        value, roots = self.target.value, self.loops.nest.roots
         shape = value.shape
-        if self.reduces:
+        if self.reduced is not None:
             assert isinstance(value.node.op, Reduce)
             shape, kept = value.node.args[0].shape, iter(index)
             index = tuple(0 if d in value.node.op.dims else next(kept) for d in range(len(shape)))
-        roots = self.target.locate(self.loops.nest.roots, shape, index)
-        coordinates = self.loops.coordinates(tuple(map(reader.resolve, roots)))
+        if reader.nest is self.loops.nest and index == self.target.index(roots, shape):
+            coordinates = reader.place
+        else:
+            located = self.target.locate(roots, shape, index)
+            coordinates = self.loops.coordinates(tuple(map(reader.resolve, located)))
         place = dict(zip(self.loops.all, coordinates, strict=True))
         # Along a root of extent 1, every thread has computed the same.
-        varying = self.loops.made_from(root for root in self.loops.nest.roots if root.extent != 1)
+        varying = self.loops.made_from(root for root in roots if root.extent != 1)
         for loop, coordinate in place.items():
-            private = loop in varying and loop not in self.stored and loop not in self.reduced
-            if private and loop.axis.extent != 1 and coordinate != loop.axis.index:
+            if (
+                loop.axis.extent == 1
+                or coordinate == loop.axis.index
+                or loop in (self.reduced or ())
+            ):
+                continue
+            if loop in self.stored and loop.binding in BLOCK:
+                context.exchanged.add(self.array)
+            elif loop not in self.stored and loop in varying:
                 raise ScheduleError(
                     f"{value} is kept in {self.array.memory.value} memory for one {loop.axis} "
                     f"({loop.binding.name.lower()}), but a reader needs that of {coordinate}"
                 )
-        return flatten([place[x] for x in self.stored], [x.axis.extent for x in self.stored])
+        return self._address(place, self.loops)
+
+    def _address(self, place: Mapping[Loop, Int], loops: Loops) -> Int:
+        position = flatten([place[x] for x in self.stored], [x.axis.extent for x in self.stored])
+        slot = (
+            0 if self.slots == 1 else loops.place[loops.all.index(loops.enclosing[0])] % self.slots
+        )
+        return slot * (self.array.size // self.slots) + self.stage.padded(position)

@@ -25,16 +25,19 @@ class Context:
     outputs: dict[Value, Array] = field(default_factory=dict)
     buffers: dict[Value, Buffer] = field(default_factory=dict)  # each value's latest, on the chip
     shared: list[Array] = field(default_factory=list)
+    exchanged: set[Array] = field(default_factory=set)  # read by other threads than their writers
+    mailboxes: list[Array] = field(default_factory=list)
     _names: Counter[str] = field(default_factory=Counter)
+
+    def holds(self, value: Value) -> bool:
+        return value in self.buffers or value in self.inputs
 
     def name(self, stem: str) -> str:
         self._names[stem] += 1
         return f"{stem}{self._names[stem] - 1}"
 
-    def array(
-        self, stem: str, dtype: DType, memory: Memory, size: Int, pack: int | None = None
-    ) -> Array:
-        array = Array(self.name(stem), dtype, memory, size, pack=pack)
+    def array(self, stem: str, dtype: DType, memory: Memory, size: Int) -> Array:
+        array = Array(self.name(stem), dtype, memory, size)
         if memory is Memory.SHARED:
             self.shared.append(array)
         return array

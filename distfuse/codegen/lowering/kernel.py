@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES, MAX_THREADS, GpuSpec
 from distfuse.codegen.lowering.barriers import with_barriers
 from distfuse.codegen.lowering.context import Context
+from distfuse.codegen.lowering.exchange import with_open_mailboxes
 from distfuse.codegen.lowering.loops import Loops, is_sequential
 from distfuse.codegen.lowering.stages import lower_stage
 from distfuse.codegen.schedule import (
@@ -62,9 +64,15 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
     if missing := [value for value in segment.outputs if value not in stored]:
         raise ScheduleError(f"no stage stores the output {missing[0]}")
 
-    scopes = [_Scope(None)]
-    for stage in schedule.stages:
-        _add_stage(context, scopes, stage)
+    body = (
+        _side_by_side(context, schedule)
+        if schedule.side_by_side
+        else _in_turn(context, schedule.stages)
+    )
+    if Binding.CLUSTER in context.parallel and less(
+        gpu.max_cluster, context.parallel[Binding.CLUSTER].extent
+    ):
+        raise ScheduleError(f"a cluster of this GPU has at most {gpu.max_cluster} blocks")
     offsets, shared_bytes = {}, 0
     for array in context.shared:
         offsets[array] = shared_bytes
@@ -83,8 +91,35 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
         shared=offsets,
         shared_bytes=shared_bytes,
         index_type=_index_type(context, schedule),
-        body=with_barriers(scopes[0].body),
+        body=with_open_mailboxes(context, body),
     )
+
+
+def _in_turn(context: Context, stages: Sequence[Stage]) -> Sequence[k.Statement]:
+    scopes = [_Scope(None)]
+    for stage in stages:
+        _add_stage(context, scopes, stage)
+    return with_barriers(scopes[0].body, context.exchanged.intersection(context.shared))
+
+
+def _side_by_side(context: Context, schedule: Schedule) -> Sequence[k.Statement]:
+    grid = context.parallel[Binding.GRID_X]
+    start: Int = 0
+    body: list[k.Statement] = []
+    for stage in schedule.stages:
+        own = context.parallel[Binding.GRID_X] = Axis(context.name("block"), _blocks(stage))
+        enter = k.LetIndex(own, k.Position(grid.index - start, DType.i64))
+        end = start + own.extent
+        body += k.when(
+            (grid.index - start, end - 1 - grid.index), enter, *_in_turn(context, [stage])
+        )
+        start = end
+    context.parallel[Binding.GRID_X] = grid
+    return body
+
+
+def _blocks(stage: Stage) -> Int:
+    return next(x.axis.extent for x in stage.nest.loops if x.binding is Binding.GRID_X)
 
 
 def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
@@ -110,7 +145,7 @@ def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
             variables.append(context.parallel[loop.binding])
     for position in range(inherited, stage.depth):
         scope = _Scope(Loop(variables[position], loops[position].binding))
-        if is_sequential(loops[position]):
+        if is_sequential(loops[position]) and loops[position].axis.extent != 1:
             scopes[-1].body.append(
                 k.For(variables[position], loops[position].binding is Binding.UNROLL, scope.body)
             )
@@ -118,18 +153,15 @@ def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
             scope.body = scopes[-1].body
         scopes.append(scope)
 
-    buffers, statements = lower_stage(context, stage, Loops(stage.nest, variables, len(scopes) - 1))
-    home = scopes[stage.depth]
-    # A buffer that outlives a shared loop is declared in front of that loop.
-    inside = any(scope.body is not home.body for scope in scopes[stage.depth :])
-    for buffer in buffers:
-        if stage.memory is Memory.REGISTERS:
-            home.body.insert(len(home.body) - inside, k.Declare(buffer.array))
-    scopes[-1].body += statements
+    lowered = lower_stage(context, stage, Loops(stage.nest, variables, len(scopes) - 1))
+    scopes[-1].body += lowered.statements
+    if lowered.before or lowered.after:
+        outside = next(s.body for s in reversed(scopes) if s.body is not scopes[-1].body)
+        outside[-1:] = [*lowered.before, outside[-1], *lowered.after]
     while len(scopes) > stage.depth + 1:
         for value in scopes.pop().values:
             context.buffers.pop(value, None)
-    for buffer in buffers:
+    for buffer in lowered.buffers:
         context.buffers[buffer.target.value] = buffer
         lasting = (s for s in reversed(scopes) if s.loop is None or is_sequential(s.loop))
         next(lasting).values.append(buffer.target.value)
@@ -147,20 +179,23 @@ def _check_loop(stage: Stage, position: int, *, shared: bool) -> None:
 
 def _parallel_axes(schedule: Schedule) -> dict[Binding, Axis]:
     axes: dict[Binding, Axis] = {}
+    all_blocks = sum(map(_blocks, schedule.stages)) if schedule.side_by_side else None
     for stage in schedule.stages:
         loops = [loop for loop in stage.nest.loops if not is_sequential(loop)]
         if len({loop.binding for loop in loops}) < len(loops):
             raise ScheduleError(f"two loops have the same binding: {stage.nest}")
         for loop in loops:
             name, extent = loop.binding.name.lower(), loop.axis.extent
+            if loop.binding is Binding.GRID_X and all_blocks is not None:
+                extent = all_blocks
             if axes.setdefault(loop.binding, variable(loop.binding.value, extent)).extent != extent:
                 raise ScheduleError(
                     f"{name} has extent {axes[loop.binding].extent} in one stage "
                     f"and {extent} in another"
                 )
-            if loop.binding in BLOCK and not isinstance(extent, int):
+            if loop.binding not in GRID and not isinstance(extent, int):
                 raise ScheduleError(f"the extent of {name}, {extent}, is not a constant")
-            if less(_MAX_EXTENTS[loop.binding], extent):
+            if less(_MAX_EXTENTS.get(loop.binding, extent), extent):
                 raise ScheduleError(
                     f"the extent of {name} is {extent}; the limit is {_MAX_EXTENTS[loop.binding]}"
                 )

@@ -2,37 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Collection, Iterable, Sequence
 
 from distfuse.codegen.elements import Mask
-from distfuse.codegen.schedule import BLOCK, GRID, Axis, Binding, Loop, Nest, Split
+from distfuse.codegen.schedule import Axis, Binding, Loop, Merge, Nest, Shift, Split
 from distfuse.ir.expr import Int, Symbol, provably_le, substitute, symbols, total
 from distfuse.ir.shapes import Index
 
 
 class Loops:
-    def __init__(self, nest: Nest, variables: Sequence[Axis], shared: int) -> None:
+    def __init__(
+        self, nest: Nest, variables: Sequence[Axis], shared: int, place: Index | None = None
+    ) -> None:
         """The first `shared` loops belong to an enclosing scope."""
-        self.nest = nest
+        self.nest, self._shared = nest, shared
         self.all = [Loop(v, loop.binding) for v, loop in zip(variables, nest.loops, strict=True)]
-        self.own = [x for x in self.all[shared:] if is_sequential(x) and x.axis.extent != 1]
+        self.place = place or tuple(v.index for v in variables)  # where each loop stands
+        self.enclosing, self.own = (
+            [x for x in part if is_sequential(x) and x.axis.extent != 1]
+            for part in (self.all[:shared], self.all[shared:])
+        )
         self.lane = next((x.axis for x in self.own if x.binding is Binding.VECTOR), None)
-        self.values: dict[Symbol, Int] = {
-            loop.axis: v.index for loop, v in zip(nest.loops, variables, strict=True)
-        }
+        self.values: dict[Symbol, Int] = {x.axis: at for x, at in zip(nest.loops, self.place)}
         self.fetched: dict[Symbol, int] = {}  # positions read from memory, each with its level
-        self._limits: dict[Symbol, Int] = {}  # for each axis that a split overshoots, a condition
+        self._limits: dict[Symbol, Mask] = {}  # of the axes that the loops overshoot
         for step in reversed(nest.steps):
-            if isinstance(step, Split):
-                whole = total(
-                    [self.values[step.outer] * step.inner.extent, self.values[step.inner]]
+            self._undo(step)
+
+    def _undo(self, step: Split | Merge | Shift) -> None:
+        values, last = self.values, step.whole.extent - 1
+        match step:
+            case Split(whole, outer, inner):
+                values[whole] = total([values[outer] * inner.extent, values[inner]])
+                if not provably_le(outer.extent * inner.extent, whole.extent):
+                    self._limits[whole] = (last - values[whole],)
+            case Merge(whole, outer, inner):
+                values[outer], values[inner] = (
+                    values[whole] // inner.extent,
+                    values[whole] % inner.extent,
                 )
-                self.values[step.whole] = whole
-                if not provably_le(step.outer.extent * step.inner.extent, step.whole.extent):
-                    self._limits[step.whole] = step.whole.extent - 1 - whole
-            else:
-                self.values[step.outer] = self.values[step.whole] // step.inner.extent
-                self.values[step.inner] = self.values[step.whole] % step.inner.extent
+            case Shift(whole, shifted, amount):
+                values[whole] = values[shifted] - self.resolve(amount)
+                self._limits[whole] = (values[whole], last - values[whole])
+                self._limits.pop(shifted, None)
+
+    def at(self, variable: Axis, iteration: Int) -> Loops:
+        """The same loops, with one of them at another iteration."""
+        place = tuple(
+            iteration if x.axis is variable else at for x, at in zip(self.all, self.place)
+        )
+        return Loops(self.nest, [x.axis for x in self.all], self._shared, place)
+
+    def without(self, finished: Collection[Loop]) -> Loops:
+        rest = copy.copy(self)
+        rest.own = [x for x in self.own if x not in finished]
+        rest.lane = next((x.axis for x in rest.own if x.binding is Binding.VECTOR), None)
+        return rest
 
     def resolve(self, x: Int) -> Int:
         """An expression over the roots, as one over the loops."""
@@ -42,10 +68,13 @@ class Loops:
         """These roots, and the nest's axes that are made from them."""
         axes = set(roots)
         for step in self.nest.steps:
-            if isinstance(step, Split) and step.whole in axes:
-                axes |= {step.outer, step.inner}
-            elif not isinstance(step, Split) and not axes.isdisjoint((step.outer, step.inner)):
-                axes.add(step.whole)
+            match step:
+                case Split(whole, outer, inner) if whole in axes:
+                    axes |= {outer, inner}
+                case Merge(whole, outer, inner) if outer in axes or inner in axes:
+                    axes.add(whole)
+                case Shift(whole, shifted) if whole in axes:
+                    axes.add(shifted)
         return axes
 
     def made_from(self, roots: Iterable[Symbol]) -> list[Loop]:
@@ -55,7 +84,9 @@ class Loops:
     def in_range(self, roots: Iterable[Symbol], mask: Mask = ()) -> Mask:
         """Over the loops: these roots are in range, and `mask` holds."""
         axes = self.derived([*roots, *(s for condition in mask for s in symbols(condition))])
-        limits = [condition for axis, condition in self._limits.items() if axis in axes]
+        limits = [
+            c for axis, conditions in self._limits.items() if axis in axes for c in conditions
+        ]
         return self.simplified([*limits, *map(self.resolve, mask)])
 
     def simplified(self, conditions: Iterable[Int]) -> Mask:
@@ -73,13 +104,16 @@ class Loops:
         """Where each loop stands when the roots stand here."""
         values: dict[Symbol, Int] = dict(zip(self.nest.roots, roots, strict=True))
         for step in self.nest.steps:
-            if isinstance(step, Split):
-                values[step.outer] = values[step.whole] // step.inner.extent
-                values[step.inner] = values[step.whole] % step.inner.extent
-            else:
-                values[step.whole] = total(
-                    [values[step.outer] * step.inner.extent, values[step.inner]]
-                )
+            match step:
+                case Split(whole, outer, inner):
+                    values[outer], values[inner] = (
+                        values[whole] // inner.extent,
+                        values[whole] % inner.extent,
+                    )
+                case Merge(whole, outer, inner):
+                    values[whole] = total([values[outer] * inner.extent, values[inner]])
+                case Shift(whole, shifted, amount):
+                    values[shifted] = values[whole] + substitute(amount, values)
         return tuple(values[loop.axis] for loop in self.nest.loops)
 
     def level(self, *exprs: Int) -> int:
@@ -94,4 +128,4 @@ class Loops:
 
 
 def is_sequential(loop: Loop) -> bool:
-    return loop.binding not in GRID + BLOCK
+    return loop.binding in (Binding.SERIAL, Binding.UNROLL, Binding.VECTOR)

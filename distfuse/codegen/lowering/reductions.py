@@ -1,72 +1,109 @@
-"""Combines the threads' partial results in a fixed order. Every thread gets the total."""
+"""Reductions: each thread accumulates, and then the threads combine their results."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.gpu import WARP
+from distfuse.codegen.elements import Element
+from distfuse.codegen.lowering.body import Body, Computed
+from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
-from distfuse.codegen.schedule import BLOCK, Axis, Binding, Memory
-from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import product
-from distfuse.ir.ops.reduce import Combiner
-from distfuse.ir.shapes import flatten
+from distfuse.codegen.lowering.exchange import accumulate, across_threads
+from distfuse.codegen.lowering.loops import Loops, is_sequential
+from distfuse.codegen.schedule import GRID, Axis, Stage, Target
+from distfuse.ir.errors import ScheduleError
+from distfuse.ir.expr import symbols
+from distfuse.ir.ops.reduce import Partials, Reduce
+from distfuse.ir.shapes import pick
 
 
-def accumulate(combiner: Combiner, total: k.Read, value: k.Scalar) -> k.Write:
-    dtype = total.array.dtype
-    return k.Write(
-        total.array, total.index, k.Call(combiner.function.cuda(dtype, dtype), (total, value))
-    )
+class Accumulation:
+    """The reductions of one stage, which all run over the same loops."""
 
-
-def across_threads(
-    context: Context, totals: Sequence[tuple[Combiner, k.Array]], bindings: Collection[Binding]
-) -> list[k.Statement]:
-    """Shuffles combine what lies in one warp; the rest meets in shared memory."""
-    threads = [(b, context.parallel[b]) for b in reversed(BLOCK) if b in context.parallel]
-    reduced = [axis for b, axis in threads if b in bindings and axis.extent != 1]
-    if not reduced:
-        return []
-    axes = [axis for _, axis in threads]
-    kept = [axis for axis in axes if axis not in reduced]
-    stride = _count(axes[axes.index(reduced[-1]) + 1 :])
-    whole_warps = _count(axes) % WARP == 0 and WARP % stride == 0
-    lanes = math.gcd(_count(reduced[-1:]), WARP // stride) if whole_warps else 1
-    member, partials = (
-        flatten([a.index for a in reduced], [a.extent for a in reduced]),
-        _count(reduced) // lanes,
-    )
-
-    shuffles: list[k.Statement] = []
-    writes: list[k.Statement] = []
-    reads: list[k.Statement] = []
-    for combiner, array in totals:
-        entry = Axis(context.name("i"), array.size)
-        total = k.Read(array, entry.index)
-        if lanes > 1:
-            step = Axis(context.name("i"), lanes.bit_length() - 1)
-            distance = k.Position(step.index, DType.i32)
-            neighbour = k.Call(f"shuffle_xor({{0}}, {stride} << {{1}})", (total, distance))
-            shuffles += k.unrolled([entry, step], [accumulate(combiner, total, neighbour)])
-        if partials > 1:
-            group = [entry, *kept]
-            first = flatten([a.index for a in group], [a.extent for a in group]) * partials
-            scratch = context.array(
-                "partials", array.dtype, Memory.SHARED, _count(group) * partials
+    def __init__(
+        self, context: Context, stage: Stage, loops: Loops, targets: Sequence[Target]
+    ) -> None:
+        self._context, self._loops = context, loops
+        self._ops: list[Reduce] = []
+        self.operands: list[Element] = []
+        roots, splits = stage.nest.roots, set()
+        for target in targets:
+            op, (operand,) = target.value.node.op, target.value.node.args
+            assert isinstance(op, Reduce)
+            index = target.index(roots, operand.shape)
+            sides = (pick(index, dims) for dims in (op.kept(operand.ndim), op.dims))
+            splits.add(
+                tuple(
+                    frozenset(s for i in side for s in symbols(i) if s in roots) for side in sides
+                )
             )
-            publish = k.Write(scratch, first + member // lanes, total)
-            writes += k.unrolled([entry], k.when((-(member % lanes),) * (lanes > 1), publish))
-            other = Axis(context.name("i"), partials - 1)
-            rest = accumulate(combiner, total, k.Read(scratch, first + 1 + other.index))
-            start = k.Write(array, entry.index, k.Read(scratch, first))
-            reads += k.unrolled([entry], [start, *k.unrolled([other], [rest])])
-    return shuffles + writes + reads
+            self._ops.append(op)
+            self.operands.append(Element(operand, index))
+        (self._kept, self._summed), *others = splits
+        self._reduced = loops.made_from(self._summed)
+        moving = {s for root in self._kept for s in symbols(loops.resolve(root.expr))}
+        if others or any(x.axis in moving and x.binding not in GRID for x in self._reduced):
+            raise ScheduleError(
+                "each loop of a stage that reduces runs over reduced axes only, or kept ones only"
+            )
+        self.buffers = [Buffer.allocate(context, stage, t, loops, self._reduced) for t in targets]
+        self._check(stage)
 
+    @property
+    def spans_shared_loop(self) -> bool:
+        """Whether it starts ahead of a loop that earlier stages are in, and ends after that."""
+        return any(x in self._reduced for x in self._loops.enclosing)
 
-def _count(axes: Sequence[Axis]) -> int:
-    count = product(axis.extent for axis in axes)
-    assert isinstance(count, int)
-    return count
+    def start(self) -> list[k.Statement]:
+        statements: list[k.Statement] = []
+        for op, buffer in zip(self._ops, self.buffers):
+            array, entry = buffer.array, Axis(self._context.name("i"), buffer.array.size)
+            identity = k.Literal(op.combiner.identity(array.dtype), array.dtype)
+            statements += [
+                k.Declare(array),
+                *k.unrolled([entry], [k.Write(array, entry.index, identity)]),
+            ]
+        return statements
+
+    def add(self, body: Body, operands: Sequence[Computed]) -> None:
+        for op, buffer, (scalar, _) in zip(self._ops, self.buffers, operands, strict=True):
+            total = k.Read(buffer.array, buffer.own_address(self._loops))
+            body.append(self._loops.in_range(self._summed), accumulate(op.combiner, total, scalar))
+
+    def finish(self) -> list[k.Statement]:
+        totals = [(op.combiner, buffer.array) for op, buffer in zip(self._ops, self.buffers)]
+        repeats = [] if self.spans_shared_loop else [x.axis for x in self._loops.enclosing]
+        return across_threads(self._context, totals, [x.binding for x in self._reduced], repeats)
+
+    def store_partials(self) -> list[k.Statement]:
+        """The first of the threads that combined them stores a block's results."""
+        context, loops = self._context, self._loops.without(self._reduced)
+        threads = (x.axis for x in self._reduced if not is_sequential(x) and x.binding not in GRID)
+        mask = loops.in_range(self._kept) + loops.simplified(-axis.index for axis in threads)
+        (part,) = (x.axis.index for x in self._reduced if x.binding in GRID)
+        body = Body(context, loops)
+        for op, buffer, operand in zip(self._ops, self.buffers, self.operands):
+            value, index = buffer.target.value, pick(operand.at, op.kept(len(operand.at)))
+            address = loops.resolve(context.segment.outputs[value].layout.address((part, *index)))
+            total = k.Read(buffer.array, buffer.own_address(loops))
+            body.store(context.outputs[value], address, mask, total, value.dtype)
+        return body.statements()
+
+    def _check(self, stage: Stage) -> None:
+        on_grid = [x.axis.extent for x in self._reduced if x.binding in GRID]
+        for op in self._ops:
+            if isinstance(op, Partials) and on_grid != [op.parts]:
+                raise ScheduleError(
+                    f"{op.parts} partial results need one loop of that extent on the grid"
+                )
+            if not isinstance(op, Partials) and any(extent != 1 for extent in on_grid):
+                raise ScheduleError("a reduction across the grid needs partial results")
+        left_open = self._loops.all[: stage.depth]
+        if any(x in self._reduced and x in left_open for x in self._loops.enclosing):
+            raise ScheduleError("the next stage cannot share a loop that this one reduces over")
+        if any(x in self.buffers[0].stored for x in self._loops.enclosing):
+            raise ScheduleError(
+                "a stage that reduces must share with the next stage "
+                "the kept loops that it shares with the last"
+            )

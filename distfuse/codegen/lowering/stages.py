@@ -2,91 +2,162 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Element, Fetched, Mask
 from distfuse.codegen.lowering.body import Body
 from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
-from distfuse.codegen.lowering.loops import Loops, is_sequential
-from distfuse.codegen.lowering.reductions import accumulate, across_threads
-from distfuse.codegen.lowering.values import compute
-from distfuse.codegen.schedule import BLOCK, GRID, Axis, Binding, Memory, Stage
+from distfuse.codegen.lowering.loops import Loops
+from distfuse.codegen.lowering.reductions import Accumulation
+from distfuse.codegen.lowering.values import compute, in_memory
+from distfuse.codegen.schedule import BLOCK, GRID, Axis, Binding, Memory, Stage, Target
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
-from distfuse.ir.expr import symbols
+from distfuse.ir.expr import Int
 from distfuse.ir.graph import Value
 from distfuse.ir.ops.indexing import Scatter
 from distfuse.ir.ops.pointwise import Cast, Copy
-from distfuse.ir.ops.reduce import Reduce
-from distfuse.ir.shapes import pick
+from distfuse.ir.ops.reduce import Partials, Reduce
+
+_EVERYONE = (*GRID, Binding.CLUSTER, *BLOCK)
 
 
-def lower_stage(
-    context: Context, stage: Stage, loops: Loops
-) -> tuple[list[Buffer], list[k.Statement]]:
-    """The buffers that the stage fills, and its statements."""
-    reducing = [_is_pending_reduction(context, target.value) for target in stage.targets]
-    if any(reducing):
-        if not all(reducing) or stage.memory is not Memory.REGISTERS:
-            raise ScheduleError(
-                "a stage that reduces does nothing else, and keeps its results in registers"
-            )
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    statements: Sequence[k.Statement]
+    buffers: Sequence[Buffer] = ()  # that it fills for later stages
+    # Around the loops that it shares with earlier stages.
+    before: Sequence[k.Statement] = ()
+    after: Sequence[k.Statement] = ()
+
+
+def lower_stage(context: Context, stage: Stage, loops: Loops) -> Lowered:
+    pending = {type(t.value.node.op) for t in stage.targets if not context.holds(t.value)}
+    if Reduce in pending:
         return _reduce(context, stage, loops)
-    if (
-        isinstance(stage.targets[0].value.node.op, Scatter)
-        and stage.targets[0].value not in context.inputs
-    ):
-        return [], _scatter(context, stage, loops)
+    if Scatter in pending:
+        return _scatter(context, stage, loops)
     if stage.memory is Memory.GLOBAL:
-        return [], _store_outputs(context, stage, loops)
-    return _keep(context, stage, loops)
+        return _store_outputs(context, stage, loops)
+    return _prefetch(context, stage, loops) if stage.prefetch else _keep(context, stage, loops)
 
 
-def _is_pending_reduction(context: Context, value: Value) -> bool:
-    return (
-        isinstance(value.node.op, Reduce)
-        and value not in context.inputs
-        and value not in context.buffers
+def _element(stage: Stage, target: Target) -> Element:
+    return Element(target.value, target.index(stage.nest.roots, target.value.shape))
+
+
+def _first_of_idle(context: Context, loops: Loops, among: tuple[Binding, ...]) -> Mask:
+    """Of the threads that would all write the same."""
+    bound = {loop.binding for loop in loops.all}
+    return loops.simplified(
+        -a.index for b, a in context.parallel.items() if b in among and b not in bound
     )
 
 
-def _elements(stage: Stage) -> list[Element]:
-    return [Element(t.value, t.index(stage.nest.roots, t.value.shape)) for t in stage.targets]
-
-
-def _one_writer(context: Context, loops: Loops, among: tuple[Binding, ...]) -> Mask:
-    """In range, and the first of the threads that would all write the same."""
-    bound = {loop.binding for loop in loops.all}
-    idle = [axis for b, axis in context.parallel.items() if b in among and b not in bound]
-    return loops.in_range(loops.nest.roots) + loops.simplified(-axis.index for axis in idle)
-
-
-def _keep(context: Context, stage: Stage, loops: Loops) -> tuple[list[Buffer], list[k.Statement]]:
-    body = Body(context, loops)
+def _keep(context: Context, stage: Stage, loops: Loops) -> Lowered:
     buffers = [Buffer.allocate(context, stage, target, loops, None) for target in stage.targets]
-    mask = _one_writer(context, loops, BLOCK) if stage.memory is Memory.SHARED else ()
-    for buffer, (scalar, _) in zip(buffers, compute(body, _elements(stage)), strict=True):
-        body.store(buffer.array, buffer.own_address, mask, scalar, buffer.array.dtype)
-    return buffers, body.statements()
+    statements, is_async = _fill(context, stage, loops, buffers)
+    waits = [k.Primitive("commit_copies"), k.Primitive("wait_copies<0>")] * is_async
+    declarations = [k.Declare(b.array) for b in buffers if stage.memory is Memory.REGISTERS]
+    if any(loop in buffers[0].stored for loop in loops.enclosing):
+        return Lowered([*statements, *waits], buffers, before=declarations)
+    return Lowered([*declarations, *statements, *waits], buffers)
 
 
-def _store_outputs(context: Context, stage: Stage, loops: Loops) -> list[k.Statement]:
-    body, elements = Body(context, loops), _elements(stage)
-    sources = [
-        element._replace(value=_before_rounding(context, element.value)) for element in elements
-    ]
-    mask = _one_writer(context, loops, GRID + BLOCK)
-    for (value, index, _), source, (scalar, _) in zip(
-        elements, sources, compute(body, sources), strict=True
-    ):
-        if value not in context.outputs:
-            raise ScheduleError(f"{value} is no output, so it has no place in global memory")
+def _prefetch(context: Context, stage: Stage, loops: Loops) -> Lowered:
+    """Each iteration of the enclosing loop fills the buffers of a later one."""
+    if stage.memory is not Memory.SHARED or len(loops.enclosing) > 1:
+        raise ScheduleError("a stage prefetches into shared memory, within one enclosing loop")
+    if not loops.enclosing:
+        return _keep(context, stage, loops)
+    step, lead = loops.enclosing[0].axis, Axis(context.name("i"), stage.prefetch)
+    buffers = [Buffer.allocate(context, stage, target, loops, None) for target in stage.targets]
+
+    def fill(iteration: Int) -> list[k.Statement]:
+        statements, _ = _fill(context, stage, loops.at(step, iteration), buffers)
+        exists = loops.simplified([step.extent - 1 - iteration])
+        return [*k.when(exists, *statements), k.Primitive("commit_copies")]
+
+    wait = k.Primitive(f"wait_copies<{stage.prefetch}>")
+    return Lowered(
+        [*fill(step.index + stage.prefetch), wait],
+        buffers,
+        before=k.unrolled([lead], fill(lead.index)),
+    )
+
+
+def _fill(
+    context: Context, stage: Stage, loops: Loops, buffers: Sequence[Buffer]
+) -> tuple[list[k.Statement], bool]:
+    """The statements, and whether some are asynchronous copies."""
+    body = Body(context, loops)
+    mask = _first_of_idle(context, loops, BLOCK) if stage.memory is Memory.SHARED else ()
+
+    def is_copied(buffer: Buffer) -> bool:
+        value, index, _ = element = _element(stage, buffer.target)
+        if (
+            stage.memory is not Memory.SHARED
+            or mask
+            or value in context.buffers
+            or not context.segment.inputs.get(value)
+        ):
+            return False
+        return body.copy_async(buffer.array, buffer.own_address(loops), *in_memory(body, element))
+
+    computed = [buffer for buffer in buffers if not is_copied(buffer)]
+    elements = [_element(stage, buffer.target) for buffer in computed]
+    sources = [e._replace(value=_before_rounding(context, e.value)) for e in elements]
+    for buffer, source, (scalar, _) in zip(computed, sources, compute(body, sources), strict=True):
+        body.store(buffer.array, buffer.own_address(loops), mask, scalar, source.value.dtype)
+    return body.statements(), len(computed) < len(buffers)
+
+
+def _store_outputs(context: Context, stage: Stage, loops: Loops) -> Lowered:
+    """Partial results accumulate in the same pass."""
+    if stray := [t.value for t in stage.targets if t.value not in context.outputs]:
+        raise ScheduleError(f"{stray[0]} is no output, so it has no place in global memory")
+    partials = [t for t in stage.targets if isinstance(t.value.node.op, Partials)]
+    elements = [_element(stage, t) for t in stage.targets if t not in partials]
+    sources = [e._replace(value=_before_rounding(context, e.value)) for e in elements]
+    sums = Accumulation(context, stage, loops, partials) if partials else None
+
+    body = Body(context, loops)
+    computed = compute(body, sources + (sums.operands if sums else []))
+    mask = loops.in_range(stage.nest.roots) + _first_of_idle(context, loops, _EVERYONE)
+    for (value, index, _), source, (scalar, _) in zip(elements, sources, computed):
         address = loops.resolve(context.segment.outputs[value].layout.address(index))
         body.store(context.outputs[value], address, mask, scalar, source.value.dtype)
-    return body.statements()
+    if sums is None:
+        return Lowered(body.statements())
+    sums.add(body, computed[len(sources) :])
+    return _around(sums, body, sums.finish() + sums.store_partials(), ())
 
 
-def _scatter(context: Context, stage: Stage, loops: Loops) -> list[k.Statement]:
+def _reduce(context: Context, stage: Stage, loops: Loops) -> Lowered:
+    reduces = (
+        type(t.value.node.op) is Reduce and not context.holds(t.value) for t in stage.targets
+    )
+    if not all(reduces) or stage.memory is not Memory.REGISTERS:
+        raise ScheduleError(
+            "a stage that reduces does nothing else, and keeps its results in registers"
+        )
+    sums, body = Accumulation(context, stage, loops, stage.targets), Body(context, loops)
+    sums.add(body, compute(body, sums.operands))
+    return _around(sums, body, sums.finish(), sums.buffers)
+
+
+def _around(
+    sums: Accumulation, body: Body, finish: list[k.Statement], buffers: Sequence[Buffer]
+) -> Lowered:
+    if sums.spans_shared_loop:
+        return Lowered(body.statements(), buffers, before=sums.start(), after=finish)
+    return Lowered(sums.start() + body.statements() + finish, buffers)
+
+
+def _scatter(context: Context, stage: Stage, loops: Loops) -> Lowered:
     """The nest runs over the values, and the output already holds what they leave as it is."""
     body, (target,) = Body(context, loops), stage.targets
     result, op = target.value, target.value.node.op
@@ -95,68 +166,19 @@ def _scatter(context: Context, stage: Stage, loops: Loops) -> list[k.Statement]:
     at, extent = target.index(stage.nest.roots, index.shape), result.shape[op.dim]
     position, value = compute(body, [Element(index, at), Element(values, at)])
     body.fetch(fetched := Fetched(Element(index, at), -1, extent), position)
-    address = context.segment.outputs[result].layout.address(
-        (*at[: op.dim], fetched.expr, *at[op.dim + 1 :])
-    )
-    mask = (*_one_writer(context, loops, GRID + BLOCK), fetched.expr, extent - 1 - fetched.expr)
-    body.append(
-        mask, k.Write(context.outputs[result], loops.resolve(address), value.scalar, op.adds)
-    )
-    return body.statements()
+    place = (*at[: op.dim], fetched.expr, *at[op.dim + 1 :])
+    address = loops.resolve(context.segment.outputs[result].layout.address(place))
+    mask = (*loops.in_range(stage.nest.roots), fetched.expr, extent - 1 - fetched.expr)
+    body.append(mask, k.Write(context.outputs[result], address, value.scalar, op.adds))
+    return Lowered(body.statements())
 
 
 def _before_rounding(context: Context, value: Value) -> Value:
     """A store rounds f32 itself, two elements at a time."""
     node = value.node
-    if value in context.buffers or value in context.inputs:
+    if context.holds(value):
         return value
     if isinstance(node.op, Copy):
         return _before_rounding(context, node.args[0])
     rounds = isinstance(node.op, Cast) and node.args[0].dtype is DType.f32
     return node.args[0] if rounds and value.dtype in (DType.f16, DType.bf16) else value
-
-
-def _reduce(context: Context, stage: Stage, loops: Loops) -> tuple[list[Buffer], list[k.Statement]]:
-    roots, ops, operands, splits = stage.nest.roots, [], [], set()
-    for target in stage.targets:
-        op, (operand,) = target.value.node.op, target.value.node.args
-        assert isinstance(op, Reduce)
-        index = target.index(roots, operand.shape)
-        kept = frozenset().union(*map(symbols, pick(index, op.kept(operand.ndim))))
-        summed = frozenset().union(*map(symbols, pick(index, op.dims)))
-        splits.add((kept.intersection(roots), summed.intersection(roots)))
-        ops.append(op)
-        operands.append(Element(operand, index))
-    (kept, summed), *others = splits
-    reduced = loops.made_from(summed)
-    if others or not set(reduced).isdisjoint(loops.made_from(kept)):
-        raise ScheduleError(
-            "each loop of a stage that reduces runs over reduced axes only, or kept ones only"
-        )
-    for position, loop in enumerate(loops.all):
-        shared = is_sequential(loop) and (position < stage.depth or loop not in loops.own)
-        if loop in reduced and loop.axis.extent != 1 and (shared or loop.binding in GRID):
-            raise ScheduleError(
-                f"the reduction over {loop.axis} can be neither on the grid "
-                "nor shared with another stage"
-            )
-
-    body = Body(context, loops)
-    buffers = [Buffer.allocate(context, stage, target, loops, reduced) for target in stage.targets]
-    start: list[k.Statement] = []
-    for op, buffer, (scalar, _) in zip(ops, buffers, compute(body, operands), strict=True):
-        array, entry = buffer.array, Axis(context.name("i"), buffer.array.size)
-        identity = k.Literal(op.combiner.identity(array.dtype), array.dtype)
-        start += k.unrolled([entry], [k.Write(array, entry.index, identity)])
-        body.append(
-            loops.in_range(summed),
-            accumulate(op.combiner, k.Read(array, buffer.own_address), scalar),
-        )
-    if any(loop not in loops.own and loop.axis.extent != 1 for loop in buffers[0].stored):
-        raise ScheduleError(
-            "a stage that reduces must share with the next stage "
-            "the loops that it shares with the last"
-        )
-    totals = [(op.combiner, buffer.array) for op, buffer in zip(ops, buffers, strict=True)]
-    finish = across_threads(context, totals, [loop.binding for loop in reduced])
-    return buffers, start + body.statements() + finish

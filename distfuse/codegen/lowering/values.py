@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.elements import Element, Fetched, walk
+from distfuse.codegen.elements import Element, Fetched, Mask, walk
 from distfuse.codegen.lowering.body import Body, Computed
 from distfuse.codegen.schedule import Memory
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Expr, Int, provably_le, symbols
-from distfuse.ir.graph import Value
 from distfuse.ir.op import View
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Constant, Iota
@@ -22,14 +21,11 @@ def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
     context = body.context
     computed: dict[Element, Computed] = {}
 
-    def is_stored(value: Value) -> bool:
-        return value in context.buffers or value in context.inputs
-
-    for element, operands in walk(wanted, is_stored):
+    for element, operands in walk(wanted, context.holds):
         for symbol in (s for position in element.at for s in symbols(position)):
             if isinstance(symbol, Fetched) and symbol not in body.loops.fetched:
                 body.fetch(symbol, computed[symbol.source])
-        if is_stored(element.value):
+        if context.holds(element.value):
             computed[element] = _read(body, element)
         else:
             computed[element] = _evaluate(body, element, [(e, computed[e]) for e in operands])
@@ -39,18 +35,23 @@ def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
 def _read(body: Body, element: Element) -> Computed:
     (value, index, mask), context, loops = element, body.context, body.loops
     if buffer := context.buffers.get(value):
-        address = buffer.address(loops, index)
+        address = buffer.address(context, loops, index)
         inside = provably_le(0, address) and provably_le(address, buffer.array.size - 1)
         if inside and buffer.array.memory is Memory.REGISTERS:
             return body.load(buffer.array, address, ())
         roots = frozenset().union(*map(symbols, index))
         return body.load(buffer.array, address, loops.in_range(roots, mask))
-    source, storage = context.inputs[value], context.segment.inputs[value]
-    if isinstance(source, k.Variable):
+    if isinstance(source := context.inputs[value], k.Variable):
         return Computed(source, 0)
-    assert storage
-    address = storage.layout.address(index)
-    return body.load(source, loops.resolve(address), loops.in_range(symbols(address), mask))
+    return body.load(*in_memory(body, element))
+
+
+def in_memory(body: Body, element: Element) -> tuple[k.Array, Int, Mask]:
+    """An input's array, the element's address in it, and where that is in range."""
+    array, storage = body.context.inputs[element.value], body.context.segment.inputs[element.value]
+    assert storage and isinstance(array, k.Array)
+    address = storage.layout.address(element.at)
+    return array, body.loops.resolve(address), body.loops.in_range(symbols(address), element.mask)
 
 
 def _evaluate(body: Body, element: Element, operands: list[tuple[Element, Computed]]) -> Computed:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from distfuse.ir.dtypes import Category, DType, Number
+from distfuse.ir.graph import TensorType
 from distfuse.ir.op import Evaluate, Factors, Op
 from distfuse.ir.ops.pointwise import ADD, MAXIMUM, MINIMUM, MUL, Function
-from distfuse.ir.shapes import Dims, Shape
+from distfuse.ir.shapes import Dims, Shape, pick
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,3 +67,25 @@ class Reduce(Op):
 
     def commutes_with(self, combiner: Combiner) -> bool:
         return combiner == self.combiner
+
+
+@dataclass(frozen=True)
+class Partials(Reduce):
+    """The first step of a reduction that many blocks share: `parts` results along a new first axis.
+
+    Which elements go to which part is the schedule's choice, so only their combination is defined.
+    """
+
+    parts: int
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        (x,) = operands
+        return (TensorType(x.dtype, (self.parts, *pick(x.shape, self.kept(len(x.shape))))),)
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        total = super().reference(evaluate, *args)
+        parts = total.new_full(
+            (self.parts, *total.shape), self.combiner.identity(DType(total.dtype))
+        )
+        parts[0] = total
+        return parts

@@ -34,4 +34,7 @@ def gpu_for(device: torch.device) -> GpuSpec:
     if device.type != "cuda":
         return H100
     properties: Any = torch.cuda.get_device_properties(device)
-    return GpuSpec(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    cluster = H100.max_cluster if properties.major >= 9 else 1
+    return GpuSpec(
+        properties.multi_processor_count, properties.shared_memory_per_block_optin, cluster
+    )
