@@ -53,7 +53,8 @@ class Buffer:
         size = product(loop.axis.extent for loop in stored)
         if not isinstance(size, int):
             raise ScheduleError(
-                f"{target.value} needs {size} elements of {memory.value} memory, which is not a constant"
+                f"{target.value} needs {size} elements of {memory.value} memory, "
+                "which is not a constant"
             )
         slots = stage.prefetch + 1 if loops.enclosing else 1
         stem = "total" if reduced is not None else "tile" if memory is Memory.SHARED else "held"

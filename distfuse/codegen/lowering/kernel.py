@@ -156,7 +156,7 @@ def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
     lowered = lower_stage(context, stage, Loops(stage.nest, variables, len(scopes) - 1))
     scopes[-1].body += lowered.statements
     if lowered.before or lowered.after:
-        outside = next(s.body for s in reversed(scopes) if s.body is not scopes[-1].body)
+        outside = scopes[0 if stage.prefetch else stage.depth].body
         outside[-1:] = [*lowered.before, outside[-1], *lowered.after]
     while len(scopes) > stage.depth + 1:
         for value in scopes.pop().values:

@@ -97,7 +97,7 @@ def _fill(
     mask = _first_of_idle(context, loops, BLOCK) if stage.memory is Memory.SHARED else ()
 
     def is_copied(buffer: Buffer) -> bool:
-        value, index, _ = element = _element(stage, buffer.target)
+        value, element = buffer.target.value, _element(stage, buffer.target)
         if (
             stage.memory is not Memory.SHARED
             or mask
