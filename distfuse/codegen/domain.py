@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 from distfuse.codegen.elements import Element, walk
 from distfuse.codegen.schedule import Axis, Target, variable
 from distfuse.codegen.segment import Segment
-from distfuse.ir.expr import product
+from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Value
-from distfuse.ir.ops.reduce import Reduce
-from distfuse.ir.shapes import Dims, Index, flatten, pick
+from distfuse.ir.ops.reduce import Partials, Reduce
+from distfuse.ir.shapes import Dims, flatten, pick
 
 # A stencil over a stencil multiplies the elements to compute; past this, storing is cheaper.
 _MAX_ELEMENTS_PER_VALUE = 4
@@ -30,92 +31,112 @@ class Work:
 class Domain:
     """Without reductions, one flat root. With them, rows and columns.
 
-    Every reduction then runs over the columns and is read only within its own row.
+    Every reduction then runs over the columns and is read only within its own row. Partial results
+    are read by later kernels alone. They run over the columns too if there is no reduction, and
+    otherwise over the rows.
     """
 
     roots: tuple[Axis, ...]
     reductions: tuple[Work, ...]  # producers first
-    outputs: tuple[Work, ...]
+    partials: tuple[Work, ...]
+    outputs: tuple[Work, ...]  # all but the partial results
+
+    @property
+    def works(self) -> tuple[Work, ...]:
+        return self.reductions + self.outputs + self.partials
 
 
 def find_domain(segment: Segment) -> Domain | None:
-    reductions = [node.results[0] for node in segment.nodes if isinstance(node.op, Reduce)]
-    if reductions:
-        return None if segment.overwritten else _Search(segment, reductions).rows_and_columns()
-    first, storage = next(iter(segment.outputs.items()))
-    roots = (variable("i", product(first.shape)),)
-    search, outputs = _Search(segment, []), []
-    for value, own in segment.outputs.items():
-        order = (storage if value.shape == first.shape else own).layout.order()
-        if (work := search.output(Target(value, order), roots)) is None:
-            return None
-        outputs.append(work)
-    return Domain(roots, (), tuple(outputs)) if _writes_what_it_read(segment, outputs) else None
+    search = _Search(segment)
+    if search.reductions or search.partials:
+        return None if segment.overwritten else search.rows_and_columns()
+    return search.pointwise((variable("i", product(next(iter(segment.outputs)).shape)),))
 
 
-def _writes_what_it_read(segment: Segment, outputs: list[Work]) -> bool:
-    """Whether an element that is overwritten is read by no other thread than its writer."""
-    written = {
-        segment.overwritten[work.target.value]: work.target.index(
-            work.roots, work.target.value.shape
-        )
-        for work in outputs
-        if work.target.value in segment.overwritten
-    }
-    return all(written.get(value, at) == at for work in outputs for value, at, _ in work.elements)
+def over(segment: Segment, extents: Sequence[Int]) -> Domain | None:
+    """The domain of a segment without reductions, its flat root cut into several."""
+    return _Search(segment).pointwise(tuple(variable(f"i{k}_", n) for k, n in enumerate(extents)))
 
 
-def _row_order(reduction: Value) -> Dims:
-    op = reduction.node.op
+def _kept_and_reduced(value: Value) -> tuple[Dims, Dims]:
+    op = value.node.op
     assert isinstance(op, Reduce)
-    return op.kept(reduction.node.args[0].ndim) + op.dims
+    return op.kept(value.node.args[0].ndim), op.dims
 
 
 class _Search:
-    def __init__(self, segment: Segment, reductions: list[Value]) -> None:
-        self.segment, self.reductions = segment, reductions
-        self.leaves = {*segment.inputs, *reductions}
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self.reductions = [node.results[0] for node in segment.nodes if type(node.op) is Reduce]
+        self.partials = [node.results[0] for node in segment.nodes if type(node.op) is Partials]
+        self.leaves = {*segment.inputs, *self.reductions, *self.partials}
         self.limit = _MAX_ELEMENTS_PER_VALUE * (len(segment.nodes) + len(segment.inputs))
 
+    def pointwise(self, roots: tuple[Axis, ...]) -> Domain | None:
+        first, storage = next(iter(self.segment.outputs.items()))
+        outputs = []
+        for value, own in self.segment.outputs.items():
+            order = (storage if value.shape == first.shape else own).layout.order()
+            if (work := self._output(Target(value, order), roots)) is None:
+                return None
+            outputs.append(work)
+        domain = Domain(roots, (), (), tuple(outputs))
+        return domain if self._writes_what_it_read(domain) else None
+
     def rows_and_columns(self) -> Domain | None:
+        sides = {value: _kept_and_reduced(value) for value in self.reductions + self.partials}
+        if self.reductions:
+            sides |= {value: (sides[value][1], sides[value][0]) for value in self.partials}
         splits = {
-            (product(r.shape), product(pick(r.node.args[0].shape, _row_order(r)[r.ndim :])))
-            for r in self.reductions
+            tuple(product(pick(v.node.args[0].shape, dims)) for dims in sides[v]) for v in sides
         }
-        if len(splits) > 1:
+        if len(splits) > 1 or len({value.shape[0] for value in self.partials}) > 1:
             return None
         ((rows, columns),) = splits
         roots = (variable("row", rows), variable("col", columns))
-        reductions, outputs = [], []
-        for value in self.reductions:
-            target, (operand,) = Target(value, _row_order(value)), value.node.args
-            if not (work := self._work(target, roots, operand, target.index(roots, operand.shape))):
+        works: dict[Value, Work | None] = {}
+        for value, (along_rows, along_columns) in sides.items():
+            works[value] = self._work(
+                Target(value, along_rows + along_columns), roots, value.node.args[0]
+            )
+            if not works[value]:
                 return None
-            reductions.append(work)
-        for value in self.segment.outputs:
-            orders = [_row_order(r) for r in self.reductions if r.node.args[0].shape == value.shape]
+        outputs = []
+        for value in (v for v in self.segment.outputs if v not in self.partials):
+            orders = [a + b for v, (a, b) in sides.items() if v.node.args[0].shape == value.shape]
             targets = (Target(value, o) for o in dict.fromkeys([*orders, tuple(range(value.ndim))]))
-            attempts = (self.output(t, part) for t in targets for part in (roots, roots[:1]))
+            attempts = (self._output(t, part) for t in targets for part in (roots, roots[:1]))
             if not (work := next(filter(None, attempts), None)):
                 return None
             outputs.append(work)
-        return Domain(roots, tuple(reductions), tuple(outputs))
-
-    def output(self, target: Target, roots: tuple[Axis, ...]) -> Work | None:
-        shape = target.value.shape
-        if product(shape) != product(root.extent for root in roots):
-            return None
-        return self._work(target, roots, target.value, target.index(roots, shape))
-
-    def _work(
-        self, target: Target, roots: tuple[Axis, ...], value: Value, index: Index
-    ) -> Work | None:
-        elements = dict(
-            islice(walk([Element(value, index)], self.leaves.__contains__), self.limit + 1)
+        reductions, partials = (
+            tuple(filter(None, map(works.get, x))) for x in (self.reductions, self.partials)
         )
+        return Domain(roots, reductions, partials, tuple(outputs))
+
+    def _output(self, target: Target, roots: tuple[Axis, ...]) -> Work | None:
+        if product(target.value.shape) != product(root.extent for root in roots):
+            return None
+        return self._work(target, roots, target.value)
+
+    def _work(self, target: Target, roots: tuple[Axis, ...], value: Value) -> Work | None:
+        root = Element(value, target.index(roots, value.shape))
+        elements = dict(islice(walk([root], self.leaves.__contains__), self.limit + 1))
         in_own_row = all(
-            flatten(element.at, element.value.shape) == roots[0].index
-            for element in elements
-            if element.value in self.leaves and element.value not in self.segment.inputs
+            value not in self.partials and flatten(at, value.shape) == roots[0].index
+            for value, at, _ in elements
+            if value in self.leaves and value not in self.segment.inputs
         )
         return Work(target, roots, elements) if in_own_row and len(elements) <= self.limit else None
+
+    def _writes_what_it_read(self, domain: Domain) -> bool:
+        """Whether an element that is overwritten is read by no other thread than its writer."""
+        targets = {work.target.value: work.target for work in domain.outputs}
+        written = {
+            old: targets[new].index(domain.roots, new.shape)
+            for new, old in self.segment.overwritten.items()
+        }
+        elements = (
+            (element for work in domain.outputs for element in work.elements) if written else ()
+        )
+        return all(written.get(value, at) == at for value, at, _ in elements)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 WARP = 32
 MAX_THREADS = 1024
 MAX_ACCESS_BYTES = 16
+MAX_PARAMETERS = 448  # tensors and numbers of one kernel; with its sizes, they take 4 KB at most
 
 
 @dataclass(frozen=True, slots=True)

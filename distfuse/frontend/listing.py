@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from distfuse.codegen.generate import Generated
-from distfuse.codegen.schedule import Merge, Split
+from distfuse.codegen.schedule import Axis, Merge, Shift, Split
 from distfuse.codegen.source import INCLUDE_DIR
 from distfuse.plan import host_ir as h
 from distfuse.plan import report
@@ -41,11 +41,18 @@ def _lines(kernel: Generated, with_transforms: bool) -> Iterator[str]:
         yield from dict.fromkeys(map(_transform, steps))
 
 
-def _transform(step: Split | Merge) -> str:
-    whole, outer, inner = (f"{x}({x.extent})" for x in (step.whole, step.outer, step.inner))
-    if isinstance(step, Split):
-        return f"split {whole} into {outer} and {inner}"
-    return f"merge {outer} and {inner} into {whole}"
+def _transform(step: Split | Merge | Shift) -> str:
+    match step:
+        case Split(whole, outer, inner):
+            return f"split {_sized(whole)} into {_sized(outer)} and {_sized(inner)}"
+        case Merge(whole, outer, inner):
+            return f"merge {_sized(outer)} and {_sized(inner)} into {_sized(whole)}"
+        case Shift(whole, shifted, amount):
+            return f"shift {_sized(whole)} by {amount} into {_sized(shifted)}"
+
+
+def _sized(axis: Axis) -> str:
+    return f"{axis}({axis.extent})"
 
 
 def _kernels(programs: Iterable[h.Program]) -> list[Generated]:

@@ -13,17 +13,16 @@ from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Axis
 from distfuse.codegen.segment import Storage
 from distfuse.ir.expr import Int, Symbol, substitute
-from distfuse.ir.graph import Graph, Node, Origin, TensorType, Value, upstream
+from distfuse.ir.graph import Graph, Node, Origin, TensorType, Value
 from distfuse.ir.op import Op, Opaque, View, sources_of
 from distfuse.ir.ops.copies import Update
-from distfuse.ir.ops.leaves import Constant, Input, Leaf
-from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise
-from distfuse.ir.ops.reduce import Reduce
-from distfuse.ir.ops.views import Permute, Slice, divides_indices
+from distfuse.ir.ops.leaves import Constant, Input
+from distfuse.ir.ops.pointwise import Copy, Pointwise
+from distfuse.ir.ops.views import divides_indices
 from distfuse.ir.shapes import Dims, Index, Layout
 from distfuse.ir.simplify import is_empty
-
-MAX_DIVISIONS = 6  # views that divide indices, on one path through one kernel
+from distfuse.plan.orders import Order, orders_of
+from distfuse.plan.recompute import MAX_DIVISIONS, Recipes
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +60,9 @@ class _Rewrite:
         }
         self._users, self._outputs = graph.users(), set(graph.outputs)
         self._new = {value: value for value in graph.inputs}
-        self._orders: dict[Value, Dims | None] = {}  # that reading it is fastest in, if one is
+        self._orders: dict[Value, Order] = {}
         self._numbers: set[Value] = set()  # computed from no tensor
-        self._divisions: dict[Value, int] = {}  # since the last value that could be stored
+        self._recipes = Recipes(self.memory.storage)
         self._copies: dict[tuple[Value, Dims], Value] = {}
         self._returned: set[Value] = set()
         for value in graph.inputs:
@@ -73,7 +72,7 @@ class _Rewrite:
                 self._numbers.add(value)
             else:
                 self.memory.storage[value] = Storage(op.layout, op.alignment)
-                self._orders[value] = _order_of(value, op.layout)
+                self._orders.update(orders_of(value.node, {}))
 
     def add_node(self, node: Node) -> None:
         args = [self._new[arg] for arg in node.args]
@@ -86,10 +85,10 @@ class _Rewrite:
 
     def _needs_staging(self, node: Node, operand: Value) -> bool:
         """A copy in between is a place to cut. It costs nothing if the segmenter need not."""
+        recipe = self._recipes.of(operand)
         if isinstance(node.op, Update):
-            sources = upstream([operand], self.memory.storage.__contains__)
-            return not self._updated.isdisjoint([operand, *(x for n in sources for x in n.args)])
-        return self._divisions.get(operand, 0) >= MAX_DIVISIONS and divides_indices(node)
+            return not self._updated.isdisjoint(recipe.sources)
+        return recipe.divisions >= MAX_DIVISIONS and divides_indices(node)
 
     def output(self, original: Value) -> Value:
         """Outputs may be views of inputs, but share no buffer that we make."""
@@ -139,9 +138,8 @@ class _Rewrite:
     ) -> Node:
         node = Node(op, args, origin, types)
         (self.updates if isinstance(op, Update) and not op.in_order else self.nodes).append(node)
-        for k, value in enumerate(node.results):
-            order = op.result_order(k, value.ndim) if isinstance(op, Opaque) else self._order(node)
-            self._orders[value] = order
+        self._orders.update(orders_of(node, self._orders))
+        for value in node.results:
             on_numbers = isinstance(op, Pointwise) and self._numbers.issuperset(args)
             if isinstance(op, Update):
                 storage = self.memory.storage[value] = self.memory.storage[
@@ -150,26 +148,9 @@ class _Rewrite:
                 self.memory.whole[value] = Strided(value, storage.layout)
             elif isinstance(op, Constant) or (on_numbers and not isinstance(op, Copy)):
                 self._numbers.add(value)
-            elif not _is_free(node):
-                self.memory.storage[value] = Storage(Layout.dense(value.shape, order))
-            elif args:
-                self._divisions[value] = self._divisions.get(args[0], 0) + divides_indices(node)
+            elif not self._recipes.adopt(node):
+                self.memory.storage[value] = Storage(Layout.dense(value.shape, self._orders[value]))
         return node
-
-    def _order(self, node: Node) -> Dims | None:
-        """Results follow their operands, so that a kernel reads and writes in one order."""
-        op, inherited = node.op, next(filter(None, map(self._orders.get, node.args)), None)
-        match op:
-            case Copy(order) if order is not None:
-                return order
-            case Pointwise() | Slice():
-                return inherited
-            case Permute(dims):
-                return tuple(map(dims.index, inherited or range(len(dims))))
-            case Reduce() if inherited:
-                kept = op.kept(len(inherited))
-                return tuple(kept.index(d) for d in inherited if d in kept)
-        return None
 
     def _strided(self, value: Value) -> Strided | None:
         storage = self.memory.storage
@@ -187,19 +168,6 @@ class _Rewrite:
             base, index = base.node.args[0], source.index
         layout = _as_layout(storage[base].layout.address(index), axes)
         return Strided(base, layout) if layout else None
-
-
-def _is_free(node: Node) -> bool:
-    if isinstance(node.op, Cast):
-        return node.op.to.holds_all_of(node.args[0].dtype)
-    return isinstance(node.op, Leaf) or (isinstance(node.op, View) and len(node.args) == 1)
-
-
-def _order_of(value: Value, layout: Layout) -> Dims | None:
-    if layout.is_dense(value.shape):
-        return tuple(range(value.ndim))
-    expanded = any(stride == 0 and n != 1 for n, stride in zip(value.shape, layout.strides))
-    return None if expanded else layout.order()
 
 
 def _as_layout(address: Int, axes: Sequence[Axis]) -> Layout | None:

@@ -1,4 +1,4 @@
-"""Plans one rank's program: partition, lay out, segment, generate kernels, free buffers."""
+"""Plans one rank's program: partition, split, lay out, segment, generate kernels, free buffers."""
 
 from __future__ import annotations
 
@@ -19,8 +19,10 @@ from distfuse.ir.simplify import is_empty
 from distfuse.ir.specialise import with_sizes
 from distfuse.mesh.partition import partition
 from distfuse.plan import host_ir as h
+from distfuse.plan.batching import Scheduled, schedule_in_batches
 from distfuse.plan.layouts import Memory, lay_out
 from distfuse.plan.segmenter import segment
+from distfuse.plan.splitting import split_reductions
 
 
 def plan(
@@ -38,9 +40,10 @@ def plan(
     shardings: Sequence[Sharding | None] = [None] * len(graph.outputs)
     if mesh:
         local, shardings = partition(mesh, graph, coordinates)
-    local, memory = lay_out(with_sizes(local, fixed) if fixed else local)
+    local, memory = lay_out(split_reductions(with_sizes(local, fixed) if fixed else local, gpu))
     emitter = _Emitter(local.inputs, memory, gpu)
-    steps = [step for part in segment(local, memory) for step in emitter.steps(part)]
+    parts = schedule_in_batches(segment(local, memory, gpu), gpu)
+    steps = [step for part in parts for step in emitter.steps(part)]
     steps += emitter.aliases(local.outputs)
     shapes = (value.shape for value in graph.outputs)
     outputs = tuple(map(h.Output, local.outputs, shapes, shardings))
@@ -52,10 +55,12 @@ class _Emitter:
         self._inputs, self._memory, self._gpu = inputs, memory, gpu
         self._aliased: set[Value] = set()
 
-    def steps(self, part: Segment | Node) -> Iterator[h.Step]:
-        if isinstance(part, Segment):
-            yield from map(self._buffer, part.outputs)
-            yield from self._launch(part)
+    def steps(self, part: Scheduled | Node) -> Iterator[h.Step]:
+        if not isinstance(part, Node):
+            fused, schedule = part
+            yield from map(self._buffer, fused.outputs)
+            if schedule:
+                yield h.Launch(fused, generate(fused, self._gpu, schedule))
             return
         yield from self.aliases(part.args)
         if isinstance(part.op, Library):
@@ -69,9 +74,8 @@ class _Emitter:
                 x: Storage(Layout(self._memory.whole[x].layout.strides), x.dtype.itemsize)
                 for x in part.args
             }
-            yield from self._launch(
-                Segment(inputs, {v: self._memory.storage[v] for v in part.results})
-            )
+            alone = Segment(inputs, {value: self._memory.storage[value] for value in part.results})
+            yield h.Launch(alone, generate(alone, self._gpu))
 
     def _buffer(self, value: Value) -> h.Step:
         op, layout = value.node.op, self._memory.storage[value].layout
@@ -80,10 +84,6 @@ class _Emitter:
         if isinstance(op, Opaque) and op.overwrites:
             return h.Alias(value, value.node.args[0], layout)
         return h.Allocate(value, layout)
-
-    def _launch(self, segment: Segment) -> Iterator[h.Launch]:
-        if not all(map(is_empty, segment.outputs)):
-            yield h.Launch(segment, generate(segment, self._gpu))
 
     def aliases(self, values: Iterable[Value]) -> Iterator[h.Alias]:
         for value in values:

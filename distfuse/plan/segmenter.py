@@ -7,40 +7,45 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from distfuse.codegen.domain import find_domain
+from distfuse.codegen.gpu import MAX_PARAMETERS, GpuSpec
+from distfuse.codegen.schedulers import can_schedule
 from distfuse.codegen.segment import Segment
+from distfuse.ir.expr import product
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
 from distfuse.ir.op import Opaque
 from distfuse.ir.ops.copies import Boundary, Snapshot, Update
-from distfuse.ir.ops.reduce import Reduce
+from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.ir.ops.views import divides_indices
+from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
-from distfuse.plan.layouts import MAX_DIVISIONS, Memory
+from distfuse.plan.layouts import Memory
 from distfuse.plan.ordering import Vertex
+from distfuse.plan.recompute import MAX_DIVISIONS
 
 _MAX_NODES = 256  # per kernel, so that compiling takes time in proportion to the graph
 _MAX_ROUNDS = 4  # of reductions that wait for each other; each computes its operand afresh
 _SIBLINGS = 4  # how many earlier readers of a tensor each reader is tried with
 
 
-def segment(graph: Graph, memory: Memory) -> list[Segment | Node]:
+def segment(graph: Graph, memory: Memory, gpu: GpuSpec) -> list[Segment | Node]:
     """The kernels, library calls and collectives, in an order that they can run in."""
-    return _Segmenter(graph, memory).run()
+    return _Segmenter(graph, memory, gpu).run()
 
 
 class _Group(Vertex):
-    def __init__(self, position: int, nodes: list[Node], reads: set[Value]) -> None:
+    def __init__(self, position: int, nodes: list[Node], reads: set[Value], size: int) -> None:
         super().__init__(position)
         self.nodes, self.reads = nodes, reads
+        self.size = size  # the most elements that it computes of one value
         self.values = {value for node in nodes for value in node.results}
         self.fusible = not isinstance(nodes[0].op, Opaque | Snapshot)
         self.neighbours: set[_Group] = set()  # those that merging with might save traffic
 
 
 class _Segmenter:
-    def __init__(self, graph: Graph, memory: Memory) -> None:
-        self._storage = memory.storage
+    def __init__(self, graph: Graph, memory: Memory, gpu: GpuSpec) -> None:
+        self._storage, self._gpu = memory.storage, gpu
         self._required = {strided.base for strided in memory.whole.values()}
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.results)]
         self._rank = {value: k for k, value in enumerate(values)}
@@ -67,6 +72,7 @@ class _Segmenter:
         """A group for each node whose result could be stored. The others join every reader."""
         sources = {value: {value} for value in graph.inputs}
         homes: dict[Value, _Group] = {}
+        second_steps: dict[Shape, list[_Group]] = defaultdict(list)
         last_effect: _Group | None = None
         for position, node in enumerate(graph.nodes):
             reads = set().union(*(sources[arg] for arg in node.args))
@@ -75,7 +81,8 @@ class _Segmenter:
                 continue
             if not isinstance(node.op, Opaque) and is_empty(node.results[0]):
                 reads = set()
-            group = _Group(position, [node], reads)
+            size = max(current(product(value.shape)) for value in (*node.args, *node.results))
+            group = _Group(position, [node], reads, size)
             self._groups.add(group)
             for value in reads & self._storage.keys():
                 related = list(itertools.islice(reversed(self._readers[value]), _SIBLINGS))
@@ -83,6 +90,11 @@ class _Segmenter:
                 if value in homes:
                     group.follow(homes[value])
                     related.append(homes[value])
+                if isinstance(
+                    value.node.op, Partials
+                ):  # second steps are small: one launch for all
+                    related += second_steps[value.shape][-_SIBLINGS:]
+                    second_steps[value.shape].append(group)
                 for other in related:
                     if group.fusible and other.fusible:
                         group.neighbours.add(other)
@@ -106,7 +118,8 @@ class _Segmenter:
 
     def _saving(self, a: _Group, b: _Group) -> int:
         shared = sum(self._bytes.get(value, 0) for value in a.reads & b.reads)
-        passed = (a.values & b.reads) | (b.values & a.reads)
+        # A larger reader would compute the value many times over, so that merge comes last.
+        passed = [v for x, y in ((a, b), (b, a)) if y.size <= x.size for v in x.values & y.reads]
         return shared + sum(self._bytes[v] * (1 if self._escapes(v, a, b) else 2) for v in passed)
 
     def _escapes(self, value: Value, a: _Group, b: _Group) -> bool:
@@ -125,9 +138,11 @@ class _Segmenter:
         if any(isinstance(v.node.op, Boundary) for v in passed) or not first.can_merge(second):
             return
         segment = self._segment(first, second)
-        if _is_too_deep(segment) or not find_domain(segment):
+        is_too_wide = len(segment.inputs) + len(segment.outputs) > MAX_PARAMETERS
+        if is_too_wide or _is_too_deep(segment) or not can_schedule(segment, self._gpu):
             return
-        merged, parts = _Group(0, first.nodes + second.nodes, set(segment.inputs)), {first, second}
+        parts, size = {first, second}, max(first.size, second.size)
+        merged = _Group(0, first.nodes + second.nodes, set(segment.inputs), size)
         merged.replace(first, second)
         self._groups -= parts
         self._groups.add(merged)

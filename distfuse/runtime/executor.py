@@ -6,11 +6,14 @@ Only our own names and integer expressions become its text; everything else is b
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, cast
 
 import torch
 
+from distfuse.codegen.source import KernelSource
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, Symbol, substitute
 from distfuse.ir.graph import Node, Value
@@ -20,11 +23,14 @@ from distfuse.ir.shapes import Layout
 from distfuse.plan import host_ir as h
 from distfuse.runtime.backends import cuda, emulator, reference
 from distfuse.runtime.backends.choice import Backend
+from distfuse.runtime.backends.launcher import Launcher
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.distributed_tensor import DistributedTensor
 
 # Takes the local tensors and numbers, then the sizes.
 Executable: TypeAlias = Callable[..., list[Any]]
+
+_MAX_COMPILERS = 8
 
 
 def make_executable(
@@ -72,6 +78,9 @@ class _Writer:
             "with_strides": _with_strides,
             "DistributedTensor": DistributedTensor,
         }
+        self._launchers = (
+            {} if backend is Backend.TORCH else _load_kernels(program, backend, device)
+        )
         self._groups = self._connect(
             [s.node.op for s in program.steps if isinstance(s, h.Communicate)]
         )
@@ -127,16 +136,12 @@ class _Writer:
         tensors, kernel = self._names(h.touched(step)), step.kernel
         if self._backend is Backend.TORCH:
             return f"{self.bind('segment', reference.load(step.segment))}(evaluate, {tensors})"
-        on_gpu = self._backend is Backend.CUDA
-        launcher = (
-            cuda.load(kernel.source, self._device) if on_gpu else emulator.load(kernel.source)
-        )
         passed = [
             self._as_argument(v, storage is None) for v, storage in step.segment.inputs.items()
         ]
         passed += map(self.name, step.segment.outputs)
         arguments = ", ".join(map(str, (*kernel.grid, *passed, *kernel.sizes)))
-        return f"{self.bind('kernel', launcher)}({arguments})"
+        return f"{self.bind('kernel', self._launchers[kernel.source])}({arguments})"
 
     def _as_argument(self, value: Value, is_number: bool) -> str:
         name = self.name(value)
@@ -164,6 +169,21 @@ class _Writer:
 
     def _names(self, values: Iterable[Value]) -> str:
         return ", ".join(map(self.name, values))
+
+
+def _load_kernels(
+    program: h.Program, backend: Backend, device: torch.device
+) -> dict[KernelSource, Launcher]:
+    """The compilers release the GIL, so several kernels compile at once."""
+
+    def load(source: KernelSource) -> Launcher:
+        return cuda.load(source, device) if backend is Backend.CUDA else emulator.load(source)
+
+    sources = dict.fromkeys(s.kernel.source for s in program.steps if isinstance(s, h.Launch))
+    if len(sources) < 2:
+        return {source: load(source) for source in sources}
+    with ThreadPoolExecutor(min(_MAX_COMPILERS, os.cpu_count() or 1)) as pool:
+        return dict(zip(sources, pool.map(load, sources)))
 
 
 def _tuple(entries: Iterable[Int]) -> str:

@@ -1,11 +1,18 @@
 """Schedulers choose schedules, by heuristics alone. They emit no code."""
 
-from distfuse.codegen.domain import find_domain
+from distfuse.codegen.domain import Domain, find_domain
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Schedule
-from distfuse.codegen.schedulers import columns, pointwise, rows, scatter
+from distfuse.codegen.schedulers import columns, pointwise, rows, scatter, transpose
 from distfuse.codegen.segment import Segment
 from distfuse.ir.ops.indexing import Scatter
+
+
+def can_schedule(segment: Segment, gpu: GpuSpec) -> bool:
+    domain = find_domain(segment)
+    if domain and domain.reductions and domain.partials:
+        return rows.choose(segment, domain, gpu) is not None
+    return domain is not None
 
 
 def choose_schedule(segment: Segment, gpu: GpuSpec) -> Schedule:
@@ -13,9 +20,15 @@ def choose_schedule(segment: Segment, gpu: GpuSpec) -> Schedule:
     if isinstance(first.node.op, Scatter):
         return scatter.build(first)
     domain = find_domain(segment)
-    assert domain, "the segmenter makes only segments that have a domain"
-    if not domain.reductions:
-        return pointwise.build(domain, pointwise.choose(segment, domain, gpu))
+    assert domain, "the segmenter makes only segments that can be scheduled"
+    if len(domain.roots) == 1:
+        return transpose.schedule(segment) or pointwise.schedule(segment, domain, gpu)
+    return _reduction(segment, domain, gpu)
+
+
+def _reduction(segment: Segment, domain: Domain, gpu: GpuSpec) -> Schedule:
     if columns.suits(segment, domain):
-        return columns.build(domain, columns.choose(domain))
-    return rows.build(segment, domain, rows.choose(segment, domain))
+        return columns.build(domain, columns.choose(segment, domain, gpu))
+    params = rows.choose(segment, domain, gpu)
+    assert params
+    return rows.build(segment, domain, params)

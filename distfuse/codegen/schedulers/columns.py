@@ -8,50 +8,84 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from distfuse.codegen.domain import Domain
-from distfuse.codegen.gpu import WARP
-from distfuse.codegen.schedule import Axis, Binding, Nest, Schedule
-from distfuse.codegen.schedulers.common import loads, reduction_stages
+from distfuse.codegen.gpu import WARP, GpuSpec
+from distfuse.codegen.schedule import Binding, Nest, Schedule
+from distfuse.codegen.schedulers.accesses import loads, misalignment, streams, vector_width
+from distfuse.codegen.schedulers.common import parts_of, reduction_stages
 from distfuse.codegen.segment import Segment
-from distfuse.ir.expr import Int, substitute
-from distfuse.ir.guards import at_most, current
+from distfuse.ir.expr import Int
+from distfuse.ir.guards import at_most, less
+
+_THREADS = 256
+_ROWS_PER_PART = 128  # so that partial results add about 1% to the traffic
+_MAX_PARTS = 1024
+MIN_RESULTS = 16  # fewer do not fill a warp
 
 
 @dataclass(frozen=True, slots=True)
 class ColumnParams:
-    results: int  # per block
-    threads: int  # per result
+    vector: int  # results per thread
+    across: int  # threads with different results
+    down: int  # threads per result
     unroll: int
+    shift: Int
 
 
 def suits(segment: Segment, domain: Domain) -> bool:
     """Whether most of the input is contiguous along the kept axis, not along the reduced one."""
     kept, reduced = domain.roots
-
-    def is_contiguous(address: Int, moving: Axis, fixed: Axis) -> bool:
-        first, second = (substitute(address, {moving: n, fixed: 0}) for n in (0, 1))
-        return second - first == 1
-
+    if domain.reductions and domain.partials:
+        return False
     balance = sum(
-        current(value.type.nbytes)
-        * (is_contiguous(at, kept, reduced) - is_contiguous(at, reduced, kept))
-        for value, at in loads(segment, domain)
+        x.count * (x.starts_contiguous(kept) - x.starts_contiguous(reduced))
+        for x in loads(segment, domain)
     )
-    return balance > 0 and at_most(WARP // 2, kept.extent)
+    return balance > 0 and at_most(MIN_RESULTS, kept.extent)
 
 
-def choose(domain: Domain) -> ColumnParams:
-    return ColumnParams(WARP, 4 if at_most(domain.roots[1].extent, 64) else 16, unroll=8)
+def parts(reduced: Int) -> int:
+    """How many blocks should share a column. A multiple of 8, so that each has one alignment."""
+    count = 8
+    while count < _MAX_PARTS and at_most(2 * count * _ROWS_PER_PART, reduced):
+        count *= 2
+    return count
 
 
-def build(domain: Domain, params: ColumnParams) -> Schedule:
+def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> ColumnParams:
     kept, reduced = domain.roots
-    across = (Binding.GRID_X, Binding.BLOCK_X)
-    per_result = Nest.over(kept).split(0, params.results).bind(*across)
+    accesses, count = streams(segment, domain, kept), parts_of(domain)
+    vector = vector_width(accesses, kept)
+    # Narrow tiles make more blocks, down to one 32-byte sector for each row.
+    across, narrowest = WARP, 2 if vector > 1 else 8
+    while across > narrowest and (
+        at_most(2 * kept.extent, across * vector)
+        or (
+            less(kept.extent * count, across * vector * gpu.multiprocessors)
+            and less(count * 2 * _THREADS // across, reduced.extent)
+        )
+    ):
+        across //= 2
+    down = _THREADS // across
+    while down > 1 and less(reduced.extent, count * down * 4):
+        down //= 2
+    across = max(across, 128 // down) if down < 8 else across
+    shift = misalignment(accesses, kept, vector, period=count) if domain.partials else 0
+    per_row_outputs = any(len(work.roots) == 1 for work in domain.outputs)
+    return ColumnParams(vector, across, down, 4, 0 if per_row_outputs else shift)
+
+
+def build(domain: Domain, p: ColumnParams) -> Schedule:
+    kept, reduced = domain.roots
+    tiles = (Binding.GRID_X, Binding.BLOCK_X)
+    per_result = Nest.over(kept).tile(0, p.across, p.vector).bind(*tiles, Binding.VECTOR)
     full = (
         Nest.over(kept, reduced)
-        .split(1, params.unroll * params.threads)
-        .split(2, params.threads)
-        .split(0, params.results)
-        .bind(*across, Binding.SERIAL, Binding.UNROLL, Binding.BLOCK_Y)
+        .shift(0, p.shift)
+        .tile(1, p.unroll, p.down, parts_of(domain))
+        .tile(0, p.across, p.vector)
+        .reorder(0, 1, 6, 5, 3, 4, 2)
+        .bind(
+            *tiles, Binding.GRID_Y, Binding.BLOCK_Y, Binding.SERIAL, Binding.UNROLL, Binding.VECTOR
+        )
     )
     return Schedule("columns", tuple(reduction_stages(domain, full, per_result, store_early=False)))

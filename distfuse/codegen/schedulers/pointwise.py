@@ -1,41 +1,82 @@
-"""Segments without reductions: one flat index, in the order of the first output's memory."""
+"""Segments without reductions, in the order of the first output's memory.
+
+One flat index is best, unless some inputs are the same in each row: then a thread may do better to
+take the same columns of several rows.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from distfuse.codegen.domain import Domain
+from distfuse.codegen.domain import Domain, over
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
-from distfuse.codegen.schedulers.common import vector_width
+from distfuse.codegen.schedulers.accesses import loads, misalignment, stores, streams, vector_width
 from distfuse.codegen.segment import Segment
-from distfuse.ir.guards import less
+from distfuse.ir.expr import product
+from distfuse.ir.guards import at_most, current, less
+from distfuse.ir.shapes import pick
 
 _THREADS = 128
 _BLOCKS_PER_MULTIPROCESSOR = 16  # that many fill it
+_MIN_COLUMNS, _MIN_ROWS = 512, 4
+_ROWS = 4  # per thread
 
 
-@dataclass(frozen=True, slots=True)
-class PointwiseParams:
-    vector: int  # elements per access
-    unroll: int  # accesses that a thread has in flight to each tensor
-    threads: int
-
-
-def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> PointwiseParams:
+def schedule(segment: Segment, domain: Domain, gpu: GpuSpec) -> Schedule:
     (root,) = domain.roots
-    vector = vector_width(segment, domain, root)
-    one_wave = gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * _THREADS * vector
-    return PointwiseParams(vector, 2 if less(one_wave, root.extent) else 1, _THREADS)
-
-
-def build(domain: Domain, params: PointwiseParams) -> Schedule:
-    nest = (
-        Nest.over(*domain.roots)
-        .split(0, params.unroll * params.threads * params.vector)
-        .split(1, params.vector)
-        .split(1, params.threads)
-        .bind(Binding.GRID_X, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)
+    vector = vector_width(streams(segment, domain, root), root)
+    fills_gpu = less(
+        gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * _THREADS * vector, root.extent
     )
-    targets = tuple(work.target for work in domain.outputs)
-    return Schedule("pointwise", (Stage(targets, nest, Memory.GLOBAL),))
+    if fills_gpu and (tiled := _by_columns(segment, domain)):
+        return tiled
+    nest = Nest.over(root).tile(0, 2 if fills_gpu else 1, _THREADS, vector)
+    return _one_stage(
+        "pointwise",
+        domain,
+        nest.bind(Binding.GRID_X, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR),
+    )
+
+
+def _by_columns(segment: Segment, flat: Domain) -> Schedule | None:
+    first = flat.outputs[0].target
+    shape = pick(first.value.shape, first.order)
+    for cut in range(1, len(shape)):
+        extents = product(shape[:cut]), product(shape[cut:])
+        is_large = at_most(_MIN_ROWS, extents[0]) and at_most(_MIN_COLUMNS, extents[1])
+        if is_large and (domain := over(segment, extents)) and (nest := _tiles(segment, domain)):
+            return _one_stage("tiles", domain, nest)
+    return None
+
+
+def _tiles(segment: Segment, domain: Domain) -> Nest | None:
+    row, column = domain.roots
+    accesses = streams(segment, domain, column)
+    vector = vector_width(accesses, column)
+    shift = misalignment(accesses, column, vector, period=vector)
+    moving = [x for x in stores(segment, domain) + loads(segment, domain) if x.moves_along(column)]
+    repeated, streamed = (
+        sum(
+            value.dtype.itemsize
+            for value in {x.value for x in moving if x.moves_along(row) == moves}
+        )
+        for moves in (False, True)
+    )
+    if not repeated or (shift == 0 and 2 * repeated <= streamed):
+        return None
+    vectors = -(-current(column.extent) // vector)
+    threads = min((128, 96, 64, 160, 192), key=lambda n: max(-vectors % n / vectors, 0.05))
+    # A thread's rows lie a vector apart if only then they are aligned alike.
+    nest = (
+        Nest.over(row, column)
+        .shift(1, shift)
+        .tile(1, threads, vector)
+        .tile(0, _ROWS, 1 if shift == 0 else vector)
+    )
+    grid = nest.reorder(0, 2, 3, 1, 4, 5).merge(0).merge(0)
+    return grid.bind(Binding.GRID_X, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)
+
+
+def _one_stage(name: str, domain: Domain, nest: Nest) -> Schedule:
+    return Schedule(
+        name, (Stage(tuple(work.target for work in domain.outputs), nest, Memory.GLOBAL),)
+    )

@@ -1,117 +1,200 @@
 """Reductions and normalisations along rows that lie together in memory.
 
-Some lanes of a warp, or some warps of a block, share a row. If the row fits, they read it once
-and hold it in registers; otherwise they read it again for each round of reductions.
+Some lanes of a warp, some warps of a block or some blocks of a cluster share a row. They read it
+once and hold it in registers or in shared memory; a longer row is read again for each round.
+Blocks that also accumulate partial results down the columns stay for many rows, and prefetch.
 """
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distfuse.codegen.domain import Domain
-from distfuse.codegen.elements import Element
-from distfuse.codegen.gpu import WARP
-from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage, Target
-from distfuse.codegen.schedulers.common import next_power_of_two, reduction_stages, vector_width
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES, WARP, GpuSpec
+from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
+from distfuse.codegen.schedulers.accesses import misalignment, streams, vector_width
+from distfuse.codegen.schedulers.common import next_power_of_two, parts_of, reduction_stages
+from distfuse.codegen.schedulers.holding import worth_holding
 from distfuse.codegen.segment import Segment
-from distfuse.ir.expr import Int, ceildiv, product, symbols, terms
-from distfuse.ir.graph import Value
-from distfuse.ir.guards import at_most
+from distfuse.ir.expr import Int, known_divisor
+from distfuse.ir.guards import at_most, current, less
 
 _THREADS_PER_BLOCK = 128  # short rows share a block
+_THREADS = 256  # for a long row
 _MAX_THREADS = 512  # leaves each 128 registers
 _ACCESSES = 4  # per thread and tensor, in flight together
-_SHORTEST_BUCKET, _SECOND_BUCKET = 128, 512
+_REGISTER_BYTES = 32 << 10  # of a row, in one block
+_SHARED_BYTES = 32 << 10  # likewise; with several blocks on a multiprocessor, some always load
+_SCRATCH_BYTES = 8 << 10
+_PERSISTENT_COLUMNS = 32  # per thread
+_MAX_ACCUMULATORS = 96  # registers per thread
+MAX_LENGTH = 1 << 18  # past it, few rows are better shared out over the grid
 
 
 @dataclass(frozen=True, slots=True)
 class RowParams:
     vector: int  # elements per access
-    threads: int  # per row
-    unroll: int  # accesses per thread
-    rows: int  # per block
-    held: bool  # whether `unroll` accesses cover the row
+    shift: Int  # of each row, so that its accesses are aligned
+    threads: int  # per row, in each block
+    unroll: int  # accesses per thread and step
+    steps: int | None = 1  # None: as many as the row takes
+    rows: int = 1  # per block
+    cluster: int = 1  # blocks per row
+    hold: Memory | None = None  # where the row waits for its reductions
+    persistent: int | None = None  # how many blocks or clusters share out all rows
+    prefetch: int = 0  # rows
 
 
-def choose(segment: Segment, domain: Domain) -> RowParams:
-    column = domain.roots[1]
-    vector = math.gcd(vector_width(segment, domain, column), *terms(column.extent).values())
-    accesses = max(_ACCESSES, 16 // vector)
-    capacity = _capacity(column.extent, _MAX_THREADS * accesses * vector)
-    if capacity is None:
-        return RowParams(vector, _MAX_THREADS, accesses, rows=1, held=False)
-    vectors = capacity // vector
-    threads = max(
-        next_power_of_two(-(-vectors // accesses)), min(WARP, next_power_of_two(vectors // 2))
-    )
-    rows = max(_THREADS_PER_BLOCK // threads, 1)
-    return RowParams(vector, threads, -(-vectors // threads), rows, held=True)
+def parts(rows: Int, gpu: GpuSpec) -> int:
+    """How many blocks should share each of a few very long rows."""
+    return max(8 * gpu.multiprocessors // current(rows), 2)
 
 
-def _capacity(length: Int, limit: int) -> int | None:
+def persistent_parts(columns: int, gpu: GpuSpec) -> int:
+    """How many blocks or clusters the GPU holds at once. A multiple of 8, for one alignment each."""
+    threads, cluster = _persistent_shape(columns, gpu)
+    blocks = gpu.multiprocessors * _MAX_THREADS // max(threads, _THREADS_PER_BLOCK)
+    # Clusters do not pack perfectly.
+    return max((blocks if cluster == 1 else blocks * 7 // 8 // cluster) // 8 * 8, 8)
+
+
+def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> RowParams | None:
+    """None if partial results down the columns do not fit on the chip."""
+    row, column = domain.roots
+    accesses, count = streams(segment, domain, column), parts_of(domain)
+    down_columns = bool(domain.reductions and domain.partials)
+    vector = vector_width(accesses, column)
+    shift: Int = 0
+    if less(256 if isinstance(column.extent, int) else 512, column.extent):
+        shift = misalignment(accesses, column, vector, period=count if down_columns else None)
+    else:
+        vector = math.gcd(vector, known_divisor(column.extent))
+    streaming = RowParams(vector, shift, _MAX_THREADS, _ACCESSES, steps=None)
+    if domain.partials and not down_columns:
+        return replace(streaming, threads=_THREADS)
+    if (capacity := _capacity(column.extent)) is None:
+        return None if down_columns else streaming
+
+    vectors = -(-(capacity + (vector - 1) * (shift != 0)) // vector)
+    held_bytes = vector * sum(t.value.dtype.itemsize for t in worth_holding(segment, domain))
+    if any(work.target.value.dtype.itemsize not in (4, 8) for work in domain.reductions):
+        gpu = replace(gpu, max_cluster=1)
+    if down_columns:
+        return _persistent(streaming, domain, capacity, vectors, held_bytes, gpu)
+    return _one_row_each(streaming, row.extent, vectors, held_bytes, gpu)
+
+
+def _capacity(length: Int) -> int | None:
     """The row length to build for. One kernel serves a wide bucket of symbolic lengths."""
     if isinstance(length, int):
-        return length if length <= limit else None
-    buckets = [_SHORTEST_BUCKET, *(_SECOND_BUCKET << n for n in range(limit.bit_length()))]
-    return next((b for b in buckets if b <= limit and at_most(length, b)), None)
+        return length if length <= MAX_LENGTH else None
+    buckets = [128, 512, 1024, 2048, *(m << n for n in range(10, 18) for m in (3, 4))]
+    return next((b for b in buckets if b <= MAX_LENGTH and at_most(length, b)), None)
 
 
-def build(segment: Segment, domain: Domain, params: RowParams) -> Schedule:
-    row, column = domain.roots
-    step = params.unroll * params.threads * params.vector
-    across = (Binding.GRID_X, Binding.BLOCK_Y)
-    per_row = Nest.over(row).split(0, params.rows).bind(*across)
-    full = (
-        Nest.over(row, column)
-        .split(1, step, outer=1 if params.held else ceildiv(column.extent, step))
-        .split(2, params.vector)
-        .split(2, params.threads)
-        .split(0, params.rows)
-        .bind(*across, Binding.SERIAL, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)
+def _one_row_each(
+    base: RowParams, rows: Int, vectors: int, held_bytes: int, gpu: GpuSpec
+) -> RowParams:
+    """`held_bytes` are per vector."""
+    cluster = 1
+    if vectors * held_bytes > _REGISTER_BYTES:
+        cluster = min(next_power_of_two(-(-vectors * held_bytes // _SHARED_BYTES)), gpu.max_cluster)
+    while (
+        cluster < gpu.max_cluster
+        and vectors >= 2 * cluster * _MAX_THREADS
+        and at_most(2 * cluster * rows, gpu.multiprocessors)
+    ):
+        cluster *= 2
+    vectors = -(-vectors // cluster)
+    # With few rows, latency is all that counts.
+    is_few = at_most(rows * cluster, gpu.multiprocessors)
+    accesses = max(_ACCESSES, MAX_ACCESS_BYTES // base.vector)
+    fits_registers = vectors * held_bytes <= _REGISTER_BYTES and vectors <= _MAX_THREADS * accesses
+    if fits_registers and (cluster == 1 or is_few):
+        threads = next_power_of_two(-(-vectors // (1 if is_few else accesses)))
+        threads = min(max(threads, min(WARP, next_power_of_two(vectors // 2))), _MAX_THREADS)
+        rows_per_block = max((WARP if is_few else _THREADS_PER_BLOCK) // threads, 1)
+        return replace(
+            base,
+            threads=threads,
+            unroll=-(-vectors // threads),
+            steps=1,
+            rows=rows_per_block,
+            cluster=cluster,
+            hold=Memory.REGISTERS,
+        )
+    threads = _MAX_THREADS if is_few or vectors * held_bytes > 2 * _SHARED_BYTES else _THREADS
+    unroll = 2 if base.shift != 0 else _ACCESSES
+    steps = -(-vectors // (threads * unroll))
+    if held_bytes and steps * unroll * threads * held_bytes <= gpu.shared_bytes - _SCRATCH_BYTES:
+        return replace(
+            base, threads=threads, unroll=unroll, steps=steps, cluster=cluster, hold=Memory.SHARED
+        )
+    return replace(base, cluster=cluster)
+
+
+def _persistent_shape(columns: int, gpu: GpuSpec) -> tuple[int, int]:
+    """The threads per row in a block, and the blocks per row."""
+    wanted = next_power_of_two(-(-columns // _PERSISTENT_COLUMNS))
+    threads = min(max(wanted, min(WARP, next_power_of_two(columns // 8))), _THREADS)
+    cluster = min(max(wanted // threads, 1), gpu.max_cluster)
+    return threads if wanted <= threads * cluster else _MAX_THREADS, cluster
+
+
+def _persistent(
+    base: RowParams, domain: Domain, capacity: int, vectors: int, held_bytes: int, gpu: GpuSpec
+) -> RowParams | None:
+    threads, cluster = _persistent_shape(capacity, gpu)
+    unroll, rows = -(-vectors // (threads * cluster)), max(_THREADS_PER_BLOCK // threads, 1)
+    words = sum(-(-work.target.value.dtype.itemsize // 4) for work in domain.partials)
+    accumulators = unroll * base.vector * words
+    slot = unroll * threads * rows * held_bytes
+    room = gpu.shared_bytes - _SCRATCH_BYTES - (rows > 1) * 4 * accumulators * threads * rows
+    if accumulators > _MAX_ACCUMULATORS or slot > room:
+        return None
+    neighbours = _MAX_THREADS // (threads * rows)  # blocks on one multiprocessor
+    spare = gpu.shared_bytes // neighbours - (gpu.shared_bytes - room) // (
+        1 if rows > 1 else neighbours
     )
-    stages = reduction_stages(domain, full, per_row, store_early=params.held)
-    if params.held and (held := _worth_holding(segment, domain)):
-        stages.insert(0, Stage(held, full, Memory.REGISTERS))
+    prefetch = min(2, max(spare // slot - 1, room // slot > 1)) if slot else 0
+    return replace(
+        base,
+        threads=threads,
+        unroll=unroll,
+        steps=1,
+        rows=rows,
+        cluster=cluster,
+        hold=Memory.SHARED,
+        persistent=parts_of(domain),
+        prefetch=prefetch,
+    )
+
+
+def build(segment: Segment, domain: Domain, p: RowParams) -> Schedule:
+    row, column = domain.roots
+    across = (Binding.GRID_X, Binding.BLOCK_Y, Binding.SERIAL)
+    on_grid = bool(domain.partials) and not p.persistent
+
+    def share_out_rows(nest: Nest) -> Nest:
+        if not p.persistent:
+            return nest.tile(0, p.rows, 1)
+        tiled = nest.tile(0, p.rows, p.persistent)
+        return tiled.reorder(2, 1, 0, *range(3, len(tiled.loops)))
+
+    blocks, binding = (
+        (parts_of(domain), Binding.GRID_Y) if on_grid else (p.cluster, Binding.CLUSTER)
+    )
+    columns = (
+        Nest.over(row, column)
+        .shift(1, p.shift)
+        .tile(1, p.unroll, blocks, p.threads, p.vector, outer=p.steps)
+    )
+    full = share_out_rows(columns).bind(
+        *across, Binding.SERIAL, Binding.UNROLL, binding, Binding.BLOCK_X, Binding.VECTOR
+    )
+    per_row, depth = share_out_rows(Nest.over(row)).bind(*across), len(across)
+    stages = reduction_stages(domain, full, per_row, store_early=p.hold is not None, depth=depth)
+    if p.hold and (held := worth_holding(segment, domain)):
+        stages.insert(0, Stage(held, full, p.hold, depth, p.prefetch))
     return Schedule("rows", tuple(stages))
-
-
-def _worth_holding(segment: Segment, domain: Domain) -> tuple[Target, ...]:
-    """The values nearest to the inputs that span the domain and are needed more than once."""
-    column = domain.roots[1]
-    size = product(root.extent for root in domain.roots)
-    uses: dict[Value, list[Element]] = defaultdict(list)
-    streamed: set[Value] = set()  # made from input that varies along the row, and not yet held
-    late = {work.target.value for work in domain.reductions}  # made from a reduction
-    works = domain.reductions + domain.outputs
-    for work in works:
-        for element in work.elements:
-            uses[element.value].append(element)
-    orders = dict.fromkeys(work.target.order for work in works)
-
-    held: dict[Value, Target] = {}
-    for work in works:
-        for element, operands in work.elements.items():
-            value, sources = element.value, {operand.value for operand in operands}
-            if sources & late:
-                late.add(value)
-            varies = value in segment.inputs and any(column in symbols(i) for i in element.at)
-            if value in late or value in held or not (varies or sources & streamed):
-                continue
-            if (
-                len(uses[value]) > 1
-                and set(uses[value]) == {element._replace(mask=())}
-                and product(value.shape) == size
-            ):
-                targets = (
-                    Target(value, o)
-                    for o in (*orders, tuple(range(value.ndim)))
-                    if len(o) == value.ndim
-                )
-                for target in targets:
-                    if target.index(domain.roots, value.shape) == element.at:
-                        held.setdefault(value, target)
-            if value not in held:
-                streamed.add(value)
-    return tuple(held.values())

@@ -1,0 +1,93 @@
+"""How a domain moves through global memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from distfuse.codegen.domain import Domain
+from distfuse.codegen.elements import Fetched
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES
+from distfuse.codegen.schedule import Axis, variable
+from distfuse.codegen.segment import Segment
+from distfuse.ir.expr import Int, product, substitute, symbols
+from distfuse.ir.graph import Value
+from distfuse.ir.guards import current
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    value: Value
+    address: Int  # over the roots
+
+    @property
+    def count(self) -> int:
+        return current(product(self.value.shape))
+
+    def moves_along(self, root: Axis) -> bool:
+        return root in symbols(self.address)
+
+    def is_contiguous(self, root: Axis, run: int = 2) -> bool:
+        """Whether `run` steps along the root, from a multiple of `run`, are adjacent in memory."""
+        group, lane = variable("group", root.extent).expr, variable("lane", run)
+        address = substitute(self.address, {root: group * run + lane.index})
+        return self.moves_along(root) and lane not in symbols(address - lane.index)
+
+    def starts_contiguous(self, root: Axis) -> bool:
+        others = {s: 0 for s in symbols(self.address) if isinstance(s, Axis | Fetched)}
+        first, second = (substitute(self.address, {**others, root: n}) for n in (0, 1))
+        return second - first == 1
+
+
+def stores(segment: Segment, domain: Domain) -> list[Access]:
+    targets = ((work.target, work.roots) for work in domain.outputs)
+    return [
+        Access(t.value, segment.outputs[t.value].layout.address(t.index(roots, t.value.shape)))
+        for t, roots in targets
+    ]
+
+
+def loads(segment: Segment, domain: Domain) -> list[Access]:
+    elements = dict.fromkeys((value, at) for work in domain.works for value, at, _ in work.elements)
+    return [
+        Access(v, storage.layout.address(at))
+        for v, at in elements
+        if (storage := segment.inputs.get(v))
+    ]
+
+
+def streams(segment: Segment, domain: Domain, along: Axis) -> list[Access]:
+    """The accesses to the largest tensors that move along this root, stores first."""
+    moved = [x for x in stores(segment, domain) + loads(segment, domain) if x.moves_along(along)]
+    largest = max((x.count for x in moved), default=0)
+    return [x for x in moved if 4 * x.count >= largest]
+
+
+def vector_width(accesses: list[Access], along: Axis) -> int:
+    """Elements per thread that make full-width accesses, if any of these can be."""
+    sizes = [x.value.dtype.itemsize for x in accesses] or [4]
+    # A thread's accesses to one tensor are adjacent: more than two would waste cache lines.
+    width = MAX_ACCESS_BYTES // max(min(sizes), max(sizes) // 2)
+    while width > 1 and not any(x.is_contiguous(along, width) for x in accesses):
+        width //= 2
+    return width
+
+
+def misalignment(
+    accesses: list[Access], along: Axis, vector: int, period: int | None = None
+) -> Int:
+    """How far into a vector of memory the first access starts its run along the root.
+
+    With a `period`, 0 unless that repeats every so many steps of the other root.
+    """
+    if not accesses:
+        return 0
+    start = accesses[0].address - along.index
+    others = {s for s in symbols(start) if isinstance(s, Axis | Fetched)}
+    if along in others or any(isinstance(s, Fetched) for s in others):
+        return 0
+    if (
+        period
+        and substitute(start, {s: s.expr + period for s in others}) % vector != start % vector
+    ):
+        return 0
+    return start % vector

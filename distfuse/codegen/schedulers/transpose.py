@@ -1,0 +1,132 @@
+"""Segments without reductions whose inputs run along another axis in memory than their outputs.
+
+A block reads a tile along the one axis, keeps it in shared memory, and writes it along the other.
+"""
+
+from __future__ import annotations
+
+from distfuse.codegen.domain import Domain, over
+from distfuse.codegen.elements import Element
+from distfuse.codegen.schedule import Axis, Binding, Memory, Nest, Schedule, Stage, Target
+from distfuse.codegen.schedulers.accesses import Access, loads, stores, vector_width
+from distfuse.codegen.segment import Segment
+from distfuse.ir.expr import product
+from distfuse.ir.graph import Value
+from distfuse.ir.guards import at_most, current
+from distfuse.ir.ops.indexing import Gather
+from distfuse.ir.shapes import pick
+
+_TILE = 64
+_THREADS = 128
+_MIN_EXTENT = 16
+_MIN_ELEMENTS = 1 << 14
+_MAX_TILE_BYTES = 16  # per element, over all tiles
+
+
+def schedule(segment: Segment) -> Schedule | None:
+    first, storage = next(iter(segment.outputs.items()))
+    shape = [n for n in pick(first.shape, storage.layout.order()) if n != 1]
+    if len(shape) < 2 or segment.overwritten or not at_most(_MIN_ELEMENTS, product(shape)):
+        return None
+    if not at_most(_MIN_EXTENT, shape[-1]) or not (domain := over(segment, shape)):
+        return None
+    *others, written = domain.roots
+    large = [
+        x
+        for x in loads(segment, domain) + stores(segment, domain)
+        if x.count >= current(product(shape))
+    ]
+    for read in others:
+        turned = [x for x in large if x.is_contiguous(read) and x.moves_along(written)]
+        if turned and at_most(_MIN_EXTENT, read.extent):
+            return _build(segment, domain, read, turned)
+    return None
+
+
+def _build(segment: Segment, domain: Domain, read: Axis, turned: list[Access]) -> Schedule | None:
+    written, sideways = domain.roots[-1], {x.value for x in turned}
+    straight = [x for x in stores(segment, domain) if x.value not in sideways]
+    staged = _to_stage(segment, domain, sideways)
+    if sum(target.value.dtype.itemsize for target in staged) > _MAX_TILE_BYTES:
+        return None
+    lanes_in, lanes_out = (
+        max(vector_width(turned, read), 2),
+        max(vector_width(straight, written), 2),
+    )
+    reading, writing = (
+        _nest(domain, read, written, read, lanes_in),
+        _nest(domain, read, written, written, lanes_out),
+    )
+    targets = [work.target for work in domain.outputs]
+    stages = [
+        Stage(tuple(t for t in targets if t.value in sideways), reading, Memory.GLOBAL),
+        # The threads of a warp read rows that lie `lanes_out` apart; the gaps put those in other banks.
+        Stage(staged, reading, Memory.SHARED, padding=(_TILE * lanes_out, lanes_in)),
+        Stage(tuple(t for t in targets if t.value not in sideways), writing, Memory.GLOBAL),
+    ]
+    return Schedule("transpose", tuple(stage for stage in stages if stage.targets))
+
+
+def _nest(domain: Domain, read: Axis, written: Axis, fast: Axis, lanes: int) -> Nest:
+    """Over tiles, with threads and lanes running along `fast`."""
+    roots, across = domain.roots, _TILE // lanes
+    down = _THREADS // across
+    nest = Nest.over(*roots)
+    for root in (written, read):
+        inner = (across, lanes) if root is fast else (_TILE // down, down)
+        nest = nest.tile(roots.index(root), *inner)
+    read_at, written_at = roots.index(read), roots.index(written) + 2
+    fast_at, slow_at = (read_at, written_at) if fast is read else (written_at, read_at)
+    inside = (slow_at + 1, slow_at + 2, fast_at + 1, fast_at + 2)
+    nest = nest.reorder(*(k for k in range(len(nest.loops)) if k not in inside), *inside)
+    for _ in roots[1:]:
+        nest = nest.merge(0)
+    return nest.merge(2).bind(Binding.GRID_X, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)
+
+
+def _to_stage(segment: Segment, domain: Domain, sideways: set[Value]) -> tuple[Target, ...]:
+    """The last values that are computed from the sideways inputs alone."""
+    works = [work for work in domain.outputs if work.target.value not in sideways]
+    elements = {element: operands for work in works for element, operands in work.elements.items()}
+    places: dict[Value, set[Element]] = {}
+    for element in elements:
+        places.setdefault(element.value, set()).add(element)
+    if any(isinstance(value.node.op, Gather) for value in places):
+        return ()
+
+    origins: dict[Element, set[bool]] = {}  # for each tensor behind it, whether that is sideways
+    for element, operands in elements.items():
+        is_tensor = bool(segment.inputs.get(element.value)) and any(i != 0 for i in element.at)
+        origins[element] = (
+            {element.value in sideways}
+            if is_tensor
+            else set().union(*map(origins.__getitem__, operands))
+        )
+
+    staged: dict[Value, Target] = {}
+    pending, seen = [next(reversed(work.elements)) for work in works], set()
+    while pending:
+        if (element := pending.pop()) in seen or True not in origins[element]:
+            continue
+        seen.add(element)
+        target = (
+            _as_target(element, domain)
+            if origins[element] == {True} and len(places[element.value]) == 1
+            else None
+        )
+        if target:
+            staged[element.value] = target
+        else:
+            pending += elements[element]
+    return tuple(staged.values())
+
+
+def _as_target(element: Element, domain: Domain) -> Target | None:
+    """If its index is the roots themselves, in some order."""
+    value, positions = element.value, {root.index: k for k, root in enumerate(domain.roots)}
+    if element.mask or product(value.shape) != product(root.extent for root in domain.roots):
+        return None
+    target = Target(
+        value, tuple(sorted(range(value.ndim), key=lambda d: positions.get(element.at[d], 0)))
+    )
+    return target if target.index(domain.roots, value.shape) == element.at else None

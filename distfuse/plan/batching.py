@@ -1,0 +1,75 @@
+"""Runs small, independent kernels as one: an optimiser's step takes few launches, not hundreds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+from distfuse.codegen.gpu import MAX_PARAMETERS, GpuSpec
+from distfuse.codegen.schedule import Schedule
+from distfuse.codegen.schedulers import choose_schedule
+from distfuse.codegen.segment import Segment
+from distfuse.ir.graph import Node, Value
+from distfuse.ir.ops.copies import Snapshot, Update
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.simplify import is_empty
+
+Scheduled: TypeAlias = tuple[Segment, Schedule | None]  # None if it has no element to compute
+
+_MAX_NODES = 512  # per kernel, so that several compile at once
+
+
+def schedule_in_batches(
+    parts: Iterable[Segment | Node], gpu: GpuSpec
+) -> Iterator[Scheduled | Node]:
+    batch: list[tuple[Segment, Schedule]] = []
+    for part in parts:
+        has_work = isinstance(part, Segment) and not all(map(is_empty, part.outputs))
+        schedule = choose_schedule(part, gpu) if isinstance(part, Segment) and has_work else None
+        joins = isinstance(part, Segment) and schedule is not None and _is_batchable(part, schedule)
+        if batch and not (
+            isinstance(part, Segment) and joins and _fits([s for s, _ in batch], part)
+        ):
+            yield _joined(batch)
+            batch = []
+        if isinstance(part, Node):
+            yield part
+        elif schedule and joins:
+            batch.append((part, schedule))
+        else:
+            yield part, schedule
+    if batch:
+        yield _joined(batch)
+
+
+def _is_batchable(segment: Segment, schedule: Schedule) -> bool:
+    in_order = (
+        isinstance(op := value.node.op, Snapshot) or (isinstance(op, Update) and op.in_order)
+        for value in segment.outputs
+    )
+    return schedule.scheduler == "pointwise" and not any(in_order)
+
+
+def _fits(batch: Sequence[Segment], newcomer: Segment) -> bool:
+    members = [*batch, newcomer]
+    return (
+        sum(len(segment.nodes) for segment in members) <= _MAX_NODES
+        and len({value for s in members for value in (*s.inputs, *s.outputs)}) <= MAX_PARAMETERS
+        and not any(_touches(newcomer, other) or _touches(other, newcomer) for other in batch)
+    )
+
+
+def _touches(reader: Segment, writer: Segment) -> bool:
+    def buffer(value: Value) -> object:
+        return value.node.op.position if isinstance(value.node.op, Input | Update) else value
+
+    return not set(map(buffer, reader.inputs)).isdisjoint(map(buffer, writer.outputs))
+
+
+def _joined(batch: Sequence[tuple[Segment, Schedule]]) -> Scheduled:
+    if len(batch) == 1:
+        return batch[0]
+    inputs = {value: storage for segment, _ in batch for value, storage in segment.inputs.items()}
+    outputs = {value: storage for segment, _ in batch for value, storage in segment.outputs.items()}
+    stages = tuple(stage for _, schedule in batch for stage in schedule.stages)
+    return Segment(inputs, outputs), Schedule("batch", stages, side_by_side=True)
