@@ -18,6 +18,7 @@ from distfuse.runtime.backends.launcher import KernelArgument, Launcher
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_THREADS = 1024
+_MAX_CLUSTER = 8
 _MAX_SHARED_BYTES = 227 * 1024  # the most that any GPU gives a block
 
 _KERNEL_FLAGS = (
@@ -42,6 +43,7 @@ class _Launch(ctypes.Structure):
         ("shared_bytes", ctypes.c_int),
         ("grid", ctypes.c_uint * 3),
         ("block", ctypes.c_uint * 3),
+        ("cluster", ctypes.c_int),
         ("reverse", ctypes.c_bool),
     )
 
@@ -64,7 +66,7 @@ def load(source: KernelSource, *, reverse: bool = False) -> Launcher:
         grid = (grid_x, grid_y, grid_z)
         if 0 in grid:
             return
-        _check_extents(source, "grid", grid, _MAX_GRID)
+        _check_grid(source, grid)
         _check_arguments(source, arguments)
         values = (ctypes.c_ulonglong * count)()
         try:
@@ -72,9 +74,8 @@ def load(source: KernelSource, *, reverse: bool = False) -> Launcher:
         except (struct.error, OverflowError) as error:
             raise KernelError(f"kernel {source.name}: an argument does not fit: {error}") from None
         spans = (ctypes.c_longlong * count)(*map(_span_bytes, arguments))
-        request = _Launch(
-            kernel, values, spans, count, source.shared_bytes, grid, source.block, reverse
-        )
+        geometry = (grid, source.block, source.cluster)
+        request = _Launch(kernel, values, spans, count, source.shared_bytes, *geometry, reverse)
         with _runtime_lock:
             failure = run(request)
         if failure is not None:
@@ -129,6 +130,20 @@ def _check_block(source: KernelSource) -> None:
         raise KernelError(
             f"kernel {source.name}: it asks for {source.shared_bytes} bytes of shared memory; "
             f"a GPU allows {_MAX_SHARED_BYTES} at most"
+        )
+    if not 1 <= source.cluster <= _MAX_CLUSTER:
+        raise KernelError(
+            f"kernel {source.name}: its cluster has {source.cluster} blocks; "
+            f"a GPU allows 1 to {_MAX_CLUSTER}"
+        )
+
+
+def _check_grid(source: KernelSource, grid: tuple[int, int, int]) -> None:
+    _check_extents(source, "grid", grid, _MAX_GRID)
+    if grid[0] % source.cluster:
+        raise KernelError(
+            f"kernel {source.name}: its grid is {grid}, "
+            f"which clusters of {source.cluster} blocks do not divide along x"
         )
 
 

@@ -6,37 +6,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from distfuse.codegen.source import KernelSource
 from distfuse.ir.errors import CompileError, KernelError
 from distfuse.runtime.backends import emulator
 from distfuse.runtime.backends.host_compiler import load_library
 from distfuse.runtime.cache_dir import cache_dir
-
-PRELUDE = """
-#include <hardware.cuh>
-namespace df {
-template <class T> DF_INLINE T get(const T* array, int i) {
-  T x;
-  load_bytes<sizeof(T)>(&x, array, i);
-  return x;
-}
-template <class T, class X> DF_INLINE void put(T* array, int i, X value) {
-  T x = value;
-  store_bytes<sizeof(T)>(array, i, &x);
-}
-"""
-
-either_order = pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reverse"])
-
-
-def kernel(parameters, signature, body, block=(64, 1, 1), shared_bytes=0):
-    text = f"""{PRELUDE}
-    extern "C" __global__ void probe({parameters}) {{
-      int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
-      {body}
-    }}
-    }}"""
-    return KernelSource("probe", text, signature, block, shared_bytes)
+from tests.runtime.backends.probe import either_order, kernel, one_of
 
 
 def apply(expression, x, ctype, out_dtype, out_ctype):
@@ -197,8 +171,7 @@ FAULTS = {
 FAULTY = kernel(
     "int fault, int first",
     "ii",
-    "int* tile = shared_array<int>(16, 64);\n"
-    + "\n".join(f"if (fault == {n}) {{ {body} }}" for n, (body, _) in enumerate(FAULTS.values())),
+    "int* tile = shared_array<int>(16, 64);\n" + one_of(FAULTS),
     shared_bytes=272,
 )
 

@@ -8,6 +8,7 @@
 #define __host__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)  // the launch says how many
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 using df::emulator::blockDim;

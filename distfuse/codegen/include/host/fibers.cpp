@@ -19,7 +19,7 @@ struct Fiber {
   jmp_buf paused;
 };
 
-Fiber fibers[max_threads];
+Fiber fibers[max_cluster * max_threads];
 int fiber_count;
 Fiber* current;
 void (*next_body)();

@@ -40,6 +40,47 @@ template <class T> DF_INLINE T* shared_array(int offset, int count) {
   return static_cast<T*>(emulator::declare_shared(offset, count, sizeof(T)));
 }
 
+template <class T> DF_INLINE unsigned misalignment(const T* array) {
+  return reinterpret_cast<unsigned long long>(array) % 16;
+}
+
+// Asynchronous copies.
+
+template <class T, class I, class J>
+DF_INLINE void copy_async(T* tile, I place, const T* array, J index, int bytes) {
+  emulator::start_copy(tile, place, array, index, sizeof(T), bytes);
+}
+
+DF_INLINE void commit_copies() { emulator::commit_copies(); }
+
+template <int PENDING> DF_INLINE void wait_copies() {
+  static_assert(PENDING >= 0);
+  emulator::wait_copies(PENDING);
+}
+
+// Clusters.
+
+DF_INLINE void open_mailboxes(long long* mailboxes, int count) {
+  for (int box = 0; box < count; ++box) emulator::open_mailbox(mailboxes, box);
+}
+
+DF_INLINE void cluster_arrive() { emulator::cluster_arrive(); }
+DF_INLINE void cluster_wait() { emulator::cluster_wait(); }
+
+template <class T, class I>
+DF_INLINE void send(T* array, I index, T x, long long* mailboxes, int box, int rank) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 8);
+  emulator::send(array, index, &x, sizeof x, mailboxes, box, rank);
+}
+
+DF_INLINE void expect_mail(long long* mailboxes, int box, int bytes) {
+  emulator::expect_mail(mailboxes, box, bytes);
+}
+
+DF_INLINE void await_mail(long long* mailboxes, int box, int parity) {
+  emulator::await_mail(mailboxes, box, parity);
+}
+
 // Threads.
 
 // The caller's line tells apart barriers on the two sides of a branch.
@@ -62,6 +103,10 @@ DF_INLINE unsigned round_to_f16x2(float low, float high) {
 DF_INLINE float widen_f16(unsigned short bits) { return emulator::widen_from_f16(bits); }
 
 // Arithmetic.
+
+DF_INLINE unsigned funnel_shift(unsigned low, unsigned high, int bits) {
+  return (static_cast<unsigned long long>(high) << 32 | low) >> (bits & 31);
+}
 
 DF_INLINE float flush_subnormal(float x) { return ::fabsf(x) < 0x1p-126f ? ::copysignf(0, x) : x; }
 

@@ -1,4 +1,4 @@
-// Checks every access: its bounds and alignment and, in shared memory, who else touched its bytes.
+// The arrays of a launch. Checks the bounds and the alignment of every access.
 
 #include <stdint.h>
 #include <stdio.h>
@@ -7,31 +7,23 @@
 #include "launch.h"
 
 namespace df::emulator {
-namespace {
-
-constexpr int max_arrays = 1 << 13;
 
 struct Array {
   void* handle;
-  char* data;
+  char* data;  // of a shared array: in the cluster's first block
   long long bytes;
   int parameter;  // -1 in shared memory
 };
 
-// An epoch is the time between two barriers. Epochs only grow, so shadows are never cleared.
-struct Shadow {
-  uint64_t write_epoch, read_epoch;
-  int writer;
-  int first_reader, other_reader;  // a writer differs from one of them if from any reader
-};
+namespace {
+
+constexpr int max_arrays = 1 << 13;
 
 Array arrays[max_arrays];  // the parameters, then the shared arrays
 int array_count, first_shared_array;
 
-char* shared_memory;
-Shadow* shadows;  // one per byte
-int shared_bytes, shared_capacity;
-uint64_t epoch, first_epoch_of_block;
+char* shared_memory;  // of each block of the cluster in turn
+int shared_bytes, shared_stride, shared_capacity;
 
 // A handle is a tag that no address has, the array's number, and the low bits of its address.
 constexpr uintptr_t handle_tag = uintptr_t(0xdf) << 48;
@@ -45,61 +37,29 @@ void* add_array(char* data, long long bytes, int parameter) {
 bool reserve_shared_memory(int bytes) {
   if (bytes <= shared_capacity) return true;
   free(shared_memory);
-  free(shadows);
-  shared_memory = static_cast<char*>(aligned_alloc(1024, (bytes + 1023) / 1024 * 1024));
-  shadows = static_cast<Shadow*>(calloc(bytes, sizeof(Shadow)));
-  shared_capacity = shared_memory && shadows ? bytes : 0;
+  shared_memory = static_cast<char*>(aligned_alloc(1024, bytes));
+  shared_capacity = shared_memory && reserve_shadows(bytes) ? bytes : 0;
   return shared_capacity > 0;
 }
 
-struct Request {
-  const Array& array;
-  long long index;
-  int item_bytes, bytes;
-  Access access;
-};
+inline Request check(const void* handle, long long index, int item_bytes, int bytes, int alignment,
+                     Access access, int rank) {
+  uintptr_t number = (uintptr_t(handle) ^ handle_tag) >> 32;
+  if (number >= uintptr_t(array_count) || arrays[number].handle != handle)
+    fail("access at index %lld of a pointer that is neither a parameter nor a shared array", index);
 
-[[noreturn]] void refuse(const Request& request, const char* fault, const char* detail = "") {
-  const Array& array = request.array;
-  Name name;
-  if (array.parameter >= 0) snprintf(name.text, sizeof name.text, "parameter %d", array.parameter);
-  else snprintf(name.text, sizeof name.text, "the shared array at offset %td",
-                array.data - shared_memory);
-  fail("%s %s of %d bytes at index %lld of %s, which has %lld elements%s", fault,
-       request.access == Access::read ? "read" : "write", request.bytes, request.index, name.text,
-       array.bytes / request.item_bytes, detail);
-}
-
-[[noreturn]] void refuse_race(const Request& request, int rival, const char* deed) {
-  char detail[128];
-  snprintf(detail, sizeof detail, ": %s %s there, with no barrier between",
-           thread_name(rival).text, deed);
-  refuse(request, "race on a", detail);
-}
-
-void track_shared(const Request& request, const char* address) {
-  int thread = running_thread();
-  Shadow* first = shadows + (address - shared_memory);
-  for (Shadow* byte = first; byte < first + request.bytes; ++byte) {
-    if (byte->write_epoch == epoch && byte->writer != thread)
-      refuse_race(request, byte->writer, "wrote");
-
-    if (request.access == Access::write) {
-      if (byte->read_epoch == epoch) {
-        int reader = byte->first_reader != thread ? byte->first_reader : byte->other_reader;
-        if (reader != thread) refuse_race(request, reader, "read");
-      }
-      byte->write_epoch = epoch;
-      byte->writer = thread;
-    } else if (byte->write_epoch < first_epoch_of_block) {
-      refuse(request, "uninitialised", ": nothing wrote there, or a barrier is missing");
-    } else if (byte->read_epoch != epoch) {
-      byte->read_epoch = epoch;
-      byte->first_reader = byte->other_reader = thread;
-    } else if (byte->first_reader != thread) {
-      byte->other_reader = thread;
-    }
+  const Array& array = arrays[number];
+  Request request{array, index, item_bytes, bytes, access, nullptr, -1};
+  // The second test keeps the product in the third from overflowing.
+  if (index < 0 || index > array.bytes || index * item_bytes + bytes > array.bytes)
+    refuse(request, "out-of-bounds");
+  request.address = array.data + index * item_bytes;
+  if (uintptr_t(request.address) & (alignment - 1)) refuse(request, "misaligned");
+  if (array.parameter < 0) {
+    request.address += rank * shared_stride;
+    request.offset = request.address - shared_memory;
   }
+  return request;
 }
 
 }  // namespace
@@ -114,15 +74,11 @@ bool bind_arrays(const Launch& launch) {
   }
   first_shared_array = array_count;
   shared_bytes = launch.shared_bytes;
-  return reserve_shared_memory(shared_bytes);
+  shared_stride = (shared_bytes + 1023) / 1024 * 1024;
+  return reserve_shared_memory(launch.cluster * shared_stride);
 }
 
-void forget_shared_memory() {
-  array_count = first_shared_array;
-  first_epoch_of_block = ++epoch;
-}
-
-void order_shared_memory() { ++epoch; }
+void forget_shared_arrays() { array_count = first_shared_array; }
 
 void* declare_shared(long long offset, long long count, int item_bytes) {
   long long bytes = count * item_bytes;
@@ -136,20 +92,35 @@ void* declare_shared(long long offset, long long count, int item_bytes) {
   return add_array(data, bytes, -1);
 }
 
-void* locate(const void* handle, long long index, int item_bytes, int bytes, Access access) {
-  uintptr_t number = (uintptr_t(handle) ^ handle_tag) >> 32;
-  if (number >= uintptr_t(array_count) || arrays[number].handle != handle)
-    fail("access at index %lld of a pointer that is neither a parameter nor a shared array", index);
+void* locate(const void* array, long long index, int item_bytes, int bytes, Access access) {
+  Request request = check(array, index, item_bytes, bytes, bytes, access, running_rank());
+  if (request.offset >= 0) track_access(request);
+  return request.address;
+}
 
-  const Array& array = arrays[number];
-  Request request{array, index, item_bytes, bytes, access};
-  // The second test keeps the product in the third from overflowing.
-  if (index < 0 || index > array.bytes || index * item_bytes + bytes > array.bytes)
-    refuse(request, "out-of-bounds");
-  char* address = array.data + index * item_bytes;
-  if (uintptr_t(address) & (bytes - 1)) refuse(request, "misaligned");
-  if (array.parameter < 0) track_shared(request, address);
-  return address;
+// A read that only global memory can serve.
+Request check_global(const void* array, long long index, int item_bytes, int bytes, int alignment) {
+  Request request = check(array, index, item_bytes, bytes, alignment, Access::read, 0);
+  if (request.offset >= 0) refuse(request, "misplaced", ": it must be in global memory");
+  return request;
+}
+
+// A write that only shared memory can take, in block `rank`.
+Request check_shared(const void* array, long long index, int item_bytes, int bytes, int rank) {
+  Request request = check(array, index, item_bytes, bytes, bytes, Access::write, rank);
+  if (request.offset < 0) refuse(request, "misplaced", ": it must be in shared memory");
+  return request;
+}
+
+void refuse(const Request& request, const char* fault, const char* detail) {
+  const Array& array = request.array;
+  Name name;
+  if (array.parameter >= 0) snprintf(name.text, sizeof name.text, "parameter %d", array.parameter);
+  else snprintf(name.text, sizeof name.text, "the shared array at offset %td",
+                array.data - shared_memory);
+  fail("%s %s of %d bytes at index %lld of %s, which has %lld elements%s", fault,
+       request.access == Access::read ? "read" : "write", request.bytes, request.index, name.text,
+       array.bytes / request.item_bytes, detail);
 }
 
 }  // namespace df::emulator

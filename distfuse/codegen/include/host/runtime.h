@@ -13,6 +13,19 @@ enum class Access { read, write };
 void* locate(const void* array, long long index, int item_bytes, int bytes, Access access);
 void* declare_shared(long long offset, long long count, int item_bytes);
 
+void start_copy(void* tile, long long place, const void* array, long long index, int item_bytes,
+                int bytes);
+void commit_copies();
+void wait_copies(int pending);
+
+void cluster_arrive();
+void cluster_wait();
+void open_mailbox(void* mailboxes, int box);
+void send(void* array, long long index, const void* value, int bytes, void* mailboxes, int box,
+          int rank);
+void expect_mail(void* mailboxes, int box, int bytes);
+void await_mail(void* mailboxes, int box, int parity);
+
 void wait_at_barrier(int line);
 unsigned exchange_in_warp(unsigned word, int lanes);
 

@@ -1,4 +1,5 @@
-// Runs a grid, block by block. A warp runs as far ahead of the others as barriers allow.
+// Runs a grid, cluster by cluster. So that races show, a block runs as far ahead of the others as
+// it can, and so does a warp within its block.
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -13,20 +14,28 @@ namespace {
 
 constexpr int warp_size = 32;
 
-enum class State { unstarted, ready, at_shuffle, at_barrier, finished };
+enum class State { unstarted, ready, at_shuffle, at_barrier, blocked, finished };
 
 struct Thread {
-  Dim3 index;
   State state;
   int barrier_line;
   int shuffle_lanes;
   unsigned sent, received;
+  const unsigned* counter;  // it is blocked while this equals `seen`
+  unsigned seen;
 };
 
 Launch launch;
-Thread threads[max_threads];
-int thread_count;
-int running;
+Dim3 thread_indices[max_threads];
+int thread_count;  // in a block
+
+Dim3 first_block;  // of the cluster
+Thread cluster_threads[max_cluster][max_threads];
+int unfinished[max_cluster];
+unsigned long long switches;  // to a thread; while they grow, there is no deadlock
+
+int block_rank, running;
+Thread* threads;  // of the running block
 char failure[512];  // empty while all is well
 
 template <class T> T in_order(T step, T count) { return launch.reverse ? count - 1 - step : step; }
@@ -63,29 +72,50 @@ void pause_as(State state) {
 }
 
 void run_kernel() {
+  forget_copies();
+  join_cluster_barrier();
   launch.kernel(launch.arguments);
+  leave_cluster_barrier();
+  if (--unfinished[block_rank] == 0) close_mailboxes();
   pause_as(State::finished);
 }
 
+bool can_run(const Thread& thread) {
+  if (thread.state == State::blocked) return *thread.counter != thread.seen;
+  return thread.state == State::unstarted || thread.state == State::ready;
+}
+
+void enter_block(int rank) {
+  block_rank = rank;
+  threads = cluster_threads[rank];
+  blockIdx = {first_block.x + rank, first_block.y, first_block.z};
+}
+
 bool run_thread(int thread) {
+  ++switches;
   running = thread;
-  threadIdx = threads[thread].index;
-  if (threads[thread].state == State::unstarted) start_fiber(thread, run_kernel);
-  else resume_fiber(thread);
+  threadIdx = thread_indices[thread];
+  int fiber = block_rank * thread_count + thread;
+  if (threads[thread].state == State::unstarted) start_fiber(fiber, run_kernel);
+  else resume_fiber(fiber);
   return !failure[0];
 }
 
-// Until each of its threads has returned or waits at a barrier.
+// Until each of its threads has returned or waits for one of another warp.
 bool run_warp(int first) {
   int lanes = thread_count - first < warp_size ? thread_count - first : warp_size;
   while (true) {
+    auto before = switches;
     int shuffling = -1;
+    bool blocked = false;
     for (int step = 0; step < lanes; ++step) {
       int thread = first + in_order(step, lanes);
-      if (!run_thread(thread)) return false;
+      if (can_run(threads[thread]) && !run_thread(thread)) return false;
       if (threads[thread].state == State::at_shuffle) shuffling = thread;
+      blocked |= threads[thread].state == State::blocked;
     }
-    if (shuffling < 0) return true;
+    if (blocked && switches != before) continue;  // a later lane may have freed an earlier one
+    if (blocked || shuffling < 0) return true;
 
     for (int lane = 0; lane < warp_size; ++lane)
       if (lane >= lanes || threads[first + lane].state != State::at_shuffle)
@@ -99,35 +129,84 @@ bool run_warp(int first) {
   }
 }
 
+// The first thread of the running block that is in this state, or -1.
+int find_thread(State state) {
+  for (int thread = 0; thread < thread_count; ++thread)
+    if (threads[thread].state == state) return thread;
+  return -1;
+}
+
+bool pass_barrier() {
+  int waiting = find_thread(State::at_barrier);
+  for (int other = 0; other < thread_count; ++other) {
+    Thread& thread = threads[other];
+    if (thread.state == State::finished || thread.barrier_line != threads[waiting].barrier_line)
+      return report_absence(waiting, other);
+    thread.state = State::ready;
+  }
+  start_epoch();
+  share_mail();
+  return true;
+}
+
+// Until it has exited or waits for another block.
 bool run_block() {
-  forget_shared_memory();
-  for (int thread = 0; thread < thread_count; ++thread) threads[thread].state = State::unstarted;
   int warps = (thread_count + warp_size - 1) / warp_size;
   while (true) {
+    auto before = switches;
     for (int step = 0; step < warps; ++step)
       if (!run_warp(in_order(step, warps) * warp_size)) return false;
 
-    int waiting = 0;
-    while (waiting < thread_count && threads[waiting].state == State::finished) ++waiting;
-    if (waiting == thread_count) return true;
-
-    for (int other = 0; other < thread_count; ++other) {
-      Thread& thread = threads[other];
-      if (thread.state == State::finished || thread.barrier_line != threads[waiting].barrier_line)
-        return report_absence(waiting, other);
-      thread.state = State::ready;
+    if (unfinished[block_rank] == 0) return true;
+    if (find_thread(State::blocked) < 0) {
+      if (!pass_barrier()) return false;
+    } else if (switches == before) {
+      return true;
     }
-    order_shared_memory();
+  }
+}
+
+void reset_cluster() {
+  forget_shared_arrays();
+  forget_accesses();
+  forget_mailboxes();
+  reset_cluster_barrier(launch.cluster * thread_count);
+  for (int rank = 0; rank < launch.cluster; ++rank) {
+    unfinished[rank] = thread_count;
+    for (int thread = 0; thread < thread_count; ++thread)
+      cluster_threads[rank][thread].state = State::unstarted;
+  }
+}
+
+bool run_cluster() {
+  reset_cluster();
+  while (true) {
+    auto before = switches;
+    int stuck = -1;
+    for (int step = 0; step < launch.cluster; ++step) {
+      enter_block(in_order(step, launch.cluster));
+      if (!run_block()) return false;
+      if (stuck < 0 && unfinished[block_rank] > 0) stuck = block_rank;
+    }
+    if (stuck < 0) return true;
+    if (switches == before) {
+      enter_block(stuck);
+      return run_thread(find_thread(State::blocked));  // woken in vain, it says what it waits for
+    }
   }
 }
 
 }  // namespace
 
+int cluster_size() { return launch.cluster; }
+
+int running_rank() { return block_rank; }
+
 int running_thread() { return running; }
 
 Name thread_name(int thread) {
   Name name;
-  Dim3 index = threads[thread].index;
+  Dim3 index = thread_indices[thread];
   snprintf(name.text, sizeof name.text, "thread (%u, %u, %u)", index.x, index.y, index.z);
   return name;
 }
@@ -141,6 +220,14 @@ void fail(const char* format, ...) {
   record_failure(running, what);
   yield_fiber();  // the launch ends, so nothing resumes this thread
   __builtin_trap();
+}
+
+bool wait_for_change(const unsigned& counter) {
+  Thread& thread = threads[running];
+  thread.counter = &counter;
+  thread.seen = counter;
+  pause_as(State::blocked);
+  return counter != thread.seen;
 }
 
 void wait_at_barrier(int line) {
@@ -167,15 +254,16 @@ extern "C" const char* df_emulator_launch(const Launch* request) {
   gridDim = launch.grid;
   blockDim = launch.block;
   thread_count = blockDim.x * blockDim.y * blockDim.z;
-  if (!reserve_fibers(thread_count) || !bind_arrays(launch)) return "the emulator is out of memory";
+  if (!reserve_fibers(launch.cluster * thread_count) || !bind_arrays(launch))
+    return "the emulator is out of memory";
   for (int thread = 0; thread < thread_count; ++thread)
-    threads[thread].index = unflatten(thread, blockDim);
+    thread_indices[thread] = unflatten(thread, blockDim);
 
   failure[0] = 0;
-  unsigned long long blocks = 1ull * gridDim.x * gridDim.y * gridDim.z;
-  for (unsigned long long step = 0; step < blocks; ++step) {
-    blockIdx = unflatten(in_order(step, blocks), gridDim);
-    if (!run_block()) return failure;
+  unsigned long long clusters = 1ull * gridDim.x * gridDim.y * gridDim.z / launch.cluster;
+  for (unsigned long long step = 0; step < clusters; ++step) {
+    first_block = unflatten(in_order(step, clusters) * launch.cluster, gridDim);
+    if (!run_cluster()) return failure;
   }
   return nullptr;
 }

@@ -1,0 +1,63 @@
+// Asynchronous copies. Each lands as late as it may: at its thread's wait.
+
+#include <string.h>
+
+#include <vector>
+
+#include "launch.h"
+
+namespace df::emulator {
+namespace {
+
+constexpr int copy_bytes = 16;
+constexpr int poison = 0xff;  // NaN in every floating-point type
+
+struct Copy {
+  char* to;
+  const char* from;
+  int offset;  // of `to`
+  int bytes;   // of `from`
+  long long group;
+};
+
+struct Queue {
+  std::vector<Copy> copies;  // the oldest first
+  long long groups;          // committed so far, the empty ones included
+};
+
+Queue queues[max_cluster][max_threads];
+
+Queue& own_queue() { return queues[running_rank()][running_thread()]; }
+
+void land(const Copy& copy) {
+  memset(copy.to, 0, copy_bytes);
+  if (copy.bytes > 0) memcpy(copy.to, copy.from, copy.bytes);
+  track_landing(copy.offset, copy_bytes);
+}
+
+}  // namespace
+
+void forget_copies() { own_queue().copies.clear(); }
+
+void start_copy(void* tile, long long place, const void* array, long long index, int item_bytes,
+                int bytes) {
+  if (bytes < 0 || bytes > copy_bytes) fail("a copy reads 0 to %d bytes, not %d", copy_bytes, bytes);
+  const char* from = nullptr;
+  if (bytes > 0) from = check_global(array, index, item_bytes, bytes, copy_bytes).address;
+  Request to = check_shared(tile, place, item_bytes, copy_bytes, running_rank());
+  track_copy(to);
+  memset(to.address, poison, copy_bytes);
+  Queue& queue = own_queue();
+  queue.copies.push_back({to.address, from, to.offset, bytes, queue.groups});
+}
+
+void commit_copies() { ++own_queue().groups; }
+
+void wait_copies(int pending) {
+  auto& [copies, groups] = own_queue();
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group < groups - pending; ++copy) land(*copy);
+  copies.erase(copies.begin(), copy);
+}
+
+}  // namespace df::emulator
