@@ -40,14 +40,16 @@ unsigned cluster_waits() { return own_member().waits; }
 
 void cluster_arrive() {
   Member& member = own_member();
-  if (member.arrivals != member.waits) fail("a second cluster_arrive, with no cluster_wait between");
+  if (member.arrivals != member.waits)
+    fail("a second cluster_arrive, with no cluster_wait between");
   ++member.arrivals;
   count_arrival();
 }
 
 void cluster_wait() {
   Member& member = own_member();
-  if (member.arrivals == member.waits) fail("deadlock: a cluster_wait with no cluster_arrive before");
+  if (member.arrivals == member.waits)
+    fail("deadlock: a cluster_wait with no cluster_arrive before");
   if (barriers_complete < member.arrivals && !wait_for_change(barriers_complete))
     fail("deadlock: waits at a cluster barrier that %d threads never reach", missing_members);
   ++member.waits;

@@ -41,7 +41,8 @@ void forget_copies() { own_queue().copies.clear(); }
 
 void start_copy(void* tile, long long place, const void* array, long long index, int item_bytes,
                 int bytes) {
-  if (bytes < 0 || bytes > copy_bytes) fail("a copy reads 0 to %d bytes, not %d", copy_bytes, bytes);
+  if (bytes < 0 || bytes > copy_bytes)
+    fail("a copy reads 0 to %d bytes, not %d", copy_bytes, bytes);
   const char* from = nullptr;
   if (bytes > 0) from = check_global(array, index, item_bytes, bytes, copy_bytes).address;
   Request to = check_shared(tile, place, item_bytes, copy_bytes, running_rank());

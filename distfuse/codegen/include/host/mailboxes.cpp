@@ -108,7 +108,8 @@ void open_mailbox(void* mailboxes, int box) {
   Request request = check_mailbox(mailboxes, box, running_rank());
   track_opening(request);
   Office& office = own_office();
-  if (office.count == max_mailboxes) fail("the emulator tracks at most %d mailboxes", max_mailboxes);
+  if (office.count == max_mailboxes)
+    fail("the emulator tracks at most %d mailboxes", max_mailboxes);
   office.mailboxes[office.count++] = {request.offset, running_thread(), current_epoch(),
                                       cluster_arrivals()};
 }
