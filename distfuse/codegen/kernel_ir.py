@@ -41,7 +41,7 @@ class Position:
     """An integer expression as a value."""
 
     expr: Int
-    dtype: DType
+    dtype: DType | None  # None: the kernel's index type
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +102,7 @@ class Span:
     lanes: int
     access_bytes: int
     wanted: tuple[Int, Int] | None = None  # the range of lanes that exist, if not all do
+    inside: bool = True  # whether the other lanes, too, lie within the array
 
 
 @dataclass(frozen=True, slots=True)

@@ -125,7 +125,7 @@ class _Printer:
                 pack = f"{packs.name}[{self.index(index)}]"
                 if packs.skewed:
                     return f"load_skewed({pack}, {self._source(span, checked=True)})"
-                checked = span.wanted is not None and span.array.memory is Memory.GLOBAL
+                checked = not span.inside and span.array.memory is Memory.GLOBAL
                 return f"load_pack<{span.access_bytes}>({pack}, {self._source(span, checked)})"
             case k.StorePack(span, elements):
                 place = self._arguments(span.array, span.index, *(span.wanted or ()))
@@ -133,7 +133,7 @@ class _Printer:
             case k.CopyAsync(target, source):
                 place, origin = (
                     self._arguments(target.array, target.index),
-                    self._source(source, source.wanted is not None),
+                    self._source(source, not source.inside),
                 )
                 return f"copy_pack<{source.lanes}>({place}, {origin})"
             case k.Primitive(name, args):
@@ -163,7 +163,7 @@ class _Printer:
             case k.Literal(value, dtype):
                 return _literal(value, dtype)
             case k.Position(expr, dtype):
-                return f"{dtype}({self.index(expr)})"
+                return f"{dtype}({self.index(expr)})" if dtype else self.index(expr)
             case k.Read(array, index, lane) if array.memory is Memory.REGISTERS:
                 return f"{array.name}[{self.index(index)}]" + (
                     "" if lane is None else f"[{self.index(lane)}]"

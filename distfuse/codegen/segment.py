@@ -9,6 +9,7 @@ from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.ir.graph import Node, Value, upstream
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.reduce import SUM, Reduce
 from distfuse.ir.shapes import Layout
 
 
@@ -35,3 +36,13 @@ class Segment:
         arguments = {v.node.op.position: v for v in self.inputs if isinstance(v.node.op, Input)}
         updates = {v: v.node.op.position for v in self.outputs if isinstance(v.node.op, Update)}
         return {v: arguments[position] for v, position in updates.items() if position in arguments}
+
+    @cached_property
+    def exposed(self) -> set[Node]:
+        """The nodes whose last bits reach an output, neither summed up nor rounded away."""
+
+        def hides_last_bits(value: Value) -> bool:
+            is_sum = isinstance(op := value.node.op, Reduce) and op.combiner == SUM
+            return is_sum or value in self.inputs or value.dtype.arithmetic is not value.dtype
+
+        return set(upstream(self.outputs, hides_last_bits))

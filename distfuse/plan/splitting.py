@@ -1,4 +1,4 @@
-"""Splits reductions that would leave most of the GPU idle into partial results and a second step."""
+"""Splits reductions that would leave the GPU idle into partial results and a second step."""
 
 from __future__ import annotations
 

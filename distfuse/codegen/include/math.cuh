@@ -112,6 +112,8 @@ template <class T> DF_INLINE T remainder(T a, T b) {
 
 constexpr f32 LOG2_E = 1.44269504f;
 
+DF_INLINE f32 fast_exp(f32 x) { return exp2_approx(x * LOG2_E); }
+
 DF_INLINE f64 sigmoid(f64 x) { return 1 / (1 + ::exp(-x)); }
 DF_INLINE f32 sigmoid(f32 x) { return reciprocal_approx(1 + exp2_approx(x * -LOG2_E)); }
 

@@ -40,15 +40,29 @@ DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index) {
     load_bytes<BYTES>(reinterpret_cast<char*>(pack.words) + at, array, index + at / int(sizeof(T)));
 }
 
-// Near the ends of an array of `size` elements, past which nothing is read.
+// Near the ends of an array of `size` elements, past which nothing is read. Both branches make
+// whole words, or the compiler would unpack the wide load at once, and so wait for it.
 template <int BYTES, class T, int N, class I, class J>
 DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index, J size) {
   if (index >= 0 && index <= size - N) return load_pack<BYTES>(pack, array, index);
-  T elements[N] = {};
+  pack = {};
+#pragma unroll 1
+  for (int lane = 0; lane < N; ++lane) {
+    if (index + lane < 0 || index + lane >= size) continue;
+    constexpr int PARTS = (sizeof(T) + 3) / 4;
+    u32 parts[PARTS] = {};
+    load_bytes<sizeof(T)>(parts, array, index + lane);
 #pragma unroll
-  for (int lane = 0; lane < N; ++lane)
-    if (index + lane >= 0 && index + lane < size) elements[lane] = load(array, index + lane);
-  memcpy(pack.words, elements, sizeof elements);
+    for (int k = 0; k < sizeof pack.words / 4; ++k)
+      if (k / PARTS == lane * int(sizeof(T)) / 4 / PARTS)
+        pack.words[k] |= parts[k % PARTS] << (lane * sizeof(T) % 4 * 8);
+  }
+}
+
+// A bit for each of N lanes, set from `start` to before `end`.
+template <int N, class I, class J> DF_INLINE u32 lanes_between(I start, J end) {
+  int low = start < 0 ? 0 : start > N ? N : start, high = end < 0 ? 0 : end > N ? N : end;
+  return ~0u << low & ~(~0u << high);
 }
 
 // N elements that start anywhere, as the aligned vectors around them.
@@ -117,9 +131,10 @@ DF_INLINE void store_pack(const From (&elements)[N], T* array, I index) {
 template <int BYTES, class From, int N, class T, class I, class J, class K>
 DF_INLINE void store_pack(const From (&elements)[N], T* array, I index, J start, K end) {
   if (start <= 0 && end >= N) return store_pack<BYTES>(elements, array, index);
+  u32 wanted = lanes_between<N>(start, end);
 #pragma unroll
   for (int lane = 0; lane < N; ++lane)
-    if (lane >= start && lane < end) store(array, index + lane, cast<T>(elements[lane]));
+    if (wanted >> lane & 1) store(array, index + lane, cast<T>(elements[lane]));
 }
 
 // The value of `x` in the lane whose number differs in the bits of `lanes`.

@@ -10,7 +10,7 @@ from distfuse.codegen.elements import Fetched, Mask
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
-from distfuse.codegen.lowering.spans import find_span
+from distfuse.codegen.lowering.spans import find_span, lanes_of
 from distfuse.codegen.schedule import Binding, Memory
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product, symbols
@@ -54,6 +54,23 @@ class Body:
 
     def append(self, mask: Mask, statement: k.Statement) -> None:
         self._before[self.innermost] += k.when(mask, statement)
+
+    def update(self, mask: Mask, old: k.Read, new: k.Scalar) -> None:
+        """Of a register. Lanes test a bit each, which costs less than two comparisons."""
+        lane = self.loops.lane
+        lanes = lanes_of(mask, lane) if lane else None
+        if lane and lanes and lanes.wanted:
+            limits = tuple(k.Position(x, None) for x in lanes.wanted)
+            bits = self.let(
+                DType.i32,
+                k.Call(f"lanes_between<{lane.extent}>({{0}}, {{1}})", limits),
+                self.innermost - 1,
+            )
+            new = k.Call(
+                "{0} >> {1} & 1 ? {2} : {3}", (bits.scalar, k.Position(lane.index, None), new, old)
+            )
+            mask = lanes.whole
+        self.append(mask, k.Write(old.array, old.index, new))
 
     def load(self, array: k.Array, address: Int, mask: Mask) -> Computed:
         """Any value will do where `mask` does not hold."""

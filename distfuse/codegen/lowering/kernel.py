@@ -108,7 +108,7 @@ def _side_by_side(context: Context, schedule: Schedule) -> Sequence[k.Statement]
     body: list[k.Statement] = []
     for stage in schedule.stages:
         own = context.parallel[Binding.GRID_X] = Axis(context.name("block"), _blocks(stage))
-        enter = k.LetIndex(own, k.Position(grid.index - start, DType.i64))
+        enter = k.LetIndex(own, k.Position(grid.index - start, None))
         end = start + own.extent
         body += k.when(
             (grid.index - start, end - 1 - grid.index), enter, *_in_turn(context, [stage])

@@ -69,7 +69,8 @@ class Accumulation:
     def add(self, body: Body, operands: Sequence[Computed]) -> None:
         for op, buffer, (scalar, _) in zip(self._ops, self.buffers, operands, strict=True):
             total = k.Read(buffer.array, buffer.own_address(self._loops))
-            body.append(self._loops.in_range(self._summed), accumulate(op.combiner, total, scalar))
+            combined = accumulate(op.combiner, total, scalar).value
+            body.update(self._loops.in_range(self._summed), total, combined)
 
     def finish(self) -> list[k.Statement]:
         totals = [(op.combiner, buffer.array) for op, buffer in zip(self._ops, self.buffers)]

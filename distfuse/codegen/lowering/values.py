@@ -14,7 +14,7 @@ from distfuse.ir.expr import Expr, Int, provably_le, symbols
 from distfuse.ir.op import View
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Constant, Iota
-from distfuse.ir.ops.pointwise import Pointwise
+from distfuse.ir.ops.pointwise import EXP, Pointwise
 
 
 def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
@@ -70,6 +70,12 @@ def _evaluate(body: Body, element: Element, operands: list[tuple[Element, Comput
             )
         case Iota():
             return position(loops.resolve(element.at[0]))
+        case op if (
+            op == EXP
+            and value.dtype is DType.f32
+            and value.node not in body.context.segment.exposed
+        ):
+            return body.let(value.dtype, k.Call("fast_exp({0})", (operands[0][1].scalar,)), level)
         case Pointwise() as op:
             template = op.cuda(*(arg.dtype for arg in value.node.args))
             return body.let(

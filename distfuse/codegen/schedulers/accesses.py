@@ -9,7 +9,7 @@ from distfuse.codegen.elements import Fetched
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Axis, variable
 from distfuse.codegen.segment import Segment
-from distfuse.ir.expr import Int, product, substitute, symbols
+from distfuse.ir.expr import Int, Symbol, product, substitute, symbols
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import current
 
@@ -33,7 +33,8 @@ class Access:
         return self.moves_along(root) and lane not in symbols(address - lane.index)
 
     def starts_contiguous(self, root: Axis) -> bool:
-        others = {s: 0 for s in symbols(self.address) if isinstance(s, Axis | Fetched)}
+        positions = (s for s in symbols(self.address) if isinstance(s, Axis | Fetched))
+        others: dict[Symbol, Int] = dict.fromkeys(positions, 0)
         first, second = (substitute(self.address, {**others, root: n}) for n in (0, 1))
         return second - first == 1
 

@@ -52,7 +52,7 @@ def parts(rows: Int, gpu: GpuSpec) -> int:
 
 
 def persistent_parts(columns: int, gpu: GpuSpec) -> int:
-    """How many blocks or clusters the GPU holds at once. A multiple of 8, for one alignment each."""
+    """How many blocks or clusters fit the GPU at once: a multiple of 8, for one alignment each."""
     threads, cluster = _persistent_shape(columns, gpu)
     blocks = gpu.multiprocessors * _MAX_THREADS // max(threads, _THREADS_PER_BLOCK)
     # Clusters do not pack perfectly.

@@ -60,7 +60,7 @@ def _build(segment: Segment, domain: Domain, read: Axis, turned: list[Access]) -
     targets = [work.target for work in domain.outputs]
     stages = [
         Stage(tuple(t for t in targets if t.value in sideways), reading, Memory.GLOBAL),
-        # The threads of a warp read rows that lie `lanes_out` apart; the gaps put those in other banks.
+        # A warp reads rows that lie `lanes_out` apart; the gaps put those in different banks.
         Stage(staged, reading, Memory.SHARED, padding=(_TILE * lanes_out, lanes_in)),
         Stage(tuple(t for t in targets if t.value not in sideways), writing, Memory.GLOBAL),
     ]
