@@ -175,6 +175,7 @@ class Kernel:
     parallel: dict[Binding, Axis]  # the block's and the grid's axes
     shared: dict[Array, int]  # with their offsets in bytes
     shared_bytes: int
+    resident: int  # blocks per multiprocessor
     index_type: DType
     body: Sequence[Statement]
 

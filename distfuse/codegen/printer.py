@@ -47,9 +47,9 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
         for n in printer.sizes.values()
     ]
     x, y, z = (specialise(kernel.extent(binding)) for binding in BLOCK)
-    attributes = f"__launch_bounds__({x * y * z})" + f" __cluster_dims__({cluster}, 1, 1)" * (
-        cluster > 1
-    )
+    limits = [x * y * z, *[kernel.resident] * (kernel.resident > 1)]
+    attributes = f"__launch_bounds__({', '.join(map(str, limits))})"
+    attributes += f" __cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
     lines = [
         "#include <kernels.cuh>",
         "",

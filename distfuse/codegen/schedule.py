@@ -192,6 +192,7 @@ class Schedule:
     scheduler: str
     stages: tuple[Stage, ...]
     side_by_side: bool = False  # whether each stage has blocks of its own, along the grid's x
+    resident: int = 1  # how many blocks must fit on a multiprocessor, which limits registers
 
     def __str__(self) -> str:
         return "\n".join(

@@ -38,11 +38,14 @@ class Updates:
             self._take_snapshot(other)
 
     def finish(self, outputs: list[Value]) -> list[Value]:
-        """An output that is also written to an input is that input's storage."""
+        """An output that is an updated input, or is written to one, is that input's storage."""
         for position, (value, origin) in self._pending.items():
             self._b.origin = origin
             self._stored[value] = self._b.add(Update(position=position), value)
-        return [self._stored.get(value, value) for value in outputs]
+        written: dict[int | None, Value] = {
+            op.position: x for x in self._stored.values() if isinstance(op := x.node.op, Update)
+        }
+        return [self._stored.get(x) or written.get(self.positions.get(x), x) for x in outputs]
 
     def _take_snapshot(self, value: Value) -> None:
         snapshot = self._snapshots[value] = self._b.add(Snapshot(), value)

@@ -207,8 +207,9 @@ def total(parts: Iterable[Int]) -> Int:
 @remembered
 def _with_fewest_divisions(result: Int) -> Int:
     while True:
+        # The quotient must cancel too. What were left of it would be large, and could overflow.
         cost = _divisions(result)
-        better = (form for form in _without_a_remainder(result) if _divisions(form) < cost)
+        better = (form for form in _without_a_remainder(result) if _divisions(form) < cost - 1)
         if (simpler := next(better, None)) is None:
             return result
         result = simpler

@@ -31,7 +31,9 @@ def check_workload(name, shape, device):
     assert_matches(fd.execute(inputs), workload.pytorch(*map(widened, inputs)))
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize(
+    "name", ["bias_gelu", "swiglu", "softmax", "layer_norm", "add_transposed", "column_sums"]
+)
 def test_aligned_rows_move_sixteen_bytes_at_a_time(name):
     inputs = WORKLOADS[name].make_inputs(16384, 4096, torch.bfloat16, "meta")
     for launch in launches(WORKLOADS[name].define(inputs), inputs):

@@ -35,11 +35,13 @@ def test_an_update_is_returned_as_the_input_itself(device):
         fd.add_output(fd.ops.permute(x, [1, 0]))
         fd.add_output(y := x + x)
         fd.add_output(y, x)
+        fd.add_output(x)
 
     x = torch.ones(2, 3, device=device)
     version = x._version
-    old, new = updating(double, [x]).execute([x])
+    old, new, same = updating(double, [x]).execute([x])
     assert (old.sum().item(), x.sum().item(), new.data_ptr()) == (6, 12, x.data_ptr())
+    assert same is new
     assert x._version > version
 
 

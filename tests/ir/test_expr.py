@@ -65,3 +65,10 @@ def test_the_digits_of_a_position_become_the_position_again():
     shape = (3, SIZE.expr, 8, SIZE.expr + 1)
     position = e.Symbol("p", 0, e.product(shape) - 1).expr
     assert flatten(unflatten(position, shape), shape) == position
+
+
+def test_digits_with_other_weights_are_left_alone():
+    """Written with one division, the address would have terms far larger than itself."""
+    block = e.Symbol("b", 0, 16383).expr
+    address = e.total([block // 256 * 64, block % 256 * 262144])
+    assert e.bounds(address) == (0, 63 * 64 + 255 * 262144)

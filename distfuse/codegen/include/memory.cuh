@@ -45,17 +45,20 @@ DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index) {
 template <int BYTES, class T, int N, class I, class J>
 DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index, J size) {
   if (index >= 0 && index <= size - N) return load_pack<BYTES>(pack, array, index);
+  // Each element enters at the top and moves down: a word chosen by `lane` would be in memory.
+  constexpr int SIZE = sizeof(T), WORDS = sizeof pack.words / 4, PARTS = (SIZE + 3) / 4;
   pack = {};
 #pragma unroll 1
-  for (int lane = 0; lane < N; ++lane) {
-    if (index + lane < 0 || index + lane >= size) continue;
-    constexpr int PARTS = (sizeof(T) + 3) / 4;
-    u32 parts[PARTS] = {};
-    load_bytes<sizeof(T)>(parts, array, index + lane);
+  for (int lane = 0; lane < WORDS * 4 / SIZE; ++lane) {
+    u32 words[WORDS + PARTS] = {};
+    memcpy(words, pack.words, sizeof pack.words);
+    if (lane < N && index + lane >= 0 && index + lane < size) {
+      T x = load(array, index + lane);
+      memcpy(words + WORDS, &x, SIZE);
+    }
 #pragma unroll
-    for (int k = 0; k < sizeof pack.words / 4; ++k)
-      if (k / PARTS == lane * int(sizeof(T)) / 4 / PARTS)
-        pack.words[k] |= parts[k % PARTS] << (lane * sizeof(T) % 4 * 8);
+    for (int k = 0; k < WORDS; ++k)
+      pack.words[k] = SIZE < 4 ? funnel_shift(words[k], words[k + 1], 8 * SIZE) : words[k + PARTS];
   }
 }
 

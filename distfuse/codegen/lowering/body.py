@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from distfuse.codegen.lowering.loops import Loops
 from distfuse.codegen.lowering.spans import find_span, lanes_of
 from distfuse.codegen.schedule import Binding, Memory
 from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import Int, product, symbols
+from distfuse.ir.expr import Int, Symbol, product, substitute, symbols
 from distfuse.ir.shapes import flatten
 
 
@@ -35,7 +36,7 @@ class Body:
         inner: list[k.Statement] = []
         for level in reversed(range(self.innermost + 1)):
             inner = [*self._before[level], *inner, *self._after[level]]
-            if level:
+            if level and inner:
                 loop = self.loops.own[level - 1]
                 inner = [k.For(loop.axis, loop.binding is not Binding.SERIAL, inner)]
         return inner
@@ -92,16 +93,33 @@ class Body:
         ]
         extents = [axis.extent for axis in axes]
         slot = flatten([axis.index for axis in axes], extents)
+        lane = self.loops.lane.index if span and self.loops.lane else None
+        statements, invariant = self._before[earliest], None
+        if earliest == 0 and (invariant := self._as_invariant(array, address, mask)):
+            if invariant in self.context.hoisted:
+                return Computed(k.Read(self.context.hoisted[invariant], slot, lane), level)
+            statements = self.context.ahead_of_loop
         fetched = k.Array(
             self.context.name(f"{array.name}_r"), array.dtype, Memory.REGISTERS, product(extents)
         )
         if span:
             fetched = replace(fetched, pack=span.lanes, skewed=_is_worth_realigning(span))
         fetch = k.LoadPack(fetched, slot, span) if span else k.Write(fetched, slot, read)
-        self._before[earliest].append(k.Declare(fetched, zeroed=bool(any_lane)))
-        self._before[earliest] += k.unrolled(axes, k.when(any_lane, fetch))
-        lane = self.loops.lane.index if span and self.loops.lane else None
+        statements.append(k.Declare(fetched, zeroed=bool(any_lane)))
+        statements += k.unrolled(axes, k.when(any_lane, fetch))
+        if invariant:
+            self.context.hoisted[invariant] = fetched
         return Computed(k.Read(fetched, slot, lane), level)
+
+    def _as_invariant(self, array: k.Array, address: Int, mask: Mask) -> Hashable | None:
+        """If the one enclosing loop repeats this load: a key that is the same in every stage."""
+        loops, used = self.loops, frozenset().union(*map(symbols, (address, *mask)))
+        if array.memory is not Memory.GLOBAL or array.aliased or len(loops.enclosing) != 1:
+            return None
+        if loops.enclosing[0].axis in used or not used.isdisjoint(loops.fetched):
+            return None
+        own: dict[Symbol, Int] = {x.axis: y.axis.index for x, y in zip(loops.all, loops.nest.loops)}
+        return array, tuple(substitute(x, own) for x in (address, *mask))
 
     def store(
         self, array: k.Array, address: Int, mask: Mask, value: k.Scalar, dtype: DType

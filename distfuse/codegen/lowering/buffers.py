@@ -56,7 +56,7 @@ class Buffer:
                 f"{target.value} needs {size} elements of {memory.value} memory, "
                 "which is not a constant"
             )
-        slots = stage.prefetch + 1 if loops.enclosing else 1
+        slots = stage.prefetch + 1 if loops.enclosing and memory is Memory.SHARED else 1
         stem = "total" if reduced is not None else "tile" if memory is Memory.SHARED else "held"
         array = context.array(stem, target.value.dtype, memory, slots * stage.padded(size))
         bound = {loop.binding for loop in stored}

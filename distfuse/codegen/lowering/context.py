@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from distfuse.codegen.kernel_ir import Array, Variable
+from distfuse.codegen.kernel_ir import Array, Statement, Variable
 from distfuse.codegen.schedule import Axis, Binding, Memory
 from distfuse.codegen.segment import Segment
 from distfuse.ir.dtypes import DType
@@ -27,6 +28,10 @@ class Context:
     shared: list[Array] = field(default_factory=list)
     exchanged: set[Array] = field(default_factory=set)  # read by other threads than their writers
     mailboxes: list[Array] = field(default_factory=list)
+    hoisted: dict[Hashable, Array] = field(default_factory=dict)  # loads that a loop would repeat
+    ahead_of_loop: list[Statement] = field(
+        default_factory=list
+    )  # of those, the ones not yet placed
     _names: Counter[str] = field(default_factory=Counter)
 
     def holds(self, value: Value) -> bool:

@@ -90,6 +90,7 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
         parallel=context.parallel,
         shared=offsets,
         shared_bytes=shared_bytes,
+        resident=schedule.resident,
         index_type=_index_type(context, schedule),
         body=with_open_mailboxes(context, body),
     )
@@ -153,11 +154,13 @@ def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
             scope.body = scopes[-1].body
         scopes.append(scope)
 
-    lowered = lower_stage(context, stage, Loops(stage.nest, variables, len(scopes) - 1))
+    resolved = Loops(stage.nest, variables, len(scopes) - 1)
+    lowered = lower_stage(context, stage, resolved)
     scopes[-1].body += lowered.statements
-    if lowered.before or lowered.after:
-        outside = scopes[0 if stage.prefetch else stage.depth].body
-        outside[-1:] = [*lowered.before, outside[-1], *lowered.after]
+    if before := [*context.ahead_of_loop, *lowered.before]:
+        outside = scopes[0 if len(resolved.enclosing) == 1 else stage.depth].body
+        outside[-1:] = [*before, outside[-1], *lowered.after]
+        context.ahead_of_loop.clear()
     while len(scopes) > stage.depth + 1:
         for value in scopes.pop().values:
             context.buffers.pop(value, None)

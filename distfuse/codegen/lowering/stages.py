@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Element, Fetched, Mask
@@ -69,24 +69,31 @@ def _keep(context: Context, stage: Stage, loops: Loops) -> Lowered:
 
 def _prefetch(context: Context, stage: Stage, loops: Loops) -> Lowered:
     """Each iteration of the enclosing loop fills the buffers of a later one."""
-    if stage.memory is not Memory.SHARED or len(loops.enclosing) > 1:
-        raise ScheduleError("a stage prefetches into shared memory, within one enclosing loop")
+    if len(loops.enclosing) > 1 or (stage.memory is Memory.REGISTERS and stage.prefetch > 1):
+        raise ScheduleError("a stage prefetches within one loop, and into registers one step ahead")
     if not loops.enclosing:
         return _keep(context, stage, loops)
-    step, lead = loops.enclosing[0].axis, Axis(context.name("i"), stage.prefetch)
+    step = loops.enclosing[0].axis
     buffers = [Buffer.allocate(context, stage, target, loops, None) for target in stage.targets]
 
-    def fill(iteration: Int) -> list[k.Statement]:
+    def fill(iteration: Int) -> Sequence[k.Statement]:
         statements, _ = _fill(context, stage, loops.at(step, iteration), buffers)
-        exists = loops.simplified([step.extent - 1 - iteration])
-        return [*k.when(exists, *statements), k.Primitive("commit_copies")]
+        return k.when(loops.simplified([step.extent - 1 - iteration]), *statements)
 
-    wait = k.Primitive(f"wait_copies<{stage.prefetch}>")
-    return Lowered(
-        [*fill(step.index + stage.prefetch), wait],
-        buffers,
-        before=k.unrolled([lead], fill(lead.index)),
-    )
+    if stage.memory is Memory.SHARED:
+        lead, commit = Axis(context.name("i"), stage.prefetch), k.Primitive("commit_copies")
+        wait = k.Primitive(f"wait_copies<{stage.prefetch}>")
+        start = k.unrolled([lead], [*fill(lead.index), commit])
+        return Lowered([*fill(step.index + stage.prefetch), commit, wait], buffers, before=start)
+
+    current = [replace(b, array=replace(b.array, name=context.name("held"))) for b in buffers]
+    moves: list[k.Statement] = []
+    for old, new in zip(buffers, current):
+        entry = Axis(context.name("i"), old.array.size)
+        move = k.Write(new.array, entry.index, k.Read(old.array, entry.index))
+        moves += [k.Declare(new.array), *k.unrolled([entry], [move])]
+    start = [*(k.Declare(buffer.array, zeroed=True) for buffer in buffers), *fill(0)]
+    return Lowered([*moves, *fill(step.index + 1)], current, before=start)
 
 
 def _fill(

@@ -60,3 +60,19 @@ def _spans_rows(element: Element, domain: Domain) -> bool:
     return any(
         s is not domain.roots[1] and s.high is not None for i in element.at for s in symbols(i)
     )
+
+
+def per_row_inputs(segment: Segment, domain: Domain) -> tuple[Target, ...]:
+    """Those with one element for each row, such as saved statistics."""
+    row, places = domain.roots[0], defaultdict(set)
+    for element in (element for work in domain.works for element in work.elements):
+        if segment.inputs.get(element.value):
+            places[element.value].add(element)
+    targets = (
+        Target(value, tuple(range(value.ndim)))
+        for value in places
+        if product(value.shape) == row.extent
+    )
+    return tuple(
+        t for t in targets if places[t.value] == {Element(t.value, t.index((row,), t.value.shape))}
+    )

@@ -15,7 +15,7 @@ from distfuse.codegen.gpu import MAX_ACCESS_BYTES, WARP, GpuSpec
 from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
 from distfuse.codegen.schedulers.accesses import misalignment, streams, vector_width
 from distfuse.codegen.schedulers.common import next_power_of_two, parts_of, reduction_stages
-from distfuse.codegen.schedulers.holding import worth_holding
+from distfuse.codegen.schedulers.holding import per_row_inputs, worth_holding
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int, known_divisor
 from distfuse.ir.guards import at_most, current, less
@@ -115,7 +115,7 @@ def _one_row_each(
         threads = next_power_of_two(-(-vectors // (1 if is_few else accesses)))
         threads = min(max(threads, min(WARP, next_power_of_two(vectors // 2))), _MAX_THREADS)
         rows_per_block = max((WARP if is_few else _THREADS_PER_BLOCK) // threads, 1)
-        return replace(
+        params = replace(
             base,
             threads=threads,
             unroll=-(-vectors // threads),
@@ -124,14 +124,26 @@ def _one_row_each(
             cluster=cluster,
             hold=Memory.REGISTERS,
         )
+        return _trimmed(params, vectors)
     threads = _MAX_THREADS if is_few or vectors * held_bytes > 2 * _SHARED_BYTES else _THREADS
     unroll = 2 if base.shift != 0 else _ACCESSES
     steps = -(-vectors // (threads * unroll))
     if held_bytes and steps * unroll * threads * held_bytes <= gpu.shared_bytes - _SCRATCH_BYTES:
-        return replace(
+        params = replace(
             base, threads=threads, unroll=unroll, steps=steps, cluster=cluster, hold=Memory.SHARED
         )
+        return _trimmed(params, vectors)
     return replace(base, cluster=cluster)
+
+
+def _trimmed(params: RowParams, vectors: int) -> RowParams:
+    """Without the warps that `vectors` in each block leave idle."""
+    warps = -(-vectors // (params.unroll * (params.steps or 1) * WARP))
+    return (
+        replace(params, threads=max(warps, 2) * WARP)
+        if params.threads >= 4 * WARP and params.rows == 1
+        else params
+    )
 
 
 def _persistent_shape(columns: int, gpu: GpuSpec) -> tuple[int, int]:
@@ -158,7 +170,7 @@ def _persistent(
         1 if rows > 1 else neighbours
     )
     prefetch = min(2, max(spare // slot - 1, room // slot > 1)) if slot else 0
-    return replace(
+    params = replace(
         base,
         threads=threads,
         unroll=unroll,
@@ -169,6 +181,7 @@ def _persistent(
         persistent=parts_of(domain),
         prefetch=prefetch,
     )
+    return _trimmed(params, -(-vectors // cluster))
 
 
 def build(segment: Segment, domain: Domain, p: RowParams) -> Schedule:
@@ -197,4 +210,7 @@ def build(segment: Segment, domain: Domain, p: RowParams) -> Schedule:
     stages = reduction_stages(domain, full, per_row, store_early=p.hold is not None, depth=depth)
     if p.hold and (held := worth_holding(segment, domain)):
         stages.insert(0, Stage(held, full, p.hold, depth, p.prefetch))
-    return Schedule("rows", tuple(stages))
+    if p.prefetch and (statistics := per_row_inputs(segment, domain)):
+        stages.insert(0, Stage(statistics, per_row, Memory.REGISTERS, depth, prefetch=1))
+    resident = max(_MAX_THREADS // (p.threads * p.rows), 1) if p.persistent else 1
+    return Schedule("rows", tuple(stages), resident=resident)

@@ -103,7 +103,7 @@ def _load_runtime() -> Callable[[_Launch], bytes | None]:
     return run
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _load_kernel(source: KernelSource) -> ctypes.c_void_p:
     arguments = ", ".join(
         f"df::emulator::Argument<'{code}'>{{slots + {position}}}"
