@@ -1,13 +1,19 @@
 """Times distfuse, torch.compile and a copy of the same bytes, and checks every result.
 
-python -m benchmarks.kernels [--workloads softmax ...] [--sizes 32768x768 ...]
+python benchmarks/kernels.py [--suites main ...] [--workloads softmax ...] [--json results.json]
 """
 
 import argparse
+import json
+import os
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,45 +21,134 @@ if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.timing import DeviceTimer, host_seconds
+from benchmarks.training import TRAINING, adamw_inputs, define_adamw, eager_adamw
 from benchmarks.workloads import WORKLOADS, Workload
+from distfuse import FusionCache
 
-SIZES = ["32768x768", "16384x4096"]
+Size = tuple[int, int]
+
+SIZES = [(32768, 768), (16384, 4096), (2048, 65536), (4096, 50257)]
+OTHER_SIZES = [
+    (10007, 5003),
+    (20011, 2560),
+    (257, 200003),
+    (8191, 14336),
+    (1 << 20, 64),
+    (500_000, 128),
+]
 # A result may differ from eager PyTorch's by one rounding, and by a little of the typical value.
 RELATIVE_ERRORS = {torch.bfloat16: 2**-7, torch.float32: 1e-4}
 
 
+@dataclass(frozen=True)
+class Suite:
+    sizes: Sequence[Size]
+    dtype: torch.dtype = torch.bfloat16
+    with_peer: bool = False
+    symbolic_rows: bool = False
+
+
+SUITES = {
+    "main": Suite(SIZES, with_peer=True),
+    "symbolic": Suite(SIZES, symbolic_rows=True),
+    "other_sizes": Suite(OTHER_SIZES),
+    "float32": Suite(SIZES, torch.float32),
+    "decoding": Suite([(1, 4096), (8, 4096), (64, 4096)], with_peer=True),
+    "training": Suite([], with_peer=True),
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds."""
+
+    workload: str
+    size: str
+    copy: float
+    distfuse: float
+    peer: float | None
+    first_call: float
+
+    def __str__(self) -> str:
+        shares = "".join(f"{self.copy / t:>15.2f}" for t in (self.distfuse, self.peer) if t)
+        return f"{self.workload:<24}{self.size:>14}{self.copy * 1e6:>10.1f}{shares}"
+
+
 def check(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
     for result, wanted in zip(results, expected, strict=True):
-        typical = wanted.float().abs().mean().item()
-        torch.testing.assert_close(
-            result, wanted, rtol=RELATIVE_ERRORS[wanted.dtype], atol=1e-4 * typical
-        )
+        error, typical = RELATIVE_ERRORS.get(wanted.dtype, 0), wanted.float().abs().mean().item()
+        torch.testing.assert_close(result, wanted, rtol=error, atol=1e-4 * typical * bool(error))
 
 
-def compiled(workload: Workload) -> Callable[..., list[torch.Tensor]]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     torch.compiler.reset()  # every workload goes through the same function
-    return torch.compile(workload.eager, dynamic=False)
+    return torch.compile(function, dynamic=False)
 
 
-def shares_of_copy(
-    timer: DeviceTimer, workload: Workload, inputs: list[torch.Tensor]
-) -> tuple[float, float, float]:
-    """The copy's time, then distfuse's and torch.compile's speed as shares of its speed."""
-    fd, peer, expected = workload.define(inputs), compiled(workload), workload.eager(*inputs)
-    check(fd.execute(inputs), expected)
-    check(peer(*inputs), expected)
-    copy = timer.copy_seconds(sum(x.nbytes for x in (*inputs, *expected)))
-    return (
-        copy,
-        copy / timer.seconds(lambda: fd.execute(inputs)),
-        copy / timer.seconds(lambda: peer(*inputs)),
+def with_first_call(call: Callable[[], Any]) -> tuple[Any, float]:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    return call(), time.perf_counter() - start
+
+
+def time_workload(
+    timer: DeviceTimer, name: str, workload: Workload, size: Size, suite: Suite
+) -> Timing:
+    FusionCache.reset()  # or the sizes that changed would be symbolic
+    inputs = workload.make_inputs(*size, suite.dtype, "cuda")
+    fd = workload.define(inputs)
+    if suite.symbolic_rows:
+        fd.execute(workload.make_inputs(size[0] // 2, size[1], suite.dtype, "cuda"))
+    results, first_call = with_first_call(lambda: fd.execute(inputs))
+    check(results, workload.expected(inputs, results))
+    copy, peer = timer.copy_seconds(sum(x.nbytes for x in (*inputs, *results))), None
+    ours = timer.seconds(lambda: fd.execute(inputs))
+    if suite.with_peer:
+        theirs = compiled(workload.eager)
+        results = theirs(*inputs)
+        check(results, workload.expected(inputs, results))
+        peer = timer.seconds(lambda: theirs(*inputs))
+    return Timing(name, "{}x{}".format(*size), copy, ours, peer, first_call)
+
+
+def time_adamw(timer: DeviceTimer, count: int = 100) -> Timing:
+    inputs = adamw_inputs(count, "cuda")
+    peers, expected = ([x.clone() for x in inputs] for _ in range(2))
+    fd, theirs = define_adamw(inputs), compiled(eager_adamw)
+    _, first_call = with_first_call(lambda: fd.execute(inputs))
+    theirs(*peers)
+    eager_adamw(*expected)
+    check(inputs + peers, expected * 2)
+    copy = timer.copy_seconds(7 * sum(x.nbytes for x in inputs[1::4]))
+    ours, peer = (
+        timer.seconds(work, lead=20)
+        for work in (lambda: fd.execute(inputs), lambda: theirs(*peers))
     )
+    return Timing("adamw", f"{count} tensors", copy, ours, peer, first_call)
 
 
-def report_host_times() -> None:
+def run_suite(timer: DeviceTimer, suite: Suite, only: Sequence[str]) -> Iterator[Timing]:
+    cases = {name: (w, suite.sizes) for name, w in WORKLOADS.items()} if suite.sizes else TRAINING
+    for name, (workload, sizes) in cases.items():
+        for size in sizes if name in only else ():
+            if workload.takes(size[1]):
+                yield time_workload(timer, name, workload, size, suite)
+    if not suite.sizes and "adamw" in only:
+        yield time_adamw(timer)
+
+
+def summary(timings: Sequence[Timing]) -> str:
+    mean = statistics.geometric_mean
+    text = f"{len(timings)} cases: {mean(t.copy / t.distfuse for t in timings):.3f} of copy speed"
+    if speedups := [t.peer / t.distfuse for t in timings if t.peer]:
+        text += f", {mean(speedups):.3f} times torch.compile's (at least {min(speedups):.2f})"
+    return f"{text}; median first call {statistics.median(t.first_call for t in timings):.2f} s"
+
+
+def host_times() -> str:
     workload = WORKLOADS["swiglu"]
     inputs = workload.make_inputs(8, 128, torch.bfloat16, "cuda")
-    fd, peer = workload.define(inputs), compiled(workload)
+    fd, peer = workload.define(inputs), compiled(workload.eager)
     check(fd.execute(inputs), peer(*inputs))
     calls = {
         "distfuse": lambda: fd.execute(inputs),
@@ -61,36 +156,36 @@ def report_host_times() -> None:
         "one eager op": lambda: torch.mul(*inputs),
     }
     times = (f"{name} {host_seconds(call) * 1e6:.1f} us" for name, call in calls.items())
-    print(f"Host time of a warm one-kernel call: {', '.join(times)}")
+    return f"Host time of a warm one-kernel call: {', '.join(times)}"
 
 
 def main() -> None:
+    names = [*WORKLOADS, *TRAINING, "adamw"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--sizes", nargs="+", default=SIZES, metavar="MxN")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--json", type=Path, help="where to save the times")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
 
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {arguments.dtype}")
-    print(f"{'workload':<22}{'M x N':>14}{'copy, us':>10}{'distfuse':>10}{'torch.compile':>15}")
-    timer, shares = DeviceTimer(), []
-    for name in arguments.workloads:
-        for size in arguments.sizes:
-            rows, columns = map(int, size.split("x"))
-            inputs = WORKLOADS[name].make_inputs(
-                rows, columns, getattr(torch, arguments.dtype), "cuda"
-            )
-            copy, ours, theirs = shares_of_copy(timer, WORKLOADS[name], inputs)
-            shares.append((ours, theirs))
-            print(
-                f"{name:<22}{size:>14}{copy * 1e6:>10.1f}{ours:>10.2f}{theirs:>15.2f}", flush=True
-            )
-    ours, theirs = map(statistics.geometric_mean, zip(*shares))
-    print(f"{'geometric mean':<46}{ours:>10.2f}{theirs:>15.2f}")
-    report_host_times()
+    machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    print(f"{machine}\n{host_times()}")
+    timer, report = DeviceTimer(), {"machine": machine}
+    for name in arguments.suites:
+        print(f"\n{name:<24}{'M x N':>14}{'copy, us':>10}{'distfuse':>15}{'torch.compile':>15}")
+        timings = []
+        for timing in run_suite(timer, SUITES[name], arguments.workloads):
+            print(timing, flush=True)
+            timings.append(timing)
+        if timings:
+            print(f"{name}, {summary(timings)}", flush=True)
+        report[name] = list(map(asdict, timings))
+        if arguments.json:
+            arguments.json.write_text(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["DISTFUSE_CACHE_DIR"] = empty  # so that first calls compile
+        main()

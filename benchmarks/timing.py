@@ -8,7 +8,7 @@ import torch
 
 REPEATS = 15
 FLUSH_BYTES = 256 << 20
-SLEEP_CYCLES = 1_000_000
+SLEEP_CYCLES = 2_000_000
 
 
 class DeviceTimer:
@@ -17,14 +17,14 @@ class DeviceTimer:
     def __init__(self) -> None:
         self._flush = torch.zeros(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
 
-    def seconds(self, work: Callable[[], object]) -> float:
-        """The median of several runs."""
+    def seconds(self, work: Callable[[], object], lead: int = 1) -> float:
+        """The median of several runs. The host gets a start of about `lead` milliseconds."""
         work()
         times = []
         for _ in range(REPEATS):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             self._flush.max()  # a read, which leaves nothing to write back
-            torch.cuda._sleep(SLEEP_CYCLES)  # so that the host is ahead
+            torch.cuda._sleep(lead * SLEEP_CYCLES)
             start.record()
             work()
             end.record()

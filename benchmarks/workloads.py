@@ -15,6 +15,8 @@ from distfuse import DataType, FusionDefinition, Tensor
 
 EPSILON = 1e-5
 HEAD = 128
+CHANNELS, GROUPS = 320, 32
+DROPOUT = 0.1
 GELU_SCALE, GELU_CUBIC = 0.7978845608028654, 0.044715
 DATA_TYPES = {torch.bfloat16: DataType.BFloat16, torch.float32: DataType.Float}
 
@@ -22,9 +24,11 @@ DATA_TYPES = {torch.bfloat16: DataType.BFloat16, torch.float32: DataType.Float}
 @dataclass(frozen=True)
 class Workload:
     inputs: str  # a letter each; see `make_inputs`
-    outputs: str  # a letter each: "n" is narrowed to the inputs' type, "f" stays float32
+    outputs: str  # a letter each: "n" is narrowed to the inputs' type, "f" stays as it is
     pytorch: Callable[..., Sequence[torch.Tensor]]
     distfuse: Callable[..., Sequence[Tensor]]
+    # For one that draws random numbers: the right results, given the inputs and then its mask.
+    given_mask: Callable[..., Sequence[torch.Tensor]] | None = None
 
     def make_inputs(
         self, rows: int, columns: int, dtype: torch.dtype, device: str
@@ -37,6 +41,9 @@ class Workload:
             "w": lambda: normal(columns),  # a weight or a bias
             "s": lambda: 0.5 + torch.rand(rows, 1, device=device),  # a saved statistic
             "h": lambda: normal(columns // HEAD, rows, HEAD),  # heads
+            "l": lambda: torch.randint(columns, (rows, 1), device=device),  # labels
+            "i": lambda: normal(rows, CHANNELS, columns),  # images
+            "c": lambda: normal(CHANNELS, 1),  # a weight or a bias for each channel
             "a": lambda: normal(rows, HEAD),  # a function of the angles
         }
         return [makers[kind]() for kind in self.inputs]
@@ -45,17 +52,29 @@ class Workload:
         return "h" not in self.inputs or columns % HEAD == 0
 
     def eager(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        results = self.pytorch(*(x.float() for x in inputs))
-        return [
-            y.to(inputs[0].dtype) if kind == "n" else y for y, kind in zip(results, self.outputs)
-        ]
+        return self._narrowed(self.pytorch(*map(_widened, inputs)), inputs[0].dtype)
+
+    def expected(
+        self, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        if self.given_mask is None:
+            return self.eager(*inputs)
+        return self._narrowed(self.given_mask(*map(_widened, inputs), results[-1]), inputs[0].dtype)
+
+    def _narrowed(self, results: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
+        return [y.to(dtype) if kind == "n" else y for y, kind in zip(results, self.outputs)]
 
     def define(self, inputs: Sequence[torch.Tensor]) -> FusionDefinition:
         with FusionDefinition() as fd:
-            wide = [fd.ops.cast(fd.from_pytorch(x), DataType.Float) for x in inputs]
+            handles = [(fd.from_pytorch(x), x.is_floating_point()) for x in inputs]
+            wide = [fd.ops.cast(x, DataType.Float) if is_float else x for x, is_float in handles]
             for y, kind in zip(self.distfuse(fd.ops, *wide), self.outputs, strict=True):
                 fd.add_output(fd.ops.cast(y, DATA_TYPES[inputs[0].dtype]) if kind == "n" else y)
         return fd
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.is_floating_point() else x
 
 
 def row_mean(ops: Any, x: Tensor) -> Tensor:

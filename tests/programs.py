@@ -11,8 +11,9 @@ import torch.nn.functional as F
 
 
 class Program:
-    def __init__(self, seed, length=8, ndim=3):
+    def __init__(self, seed, length=8, ndim=3, products=True):
         self.seed, self.length, self.ndim = seed, length, ndim
+        self.steps = _STEPS + [_product] * products
 
     def define(self, ops, *inputs):
         return self._run(_Recorded(ops), inputs)
@@ -25,7 +26,7 @@ class Program:
         choose, values = random.Random(self.seed), list(inputs)
         for _ in range(self.length):
             x, y = choose.choice(values[-3:]), choose.choice(values)
-            values.append(choose.choice(_STEPS)(t, choose, x, y))
+            values.append(choose.choice(self.steps)(t, choose, x, y))
         last = choose.choice(_ENDINGS)(t, choose, values[-1])
         return [last, *choose.sample(values[len(inputs) : -1], choose.randrange(2))]
 
@@ -90,7 +91,7 @@ def _product(t, choose, x, y):
 
 
 _STEPS = [_arithmetic, _arithmetic, _centre, _softmax, _normalise, _transposed, _scrambled]
-_STEPS += [_flattened, _rolled, _shifted, _product]
+_STEPS += [_flattened, _rolled, _shifted]
 _ENDINGS = [
     lambda t, choose, x: x,
     lambda t, choose, x: t.permute(x, _order(choose, x)),

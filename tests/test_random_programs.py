@@ -2,17 +2,27 @@
 
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 import distfuse as df
+from distfuse.codegen.gpu import H100
 from distfuse.plan.host_ir import Communicate
 from distfuse.runtime import distributed_tensor, fusion
 from tests.programs import Program, random_shape, random_tensor
 from tests.support import assert_matches, widened
 
 SEEDS = range(int(os.environ.get("RANDOM_PROGRAMS", 12)))
+LARGE_SHAPES = [
+    (2, 33, 517),
+    (1, 1031, 40),
+    (3, 1, 20011),
+    (40, 41, 24),
+    (4, 1024, 16),
+    (1, 67, 777),
+]
 
 
 def record(program, shardings):
@@ -59,6 +69,19 @@ def test_any_sizes_and_layouts(seed, device):
         shape = random_shape(choose)
         inputs = [random_tensor(choose, shape, device) for _ in range(2)]
         assert_matches(fd.execute(inputs), program.reference(*map(widened, inputs)), scale=1)
+
+
+@pytest.mark.usefixtures("empty_cache")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_sizes_that_fill_a_small_gpu(seed, device, monkeypatch):
+    monkeypatch.setattr(fusion, "gpu_for", lambda device: replace(H100, multiprocessors=2))
+    choose, program = random.Random(seed), Program(seed, length=3, products=False)
+    fd = record(program, [None, None])
+    for _ in range(2):
+        shape = choose.sample(choose.choice(LARGE_SHAPES), 3)
+        inputs = [random_tensor(choose, shape, device) for _ in range(2)]
+        expected = program.reference(*map(widened, inputs))
+        assert_matches(fd.execute(inputs), expected, scale=4)
 
 
 @pytest.mark.mpi

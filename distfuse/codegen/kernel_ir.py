@@ -122,8 +122,11 @@ class StorePack:
 
 @dataclass(frozen=True, slots=True)
 class CopyAsync:
+    """Zeros where `mask` does not hold."""
+
     target: Span
     source: Span
+    mask: Mask
 
 
 @dataclass(frozen=True, slots=True)

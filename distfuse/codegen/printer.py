@@ -24,6 +24,8 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
     for binding, axis in kernel.parallel.items():
         if axis.extent != 1:
             body.append(f"const index_t {axis} = {_register(binding, cluster)};")
+        if axis.extent != 1 and binding in BLOCK:
+            body.append(f"assume({axis} >= 0 && {axis} < {axis.extent});")
     for array, offset in kernel.shared.items():
         body.append(
             f"{array.dtype}* {array.name} = shared_array<{array.dtype}>({offset}, {array.size});"
@@ -130,12 +132,12 @@ class _Printer:
             case k.StorePack(span, elements):
                 place = self._arguments(span.array, span.index, *(span.wanted or ()))
                 return f"store_pack<{span.access_bytes}>({elements.name}, {place})"
-            case k.CopyAsync(target, source):
+            case k.CopyAsync(target, source, mask):
                 place, origin = (
                     self._arguments(target.array, target.index),
                     self._source(source, not source.inside),
                 )
-                return f"copy_pack<{source.lanes}>({place}, {origin})"
+                return f"copy_pack<{source.lanes}>({self.mask(mask) or 'true'}, {place}, {origin})"
             case k.Primitive(name, args):
                 return f"{name}({self._arguments(*args)})"
             case k.Barrier():

@@ -55,11 +55,11 @@ class _Splitter:
         results, length = product(pick(shape, kept)), product(pick(shape, op.dims))
         fastest = [d for d in order or range(len(shape)) if shape[d] != 1][-1]
         if fastest in kept and at_most(columns.MIN_RESULTS, results):
-            if less(length, _MIN_COLUMN):
-                return 1
             if (shape, kept) in self._reductions:  # one kernel can then reduce both ways
-                return rows.persistent_parts(current(results), self._gpu)
-            return columns.parts(length)
+                count = rows.persistent_parts(current(results), self._gpu)
+                if at_most(2 * count, length):
+                    return count
+            return 1 if less(length, _MIN_COLUMN) else columns.parts(results, length, self._gpu)
         is_few = less(rows.MAX_LENGTH, length) and less(results, 2 * self._gpu.multiprocessors)
         return rows.parts(results, self._gpu) if is_few else 1
 

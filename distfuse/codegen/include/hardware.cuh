@@ -120,6 +120,9 @@ DF_INLINE void await_mail(long long* mailboxes, int box, int parity) {
 
 // Threads.
 
+// Tells the compiler a fact about the launch, by which it drops the checks that cannot fail.
+DF_INLINE void assume(bool fact) { __builtin_assume(fact); }
+
 DF_INLINE void block_barrier() { __syncthreads(); }
 
 // All 32 lanes must call it.

@@ -94,21 +94,22 @@ DF_INLINE void load_skewed(SkewedPack<T, N>& pack, const T* array, I index, J si
   load_pack<16>(pack.around, array, index - pack.skew / int(sizeof(T)), size);
 }
 
-// N elements from global to shared memory. They have arrived after `wait_copies`.
+// N elements from global to shared memory, or else zeros. They are there after `wait_copies`.
 template <int N, class T, class I, class J>
-DF_INLINE void copy_pack(T* tile, I place, const T* array, J index) {
+DF_INLINE void copy_pack(bool wanted, T* tile, I place, const T* array, J index) {
 #pragma unroll
-  for (int at = 0; at < N; at += 16 / sizeof(T)) copy_async(tile, place + at, array, index + at, 16);
+  for (int at = 0; at < N; at += 16 / sizeof(T))
+    copy_async(tile, place + at, array, wanted ? index + at : 0, wanted ? 16 : 0);
 }
 
 // At the end of an array of `size` elements, past which nothing is read.
 template <int N, class T, class I, class J, class K>
-DF_INLINE void copy_pack(T* tile, I place, const T* array, J index, K size) {
+DF_INLINE void copy_pack(bool wanted, T* tile, I place, const T* array, J index, K size) {
   constexpr int PER_VECTOR = 16 / sizeof(T);
 #pragma unroll
   for (int at = 0; at < N; at += PER_VECTOR) {
     J left = size - index - at;
-    int count = index + at < 0 || left < 0 ? 0 : left < PER_VECTOR ? left : PER_VECTOR;
+    int count = !wanted || index + at < 0 || left < 0 ? 0 : left < PER_VECTOR ? left : PER_VECTOR;
     copy_async(tile, place + at, array, count ? index + at : 0, count * sizeof(T));
   }
 }

@@ -149,7 +149,7 @@ class Body:
             or {to[0].access_bytes, vector[0].access_bytes} != {MAX_ACCESS_BYTES}
         ):
             return False
-        self._before[self.innermost - 1] += k.when(vector[1], k.CopyAsync(to[0], vector[0]))
+        self._before[self.innermost - 1].append(k.CopyAsync(to[0], *vector))
         return True
 
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Element, Fetched, Mask, walk
 from distfuse.codegen.lowering.body import Body, Computed
-from distfuse.codegen.schedule import Memory
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Expr, Int, provably_le, symbols
@@ -37,7 +36,7 @@ def _read(body: Body, element: Element) -> Computed:
     if buffer := context.buffers.get(value):
         address = buffer.address(context, loops, index)
         inside = provably_le(0, address) and provably_le(address, buffer.array.size - 1)
-        if inside and buffer.array.memory is Memory.REGISTERS:
+        if inside:  # stages fill their buffers to the end
             return body.load(buffer.array, address, ())
         roots = frozenset().union(*map(symbols, index))
         return body.load(buffer.array, address, loops.in_range(roots, mask))

@@ -14,11 +14,13 @@ from distfuse.codegen.schedulers.accesses import loads, misalignment, streams, v
 from distfuse.codegen.schedulers.common import parts_of, reduction_stages
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int
-from distfuse.ir.guards import at_most, less
+from distfuse.ir.guards import at_most, current, less
 
-_THREADS = 256
-_ROWS_PER_PART = 128  # so that partial results add about 1% to the traffic
-_MAX_PARTS = 1024
+_THREADS = 128
+_ROWS_PER_PART = 256  # so that partial results add under 1% to the traffic
+_MIN_ROWS_PER_PART = 64
+_BLOCKS_PER_MULTIPROCESSOR = 8
+_MAX_PARTS = 2048
 MIN_RESULTS = 16  # fewer do not fill a warp
 
 
@@ -43,10 +45,13 @@ def suits(segment: Segment, domain: Domain) -> bool:
     return balance > 0 and at_most(MIN_RESULTS, kept.extent)
 
 
-def parts(reduced: Int) -> int:
+def parts(kept: Int, reduced: Int, gpu: GpuSpec) -> int:
     """How many blocks should share a column. A multiple of 8, so that each has one alignment."""
-    count = 8
-    while count < _MAX_PARTS and at_most(2 * count * _ROWS_PER_PART, reduced):
+    count, tiles = 8, -(-current(kept) // (8 * WARP))
+    while count < _MAX_PARTS:
+        is_full = count * tiles >= _BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors
+        if less(reduced, 2 * count * (_ROWS_PER_PART if is_full else _MIN_ROWS_PER_PART)):
+            break
         count *= 2
     return count
 
@@ -61,11 +66,11 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> ColumnParams:
         at_most(2 * kept.extent, across * vector)
         or (
             less(kept.extent * count, across * vector * gpu.multiprocessors)
-            and less(count * 2 * _THREADS // across, reduced.extent)
+            and less(count * 4 * _THREADS // across, reduced.extent)
         )
     ):
         across //= 2
-    down = _THREADS // across
+    down = (_THREADS if domain.partials else 2 * _THREADS) // across
     while down > 1 and less(reduced.extent, count * down * 4):
         down //= 2
     across = max(across, 128 // down) if down < 8 else across

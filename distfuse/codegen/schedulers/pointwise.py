@@ -19,6 +19,7 @@ _THREADS = 128
 _BLOCKS_PER_MULTIPROCESSOR = 16  # that many fill it
 _MIN_COLUMNS, _MIN_ROWS = 512, 4
 _ROWS = 4  # per thread
+_CACHED_BYTES = 2 << 20  # what surely stays in L2 while the rows stream through it
 
 
 def schedule(segment: Segment, domain: Domain, gpu: GpuSpec) -> Schedule:
@@ -65,14 +66,17 @@ def _tiles(segment: Segment, domain: Domain) -> Nest | None:
         return None
     vectors = -(-current(column.extent) // vector)
     threads = min((128, 96, 64, 160, 192), key=lambda n: max(-vectors % n / vectors, 0.05))
+    is_few = shift == 0 and isinstance(row.extent, int) and row.extent < 2 * _ROWS
+    rows = row.extent if is_few else _ROWS
     # A thread's rows lie a vector apart if only then they are aligned alike.
     nest = (
         Nest.over(row, column)
         .shift(1, shift)
         .tile(1, threads, vector)
-        .tile(0, _ROWS, 1 if shift == 0 else vector)
+        .tile(0, rows, 1 if shift == 0 else vector)
     )
-    grid = nest.reorder(0, 2, 3, 1, 4, 5).merge(0).merge(0)
+    rows_first = repeated * current(column.extent) > _CACHED_BYTES
+    grid = nest.reorder(*((3, 0, 2) if rows_first else (0, 2, 3)), 1, 4, 5).merge(0).merge(0)
     return grid.bind(Binding.GRID_X, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)
 
 

@@ -29,6 +29,7 @@ _SHARED_BYTES = 32 << 10  # likewise; with several blocks on a multiprocessor, s
 _SCRATCH_BYTES = 8 << 10
 _PERSISTENT_COLUMNS = 32  # per thread
 _MAX_ACCUMULATORS = 96  # registers per thread
+_PERIOD = 8  # rows this far apart are aligned alike
 MAX_LENGTH = 1 << 18  # past it, few rows are better shared out over the grid
 
 
@@ -52,11 +53,17 @@ def parts(rows: Int, gpu: GpuSpec) -> int:
 
 
 def persistent_parts(columns: int, gpu: GpuSpec) -> int:
-    """How many blocks or clusters fit the GPU at once: a multiple of 8, for one alignment each."""
+    """How many blocks or clusters share out the rows: nearly all that fit the GPU at once."""
     threads, cluster = _persistent_shape(columns, gpu)
-    blocks = gpu.multiprocessors * _MAX_THREADS // max(threads, _THREADS_PER_BLOCK)
-    # Clusters do not pack perfectly.
-    return max((blocks if cluster == 1 else blocks * 7 // 8 // cluster) // 8 * 8, 8)
+    blocks = gpu.multiprocessors * _resident(max(threads, _THREADS_PER_BLOCK))
+    count = blocks if cluster == 1 else blocks * 7 // 8 // cluster  # clusters do not pack perfectly
+    if columns % _PERIOD == 0:
+        return max(count, 1)
+    return max((count if cluster == 1 else 4 * count) // _PERIOD, 1) * _PERIOD
+
+
+def _resident(threads: int) -> int:
+    return 3 if threads <= _THREADS_PER_BLOCK else max(_MAX_THREADS // threads, 1)
 
 
 def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> RowParams | None:
@@ -149,6 +156,7 @@ def _trimmed(params: RowParams, vectors: int) -> RowParams:
 def _persistent_shape(columns: int, gpu: GpuSpec) -> tuple[int, int]:
     """The threads per row in a block, and the blocks per row."""
     wanted = next_power_of_two(-(-columns // _PERSISTENT_COLUMNS))
+    wanted = _THREADS if wanted == _THREADS // 2 else wanted  # with half as many accumulators each
     threads = min(max(wanted, min(WARP, next_power_of_two(columns // 8))), _THREADS)
     cluster = min(max(wanted // threads, 1), gpu.max_cluster)
     return threads if wanted <= threads * cluster else _MAX_THREADS, cluster
@@ -165,7 +173,7 @@ def _persistent(
     room = gpu.shared_bytes - _SCRATCH_BYTES - (rows > 1) * 4 * accumulators * threads * rows
     if accumulators > _MAX_ACCUMULATORS or slot > room:
         return None
-    neighbours = _MAX_THREADS // (threads * rows)  # blocks on one multiprocessor
+    neighbours = _resident(threads * rows)  # blocks on one multiprocessor
     spare = gpu.shared_bytes // neighbours - (gpu.shared_bytes - room) // (
         1 if rows > 1 else neighbours
     )
@@ -212,5 +220,5 @@ def build(segment: Segment, domain: Domain, p: RowParams) -> Schedule:
         stages.insert(0, Stage(held, full, p.hold, depth, p.prefetch))
     if p.prefetch and (statistics := per_row_inputs(segment, domain)):
         stages.insert(0, Stage(statistics, per_row, Memory.REGISTERS, depth, prefetch=1))
-    resident = max(_MAX_THREADS // (p.threads * p.rows), 1) if p.persistent else 1
+    resident = _resident(p.threads * p.rows) if p.persistent else 1
     return Schedule("rows", tuple(stages), resident=resident)

@@ -83,6 +83,8 @@ DF_INLINE void await_mail(long long* mailboxes, int box, int parity) {
 
 // Threads.
 
+DF_INLINE void assume(bool) {}
+
 // The caller's line tells apart barriers on the two sides of a branch.
 DF_INLINE void block_barrier(int line = __builtin_LINE()) { emulator::wait_at_barrier(line); }
 

@@ -1,0 +1,112 @@
+"""The benchmarks' workloads, at small sizes that reach every kind of schedule."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.training import TRAINING, adamw_inputs, define_adamw, eager_adamw
+from benchmarks.workloads import WORKLOADS
+from distfuse.codegen.gpu import A100, H100
+from distfuse.runtime import fusion
+from distfuse.runtime.backends import nvrtc
+from tests.support import assert_matches, define, launches, widened
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+# With two multiprocessors, small tensors get the schedules of large ones.
+SMALL = replace(H100, multiprocessors=2)
+ALL = WORKLOADS | {name: workload for name, (workload, _) in TRAINING.items()}
+CLUSTER, PREFETCH, SHIFT, SKEW = "await_mail", "wait_copies<2>", "lanes_between", "load_skewed"
+
+CASES = [
+    ("bias_gelu", (37, 1001), ["tiles"], [SKEW]),
+    ("rope", (64, 768), ["tiles"], []),
+    ("add_transposed", (200, 131), ["transpose"], [SKEW]),
+    ("row_sums", (5, 20001), ["rows"], [SHIFT]),
+    ("column_sums", (1030, 50), ["columns"] * 2, []),
+    ("column_sums", (100, 72), ["columns"], []),
+    ("gelu_backward", (1025, 131), ["columns"] * 2, [SKEW]),
+    ("sum_of_squares", (601, 501), ["rows"] * 2, []),
+    ("softmax", (3, 40001), ["rows"], [CLUSTER, SHIFT]),
+    ("softmax", (2, 270_000), ["rows"] * 4 + ["pointwise"], []),
+    ("softmax_backward", (3, 16384), ["rows"], [CLUSTER]),
+    ("residual_rms_norm", (9, 2003), ["rows"], [SHIFT, SKEW]),
+    ("layer_norm", (19, 20003), ["rows"], [CLUSTER, SKEW]),
+    ("layer_norm", (70, 64), ["rows"], []),
+    ("rms_norm_backward", (1027, 64), ["rows", "columns"], [PREFETCH]),
+    ("layer_norm_backward", (1025, 301), ["rows", "columns"], [PREFETCH, SHIFT]),
+    ("layer_norm_backward", (67, 9001), ["rows", "columns"], [PREFETCH, CLUSTER]),
+    ("batch_norm_relu", (1100, 515), ["columns"] * 3 + ["tiles"], []),
+    ("batch_norm_relu", (50, 40), ["columns"], []),
+    ("cross_entropy", (3, 50257), ["rows"], []),
+    ("cross_entropy_backward", (5, 9001), None, []),
+    ("dropout_residual_norm", (9, 768), ["rows"], []),
+    ("group_norm", (1, 100), ["rows"], []),
+]
+
+
+def run(name, size, dtype, device):
+    workload = ALL[name]
+    inputs = workload.make_inputs(*size, dtype, device)
+    fd = workload.define(inputs)
+    results = fd.execute(inputs)
+    reference = workload.given_mask or workload.pytorch
+    mask = [results[-1].cpu()] if workload.given_mask else []
+    assert_matches(results, reference(*map(widened, inputs), *mask))
+    return fd, inputs, results
+
+
+@pytest.mark.parametrize(("name", "size", "schedulers", "features"), CASES)
+def test_each_kind_of_schedule(name, size, schedulers, features, device, monkeypatch):
+    monkeypatch.setattr(fusion, "gpu_for", lambda device: SMALL)
+    fd, inputs, _ = run(name, size, torch.bfloat16, device)
+    kernels = [step.kernel for step in launches(fd, inputs)]
+    assert schedulers in (None, [kernel.schedule.scheduler for kernel in kernels])
+    for feature in features:
+        assert any(feature in kernel.source.text for kernel in kernels), feature
+
+
+@pytest.mark.parametrize(("name", "size"), [case[:2] for case in CASES[2:-2:3]])
+def test_symbolic_sizes_in_float32_repeat_bit_for_bit(name, size, device, monkeypatch):
+    monkeypatch.setattr(fusion, "gpu_for", lambda device: SMALL)
+    workload = ALL[name]
+    first = workload.make_inputs(4, 6, torch.float32, device)
+    workload.define(first).execute(first)
+    fd, inputs, results = run(name, size, torch.float32, device)
+    monkeypatch.setenv("DISTFUSE_EMULATOR_ORDER", "reverse")
+    runner = fd._built().fusion
+    runner._plans, runner._calls = [], {}  # so that the kernels are loaded again
+    assert all(map(torch.equal, results, fd.execute(inputs)))
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("softmax", (3, 40001)), ("layer_norm_backward", (67, 9001))]
+)
+def test_a_gpu_without_clusters(name, size, device, monkeypatch):
+    monkeypatch.setattr(fusion, "gpu_for", lambda device: replace(A100, multiprocessors=2))
+    fd, inputs, _ = run(name, size, torch.bfloat16, device)
+    for step in launches(fd, inputs):
+        assert step.kernel.source.cluster == 1
+        assert nvrtc.compile_cubin(step.kernel.source, "sm_80").registers
+
+
+def test_an_optimiser_step_takes_few_launches(device):
+    inputs = adamw_inputs(23, device, width=9)
+    expected = [widened(x) for x in inputs]
+    eager_adamw(*expected)
+    fd = define_adamw(inputs)
+    fd.execute(inputs)
+    assert_matches(inputs, expected)
+    assert len(launches(fd, inputs)) <= 2
+
+
+@pytest.mark.parametrize("outlier", [0, 1e6])
+def test_a_variance_in_one_pass_does_not_cancel(outlier, device):
+    x = torch.randn(4096, 32, device=device) + 10000
+    x[0] += outlier
+    fd = define(lambda ops, x: ops.var_mean(x, [0]), [x])
+    assert_matches(fd.execute([x]), torch.var_mean(widened(x), 0))
+    assert (
+        sum(any(v.shape == x.shape for v in step.segment.inputs) for step in launches(fd, [x])) == 2
+    )
