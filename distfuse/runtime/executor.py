@@ -59,6 +59,13 @@ def make_executable(
             "with no_grad(), no_autocast():",
             *(f"    {x}" for x in body),
         ]
+    if backend is Backend.CUDA:
+        # Inductor's allocator takes half the time, but only on the current device.
+        internals: Any = torch._C._dynamo.guards
+        quick, general = internals._empty_strided_cuda, writer.scope["empty"]
+        choices = (writer.bind("allocator", quick), writer.bind("allocator", general))
+        current = writer.bind("current_device", torch._C._cuda_getDevice)
+        body.insert(0, f"empty = {choices[0]} if {current}() == {device.index} else {choices[1]}")
     parameters = [*map(writer.name, program.inputs), *map(str, sizes)]
     text = "\n".join([f"def run({', '.join(parameters)}):", *(f"    {line}" for line in body)])
     exec(compile(text, "<distfuse host program>", "exec"), writer.scope)
@@ -71,8 +78,7 @@ class _Writer:
         self._backend, self._device = backend, device
         self.scope: dict[str, Any] = {
             "torch": torch,
-            "device": device,
-            "empty": torch.empty_strided,
+            "empty": functools.partial(_empty_on, device),
             "no_grad": torch.no_grad,
             "no_autocast": torch._C._DisableAutocast,
             "with_strides": _with_strides,
@@ -97,8 +103,7 @@ class _Writer:
         name = self.name
         match step:
             case h.Allocate(value, layout):
-                options = f"dtype={value.dtype.torch}, device=device"
-                return [f"{name(value)} = empty({_geometry(value, layout)}, {options})"]
+                return [f"{name(value)} = empty({_geometry(value, layout)}, {value.dtype.torch})"]
             case h.Alias(value, base) if isinstance(value.node.op, Update):
                 return [f"{name(value)} = {name(base)}"]
             case h.Alias(value, base, layout):
@@ -184,6 +189,12 @@ def _load_kernels(
         return {source: load(source) for source in sources}
     with ThreadPoolExecutor(min(_MAX_COMPILERS, os.cpu_count() or 1)) as pool:
         return dict(zip(sources, pool.map(load, sources)))
+
+
+def _empty_on(
+    device: torch.device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def _tuple(entries: Iterable[Int]) -> str:

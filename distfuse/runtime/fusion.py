@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,10 +21,12 @@ from distfuse.runtime.device_mesh import own_coordinates
 from distfuse.runtime.distributed_tensor import DistributedTensor
 from distfuse.runtime.executor import Executable, make_executable
 from distfuse.runtime.overlap import overlapping
+from distfuse.runtime.repeat import matcher_for
 from distfuse.runtime.signature import Matcher, Measures, Signature, Slot, measure
 
 _MAX_PLANS = 64
 _MAX_REMEMBERED_CALLS = 1024
+_STREAK = 8  # equal calls in a row, after which more of them are likely
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,12 @@ class _Plan:
         return self.backend is backend_for(self.device)
 
 
+class _Streak(NamedTuple):
+    matches: Callable[..., bool]
+    run: Executable
+    sizes: tuple[int, ...]
+
+
 class Fusion:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
@@ -50,6 +58,8 @@ class Fusion:
         ]
         self.last_program: Program | None = None
         self.last_compile_seconds = 0.0  # of the plan that last ran
+        self._latest: tuple[object, int] = (None, 0)  # a call, and how often it has come in a row
+        self._streak: _Streak | None = None
         self._calls: dict[Hashable, tuple[_Plan, tuple[int, ...]]] = {}  # that passed the checks
         self._plans: list[_Plan] = []  # the most recently used first
         self._first: dict[Slot, int] = {}
@@ -58,6 +68,14 @@ class Fusion:
 
     def execute(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[Any]:
         """A call that looks like an earlier one in every way that matters is not checked again."""
+        streak = self._streak
+        if (
+            streak
+            and device is None
+            and len(arguments) == len(self._by_value)
+            and streak.matches(*arguments)
+        ):
+            return streak.run(*arguments, *streak.sizes)
         looks: list[Any] = [device, len(arguments)]
         values = []
         try:
@@ -81,12 +99,27 @@ class Fusion:
         if known is None or not (known[0].backend is Backend.CUDA or known[0].suits_environment()):
             known = self._prepare(key, arguments, device)
         chosen, sizes = known
+        self._note_streak(known, arguments, device)
         self.last_program, self.last_compile_seconds = chosen.program, chosen.seconds
         for position in chosen.cpu_scalars:
             values[position] = values[position].item()
         if self.definition.random_ops:
             values += generator.draw(chosen.device, self.definition.random_ops)
         return chosen.run(*values, *sizes)
+
+    def _note_streak(
+        self,
+        known: tuple[_Plan, tuple[int, ...]],
+        arguments: Sequence[Any],
+        device: torch.device | None,
+    ) -> None:
+        count = self._latest[1] + 1 if self._latest[0] is known else 1
+        self._latest, self._streak = (known, count), None
+        if count != _STREAK or device is not None or known[0].backend is not Backend.CUDA:
+            return
+        needs_more = self.definition.updated or self.definition.random_ops or known[0].cpu_scalars
+        if not needs_more and not any(self._by_value) and (matches := matcher_for(arguments)):
+            self._streak = _Streak(matches, known[0].run, known[1])
 
     def program_for(self, arguments: Sequence[Any], device: torch.device | None = None) -> Program:
         """What `execute` would run. Global tensors on the meta device give the first rank's."""

@@ -17,7 +17,11 @@ template <class T> DF_INLINE bool operator==(Complex<T> a, Complex<T> b) {
 }
 template <class T> DF_INLINE bool operator!=(Complex<T> a, Complex<T> b) { return !(a == b); }
 
-template <class T> DF_INLINE T abs(Complex<T> z) { return hypot(z.re, z.im); }
+// CUDA's hypot can round the largest number up to infinity.
+template <class T> DF_INLINE T abs(Complex<T> z) {
+  T x = abs(z.re), y = abs(z.im);
+  return y < x * T(0x1p-30) ? x : x < y * T(0x1p-30) ? y : hypot(x, y);
+}
 template <class T> DF_INLINE bool isinf(Complex<T> z) { return isinf(z.re) || isinf(z.im); }
 template <class T> DF_INLINE bool isfinite(Complex<T> z) {
   return isfinite(z.re) && isfinite(z.im);

@@ -72,7 +72,8 @@ template <class T> DF_INLINE T round_to_f8(f32 x) {
 // With its fields moved to those of an f16, it is 256 times too small.
 DF_INLINE f32 widen_f8e4m3(u32 bits) {
   u32 size = bits & 0x7f;
-  return widen_f16((bits & 0x80) << 8 | (size == 0x7f ? 0x7fff : size << 7)) * 256;
+  f32 magnitude = widen_f16(size == 0x7f ? 0x7fff : size << 7) * 256;
+  return bit_cast<f32>(bit_cast<u32>(magnitude) | (bits & 0x80) << 24);  // a product drops NaN's sign
 }
 
 // C++ leaves the rest undefined: NaN gives 0, and what is too large the nearest limit.

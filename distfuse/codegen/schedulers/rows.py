@@ -177,7 +177,7 @@ def _persistent(
     spare = gpu.shared_bytes // neighbours - (gpu.shared_bytes - room) // (
         1 if rows > 1 else neighbours
     )
-    prefetch = min(2, max(spare // slot - 1, room // slot > 1)) if slot else 0
+    prefetch = min(2, max(spare // slot - 1, int(2 * slot <= room))) if slot else 0
     params = replace(
         base,
         threads=threads,

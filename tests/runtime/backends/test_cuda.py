@@ -49,8 +49,12 @@ def test_numbers_of_every_type_arrive():
         launch(1, 1, 1, True, 0.1, 2**31, out, 1.5, 0)
 
 
-def test_a_kernel_is_loaded_once():
-    assert cuda.load(SCALE, GPU) is cuda.load(SCALE, GPU)
+def test_a_kernel_is_loaded_once(monkeypatch):
+    cuda.load(SCALE, GPU)
+    monkeypatch.setattr(cuda, "_load_function", pytest.fail)
+    x = ramp()
+    cuda.load(SCALE, GPU)(2, 1, 1, x, x, 2.0)
+    assert torch.equal(x, ramp() * 2)
 
 
 def test_an_empty_grid_does_nothing():
