@@ -126,18 +126,19 @@ class _Printer:
             case k.LoadPack(packs, index, span):
                 pack = f"{packs.name}[{self.index(index)}]"
                 if packs.skewed:
-                    return f"load_skewed({pack}, {self._source(span, checked=True)})"
+                    source = self._source(span, checked=True)
+                    return f"load_skewed<{span.array.alignment}>({pack}, {source})"
                 checked = not span.inside and span.array.memory is Memory.GLOBAL
                 return f"load_pack<{span.access_bytes}>({pack}, {self._source(span, checked)})"
             case k.StorePack(span, elements):
                 place = self._arguments(span.array, span.index, *(span.wanted or ()))
                 return f"store_pack<{span.access_bytes}>({elements.name}, {place})"
-            case k.CopyAsync(target, source, mask):
+            case k.CopyAsync(target, span, mask):
                 place, origin = (
                     self._arguments(target.array, target.index),
-                    self._source(source, not source.inside),
+                    self._source(span, not span.inside),
                 )
-                return f"copy_pack<{source.lanes}>({self.mask(mask) or 'true'}, {place}, {origin})"
+                return f"copy_pack<{span.lanes}>({self.mask(mask) or 'true'}, {place}, {origin})"
             case k.Primitive(name, args):
                 return f"{name}({self._arguments(*args)})"
             case k.Barrier():

@@ -16,7 +16,7 @@ from distfuse.ir.simplify import is_empty
 
 Scheduled: TypeAlias = tuple[Segment, Schedule | None]  # None if it has no element to compute
 
-_MAX_NODES = 512  # per kernel, so that several compile at once
+_MAX_NODES = 1024  # per kernel, so that several compile at once
 
 
 def schedule_in_batches(

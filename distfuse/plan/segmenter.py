@@ -86,6 +86,7 @@ class _Segmenter:
             self._groups.add(group)
             for value in reads & self._storage.keys():
                 related = list(itertools.islice(reversed(self._readers[value]), _SIBLINGS))
+                related = related if value.ndim else []  # sharing one number saves nothing
                 self._readers[value][group] = None
                 if value in homes:
                     group.follow(homes[value])

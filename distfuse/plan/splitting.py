@@ -7,7 +7,7 @@ from distfuse.codegen.schedulers import columns, rows
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import Category
-from distfuse.ir.expr import ceildiv, product
+from distfuse.ir.expr import ceildiv, known_divisor, product
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import at_most, current, less
 from distfuse.ir.ops import pointwise as fn
@@ -18,6 +18,7 @@ from distfuse.ir.shapes import Dims, Shape, pick
 from distfuse.plan.orders import Order, orders_of
 
 _MIN_COLUMN = 1024  # one block does well enough on a shorter one
+_MANY = 1 << 22  # elements
 _SAMPLE = 64  # one part in so many estimates a mean
 
 
@@ -55,11 +56,15 @@ class _Splitter:
         results, length = product(pick(shape, kept)), product(pick(shape, op.dims))
         fastest = [d for d in order or range(len(shape)) if shape[d] != 1][-1]
         if fastest in kept and at_most(columns.MIN_RESULTS, results):
-            if (shape, kept) in self._reductions:  # one kernel can then reduce both ways
+            both_ways = (shape, kept) in self._reductions  # which one kernel can then do
+            if both_ways and at_most(results, rows.MAX_PERSISTENT_LENGTH):
                 count = rows.persistent_parts(current(results), self._gpu)
                 if at_most(2 * count, length):
                     return count
-            return 1 if less(length, _MIN_COLUMN) else columns.parts(results, length, self._gpu)
+            # Only parts can follow the alignments of ragged rows.
+            is_ragged = known_divisor(results) % 8 != 0 and less(_MANY, results * length)
+            is_long = at_most(_MIN_COLUMN // 8 if is_ragged else _MIN_COLUMN, length)
+            return columns.parts(results, length, self._gpu) if is_long else 1
         is_few = less(rows.MAX_LENGTH, length) and less(results, 2 * self._gpu.multiprocessors)
         return rows.parts(results, self._gpu) if is_few else 1
 

@@ -40,26 +40,33 @@ DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index) {
     load_bytes<BYTES>(reinterpret_cast<char*>(pack.words) + at, array, index + at / int(sizeof(T)));
 }
 
-// Near the ends of an array of `size` elements, past which nothing is read. Both branches make
-// whole words, or the compiler would unpack the wide load at once, and so wait for it.
+template <class Word, class T, class I> DF_INLINE u64 load_word(const T* array, I index, int at) {
+  Word word = 0;
+  if constexpr (sizeof word >= sizeof(T)) load_bytes<sizeof word>(&word, array, index + at / int(sizeof(T)));
+  return word;
+}
+
+// One access that starts inside an array of `size` elements or lies wholly outside it. What is
+// past the end is not read. Both branches make whole words, or the compiler would unpack the wide
+// load at once, and so wait for it.
+template <int BYTES, class T, class I, class J>
+DF_INLINE void load_clipped(void* registers, const T* array, I index, J size) {
+  if (index >= 0 && index <= size - BYTES / int(sizeof(T))) return load_bytes<BYTES>(registers, array, index);
+  int left = index >= 0 && index < size ? (size - index) * sizeof(T) : 0;
+  u64 words[2] = {};
+  if (BYTES > 1 && left & 1) words[0] = load_word<u8>(array, index, left & 14);
+  if (BYTES > 2 && left & 2) words[0] = words[0] << 16 | load_word<u16>(array, index, left & 12);
+  if (BYTES > 4 && left & 4) words[0] = words[0] << 32 | load_word<u32>(array, index, left & 8);
+  if (BYTES > 8 && left & 8) words[1] = words[0], words[0] = load_word<u64>(array, index, 0);
+  memcpy(registers, words, BYTES);
+}
+
+// Near the ends of an array of `size` elements.
 template <int BYTES, class T, int N, class I, class J>
 DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index, J size) {
-  if (index >= 0 && index <= size - N) return load_pack<BYTES>(pack, array, index);
-  // Each element enters at the top and moves down: a word chosen by `lane` would be in memory.
-  constexpr int SIZE = sizeof(T), WORDS = sizeof pack.words / 4, PARTS = (SIZE + 3) / 4;
-  pack = {};
-#pragma unroll 1
-  for (int lane = 0; lane < WORDS * 4 / SIZE; ++lane) {
-    u32 words[WORDS + PARTS] = {};
-    memcpy(words, pack.words, sizeof pack.words);
-    if (lane < N && index + lane >= 0 && index + lane < size) {
-      T x = load(array, index + lane);
-      memcpy(words + WORDS, &x, SIZE);
-    }
 #pragma unroll
-    for (int k = 0; k < WORDS; ++k)
-      pack.words[k] = SIZE < 4 ? funnel_shift(words[k], words[k + 1], 8 * SIZE) : words[k + PARTS];
-  }
+  for (int at = 0; at < N * int(sizeof(T)); at += BYTES)
+    load_clipped<BYTES>(reinterpret_cast<char*>(pack.words) + at, array, index + at / int(sizeof(T)), size);
 }
 
 // A bit for each of N lanes, set from `start` to before `end`.
@@ -88,10 +95,27 @@ template <class T, int N> struct SkewedPack {
   }
 };
 
-template <class T, int N, class I, class J>
+// ALIGNMENT is that of the array. Below 16, the array starts inside its first vector.
+template <int ALIGNMENT, class T, int N, class I, class J>
 DF_INLINE void load_skewed(SkewedPack<T, N>& pack, const T* array, I index, J size) {
-  pack.skew = (misalignment(array) + u32(index) * u32(sizeof(T))) % 16;
-  load_pack<16>(pack.around, array, index - pack.skew / int(sizeof(T)), size);
+  constexpr int SIZE = sizeof(T), PER_VECTOR = 16 / SIZE;
+  pack.skew = ((ALIGNMENT < 16 ? misalignment(array) : 0) + u32(index) * SIZE) % 16;
+#pragma unroll
+  for (int at = 0; at <= N; at += PER_VECTOR) {
+    I first = index - pack.skew / SIZE + at;
+    u32* words = pack.around.words + at * SIZE / 4;
+    load_clipped<16>(words, array, first, size);
+    if (ALIGNMENT == 16 || first >= 0 || first <= -PER_VECTOR) continue;
+    u64 halves[2] = {};
+#pragma unroll 1
+    for (int lane = -first; lane < PER_VECTOR && first + lane < size; ++lane) {
+      u64 bits = 0;
+      load_bytes<SIZE>(&bits, array, first + lane);
+      bits <<= lane * SIZE % 8 * 8;
+      halves[0] |= lane * SIZE < 8 ? bits : 0, halves[1] |= lane * SIZE < 8 ? 0 : bits;
+    }
+    memcpy(words, halves, 16);
+  }
 }
 
 // N elements from global to shared memory, or else zeros. They are there after `wait_copies`.

@@ -15,7 +15,10 @@ from distfuse.codegen.lowering.spans import find_span, lanes_of
 from distfuse.codegen.schedule import Binding, Memory
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, Symbol, product, substitute, symbols
+from distfuse.ir.guards import current
 from distfuse.ir.shapes import flatten
+
+_CACHED_ELEMENTS = 1 << 18
 
 
 class Computed(NamedTuple):
@@ -81,7 +84,7 @@ class Body:
         # Loads from global memory go ahead of the unrolled loops, to be in flight together.
         earliest = max(self._unrolled_from, self.loops.fetch_level(address, *mask))
         span, any_lane = find_span(array, address, mask, self.loops.lane) or (None, mask)
-        if array.memory is Memory.SHARED:
+        if array.memory is Memory.SHARED or (span and self._is_cheaper_late(span)):
             earliest = max(earliest, self.innermost - bool(span))
         if array.memory is Memory.REGISTERS or level <= earliest:
             zero = k.Literal(0, array.dtype)
@@ -110,6 +113,17 @@ class Body:
         if invariant:
             self.context.hoisted[invariant] = fetched
         return Computed(k.Read(fetched, slot, lane), level)
+
+    def _is_cheaper_late(self, span: k.Span) -> bool:
+        """Skewed packs take twice the registers, and a small tensor is in the cache anyway."""
+        is_reused = any(
+            x.axis not in symbols(span.index) for x in self.loops.enclosing + self.loops.own[:-1]
+        )
+        return (
+            _is_worth_realigning(span)
+            and not is_reused
+            and current(span.array.size) <= _CACHED_ELEMENTS
+        )
 
     def _as_invariant(self, array: k.Array, address: Int, mask: Mask) -> Hashable | None:
         """If the one enclosing loop repeats this load: a key that is the same in every stage."""
@@ -156,4 +170,9 @@ class Body:
 def _is_worth_realigning(span: k.Span) -> bool:
     """One more wide load and some shifts cost less than four or eight narrow loads."""
     whole_vectors = span.lanes * span.array.dtype.itemsize % MAX_ACCESS_BYTES == 0
-    return span.array.memory is Memory.GLOBAL and whole_vectors and span.access_bytes <= 4
+    return (
+        span.array.memory is Memory.GLOBAL
+        and whole_vectors
+        and span.access_bytes <= 4
+        and span.array.dtype.itemsize <= 4
+    )

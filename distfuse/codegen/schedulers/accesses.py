@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.elements import Fetched
-from distfuse.codegen.gpu import MAX_ACCESS_BYTES
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES, GpuSpec
 from distfuse.codegen.schedule import Axis, variable
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int, Symbol, product, substitute, symbols
 from distfuse.ir.graph import Value
-from distfuse.ir.guards import current
+from distfuse.ir.guards import at_most, current
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,3 +92,10 @@ def misalignment(
     ):
         return 0
     return start % vector
+
+
+def narrowed(vector: int, elements: Int, gpu: GpuSpec) -> int:
+    """Little work ends sooner on more threads, each with less code to fetch and run."""
+    while vector > 2 and at_most(elements, gpu.multiprocessors * 256 * vector):
+        vector //= 2
+    return vector

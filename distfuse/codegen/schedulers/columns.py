@@ -10,7 +10,14 @@ from dataclasses import dataclass
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.gpu import WARP, GpuSpec
 from distfuse.codegen.schedule import Binding, Nest, Schedule
-from distfuse.codegen.schedulers.accesses import loads, misalignment, streams, vector_width
+from distfuse.codegen.schedulers.accesses import (
+    loads,
+    misalignment,
+    narrowed,
+    stores,
+    streams,
+    vector_width,
+)
 from distfuse.codegen.schedulers.common import parts_of, reduction_stages
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int
@@ -59,9 +66,20 @@ def parts(kept: Int, reduced: Int, gpu: GpuSpec) -> int:
 def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> ColumnParams:
     kept, reduced = domain.roots
     accesses, count = streams(segment, domain, kept), parts_of(domain)
-    vector = vector_width(accesses, kept)
+    vector = narrowed(vector_width(accesses, kept), kept.extent * reduced.extent, gpu)
+    has_per_row_output = any(len(work.roots) == 1 for work in domain.outputs)
+    can_shift = domain.partials and not has_per_row_output
+    shift = misalignment(accesses, kept, vector, period=count) if can_shift else 0
+    if (
+        shift == 0
+        and misalignment(
+            [x for x in stores(segment, domain) if x.moves_along(reduced)], kept, vector
+        )
+        != 0
+    ):
+        vector = 1  # stores of single elements coalesce only across threads
     # Narrow tiles make more blocks, down to one 32-byte sector for each row.
-    across, narrowest = WARP, 2 if vector > 1 else 8
+    across, narrowest = WARP, max(16 // vector, 2)
     while across > narrowest and (
         at_most(2 * kept.extent, across * vector)
         or (
@@ -71,12 +89,11 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> ColumnParams:
     ):
         across //= 2
     down = (_THREADS if domain.partials else 2 * _THREADS) // across
-    while down > 1 and less(reduced.extent, count * down * 4):
+    while down > 1 and less(reduced.extent, count * down * 2):
         down //= 2
     across = max(across, 128 // down) if down < 8 else across
-    shift = misalignment(accesses, kept, vector, period=count) if domain.partials else 0
-    per_row_outputs = any(len(work.roots) == 1 for work in domain.outputs)
-    return ColumnParams(vector, across, down, 4, 0 if per_row_outputs else shift)
+    unroll = 4 if less(count * down * 2, reduced.extent) else 2
+    return ColumnParams(vector, across, down, unroll, shift)
 
 
 def build(domain: Domain, p: ColumnParams) -> Schedule:

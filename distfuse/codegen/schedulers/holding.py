@@ -13,8 +13,11 @@ from distfuse.ir.expr import product, symbols
 from distfuse.ir.graph import Value
 
 
-def worth_holding(segment: Segment, domain: Domain) -> tuple[Target, ...]:
-    """The values nearest to the inputs that span the domain and are needed in several passes."""
+def worth_holding(segment: Segment, domain: Domain, *, eager: bool = False) -> tuple[Target, ...]:
+    """The values nearest to the inputs that span the domain and are needed in several passes.
+
+    If `eager`, in any pass, and weights too: all loads then wait for memory together.
+    """
     column, size = domain.roots[1], product(root.extent for root in domain.roots)
     uses: dict[Value, set[Element]] = defaultdict(set)
     passes: dict[Value, set[int]] = defaultdict(set)
@@ -28,7 +31,7 @@ def worth_holding(segment: Segment, domain: Domain) -> tuple[Target, ...]:
     def as_target(element: Element) -> Target | None:
         value = element.value
         if (
-            len(passes[value]) < 2
+            len(passes[value]) < 2 - eager
             or uses[value] != {element._replace(mask=())}
             or product(value.shape) != size
         ):
@@ -50,7 +53,7 @@ def worth_holding(segment: Segment, domain: Domain) -> tuple[Target, ...]:
             continue
         if target := as_target(element):
             held[value] = target
-        elif _spans_rows(element, domain) or sources & streamed:
+        elif eager or _spans_rows(element, domain) or sources & streamed:
             streamed.add(value)
     return tuple(held.values())
 

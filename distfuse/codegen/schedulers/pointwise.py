@@ -9,7 +9,14 @@ from __future__ import annotations
 from distfuse.codegen.domain import Domain, over
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
-from distfuse.codegen.schedulers.accesses import loads, misalignment, stores, streams, vector_width
+from distfuse.codegen.schedulers.accesses import (
+    loads,
+    misalignment,
+    narrowed,
+    stores,
+    streams,
+    vector_width,
+)
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import product
 from distfuse.ir.guards import at_most, current, less
@@ -18,19 +25,22 @@ from distfuse.ir.shapes import pick
 _THREADS = 128
 _BLOCKS_PER_MULTIPROCESSOR = 16  # that many fill it
 _MIN_COLUMNS, _MIN_ROWS = 512, 4
+_MAX_STREAMS = 4  # more tensors keep enough loads in flight by themselves
 _ROWS = 4  # per thread
 _CACHED_BYTES = 2 << 20  # what surely stays in L2 while the rows stream through it
 
 
 def schedule(segment: Segment, domain: Domain, gpu: GpuSpec) -> Schedule:
     (root,) = domain.roots
-    vector = vector_width(streams(segment, domain, root), root)
+    accesses = streams(segment, domain, root)
+    vector = narrowed(vector_width(accesses, root), root.extent, gpu)
     fills_gpu = less(
         gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * _THREADS * vector, root.extent
     )
     if fills_gpu and (tiled := _by_columns(segment, domain)):
         return tiled
-    nest = Nest.over(root).tile(0, 2 if fills_gpu else 1, _THREADS, vector)
+    unroll = 2 if fills_gpu and len(accesses) <= _MAX_STREAMS else 1
+    nest = Nest.over(root).tile(0, unroll, _THREADS, vector)
     return _one_stage(
         "pointwise",
         domain,

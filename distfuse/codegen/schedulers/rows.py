@@ -30,6 +30,7 @@ _SCRATCH_BYTES = 8 << 10
 _PERSISTENT_COLUMNS = 32  # per thread
 _MAX_ACCUMULATORS = 96  # registers per thread
 _PERIOD = 8  # rows this far apart are aligned alike
+MAX_PERSISTENT_LENGTH = 1 << 17
 MAX_LENGTH = 1 << 18  # past it, few rows are better shared out over the grid
 
 
@@ -45,6 +46,7 @@ class RowParams:
     hold: Memory | None = None  # where the row waits for its reductions
     persistent: int | None = None  # how many blocks or clusters share out all rows
     prefetch: int = 0  # rows
+    eager: bool = False  # whether even what one pass needs is loaded at the start
 
 
 def parts(rows: Int, gpu: GpuSpec) -> int:
@@ -130,6 +132,7 @@ def _one_row_each(
             rows=rows_per_block,
             cluster=cluster,
             hold=Memory.REGISTERS,
+            eager=is_few and vectors <= threads,
         )
         return _trimmed(params, vectors)
     threads = _MAX_THREADS if is_few or vectors * held_bytes > 2 * _SHARED_BYTES else _THREADS
@@ -216,7 +219,7 @@ def build(segment: Segment, domain: Domain, p: RowParams) -> Schedule:
     )
     per_row, depth = share_out_rows(Nest.over(row)).bind(*across), len(across)
     stages = reduction_stages(domain, full, per_row, store_early=p.hold is not None, depth=depth)
-    if p.hold and (held := worth_holding(segment, domain)):
+    if p.hold and (held := worth_holding(segment, domain, eager=p.eager)):
         stages.insert(0, Stage(held, full, p.hold, depth, p.prefetch))
     if p.prefetch and (statistics := per_row_inputs(segment, domain)):
         stages.insert(0, Stage(statistics, per_row, Memory.REGISTERS, depth, prefetch=1))

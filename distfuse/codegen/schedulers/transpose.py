@@ -8,7 +8,7 @@ from __future__ import annotations
 from distfuse.codegen.domain import Domain, over
 from distfuse.codegen.elements import Element
 from distfuse.codegen.schedule import Axis, Binding, Memory, Nest, Schedule, Stage, Target
-from distfuse.codegen.schedulers.accesses import Access, loads, stores, vector_width
+from distfuse.codegen.schedulers.accesses import Access, loads, misalignment, stores, vector_width
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
@@ -17,7 +17,7 @@ from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.shapes import pick
 
 _TILE = 64
-_THREADS = 128
+_THREADS = 256
 _MIN_EXTENT = 16
 _MIN_ELEMENTS = 1 << 14
 _MAX_TILE_BYTES = 16  # per element, over all tiles
@@ -49,10 +49,9 @@ def _build(segment: Segment, domain: Domain, read: Axis, turned: list[Access]) -
     staged = _to_stage(segment, domain, sideways)
     if sum(target.value.dtype.itemsize for target in staged) > _MAX_TILE_BYTES:
         return None
-    lanes_in, lanes_out = (
-        max(vector_width(turned, read), 2),
-        max(vector_width(straight, written), 2),
-    )
+    lanes_in, lanes_out = vector_width(turned, read), vector_width(straight, written)
+    if misalignment(straight, written, lanes_out) != 0:
+        lanes_out = 1  # stores of single elements coalesce only across threads
     reading, writing = (
         _nest(domain, read, written, read, lanes_in),
         _nest(domain, read, written, written, lanes_out),
@@ -70,7 +69,7 @@ def _build(segment: Segment, domain: Domain, read: Axis, turned: list[Access]) -
 def _nest(domain: Domain, read: Axis, written: Axis, fast: Axis, lanes: int) -> Nest:
     """Over tiles, with threads and lanes running along `fast`."""
     roots, across = domain.roots, _TILE // lanes
-    down = _THREADS // across
+    down = min(_THREADS // across, _TILE)
     nest = Nest.over(*roots)
     for root in (written, read):
         inner = (across, lanes) if root is fast else (_TILE // down, down)
