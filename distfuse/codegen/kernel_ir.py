@@ -110,6 +110,7 @@ class LoadPack:
     packs: Array
     index: Int
     source: Span
+    mask: Mask
 
 
 @dataclass(frozen=True, slots=True)

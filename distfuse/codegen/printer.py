@@ -123,13 +123,8 @@ class _Printer:
             case k.Write(array, index, value, adds):
                 function = "atomic_add" if adds else "store"
                 return f"{function}({array.name}, {self.index(index)}, {self.scalar(value)})"
-            case k.LoadPack(packs, index, span):
-                pack = f"{packs.name}[{self.index(index)}]"
-                if packs.skewed:
-                    source = self._source(span, checked=True)
-                    return f"load_skewed<{span.array.alignment}>({pack}, {source})"
-                checked = not span.inside and span.array.memory is Memory.GLOBAL
-                return f"load_pack<{span.access_bytes}>({pack}, {self._source(span, checked)})"
+            case k.LoadPack():
+                return self._load_pack(statement)
             case k.StorePack(span, elements):
                 place = self._arguments(span.array, span.index, *(span.wanted or ()))
                 return f"store_pack<{span.access_bytes}>({elements.name}, {place})"
@@ -144,6 +139,19 @@ class _Printer:
             case k.Barrier():
                 return "block_barrier()"
         raise AssertionError(statement)
+
+    def _load_pack(self, load: k.LoadPack) -> str:
+        span, wanted = load.source, self.mask(load.mask)
+        function = (
+            f"load_skewed<{span.array.alignment}>"
+            if load.packs.skewed
+            else f"load_pack<{span.access_bytes}>"
+        )
+        checked = load.packs.skewed or (not span.inside and span.array.memory is Memory.GLOBAL)
+        arguments = f"{load.packs.name}[{self.index(load.index)}], {self._source(span, checked)}"
+        if checked:
+            return f"{function}({wanted or 'true'}, {arguments})"
+        return f"if ({wanted}) " * bool(wanted) + f"{function}({arguments})"
 
     def _source(self, span: k.Span, checked: bool) -> str:
         """Lanes that are not wanted may be read all the same, as long as they are in the array."""

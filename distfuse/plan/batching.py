@@ -24,30 +24,31 @@ def schedule_in_batches(
 ) -> Iterator[Scheduled | Node]:
     batch: list[tuple[Segment, Schedule]] = []
     for part in parts:
-        has_work = isinstance(part, Segment) and not all(map(is_empty, part.outputs))
-        schedule = choose_schedule(part, gpu) if isinstance(part, Segment) and has_work else None
-        joins = isinstance(part, Segment) and schedule is not None and _is_batchable(part, schedule)
-        if batch and not (
-            isinstance(part, Segment) and joins and _fits([s for s, _ in batch], part)
-        ):
+        step = part if isinstance(part, Node) else _scheduled(part, gpu)
+        member = None if isinstance(step, Node) else _as_member(*step)
+        if batch and not (member and _fits([segment for segment, _ in batch], member[0])):
             yield _joined(batch)
             batch = []
-        if isinstance(part, Node):
-            yield part
-        elif schedule and joins:
-            batch.append((part, schedule))
+        if member:
+            batch.append(member)
         else:
-            yield part, schedule
+            yield step
     if batch:
         yield _joined(batch)
 
 
-def _is_batchable(segment: Segment, schedule: Schedule) -> bool:
+def _scheduled(segment: Segment, gpu: GpuSpec) -> Scheduled:
+    return segment, None if all(map(is_empty, segment.outputs)) else choose_schedule(segment, gpu)
+
+
+def _as_member(segment: Segment, schedule: Schedule | None) -> tuple[Segment, Schedule] | None:
     in_order = (
         isinstance(op := value.node.op, Snapshot) or (isinstance(op, Update) and op.in_order)
         for value in segment.outputs
     )
-    return schedule.scheduler == "pointwise" and not any(in_order)
+    if schedule and schedule.scheduler == "pointwise" and not any(in_order):
+        return segment, schedule
+    return None
 
 
 def _fits(batch: Sequence[Segment], newcomer: Segment) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedulers import columns, rows
 from distfuse.ir import compose
@@ -12,6 +14,7 @@ from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import at_most, current, less
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.reduce import SUM, Partials, Reduce
 from distfuse.ir.ops.views import Broadcast, Reshape, Slice
 from distfuse.ir.shapes import Dims, Shape, pick
@@ -100,7 +103,10 @@ class _Splitter:
         )
         gap = b.add(fn.SUB, b.add(Reshape(guess.shape), centre), guess)
         excess = b.add(fn.SUB, b.add(fn.ADD, linear, linear), compose.apply(b, fn.MUL, gap, count))
-        return compose.apply(b, fn.MAXIMUM, b.add(fn.SUB, squares, b.add(fn.MUL, gap, excess)), 0)
+        corrected = compose.apply(
+            b, fn.MAXIMUM, b.add(fn.SUB, squares, b.add(fn.MUL, gap, excess)), 0
+        )
+        return b.add(Where(), compose.apply(b, fn.EQ, squares, math.inf), squares, corrected)
 
 
 def _squared_deviation(op: Reduce, squares: Value) -> tuple[Value, Value] | None:

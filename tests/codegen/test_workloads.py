@@ -1,5 +1,6 @@
 """The benchmarks' workloads, at small sizes that reach every kind of schedule."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -7,10 +8,11 @@ import torch
 
 from benchmarks.training import TRAINING, adamw_inputs, define_adamw, eager_adamw
 from benchmarks.workloads import WORKLOADS
+from distfuse import DataType
 from distfuse.codegen.gpu import A100, H100
 from distfuse.runtime import fusion
 from distfuse.runtime.backends import nvrtc
-from tests.support import assert_matches, define, launches, widened
+from tests.support import assert_matches, check, define, launches, widened
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -33,6 +35,7 @@ CASES = [
     ("softmax_backward", (3, 16384), ["rows"], [CLUSTER]),
     ("residual_rms_norm", (9, 2003), ["rows"], [SHIFT, SKEW]),
     ("layer_norm", (19, 20003), ["rows"], [CLUSTER, SKEW]),
+    ("layer_norm", (35, 20003), ["rows"], [CLUSTER, "wait_copies<1>"]),
     ("layer_norm", (70, 64), ["rows"], []),
     ("rms_norm_backward", (1027, 64), ["rows", "columns"], [PREFETCH]),
     ("layer_norm_backward", (1025, 301), ["rows", "columns"], [PREFETCH, SHIFT]),
@@ -57,6 +60,52 @@ def run(name, size, dtype, device):
     return fd, inputs, results
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("size", [(800, 67), (800, 2048), (70, 16384), (70, 50257)])
+def test_persistent_kernels_compile_at_any_width(size, dtype):
+    inputs = ALL["layer_norm_backward"].make_inputs(*size, dtype, "meta")
+    first, *_ = launches(ALL["layer_norm_backward"].define(inputs), inputs)
+    assert nvrtc.compile_cubin(first.kernel.source, "sm_90").registers
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("start", [0, 1])
+def test_every_length_of_a_last_vector(start, dtype, device, monkeypatch):
+    monkeypatch.setattr(fusion, "gpu_for", lambda device: SMALL)
+    for length in range(2048 + 1, 2048 + 16, 1 if dtype is torch.int8 else 3):
+        x, w = (
+            torch.randint(-9, 9, [start + n]).to(device, dtype)[start:]
+            for n in (41 * length, length)
+        )
+        inputs = [x.view(41, length), w]
+        check(
+            lambda ops, x, w: ops.cast(x + w, DataType.Float), lambda x, w: (x + w).float(), inputs
+        )
+
+
+def test_ragged_short_rows_reduced_both_ways(device, monkeypatch):
+    monkeypatch.setattr(fusion, "gpu_for", lambda device: SMALL)
+
+    def function(t, x):
+        return [x - t.sum(x, [1], True), t.sum(x, [0])]
+
+    check(function, lambda x: function(torch, x), [torch.randn(300, 67, device=device)])
+
+
+def test_a_histogram_of_each_column(device):
+    def function(t, x):
+        return [t.sum(t.eq(x, k), [0]) for k in range(32)]
+
+    x = torch.randint(32, (1024, 64), dtype=torch.int8, device=device)
+    check(function, lambda x: function(torch, x), [x])
+
+
+def test_no_variable_hides_the_name_of_a_type(device):
+    inputs = [torch.randint(9, [n], dtype=torch.int8, device=device) for n in range(2, 42)]
+    fd = check(lambda ops, *xs: [x + x for x in xs], lambda *xs: [x + x for x in xs], inputs)
+    assert not re.search(r"index_t i(8|16|32|64)\b", launches(fd, inputs)[0].kernel.source.text)
+
+
 @pytest.mark.parametrize(("name", "size", "schedulers", "features"), CASES)
 def test_each_kind_of_schedule(name, size, schedulers, features, device, monkeypatch):
     monkeypatch.setattr(fusion, "gpu_for", lambda device: SMALL)
@@ -67,7 +116,7 @@ def test_each_kind_of_schedule(name, size, schedulers, features, device, monkeyp
         assert any(feature in kernel.source.text for kernel in kernels), feature
 
 
-@pytest.mark.parametrize(("name", "size"), [case[:2] for case in CASES[2:-2:3]])
+@pytest.mark.parametrize(("name", "size"), [case[:2] for case in CASES[2:-3:2]])
 def test_symbolic_sizes_in_float32_repeat_bit_for_bit(name, size, device, monkeypatch):
     monkeypatch.setattr(fusion, "gpu_for", lambda device: SMALL)
     workload = ALL[name]
@@ -107,6 +156,7 @@ def test_a_variance_in_one_pass_does_not_cancel(outlier, device):
     x[0] += outlier
     fd = define(lambda ops, x: ops.var_mean(x, [0]), [x])
     assert_matches(fd.execute([x]), torch.var_mean(widened(x), 0))
+    assert fd.execute([x.index_fill(0, torch.tensor(0, device=device), 1e22)])[0].isposinf().all()
     assert (
         sum(any(v.shape == x.shape for v in step.segment.inputs) for step in launches(fd, [x])) == 2
     )

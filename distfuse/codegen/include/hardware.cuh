@@ -2,6 +2,7 @@
 #pragma once
 
 #define DF_INLINE __device__ __forceinline__
+#define DF_OUT_OF_LINE __device__ __noinline__
 #define DF_NOINLINE __device__ __noinline__
 
 namespace df {
@@ -27,6 +28,15 @@ DF_INLINE void store_bytes(T* array, I index, const void* registers) {
   typename Word<BYTES>::type word;
   memcpy(&word, registers, BYTES);
   *reinterpret_cast<decltype(word)*>(array + index) = word;
+}
+
+// Replaces four words with 16 aligned bytes of global memory, if `wanted`. Given a branch instead,
+// the compiler unpacks the words inside it, and so waits for each load before it issues the next.
+template <class T, class I>
+DF_INLINE void load_vector_if(bool wanted, unsigned* words, const T* array, I index) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "l"(array + index), "r"(unsigned(wanted)) : "memory");
 }
 
 // Adds to an element of global memory that other threads may add to as well. T has 4 or 8 bytes.

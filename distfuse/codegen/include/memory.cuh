@@ -40,33 +40,55 @@ DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index) {
     load_bytes<BYTES>(reinterpret_cast<char*>(pack.words) + at, array, index + at / int(sizeof(T)));
 }
 
-template <class Word, class T, class I> DF_INLINE u64 load_word(const T* array, I index, int at) {
-  Word word = 0;
-  if constexpr (sizeof word >= sizeof(T)) load_bytes<sizeof word>(&word, array, index + at / int(sizeof(T)));
-  return word;
+// Of the `left` bytes at `index`, the piece of BYTES that follows all larger pieces, if there is one.
+template <int BYTES, class T, class I>
+DF_INLINE void load_piece(u32* words, const T* array, I index, int left) {
+  if constexpr (BYTES >= sizeof(T))
+    if (left & BYTES) load_bytes<BYTES>(words, array, index + (left & -2 * BYTES) / int(sizeof(T)));
 }
 
-// One access that starts inside an array of `size` elements or lies wholly outside it. What is
-// past the end is not read. Both branches make whole words, or the compiler would unpack the wide
-// load at once, and so wait for it.
-template <int BYTES, class T, class I, class J>
-DF_INLINE void load_clipped(void* registers, const T* array, I index, J size) {
-  if (index >= 0 && index <= size - BYTES / int(sizeof(T))) return load_bytes<BYTES>(registers, array, index);
-  int left = index >= 0 && index < size ? (size - index) * sizeof(T) : 0;
-  u64 words[2] = {};
-  if (BYTES > 1 && left & 1) words[0] = load_word<u8>(array, index, left & 14);
-  if (BYTES > 2 && left & 2) words[0] = words[0] << 16 | load_word<u16>(array, index, left & 12);
-  if (BYTES > 4 && left & 4) words[0] = words[0] << 32 | load_word<u32>(array, index, left & 8);
-  if (BYTES > 8 && left & 8) words[1] = words[0], words[0] = load_word<u64>(array, index, 0);
-  memcpy(registers, words, BYTES);
+// The last `left` bytes of an array, fewer than 16. So rare that a call is better than its code.
+template <class T, class I> DF_OUT_OF_LINE Pack<u32, 4> load_tail(const T* array, I index, int left) {
+  u32 eight[2] = {}, four = 0, two = 0, one = 0;
+  load_piece<8>(eight, array, index, left);
+  load_piece<4>(&four, array, index, left);
+  load_piece<2>(&two, array, index, left);
+  load_piece<1>(&one, array, index, left);
+  // Chosen, not shifted, into place: ptxas 13.0 can miscompile a predicated 64-bit shift.
+  u32 last = left & 2 ? two | one << 16 : one, low = left & 4 ? four : last;
+  return {{left & 8 ? eight[0] : low, left & 8 ? eight[1] : last, low, last}};
+}
+
+// An aligned vector that starts inside an array of `size` elements, or lies wholly outside it.
+// What is past the end is not read.
+template <class T, class I, class J>
+DF_INLINE void load_clipped(bool wanted, u32* words, const T* array, I index, J size) {
+  bool starts_inside = wanted && index >= 0 && index < size;
+  bool is_whole = starts_inside && index <= size - 16 / int(sizeof(T));
+  if (starts_inside && !is_whole) {
+    Pack<u32, 4> tail = load_tail(array, index, (size - index) * sizeof(T));
+#pragma unroll
+    for (int k = 0; k < 4; ++k) words[k] = tail.words[k];
+  }
+  load_vector_if(is_whole, words, array, index);
 }
 
 // Near the ends of an array of `size` elements.
 template <int BYTES, class T, int N, class I, class J>
-DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index, J size) {
+DF_INLINE void load_pack(bool wanted, Pack<T, N>& pack, const T* array, I index, J size) {
+  if constexpr (BYTES == 16) {
 #pragma unroll
-  for (int at = 0; at < N * int(sizeof(T)); at += BYTES)
-    load_clipped<BYTES>(reinterpret_cast<char*>(pack.words) + at, array, index + at / int(sizeof(T)), size);
+    for (int at = 0; at < N * int(sizeof(T)); at += 16)
+      load_clipped(wanted, pack.words + at / 4, array, index + at / int(sizeof(T)), size);
+  } else if (wanted && index >= 0 && index <= size - N) {
+    load_pack<BYTES>(pack, array, index);
+  } else if (wanted) {
+    T elements[N] = {};
+#pragma unroll
+    for (int lane = 0; lane < N; ++lane)
+      if (index + lane >= 0 && index + lane < size) elements[lane] = load(array, index + lane);
+    memcpy(pack.words, elements, sizeof elements);
+  }
 }
 
 // A bit for each of N lanes, set from `start` to before `end`.
@@ -97,24 +119,26 @@ template <class T, int N> struct SkewedPack {
 
 // ALIGNMENT is that of the array. Below 16, the array starts inside its first vector.
 template <int ALIGNMENT, class T, int N, class I, class J>
-DF_INLINE void load_skewed(SkewedPack<T, N>& pack, const T* array, I index, J size) {
+DF_INLINE void load_skewed(bool wanted, SkewedPack<T, N>& pack, const T* array, I index, J size) {
   constexpr int SIZE = sizeof(T), PER_VECTOR = 16 / SIZE;
   pack.skew = ((ALIGNMENT < 16 ? misalignment(array) : 0) + u32(index) * SIZE) % 16;
 #pragma unroll
   for (int at = 0; at <= N; at += PER_VECTOR) {
     I first = index - pack.skew / SIZE + at;
     u32* words = pack.around.words + at * SIZE / 4;
-    load_clipped<16>(words, array, first, size);
-    if (ALIGNMENT == 16 || first >= 0 || first <= -PER_VECTOR) continue;
-    u64 halves[2] = {};
+    if (ALIGNMENT < 16 && wanted && first < 0 && first > -PER_VECTOR) {
 #pragma unroll 1
-    for (int lane = -first; lane < PER_VECTOR && first + lane < size; ++lane) {
-      u64 bits = 0;
-      load_bytes<SIZE>(&bits, array, first + lane);
-      bits <<= lane * SIZE % 8 * 8;
-      halves[0] |= lane * SIZE < 8 ? bits : 0, halves[1] |= lane * SIZE < 8 ? 0 : bits;
+      for (int lane = 0; lane < PER_VECTOR; ++lane) {  // each enters at the top, and moves down
+        u32 element = 0;
+        if (first + lane >= 0 && first + lane < size) load_bytes<SIZE>(&element, array, first + lane);
+#pragma unroll
+        for (int k = 0; k < 4; ++k) {
+          u32 next = k < 3 ? words[k + 1] : element;
+          words[k] = SIZE < 4 ? funnel_shift(words[k], next, 8 * SIZE) : next;
+        }
+      }
     }
-    memcpy(words, halves, 16);
+    load_clipped(wanted, words, array, first, size);
   }
 }
 

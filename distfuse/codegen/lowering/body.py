@@ -107,9 +107,13 @@ class Body:
         )
         if span:
             fetched = replace(fetched, pack=span.lanes, skewed=_is_worth_realigning(span))
-        fetch = k.LoadPack(fetched, slot, span) if span else k.Write(fetched, slot, read)
-        statements.append(k.Declare(fetched, zeroed=bool(any_lane)))
-        statements += k.unrolled(axes, k.when(any_lane, fetch))
+        fetch = (
+            [k.LoadPack(fetched, slot, span, any_lane)]
+            if span
+            else k.when(mask, k.Write(fetched, slot, read))
+        )
+        is_partial = bool(mask) or fetched.skewed
+        statements += [k.Declare(fetched, zeroed=is_partial), *k.unrolled(axes, fetch)]
         if invariant:
             self.context.hoisted[invariant] = fetched
         return Computed(k.Read(fetched, slot, lane), level)
@@ -130,7 +134,12 @@ class Body:
         loops, used = self.loops, frozenset().union(*map(symbols, (address, *mask)))
         if array.memory is not Memory.GLOBAL or array.aliased or len(loops.enclosing) != 1:
             return None
-        if loops.enclosing[0].axis in used or not used.isdisjoint(loops.fetched):
+        iteration = loops.place[loops.all.index(loops.enclosing[0])]  # a prefetch is at another
+        if (
+            iteration != loops.enclosing[0].axis.index
+            or loops.enclosing[0].axis in used
+            or not used.isdisjoint(loops.fetched)
+        ):
             return None
         own: dict[Symbol, Int] = {x.axis: y.axis.index for x, y in zip(loops.all, loops.nest.loops)}
         return array, tuple(substitute(x, own) for x in (address, *mask))

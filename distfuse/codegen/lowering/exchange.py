@@ -116,7 +116,7 @@ class _Exchange:
         return [*expect, *sends, arrived, *reads]
 
     def _loop(self, extent: Int) -> Axis:
-        return Axis(self._context.name("i"), extent)
+        return Axis(self._context.name("k"), extent)
 
 
 class _Meeting:
@@ -132,8 +132,8 @@ class _Meeting:
         turns: int,
     ) -> None:
         self.entry, self._other = (
-            Axis(context.name("i"), totals.size),
-            Axis(context.name("i"), parties - 1),
+            Axis(context.name("k"), totals.size),
+            Axis(context.name("k"), parties - 1),
         )
         self.total = k.Read(totals, self.entry.index)
         self._results, self._first = [self.entry, *kept], round_ % turns * parties

@@ -140,7 +140,7 @@ def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
                 )
             variables.append(outer.axis)
         elif is_sequential(loop):
-            stem = "v" if loop.binding is Binding.VECTOR else "i"
+            stem = "v" if loop.binding is Binding.VECTOR else "k"
             variables.append(variable(context.name(stem), loop.axis.extent))
         else:
             variables.append(context.parallel[loop.binding])

@@ -58,7 +58,7 @@ class Accumulation:
     def start(self) -> list[k.Statement]:
         statements: list[k.Statement] = []
         for op, buffer in zip(self._ops, self.buffers):
-            array, entry = buffer.array, Axis(self._context.name("i"), buffer.array.size)
+            array, entry = buffer.array, Axis(self._context.name("k"), buffer.array.size)
             identity = k.Literal(op.combiner.identity(array.dtype), array.dtype)
             statements += [
                 k.Declare(array),

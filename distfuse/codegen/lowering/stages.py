@@ -81,7 +81,7 @@ def _prefetch(context: Context, stage: Stage, loops: Loops) -> Lowered:
         return k.when(loops.simplified([step.extent - 1 - iteration]), *statements)
 
     if stage.memory is Memory.SHARED:
-        lead, commit = Axis(context.name("i"), stage.prefetch), k.Primitive("commit_copies")
+        lead, commit = Axis(context.name("k"), stage.prefetch), k.Primitive("commit_copies")
         wait = k.Primitive(f"wait_copies<{stage.prefetch}>")
         start = k.unrolled([lead], [*fill(lead.index), commit])
         return Lowered([*fill(step.index + stage.prefetch), commit, wait], buffers, before=start)
@@ -89,7 +89,7 @@ def _prefetch(context: Context, stage: Stage, loops: Loops) -> Lowered:
     current = [replace(b, array=replace(b.array, name=context.name("held"))) for b in buffers]
     moves: list[k.Statement] = []
     for old, new in zip(buffers, current):
-        entry = Axis(context.name("i"), old.array.size)
+        entry = Axis(context.name("k"), old.array.size)
         move = k.Write(new.array, entry.index, k.Read(old.array, entry.index))
         moves += [k.Declare(new.array), *k.unrolled([entry], [move])]
     start = [*(k.Declare(buffer.array, zeroed=True) for buffer in buffers), *fill(0)]

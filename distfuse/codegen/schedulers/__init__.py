@@ -4,15 +4,23 @@ from distfuse.codegen.domain import Domain, find_domain
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Schedule
 from distfuse.codegen.schedulers import columns, pointwise, rows, scatter, transpose
+from distfuse.codegen.schedulers.common import MAX_TOTAL_BYTES
 from distfuse.codegen.segment import Segment
 from distfuse.ir.ops.indexing import Scatter
 
 
 def can_schedule(segment: Segment, gpu: GpuSpec) -> bool:
     domain = find_domain(segment)
-    if domain and domain.reductions and domain.partials:
-        return rows.choose(segment, domain, gpu) is not None
-    return domain is not None
+    if domain is None:
+        return False
+    if (
+        sum(work.target.value.dtype.itemsize for work in domain.reductions + domain.partials)
+        > MAX_TOTAL_BYTES
+    ):
+        return False
+    return (
+        not (domain.reductions and domain.partials) or rows.choose(segment, domain, gpu) is not None
+    )
 
 
 def choose_schedule(segment: Segment, gpu: GpuSpec) -> Schedule:

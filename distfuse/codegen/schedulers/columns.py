@@ -18,7 +18,7 @@ from distfuse.codegen.schedulers.accesses import (
     streams,
     vector_width,
 )
-from distfuse.codegen.schedulers.common import parts_of, reduction_stages
+from distfuse.codegen.schedulers.common import MAX_TOTAL_BYTES, parts_of, reduction_stages
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int
 from distfuse.ir.guards import at_most, current, less
@@ -67,6 +67,9 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> ColumnParams:
     kept, reduced = domain.roots
     accesses, count = streams(segment, domain, kept), parts_of(domain)
     vector = narrowed(vector_width(accesses, kept), kept.extent * reduced.extent, gpu)
+    totals = sum(work.target.value.dtype.itemsize for work in domain.reductions + domain.partials)
+    while vector > 1 and vector * totals > 2 * MAX_TOTAL_BYTES:
+        vector //= 2
     has_per_row_output = any(len(work.roots) == 1 for work in domain.outputs)
     can_shift = domain.partials and not has_per_row_output
     shift = misalignment(accesses, kept, vector, period=count) if can_shift else 0

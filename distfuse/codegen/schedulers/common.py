@@ -10,6 +10,10 @@ from distfuse.codegen.schedule import Memory, Nest, Stage
 from distfuse.ir.graph import Value
 from distfuse.ir.ops.reduce import Partials
 
+# Of one result of each of a kernel's reductions. They take registers for each lane of a vector,
+# and shared memory for each thread as well.
+MAX_TOTAL_BYTES = 64
+
 
 def rounds(domain: Domain) -> list[tuple[list[Work], list[Work]]]:
     """In turn, the reductions that can run together and the outputs that can be stored before."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES, WARP, GpuSpec
 from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
-from distfuse.codegen.schedulers.accesses import misalignment, streams, vector_width
+from distfuse.codegen.schedulers.accesses import loads, misalignment, streams, vector_width
 from distfuse.codegen.schedulers.common import next_power_of_two, parts_of, reduction_stages
 from distfuse.codegen.schedulers.holding import per_row_inputs, worth_holding
 from distfuse.codegen.segment import Segment
@@ -29,6 +29,7 @@ _SHARED_BYTES = 32 << 10  # likewise; with several blocks on a multiprocessor, s
 _SCRATCH_BYTES = 8 << 10
 _PERSISTENT_COLUMNS = 32  # per thread
 _MAX_ACCUMULATORS = 96  # registers per thread
+_SHARING_ROWS = 16
 _PERIOD = 8  # rows this far apart are aligned alike
 MAX_PERSISTENT_LENGTH = 1 << 17
 MAX_LENGTH = 1 << 18  # past it, few rows are better shared out over the grid
@@ -91,7 +92,31 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> RowParams | None:
         gpu = replace(gpu, max_cluster=1)
     if down_columns:
         return _persistent(streaming, domain, capacity, vectors, held_bytes, gpu)
-    return _one_row_each(streaming, row.extent, vectors, held_bytes, gpu)
+    params = _one_row_each(streaming, row.extent, vectors, held_bytes, gpu)
+    weights = [
+        x for x in loads(segment, domain) if x.moves_along(column) and not x.moves_along(row)
+    ]
+    weight_bytes = vector * sum(x.value.dtype.itemsize for x in weights)
+    if params.hold is Memory.SHARED and shift != 0 and weight_bytes > held_bytes:
+        return _keeping_weights(params, row.extent, vectors, gpu)
+    return params
+
+
+def _keeping_weights(base: RowParams, rows: Int, vectors: int, gpu: GpuSpec) -> RowParams:
+    """Realigning the weights would cost more than a row does, so several rows share that work."""
+    most = _THREADS_PER_BLOCK * 2 * _ACCESSES  # vectors in one block
+    cluster = next_power_of_two(-(-vectors // most))
+    if cluster > gpu.max_cluster or less(rows, _SHARING_ROWS * gpu.multiprocessors):
+        return base
+    return replace(
+        base,
+        threads=_THREADS_PER_BLOCK,
+        unroll=-(-vectors // (cluster * _THREADS_PER_BLOCK)),
+        steps=1,
+        cluster=cluster,
+        persistent=-(-current(rows) // (_SHARING_ROWS * _PERIOD)) * _PERIOD,
+        prefetch=1,
+    )
 
 
 def _capacity(length: Int) -> int | None:
@@ -172,15 +197,16 @@ def _persistent(
     unroll, rows = -(-vectors // (threads * cluster)), max(_THREADS_PER_BLOCK // threads, 1)
     words = sum(-(-work.target.value.dtype.itemsize // 4) for work in domain.partials)
     accumulators = unroll * base.vector * words
-    slot = unroll * threads * rows * held_bytes
-    room = gpu.shared_bytes - _SCRATCH_BYTES - (rows > 1) * 4 * accumulators * threads * rows
-    if accumulators > _MAX_ACCUMULATORS or slot > room:
+    row_bytes = unroll * threads * rows * held_bytes
+    scratch = _SCRATCH_BYTES // 2 + (4 * accumulators * threads * rows if rows > 1 else 0)
+    if accumulators > _MAX_ACCUMULATORS or row_bytes + 2 * scratch > gpu.shared_bytes:
         return None
-    neighbours = _resident(threads * rows)  # blocks on one multiprocessor
-    spare = gpu.shared_bytes // neighbours - (gpu.shared_bytes - room) // (
-        1 if rows > 1 else neighbours
-    )
-    prefetch = min(2, max(spare // slot - 1, int(2 * slot <= room))) if slot else 0
+    # Two rows ahead if that costs no neighbouring block its place, and one even if it does.
+    prefetch = 0
+    if row_bytes and 2 * row_bytes + 2 * scratch <= gpu.shared_bytes:
+        prefetch = (
+            2 if (3 * row_bytes + scratch) * _resident(threads * rows) <= gpu.shared_bytes else 1
+        )
     params = replace(
         base,
         threads=threads,

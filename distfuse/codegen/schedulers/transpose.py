@@ -17,7 +17,7 @@ from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.shapes import pick
 
 _TILE = 64
-_THREADS = 256
+_ACCESSES = 4  # per thread and tensor, as it reads
 _MIN_EXTENT = 16
 _MIN_ELEMENTS = 1 << 14
 _MAX_TILE_BYTES = 16  # per element, over all tiles
@@ -52,9 +52,10 @@ def _build(segment: Segment, domain: Domain, read: Axis, turned: list[Access]) -
     lanes_in, lanes_out = vector_width(turned, read), vector_width(straight, written)
     if misalignment(straight, written, lanes_out) != 0:
         lanes_out = 1  # stores of single elements coalesce only across threads
+    threads = min(_TILE * _TILE // (lanes_in * _ACCESSES), 256)
     reading, writing = (
-        _nest(domain, read, written, read, lanes_in),
-        _nest(domain, read, written, written, lanes_out),
+        _nest(domain, read, written, read, lanes_in, threads),
+        _nest(domain, read, written, written, lanes_out, threads),
     )
     targets = [work.target for work in domain.outputs]
     stages = [
@@ -66,10 +67,10 @@ def _build(segment: Segment, domain: Domain, read: Axis, turned: list[Access]) -
     return Schedule("transpose", tuple(stage for stage in stages if stage.targets))
 
 
-def _nest(domain: Domain, read: Axis, written: Axis, fast: Axis, lanes: int) -> Nest:
+def _nest(domain: Domain, read: Axis, written: Axis, fast: Axis, lanes: int, threads: int) -> Nest:
     """Over tiles, with threads and lanes running along `fast`."""
     roots, across = domain.roots, _TILE // lanes
-    down = min(_THREADS // across, _TILE)
+    down = min(threads // across, _TILE)
     nest = Nest.over(*roots)
     for root in (written, read):
         inner = (across, lanes) if root is fast else (_TILE // down, down)

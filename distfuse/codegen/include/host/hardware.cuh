@@ -5,6 +5,7 @@
 #include "runtime.h"
 
 #define DF_INLINE inline
+#define DF_OUT_OF_LINE inline
 #define DF_NOINLINE inline
 
 namespace df {
@@ -27,6 +28,11 @@ DF_INLINE void store_bytes(T* array, I index, const void* registers) {
   void* writable = array;  // as on the GPU, a const array does not compile
   void* address = emulator::locate(writable, index, sizeof(T), BYTES, emulator::Access::write);
   memcpy(address, registers, BYTES);
+}
+
+template <class T, class I>
+DF_INLINE void load_vector_if(bool wanted, unsigned* words, const T* array, I index) {
+  if (wanted) load_bytes<16>(words, array, index);
 }
 
 template <class T, class I> DF_INLINE void atomic_add(T* array, I index, T x) {
