@@ -249,11 +249,11 @@ def provably_le(a: Int, b: Int) -> bool:
     return high <= 0 or (low <= 0 and bounds(_ceiling(difference))[1] <= 0)
 
 
+@remembered
 def known_divisor(x: Int) -> int:
     """A number that divides `x` whatever its symbols are; 0 if x is 0."""
-    forms = [x]
-    while (form := next(_without_a_remainder(forms[-1]), None)) is not None and len(forms) < 4:
-        forms.append(form)
+    once = list(_without_a_remainder(x))
+    forms = [x, *once, *(form for y in once for form in _without_a_remainder(y))]
     return math.lcm(*(math.gcd(*terms(form).values()) for form in forms))
 
 

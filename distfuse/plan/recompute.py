@@ -30,6 +30,7 @@ class Recipes:
     def __init__(self, stored: Container[Value]) -> None:
         self._stored = stored
         self._recipes: dict[Value, Recipe] = {}
+        self._statistics: set[Value] = set()  # reductions, and what is computed from them alone
 
     def of(self, value: Value) -> Recipe:
         return (
@@ -48,20 +49,18 @@ class Recipes:
             sum(part.ops for part in parts) + (not is_free),
             max((part.divisions for part in parts), default=0) + divides_indices(node),
         )
-        is_arithmetic = isinstance(op, Pointwise) and not isinstance(op, Copy)
-        if is_free or (is_arithmetic and _is_cheap(result, recipe)):
+        own = current(result.type.nbytes)
+        sizes = {source: current(source.type.nbytes) for source in recipe.sources}
+        # What follows a reduction is small, and best computed once, in that reduction's kernel.
+        follows = any(
+            source in self._statistics and 2 * size >= own for source, size in sizes.items()
+        )
+        # Its sources must take no more reading than it would, small ones aside.
+        is_cheap = (
+            recipe.ops <= _MAX_OPS and 0 < sum(sizes.values()) <= own * 9 // 8 and not follows
+        )
+        if is_free or (is_cheap and isinstance(op, Pointwise) and not isinstance(op, Copy)):
             self._recipes[result] = recipe
+        elif follows or isinstance(op, Reduce):
+            self._statistics.add(result)
         return result in self._recipes
-
-
-def _is_cheap(value: Value, recipe: Recipe) -> bool:
-    """Whether its sources take no more reading than it would, small ones aside."""
-    own = current(value.type.nbytes)
-    sizes = {source: current(source.type.nbytes) for source in recipe.sources}
-    # What follows a reduction is small, and best computed once, in that reduction's kernel.
-    follows_reduction = any(
-        isinstance(v.node.op, Reduce) and 2 * n >= own for v, n in sizes.items()
-    )
-    return (
-        recipe.ops <= _MAX_OPS and 0 < sum(sizes.values()) <= own * 9 // 8 and not follows_reduction
-    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from distfuse.ir.expr import Int
 from distfuse.ir.graph import Value, show_node
 from distfuse.ir.guards import current
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
@@ -36,7 +37,7 @@ def explain(program: h.Program) -> str:
     collectives = [step for step in program.steps if isinstance(step, h.Communicate)]
     totals = (
         f"kernels: {kinds[h.Launch]}, library calls: {kinds[h.Call]}, "
-        f"collectives: {len(collectives)} on {sum(map(_payload, collectives)):,} bytes"
+        f"collectives: {len(collectives)} on {_bytes(sum(map(_payload, collectives)))}"
     )
     return f"{show(program, bookkeeping=False)}\n{totals}"
 
@@ -57,7 +58,7 @@ def _show_step(step: h.Step, name: Callable[[Value], str]) -> str:
         case h.Call(node):
             return show_node(node, name)
         case h.Communicate(node):
-            return f"{show_node(node, name)}  # {_payload(step):,} bytes, for {node.origin}"
+            return f"{show_node(node, name)}  # {_bytes(_payload(step))}, for {node.origin}"
         case h.Wait(node):
             return f"Wait({name(node.results[0])})"
 
@@ -72,6 +73,10 @@ def _argument(value: Value) -> str:
     return {SEED: "random seed", OFFSET: "random offset"}.get(position, f"argument {position}")
 
 
-def _payload(step: h.Communicate) -> int:
+def _payload(step: h.Communicate) -> Int:
     """The larger of the local tensors that go in and come out."""
-    return max(current(value.type.nbytes) for value in h.touched(step))
+    return max((value.type.nbytes for value in h.touched(step)), key=current)
+
+
+def _bytes(count: Int) -> str:
+    return f"{count:,} bytes" if isinstance(count, int) else f"{count} bytes"

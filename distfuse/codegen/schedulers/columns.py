@@ -25,8 +25,9 @@ from distfuse.ir.guards import at_most, current, less
 
 _THREADS = 128
 _ROWS_PER_PART = 256  # so that partial results add under 1% to the traffic
-_MIN_ROWS_PER_PART = 64
-_BLOCKS_PER_MULTIPROCESSOR = 8
+_MIN_ROWS_PER_PART = 32
+_MIN_WAVE = 32  # parts; rounding fewer down to a multiple of 8 would idle much of the GPU
+_RESIDENT = 6  # told nothing, ptxas saves registers by moving each load down to its use
 _MAX_PARTS = 2048
 MIN_RESULTS = 16  # fewer do not fill a warp
 
@@ -54,13 +55,14 @@ def suits(segment: Segment, domain: Domain) -> bool:
 
 def parts(kept: Int, reduced: Int, gpu: GpuSpec) -> int:
     """How many blocks should share a column. A multiple of 8, so that each has one alignment."""
-    count, tiles = 8, -(-current(kept) // (8 * WARP))
-    while count < _MAX_PARTS:
-        is_full = count * tiles >= _BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors
-        if less(reduced, 2 * count * (_ROWS_PER_PART if is_full else _MIN_ROWS_PER_PART)):
-            break
+    one_wave = _RESIDENT * gpu.multiprocessors // -(-current(kept) // (8 * WARP)) // 8 * 8
+    fits_once = one_wave >= _MIN_WAVE  # then a second, thinly filled wave is what costs most
+    count = 8
+    while count < (one_wave if fits_once else _MAX_PARTS) and at_most(
+        2 * count * (_MIN_ROWS_PER_PART if fits_once else _ROWS_PER_PART), reduced
+    ):
         count *= 2
-    return count
+    return min(count, one_wave) if fits_once else count
 
 
 def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> ColumnParams:
@@ -113,4 +115,5 @@ def build(domain: Domain, p: ColumnParams) -> Schedule:
             *tiles, Binding.GRID_Y, Binding.BLOCK_Y, Binding.SERIAL, Binding.UNROLL, Binding.VECTOR
         )
     )
-    return Schedule("columns", tuple(reduction_stages(domain, full, per_result, store_early=False)))
+    stages = reduction_stages(domain, full, per_result, store_early=False)
+    return Schedule("columns", tuple(stages), resident=_RESIDENT if domain.partials else 1)

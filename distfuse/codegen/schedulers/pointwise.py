@@ -26,6 +26,7 @@ _THREADS = 128
 _BLOCKS_PER_MULTIPROCESSOR = 16  # that many fill it
 _MIN_COLUMNS, _MIN_ROWS = 512, 4
 _MAX_STREAMS = 4  # more tensors keep enough loads in flight by themselves
+_RESIDENT = 5  # told nothing, ptxas saves registers by moving each load down to its use
 _ROWS = 4  # per thread
 _CACHED_BYTES = 2 << 20  # what surely stays in L2 while the rows stream through it
 
@@ -55,7 +56,7 @@ def _by_columns(segment: Segment, flat: Domain) -> Schedule | None:
         extents = product(shape[:cut]), product(shape[cut:])
         is_large = at_most(_MIN_ROWS, extents[0]) and at_most(_MIN_COLUMNS, extents[1])
         if is_large and (domain := over(segment, extents)) and (nest := _tiles(segment, domain)):
-            return _one_stage("tiles", domain, nest)
+            return _one_stage("tiles", domain, nest, _RESIDENT)
     return None
 
 
@@ -90,7 +91,6 @@ def _tiles(segment: Segment, domain: Domain) -> Nest | None:
     return grid.bind(Binding.GRID_X, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)
 
 
-def _one_stage(name: str, domain: Domain, nest: Nest) -> Schedule:
-    return Schedule(
-        name, (Stage(tuple(work.target for work in domain.outputs), nest, Memory.GLOBAL),)
-    )
+def _one_stage(name: str, domain: Domain, nest: Nest, resident: int = 1) -> Schedule:
+    stage = Stage(tuple(work.target for work in domain.outputs), nest, Memory.GLOBAL)
+    return Schedule(name, (stage,), resident=resident)

@@ -199,7 +199,11 @@ def _persistent(
     accumulators = unroll * base.vector * words
     row_bytes = unroll * threads * rows * held_bytes
     scratch = _SCRATCH_BYTES // 2 + (4 * accumulators * threads * rows if rows > 1 else 0)
-    if accumulators > _MAX_ACCUMULATORS or row_bytes + 2 * scratch > gpu.shared_bytes:
+    if (
+        capacity > MAX_PERSISTENT_LENGTH
+        or accumulators > _MAX_ACCUMULATORS
+        or row_bytes + 2 * scratch > gpu.shared_bytes
+    ):
         return None
     # Two rows ahead if that costs no neighbouring block its place, and one even if it does.
     prefetch = 0
