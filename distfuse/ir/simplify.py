@@ -1,4 +1,4 @@
-"""Laws that replace a node with something simpler. None of them changes a rounding."""
+"""Laws that replace a node with something simpler. None drops a rounding that was written."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from distfuse.ir.op import Op, View
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Constant
 from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise
-from distfuse.ir.ops.reduce import Reduce
+from distfuse.ir.ops.reduce import PROD, SUM, Reduce
 from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
 
 if TYPE_CHECKING:
@@ -82,6 +82,21 @@ def _simplify_reduction(b: Builder, op: Reduce, x: Value, result: Value) -> Valu
         return _filled(b, result, op.combiner.identity(x.dtype))
     if all(x.shape[d] == 1 for d in op.dims):
         return b.add(Reshape(result.shape), x)
+    spread = x.node.op
+    if (
+        isinstance(spread, Broadcast)
+        and set(spread.dims).isdisjoint(op.dims)
+        and op.combiner != PROD
+    ):
+        dims = tuple(map(op.kept(x.ndim).index, spread.dims))
+        each = b.add(Broadcast(result.shape, dims), *x.node.args)
+        if op.combiner != SUM or x.dtype.category is Category.BOOL:
+            return each
+        if x.dtype.category is not Category.COMPLEX:  # whose products make NaN of infinities
+            count = b.add(
+                Cast(x.dtype), b.constant(product(x.shape[d] for d in op.dims), DType.i64)
+            )
+            return b.add(fn.MUL, each, b.add(Broadcast(result.shape, ()), count))
     return None
 
 

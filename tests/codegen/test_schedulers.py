@@ -98,3 +98,14 @@ def test_a_rounding_after_an_all_reduce_is_kept(device, communicator):
     x = distribute(torch.full([4], 1.001 / 4, device=device), mesh.sharding("x"))
     fd = define(lambda ops, x: ops.cast(ops.sum(x), DataType.BFloat16) + 1.0, [x])
     assert fd.execute([x])[0].local.item() == 2
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "prod"])
+def test_a_reduction_over_broadcast_axes(name, device):
+    def function(ops, x):
+        return getattr(ops, name)(ops.broadcast_in_dim(x, [3, 2, 5, 4], [2]), [0, 3])
+
+    def reference(x):
+        return getattr(torch, name.replace("max", "amax"))(x.expand(12, 2, 5), 0)
+
+    check(function, reference, [torch.randn(5, device=device)])

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import distfuse as df
+from distfuse.codegen.gpu import MAX_PARAMETERS
 from distfuse.ir.dtypes import DType
 from distfuse.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from tests.support import assert_matches, check, define, launches
@@ -71,7 +72,7 @@ def test_triangles_and_tiles(device):
 def test_a_thousand_tensors_join_in_kernels_of_few_parameters(device):
     pieces = list(torch.randn(1100, 4, device=device))
     fd = check(lambda ops, *xs: ops.cat(xs), lambda *xs: torch.cat(xs), pieces)
-    assert max(len(step.segment.inputs) for step in launches(fd, pieces)) <= 32
+    assert max(len(step.segment.inputs) for step in launches(fd, pieces)) <= MAX_PARAMETERS
 
 
 # Each takes a vector and two integers, through the values that change a graph's structure.

@@ -156,9 +156,14 @@ DF_INLINE void copy_pack(bool wanted, T* tile, I place, const T* array, J index,
   constexpr int PER_VECTOR = 16 / sizeof(T);
 #pragma unroll
   for (int at = 0; at < N; at += PER_VECTOR) {
-    J left = size - index - at;
-    int count = !wanted || index + at < 0 || left < 0 ? 0 : left < PER_VECTOR ? left : PER_VECTOR;
-    copy_async(tile, place + at, array, count ? index + at : 0, count * sizeof(T));
+    J first = index + at;
+    bool starts_inside = wanted && first >= 0 && first < size;
+    if (starts_inside && first > size - PER_VECTOR) {
+      Pack<u32, 4> tail = load_tail(array, first, (size - first) * sizeof(T));
+      store_bytes<16>(tile, place + at, tail.words);
+    } else {
+      copy_pack<PER_VECTOR>(starts_inside, tile, place + at, array, first);
+    }
   }
 }
 
