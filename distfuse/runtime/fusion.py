@@ -13,7 +13,7 @@ import torch
 from distfuse.ir.errors import ArgumentError, DefinitionError
 from distfuse.plan.host_ir import Program
 from distfuse.plan.planner import plan
-from distfuse.runtime import generator
+from distfuse.runtime import collector, generator
 from distfuse.runtime.arguments import INT64_RANGE, Call, TensorArgument, check_call
 from distfuse.runtime.backends.choice import Backend, backend_for, gpu_for
 from distfuse.runtime.definition import Definition, NumberParameter, TensorParameter
@@ -194,6 +194,7 @@ class Fusion:
         assert sizes is not None, "a plan serves the call that it was made for"
         return self._plans[0], sizes
 
+    @collector.paused()
     def _plan(self, call: Call, measures: Measures) -> tuple[Program, Signature]:
         mesh, vary = self.definition.mesh, self._varying(measures)
         signature = Signature(self.definition, call, measures, vary, sharded=mesh is not None)

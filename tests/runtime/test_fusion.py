@@ -1,5 +1,6 @@
 """One definition over many calls."""
 
+import gc
 import itertools
 import random
 
@@ -142,3 +143,18 @@ def test_misaligned_rows_between_two_kernels(first, device):
     x, y = map(widened, inputs)
     cut = -x[:, first : first + 64]
     assert_matches(define(function, inputs).execute(inputs), [cut + y.T, cut.sum(1)])
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_planning_leaves_the_collector_as_it_was(enabled):
+    with df.FusionDefinition() as fd:
+        fd.add_output(fd.ops.reshape(fd.define_tensor([-1]), [2, 3]))
+    if not enabled:
+        gc.disable()
+    try:
+        fd.execute([torch.ones(6)])
+        with pytest.raises(df.DistfuseError, match="reshape"):
+            fd.execute([torch.ones(7)])
+        assert gc.isenabled() is enabled
+    finally:
+        gc.enable()
