@@ -13,6 +13,18 @@ from distfuse.frontend.fusion_definition import FusionDefinition, clone
 from distfuse.frontend.handles import Scalar, Tensor, Vector
 from distfuse.frontend.profile import FusionProfile, KernelProfile
 from distfuse.frontend.repro import logger
+from distfuse.frontend.scheduling_enums import (
+    CacheOp,
+    LoadStoreOpType,
+    MatmulBufferingLoopLevel,
+    MatmulCircularBufferingStrategy,
+    MatmulTileRasterizationOrder,
+    MatmulTilingStrategy,
+    MemoryType,
+    MmaMacroArch,
+    ParallelType,
+    SchedulerType,
+)
 from distfuse.ir.errors import DistfuseError
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.device_mesh import DeviceMesh
@@ -27,6 +39,7 @@ def version() -> nvfuser_version.NvfuserVersion:
 
 
 __all__ = [
+    "CacheOp",
     "Communicator",
     "DataType",
     "DeviceMesh",
@@ -36,7 +49,16 @@ __all__ = [
     "FusionDefinition",
     "FusionProfile",
     "KernelProfile",
+    "LoadStoreOpType",
+    "MatmulBufferingLoopLevel",
+    "MatmulCircularBufferingStrategy",
+    "MatmulTileRasterizationOrder",
+    "MatmulTilingStrategy",
+    "MemoryType",
+    "MmaMacroArch",
+    "ParallelType",
     "Scalar",
+    "SchedulerType",
     "Tensor",
     "Vector",
     "clone",
@@ -52,3 +74,5 @@ __all__ = [
     "serialize",
     "version",
 ]
+
+from distfuse import _C as _C  # noqa: E402  (it copies the names above)

@@ -56,3 +56,11 @@ def test_device_properties():
         assert 100 < properties["gpu_peak_bandwidth_gbps"] < 100_000
     else:
         assert properties is None
+
+
+def test_names_that_programs_import_from_nvfuser():
+    from distfuse._C import DataType as from_extension
+
+    assert from_extension is DataType
+    assert all(getattr(df._C, name) is getattr(df, name) for name in df.__all__)
+    assert [kind.name for kind in df.MemoryType] == ["local", "shared", "global"]
