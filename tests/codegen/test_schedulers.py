@@ -67,6 +67,19 @@ def test_softmax_with_masked_entries(device):
     assert_matches(WORKLOADS["softmax"].define([x]).execute([x]), F.softmax(widened(x), 1))
 
 
+def test_a_summed_exp_keeps_its_documented_accuracy(device):
+    x = torch.cat(
+        [torch.linspace(-87, 87, 20000), torch.tensor([torch.inf, -torch.inf, torch.nan])]
+    )
+    pairs = torch.stack([x, torch.full_like(x, -torch.inf)], 1).to(device)
+    fd = define(lambda ops, x: ops.sum(ops.exp(x), [1]), [pairs])
+    (result,) = fd.execute([pairs])
+    assert "fast_exp" in fd.last_cuda_code()
+    torch.testing.assert_close(
+        result.double().cpu(), x.double().exp(), rtol=8e-6, atol=0, equal_nan=True
+    )
+
+
 @pytest.mark.parametrize(("name", "bound"), [("exp", 3e-7), ("sigmoid", 8e-6), ("tanh", 2e-6)])
 def test_fast_functions_keep_their_documented_accuracy(name, bound, device):
     magnitudes = torch.cat([torch.logspace(-30, 0, 2000), torch.linspace(0, 87, 20000)])
