@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.lowering.kernel import lower
@@ -12,6 +12,9 @@ from distfuse.codegen.schedulers import choose_schedule
 from distfuse.codegen.segment import Segment
 from distfuse.codegen.source import KernelSource
 from distfuse.ir.expr import Int
+from distfuse.ir.guards import current
+
+_SMALL_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +27,15 @@ class Generated:
     schedule: Schedule
 
 
-def generate(segment: Segment, gpu: GpuSpec, schedule: Schedule | None = None) -> Generated:
+def generate(
+    segment: Segment, gpu: GpuSpec, schedule: Schedule | None = None, *, follows: bool = False
+) -> Generated:
+    """A small kernel that `follows` another starts early, which hides part of its launch."""
     schedule = schedule or choose_schedule(segment, gpu)
     kernel = lower(segment, schedule, gpu)
+    if follows and gpu.starts_early:
+        nbytes = sum(current(value.type.nbytes) for value in (*segment.inputs, *segment.outputs))
+        kernel = replace(kernel, starts_early=nbytes <= _SMALL_BYTES)
     source, sizes = print_kernel(kernel)
     x, y, z = map(kernel.extent, GRID)
     return Generated(source, (x * source.cluster, y, z), tuple(s.expr for s in sizes), schedule)

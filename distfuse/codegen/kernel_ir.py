@@ -182,6 +182,7 @@ class Kernel:
     resident: int  # blocks per multiprocessor
     index_type: DType
     body: Sequence[Statement]
+    starts_early: bool = False
 
     def extent(self, binding: Binding) -> Int:
         return self.parallel[binding].extent if binding in self.parallel else 1

@@ -30,14 +30,15 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
         body.append(
             f"{array.dtype}* {array.name} = shared_array<{array.dtype}>({offset}, {array.size});"
         )
+    body += ["await_earlier_kernel();"] * kernel.starts_early
     body += printer.lines(kernel.body)
 
     parameters: list[tuple[str, str]] = []
     for p in (*kernel.inputs, *kernel.outputs):
         if isinstance(p, k.Array):
-            pointer = (
-                "const " * (p in kernel.inputs) + f"{p.dtype}*" + " __restrict__" * (not p.aliased)
-            )
+            # Loads through a restricted pointer may move ahead of the wait for their data.
+            restricted = not (p.aliased or kernel.starts_early)
+            pointer = "const " * (p in kernel.inputs) + f"{p.dtype}*" + " __restrict__" * restricted
             parameters.append((f"{pointer} {p.name}", "P"))
         elif p.dtype is DType.c128:
             parameters.append((f"f64 {p.name}_real, f64 {p.name}_imag", "dd"))
@@ -65,8 +66,9 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
         "}  // namespace df\n",
     ]
     signature = "".join(code for _, code in parameters)
+    text, shared = "\n".join(lines), kernel.shared_bytes
     source = KernelSource(
-        kernel.name, "\n".join(lines), signature, (x, y, z), kernel.shared_bytes, cluster
+        kernel.name, text, signature, (x, y, z), shared, cluster, kernel.starts_early
     )
     return source, list(printer.sizes)
 

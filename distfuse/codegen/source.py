@@ -16,3 +16,4 @@ class KernelSource:
     block: tuple[int, int, int]
     shared_bytes: int  # all shared memory is dynamic
     cluster: int = 1  # how many blocks, consecutive along x, run together
+    starts_early: bool = False  # before the stream's last kernel has ended, which it then awaits

@@ -54,13 +54,16 @@ class _Emitter:
     def __init__(self, inputs: Sequence[Value], memory: Memory, gpu: GpuSpec) -> None:
         self._inputs, self._memory, self._gpu = inputs, memory, gpu
         self._aliased: set[Value] = set()
+        self._follows_kernel = False
 
     def steps(self, part: Scheduled | Node) -> Iterator[h.Step]:
+        follows, self._follows_kernel = self._follows_kernel, False
         if not isinstance(part, Node):
             fused, schedule = part
             yield from map(self._buffer, fused.outputs)
             if schedule:
-                yield h.Launch(fused, generate(fused, self._gpu, schedule))
+                yield h.Launch(fused, generate(fused, self._gpu, schedule, follows=follows))
+                self._follows_kernel = True
             return
         yield from self.aliases(part.args)
         if isinstance(part.op, Library):

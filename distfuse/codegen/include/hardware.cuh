@@ -126,6 +126,9 @@ DF_INLINE void await_mail(long long* mailboxes, int box, int parity) {
   } while (!ended);
 }
 
+// For a kernel that starts early: until the one before it has ended, and its stores can be read.
+DF_INLINE void await_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 #endif
 
 // Threads.

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
 import torch
 
-from distfuse.codegen.gpu import H100, GpuSpec
+from distfuse.codegen.gpu import A100, H100, GpuSpec
 from distfuse.ir.errors import DistfuseError
 
 
@@ -34,7 +35,8 @@ def gpu_for(device: torch.device) -> GpuSpec:
     if device.type != "cuda":
         return H100
     properties: Any = torch.cuda.get_device_properties(device)
-    cluster = H100.max_cluster if properties.major >= 9 else 1
-    return GpuSpec(
-        properties.multi_processor_count, properties.shared_memory_per_block_optin, cluster
+    return replace(
+        H100 if properties.major >= 9 else A100,
+        multiprocessors=properties.multi_processor_count,
+        shared_bytes=properties.shared_memory_per_block_optin,
     )

@@ -63,6 +63,25 @@ class _ArgumentBuffer(threading.local):
         self.arguments = (buffer, ctypes.addressof(self._pointers))
 
 
+class _EarlyLauncher(threading.local):
+    """Takes `cuLaunchKernel`'s arguments, for a kernel that starts early."""
+
+    def __init__(self, source: KernelSource) -> None:
+        driver = _driver()
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config = self._config = driver.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ = source.block
+        config.sharedMemBytes, config.attrs, config.numAttrs = source.shared_bytes, [early], 1
+        self._launch = driver.cuLaunchKernelEx
+
+    def __call__(self, function: object, x: int, y: int, z: int, *rest: object) -> object:
+        config, (stream, pointers, extra) = self._config, rest[-3:]
+        config.gridDimX, config.gridDimY, config.gridDimZ, config.hStream = x, y, z, stream
+        return self._launch(config, function, pointers, extra)
+
+
 def load(source: KernelSource, device: torch.device) -> Launcher:
     """Compiles `source` for `device`, once. Tensors passed to the launcher must live there."""
     if device.type != "cuda":
@@ -113,11 +132,12 @@ def _load_function(source: KernelSource, cubin: nvrtc.Cubin) -> object:
 @functools.lru_cache(maxsize=1024)
 def _launcher(source: KernelSource, place: _Place) -> Launcher:
     driver, (context, function) = _driver(), _loaded[place]
+    launch_kernel = _EarlyLauncher(source) if source.starts_early else driver.cuLaunchKernel
 
     def launch_in_context(*arguments: object) -> object:
         """For a thread whose current device is another one, or which has none yet."""
         with _entered(source.name, context):
-            return driver.cuLaunchKernel(*arguments)
+            return launch_kernel(*arguments)
 
     names = [f"argument{position}" for position in range(len(source.signature))]
     text = _LAUNCHER.format(
@@ -139,7 +159,7 @@ def _launcher(source: KernelSource, place: _Place) -> Launcher:
         "pack_into": slots.pack_into,
         "get_context": driver.cuCtxGetCurrent,
         "get_stream": torch._C._cuda_getCurrentRawStream,
-        "launch_kernel": driver.cuLaunchKernel,
+        "launch_kernel": launch_kernel,
         "launch_in_context": launch_in_context,
         "struct_error": struct.error,
         "driver_error": _driver_error,

@@ -87,6 +87,8 @@ DF_INLINE void await_mail(long long* mailboxes, int box, int parity) {
   emulator::await_mail(mailboxes, box, parity);
 }
 
+DF_INLINE void await_earlier_kernel() {}
+
 // Threads.
 
 DF_INLINE void assume(bool) {}
