@@ -55,7 +55,7 @@ class Segmented:
 
 
 def cut(entry: Entry, arguments: Sequence[Any]) -> Segmented:
-    if entry.fusion.definition.mesh:
+    if entry.fusion.definition.meshes:
         raise ShardingError(
             "fd.segment cannot cut a sharded definition. fd.explain shows its steps."
         )

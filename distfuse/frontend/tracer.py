@@ -26,7 +26,7 @@ from distfuse.ir.ops.pointwise import ADD
 from distfuse.ir.placement import Sharding
 from distfuse.ir.shapes import Dims, Shape
 from distfuse.ir.simplify import constant_in
-from distfuse.mesh.propagate import mesh_of
+from distfuse.mesh.stages import meshes_of
 from distfuse.runtime.definition import (
     Definition,
     Given,
@@ -137,7 +137,7 @@ class Tracer(Builder):
             for k, p in enumerate(self.parameters)
         )
         return Definition(
-            parameters, self._requirements(), mesh_of(draft), draft, self._random_ops, trace
+            parameters, self._requirements(), meshes_of(draft), draft, self._random_ops, trace
         )
 
     def _graph(self) -> Graph:

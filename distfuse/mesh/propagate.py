@@ -13,34 +13,19 @@ import itertools
 import math
 from typing import TypeAlias
 
-from distfuse.ir.errors import ShardingError
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import less
 from distfuse.ir.ops.collectives import Reshard
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
-from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard, Sharding
+from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
 from distfuse.mesh.routes import cost
 from distfuse.mesh.shards import as_blocks, fits
 from distfuse.mesh.strategies import Choice, Rule, Strategy
 
 Wish: TypeAlias = tuple[Placement | None, ...]
 _SHARES = 12  # a resharded copy may serve several users, who each bear a share of its cost
-
-
-def mesh_of(graph: Graph) -> Mesh | None:
-    """The one mesh that the graph's shardings name."""
-    first: tuple[Node, Sharding] | None = None
-    for node in (*(value.node for value in graph.inputs), *graph.nodes):
-        if isinstance(node.op, Input | Reshard) and (sharding := node.op.sharding):
-            first = first or (node, sharding)
-            if sharding.mesh != first[1].mesh:
-                raise ShardingError(
-                    f"{node.origin} uses {sharding.mesh}, but {first[0].origin} uses "
-                    f"{first[1].mesh}. A definition runs on one mesh."
-                )
-    return first and first[1].mesh
 
 
 def input_placements(mesh: Mesh, value: Value) -> Placements:

@@ -101,7 +101,7 @@ class _Checker:
             for x in arguments
         ]
         found = overlapping(tensors, updated)
-        if found and self._definition.mesh:
+        if found and self._definition.meshes:
             position = min(found & updated)
             wanted = "memory of its own, since a sharded definition writes to it"
             raise self._error(position, wanted, f"some of argument {min(found - {position})}'s")
@@ -171,7 +171,7 @@ class _Checker:
             if own != device:
                 raise self._error(position, f"device {device}, {reason}", own)
             if (
-                self._definition.mesh
+                self._definition.meshes
                 and own.type == "cuda"
                 and own != (ours := Communicator.instance().device)
             ):

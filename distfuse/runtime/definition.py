@@ -56,7 +56,7 @@ class Given:
 class Definition:
     parameters: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...]
-    mesh: Mesh | None
+    meshes: tuple[Mesh, ...]
     draft: Graph  # with sizes that have no values
     random_ops: int
     trace: Callable[[Given], Graph]

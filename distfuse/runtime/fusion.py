@@ -150,7 +150,7 @@ class Fusion:
         return known
 
     def _measure(self, call: Call) -> Measures:
-        mesh = self.definition.mesh
+        mesh = next(iter(self.definition.meshes), None)
         coordinates: tuple[int, ...] = ()
         if mesh:
             coordinates = (
@@ -196,7 +196,7 @@ class Fusion:
 
     @collector.paused()
     def _plan(self, call: Call, measures: Measures) -> tuple[Program, Signature]:
-        mesh, vary = self.definition.mesh, self._varying(measures)
+        mesh, vary = next(iter(self.definition.meshes), None), self._varying(measures)
         signature = Signature(self.definition, call, measures, vary, sharded=mesh is not None)
         try:
             graph = self.definition.trace(signature.given)

@@ -84,7 +84,7 @@ class Signature:
         self._sources: dict[Size, tuple[Slot, int]] = {}  # each is a slot's value over a divisor
         self._shared: dict[int, Int] = {}  # equal sizes are most likely the same size
 
-        shape = definition.mesh.shape if definition.mesh else ()
+        shape = definition.meshes[0].shape if definition.meshes else ()
         self.coordinates = [self._coordinate(axis, ranks) for axis, ranks in enumerate(shape)]
         pairs = list(enumerate(zip(definition.parameters, call.arguments)))
         tensors = {
