@@ -15,6 +15,7 @@ from distfuse.ir.expr import Int
 from distfuse.ir.placement import Sharding
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.definition import Definition, NumberParameter, TensorParameter
+from distfuse.runtime.device_mesh import coordinates_in
 from distfuse.runtime.distributed_tensor import DistributedTensor, even_shape, own_shape
 from distfuse.runtime.overlap import overlapping, overlaps_itself
 
@@ -29,7 +30,7 @@ INT64_RANGE = range(-(2**63), 2**63)
 
 @dataclass(frozen=True, slots=True)
 class TensorArgument:
-    local: torch.Tensor  # on the meta device, the global tensor
+    local: torch.Tensor  # on the meta device, the global tensor; outside its mesh, never read
     shape: tuple[int, ...]  # global
 
 
@@ -118,8 +119,8 @@ class _Checker:
             raise self._error(position, "a tensor whose memory holds its values", got)
         if local.dtype != parameter.dtype.torch:
             raise self._error(position, f"dtype {parameter.dtype.torch}", local.dtype)
-        if local.ndim != len(parameter.shape):
-            got = f"rank {local.ndim}, in the shape {list(local.shape)}"
+        if len(argument.shape) != len(parameter.shape):
+            got = f"rank {len(argument.shape)}, in the shape {list(argument.shape)}"
             raise self._error(position, f"rank {len(parameter.shape)}", got)
         if not isinstance(argument, DistributedTensor):
             is_shard = parameter.sharding is not None and not local.is_meta
@@ -133,9 +134,15 @@ class _Checker:
             raise self._error(
                 position, parameter.sharding or "a tensor that is not sharded", argument.sharding
             )
+        if coordinates_in(argument.mesh) is None and self._is_read_here(parameter):
+            raise self._error(position, "a tensor that this rank has", f"one on {argument.mesh}")
         if (shard := own_shape(argument.shape, argument.sharding)) != local.shape:
             raise self._error(position, f"a local shard of shape {list(shard)}", list(local.shape))
         return TensorArgument(local, tuple(argument.shape))
+
+    def _is_read_here(self, parameter: TensorParameter) -> bool:
+        meshes = (parameter.sharding.mesh,) if parameter.sharding else self._definition.meshes
+        return not meshes or any(coordinates_in(mesh) is not None for mesh in meshes)
 
     def check_requirements(self) -> None:
         for requirement in self._definition.requirements:

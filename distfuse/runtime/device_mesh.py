@@ -76,16 +76,22 @@ class DeviceMesh(Mesh):
         return f"DeviceMesh({ranks}, names={self.names})"
 
 
-def own_coordinates(mesh: Mesh) -> tuple[int, ...]:
+def coordinates_in(mesh: Mesh) -> tuple[int, ...] | None:
+    """This rank's position, or None if it is outside the mesh."""
     communicator = Communicator.instance()
     if max(mesh.ranks) >= communicator.size():
         raise ShardingError(
             f"The {mesh} needs {max(mesh.ranks) + 1} ranks, but the job has {communicator.size()}. "
             "Start more with mpirun -np, or use a smaller mesh."
         )
-    if communicator.rank() not in mesh.ranks:
-        raise ShardingError(f"Rank {communicator.rank()} is not in the {mesh}, so it has no shard.")
-    return mesh.coordinates(communicator.rank())
+    return mesh.coordinates(communicator.rank()) if communicator.rank() in mesh.ranks else None
+
+
+def own_coordinates(mesh: Mesh) -> tuple[int, ...]:
+    if (coordinates := coordinates_in(mesh)) is None:
+        rank = Communicator.instance().rank()
+        raise ShardingError(f"Rank {rank} is not in the {mesh}, so it has no shard.")
+    return coordinates
 
 
 def _as_grid(ranks: Sequence[Any] | torch.Tensor) -> torch.Tensor:

@@ -14,12 +14,15 @@ from distfuse.ir.guards import current
 from distfuse.ir.placement import Sharding
 from distfuse.mesh.shards import block, local_shape
 from distfuse.runtime.communicator import Communicator
-from distfuse.runtime.device_mesh import DeviceMesh, own_coordinates
+from distfuse.runtime.device_mesh import DeviceMesh, coordinates_in
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class DistributedTensor:
-    """Made by `distribute`, by `from_local`, and by running a sharded definition."""
+    """Made by `distribute`, by `from_local`, and by running a sharded definition.
+
+    On a rank outside its mesh, it has its global shape and an empty `local`.
+    """
 
     local: torch.Tensor
     sharding: Sharding
@@ -36,7 +39,12 @@ class DistributedTensor:
     def full_tensor(self) -> torch.Tensor:
         """The whole tensor, on every rank of the mesh. All of them must call this."""
         communicator, tensor = Communicator.instance(), self.local.detach()
-        mesh, coordinates = self.mesh, own_coordinates(self.mesh)
+        mesh, coordinates = self.mesh, coordinates_in(self.mesh)
+        if coordinates is None:
+            raise ShardingError(
+                f"full_tensor: rank {communicator.rank()} is not in the {mesh}, so it has none of "
+                "this tensor. Call it only on the mesh's ranks, or move it with fd.ops.reshard."
+            )
         for dim in range(len(self.shape)):
             axes, extents = self.sharding.axes_on(dim), [self.shape[dim]]
             for axis in axes[:-1]:
@@ -59,9 +67,13 @@ class DistributedTensor:
 
 def distribute(tensor: torch.Tensor, sharding: Sharding) -> DistributedTensor:
     """Keeps a copy of this rank's shard of a tensor that every rank has whole."""
-    _check("distribute", tensor, sharding)
+    _check_types("distribute", tensor, sharding)
+    _check_axes("distribute", tensor, sharding)
     mesh, local = sharding.mesh, tensor.detach()
-    coordinates = own_coordinates(mesh)
+    if (coordinates := coordinates_in(mesh)) is None:
+        return DistributedTensor(
+            local.new_empty(absent_shape(tensor.ndim)), sharding, tuple(tensor.shape)
+        )
     for dim in range(tensor.ndim):
         for axis in sharding.axes_on(dim):
             start, length = block(local.shape[dim], mesh.shape[axis], coordinates[axis])
@@ -73,11 +85,25 @@ def distribute(tensor: torch.Tensor, sharding: Sharding) -> DistributedTensor:
 def from_local(
     local: torch.Tensor, sharding: Sharding, shape: Sequence[int] | None = None
 ) -> DistributedTensor:
-    """Wraps this rank's shard, without a copy. Uneven shards need the global `shape`."""
-    _check("from_local", local, sharding)
+    """Wraps this rank's shard, without a copy.
+
+    Uneven shards need the global `shape`. So does a rank outside the mesh, whose shard is empty.
+    """
+    _check_types("from_local", local, sharding)
+    if coordinates_in(sharding.mesh) is not None:
+        _check_axes("from_local", local, sharding)
+    elif shape is None or local.numel():
+        raise ShardingError(
+            f"from_local: this rank is not in the {sharding.mesh}, so it must pass an empty tensor "
+            "and the global shape."
+        )
+    else:
+        local = local.reshape(absent_shape(sharding.ndim))
     whole = even_shape(local.shape, sharding) if shape is None else tuple(shape)
-    if len(whole) != local.ndim:
-        raise ShardingError(f"from_local: the shape {list(whole)} does not have {local.ndim} axes.")
+    if len(whole) != sharding.ndim:
+        raise ShardingError(
+            f"from_local: the shape {list(whole)} does not have {sharding.ndim} axes."
+        )
     if (expected := own_shape(whole, sharding)) != local.shape:
         raise ShardingError(
             f"from_local: this rank's shard of {list(whole)} in {sharding} has the shape "
@@ -95,18 +121,26 @@ def even_shape(shard: Sequence[int], sharding: Sharding) -> tuple[int, ...]:
 
 
 def own_shape(shape: Sequence[int], sharding: Sharding) -> tuple[int, ...]:
-    mesh = sharding.mesh
-    return tuple(
-        map(current, local_shape(mesh, tuple(shape), sharding.placements, own_coordinates(mesh)))
-    )
+    if (coordinates := coordinates_in(sharding.mesh)) is None:
+        return absent_shape(len(shape))
+    local = local_shape(sharding.mesh, tuple(shape), sharding.placements, coordinates)
+    return tuple(map(current, local))
 
 
-def _check(call: str, tensor: object, sharding: object) -> None:
+def absent_shape(ndim: int) -> tuple[int, ...]:
+    """The local shape on a rank outside the mesh. Without an axis it could not be empty."""
+    return (0,) * max(ndim, 1)
+
+
+def _check_types(call: str, tensor: object, sharding: object) -> None:
     if not isinstance(tensor, torch.Tensor) or not isinstance(sharding, Sharding):
         raise TypeError(
             f"{call} takes a torch.Tensor and a mesh.sharding(...), not "
             f"{type(tensor).__name__} and {type(sharding).__name__}."
         )
+
+
+def _check_axes(call: str, tensor: torch.Tensor, sharding: Sharding) -> None:
     if tensor.ndim != sharding.ndim:
         raise ShardingError(
             f"{call}: the tensor has {tensor.ndim} axes, but {sharding} has {sharding.ndim}."

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import distfuse as df
-from distfuse.ir.errors import ShardingError
+from distfuse.ir.errors import ArgumentError, ShardingError
 
 
 @pytest.mark.parametrize(
@@ -48,3 +48,24 @@ def test_shards_are_torch_chunks(length, communicator):
     chunks = [*whole.chunk(mesh.size, 1), *[whole[:, :0]] * mesh.size]
     assert torch.equal(x.local, chunks[communicator.rank()])
     assert torch.equal(df.from_local(x.local, x.sharding, whole.shape).full_tensor(), whole)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("shape", [(), (3, 2)])
+def test_a_rank_outside_the_mesh_knows_only_the_shape(shape, communicator):
+    sharding = df.DeviceMesh([1]).sharding(*[None] * len(shape))
+    whole = torch.randn(shape).to(communicator.device)
+    x = df.distribute(whole, sharding)
+    assert x.shape == df.from_local(x.local, sharding, shape).shape == shape
+    if communicator.rank() == 1:
+        assert torch.equal(x.full_tensor(), whole)
+        return
+    assert x.local.shape == ((0, 0) if shape else (0,))
+    with pytest.raises(ShardingError, match="none of this tensor"):
+        x.full_tensor()
+    with pytest.raises(ShardingError, match="an empty tensor and the global shape"):
+        df.from_local(whole, sharding)
+    with df.FusionDefinition() as fd:
+        fd.add_output(fd.ops.neg(fd.define_tensor(shape)))
+    with pytest.raises(ArgumentError, match="a tensor that this rank has"):
+        fd.execute([x])
