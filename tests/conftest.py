@@ -2,7 +2,6 @@
 
 import io
 import os
-import sys
 import tempfile
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 
 from distfuse import FusionCache
 from distfuse.runtime.communicator import Communicator
-from distfuse.runtime.launcher import abort, mpi_world
+from distfuse.runtime.launcher import end_job, mpi_world
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +83,6 @@ class AbortOnFailure:
         if report.failed:
             heading = f"FAILED on rank {self.world.rank} of {self.world.size}: {report.nodeid}"
             parts = [heading, report.longreprtext, report.capstdout, report.capstderr]
-            sys.stderr.write("\n" + "\n".join(filter(None, parts)) + "\n")
-            abort(self.world)
+            end_job("\n" + "\n".join(filter(None, parts)))
 
     pytest_collectreport = pytest_runtest_logreport

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
+import math
 import os
 import socket
+import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +14,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import torch
+import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from distfuse.ir.errors import CommunicatorError
@@ -45,6 +49,22 @@ class GpuAssignment:
     shared: bool  # whether any GPU serves several ranks
 
 
+def timeout() -> timedelta:
+    """How long a rank waits for the others: DISTFUSE_TIMEOUT seconds."""
+    text = os.environ.get("DISTFUSE_TIMEOUT")
+    if not text:
+        return TIMEOUT
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 1e9:
+        raise CommunicatorError(
+            f"DISTFUSE_TIMEOUT is {text!r}, but must be a number of seconds above 0, at most 1e9."
+        )
+    return timedelta(seconds=seconds)
+
+
 def join_job() -> Job:
     """Meet the other ranks, which must all call this, and make this rank's GPU current."""
     world = mpi_world()
@@ -60,6 +80,33 @@ def join_job() -> Job:
     device = _claim_device(world, on_one_host)
     store = _open_store(world, on_one_host)
     return Job(world.rank, world.size, local_rank, local_size, device, store)
+
+
+def ensure_default_group(job: Job) -> None:
+    """Give `torch.distributed` a default process group of the job's ranks, unless it has one.
+
+    Every rank must call this.
+    """
+    if dist.is_initialized():
+        return
+    if job.on_one_host:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    store = c10d.HashStore() if job.store is None else job.store
+    # A group that the user has destroyed leaves its addresses behind, so each has its own keys.
+    generation = store.add(f"distfuse/default/made-by/{job.rank}", 1)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if job.device.type == "cuda" else "gloo",
+        store=c10d.PrefixStore(f"distfuse/default/{generation}", store),
+        rank=job.rank,
+        world_size=job.size,
+        timeout=timeout(),
+    )
+    atexit.register(_destroy_default_group, weakref.ref(dist.group.WORLD))
+
+
+def _destroy_default_group(ours: weakref.ref[dist.ProcessGroup | None]) -> None:
+    if dist.is_initialized() and dist.group.WORLD is ours():
+        dist.destroy_process_group()
 
 
 def assign_gpus(visible: Sequence[Sequence[str]], may_share: bool) -> GpuAssignment | None:
@@ -133,7 +180,7 @@ def _claim_device(world: Intracomm, on_one_host: bool) -> torch.device:
 def _open_store(world: Intracomm, on_one_host: bool) -> c10d.Store:
     if world.rank != 0:
         host, port = world.bcast(None)
-        return c10d.TCPStore(host, port, timeout=TIMEOUT)
+        return c10d.TCPStore(host, port, timeout=timeout())
 
     # Left to itself, TCPStore would listen on every interface.
     listener = socket.create_server((LOOPBACK if on_one_host else "", 0))
@@ -143,7 +190,7 @@ def _open_store(world: Intracomm, on_one_host: bool) -> c10d.Store:
         host,
         port,
         is_master=True,
-        timeout=TIMEOUT,
+        timeout=timeout(),
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from distfuse.ir.errors import CommunicatorError
 
@@ -68,14 +68,21 @@ def mpi_world() -> Intracomm | None:
     return MPI.COMM_WORLD
 
 
-def abort(world: Intracomm) -> None:
-    """End every rank with a non-zero status, once this rank's output is out."""
+def end_job(message: str) -> NoReturn:
+    """Print `message` and end this process with status 1, from any thread.
+
+    Exit handlers are skipped: they would wait for ranks that are stuck in a collective.
+    """
     try:
-        sys.stdout.flush()
+        os.write(2, f"{message}\n".encode(errors="replace"))
         sys.stderr.flush()
-        time.sleep(0.2)  # mpirun drops whatever it has not yet forwarded
+        sys.stdout.flush()
+        mpi = sys.modules.get("mpi4py.MPI")
+        if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
+            time.sleep(0.2)  # mpirun drops whatever it has not yet forwarded
+            mpi.COMM_WORLD.Abort(1)
     finally:
-        world.Abort(1)
+        os._exit(1)
 
 
 def abort_on_uncaught_error(world: Intracomm) -> None:
@@ -86,9 +93,8 @@ def abort_on_uncaught_error(world: Intracomm) -> None:
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
         try:
-            print(f"distfuse: rank {world.rank} of {world.size} failed:", file=sys.stderr)
             print_error(kind, error, traceback)
         finally:
-            abort(world)
+            end_job(f"distfuse: rank {world.rank} of {world.size} failed.")
 
     sys.excepthook = print_and_abort
