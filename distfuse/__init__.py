@@ -29,6 +29,7 @@ from distfuse.ir.errors import DistfuseError
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.device_mesh import DeviceMesh
 from distfuse.runtime.distributed_tensor import DistributedTensor, distribute, from_local
+from distfuse.runtime.simulation import simulate
 from distfuse.version import VERSION as _VERSION
 
 __version__ = nvfuser_version.NvfuserVersion(_VERSION)
@@ -72,6 +73,7 @@ __all__ = [
     "nvfuser_version",
     "pytorch_utils",
     "serialize",
+    "simulate",
     "version",
 ]
 

@@ -1,20 +1,19 @@
-"""Collectives among a team of ranks, with one meaning on NCCL and on Gloo."""
+"""Communication among a team of ranks, with one meaning whatever carries it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
+from torch import Tensor
 
 from distfuse.ir.errors import CommunicatorError
-from distfuse.runtime.bootstrap import LOOPBACK, TIMEOUT, Job
 
 Team = tuple[int, ...]  # global ranks, in mesh order
+Transfers = Sequence[tuple[Tensor, int]]  # each with the rank at its other end
 
 
 class Pending(Protocol):
@@ -25,144 +24,116 @@ class Pending(Protocol):
 
 
 class Group(ABC):
-    """One member's handle on a team. All members start the same collectives in the same order.
+    """One member's handle on a team. All ranks start their communications in one global order.
 
-    Tensors are contiguous. A combiner is "sum", "prod", "max" or "min" and means what it does in
-    PyTorch: NaN survives "max" and "min", integers wrap, and a sum of bools is their "or".
+    Tensors are contiguous. Roots and peers are global ranks. `what` names the communication in
+    messages. A combiner is "sum", "prod", "max" or "min" and means what it does in PyTorch: NaN
+    survives "max" and "min", integers wrap, and a sum of bools is their "or".
     """
 
-    def __init__(self, team: Team) -> None:
-        self.team = team
+    def __init__(self, team: Team, rank: int) -> None:
+        self.team, self._rank = team, rank
+        self._positions = {member: position for position, member in enumerate(team)}
 
     @abstractmethod
-    def all_gather(self, out: torch.Tensor, x: torch.Tensor) -> Pending:
+    def all_gather(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
         """Set `out[i]` to the `x` of rank `team[i]`."""
 
     @abstractmethod
-    def all_reduce(self, x: torch.Tensor, combiner: str) -> Pending:
+    def all_reduce(self, x: Tensor, combiner: str, what: str = "") -> Pending:
         """Replace `x` by the combination of every member's `x`."""
 
     @abstractmethod
-    def reduce_scatter(self, out: torch.Tensor, x: torch.Tensor, combiner: str) -> Pending:
+    def reduce_scatter(self, out: Tensor, x: Tensor, combiner: str, what: str = "") -> Pending:
         """Set the `out` of rank `team[i]` to the combination of every member's `x[i]`."""
+
+    @abstractmethod
+    def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
+        """Set the `out[i]` of rank `team[j]` to the `x[j]` of rank `team[i]`."""
+
+    @abstractmethod
+    def broadcast(self, x: Tensor, root: int, what: str = "") -> Pending:
+        """Replace `x` by the root's."""
+
+    @abstractmethod
+    def reduce(self, x: Tensor, root: int, combiner: str, what: str = "") -> Pending:
+        """Replace the root's `x` by the combination of every member's, and spoil the others'."""
+
+    @abstractmethod
+    def exchange(self, sends: Transfers, receives: Transfers, what: str = "") -> Pending:
+        """Send and receive at once, at most one tensor each way per peer. Only they take part."""
+
+    @abstractmethod
+    def together(self, starts: Sequence[Callable[[], Pending]], what: str = "") -> Pending:
+        """Run what `starts` start on this group as one launch. None may need another's result."""
+
+    def _position(self, rank: int) -> int:
+        if rank not in self._positions:
+            raise CommunicatorError(f"Rank {rank} is not in the team {list(self.team)}.")
+        return self._positions[rank]
+
+    def _nonempty(self, transfers: Transfers) -> Transfers:
+        """Those that move anything, once all are seen to be legal."""
+        peers = [peer for _, peer in transfers]
+        if self._rank in peers or len({*map(self._position, peers)}) < len(peers):
+            raise CommunicatorError(
+                f"Rank {self._rank} can exchange one tensor each way with each other rank, but "
+                f"was given the peers {peers}."
+            )
+        return [transfer for transfer in transfers if transfer[0].numel()]
 
 
 class SoloGroup(Group):
     """A team of one, which needs no connection."""
 
-    def all_gather(self, out: torch.Tensor, x: torch.Tensor) -> Pending:
-        _as_bytes(out).copy_(_as_bytes(x))
-        return _DONE
+    def all_gather(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
+        as_bytes(out).copy_(as_bytes(x))
+        return DONE
 
-    def all_reduce(self, x: torch.Tensor, combiner: str) -> Pending:
-        _check_reduction(x.dtype, combiner)
-        return _DONE
+    def all_reduce(self, x: Tensor, combiner: str, what: str = "") -> Pending:
+        check_reduction(x.dtype, combiner)
+        return DONE
 
-    def reduce_scatter(self, out: torch.Tensor, x: torch.Tensor, combiner: str) -> Pending:
-        _check_reduction(x.dtype, combiner)
+    def reduce_scatter(self, out: Tensor, x: Tensor, combiner: str, what: str = "") -> Pending:
+        check_reduction(x.dtype, combiner)
         return self.all_gather(out, x)
 
+    def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
+        return self.all_gather(out, x)
 
-class TorchGroup(Group):
-    """A team connected by NCCL or Gloo. Every member must construct it, and waits for the rest.
+    def broadcast(self, x: Tensor, root: int, what: str = "") -> Pending:
+        self._position(root)
+        return DONE
 
-    It drives the backend directly: `dist.new_group` would involve every rank, sort the team and
-    claim the default process group, which is the user's.
-    """
+    def reduce(self, x: Tensor, root: int, combiner: str, what: str = "") -> Pending:
+        self._position(root)
+        return self.all_reduce(x, combiner)
 
-    def __init__(self, team: Team, job: Job, device: torch.device) -> None:
-        super().__init__(team)
-        assert job.store is not None
-        name = f"distfuse/{device.type}/{','.join(map(str, team))}"
-        connect = _connect_nccl if device.type == "cuda" else _connect_gloo
-        self._backend = connect(c10d.PrefixStore(name, job.store), name, team, job)
-        # NCCL connects during a group's first collective, which must not be left to a later order.
-        self.synchronize(device)
+    def exchange(self, sends: Transfers, receives: Transfers, what: str = "") -> Pending:
+        self._nonempty([*sends, *receives])  # refuses any, as there is no other rank
+        return DONE
 
-    def all_gather(self, out: torch.Tensor, x: torch.Tensor) -> Pending:
-        if x.numel() == 0:
-            return _DONE
-        view = _flat if x.dtype in _NATIVE_DTYPES else _as_bytes
-        work: Pending = self._backend._allgather_base(view(out), view(x))
-        return work
-
-    def all_reduce(self, x: torch.Tensor, combiner: str) -> Pending:
-        if x.numel() and (x.dtype, combiner) in _NATIVE_REDUCTIONS:
-            work: Pending = self._backend.allreduce([_flat(x)], _ALL_REDUCE_OPTIONS[combiner])
-            return work
-        _check_reduction(x.dtype, combiner)
-        if x.numel() == 0:
-            return _DONE
-        parts = x.new_empty((len(self.team), *x.shape))
-        return _CombineOnArrival(self.all_gather(parts, x), parts, combiner, x)
-
-    def reduce_scatter(self, out: torch.Tensor, x: torch.Tensor, combiner: str) -> Pending:
-        if x.numel() and (x.dtype, combiner) in _NATIVE_REDUCTIONS:
-            options = _REDUCE_SCATTER_OPTIONS[combiner]
-            work: Pending = self._backend._reduce_scatter_base(_flat(out), _flat(x), options)
-            return work
-        _check_reduction(x.dtype, combiner)
-        if x.numel() == 0:
-            return _DONE
-        parts = x.new_empty(x.shape)
-        exchange = self._backend.alltoall_base(
-            _as_bytes(parts), _as_bytes(x), [], [], c10d.AllToAllOptions()
-        )
-        return _CombineOnArrival(exchange, parts, combiner, out)
-
-    def synchronize(self, device: torch.device) -> None:
-        """Block this thread until every member has called this."""
-        token = torch.zeros(1, dtype=torch.int32, device=device)
-        self.all_reduce(token, "sum").wait()
-        token.item()
-
-    def close(self) -> None:
-        self._backend.shutdown()
-        del self._backend  # Gloo closes its sockets only when it is destroyed
-
-
-def _connect_gloo(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
-    gloo: Any = dist.ProcessGroupGloo  # its type stub lacks the constructor that takes options
-    if not job.on_one_host:
-        return gloo(store, team.index(job.rank), len(team), TIMEOUT)  # obeys GLOO_SOCKET_IFNAME
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=LOOPBACK)]
-    options._timeout = TIMEOUT
-    options.global_ranks_in_group = list(team)
-    options.group_name = name
-    return gloo(store, team.index(job.rank), len(team), options)
-
-
-def _connect_nccl(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
-    if not dist.is_nccl_available():
-        raise CommunicatorError("Collectives on GPUs need NCCL, which this PyTorch build lacks.")
-    options: Any = dist.ProcessGroupNCCL.Options()
-    options._timeout = TIMEOUT
-    options.global_ranks_in_group = list(team)
-    options.group_name = name
-    return dist.ProcessGroupNCCL(store, team.index(job.rank), len(team), options)
-
-
-class _Done:
-    def wait(self) -> None:
-        return None
+    def together(self, starts: Sequence[Callable[[], Pending]], what: str = "") -> Pending:
+        return InTurn([start() for start in starts])
 
 
 @dataclass(slots=True)
-class _CombineOnArrival:
-    """A reduction that the backends would get wrong: they only move the parts, and we combine."""
+class InTurn:
+    """Several communications, awaited as one."""
 
-    transfer: Pending
-    parts: torch.Tensor
-    combiner: str
-    out: torch.Tensor
-    combined: bool = False
+    parts: Sequence[Pending]
 
     def wait(self) -> None:
-        self.transfer.wait()
-        if not self.combined:
-            self.out.copy_(_COMBINE[self.combiner](self.parts.to(_accumulator(self.out.dtype)), 0))
-            self.combined = True
+        for part in self.parts:
+            part.wait()
+
+
+DONE = InTurn(())
+
+
+def combine(parts: Tensor, combiner: str) -> Tensor:
+    """The combination of `parts[0]`, `parts[1]` and so on, rounded once."""
+    return _COMBINE[combiner](parts.to(_accumulator(parts.dtype)), 0).to(parts.dtype)
 
 
 def _accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -174,7 +145,7 @@ def _accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.int64
 
 
-def _check_reduction(dtype: torch.dtype, combiner: str) -> None:
+def check_reduction(dtype: torch.dtype, combiner: str) -> None:
     if combiner not in _COMBINE:
         raise CommunicatorError(f"Unknown combiner {combiner!r}: use one of {list(_COMBINE)}.")
     if combiner in ("max", "min") and (dtype.is_complex or dtype == torch.uint64):
@@ -184,46 +155,18 @@ def _check_reduction(dtype: torch.dtype, combiner: str) -> None:
         )
 
 
-def _flat(x: torch.Tensor) -> torch.Tensor:
+def flat(x: Tensor) -> Tensor:
     assert x.is_contiguous()
     return x.as_strided((x.numel(),), (1,))  # `view` would keep a lone element's odd stride
 
 
-def _as_bytes(x: torch.Tensor) -> torch.Tensor:
-    return _flat(x).view(torch.uint8)
+def as_bytes(x: Tensor) -> Tensor:
+    return flat(x).view(torch.uint8)
 
 
-def _options_by_combiner(kind: type[Any]) -> dict[str, Any]:
-    ops = dist.ReduceOp
-    table = {}
-    for combiner, op in {
-        "sum": ops.SUM,
-        "prod": ops.PRODUCT,
-        "max": ops.MAX,
-        "min": ops.MIN,
-    }.items():
-        table[combiner] = kind()
-        table[combiner].reduceOp = op
-    return table
-
-
-_DONE = _Done()
-_COMBINE: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
+_COMBINE: dict[str, Callable[[Tensor, int], Tensor]] = {
     "sum": torch.sum,
     "prod": torch.prod,
     "max": torch.amax,
     "min": torch.amin,
 }
-_ALL_REDUCE_OPTIONS = _options_by_combiner(c10d.AllreduceOptions)
-_REDUCE_SCATTER_OPTIONS = _options_by_combiner(c10d.ReduceScatterOptions)
-
-_NATIVE_DTYPES = frozenset(
-    {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-    | {torch.uint8, torch.int8, torch.int32, torch.int64}
-)
-# The backends' floating-point max and min lose NaNs.
-_NATIVE_REDUCTIONS = frozenset(
-    (dtype, combiner)
-    for dtype in _NATIVE_DTYPES
-    for combiner in (("sum", "prod") if dtype.is_floating_point else _COMBINE)
-)

@@ -1,0 +1,135 @@
+"""Ranks as threads that take turns, so that a simulation repeats exactly and sees its deadlocks."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NoReturn, Protocol
+
+import torch
+
+from distfuse.ir.errors import CommunicatorError
+from distfuse.runtime.facts import name_ranks
+
+
+class Obstacle(Protocol):
+    """What a rank can wait for. As text, it says what that is and who is missing."""
+
+    def is_done(self) -> bool: ...
+
+
+class _Cancelled(BaseException):
+    """Unwinds a rank after a failure. A script's `except Exception` lets it through."""
+
+
+@dataclass(slots=True)
+class _Rank:
+    thread: threading.Thread
+    turn: threading.Lock  # released to let it run
+    random_states: list[torch.Tensor]
+    obstacle: Obstacle | None = None
+    has_ended: bool = False
+
+
+class Turns:
+    """Runs one rank until it has to wait, and then the next that can go on."""
+
+    def __init__(self, generators: Sequence[torch.Generator]) -> None:
+        self._generators = generators  # of which each rank has its own state
+        self._ranks: list[_Rank] = []
+        self._paused = _held_lock()  # released by a rank that ends its turn
+        self._running: _Rank | None = None
+        self._error: BaseException | None = None
+
+    def run(self, bodies: Sequence[Callable[[], None]]) -> None:
+        """Runs a body per rank, and raises the first failure once every thread has ended."""
+        states = [generator.get_state() for generator in self._generators]
+        for number, body in enumerate(bodies):
+            thread = threading.Thread(
+                target=self._live, args=(number, body), name=f"rank {number}", daemon=True
+            )
+            self._ranks.append(_Rank(thread, _held_lock(), states))
+        try:
+            while self._error is None and not all(rank.has_ended for rank in self._ranks):
+                self._go_round()
+        except BaseException as error:  # a deadlock, or an interrupt
+            self._error = error
+        self._unwind()
+        self._restore(states)
+        if self._error is not None:
+            raise self._error
+
+    def wait(self, number: int, obstacle: Obstacle) -> None:
+        """Lets the other ranks run until the obstacle is done."""
+        rank = self._ranks[number]
+        if self._error is None and not obstacle.is_done():
+            rank.obstacle = obstacle
+            rank.random_states = [generator.get_state() for generator in self._generators]
+            self._paused.release()
+            rank.turn.acquire()
+        if self._error is not None:
+            raise _Cancelled
+
+    def fail(self, message: str) -> NoReturn:
+        """Ends the simulation from within a rank, whose script cannot prevent that."""
+        self._error = self._error or CommunicatorError(message)
+        raise _Cancelled
+
+    def _go_round(self) -> None:
+        is_stuck = True
+        for rank in self._ranks:
+            can_go = not rank.has_ended and (rank.obstacle is None or rank.obstacle.is_done())
+            if can_go and self._error is None:
+                self._resume(rank)
+                is_stuck = False
+        if is_stuck:
+            raise CommunicatorError(self._deadlock())
+
+    def _resume(self, rank: _Rank) -> None:
+        self._restore(rank.random_states)
+        self._running = rank
+        if rank.obstacle is None:
+            rank.thread.start()
+        else:
+            rank.turn.release()
+        self._paused.acquire()
+        self._running = None
+
+    def _live(self, number: int, body: Callable[[], None]) -> None:
+        try:
+            body()
+        except BaseException as error:
+            if self._error is None:
+                error.add_note(f"Raised on rank {number} of {len(self._ranks)} simulated ranks.")
+                self._error = error
+        self._ranks[number].has_ended = True
+        self._paused.release()
+
+    def _unwind(self) -> None:
+        if self._running is not None and self._running.thread.is_alive():
+            self._paused.acquire()  # the caller was interrupted during that rank's turn
+        for rank in self._ranks:
+            if rank.thread.is_alive():
+                if not rank.has_ended:
+                    rank.turn.release()
+                rank.thread.join()
+                self._paused.acquire(blocking=False)
+
+    def _restore(self, states: Sequence[torch.Tensor]) -> None:
+        for generator, state in zip(self._generators, states):
+            generator.set_state(state)
+
+    def _deadlock(self) -> str:
+        states: dict[str, list[int]] = {}
+        for number, rank in enumerate(self._ranks):
+            state = "returned" if rank.has_ended else f"waiting in {rank.obstacle}"
+            states.setdefault(state, []).append(number)
+        lines = (f"  {name_ranks(numbers)}: {state}" for state, numbers in states.items())
+        return "\n".join(["The simulated ranks are deadlocked.", *lines])
+
+
+def _held_lock() -> threading.Lock:
+    lock = threading.Lock()
+    lock.acquire()
+    return lock

@@ -1,0 +1,184 @@
+"""Groups that torch.distributed's backends carry: NCCL between GPUs, Gloo between CPUs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from distfuse.ir.errors import CommunicatorError
+from distfuse.runtime.bootstrap import LOOPBACK, TIMEOUT, Job
+from distfuse.runtime.groups import (
+    DONE,
+    Group,
+    InTurn,
+    Pending,
+    Team,
+    Transfers,
+    as_bytes,
+    check_reduction,
+    combine,
+    flat,
+)
+
+
+class TorchGroup(Group):
+    """A team connected by NCCL or Gloo. Every member must construct it, and waits for the rest.
+
+    It drives the backend directly: `dist.new_group` would involve every rank, sort the team and
+    claim the default process group, which is the user's.
+    """
+
+    def __init__(self, team: Team, job: Job, device: torch.device) -> None:
+        super().__init__(team, job.rank)
+        assert job.store is not None
+        name = f"distfuse/{device.type}/{','.join(map(str, team))}"
+        self._is_nccl, self._is_coalescing = device.type == "cuda", False
+        connect = _connect_nccl if self._is_nccl else _connect_gloo
+        self._backend = connect(c10d.PrefixStore(name, job.store), name, team, job)
+        # NCCL connects during a group's first collective, which must not be left to a later order.
+        self.synchronize(device)
+
+    def all_gather(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
+        view = flat if x.dtype in _NATIVE_DTYPES else as_bytes
+        return self._collective(what, x, self._backend._allgather_base, view(out), view(x))
+
+    def all_reduce(self, x: Tensor, combiner: str, what: str = "") -> Pending:
+        if (x.dtype, combiner) in _NATIVE_REDUCTIONS:
+            options = _options(c10d.AllreduceOptions, combiner)
+            return self._collective(what, x, self._backend.allreduce, [flat(x)], options)
+        check_reduction(x.dtype, combiner)
+        parts = x.new_empty((len(self.team), *x.shape))
+        return _CombineOnArrival(self.all_gather(parts, x, what), parts, combiner, x)
+
+    def reduce_scatter(self, out: Tensor, x: Tensor, combiner: str, what: str = "") -> Pending:
+        if (x.dtype, combiner) in _NATIVE_REDUCTIONS:
+            arguments = flat(out), flat(x), _options(c10d.ReduceScatterOptions, combiner)
+            return self._collective(what, x, self._backend._reduce_scatter_base, *arguments)
+        check_reduction(x.dtype, combiner)
+        parts = x.new_empty((len(self.team), *out.shape))
+        return _CombineOnArrival(self.all_to_all(parts, x, what), parts, combiner, out)
+
+    def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
+        arguments = as_bytes(out), as_bytes(x), (), (), _options(c10d.AllToAllOptions)
+        return self._collective(what, x, self._backend.alltoall_base, *arguments)
+
+    def broadcast(self, x: Tensor, root: int, what: str = "") -> Pending:
+        options = _options(c10d.BroadcastOptions, root=self._position(root))
+        return self._collective(what, x, self._backend.broadcast, [as_bytes(x)], options)
+
+    def reduce(self, x: Tensor, root: int, combiner: str, what: str = "") -> Pending:
+        position = self._position(root)
+        if (x.dtype, combiner) not in _NATIVE_REDUCTIONS:
+            return self.all_reduce(x, combiner, what)
+        options = _options(c10d.ReduceOptions, combiner, position)
+        return self._collective(what, x, self._backend.reduce, [flat(x)], options)
+
+    def exchange(self, sends: Transfers, receives: Transfers, what: str = "") -> Pending:
+        ways = (self._backend.recv, receives), (self._backend.send, sends)
+        starts = [
+            functools.partial(self._start, what, move, [as_bytes(x)], self._positions[peer], 0)
+            for move, transfers in ways
+            for x, peer in self._nonempty(transfers)
+        ]
+        # Even a lone transfer is coalesced, or PyTorch would connect the pair a second time.
+        return self.together(starts, what)
+
+    def together(self, starts: Sequence[Callable[[], Pending]], what: str = "") -> Pending:
+        if self._is_coalescing or not self._is_nccl:
+            return InTurn([start() for start in starts])
+        self._backend._start_coalescing()
+        self._is_coalescing = True
+        try:
+            parts = [start() for start in starts]
+        finally:
+            self._is_coalescing = False
+            work = self._backend._end_coalescing()  # None, if nothing was started
+        return InTurn([work or DONE, *parts])  # the parts have only their combining left to do
+
+    def synchronize(self, device: torch.device) -> None:
+        """Block this thread until every member has called this."""
+        token = torch.zeros(1, dtype=torch.int32, device=device)
+        self.all_reduce(token, "sum").wait()
+        token.item()
+
+    def close(self) -> None:
+        self._backend.shutdown()
+        del self._backend  # Gloo closes its sockets only when it is destroyed
+
+    def _collective(self, what: str, x: Tensor, launch: Any, *arguments: object) -> Pending:
+        return self._start(what, launch, *arguments) if x.numel() else DONE
+
+    def _start(self, what: str, launch: Any, *arguments: object) -> Pending:
+        work: Pending = launch(*arguments)
+        return DONE if self._is_coalescing else work
+
+
+def _connect_gloo(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
+    gloo: Any = dist.ProcessGroupGloo  # its type stub lacks the constructor that takes options
+    if not job.on_one_host:
+        return gloo(store, team.index(job.rank), len(team), TIMEOUT)  # obeys GLOO_SOCKET_IFNAME
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=LOOPBACK)]
+    options._timeout = TIMEOUT
+    options.global_ranks_in_group = list(team)
+    options.group_name = name
+    return gloo(store, team.index(job.rank), len(team), options)
+
+
+def _connect_nccl(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
+    if not dist.is_nccl_available():
+        raise CommunicatorError("Collectives on GPUs need NCCL, which this PyTorch build lacks.")
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout = TIMEOUT
+    options.global_ranks_in_group = list(team)
+    options.group_name = name
+    return dist.ProcessGroupNCCL(store, team.index(job.rank), len(team), options)
+
+
+@dataclass(slots=True)
+class _CombineOnArrival:
+    """A reduction that the backends would get wrong: they only move the parts, and we combine."""
+
+    transfer: Pending
+    parts: Tensor
+    combiner: str
+    out: Tensor
+    combined: bool = False
+
+    def wait(self) -> None:
+        self.transfer.wait()
+        if not self.combined:
+            if self.parts.is_cuda:  # this stream need not be the one that allocated them
+                self.parts.record_stream(torch.cuda.current_stream(self.parts.device))
+            self.out.copy_(combine(self.parts, self.combiner))
+            self.combined = True
+
+
+@functools.cache
+def _options(kind: type[Any], combiner: str | None = None, root: int | None = None) -> Any:
+    options = kind()
+    if combiner is not None:
+        options.reduceOp = getattr(dist.ReduceOp, _REDUCE_OPS[combiner])
+    if root is not None:
+        options.rootRank = root
+    return options
+
+
+_REDUCE_OPS = {"sum": "SUM", "prod": "PRODUCT", "max": "MAX", "min": "MIN"}
+_NATIVE_DTYPES = frozenset(
+    {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+    | {torch.uint8, torch.int8, torch.int32, torch.int64}
+)
+# The backends' floating-point max and min lose NaNs.
+_NATIVE_REDUCTIONS = frozenset(
+    (dtype, combiner)
+    for dtype in _NATIVE_DTYPES
+    for combiner in (("sum", "prod") if dtype.is_floating_point else _REDUCE_OPS)
+)
