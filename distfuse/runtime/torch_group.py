@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from distfuse.ir.errors import CommunicatorError
-from distfuse.runtime.bootstrap import LOOPBACK, TIMEOUT, Job
+from distfuse.runtime.bootstrap import LOOPBACK, Job, timeout
 from distfuse.runtime.groups import (
     DONE,
     Group,
@@ -123,10 +123,10 @@ class TorchGroup(Group):
 def _connect_gloo(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
     gloo: Any = dist.ProcessGroupGloo  # its type stub lacks the constructor that takes options
     if not job.on_one_host:
-        return gloo(store, team.index(job.rank), len(team), TIMEOUT)  # obeys GLOO_SOCKET_IFNAME
+        return gloo(store, team.index(job.rank), len(team), timeout())  # obeys GLOO_SOCKET_IFNAME
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=LOOPBACK)]
-    options._timeout = TIMEOUT
+    options._timeout = timeout()
     options.global_ranks_in_group = list(team)
     options.group_name = name
     return gloo(store, team.index(job.rank), len(team), options)
@@ -136,7 +136,7 @@ def _connect_nccl(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
     if not dist.is_nccl_available():
         raise CommunicatorError("Collectives on GPUs need NCCL, which this PyTorch build lacks.")
     options: Any = dist.ProcessGroupNCCL.Options()
-    options._timeout = TIMEOUT
+    options._timeout = timeout()
     options.global_ranks_in_group = list(team)
     options.group_name = name
     return dist.ProcessGroupNCCL(store, team.index(job.rank), len(team), options)
