@@ -46,7 +46,8 @@ class FusionDefinition(Inspection):
         self.segments: list[FusionDefinition] = []
         self._max_length, self._hooks = max_length, Hooks()
         self._entry = None if id is None else entry_by_id(id)
-        self._recorder = self._segmented = self._captured = self._saved_call = None
+        self._recorder = self._segmented = self._scheduled = None
+        self._captured = self._saved_call = None
 
     def __enter__(self) -> Self:
         if self._recorder or self._entry:
@@ -159,14 +160,14 @@ class FusionDefinition(Inspection):
                 device = checked_device(device)
             if _enable_options or _disable_options:
                 check_options(_enable_options, _disable_options)
+            if self.schedule or self.multidevice_schedule:
+                entry = self._scheduled = self._hooks.run(
+                    self, entry, arguments, device, override=override_user_schedule, again=profile
+                )
             if print_repro:
                 print(repro.repro_script(entry.records, entry.id, repro.describe(inputs, device)))
             if save_repro_inputs:
-                self._saved_call = repro.describe(inputs, device)
-            if self.schedule or self.multidevice_schedule:
-                self._hooks.run(
-                    self, arguments, device, override=override_user_schedule, again=profile
-                )
+                self._saved_call = (entry, repro.describe(inputs, device))
             watched = torch_profiler._is_profiler_enabled or ranges.NVTX_IS_HEARD
             if watched or profile or capture_debug_output or self._segmented:
                 return self._observe(entry, arguments, device, profile, capture_debug_output)
@@ -213,7 +214,7 @@ class FusionDefinition(Inspection):
 
         From now on `execute` runs them in turn.
         """
-        segmented = cut(self._built(), flattened(inputs))
+        segmented = cut(self._entry_for(inputs), flattened(inputs))
         self._segmented = segmented if len(segmented.pieces) > 1 else None
         pieces = segmented.pieces if self._segmented else ()
         self.segments = [FusionDefinition() for _ in pieces]

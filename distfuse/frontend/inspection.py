@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from distfuse.frontend import listing, repro, script
 from distfuse.frontend.call import flattened
 from distfuse.frontend.devices import Device, checked_device
@@ -36,7 +38,8 @@ class Inspection:
     _recorder: Recorder | None
     _segmented: Segmented | None
     _captured: Captured | None
-    _saved_call: str | None
+    _scheduled: Entry | None  # what the last call ran, if a hook had a say
+    _saved_call: tuple[Entry, str] | None
     _hooks: Hooks
 
     @abstractmethod
@@ -68,12 +71,15 @@ class Inspection:
     def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
         """A script that records the definition, and runs it on random inputs laid out as these."""
         call = None if inputs is None else repro.describe(inputs)
-        return repro.repro_script(self._built().records, self.id(), call)
+        # The inputs may be the very fault that the script is wanted for.
+        entry = self._entry_for(inputs if isinstance(inputs, list | tuple) else ())
+        return repro.repro_script(entry.records, entry.id, call)
 
     def last_repro_script(self) -> str:
         if self._saved_call is None:
             raise DistfuseError("last_repro_script: first execute with save_repro_inputs=True.")
-        return repro.repro_script(self._records(), self.id(), self._saved_call)
+        entry, call = self._saved_call
+        return repro.repro_script(entry.records, entry.id, call)
 
     def fusion_ir(self) -> str:
         """The graph of primitives, before any call has given it sizes."""
@@ -129,7 +135,7 @@ class Inspection:
 
     def getValTolerances(self, inputs: Sequence[Any]) -> list[tuple[float, float]]:
         """`(atol, rtol)` for each output, from its precision and its longest reduction."""
-        fusion = self._built().fusion
+        fusion = self._entry_for(inputs).fusion
         return tolerances(fusion.definition.trace(constants(fusion, flattened(inputs))))
 
     def _repro_error_str(self, doing: str, inputs: Sequence[Any] | None = None) -> str:
@@ -140,15 +146,22 @@ class Inspection:
         source = self._entry or self._recorder
         return source.records if source else ()
 
+    def _entry_for(
+        self, inputs: Sequence[Any], device: torch.device | None = None, *, override: bool = True
+    ) -> Entry:
+        """What `execute` would run, which has the shardings of `multidevice_schedule`."""
+        return self._hooks.run(self, self._built(), flattened(inputs), device, override=override)
+
     def _program_for(
         self, inputs: Sequence[Any], device: Device | None, *, override: bool
     ) -> Program:
-        fusion, arguments, device = self._built().fusion, flattened(inputs), checked_device(device)
-        self._hooks.run(self, arguments, device, override=override)
-        return fusion.program_for(arguments, device)
+        device = checked_device(device)
+        fusion = self._entry_for(inputs, device, override=override).fusion
+        return fusion.program_for(flattened(inputs), device)
 
     def _last_programs(self) -> list[Program]:
-        entries = [p.entry for p in self._segmented.pieces] if self._segmented else [self._built()]
+        whole = self._scheduled or self._built()
+        entries = [p.entry for p in self._segmented.pieces] if self._segmented else [whole]
         programs = [entry.fusion.last_program for entry in entries if entry.fusion.last_program]
         if len(programs) < len(entries):
             raise DistfuseError(

@@ -17,7 +17,7 @@ class Replay:
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self.length = 0  # in records
-        self._states: list[Value | ScalarValue | VectorValue] = []
+        self.states: list[Value | ScalarValue | VectorValue] = []  # by index
 
     def apply(
         self, name: str, arguments: Mapping[str, Argument], origin: Origin
@@ -32,8 +32,8 @@ class Replay:
             if returned is None
             else [returned]
         )
-        first = len(self._states)
-        self._states += states
+        first = len(self.states)
+        self.states += states
         self.length += 1
         return tuple(Result(Ref(KINDS[type(s)], k), _size(s)) for k, s in enumerate(states, first))
 
@@ -43,7 +43,7 @@ class Replay:
 
     def _thaw(self, argument: Argument) -> Any:
         if isinstance(argument, Ref):
-            state = self._states[argument.index]
+            state = self.states[argument.index]
             if isinstance(state, Value):
                 return self.tracer.read(state)
             return state.entries if isinstance(state, VectorValue) else state

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +10,8 @@ import torch
 
 from distfuse.frontend.cache import entry_of
 from distfuse.frontend.plans import constants
-from distfuse.frontend.registry import resolve
 from distfuse.frontend.replay import Replay
+from distfuse.frontend.rewriting import Writer, operands
 from distfuse.frontend.tracer import Tracer
 from distfuse.ir.dtypes import Category
 from distfuse.ir.errors import ShardingError
@@ -26,7 +25,7 @@ from distfuse.runtime.arguments import check_call
 from distfuse.runtime.definition import TensorParameter
 from distfuse.runtime.fusion import Fusion
 from distfuse.runtime.fusion_cache import Entry
-from distfuse.runtime.records import Argument, Record, Ref, Result
+from distfuse.runtime.records import Ref
 
 Run = Callable[[Fusion, Sequence[Any], torch.device | None], list[Any]]
 
@@ -113,7 +112,7 @@ class _Cutter:
         homes: dict[int, int] = {}
         earliest: list[int] = []  # the first piece in which each record's operands exist
         for k, record in enumerate(self._records):
-            step = max((earliest[self._maker[ref]] for ref in _operands(record)), default=0)
+            step = max((earliest[self._maker[ref]] for ref in operands(record)), default=0)
             if not record.results or (k >= self._first_effect and not self._parameters[k]):
                 homes[k] = step = last
             elif id(record.origin) in stored and self._can_pass(k):
@@ -122,7 +121,7 @@ class _Cutter:
         return homes
 
     def _can_pass(self, k: int) -> bool:
-        states = [self._concrete._states[result.ref.index] for result in self._records[k].results]
+        states = [self._concrete.states[result.ref.index] for result in self._records[k].results]
         return not self._parameters[k] and all(
             isinstance(x, Value) and _is_worth_storing(x) for x in states
         )
@@ -130,13 +129,13 @@ class _Cutter:
     def _piece(self, step: int, writes: Sequence[Ref], roots: Sequence[int]) -> Piece:
         kept, passed, stack = set(roots), set(), list(roots)
         while stack:
-            for ref in _operands(self._records[stack.pop()]):
+            for ref in operands(self._records[stack.pop()]):
                 if self._homes.get(maker := self._maker[ref], step) < step:
                     passed.add(ref)
                 elif maker not in kept:
                     kept.add(maker)
                     stack.append(maker)
-        writer = _Writer()
+        writer = Writer()
         reads: list[int | Ref] = [*sorted(passed, key=lambda ref: ref.index)]
         for source in reads:
             assert isinstance(source, Ref)
@@ -148,8 +147,8 @@ class _Cutter:
             writer.add("add_output", self._origin(ref), writer.renamed[ref])
         return Piece(entry_of(writer.records), tuple(reads), tuple(writes))
 
-    def _receive(self, writer: _Writer, ref: Ref) -> None:
-        draft, concrete = self._draft._states[ref.index], self._concrete._states[ref.index]
+    def _receive(self, writer: Writer, ref: Ref) -> None:
+        draft, concrete = self._draft.states[ref.index], self._concrete.states[ref.index]
         assert isinstance(draft, Value)
         assert isinstance(concrete, Value)
         shape, origin = tuple(map(self._extent, draft.shape, concrete.shape)), self._origin(ref)
@@ -170,38 +169,6 @@ class _Cutter:
     def _origin(self, ref: Ref) -> Origin:
         origin = self._records[self._maker[ref]].origin
         return Origin(f"the result of {origin.call}", origin.location)
-
-
-class _Writer:
-    """One piece's records, whose results are numbered afresh."""
-
-    def __init__(self) -> None:
-        self.records: list[Record] = []
-        self.renamed: dict[Ref, Ref] = {}
-        self._indices = itertools.count()
-
-    def copy(self, record: Record) -> None:
-        arguments = {name: self._rename(x) for name, x in record.arguments.items()}
-        self.renamed.update((r.ref, Ref(r.ref.kind, next(self._indices))) for r in record.results)
-        results = tuple(Result(self.renamed[r.ref], r.size) for r in record.results)
-        self.records.append(Record(record.name, arguments, results, record.origin))
-
-    def add(self, name: str, origin: Origin, *args: Argument, ndim: int | None = None) -> Any:
-        """The call's result is a tensor of `ndim` axes, if that is given."""
-        results = () if ndim is None else (Result(Ref("T", next(self._indices)), ndim),)
-        self.records.append(Record(name, resolve(name, args, {}), results, origin))
-        return results[0].ref if results else None
-
-    def _rename(self, argument: Argument) -> Argument:
-        if isinstance(argument, tuple):
-            return tuple(map(self._rename, argument))
-        return self.renamed[argument] if isinstance(argument, Ref) else argument
-
-
-def _operands(record: Record) -> Iterator[Ref]:
-    for argument in record.arguments.values():
-        entries = argument if isinstance(argument, tuple) else (argument,)
-        yield from (entry for entry in entries if isinstance(entry, Ref))
 
 
 def _results(step: h.Launch | h.Call) -> Sequence[Value]:

@@ -66,6 +66,19 @@ class DeviceMesh(Mesh):
                 placements[axis] = Shard(dim, math.prod(self.shape[a] for a in axes[:k]))
         return Sharding(self, tuple(placements), len(entries))
 
+    def shard_tensor(self, tensor: torch.Tensor, axis: int, device_id: int) -> torch.Tensor:
+        """The even block along `axis` for that rank's position, or the first if it has none."""
+        if not -tensor.ndim <= axis < tensor.ndim:
+            raise ShardingError(f"shard_tensor: there is no axis {axis} among {tensor.ndim} axes.")
+        length, rest = divmod(tensor.shape[axis], self.size)
+        if rest or len(self.shape) > 1:
+            raise ShardingError(
+                f"shard_tensor cuts evenly over a mesh of one axis, which for axis {axis} of "
+                f"{list(tensor.shape)} the {self} cannot. Use distfuse.distribute."
+            )
+        position = self.ranks.index(device_id) if device_id in self.ranks else 0
+        return tensor.narrow(axis, position * length, length).contiguous()
+
     def _axis(self, name: object) -> int:
         if name not in self.names:
             raise ShardingError(f"The mesh has no axis {name!r}: its axes are {list(self.names)}.")

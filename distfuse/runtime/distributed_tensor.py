@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import cast
 
 import torch
 
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.guards import current
-from distfuse.ir.placement import Sharding
+from distfuse.ir.placement import Shard, Sharding
 from distfuse.mesh.shards import block, local_shape
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.device_mesh import DeviceMesh, coordinates_in
@@ -35,6 +36,16 @@ class DistributedTensor:
     @property
     def dtype(self) -> torch.dtype:
         return self.local.dtype
+
+    def axis_sharded_on(self, parallel_type: Enum) -> int:
+        """The axis that `ParallelType.mesh_x`, a mesh's only axis, shards; -1 if there is none."""
+        if not isinstance(parallel_type, Enum):
+            raise TypeError(f"axis_sharded_on takes a ParallelType, not {parallel_type!r}.")
+        if len(self.mesh.shape) > 1:
+            raise ShardingError(f"The {self.mesh} has several axes, so read .sharding instead.")
+        (placement,) = self.sharding.placements
+        on_mesh = parallel_type.name == "mesh_x"
+        return placement.dim if on_mesh and isinstance(placement, Shard) else -1
 
     def full_tensor(self) -> torch.Tensor:
         """The whole tensor, on every rank of the mesh. All of them must call this."""

@@ -110,7 +110,10 @@ def segment_set(b: Tracer, arg: Operand, /) -> Value | ScalarValue:
 def reshard(b: Tracer, arg: Value, sharding: Sharding) -> Value:
     """The same global tensor in this sharding, by whichever collectives that takes."""
     _check_sharding(b, sharding, arg.ndim)
-    return b.add(Reshard(sharding), arg)
+    result = b.add(Reshard(sharding), arg)
+    if arg in b.reduced:
+        b.reduced.add(result)
+    return result
 
 
 def _check_sharding(b: Tracer, sharding: Sharding, ndim: int) -> None:

@@ -1,0 +1,1 @@
+"""nvFuser's `multidevice_schedule`: its annotations become a definition with shardings."""
