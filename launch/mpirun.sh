@@ -1,18 +1,13 @@
 #!/usr/bin/env bash
-# Start the ranks of a job on this host, with Open MPI or MPICH:
+# Start the ranks of a job with Open MPI or MPICH. On this host, or spread evenly over MPIRUN_HOSTS:
 #
 #     launch/mpirun.sh -np 4 python examples/transformer_block.py
+#     MPIRUN_HOSTS=node1,node2 launch/mpirun.sh -np 16 python train.py
 #
-# MPIRUN names the launcher; by default it is the one that matches mpi4py in the job's Python (the
-# program if that is a Python, else PYTHON, else python3). Variables already set are left alone.
+# MPIRUN names the launcher; by default it is the one that matches mpi4py in the job's Python. Its
+# own options go in MPIRUN_OPTIONS. Variables already set are left alone.
 set -euo pipefail
-
-if [[ $# -lt 3 || ! $1 =~ ^-np?$ || ! $2 =~ ^[1-9][0-9]*$ ]]; then
-    echo "usage: $0 -np RANKS PROGRAM [ARGUMENT...]" >&2
-    exit 2
-fi
-ranks=$2
-shift 2
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 matching_mpirun() {
     "$1" - <<'PYTHON'
@@ -34,34 +29,52 @@ print(found or sys.exit("Found no mpirun. Put it on PATH, or name it in MPIRUN."
 PYTHON
 }
 
-default() {
-    [[ -n ${!1:-} ]] || export "$1=$2"
-}
-
-python=${PYTHON:-python3}
-[[ ${1##*/} == python* ]] && python=$1
 mpirun=${MPIRUN:-$(matching_mpirun "$python")}
 
-cores=$(nproc)
-default OMP_NUM_THREADS $((cores > ranks ? cores / ranks : 1))
+IFS=, read -ra hosts <<<"${MPIRUN_HOSTS:-}"
+per_host=$ranks
+if ((${#hosts[@]})); then
+    per_host=$(((ranks + ${#hosts[@]} - 1) / ${#hosts[@]}))
+    slots=$(IFS=, && echo "${hosts[*]/%/:$per_host}")
+else
+    # MPI only introduces the ranks to each other, so shared memory is all the transport it needs.
+    default UCX_TLS self,sm
+fi
+share_cores "$per_host"
 
-# MPI only introduces the ranks to each other, so shared memory is all the transport it needs.
-default UCX_TLS self,sm
 options=()
 case $("$mpirun" --version 2>&1) in
 *"Open MPI"* | *OpenRTE*)
-    default OMPI_MCA_pml ob1
-    default OMPI_MCA_btl self,vader
-    default OMPI_MCA_btl_vader_single_copy_mechanism none # containers forbid it
-    default OMPI_MCA_oob_tcp_if_include lo
     options=(--oversubscribe --bind-to none)
     [[ $EUID -eq 0 ]] && options+=(--allow-run-as-root)
+    default OMPI_MCA_btl_vader_single_copy_mechanism none # containers forbid it
+    if ((${#hosts[@]})); then
+        options+=(--host "$slots")
+        # Open MPI passes other hosts only the variables that it is told to.
+        passed='^(DISTFUSE_|NCCL_|GLOO_|TORCH_|MASTER_|OMP_|PYTHONPATH$|LD_LIBRARY_PATH$)'
+        for name in $(compgen -e | grep -E "$passed"); do
+            options+=(-x "$name")
+        done
+    else
+        default OMPI_MCA_pml ob1
+        default OMPI_MCA_btl self,vader
+        default OMPI_MCA_oob_tcp_if_include lo
+    fi
     ;;
 *HYDRA*)
-    options=(-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1)
+    if ((${#hosts[@]})); then
+        options=(-hosts "$slots")
+    else
+        options=(-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1)
+    fi
+    ;;
+*)
+    if ((${#hosts[@]})); then
+        echo "$mpirun is not Open MPI's or MPICH's: name its hosts in MPIRUN_OPTIONS instead." >&2
+        exit 2
+    fi
     ;;
 esac
+read -ra extra <<<"${MPIRUN_OPTIONS:-}"
 
-# Open MPI puts its own folder first on PATH, where it would find the system's Python, not ours.
-program=$(command -v "$1" || echo "$1")
-exec "$mpirun" "${options[@]}" -np "$ranks" "$program" "${@:2}"
+exec "$mpirun" "${options[@]}" "${extra[@]}" -np "$ranks" "${command[@]}"

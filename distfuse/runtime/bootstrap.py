@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import json
 import math
 import os
 import socket
@@ -11,19 +13,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from distfuse.ir.errors import CommunicatorError
-from distfuse.runtime.launcher import abort_on_uncaught_error, mpi_world
+from distfuse.runtime.exits import end_job_on_failure
+from distfuse.runtime.launcher import LOOPBACK as LOOPBACK
+from distfuse.runtime.meeting import Meeting, find_meeting, is_loopback, serve_store, wait_for
 
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
-
-LOOPBACK = "127.0.0.1"
 TIMEOUT = timedelta(minutes=30)
 
 
@@ -49,6 +50,24 @@ class GpuAssignment:
     shared: bool  # whether any GPU serves several ranks
 
 
+class Card(NamedTuple):
+    """What a rank tells rank 0 about itself."""
+
+    host: str  # equal for ranks that reach each other over loopback
+    gpus: Sequence[str]  # the UUIDs of those that it sees
+    current_gpu: int
+    may_share: bool
+
+
+class Seat(NamedTuple):
+    """A rank's place, as rank 0 decides it."""
+
+    local_rank: int
+    local_size: int
+    gpu: int | None
+    shared: bool
+
+
 def timeout() -> timedelta:
     """How long a rank waits for the others: DISTFUSE_TIMEOUT seconds."""
     text = os.environ.get("DISTFUSE_TIMEOUT")
@@ -67,19 +86,25 @@ def timeout() -> timedelta:
 
 def join_job() -> Job:
     """Meet the other ranks, which must all call this, and make this rank's GPU current."""
-    world = mpi_world()
-    if world is None:
+    meeting = find_meeting(timeout())
+    if meeting is None:
         device = torch.device("cpu")
         if torch.cuda.is_available():
             device = torch.device("cuda", torch.cuda.current_device())
         return Job(rank=0, size=1, local_rank=0, local_size=1, device=device, store=None)
 
-    abort_on_uncaught_error(world)
-    local_rank, local_size = _place_on_host(world)
-    on_one_host = local_size == world.size
-    device = _claim_device(world, on_one_host)
-    store = _open_store(world, on_one_host)
-    return Job(world.rank, world.size, local_rank, local_size, device, store)
+    rank, size = meeting.rank, meeting.size
+    seat, store = _meet(meeting)
+    end_job_on_failure(rank, size, store)
+    on_one_host = seat.local_size == size
+    if not on_one_host and not os.environ.get("GLOO_SOCKET_IFNAME"):
+        _check_host_name()
+    device = torch.device("cpu")
+    if seat.gpu is not None:
+        os.environ.update(nccl_settings(os.environ, rank, on_one_host, seat.shared))
+        device = torch.device("cuda", seat.gpu)
+        torch.cuda.set_device(device)
+    return Job(rank, size, seat.local_rank, seat.local_size, device, store)
 
 
 def ensure_default_group(job: Job) -> None:
@@ -107,6 +132,24 @@ def ensure_default_group(job: Job) -> None:
 def _destroy_default_group(ours: weakref.ref[dist.ProcessGroup | None]) -> None:
     if dist.is_initialized() and dist.group.WORLD is ours():
         dist.destroy_process_group()
+
+
+def assign_seats(cards: Sequence[Card]) -> list[Seat]:
+    local_sizes = Counter(card.host for card in cards)
+    # If the program has given each rank a GPU of its own, its tensors and groups may be there.
+    current = [card.gpus[card.current_gpu] for card in cards if card.gpus]
+    gpus = (
+        GpuAssignment(tuple(card.current_gpu for card in cards), shared=False)
+        if len(set(current)) == len(cards)
+        else assign_gpus([card.gpus for card in cards], any(card.may_share for card in cards))
+    )
+    seats = []
+    seated: Counter[str] = Counter()
+    for rank, card in enumerate(cards):
+        gpu, shared = (None, False) if gpus is None else (gpus.indices[rank], gpus.shared)
+        seats.append(Seat(seated[card.host], local_sizes[card.host], gpu, shared))
+        seated[card.host] += 1
+    return seats
 
 
 def assign_gpus(visible: Sequence[Sequence[str]], may_share: bool) -> GpuAssignment | None:
@@ -154,45 +197,85 @@ def nccl_settings(
     return settings
 
 
-def _place_on_host(world: Intracomm) -> tuple[int, int]:
-    from mpi4py import MPI
+def _meet(meeting: Meeting) -> tuple[Seat, c10d.Store]:
+    """Move from the launcher's meeting place to a store of our own, on a free port of rank 0."""
+    served: list[c10d.TCPStore] = []
 
-    host = world.Split_type(MPI.COMM_TYPE_SHARED, key=world.rank)
-    place = host.rank, host.size
-    host.Free()
-    return place
+    def answer(texts: Sequence[str]) -> list[str]:
+        cards = [Card(*json.loads(text)) for text in texts]
+        on_one_host = len({card.host for card in cards}) == 1
+        served.append(serve_store(LOOPBACK if on_one_host else None, 0, meeting.timeout))
+        named = meeting.host if meeting.host and not is_loopback(meeting.host) else None
+        host = LOOPBACK if on_one_host else named or socket.gethostname()
+        verdicts: Sequence[Seat | str]
+        try:
+            verdicts = assign_seats(cards)
+        except CommunicatorError as error:  # which every rank shall raise
+            verdicts = [str(error)] * len(cards)
+        return [json.dumps([host, served[0].port, verdict]) for verdict in verdicts]
+
+    host, port, verdict = json.loads(meeting.exchange(json.dumps(_own_card()), answer))
+    rank, ranks = meeting.rank, range(meeting.size)
+    store = served[0] if served else _reach_store(host, port, meeting.timeout)
+    keys = [f"distfuse/arrived/{peer}" for peer in ranks]
+    if rank == 0:
+        wait_for(
+            lambda: store.check(keys[1:]),
+            lambda: [peer for peer in ranks[1:] if not store.check([keys[peer]])],
+            meeting.timeout,
+        )
+    meeting.close()
+    store.add(keys[rank], 1)
+    if isinstance(verdict, str):
+        raise CommunicatorError(verdict)
+    store.wait([keys[0]])  # by when MASTER_PORT is free again, for the program's own use
+    return Seat(*verdict), store
 
 
-def _claim_device(world: Intracomm, on_one_host: bool) -> torch.device:
+def _reach_store(host: str, port: int, patience: timedelta) -> c10d.TCPStore:
+    try:  # it listens already, so trying again, as TCPStore would, cannot help
+        socket.create_connection((host, port), min(patience.total_seconds(), 60)).close()
+    except OSError as error:
+        raise CommunicatorError(
+            f"Cannot reach rank 0 at {host}:{port} ({error}). Set MASTER_ADDR to an address of "
+            "its host, and let the job's hosts reach each other on every port."
+        ) from None
+    return c10d.TCPStore(host, port, timeout=patience)
+
+
+def _own_card() -> Card:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
-    # Every rank decides for the whole job from the same facts, so all succeed or all raise.
-    may_share = any(world.allgather(os.environ.get("DISTFUSE_SHARE_GPU") == "1"))
-    assignment = assign_gpus(world.allgather(gpus), may_share)
-    if assignment is None:
-        return torch.device("cpu")
-    os.environ.update(nccl_settings(os.environ, world.rank, on_one_host, assignment.shared))
-    device = torch.device("cuda", assignment.indices[world.rank])
-    torch.cuda.set_device(device)
-    return device
-
-
-def _open_store(world: Intracomm, on_one_host: bool) -> c10d.Store:
-    if world.rank != 0:
-        host, port = world.bcast(None)
-        return c10d.TCPStore(host, port, timeout=timeout())
-
-    # Left to itself, TCPStore would listen on every interface.
-    listener = socket.create_server((LOOPBACK if on_one_host else "", 0))
-    host = LOOPBACK if on_one_host else socket.gethostname()
-    port = listener.getsockname()[1]
-    store = c10d.TCPStore(
-        host,
-        port,
-        is_master=True,
-        timeout=timeout(),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
+    return Card(
+        host=_host_identity(),
+        gpus=[str(torch.cuda.get_device_properties(index).uuid) for index in range(count)],
+        current_gpu=_current_gpu() if count else 0,
+        may_share=os.environ.get("DISTFUSE_SHARE_GPU") == "1",
     )
-    world.bcast((host, port))
-    return store
+
+
+def _current_gpu() -> int:
+    group = dist.group.WORLD
+    bound = None if group is None else group.bound_device_id
+    return bound.index if bound and bound.type == "cuda" else torch.cuda.current_device()
+
+
+def _host_identity() -> str:
+    """Containers may share a name across machines, or a machine but not their loopback."""
+    parts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+    with contextlib.suppress(OSError):
+        parts.append(os.readlink("/proc/self/ns/net"))
+    return " ".join(parts)
+
+
+def _check_host_name() -> None:
+    """Gloo gives peers the address of this host's name, unless it is told an interface."""
+    name = socket.gethostname()
+    with contextlib.suppress(OSError):
+        if not all(is_loopback(str(entry[4][0])) for entry in socket.getaddrinfo(name, None)):
+            return
+    raise CommunicatorError(
+        f"The job spans several hosts, but this one's name, {name}, resolves to no address that "
+        "the others can reach. Set GLOO_SOCKET_IFNAME to the interface that connects them."
+    )

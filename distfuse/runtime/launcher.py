@@ -1,13 +1,16 @@
-"""Which launcher started this process, and the MPI world that goes with it."""
+"""Which launcher started this process, and how to make it end the job."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
+import signal
 import sys
 import time
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
 from distfuse.ir.errors import CommunicatorError
@@ -15,86 +18,175 @@ from distfuse.ir.errors import CommunicatorError
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-# mpirun's variables precede Slurm's: in an allocation, Slurm counts only mpirun's daemons.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK")
+LOOPBACK = "127.0.0.1"
+
+_HYDRA = "MPI_LOCALNRANKS"  # set by the mpirun of MPICH and its relatives
+_SLURM_PORTS = range(20000, 29000)  # below the ephemeral ports, and PyTorch's usual ones
 _USE_MPIRUN = "Start the job with the mpirun of mpi4py's MPI library, as launch/mpirun.sh does."
+
+# `end_job` tells each of these its message, before it prints it.
+last_words: list[Callable[[str], object]] = []
 
 
 @dataclass(frozen=True, slots=True)
-class Launcher:
-    variable: str  # the environment variable that revealed it
+class MpiLaunch:
+    """The ranks find each other through MPI."""
+
+    variable: str  # the environment variable that revealed the launcher
     size: int | None  # how many processes it started, if it says
 
 
-def detect_launcher(environ: Mapping[str, str]) -> Launcher | None:
-    """The MPI launcher behind `environ`, or None if this process is the whole job."""
-    launcher = _mpi_launcher(environ)
-    # Scripts under mpirun often export WORLD_SIZE themselves; torchrun under srun multiplies ranks.
-    torch_size = int(environ.get("WORLD_SIZE") or 1)
-    if torch_size > 1 and (launcher is None or launcher.size not in (None, torch_size)):
+@dataclass(frozen=True, slots=True)
+class TcpLaunch:
+    """The ranks know their numbers, and find each other at an address."""
+
+    rank: int
+    size: int
+    host: str
+    port: int
+    name: str = ""  # tells the job from others that were given the same address
+    launcher_listens: bool = False  # otherwise rank 0 must
+
+
+def started_by_launcher(environ: Mapping[str, str]) -> bool:
+    """Whether this process is one of several, even if `environ` is too faulty to find the rest."""
+    try:
+        return detect_launch(environ) is not None
+    except CommunicatorError:
+        return True
+
+
+def detect_launch(environ: Mapping[str, str]) -> MpiLaunch | TcpLaunch | None:
+    """How to find the other ranks, or None if this process is the whole job.
+
+    Launchers nest, and pass on each other's variables, so the innermost must be picked out.
+    """
+    world_size = _number(environ, "WORLD_SIZE") or 1
+    tasks = _number(environ, "SLURM_STEP_NUM_TASKS")
+    mpi = _mpi_launch(environ, tasks)
+    launch: MpiLaunch | TcpLaunch | None
+    if "TORCHELASTIC_RUN_ID" in environ:
+        launch = _torch_launch(environ, world_size) if world_size > 1 else None
+    elif mpi is not None and (mpi.size is None or mpi.size >= world_size):
+        launch = mpi  # scripts under mpirun often export WORLD_SIZE themselves
+    elif world_size > 1 and ("RANK" in environ or world_size != tasks):
+        launch = _torch_launch(environ, world_size)
+    else:
+        launch = _slurm_launch(environ, tasks) if tasks is not None and tasks > 1 else None
+    return None if launch is None or launch.size == 1 else launch
+
+
+def _mpi_launch(environ: Mapping[str, str], slurm_tasks: int | None) -> MpiLaunch | None:
+    if size := _number(environ, "OMPI_COMM_WORLD_SIZE"):
+        return MpiLaunch("OMPI_COMM_WORLD_SIZE", size)
+    # srun offers PMI or PMIx too, but often not the one that mpi4py's library speaks.
+    size = _number(environ, "PMI_SIZE")
+    if size and (_HYDRA in environ or size != slurm_tasks):
+        return MpiLaunch("PMI_SIZE", size)
+    ranks = [name for name in ("PMIX_RANK", "PMI_RANK") if name in environ]
+    return MpiLaunch(ranks[0], None) if ranks and slurm_tasks is None else None
+
+
+def _torch_launch(environ: Mapping[str, str], size: int) -> TcpLaunch:
+    rank, host = _number(environ, "RANK"), environ.get("MASTER_ADDR")
+    port = _number(environ, "MASTER_PORT", range(1, 65536))
+    if rank is None or not host or port is None:
+        missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not environ.get(name)]
         raise CommunicatorError(
-            f"WORLD_SIZE={torch_size} shows that torchrun or a launcher like it started this "
-            f"process, which distfuse does not support yet. {_USE_MPIRUN}"
+            f"WORLD_SIZE={size} makes this process one of several, but without "
+            f"{' and '.join(missing)} it cannot find the others. Set what is missing, or use "
+            "torchrun or mpirun."
         )
-    return launcher
+    if rank >= size:
+        raise CommunicatorError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {size}.")
+    agent_listens = environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return TcpLaunch(rank, size, host, port, launcher_listens=agent_listens)
 
 
-def _mpi_launcher(environ: Mapping[str, str]) -> Launcher | None:
-    for variable in _SIZE_VARIABLES:
-        if environ.get(variable):
-            size = int(environ[variable])
-            return Launcher(variable, size) if size > 1 else None
-    return next((Launcher(name, None) for name in _RANK_VARIABLES if name in environ), None)
+def _slurm_launch(environ: Mapping[str, str], size: int) -> TcpLaunch:
+    rank = _number(environ, "SLURM_PROCID", range(size))
+    host = environ.get("MASTER_ADDR") or _first_slurm_host(environ)
+    if rank is None or not host:
+        raise CommunicatorError(
+            f"SLURM_STEP_NUM_TASKS={size} shows that srun started this process, but SLURM_PROCID "
+            "or SLURM_STEP_NODELIST is not set. Let srun's variables through to the program."
+        )
+    step = f"{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
+    port = _number(environ, "MASTER_PORT", range(1, 65536))
+    port = port or _SLURM_PORTS[zlib.crc32(step.encode()) % len(_SLURM_PORTS)]
+    return TcpLaunch(rank, size, host, port, name=step)
+
+
+def _first_slurm_host(environ: Mapping[str, str]) -> str:
+    if environ.get("SLURM_STEP_NUM_NODES") == "1":
+        return LOOPBACK
+    # As in "rack[1-2]-gpu[07,09-12],login".
+    hosts = re.sub(r"\[(\d+)[^\]]*\]", r"\1", environ.get("SLURM_STEP_NODELIST", ""))
+    return hosts.partition(",")[0]
+
+
+def _number(environ: Mapping[str, str], name: str, valid: range = range(2**31)) -> int | None:
+    text = environ.get(name, "").strip()
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) not in valid:
+        raise CommunicatorError(
+            f"{name} is {text!r}, but must be a whole number from {valid[0]} to {valid[-1]}."
+        )
+    return int(text)
 
 
 def mpi_world() -> Intracomm | None:
-    """All ranks of this job, or None, without loading MPI, if this process is the whole job."""
-    launcher = detect_launcher(os.environ)
-    if launcher is None:
+    """All ranks of this job, or None, without loading MPI, if mpirun did not start several."""
+    launch = detect_launch(os.environ)
+    if not isinstance(launch, MpiLaunch):
         return None
     try:
         from mpi4py import MPI  # importing it initialises MPI
     except (ImportError, RuntimeError) as error:
         raise CommunicatorError(
-            f"{launcher.variable} shows that an MPI launcher started this process, but mpi4py "
+            f"{launch.variable} shows that an MPI launcher started this process, but mpi4py "
             f"cannot load an MPI library ({error}). Install your system's MPI, or `mpich` by pip."
         ) from error
-    if launcher.size not in (None, MPI.COMM_WORLD.size):
+    world, library = MPI.COMM_WORLD, f"mpi4py, which uses {MPI.get_vendor()[0]},"
+    if launch.size is None and (rank := _number(os.environ, launch.variable)) != world.rank:
         raise CommunicatorError(
-            f"The launcher started {launcher.size} processes ({launcher.variable}), but mpi4py, "
-            f"which uses {MPI.get_vendor()[0]}, sees {MPI.COMM_WORLD.size}. {_USE_MPIRUN}"
+            f"The launcher started this process as rank {rank} ({launch.variable}), but {library} "
+            f"takes it for rank {world.rank} of {world.size}. {_USE_MPIRUN}"
         )
-    return MPI.COMM_WORLD
+    if launch.size not in (None, world.size):
+        raise CommunicatorError(
+            f"The launcher started {launch.size} processes ({launch.variable}), but {library} "
+            f"sees {world.size}. {_USE_MPIRUN}"
+        )
+    return world
 
 
-def end_job(message: str) -> NoReturn:
-    """Print `message` and end this process with status 1, from any thread.
+def end_job(message: str, status: int = 1) -> NoReturn:
+    """Print `message` and end this process, from any thread, so that its launcher ends the rest.
 
     Exit handlers are skipped: they would wait for ranks that are stuck in a collective.
     """
     try:
-        os.write(2, f"{message}\n".encode(errors="replace"))
-        sys.stderr.flush()
-        sys.stdout.flush()
-        mpi = sys.modules.get("mpi4py.MPI")
-        if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
-            time.sleep(0.2)  # mpirun drops whatever it has not yet forwarded
-            mpi.COMM_WORLD.Abort(1)
+        for listener in last_words:
+            with contextlib.suppress(Exception):
+                listener(message)
+        os.write(2, f"{message}\n".encode(errors="replace"))  # sys.stderr may be redirected
+        for stream in (sys.stderr, sys.stdout):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        _alert_mpirun(status)
     finally:
-        os._exit(1)
+        os._exit(status)
 
 
-def abort_on_uncaught_error(world: Intracomm) -> None:
-    """Make an uncaught error end the job, whose other ranks would wait for this one for ever."""
-    print_error = sys.excepthook
-
-    def print_and_abort(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        try:
-            print_error(kind, error, traceback)
-        finally:
-            end_job(f"distfuse: rank {world.rank} of {world.size} failed.")
-
-    sys.excepthook = print_and_abort
+def _alert_mpirun(status: int) -> None:
+    time.sleep(0.2)  # mpirun drops whatever it has not yet forwarded
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
+        if mpi.COMM_WORLD.size > 1:
+            mpi.COMM_WORLD.Abort(status)
+    elif _HYDRA in os.environ:
+        # Of a process that is not in MPI, Hydra heeds a fatal signal but no exit status.
+        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGKILL)

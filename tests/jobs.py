@@ -1,0 +1,69 @@
+"""Real jobs, started as their users would start them."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PRELUDE = """
+import os, sys, time, torch
+import torch.distributed as dist
+import distfuse as df
+
+def say(text):
+    os.write(1, f"{text}\\n".encode())  # in one piece, whatever other ranks write
+"""
+
+
+def python(script):
+    return [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
+
+
+def under(launcher, command, ranks=2):
+    return [ROOT / f"launch/{launcher}.sh", "-np", str(ranks), *command]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def by_hand(command, ranks=2, **environ):
+    """A process for each rank, with PyTorch's variables and no launcher to watch over it."""
+    job = {"WORLD_SIZE": ranks, "MASTER_ADDR": "localhost", "MASTER_PORT": free_port()}
+    return [(command, job | environ | {"RANK": rank}) for rank in range(ranks)]
+
+
+def run(command, **environ):
+    return run_together([(command, environ)])[0]
+
+
+def run_together(commands):
+    """The result of each (command, variables), all run at once."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    base = os.environ | {"PYTHONPATH": path, "DISTFUSE_SHARE_GPU": "1", "OMP_NUM_THREADS": "1"}
+    with contextlib.ExitStack() as stack:
+        started = []
+        for command, environ in commands:
+            out, err = (stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(2))
+            env = base | {name: str(value) for name, value in environ.items()}
+            process = subprocess.Popen(
+                command, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+            )
+            stack.enter_context(process)
+            stack.callback(process.terminate)  # launchers pass this on, as they could not a kill
+            started.append((process, out, err))
+        return [
+            subprocess.CompletedProcess(process.args, process.wait(120), _read(out), _read(err))
+            for process, out, err in started
+        ]
+
+
+def _read(file):
+    file.seek(0)
+    return file.read()
