@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import atexit
 import functools
-import json
-import math
-import time
+import gc
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextvars import ContextVar
 
 import torch
-from torch._C import _distributed_c10d as c10d
 
 from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime.bootstrap import Job, join_job
-from distfuse.runtime.facts import Facts, difference
+from distfuse.runtime.facts import BARRIER, Facts
 from distfuse.runtime.groups import Group, Pending, SoloGroup, Team
 from distfuse.runtime.torch_group import TorchGroup
+from distfuse.runtime.watch.watchdog import Watchdog
 
 __all__ = ["Communicator", "Facts", "Group", "Pending", "ProcessCommunicator", "Team"]
 
 _CPU = torch.device("cpu")
-_EXIT_GRACE_SECONDS = 3.0
+_CLOSING_SECONDS = 10.0
 
 simulated_rank: ContextVar[Communicator | None] = ContextVar("simulated_rank", default=None)
 
@@ -121,8 +120,9 @@ class ProcessCommunicator(Communicator):
 
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self._job = job
-        self._calls: dict[Team, int] = {}
+        self._job, self._pid = job, os.getpid()
+        self._everyone = tuple(range(job.size))
+        self._watchdog = Watchdog(job) if job.size > 1 else None
 
     def size(self) -> int:
         return self._job.size
@@ -143,41 +143,36 @@ class ProcessCommunicator(Communicator):
     def barrier(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        [everyone] = self.groups([tuple(range(self.size()))], _CPU)
-        if isinstance(everyone, TorchGroup):
-            everyone.synchronize(_CPU)
+        self.announce(self._everyone, BARRIER, is_new=True)
 
     def announce(self, ranks: Team, facts: Facts, is_new: bool) -> None:
-        number = self._calls[ranks] = self._calls.get(ranks, 0) + 1
-        if is_new and self._job.store is not None:
-            key, ours = f"distfuse/call/{ranks}/{number}", json.dumps([self.rank(), facts])
-            first, theirs = json.loads(self._job.store.compare_set(key, "", ours))
-            if problem := difference(first, tuple(map(tuple, theirs)), self.rank(), facts):
-                raise CommunicatorError(problem)
+        if is_new:
+            self._check_team(ranks)
+        if self._watchdog is not None and len(ranks) > 1:
+            self._watchdog.agreement.announce(ranks, facts, is_new)
 
     def close(self) -> None:
-        """Leave the job without cutting off the ranks that are still at work."""
-        store = self._job.store
-        if store is None:
+        """Leave the job, once the other ranks have finished too."""
+        if self._watchdog is None or os.getpid() != self._pid:
             return
-        # Peers get time to receive our last messages, but not for ever: one that waits in a
-        # collective which we will never join learns of that only when we hang up.
-        store.add("distfuse/finished", 1)
-        self._await_all_ranks(store, "distfuse/finished", _EXIT_GRACE_SECONDS)
+        self._watchdog.linger()
+        if self._watchdog.ledger.captured:
+            # NCCL waits for ever to close a connection that a CUDA graph still holds.
+            torch.cuda.synchronize(self.device)
+            for graph in gc.get_objects():
+                if issubclass(type(graph), torch.cuda.CUDAGraph):
+                    graph.reset()
+        self._watchdog.attempt(self._close_groups, _CLOSING_SECONDS)  # not all graphs are PyTorch's
+        self._watchdog.stop()
+
+    def _close_groups(self) -> None:
         for key in sorted(self._groups):
             if isinstance(group := self._groups.pop(key), TorchGroup):
                 group.close()
-        store.add("distfuse/closed", 1)
-        if self.rank() == 0:  # it serves the store, through which other teams may yet connect
-            self._await_all_ranks(store, "distfuse/closed", math.inf)
 
     def _connect(self, team: Team, device: torch.device) -> Group:
-        return TorchGroup(team, self._job, device)
-
-    def _await_all_ranks(self, store: c10d.Store, counter: str, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while store.add(counter, 0) < self.size() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        assert self._watchdog is not None
+        return TorchGroup(team, self._job, device, self._watchdog)
 
 
 @functools.cache

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch._C import _distributed_c10d as c10d
 
 from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime.bootstrap import LOOPBACK, Job, timeout
+from distfuse.runtime.facts import name_ranks
 from distfuse.runtime.groups import (
     DONE,
     Group,
@@ -26,6 +29,10 @@ from distfuse.runtime.groups import (
     combine,
     flat,
 )
+from distfuse.runtime.watch.ledger import Channel, Wait
+from distfuse.runtime.watch.watchdog import Watchdog
+
+_NEVER_FIRST = timedelta(days=1)  # added to the backends' time-outs, since ours says more
 
 
 class TorchGroup(Group):
@@ -35,15 +42,24 @@ class TorchGroup(Group):
     claim the default process group, which is the user's.
     """
 
-    def __init__(self, team: Team, job: Job, device: torch.device) -> None:
+    def __init__(self, team: Team, job: Job, device: torch.device, watchdog: Watchdog) -> None:
         super().__init__(team, job.rank)
         assert job.store is not None
-        name = f"distfuse/{device.type}/{','.join(map(str, team))}"
-        self._is_nccl, self._is_coalescing = device.type == "cuda", False
-        connect = _connect_nccl if self._is_nccl else _connect_gloo
-        self._backend = connect(c10d.PrefixStore(name, job.store), name, team, job)
+        self._ledger, self._is_nccl = watchdog.ledger, device.type == "cuda"
+        self._runs_ahead = self._is_nccl and not _nccl_blocks()
+        self._collectives = self._ledger.channel(device.type, team)
+        self._links: dict[Team, Channel] = {}  # by source and target
+        self._batch: list[Wait] | None = None  # while NCCL is coalescing
+        name, step = f"distfuse/{self._collectives.name}", self._collectives.step()
+        what = f"connecting {name_ranks(team)}"
+        with Wait(self._ledger, what, [step]):
+            watchdog.agreement.gather(step)  # the backends' own waiting cannot be interrupted
+            connect = _connect_nccl if self._is_nccl else _connect_gloo
+            self._backend = connect(c10d.PrefixStore(name, job.store), name, team, job)
         # NCCL connects during a group's first collective, which must not be left to a later order.
-        self.synchronize(device)
+        token = torch.zeros(1, dtype=torch.int32, device=device)
+        self.all_reduce(token, "sum", what).wait()
+        token.item()
 
     def all_gather(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
         view = flat if x.dtype in _NATIVE_DTYPES else as_bytes
@@ -81,52 +97,83 @@ class TorchGroup(Group):
         return self._collective(what, x, self._backend.reduce, [flat(x)], options)
 
     def exchange(self, sends: Transfers, receives: Transfers, what: str = "") -> Pending:
-        ways = (self._backend.recv, receives), (self._backend.send, sends)
+        ways = (self._backend.recv, receives, False), (self._backend.send, sends, True)
         starts = [
-            functools.partial(self._start, what, move, [as_bytes(x)], self._positions[peer], 0)
-            for move, transfers in ways
+            functools.partial(self._transfer, what, move, x, peer, is_send)
+            for move, transfers, is_send in ways
             for x, peer in self._nonempty(transfers)
         ]
         # Even a lone transfer is coalesced, or PyTorch would connect the pair a second time.
         return self.together(starts, what)
 
     def together(self, starts: Sequence[Callable[[], Pending]], what: str = "") -> Pending:
-        if self._is_coalescing or not self._is_nccl:
+        if self._batch is not None or not self._is_nccl:
             return InTurn([start() for start in starts])
         self._backend._start_coalescing()
-        self._is_coalescing = True
+        self._batch = batch = list[Wait]()
         try:
             parts = [start() for start in starts]
         finally:
-            self._is_coalescing = False
-            work = self._backend._end_coalescing()  # None, if nothing was started
-        return InTurn([work or DONE, *parts])  # the parts have only their combining left to do
-
-    def synchronize(self, device: torch.device) -> None:
-        """Block this thread until every member has called this."""
-        token = torch.zeros(1, dtype=torch.int32, device=device)
-        self.all_reduce(token, "sum").wait()
-        token.item()
+            self._batch = None
+            what = what or " and ".join(dict.fromkeys(wait.what for wait in batch))
+            steps = [step for wait in batch for step in wait.steps]
+            whole = self._launch(Wait(self._ledger, what, steps), self._backend._end_coalescing)
+        return InTurn([whole, *parts])  # the parts have only their combining left to do
 
     def close(self) -> None:
         self._backend.shutdown()
         del self._backend  # Gloo closes its sockets only when it is destroyed
 
     def _collective(self, what: str, x: Tensor, launch: Any, *arguments: object) -> Pending:
-        return self._start(what, launch, *arguments) if x.numel() else DONE
+        if x.numel() == 0:
+            return DONE
+        wait = Wait(self._ledger, what or "a collective", [self._collectives.step()])
+        return self._launch(wait, launch, *arguments)
 
-    def _start(self, what: str, launch: Any, *arguments: object) -> Pending:
-        work: Pending = launch(*arguments)
-        return DONE if self._is_coalescing else work
+    def _transfer(self, what: str, move: Any, x: Tensor, peer: int, is_send: bool) -> Pending:
+        ends = (self._rank, peer) if is_send else (peer, self._rank)
+        if ends not in self._links:
+            self._links[ends] = self._ledger.channel(self._collectives.name, ends)
+        wait = Wait(self._ledger, what or "a transfer", [self._links[ends].step()])
+        return self._launch(wait, move, [as_bytes(x)], self._positions[peer], 0)
+
+    def _launch(self, wait: Wait, launch: Any, *arguments: object) -> Pending:
+        if self._batch is not None:
+            launch(*arguments)
+            self._batch.append(wait)
+            return DONE
+        with wait:  # NCCL blocks here whenever it first needs a connection
+            work = launch(*arguments)
+        if work is None:  # an empty batch
+            return DONE
+        if self._is_nccl and torch._C._cuda_isCurrentStreamCapturing():
+            what = f"a CUDA graph that holds {wait.what}"
+            for channel, _ in wait.steps:
+                self._ledger.captured[channel] = Wait(self._ledger, what, [(channel, 0)])
+        elif self._runs_ahead:
+            wait.follow(work.get_future_result())
+        else:
+            return _Blocking(work, wait)
+        pending: Pending = work
+        return pending
+
+
+def _nccl_blocks() -> bool:
+    """If so, PyTorch runs no watchdog that would tell us when a collective is over."""
+    values = (
+        os.environ.get(name, "") for name in ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+    )
+    return any(value.lower() in ("1", "y", "yes", "t", "true") for value in values)
 
 
 def _connect_gloo(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
     gloo: Any = dist.ProcessGroupGloo  # its type stub lacks the constructor that takes options
     if not job.on_one_host:
-        return gloo(store, team.index(job.rank), len(team), timeout())  # obeys GLOO_SOCKET_IFNAME
+        # This constructor obeys GLOO_SOCKET_IFNAME.
+        return gloo(store, team.index(job.rank), len(team), timeout() + _NEVER_FIRST)
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=LOOPBACK)]
-    options._timeout = timeout()
+    options._timeout = timeout() + _NEVER_FIRST
     options.global_ranks_in_group = list(team)
     options.group_name = name
     return gloo(store, team.index(job.rank), len(team), options)
@@ -136,10 +183,23 @@ def _connect_nccl(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
     if not dist.is_nccl_available():
         raise CommunicatorError("Collectives on GPUs need NCCL, which this PyTorch build lacks.")
     options: Any = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout()
+    options._timeout = timeout() + _NEVER_FIRST
     options.global_ranks_in_group = list(team)
     options.group_name = name
     return dist.ProcessGroupNCCL(store, team.index(job.rank), len(team), options)
+
+
+@dataclass(slots=True)
+class _Blocking:
+    """Work for which this thread waits; only once, or a Gloo transfer would wait for another."""
+
+    work: Pending
+    watched: Wait
+
+    def wait(self) -> None:
+        with self.watched:
+            self.work.wait()
+        self.work = DONE
 
 
 @dataclass(slots=True)

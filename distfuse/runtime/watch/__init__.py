@@ -1,0 +1,1 @@
+"""Errors instead of hangs: ranks check that they agree, and watch each other."""
