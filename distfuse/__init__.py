@@ -28,7 +28,12 @@ from distfuse.frontend.scheduling_enums import (
 from distfuse.ir.errors import DistfuseError
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.device_mesh import DeviceMesh
-from distfuse.runtime.distributed_tensor import DistributedTensor, distribute, from_local
+from distfuse.runtime.distributed_tensor import (
+    DistributedTensor,
+    distribute,
+    from_dtensor,
+    from_local,
+)
 from distfuse.runtime.simulation import simulate
 from distfuse.version import VERSION as _VERSION
 
@@ -68,6 +73,7 @@ __all__ = [
     "disable_automatic_serialization",
     "distribute",
     "enable_automatic_serialization",
+    "from_dtensor",
     "from_local",
     "logger",
     "nvfuser_version",

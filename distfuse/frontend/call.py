@@ -6,11 +6,13 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy
+import torch
 
 from distfuse.ir.errors import ArgumentError
+from distfuse.runtime.distributed_tensor import DistributedTensor, from_dtensor, is_dtensor
 
 _SEQUENCES = (list, tuple)
-_NEED_UNPACKING = (*_SEQUENCES, numpy.generic)
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, DistributedTensor, bool, int, float})
 
 # These switch parts of nvFuser's own compiler, so programs may name them but they change nothing.
 _CAN_ENABLE = """
@@ -27,16 +29,22 @@ _CAN_DISABLE = """
 
 
 def flattened(inputs: Sequence[Any]) -> Sequence[Any]:
-    """One argument for each parameter: a vector's entries stand in a row."""
+    """One argument for each parameter: a vector's entries stand in a row. None is a DTensor."""
     if not isinstance(inputs, _SEQUENCES):
         raise ArgumentError(f"The inputs must be a list or a tuple, not a {type(inputs).__name__}.")
     for argument in inputs:
-        if isinstance(argument, _NEED_UNPACKING):
+        if type(argument) not in _PLAIN:
             flat = (
                 x for entry in inputs for x in (entry if isinstance(entry, _SEQUENCES) else [entry])
             )
-            return [x.item() if isinstance(x, numpy.generic) else x for x in flat]
+            return [*map(_plain, flat)]
     return inputs
+
+
+def _plain(x: Any) -> Any:
+    if isinstance(x, numpy.generic):
+        return x.item()
+    return from_dtensor(x) if is_dtensor(x) else x
 
 
 def check_options(enable: Collection[str], disable: Collection[str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch.autograd import profiler as torch_profiler
 
-from distfuse.frontend import ranges, repro, script, validation
+from distfuse.frontend import checking, ranges, repro, script, validation
 from distfuse.frontend.cache import entry_by_id
 from distfuse.frontend.call import check_options, flattened
 from distfuse.frontend.data_type import DataType
@@ -25,7 +25,7 @@ from distfuse.frontend.segments import Run, cut
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.ir.placement import Sharding
-from distfuse.runtime.distributed_tensor import DistributedTensor
+from distfuse.runtime.distributed_tensor import DistributedTensor, from_dtensor, is_dtensor
 from distfuse.runtime.fusion import Fusion
 from distfuse.runtime.fusion_cache import Entry
 
@@ -105,7 +105,9 @@ class FusionDefinition(Inspection):
     def from_pytorch(
         self, tensor: torch.Tensor | DistributedTensor, static_sizes: bool = False
     ) -> Tensor:
-        """The next input, a tensor like this one."""
+        """The next input, a tensor like this one. A DTensor gives it a sharding too."""
+        if is_dtensor(tensor):
+            tensor = from_dtensor(tensor)
         if not isinstance(tensor, torch.Tensor | DistributedTensor):
             raise TypeError(f"fd.from_pytorch takes a tensor, not a {type(tensor).__name__}")
         if not any(dtype.torch is tensor.dtype for dtype in DType):
@@ -208,6 +210,14 @@ class FusionDefinition(Inspection):
         """Executes with `kwargs`, and asserts that each output is within `getValTolerances`."""
         outputs = self.execute(inputs, **(kwargs or {}))
         validation.assert_close(outputs, reference_outputs, self.getValTolerances(inputs))
+
+    def check(self, inputs: Sequence[Any]) -> None:
+        """Runs it sharded and unsharded, and raises on every rank at the first op that differs.
+
+        Every rank of its meshes must call this. Inputs and random generators stay as they were.
+        """
+        arguments = flattened(inputs)
+        checking.check(self._entry_for(arguments), arguments)
 
     def segment(self, inputs: Sequence[Any]) -> list[FusionDefinition]:
         """A definition for each step of the plan, or none if it has just one.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -13,8 +14,9 @@ import torch
 from distfuse.frontend import script
 from distfuse.frontend.data_type import DataType
 from distfuse.frontend.handles import Handle
+from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
-from distfuse.runtime.distributed_tensor import DistributedTensor
+from distfuse.runtime.distributed_tensor import DistributedTensor, from_dtensor, is_dtensor
 from distfuse.runtime.records import Record
 from distfuse.version import VERSION
 
@@ -82,6 +84,9 @@ def _expression(x: Any) -> str:
         case DistributedTensor():
             whole = _random(x.shape, x.dtype, f'"{x.local.device.type}"')
             return f"distribute({whole}, {script.literal(x.sharding)})"
+        case torch.Tensor() if is_dtensor(x):
+            with contextlib.suppress(ShardingError):
+                return _expression(from_dtensor(x))
         case torch.Tensor() if x.layout is torch.strided and not x.is_nested:
             return _tensor(x)
         case numpy.generic():

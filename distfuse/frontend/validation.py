@@ -12,7 +12,7 @@ import torch
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
-from distfuse.runtime.distributed_tensor import DistributedTensor
+from distfuse.runtime.distributed_tensor import DistributedTensor, is_dtensor
 
 _ULPS = 128  # for a few dozen roundings, or for one of the fast transcendental functions
 
@@ -86,5 +86,6 @@ def _epsilon(dtype: DType) -> float:
 
 
 def _comparable(x: Any) -> torch.Tensor:
-    tensor = x.full_tensor() if isinstance(x, DistributedTensor) else torch.as_tensor(x)
+    is_sharded = isinstance(x, DistributedTensor) or is_dtensor(x)
+    tensor = x.full_tensor() if is_sharded else torch.as_tensor(x)
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor

@@ -15,7 +15,7 @@ from distfuse.ir.expr import Int
 from distfuse.ir.placement import Sharding
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.definition import Definition, NumberParameter, TensorParameter
-from distfuse.runtime.device_mesh import coordinates_in
+from distfuse.runtime.device_mesh import coordinates_in, same_grid
 from distfuse.runtime.distributed_tensor import DistributedTensor, even_shape, own_shape
 from distfuse.runtime.overlap import overlapping, overlaps_itself
 
@@ -213,7 +213,7 @@ def _holds_the_same(given: Sharding, declared: Sharding | None) -> bool:
 
     if declared is None or not any(cuts(declared)):
         return not any(cuts(given))
-    return given.mesh == declared.mesh and cuts(given) == cuts(declared)
+    return same_grid(given.mesh, declared.mesh) and cuts(given) == cuts(declared)
 
 
 def _show_extent(axis: int, shape: Sequence[int]) -> str:

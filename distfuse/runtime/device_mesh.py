@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,7 +12,10 @@ from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Mesh, Placement, Replicate, Shard, Sharding
 from distfuse.runtime.communicator import Communicator
 
-_DEFAULT_NAMES = ("x", "y", "z")
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh as TorchMesh
+
+_DEFAULT_NAMES = ("x", "y", "z", "w", "v", "u")
 
 
 class DeviceMesh(Mesh):
@@ -42,6 +45,19 @@ class DeviceMesh(Mesh):
                 f"not {list(names)}."
             )
         super().__init__(flat, tuple(grid.shape), names)
+
+    @staticmethod
+    def from_torch(mesh: TorchMesh) -> DeviceMesh:
+        """The same grid as PyTorch's mesh, with its names if it has any."""
+        from distfuse.runtime import dtensor
+
+        return dtensor.mesh_from_torch(mesh)
+
+    def to_torch(self, device_type: str | None = None) -> TorchMesh:
+        """PyTorch's mesh, by default for this rank's device. At first, every rank must ask."""
+        from distfuse.runtime import dtensor
+
+        return dtensor.mesh_to_torch(self, device_type or Communicator.instance().device.type)
 
     @property
     def size(self) -> int:
@@ -87,6 +103,11 @@ class DeviceMesh(Mesh):
     def __repr__(self) -> str:
         ranks = torch.tensor(self.ranks, device="cpu").reshape(self.shape).tolist()
         return f"DeviceMesh({ranks}, names={self.names})"
+
+
+def same_grid(a: Mesh, b: Mesh) -> bool:
+    """Names do not change where a shard is."""
+    return a.ranks == b.ranks and a.shape == b.shape
 
 
 def coordinates_in(mesh: Mesh) -> tuple[int, ...] | None:

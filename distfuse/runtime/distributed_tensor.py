@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import cast
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 import torch
 
@@ -16,6 +17,10 @@ from distfuse.ir.placement import Shard, Sharding
 from distfuse.mesh.shards import block, local_shape
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.device_mesh import DeviceMesh, coordinates_in
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh as TorchMesh
+    from torch.distributed.tensor import DTensor
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -72,6 +77,12 @@ class DistributedTensor:
                 tensor = stack.flatten(0, 1)[:extent].movedim(0, dim)
         return tensor.contiguous()
 
+    def to_dtensor(self, device_mesh: TorchMesh | None = None) -> DTensor:
+        """The same memory as a DTensor, by default on `mesh.to_torch()`."""
+        from distfuse.runtime import dtensor
+
+        return dtensor.to_dtensor(self, device_mesh)
+
     def __repr__(self) -> str:
         return f"DistributedTensor({list(self.shape)} in {self.sharding}, local={self.local})"
 
@@ -121,6 +132,20 @@ def from_local(
             f"{list(expected)}, not {list(local.shape)}."
         )
     return DistributedTensor(local, sharding, whole)
+
+
+def from_dtensor(tensor: DTensor) -> DistributedTensor:
+    """Wraps the shard of a DTensor in Shard and Replicate placements, without a copy."""
+    if not is_dtensor(tensor):
+        raise TypeError(f"from_dtensor takes a DTensor, not a {type(tensor).__name__}.")
+    from distfuse.runtime import dtensor
+
+    return dtensor.from_dtensor(tensor)
+
+
+def is_dtensor(x: object) -> TypeGuard[DTensor]:
+    """There are none until someone has imported their module, which is slow to load."""
+    return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def even_shape(shard: Sequence[int], sharding: Sharding) -> tuple[int, ...]:
