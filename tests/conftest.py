@@ -1,6 +1,5 @@
-"""Fixtures for every test, and the conduct of a test run on several ranks."""
+"""Fixtures for every test."""
 
-import io
 import os
 import tempfile
 
@@ -9,7 +8,8 @@ import torch
 
 from distfuse import FusionCache
 from distfuse.runtime.communicator import Communicator
-from distfuse.runtime.launcher import end_job, mpi_world
+
+pytest_plugins = ["distfuse.pytest_plugin"]
 
 
 @pytest.fixture(autouse=True)
@@ -30,11 +30,6 @@ def backend(request, monkeypatch):
 @pytest.fixture
 def device(backend):
     return Communicator.instance().device if backend == "cuda" else torch.device("cpu")
-
-
-@pytest.fixture(scope="session")
-def communicator():
-    return Communicator.instance()
 
 
 @pytest.fixture
@@ -59,30 +54,3 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-
-
-@pytest.hookimpl(trylast=True)  # after pytest has made its reporter
-def pytest_configure(config):
-    world = mpi_world()
-    if world is None:
-        return
-    Communicator.instance()  # all ranks must join, even if only some would ask
-    config.pluginmanager.register(AbortOnFailure(world))
-    if world.rank != 0:
-        reporter = config.pluginmanager.unregister(name="terminalreporter")
-        config.pluginmanager.register(type(reporter)(config, io.StringIO()), "terminalreporter")
-
-
-class AbortOnFailure:
-    """Ends the job at its first failure, after which the ranks' collectives no longer pair up."""
-
-    def __init__(self, world):
-        self.world = world
-
-    def pytest_runtest_logreport(self, report):
-        if report.failed:
-            heading = f"FAILED on rank {self.world.rank} of {self.world.size}: {report.nodeid}"
-            parts = [heading, report.longreprtext, report.capstdout, report.capstderr]
-            end_job("\n" + "\n".join(filter(None, parts)))
-
-    pytest_collectreport = pytest_runtest_logreport

@@ -108,6 +108,11 @@ def end_job_on_failure(rank: int, size: int, store: c10d.Store) -> None:
     _guard.install()  # again, since the program may have replaced the hooks
 
 
+def report_failure(what: str, status: int) -> None:
+    """End the job now, or when this process exits if it has not joined."""
+    _guard.fail(what, status)
+
+
 _guard = _Guard()
 # Joining is too late: a rank may fail before it, and `sys.exit(main())` looks up `exit` first.
 if started_by_launcher(os.environ):

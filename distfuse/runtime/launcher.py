@@ -142,13 +142,26 @@ def mpi_world() -> Intracomm | None:
     if not isinstance(launch, MpiLaunch):
         return None
     try:
-        from mpi4py import MPI  # importing it initialises MPI
+        import mpi4py
+
+        if "mpi4py.MPI" not in sys.modules:  # importing it would initialise MPI too early
+            mpi4py.rc(initialize=False, finalize=mpi4py.rc.finalize is not False)
+        from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise CommunicatorError(
             f"{launch.variable} shows that an MPI launcher started this process, but mpi4py "
             f"cannot load an MPI library ({error}). Install your system's MPI, or `mpich` by pip."
         ) from error
     world, library = MPI.COMM_WORLD, f"mpi4py, which uses {MPI.get_vendor()[0]},"
+    if not MPI.Is_initialized():
+        build = MPI.Get_library_version().lower()
+        # Such an MPICH would abort, without naming the cause.
+        if launch.variable.startswith("OMPI") and build.startswith("mpich") and "pmix" not in build:
+            raise CommunicatorError(
+                f"Open MPI's mpirun started this process, but {library} cannot talk to it. "
+                f"{_USE_MPIRUN}"
+            )
+        MPI.Init_thread()
     if launch.size is None and (rank := _number(os.environ, launch.variable)) != world.rank:
         raise CommunicatorError(
             f"The launcher started this process as rank {rank} ({launch.variable}), but {library} "

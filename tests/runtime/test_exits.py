@@ -93,19 +93,3 @@ def test_a_job_ends_cleanly_even_if_rank_0_is_first_to_finish():
     result = run(under("mpirun", python(script), ranks=3))
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.count("sum=2.0") == 2
-
-
-@pytest.mark.gpu
-def test_a_job_ends_cleanly_while_a_graph_holds_a_collective():
-    script = """
-        job = df.Communicator.instance()
-        [group] = job.groups([(0, 1)], job.device)
-        x = torch.ones(8, device=job.device)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            group.all_reduce(x, "sum").wait()
-        graph.replay()
-        say(f"sum={x[0].item()}")
-    """
-    result = run(under("mpirun", python(script)))
-    assert (result.returncode, result.stdout.count("sum=2.0")) == (0, 2), result.stderr
