@@ -28,7 +28,7 @@ def add_up(length=8, team=everyone):
     return x.tolist()
 
 def call(length=8, is_new=False, ranks=everyone):
-    facts = (("the definition", "3fa9"), ("argument 0", f"f32[{length}]"))
+    facts = (("the communication", "a sum"), ("argument 0", f"f32[{length}]"))
     communicator.announce(ranks, facts, is_new)
 
 def begin(timeout=60):
@@ -136,7 +136,7 @@ def test_ranks_that_differ_on_who_takes_part_are_told(run):
 def test_a_barrier_is_not_paired_with_a_call(run):
     outcome = run("begin(); call() if rank else communicator.barrier(); add_up()", ranks=2)
     outcome.assert_ended(
-        r"0: the call is Communicator.barrier\(\)\n  rank 1: the definition is 3fa9"
+        r"0: the call is Communicator.barrier\(\)\n  rank 1: the communication is a sum"
     )
 
 
@@ -174,7 +174,7 @@ def test_a_warm_call_waits_for_nobody(run, tmp_path):
     ("wait", "what"),
     [
         ("add_up()", "the sum at train.py:12"),
-        ("call(is_new=True)", "a call of the definition 3fa9"),
+        ("call(is_new=True)", "a call with a sum"),
         ("connect((2, 1, 0))", "connecting ranks 0, 1, 2"),
         ("communicator.barrier()", r"Communicator.barrier\(\)"),
     ],
@@ -217,7 +217,7 @@ def test_a_frozen_rank_times_out_even_if_it_serves_the_store(run, frozen, messag
     ("victim", "wait", "what"),
     [
         (1, "add_up()", "the sum at train.py:12"),
-        (2, "call(is_new=True)", "a call of the definition 3fa9"),
+        (2, "call(is_new=True)", "a call with a sum"),
         (0, "communicator.barrier()", "Communicator.barrier"),
     ],
 )

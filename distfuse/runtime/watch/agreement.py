@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import os
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -159,6 +160,6 @@ def _poll_name(channel: str, number: int) -> str:
 
 def _describe(facts: Facts) -> str:
     named = dict(facts)
-    if "the definition" in named:
-        return f"a call of the definition {named['the definition']}"
-    return next(iter(named.values()), "a call")
+    if "the communication" in named:
+        return f"a call with {textwrap.shorten(named['the communication'], 300)}"
+    return named.get("the call", "a call")

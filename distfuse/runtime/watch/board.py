@@ -37,7 +37,7 @@ class Board:
         start = time.monotonic()
         while True:
             yield (waited := time.monotonic() - start)
-            time.sleep(min(0.0001 + waited / 8, max(0.002, self.size / 20_000)))
+            time.sleep(min(0.0001 + waited / 16, max(0.02, self.size / 20_000)))
 
     def share_address(self, address: object) -> None:
         self._do(self._store.set, f"address/{self.rank}", json.dumps(address))
