@@ -174,9 +174,9 @@ def test_a_warm_call_waits_for_nobody(run, tmp_path):
     ("wait", "what"),
     [
         ("add_up()", "the sum at train.py:12"),
-        ("call(is_new=True)", "a call with a sum"),
+        ("call(is_new=True)", r"a call at <string>:\d+ with a sum"),
         ("connect((2, 1, 0))", "connecting ranks 0, 1, 2"),
-        ("communicator.barrier()", r"Communicator.barrier\(\)"),
+        ("communicator.barrier()", r"Communicator.barrier\(\) at <string>:\d+"),
     ],
 )
 def test_a_time_out_names_the_wait_and_the_absent(run, wait, what):
@@ -217,7 +217,7 @@ def test_a_frozen_rank_times_out_even_if_it_serves_the_store(run, frozen, messag
     ("victim", "wait", "what"),
     [
         (1, "add_up()", "the sum at train.py:12"),
-        (2, "call(is_new=True)", "a call with a sum"),
+        (2, "call(is_new=True)", r"a call at <string>:\d+ with a sum"),
         (0, "communicator.barrier()", "Communicator.barrier"),
     ],
 )

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import textwrap
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -159,7 +161,13 @@ def _poll_name(channel: str, number: int) -> str:
 
 
 def _describe(facts: Facts) -> str:
+    """The call that this thread is making, with the line of the program that made it."""
     named = dict(facts)
+    what = named.get("the call", "a call")
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] != "distfuse":
+            what += f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
+            break
     if "the communication" in named:
-        return f"a call with {textwrap.shorten(named['the communication'], 300)}"
-    return named.get("the call", "a call")
+        what += f" with {textwrap.shorten(named['the communication'], 300)}"
+    return what
