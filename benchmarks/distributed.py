@@ -1,7 +1,7 @@
 """A tensor- and sequence-parallel Llama block: distfuse against DTensor, eager and compiled.
 
-launch/mpirun.sh -np 8 python -m benchmarks.distributed [--heads 64 --mlp-width 28672]
-torchrun --standalone --nproc-per-node 8 -m benchmarks.distributed
+launch/mpirun.sh -np 8 python benchmarks/distributed.py [--heads 64 --mlp-width 28672]
+torchrun --standalone --nproc-per-node 8 benchmarks/distributed.py
 """
 
 import argparse
@@ -11,11 +11,15 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor
+
+if not __package__:  # run as a script
+    sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import distfuse as df
 from benchmarks.dtensor_block import parallel_block
