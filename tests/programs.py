@@ -11,24 +11,28 @@ import torch.nn.functional as F
 
 
 class Program:
-    def __init__(self, seed, length=8, ndim=3, products=True):
+    def __init__(self, seed, length=8, ndim=3, products=True, indexing=False):
         self.seed, self.length, self.ndim = seed, length, ndim
-        self.steps = _STEPS + [_product] * products
+        self.steps = _STEPS + [_product] * products + _INDEXING * indexing
 
-    def define(self, ops, *inputs):
-        return self._run(_Recorded(ops), inputs)
+    def define(self, ops, *inputs, annotate=lambda x: x):
+        """`annotate` gets each step's result, and must give the same global tensor."""
+        return self._run(_Recorded(ops), inputs, annotate)
 
     def reference(self, *inputs):
         return self._run(_Eager(), inputs)
 
-    def _run(self, t, inputs):
+    def _run(self, t, inputs, annotate=lambda x: x):
         """All values have the inputs' shape, so that any two can be combined."""
         choose, values = random.Random(self.seed), list(inputs)
         for _ in range(self.length):
             x, y = choose.choice(values[-3:]), choose.choice(values)
-            values.append(choose.choice(self.steps)(t, choose, x, y))
+            values.append(annotate(choose.choice(self.steps)(t, choose, x, y)))
         last = choose.choice(_ENDINGS)(t, choose, values[-1])
-        return [last, *choose.sample(values[len(inputs) : -1], choose.randrange(2))]
+        return [
+            last,
+            *choose.sample(values[len(inputs) : -1], choose.randrange(min(self.length, 2))),
+        ]
 
 
 def _dims(choose, x):
@@ -90,6 +94,28 @@ def _product(t, choose, x, y):
     return t.tanh(t.matmul(t.tanh(t.matmul(x, t.permute(y, swap)) * 0.05), x) * 0.1)
 
 
+def _projected(t, choose, x, y):
+    """By a square matrix, as a linear layer would."""
+    first = t.sum(y, list(range(x.ndim - 2)), False) * 0.2
+    weight = t.tanh(t.matmul(t.permute(first, [1, 0]), first) * 0.1) * 0.2
+    return t.tanh(t.linear(x, weight))
+
+
+def _looked_up(t, choose, x, y):
+    d = choose.randrange(x.ndim)
+    return t.index_select(x, t.positions(x, d, choose.randint(2, 5)), d)
+
+
+def _accumulated(t, choose, x, y):
+    d = choose.randrange(x.ndim)
+    return t.tanh(t.index_add(y, t.positions(x, d, choose.randint(2, 5)), x, d) * 0.5)
+
+
+def _scanned(t, choose, x, y):
+    return t.tanh(t.cumsum(x, choose.randrange(x.ndim)) * 0.1)
+
+
+_INDEXING = [_projected, _projected, _looked_up, _accumulated, _scanned]
 _STEPS = [_arithmetic, _arithmetic, _centre, _softmax, _normalise, _transposed, _scrambled]
 _STEPS += [_flattened, _rolled, _shifted]
 _ENDINGS = [
@@ -104,7 +130,16 @@ _ENDINGS = [
 class _Eager:
     tanh, exp, rsqrt, permute = torch.tanh, torch.exp, torch.rsqrt, torch.permute
     sum, max, reshape, cat, matmul = torch.sum, torch.amax, torch.reshape, torch.cat, torch.matmul
-    pad = staticmethod(F.pad)
+    pad, linear, cumsum = staticmethod(F.pad), staticmethod(F.linear), torch.cumsum
+
+    def positions(self, x, d, step):
+        return (torch.arange(x.shape[d]) * step + 1) % x.shape[d]
+
+    def index_select(self, x, index, d):
+        return x.index_select(d, index)
+
+    def index_add(self, base, index, x, d):
+        return base.index_add(d, index, x)
 
     def var_mean(self, x, dims):
         return torch.var_mean(x, dims, correction=0, keepdim=True)
@@ -122,6 +157,12 @@ class _Recorded:
 
     def __getattr__(self, name):
         return getattr(self.ops, name)
+
+    def positions(self, x, d, step):
+        return self.ops.remainder(self.ops.iota(x.size(d), 1, step), x.size(d))
+
+    def index_add(self, base, index, x, d):
+        return self.ops.scatter_add(base, self.ops.broadcast_in_dim(index, x.shape(), [d]), x, d)
 
     def var_mean(self, x, dims):
         return self.ops.var_mean(x, dims, 0, True)

@@ -19,10 +19,14 @@ from distfuse.frontend.recorder import Recorder
 from distfuse.frontend.segments import Segmented
 from distfuse.frontend.validation import tolerances
 from distfuse.ir.errors import DistfuseError
-from distfuse.plan import report
+from distfuse.plan import picture, report
+from distfuse.plan.estimates import Estimates
 from distfuse.plan.host_ir import Program
+from distfuse.plan.verify import verify
 from distfuse.runtime.fusion_cache import Entry
 from distfuse.runtime.records import Record, Ref
+
+_FORMATS = {"text": report.explain, "dot": picture.draw}
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,12 +89,39 @@ class Inspection:
         """The graph of primitives, before any call has given it sizes."""
         return f"{self._built().fusion.definition.draft}\n"
 
-    def explain(self, inputs: Sequence[Any], *, device: Device | None = None) -> str:
-        """The kernels, library calls and collectives that `execute` would run on this rank.
+    def explain(
+        self,
+        inputs: Sequence[Any],
+        *,
+        device: Device | None = None,
+        rank: int | None = None,
+        format: str = "text",
+    ) -> str:
+        """What `execute` would run on this rank or on another, as "text" or as Graphviz "dot".
 
-        It runs none of them. Given global tensors on the meta device, it needs no other ranks.
+        It runs nothing. Given global tensors on the meta device, it needs no other ranks.
         """
-        return report.explain(self._program_for(inputs, device, override=False))
+        if format not in _FORMATS:
+            raise ValueError(f"explain: the format is one of {[*_FORMATS]}, not {format!r}.")
+        device, arguments = checked_device(device), flattened(inputs)
+        fusion = self._entry_for(inputs, device, override=False).fusion
+        if rank is None:
+            planned = fusion.planned(arguments, device)
+        elif rank in (fusion.definition.ranks or [0]):
+            (planned,) = fusion.planned_for(arguments, [rank])
+        else:
+            raise ValueError(f"explain: rank {rank} is in none of the definition's meshes.")
+        estimates = Estimates(planned.program, planned.evaluate, planned.rank)
+        return _FORMATS[format](planned.program, estimates)
+
+    def verify(self, inputs: Sequence[Any]) -> None:
+        """Plans for every rank, and raises unless their programs match and cannot deadlock.
+
+        It runs nothing, and needs no other ranks.
+        """
+        fusion = self._entry_for(inputs, None, override=False).fusion
+        plans = fusion.planned_for(flattened(inputs), fusion.definition.ranks)
+        verify({planned.rank: (planned.program, planned.evaluate) for planned in plans})
 
     def cuda_code_for(
         self,

@@ -56,7 +56,7 @@ def _sized(axis: Axis) -> str:
 
 
 def _kernels(programs: Iterable[h.Program]) -> list[Generated]:
-    return [s.kernel for program in programs for s in program.steps if isinstance(s, h.Launch)]
+    return [s.kernel for program in programs for s in program.written() if isinstance(s, h.Launch)]
 
 
 def _with_headers(text: str, seen: set[str]) -> str:

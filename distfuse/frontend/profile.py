@@ -20,8 +20,6 @@ from distfuse.plan import host_ir as h
 from distfuse.runtime.distributed_tensor import DistributedTensor
 from distfuse.runtime.fusion import Fusion
 
-_Work = h.Launch | h.Call | h.Communicate
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KernelProfile:
@@ -80,7 +78,7 @@ class Profiler:
     ) -> list[Any]:
         plan = prepared(fusion, arguments, device)
         self._compile_ms += plan.compile_seconds * 1e3
-        steps = [step for step in plan.program.steps if isinstance(step, _Work)]
+        steps = [step for step, _ in plan.program.executed() if isinstance(step, h.Work)]
         if plan.device.type == "cuda":
             self._peak = peak_bandwidth_gbs(plan.device)
             outputs, events = self._run_on_gpu(fusion, arguments, device, plan.device)
@@ -143,7 +141,7 @@ class Profiler:
         self._event_ms += start.elapsed_time(end)
         return outputs, timeline.events_of(trace)
 
-    def _describe(self, step: _Work, work: list[timeline.Event], plan: Prepared) -> KernelProfile:
+    def _describe(self, step: h.Work, work: list[timeline.Event], plan: Prepared) -> KernelProfile:
         """Of a library call's several kernels, the longest gives the launch's details."""
 
         def size(values: Iterable[Value]) -> int:

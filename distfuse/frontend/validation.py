@@ -72,7 +72,7 @@ def _tolerance(history: _History) -> tuple[float, float]:
 def _terms(node: Node) -> int:
     """The product of the factors that the node's operands have and its results lack."""
     rule = node.op.factors(*(arg.shape for arg in node.args))
-    if rule.combiner is None:
+    if rule.combiner is None or rule.indexed is not None:
         return 1
     kept = {None, *(label for labels in rule.results for label in labels)}
     return max(

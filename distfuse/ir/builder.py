@@ -20,6 +20,7 @@ class Builder:
     def __init__(self) -> None:
         self.origin = Origin("the definition")  # of the nodes that come next
         self.assumed_equal: list[tuple[Int, Int, Origin]] = []  # what only a call can check
+        self.effects = 0  # how many nodes have them
         self._inputs: list[Value] = []
         self._nodes: list[Node] = []
         self._known: dict[tuple[Op, tuple[Value, ...]], tuple[Value, ...]] = {}
@@ -49,6 +50,7 @@ class Builder:
             results = node.results
         if not op.has_effects:
             self._known[op, args] = results
+        self.effects += op.has_effects
         return results
 
     def finish(self, outputs: Sequence[Value]) -> Graph:

@@ -28,11 +28,15 @@ class Factors:
     Each axis is labelled with its factor, or with None if it cannot be sharded. Several axes of
     one tensor may share a factor, as its digits. Sharding a factor that the results lack leaves
     them partial, pending `combiner`; an operand that also lacks it (a bias) is counted once.
+
+    Operand 1 may hold positions along the `indexed` axis of operand 0. If that axis is sharded,
+    each rank sees all positions, counted from the start of its block.
     """
 
     operands: tuple[Labels, ...]
     results: tuple[Labels, ...]
     combiner: Combiner | None = None
+    indexed: int | None = None
 
     @staticmethod
     def elementwise(ndim: int, arity: int = 1, whole: Dims = ()) -> Factors:
@@ -111,9 +115,8 @@ class View(Op):
 class Opaque(Op):
     """Runs on whole tensors in memory, and fuses with nothing."""
 
-    @property
-    def overwrites(self) -> bool:
-        """Whether its result takes over the buffer of its first operand."""
+    def overwrites(self, k: int) -> bool:
+        """Whether result `k` takes over the buffer of operand `k`."""
         return False
 
     def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 from distfuse.ir.expr import Int
@@ -19,10 +20,30 @@ class Mesh:
     ranks: tuple[int, ...]
     shape: tuple[int, ...]
     names: tuple[str, ...]
+    _hash: int = field(init=False, repr=False, compare=False)  # every call hashes its meshes
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.ranks, self.shape)))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def coordinates(self, rank: int) -> tuple[int, ...]:
-        position = self.ranks.index(rank)
+        return self.coordinates_at(self.ranks.index(rank))
+
+    def coordinates_at(self, position: int) -> tuple[int, ...]:
         return tuple(position // self._stride(a) % n for a, n in enumerate(self.shape))
+
+    def rank_at(self, coordinates: Sequence[int]) -> int:
+        return self.ranks[sum(c * self._stride(a) for a, c in enumerate(coordinates))]
+
+    def with_axis(self, extent: int) -> Mesh:
+        """For geometry alone: the new, last axis cuts tensors, but has no ranks of its own."""
+        return Mesh((), (*self.shape, extent), (*self.names, ""))
+
+    @property
+    def replicated(self) -> Placements:
+        return (Replicate(),) * len(self.shape)
 
     def team(self, rank: int, axis: int) -> tuple[int, ...]:
         """The ranks whose coordinates differ from `rank`'s along `axis` alone, in mesh order."""
@@ -35,7 +56,9 @@ class Mesh:
 
     def __str__(self) -> str:
         axes = " x ".join(f"{name}={n}" for name, n in zip(self.names, self.shape, strict=True))
-        return f"mesh({axes} on ranks {list(self.ranks)})"
+        run = range(min(self.ranks), max(self.ranks) + 1)
+        is_long_run = len(self.ranks) > 16 and self.ranks == tuple(run)
+        return f"mesh({axes} on ranks {f'{run[0]} to {run[-1]}' if is_long_run else [*self.ranks]})"
 
 
 @dataclass(frozen=True, slots=True)

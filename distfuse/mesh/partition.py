@@ -1,141 +1,230 @@
-"""Turns a graph of global tensors into the graph that each rank runs on its shards."""
+"""Turns a graph of global tensors into the graph that one rank runs on its shards."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import Int, ceildiv
+from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Graph, TensorType, Value
-from distfuse.ir.guards import at_most
+from distfuse.ir.guards import Guards, Size, current
 from distfuse.ir.ops import pointwise as fn
-from distfuse.ir.ops.collectives import AllGather, AllReduce, ReduceScatter, Reshard
+from distfuse.ir.ops.annotations import Annotation
+from distfuse.ir.ops.chunks import ForEachChunk
+from distfuse.ir.ops.collectives import NOTHING, Coalesced, Collective, Combining, Communication
+from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Input
-from distfuse.ir.ops.pointwise import Where
-from distfuse.ir.ops.views import Permute, Reshape, Slice
-from distfuse.ir.placement import Mesh, Partial, Placements, Shard, Sharding
-from distfuse.ir.shapes import Shape
-from distfuse.mesh.propagate import input_placements, propagate
-from distfuse.mesh.routes import Step, route
-from distfuse.mesh.shards import as_blocks, block, is_even, local_shape, shards_on
+from distfuse.ir.ops.views import Reshape, Slice
+from distfuse.ir.placement import Mesh, Partial, Placement, Replicate, Shard, Sharding
+from distfuse.ir.shapes import Layout, Shape
+from distfuse.ir.simplify import is_empty
+from distfuse.mesh.captures import Captures
+from distfuse.mesh.chunking import in_chunks
+from distfuse.mesh.coalescing import coalesced
+from distfuse.mesh.itinerary import (
+    Bundle,
+    Chunked,
+    Compute,
+    Cross,
+    Held,
+    Leg,
+    Move,
+    communicates,
+    itinerary_of,
+)
+from distfuse.mesh.moves import LocalMove
+from distfuse.mesh.routes import Step
+from distfuse.mesh.shards import local_shape, span
+from distfuse.mesh.stages import assign_stages
+from distfuse.mesh.transfers import Crossing, Side
 
 
-def partition(mesh: Mesh, graph: Graph, coordinates: Sequence[Int]) -> tuple[Graph, list[Sharding]]:
-    """One rank's graph and its outputs' shardings. The coordinates may be symbols."""
-    strategies, rank = propagate(mesh, graph), _Rank(mesh, coordinates)
+@dataclass(frozen=True)
+class Place:
+    """Where a rank stands. With a single mesh, its coordinates may be symbols."""
+
+    meshes: tuple[Mesh, ...]
+    coordinates: Mapping[Mesh, Sequence[Int]]  # in those that it belongs to
+
+
+@dataclass(frozen=True)
+class Partitioned:
+    graph: Graph
+    shardings: Sequence[Sharding | None]  # of the outputs
+    communications: tuple[str, ...] = ()  # of all ranks together, in order
+    notes: tuple[str, ...] = ()  # why overlaps were not applied
+
+
+def partition(graph: Graph, place: Place, *, overlap_unasked: bool = True) -> Partitioned:
+    itinerary = itinerary_of(assign_stages(graph, place.meshes))
+    itinerary, notes = in_chunks(itinerary, place.meshes, unasked=overlap_unasked)
+    legs, rank = coalesced(itinerary.legs), _Rank(place)
     for value in graph.inputs:
-        rank.add_input(value)
-    for node in graph.nodes:
-        rank.b.origin, strategy = node.origin, strategies[node]
-        args = [rank.placed(*pair) for pair in zip(node.args, strategy.operands, strict=True)]
-        op = node.op.localised(rank.shape(node.results[0].shape, strategy.results[0]))
-        results = args if isinstance(op, Reshard) else rank.b.add_all(op, *args)
-        for value, placements, local in zip(node.results, strategy.results, results, strict=True):
-            rank.copies[value] = {placements: local}
-    outputs, shardings = [], []
-    for value in graph.outputs:
-        rank.b.origin = value.node.origin
-        placements = as_blocks(mesh, next(iter(rank.copies[value])))
-        outputs.append(rank.placed(value, placements))
-        shardings.append(Sharding(mesh, placements, value.ndim))
-    return rank.b.finish(outputs), shardings
+        rank.add_input(value, itinerary.inputs.get(value))
+    for leg in legs:
+        rank.take(leg)
+    outputs = [rank.output(x) for x in itinerary.outputs]
+    shardings = [Sharding(x.mesh, x.placements, x.value.ndim) for x in itinerary.outputs]
+    return Partitioned(rank.b.finish(outputs), shardings, tuple(_described(legs)), tuple(notes))
 
 
-def _with_extents(shape: Shape, dim: int, *extents: Int) -> Shape:
-    return (*shape[:dim], *extents, *shape[dim + 1 :])
+def _described(legs: Sequence[Leg]) -> Iterator[str]:
+    for leg in filter(communicates, legs):
+        if isinstance(leg, Move):
+            yield str(_collective(leg))
+        elif isinstance(leg, Bundle):
+            yield f"Coalesced[{', '.join(_described(leg.moves))}]"
+        elif isinstance(leg, Chunked):
+            yield f"{leg.count} x [{', '.join(_described([*leg.legs]))}]"
+        else:
+            yield f"Transfer[to {leg.writes[0].mesh}]"
+
+
+def _collective(move: Move) -> Collective:
+    assert move.collective
+    mesh, axis = move.reads[0].mesh, move.step.axis
+    if isinstance(pending := move.step.before[axis], Partial):
+        assert issubclass(move.collective, Combining)
+        return move.collective(mesh, axis, pending.combiner)
+    return move.collective(mesh, axis)
 
 
 class _Rank:
-    """The local graph under construction."""
+    """A local graph under construction.
 
-    def __init__(self, mesh: Mesh, coordinates: Sequence[Int]) -> None:
-        self.b, self.mesh, self.coordinates = Builder(), mesh, coordinates
-        self.copies: dict[Value, dict[Placements, Value]] = {}  # the first is the original
+    Every mesh gets one more axis, for the chunks of a loop. Outside of loops it has extent 1.
+    """
 
-    def shape(self, shape: Shape, placements: Placements) -> Shape:
-        return local_shape(self.mesh, shape, placements, self.coordinates)
+    def __init__(self, place: Place, count: int = 1, chunk: Int = 0) -> None:
+        self.b, self._place, self._count, self._chunk = Builder(), place, count, chunk
+        self.shards: dict[Held, Value] = {}
+        self._everywhere: dict[Value, Value] = {}  # the inputs that belong to no mesh
 
-    def add_input(self, value: Value) -> None:
-        op, placements = value.node.op, input_placements(self.mesh, value)
+    def add_input(self, value: Value, held: Held | None) -> None:
+        op, self.b.origin = value.node.op, value.node.origin
         assert isinstance(op, Input)
-        self.b.origin = value.node.origin
-        local = TensorType(value.dtype, self.shape(value.shape, placements))
-        self.copies[value] = {placements: self.b.input(replace(op, type=local, sharding=None))}
+        if held is None:
+            self._everywhere[value] = self.b.input(op)
+        elif held.mesh in self._place.coordinates:
+            local = TensorType(value.dtype, self._shape(held))
+            self.shards[held] = self.b.input(replace(op, type=local, sharding=None))
+        else:
+            self.b.input(Input(op.position, NOTHING, Layout((1,))))
 
-    def placed(self, value: Value, target: Placements) -> Value:
-        copies = self.copies[value]
-        if target not in copies:
-            for step in route(self.mesh, value.shape, next(iter(copies)), target):
-                if step.after not in copies:
-                    copies[step.after] = self._take(step, copies[step.before], value.shape)
-        return copies[target]
+    def output(self, x: Held) -> Value:
+        self.b.origin = x.value.node.origin
+        absent = (0,) * max(x.value.ndim, 1)
+        return self.shards.get(x) or compose.full(self.b, absent, 0, x.value.dtype)
 
-    def _take(self, step: Step, x: Value, shape: Shape) -> Value:
-        b, axis = self.b, step.axis
-        if self.mesh.shape[axis] == 1:
-            return x
-        local = self.shape(shape, step.after)
-        match step.before[axis], step.after[axis]:
-            case Shard(dim), _:
-                outer, length = self._digits(step.before, axis, shape, local[dim])
-                stack = b.add(AllGather(self.mesh, axis), self._resized(x, dim, outer * length))
-                return self._resized(self._interleaved(stack, dim, outer, length), dim, local[dim])
-            case Partial(combiner), Shard(dim):
-                stack = self._stacked(x, step, dim, shape)
-                return self._resized(
-                    b.add(ReduceScatter(self.mesh, axis, combiner), stack), dim, local[dim]
-                )
-            case Partial(combiner), _:
-                return b.add(AllReduce(self.mesh, axis, combiner), x)
-            case _, Shard(dim) if is_even(self.mesh, shape, step.after, dim):
-                mine = b.add(
-                    Slice(0, self.coordinates[axis], 1), self._stacked(x, step, dim, shape)
-                )
-                return b.add(Reshape(local), mine)
-            case _, Shard(dim):
-                start, _ = block(x.shape[dim], self.mesh.shape[axis], self.coordinates[axis])
-                return b.add(Slice(dim, start, local[dim]), x)
-            case _, Partial(combiner):
-                first = compose.apply(b, fn.EQ, b.constant(self.coordinates[axis], DType.i64), 0)
-                return compose.apply(b, Where(), first, x, combiner.identity(x.dtype))
-        raise AssertionError(step)
+    def take(self, leg: Leg) -> None:
+        if isinstance(leg, Chunked):
+            self._loop(leg)
+        else:
+            whole = (Replicate(),) * (len(leg.reads) + len(leg.writes))
+            self.run(leg, [self.shards.get(x) for x in leg.reads], whole)
 
-    def _digits(
-        self, placements: Placements, axis: int, shape: Shape, extent: Int
-    ) -> tuple[Int, Int]:
-        """(outer, length): before `axis` shards it, a local `extent` is [outer, ranks, length]."""
-        shard = placements[axis]
-        assert isinstance(shard, Shard)
-        axes = [a for a, _ in shards_on(self.mesh, placements, shard.dim)]
-        outer = shard.outer // math.prod(self.mesh.shape[a] for a in axes[: axes.index(axis)])
-        if is_even(self.mesh, shape, placements, shard.dim):
-            return outer, extent // (outer * self.mesh.shape[axis])
-        return 1, ceildiv(extent, self.mesh.shape[axis])
+    def run(self, leg: Leg, operands: Sequence[Value | None], cuts: Sequence[Placement]) -> None:
+        """An operand is None if it is on a mesh that this rank is not in."""
+        self.b.origin, args = leg.origin, [*filter(None, operands)]
+        results: Sequence[Value | None] = ()
+        if isinstance(leg, Cross):
+            results = [self._cross(leg, operands[0], cuts[0])]
+        elif leg.writes[0].mesh not in self._place.coordinates:
+            return
+        elif isinstance(leg, Compute):
+            results = self._compute(leg, args, cuts)
+        elif isinstance(leg, Move) and not leg.collective:
+            results = [self._move(leg, cuts[0]).alone(*args)]
+        elif isinstance(leg, Move | Bundle):
+            results = self._communicate(leg.moves if isinstance(leg, Bundle) else [leg], args, cuts)
+        self.shards.update((x, local) for x, local in zip(leg.writes, results) if local)
 
-    def _resized(self, x: Value, dim: int, extent: Int) -> Value:
-        """Cut or padded: collectives take equal shapes, and the padding is never looked at."""
-        if at_most(extent, x.shape[dim]):
-            return self.b.add(Slice(dim, 0, extent), x)
-        return compose.pad(self.b, x, dim, 0, extent - x.shape[dim], self.b.constant(0, x.dtype))
+    def _compute(
+        self, leg: Compute, args: list[Value], cuts: Sequence[Placement]
+    ) -> Sequence[Value]:
+        b, op, shape = self.b, leg.node.op, self._shape(leg.writes[0], cuts[len(leg.reads)])
+        if isinstance(op, Annotation):
+            return args or [self._everywhere[leg.node.args[0]]]
+        if (dim := op.factors(*(arg.shape for arg in leg.node.args)).indexed) is not None:
+            if isinstance(op, Gather) and is_empty(args[0]):
+                return [compose.full(b, shape, 0, args[0].dtype)]
+            table = leg.reads[0]
+            mesh, coordinates = self._geometry(table.mesh)
+            start, _ = span(mesh, table.value.shape, (*table.placements, cuts[0]), dim, coordinates)
+            if start != 0:
+                args[1] = compose.apply(b, fn.SUB, compose.cast(b, args[1], DType.i64), start)
+        return b.add_all(op.localised(shape), *args)
 
-    def _stacked(self, x: Value, step: Step, dim: int, shape: Shape) -> Value:
-        """The shards of `x` along a new first axis."""
-        b, ranks = self.b, self.mesh.shape[step.axis]
-        outer, length = self._digits(step.after, step.axis, shape, x.shape[dim])
-        padded = self._resized(x, dim, outer * ranks * length)
-        digits = b.add(Reshape(_with_extents(x.shape, dim, outer, ranks, length)), padded)
-        order = (dim + 1, *(d for d in range(digits.ndim) if d != dim + 1))
-        stack = (ranks, *_with_extents(x.shape, dim, outer * length))
-        return b.add(Reshape(stack), b.add(Permute(order), digits))
+    def _communicate(
+        self, moves: Sequence[Move], args: Sequence[Value], cuts: Sequence[Placement]
+    ) -> Sequence[Value]:
+        local, ops = [*map(self._move, moves, cuts)], tuple(map(_collective, moves))
+        op: Communication = Coalesced(ops, tuple(m.origin for m in moves)) if ops[1:] else ops[0]
+        results = self.b.add_all(op, *map(LocalMove.pack, local, args))
+        return [*map(LocalMove.unpack, local, results)]
 
-    def _interleaved(self, stack: Value, dim: int, outer: Int, length: Int) -> Value:
-        """The inverse of `_stacked`."""
-        b, ranks, shard = self.b, stack.shape[0], stack.shape[1:]
-        digits = b.add(Reshape((ranks, *_with_extents(shard, dim, outer, length))), stack)
-        order = (*range(1, dim + 2), 0, *range(dim + 2, digits.ndim))
-        whole = _with_extents(shard, dim, outer * ranks * length)
-        return b.add(Reshape(whole), b.add(Permute(order), digits))
+    def _cross(self, leg: Cross, x: Value | None, cut: Placement) -> Value | None:
+        """A chunk lies within the blocks, so it crosses as a smaller tensor would."""
+        (source,), (target,), ours = leg.reads, leg.writes, self._place.coordinates
+        if not (mesh := next((y.mesh for y in (source, target) if y.mesh in ours), None)):
+            return None
+        shape = tuple(
+            n // self._count if isinstance(cut, Shard) and d == cut.dim else n
+            for d, n in enumerate(source.value.shape)
+        )
+        crossing = Crossing(*(Side(y.mesh, y.placements, shape) for y in (source, target)))
+        rank = mesh.rank_at([*map(current, ours[mesh])])
+        result = crossing.build(self.b, rank, x, TensorType(source.value.dtype, shape))
+        return result and self.b.add(Reshape(self._shape(target, cut)), result)
+
+    def _loop(self, loop: Chunked) -> None:
+        index = Size("chunk", None, Guards(), 0, loop.count - 1)
+        body = _Rank(self._place, loop.count, index.expr)
+        captures, made = Captures(body.b), dict[Held, Placement]()
+
+        def operand(x: Held, cut: Placement) -> Value | None:
+            if x in made or x not in self.shards:
+                return body.shards.get(x)
+            whole = captures.inside(self.shards[x])
+            if cut == Replicate():
+                return whole
+            return body._along_chunks(x, Replicate(), cut, body.b).alone(whole)
+
+        # Microbatches trail each other by a stage; other chunks by a collective.
+        has_stages = any(isinstance(leg, Cross) for leg in loop.legs)
+        phase, phases = 0, list[int]()
+        for leg, cuts in loop.legs.items():
+            body.b.origin, effects = leg.origin, body.b.effects
+            body.run(leg, [*map(operand, leg.reads, cuts)], cuts)
+            made.update(zip(leg.writes, cuts[len(leg.reads) :]))
+            phases += [phase] * (body.b.effects - effects)
+            phase += isinstance(leg, Cross) if has_stages else communicates(leg)
+
+        leaving = {x: body.shards[x] for x in loop.writes if x in body.shards}
+        if not leaving and not phases:
+            return
+        self.b.origin, graph = loop.origin, body.b.finish([*leaving.values()])
+        op = ForEachChunk(graph, index, loop.count, tuple(phases), phase)
+        for (x, chunk), rows in zip(leaving.items(), self.b.add_all(op, *captures.operands)):
+            filled = self.b.add(Slice(1, 0, product(chunk.shape)), rows)
+            stack = self.b.add(Reshape((loop.count, *chunk.shape)), filled)
+            self.shards[x] = body._along_chunks(x, made[x], Replicate(), self.b).unpack(stack)
+
+    def _geometry(self, mesh: Mesh) -> tuple[Mesh, Sequence[Int]]:
+        return mesh.with_axis(self._count), (*self._place.coordinates[mesh], self._chunk)
+
+    def _shape(self, x: Held, cut: Placement | None = None) -> Shape:
+        mesh, coordinates = self._geometry(x.mesh)
+        return local_shape(mesh, x.value.shape, (*x.placements, cut or Replicate()), coordinates)
+
+    def _move(self, move: Move, cut: Placement) -> LocalMove:
+        (x,), step = move.reads, move.step
+        step = Step(step.axis, (*step.before, cut), (*step.after, cut))
+        return LocalMove(self.b, *self._geometry(x.mesh), x.value.shape, step)
+
+    def _along_chunks(self, x: Held, old: Placement, new: Placement, b: Builder) -> LocalMove:
+        step = Step(len(x.placements), (*x.placements, old), (*x.placements, new))
+        return LocalMove(b, *self._geometry(x.mesh), x.value.shape, step)

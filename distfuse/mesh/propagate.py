@@ -10,19 +10,20 @@ Costs are compared exactly, under guards, so a plan is the one that any call it 
 from __future__ import annotations
 
 import itertools
-import math
 from typing import TypeAlias
 
 from distfuse.ir.expr import Int
-from distfuse.ir.graph import Graph, Node, Value
+from distfuse.ir.graph import Node, Value
 from distfuse.ir.guards import less
-from distfuse.ir.ops.collectives import Reshard
+from distfuse.ir.ops.annotations import InChunks, Relocate, Reshard
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
 from distfuse.mesh.routes import cost
-from distfuse.mesh.shards import as_blocks, fits
+from distfuse.mesh.shards import as_blocks, block_counts, fits
+from distfuse.mesh.stages import Stages
 from distfuse.mesh.strategies import Choice, Rule, Strategy
+from distfuse.mesh.transfers import departure
 
 Wish: TypeAlias = tuple[Placement | None, ...]
 _SHARES = 12  # a resharded copy may serve several users, who each bear a share of its cost
@@ -31,63 +32,85 @@ _SHARES = 12  # a resharded copy may serve several users, who each bear a share 
 def input_placements(mesh: Mesh, value: Value) -> Placements:
     assert isinstance(value.node.op, Input)
     sharding = value.node.op.sharding
-    return sharding.placements if sharding else (Replicate(),) * len(mesh.shape)
+    return sharding.placements if sharding else mesh.replicated
 
 
-def propagate(mesh: Mesh, graph: Graph) -> dict[Node, Strategy]:
-    sweeps = _Sweeps(mesh, graph)
+def propagate(stages: Stages) -> dict[Node, Strategy]:
+    sweeps = _Sweeps(stages)
     return sweeps.forward(sweeps.backward(sweeps.forward({})))
 
 
 class _Sweeps:
-    def __init__(self, mesh: Mesh, graph: Graph) -> None:
-        self.mesh, self.graph, self.users = mesh, graph, graph.users()
-        subsets = itertools.product(*((1, ranks) for ranks in mesh.shape))
-        outers: list[Int] = [*sorted(set(map(math.prod, subsets)))]  # as in users' shardings
-        self.rules = {node: Rule(mesh, node, outers) for node in graph.nodes}
-        self.no_wish: Wish = (None,) * len(mesh.shape)
+    def __init__(self, stages: Stages) -> None:
+        self.stages, self.graph, self.users = stages, stages.graph, stages.graph.users()
+        outers: list[Int] = [*sorted({n for mesh in stages.meshes for n in block_counts(mesh)})]
+        self.rules = {node: Rule(stages.homes[node], node, outers) for node in self.graph.nodes}
 
     def forward(self, wishes: dict[Value, Wish]) -> dict[Node, Strategy]:
         # For each value, its own placements and then those of its resharded copies.
-        held = {value: [input_placements(self.mesh, value)] for value in self.graph.inputs}
+        homes = self.stages.homes
+        held = {
+            v: [input_placements(homes[v.node], v)] for v in self.graph.inputs if v.node in homes
+        }
         strategies: dict[Node, Strategy] = {}
         for node in self.graph.nodes:
-            strategy = strategies[node] = self._cheapest(node, held, wishes)
-            for arg, placements in zip(node.args, strategy.operands, strict=True):
+            strategy = self._pinned(node, held) or self._cheapest(node, held, wishes)
+            for arg, placements in zip(node.args, strategy.operands):
                 if placements not in held[arg]:
                     held[arg].append(placements)
             held.update((v, [p]) for v, p in zip(node.results, strategy.results, strict=True))
+            strategies[node] = strategy
         return strategies
 
     def backward(self, strategies: dict[Node, Strategy]) -> dict[Value, Wish]:
-        wishes = dict.fromkeys(self.graph.outputs, self.no_wish)
+        wishes = {value: self._no_wish(value.node) for value in self.graph.outputs}
         for node in reversed(self.graph.nodes):
             strategy, rule = strategies[node], self.rules[node]
-            if not self._pinned(node):
-                wish = wishes.get(node.results[0], self.no_wish)
+            if strategy.choices:
+                wish = wishes.get(node.results[0], self._no_wish(node))
                 choices = [
                     choice if choice != Replicate() else rule.split_for(len(node.args), p) or choice
                     for choice, p in zip(strategy.choices, wish, strict=True)
                 ]
                 strategy = rule.strategy(choices) or strategy
-            for arg, placements in zip(node.args, strategy.operands, strict=True):
+            for arg, placements in zip(node.args, strategy.operands):
                 others = wishes.get(arg, placements)
                 wishes[arg] = tuple(
                     p if p == q else None for p, q in zip(placements, others, strict=True)
                 )
         return wishes
 
-    def _pinned(self, node: Node) -> Placements | None:
-        if isinstance(node.op, Update):
-            return input_placements(self.mesh, self.graph.inputs[node.op.position])
-        return node.op.sharding.placements if isinstance(node.op, Reshard) else None
+    def _no_wish(self, node: Node) -> Wish:
+        return (None,) * len(self.stages.homes[node].shape)
+
+    def _pinned(self, node: Node, held: dict[Value, list[Placements]]) -> Strategy | None:
+        mesh = self.stages.homes[node]
+        match node.op:
+            case Update(position=position):
+                target = input_placements(mesh, self.graph.inputs[position])
+            case InChunks():
+                target = held[node.args[0]][0]
+            case Reshard(sharding):
+                target = sharding.placements
+            case Relocate():
+                source = self.stages.homes.get(node.args[0].node)
+                is_alike = source and source.shape == mesh.shape
+                target = as_blocks(mesh, held[node.args[0]][0]) if is_alike else mesh.replicated
+            case _:
+                return None
+        source = self.stages.homes.get(node.args[0].node)
+        if source is None:  # every rank has it
+            return Strategy((), (), (target,))
+        if source != mesh:
+            return Strategy(
+                (), (departure(source, held[node.args[0]][0], mesh, target),), (target,)
+            )
+        return Strategy((), (target,), (target,))
 
     def _cheapest(
         self, node: Node, held: dict[Value, list[Placements]], wishes: dict[Value, Wish]
     ) -> Strategy:
-        if pinned := self._pinned(node):
-            return Strategy((), (pinned,), (pinned,))
-        wish = wishes.get(node.results[0], self.no_wish)
+        wish = wishes.get(node.results[0], self._no_wish(node))
         options = [self._options(node, held, axis, p) for axis, p in enumerate(wish)]
         best: tuple[Int, Strategy] | None = None
         for strategy in filter(None, map(self.rules[node].strategy, itertools.product(*options))):
@@ -111,15 +134,21 @@ class _Sweeps:
             alone = all(len(self.users[arg]) == 1 for arg in node.args)
             if alone and set(operands) == {pending} and node.op.commutes_with(pending.combiner):
                 options.append(pending)
-        options += [rule.split_for(k, placement) for k, placement in enumerate(operands)]
-        options += [rule.split_for(len(operands), wish), Replicate()]
+        kept = [rule.split_for(k, placement) for k, placement in enumerate(operands)]
+        wished = rule.split_for(len(operands), wish)
+        # Operands that are cut alike stay so: a row-parallel weight is not gathered for a wish.
+        are_alike = len(kept) > 1 and kept[0] is not None and kept[0] == kept[1]
+        options += [*kept, None if are_alike else wished, Replicate()]
+        is_stuck = not wished and not any(kept) and any(isinstance(p, Shard) for p in operands)
+        if is_stuck and isinstance(wish, Shard):  # two all-to-alls may move less than a gather
+            options += (rule.split_for(0, Shard(dim)) for dim in range(node.args[0].ndim))
         return [option for option in dict.fromkeys(options) if option is not None]
 
     def _cost_of_operands(
         self, node: Node, strategy: Strategy, held: dict[Value, list[Placements]]
     ) -> Int:
         return sum(
-            cost(self.mesh, arg.type, held[arg][0], wanted)
+            cost(self.stages.homes[node], arg.type, held[arg][0], wanted)
             * (_SHARES // min(len(self.users[arg]), 4))
             for arg, wanted in dict.fromkeys(zip(node.args, strategy.operands, strict=True))
             if wanted not in held[arg]
@@ -131,8 +160,9 @@ class _Sweeps:
             w is None and not isinstance(p, Partial) for p, w in zip(placements, wish, strict=True)
         ):
             return 0
+        mesh = self.stages.homes[result.node]
         kept = (p if isinstance(p, Shard) else Replicate() for p in placements)
         target = tuple(w or p for p, w in zip(kept, wish, strict=True))
-        if not fits(self.mesh, result.shape, target):
-            target = as_blocks(self.mesh, target)
-        return cost(self.mesh, result.type, placements, target)
+        if not fits(mesh, result.shape, target):
+            target = as_blocks(mesh, target)
+        return cost(mesh, result.type, placements, target)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import TensorType
+from distfuse.ir.ops.collectives import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
 from distfuse.ir.shapes import Shape
-from distfuse.mesh.shards import fits, shards_on
+from distfuse.mesh.shards import fits, is_even, shards_on
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,16 @@ class Step:
     axis: int
     before: Placements
     after: Placements
+
+    def collective(self, mesh: Mesh) -> type[Collective] | None:
+        match self.before[self.axis], self.after[self.axis]:
+            case _ if mesh.shape[self.axis] == 1:
+                return None
+            case Shard(), target:
+                return AllToAll if isinstance(target, Shard) else AllGather
+            case Partial(), target:
+                return ReduceScatter if isinstance(target, Shard) else AllReduce
+        return None
 
 
 def route(mesh: Mesh, shape: Shape, source: Placements, target: Placements) -> list[Step]:
@@ -30,14 +41,15 @@ def route(mesh: Mesh, shape: Shape, source: Placements, target: Placements) -> l
         moves.sort(
             key=lambda move: (not isinstance(move[1], Shard), isinstance(source[move[0]], Shard))
         )
+        moves += [(axis, Replicate()) for axis in wrong if isinstance(source[axis], Shard)]
         # Uneven blocks nest, so a right one must go too if a wrong one lies outside it.
         for dim in {p.dim for axis in wrong if isinstance(p := source[axis], Shard)}:
             moves += [(axis, Replicate()) for axis, _ in shards_on(mesh, source, dim)]
         for axis, placement in moves:
-            after = (*source[:axis], placement, *source[axis + 1 :])
-            if fits(mesh, shape, after) and not _buries(mesh, after, target, axis):
-                steps.append(Step(axis, source, after))
-                source = after
+            step = Step(axis, source, (*source[:axis], placement, *source[axis + 1 :]))
+            if _is_possible(mesh, shape, step) and not _buries(mesh, step.after, target, axis):
+                steps.append(step)
+                source = step.after
                 break
         else:
             raise AssertionError(f"no way from {source} to {target}")
@@ -45,10 +57,15 @@ def route(mesh: Mesh, shape: Shape, source: Placements, target: Placements) -> l
 
 
 def _toward(current: Placement, target: Placement) -> Placement:
-    direct = isinstance(current, Replicate) or (
-        isinstance(current, Partial) and isinstance(target, Shard)
-    )
-    return target if direct else Replicate()
+    return target if isinstance(current, Replicate) or isinstance(target, Shard) else Replicate()
+
+
+def _is_possible(mesh: Mesh, shape: Shape, step: Step) -> bool:
+    """An all-to-all within one tensor axis swaps two separate digits of it."""
+    old, new = step.before[step.axis], step.after[step.axis]
+    if isinstance(old, Shard) and isinstance(new, Shard) and old.dim == new.dim:
+        return is_even(mesh.with_axis(mesh.shape[step.axis]), shape, (*step.before, new), new.dim)
+    return fits(mesh, shape, step.after)
 
 
 def _buries(mesh: Mesh, after: Placements, target: Placements, axis: int) -> bool:
@@ -60,18 +77,11 @@ def _buries(mesh: Mesh, after: Placements, target: Placements, axis: int) -> boo
 
 
 def cost(mesh: Mesh, tensor: TensorType, source: Placements, target: Placements) -> Int:
-    """The bytes that all ranks receive together, on a ring."""
-    copies = 0
+    """In proportion to the bytes that each rank receives, on a ring."""
+    shares = 0
     for step in route(mesh, tensor.shape, source, target):
-        ranks = mesh.shape[step.axis]
-        holders = math.prod(
-            n for n, p in zip(mesh.shape, step.before, strict=True) if not isinstance(p, Shard)
-        )
-        match step.before[step.axis], step.after[step.axis]:
-            case Shard(), _:
-                copies += holders * (ranks - 1)
-            case Partial(), Shard():
-                copies += holders // ranks * (ranks - 1)
-            case Partial(), _:
-                copies += 2 * holders // ranks * (ranks - 1)
-    return tensor.nbytes * copies if copies else 0
+        if kind := step.collective(mesh):
+            holders = (n for n, p in zip(mesh.shape, step.before) if not isinstance(p, Shard))
+            traffic = kind.traffic(mesh.shape[step.axis])
+            shares += int(traffic * math.prod(holders) * math.prod(mesh.shape))
+    return tensor.nbytes * shares if shares else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import cmp_to_key
@@ -46,11 +47,19 @@ def block_axes(mesh: Mesh, placements: Placements, dim: int) -> list[int]:
     return axes
 
 
+def block_counts(mesh: Mesh) -> set[int]:
+    """Into how many blocks the mesh's axes can cut a tensor axis."""
+    return set(map(math.prod, itertools.product(*((1, ranks) for ranks in mesh.shape))))
+
+
+def in_blocks(mesh: Mesh, placements: Placements, dim: int) -> bool:
+    return len(block_axes(mesh, placements, dim)) == len(shards_on(mesh, placements, dim))
+
+
 def fits(mesh: Mesh, shape: Shape, placements: Placements) -> bool:
     """Only plain blocks may be uneven."""
     return all(
-        len(block_axes(mesh, placements, dim)) == len(shards_on(mesh, placements, dim))
-        or is_even(mesh, shape, placements, dim)
+        in_blocks(mesh, placements, dim) or is_even(mesh, shape, placements, dim)
         for dim in {p.dim for p in placements if isinstance(p, Shard)}
     )
 
@@ -68,6 +77,16 @@ def as_blocks(mesh: Mesh, placements: Placements) -> Placements:
     return tuple(result)
 
 
+def reblocked(mesh: Mesh, placements: Placements) -> Placements:
+    """Like `as_blocks`, but every mesh axis that cuts a tensor axis goes on cutting it."""
+    result = list(as_blocks(mesh, placements))
+    for dim in {p.dim for p in placements if isinstance(p, Shard)}:
+        outer = 1
+        for axis, _ in shards_on(mesh, placements, dim):
+            result[axis], outer = Shard(dim, outer), outer * mesh.shape[axis]
+    return tuple(result)
+
+
 def block(extent: Int, ranks: int, coordinate: Int) -> tuple[Int, Int]:
     """The start and length of one rank's block, as `torch.chunk` cuts: the last may be empty."""
     length = ceildiv(extent, ranks)
@@ -75,15 +94,39 @@ def block(extent: Int, ranks: int, coordinate: Int) -> tuple[Int, Int]:
     return minimum(start, extent), maximum(minimum(length, extent - start), 0)
 
 
+def span(
+    mesh: Mesh, shape: Shape, placements: Placements, dim: int, coordinates: Sequence[Int]
+) -> tuple[Int, Int]:
+    """Where one rank's part of an axis starts, if it is a plain block, and its length."""
+    start: Int = 0
+    length, even = shape[dim], is_even(mesh, shape, placements, dim)
+    for axis, _ in shards_on(mesh, placements, dim):
+        ranks, at = mesh.shape[axis], coordinates[axis]
+        skipped, length = (
+            (length // ranks * at, length // ranks) if even else block(length, ranks, at)
+        )
+        start += skipped
+    return start, length
+
+
 def local_shape(
     mesh: Mesh, shape: Shape, placements: Placements, coordinates: Sequence[Int]
 ) -> Shape:
-    local = list(shape)
-    for dim in {p.dim for p in placements if isinstance(p, Shard)}:
-        even = is_even(mesh, shape, placements, dim)
-        for axis, _ in shards_on(mesh, placements, dim):
-            ranks = mesh.shape[axis]
-            local[dim] = (
-                local[dim] // ranks if even else block(local[dim], ranks, coordinates[axis])[1]
-            )
-    return tuple(local)
+    cut = {p.dim for p in placements if isinstance(p, Shard)}
+    return tuple(
+        span(mesh, shape, placements, d, coordinates)[1] if d in cut else extent
+        for d, extent in enumerate(shape)
+    )
+
+
+def digits(
+    mesh: Mesh, shape: Shape, placements: Placements, axis: int, extent: Int
+) -> tuple[Int, Int]:
+    """(outer, length): before `axis` shards it, a local `extent` is [outer, ranks, length]."""
+    shard = placements[axis]
+    assert isinstance(shard, Shard)
+    axes = [a for a, _ in shards_on(mesh, placements, shard.dim)]
+    outer = shard.outer // math.prod(mesh.shape[a] for a in axes[: axes.index(axis)])
+    if is_even(mesh, shape, placements, shard.dim):
+        return outer, extent // (outer * mesh.shape[axis])
+    return 1, ceildiv(extent, mesh.shape[axis])

@@ -11,7 +11,7 @@ from distfuse.ir.graph import Node
 from distfuse.ir.guards import divides, equal
 from distfuse.ir.op import Labels
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
-from distfuse.mesh.shards import fits
+from distfuse.mesh.shards import fits, in_blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +62,10 @@ class Rule:
             if len(placements) < len(choices) or not fits(self._mesh, shape, placements):
                 return None
             tensors.append(placements)
+        if (dim := self._factors.indexed) is not None and not in_blocks(
+            self._mesh, tensors[0], dim
+        ):
+            return None
         return Strategy(
             tuple(choices), tuple(tensors[: self._arity]), tuple(tensors[self._arity :])
         )
@@ -73,7 +77,10 @@ class Rule:
         if not dims:
             combiner = self._factors.combiner
             reduced = all(choice.factor not in labels for labels in self._factors.results)
-            return Partial(combiner) if reduced and combiner else Replicate()
+            holds_positions = tensor == 1 and self._factors.indexed is not None
+            return (
+                Partial(combiner) if reduced and combiner and not holds_positions else Replicate()
+            )
         if all(labels.count(choice.factor) <= 1 for labels in self._labels):
             return self._shard(dims[0], choice.outer)
         ahead: Int = 1

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from distfuse.codegen.generate import Generated
 from distfuse.codegen.segment import Segment
-from distfuse.ir.graph import Node, Value
+from distfuse.ir.expr import Int, Symbol, substitute
+from distfuse.ir.graph import Node, Origin, Value
+from distfuse.ir.guards import current
 from distfuse.ir.placement import Sharding
 from distfuse.ir.shapes import Layout, Shape
 
@@ -17,6 +20,7 @@ from distfuse.ir.shapes import Layout, Shape
 class Allocate:
     value: Value
     layout: Layout
+    zeroed: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,15 +47,19 @@ class Launch:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """A library call, which allocates its own results. Later steps rely on their `layouts`."""
+    """A library call. Later steps rely on the `layouts` of its results."""
 
     node: Node
     layouts: tuple[Layout, ...]
+    allocates: bool = True  # or else its result has a buffer already
 
 
 @dataclass(frozen=True, slots=True)
 class Communicate:
-    """Starts a collective. Its operand and its allocated result are busy until `Wait`."""
+    """Starts a collective, a coalesced group of them, or a batch of sends and receives.
+
+    Its operands and its allocated results are busy until `Wait`.
+    """
 
     node: Node
 
@@ -61,7 +69,45 @@ class Wait:
     node: Node
 
 
-Step: TypeAlias = Allocate | Alias | Free | Launch | Call | Communicate | Wait
+@dataclass(frozen=True, slots=True)
+class GetStream:
+    """Names the caller's stream 0. Stream 1 is a side stream. On a CPU there are none."""
+
+
+@dataclass(frozen=True, slots=True)
+class SetStream:
+    stream: Int
+
+
+@dataclass(frozen=True, slots=True)
+class Synchronise:
+    """One stream waits for the work that another has now. The host does not wait."""
+
+    waiter: int
+    awaited: int
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """Runs its steps with `chunk` at `value`, if a chunk has that number."""
+
+    chunk: Symbol
+    value: Int
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """Each chunk has its own instance of the `private` variables."""
+
+    tick: Symbol
+    branches: tuple[Branch, ...]
+    private: frozenset[Value]
+    origin: Origin
+
+
+Work: TypeAlias = Launch | Call | Communicate
+Step: TypeAlias = Allocate | Alias | Free | Work | Wait | GetStream | SetStream | Synchronise | Loop
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,11 +122,37 @@ class Program:
     inputs: tuple[Value, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Output, ...]
+    communications: tuple[str, ...] = ()  # of all ranks together, and so the same on each
+    notes: tuple[str, ...] = ()  # why overlaps were not applied
+
+    def written(self) -> Iterator[Step]:
+        """Each step once, those in loops included."""
+        for step in self.steps:
+            if isinstance(step, Loop):
+                yield from (inner for branch in step.branches for inner in branch.steps)
+            else:
+                yield step
+
+    def executed(self) -> Iterator[tuple[Step, int | None]]:
+        """The steps as they run, those in loops with their chunk."""
+        for step in self.steps:
+            if not isinstance(step, Loop):
+                yield step, None
+                continue
+            for tick, branch in itertools.product(range(count_of(step.tick)), step.branches):
+                if (chunk := substitute(branch.value, {step.tick: tick})) in range(
+                    count_of(branch.chunk)
+                ):
+                    yield from ((inner, current(chunk)) for inner in branch.steps)
 
     def numbering(self) -> dict[Value, int]:
         """A number for each variable, in the order in which they first appear."""
-        values = [*self.inputs, *(value for step in self.steps for value in touched(step))]
+        values = [*self.inputs, *(value for step in self.written() for value in touched(step))]
         return {value: k for k, value in enumerate(dict.fromkeys(values))}
+
+
+def count_of(index: Symbol) -> int:
+    return int(index.bounds[1]) + 1
 
 
 def touched(step: Step) -> Collection[Value]:
@@ -93,3 +165,7 @@ def touched(step: Step) -> Collection[Value]:
             return (*segment.inputs, *segment.outputs)
         case Call(node) | Communicate(node) | Wait(node):
             return (*node.args, *node.results)
+        case Loop(_, branches, private):
+            inner = (value for branch in branches for x in branch.steps for value in touched(x))
+            return [value for value in inner if value not in private]
+    return ()

@@ -17,6 +17,7 @@ from distfuse.ir.graph import Graph, Node, Origin, TensorType, Value
 from distfuse.ir.op import Op, Opaque, View, sources_of
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Constant, Input
+from distfuse.ir.ops.library import Library, Product
 from distfuse.ir.ops.pointwise import Copy, Pointwise
 from distfuse.ir.ops.views import divides_indices
 from distfuse.ir.shapes import Dims, Index, Layout
@@ -38,15 +39,23 @@ class Memory:
     # Numbers have no entry, and nor have values so cheap that each reader computes them again.
     storage: dict[Value, Storage] = field(default_factory=dict)
     whole: dict[Value, Strided] = field(default_factory=dict)  # needed outside of kernels
+    # In a loop's body, each buffer that is all of an output, with that output's position.
+    slots: dict[Value, int] = field(default_factory=dict)
 
 
-def lay_out(graph: Graph) -> tuple[Graph, Memory]:
-    """The graph with the copies that it needs."""
+def lay_out(graph: Graph, *, into_slots: bool = False) -> tuple[Graph, Memory]:
+    """The graph with the copies that it needs. Slots are contiguous buffers that exist already."""
     rewrite = _Rewrite(graph)
     for node in graph.nodes:
         rewrite.add_node(node)
-    outputs = tuple(map(rewrite.output, graph.outputs))
+    outputs = tuple(map(rewrite.slot if into_slots else rewrite.output, graph.outputs))
     return Graph(graph.inputs, (*rewrite.nodes, *rewrite.updates), outputs), rewrite.memory
+
+
+def overwritten_by(value: Value) -> Value | None:
+    """The operand whose buffer this result takes over."""
+    node, k = value.node, value.node.results.index(value)
+    return node.args[k] if isinstance(node.op, Opaque) and node.op.overwrites(k) else None
 
 
 class _Rewrite:
@@ -102,6 +111,26 @@ class _Rewrite:
         self.memory.whole[value] = strided
         return value
 
+    def slot(self, original: Value) -> Value:
+        value, whole = self._new[original], self.memory.whole
+        strided = self._strided(value)
+        buffer = strided and strided.base
+        while buffer and (operand := overwritten_by(buffer)):
+            buffer = whole[operand].base
+        if (
+            strided
+            and buffer
+            and strided.layout == Layout.dense(value.shape)
+            and buffer.type.nbytes == value.type.nbytes
+            and buffer not in self.memory.slots
+            and (isinstance(op := buffer.node.op, Product) or not isinstance(op, Input | Library))
+        ):
+            whole[value] = strided
+        else:
+            value = buffer = self._copy(value, tuple(range(value.ndim)), value.node.origin)
+        self.memory.slots[buffer] = len(self.memory.slots)
+        return value
+
     def _operand(self, node: Node, k: int) -> Value:
         op, value = node.op, self._new[node.args[k]]
         assert isinstance(op, Opaque)
@@ -111,7 +140,7 @@ class _Rewrite:
             and self.memory.storage[strided.base].alignment == MAX_ACCESS_BYTES
             and op.accepts(k, value.shape, strided.layout)
         )
-        overwrites = op.overwrites and k == 0
+        overwrites = op.overwrites(k)
         if strided and usable and (not overwrites or self._is_spare(node.args[k], strided)):
             self.memory.whole[value] = strided
             return value

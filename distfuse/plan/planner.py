@@ -1,94 +1,146 @@
-"""Plans one rank's program: partition, split, lay out, segment, generate kernels, free buffers."""
+"""Plans one rank's program: partition, split, lay out, segment, generate kernels, order, free."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from distfuse.codegen.generate import generate
-from distfuse.codegen.gpu import GpuSpec
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES, GpuSpec
 from distfuse.codegen.segment import Segment, Storage
-from distfuse.ir.expr import Int, Symbol
+from distfuse.ir.expr import Int, Symbol, known_divisor
 from distfuse.ir.graph import Graph, Node, Value
-from distfuse.ir.op import Opaque
-from distfuse.ir.ops.collectives import Collective
+from distfuse.ir.ops.annotations import InChunks
+from distfuse.ir.ops.chunks import ForEachChunk
+from distfuse.ir.ops.collectives import Communication
 from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import Library
-from distfuse.ir.placement import Mesh, Sharding
+from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.shapes import Layout
-from distfuse.ir.simplify import is_empty
-from distfuse.ir.specialise import with_sizes
-from distfuse.mesh.partition import partition
+from distfuse.ir.simplify import constant_in, is_empty
+from distfuse.ir.specialise import with_inputs, with_sizes
+from distfuse.mesh.partition import Partitioned, Place, partition
 from distfuse.plan import host_ir as h
 from distfuse.plan.batching import Scheduled, schedule_in_batches
-from distfuse.plan.layouts import Memory, lay_out
+from distfuse.plan.layouts import lay_out, overwritten_by
+from distfuse.plan.overlap import overlapped, pipelined
 from distfuse.plan.segmenter import segment
+from distfuse.plan.shuffles import shuffle_past_products
 from distfuse.plan.splitting import split_reductions
 
 
 def plan(
     graph: Graph,
     gpu: GpuSpec,
-    mesh: Mesh | None = None,
-    coordinates: Sequence[Int] = (),
+    place: Place | None = None,
     fixed: Mapping[Symbol, Int] | None = None,
+    *,
+    overlap_unasked: bool = True,
 ) -> h.Program:
-    """The program of the rank at `coordinates`, for a graph of global tensors.
+    """The program of the rank at `place`, for a graph of global tensors.
 
     The `fixed` sizes become constants only once the collectives are chosen.
     """
-    local = graph
-    shardings: Sequence[Sharding | None] = [None] * len(graph.outputs)
-    if mesh:
-        local, shardings = partition(mesh, graph, coordinates)
-    local, memory = lay_out(split_reductions(with_sizes(local, fixed) if fixed else local, gpu))
-    emitter = _Emitter(local.inputs, memory, gpu)
-    parts = schedule_in_batches(segment(local, memory, gpu), gpu)
-    steps = [step for part in parts for step in emitter.steps(part)]
-    steps += emitter.aliases(local.outputs)
-    shapes = (value.shape for value in graph.outputs)
-    outputs = tuple(map(h.Output, local.outputs, shapes, shardings))
-    return h.Program(local.inputs, _with_frees(steps, {*local.inputs, *local.outputs}), outputs)
+    part = partition(graph, place, overlap_unasked=overlap_unasked) if place else _whole(graph)
+    emitter = _Emitter(with_sizes(part.graph, fixed) if fixed else part.graph, gpu)
+    local, shapes = emitter.graph, (value.shape for value in graph.outputs)
+    steps = _with_frees(emitter.steps(), {*local.inputs, *local.outputs})
+    outputs = tuple(map(h.Output, local.outputs, shapes, part.shardings))
+    return h.Program(local.inputs, steps, outputs, part.communications, part.notes)
+
+
+def _whole(graph: Graph) -> Partitioned:
+    requests = (node.origin for node in graph.nodes if isinstance(node.op, InChunks))
+    notes = tuple(f"{origin} is not applied: nothing is sharded." for origin in requests)
+    return Partitioned(graph, [None] * len(graph.outputs), notes=notes)
 
 
 class _Emitter:
-    def __init__(self, inputs: Sequence[Value], memory: Memory, gpu: GpuSpec) -> None:
-        self._inputs, self._memory, self._gpu = inputs, memory, gpu
+    def __init__(self, graph: Graph, gpu: GpuSpec, loop: Node | None = None) -> None:
+        """The body of a `loop` writes its outputs straight into that node's results."""
+        graph = split_reductions(shuffle_past_products(graph), gpu)
+        self.graph, self._memory = lay_out(graph, into_slots=bool(loop))
+        self._gpu, self._loop = gpu, loop
         self._aliased: set[Value] = set()
-        self._follows_kernel = False
 
-    def steps(self, part: Scheduled | Node) -> Iterator[h.Step]:
-        follows, self._follows_kernel = self._follows_kernel, False
-        if not isinstance(part, Node):
-            fused, schedule = part
-            yield from map(self._buffer, fused.outputs)
-            if schedule:
-                yield h.Launch(fused, generate(fused, self._gpu, schedule, follows=follows))
-                self._follows_kernel = True
+    def steps(self) -> list[h.Step]:
+        steps: list[h.Step] = []
+        for part in schedule_in_batches(segment(self.graph, self._memory, self._gpu), self._gpu):
+            if isinstance(part, Node):
+                steps += self._opaque(part)
+            else:
+                last = next((s for s in reversed(steps) if isinstance(s, h.Work | h.Loop)), None)
+                steps += self._kernel(part, follows=isinstance(last, h.Launch))
+        return overlapped([*steps, *self._aliases(() if self._loop else self.graph.outputs)])
+
+    def _kernel(self, part: Scheduled, *, follows: bool) -> Iterator[h.Step]:
+        fused, schedule = part
+        buffers = [*map(self._buffer, fused.outputs)]
+        blanks = [x for x in buffers if isinstance(x, h.Allocate) and self._is_blank(x.value)]
+        if len(blanks) == len(buffers):
+            yield from (replace(blank, zeroed=True) for blank in blanks)
             return
-        yield from self.aliases(part.args)
-        if isinstance(part.op, Library):
-            yield h.Call(part, tuple(self._memory.storage[value].layout for value in part.results))
-            return
-        yield from map(self._buffer, part.results)
-        if isinstance(part.op, Collective):
-            yield from (h.Communicate(part), h.Wait(part))
-        elif not any(map(is_empty, part.args)):
+        yield from buffers
+        if schedule:
+            yield h.Launch(fused, generate(fused, self._gpu, schedule, follows=follows))
+
+    def _is_blank(self, value: Value) -> bool:
+        """Zeros for a scatter or a collective to start from, which are not worth compiling."""
+        if type(value.node.op) is not Copy or value in self.graph.outputs or is_empty(value):
+            return False
+        return repr(constant_in(value.node.args[0])) in ("0", "0.0")
+
+    def _opaque(self, node: Node) -> Iterator[h.Step]:
+        op, storage = node.op, self._memory.storage
+        yield from self._aliases(node.args)
+        allocates = isinstance(op, Library) and node.results[0] not in self._memory.slots
+        if not allocates:
+            yield from map(self._buffer, node.results)
+        if isinstance(op, Library):
+            yield h.Call(node, tuple(storage[value].layout for value in node.results), allocates)
+        elif isinstance(op, Communication):
+            yield from (h.Communicate(node), h.Wait(node))
+        elif isinstance(op, ForEachChunk):
+            yield from self._chunks(node, op)
+        elif not any(map(is_empty, node.args)):
             inputs: dict[Value, Storage | None] = {
                 x: Storage(Layout(self._memory.whole[x].layout.strides), x.dtype.itemsize)
-                for x in part.args
+                for x in node.args
             }
-            alone = Segment(inputs, {value: self._memory.storage[value] for value in part.results})
+            alone = Segment(inputs, {value: storage[value] for value in node.results})
             yield h.Launch(alone, generate(alone, self._gpu))
+
+    def _chunks(self, node: Node, op: ForEachChunk) -> Iterator[h.Step]:
+        inputs = []
+        for position, operand in enumerate(node.args):
+            layout = self._memory.whole[operand].layout
+            skipped = known_divisor(layout.offset) * operand.dtype.itemsize
+            alignment = math.gcd(MAX_ACCESS_BYTES, skipped)
+            inputs.append(Input(position, operand.type, Layout(layout.strides), alignment))
+        body = _Emitter(with_inputs(op.body, inputs), self._gpu, node)
+        for inner, outer, declared in zip(body.graph.inputs, node.args, inputs):
+            assert declared.layout
+            yield h.Alias(inner, outer, declared.layout)
+        shared = {*body.graph.inputs, *node.results}
+        yield from pipelined(node, _with_frees(body.steps(), set(shared)), shared)
 
     def _buffer(self, value: Value) -> h.Step:
         op, layout = value.node.op, self._memory.storage[value].layout
         if isinstance(op, Update):
-            return h.Alias(value, self._inputs[op.position], layout)
-        if isinstance(op, Opaque) and op.overwrites:
-            return h.Alias(value, value.node.args[0], layout)
+            return h.Alias(value, self.graph.inputs[op.position], layout)
+        if operand := overwritten_by(value):
+            return h.Alias(value, operand, layout)
+        if self._loop and value in self._memory.slots:
+            assert isinstance(self._loop.op, ForEachChunk)
+            rows = self._loop.results[self._memory.slots[value]]
+            return h.Alias(
+                value, rows, Layout(layout.strides, self._loop.op.index.expr * rows.shape[1])
+            )
         return h.Allocate(value, layout)
 
-    def aliases(self, values: Iterable[Value]) -> Iterator[h.Alias]:
+    def _aliases(self, values: Iterable[Value]) -> Iterator[h.Alias]:
         for value in values:
             strided = self._memory.whole[value]
             if strided.base is not value and value not in self._aliased:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -60,6 +61,16 @@ class Definition:
     draft: Graph  # with sizes that have no values
     random_ops: int
     trace: Callable[[Given], Graph]
+
+    @functools.cached_property
+    def ranks(self) -> tuple[int, ...]:
+        """Of all its meshes, sorted."""
+        return tuple(sorted({rank for mesh in self.meshes for rank in mesh.ranks}))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The same in every process that records it, on whichever lines."""
+        return hashlib.sha256(str(self.draft).encode()).hexdigest()[:12]
 
     @functools.cached_property
     def updated(self) -> frozenset[int]:

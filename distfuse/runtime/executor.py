@@ -1,4 +1,4 @@
-"""Turns a host program into one straight-line Python function.
+"""Turns a host program into one Python function.
 
 Only our own names and integer expressions become its text; everything else is bound in its scope.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, cast
 
@@ -16,49 +16,59 @@ import torch
 from distfuse.codegen.source import KernelSource
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, Symbol, substitute
-from distfuse.ir.graph import Node, Value
-from distfuse.ir.ops.collectives import AllGather, AllReduce, Collective, Combining
+from distfuse.ir.graph import Node, Origin, Value
+from distfuse.ir.ops.collectives import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    BroadcastFrom,
+    Coalesced,
+    Collective,
+    Communication,
+    ReduceScatter,
+    ReduceTo,
+    Transfer,
+)
 from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.library import Product
 from distfuse.ir.shapes import Layout
 from distfuse.plan import host_ir as h
 from distfuse.runtime.backends import cuda, emulator, reference
 from distfuse.runtime.backends.choice import Backend
 from distfuse.runtime.backends.launcher import Launcher
-from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.distributed_tensor import DistributedTensor
 
-# Takes the local tensors and numbers, then the sizes.
+# Takes the local tensors and numbers, then the sizes, then the groups.
 Executable: TypeAlias = Callable[..., list[Any]]
 
 _MAX_COMPILERS = 8
 
 
+def communications_by_group(program: h.Program) -> dict[Hashable, Communication]:
+    """One communication for each of the groups that the program's executable takes."""
+    ops = (step.node.op for step in program.written() if isinstance(step, h.Communicate))
+    return {_group_key(op): op for op in ops if isinstance(op, Communication)}
+
+
 def make_executable(
     program: h.Program, sizes: Sequence[Symbol], backend: Backend, device: torch.device
 ) -> Executable:
-    """Compiles the kernels and connects the groups, so that a call only allocates and launches."""
-    writer = _Writer(program, backend, device)
-    body = [line for step in program.steps for line in writer.lines(step)]
+    """Compiles the kernels, so that a call only allocates and launches."""
+    writer = _Writer(program, sizes, backend, device)
+    body = writer.block(program.steps)
     if updated := [
         s.base
         for s in program.steps
         if isinstance(s, h.Alias) and isinstance(s.value.node.op, Update)
     ]:
         # So that autograd notices if it has saved one of them.
-        body.append(
-            f"torch.autograd.graph.increment_version([{', '.join(map(writer.name, updated))}])"
-        )
+        body.append(f"torch.autograd.graph.increment_version([{writer.names(updated)}])")
     body.append(f"return [{', '.join(map(writer.output, program.outputs))}]")
     if backend is Backend.TORCH or any(
-        isinstance(s, h.Call | h.Communicate) for s in program.steps
+        isinstance(s, h.Call | h.Communicate) for s in program.written()
     ):
         # PyTorch would record gradients, and autocast would change the types that kernels expect.
-        evaluate = f"evaluate = {writer.bind('evaluator', functools.partial(_evaluator, sizes))}"
-        body = [
-            evaluate + _tuple(s.expr for s in sizes),
-            "with no_grad(), no_autocast():",
-            *(f"    {x}" for x in body),
-        ]
+        body = [writer.evaluator(), "with no_grad(), no_autocast():", *_indented(body)]
     if backend is Backend.CUDA:
         # Inductor's allocator takes half the time, but only on the current device.
         internals: Any = torch._C._dynamo.guards
@@ -66,44 +76,58 @@ def make_executable(
         choices = (writer.bind("allocator", quick), writer.bind("allocator", general))
         current = writer.bind("current_device", torch._C._cuda_getDevice)
         body.insert(0, f"empty = {choices[0]} if {current}() == {device.index} else {choices[1]}")
-    parameters = [*map(writer.name, program.inputs), *map(str, sizes)]
-    text = "\n".join([f"def run({', '.join(parameters)}):", *(f"    {line}" for line in body)])
+    parameters = [*map(writer.name, program.inputs), *map(str, sizes), *writer.groups.values()]
+    text = "\n".join([f"def run({', '.join(parameters)}):", *_indented(body)])
     exec(compile(text, "<distfuse host program>", "exec"), writer.scope)
     return cast(Executable, writer.scope["run"])
 
 
 class _Writer:
-    def __init__(self, program: h.Program, backend: Backend, device: torch.device) -> None:
+    def __init__(
+        self, program: h.Program, sizes: Sequence[Symbol], backend: Backend, device: torch.device
+    ) -> None:
         self._numbers, self._inputs = program.numbering(), set(program.inputs)
-        self._backend, self._device = backend, device
+        self._private = {x for s in program.steps if isinstance(s, h.Loop) for x in s.private}
+        self._sizes, self._backend = sizes, backend
+        self.groups = {key: f"group{k}" for k, key in enumerate(communications_by_group(program))}
         self.scope: dict[str, Any] = {
             "torch": torch,
             "empty": functools.partial(_empty_on, device),
             "no_grad": torch.no_grad,
             "no_autocast": torch._C._DisableAutocast,
             "with_strides": _with_strides,
+            "get_streams": functools.partial(_streams, device),
             "DistributedTensor": DistributedTensor,
         }
         self._launchers = (
             {} if backend is Backend.TORCH else _load_kernels(program, backend, device)
         )
-        self._groups = self._connect(
-            [s.node.op for s in program.steps if isinstance(s, h.Communicate)]
-        )
 
-    def name(self, value: Value) -> str:
-        return f"t{self._numbers[value]}"
+    def name(self, value: Value, stem: str = "t") -> str:
+        return f"{stem}{self._numbers[value]}" + "[chunk]" * (value in self._private)
+
+    def names(self, values: Iterable[Value]) -> str:
+        return ", ".join(map(self.name, values))
 
     def bind(self, stem: str, target: object) -> str:
         name = f"{stem}{len(self.scope)}"
         self.scope[name] = target
         return name
 
-    def lines(self, step: h.Step) -> list[str]:
-        name = self.name
+    def evaluator(self, *more: Symbol) -> str:
+        known = [*self._sizes, *more]
+        function = self.bind("evaluator", functools.partial(_evaluator, known))
+        return f"evaluate = {function}{_tuple(s.expr for s in known)}"
+
+    def block(self, steps: Iterable[h.Step]) -> list[str]:
+        return [line for step in steps for line in self._lines(step)]
+
+    def _lines(self, step: h.Step) -> list[str]:
+        name, has_streams = self.name, self._backend is Backend.CUDA
         match step:
-            case h.Allocate(value, layout):
-                return [f"{name(value)} = empty({_geometry(value, layout)}, {value.dtype.torch})"]
+            case h.Allocate(value, layout, zeroed):
+                empty = f"empty({_geometry(value, layout)}, {value.dtype.torch})"
+                return [f"{name(value)} = {empty}{'.zero_()' * zeroed}"]
             case h.Alias(value, base) if isinstance(value.node.op, Update):
                 return [f"{name(value)} = {name(base)}"]
             case h.Alias(value, base, layout):
@@ -116,19 +140,33 @@ class _Writer:
                 return [f"del {name(value)}"]
             case h.Launch():
                 return [self._launch(step)]
+            case h.Call(node, allocates=False):
+                assert isinstance(node.op, Product)
+                return [
+                    f"{self.bind('call', node.op.into)}({self.names(node.results + node.args)})"
+                ]
             case h.Call(node, layouts):
                 function = self.bind("call", node.op.reference)
                 return [
-                    f"{self._names(node.results)} = {function}(evaluate, {self._names(node.args)})",
+                    f"{self.names(node.results)} = {function}(evaluate, {self.names(node.args)})",
                     *(
                         f"{name(v)} = with_strides({name(v)}, {_tuple(x.strides)})"
                         for v, x in zip(node.results, layouts)
                     ),
                 ]
             case h.Communicate(node):
-                return [f"{name(node.results[0])}_work = {self._collective(node)}"]
+                return [f"{name(node.results[0], 'work')} = {self._start(node)}"]
             case h.Wait(node):
-                return [f"{name(node.results[0])}_work.wait()", f"del {name(node.results[0])}_work"]
+                work = name(node.results[0], "work")
+                return [f"{work}.wait()", f"del {work}"]
+            case h.Loop():
+                return self._loop(step)
+            case h.GetStream():
+                return ["streams = get_streams()"] * has_streams
+            case h.SetStream(stream):
+                return [f"torch.cuda.set_stream(streams[{stream}])"] * has_streams
+            case h.Synchronise(waiter, awaited):
+                return [f"streams[{waiter}].wait_stream(streams[{awaited}])"] * has_streams
 
     def output(self, output: h.Output) -> str:
         local = self.name(output.value)
@@ -137,8 +175,28 @@ class _Writer:
         sharding = self.bind("sharding", output.sharding)
         return f"DistributedTensor({local}, {sharding}, {_tuple(output.shape)})"
 
+    def _loop(self, loop: h.Loop) -> list[str]:
+        """A private variable is a dictionary, by chunk."""
+        lines = [f"for tick in range({h.count_of(loop.tick)}):"]
+        for branch in loop.branches:
+            condition = f"if 0 <= (chunk := {branch.value}) < {h.count_of(branch.chunk)}:"
+            body = [self.evaluator(branch.chunk)] if self._backend is Backend.TORCH else []
+            lines += _indented([condition, *_indented(body + self.block(branch.steps) or ["pass"])])
+        steps = [step for branch in loop.branches for step in branch.steps]
+        tables = [f"t{self._numbers[value]}" for value in loop.private]
+        tables += (
+            f"work{self._numbers[s.node.results[0]]}" for s in steps if isinstance(s, h.Wait)
+        )
+        restore = ["except BaseException:", *_indented([*self._lines(h.SetStream(0)), "raise"])]
+        return [
+            *(f"{table} = {{}}" for table in sorted(tables)),
+            "try:",
+            *_indented(lines),
+            *restore,
+        ]
+
     def _launch(self, step: h.Launch) -> str:
-        tensors, kernel = self._names(h.touched(step)), step.kernel
+        tensors, kernel = self.names(h.touched(step)), step.kernel
         if self._backend is Backend.TORCH:
             return f"{self.bind('segment', reference.load(step.segment))}(evaluate, {tensors})"
         passed = [
@@ -152,28 +210,65 @@ class _Writer:
         name = self.name(value)
         return f"{name}.real, {name}.imag" if is_number and value.dtype is DType.c128 else name
 
-    def _collective(self, node: Node) -> str:
-        op, operand, result = node.op, self.name(node.args[0]), self.name(node.results[0])
-        assert isinstance(op, Collective)
-        group = self._groups[op.axis]
-        if isinstance(op, AllGather):
-            return f"{group}.all_gather({result}, {operand})"
-        assert isinstance(op, Combining)
-        if isinstance(op, AllReduce):
-            return f"{group}.all_reduce({result}, {op.combiner.name!r})"
-        return f"{group}.reduce_scatter({result}, {operand}, {op.combiner.name!r})"
+    def _start(self, node: Node) -> str:
+        op, args, results = node.op, [*map(self.name, node.args)], [*map(self.name, node.results)]
+        assert isinstance(op, Communication)
+        group = self.groups[_group_key(op)]
 
-    def _connect(self, ops: Sequence[Any]) -> dict[int, str]:
-        """The name of this rank's group along each mesh axis that a collective uses."""
-        if not ops:
-            return {}
-        communicator = Communicator.instance()
-        teams = {op.axis: op.mesh.team(communicator.rank(), op.axis) for op in ops}
-        groups = communicator.groups(list(teams.values()), self._device)
-        return {axis: self.bind("group", group) for axis, group in zip(teams, groups)}
+        def call(op: Communication, origin: Origin, args: list[str], results: list[str]) -> str:
+            what = self.bind("what", f"{op} for {origin}")
+            return f"{group}.{_method(op, group, args, results, what)}"
 
-    def _names(self, values: Iterable[Value]) -> str:
-        return ", ".join(map(self.name, values))
+        if not isinstance(op, Coalesced):
+            return call(op, node.origin, args, results)
+        parts = zip(op.members, op.origins, args, results)
+        starts = (f"lambda: {call(member, origin, [x], [y])}" for member, origin, x, y in parts)
+        return f"{group}.together([{', '.join(starts)}])"
+
+
+def _method(op: Communication, group: str, args: list[str], results: list[str], what: str) -> str:
+    match op:
+        case AllGather():
+            return f"all_gather({results[0]}, {args[0]}, {what})"
+        case AllToAll():
+            return f"all_to_all({results[0]}, {args[0]}, {what})"
+        case AllReduce(combiner=combiner):
+            return f"all_reduce({results[0]}, {combiner.name!r}, {what})"
+        case ReduceScatter(combiner=combiner):
+            return f"reduce_scatter({results[0]}, {args[0]}, {combiner.name!r}, {what})"
+        case ReduceTo(combiner=combiner, root=root):
+            return f"reduce({results[0]}, {group}.team[{root}], {combiner.name!r}, {what})"
+        case BroadcastFrom(ranks):
+            return f"broadcast({(args or results)[0]}, {ranks[0]}, {what})"
+        case Transfer(sends=sends, receives=receives):
+            sent = ", ".join(f"({x}, {peer})" for x, peer in zip(args, sends))
+            received = ", ".join(f"({x}, {peer})" for x, (peer, _) in zip(results, receives))
+            return f"exchange([{sent}], [{received}], {what})"
+    raise AssertionError(op)
+
+
+def _group_key(op: Communication) -> Hashable:
+    """Ranks that share a program have the same keys, though not the same teams."""
+    op = op.members[0] if isinstance(op, Coalesced) else op
+    if isinstance(op, Transfer | BroadcastFrom):
+        return op.ranks
+    assert isinstance(op, Collective)
+    return op.mesh, op.axis
+
+
+def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    current = torch.cuda.current_stream(device)
+    return current, _side_stream(current)
+
+
+@functools.cache
+def _side_stream(main: torch.cuda.Stream) -> torch.cuda.Stream:
+    """Always the same one, since the allocator keeps a pool for each stream."""
+    return torch.cuda.Stream(main.device)  # type: ignore[no-untyped-call]
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def _load_kernels(
@@ -184,7 +279,7 @@ def _load_kernels(
     def load(source: KernelSource) -> Launcher:
         return cuda.load(source, device) if backend is Backend.CUDA else emulator.load(source)
 
-    sources = dict.fromkeys(s.kernel.source for s in program.steps if isinstance(s, h.Launch))
+    sources = dict.fromkeys(s.kernel.source for s in program.written() if isinstance(s, h.Launch))
     if len(sources) < 2:
         return {source: load(source) for source in sources}
     with ThreadPoolExecutor(min(_MAX_COMPILERS, os.cpu_count() or 1)) as pool:

@@ -18,7 +18,9 @@ from distfuse.ir.expr import Expr, Int, Symbol, symbols
 from distfuse.ir.graph import TensorType
 from distfuse.ir.guards import Guards, Size, current, differ, divides, specialise
 from distfuse.ir.ops.leaves import Input
+from distfuse.ir.placement import Mesh
 from distfuse.ir.shapes import Layout, Shape
+from distfuse.mesh.partition import Place
 from distfuse.mesh.shards import local_shape
 from distfuse.runtime.arguments import Call, TensorArgument
 from distfuse.runtime.definition import (
@@ -31,6 +33,7 @@ from distfuse.runtime.definition import (
 from distfuse.runtime.distributed_tensor import even_shape
 
 Slot: TypeAlias = tuple[str, int, int]  # "size", "stride", "number" or "coordinate"; position; axis
+Coordinates: TypeAlias = tuple[tuple[int, ...] | None, ...]  # in each mesh, or None outside it
 Matcher: TypeAlias = Callable[..., tuple[int, ...] | None]
 
 _MAX_VECTOR = 8  # elements
@@ -40,17 +43,22 @@ _MAX_VECTOR = 8  # elements
 class Measures:
     form: Hashable  # what only plans of the same form can serve
     integers: dict[Slot, int]
+    place: Coordinates
 
 
-def measure(definition: Definition, call: Call, coordinates: Sequence[int]) -> Measures:
-    form: list[Hashable] = [call.device, call.overlapping]
-    integers = {("coordinate", 0, axis): c for axis, c in enumerate(coordinates)}
+def measure(definition: Definition, call: Call, place: Coordinates) -> Measures:
+    """The ranks of a single mesh share their plans. With several, each has peers of its own."""
+    alone = len(place) == 1 and place[0]
+    form: list[Hashable] = [call.device, call.overlapping, None if alone else place]
+    integers = {("coordinate", 0, axis): c for axis, c in enumerate(alone or ())}
     for position, (parameter, argument) in enumerate(zip(definition.parameters, call.arguments)):
         if isinstance(argument, TensorArgument):
             local = argument.local
             form.append(_alignment(argument))
-            for axis, (size, stride) in enumerate(zip(local.shape, local.stride())):
-                integers["size", position, axis] = argument.shape[axis]
+            for axis, (whole, size, stride) in enumerate(
+                zip(argument.shape, local.shape, local.stride())
+            ):
+                integers["size", position, axis] = whole
                 integers["stride", position, axis] = stride if size > 1 and local.numel() else 0
         elif _is_size(parameter):
             integers["number", position, 0] = int(argument)
@@ -58,7 +66,7 @@ def measure(definition: Definition, call: Call, coordinates: Sequence[int]) -> M
             form.append(repr(argument))
         else:
             form.append(None)
-    return Measures(tuple(form), integers)
+    return Measures(tuple(form), integers, place)
 
 
 class Signature:
@@ -84,8 +92,14 @@ class Signature:
         self._sources: dict[Size, tuple[Slot, int]] = {}  # each is a slot's value over a divisor
         self._shared: dict[int, Int] = {}  # equal sizes are most likely the same size
 
-        shape = definition.meshes[0].shape if definition.meshes else ()
-        self.coordinates = [self._coordinate(axis, ranks) for axis, ranks in enumerate(shape)]
+        self._coordinates: dict[Mesh, Sequence[Int]] = {
+            mesh: at
+            if definition.meshes[1:]
+            else [*map(self._coordinate, itertools.count(), mesh.shape)]
+            for mesh, at in zip(definition.meshes, measures.place)
+            if at
+        }
+        self.place = Place(definition.meshes, self._coordinates) if definition.meshes else None
         pairs = list(enumerate(zip(definition.parameters, call.arguments)))
         tensors = {
             k: (p, x)
@@ -160,8 +174,8 @@ class Signature:
             self._integer(("size", position, axis), free=not isinstance(parameter.shape[axis], int))
             for axis in axes
         )
-        if sharding:
-            local = local_shape(sharding.mesh, shape, sharding.placements, self.coordinates)
+        if sharding and (coordinates := self._coordinates.get(sharding.mesh)):
+            local = local_shape(sharding.mesh, shape, sharding.placements, coordinates)
         layout = (
             Layout.dense(local)
             if argument.local.is_meta

@@ -46,13 +46,6 @@ def test_only_what_must_be_communicated_is(function, tensors, expected):
     assert collectives(function, *tensors, ranks=1) == []
 
 
-def test_a_definition_has_one_mesh():
-    first, second = df.DeviceMesh([0, 1]), df.DeviceMesh([1, 0])
-    with pytest.raises(df.DistfuseError, match="one mesh"), df.FusionDefinition() as fd:
-        x = fd.define_tensor([4], sharding=first.sharding("x"))
-        fd.add_output(fd.ops.reshard(x, second.sharding("x")))
-
-
 @pytest.mark.mpi
 def test_a_bias_after_a_row_parallel_linear_counts_once(device, communicator):
     mesh = df.DeviceMesh(range(communicator.size()))

@@ -30,7 +30,7 @@ def choose_schedule(segment: Segment, gpu: GpuSpec) -> Schedule:
     domain = find_domain(segment)
     assert domain, "the segmenter makes only segments that can be scheduled"
     if len(domain.roots) == 1:
-        return transpose.schedule(segment) or pointwise.schedule(segment, domain, gpu)
+        return transpose.schedule(segment, gpu) or pointwise.schedule(segment, domain, gpu)
     return _reduction(segment, domain, gpu)
 
 

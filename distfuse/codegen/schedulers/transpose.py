@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from distfuse.codegen.domain import Domain, over
 from distfuse.codegen.elements import Element
+from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Axis, Binding, Memory, Nest, Schedule, Stage, Target
 from distfuse.codegen.schedulers.accesses import Access, loads, misalignment, stores, vector_width
 from distfuse.codegen.segment import Segment
@@ -16,14 +17,14 @@ from distfuse.ir.guards import at_most, current
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.shapes import pick
 
-_TILE = 64
+_TILE, _SMALL_TILE = 64, 32
 _ACCESSES = 4  # per thread and tensor, as it reads
 _MIN_EXTENT = 16
 _MIN_ELEMENTS = 1 << 14
 _MAX_TILE_BYTES = 16  # per element, over all tiles
 
 
-def schedule(segment: Segment) -> Schedule | None:
+def schedule(segment: Segment, gpu: GpuSpec) -> Schedule | None:
     first, storage = next(iter(segment.outputs.items()))
     shape = [n for n in pick(first.shape, storage.layout.order()) if n != 1]
     if len(shape) < 2 or segment.overwritten or not at_most(_MIN_ELEMENTS, product(shape)):
@@ -39,11 +40,14 @@ def schedule(segment: Segment) -> Schedule | None:
     for read in others:
         turned = [x for x in large if x.is_contiguous(read) and x.moves_along(written)]
         if turned and at_most(_MIN_EXTENT, read.extent):
-            return _build(segment, domain, read, turned)
+            is_small = at_most(product(shape), gpu.multiprocessors * _TILE * _TILE)
+            return _build(segment, domain, read, turned, _SMALL_TILE if is_small else _TILE)
     return None
 
 
-def _build(segment: Segment, domain: Domain, read: Axis, turned: list[Access]) -> Schedule | None:
+def _build(
+    segment: Segment, domain: Domain, read: Axis, turned: list[Access], tile: int
+) -> Schedule | None:
     written, sideways = domain.roots[-1], {x.value for x in turned}
     straight = [x for x in stores(segment, domain) if x.value not in sideways]
     staged = _to_stage(segment, domain, sideways)
@@ -52,28 +56,31 @@ def _build(segment: Segment, domain: Domain, read: Axis, turned: list[Access]) -
     lanes_in, lanes_out = vector_width(turned, read), vector_width(straight, written)
     if misalignment(straight, written, lanes_out) != 0:
         lanes_out = 1  # stores of single elements coalesce only across threads
-    threads = min(_TILE * _TILE // (lanes_in * _ACCESSES), 256)
+    threads = min(tile * tile // (lanes_in * (_ACCESSES if tile == _TILE else 1)), 256)
+    threads = min(threads, tile * tile // lanes_out)
     reading, writing = (
-        _nest(domain, read, written, read, lanes_in, threads),
-        _nest(domain, read, written, written, lanes_out, threads),
+        _nest(domain, read, written, read, lanes_in, threads, tile),
+        _nest(domain, read, written, written, lanes_out, threads, tile),
     )
     targets = [work.target for work in domain.outputs]
     stages = [
         Stage(tuple(t for t in targets if t.value in sideways), reading, Memory.GLOBAL),
         # A warp reads rows that lie `lanes_out` apart; the gaps put those in different banks.
-        Stage(staged, reading, Memory.SHARED, padding=(_TILE * lanes_out, lanes_in)),
+        Stage(staged, reading, Memory.SHARED, padding=(tile * lanes_out, lanes_in)),
         Stage(tuple(t for t in targets if t.value not in sideways), writing, Memory.GLOBAL),
     ]
     return Schedule("transpose", tuple(stage for stage in stages if stage.targets))
 
 
-def _nest(domain: Domain, read: Axis, written: Axis, fast: Axis, lanes: int, threads: int) -> Nest:
+def _nest(
+    domain: Domain, read: Axis, written: Axis, fast: Axis, lanes: int, threads: int, tile: int
+) -> Nest:
     """Over tiles, with threads and lanes running along `fast`."""
-    roots, across = domain.roots, _TILE // lanes
-    down = min(threads // across, _TILE)
+    roots, across = domain.roots, tile // lanes
+    down = min(threads // across, tile)
     nest = Nest.over(*roots)
     for root in (written, read):
-        inner = (across, lanes) if root is fast else (_TILE // down, down)
+        inner = (across, lanes) if root is fast else (tile // down, down)
         nest = nest.tile(roots.index(root), *inner)
     read_at, written_at = roots.index(read), roots.index(written) + 2
     fast_at, slow_at = (read_at, written_at) if fast is read else (written_at, read_at)

@@ -10,11 +10,13 @@ from distfuse.ir import compose
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.graph import Value
-from distfuse.ir.ops.collectives import Reshard
+from distfuse.ir.ops.annotations import InChunks, Reshard
 from distfuse.ir.ops.copies import Boundary
 from distfuse.ir.ops.pointwise import Cast, Copy
 from distfuse.ir.placement import Sharding
 from distfuse.ir.shapes import inverse
+
+MAX_CHUNKS = 1024
 
 
 @recorded("define_tensor")
@@ -114,6 +116,14 @@ def reshard(b: Tracer, arg: Value, sharding: Sharding) -> Value:
     if arg in b.reduced:
         b.reduced.add(result)
     return result
+
+
+@operator
+def in_chunks(b: Tracer, arg: Value, dim: int, count: int) -> Value:
+    """The same tensor. What follows from it runs in `count` chunks along `dim`, overlapped."""
+    if not 1 <= count <= MAX_CHUNKS:
+        raise b.error(f"the count is {count}, but must be from 1 to {MAX_CHUNKS}")
+    return b.add(InChunks(b.axis(dim, arg.ndim), count), arg)
 
 
 def _check_sharding(b: Tracer, sharding: Sharding, ndim: int) -> None:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import terms
+from distfuse.ir.expr import Int, product, terms
 from distfuse.ir.graph import TensorType
 from distfuse.ir.op import Evaluate, Factors
 from distfuse.ir.ops.library import Library
@@ -56,6 +56,11 @@ class _Attention(Library):
 
     def result_order(self, result: int, ndim: int) -> Dims:
         return self.operand_order(result, ndim)
+
+    def flops(self, *shapes: Shape) -> Int:
+        """Two products forward and five backward, of which a causal mask saves half."""
+        products = 2 if len(shapes) == 3 else 5
+        return products * (2 - self.causal) * product(shapes[0]) * shapes[1][2]
 
     def _kernel(self, q: Tensor, k: Tensor, v: Tensor) -> _Kernel:
         """Both passes must choose alike, since each kernel draws its own dropout mask."""

@@ -1,52 +1,70 @@
-"""Primitives that move data between ranks."""
+"""Primitives that move local tensors between ranks."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import torch
 
-from distfuse.ir.graph import TensorType
-from distfuse.ir.op import Evaluate, Factors, Op, Opaque
+from distfuse.ir.dtypes import DType
+from distfuse.ir.graph import Origin, TensorType
+from distfuse.ir.op import Evaluate, Factors, Opaque
 from distfuse.ir.ops.reduce import Combiner
-from distfuse.ir.placement import Mesh, Sharding
+from distfuse.ir.placement import Mesh
 from distfuse.ir.shapes import Shape
 
-
-@dataclass(frozen=True)
-class Reshard(Op):
-    """The same global tensor, in this sharding. Partitioning replaces it with collectives."""
-
-    sharding: Sharding
-
-    def factors(self, *shapes: Shape) -> Factors:
-        return Factors.elementwise(len(shapes[0]))
-
-    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
-        return args[0]
+NOTHING = TensorType(DType.u8, (0,))  # the result of a node that has only effects
 
 
 @dataclass(frozen=True)
-class Collective(Opaque):
-    """Among the ranks along one mesh axis, on local tensors of the same shape."""
-
-    mesh: Mesh
-    axis: int
+class Effect(Opaque):
+    """On local tensors. The host program runs it, in order with the others."""
 
     @property
     def has_effects(self) -> bool:
         return True
 
     def factors(self, *shapes: Shape) -> Factors:
-        whole = tuple(range(len(shapes[0])))
-        return Factors.elementwise(len(whole), whole=whole)
+        return Factors(tuple((None,) * len(shape) for shape in shapes), ())
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
-        raise AssertionError("a communicator runs collectives")
+        raise AssertionError("it needs other ranks")
+
+
+@dataclass(frozen=True)
+class Communication(Effect):
+    @abstractmethod
+    def team(self, rank: int) -> tuple[int, ...]:
+        """The ranks of the group through which `rank` takes part."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+
+@dataclass(frozen=True)
+class Collective(Communication):
+    """Among the ranks along one mesh axis, on tensors of the same shape."""
+
+    mesh: Mesh
+    axis: int
+
+    def team(self, rank: int) -> tuple[int, ...]:
+        return self.mesh.team(rank, self.axis)
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return operands
+
+    @staticmethod
+    def traffic(ranks: int) -> Fraction:
+        """How many times the size of its operand each rank receives, on a ring."""
+        return Fraction(ranks - 1, ranks)
 
     def __str__(self) -> str:
-        return f"{type(self).__name__}[{self.mesh.names[self.axis]}]"
+        return f"{self.name}[{self.mesh.names[self.axis]}]"
 
 
 @dataclass(frozen=True)
@@ -57,25 +75,34 @@ class AllGather(Collective):
         (x,) = operands
         return (TensorType(x.dtype, (self.mesh.shape[self.axis], *x.shape)),)
 
+    @staticmethod
+    def traffic(ranks: int) -> Fraction:
+        return Fraction(ranks - 1)
+
+
+@dataclass(frozen=True)
+class AllToAll(Collective):
+    """Entry i of the first axis goes to the i-th rank, and comes from it."""
+
 
 @dataclass(frozen=True)
 class Combining(Collective):
     combiner: Combiner
 
     def __str__(self) -> str:
-        return f"{type(self).__name__}[{self.mesh.names[self.axis]}, {self.combiner}]"
+        return f"{self.name}[{self.mesh.names[self.axis]}, {self.combiner}]"
 
 
 @dataclass(frozen=True)
 class AllReduce(Combining):
     """Combines the ranks' tensors."""
 
-    @property
-    def overwrites(self) -> bool:
+    def overwrites(self, k: int) -> bool:
         return True
 
-    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        return operands
+    @staticmethod
+    def traffic(ranks: int) -> Fraction:
+        return Fraction(2 * (ranks - 1), ranks)
 
 
 @dataclass(frozen=True)
@@ -85,3 +112,83 @@ class ReduceScatter(Combining):
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         (x,) = operands
         return (TensorType(x.dtype, x.shape[1:]),)
+
+
+@dataclass(frozen=True)
+class ReduceTo(Combining):
+    """Combines the ranks' tensors for the one at coordinate `root` alone."""
+
+    root: int
+
+    def overwrites(self, k: int) -> bool:
+        return True
+
+    @staticmethod
+    def traffic(ranks: int) -> Fraction:
+        return Fraction(1)
+
+
+@dataclass(frozen=True)
+class Coalesced(Communication):
+    """Collectives of one team that start as one. Each has an operand and a result."""
+
+    members: tuple[Collective, ...]
+    origins: tuple[Origin, ...]
+
+    def team(self, rank: int) -> tuple[int, ...]:
+        return self.members[0].team(rank)
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return tuple(op.types(x)[0] for op, x in zip(self.members, operands, strict=True))
+
+    def overwrites(self, k: int) -> bool:
+        return self.members[k].overwrites(0)
+
+    def __str__(self) -> str:
+        return f"Coalesced[{', '.join(map(str, self.members))}]"
+
+
+@dataclass(frozen=True)
+class Transfer(Communication):
+    """One rank's share of the sends and receives that take a tensor to another mesh.
+
+    Each operand goes to a rank in `sends`; each result comes from one in `receives`.
+    """
+
+    pattern: str  # what the shares add up to: Scatter, Gather or SendReceive
+    ranks: tuple[int, ...]
+    sends: tuple[int, ...]
+    receives: tuple[tuple[int, TensorType], ...]
+
+    def team(self, rank: int) -> tuple[int, ...]:
+        return self.ranks
+
+    @property
+    def name(self) -> str:
+        return self.pattern
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return tuple(type_ for _, type_ in self.receives) or (NOTHING,)
+
+    def __str__(self) -> str:
+        peers = {"to": list(self.sends), "from": [peer for peer, _ in self.receives]}
+        return (
+            f"{self.name}[{', '.join(f'{way} {ranks}' for way, ranks in peers.items() if ranks)}]"
+        )
+
+
+@dataclass(frozen=True)
+class BroadcastFrom(Communication):
+    """From the first of the `ranks`, which alone has an operand, to the others."""
+
+    ranks: tuple[int, ...]
+    type: TensorType
+
+    def team(self, rank: int) -> tuple[int, ...]:
+        return self.ranks
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (NOTHING if operands else self.type,)
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.ranks[0]}]"

@@ -11,6 +11,7 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.graph import TensorType
 from distfuse.ir.guards import equal
 from distfuse.ir.op import Evaluate, Factors, Op, Opaque
+from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.shapes import Layout, Shape
 
 
@@ -22,7 +23,8 @@ class Gather(Op):
 
     def factors(self, *shapes: Shape) -> Factors:
         axes = tuple(range(len(shapes[0])))
-        return Factors((tuple(None if d == self.dim else d for d in axes), axes), (axes,))
+        table = tuple(len(axes) if d == self.dim else d for d in axes)
+        return Factors((table, axes), (axes,), SUM, indexed=self.dim)
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         table, index = args[0], args[1].long()
@@ -39,14 +41,14 @@ class Scatter(Opaque):
     dim: int
     adds: bool
 
-    @property
-    def overwrites(self) -> bool:
-        return True
+    def overwrites(self, k: int) -> bool:
+        return k == 0
 
     def factors(self, *shapes: Shape) -> Factors:
         pairs = enumerate(zip(shapes[0], shapes[1]))
-        whole = tuple(d for d, (n, m) in pairs if d == self.dim or not equal(n, m))
-        return Factors.elementwise(len(shapes[0]), 3, whole)
+        base = tuple(d if d == self.dim or equal(n, m) else None for d, (n, m) in pairs)
+        values = (*base[: self.dim], len(base) if self.adds else None, *base[self.dim + 1 :])
+        return Factors((base, values, values), (base,), SUM, indexed=self.dim)
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return operands[:1]

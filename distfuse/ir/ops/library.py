@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from abc import abstractmethod
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from distfuse.ir.expr import Int, product
 from distfuse.ir.op import Evaluate, Factors, Opaque
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.shapes import Layout, Shape
@@ -17,6 +20,17 @@ from distfuse.ir.shapes import Layout, Shape
 @dataclass(frozen=True)
 class Library(Opaque):
     """Its reference is also what runs, on every backend."""
+
+    def flops(self, *shapes: Shape) -> Int:
+        """Of its matrix products."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Product(Library):
+    @abstractmethod
+    def into(self, out: torch.Tensor, *args: torch.Tensor) -> None:
+        """Writes the result into a contiguous buffer."""
 
 
 def _is_matrix(shape: Shape, layout: Layout) -> bool:
@@ -28,7 +42,7 @@ def _is_matrix(shape: Shape, layout: Layout) -> bool:
 
 
 @dataclass(frozen=True)
-class Linear(Library):
+class Linear(Product):
     """[..., K] by a weight [N, K], plus an optional bias [N]."""
 
     def factors(self, *shapes: Shape) -> Factors:
@@ -42,9 +56,20 @@ class Linear(Library):
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         return F.linear(*args)
 
+    def into(self, out: torch.Tensor, *args: torch.Tensor) -> None:
+        (x, weight, *bias), count = args, math.prod(out.shape[:-1])
+        rows, out = x.reshape(count, x.shape[-1]), out.view(count, out.shape[-1])
+        if bias:
+            torch.addmm(bias[0], rows, weight.T, out=out)
+        else:
+            torch.mm(rows, weight.T, out=out)
+
+    def flops(self, *shapes: Shape) -> Int:
+        return 2 * product(shapes[0]) * shapes[1][0]
+
 
 @dataclass(frozen=True)
-class Matmul(Library):
+class Matmul(Product):
     """[..., M, K] by [..., K, N], with the same leading axes or none in the second."""
 
     def factors(self, *shapes: Shape) -> Factors:
@@ -57,3 +82,9 @@ class Matmul(Library):
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         return torch.matmul(*args)
+
+    def into(self, out: torch.Tensor, *args: torch.Tensor) -> None:
+        torch.matmul(*args, out=out)
+
+    def flops(self, *shapes: Shape) -> Int:
+        return 2 * product(shapes[0]) * shapes[1][-1]

@@ -101,6 +101,9 @@ class _AlongAxis(View):
     def factors(self, *shapes: Shape) -> Factors:
         return Factors.elementwise(len(shapes[0]), len(shapes), whole=(self.dim,))
 
+    def commutes_with(self, combiner: Combiner) -> bool:
+        return True
+
 
 @dataclass(frozen=True)
 class Slice(_AlongAxis):

@@ -134,7 +134,7 @@ def _launcher(source: KernelSource, place: _Place) -> Launcher:
     driver, (context, function) = _driver(), _loaded[place]
     launch_kernel = _EarlyLauncher(source) if source.starts_early else driver.cuLaunchKernel
 
-    def launch_in_context(*arguments: object) -> object:
+    def launch_in_context(*arguments: Any) -> object:
         """For a thread whose current device is another one, or which has none yet."""
         with _entered(source.name, context):
             return launch_kernel(*arguments)

@@ -1,0 +1,158 @@
+"""Takes a tensor from one mesh to another. Each rank is sent just the pieces that it lacks."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from distfuse.ir import compose
+from distfuse.ir.builder import Builder
+from distfuse.ir.expr import Int
+from distfuse.ir.graph import TensorType, Value
+from distfuse.ir.guards import at_most, current, less
+from distfuse.ir.ops.collectives import BroadcastFrom, ReduceTo, Transfer
+from distfuse.ir.ops.views import Cat, Reshape, Slice
+from distfuse.ir.placement import Mesh, Partial, Placements, Replicate, Shard
+from distfuse.ir.shapes import Shape, unflatten
+from distfuse.mesh.shards import as_blocks, shards_on, span
+
+Span: TypeAlias = tuple[Int, Int]  # a start and a length
+Box: TypeAlias = tuple[Span, ...]
+
+
+def departure(source: Mesh, held: Placements, target: Mesh, wanted: Placements) -> Placements:
+    """The placements in which a tensor leaves its mesh: plain blocks, or sums for a single rank."""
+    blocks = as_blocks(source, held)
+    if len(target.ranks) == 1:
+        return tuple(p if isinstance(p, Partial) else q for p, q in zip(held, blocks))
+    is_settled = all(p == q or isinstance(p, Partial) for p, q in zip(held, wanted))
+    return wanted if source.shape == target.shape and is_settled else blocks
+
+
+@dataclass(frozen=True)
+class Side:
+    """A tensor of this global shape, in plain blocks on a mesh."""
+
+    mesh: Mesh
+    placements: Placements
+    shape: Shape
+
+    def box(self, coordinates: Sequence[int]) -> Box:
+        dims = range(len(self.shape))
+        return tuple(span(self.mesh, self.shape, self.placements, d, coordinates) for d in dims)
+
+    def blocks(self, dim: int) -> Iterator[tuple[dict[int, int], Span]]:
+        """In order along a tensor axis, each with its coordinates on the mesh axes that cut it."""
+        axes = [axis for axis, _ in shards_on(self.mesh, self.placements, dim)]
+        for place in itertools.product(*(range(self.mesh.shape[axis]) for axis in axes)):
+            at = dict(zip(axes, place))
+            coordinates = [at.get(axis, 0) for axis in range(len(self.placements))]
+            yield at, span(self.mesh, self.shape, self.placements, dim, coordinates)
+
+    def count(self, kind: type) -> int:
+        """How many ranks lie along the mesh axes with this kind of placement."""
+        return math.prod(n for n, p in zip(self.mesh.shape, self.placements) if isinstance(p, kind))
+
+
+class Crossing:
+    """Senders and receivers decide by the same functions of global sizes, and so agree."""
+
+    def __init__(self, source: Side, target: Side) -> None:
+        self._source, self._target = source, target
+        self._positions = {rank: k for k, rank in enumerate(source.mesh.ranks)}
+        self._newcomers = [rank for rank in target.mesh.ranks if rank not in self._positions]
+
+    def build(self, b: Builder, rank: int, x: Value | None, tensor: TensorType) -> Value | None:
+        """From this rank's shard on the source mesh, if it has one, the same on the target."""
+        source, target = self._source, self._target
+        is_whole = source.count(Shard) == target.count(Shard) == source.count(Partial) == 1
+        if is_whole and len(self._newcomers) > len(source.mesh.ranks):
+            spread = BroadcastFrom((source.mesh.ranks[0], *self._newcomers), tensor)
+            if rank in spread.ranks:
+                received = b.add(spread, *filter(None, [x]))
+                x = x or received
+            return x if rank in target.mesh.ranks else None
+        if x:
+            for axis, p in enumerate(source.placements):
+                if isinstance(p, Partial) and source.mesh.shape[axis] > 1:
+                    x = b.add(ReduceTo(source.mesh, axis, p.combiner, self._replica(0)[axis]), x)
+        return self._exchange(b, rank, x, tensor)
+
+    def _exchange(self, b: Builder, rank: int, x: Value | None, tensor: TensorType) -> Value | None:
+        source, target = self._source, self._target
+        sent = dict(self._pieces_to_send(b, rank, x)) if x else {}
+        own = sent.pop(rank, None)
+        wanted: dict[int, TensorType] = {}
+        counts: list[int] = []
+        if is_target := rank in target.mesh.ranks:
+            position = target.mesh.ranks.index(rank)
+            box = target.box(target.mesh.coordinates_at(position))
+            overlaps = [
+                [(at, part[1]) for at, block in source.blocks(d) if (part := _common(block, mine))]
+                for d, mine in enumerate(box)
+            ]
+            counts = [*map(len, overlaps)]
+            for piece in itertools.product(*overlaps):
+                holder = self._holder(position, {a: c for at, _ in piece for a, c in at.items()})
+                wanted[holder] = TensorType(tensor.dtype, tuple(length for _, length in piece))
+
+        receives = tuple((peer, type_) for peer, type_ in wanted.items() if peer != rank)
+        pieces: dict[int, Value] = {rank: own} if own else {}
+        if self._newcomers or source.count(Replicate) < len(source.mesh.ranks):
+            team = tuple(sorted({*source.mesh.ranks, *target.mesh.ranks}))
+            op = Transfer(self._pattern(), team, tuple(sent), receives)
+            pieces.update(zip((peer for peer, _ in receives), b.add_all(op, *sent.values())))
+        if not is_target:
+            return None
+        shape = tuple(length for _, length in box)
+        if not wanted:
+            return compose.full(b, shape, 0, tensor.dtype)
+        parts = [pieces[peer] for peer in wanted]
+        for dim, n in reversed(list(enumerate(counts))):
+            parts = [b.add(Cat(dim), *parts[k : k + n]) for k in range(0, len(parts), n)]
+        return b.add(Reshape(shape), *parts)
+
+    def _pieces_to_send(self, b: Builder, rank: int, x: Value) -> Iterator[tuple[int, Value]]:
+        source, target = self._source, self._target
+        coordinates = source.mesh.coordinates(rank)
+        cut = {a: c for a, c in enumerate(coordinates) if isinstance(source.placements[a], Shard)}
+        mine, common = source.box(coordinates), functools.cache(_common)
+        for position, peer in enumerate(target.mesh.ranks):
+            if self._holder(position, cut) != rank:
+                continue
+            box = target.box(target.mesh.coordinates_at(position))
+            parts = [*filter(None, map(common, mine, box))]
+            if len(parts) == len(box):
+                piece = x
+                for dim, ((start, length), (offset, _)) in enumerate(zip(parts, mine)):
+                    piece = b.add(Slice(dim, start - offset, length), piece)
+                yield peer, piece
+
+    def _holder(self, position: int, block: dict[int, int]) -> int:
+        """Who sends the block at these coordinates to the target mesh's rank at `position`."""
+        return self._source.mesh.rank_at(
+            [block.get(axis, c) for axis, c in enumerate(self._replica(position))]
+        )
+
+    def _replica(self, position: int) -> Sequence[int]:
+        """A rank uses its own replica if it has one; the others share them out."""
+        source, rank = self._source, self._target.mesh.ranks[position]
+        if rank in self._positions:
+            return source.mesh.coordinates_at(self._positions[rank])
+        pairs = zip(source.mesh.shape, source.placements)
+        replicas = [n if isinstance(p, Replicate) else 1 for n, p in pairs]
+        return [*map(current, unflatten(position % math.prod(replicas), replicas))]
+
+    def _pattern(self) -> str:
+        is_cut = (self._source.count(Shard) > 1, self._target.count(Shard) > 1)
+        return {(False, True): "Scatter", (True, False): "Gather"}.get(is_cut, "SendReceive")
+
+
+def _common(a: Span, b: Span) -> Span | None:
+    start = b[0] if at_most(a[0], b[0]) else a[0]
+    end = sum(a) if at_most(sum(a), sum(b)) else sum(b)
+    return (start, end - start) if less(start, end) else None

@@ -1,0 +1,82 @@
+"""What a host program would cost one rank, by the cost model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from distfuse.ir.graph import Node, Value
+from distfuse.ir.op import Evaluate
+from distfuse.ir.ops.collectives import Coalesced, Collective, Communication
+from distfuse.ir.ops.library import Library
+from distfuse.mesh import costs
+from distfuse.plan import host_ir as h
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    nbytes: int  # that the rank sends or receives, whichever is more
+    link: costs.Link
+
+
+class Estimates:
+    """Times are in femtoseconds. Waiting for a peer that is late is not counted."""
+
+    def __init__(self, program: h.Program, evaluate: Evaluate, rank: int) -> None:
+        self._program, self._evaluate, self._rank = program, evaluate, rank
+
+    def size(self, values: Iterable[Value]) -> int:
+        return sum(self._evaluate(value.type.nbytes) for value in values)
+
+    def traffic(self, node: Node) -> Traffic:
+        op = node.op
+        assert isinstance(op, Communication)
+        link = costs.link_among(team := op.team(self._rank))
+        members = op.members if isinstance(op, Coalesced) else [op]
+        received = [
+            self._evaluate(costs.received_bytes(type(member), len(team), x.type.nbytes))
+            for member, x in zip(members, node.args)
+            if isinstance(member, Collective)
+        ]
+        return Traffic(sum(received or [max(map(self.size, (node.args, node.results)))]), link)
+
+    def time(self, step: h.Work) -> int:
+        if isinstance(step, h.Communicate):
+            traffic = self.traffic(step.node)
+            return self._evaluate(traffic.link.time(traffic.nbytes))
+        times = [costs.memory_time(self.size(h.touched(step)))]
+        if isinstance(step, h.Call):
+            assert isinstance(step.node.op, Library)
+            times.append(costs.arithmetic_time(step.node.op, [x.type for x in step.node.args]))
+        return costs.LAUNCH + max(map(self._evaluate, times))
+
+    def durations(self) -> tuple[int, int]:
+        """Of the whole, and of its waits. One thing computes at a time, and one communicates."""
+        clock = network = waited = 0
+        ends: dict[tuple[Node, int | None], int] = {}
+        for step, chunk in self._program.executed():
+            if isinstance(step, h.Communicate):
+                network = ends[step.node, chunk] = max(clock, network) + self.time(step)
+            elif isinstance(step, h.Wait):
+                delay = max(ends.pop((step.node, chunk)) - clock, 0)
+                clock, waited = clock + delay, waited + delay
+            elif isinstance(step, h.Work):
+                clock += self.time(step)
+        return clock, waited
+
+    def peak_bytes(self) -> int:
+        """Of the buffers that the program makes, outputs included."""
+        buffers: dict[tuple[Value, int | None], tuple[Value, int | None]] = {}  # by variable
+        peak = 0
+        for step, chunk in self._program.executed():
+            match step:
+                case h.Allocate(value):
+                    buffers[value, chunk] = (value, chunk)
+                case h.Call(node, allocates=True):
+                    buffers.update(((x, chunk), (x, chunk)) for x in node.results)
+                case h.Alias(value, base) if (base, chunk) in buffers:
+                    buffers[value, chunk] = buffers[base, chunk]
+                case h.Free(value):
+                    peak = max(peak, self.size(x for x, _ in set(buffers.values())))
+                    buffers.pop((value, chunk), None)
+        return max(peak, self.size(x for x, _ in set(buffers.values())))
