@@ -24,7 +24,7 @@ if not __package__:  # run as a script
 import distfuse as df
 from benchmarks.dtensor_block import parallel_block
 from benchmarks.traffic import watch
-from examples.transformer_block import LAYOUT, TOLERANCES, Config, define_block, make_inputs
+from examples.transformer_block import TOLERANCES, Config, define_block, distributed, make_inputs
 
 Step = Callable[[], Any]  # returns what has a `full_tensor`
 
@@ -41,8 +41,7 @@ def engines(c: Config, communicator: df.Communicator) -> dict[str, Step]:
     ranks = range(communicator.size())
     inputs = {name: x.to(communicator.device) for name, x in make_inputs(c).items()}
     mesh = df.DeviceMesh([list(ranks)], ("dp", "tp"))
-    shards = [df.distribute(inputs[name], mesh.sharding(*axes)) for name, axes in LAYOUT.items()]
-    fd = define_block(c, mesh)
+    fd, shards = define_block(c, mesh), distributed(inputs, mesh, communicator.device)
 
     torch_mesh = df.DeviceMesh(ranks).to_torch()
     x = distribute_tensor(inputs["x"], torch_mesh, [Shard(1)], src_data_rank=None)

@@ -20,7 +20,7 @@ import torch
 if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from benchmarks.timing import DeviceTimer, host_seconds
+from benchmarks.timing import REPEATS, DeviceTimer, copier, host_seconds
 from benchmarks.training import TRAINING, adamw_inputs, define_adamw, eager_adamw
 from benchmarks.workloads import WORKLOADS, Workload
 from distfuse import FusionCache
@@ -28,13 +28,13 @@ from distfuse import FusionCache
 Size = tuple[int, int]
 
 SIZES = [(32768, 768), (16384, 4096), (2048, 65536), (4096, 50257)]
-OTHER_SIZES = [
-    (10007, 5003),
-    (20011, 2560),
-    (257, 200003),
-    (8191, 14336),
-    (1 << 20, 64),
-    (500_000, 128),
+OTHER_SIZES = [  # no heuristic was tuned on these
+    (12289, 3571),
+    (30011, 1536),
+    (389, 151936),
+    (6151, 11008),
+    (786433, 64),
+    (393241, 128),
 ]
 # A result may differ from eager PyTorch's by one rounding, and by a little of the typical value.
 RELATIVE_ERRORS = {torch.bfloat16: 2**-7, torch.float32: 1e-4}
@@ -46,6 +46,7 @@ class Suite:
     dtype: torch.dtype = torch.bfloat16
     with_peer: bool = False
     symbolic_rows: bool = False
+    repeats: int = REPEATS
 
 
 SUITES = {
@@ -53,7 +54,7 @@ SUITES = {
     "symbolic": Suite(SIZES, symbolic_rows=True),
     "other_sizes": Suite(OTHER_SIZES),
     "float32": Suite(SIZES, torch.float32),
-    "decoding": Suite([(1, 4096), (8, 4096), (64, 4096)], with_peer=True),
+    "decoding": Suite([(1, 4096), (8, 4096), (64, 4096)], with_peer=True, repeats=101),
     "training": Suite([], with_peer=True),
 }
 
@@ -101,14 +102,14 @@ def time_workload(
         fd.execute(workload.make_inputs(size[0] // 2, size[1], suite.dtype, "cuda"))
     results, first_call = with_first_call(lambda: fd.execute(inputs))
     check(results, workload.expected(inputs, results))
-    copy, peer = timer.copy_seconds(sum(x.nbytes for x in (*inputs, *results))), None
-    ours = timer.seconds(lambda: fd.execute(inputs))
+    works = [copier(sum(x.nbytes for x in (*inputs, *results))), lambda: fd.execute(inputs)]
     if suite.with_peer:
         theirs = compiled(workload.eager)
         results = theirs(*inputs)
         check(results, workload.expected(inputs, results))
-        peer = timer.seconds(lambda: theirs(*inputs))
-    return Timing(name, "{}x{}".format(*size), copy, ours, peer, first_call)
+        works.append(lambda: theirs(*inputs))
+    copy, ours, *peer = timer.seconds(*works, repeats=suite.repeats)
+    return Timing(name, "{}x{}".format(*size), copy, ours, peer[0] if peer else None, first_call)
 
 
 def time_adamw(timer: DeviceTimer, count: int = 100) -> Timing:
@@ -119,10 +120,9 @@ def time_adamw(timer: DeviceTimer, count: int = 100) -> Timing:
     theirs(*peers)
     eager_adamw(*expected)
     check(inputs + peers, expected * 2)
-    copy = timer.copy_seconds(7 * sum(x.nbytes for x in inputs[1::4]))
-    ours, peer = (
-        timer.seconds(work, lead=20)
-        for work in (lambda: fd.execute(inputs), lambda: theirs(*peers))
+    copying = copier(7 * sum(x.nbytes for x in inputs[1::4]))
+    copy, ours, peer = timer.seconds(
+        copying, lambda: fd.execute(inputs), lambda: theirs(*peers), lead=20
     )
     return Timing("adamw", f"{count} tensors", copy, ours, peer, first_call)
 

@@ -1,4 +1,4 @@
-"""Times the host's work before a kernel runs: planning long definitions, and meeting new sizes.
+"""Times the host's work before a kernel runs: long definitions, large meshes, and new sizes.
 
 python -m benchmarks.planning
 """
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import WORKLOADS
-from distfuse import FusionDefinition, Tensor
+from distfuse import DeviceMesh, FusionCache, FusionDefinition, Tensor
+from examples import transformer_block as block
 
 
 def chain(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
@@ -42,6 +43,21 @@ def plan_seconds(step: Callable[..., tuple[Tensor, int]], length: int) -> tuple[
     return recorded - start, time.process_time() - recorded
 
 
+def layer_seconds(dp: int, tp: int = 8) -> float:
+    """To make the mesh, and to record and plan a layer of Llama-70B's sizes on it."""
+    c = block.Config(dp, 8192, heads=64, head_width=128, mlp_width=28672, dtype=torch.bfloat16)
+    with torch.device("meta"):
+        inputs = [*block.make_inputs(c).values()]
+    times = []
+    for _ in range(5):
+        FusionCache.reset()
+        start = time.process_time()
+        mesh = DeviceMesh(torch.arange(dp * tp).view(dp, tp), ("dp", "tp"))
+        block.define_block(c, mesh).explain(inputs)
+        times.append(time.process_time() - start)
+    return statistics.median(times)
+
+
 def new_length_seconds(device: str) -> float:
     """The median host time of a LayerNorm call whose length is new, but fits a plan."""
     workload = WORKLOADS["layer_norm"]
@@ -59,6 +75,8 @@ def main() -> None:
         recording, planning = plan_seconds(step, length)
         times = f"recorded in {recording:.2f} s, planned in {planning:.2f} s"
         print(f"{step.__name__:<7}{length:>6} ops: {times}")
+    for dp in (1, 512):
+        print(f"A Llama-70B layer on {8 * dp} ranks: planned in {layer_seconds(dp):.2f} s")
     if torch.cuda.is_available():
         print(f"A new length that fits a plan: {new_length_seconds('cuda') * 1e6:.0f} us")
 

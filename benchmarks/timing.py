@@ -17,26 +17,32 @@ class DeviceTimer:
     def __init__(self) -> None:
         self._flush = torch.zeros(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
 
-    def seconds(self, work: Callable[[], object], lead: int = 1) -> float:
-        """The median of several runs. The host gets a start of about `lead` milliseconds."""
-        work()
-        times = []
-        for _ in range(REPEATS):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            self._flush.max()  # a read, which leaves nothing to write back
-            torch.cuda._sleep(lead * SLEEP_CYCLES)
-            start.record()
+    def seconds(
+        self, *works: Callable[[], object], lead: int = 1, repeats: int = REPEATS
+    ) -> list[float]:
+        """The median of each one's runs. They take turns, so that drift falls on all alike."""
+        for work in works:
             work()
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end) / 1e3)
-        return statistics.median(times)
+        rounds = [[self._once(work, lead) for work in works] for _ in range(repeats)]
+        return [statistics.median(times) for times in zip(*rounds)]
 
-    def copy_seconds(self, nbytes: int) -> float:
-        """Of a copy that reads and writes `nbytes` in all."""
-        source = torch.randint(256, (nbytes // 32 * 16,), dtype=torch.uint8, device="cuda")
-        target = torch.empty_like(source)
-        return self.seconds(lambda: target.copy_(source))
+    def _once(self, work: Callable[[], object], lead: int) -> float:
+        """The host gets a start of about `lead` milliseconds."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._flush.max()  # a read, which leaves nothing to write back
+        torch.cuda._sleep(lead * SLEEP_CYCLES)
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+
+def copier(nbytes: int) -> Callable[[], object]:
+    """A copy that reads and writes `nbytes` in all."""
+    source = torch.randint(256, (nbytes // 32 * 16,), dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    return lambda: target.copy_(source)
 
 
 def host_seconds(work: Callable[[], object], calls: int = 500) -> float:

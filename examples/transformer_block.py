@@ -43,6 +43,7 @@ class Config:
     head_width: int = 32
     mlp_width: int = 704
     dtype: torch.dtype = torch.float32
+    chunks: int = 1  # of the batch: one communicates while another computes
 
     @property
     def width(self) -> int:
@@ -67,6 +68,12 @@ def make_inputs(c: Config) -> dict[str, torch.Tensor]:
     inputs |= {name: weight(c.mlp_width, c.width) for name in ("w_gate", "w_up")}
     inputs["w_down"] = weight(c.width, c.mlp_width)
     return {name: inputs[name].to(c.dtype) for name in LAYOUT}
+
+
+def distributed(
+    inputs: dict[str, torch.Tensor], mesh: df.DeviceMesh, device: torch.device
+) -> list[df.DistributedTensor]:
+    return [df.distribute(inputs[n].to(device), mesh.sharding(*a)) for n, a in LAYOUT.items()]
 
 
 def define_block(c: Config, mesh: df.DeviceMesh) -> FusionDefinition:
@@ -99,7 +106,7 @@ def define_block(c: Config, mesh: df.DeviceMesh) -> FusionDefinition:
             name: fd.define_tensor([-1] * len(axes), dtype=dtype, sharding=mesh.sharding(*axes))
             for name, axes in LAYOUT.items()
         }
-        x = t["x"]
+        x = ops.in_chunks(t["x"], 0, c.chunks) if c.chunks > 1 else t["x"]
         h = norm_and_gather(x, t["attention_norm"])
         q, k, v = (split_heads(ops.linear(h, t[name])) for name in ("wq", "wk", "wv"))
         heads, *_ = ops.sdpfa_fwd(rotate(q), rotate(k), v, is_causal=True)
@@ -136,12 +143,22 @@ def reference_block(c: Config, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
 def run(c: Config, mesh: df.DeviceMesh, device: torch.device) -> tuple[str, float]:
     """This rank's plan, and the relative error of the whole output."""
     inputs = make_inputs(c)
-    shards = [df.distribute(inputs[n].to(device), mesh.sharding(*a)) for n, a in LAYOUT.items()]
-    fd = define_block(c, mesh)
+    fd, shards = define_block(c, mesh), distributed(inputs, mesh, device)
     (output,) = fd.execute(shards)
     expected = reference_block(c, inputs)
     error = (output.full_tensor().cpu().double() - expected).norm() / expected.norm()
     return fd.explain(shards), error.item()
+
+
+def run_and_report(c: Config, mesh: df.DeviceMesh) -> None:
+    communicator = df.Communicator.instance()
+    plan, error = run(c, mesh, communicator.device)
+    tolerance = TOLERANCES[c.dtype]
+    if communicator.rank() == 0:
+        print(f"The plan of rank 0 in the {mesh}, on {communicator.device}:\n{plan}\n")
+        print(f"Relative error against unsharded PyTorch: {error:.1e} (allowed: {tolerance:.0e})")
+    if not error <= tolerance:
+        sys.exit(1)
 
 
 def main() -> None:
@@ -154,14 +171,7 @@ def main() -> None:
     if arguments.dp < 1 or communicator.size() % arguments.dp:
         parser.error(f"--dp must divide the number of ranks, {communicator.size()}")
     mesh = df.DeviceMesh(torch.arange(communicator.size()).reshape(arguments.dp, -1), ("dp", "tp"))
-    config = Config(dtype=getattr(torch, arguments.dtype))
-    plan, error = run(config, mesh, communicator.device)
-    tolerance = TOLERANCES[config.dtype]
-    if communicator.rank() == 0:
-        print(f"The plan of rank 0 in the {mesh}, on {communicator.device}:\n{plan}\n")
-        print(f"Relative error against unsharded PyTorch: {error:.1e} (allowed: {tolerance:.0e})")
-    if not error <= tolerance:
-        sys.exit(1)
+    run_and_report(Config(dtype=getattr(torch, arguments.dtype)), mesh)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""The transformer block of `examples/`, on every backend and mesh."""
+"""The programs of `examples/`, on every backend and mesh."""
 
 import pytest
 import torch
 
 import distfuse as df
 from distfuse.runtime.backends import nvrtc
+from examples import pipeline
 from examples import transformer_block as block
 from tests.support import launches, work, work_in
 
@@ -64,3 +65,19 @@ def test_its_kernels_compile_for_gpus(dtype, arch):
     assert len(steps) >= 5
     for source in {step.kernel.source for step in steps}:
         assert nvrtc.compile_cubin(source, arch).spill_bytes == 0
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("dp", [1, 2])
+def test_the_block_in_chunks(dp, device, communicator):
+    mesh = mesh_of(communicator.size(), dp)
+    plan, error = block.run(small(torch.float32, batch=4, chunks=2), mesh, device)
+    assert error <= block.TOLERANCES[torch.float32]
+    assert ("for tick" in plan) == (mesh.shape[1] > 1)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize(("tp", "microbatches"), [(1, 1), (1, 4), (2, 4)])
+def test_the_pipeline(tp, microbatches, device, communicator):
+    _, error = pipeline.run(pipeline.make_stages(communicator.size(), tp), microbatches, device)
+    assert error <= pipeline.TOLERANCE

@@ -139,8 +139,8 @@ def test_a_failure_at_the_end_of_the_block_is_remembered(traced):
     shardings = [df.DeviceMesh(ranks).sharding("x") for ranks in ([0, 1], [1, 0])]
     for _ in range(2):
         with pytest.raises(ShardingError, match="mesh"), FusionDefinition() as fd:
-            for sharding in shardings:
-                fd.add_output(fd.define_tensor([2], sharding=sharding))
+            x = fd.ops.reshard(fd.define_tensor([2], sharding=shardings[0]), shardings[1])
+            fd.add_output(x, fd.define_tensor([2]))
     assert (len(traced), FusionCache.get().num_fusions()) == (4, 0)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import distfuse as df
-from tests.support import define
+from tests.support import define, program
 
 F8, OTHER_F8 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -130,7 +130,7 @@ def test_arithmetic_on_sizes_needs_no_new_plan():
     for n in range(20, 60):
         lengths = [len(result) for result in fd.execute([torch.ones(n)])]
         assert lengths == [n % 8 + 2, n - 3, (n - 1) // 2, 2 + n % 5, -n % 4 + 2]
-        plans.add(fd.explain([torch.ones(n)]))
+        plans.add(program(fd, [torch.ones(n)]).outputs)
     assert len(plans) <= 8
 
 

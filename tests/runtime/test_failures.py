@@ -309,3 +309,47 @@ def test_a_job_exits_cleanly_while_a_graph_holds_a_collective(run):
 def test_a_death_ends_a_rank_that_replays_a_graph(run):
     outcome = run(CAPTURE + "        die() if rank else (graph.replay(), x.tolist())", ranks=2)
     outcome.assert_ended("rank 1 died .* a CUDA graph that holds the captured sum", but=[1])
+
+
+def executing(length="8", dtype="torch.float32", axis="'x'", scale="2"):
+    """The last call is new to rank 2 alone."""
+    return f"""
+        mesh = df.DeviceMesh(everyone)
+
+        def total(length=8, dtype=torch.float32, axis="x", scale=2):
+            whole = torch.ones(3, length, dtype=dtype, device=communicator.device)
+            x = df.distribute(whole, mesh.sharding(axis, None if axis else "x"))
+            with df.FusionDefinition() as fd:
+                fd.add_output(fd.ops.sum(fd.from_pytorch(x) * scale))
+            return fd.execute([x])[0].local.item()
+
+        assert total() == 48
+        begin()
+        total({length}, {dtype}, {axis}, {scale}) if rank == 2 else total()
+        say("wrongly went on")
+    """
+
+
+@pytest.mark.parametrize(
+    ("difference", "message"),
+    [
+        ({"length": 9}, r"argument 0.\n.*f32\[3, 8\].*\n  rank 2: f32\[3, 9\]"),
+        ({"dtype": "torch.float64"}, r"argument 0.\n.*f32.*\n  rank 2: f64"),
+        ({"axis": None}, r"argument 0.\n.*\('x', None\).*\n  rank 2: .*\(None, 'x'\)"),
+        ({"scale": 3}, "the definition"),
+    ],
+)
+def test_ranks_that_execute_different_things_are_told_the_difference(run, difference, message):
+    run(executing(**difference)).assert_ended(f"Ranks [01] and 2 disagree on {message}")
+
+
+def test_a_time_out_names_the_line_of_the_definition(run):
+    script = """
+        x = df.distribute(torch.ones(3).to(communicator.device), df.DeviceMesh(everyone).sharding("x"))
+        with df.FusionDefinition() as fd:
+            fd.add_output(fd.ops.sum(fd.from_pytorch(x)))
+        fd.execute([x])
+        begin(timeout=2)
+        time.sleep(60) if rank == 1 else fd.execute([x])[0].local.item()
+    """
+    run(script).assert_ended(r"in AllReduce.* for sum at <string>:\d+.\n  absent: rank 1, busy")
