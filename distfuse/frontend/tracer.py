@@ -26,7 +26,7 @@ from distfuse.ir.ops.pointwise import ADD
 from distfuse.ir.placement import Sharding
 from distfuse.ir.shapes import Dims, Shape
 from distfuse.ir.simplify import constant_in
-from distfuse.mesh.stages import meshes_of
+from distfuse.mesh.stages import check_updates, meshes_of
 from distfuse.runtime.definition import (
     Definition,
     Given,
@@ -136,9 +136,9 @@ class Tracer(Builder):
             replace(p, updated=k in self._updates.written) if isinstance(p, TensorParameter) else p
             for k, p in enumerate(self.parameters)
         )
-        return Definition(
-            parameters, self._requirements(), meshes_of(draft), draft, self._random_ops, trace
-        )
+        meshes = meshes_of(draft)
+        check_updates(draft, meshes)
+        return Definition(parameters, self._requirements(), meshes, draft, self._random_ops, trace)
 
     def _graph(self) -> Graph:
         return self.finish(self._updates.finish(self.outputs))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from distfuse.ir.graph import Node, Origin, Value
 from distfuse.ir.guards import less
@@ -65,9 +65,6 @@ class Bundle(Leg):
     """Collectives that start as one."""
 
     moves: tuple[Move, ...]
-
-
-Cuts: TypeAlias = dict[Held, Shard]  # how tensors are cut into chunks, as by one more mesh axis
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ Costs are compared exactly, under guards, so a plan is the one that any call it 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from distfuse.ir.expr import Int
@@ -18,6 +19,7 @@ from distfuse.ir.guards import less
 from distfuse.ir.ops.annotations import InChunks, Relocate, Reshard
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.library import Library
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
 from distfuse.mesh.routes import cost
 from distfuse.mesh.shards import as_blocks, block_counts, fits
@@ -113,7 +115,7 @@ class _Sweeps:
         wish = wishes.get(node.results[0], self._no_wish(node))
         options = [self._options(node, held, axis, p) for axis, p in enumerate(wish)]
         best: tuple[Int, Strategy] | None = None
-        for strategy in filter(None, map(self.rules[node].strategy, itertools.product(*options))):
+        for strategy in self._candidates(node, options):
             price = self._cost_of_operands(node, strategy, held) + _SHARES * self._cost_to_finish(
                 node.results[0], strategy.results[0], wish
             )
@@ -123,6 +125,14 @@ class _Sweeps:
                 break
         assert best is not None, "replicating everything always works"
         return best[1]
+
+    def _candidates(self, node: Node, options: list[list[Choice]]) -> Iterable[Strategy]:
+        """No saving of bytes pays for every rank doing all of a library call's arithmetic."""
+        possible = filter(None, map(self.rules[node].strategy, itertools.product(*options)))
+        if not isinstance(node.op, Library):
+            return possible
+        repeats = {strategy: strategy.choices.count(Replicate()) for strategy in possible}
+        return [strategy for strategy, n in repeats.items() if n == min(repeats.values())]
 
     def _options(
         self, node: Node, held: dict[Value, list[Placements]], axis: int, wish: Placement | None

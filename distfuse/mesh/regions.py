@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from distfuse.ir.ops.annotations import Annotation, InChunks
 from distfuse.ir.ops.collectives import AllReduce, ReduceScatter
 from distfuse.ir.placement import Placement, Replicate, Shard
-from distfuse.mesh.itinerary import Chunked, Compute, Cross, Cuts, Held, Leg, Move
+from distfuse.mesh.itinerary import Chunked, Compute, Cross, Held, Leg, Move
 from distfuse.mesh.shards import is_even
 from distfuse.mesh.strategies import Rule
 
@@ -20,7 +20,7 @@ from distfuse.mesh.strategies import Rule
 class Region:
     count: int
     inside: dict[Leg, tuple[Placement, ...]] = field(default_factory=dict)  # as in `Chunked`
-    made: Cuts = field(default_factory=dict)
+    made: dict[Held, Shard] = field(default_factory=dict)  # cut as by one more mesh axis
     requests: list[Leg] = field(default_factory=list)  # the other `InChunks` that it serves
     obstacle: Leg | None = None  # the first reader that needs more than a chunk
 

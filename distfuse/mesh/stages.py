@@ -33,6 +33,17 @@ def meshes_of(graph: Graph) -> tuple[Mesh, ...]:
     return tuple(dict.fromkeys(filter(None, map(_named_mesh, _all_nodes(graph)))))
 
 
+def check_updates(graph: Graph, meshes: tuple[Mesh, ...]) -> None:
+    for node in graph.nodes if len(meshes) > 1 else ():
+        if isinstance(node.op, Update):
+            target = graph.inputs[node.op.position].node
+            if not _named_mesh(target):
+                raise ShardingError(
+                    f"{node.origin} writes to the input from {target.origin}. In a definition "
+                    "over several meshes, that input needs a sharding to say where it is."
+                )
+
+
 def assign_stages(graph: Graph, meshes: tuple[Mesh, ...]) -> Stages:
     if len(meshes) == 1:
         return Stages(graph, meshes, dict.fromkeys(_all_nodes(graph), meshes[0]))
@@ -75,7 +86,7 @@ def _places(graph: Graph, meshes: tuple[Mesh, ...]) -> dict[Node, list[Mesh]]:
     for node in _all_nodes(graph):
         around = (bound[arg.node] for arg in node.args if arg.node in bound)
         if isinstance(node.op, Update):
-            bound[node] = _mesh_of_updated(node, graph.inputs[node.op.position])
+            bound[node] = bound[graph.inputs[node.op.position].node]
         elif mesh := _named_mesh(node) or max(around, key=meshes.index, default=None):
             bound[node] = mesh
 
@@ -91,15 +102,6 @@ def _places(graph: Graph, meshes: tuple[Mesh, ...]) -> dict[Node, list[Mesh]]:
         for arg in node.args:
             wanted[arg.node].update(places[node])
     return dict(reversed(places.items()))
-
-
-def _mesh_of_updated(update: Node, target: Value) -> Mesh:
-    if mesh := _named_mesh(target.node):
-        return mesh
-    raise ShardingError(
-        f"{update.origin} writes to the input from {target.node.origin}. In a definition over "
-        "several meshes, that input needs a sharding to say where it is."
-    )
 
 
 def _all_nodes(graph: Graph) -> list[Node]:

@@ -102,7 +102,7 @@ class Crossing:
 
         receives = tuple((peer, type_) for peer, type_ in wanted.items() if peer != rank)
         pieces: dict[int, Value] = {rank: own} if own else {}
-        if self._newcomers or source.count(Replicate) < len(source.mesh.ranks):
+        if self._newcomers or source.count(Shard) > 1:
             team = tuple(sorted({*source.mesh.ranks, *target.mesh.ranks}))
             op = Transfer(self._pattern(), team, tuple(sent), receives)
             pieces.update(zip((peer for peer, _ in receives), b.add_all(op, *sent.values())))

@@ -25,6 +25,9 @@ from distfuse.plan.recompute import MAX_DIVISIONS
 
 _MAX_NODES = 256  # per kernel, so that compiling takes time in proportion to the graph
 _MAX_ROUNDS = 4  # of reductions that wait for each other; each computes its operand afresh
+# A kernel's buffers all exist at once. So it joins only a few large ones from calls and
+# collectives, or for them, which could otherwise have come and gone in turn.
+_MAX_HELD, _LARGE_BYTES = 3, 4 << 20
 _SIBLINGS = 4  # how many earlier readers of a tensor each reader is tried with
 
 
@@ -50,6 +53,10 @@ class _Segmenter:
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.results)]
         self._rank = {value: k for k, value in enumerate(values)}
         self._bytes = {value: current(value.type.nbytes) for value in self._storage}
+        awaited = (v for v in self._storage if isinstance(v.node.op, Opaque))
+        kept = {memory.whole[v].base for v in graph.outputs}
+        passing = self._required.union(awaited) - kept
+        self._passing = {v for v in passing if self._bytes[v] >= _LARGE_BYTES}
         self._readers: dict[Value, dict[_Group, None]] = defaultdict(dict)
         self._groups: set[_Group] = set()
         self._offers: list[tuple[int, int, int, _Group, _Group]] = []
@@ -134,13 +141,27 @@ class _Segmenter:
             {v: self._storage.get(v) for v in inputs}, {v: self._storage[v] for v in outputs}
         )
 
+    def _holds_too_much(self, a: _Group, b: _Group) -> bool:
+        def awaited(group: _Group) -> set[Value]:
+            return {v for v in group.reads if isinstance(v.node.op, Opaque)} & self._passing
+
+        def prepared(group: _Group) -> set[Value]:
+            return group.values & self._passing
+
+        return any(
+            len(held(a) | held(b)) > max(_MAX_HELD, len(held(a)), len(held(b)))
+            for held in (awaited, prepared)
+        )
+
     def _try_merge(self, first: _Group, second: _Group) -> None:
         passed = first.values & second.reads
         if any(isinstance(v.node.op, Boundary) for v in passed) or not first.can_merge(second):
             return
         segment = self._segment(first, second)
         is_too_wide = len(segment.inputs) + len(segment.outputs) > MAX_PARAMETERS
-        if is_too_wide or _is_too_deep(segment) or not can_schedule(segment, self._gpu):
+        if is_too_wide or self._holds_too_much(first, second) or _is_too_deep(segment):
+            return
+        if not can_schedule(segment, self._gpu):
             return
         parts, size = {first, second}, max(first.size, second.size)
         merged = _Group(0, first.nodes + second.nodes, set(segment.inputs), size)

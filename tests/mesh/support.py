@@ -4,7 +4,7 @@ import torch
 
 import distfuse as df
 from distfuse.plan.host_ir import Communicate
-from tests.support import assert_matches, define, program, widened
+from tests.support import assert_matches, define, widened
 
 
 def rank():
@@ -55,7 +55,3 @@ def on_meta(function, mesh, *tensors, dtype=torch.bfloat16):
         for output in function(fd.ops, *handles):
             fd.add_output(output)
     return fd, inputs
-
-
-def kinds(fd, inputs):
-    return [type(step).__name__ for step in program(fd, inputs).written()]

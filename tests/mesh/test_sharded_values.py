@@ -124,7 +124,9 @@ def test_tensors_travel_in_logical_order(dense_on, tp):
     last = df.DeviceMesh([tp.size - 1])
     parts = torch.arange(tp.size * 24.0).view(-1, 6, 4).transpose(1, 2)
     own = here(parts[rank(), None])
-    x = df.from_local(own.contiguous() if rank() in dense_on else own, tp.sharding("tp", None, None))
+    x = df.from_local(
+        own.contiguous() if rank() in dense_on else own, tp.sharding("tp", None, None)
+    )
 
     def function(ops, x):
         totals = (ops.sum(x * k, [0]) for k in (1, 2, 3))
@@ -217,3 +219,16 @@ def test_small_sums_start_together(tp):
         lambda ops, *xs: [ops.sum(x, [0]) for x in xs], lambda *xs: [x.sum(0) for x in xs], *inputs
     )
     assert found == [("Coalesced", 6)]
+
+
+@pytest.mark.parametrize(
+    ("x_cut", "w_cut", "kind"),
+    [("tp", (None, "tp"), "AllReduce"), (None, ("tp", None), "AllGather")],
+)
+def test_a_parallel_linear_stays_so_though_its_weight_is_cheaper_to_gather(x_cut, w_cut, kind, tp):
+    def function(ops, x, w):
+        return ops.reshard(ops.linear(x, w), tp.sharding(None, None))
+
+    inputs = shard(torch.randn(64, 8), tp, None, x_cut), shard(torch.randn(8, 8), tp, *w_cut)
+    elements = 64 * 8 // (1 if x_cut else tp.size)
+    assert check_shards(function, F.linear, *inputs) == [(kind, elements)]

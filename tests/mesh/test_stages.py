@@ -50,17 +50,17 @@ def test_collectives_on_two_mesh_axes_do_not_cross(tp):
         ("Scatter", "one", "cut", lambda x: x),
         ("Gather", "cut", "one", lambda x: x),
         ("BroadcastFrom", "one", "whole", lambda x: x),
-        ("ReduceTo", "cut", "one", lambda x: x.sum(0, True)),
+        ("ReduceTo", "cut", "one", lambda x: x.sum(0)),
     ],
 )
 def test_a_single_rank_is_the_root_of_a_collective(kind, source, target, function, tp):
     places = {"cut": tp.sharding("tp", None), "whole": tp.sharding(None, None)}
-    places["one"] = df.DeviceMesh([1]).sharding(None, None)
     whole = torch.randn(9, 4)
+    places["one"] = df.DeviceMesh([1]).sharding(*[None] * function(whole).ndim)
     x = df.distribute(here(whole), places[source])
 
     def moved(ops, x):
-        return ops.reshard(ops.sum(x, [0], True) if kind == "ReduceTo" else x, places[target])
+        return ops.reshard(ops.sum(x, [0]) if kind == "ReduceTo" else x, places[target])
 
     fd = define(moved, [x])
     (y,) = fd.execute([x])

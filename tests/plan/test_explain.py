@@ -21,7 +21,7 @@ def product_of_row_split_matrices(ranks=4, name="tp"):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "time"), [(4, "45.0 us over NVLink"), (16, "374.5 us over InfiniBand")]
+    ("ranks", "time"), [(8, "50.8 us over NVLink"), (16, "374.5 us over InfiniBand")]
 )
 def test_each_collective_has_its_size_its_cause_and_its_time(ranks, time):
     """The times are the latency, and the other ranks' shards at the link's rate."""

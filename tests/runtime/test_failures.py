@@ -345,7 +345,8 @@ def test_ranks_that_execute_different_things_are_told_the_difference(run, differ
 
 def test_a_time_out_names_the_line_of_the_definition(run):
     script = """
-        x = df.distribute(torch.ones(3).to(communicator.device), df.DeviceMesh(everyone).sharding("x"))
+        sharding = df.DeviceMesh(everyone).sharding("x")
+        x = df.distribute(torch.ones(3).to(communicator.device), sharding)
         with df.FusionDefinition() as fd:
             fd.add_output(fd.ops.sum(fd.from_pytorch(x)))
         fd.execute([x])
