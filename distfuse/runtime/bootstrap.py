@@ -147,7 +147,9 @@ def assign_seats(cards: Sequence[Card]) -> list[Seat]:
     seated: Counter[str] = Counter()
     for rank, card in enumerate(cards):
         gpu, shared = (None, False) if gpus is None else (gpus.indices[rank], gpus.shared)
-        seats.append(Seat(seated[card.host], local_sizes[card.host], gpu, shared))
+        # Programs take the local rank for a GPU's number, and must still run when ranks share one.
+        local_rank = gpu if shared and gpu is not None else seated[card.host]
+        seats.append(Seat(local_rank, local_sizes[card.host], gpu, shared))
         seated[card.host] += 1
     return seats
 

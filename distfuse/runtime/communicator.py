@@ -52,7 +52,7 @@ class Communicator(ABC):
 
     @abstractmethod
     def local_rank(self) -> int:
-        """This rank's number on its host, which need not be its GPU's: see `device`."""
+        """This rank's number on its host; or its GPU's, if ranks share GPUs. Prefer `device`."""
 
     @property
     @abstractmethod

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from distfuse import DataType
 from distfuse.plan import host_ir, report
-from tests.support import check, define, launches, program, work
+from tests.support import assert_matches, check, define, launches, program, work
 
 
 def test_a_path_through_a_library_call_keeps_its_ends_apart(device):
@@ -125,3 +125,21 @@ def test_segment_set_is_a_boundary(device):
     x = torch.randn(8, device=device)
     fd = check(lambda ops, x: ops.segment_set(-x) * x, lambda x: -x * x, [x])
     assert work(fd, [x]) == ["Launch", "Launch"]
+
+
+def test_a_small_kernel_starts_early_and_still_reads_what_the_last_one_wrote(device):
+    def function(ops, x):
+        return ops.sum(ops.segment_set(x * x), [0, 1])
+
+    x = torch.randn(256, 1024, device=device)
+    fd = check(function, lambda x: (x * x).sum(), [x])
+    first, *later = (step.kernel.source.starts_early for step in launches(fd, [x]))
+    assert not first  # what runs before a program is not known
+    assert all(later) if device.type == "cpu" or is_hopper() else not any(later)
+    inputs = [x * k for k in range(50 if device.type == "cuda" else 2)]
+    for y, results in [(y, fd.execute([y])) for y in inputs]:
+        assert_matches(results, y.double().square().sum())
+
+
+def is_hopper():
+    return torch.cuda.get_device_capability() >= (9, 0)

@@ -67,6 +67,11 @@ def test_ranks_are_numbered_on_their_hosts_in_whatever_order_they_were_dealt():
     assert assign_seats(cards) == [Seat(0, 2, 0, False), Seat(0, 1, 0, False), Seat(1, 2, 1, False)]
 
 
+def test_the_local_rank_of_ranks_that_share_gpus_is_still_a_gpus_number():
+    seats = assign_seats([Card("a", ["A", "B"], 0, True)] * 4)
+    assert [seat.local_rank for seat in seats] == [seat.gpu for seat in seats] == [0, 1, 0, 1]
+
+
 def test_ranks_keep_the_distinct_gpus_that_the_program_chose():
     cards = [Card("a", ["A", "B", "C"], current, False) for current in (2, 0)]
     assert [seat.gpu for seat in assign_seats(cards)] == [2, 0]

@@ -20,7 +20,9 @@ def test_ranks_are_those_of_mpi(communicator):
 
     assert Communicator.instance() is communicator
     assert (communicator.rank(), communicator.size()) == (world.rank, world.size)
-    assert (communicator.local_rank(), communicator.local_size()) == (world.rank, world.size)
+    is_shared = 0 < torch.cuda.device_count() < world.size
+    assert communicator.local_rank() == (communicator.device.index if is_shared else world.rank)
+    assert communicator.local_size() == world.size
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import subprocess
 import uuid
 
 import pytest
+import torch
 
 from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime.launcher import MpiLaunch, TcpLaunch, detect_launch
@@ -36,7 +37,8 @@ def sharded_sum(seed=0):
     torch.testing.assert_close(fd.execute(inputs)[0].full_tensor(), x.tanh().sum(0))
     say(f"rank {job.rank()} of {job.size()}, {job.local_rank()} of {job.local_size()} here")
 """
-ON_ONE_HOST = ["rank 0 of 2, 0 of 2 here", "rank 1 of 2, 1 of 2 here"]
+SHARE_A_GPU = torch.cuda.device_count() == 1
+ON_ONE_HOST = [f"rank {k} of 2, {0 if SHARE_A_GPU else k} of 2 here" for k in range(2)]
 
 
 def places(results):
