@@ -33,7 +33,7 @@ DEFAULTS = {
     "cpu": Config(2, 64, 8, 32, 704, torch.float32),
 }
 SIZES = ("batch", "length", "heads", "head_width", "mlp_width")
-WARM_UP = 3
+WARM_UP, IN_A_ROW = 3, 5
 OURS, EAGER, COMPILED = "distfuse", "DTensor", "DTensor, compiled"
 
 
@@ -61,13 +61,14 @@ def from_all(x: Any) -> list[Any]:
 
 
 def host_seconds(step: Step, steps: int, communicator: df.Communicator) -> float:
-    """Each step starts on an idle GPU, so no launch waits for room in a queue."""
+    """Steps follow each other as in a training loop, but too few to fill the GPU's queue."""
     times = []
     for _ in range(steps):
         communicator.barrier()
         start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
+        for _ in range(IN_A_ROW):
+            step()
+        times.append((time.perf_counter() - start) / IN_A_ROW)
     return statistics.median(times)
 
 

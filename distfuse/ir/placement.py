@@ -96,6 +96,13 @@ class Sharding:
     mesh: Mesh
     placements: Placements
     ndim: int
+    _hash: int = field(init=False, repr=False, compare=False)  # every call hashes its arguments'
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.mesh, self.placements)))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def axes_on(self, dim: int) -> tuple[int, ...]:
         """The mesh axes that shard `dim` into plain blocks, the outermost first."""
