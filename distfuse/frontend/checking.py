@@ -11,12 +11,14 @@ import torch
 
 from distfuse.frontend.cache import entry_of
 from distfuse.frontend.plans import constants
+from distfuse.frontend.registry import resolve
 from distfuse.frontend.rewriting import Writer, operands
 from distfuse.frontend.validation import tolerances
 from distfuse.ir.errors import DistfuseError, ShardingError
 from distfuse.ir.graph import Graph, Origin, Value
 from distfuse.ir.ops.attention import Attention, AttentionBackward
 from distfuse.ir.ops.copies import Update
+from distfuse.runtime import generator
 from distfuse.runtime.arguments import TensorArgument, check_call
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.definition import TensorParameter
@@ -125,6 +127,7 @@ class _Check:
         device, updated = self._call.device, fusion.definition.updated
         passed = [_copy(x) if k in updated else x for k, x in enumerate(arguments)]
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            generator.default(device).manual_seed(0)  # the ranks' own seeds may differ
             return [*fusion.execute(passed), *(passed[k] for k in sorted(updated))]
 
     def _gather_arguments(self) -> list[Any]:
@@ -184,7 +187,9 @@ def _unsharded(records: Sequence[Record]) -> Sequence[Record]:
     writer = Writer()
     for record in records:
         if record.name in _PLACING:
-            writer.renamed[record.results[0].ref] = writer.renamed[next(operands(record))]
+            # A copy, since an input that is returned itself would show a later update.
+            copy = resolve("ops.set", [next(operands(record))], {})
+            writer.copy(replace(record, name="ops.set", arguments=copy))
         elif record.name == "define_tensor":
             writer.copy(replace(record, arguments={**record.arguments, "sharding": None}))
         else:

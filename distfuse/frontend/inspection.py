@@ -110,7 +110,7 @@ class Inspection:
         elif rank in (fusion.definition.ranks or [0]):
             (planned,) = fusion.planned_for(arguments, [rank])
         else:
-            raise ValueError(f"explain: rank {rank} is in none of the definition's meshes.")
+            raise ValueError(f"explain: rank {rank!r} is in none of the definition's meshes.")
         estimates = Estimates(planned.program, planned.evaluate, planned.rank)
         return _FORMATS[format](planned.program, estimates)
 

@@ -12,6 +12,7 @@ import torch
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
+from distfuse.runtime.device_mesh import coordinates_in
 from distfuse.runtime.distributed_tensor import DistributedTensor, is_dtensor
 
 _ULPS = 128  # for a few dozen roundings, or for one of the fast transcendental functions
@@ -51,6 +52,8 @@ def assert_close(
             f"The fusion has {len(outputs)} outputs, but got {len(references)} references."
         )
     for k, (output, reference, (atol, rtol)) in enumerate(zip(outputs, references, allowed)):
+        if isinstance(output, DistributedTensor) and coordinates_in(output.mesh) is None:
+            continue  # another stage's
         torch.testing.assert_close(
             _comparable(output),
             _comparable(reference),

@@ -67,6 +67,11 @@ class _Chunker:
                         f"{request.origin} runs in {count} chunks, not {op.count}: every shard "
                         f"of axis {op.dim} must hold a whole number of them."
                     )
+                if best.end:
+                    self.notes.append(
+                        f"{request.origin} ends at {best.end.origin}, which needs more than a "
+                        "chunk: the communication that follows from that is outside the loop."
+                    )
                 self._apply(best, request, start)
                 return
         if op.count == 1:
@@ -114,6 +119,12 @@ class _Chunker:
 
     def _apply(self, region: Region, cause: Leg, start: int) -> None:
         self.settled.update(region.inside, region.requests)
+        self.notes += (
+            f"{request.origin} runs in {region.count} chunks along axis {cut.dim}, not as it asks: "
+            f"it lies in the loop for {cause.origin}."
+            for request, cut in region.requests.items()
+            if request.node.op != InChunks(cut.dim, region.count)
+        )
         self.legs = self.legs[:start] + region.enclosed(cause, self.legs[start:], self._outputs)
 
 

@@ -18,7 +18,7 @@ from distfuse.ir.ops.collectives import Collective
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
 from distfuse.ir.ops.random import Random
 from distfuse.ir.ops.reduce import MAX
-from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
+from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate
 from distfuse.mesh.propagate import input_placements, propagate
 from distfuse.mesh.routes import Step, cost, route
 from distfuse.mesh.shards import as_blocks, reblocked
@@ -140,11 +140,11 @@ def itinerary_of(stages: Stages) -> Itinerary:
 def _returned(output: Held) -> Held:
     """Users hold whole sums, in plain blocks."""
     value, mesh, placements = output
-    gathered, swapped = as_blocks(mesh, placements), reblocked(mesh, placements)
-    is_cheaper = swapped != gathered and less(
-        *(cost(mesh, value.type, placements, target) for target in (swapped, gathered))
-    )
-    return Held(value, mesh, swapped if is_cheaper else gathered)
+    best = as_blocks(mesh, placements)
+    for other in reblocked(mesh, value.shape, placements):
+        if less(*(cost(mesh, value.type, placements, target) for target in (other, best))):
+            best = other
+    return Held(value, mesh, best)
 
 
 def _unequal_generators(

@@ -19,7 +19,8 @@ from distfuse.ir.guards import less
 from distfuse.ir.ops.annotations import InChunks, Relocate, Reshard
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
-from distfuse.ir.ops.library import Library
+from distfuse.ir.ops.library import Library, Product
+from distfuse.ir.ops.views import Reshape
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
 from distfuse.mesh.routes import cost
 from distfuse.mesh.shards import as_blocks, block_counts, fits
@@ -149,9 +150,13 @@ class _Sweeps:
         # Operands that are cut alike stay so: a row-parallel weight is not gathered for a wish.
         are_alike = len(kept) > 1 and kept[0] is not None and kept[0] == kept[1]
         options += [*kept, None if are_alike else wished, Replicate()]
-        is_stuck = not wished and not any(kept) and any(isinstance(p, Shard) for p in operands)
-        if is_stuck and isinstance(wish, Shard):  # two all-to-alls may move less than a gather
+        # An all-to-all or two move less than a gather, or than a product's all-reduce.
+        is_stuck = isinstance(wish, Shard) and not wished and not any(kept)
+        may_misalign = isinstance(node.op, Reshape) and wish != Replicate()
+        if (is_stuck or may_misalign) and any(isinstance(p, Shard) for p in operands):
             options += (rule.split_for(0, Shard(dim)) for dim in range(node.args[0].ndim))
+        if isinstance(node.op, Product) and kept[0] and not any(kept[1:]):
+            options.append(rule.split_for(0, Shard(0)))
         return [option for option in dict.fromkeys(options) if option is not None]
 
     def _cost_of_operands(

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from distfuse.ir.ops.annotations import Annotation, InChunks
 from distfuse.ir.ops.collectives import AllReduce, ReduceScatter
-from distfuse.ir.placement import Placement, Replicate, Shard
-from distfuse.mesh.itinerary import Chunked, Compute, Cross, Held, Leg, Move
+from distfuse.ir.placement import Placement, Shard
+from distfuse.mesh.itinerary import Chunked, Compute, Cross, Held, Leg, Move, communicates
 from distfuse.mesh.shards import is_even
 from distfuse.mesh.strategies import Rule
 
@@ -21,8 +21,9 @@ class Region:
     count: int
     inside: dict[Leg, tuple[Placement, ...]] = field(default_factory=dict)  # as in `Chunked`
     made: dict[Held, Shard] = field(default_factory=dict)  # cut as by one more mesh axis
-    requests: list[Leg] = field(default_factory=list)  # the other `InChunks` that it serves
+    requests: dict[Compute, Shard] = field(default_factory=dict)  # other `InChunks` that it serves
     obstacle: Leg | None = None  # the first reader that needs more than a chunk
+    end: Leg | None = None  # the first such reader that a communication has to wait for
 
     def leaving(self, legs: Sequence[Leg], outputs: Sequence[Held]) -> tuple[Held, ...]:
         wanted = {*outputs, *(x for leg in legs if leg not in self.inside for x in leg.reads)}
@@ -52,13 +53,15 @@ def can_cut(x: Held, cut: Shard, count: int) -> bool:
 
 def grow(legs: Sequence[Leg], seed: Held, cut: Shard, count: int, *, to_first_sum: bool) -> Region:
     """Follows the readers of `seed`, which also exists whole, as far as they keep its chunks."""
-    region, seeds, late, closed = Region(count), {seed: cut}, set[Held](), set[Held]()
+    region, seeds, requests = Region(count), {seed: cut}, list[Compute]()
+    late: dict[Held, Leg] = {}  # what only the loop's end gives, with the leg that makes it so
     for leg in legs:
-        if not late.isdisjoint(leg.reads) or not closed.isdisjoint(leg.reads):
-            late.update(leg.writes)
+        if cause := next(filter(None, map(late.get, leg.reads)), None):
+            late.update(dict.fromkeys(leg.writes, cause))
+            region.end = region.end or (cause if communicates(leg) else None)
             continue
         if isinstance(leg, Compute) and isinstance(leg.node.op, InChunks):
-            region.requests.append(leg)
+            requests.append(leg)
         known = [region.made.get(x) or seeds.get(x) for x in leg.reads]
         if not any(known):
             continue
@@ -68,20 +71,20 @@ def grow(legs: Sequence[Leg], seed: Held, cut: Shard, count: int, *, to_first_su
             made = zip(leg.writes, cuts[len(leg.reads) :])
             region.made.update((x, p) for x, p in made if isinstance(p, Shard))
             if to_first_sum and completes_sum(leg):
-                closed.update(leg.writes)
+                late.update(dict.fromkeys(leg.writes, leg))
             continue
         region.obstacle = region.obstacle or leg
         if any(x in region.made for x in leg.reads):
-            late.update(leg.writes)
+            late.update(dict.fromkeys(leg.writes, leg))
 
     # A request is served if its tensor is read in chunks.
     cut_up = {
-        x
+        x: p
         for leg, cuts in region.inside.items()
         for x, p in zip(leg.reads, cuts)
-        if p != Replicate()
+        if isinstance(p, Shard)
     }
-    region.requests = [leg for leg in region.requests if leg.writes[0] in cut_up]
+    region.requests = {leg: cut_up[leg.writes[0]] for leg in requests if leg.writes[0] in cut_up}
     return region
 
 

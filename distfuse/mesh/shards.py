@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cmp_to_key
 
 from distfuse.ir.expr import Int, ceildiv, maximum, minimum
-from distfuse.ir.guards import divides, equal, less
+from distfuse.ir.guards import at_most, divides, equal, less
 from distfuse.ir.placement import Mesh, Placements, Replicate, Shard
 from distfuse.ir.shapes import Shape
 
@@ -77,14 +77,26 @@ def as_blocks(mesh: Mesh, placements: Placements) -> Placements:
     return tuple(result)
 
 
-def reblocked(mesh: Mesh, placements: Placements) -> Placements:
-    """Like `as_blocks`, but every mesh axis that cuts a tensor axis goes on cutting it."""
-    result = list(as_blocks(mesh, placements))
-    for dim in {p.dim for p in placements if isinstance(p, Shard)}:
-        outer = 1
-        for axis, _ in shards_on(mesh, placements, dim):
-            result[axis], outer = Shard(dim, outer), outer * mesh.shape[axis]
-    return tuple(result)
+def reblocked(mesh: Mesh, shape: Shape, placements: Placements) -> Iterator[Placements]:
+    """Plain blocks without the gathers of `as_blocks`: on the same tensor axes, or a free one."""
+    blocks, cut = as_blocks(mesh, placements), {p.dim for p in placements if isinstance(p, Shard)}
+    pairs = enumerate(zip(placements, blocks))
+    gathered = [axis for axis, (p, q) in pairs if isinstance(p, Shard) and q == Replicate()]
+    if not gathered:
+        return
+
+    def nested(axes_by_dim: Mapping[int, Iterable[int]]) -> Placements:
+        result = list(blocks)
+        for dim, axes in axes_by_dim.items():
+            outer = 1
+            for axis in axes:
+                result[axis], outer = Shard(dim, outer), outer * mesh.shape[axis]
+        return tuple(result)
+
+    yield nested({dim: [axis for axis, _ in shards_on(mesh, placements, dim)] for dim in cut})
+    for dim in (d for d in range(len(shape)) if d not in cut):
+        if at_most(math.prod(mesh.shape[axis] for axis in gathered), shape[dim]):
+            yield nested({dim: gathered})
 
 
 def block(extent: Int, ranks: int, coordinate: Int) -> tuple[Int, Int]:

@@ -116,7 +116,8 @@ def coordinates_in(mesh: Mesh) -> tuple[int, ...] | None:
     if max(mesh.ranks) >= communicator.size():
         raise ShardingError(
             f"The {mesh} needs {max(mesh.ranks) + 1} ranks, but the job has {communicator.size()}. "
-            "Start more with mpirun -np, or use a smaller mesh."
+            "Start more with mpirun -np, or use a smaller mesh. To see its plan, give fd.explain "
+            "global tensors on the meta device."
         )
     return mesh.coordinates(communicator.rank()) if communicator.rank() in mesh.ranks else None
 

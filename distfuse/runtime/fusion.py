@@ -198,8 +198,9 @@ class Fusion:
         measures = self.measure(call)
         with self._lock:
             chosen, sizes = self._find(call, measures) or self._add_plan(call, measures)
-            communicates = chosen.program.communications and any(measures.place)
-            peers = Peers(self.definition, call, chosen.program) if communicates else None
+            # Even if this plan has no communication: a peer that was given other shapes may wait.
+            has_peers = len(self.definition.ranks) > 1 and any(measures.place)
+            peers = Peers(self.definition, call, chosen.program) if has_peers else None
             if len(self._calls) >= _MAX_REMEMBERED_CALLS:
                 del self._calls[next(iter(self._calls))]
             known = self._calls[key] = _Known(chosen, sizes, peers)

@@ -9,17 +9,21 @@ import torch
 _COUNTED_DRAWS = 4096
 
 
+def default(device: torch.device) -> torch.Generator:
+    is_gpu = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
+
+
 def draw(device: torch.device, ops: int) -> tuple[int, int]:
     """A seed, and the first of `ops` consecutive offsets that no other call gets."""
+    generator = default(device)
     if device.type == "cuda":
-        generator = torch.cuda.default_generators[device.index]
         words = generator.get_offset()
         generator.set_offset(words + 4 * ops)
         offset = words // 4
     else:
         # The CPU's generator has no offset. How far it has come shows in what it draws next, so
         # that the first calls after seeding get the numbers that they would on a GPU.
-        generator = torch.default_generator
         first = _draws(generator, ops)[0]
         offset = _positions(generator.initial_seed()).get(first, first)
     seed = generator.initial_seed()

@@ -1,4 +1,4 @@
-"""What a call that communicates needs of the other ranks: their agreement, and its groups."""
+"""What a sharded call needs of the other ranks: their agreement, and its groups."""
 
 from __future__ import annotations
 

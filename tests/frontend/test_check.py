@@ -122,3 +122,22 @@ def test_inputs_and_generators_are_left_alone(communicator):
     assert torch.equal(torch.rand(4, device=device), expected)
     with pytest.raises(AssertionError, match="Argument 1 .* is replicated"):
         fd.check([inputs[0], torch.tensor(float(communicator.rank()))])
+
+
+def test_ranks_that_are_seeded_apart_pass():
+    def inputs(rank):
+        torch.manual_seed(rank)
+        return [df.distribute(torch.ones(4), PAIR.sharding(None))]
+
+    assert complaints(lambda ops, x: x * ops.rand_like(x), inputs, 2) == [None, None]
+
+
+def test_a_weight_that_is_gathered_and_updated_passes():
+    def script():
+        with df.FusionDefinition() as fd:
+            w = fd.define_tensor([4], sharding=PAIR.sharding("x"))
+            fd.add_output(fd.ops.reshard(w, PAIR.sharding(None)))
+            fd.add_output(w + 100, w)
+        return fd.check([df.distribute(torch.arange(4.0), PAIR.sharding("x"))])
+
+    assert df.simulate(script, 2) == [None, None]

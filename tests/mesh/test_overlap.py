@@ -175,3 +175,23 @@ def test_collectives_follow_the_callers_stream_and_can_be_captured(chunks, commu
         inputs[0].local.neg_()
         graph.replay()
         assert_matches(results, reference(whole[0] * scale, *whole[1:])[0])
+
+
+@pytest.mark.parametrize(("dim", "count"), [(0, 8), (1, 2), (0, 2)])
+def test_a_request_inside_another_loop_says_if_it_gives_way(dim, count):
+    def function(ops, x):
+        x = ops.in_chunks(ops.in_chunks(x, 0, 2) * 2, dim, count)
+        return [ops.reshard(x, MESH.sharding(None, None))]
+
+    fd, inputs = on_meta(function, MESH, ((256, 64), ROWS))
+    gives_way = "runs in 2 chunks along axis 0, not as it asks" in fd.explain(inputs)
+    assert gives_way == ((dim, count) != (0, 2))
+
+
+def test_a_loop_that_ends_before_some_communication_says_where():
+    def function(ops, x):
+        x = ops.reshard(ops.in_chunks(x, 0, 4), MESH.sharding(None, None))
+        return [ops.reshard(ops.cumsum(x, 0), df.DeviceMesh([8]).sharding(None, None))]
+
+    fd, inputs = on_meta(function, MESH, ((256, 64), ROWS))
+    assert re.search(r"in_chunks at \S+ ends at cumsum at test_overlap.py", fd.explain(inputs))

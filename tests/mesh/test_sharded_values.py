@@ -232,3 +232,16 @@ def test_a_parallel_linear_stays_so_though_its_weight_is_cheaper_to_gather(x_cut
     inputs = shard(torch.randn(64, 8), tp, None, x_cut), shard(torch.randn(8, 8), tp, *w_cut)
     elements = 64 * 8 // (1 if x_cut else tp.size)
     assert check_shards(function, F.linear, *inputs) == [(kind, elements)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "cut", "new"),
+    [((5, 6, 8), ("tp", None, None), (30, 8)), ((8, 12), (None, "tp"), (8, 3, 4))],
+)
+def test_a_reshape_that_cannot_keep_its_shards_does_not_gather(shape, cut, new, tp):
+    def function(ops, x, w):
+        return ops.linear(ops.reshape(x, new), w)
+
+    inputs = shard(torch.randn(shape), tp, *cut), here(torch.randn(16, new[-1]))
+    moved = check_shards(function, lambda x, w: F.linear(x.reshape(new), w), *inputs)
+    assert {kind for kind, _ in moved} == {"AllToAll"}

@@ -1,5 +1,7 @@
 """Definitions over several meshes."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -87,3 +89,11 @@ def test_an_updated_input_must_say_which_mesh_it_is_on():
     with pytest.raises(ShardingError, match="needs a sharding"), df.FusionDefinition() as fd:
         x = fd.ops.reshard(fd.define_tensor([4], sharding=first), second)
         fd.add_output(x, fd.define_tensor([4]))
+
+
+def test_each_rank_validates_the_outputs_that_it_has(tp):
+    x = shard(torch.arange(8.0), tp, "tp")
+    fd = define(lambda ops, x: ops.reshard(-x, df.DeviceMesh([1]).sharding(None)), [x])
+    fd.validate([x], [-torch.arange(8.0)])
+    with pytest.raises(AssertionError) if rank() == 1 else contextlib.nullcontext():
+        fd.validate([x], [torch.arange(8.0)])

@@ -354,3 +354,16 @@ def test_a_time_out_names_the_line_of_the_definition(run):
         time.sleep(60) if rank == 1 else fd.execute([x])[0].local.item()
     """
     run(script).assert_ended(r"in AllReduce.* for sum at <string>:\d+.\n  absent: rank 1, busy")
+
+
+def test_a_rank_whose_own_plan_does_not_communicate_is_checked_too(run):
+    script = """
+        rows = df.DeviceMesh(everyone).sharding("x", None)
+        with df.FusionDefinition() as fd:
+            fd.add_output(fd.ops.sum(fd.define_tensor([-1, 2], sharding=rows), [0]))
+        begin()
+        for count in (0 if rank == 1 else 1, 1):
+            batch = torch.ones(count, 2).to(communicator.device)
+            fd.execute([df.from_local(batch, rows)])[0].local.tolist()
+    """
+    run(script).assert_ended(r"(?s)disagree on argument 0.*rank 1: f32\[0, 2\]")
