@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -62,6 +64,23 @@ def run_together(commands):
             subprocess.CompletedProcess(process.args, process.wait(120), _read(out), _read(err))
             for process, out, err in started
         ]
+
+
+def assert_all_ended(result):
+    """The job has failed, and each rank that said `pid=...` is gone."""
+    pids = re.findall(r"pid=(\d+)", result.stdout)
+    assert result.returncode != 0 and pids, result.stderr
+    deadline = time.monotonic() + 10  # a launcher does not wait for the ranks that it kills
+    while any(map(_is_running, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def _is_running(pid):
+    try:
+        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
 
 
 def _read(file):

@@ -1,12 +1,10 @@
 """However one rank ends, no other is left waiting."""
 
 import re
-import time
-from pathlib import Path
 
 import pytest
 
-from tests.jobs import by_hand, python, run, run_together, under
+from tests.jobs import assert_all_ended, by_hand, python, run, run_together, under
 
 # The other rank is in no collective, so nothing but the end of the job will wake it.
 ONE_RANK_FAILS = """
@@ -20,22 +18,6 @@ def main():
 
 sys.exit(main())
 """
-
-
-def is_running(pid):
-    try:
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    except OSError:
-        return False
-
-
-def assert_all_ended(result):
-    pids = re.findall(r"pid=(\d+)", result.stdout)
-    assert result.returncode != 0 and pids, result.stderr
-    deadline = time.monotonic() + 10  # a killed process takes a moment to go
-    while any(map(is_running, pids)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.mark.parametrize(

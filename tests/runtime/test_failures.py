@@ -277,11 +277,9 @@ def test_busy_and_finished_ranks_are_not_taken_for_dead(run):
 def test_a_mismatch_under_mpirun_is_shown_and_leaves_no_process():
     script = PRELUDE + "say(f'pid={os.getpid()}'); begin(); call(8 + rank, rank == 1); add_up()"
     result = jobs.run(jobs.under("mpirun", jobs.python(script)))
-    assert result.returncode != 0
+    jobs.assert_all_ended(result)
+    assert result.stdout.count("pid=") == 2
     assert "Ranks 0 and 1 disagree on argument 0." in result.stderr
-    stats = [Path(f"/proc/{pid}/stat") for pid in re.findall(r"pid=(\d+)", result.stdout)]
-    assert len(stats) == 2
-    assert all(not stat.exists() or " Z " in stat.read_text() for stat in stats)
 
 
 CAPTURE = """
