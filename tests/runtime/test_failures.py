@@ -144,16 +144,19 @@ def test_ranks_that_miss_their_caches_at_different_calls_agree_and_leave_no_keys
     script = """
         begin()
         store = communicator._job.store
-        time.sleep(0.2)
-        keys = store.num_keys()
-        time.sleep(0.2)
+
+        def count_keys():
+            add_up()  # which holds all ranks still, and uses no key
+            count = store.num_keys()
+            add_up()
+            return count
+
+        keys = count_keys()
         for number in range(16):
             call(number, is_new=bool(number >> rank & 1))
             assert add_up(number) == [3] * number
         communicator.barrier()
-        time.sleep(0.2)
-        assert store.num_keys() == keys
-        time.sleep(0.2)
+        assert count_keys() == keys
     """
     run(script).assert_clean()
 
