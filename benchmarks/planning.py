@@ -24,6 +24,11 @@ def norms(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
     return x * ops.rsqrt(ops.sum(x * x, [1], keepdim=True)) + y, 5
 
 
+def unlike(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
+    """Each norm has its own epsilon, so that no two kernels are the same."""
+    return x * ops.rsqrt(ops.sum(x * x, [1], keepdim=True) + 1e-9 * x.index) + y, 6
+
+
 def layers(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
     h = ops.permute(ops.linear(x, y), [1, 0])
     return ops.tanh(h - ops.max(h, [1], keepdim=True)) + x, 6
@@ -71,7 +76,7 @@ def new_length_seconds(device: str) -> float:
 
 
 def main() -> None:
-    for step, length in itertools.product((chain, norms, layers), (1000, 10_000)):
+    for step, length in itertools.product((chain, norms, unlike, layers), (1000, 10_000)):
         recording, planning = plan_seconds(step, length)
         times = f"recorded in {recording:.2f} s, planned in {planning:.2f} s"
         print(f"{step.__name__:<7}{length:>6} ops: {times}")

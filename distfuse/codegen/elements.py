@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from distfuse.ir.expr import Int, Symbol, provably_le
-from distfuse.ir.graph import Value
+from distfuse.ir.graph import Value, post_order
 from distfuse.ir.op import View, sources_of
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.shapes import Index
@@ -43,6 +43,8 @@ def operands(element: Element) -> list[Element]:
     if not isinstance(node.op, View):
         return [Element(arg, index, mask) for arg in node.args]
     sources = sources_of(node, index)
+    if len(sources) == 1 and not sources[0].when:
+        return [Element(node.args[sources[0].operand], sources[0].index, mask)]
     possible = [s for s in sources if not any(provably_le(c, -1) for c in s.when)] or sources[:1]
     return [
         Element(
@@ -56,14 +58,4 @@ def walk(
     roots: Iterable[Element], stop: Callable[[Value], bool]
 ) -> Iterator[tuple[Element, list[Element]]]:
     """Each element that the roots need, once, after its operands. None are sought past `stop`."""
-    seen: set[Element] = set()
-    stack: list[tuple[Element, list[Element] | None]] = [(r, None) for r in reversed(list(roots))]
-    while stack:
-        element, needed = stack.pop()
-        if needed is not None:
-            yield element, needed
-        elif element not in seen:
-            seen.add(element)
-            needed = [] if stop(element.value) else operands(element)
-            stack.append((element, needed))
-            stack.extend((operand, None) for operand in reversed(needed))
+    return post_order(roots, lambda element: [] if stop(element.value) else operands(element))

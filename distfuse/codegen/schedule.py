@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -155,16 +156,21 @@ class Target:
 
     def index(self, roots: tuple[Axis, ...], shape: Shape) -> Index:
         """The element at which the roots stand."""
-        extents = tuple(root.extent for root in roots)
-        if differ(product(extents), product(shape)):
-            raise ScheduleError(f"loops of {list(extents)} do not cover a shape of {list(shape)}")
-        ordered = reindex(tuple(root.index for root in roots), extents, pick(shape, self.order))
-        return pick(ordered, inverse(self.order))
+        return _index_at(roots, shape, self.order)
 
     def locate(self, roots: tuple[Axis, ...], shape: Shape, index: Index) -> Index:
         """Where the roots stand at an element."""
         extents = tuple(root.extent for root in roots)
         return reindex(pick(index, self.order), pick(shape, self.order), extents)
+
+
+@remembered
+def _index_at(roots: tuple[Axis, ...], shape: Shape, order: Dims) -> Index:
+    extents = tuple(root.extent for root in roots)
+    if differ(product(extents), product(shape)):
+        raise ScheduleError(f"loops of {list(extents)} do not cover a shape of {list(shape)}")
+    ordered = reindex(tuple(root.index for root in roots), extents, pick(shape, order))
+    return pick(ordered, inverse(order))
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,6 +199,13 @@ class Schedule:
     stages: tuple[Stage, ...]
     side_by_side: bool = False  # whether each stage has blocks of its own, along the grid's x
     resident: int = 1  # how many blocks must fit on a multiprocessor, which limits registers
+
+    def renamed(self, values: Mapping[Value, Value]) -> Schedule:
+        stages = (
+            replace(stage, targets=tuple(Target(values[t.value], t.order) for t in stage.targets))
+            for stage in self.stages
+        )
+        return replace(self, stages=tuple(stages))
 
     def __str__(self) -> str:
         return "\n".join(

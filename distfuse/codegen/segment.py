@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +10,7 @@ from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.ir.graph import Node, Value, upstream
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.ops.reduce import SUM, Reduce
 from distfuse.ir.shapes import Layout
 
@@ -29,6 +31,23 @@ class Segment:
     @cached_property
     def nodes(self) -> list[Node]:
         return upstream(self.outputs, self.inputs.__contains__)
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return [*self.inputs, *(value for node in self.nodes for value in node.results)]
+
+    @cached_property
+    def form(self) -> Hashable:
+        """Equal for *twins*: segments whose `values` pair up, so that one kernel serves both."""
+        number = {value: k for k, value in enumerate(self.values)}
+        # To a kernel all copies are alike: what sets them apart shows in the last two entries.
+        ops = [Copy if isinstance(node.op, Copy) else node.op for node in self.nodes]
+        return (
+            tuple([(value.type, storage) for value, storage in self.inputs.items()]),
+            tuple([(op, *map(number.__getitem__, n.args)) for op, n in zip(ops, self.nodes)]),
+            tuple([(number[value], storage) for value, storage in self.outputs.items()]),
+            tuple([(number[new], number[old]) for new, old in self.overwritten.items()]),
+        )
 
     @cached_property
     def overwritten(self) -> dict[Value, Value]:

@@ -93,6 +93,7 @@ class DType(Enum):
         return self.name
 
     __str__ = __repr__
+    __hash__ = object.__hash__  # Enum's own runs in Python
 
 
 def category_of(number: Number) -> Category:

@@ -96,16 +96,12 @@ class Expr:
     def __add__(self, other: Int) -> Int:
         if other == 0:
             return self
-        return _polynomial([*self.terms.items(), *terms(other).items()])
+        return _sum(self, other)
 
     def __mul__(self, other: Int) -> Int:
         if other == 1:
             return self
-        return _polynomial(
-            (tuple(sorted(a + b, key=_text)) if a and b else a or b, x * y)
-            for a, x in self.terms.items()
-            for b, y in terms(other).items()
-        )
+        return _product(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -362,6 +358,20 @@ def _without_a_remainder(x: Int) -> Iterator[Int]:
 def _divisions(x: Int) -> int:
     atoms = (atom for monomial in terms(x) for atom in monomial if isinstance(atom, Binary))
     return sum(1 + _divisions(atom.left) for atom in atoms)
+
+
+@remembered
+def _sum(x: Expr, y: Int) -> Int:
+    return _polynomial([*x.terms.items(), *terms(y).items()])
+
+
+@remembered
+def _product(x: Expr, y: Int) -> Int:
+    return _polynomial(
+        (tuple(sorted(a + b, key=_text)) if a and b else a or b, c * d)
+        for a, c in x.terms.items()
+        for b, d in terms(y).items()
+    )
 
 
 def _polynomial(parts: Iterable[tuple[Monomial, int]]) -> Int:

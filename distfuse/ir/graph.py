@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
@@ -12,6 +12,8 @@ from distfuse.ir.shapes import Shape
 
 if TYPE_CHECKING:
     from distfuse.ir.op import Op
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,13 +101,27 @@ def show_node(node: Node, name: Callable[[Value], str]) -> str:
 
 def upstream(values: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Node]:
     """The nodes that compute `values`, producers first, without those of values that `stop`."""
-    order: dict[Node, None] = {}
-    stack = [(value, False) for value in reversed(list(values))]
-    while stack:
-        value, expanded = stack.pop()
-        if expanded:
-            order[value.node] = None
-        elif value.node not in order and not (stop and stop(value)):
-            stack.append((value, True))
-            stack.extend((arg, False) for arg in reversed(value.node.args))
-    return list(order)
+
+    def makers(values: Iterable[Value]) -> list[Node]:
+        return [value.node for value in values if not (stop and stop(value))]
+
+    return [node for node, _ in post_order(makers(values), lambda node: makers(node.args))]
+
+
+def post_order(roots: Iterable[T], needs: Callable[[T], list[T]]) -> Iterator[tuple[T, list[T]]]:
+    """Everything that the roots need, once, after its own needs and with them. No recursion."""
+    seen: set[T] = set()
+    path: list[tuple[T, list[T], Iterator[T]]] = []
+    pending = iter(roots)
+    while True:
+        for item in pending:
+            if item not in seen:
+                seen.add(item)
+                path.append((item, needed := needs(item), pending))
+                pending = iter(needed)
+                break
+        else:
+            if not path:
+                return
+            item, needed, pending = path.pop()
+            yield item, needed

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -46,8 +46,11 @@ class Factors:
 
 
 @dataclass(frozen=True)
-class Op(ABC):
-    """A primitive with its attributes. Operands never broadcast or promote implicitly."""
+class Op:
+    """A primitive with its attributes. Operands never broadcast or promote implicitly.
+
+    It is no `ABC`, which would slow every pass's `isinstance`. mypy checks the abstract methods.
+    """
 
     @abstractmethod
     def factors(self, *shapes: Shape) -> Factors:
@@ -133,4 +136,4 @@ class Opaque(Op):
 
 def sources_of(node: Node, index: Index) -> Sequence[Source]:
     assert isinstance(node.op, View)
-    return node.op.sources(index, *(arg.shape for arg in node.args))
+    return node.op.sources(index, *[arg.shape for arg in node.args])

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from distfuse.codegen.gpu import MAX_PARAMETERS, GpuSpec
+from distfuse.codegen.gpu import MAX_PARAMETERS
 from distfuse.codegen.schedule import Schedule
-from distfuse.codegen.schedulers import choose_schedule
 from distfuse.codegen.segment import Segment
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.ops.copies import Snapshot, Update
@@ -20,11 +19,11 @@ _MAX_NODES = 1024  # per kernel, so that several compile at once
 
 
 def schedule_in_batches(
-    parts: Iterable[Segment | Node], gpu: GpuSpec
+    parts: Iterable[Segment | Node], choose: Callable[[Segment], Schedule]
 ) -> Iterator[Scheduled | Node]:
     batch: list[tuple[Segment, Schedule]] = []
     for part in parts:
-        step = part if isinstance(part, Node) else _scheduled(part, gpu)
+        step = part if isinstance(part, Node) else _scheduled(part, choose)
         member = None if isinstance(step, Node) else _as_member(*step)
         if batch and not (member and _fits([segment for segment, _ in batch], member[0])):
             yield _joined(batch)
@@ -37,8 +36,8 @@ def schedule_in_batches(
         yield _joined(batch)
 
 
-def _scheduled(segment: Segment, gpu: GpuSpec) -> Scheduled:
-    return segment, None if all(map(is_empty, segment.outputs)) else choose_schedule(segment, gpu)
+def _scheduled(segment: Segment, choose: Callable[[Segment], Schedule]) -> Scheduled:
+    return segment, None if all(map(is_empty, segment.outputs)) else choose(segment)
 
 
 def _as_member(segment: Segment, schedule: Schedule | None) -> tuple[Segment, Schedule] | None:

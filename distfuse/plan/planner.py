@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from distfuse.codegen.generate import generate
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES, GpuSpec
 from distfuse.codegen.segment import Segment, Storage
 from distfuse.ir.expr import Int, Symbol, known_divisor
@@ -24,6 +23,7 @@ from distfuse.ir.specialise import with_inputs, with_sizes
 from distfuse.mesh.partition import Partitioned, Place, partition
 from distfuse.plan import host_ir as h
 from distfuse.plan.batching import Scheduled, schedule_in_batches
+from distfuse.plan.kernels import Kernels
 from distfuse.plan.layouts import lay_out, overwritten_by
 from distfuse.plan.overlap import overlapped, pipelined
 from distfuse.plan.segmenter import segment
@@ -62,12 +62,13 @@ class _Emitter:
         """The body of a `loop` writes its outputs straight into that node's results."""
         graph = split_reductions(shuffle_past_products(graph), gpu)
         self.graph, self._memory = lay_out(graph, into_slots=bool(loop))
-        self._gpu, self._loop = gpu, loop
+        self._gpu, self._loop, self._kernels = gpu, loop, Kernels(gpu)
         self._aliased: set[Value] = set()
 
     def steps(self) -> list[h.Step]:
         steps: list[h.Step] = []
-        for part in schedule_in_batches(segment(self.graph, self._memory, self._gpu), self._gpu):
+        parts = segment(self.graph, self._memory, self._gpu)
+        for part in schedule_in_batches(parts, self._kernels.schedule):
             if isinstance(part, Node):
                 steps += self._opaque(part)
             else:
@@ -84,7 +85,7 @@ class _Emitter:
             return
         yield from buffers
         if schedule:
-            yield h.Launch(fused, generate(fused, self._gpu, schedule, follows=follows))
+            yield h.Launch(fused, self._kernels.generate(fused, schedule, follows=follows))
 
     def _is_blank(self, value: Value) -> bool:
         """Zeros for a scatter or a collective to start from, which are not worth compiling."""
@@ -110,7 +111,7 @@ class _Emitter:
                 for x in node.args
             }
             alone = Segment(inputs, {value: storage[value] for value in node.results})
-            yield h.Launch(alone, generate(alone, self._gpu))
+            yield h.Launch(alone, self._kernels.generate(alone, self._kernels.schedule(alone)))
 
     def _chunks(self, node: Node, op: ForEachChunk) -> Iterator[h.Step]:
         inputs = []

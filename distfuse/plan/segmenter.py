@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from distfuse.codegen.gpu import MAX_PARAMETERS, GpuSpec
 from distfuse.codegen.schedulers import can_schedule
@@ -43,6 +43,7 @@ class _Group(Vertex):
         self.size = size  # the most elements that it computes of one value
         self.values = {value for node in nodes for value in node.results}
         self.fusible = not isinstance(nodes[0].op, Opaque | Snapshot)
+        self.segment: Segment | None = None  # if it was made by a merge
         self.neighbours: set[_Group] = set()  # those that merging with might save traffic
 
 
@@ -61,6 +62,7 @@ class _Segmenter:
         self._groups: set[_Group] = set()
         self._offers: list[tuple[int, int, int, _Group, _Group]] = []
         self._offer_count = itertools.count()
+        self._verdicts: dict[Hashable, bool] = {}  # on whether a form of segment makes a kernel
         self._start(graph)
 
     def run(self) -> list[Segment | Node]:
@@ -71,7 +73,7 @@ class _Segmenter:
             if self._groups.issuperset(pair):
                 self._try_merge(*_sorted(pair))
         return [
-            g.nodes[0] if isinstance(g.nodes[0].op, Opaque) else self._segment(g, g)
+            g.nodes[0] if isinstance(g.nodes[0].op, Opaque) else g.segment or self._segment(g, g)
             for g in _sorted(self._groups)
         ]
 
@@ -153,18 +155,23 @@ class _Segmenter:
             for held in (awaited, prepared)
         )
 
+    def _is_kernel(self, segment: Segment) -> bool:
+        if (verdict := self._verdicts.get(segment.form)) is None:
+            verdict = not _is_too_deep(segment) and can_schedule(segment, self._gpu)
+            self._verdicts[segment.form] = verdict
+        return verdict
+
     def _try_merge(self, first: _Group, second: _Group) -> None:
         passed = first.values & second.reads
         if any(isinstance(v.node.op, Boundary) for v in passed) or not first.can_merge(second):
             return
         segment = self._segment(first, second)
         is_too_wide = len(segment.inputs) + len(segment.outputs) > MAX_PARAMETERS
-        if is_too_wide or self._holds_too_much(first, second) or _is_too_deep(segment):
-            return
-        if not can_schedule(segment, self._gpu):
+        if is_too_wide or self._holds_too_much(first, second) or not self._is_kernel(segment):
             return
         parts, size = {first, second}, max(first.size, second.size)
         merged = _Group(0, first.nodes + second.nodes, set(segment.inputs), size)
+        merged.segment = segment
         merged.replace(first, second)
         self._groups -= parts
         self._groups.add(merged)
@@ -181,17 +188,18 @@ class _Segmenter:
 
 
 def _is_too_deep(segment: Segment) -> bool:
-    def longest_path(counts: Callable[[Node], bool]) -> int:
+    def has_path_past(limit: int, counts: Callable[[Node], bool]) -> bool:
         marked = set(filter(counts, segment.nodes))
+        if len(marked) <= limit:
+            return False
         lengths = dict.fromkeys(segment.inputs, 0)
-        for node in segment.nodes if len(marked) > 1 else ():
-            lengths[node.results[0]] = max(map(lengths.__getitem__, node.args), default=0) + (
-                node in marked
-            )
-        return max(lengths.values(), default=0)
+        for node in segment.nodes:
+            before = max(map(lengths.__getitem__, node.args), default=0)
+            lengths[node.results[0]] = before + (node in marked)
+        return max(lengths.values()) > limit
 
-    rounds = longest_path(lambda node: isinstance(node.op, Reduce))
-    return rounds > _MAX_ROUNDS or longest_path(divides_indices) > MAX_DIVISIONS
+    has_many_rounds = has_path_past(_MAX_ROUNDS, lambda node: isinstance(node.op, Reduce))
+    return has_many_rounds or has_path_past(MAX_DIVISIONS, divides_indices)
 
 
 def _sorted(groups: Iterable[_Group]) -> list[_Group]:

@@ -9,11 +9,12 @@ from distfuse.codegen.elements import Element, Fetched, Mask, walk
 from distfuse.codegen.lowering.body import Body, Computed
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
-from distfuse.ir.expr import Expr, Int, provably_le, symbols
+from distfuse.ir.expr import Expr, Int, provably_le, remembered, symbols
 from distfuse.ir.op import View
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Constant, Iota
 from distfuse.ir.ops.pointwise import EXP, Pointwise
+from distfuse.ir.shapes import Index
 
 
 def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
@@ -21,14 +22,19 @@ def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
     computed: dict[Element, Computed] = {}
 
     for element, operands in walk(wanted, context.holds):
-        for symbol in (s for position in element.at for s in symbols(position)):
-            if isinstance(symbol, Fetched) and symbol not in body.loops.fetched:
+        for symbol in _fetched_in(element.at):
+            if symbol not in body.loops.fetched:
                 body.fetch(symbol, computed[symbol.source])
         if context.holds(element.value):
             computed[element] = _read(body, element)
         else:
             computed[element] = _evaluate(body, element, [(e, computed[e]) for e in operands])
     return [computed[element] for element in wanted]
+
+
+@remembered
+def _fetched_in(index: Index) -> tuple[Fetched, ...]:
+    return tuple(s for position in index for s in symbols(position) if isinstance(s, Fetched))
 
 
 def _read(body: Body, element: Element) -> Computed:

@@ -98,7 +98,7 @@ def _to_stage(segment: Segment, domain: Domain, sideways: set[Value]) -> tuple[T
     places: dict[Value, set[Element]] = {}
     for element in elements:
         places.setdefault(element.value, set()).add(element)
-    if any(isinstance(value.node.op, Gather) for value in places):
+    if any(isinstance(node.op, Gather) for node in segment.nodes if node.results[0] in places):
         return ()
 
     origins: dict[Element, set[bool]] = {}  # for each tensor behind it, whether that is sideways
