@@ -13,12 +13,11 @@ if TYPE_CHECKING:
 
 
 class Handle:
-    __slots__ = ("_fd", "_name", "_ref", "_size")
+    __slots__ = ("_fd", "_ref", "_size")
 
     def __init__(self, fd: FusionDefinition, result: Result) -> None:
         self._fd = fd
         self._ref, self._size = result
-        self._name = str(self._ref)
 
     @property
     def index(self) -> int:

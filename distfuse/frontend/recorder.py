@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType, NoneType
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from distfuse.ir.errors import DefinitionError
 from distfuse.ir.placement import Sharding
 from distfuse.runtime.arguments import INT64_RANGE
 from distfuse.runtime.fusion_cache import Entry
-from distfuse.runtime.records import Argument, Record, canonical
+from distfuse.runtime.records import Argument, Record, Result, canonical
 
 if TYPE_CHECKING:
     from distfuse.frontend.fusion_definition import FusionDefinition
@@ -37,8 +37,8 @@ class Recorder:
     def record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """A call that is spelt as it was before is not even bound to its parameters."""
         spelling = name + self._spell(name, args)
-        for keyword, argument in kwargs.items():
-            spelling += f" {keyword}={self._spell(name, argument)}"
+        if kwargs:
+            spelling += f" {' '.join(kwargs)} {self._spell(name, kwargs.values())}"
         parent = self._walk.node
         if child := self._trie.child(parent, spelling):
             record = self._walk.follow(child, _location())
@@ -47,23 +47,30 @@ class Recorder:
             arguments = resolve(name, [_freeze(name, argument) for argument in args], frozen)
             record = self._walk.step(name, arguments, _location())
             self._trie.link(parent, spelling, self._walk.node)
-        handles = [HANDLES[result.ref.kind](self._fd, result) for result in record.results]
-        packing = OVERLOADS[name][0].packing
-        return packing(handles) if packing else handles[0] if handles else None
+        if packing := OVERLOADS[name][0].packing:
+            return packing(map(self._handle, record.results))
+        return self._handle(record.results[0]) if record.results else None
 
     def finish(self) -> Entry:
         return self._walk.finish()
 
-    def _spell(self, name: str, argument: Any) -> str:
-        if isinstance(argument, Handle):
-            if argument._fd is not self._fd:
-                raise DefinitionError(f"{argument} belongs to another FusionDefinition.")
-            return argument._name
-        if type(argument) in _SPELT_BY_REPR:
-            return repr(argument)
-        if isinstance(argument, (list, tuple)):
-            return f"[{','.join([self._spell(name, entry) for entry in argument])}]"
-        return canonical(_freeze(name, argument))  # another type's repr may leave digits out
+    def _handle(self, result: Result) -> Handle:
+        return HANDLES[result.ref.kind](self._fd, result)
+
+    def _spell(self, name: str, arguments: Iterable[Any]) -> str:
+        words = []
+        for argument in arguments:
+            if isinstance(argument, Handle):
+                if argument._fd is not self._fd:
+                    raise DefinitionError(f"{argument} belongs to another FusionDefinition.")
+                words.append(argument._ref.name)
+            elif type(argument) in _SPELT_BY_REPR:
+                words.append(repr(argument))
+            elif isinstance(argument, (list, tuple)):
+                words.append(self._spell(name, argument))
+            else:  # another type's repr may leave digits out
+                words.append(canonical(_freeze(name, argument)))
+        return f"[{','.join(words)}]"
 
 
 def _freeze(name: str, argument: Any) -> Argument:
@@ -92,7 +99,7 @@ def _freeze(name: str, argument: Any) -> Argument:
 
 def _location() -> str:
     """The user's file and line."""
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(3)  # the nearer ones are always ours
     while frame and (file := frame.f_code.co_filename).startswith(_PACKAGE):
         frame = frame.f_back
     return f"{file.rpartition(os.sep)[2]}:{frame.f_lineno}" if frame else ""

@@ -94,7 +94,7 @@ def _expression(x: Any) -> str:
         case None | int() | float() | complex() | Sharding():
             return script.literal(x)
         case Handle():
-            return x._name
+            return x._ref.name
         case DataType():
             return repr(x)
     return ascii(f"<a {type(x).__name__}>")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from distfuse.ir.dtypes import DType, Number
@@ -16,9 +16,13 @@ class Ref:
 
     kind: str  # "T" for a tensor, "S" for a scalar, "V" for a vector of scalars
     index: int
+    name: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", f"{self.kind}{self.index}")
 
     def __str__(self) -> str:
-        return f"{self.kind}{self.index}"
+        return self.name
 
 
 Argument: TypeAlias = "Ref | Number | DType | Sharding | tuple[Argument, ...] | None"
