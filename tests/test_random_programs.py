@@ -8,7 +8,7 @@ import pytest
 
 import distfuse as df
 from distfuse.codegen.gpu import H100
-from distfuse.runtime import fusion
+from distfuse.runtime import planning
 from tests.programs import Program, random_shape, random_tensor
 from tests.support import assert_matches, widened
 
@@ -44,7 +44,7 @@ def test_any_sizes_and_layouts(seed, device):
 @pytest.mark.usefixtures("empty_cache")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_sizes_that_fill_a_small_gpu(seed, device, monkeypatch):
-    monkeypatch.setattr(fusion, "gpu_for", lambda device: replace(H100, multiprocessors=2))
+    monkeypatch.setattr(planning, "gpu_for", lambda device: replace(H100, multiprocessors=2))
     choose, program = random.Random(seed), Program(seed, length=3, products=False)
     fd = record(program)
     for _ in range(2):

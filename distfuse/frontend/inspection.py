@@ -108,7 +108,7 @@ class Inspection:
         if rank is None:
             planned = fusion.planned(arguments, device)
         elif rank in (fusion.definition.ranks or [0]):
-            (planned,) = fusion.planned_for(arguments, [rank])
+            (planned,) = fusion.planner.for_ranks(arguments, [rank])
         else:
             raise ValueError(f"explain: rank {rank!r} is in none of the definition's meshes.")
         estimates = Estimates(planned.program, planned.evaluate, planned.rank)
@@ -120,7 +120,7 @@ class Inspection:
         It runs nothing, and needs no other ranks.
         """
         fusion = self._entry_for(inputs, None, override=False).fusion
-        plans = fusion.planned_for(flattened(inputs), fusion.definition.ranks)
+        plans = fusion.planner.for_ranks(flattened(inputs), fusion.definition.ranks)
         verify({planned.rank: (planned.program, planned.evaluate) for planned in plans})
 
     def cuda_code_for(

@@ -10,7 +10,8 @@ import torch
 
 from distfuse.runtime.arguments import check_call
 from distfuse.runtime.definition import Given
-from distfuse.runtime.fusion import Fusion, Planned
+from distfuse.runtime.fusion import Fusion
+from distfuse.runtime.planning import Planned
 from distfuse.runtime.signature import Signature
 
 
@@ -22,11 +23,12 @@ class Prepared(Planned):
 
 def prepared(fusion: Fusion, arguments: Sequence[Any], device: torch.device | None) -> Prepared:
     """The plan that this call will run, compiled now if it is new."""
-    plan, planned = fusion.prepare(arguments, device).plan, fusion.planned(arguments, device)
-    return Prepared(planned.program, planned.sizes, planned.rank, plan.device, plan.seconds)
+    compiled, sizes, rank, _ = fusion.prepare(arguments, device)
+    planned = compiled.plan.at(sizes, rank)
+    return Prepared(planned.program, planned.sizes, rank, compiled.device, compiled.seconds)
 
 
 def constants(fusion: Fusion, arguments: Sequence[Any]) -> Given:
     """For a trace in which every size is a number."""
     call = check_call(fusion.definition, arguments, None)
-    return Signature(fusion.definition, call, fusion.measure(call), (), sharded=False).given
+    return Signature(fusion.definition, call, fusion.planner.measure(call), (), sharded=False).given

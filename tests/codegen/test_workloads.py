@@ -10,7 +10,7 @@ from benchmarks.training import TRAINING, adamw_inputs, define_adamw, eager_adam
 from benchmarks.workloads import WORKLOADS
 from distfuse import DataType
 from distfuse.codegen.gpu import A100, H100
-from distfuse.runtime import fusion
+from distfuse.runtime import planning
 from distfuse.runtime.backends import nvrtc
 from tests.support import assert_matches, check, define, launches, widened
 
@@ -71,7 +71,7 @@ def test_persistent_kernels_compile_at_any_width(size, dtype):
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("start", [0, 1])
 def test_every_length_of_a_last_vector(start, dtype, device, monkeypatch):
-    monkeypatch.setattr(fusion, "gpu_for", lambda device: SMALL)
+    monkeypatch.setattr(planning, "gpu_for", lambda device: SMALL)
     for length in range(2048 + 1, 2048 + 16, 1 if dtype is torch.int8 else 3):
         x, w = (
             torch.randint(-9, 9, [start + n]).to(device, dtype)[start:]
@@ -84,7 +84,7 @@ def test_every_length_of_a_last_vector(start, dtype, device, monkeypatch):
 
 
 def test_ragged_short_rows_reduced_both_ways(device, monkeypatch):
-    monkeypatch.setattr(fusion, "gpu_for", lambda device: SMALL)
+    monkeypatch.setattr(planning, "gpu_for", lambda device: SMALL)
 
     def function(t, x):
         return [x - t.sum(x, [1], True), t.sum(x, [0])]
@@ -108,7 +108,7 @@ def test_no_variable_hides_the_name_of_a_type(device):
 
 @pytest.mark.parametrize(("name", "size", "schedulers", "features"), CASES)
 def test_each_kind_of_schedule(name, size, schedulers, features, device, monkeypatch):
-    monkeypatch.setattr(fusion, "gpu_for", lambda device: SMALL)
+    monkeypatch.setattr(planning, "gpu_for", lambda device: SMALL)
     fd, inputs, _ = run(name, size, torch.bfloat16, device)
     kernels = [step.kernel for step in launches(fd, inputs)]
     assert schedulers in (None, [kernel.schedule.scheduler for kernel in kernels])
@@ -118,7 +118,7 @@ def test_each_kind_of_schedule(name, size, schedulers, features, device, monkeyp
 
 @pytest.mark.parametrize(("name", "size"), [case[:2] for case in CASES[2:-3:2]])
 def test_symbolic_sizes_in_float32_repeat_bit_for_bit(name, size, device, monkeypatch):
-    monkeypatch.setattr(fusion, "gpu_for", lambda device: SMALL)
+    monkeypatch.setattr(planning, "gpu_for", lambda device: SMALL)
     workload = ALL[name]
     first = workload.make_inputs(4, 6, torch.float32, device)
     workload.define(first).execute(first)
@@ -133,7 +133,7 @@ def test_symbolic_sizes_in_float32_repeat_bit_for_bit(name, size, device, monkey
     ("name", "size"), [("softmax", (3, 40001)), ("layer_norm_backward", (67, 9001))]
 )
 def test_a_gpu_without_clusters(name, size, device, monkeypatch):
-    monkeypatch.setattr(fusion, "gpu_for", lambda device: replace(A100, multiprocessors=2))
+    monkeypatch.setattr(planning, "gpu_for", lambda device: replace(A100, multiprocessors=2))
     fd, inputs, _ = run(name, size, torch.bfloat16, device)
     for step in launches(fd, inputs):
         assert step.kernel.source.cluster == 1

@@ -20,7 +20,9 @@ def plans(length=8):
             x = fd.define_tensor([-1], sharding=ours.sharding("x"))
             fd.add_output(fd.ops.reshard(x, ours.sharding(None)))
             fd.add_output(fd.ops.reshard(x, theirs.sharding("x")))
-    planned = fd._built().fusion.planned_for([torch.empty(length, device="meta")] * 2, range(4))
+    planned = fd._built().fusion.planner.for_ranks(
+        [torch.empty(length, device="meta")] * 2, range(4)
+    )
     return {p.rank: (p.program, p.evaluate) for p in planned}
 
 

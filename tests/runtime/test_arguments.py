@@ -6,7 +6,7 @@ import torch
 
 import distfuse as df
 from distfuse.ir.errors import ArgumentError
-from distfuse.runtime import fusion
+from distfuse.runtime import planning
 from tests.support import define
 
 
@@ -19,7 +19,7 @@ def affine(monkeypatch, device):
         fd.add_output(x * fd.define_scalar(df.DataType.Int) + bias)
     good = [torch.ones(4, 8, device=device), torch.ones(4, 8, device=device), 2]
     assert fd.execute(good)[0].eq(3).all()
-    monkeypatch.setattr(fusion, "plan", pytest.fail)
+    monkeypatch.setattr(planning, "plan", pytest.fail)
     for plan in fd._built().fusion._plans:
         object.__setattr__(plan, "run", pytest.fail)
     yield fd, good

@@ -104,7 +104,7 @@ def test_all_lengths_of_a_layer_norm_take_few_kernels(order, dtype, device, back
     for length in lengths[:: 7 if backend == "emulator" else 1]:
         inputs = workload.make_inputs(3, length, dtype, device)
         assert_matches(fd.execute(inputs)[:2], workload.pytorch(*map(widened, inputs))[:2], scale=1)
-    steps = (step for plan in fd._built().fusion._plans for step in plan.program.steps)
+    steps = (step for each in fd._built().fusion._plans for step in each.plan.program.steps)
     assert len({step.kernel.source for step in steps if isinstance(step, Launch)}) <= 8
 
 
