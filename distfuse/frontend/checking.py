@@ -66,7 +66,7 @@ class _Check:
         self._records, self._arguments = entry.records, arguments
         self._definition = definition = entry.fusion.definition
         self._call = check_call(definition, arguments, None)
-        self._ranks = tuple(sorted({rank for mesh in definition.meshes for rank in mesh.ranks}))
+        self._ranks = definition.ranks
         self._wholes: list[Any] = []
 
     def run(self) -> None:

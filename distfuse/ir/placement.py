@@ -32,10 +32,10 @@ class Mesh:
         return self.coordinates_at(self.ranks.index(rank))
 
     def coordinates_at(self, position: int) -> tuple[int, ...]:
-        return tuple(position // self._stride(a) % n for a, n in enumerate(self.shape))
+        return tuple(position // self.stride(a) % n for a, n in enumerate(self.shape))
 
     def rank_at(self, coordinates: Sequence[int]) -> int:
-        return self.ranks[sum(c * self._stride(a) for a, c in enumerate(coordinates))]
+        return self.ranks[sum(c * self.stride(a) for a, c in enumerate(coordinates))]
 
     def with_axis(self, extent: int) -> Mesh:
         """For geometry alone: the new, last axis cuts tensors, but has no ranks of its own."""
@@ -47,11 +47,11 @@ class Mesh:
 
     def team(self, rank: int, axis: int) -> tuple[int, ...]:
         """The ranks whose coordinates differ from `rank`'s along `axis` alone, in mesh order."""
-        stride = self._stride(axis)
+        stride = self.stride(axis)
         first = self.ranks.index(rank) - self.coordinates(rank)[axis] * stride
         return self.ranks[first : first + self.shape[axis] * stride : stride]
 
-    def _stride(self, axis: int) -> int:
+    def stride(self, axis: int) -> int:
         return math.prod(self.shape[axis + 1 :])
 
     def __str__(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from distfuse.ir.builder import Builder
 from distfuse.ir.expr import Expr, Int, Symbol, substitute
-from distfuse.ir.graph import Graph, TensorType, Value
+from distfuse.ir.graph import Graph, Node, TensorType, Value
 from distfuse.ir.op import Op
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.shapes import Layout
@@ -24,21 +24,30 @@ def with_sizes(graph: Graph, values: Mapping[Symbol, Int]) -> Graph:
             return tuple(map(fixed, x))
         return substitute(x, values) if isinstance(x, Expr) else x
 
-    return _rebuilt(graph, fixed)
+    return Rebuilder(fixed).rebuilt(graph)
 
 
 def with_inputs(graph: Graph, inputs: Sequence[Input]) -> Graph:
-    return _rebuilt(graph, lambda op: inputs[op.position] if isinstance(op, Input) else op)
+    b = Rebuilder(lambda op: inputs[op.position] if isinstance(op, Input) else op)
+    return b.rebuilt(graph)
 
 
-def _rebuilt(graph: Graph, change: Callable[[Op], Any]) -> Graph:
-    """Simplified again, but with the same effects in the same order."""
-    b = Builder()
-    new: dict[Value, Value] = {}
-    for value in graph.inputs:
-        b.origin = value.node.origin
-        new[value] = b.input(change(value.node.op))
-    for node in graph.nodes:
-        b.origin = node.origin
-        new.update(zip(node.results, b.add_all(change(node.op), *map(new.__getitem__, node.args))))
-    return b.finish([new[value] for value in graph.outputs])
+class Rebuilder(Builder):
+    """Simplifies a graph again, but keeps its effects and their order. `change` maps each op."""
+
+    def __init__(self, change: Callable[[Op], Any] = lambda op: op) -> None:
+        super().__init__()
+        self._change = change
+        self.new: dict[Value, Value] = {}
+
+    def rebuilt(self, graph: Graph) -> Graph:
+        for value in graph.inputs:
+            self.origin = value.node.origin
+            self.new[value] = self.input(self._change(value.node.op))
+        for node in graph.nodes:
+            self.origin = node.origin
+            self.new.update(zip(node.results, self.results_for(node)))
+        return self.finish([self.new[value] for value in graph.outputs])
+
+    def results_for(self, node: Node) -> Sequence[Value]:
+        return self.add_all(self._change(node.op), *map(self.new.__getitem__, node.args))

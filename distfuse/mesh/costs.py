@@ -10,7 +10,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from distfuse.ir.expr import Int, product
+from distfuse.ir.expr import Int
 from distfuse.ir.graph import TensorType
 from distfuse.ir.ops.collectives import Collective
 from distfuse.ir.ops.library import Library
@@ -47,8 +47,7 @@ def link_among(ranks: Iterable[int]) -> Link:
 @functools.lru_cache(maxsize=256)
 def link_along(mesh: Mesh, axis: int) -> Link:
     """The slowest that any team along the axis has."""
-    stride = product(mesh.shape[axis + 1 :])
-    assert isinstance(stride, int)
+    stride = mesh.stride(axis)
     neighbours = (
         (rank, mesh.ranks[k - stride])
         for k, rank in enumerate(mesh.ranks)

@@ -133,7 +133,8 @@ class _Sweeps:
         if not isinstance(node.op, Library):
             return possible
         repeats = {strategy: strategy.choices.count(Replicate()) for strategy in possible}
-        return [strategy for strategy, n in repeats.items() if n == min(repeats.values())]
+        fewest = min(repeats.values())
+        return [strategy for strategy, n in repeats.items() if n == fewest]
 
     def _options(
         self, node: Node, held: dict[Value, list[Placements]], axis: int, wish: Placement | None

@@ -28,6 +28,10 @@ class Estimates:
     def size(self, values: Iterable[Value]) -> int:
         return sum(self._evaluate(value.type.nbytes) for value in values)
 
+    def payload(self, node: Node) -> int:
+        """The larger of what goes in and what comes out."""
+        return max(map(self.size, (node.args, node.results)))
+
     def traffic(self, node: Node) -> Traffic:
         op = node.op
         assert isinstance(op, Communication)
@@ -38,7 +42,7 @@ class Estimates:
             for member, x in zip(members, node.args)
             if isinstance(member, Collective)
         ]
-        return Traffic(sum(received or [max(map(self.size, (node.args, node.results)))]), link)
+        return Traffic(sum(received or [self.payload(node)]), link)
 
     def time(self, step: h.Work) -> int:
         if isinstance(step, h.Communicate):

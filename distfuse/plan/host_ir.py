@@ -105,6 +105,10 @@ class Loop:
     private: frozenset[Value]
     origin: Origin
 
+    @property
+    def steps(self) -> list[Step]:
+        return [step for branch in self.branches for step in branch.steps]
+
 
 Work: TypeAlias = Launch | Call | Communicate
 Step: TypeAlias = Allocate | Alias | Free | Work | Wait | GetStream | SetStream | Synchronise | Loop
@@ -128,10 +132,7 @@ class Program:
     def written(self) -> Iterator[Step]:
         """Each step once, those in loops included."""
         for step in self.steps:
-            if isinstance(step, Loop):
-                yield from (inner for branch in step.branches for inner in branch.steps)
-            else:
-                yield step
+            yield from step.steps if isinstance(step, Loop) else [step]
 
     def executed(self) -> Iterator[tuple[Step, int | None]]:
         """The steps as they run, those in loops with their chunk."""
@@ -165,7 +166,6 @@ def touched(step: Step) -> Collection[Value]:
             return (*segment.inputs, *segment.outputs)
         case Call(node) | Communicate(node) | Wait(node):
             return (*node.args, *node.results)
-        case Loop(_, branches, private):
-            inner = (value for branch in branches for x in branch.steps for value in touched(x))
-            return [value for value in inner if value not in private]
+        case Loop(private=private):
+            return [value for x in step.steps for value in touched(x) if value not in private]
     return ()

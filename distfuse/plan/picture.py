@@ -37,7 +37,7 @@ class _Picture:
             elif isinstance(step, h.Loop):
                 title = _quoted([f"in chunks, for {step.origin}"])
                 yield f"subgraph cluster{self._count} {{ label={title}"
-                yield from self.steps(inner for branch in step.branches for inner in branch.steps)
+                yield from self.steps(step.steps)
                 yield "}"
             elif isinstance(step, h.Work):
                 details, colour = report.details(step, self._estimates), _COLOURS[type(step)]

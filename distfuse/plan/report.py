@@ -53,7 +53,7 @@ def explain(program: h.Program, estimates: Estimates) -> str:
 def summary(program: h.Program, estimates: Estimates) -> list[str]:
     steps = [step for step, _ in program.executed()]
     kinds, (whole, waited) = Counter(map(type, steps)), estimates.durations()
-    payload = sum(_payload(s.node, estimates) for s in steps if isinstance(s, h.Communicate))
+    payload = sum(estimates.payload(s.node) for s in steps if isinstance(s, h.Communicate))
     return [
         *(f"note: {note}" for note in program.notes),
         f"estimate for H100s: {_time(whole)}, of which {_time(waited)} waiting; "
@@ -66,7 +66,7 @@ def summary(program: h.Program, estimates: Estimates) -> list[str]:
 def details(step: h.Step, estimates: Estimates) -> list[str]:
     if isinstance(step, h.Communicate):
         node, link = step.node, estimates.traffic(step.node).link
-        size = f"{_payload(node, estimates):,} bytes"
+        size = f"{estimates.payload(node):,} bytes"
         return [size, f"for {cause(node)}", f"{_time(estimates.time(step))} over {link.name}"]
     return [_time(estimates.time(step))] if isinstance(step, h.Work) else []
 
@@ -113,11 +113,6 @@ def _show_step(step: h.Step, name: Callable[[Value], str]) -> str:
 
 def _declared(values: Iterable[Value], name: Callable[[Value], str]) -> str:
     return ", ".join(f"{name(value)}: {value.type}" for value in values) + " = "
-
-
-def _payload(node: Node, estimates: Estimates) -> int:
-    """The larger of what goes in and what comes out."""
-    return max(map(estimates.size, (node.args, node.results)))
 
 
 def _time(femtoseconds: int) -> str:

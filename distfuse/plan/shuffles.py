@@ -6,40 +6,42 @@ scattered. The shuffle then fuses into a neighbouring kernel, and costs no copy.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
-from distfuse.ir.builder import Builder
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.ops.collectives import Communication
-from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import Product
 from distfuse.ir.ops.views import Permute, Reshape
+from distfuse.ir.specialise import Rebuilder
 
 
 def shuffle_past_products(graph: Graph) -> Graph:
     if not any(isinstance(node.op, Communication) for node in graph.nodes):
         return graph
-    b, users, new = Builder(), graph.users(), dict[Value, Value]()
+    return _Shuffler(graph).rebuilt(graph)
 
-    def only_user(value: Value) -> Node | None:
-        return users[value][0] if len(users[value]) == 1 and value not in graph.outputs else None
 
-    for value in graph.inputs:
-        assert isinstance(value.node.op, Input)
-        b.origin = value.node.origin
-        new[value] = b.input(value.node.op)
-    for node in graph.nodes:
-        b.origin, result = node.origin, node.results[0]
+class _Shuffler(Rebuilder):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self._users, self._outputs = graph.users(), graph.outputs
+
+    def results_for(self, node: Node) -> Sequence[Value]:
         if _treats_rows_alike(node) and (shuffle := _gathered(node.args[0])):
-            rows = b.add(node.op, *(new[x] for x in (shuffle.args[0], *node.args[1:])))
-            new[result] = b.add(Reshape(result.shape), b.add(shuffle.op, rows))
-        elif (product := _scattered(node)) and _ends_in_collective(product.results[0], only_user):
-            b.origin, (x, *others) = product.origin, map(new.__getitem__, product.args)
-            split = b.add(Reshape((*node.args[0].shape[:-1], x.shape[-1])), x)
-            new[result] = b.add(product.op, b.add(node.op, split), *others)
-        else:
-            new.update(zip(node.results, b.add_all(node.op, *map(new.__getitem__, node.args))))
-    return b.finish([new[value] for value in graph.outputs])
+            rows = self.add(node.op, *(self.new[x] for x in (shuffle.args[0], *node.args[1:])))
+            return [self.add(Reshape(node.results[0].shape), self.add(shuffle.op, rows))]
+        if (product := _scattered(node)) and self._ends_in_collective(product.results[0]):
+            self.origin, (x, *others) = product.origin, map(self.new.__getitem__, product.args)
+            split = self.add(Reshape((*node.args[0].shape[:-1], x.shape[-1])), x)
+            return [self.add(product.op, self.add(node.op, split), *others)]
+        return super().results_for(node)
+
+    def _ends_in_collective(self, value: Value) -> bool:
+        while len(users := self._users[value]) == 1 and value not in self._outputs:
+            if not isinstance(users[0].op, Reshape | Permute):
+                return isinstance(users[0].op, Communication)
+            value = users[0].results[0]
+        return False
 
 
 def _treats_rows_alike(node: Node) -> bool:
@@ -73,9 +75,3 @@ def _scattered(node: Node) -> Node | None:
         return None
     result = _unreshaped(node.args[0])
     return result.node if _treats_rows_alike(result.node) and _shuffles_rows(node, result) else None
-
-
-def _ends_in_collective(value: Value, only_user: Callable[[Value], Node | None]) -> bool:
-    while (user := only_user(value)) and isinstance(user.op, Reshape | Permute):
-        value = user.results[0]
-    return user is not None and isinstance(user.op, Communication)

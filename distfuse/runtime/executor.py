@@ -182,10 +182,9 @@ class _Writer:
             condition = f"if 0 <= (chunk := {branch.value}) < {h.count_of(branch.chunk)}:"
             body = [self.evaluator(branch.chunk)] if self._backend is Backend.TORCH else []
             lines += _indented([condition, *_indented(body + self.block(branch.steps) or ["pass"])])
-        steps = [step for branch in loop.branches for step in branch.steps]
         tables = [f"t{self._numbers[value]}" for value in loop.private]
         tables += (
-            f"work{self._numbers[s.node.results[0]]}" for s in steps if isinstance(s, h.Wait)
+            f"work{self._numbers[s.node.results[0]]}" for s in loop.steps if isinstance(s, h.Wait)
         )
         restore = ["except BaseException:", *_indented([*self._lines(h.SetStream(0)), "raise"])]
         return [
