@@ -164,7 +164,7 @@ class Target:
         return reindex(pick(index, self.order), pick(shape, self.order), extents)
 
 
-@remembered
+@remembered  # the guard of a hit is with its sizes already
 def _index_at(roots: tuple[Axis, ...], shape: Shape, order: Dims) -> Index:
     extents = tuple(root.extent for root in roots)
     if differ(product(extents), product(shape)):

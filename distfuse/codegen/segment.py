@@ -38,7 +38,11 @@ class Segment:
 
     @cached_property
     def form(self) -> Hashable:
-        """Equal for *twins*: segments whose `values` pair up, so that one kernel serves both."""
+        """Equal for *twins*: segments whose `values` pair up, so that one kernel serves both.
+
+        Code generation must therefore not look at what computed an input. The types of the other
+        values follow from their ops.
+        """
         number = {value: k for k, value in enumerate(self.values)}
         # To a kernel all copies are alike: what sets them apart shows in the last two entries.
         ops = [Copy if isinstance(node.op, Copy) else node.op for node in self.nodes]

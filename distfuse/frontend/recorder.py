@@ -99,7 +99,7 @@ def _freeze(name: str, argument: Any) -> Argument:
 
 def _location() -> str:
     """The user's file and line."""
-    frame: FrameType | None = sys._getframe(3)  # the nearer ones are always ours
+    frame: FrameType | None = sys._getframe(3)  # past `record` and `_record`
     while frame and (file := frame.f_code.co_filename).startswith(_PACKAGE):
         frame = frame.f_back
     return f"{file.rpartition(os.sep)[2]}:{frame.f_lineno}" if frame else ""

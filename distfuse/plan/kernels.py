@@ -28,6 +28,7 @@ class Kernels:
         return schedule
 
     def generate(self, segment: Segment, schedule: Schedule, *, follows: bool = False) -> Generated:
+        """A twin gets the first one's kernel, whose schedule names that one's values."""
         key = segment.form, follows
         if (kernel := self._generated.get(key)) is None:
             kernel = self._generated[key] = generate(segment, self._gpu, schedule, follows=follows)
