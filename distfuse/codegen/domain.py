@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 from distfuse.codegen.elements import Element, walk
 from distfuse.codegen.schedule import Axis, Target, variable
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int, product
-from distfuse.ir.graph import Value
+from distfuse.ir.graph import Value, post_order
 from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.ir.shapes import Dims, flatten, pick
 
@@ -20,14 +21,14 @@ _MAX_ELEMENTS_PER_VALUE = 4
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """A reduction or an output, with all the elements that it takes."""
+    """A reduction or an output."""
 
     target: Target
     roots: tuple[Axis, ...]
-    elements: dict[Element, list[Element]]  # each with its operands
+    element: Element  # that is stored, or reduced
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Domain:
     """Without reductions, one flat root. With them, rows and columns.
 
@@ -40,10 +41,20 @@ class Domain:
     reductions: tuple[Work, ...]  # producers first
     partials: tuple[Work, ...]
     outputs: tuple[Work, ...]  # all but the partial results
+    operands: dict[Element, list[Element]]  # of every element that the works take
 
     @property
     def works(self) -> tuple[Work, ...]:
         return self.reductions + self.outputs + self.partials
+
+    @cached_property
+    def elements(self) -> list[Element]:
+        return self.taken_by(self.works)
+
+    def taken_by(self, works: Iterable[Work]) -> list[Element]:
+        """Each element once, after its operands."""
+        wanted = (work.element for work in works)
+        return [element for element, _ in post_order(wanted, self.operands.__getitem__)]
 
 
 def find_domain(segment: Segment) -> Domain | None:
@@ -71,6 +82,7 @@ class _Search:
         self.partials = [node.results[0] for node in segment.nodes if type(node.op) is Partials]
         self.leaves = {*segment.inputs, *self.reductions, *self.partials}
         self.limit = _MAX_ELEMENTS_PER_VALUE * (len(segment.nodes) + len(segment.inputs))
+        self.operands: dict[Element, list[Element]] = {}  # works share most of their elements
 
     def pointwise(self, roots: tuple[Axis, ...]) -> Domain | None:
         first, storage = next(iter(self.segment.outputs.items()))
@@ -80,7 +92,7 @@ class _Search:
             if (work := self._output(Target(value, order), roots)) is None:
                 return None
             outputs.append(work)
-        domain = Domain(roots, (), (), tuple(outputs))
+        domain = Domain(roots, (), (), tuple(outputs), self.operands)
         return domain if self._writes_what_it_read(domain) else None
 
     def rows_and_columns(self) -> Domain | None:
@@ -112,7 +124,7 @@ class _Search:
         reductions, partials = (
             tuple(filter(None, map(works.get, x))) for x in (self.reductions, self.partials)
         )
-        return Domain(roots, reductions, partials, tuple(outputs))
+        return Domain(roots, reductions, partials, tuple(outputs), self.operands)
 
     def _output(self, target: Target, roots: tuple[Axis, ...]) -> Work | None:
         if product(target.value.shape) != product(root.extent for root in roots):
@@ -121,13 +133,22 @@ class _Search:
 
     def _work(self, target: Target, roots: tuple[Axis, ...], value: Value) -> Work | None:
         root = Element(value, target.index(roots, value.shape))
-        elements = dict(islice(walk([root], self.leaves.__contains__), self.limit + 1))
+        new = dict(islice(walk([root], self.leaves.__contains__, self.operands), self.limit + 1))
         in_own_row = all(
             value not in self.partials and flatten(at, value.shape) == roots[0].index
-            for value, at, _ in elements
+            for value, at, _ in new
             if value in self.leaves and value not in self.segment.inputs
         )
-        return Work(target, roots, elements) if in_own_row and len(elements) <= self.limit else None
+        if not in_own_row or self._takes_too_many(root, new):
+            return None
+        self.operands.update(new)
+        return Work(target, roots, root)
+
+    def _takes_too_many(self, root: Element, new: dict[Element, list[Element]]) -> bool:
+        if len(new) + len(self.operands) <= self.limit:
+            return False
+        taken = post_order([root], (self.operands | new).__getitem__)
+        return len(new) > self.limit or sum(1 for _ in taken) > self.limit
 
     def _writes_what_it_read(self, domain: Domain) -> bool:
         """Whether an element that is overwritten is read by no other thread than its writer."""
@@ -136,7 +157,4 @@ class _Search:
             old: targets[new].index(domain.roots, new.shape)
             for new, old in self.segment.overwritten.items()
         }
-        elements = (
-            (element for work in domain.outputs for element in work.elements) if written else ()
-        )
-        return all(written.get(value, at) == at for value, at, _ in elements)
+        return not written or all(written.get(value, at) == at for value, at, _ in domain.operands)

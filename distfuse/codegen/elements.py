@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 from distfuse.ir.expr import Int, Symbol, provably_le
@@ -55,7 +55,7 @@ def operands(element: Element) -> list[Element]:
 
 
 def walk(
-    roots: Iterable[Element], stop: Callable[[Value], bool]
+    roots: Iterable[Element], stop: Callable[[Value], bool], done: Container[Element] = ()
 ) -> Iterator[tuple[Element, list[Element]]]:
     """Each element that the roots need, once, after its operands. None are sought past `stop`."""
-    return post_order(roots, lambda element: [] if stop(element.value) else operands(element))
+    return post_order(roots, lambda element: [] if stop(element.value) else operands(element), done)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -108,14 +108,16 @@ def upstream(values: Iterable[Value], stop: Callable[[Value], bool] | None = Non
     return [node for node, _ in post_order(makers(values), lambda node: makers(node.args))]
 
 
-def post_order(roots: Iterable[T], needs: Callable[[T], list[T]]) -> Iterator[tuple[T, list[T]]]:
-    """Everything that the roots need, once, after its own needs and with them. No recursion."""
+def post_order(
+    roots: Iterable[T], needs: Callable[[T], list[T]], done: Container[T] = ()
+) -> Iterator[tuple[T, list[T]]]:
+    """All that the roots need and is not `done`: once, after its own needs, and with them."""
     seen: set[T] = set()
     path: list[tuple[T, list[T], Iterator[T]]] = []
     pending = iter(roots)
     while True:
         for item in pending:
-            if item not in seen:
+            if item not in seen and item not in done:
                 seen.add(item)
                 path.append((item, needed := needs(item), pending))
                 pending = iter(needed)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import Int
+from distfuse.ir.expr import Int, remembered
 from distfuse.ir.graph import Node, TensorType
 from distfuse.ir.shapes import Dims, Index, Layout, Shape
 
@@ -39,6 +39,7 @@ class Factors:
     indexed: int | None = None
 
     @staticmethod
+    @remembered
     def elementwise(ndim: int, arity: int = 1, whole: Dims = ()) -> Factors:
         """Every tensor has the same axes; those in `whole` cannot be sharded."""
         labels = tuple(None if d in whole else d for d in range(ndim))

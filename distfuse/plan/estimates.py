@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from distfuse.ir.ops.collectives import Coalesced, Collective, Communication
 from distfuse.ir.ops.library import Library
 from distfuse.mesh import costs
 from distfuse.plan import host_ir as h
+
+_Variable = tuple[Value, int | None]  # with its chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,17 +73,24 @@ class Estimates:
 
     def peak_bytes(self) -> int:
         """Of the buffers that the program makes, outputs included."""
-        buffers: dict[tuple[Value, int | None], tuple[Value, int | None]] = {}  # by variable
-        peak = 0
+        buffers: dict[_Variable, _Variable] = {}  # each variable's, named by the one that made it
+        holders = Counter[_Variable]()
+        held = peak = 0
         for step, chunk in self._program.executed():
+            named: dict[_Variable, _Variable] = {}
             match step:
                 case h.Allocate(value):
-                    buffers[value, chunk] = (value, chunk)
+                    named = {(value, chunk): (value, chunk)}
                 case h.Call(node, allocates=True):
-                    buffers.update(((x, chunk), (x, chunk)) for x in node.results)
+                    named = {(x, chunk): (x, chunk) for x in node.results}
                 case h.Alias(value, base) if (base, chunk) in buffers:
-                    buffers[value, chunk] = buffers[base, chunk]
-                case h.Free(value):
-                    peak = max(peak, self.size(x for x, _ in set(buffers.values())))
-                    buffers.pop((value, chunk), None)
-        return max(peak, self.size(x for x, _ in set(buffers.values())))
+                    named = {(value, chunk): buffers[base, chunk]}
+                case h.Free(value) if buffer := buffers.pop((value, chunk), None):
+                    holders[buffer] -= 1
+                    held -= 0 if holders[buffer] else self.size(buffer[:1])
+            for variable, buffer in named.items():
+                held += 0 if holders[buffer] else self.size(buffer[:1])
+                buffers[variable] = buffer
+                holders[buffer] += 1
+            peak = max(peak, held)
+        return peak

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Self, TypeVar
 
 V = TypeVar("V", bound="Vertex")
@@ -20,13 +20,12 @@ class Vertex:
 
     def can_merge(self, later: Self) -> bool:
         """Whether no path leads to `later` through a third vertex."""
-        between = self._descendants_before(later)
-        return not any(later in vertex.after for vertex in between)
+        return later.before.isdisjoint(self._descendants_before(later))
 
     def replace(self, first: Self, second: Self) -> None:
         """Takes over both vertices' edges. Only those between the two move (Pearce and Kelly)."""
-        ancestors = _reach(second.before, lambda v: v.before, lambda v: v.position > first.position)
-        descendants = first._descendants_before(second)
+        earlier = _reach(second.before, lambda v: v.before, lambda v: v.position > first.position)
+        ancestors, descendants = in_order(earlier), in_order(first._descendants_before(second))
         free = sorted(v.position for v in (first, second, *ancestors, *descendants))
         del free[len(ancestors) + 1]
         for vertex, position in zip([*ancestors, self, *descendants], free, strict=True):
@@ -38,17 +37,21 @@ class Vertex:
             edges -= merged
             edges.add(self)
 
-    def _descendants_before(self, limit: Self) -> list[Self]:
+    def _descendants_before(self, limit: Self) -> Iterator[Self]:
         return _reach(self.after, lambda v: v.after, lambda v: v.position < limit.position)
+
+
+def in_order(vertices: Iterable[V]) -> list[V]:
+    return sorted(vertices, key=lambda vertex: vertex.position)
 
 
 def _reach(
     start: Iterable[V], neighbours: Callable[[V], Iterable[V]], within: Callable[[V], bool]
-) -> list[V]:
+) -> Iterator[V]:
     found: set[V] = set()
     stack = list(start)
     while stack:
         if (vertex := stack.pop()) not in found and within(vertex):
+            yield vertex
             found.add(vertex)
             stack.extend(neighbours(vertex))
-    return sorted(found, key=lambda vertex: vertex.position)

@@ -20,7 +20,7 @@ from distfuse.ir.ops.views import divides_indices
 from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.plan.layouts import Memory
-from distfuse.plan.ordering import Vertex
+from distfuse.plan.ordering import Vertex, in_order
 from distfuse.plan.recompute import MAX_DIVISIONS
 
 _MAX_NODES = 256  # per kernel, so that compiling takes time in proportion to the graph
@@ -66,15 +66,15 @@ class _Segmenter:
         self._start(graph)
 
     def run(self) -> list[Segment | Node]:
-        for group in _sorted(self._groups):
+        for group in in_order(self._groups):
             self._offer(group, (g for g in group.neighbours if g.position < group.position))
         while self._offers:
             pair = heapq.heappop(self._offers)[-2:]
             if self._groups.issuperset(pair):
-                self._try_merge(*_sorted(pair))
+                self._try_merge(*in_order(pair))
         return [
             g.nodes[0] if isinstance(g.nodes[0].op, Opaque) else g.segment or self._segment(g, g)
-            for g in _sorted(self._groups)
+            for g in in_order(self._groups)
         ]
 
     def _start(self, graph: Graph) -> None:
@@ -121,7 +121,7 @@ class _Segmenter:
 
     def _offer(self, group: _Group, partners: Iterable[_Group]) -> None:
         # Of equal savings the smallest go first, so that a long chain merges as a balanced tree.
-        for other in _sorted(partners):
+        for other in in_order(partners):
             if (size := len(group.nodes) + len(other.nodes)) <= _MAX_NODES:
                 offer = (-self._saving(group, other), size, next(self._offer_count), group, other)
                 heapq.heappush(self._offers, offer)
@@ -200,7 +200,3 @@ def _is_too_deep(segment: Segment) -> bool:
 
     has_many_rounds = has_path_past(_MAX_ROUNDS, lambda node: isinstance(node.op, Reduce))
     return has_many_rounds or has_path_past(MAX_DIVISIONS, divides_indices)
-
-
-def _sorted(groups: Iterable[_Group]) -> list[_Group]:
-    return sorted(groups, key=lambda group: group.position)

@@ -48,7 +48,7 @@ def stores(segment: Segment, domain: Domain) -> list[Access]:
 
 
 def loads(segment: Segment, domain: Domain) -> list[Access]:
-    elements = dict.fromkeys((value, at) for work in domain.works for value, at, _ in work.elements)
+    elements = dict.fromkeys((value, at) for value, at, _ in domain.elements)
     return [
         Access(v, storage.layout.address(at))
         for v, at in elements

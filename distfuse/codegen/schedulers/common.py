@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from distfuse.codegen.domain import Domain, Work
+from distfuse.codegen.elements import Element
 from distfuse.codegen.schedule import Memory, Nest, Stage
-from distfuse.ir.graph import Value
 from distfuse.ir.ops.reduce import Partials
 
 # Of one result of each of a kernel's reductions. They take registers for each lane of a vector,
@@ -17,18 +17,20 @@ MAX_TOTAL_BYTES = 64
 
 def rounds(domain: Domain) -> list[tuple[list[Work], list[Work]]]:
     """In turn, the reductions that can run together and the outputs that can be stored before."""
-    ready: dict[Value, int] = {}
+    results = {work.target.value: work.element for work in domain.reductions}
+    first_round: dict[Element, int] = {}
+    for element in domain.elements:
+        if reduced := results.get(element.value):
+            first_round[element] = first_round[reduced] + 1
+        else:
+            operands = domain.operands[element]
+            first_round[element] = max(map(first_round.__getitem__, operands), default=0)
     reductions: dict[int, list[Work]] = defaultdict(list)
     outputs: dict[int, list[Work]] = defaultdict(list)
-
-    def first_round(work: Work) -> int:
-        return max(ready.get(element.value, 0) for element in work.elements)
-
     for work in domain.reductions:
-        reductions[first_round(work)].append(work)
-        ready[work.target.value] = first_round(work) + 1
+        reductions[first_round[work.element]].append(work)
     for work in domain.outputs:
-        outputs[first_round(work)].append(work)
+        outputs[first_round[work.element]].append(work)
     outputs[len(reductions)] += domain.partials
     return [(reductions[n], outputs[n]) for n in range(len(reductions) + 1)]
 

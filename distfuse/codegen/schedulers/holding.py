@@ -23,7 +23,7 @@ def worth_holding(segment: Segment, domain: Domain, *, eager: bool = False) -> t
     passes: dict[Value, set[int]] = defaultdict(set)
     for number, (reductions, outputs) in enumerate(rounds(domain)):
         for stage, works in enumerate((outputs, reductions), 2 * number):
-            for element in (element for work in works for element in work.elements):
+            for element in domain.taken_by(works):
                 uses[element.value].add(element)
                 passes[element.value].add(stage)
     orders = dict.fromkeys(work.target.order for work in domain.works)
@@ -44,8 +44,8 @@ def worth_holding(segment: Segment, domain: Domain, *, eager: bool = False) -> t
     held: dict[Value, Target] = {}
     streamed: set[Value] = set()  # made from input that varies along the row, and not yet held
     late = {work.target.value for work in domain.reductions}  # made from a reduction
-    for element, operands in (pair for work in domain.works for pair in work.elements.items()):
-        value, sources = element.value, {operand.value for operand in operands}
+    for element in domain.elements:
+        value, sources = element.value, {operand.value for operand in domain.operands[element]}
         if sources & late:
             late.add(value)
         varies = value in segment.inputs and any(column in symbols(i) for i in element.at)
@@ -68,7 +68,7 @@ def _spans_rows(element: Element, domain: Domain) -> bool:
 def per_row_inputs(segment: Segment, domain: Domain) -> tuple[Target, ...]:
     """Those with one element for each row, such as saved statistics."""
     row, places = domain.roots[0], defaultdict(set)
-    for element in (element for work in domain.works for element in work.elements):
+    for element in domain.elements:
         if segment.inputs.get(element.value):
             places[element.value].add(element)
     targets = (

@@ -94,7 +94,7 @@ def _nest(
 def _to_stage(segment: Segment, domain: Domain, sideways: set[Value]) -> tuple[Target, ...]:
     """The last values that are computed from the sideways inputs alone."""
     works = [work for work in domain.outputs if work.target.value not in sideways]
-    elements = {element: operands for work in works for element, operands in work.elements.items()}
+    elements = {element: domain.operands[element] for element in domain.taken_by(works)}
     places: dict[Value, set[Element]] = {}
     for element in elements:
         places.setdefault(element.value, set()).add(element)
@@ -111,7 +111,7 @@ def _to_stage(segment: Segment, domain: Domain, sideways: set[Value]) -> tuple[T
         )
 
     staged: dict[Value, Target] = {}
-    pending, seen = [next(reversed(work.elements)) for work in works], set()
+    pending, seen = [work.element for work in works], set()
     while pending:
         if (element := pending.pop()) in seen or True not in origins[element]:
             continue
