@@ -3,7 +3,7 @@
 python -m benchmarks.planning
 """
 
-import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -14,6 +14,8 @@ import torch
 from benchmarks.workloads import WORKLOADS
 from distfuse import DeviceMesh, FusionCache, FusionDefinition, Tensor
 from examples import transformer_block as block
+
+Step = Callable[[Any, Tensor, Tensor], tuple[Tensor, int]]  # a new x, and how many ops that took
 
 
 def chain(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
@@ -34,7 +36,19 @@ def layers(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
     return ops.tanh(h - ops.max(h, [1], keepdim=True)) + x, 6
 
 
-def plan_seconds(step: Callable[..., tuple[Tensor, int]], length: int) -> tuple[float, float]:
+def new_tangle() -> Step:
+    """Random pointwise ops, whose second operand is any earlier value."""
+    choose, values = random.Random(0).choice, list[Tensor]()
+
+    def tangle(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
+        values.append(x)
+        joined = choose([ops.add, ops.mul, ops.sub, ops.maximum])(x, choose(values))
+        return choose([ops.tanh, ops.exp, ops.abs, ops.sin])(joined), 2
+
+    return tangle
+
+
+def plan_seconds(step: Step, length: int) -> tuple[float, float]:
     """To record about `length` ops, and then to plan them down to CUDA source."""
     start = time.process_time()
     with FusionDefinition() as fd:
@@ -76,10 +90,11 @@ def new_length_seconds(device: str) -> float:
 
 
 def main() -> None:
-    for step, length in itertools.product((chain, norms, unlike, layers), (1000, 10_000)):
-        recording, planning = plan_seconds(step, length)
-        times = f"recorded in {recording:.2f} s, planned in {planning:.2f} s"
-        print(f"{step.__name__:<7}{length:>6} ops: {times}")
+    for length in (1000, 10_000):
+        for step in (chain, norms, unlike, layers, new_tangle()):
+            recording, planning = plan_seconds(step, length)
+            times = f"recorded in {recording:.2f} s, planned in {planning:.2f} s"
+            print(f"{step.__name__:<7}{length:>6} ops: {times}")
     for dp in (1, 512):
         print(f"A Llama-70B layer on {8 * dp} ranks: planned in {layer_seconds(dp):.2f} s")
     if torch.cuda.is_available():

@@ -86,6 +86,7 @@ class _Printer:
         # Numbered as they appear, so that equal kernels of different plans print alike.
         self.sizes: dict[Size, str] = {}
         self._indices: dict[Symbol, str] = {}
+        self._rendered: dict[Int, str] = {}
 
     def lines(self, body: Sequence[k.Statement]) -> Iterator[str]:
         for statement in body:
@@ -119,6 +120,7 @@ class _Printer:
                 return f"const {variable.dtype} {variable.name} = {self.scalar(value)}"
             case k.LetIndex(symbol, value):
                 self._indices[symbol] = f"at{len(self._indices)}"
+                self._rendered.clear()
                 return f"const index_t {self._indices[symbol]} = {self.scalar(value)}"
             case k.Write(array, index, value) if array.memory is Memory.REGISTERS:
                 return f"{array.name}[{self.index(index)}] = {self.scalar(value)}"
@@ -204,7 +206,9 @@ class _Printer:
         return f"{self.index(left)} < {self.index(x + left + 1)}"
 
     def index(self, x: Int) -> str:
-        return render(x, self._atom)
+        if x not in self._rendered:
+            self._rendered[x] = render(x, self._atom)
+        return self._rendered[x]
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Size):

@@ -96,4 +96,9 @@ class Layout:
         return tuple(sorted(range(len(self.strides)), key=lambda d: -current(self.strides[d])))
 
     def address(self, index: Index) -> Int:
-        return total([self.offset, *(i * s for i, s in zip(index, self.strides, strict=True))])
+        return _address(index, self.strides, self.offset)
+
+
+@remembered
+def _address(index: Index, strides: tuple[Int, ...], offset: Int) -> Int:
+    return total([offset, *(i * s for i, s in zip(index, strides, strict=True))])

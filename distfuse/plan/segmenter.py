@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 
 from distfuse.codegen.gpu import MAX_PARAMETERS, GpuSpec
 from distfuse.codegen.schedulers import can_schedule
@@ -62,7 +62,6 @@ class _Segmenter:
         self._groups: set[_Group] = set()
         self._offers: list[tuple[int, int, int, _Group, _Group]] = []
         self._offer_count = itertools.count()
-        self._verdicts: dict[Hashable, bool] = {}  # on whether a form of segment makes a kernel
         self._start(graph)
 
     def run(self) -> list[Segment | Node]:
@@ -155,19 +154,15 @@ class _Segmenter:
             for held in (awaited, prepared)
         )
 
-    def _is_kernel(self, segment: Segment) -> bool:
-        if (verdict := self._verdicts.get(segment.form)) is None:
-            verdict = not _is_too_deep(segment) and can_schedule(segment, self._gpu)
-            self._verdicts[segment.form] = verdict
-        return verdict
-
     def _try_merge(self, first: _Group, second: _Group) -> None:
         passed = first.values & second.reads
         if any(isinstance(v.node.op, Boundary) for v in passed) or not first.can_merge(second):
             return
         segment = self._segment(first, second)
         is_too_wide = len(segment.inputs) + len(segment.outputs) > MAX_PARAMETERS
-        if is_too_wide or self._holds_too_much(first, second) or not self._is_kernel(segment):
+        if is_too_wide or self._holds_too_much(first, second) or _is_too_deep(segment):
+            return
+        if not can_schedule(segment, self._gpu):
             return
         parts, size = {first, second}, max(first.size, second.size)
         merged = _Group(0, first.nodes + second.nodes, set(segment.inputs), size)

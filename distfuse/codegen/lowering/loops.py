@@ -29,6 +29,7 @@ class Loops:
         self._limits: dict[Symbol, Mask] = {}  # of the axes that the loops overshoot
         for step in reversed(nest.steps):
             self._undo(step)
+        self._resolved: dict[Int, Int] = {}  # most tensors of a stage lie alike
 
     def _undo(self, step: Split | Merge | Shift) -> None:
         values, last = self.values, step.whole.extent - 1
@@ -43,7 +44,7 @@ class Loops:
                     values[whole] % inner.extent,
                 )
             case Shift(whole, shifted, amount):
-                values[whole] = values[shifted] - self.resolve(amount)
+                values[whole] = values[shifted] - substitute(amount, values)
                 self._limits[whole] = (values[whole], last - values[whole])
                 self._limits.pop(shifted, None)
 
@@ -62,7 +63,9 @@ class Loops:
 
     def resolve(self, x: Int) -> Int:
         """An expression over the roots, as one over the loops."""
-        return substitute(x, self.values)
+        if x not in self._resolved:
+            self._resolved[x] = substitute(x, self.values)
+        return self._resolved[x]
 
     def derived(self, roots: Iterable[Symbol]) -> set[Symbol]:
         """These roots, and the nest's axes that are made from them."""
