@@ -120,7 +120,7 @@ class _Printer:
                 return f"const {variable.dtype} {variable.name} = {self.scalar(value)}"
             case k.LetIndex(symbol, value):
                 self._indices[symbol] = f"at{len(self._indices)}"
-                self._rendered.clear()
+                self._rendered.clear()  # the symbol may have had another name
                 return f"const index_t {self._indices[symbol]} = {self.scalar(value)}"
             case k.Write(array, index, value) if array.memory is Memory.REGISTERS:
                 return f"{array.name}[{self.index(index)}] = {self.scalar(value)}"

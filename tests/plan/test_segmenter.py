@@ -1,10 +1,14 @@
 """Where graphs are cut, and what passes between the pieces."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from distfuse import DataType
+from distfuse.codegen import elements
+from distfuse.codegen.domain import find_domain
 from distfuse.plan import host_ir, report
 from tests.support import assert_matches, check, define, launches, program, work
 
@@ -143,3 +147,29 @@ def test_a_small_kernel_starts_early_and_still_reads_what_the_last_one_wrote(dev
 
 def is_hopper():
     return torch.cuda.get_device_capability() >= (9, 0)
+
+
+def test_outputs_that_each_take_their_own_elements_share_a_kernel(device):
+    def function(t, x, part):
+        for _ in range(20):
+            x = t.sin(x)
+        return [t.neg(part(x, k)) for k in range(16)]
+
+    x = torch.randn(16, 8, device=device)
+    fd = check(
+        lambda ops, x: function(ops, x, lambda x, k: ops.slice(x, [k, 0], [k + 1, 8])),
+        lambda x: function(torch, x, lambda x, k: x[k : k + 1]),
+        [x],
+    )
+    assert work(fd, [x]) == ["Launch"]
+
+
+def test_a_domain_visits_an_element_once_however_many_outputs_take_it(monkeypatch):
+    def function(ops, x):
+        return [x := ops.sin(x) for _ in range(40)]
+
+    inputs = [torch.empty(8, 8, device="meta")]
+    (step,) = launches(define(function, inputs), inputs)
+    monkeypatch.setattr(elements, "operands", visit := Mock(wraps=elements.operands))
+    assert len(find_domain(step.segment).outputs) == 40
+    assert visit.call_count == len(step.segment.nodes)

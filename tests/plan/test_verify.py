@@ -20,9 +20,8 @@ def plans(length=8):
             x = fd.define_tensor([-1], sharding=ours.sharding("x"))
             fd.add_output(fd.ops.reshard(x, ours.sharding(None)))
             fd.add_output(fd.ops.reshard(x, theirs.sharding("x")))
-    planned = fd._built().fusion.planner.for_ranks(
-        [torch.empty(length, device="meta")] * 2, range(4)
-    )
+    inputs = [torch.empty(length, device="meta")] * 2
+    planned = fd._built().fusion.planner.for_ranks(inputs, range(4))
     return {p.rank: (p.program, p.evaluate) for p in planned}
 
 
