@@ -23,9 +23,9 @@ class Prepared(Planned):
 
 def prepared(fusion: Fusion, arguments: Sequence[Any], device: torch.device | None) -> Prepared:
     """The plan that this call will run, compiled now if it is new."""
-    compiled, sizes, rank, _ = fusion.prepare(arguments, device)
-    planned = compiled.plan.at(sizes, rank)
-    return Prepared(planned.program, planned.sizes, rank, compiled.device, compiled.seconds)
+    compiled, sizes, _ = fusion.prepare(arguments, device)
+    planned = compiled.plan.at(sizes, fusion.planner.rank(compiled.device))
+    return Prepared(planned.program, planned.sizes, planned.rank, compiled.device, compiled.seconds)
 
 
 def constants(fusion: Fusion, arguments: Sequence[Any]) -> Given:

@@ -48,7 +48,6 @@ class Known(NamedTuple):
 
     compiled: Compiled
     sizes: tuple[int, ...]
-    rank: int
     peers: Peers | None
 
 
@@ -108,7 +107,7 @@ class Fusion:
             known.compiled.backend is Backend.CUDA or known.compiled.suits_environment()
         ):
             known = self.prepare(arguments, device, key)
-        chosen, sizes, _, peers = known
+        chosen, sizes, peers = known
         groups = peers.join() if peers else ()
         self._note_streak(known, arguments, device)
         self.last_program, self.last_compile_seconds = chosen.plan.program, chosen.seconds
@@ -139,7 +138,7 @@ class Fusion:
         with self._lock:
             found = self._find(call, measures)
             plan, sizes = (found[0].plan, found[1]) if found else self.planner.plan(call, measures)
-        return plan.at(sizes, self.planner.rank(call))
+        return plan.at(sizes, self.planner.rank(call.device))
 
     def prepare(
         self, arguments: Sequence[Any], device: torch.device | None, key: Hashable = None
@@ -162,7 +161,7 @@ class Fusion:
             peers = Peers(self.definition, call, chosen.plan.program) if has_peers else None
             if len(self._calls) >= _MAX_REMEMBERED_CALLS:
                 del self._calls[next(iter(self._calls))]
-            known = self._calls[key] = Known(chosen, sizes, self.planner.rank(call), peers)
+            known = self._calls[key] = Known(chosen, sizes, peers)
         return known
 
     def _find(self, call: Call, measures: Measures) -> tuple[Compiled, tuple[int, ...]] | None:

@@ -61,17 +61,17 @@ class Planner:
         self._first: dict[Slot, int] = {}
         self._vary: set[Slot] = set()
 
-    def rank(self, call: Call) -> int:
+    def rank(self, device: torch.device) -> int:
         """Global tensors on the meta device stand for the first rank's shards."""
         if not (meshes := self._definition.meshes):
             return 0
-        return meshes[0].ranks[0] if call.device.type == "meta" else Communicator.instance().rank()
+        return meshes[0].ranks[0] if device.type == "meta" else Communicator.instance().rank()
 
     def measure(self, call: Call, rank: int | None = None) -> Measures:
         meshes = self._definition.meshes
         if call.device.type != "meta":
             return measure(self._definition, call, tuple(map(coordinates_in, meshes)))
-        rank = self.rank(call) if rank is None else rank
+        rank = self.rank(call.device) if rank is None else rank
         place = tuple(mesh.coordinates(rank) if rank in mesh.ranks else None for mesh in meshes)
         return measure(self._definition, call, place)
 

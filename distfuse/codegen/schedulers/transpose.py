@@ -94,7 +94,7 @@ def _nest(
 def _to_stage(segment: Segment, domain: Domain, sideways: set[Value]) -> tuple[Target, ...]:
     """The last values that are computed from the sideways inputs alone."""
     works = [work for work in domain.outputs if work.target.value not in sideways]
-    elements = {element: domain.operands[element] for element in domain.taken_by(works)}
+    elements = domain.taken_by(works)
     places: dict[Value, set[Element]] = {}
     for element in elements:
         places.setdefault(element.value, set()).add(element)
@@ -102,12 +102,12 @@ def _to_stage(segment: Segment, domain: Domain, sideways: set[Value]) -> tuple[T
         return ()
 
     origins: dict[Element, set[bool]] = {}  # for each tensor behind it, whether that is sideways
-    for element, operands in elements.items():
+    for element in elements:
         is_tensor = bool(segment.inputs.get(element.value)) and any(i != 0 for i in element.at)
         origins[element] = (
             {element.value in sideways}
             if is_tensor
-            else set().union(*map(origins.__getitem__, operands))
+            else set().union(*map(origins.__getitem__, domain.operands[element]))
         )
 
     staged: dict[Value, Target] = {}
@@ -124,7 +124,7 @@ def _to_stage(segment: Segment, domain: Domain, sideways: set[Value]) -> tuple[T
         if target:
             staged[element.value] = target
         else:
-            pending += elements[element]
+            pending += domain.operands[element]
     return tuple(staged.values())
 
 
