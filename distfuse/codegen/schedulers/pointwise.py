@@ -25,7 +25,6 @@ from distfuse.ir.shapes import pick
 _THREADS = 128
 _BLOCKS_PER_MULTIPROCESSOR = 16  # that many fill it
 _MIN_COLUMNS, _MIN_ROWS = 512, 4
-_MAX_STREAMS = 4  # more tensors keep enough loads in flight by themselves
 _RESIDENT = 5  # told nothing, ptxas saves registers by moving each load down to its use
 _ROWS = 4  # per thread
 _CACHED_BYTES = 2 << 20  # what surely stays in L2 while the rows stream through it
@@ -33,19 +32,16 @@ _CACHED_BYTES = 2 << 20  # what surely stays in L2 while the rows stream through
 
 def schedule(segment: Segment, domain: Domain, gpu: GpuSpec) -> Schedule:
     (root,) = domain.roots
-    accesses = streams(segment, domain, root)
-    vector = narrowed(vector_width(accesses, root), root.extent, gpu)
+    vector = narrowed(vector_width(streams(segment, domain, root), root), root.extent, gpu)
     fills_gpu = less(
         gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * _THREADS * vector, root.extent
     )
     if fills_gpu and (tiled := _by_columns(segment, domain)):
         return tiled
-    unroll = 2 if fills_gpu and len(accesses) <= _MAX_STREAMS else 1
-    nest = Nest.over(root).tile(0, unroll, _THREADS, vector)
+    # One vector a thread: a second one made no kernel faster on an H100, and some 5% slower.
+    nest = Nest.over(root).tile(0, 2 * _THREADS if fills_gpu else _THREADS, vector)
     return _one_stage(
-        "pointwise",
-        domain,
-        nest.bind(Binding.GRID_X, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR),
+        "pointwise", domain, nest.bind(Binding.GRID_X, Binding.BLOCK_X, Binding.VECTOR)
     )
 
 
