@@ -150,6 +150,12 @@ def test_an_optimiser_step_takes_few_launches(device):
     assert len(launches(fd, inputs)) <= 2
 
 
+def test_large_and_small_tensors_share_a_launch(device):
+    inputs = [torch.randn(n, device=device) for n in (1_200_000, 7)]
+    fd = check(lambda ops, x, y: [x + 1, y * 2], lambda x, y: [x + 1, y * 2], inputs)
+    assert len(launches(fd, inputs)) == 1
+
+
 @pytest.mark.parametrize("outlier", [0, 1e6])
 def test_a_variance_in_one_pass_does_not_cancel(outlier, device):
     x = torch.randn(4096, 32, device=device) + 10000

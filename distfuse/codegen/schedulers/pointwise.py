@@ -22,7 +22,7 @@ from distfuse.ir.expr import product
 from distfuse.ir.guards import at_most, current, less
 from distfuse.ir.shapes import pick
 
-_THREADS = 128
+_THREADS = 128  # in every flat kernel, so that any of them can share a launch
 _BLOCKS_PER_MULTIPROCESSOR = 16  # that many fill it
 _MIN_COLUMNS, _MIN_ROWS = 512, 4
 _RESIDENT = 5  # told nothing, ptxas saves registers by moving each load down to its use
@@ -39,7 +39,7 @@ def schedule(segment: Segment, domain: Domain, gpu: GpuSpec) -> Schedule:
     if fills_gpu and (tiled := _by_columns(segment, domain)):
         return tiled
     # One vector a thread: a second one made no kernel faster on an H100, and some 5% slower.
-    nest = Nest.over(root).tile(0, 2 * _THREADS if fills_gpu else _THREADS, vector)
+    nest = Nest.over(root).tile(0, _THREADS, vector)
     return _one_stage(
         "pointwise", domain, nest.bind(Binding.GRID_X, Binding.BLOCK_X, Binding.VECTOR)
     )
