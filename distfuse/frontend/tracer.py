@@ -138,7 +138,9 @@ class Tracer(Builder):
         )
         meshes = meshes_of(draft)
         check_updates(draft, meshes)
-        return Definition(parameters, self._requirements(), meshes, draft, self._random_ops, trace)
+        return Definition(
+            parameters, self._requirements(), meshes, lambda: draft, self._random_ops, trace
+        )
 
     def _graph(self) -> Graph:
         return self.finish(self._updates.finish(self.outputs))

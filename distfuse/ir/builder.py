@@ -78,7 +78,9 @@ class Builder:
 
     def _check_factors(self, op: Op, shapes: Sequence[Shape]) -> None:
         extents: dict[int, Int] = {}
-        for shape, labels in zip(shapes, op.factors(*shapes).operands, strict=True):
+        if (rule := op.factors(*shapes)).proportional:
+            return
+        for shape, labels in zip(shapes, rule.operands, strict=True):
             for extent, label in zip(shape, labels, strict=True):
                 if label is not None and (first := extents.setdefault(label, extent)) != extent:
                     self.require_equal(first, extent, mismatch(shapes))

@@ -6,16 +6,19 @@ from collections.abc import Sequence
 
 from distfuse.ir.builder import Builder, mismatch
 from distfuse.ir.dtypes import Category, DType, Number
-from distfuse.ir.expr import Expr, Int, maximum, product
+from distfuse.ir.expr import Expr, Int, ceildiv, maximum, product
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import equal
 from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.indexing import Gather, Scatter
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.library import Matmul
 from distfuse.ir.ops.pointwise import Cast, Pointwise
+from distfuse.ir.ops.random import Random
 from distfuse.ir.ops.reduce import SUM, Combiner, Reduce
-from distfuse.ir.ops.views import Broadcast, Cat, Reshape
+from distfuse.ir.ops.views import Broadcast, Cat, Reshape, Slice
 from distfuse.ir.shapes import Dims, Shape
+from distfuse.ir.simplify import is_empty
 
 
 def cast(b: Builder, x: Value, dtype: DType) -> Value:
@@ -136,3 +139,41 @@ def matmul(b: Builder, left: Value, right: Value) -> Value:
     if right.ndim > 2:
         left, right = (broadcast_to(b, x, (*batch, *x.shape[-2:])) for x in (left, right))
     return b.add(Reshape((*batch, *rows, *columns)), b.add(Matmul(), left, right))
+
+
+def gather(b: Builder, table: Value, index: Value, axis: int) -> Value:
+    if is_empty(table) or is_empty(index):
+        return full(b, index.shape, 0, table.dtype)
+    return b.add(Gather(axis), table, index)
+
+
+def scatter(
+    b: Builder, base: Value, index: Value, values: Value, axis: int, *, adds: bool
+) -> Value:
+    if is_empty(base) or is_empty(index):
+        return base
+    if not adds:
+        return b.add(Scatter(axis, adds=False), base, index, values)
+    if base.dtype.category is Category.COMPLEX:
+        parts = (
+            scatter(b, b.add(f, base), index, b.add(f, values), axis, adds=True)
+            for f in (fn.REAL, fn.IMAG)
+        )
+        return b.add(fn.COMPLEX, *parts)
+    wide = base.dtype.arithmetic if base.dtype.arithmetic.itemsize >= 4 else DType.i32
+    total = b.add(Scatter(axis, adds=True), cast(b, base, wide), index, cast(b, values, wide))
+    return cast(b, total, base.dtype)
+
+
+def draw(b: Builder, op: Random, shape: Shape, seed: Value, offset: Value) -> Value:
+    """Each element's position, divided into groups, selects its number.
+
+    As views, the quotient and the remainder are index arithmetic, in which the lanes of a vector
+    evidently share a quotient.
+    """
+    count = product(shape)
+    table = (ceildiv(count, op.group), op.group)
+    digits = (b.add(Broadcast(table, (d,)), b.add(Iota(n))) for d, n in enumerate(table))
+    flat = (b.add(Reshape((product(table),)), digit) for digit in digits)
+    parts = [b.add(Reshape(shape), b.add(Slice(0, 0, count), x)) for x in flat]
+    return apply(b, op, *parts, seed, offset)

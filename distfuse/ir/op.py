@@ -31,12 +31,16 @@ class Factors:
 
     Operand 1 may hold positions along the `indexed` axis of operand 0. If that axis is sharded,
     each rank sees all positions, counted from the start of its block.
+
+    The axes of a `proportional` factor may differ in extent, as the heads of queries and keys do.
+    They are only sharded evenly.
     """
 
     operands: tuple[Labels, ...]
     results: tuple[Labels, ...]
     combiner: Combiner | None = None
     indexed: int | None = None
+    proportional: bool = False
 
     @staticmethod
     @remembered

@@ -11,9 +11,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from distfuse.ir.contract import Carried, Contract, Delivery
 from distfuse.ir.graph import Node, Origin, Value
 from distfuse.ir.guards import less
-from distfuse.ir.ops.annotations import Relocate
+from distfuse.ir.ops.annotations import Relocate, Reshard
 from distfuse.ir.ops.collectives import Collective
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
 from distfuse.ir.ops.random import Random
@@ -86,7 +87,7 @@ def communicates(leg: Leg) -> bool:
     return not isinstance(leg, Compute) and not (isinstance(leg, Move) and not leg.collective)
 
 
-def itinerary_of(stages: Stages) -> Itinerary:
+def itinerary_of(stages: Stages, contract: Contract) -> Itinerary:
     """A pending sum is completed as soon as it exists; other copies are made when needed."""
     graph, homes, strategies = stages.graph, stages.homes, propagate(stages)
     own = {v: input_placements(homes[v.node], v) for v in graph.inputs if v.node in homes}
@@ -127,7 +128,19 @@ def itinerary_of(stages: Stages) -> Itinerary:
             lazy.append(Cross(reads, writes, node.origin))
         else:
             lazy.append(Compute(reads, writes, node.origin, node, strategy.choices))
-    outputs = tuple(_returned(held(value)) for value in graph.outputs)
+    read = {(x.value, x.mesh): x for leg in lazy if isinstance(leg, Compute) for x in leg.reads}
+
+    def delivered(x: Held, delivery: Delivery) -> Held:
+        """What is saved goes as it was last read, so that no collective runs for it again."""
+        if not isinstance(delivery, Carried):
+            return _returned(x)
+        if delivery is Carried.PENDING:
+            return x
+        x = read.get((x.value, x.mesh), x)
+        whole = (Replicate() if isinstance(p, Partial) else p for p in x.placements)
+        return x._replace(placements=tuple(whole))
+
+    outputs = tuple(delivered(held(x), contract.delivery(k)) for k, x in enumerate(graph.outputs))
     for output in outputs:
         lazy += moves_to(output, output.value.node.origin)
 
@@ -151,16 +164,17 @@ def _unequal_generators(
     stages: Stages, strategies: dict[Node, Strategy]
 ) -> dict[Value, Placements]:
     """Ranks may be seeded apart, so replicas draw from their largest seed and offset."""
-    shared: dict[Mesh, set[int]] = defaultdict(set)
-    for node, strategy in strategies.items():
-        if isinstance(node.op, Random):
-            axes = (axis for axis, p in enumerate(strategy.results[0]) if p == Replicate())
-            shared[stages.homes[node]].update(axes)
 
     def is_state(node: Node) -> bool:
         op = node.args[0].node.op if isinstance(node.op, Relocate) else node.op
         return isinstance(op, Input) and op.position in (SEED, OFFSET)
 
+    shared: dict[Mesh, set[int]] = defaultdict(set)
+    for node, strategy in strategies.items():
+        is_replica = isinstance(node.op, Reshard) and is_state(node.args[0].node)
+        if is_replica or isinstance(node.op, Random):
+            axes = (axis for axis, p in enumerate(strategy.results[0]) if p == Replicate())
+            shared[stages.homes[node]].update(axes)
     return {
         node.results[0]: tuple(
             Partial(MAX) if axis in shared[mesh] else Replicate() for axis in range(len(mesh.shape))

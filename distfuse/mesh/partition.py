@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
+from distfuse.ir.contract import PLAIN, Contract
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Graph, TensorType, Value
@@ -58,8 +59,10 @@ class Partitioned:
     notes: tuple[str, ...] = ()  # why overlaps were not applied
 
 
-def partition(graph: Graph, place: Place, *, overlap_unasked: bool = True) -> Partitioned:
-    itinerary = itinerary_of(assign_stages(graph, place.meshes))
+def partition(
+    graph: Graph, place: Place, contract: Contract = PLAIN, *, overlap_unasked: bool = True
+) -> Partitioned:
+    itinerary = itinerary_of(assign_stages(graph, place.meshes), contract)
     itinerary, notes = in_chunks(itinerary, place.meshes, unasked=overlap_unasked)
     legs, rank = coalesced(itinerary.legs), _Rank(place)
     for value in graph.inputs:

@@ -20,6 +20,7 @@ from distfuse.ir.ops.annotations import InChunks, Relocate, Reshard
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import Library, Product
+from distfuse.ir.ops.pointwise import CastTerms
 from distfuse.ir.ops.views import Reshape
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
 from distfuse.mesh.routes import cost
@@ -91,7 +92,7 @@ class _Sweeps:
         match node.op:
             case Update(position=position):
                 target = input_placements(mesh, self.graph.inputs[position])
-            case InChunks():
+            case InChunks() | CastTerms():
                 target = held[node.args[0]][0]
             case Reshard(sharding):
                 target = sharding.placements

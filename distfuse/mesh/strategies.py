@@ -11,7 +11,7 @@ from distfuse.ir.graph import Node
 from distfuse.ir.guards import divides, equal
 from distfuse.ir.op import Labels
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
-from distfuse.mesh.shards import fits, in_blocks
+from distfuse.mesh.shards import fits, in_blocks, is_even
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +60,10 @@ class Rule:
             )
             placements = tuple(p for p in located if p is not None)
             if len(placements) < len(choices) or not fits(self._mesh, shape, placements):
+                return None
+            if self._factors.proportional and not all(
+                is_even(self._mesh, shape, placements, dim) for dim in range(len(shape))
+            ):
                 return None
             tensors.append(placements)
         if (dim := self._factors.indexed) is not None and not in_blocks(

@@ -128,6 +128,7 @@ class Program:
     outputs: tuple[Output, ...]
     communications: tuple[str, ...] = ()  # of all ranks together, and so the same on each
     notes: tuple[str, ...] = ()  # why overlaps were not applied
+    consumes: bool = False  # as its `Contract` says
 
     def written(self) -> Iterator[Step]:
         """Each step once, those in loops included."""

@@ -6,12 +6,14 @@ where its operand is one, and otherwise a copy, which then fuses with whatever c
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Axis
 from distfuse.codegen.segment import Storage
+from distfuse.ir.contract import PLAIN, Carried, Contract, Delivery
 from distfuse.ir.expr import Int, Symbol, substitute
 from distfuse.ir.graph import Graph, Node, Origin, TensorType, Value
 from distfuse.ir.op import Op, Opaque, View, sources_of
@@ -19,7 +21,7 @@ from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Constant, Input
 from distfuse.ir.ops.library import Library, Product
 from distfuse.ir.ops.pointwise import Copy, Pointwise
-from distfuse.ir.ops.views import divides_indices
+from distfuse.ir.ops.views import Permute, Reshape, divides_indices
 from distfuse.ir.shapes import Dims, Index, Layout
 from distfuse.ir.simplify import is_empty
 from distfuse.plan.orders import Order, orders_of
@@ -43,12 +45,17 @@ class Memory:
     slots: dict[Value, int] = field(default_factory=dict)
 
 
-def lay_out(graph: Graph, *, into_slots: bool = False) -> tuple[Graph, Memory]:
+def lay_out(
+    graph: Graph, contract: Contract = PLAIN, *, into_slots: bool = False
+) -> tuple[Graph, Memory]:
     """The graph with the copies that it needs. Slots are contiguous buffers that exist already."""
     rewrite = _Rewrite(graph)
     for node in graph.nodes:
         rewrite.add_node(node)
-    outputs = tuple(map(rewrite.slot if into_slots else rewrite.output, graph.outputs))
+    outputs = tuple(
+        rewrite.slot(x) if into_slots else rewrite.output(x, contract.delivery(k))
+        for k, x in enumerate(graph.outputs)
+    )
     return Graph(graph.inputs, (*rewrite.nodes, *rewrite.updates), outputs), rewrite.memory
 
 
@@ -56,6 +63,19 @@ def overwritten_by(value: Value) -> Value | None:
     """The operand whose buffer this result takes over."""
     node, k = value.node, value.node.results.index(value)
     return node.args[k] if isinstance(node.op, Opaque) and node.op.overwrites(k) else None
+
+
+def _needed_twice(graph: Graph) -> set[Value]:
+    """Values of which several rearrangements must be whole. One buffer can serve them all."""
+
+    def source(value: Value) -> Value:
+        while isinstance(value.node.op, Reshape | Permute):
+            (value,) = value.node.args
+        return value
+
+    operands = {x for node in graph.nodes if isinstance(node.op, Opaque) for x in node.args}
+    needs = Counter(map(source, [*operands, *graph.outputs]))
+    return {x for x, count in needs.items() if count > 1 and isinstance(x.node.op, Pointwise)}
 
 
 class _Rewrite:
@@ -74,6 +94,7 @@ class _Rewrite:
         self._recipes = Recipes(self.memory.storage)
         self._copies: dict[tuple[Value, Dims], Value] = {}
         self._returned: set[Value] = set()
+        self._stored = _needed_twice(graph)
         for value in graph.inputs:
             op = value.node.op
             assert isinstance(op, Input)
@@ -90,7 +111,8 @@ class _Rewrite:
         types = [value.type for value in node.results]
         if args and self._needs_staging(node, args[0]):
             args = [*self._add(Copy(), args, node.origin, [args[0].type]).results]
-        self._new.update(zip(node.results, self._add(node.op, args, node.origin, types).results))
+        added = self._add(node.op, args, node.origin, types, stored=node.results[0] in self._stored)
+        self._new.update(zip(node.results, added.results))
 
     def _needs_staging(self, node: Node, operand: Value) -> bool:
         """A copy in between is a place to cut. It costs nothing if the segmenter need not."""
@@ -99,12 +121,19 @@ class _Rewrite:
             return not self._updated.isdisjoint(recipe.sources)
         return recipe.divisions >= MAX_DIVISIONS and divides_indices(node)
 
-    def output(self, original: Value) -> Value:
-        """Outputs may be views of inputs, but share no buffer that we make."""
+    def output(self, original: Value, delivery: Delivery) -> Value:
         value = self._new[original]
         strided = self._strided(value)
-        if strided is None or strided.base in self._returned or strided.base in self._updated:
-            order = value.node.op.order if isinstance(value.node.op, Copy) else None
+        order = value.node.op.order if isinstance(value.node.op, Copy) else None
+        if isinstance(delivery, Carried):
+            if not strided and (copy := self._copies.get((value, tuple(range(value.ndim))))):
+                return copy
+        elif strided and strided.base in self._returned:
+            strided = None
+        if isinstance(delivery, tuple):
+            order = delivery
+            strided = strided if strided and _is_all_of_a_buffer(value, strided, order) else None
+        if strided is None or strided.base in self._updated:
             return self._copy(value, order, value.node.origin)
         if not isinstance(strided.base.node.op, Input | Update):
             self._returned.add(strided.base)
@@ -163,7 +192,13 @@ class _Rewrite:
         return copy
 
     def _add(
-        self, op: Op, args: Sequence[Value], origin: Origin, types: Sequence[TensorType]
+        self,
+        op: Op,
+        args: Sequence[Value],
+        origin: Origin,
+        types: Sequence[TensorType],
+        *,
+        stored: bool = False,
     ) -> Node:
         node = Node(op, args, origin, types)
         (self.updates if isinstance(op, Update) and not op.in_order else self.nodes).append(node)
@@ -177,7 +212,7 @@ class _Rewrite:
                 self.memory.whole[value] = Strided(value, storage.layout)
             elif isinstance(op, Constant) or (on_numbers and not isinstance(op, Copy)):
                 self._numbers.add(value)
-            elif not self._recipes.adopt(node):
+            elif stored or not self._recipes.adopt(node):
                 self.memory.storage[value] = Storage(Layout.dense(value.shape, self._orders[value]))
         return node
 
@@ -197,6 +232,14 @@ class _Rewrite:
             base, index = base.node.args[0], source.index
         layout = _as_layout(storage[base].layout.address(index), axes)
         return Strided(base, layout) if layout else None
+
+
+def _is_all_of_a_buffer(value: Value, strided: Strided, order: Dims) -> bool:
+    return (
+        not isinstance(strided.base.node.op, Input)
+        and strided.base.type.nbytes == value.type.nbytes
+        and strided.layout.is_dense(value.shape, order)
+    )
 
 
 def _as_layout(address: Int, axes: Sequence[Axis]) -> Layout | None:

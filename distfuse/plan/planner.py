@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES, GpuSpec
 from distfuse.codegen.segment import Segment, Storage
+from distfuse.ir.contract import PLAIN, Contract
 from distfuse.ir.expr import Int, Symbol, known_divisor
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.ops.annotations import InChunks
@@ -26,6 +27,7 @@ from distfuse.plan.batching import Scheduled, schedule_in_batches
 from distfuse.plan.kernels import Kernels
 from distfuse.plan.layouts import lay_out, overwritten_by
 from distfuse.plan.overlap import overlapped, pipelined
+from distfuse.plan.padding import pad_products
 from distfuse.plan.segmenter import segment
 from distfuse.plan.shuffles import shuffle_past_products
 from distfuse.plan.splitting import split_reductions
@@ -36,6 +38,7 @@ def plan(
     gpu: GpuSpec,
     place: Place | None = None,
     fixed: Mapping[Symbol, Int] | None = None,
+    contract: Contract = PLAIN,
     *,
     overlap_unasked: bool = True,
 ) -> h.Program:
@@ -43,12 +46,19 @@ def plan(
 
     The `fixed` sizes become constants only once the collectives are chosen.
     """
-    part = partition(graph, place, overlap_unasked=overlap_unasked) if place else _whole(graph)
-    emitter = _Emitter(with_sizes(part.graph, fixed) if fixed else part.graph, gpu)
+    if place:
+        part = partition(graph, place, contract, overlap_unasked=overlap_unasked)
+    else:
+        part = _whole(graph)
+    emitter = _Emitter(with_sizes(part.graph, fixed) if fixed else part.graph, gpu, contract)
     local, shapes = emitter.graph, (value.shape for value in graph.outputs)
-    steps = _with_frees(emitter.steps(), {*local.inputs, *local.outputs})
+    updated = (local.inputs[n.op.position] for n in local.nodes if isinstance(n.op, Update))
+    kept = {*(updated if contract.consumes else local.inputs), *local.outputs}
+    steps = _with_frees(emitter.steps(), kept)
     outputs = tuple(map(h.Output, local.outputs, shapes, part.shardings))
-    return h.Program(local.inputs, steps, outputs, part.communications, part.notes)
+    return h.Program(
+        local.inputs, steps, outputs, part.communications, part.notes, contract.consumes
+    )
 
 
 def _whole(graph: Graph) -> Partitioned:
@@ -58,10 +68,12 @@ def _whole(graph: Graph) -> Partitioned:
 
 
 class _Emitter:
-    def __init__(self, graph: Graph, gpu: GpuSpec, loop: Node | None = None) -> None:
+    def __init__(
+        self, graph: Graph, gpu: GpuSpec, contract: Contract, loop: Node | None = None
+    ) -> None:
         """The body of a `loop` writes its outputs straight into that node's results."""
-        graph = split_reductions(shuffle_past_products(graph), gpu)
-        self.graph, self._memory = lay_out(graph, into_slots=bool(loop))
+        graph = split_reductions(pad_products(shuffle_past_products(graph)), gpu)
+        self.graph, self._memory = lay_out(graph, contract, into_slots=bool(loop))
         self._gpu, self._loop, self._kernels = gpu, loop, Kernels(gpu)
         self._aliased: set[Value] = set()
 
@@ -120,7 +132,7 @@ class _Emitter:
             skipped = known_divisor(layout.offset) * operand.dtype.itemsize
             alignment = math.gcd(MAX_ACCESS_BYTES, skipped)
             inputs.append(Input(position, operand.type, Layout(layout.strides), alignment))
-        body = _Emitter(with_inputs(op.body, inputs), self._gpu, node)
+        body = _Emitter(with_inputs(op.body, inputs), self._gpu, PLAIN, node)
         for inner, outer, declared in zip(body.graph.inputs, node.args, inputs):
             assert declared.layout
             yield h.Alias(inner, outer, declared.layout)

@@ -14,7 +14,12 @@ from distfuse.ir.errors import ArgumentError
 from distfuse.ir.expr import Int
 from distfuse.ir.placement import Sharding
 from distfuse.runtime.communicator import Communicator
-from distfuse.runtime.definition import Definition, NumberParameter, TensorParameter
+from distfuse.runtime.definition import (
+    Definition,
+    NumberParameter,
+    ObjectParameter,
+    TensorParameter,
+)
 from distfuse.runtime.device_mesh import coordinates_in, same_grid
 from distfuse.runtime.distributed_tensor import DistributedTensor, even_shape, own_shape
 from distfuse.runtime.overlap import overlapping, overlaps_itself
@@ -64,6 +69,8 @@ class _Checker:
 
     def argument(self, position: int, argument: Any) -> Any:
         parameter = self._definition.parameters[position]
+        if isinstance(parameter, ObjectParameter):
+            return argument
         if isinstance(parameter, NumberParameter):
             kind, wanted = _NUMBERS[parameter.dtype.category]
             if not isinstance(argument, kind):

@@ -7,9 +7,11 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from distfuse.ir.contract import PLAIN, Contract
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.expr import Expr, Int
 from distfuse.ir.graph import Graph, Origin
+from distfuse.ir.ops.foreign import OBJECT
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh, Sharding
 from distfuse.ir.shapes import Shape
@@ -32,7 +34,15 @@ class NumberParameter:
     shapes_graph: bool = False  # whether the graph depends on its value
 
 
-Parameter = TensorParameter | NumberParameter
+@dataclass(frozen=True, slots=True)
+class ObjectParameter:
+    """Anything at all. Only library calls read it."""
+
+    origin: Origin
+    dtype: DType = OBJECT.dtype
+
+
+Parameter = TensorParameter | NumberParameter | ObjectParameter
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +68,14 @@ class Definition:
     parameters: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...]
     meshes: tuple[Mesh, ...]
-    draft: Graph  # with sizes that have no values
+    drafter: Callable[[], Graph]  # for no call in particular
     random_ops: int
     trace: Callable[[Given], Graph]
+    contract: Contract = PLAIN
+
+    @functools.cached_property
+    def draft(self) -> Graph:
+        return self.drafter()
 
     @functools.cached_property
     def ranks(self) -> tuple[int, ...]:

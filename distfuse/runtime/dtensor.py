@@ -26,7 +26,7 @@ def mesh_from_torch(theirs: TorchMesh) -> DeviceMesh:
     if not isinstance(theirs, TorchMesh):
         raise TypeError(f"from_torch takes PyTorch's DeviceMesh, not a {type(theirs).__name__}.")
     if (mesh := _OURS.get(theirs)) is None:
-        _check_ranks()
+        check_ranks()
         mesh = _OURS[theirs] = DeviceMesh(theirs.mesh, theirs.mesh_dim_names)
     _torch_meshes(dist.group.WORLD).setdefault((mesh, theirs.device_type), theirs)
     return mesh
@@ -42,7 +42,7 @@ def mesh_to_torch(mesh: DeviceMesh, device_type: str) -> TorchMesh:
     for candidate in (mesh, unnamed):
         if (candidate, device_type) in known:
             return known[candidate, device_type]
-    _check_ranks()
+    check_ranks()
     names = None if mesh == unnamed else mesh.names
     known[mesh, device_type] = TorchMesh(device_type, _grid(mesh), mesh_dim_names=names)
     return known[mesh, device_type]
@@ -113,7 +113,7 @@ def _check_order(mesh: Mesh, axis: int) -> None:
         )
 
 
-def _check_ranks() -> None:
+def check_ranks() -> None:
     communicator = Communicator.instance()
     ours, theirs = (
         (communicator.rank(), communicator.size()),

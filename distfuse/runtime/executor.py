@@ -13,8 +13,10 @@ from typing import Any, TypeAlias, cast
 
 import torch
 
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.source import KernelSource
 from distfuse.ir.dtypes import DType
+from distfuse.ir.errors import DistfuseError
 from distfuse.ir.expr import Int, Symbol, substitute
 from distfuse.ir.graph import Node, Origin, Value
 from distfuse.ir.ops.collectives import (
@@ -30,6 +32,7 @@ from distfuse.ir.ops.collectives import (
     Transfer,
 )
 from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.foreign import OBJECT, Foreign
 from distfuse.ir.ops.library import Product
 from distfuse.ir.shapes import Layout
 from distfuse.plan import host_ir as h
@@ -76,7 +79,10 @@ def make_executable(
         choices = (writer.bind("allocator", quick), writer.bind("allocator", general))
         current = writer.bind("current_device", torch._C._cuda_getDevice)
         body.insert(0, f"empty = {choices[0]} if {current}() == {device.index} else {choices[1]}")
-    parameters = [*map(writer.name, program.inputs), *map(str, sizes), *writer.groups.values()]
+    inputs = [*map(writer.name, program.inputs)]
+    if program.consumes:
+        body, inputs = [f"[{', '.join(inputs)}] = inputs", "inputs.clear()", *body], ["inputs"]
+    parameters = [*inputs, *map(str, sizes), *writer.groups.values()]
     text = "\n".join([f"def run({', '.join(parameters)}):", *_indented(body)])
     exec(compile(text, "<distfuse host program>", "exec"), writer.scope)
     return cast(Executable, writer.scope["run"])
@@ -96,6 +102,7 @@ class _Writer:
             "no_grad": torch.no_grad,
             "no_autocast": torch._C._DisableAutocast,
             "with_strides": _with_strides,
+            "checked": _checked,
             "get_streams": functools.partial(_streams, device),
             "DistributedTensor": DistributedTensor,
         }
@@ -150,8 +157,9 @@ class _Writer:
                 return [
                     f"{self.names(node.results)} = {function}(evaluate, {self.names(node.args)})",
                     *(
-                        f"{name(v)} = with_strides({name(v)}, {_tuple(x.strides)})"
+                        self._as_planned(v, x)
                         for v, x in zip(node.results, layouts)
+                        if v.type != OBJECT
                     ),
                 ]
             case h.Communicate(node):
@@ -167,6 +175,13 @@ class _Writer:
                 return [f"torch.cuda.set_stream(streams[{stream}])"] * has_streams
             case h.Synchronise(waiter, awaited):
                 return [f"streams[{waiter}].wait_stream(streams[{awaited}])"] * has_streams
+
+    def _as_planned(self, result: Value, layout: Layout) -> str:
+        tensor = self.name(result)
+        if isinstance(op := result.node.op, Foreign):
+            expected = f"{_tuple(result.shape)}, {result.dtype.torch}"
+            tensor = f"checked({tensor}, {expected}, {self.bind('what', op.name)})"
+        return f"{self.name(result)} = with_strides({tensor}, {_tuple(layout.strides)})"
 
     def output(self, output: h.Output) -> str:
         local = self.name(output.value)
@@ -301,6 +316,18 @@ def _geometry(value: Value, layout: Layout) -> str:
 
 def _evaluator(sizes: Sequence[Symbol], *values: int) -> Callable[[Int], Int]:
     return functools.partial(substitute, values=dict(zip(sizes, values)))
+
+
+def _checked(
+    tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, operator: str
+) -> torch.Tensor:
+    """Kernels would read past the end of a result that is not as its operator described it."""
+    if tensor.shape != shape or tensor.dtype is not dtype:
+        raise DistfuseError(
+            f"{operator} returned {tensor.dtype}{list(tensor.shape)}, but its fake implementation "
+            f"promised {dtype}{list(shape)}."
+        )
+    return tensor.clone() if tensor.data_ptr() % MAX_ACCESS_BYTES else tensor
 
 
 def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

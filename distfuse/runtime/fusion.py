@@ -18,7 +18,7 @@ from distfuse.runtime.backends.choice import Backend, backend_for
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.definition import Definition, NumberParameter, TensorParameter
 from distfuse.runtime.distributed_tensor import DistributedTensor
-from distfuse.runtime.executor import Executable, make_executable
+from distfuse.runtime.executor import Executable, communications_by_group, make_executable
 from distfuse.runtime.overlap import overlapping
 from distfuse.runtime.peers import Peers
 from distfuse.runtime.planning import Plan, Planned, Planner
@@ -38,6 +38,7 @@ class Compiled:
     device: torch.device
     cpu_scalars: tuple[int, ...]  # the positions of tensors that are passed as numbers
     seconds: float  # that it took to plan and compile
+    communicates: bool
 
     def suits_environment(self) -> bool:
         return self.backend is backend_for(self.device)
@@ -58,7 +59,10 @@ class _Streak(NamedTuple):
 
 
 class Fusion:
-    def __init__(self, definition: Definition) -> None:
+    def __init__(
+        self, definition: Definition, on_plan: Callable[[Planned], object] | None = None
+    ) -> None:
+        self._on_plan = on_plan
         self.definition, self.planner = definition, Planner(definition)
         self._by_value = [
             isinstance(p, NumberParameter) and p.shapes_graph for p in definition.parameters
@@ -115,6 +119,11 @@ class Fusion:
             values[position] = values[position].item()
         if self.definition.random_ops:
             values += generator.draw(chosen.device, self.definition.random_ops)
+        if self.definition.contract.consumes:
+            assert isinstance(arguments, list)
+            arguments.clear()
+            x = None
+            return chosen.run(values, *sizes, *groups)
         return chosen.run(*values, *sizes, *groups)
 
     def _note_streak(
@@ -124,8 +133,9 @@ class Fusion:
         self._latest, self._streak = (known, count), None
         if count != _STREAK or device is not None or known.compiled.backend is not Backend.CUDA:
             return
-        needs_more = d.updated or d.random_ops or d.meshes or known.compiled.cpu_scalars
-        if not needs_more and not any(self._by_value) and (matches := matcher_for(arguments)):
+        needs_more = d.updated or d.random_ops or d.meshes or d.contract.consumes
+        has_numbers = known.compiled.cpu_scalars or any(self._by_value)
+        if not needs_more and not has_numbers and (matches := matcher_for(arguments)):
             self._streak = _Streak(matches, known.compiled.run, known.sizes)
 
     def program_for(self, arguments: Sequence[Any], device: torch.device | None = None) -> Program:
@@ -158,6 +168,7 @@ class Fusion:
             chosen, sizes = self._find(call, measures) or self._add_plan(call, measures)
             # Even if this plan has no communication: a peer that was given other shapes may wait.
             has_peers = len(self.definition.ranks) > 1 and any(measures.place)
+            has_peers = has_peers or chosen.communicates
             peers = Peers(self.definition, call, chosen.plan.program) if has_peers else None
             if len(self._calls) >= _MAX_REMEMBERED_CALLS:
                 del self._calls[next(iter(self._calls))]
@@ -186,10 +197,14 @@ class Fusion:
             if isinstance(parameter, TensorParameter) and not isinstance(argument, TensorArgument)
         )
         seconds = time.perf_counter() - start
-        self._plans.insert(0, Compiled(plan, run, backend, call.device, cpu_scalars, seconds))
+        communicates = bool(communications_by_group(plan.program))
+        compiled = Compiled(plan, run, backend, call.device, cpu_scalars, seconds, communicates)
+        self._plans.insert(0, compiled)
         if len(self._plans) > _MAX_PLANS:
             dropped = self._plans.pop()
             self._calls = {
                 key: known for key, known in self._calls.items() if known.compiled is not dropped
             }
-        return self._plans[0], sizes
+        if self._on_plan:
+            self._on_plan(plan.at(sizes, self.planner.rank(call.device)))
+        return compiled, sizes

@@ -14,14 +14,17 @@ from distfuse.runtime.executor import communications_by_group
 class Peers:
     def __init__(self, definition: Definition, call: Call, program: Program) -> None:
         self._communicator, self._device = Communicator.instance(), call.device
-        self._ranks, self._facts = definition.ranks, tuple(_facts(definition, call, program))
+        # Without a mesh, its collectives are the caller's own, and ranks may run different graphs.
+        self._ranks = definition.ranks
+        self._facts = tuple(_facts(definition, call, program)) if self._ranks else ()
         rank = self._communicator.rank()
         self._teams = [op.team(rank) for op in communications_by_group(program).values()]
         self._groups: list[Group] | None = None
 
     def join(self) -> list[Group]:
         """The first call checks that the ranks agree, before connecting could make them wait."""
-        self._communicator.announce(self._ranks, self._facts, self._groups is None)
+        if self._ranks:
+            self._communicator.announce(self._ranks, self._facts, self._groups is None)
         if self._groups is None:
             self._groups = self._communicator.groups(self._teams, self._device)
         return self._groups

@@ -85,7 +85,8 @@ class Planner:
         except DefinitionError as error:
             raise self._misfit(call, measures, error) from None
         gpu, overlaps = gpu_for(call.device), os.environ.get("DISTFUSE_OVERLAP") != "0"
-        program = plan(graph, gpu, signature.place, signature.fixed, overlap_unasked=overlaps)
+        terms = signature.place, signature.fixed, self._definition.contract
+        program = plan(graph, gpu, *terms, overlap_unasked=overlaps)
         made = Plan(measures.form, signature.matcher(), program, signature.guards.sizes)
         sizes = made.sizes_for(measures)
         assert sizes is not None, "a plan serves the call that it was made for"

@@ -17,6 +17,7 @@ from distfuse.ir.dtypes import Category, Number
 from distfuse.ir.expr import Expr, Int, Symbol, symbols
 from distfuse.ir.graph import TensorType
 from distfuse.ir.guards import Guards, Size, current, differ, divides, specialise
+from distfuse.ir.ops.foreign import OBJECT
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh
 from distfuse.ir.shapes import Layout, Shape
@@ -27,6 +28,7 @@ from distfuse.runtime.definition import (
     Definition,
     Given,
     NumberParameter,
+    ObjectParameter,
     Parameter,
     TensorParameter,
 )
@@ -110,9 +112,7 @@ class Signature:
         for position, (parameter, argument) in tensors.items():
             self._note_multiples(position, parameter, argument)
         inputs = [
-            self._tensor(k, *tensors[k])
-            if k in tensors
-            else Input(k, TensorType(p.dtype.widest, ()))
+            self._tensor(k, *tensors[k]) if k in tensors else plain_input(k, p)
             for k, (p, _) in pairs
         ]
         numbers: dict[int, Number | Expr] = {
@@ -221,6 +221,13 @@ class Signature:
         size = self.guards.size(self._integers[slot] // divisor, low, high)
         self._sources[size] = (slot, divisor)
         return size.expr * divisor
+
+
+def plain_input(position: int, parameter: Parameter) -> Input:
+    """For an argument that is not passed as a tensor."""
+    if isinstance(parameter, ObjectParameter):
+        return Input(position, OBJECT, Layout((1,)))
+    return Input(position, TensorType(parameter.dtype.widest, ()))
 
 
 def _is_size(parameter: Parameter) -> bool:

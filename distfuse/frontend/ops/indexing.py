@@ -7,24 +7,24 @@ import math
 from distfuse.frontend.registry import operator
 from distfuse.frontend.tracer import Operand, Scalar, Tracer
 from distfuse.ir import compose
-from distfuse.ir.dtypes import Category, DType
+from distfuse.ir.dtypes import Category
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import at_most, differ, equal, less
 from distfuse.ir.ops import pointwise as fn
-from distfuse.ir.ops.indexing import Gather, Scatter
 from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.reduce import MAX, SUM
 from distfuse.ir.ops.views import Reshape, Slice
 from distfuse.ir.shapes import Shape
-from distfuse.ir.simplify import is_empty
 
 
 @operator
 def gather(b: Tracer, arg1: Value, index: Value, dim: int) -> Value:
     """The result has the shape of `index`, which may be the smaller on the other axes."""
     axis = _indexed_axis(b, arg1, index, dim)
-    return _gather(b, _cropped(b, arg1, _with(index.shape, axis, arg1.shape[axis])), index, axis)
+    return compose.gather(
+        b, _cropped(b, arg1, _with(index.shape, axis, arg1.shape[axis])), index, axis
+    )
 
 
 @operator
@@ -35,7 +35,7 @@ def take_along_axis(b: Tracer, arg1: Value, index: Value, dim: int) -> Value:
     table, index = (
         compose.broadcast_to(b, x, _with(rest, axis, x.shape[axis])) for x in (arg1, index)
     )
-    return _gather(b, table, index, axis)
+    return compose.gather(b, table, index, axis)
 
 
 @operator
@@ -48,7 +48,7 @@ def index_select(b: Tracer, arg: Value, index: Value, dim: int) -> Value:
         raise b.error(f"the index, of shape {list(index.shape)}, must run along one axis only")
     count = b.computed(product(index.shape))
     shape = _with(arg.shape, axis, count)
-    return _gather(
+    return compose.gather(
         b, arg, compose.broadcast_to(b, b.add(Reshape((count,)), index), shape, (axis,)), axis
     )
 
@@ -115,12 +115,6 @@ def _within_norm(b: Tracer, rows: Value, limit: Value, order: float) -> Value:
     )
 
 
-def _gather(b: Tracer, table: Value, index: Value, axis: int) -> Value:
-    if is_empty(table) or is_empty(index):
-        return compose.full(b, index.shape, 0, table.dtype)
-    return b.add(Gather(axis), table, index)
-
-
 def _scatter(b: Tracer, base: Value, index: Value, src: Operand, dim: int, *, adds: bool) -> Value:
     axis = _indexed_axis(b, base, index, dim)
     _cropped(b, base, _with(index.shape, axis, base.shape[axis]))
@@ -130,21 +124,7 @@ def _scatter(b: Tracer, base: Value, index: Value, src: Operand, dim: int, *, ad
         values = _cropped(b, src, index.shape)
     else:
         values = compose.broadcast_to(b, compose.cast(b, b.value(src), base.dtype), index.shape)
-    if is_empty(base) or is_empty(index):
-        return base
-    if not adds:
-        return b.add(Scatter(axis, adds=False), base, index, values)
-    if base.dtype.category is Category.COMPLEX:
-        parts = (
-            _scatter(b, b.add(f, base), index, b.add(f, values), axis, adds=True)
-            for f in (fn.REAL, fn.IMAG)
-        )
-        return b.add(fn.COMPLEX, *parts)
-    wide = base.dtype.arithmetic if base.dtype.arithmetic.itemsize >= 4 else DType.i32
-    total = b.add(
-        Scatter(axis, adds=True), compose.cast(b, base, wide), index, compose.cast(b, values, wide)
-    )
-    return compose.cast(b, total, base.dtype)
+    return compose.scatter(b, base, index, values, axis, adds=adds)
 
 
 def _indexed_axis(b: Tracer, x: Value, index: Value, dim: int) -> int:

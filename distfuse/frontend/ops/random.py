@@ -7,13 +7,10 @@ from distfuse.frontend.registry import operator
 from distfuse.frontend.tracer import Extents, Scalar, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
-from distfuse.ir.expr import ceildiv, product
 from distfuse.ir.graph import Value
 from distfuse.ir.ops import pointwise as fn
-from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.random import Normal, Random, Uniform
-from distfuse.ir.ops.views import Broadcast, Reshape, Slice
 from distfuse.ir.shapes import Shape
 
 
@@ -78,20 +75,7 @@ def _draw(
     if len(given) == 1 or any(x.dtype.category is not Category.INTEGER for x in given):
         raise b.error("rng_seed and rng_offset must both be integers, or both be left out")
     state = converted(b, given, DType.i64) or b.generator_state()
-    op = distribution(dtype.arithmetic)
-    return compose.apply(b, op, *_divided_positions(b, shape, op.group), *state)
-
-
-def _divided_positions(b: Tracer, shape: Shape, divisor: int) -> list[Value]:
-    """The quotient and the remainder of each element's position in row-major order.
-
-    As views they are index arithmetic, in which the lanes of a vector evidently share a quotient.
-    """
-    count = product(shape)
-    table = (ceildiv(count, divisor), divisor)
-    digits = (b.add(Broadcast(table, (d,)), b.add(Iota(n))) for d, n in enumerate(table))
-    flat = (b.add(Reshape((product(table),)), digit) for digit in digits)
-    return [b.add(Reshape(shape), b.add(Slice(0, 0, count), x)) for x in flat]
+    return compose.draw(b, distribution(dtype.arithmetic), shape, *state)
 
 
 def _scaled(b: Tracer, x: Value, factor: Value, shift: Value) -> Value:

@@ -103,6 +103,11 @@ class Cast(Pointwise):
         return f"cast<{self.to}>({{0}})"
 
 
+@dataclass(frozen=True)
+class CastTerms(Cast):
+    """Casts each rank's term of a pending sum, which is then completed in the new type."""
+
+
 @dataclass(frozen=True, eq=False)
 class Copy(Pointwise):
     """The same values, in a buffer of their own if they are stored."""

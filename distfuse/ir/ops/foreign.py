@@ -1,0 +1,112 @@
+"""Library calls that stand for PyTorch operators without a primitive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from distfuse.ir.expr import Int
+from distfuse.ir.graph import TensorType
+from distfuse.ir.op import Evaluate, Factors, Labels
+from distfuse.ir.ops.collectives import NOTHING
+from distfuse.ir.ops.library import Library
+from distfuse.ir.ops.reduce import MIN, Combiner
+from distfuse.ir.shapes import Dims, Layout, Shape
+
+OBJECT = NOTHING  # the type of whatever else such calls pass to each other
+
+
+@dataclass(frozen=True)
+class Port:
+    """An operand or a result, as PyTorch had it."""
+
+    type: TensorType  # global
+    order: Dims
+    labels: Labels
+    has_gaps: bool = False  # or repeats, so that more than one layout will do
+
+    def divided(self, shares: Mapping[int, Int]) -> TensorType:
+        axes = zip(self.labels, self.type.shape)
+        shape = tuple(n if f is None else n // shares.get(f, 1) for f, n in axes)
+        return TensorType(self.type.dtype, shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Foreign(Library):
+    """`function` takes the values of `sizes` and the operands, and gives a list of results."""
+
+    name: str
+    function: Callable[[Sequence[int], Sequence[Any]], Sequence[Any]]
+    sizes: tuple[Int, ...]
+    operands: tuple[Port, ...]
+    results: tuple[Port, ...]
+    combiner: Combiner | None = None
+    effects: bool = False
+
+    @property
+    def has_effects(self) -> bool:
+        return self.effects
+
+    def factors(self, *shapes: Shape) -> Factors:
+        operands, results = (tuple(p.labels for p in x) for x in (self.operands, self.results))
+        return Factors(operands, results, self.combiner, proportional=True)
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        """A result shrinks as the operands with its factors have."""
+        shares = {
+            label: whole // part
+            for port, operand in zip(self.operands, operands, strict=True)
+            for label, whole, part in zip(port.labels, port.type.shape, operand.shape)
+            if label is not None and whole != part
+        }
+        return tuple(port.divided(shares) for port in self.results)
+
+    def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
+        port = self.operands[operand]
+        return super().accepts(operand, shape, layout) or (
+            port.has_gaps and layout.strides[port.order[-1]] in (0, 1)
+        )
+
+    def operand_order(self, operand: int, ndim: int) -> Dims:
+        return self.operands[operand].order
+
+    def result_order(self, result: int, ndim: int) -> Dims:
+        return self.results[result].order
+
+    def reference(self, evaluate: Evaluate, *args: Any) -> Any:
+        results = self.function([*map(evaluate, self.sizes)], args)
+        return results[0] if len(results) == 1 else results
+
+    def __str__(self) -> str:
+        return f"PyTorch[{self.name}]"
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+@dataclass(frozen=True)
+class Require(Library):
+    """Fails unless its operand is true, without making the host wait for a GPU."""
+
+    message: str
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    def factors(self, *shapes: Shape) -> Factors:
+        return Factors(((),), ((None,),))
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (NOTHING,)
+
+    def commutes_with(self, combiner: Combiner) -> bool:
+        return combiner == MIN
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        torch._assert_async(args[0], self.message)
+
+    def __str__(self) -> str:
+        return "Require"

@@ -1,0 +1,1 @@
+"""PyTorch programs in: gradients, the `torch.compile` backend and `parallelize`."""

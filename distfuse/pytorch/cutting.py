@@ -1,0 +1,84 @@
+"""Cuts a joint graph into a forward and a backward pass, saving as few bytes as it can."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import detect_fake_mode
+from torch.utils.checkpoint import CheckpointPolicy
+
+from distfuse.pytorch import markers
+from distfuse.pytorch.examples import device_of, example, tensors_of, viewed
+from distfuse.pytorch.lowering import aten
+
+# Whether each gives normal numbers.
+DRAWS = {
+    aten.rand.default: False,
+    aten.rand_like.default: False,
+    aten.randn.default: True,
+    aten.randn_like.default: True,
+}
+
+
+def cut(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, ...]:
+    """The forward pass gives `num_fwd_outputs` results, and then what it saves."""
+    draw_from_one_generator(joint.graph)
+    _mark_recomputation(joint.graph)
+    return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def draw_from_one_generator(graph: fx.Graph) -> None:
+    """Random numbers become functions of a seed. Nodes with one `meta["draw"]` draw the same."""
+    device = device_of(graph)
+    draws = [node for node in graph.nodes if node.target in DRAWS and _can_draw(node, device)]
+    if not draws:
+        return
+    steps: dict[Hashable, int] = {}
+    for node in draws:
+        steps.setdefault(node.meta.get("draw", node), len(steps))
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        state = graph.call_function(markers.GENERATOR, (len(steps),), {"device": device})
+        words = [graph.call_function(operator.getitem, (state, k)) for k in range(2)]
+    with detect_fake_mode(example(draws[0])):  # type: ignore[union-attr]
+        state.meta["val"] = markers.GENERATOR(len(steps), device=device)
+    for word, fake in zip(words, example(state)):
+        word.meta["val"] = fake
+    for node in draws:
+        size = node.args[0] if isinstance(node.args[0], list | tuple) else example(node).shape
+        step = steps[node.meta.get("draw", node)]
+        node.args = (*words, step, DRAWS[node.target], list(size), example(node).dtype)
+        node.target, node.kwargs = markers.DRAW, {}
+
+
+def _can_draw(node: fx.Node, device: torch.device) -> bool:
+    x = example(node)
+    has_sizes = isinstance(node.args[0], list | tuple) or all(type(n) is int for n in x.shape)
+    return has_sizes and x.device == device and x.dtype in (torch.float32, torch.float64)
+
+
+def _mark_recomputation(graph: fx.Graph) -> None:
+    """Masks and gathered weights are made again, as is what follows from them alone and cheaply."""
+    transient: set[fx.Node] = set()
+    for node in graph.nodes:
+        tags = getattr(node.target, "tags", ())
+        is_cheap = (
+            viewed(node) or torch.Tag.pointwise in tags or node.target is aten._to_copy.default
+        )
+        operands = [x for x in node.all_input_nodes if tensors_of(x)]
+        if (
+            node.target is markers.DRAW
+            or (node.target is markers.ANNOTATE and markers.note_of(node.args[1]).transient)
+            or (is_cheap and operands and transient.issuperset(operands))
+        ):
+            transient.add(node)
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            node.meta.setdefault("ac_graph_id", 0)
+        elif torch.Tag.nondeterministic_seeded in tags and "recompute" in node.meta:
+            # PyTorch's own draws cannot be repeated from our seed.
+            for result in (node, *(x for x in node.users if x.target is operator.getitem)):
+                result.meta["recompute"] = CheckpointPolicy.MUST_SAVE

@@ -1,0 +1,84 @@
+"""What the fake tensors on an FX graph's nodes tell."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, TypeGuard
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from distfuse.ir.dtypes import DType
+from distfuse.ir.shapes import Dims
+
+_DTYPES = frozenset(dtype.torch for dtype in DType)
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(example(node)) if isinstance(x, torch.Tensor)]
+
+
+def device_of(graph: fx.Graph) -> torch.device:
+    devices = (x.device for node in graph.nodes for x in tensors_of(node))
+    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+
+def is_native(x: object, device: torch.device) -> TypeGuard[torch.Tensor]:
+    """Whether kernels on that device can take it."""
+    return (
+        isinstance(x, torch.Tensor)
+        and x.device == device
+        and x.dtype in _DTYPES
+        and x.layout is torch.strided
+    )
+
+
+def hint(size: int | torch.SymInt) -> int:
+    """Its value while PyTorch traced. Looking leaves no guard."""
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
+def order_of(x: torch.Tensor) -> Dims:
+    """Its axes from slowest to fastest. Those that repeat an element count as slow."""
+    if _is_dense_in(x, plain := tuple(range(x.ndim))):
+        return plain
+    strides = [hint(s) if hint(n) > 1 else 0 for n, s in zip(x.shape, x.stride())]
+    return tuple(sorted(plain, key=lambda d: (strides[d] != 0, -strides[d])))
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    return _is_dense_in(x, order_of(x))
+
+
+def _is_dense_in(x: torch.Tensor, order: Dims) -> bool:
+    expected, strides = 1, x.stride()
+    for d in reversed(order):
+        if hint(x.shape[d]) > 1 and hint(strides[d]) != expected:
+            return False
+        expected *= hint(x.shape[d])
+    return True
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node whose memory this one's result shares."""
+    call = node.args[0] if node.target is operator.getitem else node
+    if not isinstance(call, fx.Node):
+        return None
+    is_view = getattr(call.target, "is_view", False)
+    if is_view or call.target is torch.ops.aten._unsafe_view.default:
+        assert isinstance(node.args[0], fx.Node)
+        return node.args[0]
+    return None
+
+
+def views_under(node: fx.Node) -> list[fx.Node]:
+    """The node that owns its memory, and then each view that leads to it."""
+    chain = [node]
+    while base := viewed(chain[-1]):
+        chain.append(base)
+    return chain[::-1]

@@ -1,0 +1,64 @@
+"""PyTorch's symbolic sizes, as our integer expressions."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy import functions
+
+from distfuse.ir.expr import Int, maximum, minimum
+from distfuse.ir.guards import specialise
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_FOLDS: dict[type, Callable[[Int, Int], Int]] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    functions.FloorDiv: operator.floordiv,
+    functions.CleanDiv: operator.floordiv,
+    functions.Mod: operator.mod,
+    functions.PythonMod: operator.mod,
+    functions.Max: maximum,
+    functions.Min: minimum,
+}
+
+
+class Sizes:
+    def __init__(self) -> None:
+        self._known: dict[sympy.Basic, Any] = {}
+
+    def bind(self, theirs: Any, ours: Any) -> None:
+        if isinstance(theirs, SYMBOLIC):
+            self._known.setdefault(theirs.node.expr, ours)
+
+    def __call__(self, x: Any) -> Any:
+        """Anything but a symbolic number stays as it is."""
+        return self._converted(x.node.expr) if isinstance(x, SYMBOLIC) else x
+
+    def _converted(self, expr: Any) -> Any:
+        if expr.is_Integer:
+            return int(expr)
+        if expr not in self._known:
+            self._known[expr] = self._polynomial(expr) if _is_exact(expr) else self._fixed(expr)
+        return self._known[expr]
+
+    def _polynomial(self, expr: Any) -> Int:
+        if expr.is_Pow:
+            return functools.reduce(operator.mul, [self._converted(expr.base)] * int(expr.exp), 1)
+        return functools.reduce(_FOLDS[type(expr)], map(self._converted, expr.args))
+
+    def _fixed(self, expr: Any) -> bool | int | float:
+        """The plan then serves only calls with the same sizes."""
+        values = {s: self._known[s] for s in expr.free_symbols}
+        number = expr.subs({s: x if type(x) is float else specialise(x) for s, x in values.items()})
+        return bool(number) if number.is_Boolean else (int if expr.is_integer else float)(number)
+
+
+def _is_exact(expr: Any) -> bool:
+    has_form = type(expr) in _FOLDS or (expr.is_Pow and expr.exp.is_Integer and expr.exp > 0)
+    return bool(has_form and all(part.is_integer for part in expr.args))

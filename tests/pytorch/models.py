@@ -1,0 +1,62 @@
+"""Small, unmodified `transformers` models, each with a batch that it can train on."""
+
+import copy
+
+import torch
+import transformers as hf
+
+from tests.support import assert_matches, widened
+
+VOCABULARY = 101
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def gpt2(**options):
+    dropouts = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    ends = {"bos_token_id": None, "eos_token_id": None}
+    config = hf.GPT2Config(vocab_size=VOCABULARY, **_SIZES, **ends, **dropouts | options)
+    return hf.GPT2LMHeadModel(config)
+
+
+def llama(**options):
+    sizes = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=VOCABULARY, **sizes | options))
+
+
+def bert():
+    dropouts = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = hf.BertConfig(vocab_size=VOCABULARY, intermediate_size=48, **_SIZES, **dropouts)
+    return hf.BertForMaskedLM(config)
+
+
+def resnet():
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], num_labels=5)
+    return hf.ResNetForImageClassification(config)
+
+
+def batch_for(model, device, rows=4, length=10, masked=False):
+    if model.main_input_name == "pixel_values":
+        images = torch.randn(rows, 3, 32, 32, device=device)
+        return {"pixel_values": images, "labels": torch.arange(rows, device=device) % 5}
+    tokens = torch.randint(VOCABULARY, (rows, length), device=device)
+    if not masked:
+        return {"input_ids": tokens, "labels": tokens}
+    mask = torch.arange(length, device=device) < length - torch.arange(rows, device=device)[:, None]
+    return {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.where(mask, -100)}
+
+
+def in_float64(model, batch):
+    """A copy of the model that has taken the step, and its loss."""
+    reference = copy.deepcopy(model).cpu().double()
+    loss = reference(**{name: widened(x) for name, x in batch.items()}).loss
+    loss.backward()
+    return reference, loss.detach()
+
+
+def assert_same_gradients(model, reference, whole=lambda x: x):
+    """A gradient that is zero in theory, as a key's bias has, is judged by the others' size."""
+    scale = max(x.grad.abs().max().item() for x in reference.parameters() if x.grad is not None)
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert (ours.grad is None) == (theirs.grad is None)
+        if ours.grad is not None:
+            assert_matches([whole(ours.grad)], [theirs.grad], scale / 10)
