@@ -26,6 +26,7 @@ from distfuse.frontend.scheduling_enums import (
     SchedulerType,
 )
 from distfuse.ir.errors import DistfuseError
+from distfuse.pytorch import full_state_dict, parallelize
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.device_mesh import DeviceMesh
 from distfuse.runtime.distributed_tensor import (
@@ -75,8 +76,10 @@ __all__ = [
     "enable_automatic_serialization",
     "from_dtensor",
     "from_local",
+    "full_state_dict",
     "logger",
     "nvfuser_version",
+    "parallelize",
     "pytorch_utils",
     "serialize",
     "simulate",

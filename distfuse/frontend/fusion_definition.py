@@ -179,6 +179,12 @@ class FusionDefinition(Inspection):
             repro.logger.error(repro.failure("executing", entry.records, entry.id, call))
             raise
 
+    def __call__(self, *inputs: Any) -> list[Any]:
+        """The outputs, differentiable, and of the inputs' kind: DTensors, or local tensors."""
+        from distfuse.frontend import autograd  # PyTorch's tracing takes seconds to import
+
+        return autograd.call(self._entry_for(inputs).fusion, inputs)
+
     def _observe(
         self,
         entry: Entry,

@@ -89,7 +89,7 @@ def communicates(leg: Leg) -> bool:
 
 def itinerary_of(stages: Stages, contract: Contract) -> Itinerary:
     """A pending sum is completed as soon as it exists; other copies are made when needed."""
-    graph, homes, strategies = stages.graph, stages.homes, propagate(stages)
+    graph, homes, strategies = stages.graph, stages.homes, propagate(stages, contract)
     own = {v: input_placements(homes[v.node], v) for v in graph.inputs if v.node in homes}
     for node in graph.nodes:
         own.update(zip(node.results, strategies[node].results, strict=True))

@@ -13,6 +13,7 @@ import itertools
 from collections.abc import Iterable
 from typing import TypeAlias
 
+from distfuse.ir.contract import PLAIN, Carried, Contract
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.guards import less
@@ -39,13 +40,16 @@ def input_placements(mesh: Mesh, value: Value) -> Placements:
     return sharding.placements if sharding else mesh.replicated
 
 
-def propagate(stages: Stages) -> dict[Node, Strategy]:
-    sweeps = _Sweeps(stages)
+def propagate(stages: Stages, contract: Contract = PLAIN) -> dict[Node, Strategy]:
+    sweeps = _Sweeps(stages, contract)
     return sweeps.forward(sweeps.backward(sweeps.forward({})))
 
 
 class _Sweeps:
-    def __init__(self, stages: Stages) -> None:
+    def __init__(self, stages: Stages, contract: Contract) -> None:
+        outputs = [(x, contract.delivery(k)) for k, x in enumerate(stages.graph.outputs)]
+        self.returned = [x for x, delivery in outputs if not isinstance(delivery, Carried)]
+        self.saved = {x for x, delivery in outputs if delivery is Carried.SAVED}
         self.stages, self.graph, self.users = stages, stages.graph, stages.graph.users()
         outers: list[Int] = [*sorted({n for mesh in stages.meshes for n in block_counts(mesh)})]
         self.rules = {node: Rule(stages.homes[node], node, outers) for node in self.graph.nodes}
@@ -67,7 +71,7 @@ class _Sweeps:
         return strategies
 
     def backward(self, strategies: dict[Node, Strategy]) -> dict[Value, Wish]:
-        wishes = {value: self._no_wish(value.node) for value in self.graph.outputs}
+        wishes = {value: self._no_wish(value.node) for value in self.returned}
         for node in reversed(self.graph.nodes):
             strategy, rule = strategies[node], self.rules[node]
             if strategy.choices:
@@ -144,7 +148,7 @@ class _Sweeps:
         rule, operands = self.rules[node], [held[arg][0][axis] for arg in node.args]
         options: list[Choice | None] = []
         if operands and isinstance(pending := operands[0], Partial):
-            alone = all(len(self.users[arg]) == 1 for arg in node.args)
+            alone = all(len(self.users[arg]) == 1 and arg not in self.saved for arg in node.args)
             if alone and set(operands) == {pending} and node.op.commutes_with(pending.combiner):
                 options.append(pending)
         kept = [rule.split_for(k, placement) for k, placement in enumerate(operands)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import TensorType
+from distfuse.ir.guards import divides
 from distfuse.ir.ops.collectives import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
 from distfuse.ir.shapes import Shape
@@ -41,13 +42,16 @@ def route(mesh: Mesh, shape: Shape, source: Placements, target: Placements) -> l
         moves.sort(
             key=lambda move: (not isinstance(move[1], Shard), isinstance(source[move[0]], Shard))
         )
+        detours = [(axis, p) for axis in wrong for p in _detours(mesh, shape, source, target, axis)]
+        moves += detours
         moves += [(axis, Replicate()) for axis in wrong if isinstance(source[axis], Shard)]
         # Uneven blocks nest, so a right one must go too if a wrong one lies outside it.
         for dim in {p.dim for axis in wrong if isinstance(p := source[axis], Shard)}:
             moves += [(axis, Replicate()) for axis, _ in shards_on(mesh, source, dim)]
         for axis, placement in moves:
             step = Step(axis, source, (*source[:axis], placement, *source[axis + 1 :]))
-            if _is_possible(mesh, shape, step) and not _buries(mesh, step.after, target, axis):
+            is_useful = (axis, placement) in detours or not _buries(mesh, step.after, target, axis)
+            if is_useful and _is_possible(mesh, shape, step):
                 steps.append(step)
                 source = step.after
                 break
@@ -58,6 +62,18 @@ def route(mesh: Mesh, shape: Shape, source: Placements, target: Placements) -> l
 
 def _toward(current: Placement, target: Placement) -> Placement:
     return target if isinstance(current, Replicate) or isinstance(target, Shard) else Replicate()
+
+
+def _detours(
+    mesh: Mesh, shape: Shape, source: Placements, target: Placements, axis: int
+) -> list[Placement]:
+    """Digits of one tensor axis that overlap are swapped by two all-to-alls, over a free axis."""
+    old, new = source[axis], target[axis]
+    if not (isinstance(old, Shard) and isinstance(new, Shard) and old.dim == new.dim):
+        return []
+    cut = [p.dim for p in (*source, *target) if isinstance(p, Shard)]
+    free = (d for d, n in enumerate(shape) if d not in cut and divides(mesh.shape[axis], n))
+    return [*map(Shard, free)] if cut.count(old.dim) == 2 else []
 
 
 def _is_possible(mesh: Mesh, shape: Shape, step: Step) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -16,8 +15,7 @@ from distfuse.pytorch import markers
 from distfuse.pytorch.examples import device_of, example, tensors_of, viewed
 from distfuse.pytorch.lowering import aten
 
-# Whether each gives normal numbers.
-DRAWS = {
+_IS_NORMAL = {
     aten.rand.default: False,
     aten.rand_like.default: False,
     aten.randn.default: True,
@@ -33,25 +31,21 @@ def cut(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphMod
 
 
 def draw_from_one_generator(graph: fx.Graph) -> None:
-    """Random numbers become functions of a seed. Nodes with one `meta["draw"]` draw the same."""
+    """Random numbers become functions of a seed."""
     device = device_of(graph)
-    draws = [node for node in graph.nodes if node.target in DRAWS and _can_draw(node, device)]
+    draws = [node for node in graph.nodes if node.target in _IS_NORMAL and _can_draw(node, device)]
     if not draws:
         return
-    steps: dict[Hashable, int] = {}
-    for node in draws:
-        steps.setdefault(node.meta.get("draw", node), len(steps))
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        state = graph.call_function(markers.GENERATOR, (len(steps),), {"device": device})
+        state = graph.call_function(markers.GENERATOR, (len(draws),), {"device": device})
         words = [graph.call_function(operator.getitem, (state, k)) for k in range(2)]
     with detect_fake_mode(example(draws[0])):  # type: ignore[union-attr]
-        state.meta["val"] = markers.GENERATOR(len(steps), device=device)
+        state.meta["val"] = markers.GENERATOR(len(draws), device=device)
     for word, fake in zip(words, example(state)):
         word.meta["val"] = fake
-    for node in draws:
+    for step, node in enumerate(draws):
         size = node.args[0] if isinstance(node.args[0], list | tuple) else example(node).shape
-        step = steps[node.meta.get("draw", node)]
-        node.args = (*words, step, DRAWS[node.target], list(size), example(node).dtype)
+        node.args = (*words, step, _IS_NORMAL[node.target], list(size), example(node).dtype)
         node.target, node.kwargs = markers.DRAW, {}
 
 
@@ -72,7 +66,7 @@ def _mark_recomputation(graph: fx.Graph) -> None:
         operands = [x for x in node.all_input_nodes if tensors_of(x)]
         if (
             node.target is markers.DRAW
-            or (node.target is markers.ANNOTATE and markers.note_of(node.args[1]).transient)
+            or markers.is_transient(node)
             or (is_cheap and operands and transient.issuperset(operands))
         ):
             transient.add(node)

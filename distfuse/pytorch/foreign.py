@@ -14,7 +14,6 @@ from torch.utils import _pytree as pytree
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Expr
 from distfuse.ir.graph import TensorType, Value
-from distfuse.ir.op import Labels
 from distfuse.ir.ops.foreign import OBJECT, Foreign, Port
 from distfuse.ir.ops.reduce import SUM, Combiner
 from distfuse.pytorch.examples import example, hint, is_dense, is_native, order_of

@@ -5,11 +5,13 @@ They are only ever traced, and then lowered.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import Annotation
@@ -22,20 +24,40 @@ class Note(NamedTuple):
     transient: bool = False  # the backward pass makes the result again, rather than have it saved
 
 
+ORIGIN = ContextVar[Origin | None]("origin", default=None)
+
 _NUMBERS: dict[Note, int] = {}  # an operator's arguments must be plain
 _NOTES: list[Note] = []
 
 
 def annotated(x: Tensor, note: Note) -> Tensor:
+    result: Tensor = ANNOTATE(x, number_of(note))
+    return result
+
+
+def number_of(note: Note) -> int:
     if note not in _NUMBERS:
         _NOTES.append(note)
         _NUMBERS[note] = _NOTES.index(note)
-    result: Tensor = ANNOTATE(x, _NUMBERS[note])
-    return result
+    return _NUMBERS[note]
 
 
 def note_of(number: Any) -> Note:
     return _NOTES[number]
+
+
+def is_transient(node: fx.Node) -> bool:
+    return node.target is ANNOTATE and note_of(node.args[1]).transient
+
+
+@contextlib.contextmanager
+def attributed_to(origin: Origin) -> Iterator[None]:
+    """What is traced meanwhile stems from this call, whichever line is running."""
+    token = ORIGIN.set(origin)
+    try:
+        yield
+    finally:
+        ORIGIN.reset(token)
 
 
 def _declare(name: str, schema: str, fake: Any) -> Any:

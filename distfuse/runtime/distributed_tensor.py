@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, TypeGuard, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import torch
 
@@ -146,6 +146,17 @@ def from_dtensor(tensor: DTensor) -> DistributedTensor:
 def is_dtensor(x: object) -> TypeGuard[DTensor]:
     """There are none until someone has imported their module, which is slow to load."""
     return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_of(x: Any) -> Any:
+    """What is not a `DistributedTensor` is its own local part."""
+    return x.local if isinstance(x, DistributedTensor) else x
+
+
+def with_local(x: Any, local: Any) -> Any:
+    return (
+        DistributedTensor(local, x.sharding, x.shape) if isinstance(x, DistributedTensor) else local
+    )
 
 
 def even_shape(shard: Sequence[int], sharding: Sharding) -> tuple[int, ...]:

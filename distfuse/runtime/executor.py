@@ -95,6 +95,9 @@ class _Writer:
         self._numbers, self._inputs = program.numbering(), set(program.inputs)
         self._private = {x for s in program.steps if isinstance(s, h.Loop) for x in s.private}
         self._sizes, self._backend = sizes, backend
+        self._views = {
+            s.value for s in program.steps if isinstance(s, h.Alias) and program.consumes
+        }
         self.groups = {key: f"group{k}" for k, key in enumerate(communications_by_group(program))}
         self.scope: dict[str, Any] = {
             "torch": torch,
@@ -185,6 +188,8 @@ class _Writer:
 
     def output(self, output: h.Output) -> str:
         local = self.name(output.value)
+        if output.value in self._views:  # autograd forbids writing to a function's views
+            local += ".detach()"
         if output.sharding is None:
             return local
         sharding = self.bind("sharding", output.sharding)

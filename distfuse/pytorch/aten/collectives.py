@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from distfuse.ir import compose
-from distfuse.ir.expr import Int
 from distfuse.ir.graph import Value
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.collectives import AllGather, AllReduce, AllToAll, ReduceScatter

@@ -41,9 +41,7 @@ def annotate(b: Lowering, x: Value, number: int) -> Value:
 def generator(b: Lowering, count: int, **options: Any) -> list[Value]:
     """All ranks agree on it, since the backward pass may draw an element on another rank."""
     state = [b.input(Input(position, TensorType(DType.i64, ()))) for position in (SEED, OFFSET)]
-    for mesh in b.meshes[:1]:
-        state = [b.add(Reshard(Sharding(mesh, mesh.replicated, 0)), x) for x in state]
-    return state
+    return [b.add(Reshard(_replicated(b, 0)), x) for x in state] if b.meshes else state
 
 
 @lowers(markers.DRAW)
@@ -54,17 +52,21 @@ def draw(b: Lowering, seed: Value, offset: Value, step: int, normal: bool, *args
 
 def settle(
     b: Lowering,
-    gradient: Value,
-    earlier: Value | None,
+    addends: list[Value],
     sum_dtype: torch.dtype | None,
     sharding: Sharding | None,
+    deferred: bool,
 ) -> Value:
-    """Adds the ranks' `earlier` terms, and completes the sum in a sharding, if one is given."""
-    if sum_dtype:
-        gradient = _terms(b, gradient, DType(sum_dtype))
-    if earlier:
-        gradient = b.add(fn.ADD, gradient, earlier)
-    return b.add(Reshard(sharding), gradient) if sharding else gradient
+    """A gradient, whose sum over the ranks is completed unless it is deferred."""
+    terms = [_terms(b, x, DType(sum_dtype)) if sum_dtype else x for x in addends]
+    total = b.add(fn.ADD, *terms) if terms[1:] else terms[0]
+    if deferred or not b.meshes:
+        return total
+    return b.add(Reshard(sharding or _replicated(b, total.ndim)), total)
+
+
+def _replicated(b: Lowering, ndim: int) -> Sharding:
+    return Sharding(b.meshes[0], b.meshes[0].replicated, ndim)
 
 
 lowers(settle)(settle)

@@ -1,0 +1,71 @@
+"""`fd(*inputs)`: a definition as a differentiable function."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from distfuse.frontend.call import flattened
+from distfuse.frontend.plans import constants
+from distfuse.ir.errors import ArgumentError
+from distfuse.pytorch.differentiable import Arguments, Differentiable, Recent
+from distfuse.pytorch.primitives import evaluated
+from distfuse.runtime.arguments import check_call
+from distfuse.runtime.definition import NumberParameter, TensorParameter
+from distfuse.runtime.distributed_tensor import DistributedTensor, from_local, is_dtensor, local_of
+from distfuse.runtime.fusion import Fusion
+
+_TRACES = weakref.WeakKeyDictionary[Fusion, Recent[Differentiable]]()
+
+
+def call(fusion: Fusion, inputs: Sequence[Any]) -> list[Any]:
+    arguments = [y for x in inputs for y in (x if isinstance(x, list | tuple) else [x])]
+    plain = flattened(arguments)
+    wanted = (getattr(local_of(x), "requires_grad", False) for x in arguments)
+    if torch.is_grad_enabled() and any(wanted):
+        outputs = _recorded(fusion, arguments, plain)
+    else:
+        outputs = fusion.execute(plain)
+    if (example := next(filter(is_dtensor, arguments), None)) is not None:
+        mesh = example.device_mesh if len(fusion.definition.meshes) == 1 else None
+        return [x.to_dtensor(mesh) if isinstance(x, DistributedTensor) else x for x in outputs]
+    if any(isinstance(x, DistributedTensor) for x in arguments):
+        return outputs
+    return [*map(local_of, outputs)]
+
+
+def _recorded(fusion: Fusion, given: Sequence[Any], plain: Sequence[Any]) -> list[Any]:
+    definition, checked = fusion.definition, check_call(fusion.definition, plain, None)
+    if checked.overlapping or any(local_of(given[k]).requires_grad for k in definition.updated):
+        raise ArgumentError(
+            "To record gradients, an argument that the definition writes to must neither require "
+            "them nor share memory with another argument."
+        )
+    arguments, numbers = [], []
+    for parameter, original, x in zip(definition.parameters, given, plain):
+        if isinstance(parameter, NumberParameter):
+            x = _NUMBERS[parameter.dtype.category](x)
+            numbers += [repr(x)] * parameter.shapes_graph
+        elif is_dtensor(original):
+            x = original
+        elif isinstance(x, torch.Tensor):
+            assert isinstance(parameter, TensorParameter)
+            x = x.to(checked.device)
+            x = from_local(x, parameter.sharding) if parameter.sharding else x
+        arguments.append(x)
+    passed = Arguments(arguments, checked.device)
+
+    def traced() -> Differentiable:
+        graph = definition.trace(constants(fusion, plain))
+        run = functools.partial(evaluated, graph, definition.random_ops, checked.device)
+        with torch._C._DisableAutocast():
+            return Differentiable(lambda *tensors: run(tensors), passed.form)
+
+    return _TRACES.setdefault(fusion, Recent()).get((passed.form, *numbers), traced)(passed)
+
+
+_NUMBERS = (bool, int, float, complex)  # by category

@@ -1,0 +1,157 @@
+"""A traced function as one node of autograd's graph, on this rank's shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from distfuse.ir.contract import Carried
+from distfuse.ir.dtypes import category_of, widest
+from distfuse.pytorch.gradients import Gradients, GradientSums
+from distfuse.pytorch.joint import StandIn, trace
+from distfuse.pytorch.program import Program
+from distfuse.runtime.distributed_tensor import DistributedTensor, distribute, local_of, with_local
+from distfuse.runtime.dtensor import from_dtensor
+
+T = TypeVar("T")
+
+_MAX_TRACES = 64
+
+
+class Recent(Generic[T]):
+    """Keeps the most recently used traces."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, T] = {}
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        found = self._entries[key] = self._entries.pop(key, None) or make()
+        if len(self._entries) > _MAX_TRACES:
+            del self._entries[next(iter(self._entries))]
+        return found
+
+
+class Arguments:
+    """Numbers, tensors, DTensors and DistributedTensors. `form` is all that a trace depends on."""
+
+    def __init__(self, given: Sequence[Any], device: torch.device) -> None:
+        self.given, records = given, torch.is_grad_enabled()
+        self.values = [from_dtensor(x) if isinstance(x, DTensor) else x for x in given]
+        self.leaves = [*map(local_of, given)]  # what autograd sees
+
+        def stand_in(x: Any, leaf: Any) -> StandIn:
+            if not isinstance(leaf, Tensor):
+                return StandIn((), widest(category_of(x)).torch, device, False)
+            local, sharding = local_of(x), getattr(x, "sharding", None)
+            wanted = records and leaf.requires_grad
+            return StandIn(tuple(x.shape), local.dtype, local.device, wanted, sharding)
+
+        self.form = tuple(map(stand_in, self.values, self.leaves))
+
+
+class Differentiable:
+    """For arguments of one form. `names` and `sums` concern the first ones."""
+
+    def __init__(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        form: Sequence[StandIn],
+        names: Sequence[str] = (),
+        sums: GradientSums | None = None,
+    ) -> None:
+        self.passes = passes = trace(function, form)
+        self.gradients = Gradients(passes, form, names, sums or GradientSums())
+        graph, self.visible = passes.forward.graph, passes.outputs + len(passes.updated)
+        positions = {node: k for k, node in enumerate(graph.find_nodes(op="placeholder"))}
+        results: Any = graph.output_node().args[0]
+        self.saved_names = [node.name for node in results[self.visible :]]
+        self.passed_on = {k: positions[x] for k, x in enumerate(results) if x in positions}
+        saved = dict.fromkeys(
+            {*results[self.visible :]} - {*results[: self.visible]}, Carried.SAVED
+        )
+        self._forward = Program(passes.forward, [x for x in results if x not in positions], saved)
+
+    def __call__(self, arguments: Arguments) -> list[Any]:
+        """Outputs are DistributedTensors if anything is sharded, or else the arguments they are."""
+        values, count = [*arguments.values], self.passes.outputs
+        for k in self.passes.updated:  # the backward pass may need the old values
+            values[k] = with_local(values[k], local_of(values[k]).detach().clone())
+        if self.passes.backward:
+            forms: list[Any] = []
+            tensors = _Node.apply(self, values, forms, *arguments.leaves)
+            results = [*map(with_local, forms, tensors)]
+        else:
+            results = self.run(values)
+        with torch.no_grad():
+            for k, new in zip(self.passes.updated, results[count:]):
+                local_of(arguments.values[k]).copy_(_as_held(new, arguments.values[k]))
+        return [
+            arguments.given[self.passed_on[k]] if k in self.passed_on else x
+            for k, x in enumerate(results[:count])
+        ]
+
+    def explain(self) -> str:
+        passes = {"forward": self._forward, "backward": self.gradients.latest}
+        return "\n\n".join(f"{name}:\n{x.explain()}" for name, x in passes.items() if x)
+
+    def run(self, values: list[Any]) -> list[Any]:
+        results = self._forward([*values])
+        for k, position in self.passed_on.items():
+            results.insert(k, values[position])
+        return results
+
+
+def _as_held(value: Any, like: Any) -> Any:
+    """This rank's part of a result that is to replace an argument."""
+    if isinstance(value, DistributedTensor) and value.sharding != getattr(like, "sharding", None):
+        whole = value.full_tensor()
+        return distribute(whole, like.sharding).local if hasattr(like, "sharding") else whole
+    return local_of(value)
+
+
+def _split(x: Any) -> tuple[Any, Tensor | None]:
+    """What autograd cannot hold of a value, and what it can."""
+    return (with_local(x, None), local) if isinstance(local := local_of(x), Tensor) else (x, None)
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, step: Differentiable, values: list[Any], forms: list[Any], *leaves: Any
+    ) -> Any:
+        parts = [*map(_split, step.run(values))]
+        forms += (form for form, _ in parts[: step.visible])
+        ctx.saved_forms = [form for form, _ in parts[step.visible :]]
+        ctx.save_for_backward(*(tensor for _, tensor in parts[step.visible :]))
+        ctx.step, ctx.forms, ctx.deferred = step, forms, step.gradients.sums.deferred
+        ctx.specs = [x._spec if isinstance(x, DTensor) else None for x in leaves]
+        outputs = [None if k in step.passed_on else parts[k][1] for k in range(step.visible)]
+        moving = {id(outputs[k]) for k in step.passes.tangents.values()}
+        ctx.mark_non_differentiable(*(x for x in outputs if x is not None and id(x) not in moving))
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *arriving: Tensor | None) -> Any:
+        step: Differentiable = ctx.step
+        given = {
+            name: form if x is None else with_local(form, x)
+            for name, form, x in zip(step.saved_names, ctx.saved_forms, ctx.saved_tensors)
+        }
+        ctx.maybe_clear_saved_tensors()
+        for name, k in step.passes.tangents.items():
+            if (x := arriving[k]) is not None:
+                given[name] = with_local(ctx.forms[k], x.resolve_conj().resolve_neg())
+        gradients = step.gradients(given, deferred=ctx.deferred or step.gradients.sums.deferred)
+        return None, None, None, *map(_like_leaf, gradients, ctx.specs)
+
+
+def _like_leaf(gradient: Any, spec: Any) -> Any:
+    if gradient is None or spec is None:
+        return local_of(gradient)
+    return DTensor(gradient.local, spec, requires_grad=False)

@@ -1,0 +1,113 @@
+"""Backward passes for the tangents that really arrive, ending in the shardings of the inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._guards import detect_fake_mode
+
+from distfuse.ir.contract import Carried
+from distfuse.ir.graph import Origin
+from distfuse.pytorch.aten.marked import settle
+from distfuse.pytorch.examples import example
+from distfuse.pytorch.joint import Passes, StandIn
+from distfuse.pytorch.lowering import aten
+from distfuse.pytorch.program import Program
+from distfuse.runtime.distributed_tensor import DistributedTensor
+
+
+@dataclass
+class GradientSums:
+    """How the ranks sum the gradients of the first `count` inputs."""
+
+    count: int = 0
+    dtype: torch.dtype | None = None
+    deferred: bool = False
+    pending: dict[int, DistributedTensor] = field(default_factory=dict)  # this rank's terms
+
+
+class _Backward(NamedTuple):
+    program: Program
+    names: list[str]  # of its arguments, which the pending sums follow
+    positions: list[int]  # of the inputs that it has gradients for
+
+
+class Gradients:
+    def __init__(
+        self, passes: Passes, inputs: Sequence[StandIn], names: Sequence[str], sums: GradientSums
+    ) -> None:
+        self._passes, self._inputs, self.sums = passes, inputs, sums
+        self._names = [*names, *(f"argument {k}" for k in range(len(inputs) - len(names)))]
+        self._backwards: dict[Hashable, _Backward] = {}
+        self.latest: Program | None = None
+
+    def __call__(self, given: dict[str, Any], *, deferred: bool) -> list[Any]:
+        """It empties `given`, which has the saved values and the tangents, to free each in turn."""
+        pending, absent = self.sums.pending, frozenset(self._passes.tangents.keys() - given.keys())
+        key = absent, deferred, *((k, pending[k].sharding) for k in sorted(pending))
+        if key not in self._backwards:
+            self._backwards[key] = self._specialised(absent, deferred)
+        self.latest, names, positions = self._backwards[key]
+        arguments = [*map(given.pop, names), *map(pending.pop, sorted(pending))]
+        found = dict(zip(positions, self.latest(arguments) if positions else ()))
+        if deferred:
+            pending.update((k, found.pop(k)) for k in positions if k < self.sums.count)
+        return [found.get(k) for k in range(len(self._inputs))]
+
+    def _specialised(self, absent: Set[str], deferred: bool) -> _Backward:
+        """`absent` tangents are zero. A gradient that follows from them alone is None."""
+        module, graph, copies = self._passes.backward, fx.Graph(), dict[fx.Node, fx.Node]()
+        assert module
+        gradients: Any = graph.graph_copy(module.graph, copies)
+        given = {node.name: copies[node] for node in module.graph.find_nodes(op="placeholder")}
+        reached = {given[name] for name in given.keys() & self._passes.tangents.keys() - absent}
+        for node in graph.nodes:
+            if not reached.isdisjoint(node.all_input_nodes):
+                reached.add(node)
+        for name in absent & given.keys():
+            _replace_by_zeros(given.pop(name))
+        with detect_fake_mode([*map(example, copies)]):  # type: ignore[union-attr]
+            results = {
+                k: self._settled(graph, k, gradient if gradient in reached else None, deferred)
+                for k, gradient in enumerate(gradients)
+                if gradient in reached or k in self.sums.pending
+            }
+        pending = {
+            x: Carried.PENDING for k, x in results.items() if deferred and k < self.sums.count
+        }
+        graph.output(tuple(results.values()))
+        graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+        return _Backward(
+            Program(module, [*results.values()], pending, graph=graph), [*given], [*results]
+        )
+
+    def _settled(
+        self, graph: fx.Graph, k: int, gradient: fx.Node | None, deferred: bool
+    ) -> fx.Node:
+        """Right after the gradient, so that its collective overlaps the rest of the pass."""
+        x, has_earlier, is_summed = self._inputs[k], k in self.sums.pending, k < self.sums.count
+        deferred = deferred and is_summed
+        dtype = (is_summed and self.sums.dtype) or (x.dtype if deferred or has_earlier else None)
+        terms = torch.empty(x.shape, dtype=dtype or x.dtype, device=x.device)
+        addends = [gradient] if gradient else []
+        if has_earlier:
+            addends.append(graph.placeholder(f"earlier_{k}"))
+            addends[-1].meta["val"] = terms
+        node = graph.call_function(settle, (addends, dtype, x.sharding, deferred))
+        node.meta["val"] = terms if deferred else terms.to(x.dtype)
+        node.meta["origin"] = Origin(f"the gradient of {self._names[k]}")
+        if gradient:
+            gradient.append(node)
+        return node
+
+
+def _replace_by_zeros(node: fx.Node) -> None:
+    with node.graph.inserting_before(node):
+        zeros = node.graph.call_function(aten.zeros.default, (list(example(node).shape),))
+    zeros.meta["val"] = example(node)
+    node.replace_all_uses_with(zeros)
+    node.graph.erase_node(node)

@@ -1,0 +1,57 @@
+"""A model's parameters and buffers while it is being sharded, with this rank's part of each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from distfuse.ir.placement import Sharding
+from distfuse.runtime.communicator import Communicator
+from distfuse.runtime.device_mesh import DeviceMesh
+from distfuse.runtime.distributed_tensor import DistributedTensor, distribute
+
+
+class Holdings:
+    def __init__(
+        self,
+        model: nn.Module,
+        names: Mapping[Tensor, str],
+        shardings: Mapping[Tensor, Sharding],
+        mesh: DeviceMesh,
+    ) -> None:
+        self._mesh, self._communicator = mesh, Communicator.instance()
+        self.names, self._shardings = names, shardings
+        real = (x.device for x in self.names if not x.is_meta)
+        self.device = next(real, self._communicator.device)
+        self._slots = [
+            (table, key, x)
+            for module in model.modules()
+            for table in (module._parameters, module._buffers)
+            for key, x in table.items()
+            if x is not None
+        ]
+        self.shards: dict[Tensor, DistributedTensor] = {}
+        facts = tuple(
+            (self.names[x], f"{x.dtype}{list(x.shape)} in {s}") for x, s in self._shardings.items()
+        )
+        self._communicator.announce(tuple(sorted(mesh.ranks)), facts, is_new=True)
+
+    def keep(self, tensor: Tensor, whole: Tensor) -> None:
+        (group,) = self._communicator.groups([self._mesh.ranks], self.device)
+        whole = whole.to(self.device, memory_format=torch.contiguous_format, copy=True)
+        group.broadcast(whole, self._mesh.ranks[0], f"parallelize, for {self.names[tensor]}").wait()
+        self.shards[tensor] = distribute(whole, self._shardings[tensor])
+
+    def finished(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, nn.Parameter):
+            return self.shards[tensor].local
+        return nn.Parameter(self.shards[tensor].to_dtensor(), tensor.requires_grad)
+
+    def install(self, replacements: Mapping[Tensor, Tensor]) -> None:
+        for table, key, old in self._slots:
+            table[key] = replacements.get(old, old)  # type: ignore[assignment]
+
+    def installed(self) -> dict[Tensor, Tensor]:
+        return {old: new for table, key, old in self._slots if (new := table[key]) is not None}

@@ -1,0 +1,197 @@
+"""Traces a function and its gradients as one graph, on fake tensors of the global shapes."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch import config
+from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
+from torch._subclasses import fake_tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from distfuse.ir.errors import DefinitionError
+from distfuse.ir.graph import Origin
+from distfuse.ir.placement import Sharding
+from distfuse.pytorch import cutting, markers, packing
+from distfuse.pytorch.decompositions import DECOMPOSITIONS
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+_NEED_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+class StandIn(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    sharding: Sharding | None = None
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The forward pass gives the outputs, the new values of `updated` inputs, and what it saves.
+
+    The backward pass takes, by name, what was saved and the `tangents` of some outputs. It gives
+    a gradient or None for each input.
+    """
+
+    forward: fx.GraphModule
+    backward: fx.GraphModule | None
+    outputs: int
+    updated: tuple[int, ...]
+    tangents: dict[str, int]
+
+
+def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[StandIn]) -> Passes:
+    joint = _Joint(function, with_gradients=torch.is_grad_enabled())
+    with torch.inference_mode(False), torch.random.fork_rng([]), enable_python_dispatcher():
+        with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+            fakes = [
+                torch.empty(x.shape, dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
+                for x in inputs
+            ]
+        try:
+            with mode, torch.autograd.set_multithreading_enabled(False):
+                module = make_fx(joint.run, DECOMPOSITIONS)(*fakes)
+        except _NEED_DATA as error:
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            raise DefinitionError(
+                f"{_location(reversed(frames))} needs the values in a tensor ({error.func}), for a "
+                "branch, a number or a shape. One plan serves all values, so write it without: "
+                "torch.where can replace a branch or a boolean index."
+            ) from error
+    tangents = dict(zip(_name_inputs(module.graph), joint.differentiable))
+    module.graph.eliminate_dead_code(_is_needed)
+    _move_transients_to_their_readers(module.graph)
+    placeholders = module.graph.find_nodes(op="placeholder")
+    packing.shard_within_parts(module.graph, {n: x.sharding for n, x in zip(placeholders, inputs)})
+    facts = joint.outputs, joint.updated, tangents
+    if not tangents:
+        cutting.draw_from_one_generator(module.graph)
+        return Passes(module, None, *facts)
+    with config.patch(cse=False):  # which would undo activation checkpointing
+        halves = cutting.cut(module, None, num_fwd_outputs=joint.outputs + len(joint.updated))
+    return Passes(halves[0], halves[1], *facts)
+
+
+class _Joint:
+    def __init__(self, function: Callable[..., Sequence[Tensor]], *, with_gradients: bool) -> None:
+        self._function, self._with_gradients = function, with_gradients
+        self.outputs, self.updated, self.differentiable = 0, tuple[int, ...](), list[int]()
+
+    def run(self, *primals: Tensor) -> list[Tensor | None]:
+        key = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
+        with torch._C._ExcludeDispatchKeyGuard(key), FunctionalTensorMode():
+            inputs = [*map(to_fun, primals)]
+            with torch.set_grad_enabled(self._with_gradients), _Witness():
+                outputs = [*self._function(*inputs)]
+                gradients = self._gradients(outputs, inputs)
+            latest = [*map(from_fun, inputs)]
+            self.outputs = len(outputs)
+            self.updated = tuple(k for k, x in enumerate(latest) if x is not primals[k])
+            updates = [latest[k] for k in self.updated]
+            return [*map(from_fun, outputs), *updates, *map(from_fun, gradients)]
+
+    def _gradients(self, outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor | None]:
+        self.differentiable = [k for k, x in enumerate(outputs) if x.requires_grad and x.grad_fn]
+        if not self.differentiable:
+            return []
+        ends, starts = (
+            [outputs[k] for k in self.differentiable],
+            [x for x in inputs if x.requires_grad],
+        )
+        with torch._C._DisableAutocast():
+            tangents = [markers.TANGENT(x.detach()) for x in ends]
+            found = iter(torch.autograd.grad(ends, starts, tangents, allow_unused=True))
+        return [next(found) if x.requires_grad else None for x in inputs]
+
+
+class _Witness(TorchDispatchMode):
+    """Notes on each node the user's line, and for a random one the generator's state."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._origins: dict[int, Origin] = {}  # by autograd's sequence number
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(op, "namespace", None) == "prim":
+            return op(*args, **kwargs or {})
+        graph: fx.Graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        count, result = len(graph.nodes), op(*args, **kwargs or {})
+        origin = self._origin(op.__name__.partition(".")[0])
+        for _, node in zip(range(len(graph.nodes) - count), reversed(graph.nodes)):
+            node.meta["origin"] = origin
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                with _disable_current_modes():
+                    node.meta["state"] = torch.randint(1 << 62, (), device="cpu").item()
+        return result
+
+    def _origin(self, call: str) -> Origin:
+        if step := torch._C._current_autograd_node():
+            forward = self._origins.get(step._sequence_nr(), Origin(call))
+            return Origin(f"the backward pass of {forward.call}", forward.location)
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        origin = markers.ORIGIN.get() or Origin(call, _location(frames))
+        self._origins.setdefault(torch.autograd._get_sequence_nr() - 1, origin)
+        return origin
+
+
+def _location(frames: Iterable[FrameType]) -> str:
+    for frame in frames:
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return ""
+
+
+def _name_inputs(graph: fx.Graph) -> list[str]:
+    """As the partitioner expects them. Returns the names of the tangents.
+
+    What the backward pass traced stays there, so that checkpointed regions run again. They restore
+    the generator's state first, so a draw from a state that was seen before is that earlier draw.
+    """
+    for k, node in enumerate(graph.find_nodes(op="placeholder")):
+        node.target = f"primals_{k}"
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    names: list[str] = []
+    draws: dict[int, fx.Node] = {}
+    for node in [*graph.nodes]:
+        replacement = draws.setdefault(node.meta["state"], node) if "state" in node.meta else node
+        if node.target is markers.TANGENT:
+            with graph.inserting_before(first):
+                replacement = graph.placeholder(f"tangents_{len(names)}")
+            replacement.meta["val"] = node.meta["val"]
+            names.append(replacement.name)
+        if replacement is not node:
+            node.replace_all_uses_with(replacement)
+            graph.erase_node(node)
+        elif names and node.op == "call_function" and node.target is not operator.getitem:
+            node.meta["partitioner_tag"] = "must_be_in_backward"
+    return names
+
+
+def _is_needed(node: fx.Node) -> bool:
+    return node.op in ("placeholder", "output") or node.target is torch.ops.aten._assert_async.msg
+
+
+def _move_transients_to_their_readers(graph: fx.Graph) -> None:
+    """So that a weight is gathered when its layer runs, and not when the function starts."""
+    waiting = {node for node in graph.nodes if markers.is_transient(node)}
+    for node in [*graph.nodes]:
+        for operand in node.all_input_nodes:
+            if operand in waiting:
+                waiting.remove(operand)
+                node.prepend(operand)

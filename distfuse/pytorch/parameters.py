@@ -1,0 +1,80 @@
+"""Replaces a module's parameters by DTensors, and gathers them again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from distfuse.ir.errors import ShardingError
+from distfuse.ir.placement import Sharding
+from distfuse.pytorch.holdings import Holdings
+from distfuse.pytorch.initialisation import initialise
+from distfuse.pytorch.patterns import check_axes
+from distfuse.runtime.device_mesh import DeviceMesh
+from distfuse.runtime.distributed_tensor import from_dtensor
+
+
+def replicated(mesh: DeviceMesh, ndim: int) -> Sharding:
+    return mesh.sharding(*[None] * ndim)
+
+
+def shardings_in_use(
+    model: nn.Module, given: Mapping[str, Sharding], mesh: DeviceMesh
+) -> dict[str, Sharding]:
+    """By each parameter's first name. Tied ones need a pattern for only one of their names."""
+    aliases: dict[Tensor, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(parameter, []).append(name)
+    chosen = {}
+    for parameter, names in aliases.items():
+        if isinstance(parameter, DTensor):
+            raise ShardingError(f"parallelize: {names[0]} is a DTensor already.")
+        options = dict.fromkeys(given[name] for name in names if name in given)
+        if len(options) > 1:
+            raise ShardingError(
+                f"parallelize: {' and '.join(names)} are one parameter, but have different "
+                f"shardings: {' and '.join(map(str, options))}."
+            )
+        chosen[names[0]] = next(iter(options), replicated(mesh, parameter.ndim))
+        check_axes(names[0], parameter.shape, chosen[names[0]])
+    return chosen
+
+
+def at_rest(shape: torch.Size, sharding: Sharding, axis: str) -> Sharding:
+    """Also cut by a mesh axis, along the first free tensor axis that it divides, or the longest."""
+    mesh, entries = sharding.mesh, [*sharding.entries]
+    assert isinstance(mesh, DeviceMesh)
+    position = mesh.names.index(axis)
+    free = [d for d, entry in enumerate(entries) if entry is None]
+    if not free or sharding.placements[position] != mesh.replicated[position]:
+        return sharding
+    even = (d for d in free if shape[d] % mesh.shape[position] == 0)
+    entries[next(even, max(free, key=shape.__getitem__))] = axis
+    return mesh.sharding(*entries)
+
+
+def shard(model: nn.Module, shardings: Mapping[str, Sharding], mesh: DeviceMesh) -> None:
+    """Every rank gets the first one's values. Nothing changes if it fails."""
+    named = {x: name for name, x in (*model.named_parameters(), *model.named_buffers())}
+    placed = {x: shardings.get(name) or replicated(mesh, x.ndim) for x, name in named.items()}
+    tensors = Holdings(model, named, placed, mesh)
+    for tensor in tensors.names:
+        if not tensor.is_meta:
+            tensors.keep(tensor, tensor.detach())
+    if any(tensor.is_meta for tensor in tensors.names):
+        initialise(model, tensors)
+    tensors.install({old: tensors.finished(old) for old in tensors.names})
+
+
+def gathered(model: nn.Module) -> dict[str, Tensor]:
+    wholes: dict[Any, Any] = {}
+    state = model.state_dict(keep_vars=True)
+    for x in state.values():
+        if isinstance(x, Tensor) and x not in wholes:
+            whole = from_dtensor(x).full_tensor() if isinstance(x, DTensor) else x
+            wholes[x] = whole.detach().to("cpu", copy=True)
+    return {name: wholes[x] if isinstance(x, Tensor) else x for name, x in state.items()}
