@@ -21,7 +21,7 @@ if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.timing import REPEATS, DeviceTimer, copier, host_seconds
-from benchmarks.training import TRAINING, adamw_inputs, define_adamw, eager_adamw
+from benchmarks.training_kernels import TRAINING, adamw_inputs, define_adamw, eager_adamw
 from benchmarks.workloads import WORKLOADS, Workload
 from distfuse import FusionCache
 

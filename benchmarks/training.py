@@ -1,128 +1,152 @@
-"""Further workloads of a training step, each at its own sizes."""
+"""Times a training step of unmodified `transformers` models: eager, torch.compile and distfuse.
 
-from collections.abc import Sequence
+python benchmarks/training.py [--models gpt2 llama] [--engines inductor distfuse] [--kernels 20]
+
+Each engine runs in a process of its own, with empty caches.
+"""
+
+import argparse
+import collections
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+import transformers
 
-from benchmarks.workloads import CHANNELS, DROPOUT, EPSILON, GROUPS, Workload, layer_norm
-from distfuse import DataType, FusionDefinition, Tensor
-
-BETAS, DECAY = (0.9, 0.999), 0.01
-
-
-def cross_entropy(ops: Any, logits: Tensor, labels: Tensor) -> list[Tensor]:
-    top = ops.max(logits, [1], True)
-    log_sum_exp = top + ops.log(ops.sum(ops.exp(logits - top), [1], True))
-    return [log_sum_exp - ops.gather(logits, labels, 1), log_sum_exp]
+ENGINES = ("eager", "inductor", "distfuse")
+STEPS, BATCHES = 10, 7
+LOSS_ERROR, NORM_ERROR = 0.005, 0.05  # relative to eager's, in bfloat16
 
 
-def eager_cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:
-    log_sum_exp = logits.logsumexp(1, True)
-    return [log_sum_exp - logits.gather(1, labels), log_sum_exp]
+def gpt2() -> tuple[Any, tuple[int, int]]:
+    config = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
+    return transformers.GPT2LMHeadModel(config), (8, 1024)
 
 
-def cross_entropy_backward(
-    ops: Any, logits: Tensor, labels: Tensor, log_sum_exp: Tensor, grad: Tensor
-) -> list[Tensor]:
-    is_label = ops.cast(ops.eq(ops.iota(logits.size(1), None, None), labels), DataType.Float)
-    return [(ops.exp(logits - log_sum_exp) - is_label) * grad]
+def llama() -> tuple[Any, tuple[int, int]]:
+    """Llama 3.2 1B's widths."""
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=4,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    return transformers.LlamaForCausalLM(config), (4, 2048)
 
 
-def eager_cross_entropy_backward(
-    logits: torch.Tensor, labels: torch.Tensor, log_sum_exp: torch.Tensor, grad: torch.Tensor
-) -> list[torch.Tensor]:
-    is_label = torch.arange(logits.size(1), device=logits.device) == labels
-    return [((logits - log_sum_exp).exp() - is_label.float()) * grad]
+MODELS = {"gpt2": gpt2, "llama": llama}
 
 
-def dropout_residual_norm(
-    ops: Any, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor
-) -> list[Tensor]:
-    kept = ops.rand_like(x) >= DROPOUT
-    h = ops.where(kept, x * (1 / (1 - DROPOUT)), 0.0) + residual
-    return [h, layer_norm(ops, h, weight, bias)[0], kept]
+def timed(step: Callable[[], object], count: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count
 
 
-def masked_residual_norm(
-    x: torch.Tensor,
-    residual: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor,
-    kept: torch.Tensor,
-) -> list[torch.Tensor]:
-    h = torch.where(kept, x / (1 - DROPOUT), 0) + residual
-    return [h, F.layer_norm(h, weight.shape, weight, bias, EPSILON), kept]
+def kernel_seconds(step: Callable[[], object]) -> dict[str, float]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        timed(step, 3)
+    seconds: dict[str, float] = collections.defaultdict(float)
+    for event in profile.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            seconds[event.name] += event.device_time / 3e6
+    return seconds
 
 
-def eager_dropout_residual_norm(x: torch.Tensor, *others: torch.Tensor) -> list[torch.Tensor]:
-    return masked_residual_norm(x, *others, torch.rand_like(x) >= DROPOUT)
+def measure(name: str, engine: str) -> dict[str, Any]:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model, shape = MODELS[name]()
+        tokens = torch.randint(model.config.vocab_size, shape)
+    model.bfloat16()
+    model.loss_type = "ForCausalLM"  # or GPT-2 logs that it assumes so, which breaks the graph
+    forward = model if engine == "eager" else torch.compile(model, backend=engine)
+
+    def step() -> torch.Tensor:
+        model.zero_grad()
+        loss: torch.Tensor = forward(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        return loss
+
+    first = timed(step, 1)
+    timed(step, STEPS)
+    torch.cuda.reset_peak_memory_stats()
+    seconds = statistics.median(timed(step, STEPS) for _ in range(BATCHES))
+    return {
+        "first": first,
+        "step": seconds,
+        "peak": torch.cuda.max_memory_allocated(),
+        "kernels": kernel_seconds(step),
+        "loss": step().item(),
+        "norms": [p.grad.float().norm().item() for p in model.parameters()],
+    }
 
 
-def group_norm(ops: Any, x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
-    groups = ops.reshape(x, [x.size(0), GROUPS, -1])
-    variance, mean = ops.var_mean(groups, [2], correction=0, keepdim=True)
-    return [ops.reshape((groups - mean) * ops.rsqrt(variance + EPSILON), x.shape()) * weight + bias]
+def in_new_process(name: str, engine: str) -> Any:
+    with tempfile.TemporaryDirectory() as empty:
+        caches = ("DISTFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+        output = subprocess.check_output(
+            [sys.executable, __file__, "--measure", name, engine],
+            env=os.environ | dict.fromkeys(caches, empty),
+        )
+    return json.loads(output.splitlines()[-1])
 
 
-def eager_group_norm(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
-) -> list[torch.Tensor]:
-    return [F.group_norm(x, GROUPS, weight.view(CHANNELS), bias.view(CHANNELS), EPSILON)]
+def row(name: str, engine: str, result: dict[str, Any]) -> str:
+    kernels = result["kernels"]
+    device = sum(kernels.values())
+    native = sum(seconds for kernel, seconds in kernels.items() if "at::native" in kernel)
+    return (
+        f"| {name} | {engine} | {result['step'] * 1e3:.2f} | {device * 1e3:.2f} "
+        f"| {native / device:.1%} | {result['first']:.1f} | {result['peak'] / 2**30:.2f} |"
+    )
 
 
-VOCABULARIES = [(4096, 50257), (2048, 128256)]
-TRAINING = {
-    "cross_entropy": (Workload("xl", "ff", eager_cross_entropy, cross_entropy), VOCABULARIES),
-    "cross_entropy_backward": (
-        Workload("xlss", "n", eager_cross_entropy_backward, cross_entropy_backward),
-        VOCABULARIES,
-    ),
-    "dropout_residual_norm": (
-        Workload(
-            "xxww", "nnf", eager_dropout_residual_norm, dropout_residual_norm, masked_residual_norm
-        ),
-        [(32768, 768), (16384, 4096)],
-    ),
-    "group_norm": (Workload("icc", "n", eager_group_norm, group_norm), [(32, 4096)]),
-}
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--kernels", type=int, default=0, help="how many of the slowest to list")
+    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
+    if arguments.measure:
+        print(json.dumps(measure(*arguments.measure)))
+        return
+
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    print(
+        "| Model | Engine | Step, ms | Device time, ms | In PyTorch's own kernels | First step, s "
+        "| Peak memory, GiB |\n| --- | --- | --: | --: | --: | --: | --: |"
+    )
+    for name in arguments.models:
+        results: list[Any] = []
+        for engine in arguments.engines:
+            results.append(result := in_new_process(name, engine))
+            print(row(name, engine, result), flush=True)
+            slowest = collections.Counter(result["kernels"]).most_common(arguments.kernels)
+            for kernel, seconds in slowest:
+                print(f"{seconds * 1e3:9.3f} ms  {kernel[:110]}")
+            torch.testing.assert_close(result["loss"], results[0]["loss"], rtol=LOSS_ERROR, atol=0)
+            torch.testing.assert_close(
+                result["norms"], results[0]["norms"], rtol=NORM_ERROR, atol=0
+            )
 
 
-def adamw_inputs(count: int, device: str, width: int = 768) -> list[torch.Tensor]:
-    """The step size, then a transformer's weights, each with its gradient and two moments."""
-    layer = [(width,), (width,), (3 * width, width), (3 * width,), (width, width), (width,)]
-    layer += [(4 * width, width), (4 * width,), (width, 4 * width), (width,)]
-    shapes = [layer[k % len(layer)] for k in range(count)]
-    makers = (torch.randn, torch.randn, torch.randn, torch.rand)
-    return [
-        torch.tensor(1e-3, device=device),
-        *(make(s, device=device) for s in shapes for make in makers),
-    ]
-
-
-def define_adamw(inputs: Sequence[torch.Tensor]) -> FusionDefinition:
-    with FusionDefinition() as fd:
-        rate, *state = map(fd.from_pytorch, inputs)
-        for weight, grad, mean, square in zip(*(state[k::4] for k in range(4))):
-            new_mean = mean * BETAS[0] + grad * (1 - BETAS[0])
-            new_square = square * BETAS[1] + grad * grad * (1 - BETAS[1])
-            step = new_mean / (fd.ops.sqrt(new_square) + EPSILON) + weight * DECAY
-            for value, target in [
-                (weight - step * rate, weight),
-                (new_mean, mean),
-                (new_square, square),
-            ]:
-                fd.add_output(value, target)
-    return fd
-
-
-def eager_adamw(rate: torch.Tensor, *state: torch.Tensor) -> None:
-    """With the list operations of `torch.optim`, which torch.compile fuses across tensors."""
-    weights, grads, means, squares = (list(state[k::4]) for k in range(4))
-    torch._foreach_lerp_(means, grads, 1 - BETAS[0])
-    torch._foreach_mul_(squares, BETAS[1])
-    torch._foreach_addcmul_(squares, grads, grads, 1 - BETAS[1])
-    steps = torch._foreach_div(means, torch._foreach_add(torch._foreach_sqrt(squares), EPSILON))
-    steps = torch._foreach_add(steps, weights, alpha=DECAY)
-    torch._foreach_sub_(weights, torch._foreach_mul(steps, rate))
+if __name__ == "__main__":
+    main()

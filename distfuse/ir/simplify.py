@@ -12,8 +12,8 @@ from distfuse.ir.graph import Node, Value
 from distfuse.ir.guards import at_most, equal, less, specialise
 from distfuse.ir.op import Op, View
 from distfuse.ir.ops import pointwise as fn
-from distfuse.ir.ops.leaves import Constant
-from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise
+from distfuse.ir.ops.leaves import Constant, Iota
+from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise, Where
 from distfuse.ir.ops.reduce import PROD, SUM, Reduce
 from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
 
@@ -82,6 +82,8 @@ def _simplify_reduction(b: Builder, op: Reduce, x: Value, result: Value) -> Valu
         return _filled(b, result, op.combiner.identity(x.dtype))
     if all(x.shape[d] == 1 for d in op.dims):
         return b.add(Reshape(result.shape), x)
+    if op.combiner == SUM and (chosen := _sum_of_one_hot(b, op, x, result)):
+        return chosen
     spread = x.node.op
     if (
         isinstance(spread, Broadcast)
@@ -98,6 +100,26 @@ def _simplify_reduction(b: Builder, op: Reduce, x: Value, result: Value) -> Valu
             )
             return b.add(fn.MUL, each, b.add(Broadcast(result.shape, ()), count))
     return None
+
+
+def _sum_of_one_hot(b: Builder, op: Reduce, x: Value, result: Value) -> Value | None:
+    """The sum over i of where(i == k, v, 0) is v if k is in range, as in cross-entropy's gradient."""
+    if not isinstance(x.node.op, Where) or x.node.args[0].node.op != fn.EQ:
+        return None
+    test, chosen, other = x.node.args
+    spreads = [value.node for value in (*test.node.args, chosen)]
+    axes = [node.op.dims for node in spreads if isinstance(node.op, Broadcast)]
+    if len(axes) < 3 or axes[0] != op.dims or not isinstance(spreads[0].args[0].node.op, Iota):
+        return None
+    if constant_in(other) != 0 or op.dims[0] in (*axes[1], *axes[2]):
+        return None
+    k, v = (
+        b.add(Broadcast(result.shape, tuple(map(op.kept(x.ndim).index, dims))), *node.args)
+        for node, dims in zip(spreads[1:], axes[1:])
+    )
+    low, high = (_filled(b, k, bound) for bound in (0, x.shape[op.dims[0]]))
+    inside = b.add(fn.BITWISE_AND, b.add(fn.GE, k, low), b.add(fn.LT, k, high))
+    return b.add(Where(), inside, v, _filled(b, v, 0))
 
 
 def _simplify_pointwise(

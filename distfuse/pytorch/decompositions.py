@@ -24,11 +24,25 @@ _BY_PYTORCH = """
     mse_loss mse_loss_backward mv nan_to_num native_batch_norm native_batch_norm_backward
     native_dropout_backward native_group_norm native_group_norm_backward native_layer_norm
     native_layer_norm_backward nll_loss_forward nll_loss2d_forward relu roll rsub sgn
-    sigmoid_backward silu silu_backward smooth_l1_loss smooth_l1_loss_backward softplus
+    sigmoid_backward silu smooth_l1_loss smooth_l1_loss_backward softplus
     softplus_backward stack std std_mean tanh_backward threshold threshold_backward tril triu unbind
     xlogy
 """
 _MEAN = 1  # among ATen's reductions
+
+
+def _transpose(x: Tensor, first: int, second: int) -> Tensor:
+    dims = list(range(x.ndim))
+    if dims:
+        dims[first], dims[second] = dims[second], dims[first]
+    return x.permute(dims)
+
+
+def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    """PyTorch's spells the sigmoid out, which is slower."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    gate = wide.sigmoid()
+    return (grad * gate * (1 + wide * (1 - gate))).to(x.dtype)
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
@@ -59,6 +73,10 @@ def _nll_loss_backward(
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **get_decompositions([getattr(aten, name) for name in _BY_PYTORCH.split()]),
+    # The partitioner would not recompute anything that passes through these.
+    aten.detach.default: aten.alias.default,
+    aten.transpose.int: _transpose,
+    aten.silu_backward.default: _silu_backward,
     aten.native_dropout.default: _dropout,
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.nll_loss2d_backward.default: _nll_loss_backward,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.training import TRAINING, adamw_inputs, define_adamw, eager_adamw
+from benchmarks.training_kernels import TRAINING, adamw_inputs, define_adamw, eager_adamw
 from benchmarks.workloads import WORKLOADS
 from distfuse import DataType
 from distfuse.codegen.gpu import A100, H100

@@ -73,6 +73,22 @@ class Case:
             assert [y.shape for y in results] == [x.shape for x in wanted]
             assert_matches([y.local for y in results], shards, scale=1)
 
+    def gradients(self):
+        """Of half the outputs' squares, whose gradients are the outputs themselves."""
+        inputs = [widened(x).requires_grad_() for x in self.inputs(self.shapes[0])]
+        outputs = self.program.reference(*inputs)
+        return torch.autograd.grad(outputs, inputs, outputs, materialize_grads=True)
+
+    def differentiate(self, expected):
+        device = df.Communicator.instance().device
+        whole = [x.to(device) for x in self.inputs(self.shapes[0])]
+        inputs = list(map(df.distribute, whole, self.shardings))
+        leaves = [x.local.requires_grad_() for x in inputs]
+        outputs = [y.local for y in self.define()(*inputs)]
+        gradients = torch.autograd.grad(outputs, leaves, outputs, materialize_grads=True)
+        shards = [df.distribute(x, s).local for x, s in zip(expected, self.shardings)]
+        assert_matches(gradients, shards, scale=max(1, *(x.abs().max().item() for x in expected)))
+
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_simulated_ranks_match_the_unsharded_result(seed):
@@ -83,11 +99,20 @@ def test_simulated_ranks_match_the_unsharded_result(seed):
         case.define().verify([torch.empty(case.shapes[0], device="meta")] * 2)
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_sharded_gradients_match_the_unsharded_ones(seed):
+    case = Case(seed)
+    expected = case.gradients()
+    df.simulate(lambda: case.differentiate(expected), ranks=case.ranks)
+
+
 @pytest.mark.mpi
 @pytest.mark.parametrize("seed", SEEDS[:12])
 def test_real_ranks_match_the_unsharded_result(seed, communicator):
     case = Case(seed, communicator.size())
     case.run(case.expected())
+    if seed < FIRST + 4:
+        case.differentiate(case.gradients())
 
 
 @pytest.mark.parametrize("seed", SEEDS[:8])

@@ -29,9 +29,8 @@ class Gather(Op):
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         table, index = args[0], args[1].long()
         inside = index.clamp(0, table.shape[self.dim] - 1)
-        return (_movable(table).gather(self.dim, inside).masked_fill(inside != index, 0)).view(
-            table.dtype
-        )
+        rows = _movable(table).gather(self.dim, inside).masked_fill(inside != index, 0)
+        return _seen_as(rows, table.dtype)
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,11 @@ class Scatter(Opaque):
         spare = torch.cat([base, base.narrow(self.dim, 0, 1)], self.dim)  # takes stray writes
         index = index.masked_fill((index < 0) | (index >= extent), extent)
         write = spare.scatter_add if self.adds else spare.scatter
-        return write(self.dim, index, values).narrow(self.dim, 0, extent).view(args[0].dtype)
+        return _seen_as(write(self.dim, index, values).narrow(self.dim, 0, extent), args[0].dtype)
+
+
+def _seen_as(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x if x.dtype is dtype else x.view(dtype)  # such a view has no gradient
 
 
 def _movable(x: torch.Tensor) -> torch.Tensor:

@@ -13,8 +13,10 @@ from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Value
+from distfuse.ir.guards import less
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.foreign import Require
+from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.reduce import MIN
 from distfuse.ir.ops.views import Permute, Reshape, Slice
@@ -67,11 +69,12 @@ class _Table:
         axes = range(len(self._shape))
         return (*axes[count : count + ahead], *axes[:count], *axes[count + ahead :])
 
-    def _flat(self) -> tuple[Value, Value]:
+    def _flat(self, *, stored: bool = False) -> tuple[Value, Value]:
         b, rest = self.b, pick(self.x.shape, self._rest)
         moved = b.add(Permute(self.dims + self._rest), self.x)
         table = b.add(Reshape((product(pick(self.x.shape, self.dims)), *rest)), moved)
         index = b.add(Reshape((product(self.rows.shape),)), self.rows)
+        index = b.copy_in(index, (0,)) if stored else index  # or its broadcast would be
         return table, compose.broadcast_to(b, index, (*index.shape, *rest), (0,))
 
     def read(self) -> Value:
@@ -79,7 +82,7 @@ class _Table:
         return self.b.add(Permute(self._placement), self.b.add(Reshape(self._shape), rows))
 
     def written(self, values: Value, *, adds: bool) -> Value:
-        b, order, (table, index) = self.b, self.dims + self._rest, self._flat()
+        b, order, (table, index) = self.b, self.dims + self._rest, self._flat(stored=True)
         shape = pick(self._shape, self._placement)
         values = b.add(Reshape(values.shape[max(values.ndim - len(shape), 0) :]), values)
         spread = compose.broadcast_to(b, compose.cast(b, values, table.dtype), shape)
@@ -138,7 +141,19 @@ def embedding_backward(
     index = compose.cast(b, index, DType.i64)
     if padding != -1:  # a scatter skips what is out of range
         index = compose.apply(b, Where(), compose.apply(b, fn.EQ, index, padding), -1, index)
-    return _Table(b, compose.full(b, b.shape, 0, b.dtype), (0,), index).written(gradient, adds=True)
+    tokens = product(index.shape)
+    if b.meshes or not less(2 * tokens, count):
+        return _Table(b, compose.full(b, b.shape, 0, b.dtype), (0,), index).written(
+            gradient, adds=True
+        )
+    # Most rows stay zero. The others are summed in a small table, at one of their tokens' places.
+    flat, nowhere = b.add(Reshape((tokens,)), index), compose.full(b, (count,), 0, DType.i64)
+    places = compose.apply(b, fn.ADD, b.add(Iota(tokens)), 1)
+    place_of_row = compose.scatter(b, nowhere, flat, places, 0, adds=False)
+    place = b.add(Reshape(index.shape), compose.gather(b, place_of_row, flat, 0))
+    zeros = compose.full(b, (tokens, *b.shape[1:]), 0, b.dtype)
+    sums = _Table(b, zeros, (0,), compose.apply(b, fn.SUB, place, 1)).written(gradient, adds=True)
+    return _Table(b, sums, (0,), compose.apply(b, fn.SUB, place_of_row, 1)).read()
 
 
 def _cropped(b: Lowering, x: Value, shape: Shape, whole: int | None = None) -> Value:

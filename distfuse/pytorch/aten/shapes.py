@@ -38,12 +38,9 @@ def permute(b: Lowering, x: Value, dims: Sequence[int]) -> Value:
     return b.add(Permute(tuple(d % x.ndim for d in dims)), x)
 
 
-@lowers(aten.t, aten.transpose.int)
-def transpose(b: Lowering, x: Value, first: int = 0, second: int = -1) -> Value:
-    dims = list(range(x.ndim))
-    if dims:
-        dims[first], dims[second] = dims[second], dims[first]
-    return permute(b, x, dims)
+@lowers(aten.t)
+def transpose(b: Lowering, x: Value) -> Value:
+    return permute(b, x, range(x.ndim)[::-1])
 
 
 @lowers(aten.slice.Tensor)
@@ -53,7 +50,7 @@ def slice_(
     if not isinstance(step, int):
         return NotImplemented
     dim %= x.ndim
-    return b.add(Slice(dim, _clamped(start or 0, x.shape[dim]), b.shape[dim], step), x)
+    return b.add(Slice(dim, _clamped(start, x.shape[dim]), b.shape[dim], step), x)
 
 
 @lowers(aten.select.int)
@@ -112,7 +109,7 @@ def slice_scatter(
     if not equal(step, 1):
         return NotImplemented
     dim, extent = dim % base.ndim, base.shape[dim]
-    start = _clamped(start or 0, extent)
+    start = _clamped(start, extent)
     end = start + part.shape[dim]
     before, after = b.add(Slice(dim, 0, start), base), b.add(Slice(dim, end, extent - end), base)
     return b.add(Cat(dim), before, compose.cast(b, part, base.dtype), after)
@@ -146,8 +143,10 @@ def _with_axis(shape: Shape, dim: int, extent: Int) -> Shape:
     return (*shape[:dim], extent, *shape[dim:])
 
 
-def _clamped(position: Int, extent: Int) -> Int:
-    """As Python reads a slice's bound."""
+def _clamped(position: Int | None, extent: Int) -> Int:
+    """As Python reads a slice's start."""
+    if position is None:
+        return 0
     if less(position, 0):
         return position + extent if at_most(0, position + extent) else 0
     return position if at_most(position, extent) else extent

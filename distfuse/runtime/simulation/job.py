@@ -40,7 +40,9 @@ def simulate(script: Callable[[], T], ranks: int, device: torch.device | str = "
         simulated_rank.set(SimulatedCommunicator(rank, ranks, shared, turns, meetings))
         if shared.type == "cuda":
             torch.cuda.set_device(shared)
-        results[rank] = script()
+        # Autograd's own thread for a GPU would be no rank's.
+        with torch.autograd.set_multithreading_enabled(False):
+            results[rank] = script()
 
     turns.run([functools.partial(run, rank) for rank in range(ranks)])
     meetings.check_none_open()

@@ -1,0 +1,31 @@
+"""Fixtures for the tests of PyTorch programs."""
+
+import pytest
+import torch
+
+import distfuse as df
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=DEVICES)
+def real_device(request, monkeypatch):
+    """For what has too many kernels to emulate. Float32 stays float32 in convolutions."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return df.Communicator.instance().device if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def compile():
+    """`torch.compile` with our backend. The function that it returns has `plans`."""
+    torch.compiler.reset()
+
+    def compile(function, **options):
+        plans = []
+        compiled = torch.compile(
+            function, backend="distfuse", options={"explain": plans.append}, **options
+        )
+        compiled.plans = plans
+        return compiled
+
+    return compile

@@ -1,0 +1,275 @@
+"""`torch.compile(backend="distfuse")`, against eager PyTorch."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.pytorch import models
+from tests.pytorch.steps import check_step, step
+from tests.support import assert_matches, widened, work_in
+
+
+def left_to_pytorch(compiled):
+    return set(re.findall(r"PyTorch\[(\w+)", "".join(compiled.plans)))
+
+
+@pytest.mark.parametrize(
+    ("make", "masked"),
+    [
+        (models.gpt2, False),
+        (models.llama, False),
+        (models.llama, True),
+        (models.bert, True),
+        (models.resnet, False),
+    ],
+)
+def test_unmodified_models(make, masked, compile, real_device):
+    model = make().to(real_device)
+    batch = models.batch_for(model, real_device, masked=masked)
+    reference, expected = models.in_float64(model, batch)
+    compiled = compile(model)
+    loss = compiled(**batch).loss
+    loss.backward()
+    assert_matches([loss.detach()], [expected])
+    models.assert_same_gradients(model, reference)
+    assert_matches([*model.buffers()], [*reference.buffers()])
+    assert all(re.search("attention|convolution|pool", name) for name in left_to_pytorch(compiled))
+
+
+def test_a_layer_and_its_loss(compile, device):
+    def function(table, weight, tokens):
+        x = F.layer_norm(F.embedding(tokens, table, padding_idx=3), [8])
+        return F.cross_entropy(F.linear(F.gelu(x), weight), tokens.flip(0), ignore_index=1)
+
+    inputs = [torch.randn(40, 8), torch.randn(40, 8), torch.tensor([3, 1, 39, 7, 7, 0, 7])]
+    check_step(compile(function), function, [x.to(device) for x in inputs])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("form", ["plain", "causal", "masked", "biased", "grouped"])
+def test_attention_stays_whole(form, dtype, compile, real_device):
+    def attend(packed, bias):
+        q, k, v = (x.unflatten(2, (4, 16)).transpose(1, 2) for x in packed.chunk(3, 2))
+        if form == "grouped":
+            return F.scaled_dot_product_attention(q, k[:, :2], v[:, :2], enable_gqa=True)
+        mask = {"masked": bias > -1, "biased": bias.detach()}.get(form)
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=form == "causal")
+
+    inputs = [
+        torch.randn(s, device=real_device, dtype=dtype) for s in [(2, 13, 192), (2, 1, 13, 13)]
+    ]
+    compiled = compile(attend)
+    check_step(compiled, attend, inputs, scale=1 if dtype is torch.float32 else 3)
+    # PyTorch itself has no fused kernel for grouped heads in float32 on a GPU.
+    if not (form == "grouped" and dtype is torch.float32 and real_device.type == "cuda"):
+        forward, backward = sorted(left_to_pytorch(compiled))
+        assert "attention" in forward and backward == f"{forward}_backward"
+
+
+@torch.library.custom_op("distfuse_tests::cubed", mutates_args=())
+def cubed(x: torch.Tensor) -> torch.Tensor:
+    return x**3
+
+
+cubed.register_fake(torch.empty_like)
+cubed.register_autograd(
+    lambda ctx, grad: 3 * grad * ctx.saved_tensors[0] ** 2,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+@torch.library.custom_op("distfuse_tests::doubled_", mutates_args=["x"])
+def doubled_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+@torch.library.custom_op("distfuse_tests::shorter_than_promised", mutates_args=())
+def shorter_than_promised(x: torch.Tensor) -> torch.Tensor:
+    return x[1:].clone()
+
+
+shorter_than_promised.register_fake(torch.empty_like)
+
+
+def test_other_operators_are_library_calls_in_the_plan(compile, device):
+    def function(x):
+        return cubed(x.tanh()).diagonal().sort().values + x.unfold(1, 2, 2).sum()
+
+    compiled = compile(function, fullgraph=True)
+    check_step(compiled, function, [torch.randn(6, 6, device=device)])
+    assert {"cubed", "diagonal", "sort", "unfold"} <= left_to_pytorch(compiled)
+
+
+def test_a_custom_operator_that_writes(compile, device):
+    def function(x):
+        doubled_(y := x + 1)
+        doubled_(x)
+        return x + y
+
+    x = torch.ones(5, device=device)
+    assert compile(function, fullgraph=True)(x).tolist() == [6] * 5
+    assert x.tolist() == [2] * 5
+
+
+def test_an_operator_that_breaks_its_promise_is_named(compile):
+    with pytest.raises(RuntimeError, match=r"shorter_than_promised returned torch.float32\[4\]"):
+        compile(lambda x: shorter_than_promised(x) + 1)(torch.ones(5))
+
+
+def test_sizes_that_change_share_a_plan(compile, device):
+    def function(x, w):
+        y = F.layer_norm(x @ w, [w.shape[1]]).flatten(0, 1)
+        return torch.cat([y[1:], y[:1] * x.shape[1]]).softmax(0), y.view(x.shape[0], -1)[:, 2:]
+
+    compiled = compile(function, dynamic=True)
+    for batch, length in [(3, 5), (4, 7), (5, 9), (6, 11), (7, 13)]:
+        inputs = [torch.randn(s, device=device) for s in [(batch, length, 8), (8, 16)]]
+        check_step(compiled, function, inputs, scale=1)
+    assert len(compiled.plans) <= 6
+
+
+def test_autocast(compile, real_device):
+    model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 4))
+    model, x = model.to(real_device), torch.randn(8, 16, device=real_device)
+    eager = copy.deepcopy(model)
+    with torch.autocast(real_device.type, torch.bfloat16):
+        ours, theirs = compile(model)(x), eager(x)
+    assert ours.dtype is theirs.dtype is torch.bfloat16
+    for y in (ours, theirs):
+        y.float().square().sum().backward()
+    for p, q in zip(model.parameters(), eager.parameters()):
+        assert p.grad.dtype is torch.float32
+        assert (p.grad - q.grad).norm() < 0.02 * q.grad.norm()
+
+
+def test_updates_in_place(compile, device):
+    def function(x, total):
+        old = total.clone()
+        total[1:].add_(x[0, 1:])
+        return x.mul_(2) + old, total[:2]
+
+    ours = [torch.randn(3, 4, device=device), torch.randn(4, device=device)]
+    theirs = [*map(widened, ours)]
+    results = compile(function)(*ours)
+    assert_matches([*results, *ours], [*function(*theirs), *theirs])
+    assert results[1].data_ptr() == ours[1].data_ptr()
+
+
+def test_outputs_lie_and_alias_as_in_eager(compile, device):
+    def function(x):
+        y = (x * 2).t()
+        return y, y[1:], x * 2, x.clone(), x[:, 1], (x @ x.t()).view(-1), x.t().contiguous()
+
+    x = torch.randn(3, 4, device=device)
+    ours, theirs = compile(function)(x), function(x)
+    assert [y.stride() for y in ours] == [y.stride() for y in theirs]
+    for group in (ours, theirs):
+        owners = [y.untyped_storage().data_ptr() for y in (x, *group)]
+        assert [*map(owners.index, owners)] == [0, 1, 1, 3, 4, 0, 6, 7]
+    assert_matches(ours, theirs)
+
+
+def test_an_output_can_be_written_to(compile):
+    w = torch.ones(4, 4, requires_grad=True)
+    y = compile(lambda w: (w @ w).view(2, 8).clone())(w)
+    y.add_(1).sum().backward()
+    assert w.grad.unique().tolist() == [8]
+
+
+def test_checkpointing_saves_less_and_draws_the_same(compile, real_device):
+    def block(x, w):
+        return F.dropout((x @ w).sin() @ w, 0.5)
+
+    def saved_and_results(function):
+        saved = []
+        torch.manual_seed(1)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            results = step(compile(function), inputs)
+        return sum(x.numel() for x in saved), results
+
+    inputs = [torch.randn(s, device=real_device) for s in [(64, 8), (8, 8)]]
+    much, expected = saved_and_results(block)
+    little, results = saved_and_results(lambda *xs: checkpoint(block, *xs, use_reentrant=False))
+    assert little < much / 2
+    assert_matches(results, expected)
+
+
+def test_a_dropout_mask_is_drawn_again_and_alike(compile, device):
+    x, saved = torch.ones(33, 64, device=device).t().requires_grad_(), []
+    compiled = compile(lambda x: F.dropout(x, 0.5))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        y = compiled(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, y) and 0.9 < y.mean() < 1.1
+    assert sum(x.numel() for x in saved) == 2
+    assert not torch.equal(compiled(x), y)
+
+
+def test_inference_mode(compile, real_device):
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.SiLU())
+    model = model.to(real_device).eval()
+    with torch.inference_mode():
+        x = torch.randn(5, 4, device=real_device)
+        compiled = compile(model)
+        assert_matches([compiled(x)], [model(x)])
+    assert work_in(*compiled.plans).count("Linear") == 1 and not left_to_pytorch(compiled)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: F.embedding(i, x),
+        lambda x, i: x[:, -i - 1],
+        lambda x, i: x.gather(0, i[None]),
+        lambda x, i: x.index_add(0, i, x[:2]),
+        lambda x, i: F.cross_entropy(x[:2], i),
+    ],
+)
+def test_an_index_out_of_range_is_an_error(function, compile):
+    with pytest.raises(RuntimeError, match=r"test_backend.py:\d+: an index is out of range"):
+        compile(function)(torch.ones(4, 4), torch.tensor([1, 4]))
+
+
+def test_sizes_from_data_are_left_to_pytorch_with_a_warning(compile):
+    with (
+        torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True),
+        pytest.warns(UserWarning, match="nonzero at test_backend.py"),
+    ):
+        assert compile(lambda x: x.nonzero() + 1)(torch.tensor([0, 5, 7])).tolist() == [[2], [3]]
+
+
+def test_an_unknown_option_is_refused():
+    with pytest.raises(Exception, match="the one option .explain., not .'max_autotune'"):
+        torch.compile(lambda x: x + 1, backend="distfuse", options={"max_autotune": True})(
+            torch.ones(1)
+        )
+
+
+@pytest.mark.gpu
+def test_tensors_on_two_devices(compile):
+    def function(x, scale):
+        return (x * scale).cpu() + 1, x + (scale * 2).cuda()
+
+    check_step(
+        compile(function),
+        lambda x, s: (x * s + 1, x + s * 2),
+        [torch.randn(5).cuda(), torch.tensor(3.0)],
+    )
+
+
+@pytest.mark.gpu
+def test_the_backward_pass_frees_what_was_saved_as_it_goes(compile):
+    model = nn.Sequential(*(x for _ in range(8) for x in (nn.Linear(2048, 2048), nn.Tanh()))).cuda()
+    compiled, x = compile(model), torch.randn(2048, 2048, device="cuda")
+    for _ in range(2):
+        model.zero_grad()
+        loss = compiled(x).sum()
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        loss.backward()
+    assert torch.cuda.max_memory_allocated() - before < 5 * x.nbytes  # the gradients alone take 8
