@@ -131,7 +131,7 @@ class Profiler:
     ) -> tuple[list[Any], list[timeline.Event]]:
         kinds = torch.profiler.ProfilerActivity
         stream = torch.cuda.current_stream(gpu)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.synchronize(gpu)  # earlier work must stay out of the trace
         with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA], acc_events=True) as trace:
             start.record(stream)

@@ -29,7 +29,7 @@ def repro_script(
     records: Sequence[Record], fusion_id: int | None, call: str | None, refused: str | None = None
 ) -> str:
     """`call` comes from `describe`. `refused`, from `statement`, follows the last record."""
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     options = f"max_length={len(records)}" if len(records) > script.MAX_LENGTH else ""
     lines = [
         f"# distfuse {VERSION}, torch {torch.__version__}, CUDA {torch.version.cuda}",

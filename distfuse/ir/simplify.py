@@ -103,7 +103,7 @@ def _simplify_reduction(b: Builder, op: Reduce, x: Value, result: Value) -> Valu
 
 
 def _sum_of_one_hot(b: Builder, op: Reduce, x: Value, result: Value) -> Value | None:
-    """The sum over i of where(i == k, v, 0) is v if k is in range, as in cross-entropy's gradient."""
+    """Summed over i, where(i == k, v, 0) is v if k is in range. Cross-entropy's gradient has it."""
     if not isinstance(x.node.op, Where) or x.node.args[0].node.op != fn.EQ:
         return None
     test, chosen, other = x.node.args

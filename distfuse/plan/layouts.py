@@ -131,7 +131,7 @@ class _Rewrite:
         elif strided and strided.base in self._returned:
             strided = None
         if isinstance(delivery, tuple):
-            order = delivery
+            order = tuple(range(value.ndim)) if is_empty(value) else delivery  # or is elsewhere
             strided = strided if strided and _is_all_of_a_buffer(value, strided, order) else None
         if strided is None or strided.base in self._updated:
             return self._copy(value, order, value.node.origin)

@@ -42,7 +42,7 @@ def distfuse(
             else default_partition(joint, inputs, **facts)
         )
 
-    def infer(graph: fx.GraphModule, _: Any) -> Callable[[list[Any]], Any]:
+    def infer(graph: fx.GraphModule, _: Any) -> Any:
         if not _obstacle(graph):
             cutting.draw_from_one_generator(graph.graph)
         return _compiled(graph, None, explain)
@@ -59,21 +59,21 @@ def distfuse(
 
 def _obstacle(module: fx.GraphModule) -> fx.Node | None:
     """A plan needs all sizes before it starts."""
-    for node in module.graph.nodes:
-        symbolic = [example(node)] if isinstance(example(node), SYMBOLIC) else tensors_of(node)
-        if any(getattr(x, "layout", torch.strided) is not torch.strided for x in symbolic):
-            return node
-        if has_free_unbacked_symbols(symbolic):
-            return node
-    return None
+
+    def hinders(node: fx.Node) -> bool:
+        results = [example(node)] if isinstance(example(node), SYMBOLIC) else tensors_of(node)
+        is_sparse = any(x.layout is not torch.strided for x in tensors_of(node))
+        return is_sparse or has_free_unbacked_symbols(results)
+
+    return next(filter(hinders, module.graph.nodes), None)
 
 
 def _compiled(module: fx.GraphModule, visible: int | None, explain: Explain) -> Any:
     """It takes a list of arguments. Only the first `visible` outputs reach the user."""
     if obstacle := _obstacle(module):
         warnings.warn(
-            f"distfuse leaves a graph to PyTorch: {origin_of(obstacle)} gives a sparse tensor, or a "
-            "size or number that depends on data.",
+            f"distfuse leaves a graph to PyTorch: {origin_of(obstacle)} gives a sparse tensor, or "
+            "a size or number that depends on data.",
             stacklevel=2,
         )
         run = torch._dynamo.disable(lambda arguments: fx.Interpreter(module).boxed_run(arguments))
@@ -85,7 +85,7 @@ def _compiled(module: fx.GraphModule, visible: int | None, explain: Explain) -> 
 
 def _planned(module: fx.GraphModule, visible: int | None, explain: Explain) -> Any:
     """The program makes whole buffers. PyTorch takes the views of them that it expects."""
-    (outputs,) = module.graph.output_node().args
+    outputs: Any = module.graph.output_node().args[0]
     nodes = [x if isinstance(x, fx.Node) and tensors_of(x) else None for x in outputs]
     owners = {views_under(x)[0] for x in nodes[:visible] if x}
     saved = {

@@ -82,7 +82,7 @@ class Differentiable:
             values[k] = with_local(values[k], local_of(values[k]).detach().clone())
         if self.passes.backward:
             forms: list[Any] = []
-            tensors = _Node.apply(self, values, forms, *arguments.leaves)
+            tensors = _Node.apply(self, values, forms, *arguments.leaves)  # type: ignore[no-untyped-call]
             results = [*map(with_local, forms, tensors)]
         else:
             results = self.run(values)

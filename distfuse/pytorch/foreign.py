@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -40,7 +40,7 @@ def call(b: Lowering, device: torch.device, args: Any, kwargs: Any) -> Any:
     examples, nesting = pytree.tree_flatten(example(node))
     is_flat = nesting.num_leaves == nesting.num_children and not nesting.is_leaf()
     if is_flat and all(user.target is operator.getitem for user in node.users):
-        wanted = sorted({user.args[1] % len(examples) for user in node.users})  # type: ignore[operator]
+        wanted = sorted({cast(int, user.args[1]) % len(examples) for user in node.users})
     else:
         wanted = list(range(len(examples)))
     results: list[Any] = [None] * len(examples)

@@ -97,7 +97,8 @@ class Gradients:
         if has_earlier:
             addends.append(graph.placeholder(f"earlier_{k}"))
             addends[-1].meta["val"] = terms
-        node = graph.call_function(settle, (addends, dtype, x.sharding, deferred))
+        arguments: Any = addends, dtype, x.sharding, deferred
+        node = graph.call_function(settle, arguments)
         node.meta["val"] = terms if deferred else terms.to(x.dtype)
         node.meta["origin"] = Origin(f"the gradient of {self._names[k]}")
         if gradient:

@@ -130,7 +130,8 @@ class _Walk:
         if not isinstance(value, Value) or (is_dense(example(node)) and not exactly):
             return value
         owner, *views = views_under(node)
-        if isinstance(base := self.values[owner], Value) and owner.op != "placeholder":
+        base: Any = self.values[owner]
+        if isinstance(self.values[owner], Value) and owner.op != "placeholder":
             if exactly or not isinstance(base.node.op, Opaque):
                 base = self.b.copy_in(base, order_of(example(owner)))
             for view in views:

@@ -91,7 +91,7 @@ class _Joint:
         self._function, self._with_gradients = function, with_gradients
         self.outputs, self.updated, self.differentiable = 0, tuple[int, ...](), list[int]()
 
-    def run(self, *primals: Tensor) -> list[Tensor | None]:
+    def run(self, *primals: Tensor) -> list[Any]:
         key = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
         with torch._C._ExcludeDispatchKeyGuard(key), FunctionalTensorMode():
             inputs = [*map(to_fun, primals)]
@@ -124,7 +124,7 @@ class _Witness(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._origins: dict[int, Origin] = {}  # by autograd's sequence number
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -146,7 +146,7 @@ class _Witness(TorchDispatchMode):
             return Origin(f"the backward pass of {forward.call}", forward.location)
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         origin = markers.ORIGIN.get() or Origin(call, _location(frames))
-        self._origins.setdefault(torch.autograd._get_sequence_nr() - 1, origin)
+        self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
         return origin
 
 

@@ -41,7 +41,7 @@ class Ungathered(Tensor):
     def whole(self) -> Tensor:
         if isinstance(self.held, DistributedTensor):
             with torch.enable_grad():  # later readers get the same tensor
-                self.held = _Gather.apply(self.held, self.held.local)
+                self.held = _Gather.apply(self.held, self.held.local)  # type: ignore[no-untyped-call]
         assert isinstance(self.held, Tensor)
         return self.held
 
@@ -56,7 +56,7 @@ class Ungathered(Tensor):
         return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         raise TypeError(f"{function} got a sharded result directly. Pass it result.clone().")
@@ -64,7 +64,7 @@ class Ungathered(Tensor):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: DistributedTensor, local: Tensor) -> Tensor:
+    def forward(ctx: Any, x: DistributedTensor, local: Tensor) -> Any:
         ctx.sharding = x.sharding
         return with_local(x, local).full_tensor().detach()
 

@@ -43,7 +43,7 @@ def number_of(note: Note) -> int:
 
 
 def note_of(number: Any) -> Note:
-    return _NOTES[number]
+    return _NOTES[int(number)]
 
 
 def is_transient(node: fx.Node) -> bool:
@@ -97,6 +97,6 @@ GENERATOR = _declare("generator", "(int count, *, Device device) -> (Tensor, Ten
 # Uniform or normal numbers. They are a function of the operands, so they can be drawn again.
 DRAW = _declare(
     "draw",
-    "(Tensor seed, Tensor offset, int step, bool normal, SymInt[] size, ScalarType dtype) -> Tensor",
+    "(Tensor seed, Tensor offset, int step, bool normal, SymInt[] size, ScalarType type) -> Tensor",
     _numbers,
 )

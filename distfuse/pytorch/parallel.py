@@ -53,7 +53,7 @@ def convert(
     gathered = {name: s for name, s in in_use.items() if s != resting[name]}
     sums = GradientSums(len(in_use), reduce_dtype)
     vars(model)["_distfuse"] = _State(Annotations(gathered, inputs, activations), sums)
-    model.__class__ = _parallelized(type(model))
+    model.__class__ = _parallelized(type(model))  # type: ignore[arg-type]
 
 
 class _State:
@@ -89,7 +89,7 @@ class Parallelized(nn.Module):
 
 
 @functools.cache
-def _parallelized(original: type[nn.Module]) -> Any:
+def _parallelized(original: Any) -> Any:
     """It keeps the name, which `transformers` reads and saves."""
 
     @functools.wraps(original.forward)
@@ -104,7 +104,7 @@ def _parallelized(original: type[nn.Module]) -> Any:
     return type(original.__name__, (Parallelized, original), members)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _call(model: Parallelized, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     state, held = model._distfuse, dict([*model.named_parameters(), *model.named_buffers()])
     call, tensors = trees.taken_apart((args, kwargs))

@@ -26,7 +26,7 @@ def shardings_in_use(
     model: nn.Module, given: Mapping[str, Sharding], mesh: DeviceMesh
 ) -> dict[str, Sharding]:
     """By each parameter's first name. Tied ones need a pattern for only one of their names."""
-    aliases: dict[Tensor, list[str]] = {}
+    aliases: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(parameter, []).append(name)
     chosen = {}

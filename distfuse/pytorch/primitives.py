@@ -26,7 +26,8 @@ def evaluated(
     written = {node.op.position for node in graph.nodes if isinstance(node.op, Update)}
     tensors: dict[Value, Tensor] = {}
     for value in graph.inputs:
-        assert isinstance(op := value.node.op, Input)
+        op = value.node.op
+        assert isinstance(op, Input)
         tensors[value] = (
             given[op.position].clone() if op.position in written else given[op.position]
         )

@@ -47,7 +47,7 @@ class Sizes:
             self._known[expr] = self._polynomial(expr) if _is_exact(expr) else self._fixed(expr)
         return self._known[expr]
 
-    def _polynomial(self, expr: Any) -> Int:
+    def _polynomial(self, expr: Any) -> Any:
         if expr.is_Pow:
             return functools.reduce(operator.mul, [self._converted(expr.base)] * int(expr.exp), 1)
         return functools.reduce(_FOLDS[type(expr)], map(self._converted, expr.args))

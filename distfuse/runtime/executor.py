@@ -283,7 +283,7 @@ def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream
 @functools.cache
 def _side_stream(main: torch.cuda.Stream) -> torch.cuda.Stream:
     """Always the same one, since the allocator keeps a pool for each stream."""
-    return torch.cuda.Stream(main.device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(main.device)
 
 
 def _indented(lines: Iterable[str]) -> list[str]:

@@ -127,8 +127,8 @@ def test_sizes_that_change_share_a_plan(compile, device):
         return torch.cat([y[1:], y[:1] * x.shape[1]]).softmax(0), y.view(x.shape[0], -1)[:, 2:]
 
     compiled = compile(function, dynamic=True)
-    for batch, length in [(3, 5), (4, 7), (5, 9), (6, 11), (7, 13)]:
-        inputs = [torch.randn(s, device=device) for s in [(batch, length, 8), (8, 16)]]
+    for n in range(9, 15):
+        inputs = [torch.randn(s, device=device) for s in [(n, 2 * n - 1, 8), (8, 16)]]
         check_step(compiled, function, inputs, scale=1)
     assert len(compiled.plans) <= 6
 

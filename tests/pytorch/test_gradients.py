@@ -9,16 +9,16 @@ from tests.support import assert_matches, define
 
 SMOOTH = """
     abs acos asin asinh atan atanh ceil cos cosh erf erfc erfcinv erfinv exp exp2 expm1 floor frac
-    lgamma log log10 log1p log2 neg reciprocal relu round rsqrt segment_set set sigmoid sign silu sin
-    sinh sqrt tan tanh trunc
+    lgamma log log10 log1p log2 neg reciprocal relu round rsqrt segment_set set sigmoid sign silu
+    sin sinh sqrt tan tanh trunc
 """
-BINARY = "add atan2 div fmod maximum minimum mod mul pow remainder sub truediv"
+BINARY = "add atan2 div fmod maximum minimum mul pow remainder sub truediv"
 # These give no floats, or take none.
 CONSTANT = """
     argmax argmin argsort at bitwise_and bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor eq eye full gcd ge gt iota isfinite isinf isnan isneginf isposinf
-    isreal le logical_and logical_not logical_or logical_right_shift lt ne rand_like randn_like shape
-    signbit size tensor_sizes
+    bitwise_right_shift bitwise_xor eq eye full gcd ge gt iota isfinite isinf isnan isneginf
+    isposinf isreal le logical_and logical_not logical_or logical_right_shift lt mod ne rand_like
+    randn_like shape signbit size tensor_sizes
 """
 # A step of one unit in the last place, a gradient itself, and one that is tested on meshes.
 OTHERS = "nextafter sdpfa_bwd reshard"

@@ -12,7 +12,7 @@ FAMILIES = {
     "arithmetic": lambda x, y, i: (
         torch.add(x, y, alpha=2) - 3 / (y.abs() + 1),
         x**3 + y.abs() ** 0.5 + 2**x + (y * y + 1) ** -1.5,
-        x.clamp(-0.5, y.abs()) * i[:, None] + torch.maximum(x, y).floor(),
+        x.clamp(-0.5).clamp(max=y.abs()) * i[:, None] + torch.maximum(x, y).floor(),
         x.masked_fill(y > 0, 2) + torch.where(x < y, x, 0.5) + x.fmod(0.7) + x.remainder(0.7),
     ),
     "activations": lambda x, y, i: (
@@ -22,7 +22,8 @@ FAMILIES = {
     "views": lambda x, y, i: (
         x[1:, -4::2, 7:].sum() + x.permute(2, 0, -2)[-1] + y.transpose(0, 2).reshape(6, 4, 5)[2],
         torch.cat([*x.split([1, 5], -1), y.new_zeros(0), *y.chunk(3, 2)], 2),
-        F.pad(x, [1, 2, 0, 3], value=2.0).repeat(2, 1, 1, 2),
+        x[:, 1::3, ::2] + x.slice_scatter(y[:, :2], 1, 0, 4, 3)[:, 2:4, 1::2],
+        F.pad(x, [1, 2, -1, 3], value=2.0).repeat(2, 1, 1, 2),
         torch.stack(x.unbind(1), 2).tril(1) + y[0, 0].expand(4, 5, 6).mT.roll(2, 1),
     ),
     "reductions": lambda x, y, i: (

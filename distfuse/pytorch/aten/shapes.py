@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from distfuse.ir import compose
-from distfuse.ir.expr import Int
+from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Value
-from distfuse.ir.guards import at_most, equal, less
+from distfuse.ir.guards import at_most, less
 from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
-from distfuse.ir.shapes import Shape
+from distfuse.ir.shapes import Layout, Shape
 from distfuse.ir.simplify import is_empty
-from distfuse.pytorch.examples import example
+from distfuse.pytorch.examples import example, is_dense, order_of
 from distfuse.pytorch.lowering import Lowering, Operand, aten, lowers, prims
 
 
@@ -21,6 +21,16 @@ from distfuse.pytorch.lowering import Lowering, Operand, aten, lowers, prims
 @lowers(aten.alias, aten.detach, aten.lift_fresh)
 def reshape(b: Lowering, x: Value, *args: Any) -> Value:
     return b.add(Reshape(b.shape), x)
+
+
+@lowers(aten.as_strided.default)
+def as_strided(b: Lowering, x: Value, size: Shape, stride: Shape, offset: Int | None = None) -> Any:
+    """Only as the reshape that some of PyTorch's decompositions spell this way."""
+    source = example(b.node.all_input_nodes[0])
+    is_plain = is_dense(source) and order_of(source) == tuple(range(x.ndim)) and offset is None
+    if is_plain and product(size) == product(x.shape) and (*stride,) == Layout.dense(size).strides:
+        return reshape(b, x)
+    return NotImplemented
 
 
 @lowers(aten.expand)
@@ -86,13 +96,13 @@ def _stacks(b: Lowering, shapes: Sequence[Shape]) -> bool:
 
 
 @lowers(aten.constant_pad_nd)
-def pad(b: Lowering, x: Value, widths: Sequence[Int], value: Operand = 0) -> Any:
-    if any(less(width, 0) for width in widths):
-        return NotImplemented
+def pad(b: Lowering, x: Value, widths: Sequence[Int], value: Operand = 0) -> Value:
     assert not isinstance(value, Value)
     fill = compose.full(b, (), value, x.dtype)
     for k, (before, after) in enumerate(zip(widths[::2], widths[1::2]), 1):
-        x = compose.pad(b, x, x.ndim - k, before, after, fill)
+        dim, (left, right) = x.ndim - k, (-n if less(n, 0) else 0 for n in (before, after))
+        padded = compose.pad(b, x, dim, before + left, after + right, fill)
+        x = b.add(Slice(dim, left, b.shape[dim]), padded)
     return x
 
 
@@ -106,13 +116,22 @@ def slice_scatter(
     end: Any = None,
     step: Int = 1,
 ) -> Any:
-    if not equal(step, 1):
+    if not isinstance(step, int):
         return NotImplemented
-    dim, extent = dim % base.ndim, base.shape[dim]
+    dim, extent, part = dim % base.ndim, base.shape[dim], compose.cast(b, part, base.dtype)
     start = _clamped(start, extent)
+    if step > 1 and less(1, count := part.shape[dim]):
+        # Each entry but the last is followed by those of the base that it steps over.
+        rows = _with_axis((*part.shape[:dim], step, *part.shape[dim + 1 :]), dim, count - 1)
+        covered = b.add(Slice(dim, start, (count - 1) * step), base)
+        gaps = b.add(Slice(dim + 1, 1, step - 1), b.add(Reshape(rows), covered))
+        most = b.add(Slice(dim, 0, count - 1), part)
+        woven = b.add(Cat(dim + 1), b.add(Reshape(_with_axis(most.shape, dim + 1, 1)), most), gaps)
+        last = b.add(Slice(dim, count - 1, 1), part)
+        part = b.add(Cat(dim), b.add(Reshape(covered.shape), woven), last)
     end = start + part.shape[dim]
     before, after = b.add(Slice(dim, 0, start), base), b.add(Slice(dim, end, extent - end), base)
-    return b.add(Cat(dim), before, compose.cast(b, part, base.dtype), after)
+    return b.add(Cat(dim), before, part, after)
 
 
 @lowers(aten.select_scatter)
