@@ -12,8 +12,9 @@ from distfuse.codegen.schedule import Axis, Target, variable
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Value, post_order
+from distfuse.ir.guards import current
 from distfuse.ir.ops.reduce import Partials, Reduce
-from distfuse.ir.shapes import Dims, flatten, pick
+from distfuse.ir.shapes import Dims, Layout, Shape, flatten, pick
 
 # A stencil over a stencil multiplies the elements to compute; past this, storing is cheaper.
 _MAX_ELEMENTS_PER_VALUE = 4
@@ -75,6 +76,15 @@ def _kept_and_reduced(value: Value) -> tuple[Dims, Dims]:
     return op.kept(value.node.args[0].ndim), op.dims
 
 
+def _alike(shape: Shape, other: Shape, order: Dims) -> Dims:
+    """An order of axes that walks as `order` does, if the one shape is a reshape of the other."""
+    if shape == other:
+        return order
+    strides, others = ([*map(current, Layout.dense(s).strides)] for s in (shape, other))
+    homes = [next((d for d, n in enumerate(others) if n <= stride), 0) for stride in strides]
+    return tuple(sorted(range(len(shape)), key=lambda d: order.index(homes[d]) if order else 0))
+
+
 class _Search:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
@@ -115,10 +125,15 @@ class _Search:
                 return None
         outputs = []
         for value in (v for v in self.segment.outputs if v not in self.partials):
-            orders = [a + b for v, (a, b) in sides.items() if v.node.args[0].shape == value.shape]
+            size = product(value.shape)
+            operands = ((v.node.args[0].shape, a + b) for v, (a, b) in sides.items())
+            orders = [_alike(value.shape, s, order) for s, order in operands if product(s) == size]
             targets = (Target(value, o) for o in dict.fromkeys([*orders, tuple(range(value.ndim))]))
             attempts = (self._output(t, part) for t in targets for part in (roots, roots[:1]))
             if not (work := next(filter(None, attempts), None)):
+                return None
+            is_reshaped = all(v.node.args[0].shape != value.shape for v in sides)
+            if is_reshaped and orders and self._reads_apart(work, filter(None, works.values())):
                 return None
             outputs.append(work)
         reductions, partials = (
@@ -130,6 +145,19 @@ class _Search:
         if product(target.value.shape) != product(root.extent for root in roots):
             return None
         return self._work(target, roots, target.value)
+
+    def _reads_apart(self, output: Work, reductions: Iterable[Work]) -> bool:
+        """Whether it would read a whole input of theirs a second time, in another order."""
+        size = product(root.extent for root in output.roots)
+
+        def read(works: Iterable[Work]) -> set[Element]:
+            taken = post_order((work.element for work in works), self.operands.__getitem__)
+            inputs = (x for x, _ in taken if x.value in self.segment.inputs)
+            return {x for x in inputs if product(x.value.shape) == size}
+
+        ours, theirs = read([output]), read(reductions)
+        common = {x.value for x in ours} & {x.value for x in theirs}
+        return bool(common) and ours.isdisjoint(theirs)
 
     def _work(self, target: Target, roots: tuple[Axis, ...], value: Value) -> Work | None:
         root = Element(value, target.index(roots, value.shape))

@@ -9,7 +9,7 @@ from distfuse.codegen.schedulers import columns, rows
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import Category
-from distfuse.ir.expr import ceildiv, known_divisor, product
+from distfuse.ir.expr import Int, ceildiv, known_divisor, product
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import at_most, current, less
 from distfuse.ir.ops import pointwise as fn
@@ -17,7 +17,7 @@ from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.reduce import SUM, Partials, Reduce
 from distfuse.ir.ops.views import Broadcast, Reshape, Slice
-from distfuse.ir.shapes import Dims, Shape, pick
+from distfuse.ir.shapes import Shape, pick
 from distfuse.plan.orders import Order, orders_of
 
 _MIN_COLUMN = 1024  # one block does well enough on a shorter one
@@ -30,7 +30,8 @@ def split_reductions(graph: Graph, gpu: GpuSpec) -> Graph:
     for node in (*(value.node for value in graph.inputs), *graph.nodes):
         orders.update(orders_of(node, orders))
     reductions = [(node.op, node.args[0]) for node in graph.nodes if isinstance(node.op, Reduce)]
-    splitter = _Splitter(gpu, {(x.shape, op.dims) for op, x in reductions})
+    along_rows = ((op, x) for op, x in reductions if _fastest(x.shape, orders[x]) in op.dims)
+    splitter = _Splitter(gpu, {_sides(op, x.shape) for op, x in along_rows})
     if all(splitter.parts(op, x.shape, orders[x]) == 1 for op, x in reductions):
         return graph
 
@@ -48,18 +49,25 @@ def split_reductions(graph: Graph, gpu: GpuSpec) -> Graph:
     return b.finish([new[value] for value in graph.outputs])
 
 
+def _fastest(shape: Shape, order: Order) -> int:
+    return [d for d in order or range(len(shape)) if shape[d] != 1][-1]
+
+
+def _sides(op: Reduce, shape: Shape) -> tuple[Int, Int]:
+    """How many results it has, and how many elements each."""
+    return product(pick(shape, op.kept(len(shape)))), product(pick(shape, op.dims))
+
+
 class _Splitter:
-    def __init__(self, gpu: GpuSpec, reductions: set[tuple[Shape, Dims]]) -> None:
-        self._gpu, self._reductions = gpu, reductions
+    def __init__(self, gpu: GpuSpec, along_rows: set[tuple[Int, Int]]) -> None:
+        self._gpu, self._along_rows = gpu, along_rows
         self.b = Builder()
         self.new: dict[Value, Value] = {}
 
     def parts(self, op: Reduce, shape: Shape, order: Order) -> int:
-        kept = op.kept(len(shape))
-        results, length = product(pick(shape, kept)), product(pick(shape, op.dims))
-        fastest = [d for d in order or range(len(shape)) if shape[d] != 1][-1]
-        if fastest in kept and at_most(columns.MIN_RESULTS, results):
-            both_ways = (shape, kept) in self._reductions  # which one kernel can then do
+        kept, (results, length) = op.kept(len(shape)), _sides(op, shape)
+        if _fastest(shape, order) in kept and at_most(columns.MIN_RESULTS, results):
+            both_ways = (length, results) in self._along_rows  # which one kernel can then do
             if both_ways and at_most(results, rows.MAX_PERSISTENT_LENGTH):
                 count = rows.persistent_parts(current(results), self._gpu)
                 if at_most(2 * count, length):

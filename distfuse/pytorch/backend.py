@@ -14,7 +14,7 @@ from torch._functorch.partitioners import default_partition
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from distfuse.ir.contract import Carried
-from distfuse.pytorch import cutting
+from distfuse.pytorch import cutting, tangents
 from distfuse.pytorch.decompositions import DECOMPOSITIONS
 from distfuse.pytorch.examples import example, tensors_of, viewed, views_under
 from distfuse.pytorch.graphs import origin_of
@@ -32,29 +32,33 @@ def distfuse(
         raise ValueError(f'The distfuse backend has the one option "explain", not {unknown}.')
     explain = (options or {}).get("explain")
     visible: int | None = None
+    is_planned = False  # of the joint graph, if there is one
 
     def cut(joint: fx.GraphModule, inputs: Any, **facts: Any) -> tuple[fx.GraphModule, ...]:
-        nonlocal visible
-        visible = facts["num_fwd_outputs"]
-        return (
-            cutting.cut(joint, inputs, **facts)
-            if not _obstacle(joint)
-            else default_partition(joint, inputs, **facts)
-        )
+        nonlocal visible, is_planned
+        visible, is_planned = facts["num_fwd_outputs"], not _obstacle(joint)
+        partition: Any = cutting.cut if is_planned else default_partition
+        return tuple(partition(joint, inputs, **facts))
 
     def infer(graph: fx.GraphModule, _: Any) -> Any:
         if not _obstacle(graph):
             cutting.draw_from_one_generator(graph.graph)
         return _compiled(graph, None, explain)
 
-    return aot_autograd(
+    def backward(graph: fx.GraphModule, _: Any) -> Any:
+        if not is_planned:
+            return _compiled(graph, None, explain)
+        return tangents.for_any_absent(graph, lambda x: _planned(x, None, explain))
+
+    compiled = aot_autograd(
         fw_compiler=lambda graph, _: _compiled(graph, visible, explain),
-        bw_compiler=lambda graph, _: _compiled(graph, None, explain),
+        bw_compiler=backward,
         inference_compiler=infer,
         partition_fn=cut,
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )(module, inputs)
+    return tangents.leaving_them_absent(compiled) if is_planned else compiled
 
 
 def _obstacle(module: fx.GraphModule) -> fx.Node | None:

@@ -15,8 +15,8 @@ from distfuse.ir.graph import Origin
 from distfuse.pytorch.aten.marked import settle
 from distfuse.pytorch.examples import example
 from distfuse.pytorch.joint import Passes, StandIn
-from distfuse.pytorch.lowering import aten
 from distfuse.pytorch.program import Program
+from distfuse.pytorch.tangents import replace_by_zeros
 from distfuse.runtime.distributed_tensor import DistributedTensor
 
 
@@ -69,7 +69,8 @@ class Gradients:
             if not reached.isdisjoint(node.all_input_nodes):
                 reached.add(node)
         for name in absent & given.keys():
-            _replace_by_zeros(given.pop(name))
+            replace_by_zeros(given[name])
+            graph.erase_node(given.pop(name))
         with detect_fake_mode([*map(example, copies)]):  # type: ignore[union-attr]
             results = {
                 k: self._settled(graph, k, gradient if gradient in reached else None, deferred)
@@ -104,11 +105,3 @@ class Gradients:
         if gradient:
             gradient.append(node)
         return node
-
-
-def _replace_by_zeros(node: fx.Node) -> None:
-    with node.graph.inserting_before(node):
-        zeros = node.graph.call_function(aten.zeros.default, (list(example(node).shape),))
-    zeros.meta["val"] = example(node)
-    node.replace_all_uses_with(zeros)
-    node.graph.erase_node(node)

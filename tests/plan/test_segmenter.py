@@ -173,3 +173,16 @@ def test_a_domain_visits_an_element_once_however_many_outputs_take_it(monkeypatc
     monkeypatch.setattr(elements, "operands", visit := Mock(wraps=elements.operands))
     assert len(find_domain(step.segment).outputs) == 40
     assert visit.call_count == len(step.segment.nodes)
+
+
+@pytest.mark.parametrize("rows", [[64, 96], [4, 16 * 96]])
+def test_a_reshaped_output_is_walked_like_the_reduction_beside_it(rows, device):
+    def function(ops, x):
+        y = ops.exp(x)
+        return ops.sum(ops.reshape(y, rows), [0]), y
+
+    inputs = [torch.randn(4, 16, 96, device=device)]
+    fd = check(function, lambda x: (x.exp().view(rows).sum(0), x.exp()), inputs)
+    static = define(function, inputs, static_sizes=True)
+    for definition in (fd, static):
+        assert [x.kernel.schedule.scheduler for x in launches(definition, inputs)] == ["columns"]

@@ -174,6 +174,18 @@ def test_outputs_lie_and_alias_as_in_eager(compile, device):
     assert_matches(ours, theirs)
 
 
+def test_no_zeros_are_made_for_an_output_that_the_loss_ignores(compile, device):
+    x = torch.randn(6, 7, device=device, requires_grad=True)
+    compiled = compile(lambda x: (x.sin().sum(), x.exp()))
+    compiled(x)[0].backward()
+    assert_matches([x.grad], [x.detach().double().cos()])
+    x.grad = None
+    sum(y.sum() for y in compiled(x)).backward()
+    assert_matches([x.grad], [x.detach().double().cos() + x.detach().double().exp()], scale=1)
+    ignoring, using = (plan.count("f32[6, 7] = argument") for plan in compiled.plans[1:])
+    assert ignoring == using - 1
+
+
 def test_an_output_can_be_written_to(compile):
     w = torch.ones(4, 4, requires_grad=True)
     y = compile(lambda w: (w @ w).view(2, 8).clone())(w)
