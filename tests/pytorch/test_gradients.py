@@ -190,21 +190,3 @@ def test_ranks_that_are_seeded_apart_still_redraw_their_masks():
         assert torch.equal(df.from_local(x.local.grad, rows).full_tensor(), y.full_tensor())
 
     df.simulate(script, ranks=2)
-
-
-@pytest.mark.mpi
-def test_dtensors_in_and_out(communicator, real_device):
-    from torch.distributed.tensor import DTensor, Replicate, Shard
-
-    mesh = df.DeviceMesh(range(communicator.size()), ["tp"])
-    wholes = [torch.randn(s, device=real_device) for s in [(6, 8), (12, 8)]]
-    shardings = mesh.sharding(None, None), mesh.sharding("tp", None)
-    x, w = (df.distribute(*pair).to_dtensor().requires_grad_() for pair in zip(wholes, shardings))
-    y, _ = define(lambda ops, x, w: [ops.tanh(ops.linear(x, w)), w * 2], [x, w])(x, w)
-    assert isinstance(y, DTensor) and y.placements == (Shard(1),)
-    y.redistribute(placements=[Shard(0)]).t().full_tensor().square().sum().backward()
-
-    wide = [z.double().requires_grad_() for z in wholes]
-    (wide[0] @ wide[1].T).tanh().square().sum().backward()
-    assert (x.grad.placements, w.grad.placements) == ((Replicate(),), (Shard(0),))
-    assert_matches([x.grad.full_tensor(), w.grad.full_tensor()], [z.grad for z in wide], scale=1)

@@ -90,3 +90,18 @@ def test_what_has_no_equal_is_refused(line, communicator):
         )
     with pytest.raises(df.DistfuseError, match="is not on"):
         df.distribute(local, df.DeviceMesh([0]).sharding(None)).to_dtensor(line)
+
+
+def test_gradients_of_dtensors(communicator):
+    mesh = df.DeviceMesh(range(communicator.size()), ["tp"])
+    wholes = [torch.randn(s, device=communicator.device) for s in [(6, 8), (12, 8)]]
+    shardings = mesh.sharding(None, None), mesh.sharding("tp", None)
+    x, w = (df.distribute(*pair).to_dtensor().requires_grad_() for pair in zip(wholes, shardings))
+    y, _ = define(lambda ops, x, w: [ops.tanh(ops.linear(x, w)), w * 2], [x, w])(x, w)
+    assert isinstance(y, DTensor) and y.placements == (Shard(1),)
+    y.redistribute(placements=[Shard(0)]).t().full_tensor().square().sum().backward()
+
+    wide = [z.double().requires_grad_() for z in wholes]
+    (wide[0] @ wide[1].T).tanh().square().sum().backward()
+    assert (x.grad.placements, w.grad.placements) == ((Replicate(),), (Shard(0),))
+    assert_matches([x.grad.full_tensor(), w.grad.full_tensor()], [z.grad for z in wide], scale=1)
