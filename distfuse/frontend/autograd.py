@@ -16,7 +16,13 @@ from distfuse.pytorch.differentiable import Arguments, Differentiable, Recent
 from distfuse.pytorch.primitives import evaluated
 from distfuse.runtime.arguments import check_call
 from distfuse.runtime.definition import NumberParameter, TensorParameter
-from distfuse.runtime.distributed_tensor import DistributedTensor, from_local, is_dtensor, local_of
+from distfuse.runtime.distributed_tensor import (
+    DistributedTensor,
+    from_local,
+    is_dtensor,
+    local_of,
+    with_local,
+)
 from distfuse.runtime.fusion import Fusion
 
 _TRACES = weakref.WeakKeyDictionary[Fusion, Recent[Differentiable]]()
@@ -65,7 +71,16 @@ def _recorded(fusion: Fusion, given: Sequence[Any], plain: Sequence[Any]) -> lis
         with torch._C._DisableAutocast():
             return Differentiable(lambda *tensors: run(tensors), passed.form)
 
-    return _TRACES.setdefault(fusion, Recent()).get((passed.form, *numbers), traced)(passed)
+    step = _TRACES.setdefault(fusion, Recent()).get((passed.form, *numbers), traced)
+    return [*map(_attached_if_empty, step(passed))]
+
+
+def _attached_if_empty(x: Any) -> Any:
+    """An empty result is folded to a constant, but a backward pass may still start from it."""
+    local = local_of(x)
+    if 0 in x.shape and not local.requires_grad and local.is_floating_point():
+        return with_local(x, local.detach().requires_grad_())
+    return x
 
 
 _NUMBERS = (bool, int, float, complex)  # by category

@@ -146,6 +146,13 @@ def test_the_gradient_sees_an_updated_inputs_old_value(device):
         fd(x, state.requires_grad_())
 
 
+def test_a_backward_pass_can_start_from_an_empty_output():
+    x = torch.randn(1, 4, requires_grad=True)
+    (y,) = define(lambda ops, x: ops.slice(ops.exp(x), [1, 0], [1, 4]), [x])(x)
+    (gradient,) = torch.autograd.grad(y.sum(), x, materialize_grads=True)
+    assert torch.equal(gradient, torch.zeros(1, 4))
+
+
 def test_a_graph_can_be_kept_but_not_differentiated_twice():
     x = torch.ones(3, requires_grad=True)
     (y,) = define(lambda ops, x: ops.sum(x * x * x), [x])(x)
