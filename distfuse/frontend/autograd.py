@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ def _recorded(fusion: Fusion, given: Sequence[Any], plain: Sequence[Any]) -> lis
         graph = definition.trace(constants(fusion, plain))
         run = functools.partial(evaluated, graph, definition.random_ops, checked.device)
         with torch._C._DisableAutocast():
-            return Differentiable(lambda *tensors: run(tensors), passed.form)
+            return Differentiable(lambda *tensors: nullcontext(run(tensors)), passed.form)
 
     step = _TRACES.setdefault(fusion, Recent()).get((passed.form, *numbers), traced)
     return [*map(_attached_if_empty, step(passed))]

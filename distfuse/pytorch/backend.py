@@ -40,11 +40,6 @@ def distfuse(
         partition: Any = cutting.cut if is_planned else default_partition
         return tuple(partition(joint, inputs, **facts))
 
-    def infer(graph: fx.GraphModule, _: Any) -> Any:
-        if not _obstacle(graph):
-            cutting.draw_from_one_generator(graph.graph)
-        return _compiled(graph, None, explain)
-
     def backward(graph: fx.GraphModule, _: Any) -> Any:
         if not is_planned:
             return _compiled(graph, None, explain)
@@ -53,7 +48,7 @@ def distfuse(
     compiled = aot_autograd(
         fw_compiler=lambda graph, _: _compiled(graph, visible, explain),
         bw_compiler=backward,
-        inference_compiler=infer,
+        inference_compiler=lambda graph, _: _compiled(graph, None, explain),
         partition_fn=cut,
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
@@ -65,9 +60,11 @@ def _obstacle(module: fx.GraphModule) -> fx.Node | None:
     """A plan needs all sizes before it starts."""
 
     def hinders(node: fx.Node) -> bool:
-        results = [example(node)] if isinstance(example(node), SYMBOLIC) else tensors_of(node)
-        is_sparse = any(x.layout is not torch.strided for x in tensors_of(node))
-        return is_sparse or has_free_unbacked_symbols(results)
+        if isinstance(example(node), SYMBOLIC):
+            return has_free_unbacked_symbols(example(node))
+        tensors = tensors_of(node)
+        is_sparse = any(x.layout is not torch.strided for x in tensors)
+        return is_sparse or has_free_unbacked_symbols(tensors)
 
     return next(filter(hinders, module.graph.nodes), None)
 
@@ -82,6 +79,7 @@ def _compiled(module: fx.GraphModule, visible: int | None, explain: Explain) -> 
         )
         run = torch._dynamo.disable(lambda arguments: fx.Interpreter(module).boxed_run(arguments))
     else:
+        cutting.draw_from_one_generator(module.graph)  # unless cutting a joint graph has done so
         run = _planned(module, visible, explain)
     run._boxed_call = True
     return run

@@ -63,31 +63,35 @@ class Capture:
             vars(originals[position]).update(vars(copy))
         return result
 
-    def _run(self, *tensors: Tensor) -> list[Tensor]:
+    @contextlib.contextmanager
+    def _run(self, *tensors: Tensor) -> Iterator[list[Tensor]]:
         held = dict(zip(self._names, tensors))
         for name, sharding in self._annotations.gathered.items():
             note = Note(Reshard(sharding), Origin(f"the parameter {name}"), transient=True)
             held[name] = annotated(held[name], note)
         args, kwargs = self._call.filled(tensors[len(held) :])
-        given, after = [*args, *kwargs.values()], dict(held)
+        stateful = {k: x for k, x in enumerate([*args, *kwargs.values()]) if _is_stateful(x)}
         bound = inspect.signature(self._forward).bind(*args, **kwargs)
         for name, sharding in self._annotations.inputs.items():
             place = bound.arguments if name in bound.arguments else _keywords(bound)
             if isinstance(place.get(name), Tensor):
                 place[name] = _resharded(place[name], sharding, f"the input {name}")
-        with _reparametrize_module(self._model, after, tie_weights=True), self._hooks():
+        with _reparametrize_module(self._model, dict(held), tie_weights=True), self._hooks():
             result = self._forward(*bound.args, **bound.kwargs)
-            replaced = {n: x for n, x in self._model.named_buffers() if x is not held.get(n, x)}
-        for name, new in replaced.items():
+            self._write_replaced_buffers(held)
+            self._result, outputs = trees.taken_apart((result, stateful))
+            yield outputs
+
+    def _write_replaced_buffers(self, held: Mapping[str, Tensor]) -> None:
+        for name, new in self._model.named_buffers():
+            if new is held.get(name, new):
+                continue
             if (new.shape, new.dtype) != (held[name].shape, held[name].dtype):
                 raise DefinitionError(
                     f"The model replaces its buffer {name} by one of another shape or dtype, which "
                     "a parallelised model cannot."
                 )
             held[name].copy_(new.detach())
-        stateful = {k: x for k, x in enumerate(given) if _is_stateful(x)}
-        self._result, outputs = trees.taken_apart((result, stateful))
-        return outputs
 
     @contextlib.contextmanager
     def _hooks(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from distfuse.ir.contract import Carried
 from distfuse.ir.dtypes import category_of, widest
 from distfuse.pytorch.gradients import Gradients, GradientSums
-from distfuse.pytorch.joint import StandIn, trace
+from distfuse.pytorch.joint import StandIn, Traceable, trace
 from distfuse.pytorch.program import Program
 from distfuse.runtime.distributed_tensor import DistributedTensor, distribute, local_of, with_local
 from distfuse.runtime.dtensor import from_dtensor
@@ -58,7 +58,7 @@ class Differentiable:
 
     def __init__(
         self,
-        function: Callable[..., Sequence[Tensor]],
+        function: Traceable,
         form: Sequence[StandIn],
         names: Sequence[str] = (),
         sums: GradientSums | None = None,

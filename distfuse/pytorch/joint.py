@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -29,6 +30,9 @@ from distfuse.pytorch.decompositions import DECOMPOSITIONS
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 _NEED_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+# It gives the outputs, and stays entered for the backward pass, in which checkpoints run again.
+Traceable = Callable[..., contextlib.AbstractContextManager[Sequence[Tensor]]]
 
 
 class StandIn(NamedTuple):
@@ -54,7 +58,7 @@ class Passes:
     tangents: dict[str, int]
 
 
-def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[StandIn]) -> Passes:
+def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
     joint = _Joint(function, with_gradients=torch.is_grad_enabled())
     with torch.inference_mode(False), torch.random.fork_rng([]), enable_python_dispatcher():
         with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True) as mode:
@@ -63,7 +67,7 @@ def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[StandIn]) 
                 for x in inputs
             ]
         try:
-            with mode, torch.autograd.set_multithreading_enabled(False):
+            with mode, torch.autograd.set_multithreading_enabled(False), _as_compiling():
                 module = make_fx(joint.run, DECOMPOSITIONS)(*fakes)
         except _NEED_DATA as error:
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -86,8 +90,18 @@ def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[StandIn]) 
     return Passes(halves[0], halves[1], *facts)
 
 
+@contextlib.contextmanager
+def _as_compiling() -> Iterator[None]:
+    """Libraries ask `torch.compiler.is_compiling()` before shortcuts that read a tensor's data."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
 class _Joint:
-    def __init__(self, function: Callable[..., Sequence[Tensor]], *, with_gradients: bool) -> None:
+    def __init__(self, function: Traceable, *, with_gradients: bool) -> None:
         self._function, self._with_gradients = function, with_gradients
         self.outputs, self.updated, self.differentiable = 0, tuple[int, ...](), list[int]()
 
@@ -95,8 +109,11 @@ class _Joint:
         key = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
         with torch._C._ExcludeDispatchKeyGuard(key), FunctionalTensorMode():
             inputs = [*map(to_fun, primals)]
-            with torch.set_grad_enabled(self._with_gradients), _Witness():
-                outputs = [*self._function(*inputs)]
+            with (
+                torch.set_grad_enabled(self._with_gradients),
+                _Witness(),
+                self._function(*inputs) as outputs,
+            ):
                 gradients = self._gradients(outputs, inputs)
             latest = [*map(from_fun, inputs)]
             self.outputs = len(outputs)
@@ -104,7 +121,7 @@ class _Joint:
             updates = [latest[k] for k in self.updated]
             return [*map(from_fun, outputs), *updates, *map(from_fun, gradients)]
 
-    def _gradients(self, outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor | None]:
+    def _gradients(self, outputs: Sequence[Tensor], inputs: list[Tensor]) -> list[Tensor | None]:
         self.differentiable = [k for k, x in enumerate(outputs) if x.requires_grad and x.grad_fn]
         if not self.differentiable:
             return []

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, cast
 
 import torch
 
-from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.source import KernelSource
 from distfuse.ir.dtypes import DType
-from distfuse.ir.errors import DistfuseError
-from distfuse.ir.expr import Int, Symbol, substitute
+from distfuse.ir.expr import Int, Symbol
 from distfuse.ir.graph import Node, Origin, Value
 from distfuse.ir.ops.collectives import (
     AllGather,
@@ -36,6 +35,7 @@ from distfuse.ir.ops.foreign import OBJECT, Foreign
 from distfuse.ir.ops.library import Product
 from distfuse.ir.shapes import Layout
 from distfuse.plan import host_ir as h
+from distfuse.runtime import intrinsics
 from distfuse.runtime.backends import cuda, emulator, reference
 from distfuse.runtime.backends.choice import Backend
 from distfuse.runtime.backends.launcher import Launcher
@@ -73,9 +73,7 @@ def make_executable(
         # PyTorch would record gradients, and autocast would change the types that kernels expect.
         body = [writer.evaluator(), "with no_grad(), no_autocast():", *_indented(body)]
     if backend is Backend.CUDA:
-        # Inductor's allocator takes half the time, but only on the current device.
-        internals: Any = torch._C._dynamo.guards
-        quick, general = internals._empty_strided_cuda, writer.scope["empty"]
+        quick, general = intrinsics.quick_empty, writer.scope["empty"]
         choices = (writer.bind("allocator", quick), writer.bind("allocator", general))
         current = writer.bind("current_device", torch._C._cuda_getDevice)
         body.insert(0, f"empty = {choices[0]} if {current}() == {device.index} else {choices[1]}")
@@ -95,18 +93,17 @@ class _Writer:
         self._numbers, self._inputs = program.numbering(), set(program.inputs)
         self._private = {x for s in program.steps if isinstance(s, h.Loop) for x in s.private}
         self._sizes, self._backend = sizes, backend
-        self._views = {
-            s.value for s in program.steps if isinstance(s, h.Alias) and program.consumes
-        }
+        self._views, self._consumes = _shared_views(program), program.consumes
         self.groups = {key: f"group{k}" for k, key in enumerate(communications_by_group(program))}
         self.scope: dict[str, Any] = {
             "torch": torch,
-            "empty": functools.partial(_empty_on, device),
+            "empty": functools.partial(intrinsics.empty_on, device),
             "no_grad": torch.no_grad,
             "no_autocast": torch._C._DisableAutocast,
-            "with_strides": _with_strides,
-            "checked": _checked,
-            "get_streams": functools.partial(_streams, device),
+            "with_strides": intrinsics.with_strides,
+            "checked": intrinsics.checked,
+            "view": intrinsics.quick_view,
+            "get_streams": functools.partial(intrinsics.streams, device),
             "DistributedTensor": DistributedTensor,
         }
         self._launchers = (
@@ -126,7 +123,7 @@ class _Writer:
 
     def evaluator(self, *more: Symbol) -> str:
         known = [*self._sizes, *more]
-        function = self.bind("evaluator", functools.partial(_evaluator, known))
+        function = self.bind("evaluator", functools.partial(intrinsics.evaluator, known))
         return f"evaluate = {function}{_tuple(s.expr for s in known)}"
 
     def block(self, steps: Iterable[h.Step]) -> list[str]:
@@ -140,6 +137,9 @@ class _Writer:
                 return [f"{name(value)} = {empty}{'.zero_()' * zeroed}"]
             case h.Alias(value, base) if isinstance(value.node.op, Update):
                 return [f"{name(value)} = {name(base)}"]
+            case h.Alias(value, base, layout) if value not in self._views:
+                geometry = _geometry(value, layout)
+                return [f"{name(value)} = view({name(base)}, {geometry}, {layout.offset})"]
             case h.Alias(value, base, layout):
                 source = name(base) + ".detach()" * (base in self._inputs)
                 geometry = _geometry(value, layout)
@@ -188,8 +188,8 @@ class _Writer:
 
     def output(self, output: h.Output) -> str:
         local = self.name(output.value)
-        if output.value in self._views:  # autograd forbids writing to a function's views
-            local += ".detach()"
+        if self._consumes and output.value in self._views:
+            local += ".detach()"  # autograd forbids writing to a function's views
         if output.sharding is None:
             return local
         sharding = self.bind("sharding", output.sharding)
@@ -245,6 +245,17 @@ class _Writer:
         return f"{group}.together([{', '.join(starts)}])"
 
 
+def _shared_views(program: h.Program) -> set[Value]:
+    """Those that lead to memory that the caller gets to hold twice. Autograd must see writes."""
+    bases = {s.value: s.base for s in program.steps if isinstance(s, h.Alias)}
+    chains = [[output.value] for output in program.outputs]
+    for chain in chains:
+        while chain[-1] in bases:
+            chain.append(bases[chain[-1]])
+    holders = Counter([*program.inputs, *(chain[-1] for chain in chains)])
+    return {view for *views, buffer in chains if holders[buffer] > 1 for view in views}
+
+
 def _method(op: Communication, group: str, args: list[str], results: list[str], what: str) -> str:
     match op:
         case AllGather():
@@ -275,17 +286,6 @@ def _group_key(op: Communication) -> Hashable:
     return op.mesh, op.axis
 
 
-def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
-    current = torch.cuda.current_stream(device)
-    return current, _side_stream(current)
-
-
-@functools.cache
-def _side_stream(main: torch.cuda.Stream) -> torch.cuda.Stream:
-    """Always the same one, since the allocator keeps a pool for each stream."""
-    return torch.cuda.Stream(main.device)
-
-
 def _indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
@@ -305,39 +305,9 @@ def _load_kernels(
         return dict(zip(sources, pool.map(load, sources)))
 
 
-def _empty_on(
-    device: torch.device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
-) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
 def _tuple(entries: Iterable[Int]) -> str:
     return f"({''.join(f'{entry}, ' for entry in entries)})"
 
 
 def _geometry(value: Value, layout: Layout) -> str:
     return f"{_tuple(value.shape)}, {_tuple(layout.strides)}"
-
-
-def _evaluator(sizes: Sequence[Symbol], *values: int) -> Callable[[Int], Int]:
-    return functools.partial(substitute, values=dict(zip(sizes, values)))
-
-
-def _checked(
-    tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, operator: str
-) -> torch.Tensor:
-    """Kernels would read past the end of a result that is not as its operator described it."""
-    if tensor.shape != shape or tensor.dtype is not dtype:
-        raise DistfuseError(
-            f"{operator} returned {tensor.dtype}{list(tensor.shape)}, but its fake implementation "
-            f"promised {dtype}{list(shape)}."
-        )
-    return tensor.clone() if tensor.data_ptr() % MAX_ACCESS_BYTES else tensor
-
-
-def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """Libraries promise no layout, though they nearly always give the one that we expect."""
-    own = tensor.stride()
-    if own == strides or all(n == 1 or a == b for n, a, b in zip(tensor.shape, own, strides)):
-        return tensor
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

@@ -54,8 +54,9 @@ class Known(NamedTuple):
 
 class _Streak(NamedTuple):
     matches: Callable[..., bool]
-    run: Executable
-    sizes: tuple[int, ...]
+    device: torch.device | None  # as the calls name it
+    known: Known
+    is_plain: bool  # its executable takes the arguments as they are
 
 
 class Fusion:
@@ -80,11 +81,31 @@ class Fusion:
         streak = self._streak
         if (
             streak
-            and device is None
+            and device == streak.device
             and len(arguments) == len(self._by_value)
             and streak.matches(*arguments)
         ):
-            return streak.run(*arguments, *streak.sizes)
+            chosen, sizes, peers = streak.known
+            if streak.is_plain:
+                return chosen.run(*arguments, *sizes)
+            values = [*arguments]
+        else:
+            (chosen, sizes, peers), values = self._look_up(arguments, device)
+        groups = peers.join() if peers else ()
+        for position in chosen.cpu_scalars:
+            values[position] = values[position].item()
+        if self.definition.random_ops:
+            values += generator.draw(chosen.device, self.definition.random_ops)
+        if self.definition.contract.consumes:
+            assert isinstance(arguments, list)
+            arguments.clear()
+            return chosen.run(values, *sizes, *groups)
+        return chosen.run(*values, *sizes, *groups)
+
+    def _look_up(
+        self, arguments: Sequence[Any], device: torch.device | None
+    ) -> tuple[Known, list[Any]]:
+        """Also the local tensors and numbers."""
         looks: list[Any] = [device, len(arguments)]
         if self.definition.meshes:
             looks.append(Communicator.instance())  # simulated ranks share this fusion
@@ -111,32 +132,21 @@ class Fusion:
             known.compiled.backend is Backend.CUDA or known.compiled.suits_environment()
         ):
             known = self.prepare(arguments, device, key)
-        chosen, sizes, peers = known
-        groups = peers.join() if peers else ()
         self._note_streak(known, arguments, device)
-        self.last_program, self.last_compile_seconds = chosen.plan.program, chosen.seconds
-        for position in chosen.cpu_scalars:
-            values[position] = values[position].item()
-        if self.definition.random_ops:
-            values += generator.draw(chosen.device, self.definition.random_ops)
-        if self.definition.contract.consumes:
-            assert isinstance(arguments, list)
-            arguments.clear()
-            x = None
-            return chosen.run(values, *sizes, *groups)
-        return chosen.run(*values, *sizes, *groups)
+        self.last_program = known.compiled.plan.program
+        self.last_compile_seconds = known.compiled.seconds
+        return known, values
 
     def _note_streak(
         self, known: Known, arguments: Sequence[Any], device: torch.device | None
     ) -> None:
         count, d = self._latest[1] + 1 if self._latest[0] is known else 1, self.definition
         self._latest, self._streak = (known, count), None
-        if count != _STREAK or device is not None or known.compiled.backend is not Backend.CUDA:
+        if count != _STREAK or known.compiled.backend is not Backend.CUDA or d.updated or d.meshes:
             return
-        needs_more = d.updated or d.random_ops or d.meshes or d.contract.consumes
-        has_numbers = known.compiled.cpu_scalars or any(self._by_value)
-        if not needs_more and not has_numbers and (matches := matcher_for(arguments)):
-            self._streak = _Streak(matches, known.compiled.run, known.sizes)
+        needs_more = d.random_ops or d.contract.consumes or known.compiled.cpu_scalars
+        if matches := matcher_for(arguments, self._by_value):
+            self._streak = _Streak(matches, device, known, not (needs_more or known.peers))
 
     def program_for(self, arguments: Sequence[Any], device: torch.device | None = None) -> Program:
         return self.planned(arguments, device).program

@@ -42,10 +42,11 @@ def test_barrier_waits_for_the_last_rank(communicator, mpi_tmp_path):
 def test_overlapping_teams_connect_whatever_order_they_are_asked_in(communicator, device):
     rank, size = communicator.rank(), communicator.size()
     teams = [(rank, (rank + 1) % size), ((rank - 1) % size, rank)]  # a cycle of waits, if unsorted
+    had_default_group = dist.is_initialized()
     groups = communicator.groups(teams, device)
     assert [group.team for group in groups] == teams
     assert communicator.groups(teams[::-1], device) == groups[::-1]
-    assert not dist.is_initialized()
+    assert dist.is_initialized() == had_default_group
 
     for group in sorted(groups, key=lambda group: group.team):
         out = torch.empty(2, dtype=torch.int64, device=device)

@@ -46,9 +46,9 @@ def test_a_definition_takes_dtensors(line):
 
 
 def test_an_unnamed_mesh_matches_a_named_one(line, communicator):
-    mesh = df.DeviceMesh(range(communicator.size()), names=["tp"])
+    mesh = df.DeviceMesh(range(communicator.size()), names=["ours"])  # which PyTorch has not seen
     with df.FusionDefinition() as fd:
-        fd.add_output(-fd.define_tensor([-1], sharding=mesh.sharding("tp")))
+        fd.add_output(-fd.define_tensor([-1], sharding=mesh.sharding("ours")))
     x = scattered(torch.randn(9), line, Shard(0))
     (output,) = fd.execute([x])
     assert not (output.to_dtensor() + x).full_tensor().any()

@@ -15,11 +15,19 @@ def variants(x):
 
 def test_only_like_calls_match():
     x = torch.randn(4, 4)
-    matches = matcher_for([x, 0.5])
+    matches = matcher_for([x, 0.5], [False, False])
     assert matches(x.clone(), 2.0)
     others = [x.double(), x.to("meta"), x.to_sparse(), torch._neg_view(x), 1.0, None]
     assert not any(matches(other, 0.5) for other in variants(x) + others)
     assert not any(matches(x, other) for other in (1, x, None))
+
+
+def test_numbers_that_shape_the_graph_match_by_value():
+    x = torch.randn(4)
+    matches = matcher_for([x, 0.0, 3, None], [False, True, False, False])
+    assert matches(x, 0.0, -5, None)
+    others = [(-0.0, 3, None), (0, 3, None), (0.0, 1 << 63, None), (0.0, True, None), (0.0, 3, x)]
+    assert not any(matches(x, *other) for other in others)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,206 @@
+"""Fine-tunes a Hugging Face causal language model on a text file, data- and tensor-parallel.
+
+launch/mpirun.sh -np 4 python examples/finetune.py book.txt --model openai-community/gpt2 \\
+    --dp 2 --tp 2 --out run
+
+The same command resumes from the checkpoint in --out, also with another --dp or --tp.
+It needs `pip install transformers tqdm`.
+"""
+
+import argparse
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from tqdm import tqdm
+
+import distfuse as df
+
+# Any choice gives the same numbers. Cutting a layer's outputs and the next one's inputs sends least.
+CUT_OUTPUTS = "q_proj k_proj v_proj gate_proj up_proj c_attn c_fc fc1 query_key_value dense_h_to_4h"
+CUT_INPUTS = "o_proj out_proj down_proj c_proj fc2 dense dense_4h_to_h"
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+def parse_arguments(ranks: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("text", type=Path, help="a UTF-8 text file")
+    add("--model", help="a name or a folder (default: a small random Llama that reads bytes)")
+    add("--dp", type=positive, help="ranks that split the batch (default: all that are left)")
+    add("--tp", type=positive, default=1, help="ranks that split the weights (default: 1)")
+    add("--fully-shard", action="store_true", help="also cut the weights over the --dp ranks")
+    add("--steps", type=positive, default=100)
+    add("--batch", type=positive, default=8, help="sequences in a step, over all ranks")
+    add("--length", type=positive, default=128, help="tokens in a sequence")
+    add("--lr", type=float, default=5e-5)
+    add("--bf16", action="store_true", help="compute under autocast; the weights stay float32")
+    add("--no-dropout", action="store_true")
+    add("--out", type=Path, help="a folder for the newest checkpoint and the finished model")
+    add("--save-every", type=positive, default=50, metavar="STEPS")
+    add("--log-every", type=positive, default=10, metavar="STEPS")
+    arguments = parser.parse_args()
+    arguments.dp = arguments.dp or max(ranks // arguments.tp, 1)
+    if (needed := arguments.dp * arguments.tp) != ranks:
+        parser.error(f"--dp {arguments.dp} --tp {arguments.tp} needs {needed} ranks, not {ranks}")
+    return arguments
+
+
+def load(name: str | None) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    torch.manual_seed(0)
+    if name:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return model, transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+    )
+    return transformers.LlamaForCausalLM(config), tokenizer
+
+
+def tokens_in(path: Path, tokenizer: Any, length: int) -> torch.Tensor:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        sys.exit(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.")
+    except OSError as error:
+        sys.exit(f"{path} cannot be read: {error.strerror}.")
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    if len(tokens) < length:
+        sys.exit(f"{path} has {len(tokens)} tokens, fewer than --length {length}.")
+    return torch.tensor(tokens)
+
+
+def batch_at(step: int, tokens: torch.Tensor, rows: int, length: int) -> torch.Tensor:
+    """It depends on the step alone, as dropout then does, so a resumed run draws the same."""
+    torch.manual_seed(step)
+    windows = tokens.unfold(0, length, 1)
+    return windows[torch.randint(len(windows), (rows,))]
+
+
+def tensor_parallel(model: Any, mesh: df.DeviceMesh) -> dict[str, Any]:
+    shardings = {}
+    for name, module in model.named_modules():
+        layer = name.rpartition(".")[2]
+        if layer not in (CUT_OUTPUTS + " " + CUT_INPUTS).split():
+            continue
+        axes = ("tp", None) if layer in CUT_OUTPUTS.split() else (None, "tp")
+        is_transposed = isinstance(module, transformers.pytorch_utils.Conv1D)
+        shardings[f"{name}.weight"] = mesh.sharding(*axes[:: -1 if is_transposed else 1])
+        if module.bias is not None:
+            shardings[f"{name}.bias"] = mesh.sharding(axes[0])
+    if not shardings:
+        sys.exit(f"--tp knows no layer of {type(model).__name__}. Add its names to CUT_OUTPUTS.")
+    return shardings
+
+
+def parallelize(model: Any, dp: int, tp: int, *, fully_shard: bool = False) -> Any:
+    mesh = df.DeviceMesh(torch.arange(dp * tp).view(dp, tp), names=("dp", "tp"))
+    return df.parallelize(
+        model,
+        tensor_parallel(model, mesh) if tp > 1 else {},
+        inputs=dict.fromkeys(["input_ids", "labels"], mesh.sharding("dp", None)),
+        fully_shard="dp" if fully_shard else None,
+    )
+
+
+def checkpoints(out: Path) -> dict[int, Path]:
+    """The complete ones, by step. A checkpoint's metadata is written last."""
+    folders = (file.parent for file in out.glob("step-*/.metadata"))
+    return {int(step): f for f in folders if (step := f.name.removeprefix("step-")).isdecimal()}
+
+
+def state_of(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
+
+
+def save(model: Any, optimizer: torch.optim.Optimizer, out: Path, step: int) -> None:
+    earlier = checkpoints(out)
+    dcp.save(state_of(model, optimizer), checkpoint_id=out / f"step-{step}")
+    if df.Communicator.instance().rank() == 0:
+        for folder in earlier.values():
+            shutil.rmtree(folder)
+
+
+def resume(model: Any, optimizer: torch.optim.Optimizer, out: Path) -> int:
+    """The number of steps that were taken before."""
+    if not (found := checkpoints(out)):
+        return 0
+    state, rates = state_of(model, optimizer), [group["lr"] for group in optimizer.param_groups]
+    dcp.load(state, checkpoint_id=found[max(found)])
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    for group, rate in zip(optimizer.param_groups, rates):
+        group["lr"] = rate  # the command's, not the checkpoint's
+    return max(found)
+
+
+def main() -> None:
+    communicator = df.Communicator.instance()
+    device, is_first = communicator.device, communicator.rank() == 0
+    arguments = parse_arguments(communicator.size())
+    out, length = arguments.out, arguments.length
+    transformers.logging.disable_progress_bar()
+    try:
+        model, tokenizer = load(arguments.model)
+    except (OSError, ValueError) as error:
+        sys.exit(f"--model {arguments.model} cannot be loaded: {error}")
+    if not 2 <= length <= (limit := getattr(model.config, "max_position_embeddings", length)):
+        sys.exit(f"--length is {length}, but this model takes 2 to {limit} tokens.")
+    tokens = tokens_in(arguments.text, tokenizer, length)
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+
+    model.to(device).train(not arguments.no_dropout)
+    parallelize(model, arguments.dp, arguments.tp, fully_shard=arguments.fully_shard)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr, fused=True)
+    done = resume(model, optimizer, out) if out else 0
+    if done and is_first:
+        print(f"Resuming after step {done}.", flush=True)
+
+    steps = range(done + 1, arguments.steps + 1)
+    progress = tqdm(steps, initial=done, total=arguments.steps, disable=not is_first)
+    for step in progress:
+        batch = batch_at(step, tokens, arguments.batch, length).to(device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=arguments.bf16):
+            loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        is_last = step == arguments.steps
+        if is_first and (step == 1 or is_last or step % arguments.log_every == 0):
+            progress.write(f"step {step}: loss {loss.item():.5f}")
+            sys.stdout.flush()
+        if out and (is_last or step % arguments.save_every == 0):
+            save(model, optimizer, out, step)
+
+    if out:
+        weights = df.full_state_dict(model)
+        if is_first:
+            model.save_pretrained(out / "model", state_dict=weights)
+            tokenizer.save_pretrained(out / "model")
+            print(f"The model is in {out / 'model'}.")
+
+
+if __name__ == "__main__":
+    main()
