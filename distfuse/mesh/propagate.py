@@ -4,6 +4,9 @@ A forward sweep gives each node the strategy that moves the fewest bytes. A back
 what consumers then asked for up to their producers, as wishes. The second forward sweep grants a
 wish where that is no dearer: so a sum that is needed in shards is scattered, not replicated.
 
+Gathering a product's weight is often the cheapest next step, and then costs more further on. So a
+plan that does it has a rival, whose first sweep leaves weights where they are.
+
 Costs are compared exactly, under guards, so a plan is the one that any call it serves would get.
 """
 
@@ -42,7 +45,11 @@ def input_placements(mesh: Mesh, value: Value) -> Placements:
 
 def propagate(stages: Stages, contract: Contract = PLAIN) -> dict[Node, Strategy]:
     sweeps = _Sweeps(stages, contract)
-    return sweeps.forward(sweeps.backward(sweeps.forward({})))
+    plan = sweeps.forward(sweeps.backward(sweeps.forward({})))
+    if not any(sweeps.moves_weight(node, plan) for node in stages.graph.nodes):
+        return plan
+    rival = sweeps.forward(sweeps.backward(sweeps.forward({}, weights_stay=True)))
+    return rival if less(sweeps.total_cost(rival), sweeps.total_cost(plan)) else plan
 
 
 class _Sweeps:
@@ -53,8 +60,33 @@ class _Sweeps:
         self.stages, self.graph, self.users = stages, stages.graph, stages.graph.users()
         outers: list[Int] = [*sorted({n for mesh in stages.meshes for n in block_counts(mesh)})]
         self.rules = {node: Rule(stages.homes[node], node, outers) for node in self.graph.nodes}
+        self._held_before: dict[Value, list[Placements]] = {}  # by the sweep that led to the wishes
 
-    def forward(self, wishes: dict[Value, Wish]) -> dict[Node, Strategy]:
+    def moves_weight(self, node: Node, strategies: dict[Node, Strategy]) -> bool:
+        """Which is what a product's second operand usually is."""
+        if not isinstance(node.op, Product):
+            return False
+        own, used = self._own(node.args[1], strategies), strategies[node].operands[1]
+        return any(isinstance(p, Shard) and p != q for p, q in zip(own, used))
+
+    def total_cost(self, strategies: dict[Node, Strategy]) -> Int:
+        homes = self.stages.homes
+        copies = {
+            (arg, wanted)
+            for node, strategy in strategies.items()
+            for arg, wanted in zip(node.args, strategy.operands)
+        }
+        moving = (cost(homes[x.node], x.type, self._own(x, strategies), p) for x, p in copies)
+        finishing = (
+            self._cost_to_finish(x, self._own(x, strategies), self._no_wish(x.node))
+            for x in self.returned
+            if x.node in strategies
+        )
+        return sum(moving) + sum(finishing)
+
+    def forward(
+        self, wishes: dict[Value, Wish], *, weights_stay: bool = False
+    ) -> dict[Node, Strategy]:
         # For each value, its own placements and then those of its resharded copies.
         homes = self.stages.homes
         held = {
@@ -62,12 +94,13 @@ class _Sweeps:
         }
         strategies: dict[Node, Strategy] = {}
         for node in self.graph.nodes:
-            strategy = self._pinned(node, held) or self._cheapest(node, held, wishes)
+            strategy = self._pinned(node, held) or self._cheapest(node, held, wishes, weights_stay)
             for arg, placements in zip(node.args, strategy.operands):
                 if placements not in held[arg]:
                     held[arg].append(placements)
             held.update((v, [p]) for v, p in zip(node.results, strategy.results, strict=True))
             strategies[node] = strategy
+        self._held_before = {} if wishes else held
         return strategies
 
     def backward(self, strategies: dict[Node, Strategy]) -> dict[Value, Wish]:
@@ -87,6 +120,11 @@ class _Sweeps:
                     p if p == q else None for p, q in zip(placements, others, strict=True)
                 )
         return wishes
+
+    def _own(self, value: Value, strategies: dict[Node, Strategy]) -> Placements:
+        if isinstance(value.node.op, Input):
+            return input_placements(self.stages.homes[value.node], value)
+        return strategies[value.node].results[value.node.results.index(value)]
 
     def _no_wish(self, node: Node) -> Wish:
         return (None,) * len(self.stages.homes[node].shape)
@@ -116,10 +154,17 @@ class _Sweeps:
         return Strategy((), (target,), (target,))
 
     def _cheapest(
-        self, node: Node, held: dict[Value, list[Placements]], wishes: dict[Value, Wish]
+        self,
+        node: Node,
+        held: dict[Value, list[Placements]],
+        wishes: dict[Value, Wish],
+        weights_stay: bool,
     ) -> Strategy:
         wish = wishes.get(node.results[0], self._no_wish(node))
         options = [self._options(node, held, axis, p) for axis, p in enumerate(wish)]
+        if weights_stay and isinstance(node.op, Product):
+            splits = [self.rules[node].split_for(1, p) for p in held[node.args[1]][0]]
+            options = [[x, Replicate()] if x else others for x, others in zip(splits, options)]
         best: tuple[Int, Strategy] | None = None
         for strategy in self._candidates(node, options):
             price = self._cost_of_operands(node, strategy, held) + _SHARES * self._cost_to_finish(
@@ -155,7 +200,13 @@ class _Sweeps:
         wished = rule.split_for(len(operands), wish)
         # Operands that are cut alike stay so: a row-parallel weight is not gathered for a wish.
         are_alike = len(kept) > 1 and kept[0] is not None and kept[0] == kept[1]
-        options += [*kept, None if are_alike else wished, Replicate()]
+        options += [*kept, None if are_alike else wished]
+        # A sum that is scattered for one reader need not be replicated for another.
+        for k, arg in enumerate(node.args):
+            if isinstance(operands[k], Partial):
+                copies = (*held[arg], *self._held_before.get(arg, ()))
+                options += (rule.split_for(k, copy[axis]) for copy in copies)
+        options.append(Replicate())
         # An all-to-all or two move less than a gather, or than a product's all-reduce.
         is_stuck = isinstance(wish, Shard) and not wished and not any(kept)
         may_misalign = isinstance(node.op, Reshape) and wish != Replicate()

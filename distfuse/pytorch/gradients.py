@@ -96,9 +96,11 @@ class Gradients:
         terms = torch.empty(x.shape, dtype=dtype or x.dtype, device=x.device)
         addends = [gradient] if gradient else []
         if has_earlier:
-            addends.append(graph.placeholder(f"earlier_{k}"))
+            with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+                addends.append(graph.placeholder(f"earlier_{k}"))
             addends[-1].meta["val"] = terms
-        arguments: Any = addends, dtype, x.sharding, deferred
+        route = [self._passes.packed[k]] if k in self._passes.packed else []
+        arguments: Any = addends, dtype, *(() if deferred else (*route, x.sharding))
         node = graph.call_function(settle, arguments)
         node.meta["val"] = terms if deferred else terms.to(x.dtype)
         node.meta["origin"] = Origin(f"the gradient of {self._names[k]}")

@@ -56,6 +56,7 @@ class Passes:
     outputs: int
     updated: tuple[int, ...]
     tangents: dict[str, int]
+    packed: dict[int, Sharding]  # by input: one that its gradient passes through
 
 
 def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
@@ -79,9 +80,9 @@ def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
     tangents = dict(zip(_name_inputs(module.graph), joint.differentiable))
     module.graph.eliminate_dead_code(_is_needed)
     _move_transients_to_their_readers(module.graph)
-    placeholders = module.graph.find_nodes(op="placeholder")
-    packing.shard_within_parts(module.graph, {n: x.sharding for n, x in zip(placeholders, inputs)})
-    facts = joint.outputs, joint.updated, tangents
+    shardings = [x.sharding for x in inputs] + [None] * len(tangents)
+    packed = packing.shard_within_parts(module.graph, shardings)
+    facts = joint.outputs, joint.updated, tangents, packed
     if not tangents:
         cutting.draw_from_one_generator(module.graph)
         return Passes(module, None, *facts)

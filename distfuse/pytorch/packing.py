@@ -7,7 +7,7 @@ checkpoints and optimisers understand.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import fx
@@ -15,6 +15,7 @@ from torch import fx
 from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.placement import Shard, Sharding
+from distfuse.ir.shapes import Shape
 from distfuse.mesh.shards import fits
 from distfuse.pytorch import markers
 from distfuse.pytorch.examples import example
@@ -25,24 +26,37 @@ _PRODUCTS = (aten.mm.default, aten.addmm.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
-def shard_within_parts(graph: fx.Graph, shardings: Mapping[fx.Node, Sharding | None]) -> None:
-    """`shardings` are the placeholders'."""
+def shard_within_parts(
+    graph: fx.Graph, shardings: Sequence[Sharding | None]
+) -> dict[int, Sharding]:
+    """`shardings` are the inputs'. Returns, by position, how packed ones' gradients are summed."""
+    positions = {node: k for k, node in enumerate(graph.find_nodes(op="placeholder"))}
+    for_gradients = {}
     for split in [node for node in graph.nodes if node.target in _SPLITS]:
         if not (packed := _packed_weight(split)):
             continue
         weight, dim = packed
         note = markers.note_of(weight.args[1]) if weight.target is markers.ANNOTATE else None
-        sharding = (
-            note.op.sharding if note and isinstance(note.op, Reshard) else shardings.get(weight)
-        )
-        if not sharding or any(isinstance(p, Shard) and p.outer != 1 for p in sharding.placements):
+        position = positions.get(weight.all_input_nodes[0] if note else weight)
+        if position is None or not (resting := shardings[position]):
             continue
-        within = Shard(dim, len(example(split)))
-        placements = tuple(within if p == Shard(dim) else p for p in sharding.placements)
-        if within in placements and fits(sharding.mesh, example(weight).shape, placements):
-            op = Reshard(replace(sharding, placements=placements))
+        in_use = note.op.sharding if note and isinstance(note.op, Reshard) else resting
+        cut, shape = Shard(dim, len(example(split))), example(weight).shape
+        if within := _with_cut(in_use, cut, shape):
             origin = Origin("the packed weight", split.meta["origin"].location)
-            _annotate(weight, markers.Note(op, origin, transient=bool(note and note.transient)))
+            transient = bool(note and note.transient)
+            _annotate(weight, markers.Note(Reshard(within), origin, transient=transient))
+            for_gradients[position] = _with_cut(resting, cut, shape) or within
+    return for_gradients
+
+
+def _with_cut(sharding: Sharding, cut: Shard, shape: Shape) -> Sharding | None:
+    """In place of plain blocks along the same axis, if it has those."""
+    if any(isinstance(p, Shard) and p.outer != 1 for p in sharding.placements):
+        return None
+    placements = tuple(cut if p == Shard(cut.dim) else p for p in sharding.placements)
+    is_possible = cut in placements and fits(sharding.mesh, shape, placements)
+    return replace(sharding, placements=placements) if is_possible else None
 
 
 def _packed_weight(split: fx.Node) -> tuple[fx.Node, int] | None:

@@ -16,6 +16,18 @@ def real_device(request, monkeypatch):
 
 
 @pytest.fixture
+def mesh_of(communicator):
+    """A mesh of all ranks. Tracing is slow, so a test runs only in the job of its own size."""
+
+    def mesh_of(dp=1, tp=1):
+        if dp * tp != communicator.size():
+            pytest.skip(f"needs {dp * tp} ranks")
+        return df.DeviceMesh(torch.arange(dp * tp).view(dp, tp), ("dp", "tp"))
+
+    return mesh_of
+
+
+@pytest.fixture
 def compile():
     """`torch.compile` with our backend. The function that it returns has `plans`."""
     torch.compiler.reset()

@@ -4,34 +4,54 @@ import copy
 
 import torch
 import transformers as hf
+from torch.distributed.tensor import DTensor
 
 from tests.support import assert_matches, widened
 
 VOCABULARY = 101
-_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 
 
 def gpt2(**options):
     dropouts = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     ends = {"bos_token_id": None, "eos_token_id": None}
-    config = hf.GPT2Config(vocab_size=VOCABULARY, **_SIZES, **ends, **dropouts | options)
+    config = hf.GPT2Config(**_SIZES | ends | dropouts | options)
     return hf.GPT2LMHeadModel(config)
 
 
 def llama(**options):
     sizes = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
-    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=VOCABULARY, **sizes | options))
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes | options))
 
 
 def bert():
     dropouts = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    config = hf.BertConfig(vocab_size=VOCABULARY, intermediate_size=48, **_SIZES, **dropouts)
+    config = hf.BertConfig(intermediate_size=48, **_SIZES, **dropouts)
     return hf.BertForMaskedLM(config)
 
 
 def resnet():
     config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], num_labels=5)
     return hf.ResNetForImageClassification(config)
+
+
+def mlp(*between):
+    return torch.nn.Sequential(
+        torch.nn.Linear(8, 16), *between or [torch.nn.GELU()], torch.nn.Linear(16, 8)
+    )
+
+
+def column_then_row(mesh, first="0", second="2"):
+    return {
+        f"{first}.weight": mesh.sharding("tp", None),
+        f"{first}.bias": mesh.sharding("tp"),
+        f"{second}.weight": mesh.sharding(None, "tp"),
+    }
 
 
 def batch_for(model, device, rows=4, length=10, masked=False):
@@ -53,7 +73,11 @@ def in_float64(model, batch):
     return reference, loss.detach()
 
 
-def assert_same_gradients(model, reference, whole=lambda x: x):
+def whole(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def assert_same_gradients(model, reference):
     """A gradient that is zero in theory, as a key's bias has, is judged by the others' size."""
     scale = max(x.grad.abs().max().item() for x in reference.parameters() if x.grad is not None)
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):

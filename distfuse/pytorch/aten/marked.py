@@ -54,15 +54,14 @@ def settle(
     b: Lowering,
     addends: list[Value],
     sum_dtype: torch.dtype | None,
-    sharding: Sharding | None,
-    deferred: bool,
+    *route: Sharding | None,
 ) -> Value:
-    """A gradient, whose sum over the ranks is completed unless it is deferred."""
+    """A gradient, moved to each sharding in turn. Without any, its sum over the ranks waits."""
     terms = [_terms(b, x, DType(sum_dtype)) if sum_dtype else x for x in addends]
     total = b.add(fn.ADD, *terms) if terms[1:] else terms[0]
-    if deferred or not b.meshes:
-        return total
-    return b.add(Reshard(sharding or _replicated(b, total.ndim)), total)
+    for sharding in route if b.meshes else ():
+        total = b.add(Reshard(sharding or _replicated(b, total.ndim)), total)
+    return total
 
 
 def _replicated(b: Lowering, ndim: int) -> Sharding:
