@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 import distfuse as df
 
-# Any choice gives the same numbers. Cutting a layer's outputs and the next one's inputs sends least.
+# Any choice gives the same numbers. To cut a layer's outputs and the next one's inputs sends least.
 CUT_OUTPUTS = "q_proj k_proj v_proj gate_proj up_proj c_attn c_fc fc1 query_key_value dense_h_to_4h"
 CUT_INPUTS = "o_proj out_proj down_proj c_proj fc2 dense dense_4h_to_h"
 

@@ -66,7 +66,7 @@ def memory_time(nbytes: Int) -> Int:
 
 
 def arithmetic_time(op: Library, operands: Sequence[TensorType]) -> Int:
-    rate = _TENSOR_CORE_RATE if operands[0].dtype.itemsize <= 2 else _PLAIN_RATE
+    rate = _TENSOR_CORE_RATE if operands and operands[0].dtype.itemsize <= 2 else _PLAIN_RATE
     return op.flops(*(x.shape for x in operands)) * (1000 * SECOND // rate) // 1000
 
 

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,8 @@ from torch.nn.utils.stateless import _reparametrize_module
 from distfuse.ir.errors import DefinitionError
 from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import Reshard
-from distfuse.ir.placement import Sharding
-from distfuse.pytorch import trees
+from distfuse.ir.placement import Mesh, Sharding
+from distfuse.pytorch import attributes, replicas, trees
 from distfuse.pytorch.differentiable import Arguments, Differentiable
 from distfuse.pytorch.gradients import GradientSums
 from distfuse.pytorch.joint import StandIn
@@ -28,11 +28,17 @@ from distfuse.runtime.distributed_tensor import DistributedTensor
 
 @dataclass(frozen=True)
 class Annotations:
-    """By name."""
-
+    mesh: Mesh
     gathered: Mapping[str, Sharding]  # parameters that are cut further while they rest
     inputs: Mapping[str, Sharding]
     activations: Mapping[str, Sharding]
+
+
+class Call(NamedTuple):
+    forward: Callable[..., Any]
+    is_whole_model: bool
+    arguments: trees.Skeleton
+    form: Sequence[StandIn]
 
 
 class Capture:
@@ -41,26 +47,38 @@ class Capture:
     def __init__(
         self,
         model: nn.Module,
-        forward: Callable[..., Any],
         annotations: Annotations,
         names: Sequence[str],
-        call: trees.Skeleton,
-        form: Sequence[StandIn],
+        call: Call,
         sums: GradientSums,
     ) -> None:
-        self._model, self._forward, self._annotations = model, forward, annotations
-        self._names, self._call = names, call
-        self._step = Differentiable(self._run, form, names, sums)
-        self.explain = self._step.explain
+        self._model, self._annotations, self._names, self._call = model, annotations, names, call
+        self._modules = [*model.modules()]
+        self._step = Differentiable(self._run, call.form, names, sums)
+        self.explain, passes = self._step.explain, self._step.passes
+        self._draws_by_pytorch = replicas.draws_by_pytorch(passes.forward.graph)
+        constants = {*map(id, passes.constants)}
+        self._read = [x for x in attributes.tensors_in(self._modules) if id(x[2]) in constants]
+
+    def is_current(self) -> bool:
+        """Whether the plain tensors that the trace read are still the modules' attributes."""
+        return all(vars(module).get(name) is x for module, name, x in self._read)
 
     def __call__(self, arguments: Arguments, originals: Sequence[Any]) -> Any:
         """`originals` are the call's own arguments, which get what the model wrote to theirs."""
-        outputs = (
-            as_tensor(x) if isinstance(x, DistributedTensor) else x for x in self._step(arguments)
+        with contextlib.ExitStack() as scope:
+            if self._draws_by_pytorch:
+                scope.enter_context(
+                    replicas.drawing_alike(self._annotations.mesh, self._step.device)
+                )
+            outputs = self._step(arguments)
+        result, written, assigned = self._result.filled(
+            [as_tensor(x) if isinstance(x, DistributedTensor) else x for x in outputs]
         )
-        result, changed = self._result.filled([*outputs])
-        for position, copy in changed.items():
-            vars(originals[position]).update(vars(copy))
+        for position, contents in written.items():
+            trees.overwrite(trees.contents(originals[position]), contents)
+        for (position, name), value in assigned.items():
+            vars(self._modules[position])[name] = value
         return result
 
     @contextlib.contextmanager
@@ -69,18 +87,35 @@ class Capture:
         for name, sharding in self._annotations.gathered.items():
             note = Note(Reshard(sharding), Origin(f"the parameter {name}"), transient=True)
             held[name] = annotated(held[name], note)
-        args, kwargs = self._call.filled(tensors[len(held) :])
-        stateful = {k: x for k, x in enumerate([*args, *kwargs.values()]) if _is_stateful(x)}
-        bound = inspect.signature(self._forward).bind(*args, **kwargs)
-        for name, sharding in self._annotations.inputs.items():
-            place = bound.arguments if name in bound.arguments else _keywords(bound)
-            if isinstance(place.get(name), Tensor):
-                place[name] = _resharded(place[name], sharding, f"the input {name}")
-        with _reparametrize_module(self._model, dict(held), tie_weights=True), self._hooks():
-            result = self._forward(*bound.args, **bound.kwargs)
+        args, kwargs = self._call.arguments.filled(tensors[len(held) :])
+        given = enumerate(map(trees.contents, [*args, *kwargs.values()]))
+        writable = {k: x for k, x in given if x is not None}
+        before = {k: trees.taken_apart(x) for k, x in writable.items()}
+        watch = attributes.Watch(self._modules)
+        with (
+            watch.restoring(),
+            _reparametrize_module(self._model, dict(held), tie_weights=True),
+            self._hooks(),
+        ):
+            result = self._forward(args, kwargs)
             self._write_replaced_buffers(held)
-            self._result, outputs = trees.taken_apart((result, stateful))
+            written = {k: x for k, x in writable.items() if trees.differs(x, *before[k])}
+            self._result, outputs = trees.taken_apart((result, written, watch.assigned()))
             yield outputs
+
+    def _forward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        bound = inspect.signature(self._call.forward).bind(*args, **kwargs)
+        copies = []
+        for name, sharding in self._annotations.inputs.items() if self._call.is_whole_model else ():
+            place = bound.arguments if name in bound.arguments else _keywords(bound)
+            if isinstance(x := place.get(name), Tensor):
+                place[name] = _resharded(x, sharding, f"the input {name}")
+                copies.append((x, place[name], place[name]._version))
+        result = self._call.forward(*bound.args, **bound.kwargs)
+        for x, copy, version in copies:
+            if copy._version != version:
+                x.copy_(copy)
+        return result
 
     def _write_replaced_buffers(self, held: Mapping[str, Tensor]) -> None:
         for name, new in self._model.named_buffers():
@@ -107,10 +142,6 @@ def _keywords(bound: inspect.BoundArguments) -> dict[str, Any]:
     return next(
         (bound.arguments.get(p.name, {}) for p in parameters if p.kind is p.VAR_KEYWORD), {}
     )
-
-
-def _is_stateful(x: object) -> bool:
-    return hasattr(x, "__dict__") and not isinstance(x, Tensor) and not callable(x)
 
 
 def _resharded(x: Tensor, sharding: Sharding, what: str) -> Tensor:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from distfuse.ir.contract import Carried
 from distfuse.ir.dtypes import category_of, widest
+from distfuse.ir.errors import DistfuseError
 from distfuse.pytorch.gradients import Gradients, GradientSums
 from distfuse.pytorch.joint import StandIn, Traceable, trace
 from distfuse.pytorch.program import Program
@@ -28,8 +29,9 @@ class Recent(Generic[T]):
     def __init__(self) -> None:
         self._entries: dict[Hashable, T] = {}
 
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        found = self._entries[key] = self._entries.pop(key, None) or make()
+    def get(self, key: Hashable, make: Callable[[], T], is_valid: Callable[[T], bool] = bool) -> T:
+        old = self._entries.pop(key, None)
+        found = self._entries[key] = old if old and is_valid(old) else make()
         if len(self._entries) > _MAX_TRACES:
             del self._entries[next(iter(self._entries))]
         return found
@@ -74,6 +76,7 @@ class Differentiable:
             {*results[self.visible :]} - {*results[: self.visible]}, Carried.SAVED
         )
         self._forward = Program(passes.forward, [x for x in results if x not in positions], saved)
+        self.device = self._forward.device
 
     def __call__(self, arguments: Arguments) -> list[Any]:
         """Outputs are DistributedTensors if anything is sharded, or else the arguments they are."""
@@ -136,8 +139,11 @@ class _Node(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *arriving: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise DistfuseError(
+                "distfuse has no second derivatives, so create_graph must be False."
+            )
         step: Differentiable = ctx.step
         given = {
             name: form if x is None else with_local(form, x)

@@ -38,6 +38,10 @@ def is_native(x: object, device: torch.device) -> TypeGuard[torch.Tensor]:
     )
 
 
+def is_attention(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", "").startswith("_scaled_dot_product_")
+
+
 def hint(size: int | torch.SymInt) -> int:
     """Its value while PyTorch traced. Looking leaves no guard."""
     return size if isinstance(size, int) else int(size.node.hint)
@@ -70,10 +74,8 @@ def viewed(node: fx.Node) -> fx.Node | None:
     if not isinstance(call, fx.Node):
         return None
     is_view = getattr(call.target, "is_view", False)
-    if is_view or call.target is torch.ops.aten._unsafe_view.default:
-        assert isinstance(node.args[0], fx.Node)
-        return node.args[0]
-    return None
+    is_view = is_view or call.target is torch.ops.aten._unsafe_view.default
+    return node.args[0] if is_view and isinstance(node.args[0], fx.Node) else None
 
 
 def views_under(node: fx.Node) -> list[fx.Node]:

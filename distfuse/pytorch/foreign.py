@@ -16,12 +16,13 @@ from distfuse.ir.expr import Expr
 from distfuse.ir.graph import TensorType, Value
 from distfuse.ir.ops.foreign import OBJECT, Foreign, Port
 from distfuse.ir.ops.reduce import SUM, Combiner
-from distfuse.pytorch.examples import example, hint, is_dense, is_native, order_of
+from distfuse.pytorch.examples import example, hint, is_attention, is_dense, is_native, order_of
 from distfuse.pytorch.lowering import Lowering, aten
 
 _BY_SAMPLE = """
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward avg_pool2d avg_pool2d_backward
-    max_pool2d_with_indices max_pool2d_with_indices_backward
+    max_pool2d_with_indices max_pool2d_with_indices_backward reflection_pad2d
+    reflection_pad2d_backward replication_pad2d replication_pad2d_backward
 """
 _COLLECTIVES = ("_c10d_functional", "_dtensor")
 _WEIGHT = {aten.convolution.default: 1, aten.convolution_backward.default: 2}  # its position
@@ -70,7 +71,13 @@ class _Site:
         self._leaves, self._nesting = pytree.tree_flatten(arguments)
         self._nodes = pytree.tree_leaves((b.node.args, b.node.kwargs))
         self._name = getattr(self._target, "__name__", str(self._target)).removesuffix(".default")
-        self._is_attention = self._name.startswith("_scaled_dot_product_")
+        self._is_attention = is_attention(b.node)
+        tags = getattr(self._target, "tags", ())
+        self._is_pointwise = (
+            torch.Tag.pointwise in tags
+            and torch.Tag.nondeterministic_seeded not in tags
+            and isinstance(example(b.node), torch.Tensor)
+        )
 
     def add(self, combiner: Combiner | None) -> list[Value | Object]:
         slots = [k for k, x in enumerate(self._leaves) if isinstance(x, Value | Object)]
@@ -108,7 +115,9 @@ class _Site:
 
     def _port(self, x: torch.Tensor, labelled: int) -> Port:
         """Its first `labelled` axes are factors, unless they only broadcast."""
-        labels = tuple(d if d < labelled and hint(n) > 1 else None for d, n in enumerate(x.shape))
+        shift = example(self._b.node).ndim - x.ndim if self._is_pointwise else 0
+        axes = enumerate(x.shape)
+        labels = tuple(d + shift if d < labelled and hint(n) > 1 else None for d, n in axes)
         if self._is_attention and x.ndim < 3:
             labels = (None,) * x.ndim
         type_ = TensorType(DType(x.dtype), self._b.shape_of(x))
@@ -118,6 +127,8 @@ class _Site:
         """How many leading axes the call treats entry by entry."""
         if self._is_attention:
             return 2
+        if self._is_pointwise:
+            return int(example(self._b.node).ndim)
         if self._target in _WEIGHT:
             return int(position < (1 if is_result else _WEIGHT[self._target]))
         return int(self._name in _BY_SAMPLE.split())

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence, Set
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._guards import detect_fake_mode
 
 from distfuse.ir.contract import Carried
@@ -20,14 +19,28 @@ from distfuse.pytorch.tangents import replace_by_zeros
 from distfuse.runtime.distributed_tensor import DistributedTensor
 
 
-@dataclass
 class GradientSums:
-    """How the ranks sum the gradients of the first `count` inputs."""
+    """How the ranks sum the gradients of the first inputs, which are the `parameters`."""
 
-    count: int = 0
-    dtype: torch.dtype | None = None
-    deferred: bool = False
-    pending: dict[int, DistributedTensor] = field(default_factory=dict)  # this rank's terms
+    def __init__(self, dtype: torch.dtype | None = None) -> None:
+        self.dtype, self.deferred = dtype, False
+        self.parameters: Sequence[Tensor] = ()
+        self._pending: dict[int, tuple[DistributedTensor, Tensor, int]] = {}
+
+    def defer(self, k: int, terms: DistributedTensor) -> None:
+        """The parameter gets a `.grad` all the same, so that it shows if the user clears it."""
+        x = self.parameters[k]
+        x.grad = gradient = torch.zeros_like(x) if x.grad is None else x.grad
+        self._pending[k] = terms, gradient, gradient._version
+
+    def take_pending(self) -> dict[int, DistributedTensor]:
+        """This rank's terms, in the parameters' order."""
+        pending, self._pending = self._pending, {}
+        return {
+            k: terms
+            for k, (terms, gradient, version) in sorted(pending.items())
+            if self.parameters[k].grad is gradient and gradient._version == version
+        }
 
 
 class _Backward(NamedTuple):
@@ -47,18 +60,19 @@ class Gradients:
 
     def __call__(self, given: dict[str, Any], *, deferred: bool) -> list[Any]:
         """It empties `given`, which has the saved values and the tangents, to free each in turn."""
-        pending, absent = self.sums.pending, frozenset(self._passes.tangents.keys() - given.keys())
-        key = absent, deferred, *((k, pending[k].sharding) for k in sorted(pending))
+        pending, absent = self.sums.take_pending(), frozenset(self._passes.tangents.keys() - given)
+        key = absent, deferred, *((k, terms.sharding) for k, terms in pending.items())
         if key not in self._backwards:
-            self._backwards[key] = self._specialised(absent, deferred)
+            self._backwards[key] = self._specialised(absent, pending.keys(), deferred)
         self.latest, names, positions = self._backwards[key]
-        arguments = [*map(given.pop, names), *map(pending.pop, sorted(pending))]
+        arguments = [*map(given.pop, names), *map(pending.pop, [*pending])]
         found = dict(zip(positions, self.latest(arguments) if positions else ()))
-        if deferred:
-            pending.update((k, found.pop(k)) for k in positions if k < self.sums.count)
+        for k in positions if deferred else ():
+            if k < len(self.sums.parameters):
+                self.sums.defer(k, found.pop(k))
         return [found.get(k) for k in range(len(self._inputs))]
 
-    def _specialised(self, absent: Set[str], deferred: bool) -> _Backward:
+    def _specialised(self, absent: Set[str], earlier: Set[int], deferred: bool) -> _Backward:
         """`absent` tangents are zero. A gradient that follows from them alone is None."""
         module, graph, copies = self._passes.backward, fx.Graph(), dict[fx.Node, fx.Node]()
         assert module
@@ -73,12 +87,16 @@ class Gradients:
             graph.erase_node(given.pop(name))
         with detect_fake_mode([*map(example, copies)]):  # type: ignore[union-attr]
             results = {
-                k: self._settled(graph, k, gradient if gradient in reached else None, deferred)
+                k: self._settled(
+                    graph, k, gradient if gradient in reached else None, k in earlier, deferred
+                )
                 for k, gradient in enumerate(gradients)
-                if gradient in reached or k in self.sums.pending
+                if gradient in reached or k in earlier
             }
         pending = {
-            x: Carried.PENDING for k, x in results.items() if deferred and k < self.sums.count
+            x: Carried.PENDING
+            for k, x in results.items()
+            if deferred and k < len(self.sums.parameters)
         }
         graph.output(tuple(results.values()))
         graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
@@ -87,10 +105,10 @@ class Gradients:
         )
 
     def _settled(
-        self, graph: fx.Graph, k: int, gradient: fx.Node | None, deferred: bool
+        self, graph: fx.Graph, k: int, gradient: fx.Node | None, has_earlier: bool, deferred: bool
     ) -> fx.Node:
         """Right after the gradient, so that its collective overlaps the rest of the pass."""
-        x, has_earlier, is_summed = self._inputs[k], k in self.sums.pending, k < self.sums.count
+        x, is_summed = self._inputs[k], k < len(self.sums.parameters)
         deferred = deferred and is_summed
         dtype = (is_summed and self.sums.dtype) or (x.dtype if deferred or has_earlier else None)
         terms = torch.empty(x.shape, dtype=dtype or x.dtype, device=x.device)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
 from distfuse.ir.placement import Sharding
+from distfuse.pytorch.replicas import from_first_rank
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.device_mesh import DeviceMesh
 from distfuse.runtime.distributed_tensor import DistributedTensor, distribute
@@ -39,15 +39,16 @@ class Holdings:
         self._communicator.announce(tuple(sorted(mesh.ranks)), facts, is_new=True)
 
     def keep(self, tensor: Tensor, whole: Tensor) -> None:
-        (group,) = self._communicator.groups([self._mesh.ranks], self.device)
-        whole = whole.to(self.device, memory_format=torch.contiguous_format, copy=True)
-        group.broadcast(whole, self._mesh.ranks[0], f"parallelize, for {self.names[tensor]}").wait()
+        what = f"parallelize, for {self.names[tensor]}"
+        whole = from_first_rank(whole.to(self.device), self._mesh, what)
         self.shards[tensor] = distribute(whole, self._shardings[tensor])
 
     def finished(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, nn.Parameter):
             return self.shards[tensor].local
-        return nn.Parameter(self.shards[tensor].to_dtensor(), tensor.requires_grad)
+        parameter = nn.Parameter(self.shards[tensor].to_dtensor(), tensor.requires_grad)
+        vars(parameter).update(vars(tensor))  # such as a mark that it takes no weight decay
+        return parameter
 
     def install(self, replacements: Mapping[Tensor, Tensor]) -> None:
         for table, key, old in self._slots:

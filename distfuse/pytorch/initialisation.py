@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from distfuse.ir.errors import DefinitionError
 from distfuse.pytorch.holdings import Holdings
@@ -17,23 +18,44 @@ from distfuse.pytorch.holdings import Holdings
 
 def initialise(model: nn.Module, tensors: Holdings) -> None:
     """Runs each module's initialisers on whole copies of the tensors that they write, in turn."""
-    blank = {x for x in tensors.names if x.is_meta}
+    blank, touched = {x for x in tensors.names if x.is_meta}, set[Tensor]()
     for module, method in _initialisers(model, None):
         own = {*module.parameters(recurse=False), *module.buffers(recurse=False)}
         # Some also write to their children's. A run on the meta device tells which.
         stand_ins = {x: _like(x, torch.empty_like(x, device="meta")) for x in _held_by(module)}
-        _run(method, tensors, stand_ins)
-        written = [x for x, y in stand_ins.items() if x in blank and (x in own or y._version)]
+        with _Writes() as writes:
+            after = _run(method, tensors, stand_ins)
+        seen = {x for x, y in stand_ins.items() if writes.reached(y) or after[x] is not y}
+        touched |= seen
+        written = [x for x in stand_ins if x in blank and (x in own or x in seen)]
         wholes = {x: _like(x, _whole(x, tensors)) for x in written}
         after = _run(method, tensors, stand_ins | wholes) if wholes else {}
         for x in written:
             tensors.keep(x, after[x].detach())
+    blank -= {x for x in touched if x.dtype is torch.bool}  # which has no value to spare
     unset = [name for x, name in tensors.names.items() if x in blank and _is_unset(x, tensors)]
     if unset:
         raise DefinitionError(
             f"parallelize: {', '.join(unset)} are on the meta device, and no reset_parameters() "
             "gives them values. Add that method to their modules, or create them on a real device."
         )
+
+
+class _Writes(TorchDispatchMode):
+    """A tensor's version would miss a write to its `.data`."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._storages: list[torch.UntypedStorage] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if op._schema.is_mutable and isinstance(result, Tensor):
+            self._storages.append(result.untyped_storage())
+        return result
+
+    def reached(self, x: Tensor) -> bool:
+        return any(storage is x.untyped_storage() for storage in self._storages)
 
 
 def _initialisers(

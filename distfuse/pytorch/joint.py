@@ -27,6 +27,7 @@ from distfuse.ir.graph import Origin
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch import cutting, markers, packing
 from distfuse.pytorch.decompositions import DECOMPOSITIONS
+from distfuse.pytorch.examples import tensors_of
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 _NEED_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -57,6 +58,7 @@ class Passes:
     updated: tuple[int, ...]
     tangents: dict[str, int]
     packed: dict[int, Sharding]  # by input: one that its gradient passes through
+    constants: list[Tensor]  # that the function read, though they are not among its inputs
 
 
 def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
@@ -82,7 +84,7 @@ def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
     _move_transients_to_their_readers(module.graph)
     shardings = [x.sharding for x in inputs] + [None] * len(tangents)
     packed = packing.shard_within_parts(module.graph, shardings)
-    facts = joint.outputs, joint.updated, tangents, packed
+    facts = joint.outputs, joint.updated, tangents, packed, _constants(module)
     if not tangents:
         cutting.draw_from_one_generator(module.graph)
         return Passes(module, None, *facts)
@@ -93,12 +95,15 @@ def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
 
 @contextlib.contextmanager
 def _as_compiling() -> Iterator[None]:
-    """Libraries ask `torch.compiler.is_compiling()` before shortcuts that read a tensor's data."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    """Libraries ask `is_compiling()` before they read data. oneDNN's RNNs do not trace."""
+    before = torch.compiler._is_compiling_flag, torch._C._get_mkldnn_enabled()
+    torch.compiler._is_compiling_flag = True
+    torch._C._set_mkldnn_enabled(False)
     try:
         yield
     finally:
-        torch.compiler._is_compiling_flag = before
+        torch.compiler._is_compiling_flag = before[0]
+        torch._C._set_mkldnn_enabled(before[1])
 
 
 class _Joint:
@@ -166,6 +171,21 @@ class _Witness(TorchDispatchMode):
         origin = markers.ORIGIN.get() or Origin(call, _location(frames))
         self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
         return origin
+
+
+def _constants(module: fx.GraphModule) -> list[Tensor]:
+    found = []
+    for node in module.graph.nodes:
+        if any(x.layout is not torch.strided for x in tensors_of(node)):
+            raise DefinitionError(f"{node.meta['origin']} gives a sparse tensor. Use a dense one.")
+        if node.op == "get_attr" and isinstance(x := getattr(module, node.target), Tensor):
+            if x.requires_grad:
+                raise DefinitionError(
+                    f"{min(node.users).meta['origin']} reads a tensor that requires a gradient, "
+                    "but is neither a parameter of the model nor an argument."
+                )
+            found.append(x)
+    return found
 
 
 def _location(frames: Iterable[FrameType]) -> str:

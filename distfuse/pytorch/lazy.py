@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from distfuse.runtime.distributed_tensor import DistributedTensor, distribute, with_local
+from distfuse.ir.placement import Mesh
+from distfuse.runtime.communicator import Communicator
+from distfuse.runtime.distributed_tensor import DistributedTensor, distribute
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_cpu")
 _NEEDS_NO_DATA = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
 }
+_READ_ON: set[Mesh] = set()  # only the first read waits for the other ranks to confirm it
 
 
 def as_tensor(x: DistributedTensor) -> Tensor:
@@ -22,7 +26,7 @@ def as_tensor(x: DistributedTensor) -> Tensor:
     is_cut = any(
         mesh.shape[axis] > 1 for d in range(len(x.shape)) for axis in x.sharding.axes_on(d)
     )
-    return Ungathered(x) if is_cut else x.local
+    return _apply(Ungathered, x) if is_cut else x.local
 
 
 class Ungathered(Tensor):
@@ -31,18 +35,15 @@ class Ungathered(Tensor):
     held: DistributedTensor | Tensor
 
     def __new__(cls, x: DistributedTensor) -> Ungathered:
-        local = x.local
-        self = Tensor._make_wrapper_subclass(
-            cls, x.shape, dtype=x.dtype, device=local.device, requires_grad=local.requires_grad
-        )
+        self = Tensor._make_wrapper_subclass(cls, x.shape, dtype=x.dtype, device=x.local.device)
         self.held = x
         return self
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def whole(self) -> Tensor:
         if isinstance(self.held, DistributedTensor):
-            with torch.enable_grad():  # later readers get the same tensor
-                self.held = _Gather.apply(self.held, self.held.local)  # type: ignore[no-untyped-call]
-        assert isinstance(self.held, Tensor)
+            with torch.inference_mode(False), torch.enable_grad():  # later readers get the same
+                self.held = _apply(_gathered, self.held)
         return self.held
 
     @classmethod
@@ -62,12 +63,27 @@ class Ungathered(Tensor):
         raise TypeError(f"{function} got a sharded result directly. Pass it result.clone().")
 
 
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: DistributedTensor, local: Tensor) -> Any:
-        ctx.sharding = x.sharding
-        return with_local(x, local).full_tensor().detach()
+def _gathered(x: DistributedTensor) -> Tensor:
+    """Announced, so that a read by some ranks alone ends the job instead of stalling it."""
+    facts = (("the call", "a read of a sharded result, which every rank must make"),)
+    Communicator.instance().announce(tuple(sorted(x.mesh.ranks)), facts, x.mesh not in _READ_ON)
+    _READ_ON.add(x.mesh)
+    return x.full_tensor().detach()
+
+
+def _apply(make: Callable[[DistributedTensor], Tensor], x: DistributedTensor) -> Tensor:
+    result: Tensor = _AsWhole.apply(make, x, x.local)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _AsWhole(torch.autograd.Function):
+    """Even an ungathered tensor has a history, which a user's own `Function` reads directly."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, distribute(gradient, ctx.sharding).local
+    def forward(ctx: Any, make: Any, x: DistributedTensor, local: Tensor) -> Any:
+        ctx.sharding = x.sharding
+        return make(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, distribute(gradient, ctx.sharding).local

@@ -11,11 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
+from distfuse.pytorch import optimizers
 from distfuse.pytorch.holdings import Holdings
 from distfuse.pytorch.initialisation import initialise
 from distfuse.pytorch.patterns import check_axes
 from distfuse.runtime.device_mesh import DeviceMesh
-from distfuse.runtime.distributed_tensor import from_dtensor
+from distfuse.runtime.distributed_tensor import distribute, from_dtensor
 
 
 def replicated(mesh: DeviceMesh, ndim: int) -> Sharding:
@@ -68,6 +69,18 @@ def shard(model: nn.Module, shardings: Mapping[str, Sharding], mesh: DeviceMesh)
     if any(tensor.is_meta for tensor in tensors.names):
         initialise(model, tensors)
     tensors.install({old: tensors.finished(old) for old in tensors.names})
+    optimizers.note_replaced(named)
+    model.register_load_state_dict_pre_hook(_shard_whole_values)
+
+
+def _shard_whole_values(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """So that `load_state_dict` takes what `full_state_dict` gives."""
+    for name, x in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        value: Any = state.get(name)
+        is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
+        if is_whole and isinstance(x, DTensor) and value.shape == x.shape:
+            shard = distribute(value.to(x.device), from_dtensor(x).sharding)
+            state[name] = shard.to_dtensor(x.device_mesh)
 
 
 def gathered(model: nn.Module) -> dict[str, Tensor]:

@@ -58,3 +58,21 @@ def taken_apart(value: object) -> tuple[Skeleton, list[Any]]:
             f"A parallelised model's arguments and results must be copyable: {error}."
         ) from error
     return Skeleton(buffer.getvalue(), tuple(shared.values())), [*tensors.values()]
+
+
+def contents(x: object) -> list[Any] | dict[Any, Any] | None:
+    """What a callee could change of an argument, other than tensors' data."""
+    if isinstance(x, list | dict):
+        return x
+    return None if isinstance(x, _TENSORS) or callable(x) else getattr(x, "__dict__", None)
+
+
+def differs(value: object, skeleton: Skeleton, tensors: Sequence[Any]) -> bool:
+    """From what `taken_apart` made of it earlier."""
+    now, held = taken_apart(value)
+    return now != skeleton or [*map(id, held)] != [*map(id, tensors)]
+
+
+def overwrite(container: Any, source: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(source)

@@ -18,6 +18,7 @@ FAMILIES = {
     "activations": lambda x, y, i: (
         F.gelu(x) + F.gelu(y, approximate="tanh") + F.silu(x) * F.relu(y),
         F.softplus(x) + F.leaky_relu(y) + F.elu(x) + F.hardswish(y) + F.logsigmoid(x),
+        F.prelu(x, y[0, :, 0]) + torch.logaddexp(x, y),
     ),
     "views": lambda x, y, i: (
         x[1:, -4::2, 7:].sum() + x.permute(2, 0, -2)[-1] + y.transpose(0, 2).reshape(6, 4, 5)[2],
@@ -25,11 +26,13 @@ FAMILIES = {
         x[:, 1::3, ::2] + x.slice_scatter(y[:, :2], 1, 0, 4, 3)[:, 2:4, 1::2],
         F.pad(x, [1, 2, -1, 3], value=2.0).repeat(2, 1, 1, 2),
         torch.stack(x.unbind(1), 2).tril(1) + y[0, 0].expand(4, 5, 6).mT.roll(2, 1),
+        F.pixel_unshuffle(F.pixel_shuffle(x, 2) * 2, 2),
     ),
     "reductions": lambda x, y, i: (
         x.sum() + x.mean((0, -1), keepdim=True) + y.amax(1, True) + y.amin() + y.max(),
         *torch.var_mean(x, 1),
         x.std((0, 2), correction=0) + y.logsumexp((0, 2)) + y.norm(dim=(0, 2)),
+        x.masked_fill(y > 0, torch.nan).nansum(1) + sum(torch.aminmax(y.detach(), dim=1)),
         (x > 0).any(1) & (y > -2).all() | ((x > y).sum(1) > 2),
     ),
     "normalisations": lambda x, y, i: (
@@ -95,6 +98,21 @@ def test_products_of_odd_sizes_are_padded(compile, real_device):
     check_step(compiled, F.linear, [x, w, b])
     assert "bf16[520, 520] = Linear" in compiled.plans[0]
     assert compiled.plans[1].count("bf16[520, 520] = Matmul") == 2
+
+
+def test_bernoulli_draws_with_its_probabilities(compile, device):
+    p = torch.tensor([0, 0.25, 1], device=device).repeat(4000, 1)
+    by_tensor, by_number = compile(lambda p: (p.bernoulli(), p.clone().bernoulli_(0.75)))(p)
+    assert by_tensor.mean(0).tolist() == [0, pytest.approx(0.25, abs=0.03), 1]
+    assert by_number.mean().item() == pytest.approx(0.75, abs=0.02)
+
+
+def test_gradients_through_complex_numbers(compile, real_device):
+    def rotated(x, angle):
+        return torch.view_as_real(torch.view_as_complex(x) * torch.polar(angle.exp(), angle))
+
+    inputs = [torch.randn(s, device=real_device) for s in [(3, 5, 2), (5,)]]
+    check_step(compile(rotated), rotated, inputs)
 
 
 def test_complex_numbers(compile, device):

@@ -1,6 +1,5 @@
 """What `parallelize` promises, on small modules."""
 
-import copy
 import inspect
 
 import pytest
@@ -12,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import distfuse as df
 from benchmarks.traffic import group_calls
 from tests.pytorch.models import assert_same_gradients, column_then_row, mlp, whole
+from tests.pytorch.modules import Function, check_step, rows, with_reference
 from tests.support import assert_matches, widened, work_in
 
 pytestmark = pytest.mark.mpi
@@ -20,33 +20,6 @@ pytestmark = pytest.mark.mpi
 @pytest.fixture
 def device(communicator):
     return communicator.device
-
-
-class Function(nn.Module):
-    def __init__(self, function, **parameters):
-        super().__init__()
-        self.function = function
-        for name, x in parameters.items():
-            setattr(self, name, nn.Parameter(x))
-
-    def forward(self, x):
-        return self.function(x, *self.parameters())
-
-
-def with_reference(model, device):
-    return model.to(device), copy.deepcopy(model).cpu().double()
-
-
-def check_step(model, reference, x):
-    ours, theirs = model(x), reference(widened(x))
-    assert_matches([ours.detach()], theirs.detach())
-    for y in (ours, theirs):
-        y.square().sum().backward()
-    assert_same_gradients(model, reference)
-
-
-def rows(mesh):
-    return {"input": mesh.sharding("dp", None)}
 
 
 @pytest.mark.parametrize("from_local", [False, True])
@@ -96,6 +69,7 @@ def test_gradients_accumulate_without_sums(fully_shard, mesh_of, device):
     mesh, (model, reference) = mesh_of(dp=2), with_reference(mlp(), device)
     df.parallelize(model, inputs=rows(mesh), fully_shard=fully_shard)
     batches = torch.randn(4, 6, 8, device=device)
+    model(batches[0])  # the first call also checks the ranks' arguments
     with group_calls() as calls, model.no_sync():
         for x in batches[:3]:
             model(x).square().sum().backward()
@@ -135,7 +109,8 @@ def test_modes_are_traced_apart(mesh_of, device):
     check_step(model.eval(), reference.eval(), x)
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
-            assert not (y := model(x)).requires_grad
+            y = model(x)
+            assert not y.requires_grad
             assert_matches([y], reference(widened(x)))
     with torch.autocast(device.type, torch.bfloat16):
         assert model(x).dtype is torch.bfloat16
@@ -229,3 +204,15 @@ def test_a_meta_buffer_that_nothing_initialises_is_named(mesh_of):
     with pytest.raises(df.DistfuseError, match="frequencies are on the meta device"):
         df.parallelize(model, column_then_row(mesh))
     assert model[0].weight.is_meta
+
+
+def test_a_meta_model_may_be_initialised_through_data(mesh_of):
+    class Outer(nn.Sequential):
+        def reset_parameters(self):
+            self[0].weight.data.fill_(3)
+
+    mesh = mesh_of(tp=2)
+    with torch.device("meta"):
+        model = Outer(*mlp())
+    df.parallelize(model, column_then_row(mesh))
+    assert df.full_state_dict(model)["0.weight"].eq(3).all()

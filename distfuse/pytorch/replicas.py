@@ -1,0 +1,65 @@
+"""What the ranks of a parallelised model must have in common, for their replicas to be equal."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, fx
+
+from distfuse.ir.errors import ArgumentError
+from distfuse.ir.placement import Mesh
+from distfuse.pytorch.examples import is_attention
+from distfuse.runtime import generator
+from distfuse.runtime.communicator import Communicator
+
+
+def from_first_rank(x: Tensor, mesh: Mesh, what: str) -> Tensor:
+    (group,) = Communicator.instance().groups([mesh.ranks], x.device)
+    copy = x.detach().clone(memory_format=torch.contiguous_format)
+    group.broadcast(copy, mesh.ranks[0], what).wait()
+    return copy
+
+
+def check_whole(tensors: Sequence[Tensor], mesh: Mesh) -> None:
+    """Scripts written for DDP pass each rank's own batch. All ranks raise, or none."""
+    what = "the check that the ranks' arguments are equal"
+    differs = torch.zeros(len(tensors))
+    for k, x in enumerate(x.detach().cpu() for x in tensors):
+        ours = x.to(torch.complex128 if x.is_complex() else torch.float64)
+        slack = 1e-3 * x.is_floating_point()  # the ranks may have rounded differently
+        theirs = from_first_rank(ours, mesh, what)
+        differs[k] = not torch.allclose(ours, theirs, slack, slack, equal_nan=True)
+    (group,) = Communicator.instance().groups([mesh.ranks], differs.device)
+    group.all_reduce(differs, "max", what).wait()
+    if differs.any():
+        shape = list(tensors[int(differs.argmax())].shape)
+        raise ArgumentError(
+            f"The ranks passed different values for a tensor of shape {shape}. A plain tensor is "
+            "the whole batch: wrap this rank's part in distfuse.from_local(batch, sharding)."
+        )
+
+
+def draws_by_pytorch(graph: fx.Graph) -> bool:
+    """Apart from attention's dropout, whose heads and rows each belong to one rank."""
+    return any(
+        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        and not is_attention(node)
+        for node in graph.nodes
+    )
+
+
+@contextlib.contextmanager
+def drawing_alike(mesh: Mesh, device: torch.device) -> Iterator[None]:
+    """Even if the ranks were seeded apart."""
+    seed = from_first_rank(torch.randint(1 << 62, (), device="cpu"), mesh, "a random seed")
+    generators = {generator.default(d) for d in (device, torch.device("cpu"))}
+    states = {g: g.get_state() for g in generators}
+    try:
+        for g in generators:
+            g.manual_seed(int(seed))
+        yield
+    finally:
+        for g, state in states.items():
+            g.set_state(state)

@@ -1,0 +1,134 @@
+"""What scripts do with a module works on a parallelised one, or is refused with the reason."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import distfuse as df
+from tests.pytorch.models import assert_same_gradients, column_then_row, mlp
+from tests.pytorch.modules import Function, check_step, rows, with_reference
+from tests.support import assert_matches, widened
+
+pytestmark = pytest.mark.mpi
+
+
+@pytest.fixture
+def device(communicator):
+    return communicator.device
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.scale, self.table = nn.Linear(8, 8), 1.0, None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(8, device=x.device)
+        y = self.linear(x) * self.scale + self.table
+        self.penalty = y.square().mean()
+        return y
+
+
+def by_row(model, mesh):
+    return df.parallelize(model, inputs={"x": mesh.sharding("dp", None)})
+
+
+def test_attributes_and_hooks_that_change(mesh_of, device):
+    mesh, (model, reference) = mesh_of(dp=2), with_reference(Stateful(), device)
+    by_row(model, mesh)
+    for change in (
+        lambda m: None,
+        lambda m: setattr(m, "scale", 3.0),
+        lambda m: setattr(m, "table", m.table.flip(0)),
+        lambda m: m.linear.register_forward_hook(lambda module, args, y: -y),
+    ):
+        change(model), change(reference)
+        check_step(model, reference, torch.randn(4, 8, device=device))
+
+
+def test_a_loss_that_is_left_in_an_attribute(mesh_of, device):
+    mesh, (model, reference) = mesh_of(dp=2), with_reference(Stateful(), device)
+    by_row(model, mesh)
+    for x in torch.randn(2, 4, 8, device=device):
+        for m, argument in ((model, x), (reference, widened(x))):
+            (m(argument).sum() + m.penalty).backward()
+    assert_same_gradients(model, reference)
+
+
+def test_arguments_that_forward_writes_to(mesh_of, device):
+    class Writer(nn.Linear):
+        def forward(self, x, log):
+            log.append(x.mul_(2).sum())
+            return super().forward(x)
+
+    model, x, log = by_row(Writer(8, 8).to(device), mesh_of(dp=2)), torch.ones(4, 8).to(device), []
+    model(x, log)
+    assert x.eq(2).all() and [total.item() for total in log] == [64]
+
+
+def test_a_part_called_alone_a_copy_and_whole_weights(mesh_of, device):
+    mesh, x = mesh_of(tp=2), torch.randn(4, 8, device=device)
+    model, (other, reference) = mlp().to(device), with_reference(mlp(), device)
+    df.parallelize(model, column_then_row(mesh))
+    model.load_state_dict(other.state_dict())
+    assert_matches([model[0](x).detach()], reference[0](widened(x)).detach())
+    check_step(copy.deepcopy(model), reference, x)
+    assert model[0].weight.grad is None
+
+
+def test_a_users_function_on_a_sharded_result(mesh_of, device):
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: -gradient)
+
+    mesh, (model, reference) = mesh_of(dp=2), with_reference(mlp(), device)
+    df.parallelize(model, inputs=rows(mesh))
+    x = torch.randn(4, 8, device=device)
+    for y in (model(x), reference(widened(x))):
+        Reversed.apply(y).square().sum().backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_zero_grad_drops_deferred_gradients(set_to_none, mesh_of, device):
+    mesh, (model, reference) = mesh_of(dp=2), with_reference(mlp(), device)
+    df.parallelize(model, inputs=rows(mesh))
+    with model.no_sync():
+        model(torch.randn(4, 8, device=device)).sum().backward()
+    model.zero_grad(set_to_none)
+    check_step(model, reference, torch.randn(4, 8, device=device))
+
+
+def test_replicas_draw_alike_though_seeded_apart(mesh_of, device):
+    def noisy(x, w):
+        return nn.functional.dropout(x * w) + torch.poisson(x * 50)
+
+    mesh, model = mesh_of(tp=2), Function(noisy, w=torch.ones(64)).to(device)
+    df.parallelize(model, {"w": mesh.sharding(None)})
+    torch.manual_seed(mesh.coordinate("tp"))
+    y = model(torch.ones(64, device=device)).detach()
+    both = df.from_local(y[None], mesh.sharding("tp", None)).full_tensor()
+    assert torch.equal(*both) and y.std() > 3
+
+
+def test_habits_that_would_train_wrongly_are_refused(mesh_of, device):
+    mesh, model = mesh_of(dp=2), mlp().to(device)
+    early = torch.optim.SGD(model.parameters())
+    df.parallelize(model, inputs=rows(mesh))
+    with pytest.raises(df.DistfuseError, match="distfuse.from_local"):
+        model(torch.full((4, 8), 1.0 * mesh.coordinate("dp"), device=device))
+    loss = model(torch.ones(4, 8, device=device)).sum()
+    with pytest.raises(df.DistfuseError, match="no second derivatives"):
+        torch.autograd.grad(loss, [*model.parameters()], create_graph=True)
+    with pytest.raises(df.DistfuseError, match="Make the optimizer after parallelize"):
+        early.step()
+
+
+def test_a_plan_with_a_factory_is_explained(mesh_of, device):
+    model = Function(lambda x, w: x @ (w + torch.eye(8, device=x.device)), w=torch.randn(8, 8))
+    model, reference = with_reference(model, device)
+    check_step(by_row(model, mesh_of(dp=2)), reference, torch.randn(4, 8, device=device))
+    assert "AllReduce" in model.explain()
