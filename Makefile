@@ -18,6 +18,7 @@ EXTRAS := dev$(shell command -v mpirun >/dev/null || echo ,mpich)
 
 demo: $(ENVIRONMENT)
 	$(MPIRUN_SHARING_GPUS) -np 2 $(PYTHON) examples/transformer_block.py
+	$(MPIRUN_SHARING_GPUS) -np 2 $(PYTHON) examples/finetune.py README.md --tp 2 --steps 30 --lr 3e-3
 
 test: lint test-single test-mpi
 
