@@ -161,7 +161,8 @@ class _Search:
 
     def _work(self, target: Target, roots: tuple[Axis, ...], value: Value) -> Work | None:
         root = Element(value, target.index(roots, value.shape))
-        new = dict(islice(walk([root], self.leaves.__contains__, self.operands), self.limit + 1))
+        needed = walk([root], lambda element: element.value in self.leaves, self.operands)
+        new = dict(islice(needed, self.limit + 1))
         in_own_row = all(
             value not in self.partials and flatten(at, value.shape) == roots[0].index
             for value, at, _ in new

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
-from distfuse.ir.expr import Int, Symbol, provably_le
+from distfuse.ir.expr import Int, Symbol, provably_le, remembered, symbols
 from distfuse.ir.graph import Value, post_order
 from distfuse.ir.op import View, sources_of
 from distfuse.ir.ops.indexing import Gather
@@ -32,6 +32,11 @@ class Fetched(Symbol):
         self.source = source
 
 
+@remembered
+def fetched_in(index: Index) -> tuple[Fetched, ...]:
+    return tuple(s for position in index for s in symbols(position) if isinstance(s, Fetched))
+
+
 def operands(element: Element) -> list[Element]:
     """For a view, the alternatives: each applies where its mask holds and no earlier one does."""
     value, index, mask = element
@@ -55,7 +60,7 @@ def operands(element: Element) -> list[Element]:
 
 
 def walk(
-    roots: Iterable[Element], stop: Callable[[Value], bool], done: Container[Element] = ()
+    roots: Iterable[Element], stop: Callable[[Element], bool], done: Container[Element] = ()
 ) -> Iterator[tuple[Element, list[Element]]]:
     """Each element that the roots need, once, after its operands. None are sought past `stop`."""
-    return post_order(roots, lambda element: [] if stop(element.value) else operands(element), done)
+    return post_order(roots, lambda element: [] if stop(element) else operands(element), done)

@@ -92,6 +92,25 @@ def test_ragged_short_rows_reduced_both_ways(device, monkeypatch):
     check(function, lambda x: function(torch, x), [torch.randn(300, 67, device=device)])
 
 
+@pytest.mark.parametrize("columns", [300, 20001])
+def test_a_row_that_a_gather_reads_too_is_held_as_it_is(columns, device):
+    fd, inputs, _ = run("cross_entropy", (5, columns), torch.bfloat16, device)
+    ((held,),) = (step.kernel.schedule.stages[0].targets for step in launches(fd, inputs))
+    assert held.value.dtype.torch is torch.bfloat16
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 3), (11, 0), (9, 10)])
+def test_lanes_share_a_load_beneath_padding(before, after, device, monkeypatch):
+    monkeypatch.setattr(planning, "gpu_for", lambda device: SMALL)
+    inputs = [torch.randn(shape, device=device).bfloat16() for shape in [(67, 1021), (67, 1)]]
+    fd = check(
+        lambda ops, x, y: ops.pad(ops.cast(x * y, DataType.BFloat16), [before, after]),
+        lambda x, y: torch.nn.functional.pad(x * y, [before, after]),
+        inputs,
+    )
+    assert "in1_r0[v0]" not in fd.last_cuda_code()
+
+
 def test_a_histogram_of_each_column(device):
     def function(t, x):
         return [t.sum(t.eq(x, k), [0]) for k in range(32)]

@@ -78,6 +78,7 @@ class Body:
 
     def load(self, array: k.Array, address: Int, mask: Mask) -> Computed:
         """Any value will do where `mask` does not hold."""
+        mask = self._for_all_lanes(address, mask)
         level, read = self.loops.level(address, *mask), k.Read(array, address)
         if array.memory is Memory.REGISTERS and not mask:
             return Computed(read, level)
@@ -117,6 +118,16 @@ class Body:
         if invariant:
             self.context.hoisted[invariant] = fetched
         return Computed(k.Read(fetched, slot, lane), level)
+
+    def _for_all_lanes(self, address: Int, mask: Mask) -> Mask:
+        """Lanes that share an address share a load, even if only some of them want it."""
+        lane = self.loops.lane
+        is_shared = lane and self.loops.level(address) < self.innermost
+        lanes = lanes_of(mask, lane) if lane and is_shared else None
+        if not lanes or not lanes.wanted:
+            return mask
+        start, end = lanes.wanted
+        return self.loops.simplified([*lanes.some, end - start - 1])
 
     def _is_cheaper_late(self, span: k.Span) -> bool:
         """Skewed packs take twice the registers, and a small tensor is in the cache anyway."""

@@ -5,48 +5,51 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.elements import Element, Fetched, Mask, walk
+from distfuse.codegen.elements import Element, Mask, fetched_in, walk
 from distfuse.codegen.lowering.body import Body, Computed
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
-from distfuse.ir.expr import Expr, Int, provably_le, remembered, symbols
+from distfuse.ir.expr import Expr, Int, provably_le, symbols
 from distfuse.ir.op import View
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Constant, Iota
 from distfuse.ir.ops.pointwise import EXP, Pointwise
-from distfuse.ir.shapes import Index
 
 
 def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
     context = body.context
     computed: dict[Element, Computed] = {}
 
-    for element, operands in walk(wanted, context.holds):
-        for symbol in _fetched_in(element.at):
+    def is_on_chip(element: Element) -> bool:
+        """A gather could ask for any thread's element, so it goes back to the inputs."""
+        return element.value in context.buffers and not fetched_in(element.at)
+
+    for element, operands in walk(wanted, lambda x: is_on_chip(x) or x.value in context.inputs):
+        for symbol in fetched_in(element.at):
             if symbol not in body.loops.fetched:
                 body.fetch(symbol, computed[symbol.source])
-        if context.holds(element.value):
-            computed[element] = _read(body, element)
+        if is_on_chip(element):
+            computed[element] = _read_buffer(body, element)
+        elif element.value in context.inputs:
+            computed[element] = _read_input(body, element)
         else:
             computed[element] = _evaluate(body, element, [(e, computed[e]) for e in operands])
     return [computed[element] for element in wanted]
 
 
-@remembered
-def _fetched_in(index: Index) -> tuple[Fetched, ...]:
-    return tuple(s for position in index for s in symbols(position) if isinstance(s, Fetched))
-
-
-def _read(body: Body, element: Element) -> Computed:
+def _read_buffer(body: Body, element: Element) -> Computed:
     (value, index, mask), context, loops = element, body.context, body.loops
-    if buffer := context.buffers.get(value):
-        address = buffer.address(context, loops, index)
-        inside = provably_le(0, address) and provably_le(address, buffer.array.size - 1)
-        if inside:  # stages fill their buffers to the end
-            return body.load(buffer.array, address, ())
-        roots = frozenset().union(*map(symbols, index))
-        return body.load(buffer.array, address, loops.in_range(roots, mask))
-    if isinstance(source := context.inputs[value], k.Variable):
+    buffer = context.buffers[value]
+    address = buffer.address(context, loops, index)
+    inside = provably_le(0, address) and provably_le(address, buffer.array.size - 1)
+    if inside:  # stages fill their buffers to the end
+        return body.load(buffer.array, address, ())
+    roots = frozenset().union(*map(symbols, index))
+    return body.load(buffer.array, address, loops.in_range(roots, mask))
+
+
+def _read_input(body: Body, element: Element) -> Computed:
+    if isinstance(source := body.context.inputs[element.value], k.Variable):
         return Computed(source, 0)
     return body.load(*in_memory(body, element))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from distfuse.codegen.domain import Domain
-from distfuse.codegen.elements import Element
+from distfuse.codegen.elements import Element, fetched_in
 from distfuse.codegen.schedule import Target
 from distfuse.codegen.schedulers.common import rounds
 from distfuse.codegen.segment import Segment
@@ -19,11 +19,14 @@ def worth_holding(segment: Segment, domain: Domain, *, eager: bool = False) -> t
     If `eager`, in any pass, and weights too: all loads then wait for memory together.
     """
     column, size = domain.roots[1], product(root.extent for root in domain.roots)
+    # A gather does not read what is held, so it is no reason against holding it.
+    direct = {element.value for element in domain.elements if not fetched_in(element.at)}
+    aside = {x for x in domain.elements if x.value in direct and fetched_in(x.at)}
     uses: dict[Value, set[Element]] = defaultdict(set)
     passes: dict[Value, set[int]] = defaultdict(set)
     for number, (reductions, outputs) in enumerate(rounds(domain)):
         for stage, works in enumerate((outputs, reductions), 2 * number):
-            for element in domain.taken_by(works):
+            for element in set(domain.taken_by(works)) - aside:
                 uses[element.value].add(element)
                 passes[element.value].add(stage)
     orders = dict.fromkeys(work.target.order for work in domain.works)
@@ -44,7 +47,7 @@ def worth_holding(segment: Segment, domain: Domain, *, eager: bool = False) -> t
     held: dict[Value, Target] = {}
     streamed: set[Value] = set()  # made from input that varies along the row, and not yet held
     late = {work.target.value for work in domain.reductions}  # made from a reduction
-    for element in domain.elements:
+    for element in (x for x in domain.elements if x not in aside):
         value, sources = element.value, {operand.value for operand in domain.operands[element]}
         if sources & late:
             late.add(value)
