@@ -60,10 +60,16 @@ class Program:
         attributes = {node: operator.attrgetter(str(node.target))(module) for node in found}
         self._known = {node: x for node, x in attributes.items() if self._is_fixed(node, x)}
         self._constants = {node: x for node, x in attributes.items() if node not in self._known}
+        copies = self._graph.find_nodes(op="call_function", target=aten.copy_.default)
+        self._updated = {node.args[0] for node in copies}
+        inputs = enumerate(self._graph.find_nodes(op="placeholder"))
+        self._lazy = [k for k, x in inputs if _is_lazy(example(x)) and x not in self._updated]
         self._fusion: Fusion | None = None
         self._planned: Planned | None = None
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
+        for k in self._lazy:
+            arguments[k] = arguments[k].resolve_conj().resolve_neg()
         arguments += self._constants.values()
         self._fusion = self._fusion or Fusion(self._definition(arguments), self._note_plan)
         outputs = self._fusion.execute(arguments, self.device)
@@ -90,11 +96,8 @@ class Program:
     def _definition(self, arguments: Sequence[Any]) -> Definition:
         graph = self._graph
         nodes = [*graph.find_nodes(op="placeholder"), *self._constants]
-        updated = {
-            n.args[0] for n in graph.find_nodes(op="call_function", target=aten.copy_.default)
-        }
         parameters = {
-            node: self._parameter(node, x, updated=node in updated)
+            node: self._parameter(node, x, updated=node in self._updated)
             for node, x in zip(nodes, arguments, strict=True)
         }
         meshes = _meshes(graph, arguments)
@@ -134,6 +137,11 @@ class Program:
         if node in self._carried or not is_native(x := example(node), self.device):
             return self._carried.get(node, Carried.SAVED)
         return tuple(range(x.ndim)) if sharded else order_of(x)
+
+
+def _is_lazy(x: object) -> bool:
+    """Its memory does not hold its values. A copy would, but a write to that would be lost."""
+    return isinstance(x, torch.Tensor) and (x.is_conj() or x.is_neg())
 
 
 def _meshes(graph: fx.Graph, arguments: Sequence[Any]) -> tuple[Mesh, ...]:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import distfuse as df
 from tests.pytorch import models
 from tests.pytorch.steps import check_step, step
 from tests.support import assert_matches, widened, work_in
@@ -158,6 +159,13 @@ def test_updates_in_place(compile, device):
     results = compile(function)(*ours)
     assert_matches([*results, *ours], [*function(*theirs), *theirs])
     assert results[1].data_ptr() == ours[1].data_ptr()
+
+
+def test_a_lazily_conjugated_input(compile, device):
+    z = torch.randn(3, 3, dtype=torch.complex64, device=device)
+    torch.testing.assert_close(compile(lambda a: a @ a + a)(z.conj()), (z @ z + z).conj())
+    with pytest.raises(df.DistfuseError, match="resolve_conj"):
+        compile(lambda a: a.mul_(2j))(z.conj())
 
 
 def test_outputs_lie_and_alias_as_in_eager(compile, device):

@@ -105,13 +105,14 @@ def _is_expanded(x: Value, axis: int) -> bool:
     """Whether it has elements along the axis, and they evidently all come from the same ones."""
     axes = [Axis(f"i{d}", extent) for d, extent in enumerate(x.shape)]
 
-    def is_source(value: Value) -> bool:
-        return not isinstance(value.node.op, View | Pointwise)
+    def is_source(element: Element) -> bool:
+        return not isinstance(element.value.node.op, View | Pointwise)
 
-    for (value, index, mask), _ in walk([Element(x, tuple(a.index for a in axes))], is_source):
+    for element, _ in walk([Element(x, tuple(a.index for a in axes))], is_source):
+        value, index, mask = element
         op = value.node.op
         place = [op.layout.address(index)] if isinstance(op, Input) and op.layout else index
-        if is_source(value) and any(axes[axis] in symbols(i) for i in (*place, *mask)):
+        if is_source(element) and any(axes[axis] in symbols(i) for i in (*place, *mask)):
             return False
     return less(0, x.shape[axis])
 
