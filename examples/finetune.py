@@ -8,6 +8,7 @@ It needs `pip install transformers tqdm`.
 """
 
 import argparse
+import math
 import shutil
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
+from safetensors import SafetensorError
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from tqdm import tqdm
 
@@ -28,6 +30,12 @@ CUT_INPUTS = "o_proj out_proj down_proj c_proj fc2 dense dense_4h_to_h"
 
 def positive(text: str) -> int:
     if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+def rate(text: str) -> float:
+    if not 0 <= (number := float(text)) < math.inf:
         raise ValueError(text)
     return number
 
@@ -45,7 +53,7 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
     add("--steps", type=positive, default=100)
     add("--batch", type=positive, default=8, help="sequences in a step, over all ranks")
     add("--length", type=positive, default=128, help="tokens in a sequence")
-    add("--lr", type=float, default=5e-5)
+    add("--lr", type=rate, default=5e-5)
     add("--bf16", action="store_true", help="compute under autocast; the weights stay float32")
     add("--no-dropout", action="store_true")
     add("--out", type=Path, help="a folder for the newest checkpoint and the finished model")
@@ -63,7 +71,10 @@ def load(name: str | None) -> tuple[Any, Any]:
     torch.manual_seed(0)
     if name:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        return model, transformers.AutoTokenizer.from_pretrained(name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what a folder without one gives
+            raise ValueError("it has no tokenizer.")
+        return model, tokenizer
     tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
     config = transformers.LlamaConfig(
         vocab_size=len(tokenizer),
@@ -129,7 +140,22 @@ def checkpoints(out: Path) -> dict[int, Path]:
 
 
 def state_of(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
+    weights, moments = get_state_dict(model, optimizer)
+    return {"model": weights, "optimizer": moments}
+
+
+def check_out(out: Path, name: str | None) -> None:
+    """A run must not resume from another model's checkpoint, which it would then delete."""
+    note, name = out / "started-from.txt", name or "a random Llama"
+    name = str(Path(name).resolve()) if Path(name).is_dir() else name
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        if checkpoints(out) and (earlier := note.read_text("utf-8")) != name:
+            sys.exit(f"{out} holds a run of {earlier}, not of {name}. Choose another --out.")
+        if not checkpoints(out) and df.Communicator.instance().rank() == 0:
+            note.write_text(name, "utf-8")
+    except OSError as error:
+        sys.exit(f"--out {out} cannot be used: {error}")
 
 
 def save(model: Any, optimizer: torch.optim.Optimizer, out: Path, step: int) -> None:
@@ -145,7 +171,11 @@ def resume(model: Any, optimizer: torch.optim.Optimizer, out: Path) -> int:
     if not (found := checkpoints(out)):
         return 0
     state, rates = state_of(model, optimizer), [group["lr"] for group in optimizer.param_groups]
-    dcp.load(state, checkpoint_id=found[max(found)])
+    try:
+        dcp.load(state, checkpoint_id=(folder := found[max(found)]))
+    except dcp.CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        sys.exit(f"The checkpoint {folder} is damaged, or of another model: {cause}")
     set_state_dict(
         model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
@@ -162,13 +192,13 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     try:
         model, tokenizer = load(arguments.model)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         sys.exit(f"--model {arguments.model} cannot be loaded: {error}")
     if not 2 <= length <= (limit := getattr(model.config, "max_position_embeddings", length)):
         sys.exit(f"--length is {length}, but this model takes 2 to {limit} tokens.")
     tokens = tokens_in(arguments.text, tokenizer, length)
     if out:
-        out.mkdir(parents=True, exist_ok=True)
+        check_out(out, arguments.model)
 
     model.to(device).train(not arguments.no_dropout)
     parallelize(model, arguments.dp, arguments.tp, fully_shard=arguments.fully_shard)
@@ -184,7 +214,7 @@ def main() -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=arguments.bf16):
             loss = model(input_ids=batch, labels=batch, use_cache=False).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norm: Any = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         is_last = step == arguments.steps
@@ -192,6 +222,8 @@ def main() -> None:
             progress.write(f"step {step}: loss {loss.item():.5f}")
             sys.stdout.flush()
         if out and (is_last or step % arguments.save_every == 0):
+            if not norm.full_tensor().isfinite():
+                sys.exit(f"Step {step} is not saved: its gradient is not finite. Lower --lr.")
             save(model, optimizer, out, step)
 
     if out:

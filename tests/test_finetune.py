@@ -54,8 +54,26 @@ def test_a_killed_run_resumes_on_another_mesh(tmp_path):
     before, after = losses_in(first), losses_in(second)
     assert min(after) == 3 and "Resuming after step 2" in second.stdout
     assert before | after == pytest.approx(eager_losses(), abs=1e-3)
-    assert [folder.name for folder in sorted(tmp_path.iterdir())] == ["model", f"step-{STEPS}"]
+    assert [*finetune.checkpoints(tmp_path)] == [STEPS]
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+
+
+def test_a_checkpoint_is_not_lost_to_a_bad_run(tmp_path):
+    command = [sys.executable, finetune.__file__, TEXT, "--length", "8", "--out", tmp_path]
+    diverged = jobs.run([*command, "--lr", "1e30", "--save-every", "1"])
+    assert "gradient is not finite" in diverged.stderr
+    (folder,) = finetune.checkpoints(tmp_path).values()
+    with pytest.raises(SystemExit, match="holds a run of a random Llama, not of gpt2"):
+        finetune.check_out(tmp_path, "gpt2")
+    next(folder.glob("*.distcp")).write_bytes(b"")
+    assert f"The checkpoint {folder} is damaged" in jobs.run(command).stderr
+
+
+def test_a_folder_without_a_tokenizer_is_named(tmp_path):
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no tokenizer"):
+        finetune.load(str(tmp_path))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
