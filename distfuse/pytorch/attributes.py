@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import enum
+import numbers
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from types import FunctionType, NoneType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from distfuse.ir.errors import ArgumentError
 from distfuse.pytorch import trees
 
-_PLAIN = frozenset([bool, int, float, str, NoneType, FunctionType])
+_PLAIN = (int, float, str, NoneType, FunctionType, torch.dtype, enum.Enum, np.bool_, numbers.Number)
+_CONTAINERS = (tuple, list, dict)
+_TABLES = frozenset(vars(nn.Module())) - {"training"}  # of parameters, children and hooks
 _ABSENT = object()
+_MAX_PATH = 8  # a container may contain itself
+
+Path = tuple[Any, ...]  # a module, the name of an attribute, and the keys that lead into it
 
 
 def settings(modules: Iterable[nn.Module]) -> Hashable:
@@ -22,15 +31,26 @@ def settings(modules: Iterable[nn.Module]) -> Hashable:
     found: list[Any] = []
     for module in modules:
         found += (module, *module._forward_pre_hooks, *module._forward_hooks)
-        for name, x in vars(module).items():
-            if type(x) in _PLAIN:
-                found += (name, x)
+        found += (*module._backward_pre_hooks, *module._backward_hooks)
+        found += (entry for entry in _values(module) if isinstance(entry[1], _PLAIN))
     return tuple(found)
 
 
-def tensors_in(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, str, Tensor]]:
+def tensors_in(modules: Iterable[nn.Module]) -> dict[Path, Tensor]:
     """Those that are neither parameters nor buffers."""
-    return [(m, name, x) for m in modules for name, x in vars(m).items() if isinstance(x, Tensor)]
+    return {path: x for m in modules for path, x in _values(m) if isinstance(x, Tensor)}
+
+
+def _values(module: nn.Module) -> list[tuple[Path, Any]]:
+    """Its attributes, and what is in those that are containers."""
+    found: list[tuple[Path, Any]] = [
+        ((module, name), x) for name, x in vars(module).items() if name not in _TABLES
+    ]
+    for path, x in found:
+        if isinstance(x, _CONTAINERS) and len(path) < _MAX_PATH:
+            items = x.items() if isinstance(x, dict) else enumerate(x)
+            found += (((*path, key), item) for key, item in items)
+    return found
 
 
 class Watch:
@@ -38,21 +58,18 @@ class Watch:
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules, self._before = modules, [dict(vars(module)) for module in modules]
+        self._buffers = [dict(module._buffers) for module in modules]
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
-        values = ((name, x) for before in self._before for name, x in before.items())
-        containers = [
-            (name, x, x.copy())
-            for name, x in values
-            if type(x) in (list, dict) and not name.startswith("_")
-        ]
+        values = (entry for module in self._modules for entry in _values(module))
+        containers = [(path[1], x, x.copy()) for path, x in values if type(x) in (list, dict)]
         try:
             yield
         finally:
-            for module, before in zip(self._modules, self._before):
-                vars(module).clear()
-                vars(module).update(before)
+            for module, before, buffers in zip(self._modules, self._before, self._buffers):
+                trees.overwrite(vars(module), before)
+                trees.overwrite(module._buffers, buffers)
             for name, container, old in containers:
                 if _identities(container) != _identities(old):
                     trees.overwrite(container, old)
@@ -63,13 +80,22 @@ class Watch:
                     )
 
     def assigned(self) -> dict[tuple[int, str], Any]:
-        """By the module's position, and name."""
-        return {
-            (k, name): x
-            for k, (module, before) in enumerate(zip(self._modules, self._before))
-            for name, x in vars(module).items()
-            if x is not before.get(name, _ABSENT) and _is_copyable(x)
-        }
+        """By the module's position, and name. Buffers count if they had no value before."""
+        found = {}
+        for k, module in enumerate(self._modules):
+            for name, x in vars(module).items():
+                if x is not self._before[k].get(name, _ABSENT) and _is_copyable(x):
+                    found[k, name] = x
+            for name, x in module._buffers.items():
+                if x is not None and self._buffers[k].get(name) is None:
+                    found[k, name] = x
+        return found
+
+
+def assign(module: nn.Module, name: str, value: object) -> None:
+    """What `Watch.assigned` found, with real tensors."""
+    table: Any = module._buffers if name in module._buffers else vars(module)
+    table[name] = value
 
 
 def _identities(container: list[Any] | dict[Any, Any]) -> list[int]:

@@ -17,10 +17,10 @@ from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.placement import Mesh, Sharding
 from distfuse.pytorch import attributes, replicas, trees
+from distfuse.pytorch.accumulation import GradientSums
 from distfuse.pytorch.differentiable import Arguments, Differentiable
-from distfuse.pytorch.gradients import GradientSums
 from distfuse.pytorch.joint import StandIn
-from distfuse.pytorch.lazy import as_tensor
+from distfuse.pytorch.lazy import as_tensor, ordinary
 from distfuse.pytorch.markers import Note, annotated
 from distfuse.pytorch.patterns import check_axes
 from distfuse.runtime.distributed_tensor import DistributedTensor
@@ -54,15 +54,19 @@ class Capture:
     ) -> None:
         self._model, self._annotations, self._names, self._call = model, annotations, names, call
         self._modules = [*model.modules()]
+        # A trace cannot gather an earlier result that was left in an attribute.
+        tensors = attributes.tensors_in(self._modules)
+        wholes = {path: ordinary(x) for path, x in tensors.items()}
         self._step = Differentiable(self._run, call.form, names, sums)
         self.explain, passes = self._step.explain, self._step.passes
         self._draws_by_pytorch = replicas.draws_by_pytorch(passes.forward.graph)
         constants = {*map(id, passes.constants)}
-        self._read = [x for x in attributes.tensors_in(self._modules) if id(x[2]) in constants]
+        self._read = {path: tensors[path] for path, x in wholes.items() if id(x) in constants}
 
     def is_current(self) -> bool:
         """Whether the plain tensors that the trace read are still the modules' attributes."""
-        return all(vars(module).get(name) is x for module, name, x in self._read)
+        now = attributes.tensors_in({path[0] for path in self._read})
+        return all(now.get(path) is x for path, x in self._read.items())
 
     def __call__(self, arguments: Arguments, originals: Sequence[Any]) -> Any:
         """`originals` are the call's own arguments, which get what the model wrote to theirs."""
@@ -78,7 +82,7 @@ class Capture:
         for position, contents in written.items():
             trees.overwrite(trees.contents(originals[position]), contents)
         for (position, name), value in assigned.items():
-            vars(self._modules[position])[name] = value
+            attributes.assign(self._modules[position], name, value)
         return result
 
     @contextlib.contextmanager

@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor
 from distfuse.ir.contract import Carried
 from distfuse.ir.dtypes import category_of, widest
 from distfuse.ir.errors import DistfuseError
-from distfuse.pytorch.gradients import Gradients, GradientSums
+from distfuse.pytorch.accumulation import GradientSums
+from distfuse.pytorch.gradients import Gradients
 from distfuse.pytorch.joint import StandIn, Traceable, trace
 from distfuse.pytorch.program import Program
 from distfuse.runtime.distributed_tensor import DistributedTensor, distribute, local_of, with_local
@@ -130,7 +131,7 @@ class _Node(torch.autograd.Function):
         forms += (form for form, _ in parts[: step.visible])
         ctx.saved_forms = [form for form, _ in parts[step.visible :]]
         ctx.save_for_backward(*(tensor for _, tensor in parts[step.visible :]))
-        ctx.step, ctx.forms, ctx.deferred = step, forms, step.gradients.sums.deferred
+        ctx.step, ctx.forms, ctx.deferring = step, forms, step.gradients.sums.deferring
         ctx.specs = [x._spec if isinstance(x, DTensor) else None for x in leaves]
         outputs = [None if k in step.passed_on else parts[k][1] for k in range(step.visible)]
         moving = {id(outputs[k]) for k in step.passes.tangents.values()}
@@ -153,8 +154,9 @@ class _Node(torch.autograd.Function):
         for name, k in step.passes.tangents.items():
             if (x := arriving[k]) is not None:
                 given[name] = with_local(ctx.forms[k], x.resolve_conj().resolve_neg())
-        gradients = step.gradients(given, deferred=ctx.deferred or step.gradients.sums.deferred)
-        return None, None, None, *map(_like_leaf, gradients, ctx.specs)
+        sums = step.gradients.sums
+        turn = sums.take_turn(ctx.next_functions, deferring=ctx.deferring or sums.deferring)
+        return None, None, None, *map(_like_leaf, step.gradients(given, turn), ctx.specs)
 
 
 def _like_leaf(gradient: Any, spec: Any) -> Any:

@@ -6,41 +6,17 @@ from collections.abc import Hashable, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch._guards import detect_fake_mode
 
 from distfuse.ir.contract import Carried
 from distfuse.ir.graph import Origin
+from distfuse.pytorch.accumulation import GradientSums, Turn
 from distfuse.pytorch.aten.marked import settle
 from distfuse.pytorch.examples import example
 from distfuse.pytorch.joint import Passes, StandIn
 from distfuse.pytorch.program import Program
 from distfuse.pytorch.tangents import replace_by_zeros
-from distfuse.runtime.distributed_tensor import DistributedTensor
-
-
-class GradientSums:
-    """How the ranks sum the gradients of the first inputs, which are the `parameters`."""
-
-    def __init__(self, dtype: torch.dtype | None = None) -> None:
-        self.dtype, self.deferred = dtype, False
-        self.parameters: Sequence[Tensor] = ()
-        self._pending: dict[int, tuple[DistributedTensor, Tensor, int]] = {}
-
-    def defer(self, k: int, terms: DistributedTensor) -> None:
-        """The parameter gets a `.grad` all the same, so that it shows if the user clears it."""
-        x = self.parameters[k]
-        x.grad = gradient = torch.zeros_like(x) if x.grad is None else x.grad
-        self._pending[k] = terms, gradient, gradient._version
-
-    def take_pending(self) -> dict[int, DistributedTensor]:
-        """This rank's terms, in the parameters' order."""
-        pending, self._pending = self._pending, {}
-        return {
-            k: terms
-            for k, (terms, gradient, version) in sorted(pending.items())
-            if self.parameters[k].grad is gradient and gradient._version == version
-        }
 
 
 class _Backward(NamedTuple):
@@ -58,21 +34,20 @@ class Gradients:
         self._backwards: dict[Hashable, _Backward] = {}
         self.latest: Program | None = None
 
-    def __call__(self, given: dict[str, Any], *, deferred: bool) -> list[Any]:
+    def __call__(self, given: dict[str, Any], turn: Turn) -> list[Any]:
         """It empties `given`, which has the saved values and the tangents, to free each in turn."""
-        pending, absent = self.sums.take_pending(), frozenset(self._passes.tangents.keys() - given)
-        key = absent, deferred, *((k, terms.sharding) for k, terms in pending.items())
+        (pending, deferred), absent = turn, frozenset(self._passes.tangents.keys() - given)
+        key = absent, deferred, tuple((k, terms.sharding) for k, terms in pending.items())
         if key not in self._backwards:
             self._backwards[key] = self._specialised(absent, pending.keys(), deferred)
         self.latest, names, positions = self._backwards[key]
         arguments = [*map(given.pop, names), *map(pending.pop, [*pending])]
         found = dict(zip(positions, self.latest(arguments) if positions else ()))
-        for k in positions if deferred else ():
-            if k < len(self.sums.parameters):
-                self.sums.defer(k, found.pop(k))
+        for k in deferred & found.keys():
+            self.sums.defer(k, found.pop(k))
         return [found.get(k) for k in range(len(self._inputs))]
 
-    def _specialised(self, absent: Set[str], earlier: Set[int], deferred: bool) -> _Backward:
+    def _specialised(self, absent: Set[str], earlier: Set[int], deferred: Set[int]) -> _Backward:
         """`absent` tangents are zero. A gradient that follows from them alone is None."""
         module, graph, copies = self._passes.backward, fx.Graph(), dict[fx.Node, fx.Node]()
         assert module
@@ -88,16 +63,12 @@ class Gradients:
         with detect_fake_mode([*map(example, copies)]):  # type: ignore[union-attr]
             results = {
                 k: self._settled(
-                    graph, k, gradient if gradient in reached else None, k in earlier, deferred
+                    graph, k, gradient if gradient in reached else None, k in earlier, k in deferred
                 )
                 for k, gradient in enumerate(gradients)
                 if gradient in reached or k in earlier
             }
-        pending = {
-            x: Carried.PENDING
-            for k, x in results.items()
-            if deferred and k < len(self.sums.parameters)
-        }
+        pending = {x: Carried.PENDING for k, x in results.items() if k in deferred}
         graph.output(tuple(results.values()))
         graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
         return _Backward(
@@ -109,7 +80,6 @@ class Gradients:
     ) -> fx.Node:
         """Right after the gradient, so that its collective overlaps the rest of the pass."""
         x, is_summed = self._inputs[k], k < len(self.sums.parameters)
-        deferred = deferred and is_summed
         dtype = (is_summed and self.sums.dtype) or (x.dtype if deferred or has_earlier else None)
         terms = torch.empty(x.shape, dtype=dtype or x.dtype, device=x.device)
         addends = [gradient] if gradient else []

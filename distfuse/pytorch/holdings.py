@@ -48,6 +48,10 @@ class Holdings:
             return self.shards[tensor].local
         parameter = nn.Parameter(self.shards[tensor].to_dtensor(), tensor.requires_grad)
         vars(parameter).update(vars(tensor))  # such as a mark that it takes no weight decay
+        for hook in (tensor._backward_hooks or {}).values():
+            parameter.register_hook(hook)
+        for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+            parameter.register_post_accumulate_grad_hook(hook)
         return parameter
 
     def install(self, replacements: Mapping[Tensor, Tensor]) -> None:

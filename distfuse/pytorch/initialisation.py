@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from distfuse.ir.errors import DefinitionError
+from distfuse.pytorch import attributes
 from distfuse.pytorch.holdings import Holdings
 
 
@@ -34,10 +35,14 @@ def initialise(model: nn.Module, tensors: Holdings) -> None:
             tensors.keep(x, after[x].detach())
     blank -= {x for x in touched if x.dtype is torch.bool}  # which has no value to spare
     unset = [name for x, name in tensors.names.items() if x in blank and _is_unset(x, tensors)]
+    prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
+    plain = attributes.tensors_in(prefixes)
+    unset += (prefixes[module] + name for (module, name, *_), x in plain.items() if _is_lost(x))
     if unset:
         raise DefinitionError(
             f"parallelize: {', '.join(unset)} are on the meta device, and no reset_parameters() "
-            "gives them values. Add that method to their modules, or create them on a real device."
+            "gives all their values. Add that method to their modules, or create them on a real "
+            "device."
         )
 
 
@@ -107,5 +112,11 @@ def _whole(tensor: Tensor, tensors: Holdings) -> Tensor:
 
 def _is_unset(tensor: Tensor, tensors: Holdings) -> bool:
     whole = _whole(tensor, tensors)
-    is_blank = whole.isnan() if math.isnan(_blank(tensor)) else whole == _blank(tensor)
-    return bool(whole.numel() and is_blank.all())
+    if math.isnan(_blank(tensor)):
+        return bool(whole.isnan().any())
+    return bool(whole.numel() and (whole == _blank(tensor)).all())
+
+
+def _is_lost(attribute: Tensor) -> bool:
+    """An RNN lists its parameters again, and renews that list itself."""
+    return attribute.is_meta and not isinstance(attribute, nn.Parameter)

@@ -29,6 +29,11 @@ def as_tensor(x: DistributedTensor) -> Tensor:
     return _apply(Ungathered, x) if is_cut else x.local
 
 
+def ordinary(x: Tensor) -> Tensor:
+    whole: Tensor = x.whole() if isinstance(x, Ungathered) else x
+    return whole
+
+
 class Ungathered(Tensor):
     """Reading it is a collective, so all ranks of its mesh must."""
 

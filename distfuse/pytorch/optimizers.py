@@ -1,4 +1,4 @@
-"""Refuses an optimiser that was made before `parallelize`, which would silently train nothing."""
+"""Refuses an optimiser's step that would silently train nothing, or on part of a gradient."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distfuse.ir.errors import DistfuseError
+from distfuse.pytorch.accumulation import Unsummed, unsummed_error
 
 
 def note_replaced(names: Mapping[Tensor, str]) -> None:
@@ -26,8 +27,11 @@ def _replaced() -> Any:
 
 
 def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for group in optimizer.param_groups if (replaced := _replaced()) else ():
+    replaced = _replaced()
+    for group in optimizer.param_groups:
         for x in group["params"]:
+            if isinstance(x.grad, Unsummed):  # before the step has changed anything
+                raise unsummed_error()
             if x.grad is None and x in replaced:
                 raise DistfuseError(
                     f"This optimizer holds {replaced[x]} as it was before parallelize replaced it. "

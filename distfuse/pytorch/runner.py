@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from distfuse.ir.errors import DistfuseError
 from distfuse.pytorch import attributes, replicas, trees
+from distfuse.pytorch.accumulation import GradientSums
 from distfuse.pytorch.capture import Annotations, Call, Capture
 from distfuse.pytorch.differentiable import Arguments, Recent
-from distfuse.pytorch.gradients import GradientSums
 from distfuse.pytorch.lazy import Ungathered
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.distributed_tensor import is_dtensor
@@ -54,11 +54,11 @@ class Runner:
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Ranks keep their gradients apart. The next backward pass outside it sums them all."""
-        before, self._sums.deferred = self._sums.deferred, True
+        before, self._sums.deferring = self._sums.deferring, True
         try:
             yield
         finally:
-            self._sums.deferred = before
+            self._sums.deferring = before
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -38,12 +38,15 @@ class Skeleton(NamedTuple):
 
 
 def taken_apart(value: object) -> tuple[Skeleton, list[Any]]:
-    tensors: dict[int, Any] = {}
-    shared: dict[int, object] = {}
+    tensors: list[Any] = []
+    shared: list[object] = []
+    positions: dict[int, int] = {}
 
-    def position(x: object, among: dict[int, Any]) -> int:
-        among.setdefault(id(x), x)
-        return [*among].index(id(x))
+    def position(x: object, among: list[Any]) -> int:
+        if id(x) not in positions:
+            positions[id(x)] = len(among)
+            among.append(x)
+        return positions[id(x)]
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, x: object) -> int | None:
@@ -57,7 +60,7 @@ def taken_apart(value: object) -> tuple[Skeleton, list[Any]]:
         raise ArgumentError(
             f"A parallelised model's arguments and results must be copyable: {error}."
         ) from error
-    return Skeleton(buffer.getvalue(), tuple(shared.values())), [*tensors.values()]
+    return Skeleton(buffer.getvalue(), tuple(shared)), tensors
 
 
 def contents(x: object) -> list[Any] | dict[Any, Any] | None:

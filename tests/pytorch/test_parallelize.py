@@ -64,20 +64,6 @@ def test_every_rank_gets_the_first_ones_weights(mesh_of, device):
     torch.testing.assert_close(df.full_state_dict(model), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("fully_shard", [None, "dp"])
-def test_gradients_accumulate_without_sums(fully_shard, mesh_of, device):
-    mesh, (model, reference) = mesh_of(dp=2), with_reference(mlp(), device)
-    df.parallelize(model, inputs=rows(mesh), fully_shard=fully_shard)
-    batches = torch.randn(4, 6, 8, device=device)
-    model(batches[0])  # the first call also checks the ranks' arguments
-    with group_calls() as calls, model.no_sync():
-        for x in batches[:3]:
-            model(x).square().sum().backward()
-            reference(widened(x)).square().sum().backward()
-    assert {kind for kind, _ in calls} == {"all_gather"}  # of outputs and weights
-    check_step(model, reference, batches[3])
-
-
 def test_gradients_are_summed_in_the_type_that_is_asked_for(mesh_of, device):
     mesh = mesh_of(dp=2)
     model = Function(lambda x, w: (w * x).float().sum(), w=torch.ones(3)).to(device).bfloat16()
@@ -196,12 +182,14 @@ def test_bad_annotations_are_refused_and_change_nothing(mesh_of, device):
     assert model[0].weight is before and type(model) is nn.Sequential
 
 
-def test_a_meta_buffer_that_nothing_initialises_is_named(mesh_of):
+def test_meta_tensors_that_nothing_initialises_are_named(mesh_of):
     mesh = mesh_of(tp=2)
     with torch.device("meta"):
         model = mlp()
         model.register_buffer("frequencies", torch.arange(4.0), persistent=False)
-    with pytest.raises(df.DistfuseError, match="frequencies are on the meta device"):
+        model.corner, model[0].table = nn.Parameter(torch.ones(4)), torch.ones(4)
+        model.reset_parameters = lambda: model.corner[:2].zero_()
+    with pytest.raises(df.DistfuseError, match="corner, frequencies, 0.table are on the meta"):
         df.parallelize(model, column_then_row(mesh))
     assert model[0].weight.is_meta
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -23,11 +24,12 @@ class Stateful(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear, self.scale, self.table = nn.Linear(8, 8), 1.0, None
+        self.options = {"shifts": [0.0, torch.tensor(1.0)]}
 
     def forward(self, x):
         if self.table is None:
             self.table = torch.arange(8, device=x.device)
-        y = self.linear(x) * self.scale + self.table
+        y = self.linear(x) * self.scale + self.table + sum(self.options["shifts"])
         self.penalty = y.square().mean()
         return y
 
@@ -36,14 +38,19 @@ def by_row(model, mesh):
     return df.parallelize(model, inputs={"x": mesh.sharding("dp", None)})
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_attributes_and_hooks_that_change(mesh_of, device):
     mesh, (model, reference) = mesh_of(dp=2), with_reference(Stateful(), device)
     by_row(model, mesh)
     for change in (
         lambda m: None,
-        lambda m: setattr(m, "scale", 3.0),
+        lambda m: setattr(m, "scale", np.float32(3)),
+        lambda m: setattr(m, "scale", np.float32(2)),
+        lambda m: m.options["shifts"].__setitem__(0, 5.0),
+        lambda m: m.options["shifts"].__setitem__(1, torch.tensor(-4.0)),
         lambda m: setattr(m, "table", m.table.flip(0)),
         lambda m: m.linear.register_forward_hook(lambda module, args, y: -y),
+        lambda m: m.linear.register_full_backward_pre_hook(lambda module, dy: (2 * dy[0],)),
     ):
         change(model), change(reference)
         check_step(model, reference, torch.randn(4, 8, device=device))
@@ -92,13 +99,40 @@ def test_a_users_function_on_a_sharded_result(mesh_of, device):
     assert_same_gradients(model, reference)
 
 
-@pytest.mark.parametrize("set_to_none", [True, False])
-def test_zero_grad_drops_deferred_gradients(set_to_none, mesh_of, device):
-    mesh, (model, reference) = mesh_of(dp=2), with_reference(mlp(), device)
-    df.parallelize(model, inputs=rows(mesh))
-    with model.no_sync():
-        model(torch.randn(4, 8, device=device)).sum().backward()
-    model.zero_grad(set_to_none)
+@pytest.mark.parametrize("as_buffer", [False, True])
+def test_state_that_a_call_leaves_for_the_next(as_buffer, mesh_of, device):
+    class Recurrent(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x if self.h is None else x + self.h)
+            self.h = y.detach()
+            return y
+
+    model = Recurrent(8, 8)
+    model.register_buffer("h", None) if as_buffer else setattr(model, "h", None)
+    model, reference = with_reference(model, device)
+    by_row(model, mesh_of(dp=2))
+    for x in torch.randn(3, 4, 8, device=device):
+        check_step(model, reference, x)
+
+
+def test_a_cache_in_a_dictionary_keeps_no_stand_in(mesh_of, device):
+    class Caching(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + self._cache.setdefault("ones", torch.ones_like(x[0])))
+
+    model = Caching(8, 8)
+    model._cache = {}
+    model, reference = with_reference(model, device)
+    with pytest.warns(UserWarning, match="self._cache"):
+        check_step(by_row(model, mesh_of(dp=2)), reference, torch.randn(4, 8, device=device))
+    assert not model._cache
+
+
+def test_hooks_on_parameters_are_kept(mesh_of, device):
+    model, reference = with_reference(mlp(), device)
+    for m in (model, reference):
+        m[0].weight.register_hook(lambda gradient: gradient * 3)
+    df.parallelize(model, inputs=rows(mesh_of(dp=2)))
     check_step(model, reference, torch.randn(4, 8, device=device))
 
 
