@@ -157,10 +157,10 @@ def test_a_graph_can_be_kept_but_not_differentiated_twice():
     x = torch.ones(3, requires_grad=True)
     (y,) = define(lambda ops, x: ops.sum(x * x * x), [x])(x)
     y.backward(retain_graph=True)
-    (gradient,) = torch.autograd.grad(y, x, torch.ones((), requires_grad=True), create_graph=True)
+    with pytest.raises(df.DistfuseError, match="no second derivatives"):
+        torch.autograd.grad(y, x, create_graph=True)
+    (gradient,) = torch.autograd.grad(y, x)
     assert gradient.tolist() == x.grad.tolist() == [3] * 3
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
 
 
 @pytest.mark.parametrize("kind", ["bare", "distributed"])
