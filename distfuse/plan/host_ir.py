@@ -119,6 +119,7 @@ class Output:
     value: Value  # this rank's shard
     shape: Shape  # of the global tensor
     sharding: Sharding | None
+    is_carried: bool = False  # only a later program reads it
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES, GpuSpec
 from distfuse.codegen.segment import Segment, Storage
-from distfuse.ir.contract import PLAIN, Contract
+from distfuse.ir.contract import PLAIN, Carried, Contract
 from distfuse.ir.expr import Int, Symbol, known_divisor
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.ops.annotations import InChunks
@@ -55,7 +55,8 @@ def plan(
     updated = (local.inputs[n.op.position] for n in local.nodes if isinstance(n.op, Update))
     kept = {*(updated if contract.consumes else local.inputs), *local.outputs}
     steps = _with_frees(emitter.steps(), kept)
-    outputs = tuple(map(h.Output, local.outputs, shapes, part.shardings))
+    carried = (isinstance(contract.delivery(k), Carried) for k in range(len(local.outputs)))
+    outputs = tuple(map(h.Output, local.outputs, shapes, part.shardings, carried))
     return h.Program(
         local.inputs, steps, outputs, part.communications, part.notes, contract.consumes
     )

@@ -43,6 +43,7 @@ class Lowering(Builder):
         super().__init__()
         self.meshes, self.sizes = meshes, Sizes()
         self.node: fx.Node  # that is being lowered
+        self.required: set[Value] = set()  # the conditions that are checked already
         self._unrounded: dict[Value, Value] = {}
         self.copy_in = functools.cache(self._copy_in)
 

@@ -155,6 +155,9 @@ class _Writer:
                 return [
                     f"{self.bind('call', node.op.into)}({self.names(node.results + node.args)})"
                 ]
+            case h.Call(Node(op=Product() as op) as node, [layout]) if _is_plain(node, layout):
+                function = self.bind("call", op.of_matrices)
+                return [f"{self.names(node.results)} = {function}({self.names(node.args)})"]
             case h.Call(node, layouts):
                 function = self.bind("call", node.op.reference)
                 return [
@@ -253,7 +256,15 @@ def _shared_views(program: h.Program) -> set[Value]:
         while chain[-1] in bases:
             chain.append(bases[chain[-1]])
     holders = Counter([*program.inputs, *(chain[-1] for chain in chains)])
-    return {view for *views, buffer in chains if holders[buffer] > 1 for view in views}
+    writable = {*program.inputs}
+    writable.update(chain[-1] for chain, x in zip(chains, program.outputs) if not x.is_carried)
+    shared = {buffer for buffer in writable if holders[buffer] > 1}
+    return {view for *views, buffer in chains if buffer in shared for view in views}
+
+
+def _is_plain(product: Node, layout: Layout) -> bool:
+    (x, y, *_), (result,) = product.args, product.results
+    return x.ndim == y.ndim == 2 and layout == Layout.dense(result.shape)
 
 
 def _method(op: Communication, group: str, args: list[str], results: list[str], what: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -32,6 +33,11 @@ class Product(Library):
     def into(self, out: torch.Tensor, *args: torch.Tensor) -> None:
         """Writes the result into a contiguous buffer."""
 
+    @property
+    @abstractmethod
+    def of_matrices(self) -> Callable[..., torch.Tensor]:
+        """The quickest call for operands with no batch. Its result is always contiguous."""
+
 
 def _is_matrix(shape: Shape, layout: Layout) -> bool:
     """Whether BLAS takes the last two axes as they lie, and the others as one batch axis."""
@@ -55,6 +61,10 @@ class Linear(Product):
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         return F.linear(*args)
+
+    @property
+    def of_matrices(self) -> Callable[..., torch.Tensor]:
+        return F.linear
 
     def into(self, out: torch.Tensor, *args: torch.Tensor) -> None:
         (x, weight, *bias), count = args, math.prod(out.shape[:-1])
@@ -82,6 +92,10 @@ class Matmul(Product):
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         return torch.matmul(*args)
+
+    @property
+    def of_matrices(self) -> Callable[..., torch.Tensor]:
+        return torch.mm
 
     def into(self, out: torch.Tensor, *args: torch.Tensor) -> None:
         torch.matmul(*args, out=out)

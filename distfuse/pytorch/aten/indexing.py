@@ -31,7 +31,9 @@ def _checked(b: Lowering, index: Value, extent: Int, *, wraps: bool = False) -> 
         index = b.add(Where(), compose.apply(b, fn.LT, index, 0), from_end, index)
     tests = compose.apply(b, fn.GE, index, 0), compose.apply(b, fn.LT, index, extent)
     inside = compose.reduce(b, MIN, b.add(fn.BITWISE_AND, *tests), tuple(range(index.ndim)))
-    b.add(Require(f"{b.origin}: an index is out of range"), inside)
+    if inside not in b.required:
+        b.required.add(inside)
+        b.add(Require(f"{b.origin}: an index is out of range"), inside)
     return index
 
 
