@@ -123,11 +123,11 @@ class Attention(_Attention):
                 state = [results[6].view(torch.int64)] if self.dropout else []
                 return results[0][..., :width], results[1], *state
             case _Kernel.FLASH_FOR_CPU:
-                # For half types it may take an exponential too rough for a float32 log-sum-exp.
-                output, log_sum_exp = aten._scaled_dot_product_flash_attention_for_cpu(
-                    *map(_widened, args), 0.0, self.causal, scale=scale
-                )
-                return output.to(q.dtype), log_sum_exp
+                kernel = aten._scaled_dot_product_flash_attention_for_cpu
+                output, log_sum_exp = kernel(*args, 0.0, self.causal, scale=scale)
+                if q.itemsize == 2:  # its exponential may be too rough for a float32 result
+                    _, log_sum_exp = kernel(*map(_widened, args), 0.0, self.causal, scale=scale)
+                return output, log_sum_exp
             case _Kernel.EFFICIENT:
                 output, log_sum_exp, *_ = aten._scaled_dot_product_efficient_attention(
                     *args, None, True, 0.0, self.causal, scale=scale
