@@ -140,6 +140,16 @@ def test_a_barrier_is_not_paired_with_a_call(run):
     )
 
 
+def test_gathering_the_weights_on_one_rank_alone_is_named(run):
+    script = """
+        rows = df.DeviceMesh(everyone, ["tp"]).sharding("tp", None)
+        model = df.parallelize(torch.nn.Linear(4, 4).to(communicator.device), {"weight": rows})
+        begin()
+        communicator.barrier() if rank else df.full_state_dict(model)
+    """
+    run(script, ranks=2).assert_ended("0: full_state_dict, which every rank must call")
+
+
 def test_ranks_that_miss_their_caches_at_different_calls_agree_and_leave_no_keys(run):
     script = """
         begin()
