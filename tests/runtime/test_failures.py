@@ -318,7 +318,11 @@ def test_a_job_exits_cleanly_while_a_graph_holds_a_collective(run):
 
 @pytest.mark.gpu
 def test_a_death_ends_a_rank_that_replays_a_graph(run):
-    outcome = run(CAPTURE + "        die() if rank else (graph.replay(), x.tolist())", ranks=2)
+    ending = """
+        time.sleep(1)  # until the watchdog has seen the last ordinary sum finish
+        die() if rank else (graph.replay(), x.tolist())
+    """
+    outcome = run(CAPTURE + ending, ranks=2)
     outcome.assert_ended("rank 1 died .* a CUDA graph that holds the captured sum", but=[1])
 
 
