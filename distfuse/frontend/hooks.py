@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,14 +15,18 @@ from distfuse.frontend.cache import entry_of
 from distfuse.frontend.multidevice.annotator import Annotator
 from distfuse.frontend.multidevice.outline import Outline
 from distfuse.frontend.multidevice.translate import translate
+from distfuse.frontend.scheduling.planning import scheduled
+from distfuse.frontend.scheduling.scheduler import Scheduler
 from distfuse.ir.errors import ScheduleError
+from distfuse.runtime.arguments import check_call
+from distfuse.runtime.definition import NumberParameter
 from distfuse.runtime.distributed_tensor import DistributedTensor
 from distfuse.runtime.fusion import Fusion
 from distfuse.runtime.fusion_cache import Entry
 
 _MAX_SIGNATURES = 1024
 
-_ANNOTATOR: ContextVar[Annotator | None] = ContextVar("annotator", default=None)
+_ANNOTATOR: ContextVar[Annotator | Scheduler | None] = ContextVar("annotator", default=None)
 _OUTLINES = weakref.WeakKeyDictionary[Fusion, Outline]()
 
 
@@ -33,19 +38,20 @@ class SchedOperators:
             raise AttributeError(name)
         if (annotator := _ANNOTATOR.get()) is None:
             raise ScheduleError(
-                f"fd.sched.{name}: user schedules are not supported yet, so fd.sched works only in "
-                "multidevice_schedule(). Pass override_user_schedule=True to have the fusion "
-                "scheduled automatically."
+                f"fd.sched.{name} works only in schedule() and multidevice_schedule()."
             )
         if name not in annotator.METHODS:
+            hook = "schedule" if isinstance(annotator, Scheduler) else "multidevice_schedule"
             raise ScheduleError(
-                f"fd.sched.{name} is not available in multidevice_schedule(), which may use "
+                f"fd.sched.{name} is not available in {hook}(), which may use "
                 f"{', '.join(annotator.METHODS)}."
             )
         return functools.partial(_call, annotator, name)
 
 
-def _call(annotator: Annotator, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call(annotator: Annotator | Scheduler, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(annotator, Scheduler) and name not in annotator.QUERIES:
+        annotator.is_manual = True
     try:
         return getattr(annotator, name)(*args, **kwargs)
     except ScheduleError as error:
@@ -76,28 +82,57 @@ class Hooks:
         hook = multidevice or (None if override else schedule)
         if hook is None:
             return entry
-        signature = (hook, device, *map(_layout, arguments))
+        signature = _signature(hook, entry, arguments, device)
         if not again and (known := self._seen.get(signature)):
             return known
-        if multidevice:
-            entry = _annotated(fd, entry)
-        else:
-            hook()
+        entry = _annotated(fd, entry) if multidevice else _scheduled(fd, entry, arguments, device)
         if len(self._seen) >= _MAX_SIGNATURES:
             self._seen.clear()
         self._seen[signature] = entry
         return entry
+
+    def has_run(
+        self, fd: Any, entry: Entry, arguments: Sequence[Any], device: torch.device | None
+    ) -> bool:
+        return _signature(fd.schedule, entry, arguments, device) in self._seen
+
+
+def _signature(
+    hook: Any, entry: Entry, arguments: Sequence[Any], device: torch.device | None
+) -> Hashable:
+    """With the numbers that a graph depends on, since a schedule is made for one graph."""
+    pairs = zip(entry.fusion.definition.parameters, arguments)
+    numbers = (repr(x) for p, x in pairs if isinstance(p, NumberParameter) and p.shapes_graph)
+    return hook, device, *map(_layout, arguments), *numbers
+
+
+def _scheduled(
+    fd: Any, entry: Entry, arguments: Sequence[Any], device: torch.device | None
+) -> Entry:
+    check = functools.partial(check_call, entry.fusion.definition, arguments, device)
+    with _answering(scheduler := Scheduler(fd, entry, check)):
+        fd.schedule()
+    try:
+        return scheduled(scheduler, entry)
+    except ScheduleError as error:
+        raise ScheduleError(f"The schedule is refused: {error}.") from None
+
+
+@contextlib.contextmanager
+def _answering(annotator: Annotator | Scheduler) -> Iterator[None]:
+    token = _ANNOTATOR.set(annotator)
+    try:
+        yield
+    finally:
+        _ANNOTATOR.reset(token)
 
 
 def _annotated(fd: Any, entry: Entry) -> Entry:
     if entry.fusion not in _OUTLINES:
         _OUTLINES[entry.fusion] = Outline(entry.records)
     annotator = Annotator(fd, outline := _OUTLINES[entry.fusion])
-    token = _ANNOTATOR.set(annotator)
-    try:
+    with _answering(annotator):
         fd.multidevice_schedule()
-    finally:
-        _ANNOTATOR.reset(token)
     return entry_of(translate(outline, annotator.nests)) if annotator.nests else entry
 
 

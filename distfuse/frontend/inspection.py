@@ -169,6 +169,10 @@ class Inspection:
         fusion = self._entry_for(inputs).fusion
         return tolerances(fusion.definition.trace(constants(fusion, flattened(inputs))))
 
+    def _exist_schedule(self, inputs: Sequence[Any], device: Device | None = None) -> bool:
+        """Whether `schedule` has run for inputs like these. nvFuser's programs ask."""
+        return self._hooks.has_run(self, self._built(), flattened(inputs), checked_device(device))
+
     def _repro_error_str(self, doing: str, inputs: Sequence[Any] | None = None) -> str:
         call = None if inputs is None else repro.describe(inputs)
         return repro.failure(doing, self._records(), self.id(), call)

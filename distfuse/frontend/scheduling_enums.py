@@ -14,6 +14,8 @@ SchedulerType = Enum(
     "none expr_eval no_op matmul reduction resize transpose pointwise "
     "inner_persistent outer_persistent inner_outer_persistent",
 )
+# pybind11's table of members, which programs read.
+setattr(SchedulerType, "__entries", {x.name: (x, None) for x in SchedulerType})
 MemoryType = Enum("MemoryType", "local shared global")
 CacheOp = Enum("CacheOp", "unspecified all_levels streaming global")
 LoadStoreOpType = Enum("LoadStoreOpType", "set load_matrix cp_async tma")

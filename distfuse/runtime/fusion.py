@@ -61,10 +61,13 @@ class _Streak(NamedTuple):
 
 class Fusion:
     def __init__(
-        self, definition: Definition, on_plan: Callable[[Planned], object] | None = None
+        self,
+        definition: Definition,
+        on_plan: Callable[[Planned], object] | None = None,
+        planner: Planner | None = None,
     ) -> None:
         self._on_plan = on_plan
-        self.definition, self.planner = definition, Planner(definition)
+        self.definition, self.planner = definition, planner or Planner(definition)
         self._by_value = [
             isinstance(p, NumberParameter) and p.shapes_graph for p in definition.parameters
         ]

@@ -154,7 +154,7 @@ def test_a_hook_runs_once_for_each_layout_and_for_each_profile():
     ("body", "message"),
     [
         (lambda fd: fd.ops.neg(fd.x), "the definition is complete"),
-        (lambda fd: fd.sched.cache_after(fd.x), "fd.sched.cache_after.* not (supported|available)"),
+        (lambda fd: fd.sched.swizzle(fd.x), "fd.sched.swizzle is not available"),
     ],
 )
 def test_a_hook_is_never_ignored(hook, body, message):

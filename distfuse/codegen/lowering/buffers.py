@@ -82,7 +82,7 @@ class Buffer:
             coordinates = reader.place
         else:
             located = self.target.locate(roots, shape, index)
-            coordinates = self.loops.coordinates(tuple(map(reader.resolve, located)))
+            coordinates = self.loops.coordinates(tuple(map(reader.resolve, located)), reader)
         place = dict(zip(self.loops.all, coordinates, strict=True))
         # Along a root of extent 1, every thread has computed the same.
         varying = self.loops.made_from(root for root in roots if root.extent != 1)

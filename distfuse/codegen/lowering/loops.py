@@ -103,16 +103,24 @@ class Loops:
             mask.append(condition)
         return tuple(c for c in dict.fromkeys(mask) if not provably_le(0, c))
 
-    def coordinates(self, roots: Index) -> Index:
-        """Where each loop stands when the roots stand here."""
+    def _uneven_splits(self) -> dict[tuple[Int, Int], tuple[Int, Int]]:
+        """Quotients and remainders that hold where the loops are in range, though not beyond."""
+        values, splits = self.values, (x for x in self.nest.steps if isinstance(x, Split))
+        return {
+            (values[x.whole], x.inner.extent): (values[x.outer], values[x.inner])
+            for x in splits
+            if not self.derived([x.inner]).isdisjoint(self._limits)
+        }
+
+    def coordinates(self, roots: Index, reader: Loops) -> Index:
+        """Where each loop stands when the roots stand here, over the reader's loops."""
+        known = reader._uneven_splits()
         values: dict[Symbol, Int] = dict(zip(self.nest.roots, roots, strict=True))
         for step in self.nest.steps:
             match step:
                 case Split(whole, outer, inner):
-                    values[outer], values[inner] = (
-                        values[whole] // inner.extent,
-                        values[whole] % inner.extent,
-                    )
+                    at, n = values[whole], inner.extent
+                    values[outer], values[inner] = known.get((at, n)) or (at // n, at % n)
                 case Merge(whole, outer, inner):
                     values[whole] = total([values[outer] * inner.extent, values[inner]])
                 case Shift(whole, shifted, amount):

@@ -74,7 +74,7 @@ class Accumulation:
 
     def finish(self) -> list[k.Statement]:
         totals = [(op.combiner, buffer.array) for op, buffer in zip(self._ops, self.buffers)]
-        repeats = [] if self.spans_shared_loop else [x.axis for x in self._loops.enclosing]
+        repeats = [x.axis for x in self._loops.enclosing if x not in self._reduced]
         return across_threads(self._context, totals, [x.binding for x in self._reduced], repeats)
 
     def store_partials(self) -> list[k.Statement]:

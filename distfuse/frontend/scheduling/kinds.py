@@ -1,0 +1,41 @@
+"""Names a fusion as nvFuser's automatic schedulers would."""
+
+from __future__ import annotations
+
+from distfuse.frontend.scheduling_enums import SchedulerType
+from distfuse.ir.graph import Graph, Node, upstream
+from distfuse.ir.op import Opaque, View
+from distfuse.ir.ops.reduce import Reduce
+from distfuse.ir.ops.views import Broadcast
+from distfuse.ir.simplify import is_empty
+
+
+def kind_of(graph: Graph) -> tuple[SchedulerType, str]:
+    """Also the reason, which is why the others do not apply."""
+    ops = [node.op for node in graph.nodes]
+    if all(isinstance(op, View) for op in ops) or (
+        graph.outputs and all(map(is_empty, graph.outputs))
+    ):
+        return SchedulerType.no_op, "the fusion computes nothing"
+    if any(isinstance(op, Opaque) for op in ops):
+        if all(isinstance(op, Opaque | View) for op in ops):
+            return SchedulerType.expr_eval, "the fusion has only library calls"
+        return SchedulerType.none, "the fusion has library calls among other ops"
+    reductions = [node for node in graph.nodes if isinstance(node.op, Reduce)]
+    if not reductions:
+        return SchedulerType.pointwise, "the fusion has no reduction"
+    spread = (node.args[0] for node in graph.nodes if _stretches(node))
+    if not any(isinstance(node.op, Reduce) for node in upstream(spread)):
+        return SchedulerType.reduction, "the fusion reduces, and broadcasts no result back"
+    inner = {n.args[0].ndim - 1 in n.op.dims for n in reductions if isinstance(n.op, Reduce)}
+    if inner == {True}:
+        return SchedulerType.inner_persistent, "the fusion normalises along its last axis"
+    if inner == {False}:
+        return SchedulerType.outer_persistent, "the fusion normalises along an outer axis"
+    return SchedulerType.inner_outer_persistent, "the fusion reduces inner and outer axes"
+
+
+def _stretches(node: Node) -> bool:
+    return (
+        isinstance(node.op, Broadcast) and node.results[0].type.nbytes != node.args[0].type.nbytes
+    )
