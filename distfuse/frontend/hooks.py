@@ -20,9 +20,10 @@ from distfuse.frontend.scheduling.scheduler import Scheduler
 from distfuse.ir.errors import ScheduleError
 from distfuse.runtime.arguments import check_call
 from distfuse.runtime.definition import NumberParameter
-from distfuse.runtime.distributed_tensor import DistributedTensor
+from distfuse.runtime.distributed_tensor import DistributedTensor, local_of
 from distfuse.runtime.fusion import Fusion
 from distfuse.runtime.fusion_cache import Entry
+from distfuse.runtime.overlap import overlapping
 
 _MAX_SIGNATURES = 1024
 
@@ -100,10 +101,13 @@ class Hooks:
 def _signature(
     hook: Any, entry: Entry, arguments: Sequence[Any], device: torch.device | None
 ) -> Hashable:
-    """With the numbers that a graph depends on, since a schedule is made for one graph."""
+    """With all else that a graph depends on, since a schedule is made for one graph."""
     pairs = zip(entry.fusion.definition.parameters, arguments)
     numbers = (repr(x) for p, x in pairs if isinstance(p, NumberParameter) and p.shapes_graph)
-    return hook, device, *map(_layout, arguments), *numbers
+    updated = entry.fusion.definition.updated
+    layouts = [*map(_layout, arguments)]
+    strided = (local_of(x) if layout else None for x, layout in zip(arguments, layouts))
+    return hook, device, updated and overlapping([*strided], updated), *layouts, *numbers
 
 
 def _scheduled(

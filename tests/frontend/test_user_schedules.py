@@ -1,11 +1,13 @@
 """A `schedule` hook shapes the kernel, or is refused with the reason."""
 
+import contextlib
+
 import pytest
 import torch
 
 import distfuse as df
 from distfuse.runtime.backends import nvrtc
-from tests.frontend.schedules import BIASED, ROW_SUMS, SOFTMAX, P, Scheduled, check
+from tests.frontend.schedules import BIASED, COLUMN_SUMS, ROW_SUMS, SOFTMAX, P, Scheduled, check
 from tests.support import assert_matches, widened
 
 SHARED = df.MemoryType.shared
@@ -204,3 +206,40 @@ def test_the_automatic_scheduler_that_applies(function, kind):
 
     fd = Scheduled(function, inputs := matrix_and_row("cpu"), hook)
     assert fd.explain(inputs) == Scheduled(function, inputs, lambda *_: None).explain(inputs)
+
+
+@pytest.mark.parametrize("shape", [(6, 512), (2048, 16), (4, 40000)])
+@pytest.mark.parametrize(
+    ("case", "kind", "vector"),
+    [
+        (BIASED, "pointwise", "vectorization_factor"),
+        (ROW_SUMS, "reduction", "unroll_factor_inner_reduction"),
+        (COLUMN_SUMS, "reduction", "unroll_factor_iter_dom"),
+    ],
+)
+def test_edited_heuristics_shape_the_kernel(case, kind, vector, shape, device):
+    def hook(sched, *_):
+        parameters = getattr(sched, f"compute_{kind}_heuristics")()
+        setattr(parameters, vector, 2)
+        parameters.lparams.bdimx, parameters.lparams.bdimy = 24, 1
+        sched.schedule()
+
+    with pytest.warns(match="bdimy") if case is BIASED else contextlib.nullcontext():
+        fd = check(case, matrix_and_row(device, *shape), hook)
+    assert "block [24, 1, 1]" in (text := fd.last_scheduled_fusion_ir()) and "vector(2)" in text
+
+
+def test_parameters_that_mean_nothing_warn_and_bad_ones_are_refused():
+    def hook(sched, *_):
+        parameters = sched.compute_pointwise_heuristics()
+        with pytest.warns(UserWarning, match="maxrregcount has no effect"):
+            parameters.cparams.maxrregcount = 64
+        with pytest.raises(AttributeError, match="no vectorisation"):
+            parameters.vectorisation = 2
+        with pytest.raises(df.DistfuseError, match="positive int"):
+            parameters.unroll_factor_inner = 0
+        parameters.vectorization_factor = 3
+        sched.schedule()
+
+    with pytest.raises(df.DistfuseError, match="a vector of 3 cannot be aligned"):
+        check(BIASED, matrix_and_row("cpu"), hook)

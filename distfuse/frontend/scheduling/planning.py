@@ -34,11 +34,14 @@ def scheduled(scheduler: Scheduler, entry: Entry) -> Entry:
     definition = entry.fusion.definition
     if scheduler.is_automatic and scheduler.is_manual:
         raise ScheduleError("a hook calls fd.sched.schedule or transforms tensors, but not both")
-    if scheduler.is_automatic:
-        return _returning_statistics(entry)
-    if not scheduler.is_manual:
-        return entry
-    program = _program(scheduler.workpiece, definition, gpu_for(scheduler.call.device))
+    if scheduler.heuristics and not scheduler.is_automatic:
+        raise ScheduleError("the hook computed heuristics, but no fd.sched.schedule() applied them")
+    if scheduler.is_manual:
+        program = _program(scheduler.workpiece, definition, gpu_for(scheduler.call.device))
+    elif scheduler.tuned:
+        program = scheduler.tuned
+    else:
+        return _returning_statistics(entry) if scheduler.is_automatic else entry
     return replace(entry, fusion=Fusion(definition, planner=_FixedPlanner(definition, program)))
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from distfuse.codegen.schedule import BLOCK, GRID, Binding, Memory
 from distfuse.frontend.handles import Tensor
 from distfuse.frontend.scheduling.axes import Axes, Pairs
+from distfuse.frontend.scheduling.heuristics import Heuristics, Parameters
 from distfuse.frontend.scheduling.kinds import kind_of
 from distfuse.frontend.scheduling.parts import Part, roots_of, translated
 from distfuse.frontend.scheduling.tensors import Scheduled
@@ -22,7 +23,10 @@ from distfuse.frontend.scheduling_enums import (
     SchedulerType,
 )
 from distfuse.ir.errors import ScheduleError
+from distfuse.plan.host_ir import Program
+from distfuse.plan.planner import plan
 from distfuse.runtime.arguments import Call
+from distfuse.runtime.backends.choice import gpu_for
 from distfuse.runtime.definition import Given
 from distfuse.runtime.fusion_cache import Entry
 from distfuse.runtime.records import Result
@@ -42,6 +46,7 @@ class Scheduler:
     QUERIES = (
         *("tensors", "is_reduction", "to_string", "user_schedule_ir"),
         *("can_schedule", "find_compatible_schedulers", "schedule"),
+        *("compute_pointwise_heuristics", "compute_reduction_heuristics"),
     )
     METHODS = (
         *("split", "merge", "reorder", "parallelize", "rfactor", "reduction_factor"),
@@ -52,6 +57,8 @@ class Scheduler:
     def __init__(self, fd: FusionDefinition, entry: Entry, check: Callable[[], Call]) -> None:
         self._fd, self._entry, self._check = fd, entry, check
         self.is_automatic = self.is_manual = False
+        self.tuned: Program | None = None
+        self.heuristics: Heuristics | None = None
 
     @functools.cached_property
     def call(self) -> Call:
@@ -201,11 +208,36 @@ class Scheduler:
         kind, _ = kind_of(self._entry.fusion.definition.trace(self._given))
         return [] if kind is SchedulerType.none else [kind]
 
-    def schedule(self, heuristic: SchedulerType) -> None:
-        applies, reason = self.can_schedule(heuristic)
+    def compute_pointwise_heuristics(self) -> Parameters:
+        return self._parameters(SchedulerType.pointwise)
+
+    def compute_reduction_heuristics(self) -> Parameters:
+        return self._parameters(SchedulerType.reduction)
+
+    def schedule(self, heuristic: SchedulerType | None = None) -> None:
+        """Without a `heuristic`, by the parameters that were computed before."""
+        if (heuristic is None) == (self.heuristics is None):
+            raise ScheduleError("it takes a SchedulerType or computed heuristics, and not both")
+        if self.heuristics:
+            self.tuned = self.heuristics.program()
+        elif heuristic:
+            self._require(heuristic)
+        self.is_automatic = True
+
+    def _require(self, kind: SchedulerType) -> None:
+        applies, reason = self.can_schedule(kind)
         if not applies:
             raise ScheduleError(reason)
-        self.is_automatic = True
+
+    def _parameters(self, kind: SchedulerType) -> Parameters:
+        if self.heuristics:
+            raise ScheduleError("a hook computes heuristics only once")
+        self._require(kind)
+        definition, gpu = self._entry.fusion.definition, gpu_for(self.call.device)
+        if definition.meshes:
+            raise ScheduleError("a sharded definition has no parameters to edit")
+        self.heuristics = Heuristics(plan(definition.trace(self._given), gpu), gpu)
+        return self.heuristics.parameters
 
     def _own(self, tensor: Tensor) -> Scheduled:
         if not isinstance(tensor, Tensor):
