@@ -57,6 +57,8 @@ def _call(annotator: Annotator | Scheduler, name: str, /, *args: Any, **kwargs: 
         return getattr(annotator, name)(*args, **kwargs)
     except ScheduleError as error:
         raise ScheduleError(f"fd.sched.{name}: {error}.") from None
+    except TypeError as error:
+        raise TypeError(f"fd.sched.{name} cannot take these arguments: {error}") from error
 
 
 class Hooks:
@@ -113,6 +115,8 @@ def _signature(
 def _scheduled(
     fd: Any, entry: Entry, arguments: Sequence[Any], device: torch.device | None
 ) -> Entry:
+    if any(isinstance(x, torch.Tensor) and not x.numel() for x in arguments):
+        return entry  # the graph folds away, with the axes that the hook counts on
     check = functools.partial(check_call, entry.fusion.definition, arguments, device)
     with _answering(scheduler := Scheduler(fd, entry, check)):
         fd.schedule()

@@ -7,7 +7,16 @@ import torch
 
 import distfuse as df
 from distfuse.runtime.backends import nvrtc
-from tests.frontend.schedules import BIASED, COLUMN_SUMS, ROW_SUMS, SOFTMAX, P, Scheduled, check
+from tests.frontend.schedules import (
+    BIASED,
+    COLUMN_SUMS,
+    MOMENTS,
+    ROW_SUMS,
+    SOFTMAX,
+    P,
+    Scheduled,
+    check,
+)
 from tests.support import assert_matches, widened
 
 SHARED = df.MemoryType.shared
@@ -120,6 +129,25 @@ def test_outputs_that_repeat_or_are_inputs_or_have_an_order(device):
     assert [y.stride() for y in fd.execute(inputs)] == [(4, 1)] * 3 + [(1, 3)] * 2
 
 
+@pytest.mark.parametrize("widths", [(1, -1), (-1, 1), (2, 2)])
+def test_a_vector_that_hangs_over_the_end_of_shared_memory(widths, device):
+    def hook(sched, x, y):
+        sched.set_memory_type(sched.cache_after(x), SHARED)
+        sched.split(y, 1, 4)
+        sched.parallelize(y, 2, P.vectorize)
+
+    case = (lambda ops, x: [ops.pad(x, widths)], lambda x: [torch.nn.functional.pad(x, widths)])
+    check(case, [torch.randn(4, 24, device=device)], hook)
+
+
+def test_an_empty_batch_needs_no_schedule(device):
+    def hook(sched, x, bias, y):
+        sched.cache_after(x)
+        by_row(sched, y)
+
+    check(ROW_SUMS, matrix_and_row(device, rows=0), hook)
+
+
 def test_the_profile_and_an_override(device):
     inputs = matrix_and_row(device)
     fd = Scheduled(BIASED[0], inputs, lambda s, x, b, y: by_row(s, y))
@@ -166,7 +194,7 @@ def after_inlining(sched, x, bias, y):
         (BIASED, narrow_async, "aligned vectors of 16 bytes"),
         (BIASED, after_inlining, "inlined already"),
         (BIASED, lambda s, x, b, y: s.parallelize(y, 0, P.vectorize), "must be innermost"),
-        (BIASED, lambda s, x, b, y: s.parallelize(y, 0, P.mma), "not to ParallelType.mma"),
+        (BIASED, lambda s, x, b, y: s.parallelize(y, 0, P.mma), "not to <ParallelType.mma"),
         (BIASED, lambda s, x, b, y: s.set_memory_type(y, SHARED), "inputs and outputs are global"),
         (BIASED, lambda s, *_: s.schedule(df.SchedulerType.reduction), "has no reduction"),
         (ROW_SUMS, lambda s, x, b, y: s.parallelize(y, 1, P.grid_x), "across the grid"),
@@ -193,6 +221,8 @@ def test_a_vector_that_cannot_be_aligned_is_refused(columns, stride, offset):
     [
         (BIASED[0], "pointwise"),
         (ROW_SUMS[0], "reduction"),
+        (MOMENTS[0], "reduction"),
+        (lambda ops, x, b: [x - ops.var_mean(x, [1], 0, True)[1]], "inner_persistent"),
         (SOFTMAX[0], "inner_persistent"),
         (lambda ops, x, b: [x - ops.sum(x, [0])], "outer_persistent"),
         (lambda ops, x, b: [ops.matmul(x, b)], "expr_eval"),

@@ -85,6 +85,8 @@ class Body:
         # Loads from global memory go ahead of the unrolled loops, to be in flight together.
         earliest = max(self._unrolled_from, self.loops.fetch_level(address, *mask))
         span, any_lane = find_span(array, address, mask, self.loops.lane) or (None, mask)
+        if span and not span.inside and array.memory is Memory.SHARED:
+            span, any_lane = None, mask  # only a pack from global memory is checked at the ends
         if array.memory is Memory.SHARED or (span and self._is_cheaper_late(span)):
             earliest = max(earliest, self.innermost - bool(span))
         if array.memory is Memory.REGISTERS or level <= earliest:

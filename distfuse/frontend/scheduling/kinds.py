@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distfuse.frontend.scheduling_enums import SchedulerType
-from distfuse.ir.graph import Graph, Node, upstream
+from distfuse.ir.graph import Graph, Node, Value, upstream
 from distfuse.ir.op import Opaque, View
 from distfuse.ir.ops.reduce import Reduce
 from distfuse.ir.ops.views import Broadcast
@@ -24,7 +24,8 @@ def kind_of(graph: Graph) -> tuple[SchedulerType, str]:
     reductions = [node for node in graph.nodes if isinstance(node.op, Reduce)]
     if not reductions:
         return SchedulerType.pointwise, "the fusion has no reduction"
-    spread = (node.args[0] for node in graph.nodes if _stretches(node))
+    outside = upstream(graph.outputs, _is_in_a_variance)
+    spread = (node.args[0] for node in outside if _stretches(node))
     if not any(isinstance(node.op, Reduce) for node in upstream(spread)):
         return SchedulerType.reduction, "the fusion reduces, and broadcasts no result back"
     inner = {n.args[0].ndim - 1 in n.op.dims for n in reductions if isinstance(n.op, Reduce)}
@@ -33,6 +34,12 @@ def kind_of(graph: Graph) -> tuple[SchedulerType, str]:
     if inner == {False}:
         return SchedulerType.outer_persistent, "the fusion normalises along an outer axis"
     return SchedulerType.inner_outer_persistent, "the fusion reduces inner and outer axes"
+
+
+def _is_in_a_variance(value: Value) -> bool:
+    """To nvFuser its two passes are one reduction."""
+    node = value.node
+    return isinstance(node.op, Reduce) and node.origin.call in ("var", "var_mean", "welford")
 
 
 def _stretches(node: Node) -> bool:

@@ -81,7 +81,7 @@ class Scheduler:
         self._own(arg).merge(dim)
 
     def reorder(self, arg: Tensor, old2new: Mapping[int, int]) -> None:
-        self._own(arg).reorder(old2new)
+        self._own(arg).reorder(dict(old2new))
 
     def parallelize(self, tensor: Tensor, axis: int, parallel_type: ParallelType) -> None:
         own = self._own(tensor)
@@ -220,7 +220,7 @@ class Scheduler:
             raise ScheduleError("it takes a SchedulerType or computed heuristics, and not both")
         if self.heuristics:
             self.tuned = self.heuristics.program()
-        elif heuristic:
+        elif heuristic is not None:
             self._require(heuristic)
         self.is_automatic = True
 
@@ -268,7 +268,7 @@ class Scheduler:
 def _binding(parallel_type: ParallelType) -> Binding:
     if parallel_type not in _BINDINGS:
         names = ", ".join(x.name for x in _BINDINGS)
-        raise ScheduleError(f"schedule() can bind a loop to {names}, not to {parallel_type}")
+        raise ScheduleError(f"schedule() can bind a loop to {names}, not to {parallel_type!r}")
     return _BINDINGS[parallel_type]
 
 
