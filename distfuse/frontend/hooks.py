@@ -115,11 +115,14 @@ def _signature(
 def _scheduled(
     fd: Any, entry: Entry, arguments: Sequence[Any], device: torch.device | None
 ) -> Entry:
-    if any(isinstance(x, torch.Tensor) and not x.numel() for x in arguments):
-        return entry  # the graph folds away, with the axes that the hook counts on
     check = functools.partial(check_call, entry.fusion.definition, arguments, device)
-    with _answering(scheduler := Scheduler(fd, entry, check)):
-        fd.schedule()
+    try:
+        with _answering(scheduler := Scheduler(fd, entry, check)):
+            fd.schedule()
+    except ScheduleError:
+        if any(isinstance(x, torch.Tensor) and not x.numel() for x in arguments):
+            return entry  # the graph has folded away, with the axes that the hook counts on
+        raise
     try:
         return scheduled(scheduler, entry)
     except ScheduleError as error:

@@ -169,6 +169,13 @@ def test_a_hook_is_never_ignored(hook, body, message):
             fd.execute([x], override_user_schedule=True)
 
 
+def test_a_hook_runs_for_an_empty_input_too():
+    fd = Negation()
+    fd.schedule = lambda: fd.ops.neg(fd.x)
+    with pytest.raises(RuntimeError, match="the definition is complete"):
+        fd.execute([torch.ones(0)])
+
+
 def test_a_definition_that_was_never_recorded():
     with pytest.raises(NotImplementedError, match="override definition"):
         FusionDefinition().execute([])
