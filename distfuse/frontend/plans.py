@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from distfuse.runtime.arguments import check_call
+from distfuse.runtime.arguments import Call, check_call
 from distfuse.runtime.definition import Given
 from distfuse.runtime.fusion import Fusion
 from distfuse.runtime.planning import Planned
@@ -30,5 +30,8 @@ def prepared(fusion: Fusion, arguments: Sequence[Any], device: torch.device | No
 
 def constants(fusion: Fusion, arguments: Sequence[Any]) -> Given:
     """For a trace in which every size is a number."""
-    call = check_call(fusion.definition, arguments, None)
+    return constants_in(fusion, check_call(fusion.definition, arguments, None))
+
+
+def constants_in(fusion: Fusion, call: Call) -> Given:
     return Signature(fusion.definition, call, fusion.planner.measure(call), (), sharded=False).given

@@ -24,7 +24,7 @@ class _Place(NamedTuple):
     outer: Int = 1
 
 
-class _Probe(Tracer):
+class Probe(Tracer):
     """Traces for shapes alone, so it drops the writes to inputs."""
 
     def is_input(self, tensor: Value) -> bool:
@@ -41,7 +41,7 @@ class Outline:
         self.records = records
         self.makers: dict[Ref, Record] = {}  # of the tensors
         self._values: dict[Ref, Value] = {}
-        replay = Replay(probe := _Probe())
+        replay = Replay(probe := Probe())
         for record in records:
             for ref, _ in replay.apply(record.name, record.arguments, record.origin):
                 if isinstance(value := replay.states[ref.index], Value):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from distfuse.codegen.schedule import BLOCK, GRID, Binding, Memory
 from distfuse.frontend.handles import Tensor
+from distfuse.frontend.plans import constants_in
 from distfuse.frontend.scheduling.axes import Axes, Pairs
 from distfuse.frontend.scheduling.heuristics import Heuristics, Parameters
 from distfuse.frontend.scheduling.kinds import kind_of
@@ -23,6 +24,7 @@ from distfuse.frontend.scheduling_enums import (
     SchedulerType,
 )
 from distfuse.ir.errors import ScheduleError
+from distfuse.ir.graph import Graph
 from distfuse.plan.host_ir import Program
 from distfuse.plan.planner import plan
 from distfuse.runtime.arguments import Call
@@ -30,7 +32,6 @@ from distfuse.runtime.backends.choice import gpu_for
 from distfuse.runtime.definition import Given
 from distfuse.runtime.fusion_cache import Entry
 from distfuse.runtime.records import Result
-from distfuse.runtime.signature import Signature
 
 if TYPE_CHECKING:
     from distfuse.frontend.fusion_definition import FusionDefinition
@@ -66,9 +67,11 @@ class Scheduler:
 
     @functools.cached_property
     def _given(self) -> Given:
-        fusion = self._entry.fusion
-        measures = fusion.planner.measure(self.call)
-        return Signature(fusion.definition, self.call, measures, (), sharded=False).given
+        return constants_in(self._entry.fusion, self.call)
+
+    @functools.cached_property
+    def _graph(self) -> Graph:
+        return self._entry.fusion.definition.trace(self._given)
 
     @functools.cached_property
     def workpiece(self) -> Workpiece:
@@ -199,13 +202,13 @@ class Scheduler:
         )
 
     def can_schedule(self, scheduler_type: SchedulerType) -> tuple[bool, str]:
-        kind, reason = kind_of(self._entry.fusion.definition.trace(self._given))
+        kind, reason = kind_of(self._graph)
         if scheduler_type is kind is not SchedulerType.none:
             return True, ""
         return False, f"{scheduler_type} does not apply: {reason}"
 
     def find_compatible_schedulers(self) -> list[SchedulerType]:
-        kind, _ = kind_of(self._entry.fusion.definition.trace(self._given))
+        kind, _ = kind_of(self._graph)
         return [] if kind is SchedulerType.none else [kind]
 
     def compute_pointwise_heuristics(self) -> Parameters:
@@ -236,7 +239,7 @@ class Scheduler:
         definition, gpu = self._entry.fusion.definition, gpu_for(self.call.device)
         if definition.meshes:
             raise ScheduleError("a sharded definition has no parameters to edit")
-        self.heuristics = Heuristics(plan(definition.trace(self._given), gpu), gpu)
+        self.heuristics = Heuristics(plan(self._graph, gpu), gpu)
         return self.heuristics.parameters
 
     def _own(self, tensor: Tensor) -> Scheduled:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distfuse.codegen.schedule import Memory
+from distfuse.frontend.multidevice.outline import Probe
 from distfuse.frontend.replay import Replay
 from distfuse.frontend.scheduling.tensors import Scheduled
-from distfuse.frontend.tracer import Tracer
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Node, Value, upstream
 from distfuse.ir.ops.pointwise import Cast, Copy
@@ -17,17 +17,11 @@ from distfuse.runtime.definition import Given
 from distfuse.runtime.records import Record, Ref
 
 
-class _Verbatim(Tracer):
-    """It shares no node between records, and leaves out the writes to inputs."""
+class _Verbatim(Probe):
+    """It shares no node between records."""
 
     def begin_record(self) -> None:
         self._known.clear()
-
-    def is_input(self, tensor: Value) -> bool:
-        return True
-
-    def update(self, target: Value, value: Value) -> None:
-        pass
 
 
 class Workpiece:
