@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-from distfuse.codegen.elements import Element, walk
+from distfuse.codegen.elements import Element, fetched_in, walk
+from distfuse.codegen.matrices import Products, find_products
 from distfuse.codegen.schedule import Axis, Target, variable
 from distfuse.codegen.segment import Segment
-from distfuse.ir.expr import Int, product
+from distfuse.ir.expr import Int, Symbol, product, substitute
 from distfuse.ir.graph import Value, post_order
 from distfuse.ir.guards import current
+from distfuse.ir.ops.library import Product
 from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.ir.shapes import Dims, Layout, Shape, flatten, pick
 
@@ -36,6 +38,8 @@ class Domain:
     Every reduction then runs over the columns and is read only within its own row. Partial results
     are read by later kernels alone. They run over the columns too if there is no reduction, and
     otherwise over the rows.
+
+    With matrix products, their batches, rows and columns. Each element is read only in its place.
     """
 
     roots: tuple[Axis, ...]
@@ -43,6 +47,7 @@ class Domain:
     partials: tuple[Work, ...]
     outputs: tuple[Work, ...]  # all but the partial results
     operands: dict[Element, list[Element]]  # of every element that the works take
+    products: Products | None = None
 
     @property
     def works(self) -> tuple[Work, ...]:
@@ -60,6 +65,9 @@ class Domain:
 
 def find_domain(segment: Segment) -> Domain | None:
     search = _Search(segment)
+    if search.products:
+        is_pointwise = not (search.reductions or search.partials or segment.overwritten)
+        return search.after_products() if is_pointwise else None
     if search.reductions or search.partials:
         return None if segment.overwritten else search.rows_and_columns()
     return search.pointwise((variable("i", product(next(iter(segment.outputs)).shape)),))
@@ -90,7 +98,8 @@ class _Search:
         self.segment = segment
         self.reductions = [node.results[0] for node in segment.nodes if type(node.op) is Reduce]
         self.partials = [node.results[0] for node in segment.nodes if type(node.op) is Partials]
-        self.leaves = {*segment.inputs, *self.reductions, *self.partials}
+        self.products = [node.results[0] for node in segment.nodes if isinstance(node.op, Product)]
+        self.leaves = {*segment.inputs, *self.reductions, *self.partials, *self.products}
         self.limit = _MAX_ELEMENTS_PER_VALUE * (len(segment.nodes) + len(segment.inputs))
         self.operands: dict[Element, list[Element]] = {}  # works share most of their elements
 
@@ -104,6 +113,31 @@ class _Search:
             outputs.append(work)
         domain = Domain(roots, (), (), tuple(outputs), self.operands)
         return domain if self._writes_what_it_read(domain) else None
+
+    def after_products(self) -> Domain | None:
+        if (products := find_products(self.segment)) is None:
+            return None
+        extents = products.batches, products.rows, products.columns
+        roots, outputs = tuple(map(variable, ("batch", "row", "col"), extents)), []
+        for value in self.segment.outputs:
+            if (work := self._output(Target(value, self._order_of(value)), roots)) is None:
+                return None
+            outputs.append(work)
+        return Domain(roots, (), (), tuple(outputs), self.operands, products)
+
+    def _order_of(self, output: Value) -> Dims:
+        """The order of its axes that walks through a product as that lies."""
+        axes = [Axis(f"i{d}", extent) for d, extent in enumerate(output.shape)]
+        start = Element(output, tuple(axis.index for axis in axes))
+        taken = islice(walk([start], lambda x: x.value in self.leaves), self.limit)
+        at = next(
+            (flatten(x.at, x.value.shape) for x, _ in taken if x.value in self.products), None
+        )
+        if at is None or fetched_in((at,)):
+            return self.segment.outputs[output].layout.order()
+        origin: dict[Symbol, Int] = dict.fromkeys(axes, 0)
+        strides = [current(substitute(at, origin | {axis: 1})) for axis in axes]
+        return tuple(sorted(range(output.ndim), key=lambda d: -strides[d]))
 
     def rows_and_columns(self) -> Domain | None:
         sides = {value: _kept_and_reduced(value) for value in self.reductions + self.partials}
@@ -163,12 +197,14 @@ class _Search:
         root = Element(value, target.index(roots, value.shape))
         needed = walk([root], lambda element: element.value in self.leaves, self.operands)
         new = dict(islice(needed, self.limit + 1))
-        in_own_row = all(
-            value not in self.partials and flatten(at, value.shape) == roots[0].index
+        extents = [root.extent for root in roots]
+        own = flatten([root.index for root in roots], extents) if self.products else roots[0].index
+        in_own_place = all(
+            value not in self.partials and flatten(at, value.shape) == own
             for value, at, _ in new
             if value in self.leaves and value not in self.segment.inputs
         )
-        if not in_own_row or self._takes_too_many(root, new):
+        if not in_own_place or self._takes_too_many(root, new):
             return None
         self.operands.update(new)
         return Work(target, roots, root)

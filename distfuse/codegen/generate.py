@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from distfuse.codegen.gpu import GpuSpec
+from distfuse.codegen.kernel_ir import Array, TensorMap
 from distfuse.codegen.lowering.kernel import lower
 from distfuse.codegen.printer import print_kernel
 from distfuse.codegen.schedule import GRID, Schedule
@@ -19,12 +20,14 @@ _SMALL_BYTES = 16 << 20
 
 @dataclass(frozen=True, slots=True)
 class Generated:
-    """Its arguments are the segment's inputs, then its outputs, then the `sizes`."""
+    """Its arguments are the segment's inputs, its outputs, the `scratch`, `maps` and `sizes`."""
 
     source: KernelSource
     grid: tuple[Int, ...]
     sizes: tuple[Int, ...]
     schedule: Schedule
+    scratch: tuple[tuple[Array, bool], ...]  # with whether it must hold zeros
+    maps: tuple[tuple[int, TensorMap], ...]  # with the position of its input
 
 
 def generate(
@@ -38,4 +41,10 @@ def generate(
         kernel = replace(kernel, starts_early=nbytes <= _SMALL_BYTES)
     source, sizes = print_kernel(kernel)
     x, y, z = map(kernel.extent, GRID)
-    return Generated(source, (x * source.cluster, y, z), tuple(s.expr for s in sizes), schedule)
+    grid, maps = (
+        (x * source.cluster, y, z),
+        ((kernel.inputs.index(m.array), m) for m in kernel.maps),
+    )
+    return Generated(
+        source, grid, tuple(s.expr for s in sizes), schedule, kernel.scratch, tuple(maps)
+    )

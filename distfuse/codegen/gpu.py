@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 WARP = 32
+WARPGROUP = 4 * WARP
 MAX_THREADS = 1024
 MAX_ACCESS_BYTES = 16
 MAX_PARAMETERS = 448  # tensors and numbers of one kernel; with its sizes, they take 4 KB at most
@@ -14,7 +15,9 @@ class GpuSpec:
     shared_bytes: int  # the most that one block can have
     max_cluster: int  # how many blocks can write to each other's shared memory
     starts_early: bool = False  # whether a kernel can start while the one before it still runs
+    copies_boxes: bool = False  # whether it has TMA
+    has_wgmma: bool = False
 
 
-H100 = GpuSpec(multiprocessors=132, shared_bytes=227 * 1024, max_cluster=8, starts_early=True)
-A100 = GpuSpec(multiprocessors=108, shared_bytes=163 * 1024, max_cluster=1)
+H100 = GpuSpec(132, 227 * 1024, max_cluster=8, starts_early=True, copies_boxes=True, has_wgmma=True)
+A100 = GpuSpec(108, 163 * 1024, max_cluster=1)

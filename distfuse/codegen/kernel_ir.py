@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from distfuse.codegen.elements import Mask
 from distfuse.codegen.schedule import Axis, Binding, Memory
+from distfuse.codegen.source import Box
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.expr import Int, Symbol
 
@@ -22,6 +23,18 @@ class Array:
     pack: int | None = None  # registers that keep this many elements as they were loaded
     skewed: bool = False  # whether the packs are the aligned vectors around misaligned ones
     aliased: bool = False  # whether another parameter is the same memory
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TensorMap:
+    """An input as the copy engine sees it. Axes go from the fastest up, whose stride is 1."""
+
+    name: str
+    array: Array
+    offset: Int
+    extents: tuple[Int, ...]
+    strides: tuple[Int, ...]  # of the other axes
+    box: Box
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,10 +145,10 @@ class CopyAsync:
 
 @dataclass(frozen=True, slots=True)
 class Primitive:
-    """A call to a function of `hardware.cuh`."""
+    """A call to a function of the headers."""
 
     name: str
-    args: tuple[Array | Scalar | Int, ...] = ()
+    args: tuple[Array | TensorMap | Scalar | Int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +162,7 @@ class For:
 class If:
     mask: Mask
     body: Sequence[Statement]
+    otherwise: Sequence[Statement] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +197,10 @@ class Kernel:
     index_type: DType
     body: Sequence[Statement]
     starts_early: bool = False
+    scratch: tuple[tuple[Array, bool], ...] = ()  # global memory, and whether it starts as zeros
+    maps: tuple[TensorMap, ...] = ()
+    headers: tuple[str, ...] = ()  # besides the one that all kernels include
+    needs_wgmma: bool = False
 
     def extent(self, binding: Binding) -> Int:
         return self.parallel[binding].extent if binding in self.parallel else 1
@@ -215,7 +233,9 @@ def accesses(item: Statement | Scalar) -> Iterator[tuple[Array, bool]]:
             parts = (value,)
         case Select(_, then, otherwise):
             parts = (then, otherwise)
-        case Call(args=parts) | For(body=parts) | If(body=parts):
+        case If(_, body, otherwise):
+            parts = (*body, *otherwise)
+        case Call(args=parts) | For(body=parts):
             pass
     for part in parts:
         yield from accesses(part)

@@ -17,7 +17,7 @@ _STRUCT_CODES = {DType.b8: "?", DType.i32: "i", DType.i64: "q", DType.f32: "f", 
 
 
 def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
-    """The source, and the sizes that follow the inputs and outputs as its parameters."""
+    """The source, and the sizes that are its last parameters."""
     printer = _Printer()
     body = [f"using index_t = {kernel.index_type};"]
     cluster = specialise(kernel.extent(Binding.CLUSTER))
@@ -34,7 +34,7 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
     body += printer.lines(kernel.body)
 
     parameters: list[tuple[str, str]] = []
-    for p in (*kernel.inputs, *kernel.outputs):
+    for p in (*kernel.inputs, *kernel.outputs, *(array for array, _ in kernel.scratch)):
         if isinstance(p, k.Array):
             # Loads through a restricted pointer may move ahead of the wait for their data.
             restricted = not (p.aliased or kernel.starts_early)
@@ -45,6 +45,7 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
             body.insert(0, f"const c128 {p.name}({p.name}_real, {p.name}_imag);")
         else:
             parameters.append((f"{p.dtype} {p.name}", _STRUCT_CODES[p.dtype]))
+    parameters += [(f"DF_TENSOR_MAP {x.name}", "T") for x in kernel.maps]
     parameters += [
         (f"{kernel.index_type} {n}", _STRUCT_CODES[kernel.index_type])
         for n in printer.sizes.values()
@@ -54,7 +55,7 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
     attributes = f"__launch_bounds__({', '.join(map(str, limits))})"
     attributes += f" __cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
     lines = [
-        "#include <kernels.cuh>",
+        *(f"#include <{header}>" for header in ("kernels.cuh", *kernel.headers)),
         "",
         "namespace df {",
         "",
@@ -66,9 +67,10 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
         "}  // namespace df\n",
     ]
     signature = "".join(code for _, code in parameters)
-    text, shared = "\n".join(lines), kernel.shared_bytes
+    launch = (x, y, z), kernel.shared_bytes, cluster, kernel.starts_early
+    boxes = tuple(x.box for x in kernel.maps)
     source = KernelSource(
-        kernel.name, text, signature, (x, y, z), shared, cluster, kernel.starts_early
+        kernel.name, "\n".join(lines), signature, *launch, boxes, kernel.needs_wgmma
     )
     return source, list(printer.sizes)
 
@@ -97,16 +99,17 @@ class _Printer:
                     yield from self._block(
                         f"for (index_t {axis} = 0; {axis} < {limit}; ++{axis})", inner
                     )
-                case k.If(mask, inner):
-                    yield from self._block(f"if ({self.mask(mask)})", inner)
+                case k.If(mask, inner, otherwise):
+                    yield from self._block(f"if ({self.mask(mask)})", inner, bool(otherwise))
+                    yield from self._block("else", otherwise) if otherwise else ()
                 case _:
                     yield self._simple(statement) + ";"
 
-    def _block(self, head: str, body: Sequence[k.Statement]) -> list[str]:
+    def _block(self, head: str, body: Sequence[k.Statement], braced: bool = False) -> list[str]:
         lines = list(self.lines(body))
         return (
             [f"{head} {lines[0]}"]
-            if len(lines) == 1
+            if len(lines) == 1 and not braced
             else [f"{head} {{", *(f"  {x}" for x in lines), "}"]
         )
 
@@ -161,10 +164,10 @@ class _Printer:
         """Lanes that are not wanted may be read all the same, as long as they are in the array."""
         return self._arguments(span.array, span.index, *[span.array.size] * checked)
 
-    def _arguments(self, *args: k.Array | k.Scalar | Int) -> str:
+    def _arguments(self, *args: k.Array | k.TensorMap | k.Scalar | Int) -> str:
         return ", ".join(
             x.name
-            if isinstance(x, k.Array)
+            if isinstance(x, k.Array | k.TensorMap)
             else self.index(x)
             if isinstance(x, int | Expr)
             else self.scalar(x)

@@ -27,6 +27,7 @@ class Binding(Enum):
     SERIAL = "serial"
     UNROLL = "unroll"  # and all of its loads are issued before any is used
     VECTOR = "vector"  # unrolled, with one wide access where neighbours are adjacent in memory
+    BULK = "bulk"  # all iterations at once, by the copy engine or the tensor cores
 
 
 GRID = (Binding.GRID_X, Binding.GRID_Y, Binding.GRID_Z)
@@ -174,6 +175,14 @@ def _index_at(roots: tuple[Axis, ...], shape: Shape, order: Dims) -> Index:
 
 
 @dataclass(frozen=True, slots=True)
+class Feed:
+    """How the operands of a stage's matrix products reach the tensor cores."""
+
+    slots: int  # of the ring in shared memory
+    parts: int = 1  # how many blocks share the summed axis, each adding to the last one's sums
+
+
+@dataclass(frozen=True, slots=True)
 class Stage:
     """Computes its targets, from inputs and from what earlier stages keep on the chip.
 
@@ -187,6 +196,7 @@ class Stage:
     depth: int = 0  # how many of its outer loops it shares with the next stage
     prefetch: int = 0  # how many iterations of the shared loop it runs ahead of its readers
     padding: tuple[int, int] = (1, 0)  # after how many elements how many are left out
+    feed: Feed | None = None  # then it has warps of its own, and runs a tile ahead of its readers
 
     def padded(self, position: Int) -> Int:
         every, gap = self.padding

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
+from distfuse.codegen.schedule import Axis
+from distfuse.ir.expr import Int, Symbol, substitute
 from distfuse.ir.graph import Node, Value, upstream
+from distfuse.ir.op import View, sources_of
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.ops.reduce import SUM, Reduce
-from distfuse.ir.shapes import Layout
+from distfuse.ir.shapes import Index, Layout
+from distfuse.ir.simplify import is_empty
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +25,41 @@ class Storage:
 
     layout: Layout
     alignment: int = MAX_ACCESS_BYTES  # of the buffer's address, in bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Strided:
+    """A value as a view of the buffer of `base`, which may be the value itself."""
+
+    base: Value
+    layout: Layout
+
+
+def strided_in(stored: Mapping[Value, Storage | None], value: Value) -> Strided | None:
+    if storage := stored.get(value):
+        return Strided(value, storage.layout)
+    if is_empty(value):
+        return None
+    axes = [Axis(f"i{d}", extent) for d, extent in enumerate(value.shape)]
+    index: Index = tuple(axis.index for axis in axes)
+    base = value
+    while not (storage := stored.get(base)):
+        if not isinstance(base.node.op, View) or len(sources := sources_of(base.node, index)) > 1:
+            return None
+        base, index = base.node.args[0], sources[0].index
+    layout = _as_layout(storage.layout.address(index), axes)
+    return Strided(base, layout) if layout else None
+
+
+def _as_layout(address: Int, axes: Sequence[Axis]) -> Layout | None:
+    """None unless the address is linear in the axes."""
+    origin: dict[Symbol, Int] = dict.fromkeys(axes, 0)
+    offset = substitute(address, origin)
+    layout = Layout(tuple(substitute(address, origin | {a: 1}) - offset for a in axes), offset)
+    if layout.address(tuple(axis.index for axis in axes)) != address:
+        return None
+    shape = tuple(axis.extent for axis in axes)
+    return Layout(Layout.dense(shape).strides, offset) if layout.is_dense(shape) else layout
 
 
 @dataclass(frozen=True)

@@ -11,29 +11,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
-from distfuse.codegen.schedule import Axis
-from distfuse.codegen.segment import Storage
+from distfuse.codegen.matrices import VECTOR, as_matrices, suits_tensor_cores
+from distfuse.codegen.segment import Storage, Strided, strided_in
 from distfuse.ir.contract import PLAIN, Carried, Contract, Delivery
-from distfuse.ir.expr import Int, Symbol, substitute
+from distfuse.ir.expr import ceildiv
 from distfuse.ir.graph import Graph, Node, Origin, TensorType, Value
-from distfuse.ir.op import Op, Opaque, View, sources_of
+from distfuse.ir.op import Op, Opaque
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Constant, Input
 from distfuse.ir.ops.library import Library, Product
 from distfuse.ir.ops.pointwise import Copy, Pointwise
 from distfuse.ir.ops.views import Permute, Reshape, divides_indices
-from distfuse.ir.shapes import Dims, Index, Layout
+from distfuse.ir.shapes import Dims, Layout
 from distfuse.ir.simplify import is_empty
 from distfuse.plan.orders import Order, orders_of
 from distfuse.plan.recompute import MAX_DIVISIONS, Recipes
-
-
-@dataclass(frozen=True, slots=True)
-class Strided:
-    """A value as a view of the buffer of `base`, which may be the value itself."""
-
-    base: Value
-    layout: Layout
 
 
 @dataclass
@@ -46,10 +38,13 @@ class Memory:
 
 
 def lay_out(
-    graph: Graph, contract: Contract = PLAIN, *, into_slots: bool = False
+    graph: Graph, contract: Contract = PLAIN, *, into_slots: bool = False, aligns: bool = False
 ) -> tuple[Graph, Memory]:
-    """The graph with the copies that it needs. Slots are contiguous buffers that exist already."""
-    rewrite = _Rewrite(graph)
+    """The graph with the copies that it needs. Slots are contiguous buffers that exist already.
+
+    If it `aligns`, our own kernels can read the operands of every 16-bit matrix product.
+    """
+    rewrite = _Rewrite(graph, aligns)
     for node in graph.nodes:
         rewrite.add_node(node)
     outputs = tuple(
@@ -79,8 +74,8 @@ def _needed_twice(graph: Graph) -> set[Value]:
 
 
 class _Rewrite:
-    def __init__(self, graph: Graph) -> None:
-        self.memory = Memory()
+    def __init__(self, graph: Graph, aligns: bool) -> None:
+        self.memory, self._aligns = Memory(), aligns
         self.nodes: list[Node] = []
         self.updates: list[Node] = []  # these go last, after all reads of the old values
         self._inputs = graph.inputs
@@ -109,6 +104,9 @@ class _Rewrite:
         if isinstance(node.op, Opaque):
             args = [self._operand(node, k) for k in range(len(args))]
         types = [value.type for value in node.results]
+        if self._aligns and suits_tensor_cores(node):
+            laid_out = Node(node.op, args, node.origin, types)
+            args[:2] = (self._aligned(laid_out, k) for k in range(2))
         if args and self._needs_staging(node, args[0]):
             args = [*self._add(Copy(), args, node.origin, [args[0].type]).results]
         added = self._add(node.op, args, node.origin, types, stored=node.results[0] in self._stored)
@@ -178,6 +176,16 @@ class _Rewrite:
             return copy if overwrites else self._copies.setdefault((value, order), copy)
         return self._copies[value, order]
 
+    def _aligned(self, product: Node, k: int) -> Value:
+        """The operand, or else a copy of it whose rows start on whole vectors."""
+        value = product.args[k]
+        if as_matrices(self.memory.storage, product, k):
+            return value
+        copy = self._copy(value, None, product.origin)
+        padded = Layout.dense((*value.shape[:-1], ceildiv(value.shape[-1], VECTOR) * VECTOR))
+        self.memory.storage[copy], self.memory.whole[copy] = Storage(padded), Strided(copy, padded)
+        return copy
+
     def _is_spare(self, original: Value, strided: Strided) -> bool:
         """Whether the buffer is ours, and only one operand ever reads it."""
         while len(self._users[original]) == 1 and original not in self._outputs:
@@ -217,21 +225,7 @@ class _Rewrite:
         return node
 
     def _strided(self, value: Value) -> Strided | None:
-        storage = self.memory.storage
-        if value in storage:
-            return Strided(value, storage[value].layout)
-        if is_empty(value):
-            return None
-        axes = [Axis(f"i{d}", extent) for d, extent in enumerate(value.shape)]
-        index: Index = tuple(axis.index for axis in axes)
-        base = value
-        while base not in storage:
-            if not isinstance(base.node.op, View):
-                return None
-            (source,) = sources_of(base.node, index)
-            base, index = base.node.args[0], source.index
-        layout = _as_layout(storage[base].layout.address(index), axes)
-        return Strided(base, layout) if layout else None
+        return strided_in(self.memory.storage, value)
 
 
 def _is_all_of_a_buffer(value: Value, strided: Strided, order: Dims) -> bool:
@@ -240,14 +234,3 @@ def _is_all_of_a_buffer(value: Value, strided: Strided, order: Dims) -> bool:
         and strided.base.type.nbytes == value.type.nbytes
         and strided.layout.is_dense(value.shape, order)
     )
-
-
-def _as_layout(address: Int, axes: Sequence[Axis]) -> Layout | None:
-    """None unless the address is linear in the axes."""
-    origin: dict[Symbol, Int] = dict.fromkeys(axes, 0)
-    offset = substitute(address, origin)
-    layout = Layout(tuple(substitute(address, origin | {a: 1}) - offset for a in axes), offset)
-    if layout.address(tuple(axis.index for axis in axes)) != address:
-        return None
-    shape = tuple(axis.extent for axis in axes)
-    return Layout(Layout.dense(shape).strides, offset) if layout.is_dense(shape) else layout

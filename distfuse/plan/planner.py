@@ -28,6 +28,7 @@ from distfuse.plan.kernels import Kernels
 from distfuse.plan.layouts import lay_out, overwritten_by
 from distfuse.plan.overlap import overlapped, pipelined
 from distfuse.plan.padding import pad_products
+from distfuse.plan.products import Matmuls
 from distfuse.plan.segmenter import segment
 from distfuse.plan.shuffles import shuffle_past_products
 from distfuse.plan.splitting import split_reductions
@@ -41,6 +42,7 @@ def plan(
     contract: Contract = PLAIN,
     *,
     overlap_unasked: bool = True,
+    matmuls: Matmuls = Matmuls.AUTO,
 ) -> h.Program:
     """The program of the rank at `place`, for a graph of global tensors.
 
@@ -50,7 +52,8 @@ def plan(
         part = partition(graph, place, contract, overlap_unasked=overlap_unasked)
     else:
         part = _whole(graph)
-    emitter = _Emitter(with_sizes(part.graph, fixed) if fixed else part.graph, gpu, contract)
+    sized = with_sizes(part.graph, fixed) if fixed else part.graph
+    emitter = _Emitter(sized, gpu, contract, matmuls)
     local, shapes = emitter.graph, (value.shape for value in graph.outputs)
     updated = (local.inputs[n.op.position] for n in local.nodes if isinstance(n.op, Update))
     kept = {*(updated if contract.consumes else local.inputs), *local.outputs}
@@ -70,17 +73,25 @@ def _whole(graph: Graph) -> Partitioned:
 
 class _Emitter:
     def __init__(
-        self, graph: Graph, gpu: GpuSpec, contract: Contract, loop: Node | None = None
+        self,
+        graph: Graph,
+        gpu: GpuSpec,
+        contract: Contract,
+        matmuls: Matmuls,
+        loop: Node | None = None,
     ) -> None:
         """The body of a `loop` writes its outputs straight into that node's results."""
         graph = split_reductions(pad_products(shuffle_past_products(graph)), gpu)
-        self.graph, self._memory = lay_out(graph, contract, into_slots=bool(loop))
+        self.graph, self._memory = lay_out(
+            graph, contract, into_slots=bool(loop), aligns=matmuls is Matmuls.FUSED
+        )
+        self._matmuls = matmuls
         self._gpu, self._loop, self._kernels = gpu, loop, Kernels(gpu)
         self._aliased: set[Value] = set()
 
     def steps(self) -> list[h.Step]:
         steps: list[h.Step] = []
-        parts = segment(self.graph, self._memory, self._gpu)
+        parts = segment(self.graph, self._memory, self._gpu, self._matmuls)
         for part in schedule_in_batches(parts, self._kernels.schedule):
             if isinstance(part, Node):
                 steps += self._opaque(part)
@@ -133,7 +144,9 @@ class _Emitter:
             skipped = known_divisor(layout.offset) * operand.dtype.itemsize
             alignment = math.gcd(MAX_ACCESS_BYTES, skipped)
             inputs.append(Input(position, operand.type, Layout(layout.strides), alignment))
-        body = _Emitter(with_inputs(op.body, inputs), self._gpu, PLAIN, node)
+        # Our products count on every multiprocessor, and a collective in flight holds some.
+        matmuls = Matmuls.LIBRARY if self._matmuls is Matmuls.AUTO else self._matmuls
+        body = _Emitter(with_inputs(op.body, inputs), self._gpu, PLAIN, matmuls, node)
         for inner, outer, declared in zip(body.graph.inputs, node.args, inputs):
             assert declared.layout
             yield h.Alias(inner, outer, declared.layout)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from distfuse.codegen.gpu import MAX_PARAMETERS, GpuSpec
+from distfuse.codegen.matrices import product_in
 from distfuse.codegen.schedulers import can_schedule
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import product
@@ -21,6 +22,7 @@ from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.plan.layouts import Memory
 from distfuse.plan.ordering import Vertex, in_order
+from distfuse.plan.products import Matmuls, gains
 from distfuse.plan.recompute import MAX_DIVISIONS
 
 _MAX_NODES = 256  # per kernel, so that compiling takes time in proportion to the graph
@@ -31,9 +33,9 @@ _MAX_HELD, _LARGE_BYTES = 3, 4 << 20
 _SIBLINGS = 4  # how many earlier readers of a tensor each reader is tried with
 
 
-def segment(graph: Graph, memory: Memory, gpu: GpuSpec) -> list[Segment | Node]:
+def segment(graph: Graph, memory: Memory, gpu: GpuSpec, matmuls: Matmuls) -> list[Segment | Node]:
     """The kernels, library calls and collectives, in an order that they can run in."""
-    return _Segmenter(graph, memory, gpu).run()
+    return _Segmenter(graph, memory, gpu, matmuls).run()
 
 
 class _Group(Vertex):
@@ -43,13 +45,14 @@ class _Group(Vertex):
         self.size = size  # the most elements that it computes of one value
         self.values = {value for node in nodes for value in node.results}
         self.fusible = not isinstance(nodes[0].op, Opaque | Snapshot)
-        self.segment: Segment | None = None  # if it was made by a merge
+        self.multiplies = False  # whether it has a matrix product that we could generate
+        self.segment: Segment | None = None  # if it was made by a merge, or of a product
         self.neighbours: set[_Group] = set()  # those that merging with might save traffic
 
 
 class _Segmenter:
-    def __init__(self, graph: Graph, memory: Memory, gpu: GpuSpec) -> None:
-        self._storage, self._gpu = memory.storage, gpu
+    def __init__(self, graph: Graph, memory: Memory, gpu: GpuSpec, matmuls: Matmuls) -> None:
+        self._storage, self._gpu, self._matmuls = memory.storage, gpu, matmuls
         self._required = {strided.base for strided in memory.whole.values()}
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.results)]
         self._rank = {value: k for k, value in enumerate(values)}
@@ -67,14 +70,33 @@ class _Segmenter:
     def run(self) -> list[Segment | Node]:
         for group in in_order(self._groups):
             self._offer(group, (g for g in group.neighbours if g.position < group.position))
+        self._merge_offered()
+        if self._matmuls is not Matmuls.LIBRARY:
+            self._offer_products()
+            self._merge_offered()
+        return [
+            g.segment or (g.nodes[0] if isinstance(g.nodes[0].op, Opaque) else self._segment(g, g))
+            for g in in_order(self._groups)
+        ]
+
+    def _merge_offered(self) -> None:
         while self._offers:
             pair = heapq.heappop(self._offers)[-2:]
             if self._groups.issuperset(pair):
                 self._try_merge(*in_order(pair))
-        return [
-            g.nodes[0] if isinstance(g.nodes[0].op, Opaque) else g.segment or self._segment(g, g)
-            for g in in_order(self._groups)
-        ]
+
+    def _offer_products(self) -> None:
+        """To their readers, last: a kernel that reduces has the first claim to pointwise work."""
+        for group in in_order(self._groups):
+            if group.fusible or not product_in(self._storage, group.nodes[0]):
+                continue
+            group.multiplies = True
+            if self._matmuls is Matmuls.FUSED:
+                group.segment = self._segment(group, group)
+            group.neighbours = {g for g in self._readers[group.nodes[0].results[0]] if g.fusible}
+            for reader in group.neighbours:
+                reader.neighbours.add(group)
+            self._offer(group, group.neighbours)
 
     def _start(self, graph: Graph) -> None:
         """A group for each node whose result could be stored. The others join every reader."""
@@ -164,9 +186,14 @@ class _Segmenter:
             return
         if not can_schedule(segment, self._gpu):
             return
+        multiplies = first.multiplies or second.multiplies
+        if multiplies and self._matmuls is Matmuls.AUTO:
+            before = [g.segment or self._segment(g, g) for g in (first, second)]
+            if not gains(segment, before, self._gpu):
+                return
         parts, size = {first, second}, max(first.size, second.size)
         merged = _Group(0, first.nodes + second.nodes, set(segment.inputs), size)
-        merged.segment = segment
+        merged.segment, merged.multiplies = segment, multiplies
         merged.replace(first, second)
         self._groups -= parts
         self._groups.add(merged)

@@ -225,6 +225,14 @@ class _Writer:
             self._as_argument(v, storage is None) for v, storage in step.segment.inputs.items()
         ]
         passed += map(self.name, step.segment.outputs)
+        passed += (
+            f"empty({_tuple([array.size])}, (1,), {array.dtype.torch}){'.zero_()' * zeroed}"
+            for array, zeroed in kernel.scratch
+        )
+        passed += [
+            f"({passed[position]}, {x.offset}, {_tuple(x.extents)}, {_tuple(x.strides)})"
+            for position, x in kernel.maps
+        ]
         arguments = ", ".join(map(str, (*kernel.grid, *passed, *kernel.sizes)))
         return f"{self.bind('kernel', self._launchers[kernel.source])}({arguments})"
 

@@ -14,6 +14,7 @@ from distfuse.ir.expr import Int, Symbol, substitute
 from distfuse.ir.guards import current
 from distfuse.plan.host_ir import Program
 from distfuse.plan.planner import plan
+from distfuse.plan.products import Matmuls
 from distfuse.runtime import collector
 from distfuse.runtime.arguments import Call, TensorArgument, check_call
 from distfuse.runtime.backends.choice import gpu_for
@@ -86,7 +87,7 @@ class Planner:
             raise self._misfit(call, measures, error) from None
         gpu, overlaps = gpu_for(call.device), os.environ.get("DISTFUSE_OVERLAP") != "0"
         terms = signature.place, signature.fixed, self._definition.contract
-        program = plan(graph, gpu, *terms, overlap_unasked=overlaps)
+        program = plan(graph, gpu, *terms, overlap_unasked=overlaps, matmuls=Matmuls.asked_for())
         made = Plan(measures.form, signature.matcher(), program, signature.guards.sizes)
         sizes = made.sizes_for(measures)
         assert sizes is not None, "a plan serves the call that it was made for"

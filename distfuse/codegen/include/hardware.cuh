@@ -49,7 +49,7 @@ template <class I> DF_INLINE void atomic_add(long long* array, I index, long lon
 
 // `count` elements of the block's shared memory, `offset` bytes in.
 template <class T> DF_INLINE T* shared_array(int offset, int count) {
-  extern __shared__ uint4 shared_memory[];
+  extern __shared__ __align__(1024) uint4 shared_memory[];
   return reinterpret_cast<T*>(reinterpret_cast<char*>(shared_memory) + offset);
 }
 

@@ -78,8 +78,10 @@ class Buffer:
             assert isinstance(value.node.op, Reduce)
             shape, kept = value.node.args[0].shape, iter(index)
             index = tuple(0 if d in value.node.op.dims else next(kept) for d in range(len(shape)))
-        if reader.nest is self.loops.nest and index == self.target.index(roots, shape):
-            coordinates = reader.place
+        axes = [loop.axis for loop in self.loops.nest.loops]
+        is_derived = reader.nest.roots == roots and all(axis in reader.values for axis in axes)
+        if is_derived and index == self.target.index(roots, shape):
+            coordinates = tuple(reader.values[axis] for axis in axes)
         else:
             located = self.target.locate(roots, shape, index)
             coordinates = self.loops.coordinates(tuple(map(reader.resolve, located)), reader)

@@ -7,7 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from distfuse.codegen.kernel_ir import Array, Statement, Variable
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES, GpuSpec
+from distfuse.codegen.kernel_ir import Array, Statement, TensorMap, Variable
 from distfuse.codegen.schedule import Axis, Binding, Memory
 from distfuse.codegen.segment import Segment
 from distfuse.ir.dtypes import DType
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 @dataclass
 class Context:
     segment: Segment
+    gpu: GpuSpec
     parallel: dict[Binding, Axis]
     inputs: dict[Value, Array | Variable] = field(default_factory=dict)
     outputs: dict[Value, Array] = field(default_factory=dict)
@@ -28,6 +30,11 @@ class Context:
     shared: list[Array] = field(default_factory=list)
     exchanged: set[Array] = field(default_factory=set)  # read by other threads than their writers
     mailboxes: list[Array] = field(default_factory=list)
+    gates: dict[Array, int] = field(default_factory=dict)  # with the arrivals that end a round
+    maps: list[TensorMap] = field(default_factory=list)
+    scratch: dict[Array, bool] = field(default_factory=dict)  # with whether it starts as zeros
+    alike: set[Binding] = field(default_factory=set)  # whose blocks settle which of them stores
+    headers: list[str] = field(default_factory=list)
     hoisted: dict[Hashable, Array] = field(default_factory=dict)  # loads that a loop would repeat
     ahead_of_loop: list[Statement] = field(
         default_factory=list
@@ -41,8 +48,17 @@ class Context:
         self._names[stem] += 1
         return f"{stem}{self._names[stem] - 1}"
 
-    def array(self, stem: str, dtype: DType, memory: Memory, size: Int) -> Array:
-        array = Array(self.name(stem), dtype, memory, size)
+    def gate_array(self, stem: str, count: int, arrivals: int) -> Array:
+        """They are open when the first stage starts."""
+        gates = self.array(stem, DType.i64, Memory.SHARED, count)
+        self.gates[gates] = arrivals
+        self.headers.append("pipelines.cuh")
+        return gates
+
+    def array(
+        self, stem: str, dtype: DType, memory: Memory, size: Int, alignment: int = MAX_ACCESS_BYTES
+    ) -> Array:
+        array = Array(self.name(stem), dtype, memory, size, alignment)
         if memory is Memory.SHARED:
             self.shared.append(array)
         return array

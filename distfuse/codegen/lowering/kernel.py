@@ -11,6 +11,8 @@ from distfuse.codegen.lowering.barriers import with_barriers
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.exchange import with_open_mailboxes
 from distfuse.codegen.lowering.loops import Loops, is_sequential
+from distfuse.codegen.lowering.lowered import Lowered
+from distfuse.codegen.lowering.roles import with_open_gates, with_roles
 from distfuse.codegen.lowering.stages import lower_stage
 from distfuse.codegen.schedule import (
     BLOCK,
@@ -44,10 +46,11 @@ class _Scope:
     loop: Loop | None
     body: list[k.Statement] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)  # whose buffers end with it
+    closing: list[k.Statement] = field(default_factory=list)
 
 
 def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
-    context = Context(segment, _parallel_axes(schedule))
+    context = Context(segment, gpu, _parallel_axes(schedule))
     aliased = {*segment.overwritten, *segment.overwritten.values()}
     for value, storage in segment.inputs.items():
         name = context.name("in")
@@ -75,6 +78,7 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
         raise ScheduleError(f"a cluster of this GPU has at most {gpu.max_cluster} blocks")
     offsets, shared_bytes = {}, 0
     for array in context.shared:
+        shared_bytes += -shared_bytes % array.alignment
         offsets[array] = shared_bytes
         shared_bytes += specialise(array.size) * array.dtype.itemsize
         shared_bytes += -shared_bytes % MAX_ACCESS_BYTES
@@ -92,15 +96,20 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
         shared_bytes=shared_bytes,
         resident=schedule.resident,
         index_type=_index_type(context, schedule),
-        body=with_open_mailboxes(context, body),
+        body=with_open_gates(context, with_open_mailboxes(context, body)),
+        scratch=tuple(context.scratch.items()),
+        maps=tuple(context.maps),
+        headers=tuple(dict.fromkeys(context.headers)),
+        needs_wgmma=gpu.has_wgmma and any(stage.feed for stage in schedule.stages),
     )
 
 
 def _in_turn(context: Context, stages: Sequence[Stage]) -> Sequence[k.Statement]:
     scopes = [_Scope(None)]
-    for stage in stages:
-        _add_stage(context, scopes, stage)
-    return with_barriers(scopes[0].body, context.exchanged.intersection(context.shared))
+    lowered = [_add_stage(context, scopes, stage) for stage in stages]
+    body = with_barriers(scopes[0].body, context.exchanged.intersection(context.shared))
+    body = with_roles(context, [role for x in lowered for role in x.roles], body)
+    return [*(statement for x in lowered for statement in x.prologue), *body]
 
 
 def _side_by_side(context: Context, schedule: Schedule) -> Sequence[k.Statement]:
@@ -123,7 +132,7 @@ def _blocks(stage: Stage) -> Int:
     return next(x.axis.extent for x in stage.nest.loops if x.binding is Binding.GRID_X)
 
 
-def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
+def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> Lowered:
     """`scopes` has the loops that the last stage left open, and gets those that this one leaves."""
     loops, inherited = stage.nest.loops, len(scopes) - 1
     if max(inherited, stage.depth) > len(loops):
@@ -156,18 +165,25 @@ def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> None:
 
     resolved = Loops(stage.nest, variables, len(scopes) - 1)
     lowered = lower_stage(context, stage, resolved)
+    if lowered.guard:
+        outside, scopes[-1].body = scopes[-1].body, []
+        outside.append(k.If(lowered.guard, scopes[-1].body))
     scopes[-1].body += lowered.statements
+    scopes[-1].closing += lowered.closing
     if before := [*context.ahead_of_loop, *lowered.before]:
         outside = scopes[0 if len(resolved.enclosing) == 1 else stage.depth].body
         outside[-1:] = [*before, outside[-1], *lowered.after]
         context.ahead_of_loop.clear()
     while len(scopes) > stage.depth + 1:
-        for value in scopes.pop().values:
+        scope = scopes.pop()
+        scope.body += scope.closing
+        for value in scope.values:
             context.buffers.pop(value, None)
     for buffer in lowered.buffers:
         context.buffers[buffer.target.value] = buffer
         lasting = (s for s in reversed(scopes) if s.loop is None or is_sequential(s.loop))
         next(lasting).values.append(buffer.target.value)
+    return lowered
 
 
 def _check_loop(stage: Stage, position: int, *, shared: bool) -> None:
@@ -232,4 +248,5 @@ def _name(segment: Segment, schedule: Schedule) -> str:
         for node in segment.nodes
         if isinstance(node.op, Reduce | Function)
     ]
-    return "_".join([schedule.scheduler, *(list(dict.fromkeys(words))[:6] or ["copy"])])
+    plain = ["alone" if schedule.stages[0].feed else "copy"]
+    return "_".join([schedule.scheduler, *(list(dict.fromkeys(words))[:6] or plain)])

@@ -139,4 +139,4 @@ class Loops:
 
 
 def is_sequential(loop: Loop) -> bool:
-    return loop.binding in (Binding.SERIAL, Binding.UNROLL, Binding.VECTOR)
+    return loop.binding in (Binding.SERIAL, Binding.UNROLL, Binding.VECTOR, Binding.BULK)

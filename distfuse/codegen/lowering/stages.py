@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Element, Fetched, Mask
@@ -11,6 +11,8 @@ from distfuse.codegen.lowering.body import Body
 from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
+from distfuse.codegen.lowering.lowered import Lowered
+from distfuse.codegen.lowering.products import multiply
 from distfuse.codegen.lowering.reductions import Accumulation
 from distfuse.codegen.lowering.values import compute, in_memory
 from distfuse.codegen.schedule import BLOCK, GRID, Axis, Binding, Memory, Stage, Target
@@ -25,16 +27,9 @@ from distfuse.ir.ops.reduce import Partials, Reduce
 _EVERYONE = (*GRID, Binding.CLUSTER, *BLOCK)
 
 
-@dataclass(frozen=True, slots=True)
-class Lowered:
-    statements: Sequence[k.Statement]
-    buffers: Sequence[Buffer] = ()  # that it fills for later stages
-    # Around the loops that it shares with earlier stages.
-    before: Sequence[k.Statement] = ()
-    after: Sequence[k.Statement] = ()
-
-
 def lower_stage(context: Context, stage: Stage, loops: Loops) -> Lowered:
+    if stage.feed:
+        return multiply(context, stage, loops)
     pending = {type(t.value.node.op) for t in stage.targets if not context.holds(t.value)}
     if Reduce in pending:
         return _reduce(context, stage, loops)
@@ -51,7 +46,7 @@ def _element(stage: Stage, target: Target) -> Element:
 
 def _first_of_idle(context: Context, loops: Loops, among: tuple[Binding, ...]) -> Mask:
     """Of the threads that would all write the same."""
-    bound = {loop.binding for loop in loops.all}
+    bound = {loop.binding for loop in loops.all} | context.alike
     return loops.simplified(
         -a.index for b, a in context.parallel.items() if b in among and b not in bound
     )

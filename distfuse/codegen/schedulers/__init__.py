@@ -3,7 +3,15 @@
 from distfuse.codegen.domain import Domain, find_domain
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Schedule
-from distfuse.codegen.schedulers import columns, pointwise, rows, scatter, transpose
+from distfuse.codegen.schedulers import (
+    columns,
+    matmul,
+    matmul_times,
+    pointwise,
+    rows,
+    scatter,
+    transpose,
+)
 from distfuse.codegen.schedulers.common import MAX_TOTAL_BYTES
 from distfuse.codegen.segment import Segment
 from distfuse.ir.ops.indexing import Scatter
@@ -29,6 +37,8 @@ def choose_schedule(segment: Segment, gpu: GpuSpec) -> Schedule:
         return scatter.build(first)
     domain = find_domain(segment)
     assert domain, "the segmenter makes only segments that can be scheduled"
+    if domain.products:
+        return matmul.build(domain, gpu, matmul_times.fastest(domain, gpu)[1])
     if len(domain.roots) == 1:
         return transpose.schedule(segment, gpu) or pointwise.schedule(segment, domain, gpu)
     return _reduction(segment, domain, gpu)

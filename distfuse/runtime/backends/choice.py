@@ -39,4 +39,5 @@ def gpu_for(device: torch.device) -> GpuSpec:
         H100 if properties.major >= 9 else A100,
         multiprocessors=properties.multi_processor_count,
         shared_bytes=properties.shared_memory_per_block_optin,
+        has_wgmma=properties.major == 9,
     )

@@ -4,21 +4,24 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 import torch
 
-from distfuse.codegen.source import KernelSource
+from distfuse.codegen.source import Box, KernelSource
 from distfuse.ir.errors import KernelError
 from distfuse.runtime.backends import nvrtc
-from distfuse.runtime.backends.launcher import Launcher
+from distfuse.runtime.backends.launcher import Launcher, Mapped
 from distfuse.runtime.kernel_cache import KERNELS
 
 _DEFAULT_SHARED_LIMIT = 48 * 1024
+_MAP_BYTES = 128
+_PASSED = {"P": "{0}.data_ptr()", "T": "map_{0}({0})"}
 
 
 class _Place(NamedTuple):
@@ -54,12 +57,11 @@ def launch(grid_x, grid_y, grid_z, {parameters}):
 class _ArgumentBuffer(threading.local):
     """One per thread, because a launch reads it after releasing the GIL."""
 
-    def __init__(self, signature: str) -> None:
-        buffer = (ctypes.c_uint64 * len(signature))()
+    def __init__(self, slots: Sequence[str]) -> None:
+        *offsets, size = itertools.accumulate(map(struct.calcsize, slots), initial=0)
+        buffer = (ctypes.c_uint64 * (size // 8))()
         start = ctypes.addressof(buffer)
-        self._pointers = (ctypes.c_void_p * len(signature))(
-            *range(start, start + ctypes.sizeof(buffer), 8)
-        )
+        self._pointers = (ctypes.c_void_p * len(slots))(*(start + offset for offset in offsets))
         self.arguments = (buffer, ctypes.addressof(self._pointers))
 
 
@@ -87,7 +89,7 @@ def load(source: KernelSource, device: torch.device) -> Launcher:
     if device.type != "cuda":
         raise KernelError(f"kernel {source.name}: {device} is not a CUDA device")
     index = torch.cuda.current_device() if device.index is None else device.index
-    key, cubin = KERNELS.get(source, _arch(index))
+    key, cubin = KERNELS.get(source, _arch(index) + "a" * source.needs_wgmma)
     place = _Place(key, source.shared_bytes, index)
     with _loading:
         if place not in _loaded:
@@ -145,20 +147,21 @@ def _launcher(source: KernelSource, place: _Place) -> Launcher:
     text = _LAUNCHER.format(
         parameters=", ".join(names),
         values=", ".join(
-            f"{name}.data_ptr()" if code == "P" else name
-            for name, code in zip(names, source.signature, strict=True)
+            _PASSED.get(code, "{0}").format(name) for name, code in zip(names, source.signature)
         ),
         block=", ".join(map(str, source.block)),
         shared_bytes=source.shared_bytes,
         device=place.device,
     )
-    slots = struct.Struct("".join(f"{code}0q" for code in source.signature))  # 0q pads to 8 bytes
+    slots = [f"{_MAP_BYTES}s" if x == "T" else f"{x}0q" for x in source.signature]  # 0q pads to 8
+    mapped = (name for name, code in zip(names, source.signature) if code == "T")
     scope = {
+        **{f"map_{x}": _mapper(source.name, box, context) for x, box in zip(mapped, source.boxes)},
         "name": source.name,
         "function": function,
         "context": int(context),
-        "per_thread": _ArgumentBuffer(source.signature),
-        "pack_into": slots.pack_into,
+        "per_thread": _ArgumentBuffer(slots),
+        "pack_into": struct.Struct("".join(slots)).pack_into,
         "get_context": driver.cuCtxGetCurrent,
         "get_stream": torch._C._cuda_getCurrentRawStream,
         "launch_kernel": launch_kernel,
@@ -169,6 +172,43 @@ def _launcher(source: KernelSource, place: _Place) -> Launcher:
     }
     exec(compile(text, f"<launcher of {source.name}>", "exec"), scope)
     return cast(Launcher, scope["launch"])
+
+
+def _mapper(kernel: str, box: Box, context: object) -> Callable[[Mapped], bytes]:
+    driver = _driver()
+    kinds, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
+    kind = getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * box.itemsize}")
+    options = (
+        [*map(driver.cuuint32_t, box.extents)],
+        [driver.cuuint32_t(1)] * len(box.extents),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(swizzles, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if box.swizzled else 'NONE'}"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+
+    @functools.lru_cache(maxsize=1024)  # the allocator gives a training step the last one's places
+    def encode(address: int, extents: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
+        sizes = [*map(driver.cuuint64_t, extents)]
+        pitches = [driver.cuuint64_t(n * box.itemsize) for n in strides or (16,)]  # never empty
+        with _entered(kernel, context):
+            (made,) = _call(
+                kernel,
+                "cuTensorMapEncodeTiled",
+                kind,
+                len(sizes),
+                address,
+                sizes,
+                pitches,
+                *options,
+            )
+        return ctypes.string_at(made.getPtr(), _MAP_BYTES)
+
+    def mapper(mapped: Mapped) -> bytes:
+        tensor, offset, extents, strides = mapped
+        return encode(tensor.data_ptr() + offset * box.itemsize, extents, strides)
+
+    return mapper
 
 
 @contextlib.contextmanager

@@ -4,7 +4,10 @@ from typing import Protocol
 
 import torch
 
-KernelArgument = torch.Tensor | int | float | bool
+# For a tensor map: the tensor, an offset in it, the extents from the fastest axis up, and the
+# strides of all but that one. All count elements.
+Mapped = tuple[torch.Tensor, int, tuple[int, ...], tuple[int, ...]]
+KernelArgument = torch.Tensor | int | float | bool | Mapped
 
 
 class Launcher(Protocol):

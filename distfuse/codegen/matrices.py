@@ -1,0 +1,125 @@
+"""A segment's matrix products, and how their operands lie in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES
+from distfuse.codegen.segment import Segment, Storage, Strided, strided_in
+from distfuse.ir.dtypes import DType
+from distfuse.ir.expr import Int, product
+from distfuse.ir.graph import Node, Value
+from distfuse.ir.guards import at_most, divides, equal, less
+from distfuse.ir.ops.library import Linear, Product
+from distfuse.ir.shapes import Shape
+
+VECTOR = 8  # elements in 16 bytes, to which the rows of an operand must be aligned
+PANEL = 64  # elements in a row of a tile in shared memory, and so in a step of the summed axis
+_MAX_EXTENT = 2**31 - 2**10  # a box's coordinates have 32 bits
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """An operand as a view of the input `base`. Its kept axis is the result's rows or columns."""
+
+    base: Value
+    offset: Int
+    transposed: bool  # whether the kept axis is the fastest, and not the summed one
+    pitch: Int  # the stride of the slower one
+    batch_stride: Int  # 0 if all batches share it
+
+
+@dataclass(frozen=True, slots=True)
+class Products:
+    """One product, or two of one left operand. Each is `batches` matrices."""
+
+    results: tuple[Value, ...]
+    batches: Int
+    rows: Int
+    columns: Int
+    depth: Int  # of the summed axis
+    left: Matrix
+    rights: tuple[Matrix, ...]
+    biases: tuple[Strided | None, ...]
+
+
+def suits_tensor_cores(node: Node) -> bool:
+    if not isinstance(node.op, Product) or node.args[0].dtype not in (DType.f16, DType.bf16):
+        return False
+    return node.args[0].ndim > 1 and all(less(0, product(x.shape)) for x in node.args)
+
+
+def find_products(segment: Segment) -> Products | None:
+    """None unless the tensor cores can compute them together, straight from the inputs."""
+    nodes = [node for node in segment.nodes if isinstance(node.op, Product)]
+    found = [x for node in nodes if (x := product_in(segment.inputs, node))]
+    if len(found) != len(nodes) or len({*map(_common, found)}) != 1 or len(found) > 2:
+        return None
+    return Products(
+        tuple(x.results[0] for x in found),
+        *_common(found[0])[:5],
+        tuple(x.rights[0] for x in found),
+        tuple(x.biases[0] for x in found),
+    )
+
+
+def _common(x: Products) -> tuple[Int, Int, Int, Int, Matrix, bool, DType]:
+    return x.batches, x.rows, x.columns, x.depth, x.left, x.rights[0].transposed, x.results[0].dtype
+
+
+def product_in(stored: Mapping[Value, Storage | None], node: Node) -> Products | None:
+    if not suits_tensor_cores(node):
+        return None
+    left, right = (as_matrices(stored, node, operand) for operand in range(2))
+    bias = strided_in(stored, node.args[2]) if len(node.args) > 2 else None
+    if len(node.args) > 2 and not (bias and bias.layout.is_dense(node.args[2].shape)):
+        return None
+    batches, rows, depth = _extents(node, 0)
+    extents = batches, rows, _extents(node, 1)[1], depth
+    if not left or not right or not all(at_most(n, _MAX_EXTENT) for n in extents):
+        return None
+    return Products(node.results, *extents, left, (right,), (bias,))
+
+
+def as_matrices(stored: Mapping[Value, Storage | None], node: Node, operand: int) -> Matrix | None:
+    """None unless the copy engine can read the operand as it lies."""
+    value, strided = node.args[operand], strided_in(stored, node.args[operand])
+    storage = stored[strided.base] if strided else None
+    if not strided or not storage or storage.alignment < MAX_ACCESS_BYTES:
+        return None
+    strides = [_folded(value.shape, strided.layout.strides, dims) for dims in _axes(node, operand)]
+    (batch, kept, summed), (_, length, depth) = strides, _extents(node, operand)
+    if batch is None or kept is None or summed is None:
+        return None
+    for transposed, (fastest, width), (pitch, height) in (
+        (False, (summed, depth), (kept, length)),
+        (True, (kept, length), (summed, depth)),
+    ):
+        pitch = VECTOR if height == 1 else pitch
+        is_aligned = all(divides(VECTOR, n) for n in (strided.layout.offset, pitch, batch))
+        if (width == 1 or fastest == 1) and is_aligned and less(0, pitch):
+            return Matrix(strided.base, strided.layout.offset, transposed, pitch, batch)
+    return None
+
+
+def _axes(node: Node, operand: int) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+    """Those that make up the batch, the kept axis and the summed one."""
+    *batch, row, column = range(node.args[operand].ndim)
+    if operand == 0:
+        return (batch, [row], [column]) if node.args[1].ndim > 2 else ([], [*batch, row], [column])
+    return (batch, [row], [column]) if isinstance(node.op, Linear) else (batch, [column], [row])
+
+
+def _extents(node: Node, operand: int) -> Shape:
+    shape = node.args[operand].shape
+    return tuple(product(shape[d] for d in dims) for dims in _axes(node, operand))
+
+
+def _folded(shape: Shape, strides: Sequence[Int], dims: Sequence[int]) -> Int | None:
+    """The stride of these axes taken as one."""
+    dims = [d for d in dims if shape[d] != 1]
+    if all(equal(strides[outer], shape[d] * strides[d]) for outer, d in pairwise(dims)):
+        return strides[dims[-1]] if dims else 0
+    return None

@@ -1,0 +1,155 @@
+"""Matrix products on the tensor cores, with whatever pointwise work follows them.
+
+Each block takes tiles in turn. The other warps finish one tile while the next is being summed.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from distfuse.codegen.domain import Domain
+from distfuse.codegen.gpu import WARP, GpuSpec
+from distfuse.codegen.matrices import PANEL, VECTOR, Products
+from distfuse.codegen.schedule import Binding, Feed, Memory, Nest, Schedule, Stage, Target
+from distfuse.ir.errors import ScheduleError
+from distfuse.ir.expr import Int, ceildiv, minimum
+from distfuse.ir.guards import current
+
+_HEIGHTS, _WIDTHS = (128, 64), range(256, 0, -32)  # of all of a block's products together
+_MAX_SLOTS, _MAX_PARTS = 8, 8
+_GATE_BYTES = 256
+_BAND = 2048  # rows or columns whose tiles run together, so that they share operands in L2
+
+
+@dataclass(frozen=True, slots=True)
+class MatmulParams:
+    rows: int  # of a tile
+    columns: int  # of each product's tile
+    slots: int
+    cluster: tuple[int, int] = (1, 1)  # blocks along the rows and the columns
+    parts: int = 1  # of the summed axis
+    persistent: bool = True
+    band: int = _BAND
+
+
+def candidates(products: Products, gpu: GpuSpec) -> Iterator[MatmulParams]:
+    count, step = len(products.results), _column_step(products)
+    widths = [n // count for n in _WIDTHS if n % (count * step) == 0 and n <= _widest(gpu)]
+    clusters = [(1, 1), (2, 1), (1, 2)] if gpu.has_wgmma else [(1, 1)]
+    for rows, columns in itertools.product(_HEIGHTS, widths):
+        if (slots := min(_most_slots(products, gpu, rows, columns), _MAX_SLOTS)) >= 2:
+            yield from (MatmulParams(rows, columns, slots, cluster) for cluster in clusters)
+            for parts in range(2, _MAX_PARTS + 1):
+                yield MatmulParams(rows, columns, slots, parts=parts, persistent=False)
+
+
+def check(products: Products, gpu: GpuSpec, params: MatmulParams) -> None:
+    """Of parameters that are not among the candidates."""
+    count, step = len(products.results), _column_step(products)
+    if (
+        params.rows not in _HEIGHTS
+        or params.columns % step
+        or count * params.columns > _widest(gpu)
+    ):
+        raise ScheduleError(
+            f"a tile of {params.rows} x {params.columns} does not suit the tensor cores: it has 64 "
+            f"or 128 rows, and here a multiple of {step} columns, {_widest(gpu) // count} at most"
+        )
+    if params.slots < 2:
+        raise ScheduleError("the operands need a ring of at least 2 stages")
+    if params.cluster != (1, 1):
+        if not gpu.has_wgmma or params.parts > 1 or params.cluster not in ((2, 1), (1, 2)):
+            raise ScheduleError(
+                "a cluster has 2 blocks at most, needs a Hopper GPU, and does not go with split-K"
+            )
+
+
+def _widest(gpu: GpuSpec) -> int:
+    return _WIDTHS[0] if gpu.has_wgmma else 128
+
+
+def _column_step(products: Products) -> int:
+    return PANEL if products.rights[0].transposed else 32
+
+
+def _most_slots(products: Products, gpu: GpuSpec, rows: int, columns: int) -> int:
+    count, itemsize = len(products.results), products.results[0].dtype.itemsize
+    results = count * rows * (columns + VECTOR) * itemsize
+    return (gpu.shared_bytes - _GATE_BYTES - results) // (
+        (rows + count * columns) * PANEL * itemsize
+    )
+
+
+def finishers(products: Products, params: MatmulParams) -> int:
+    """Threads for the pointwise work. Wide tiles leave registers for only 12 warps in a block."""
+    is_large = params.rows * params.columns * len(products.results) > 128 * 192
+    return (3 if is_large else 7) * WARP
+
+
+def build(domain: Domain, gpu: GpuSpec, params: MatmulParams) -> Schedule:
+    products = domain.products
+    assert products
+    tiles = _tiles(domain, gpu, params)
+    shared = Binding.SERIAL, Binding.GRID_X, Binding.CLUSTER
+    multiply = Stage(
+        tuple(Target(value, tuple(range(value.ndim))) for value in products.results),
+        tiles.bind(*shared, Binding.BULK, Binding.BULK),
+        Memory.SHARED,
+        depth=len(shared),
+        padding=(params.columns, VECTOR),
+        feed=Feed(params.slots, params.parts),
+    )
+    # A thread keeps its columns, and so whatever is the same in each row.
+    at_once = min(finishers(products, params) // (params.columns // VECTOR), params.rows)
+    passes = -(-params.rows // at_once)
+    most = 4 if passes <= 4 or _streamed_inputs(domain) > 1 else 8
+    unroll = -(-passes // -(-passes // most))
+    nest = tiles.split(4, VECTOR).tile(3, unroll, at_once).merge(5)
+    nest = nest.bind(*shared, Binding.SERIAL, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)
+    finish = Stage(tuple(work.target for work in domain.outputs), nest, Memory.GLOBAL)
+    return Schedule("matmul", (multiply, finish))
+
+
+def _streamed_inputs(domain: Domain) -> int:
+    assert domain.products
+    results = domain.products.results
+    return sum(
+        not domain.operands[x] and x.value not in results and x.value.ndim > 1
+        for x in domain.elements
+    )
+
+
+def _tiles(domain: Domain, gpu: GpuSpec, params: MatmulParams) -> Nest:
+    """Loops over a block's turns, the clusters, their blocks, and a tile's rows and columns."""
+    down, across = params.cluster
+    nest = Nest.over(*domain.roots).tile(2, across, params.columns).tile(1, down, params.rows)
+    nest = nest.reorder(0, 1, 4, 2, 5, 3, 6).merge(3)
+    # Bands of rows are swept column by column, or the other way round if that divides better.
+    spans = down * params.rows, across * params.columns
+    bands = [_band(nest.loops[1 + n].axis.extent, params.band // spans[n]) for n in range(2)]
+    if bands[0][0] < bands[1][0]:
+        nest, bands = nest.reorder(0, 2, 1, 3, 4, 5), bands[::-1]
+    nest = nest.split(1, bands[0][1]).reorder(0, 1, 3, 2, 4, 5, 6).merge(0).merge(0).merge(0)
+    count = nest.loops[0].axis.extent
+    if not params.persistent:
+        return nest.split(0, count, 1)
+    clusters = gpu.multiprocessors // (down * across)
+    if isinstance(count, int):  # fewer blocks may need no more turns
+        return nest.split(0, minimum(count, ceildiv(count, ceildiv(count, clusters))))
+    return nest.split(0, clusters)
+
+
+def _band(tiles: Int, wanted: int) -> tuple[float, int]:
+    """How good the best width is, and that width. An uneven one leaves some blocks short of work."""
+
+    def merit(width: int) -> float:
+        nearness = min(width, wanted) / max(width, wanted)
+        if not isinstance(tiles, int):
+            return nearness / 4
+        return 1.0 if width == tiles else nearness / (1 if tiles % width == 0 else 3)
+
+    wanted = max(wanted, 1)
+    width = max(range(1, min(current(tiles), wanted * 3 // 2) + 1), key=merit)
+    return merit(width), width
