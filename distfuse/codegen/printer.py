@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -88,6 +89,7 @@ class _Printer:
         # Numbered as they appear, so that equal kernels of different plans print alike.
         self.sizes: dict[Size, str] = {}
         self._indices: dict[Symbol, str] = {}
+        self._index_numbers = itertools.count()
         self._rendered: dict[Int, str] = {}
 
     def lines(self, body: Sequence[k.Statement]) -> Iterator[str]:
@@ -122,7 +124,7 @@ class _Printer:
             case k.Let(variable, value):
                 return f"const {variable.dtype} {variable.name} = {self.scalar(value)}"
             case k.LetIndex(symbol, value):
-                self._indices[symbol] = f"at{len(self._indices)}"
+                self._indices[symbol] = f"at{next(self._index_numbers)}"
                 self._rendered.clear()  # the symbol may have had another name
                 return f"const index_t {self._indices[symbol]} = {self.scalar(value)}"
             case k.Write(array, index, value) if array.memory is Memory.REGISTERS:

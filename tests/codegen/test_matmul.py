@@ -1,0 +1,208 @@
+"""Matrix products as generated kernels, for Hopper and for sm_80."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import distfuse as df
+from distfuse.codegen.gpu import A100, H100
+from distfuse.codegen.schedulers import matmul_times
+from distfuse.codegen.schedulers.matmul import MatmulParams
+from distfuse.runtime import planning
+from distfuse.runtime.backends import nvrtc
+from tests.support import assert_matches, check, define, launches, widened, work
+
+pytestmark = pytest.mark.usefixtures("forced")
+
+
+@pytest.fixture
+def forced(monkeypatch):
+    monkeypatch.setenv("DISTFUSE_MATMUL", "fused")
+    df.FusionCache.reset()
+    yield
+    df.FusionCache.reset()
+
+
+@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request, monkeypatch):
+    monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
+    return request.param
+
+
+@pytest.fixture(params=["sm_90", "sm_80"])
+def arch(request, backend, monkeypatch):
+    """A newer GPU runs sm_80's kernels too."""
+    if request.param == "sm_80":
+        monkeypatch.setattr(planning, "gpu_for", lambda device: A100)
+    elif backend == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    return request.param
+
+
+def use(monkeypatch, params):
+    monkeypatch.setattr(matmul_times, "fastest", lambda *_: matmul_times.Estimate(0, params))
+
+
+def normal(*shape, device, dtype=torch.bfloat16, transposed=False, margin=0):
+    """With a `margin`, NaNs lie behind each row."""
+    *batch, rows, columns = shape
+    rows, columns = (columns, rows) if transposed else (rows, columns)
+    x = torch.full((*batch, rows, columns + margin), torch.nan, dtype=dtype, device=device)
+    x = x[..., :columns].normal_()
+    return x.mT if transposed else x
+
+
+def integers(*shape, device):
+    """Their products are exact, so that what follows them can be compared closely."""
+    return torch.randint(-1, 2, shape, device=device).bfloat16()
+
+
+def check_alone(function, reference, inputs):
+    fd = check(function, reference, inputs)
+    assert work(fd, inputs) == ["Kernel"]
+    return launches(fd, inputs)[0].kernel
+
+
+def matmul(ops, a, b):
+    return ops.matmul(a, b)
+
+
+@pytest.mark.parametrize(("left", "right"), [*itertools.product([False, True], repeat=2)])
+def test_each_layout_with_ragged_edges(arch, device, left, right):
+    dtype = torch.float16 if left == right else torch.bfloat16
+    a = normal(133, 133, device=device, dtype=dtype, transposed=left, margin=3)
+    b = normal(133, 69, device=device, dtype=dtype, transposed=right, margin=3)
+    check_alone(matmul, torch.matmul, [a, b])
+
+
+@pytest.mark.parametrize("shared", ["neither", "left", "right"])
+def test_batches(arch, device, shared):
+    a = normal(*[2, 3] * (shared != "left"), 24, 72, device=device, transposed=shared == "right")
+    b = normal(*[2, 3] * (shared != "right"), 72, 40, device=device)
+    check(matmul, torch.matmul, [a, b])
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 70, 33), (5, 1, 3), (7, 13, 1)])
+def test_unaligned_operands_are_copied_first(arch, device, m, k, n):
+    inputs = [normal(m, k, device=device), normal(k, n, device=device)]
+    fd = check(matmul, torch.matmul, inputs)
+    assert set(work(fd, inputs)) == {"Kernel"}
+
+
+def test_the_bias_is_added_before_rounding(arch, device):
+    x, w = torch.full((8, 8), 200.0), torch.full((72, 8), 50.0)
+    inputs = [t.half().to(device) for t in (x, w, -torch.linspace(20000, 60000, 72))]
+    check_alone(lambda ops, *args: ops.linear(*args), F.linear, inputs)
+
+
+def test_any_pointwise_work_follows_in_the_same_kernel(arch, device):
+    def function(ops, x, w, bias, residual, scale, gain):
+        h = ops.linear(x, w, bias)
+        y = ops.tanh(h * scale) * ops.broadcast(gain, [True, False, True]) + residual
+        heads = ops.permute(ops.reshape(y, [2, 35, 5, 16]), [0, 2, 1, 3])
+        return h, y, ops.gt(y, 100.0), ops.cast(ops.neg(heads), df.DataType.BFloat16)
+
+    def reference(x, w, bias, residual, scale, gain):
+        h = F.linear(x, w, bias)
+        y = torch.tanh(h * scale) * gain[:, None] + residual
+        return h, y, y > 100, -y.view(2, 35, 5, 16).transpose(1, 2)
+
+    inputs = [integers(*shape, device=device) for shape in ((2, 35, 96), (80, 96), (80,))]
+    inputs += [normal(2, 35, 80, device=device), 0.125, torch.randn(35, device=device)]
+    check_alone(function, reference, inputs)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_two_products_feed_one_gate(arch, device, transposed):
+    def function(ops, x, gate, up, bias):
+        g = ops.linear(x, gate)
+        return g, ops.silu(g) * ops.linear(x, up, bias)
+
+    def reference(x, gate, up, bias):
+        return (g := F.linear(x, gate)), F.silu(g) * F.linear(x, up, bias)
+
+    weights = [integers(72, 72, device=device) for _ in range(2)]
+    weights = [w.T if transposed else w for w in weights]
+    inputs = [integers(70, 72, device=device), *weights, integers(72, device=device)]
+    check_alone(function, reference, inputs)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h, ops: ops.sum(h, [1]),
+        lambda h, ops: h + ops.permute(h, [1, 0]),
+        lambda h, ops: ops.exp(ops.slice(h, [0, 8], [16, 16])),
+    ],
+)
+def test_what_reads_another_element_gets_its_own_kernel(function):
+    inputs = [integers(16, 16, device="cpu") for _ in range(2)]
+    fd = define(lambda ops, a, b: function(ops.matmul(a, b), ops), inputs)
+    schedulers = [step.kernel.schedule.scheduler for step in launches(fd, inputs)]
+    assert len(schedulers) == 2
+    assert schedulers[0] == "matmul"
+
+
+@pytest.mark.parametrize("parts", [2, 4])
+def test_a_split_sum_repeats_bit_for_bit(arch, device, monkeypatch, parts):
+    use(monkeypatch, MatmulParams(64, 32, 2, parts=parts, persistent=False))
+    inputs = [normal(*shape, device=device) for shape in ((70, 328), (40, 328))]
+    inputs.append(normal(1, 40, device=device)[0])
+    fd = check(lambda ops, *args: ops.linear(*args), F.linear, inputs)
+    assert launches(fd, inputs)[0].kernel.grid == (4, parts, 1)
+    assert torch.equal(fd.execute(inputs)[0], fd.execute(inputs)[0])
+
+
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)])
+def test_a_few_blocks_take_many_tiles_in_turn(device, monkeypatch, cluster):
+    monkeypatch.setattr(planning, "gpu_for", lambda device: replace(H100, multiprocessors=4))
+    use(monkeypatch, MatmulParams(64, 64, 3, cluster, band=128))
+    transposed = cluster == (1, 2)
+    inputs = [normal(264, 72, device=device, transposed=transposed), normal(72, 136, device=device)]
+    assert check_alone(matmul, torch.matmul, inputs).grid[0] <= 4
+
+
+def test_sizes_that_change_share_a_kernel(arch, device):
+    w, sources = normal(40, 72, device=device), set()
+    fd = define(lambda ops, x, w: ops.linear(x, w), [w, w])
+    for rows in (8, 130, 141, 3):
+        inputs = [normal(rows, 72, device=device), w]
+        assert_matches(fd.execute(inputs), F.linear(*map(widened, inputs)))
+        sources.add(launches(fd, inputs)[0].kernel.source)
+    assert len(sources) <= 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_random_sizes_and_tiles(monkeypatch, seed):
+    draw = random.Random(seed)
+    gpu, choices = draw.choice([H100, H100, A100]), matmul_times.candidates
+    monkeypatch.setattr(planning, "gpu_for", lambda device: gpu)
+
+    def any_candidate(products, gpu):
+        splits = seed % 4 == 0
+        return [draw.choice([x for x in choices(products, gpu) if (x.parts > 1) == splits])]
+
+    monkeypatch.setattr(matmul_times, "candidates", any_candidate)
+    m, k, n = (draw.choice([8 * draw.randint(1, 400), draw.randint(2, 3000)]) for _ in range(3))
+    batch = [draw.randint(2, 3)] * draw.randint(0, 1)
+    a, b = (
+        normal(*batch, *shape, device="cuda", transposed=draw.random() < 0.5)
+        for shape in ((m, k), (k, n))
+    )
+    fd = define(matmul, [a, b])
+    assert_matches(fd.execute([a, b]), a.double() @ b.double())
+
+
+@pytest.mark.parametrize(("gpu", "target"), [(H100, "sm_90a"), (A100, "sm_80")])
+def test_large_tiles_compile_without_spills(monkeypatch, gpu, target):
+    monkeypatch.setattr(planning, "gpu_for", lambda device: gpu)
+    shapes = (8192, 4096), (4096, 4096), (4096,)
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    fd = define(lambda ops, *args: ops.tanh(ops.linear(*args)), inputs)
+    (launch,) = launches(fd, inputs)
+    assert nvrtc.compile_cubin(launch.kernel.source, target).spill_bytes == 0
