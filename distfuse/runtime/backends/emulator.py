@@ -10,16 +10,18 @@ from collections.abc import Callable
 
 import torch
 
-from distfuse.codegen.source import KernelSource
+from distfuse.codegen.source import Box, KernelSource
 from distfuse.ir.errors import KernelError
 from distfuse.runtime.backends.host_compiler import HOST_INCLUDE_DIR, load_library
-from distfuse.runtime.backends.launcher import KernelArgument, Launcher
+from distfuse.runtime.backends.launcher import KernelArgument, Launcher, Mapped
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_THREADS = 1024
 _MAX_CLUSTER = 8
 _MAX_SHARED_BYTES = 227 * 1024  # the most that any GPU gives a block
+_MAX_AXES = 5  # of a tensor map
+_MAX_BOX = 256
 
 _KERNEL_FLAGS = (
     "-O0",
@@ -48,6 +50,20 @@ class _Launch(ctypes.Structure):
     )
 
 
+class _Mapping(ctypes.Structure):
+    """`Mapping` of boxes.cpp."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("axes", ctypes.c_int),
+        ("item_bytes", ctypes.c_int),
+        ("swizzled", ctypes.c_bool),
+        ("box", ctypes.c_longlong * _MAX_AXES),
+        ("extents", ctypes.c_longlong * _MAX_AXES),
+        ("strides", ctypes.c_longlong * _MAX_AXES),
+    )
+
+
 def load(source: KernelSource, *, reverse: bool = False) -> Launcher:
     """Builds `source` for CPU tensors.
 
@@ -60,7 +76,8 @@ def load(source: KernelSource, *, reverse: bool = False) -> Launcher:
         run = _load_runtime()
     kernel = _load_kernel(source)
     count = len(source.signature)
-    slots = struct.Struct("".join(f"{code}0q" for code in source.signature))  # 0q pads to 8 bytes
+    codes = source.signature.replace("T", "P")
+    slots = struct.Struct("".join(f"{code}0q" for code in codes))  # 0q pads to 8 bytes
 
     def launch(grid_x: int, grid_y: int, grid_z: int, /, *arguments: KernelArgument) -> None:
         grid = (grid_x, grid_y, grid_z)
@@ -68,9 +85,11 @@ def load(source: KernelSource, *, reverse: bool = False) -> Launcher:
             return
         _check_grid(source, grid)
         _check_arguments(source, arguments)
+        boxes = iter(source.boxes)
+        encoded = [_map(source, next(boxes), x) if isinstance(x, tuple) else x for x in arguments]
         values = (ctypes.c_ulonglong * count)()
         try:
-            slots.pack_into(values, 0, *map(_value, arguments))
+            slots.pack_into(values, 0, *map(_value, encoded))
         except (struct.error, OverflowError) as error:
             raise KernelError(f"kernel {source.name}: an argument does not fit: {error}") from None
         spans = (ctypes.c_longlong * count)(*map(_span_bytes, arguments))
@@ -116,7 +135,8 @@ def _load_kernel(source: KernelSource) -> ctypes.c_void_p:
         f"  df::{source.name}({arguments});\n"
         "}\n"
     )
-    library = load_library(f"kernel {source.name}", text, _KERNEL_FLAGS)
+    features = ("-D__CUDA_ARCH_FEAT_SM90_ALL",) * source.needs_wgmma
+    library = load_library(f"kernel {source.name}", text, (*_KERNEL_FLAGS, *features))
     return ctypes.cast(library.df_emulator_thread, ctypes.c_void_p)
 
 
@@ -163,20 +183,53 @@ def _check_arguments(source: KernelSource, arguments: tuple[KernelArgument, ...]
             f"not {len(arguments)}"
         )
     for position, (code, argument) in enumerate(zip(source.signature, arguments, strict=True)):
-        came = "a number"
+        came = "a tensor map" if isinstance(argument, tuple) else "a number"
         if isinstance(argument, torch.Tensor):
             came = f"a {argument.device.type} tensor"
-        wanted = "a cpu tensor" if code == "P" else "a number"
+        wanted = {"P": "a cpu tensor", "T": "a tensor map"}.get(code, "a number")
         if came != wanted:
             raise KernelError(f"kernel {source.name}: parameter {position} is {wanted}, not {came}")
 
 
-def _value(argument: KernelArgument) -> float:
+def _map(source: KernelSource, box: Box, mapped: Mapped) -> _Mapping:
+    """Refuses what `cuTensorMapEncodeTiled` does, and a map that reaches outside its tensor."""
+    tensor, offset, extents, strides = mapped
+    size, axes, steps = box.itemsize, len(box.extents), (1, *strides)
+    address, row_bytes = tensor.data_ptr() + offset * size, math.prod(box.extents[:1]) * size
+    end = offset + 1 + sum((extent - 1) * step for extent, step in zip(extents, steps))
+    needs = {
+        "a cpu tensor": tensor.is_cpu,
+        "elements of 1, 2, 4 or 8 bytes": size in (1, 2, 4, 8),
+        f"1 to {_MAX_AXES} axes": 1 <= axes <= _MAX_AXES,
+        "as many axes as its box": len(extents) == len(steps) == axes,
+        f"a box with extents of 1 to {_MAX_BOX}": all(1 <= n <= _MAX_BOX for n in box.extents),
+        "a box that fits in shared memory": math.prod(box.extents) * size <= source.shared_bytes,
+        "a box whose rows are a multiple of 16 bytes": row_bytes % 16 == 0,
+        "rows of 128 bytes to swizzle": row_bytes == 128 or not box.swizzled,
+        "extents of 1 to 2**32": all(1 <= n <= 2**32 for n in extents),
+        "an address aligned to 16 bytes": address % 16 == 0,
+        "strides that are multiples of 16 bytes, below 2**40": all(
+            n * size in range(0, 2**40, 16) for n in strides
+        ),
+        "to lie inside its tensor": offset >= 0 and end * size <= _span_bytes(tensor),
+    }
+    for need, is_met in needs.items():
+        if not is_met:
+            raise KernelError(
+                f"kernel {source.name}: the tensor map at offset {offset}, with extents {extents}, "
+                f"strides {strides} and {box}, needs {need}"
+            )
+    return _Mapping(address, axes, size, box.swizzled, box.extents, extents, steps)
+
+
+def _value(argument: torch.Tensor | _Mapping | float) -> float:
+    if isinstance(argument, _Mapping):
+        return ctypes.addressof(argument)
     return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
 
 
 def _span_bytes(argument: KernelArgument) -> int:
-    """From a tensor's first element to the end of its last; -1 for a number."""
+    """From a tensor's first element to the end of its last; -1 for anything else."""
     if not isinstance(argument, torch.Tensor):
         return -1
     if argument.numel() == 0:

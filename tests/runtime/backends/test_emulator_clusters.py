@@ -90,7 +90,7 @@ def test_two_slots_and_two_mailboxes_take_turns(source, dtype, reverse):
 @either_order
 @pytest.mark.parametrize("flaw", [{"slots": 1}, {"slots": 1, "boxes": 1}, {"synchronise": False}])
 def test_mail_must_not_overwrite_what_may_still_be_read(flaw, reverse):
-    with pytest.raises(KernelError, match=r"overwrites what the block of rank \d may still read"):
+    with pytest.raises(KernelError, match=r"race on a .*(read there|has not awaited)"):
         check_all_reduce(SMALL, reverse, **flaw)
 
 
@@ -125,7 +125,7 @@ def test_a_cluster_that_a_gpu_refuses_is_refused():
 SEND = "if (t == 0) send(mail, 0, 1, boxes, 0, 1 - rank);"
 EXPECT = "if (t == 0) expect_mail(boxes, 0, 4);"
 AWAIT = "await_mail(boxes, 0, 0);"
-NOT_OPEN = "mailbox 0 .* before a cluster barrier has shown it open"
+NOT_OPEN = "gate 0 .* before a (cluster )?barrier has shown it open"
 NOT_AWAITED = "read .* in a round that this thread has not awaited"
 FAULTS = {
     "send before the wait": (
@@ -139,7 +139,10 @@ FAULTS = {
     ),
     "await before the opening": (f"if (t == 0) open_mailboxes(boxes, 2); {AWAIT}", NOT_OPEN),
     "send after the exit": (f"{OPEN} if (leads) {SEND}", "rank ., which has exited"),
-    "exit after the send": (f"{OPEN} if (!leads) {SEND}", "exited without awaiting all mail"),
+    "exit after the send": (
+        f"{OPEN} if (!leads) {SEND}",
+        "exited without awaiting all that is sent",
+    ),
     "send outside the cluster": (
         f"{OPEN} send(mail, 0, 1, boxes, 0, 2);",
         "sends to rank 2 in a cluster of 2 blocks",
@@ -156,9 +159,9 @@ FAULTS = {
     ),
     "mail over a store": (
         f"if (t == 0) put(mail, 0, 1); {OPEN} {SEND}",
-        "overwrites what the block of rank . may still write",
+        "race on a write .* of the block of rank . wrote there",
     ),
-    "store over a mailbox": (f"{OPEN} put(boxes, 1, 0);", "a mailbox is open there"),
+    "store over a mailbox": (f"{OPEN} put(boxes, 1, 0);", "a gate is open there"),
     "too much mail": (
         f"{OPEN} if (t < 2) send(mail, t, 1, boxes, 0, 1 - rank); block_barrier();"
         f"if (leads) {EXPECT} {AWAIT}",
@@ -166,10 +169,10 @@ FAULTS = {
     ),
     "too little mail": (
         f"{OPEN} if (t == 0) expect_mail(boxes, 0, 8); {SEND} {AWAIT}",
-        "deadlock: awaits round 0 of mailbox 0, which gets 4 of its 8 bytes",
+        "deadlock: awaits round 0 of gate 0 .* 4 of its 8 bytes",
     ),
-    "never expected": (f"{OPEN} {SEND} {AWAIT}", "deadlock: .* no thread calls expect_mail"),
-    "expected twice": (f"{OPEN} expect_mail(boxes, 0, 4);", "a second expect_mail in round 0"),
+    "never expected": (f"{OPEN} {SEND} {AWAIT}", "deadlock: .* gets 0 of its 1 arrivals"),
+    "expected twice": (f"{OPEN} expect_mail(boxes, 0, 4);", "round 0 .* more than its 1 arrivals"),
     "crossed barriers": (
         "if (t == 0) { cluster_arrive(); cluster_wait(); } block_barrier();",
         "deadlock: waits at a cluster barrier that 126 threads never reach",

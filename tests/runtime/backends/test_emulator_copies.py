@@ -86,11 +86,11 @@ FAULTS = {
     "pending group": (f"{COPY} commit_copies(); wait_copies<1>(); get(tile, 4 * t);", IN_FLIGHT),
     "barrier before the wait": (
         f"{COPY} block_barrier(); {LAND} shuffle_xor_word(0, 1); get(tile, 4 * (t ^ 1));",
-        "race on a read .* wrote there, with no barrier between",
+        "race on a read .* wrote there, with no barrier or gate between",
     ),
     "refill under a reader": (
         f"{COPY} {LAND} block_barrier(); get(tile, 4 * (t ^ 1)); shuffle_xor_word(0, 1); {COPY}",
-        "race on a write .* read there, with no barrier between",
+        "race on a write .* read there, with no barrier or gate between",
     ),
     "past the source": ("copy_async(tile, 4 * t, in, 4, 12);", "out-of-bounds read of 12 bytes"),
     "past the tile": ("copy_async(tile, 256, in, 0, 0);", "out-of-bounds write of 16 bytes"),

@@ -1,15 +1,13 @@
-// Asynchronous copies. Each lands as late as it may: at its thread's wait.
+// Asynchronous copies. Each lands as late as it may: at its thread's wait, and then counts as
+// that thread's store, or in the round of a gate.
 
 #include <string.h>
-
-#include <vector>
 
 #include "launch.h"
 
 namespace df::emulator {
 namespace {
 
-constexpr int copy_bytes = 16;
 constexpr int poison = 0xff;  // NaN in every floating-point type
 
 struct Copy {
@@ -29,10 +27,10 @@ Queue queues[max_cluster][max_threads];
 
 Queue& own_queue() { return queues[running_rank()][running_thread()]; }
 
-void land(const Copy& copy) {
-  memset(copy.to, 0, copy_bytes);
+void land(const Copy& copy, int agent) {
+  memset(copy.to, 0, vector_bytes);
   if (copy.bytes > 0) memcpy(copy.to, copy.from, copy.bytes);
-  track_landing(copy.offset, copy_bytes);
+  track_landing(copy.offset, vector_bytes, agent);
 }
 
 }  // namespace
@@ -41,15 +39,20 @@ void forget_copies() { own_queue().copies.clear(); }
 
 void start_copy(void* tile, long long place, const void* array, long long index, int item_bytes,
                 int bytes) {
-  if (bytes < 0 || bytes > copy_bytes)
-    fail("a copy reads 0 to %d bytes, not %d", copy_bytes, bytes);
+  if (bytes < 0 || bytes > vector_bytes)
+    fail("a copy reads 0 to %d bytes, not %d", vector_bytes, bytes);
   const char* from = nullptr;
-  if (bytes > 0) from = check_global(array, index, item_bytes, bytes, copy_bytes).address;
-  Request to = check_shared(tile, place, item_bytes, copy_bytes, running_rank());
-  track_copy(to);
-  memset(to.address, poison, copy_bytes);
+  if (bytes > 0) from = check_global(array, index, item_bytes, bytes, vector_bytes).address;
+  Request to = check_shared(tile, place, item_bytes, vector_bytes, running_rank());
+  track_write(to, Content::copy_in_flight, running_agent());
+  memset(to.address, poison, vector_bytes);
   Queue& queue = own_queue();
   queue.copies.push_back({to.address, from, to.offset, bytes, queue.groups});
+}
+
+void land_all_copies(int agent) {
+  for (const Copy& copy : own_queue().copies) land(copy, agent);
+  forget_copies();
 }
 
 void commit_copies() { ++own_queue().groups; }
@@ -57,7 +60,8 @@ void commit_copies() { ++own_queue().groups; }
 void wait_copies(int pending) {
   auto& [copies, groups] = own_queue();
   auto copy = copies.begin();
-  for (; copy != copies.end() && copy->group < groups - pending; ++copy) land(*copy);
+  for (; copy != copies.end() && copy->group < groups - pending; ++copy)
+    land(*copy, running_agent());
   copies.erase(copies.begin(), copy);
 }
 

@@ -67,7 +67,7 @@ template <int PENDING> DF_INLINE void wait_copies() {
 // Clusters.
 
 DF_INLINE void open_mailboxes(long long* mailboxes, int count) {
-  for (int box = 0; box < count; ++box) emulator::open_mailbox(mailboxes, box);
+  for (int box = 0; box < count; ++box) emulator::open_gate(mailboxes, box, 1);
 }
 
 DF_INLINE void cluster_arrive() { emulator::cluster_arrive(); }
@@ -80,11 +80,11 @@ DF_INLINE void send(T* array, I index, T x, long long* mailboxes, int box, int r
 }
 
 DF_INLINE void expect_mail(long long* mailboxes, int box, int bytes) {
-  emulator::expect_mail(mailboxes, box, bytes);
+  emulator::arrive(mailboxes, box, emulator::running_rank(), bytes);
 }
 
 DF_INLINE void await_mail(long long* mailboxes, int box, int parity) {
-  emulator::await_mail(mailboxes, box, parity);
+  emulator::await_gate(mailboxes, box, parity);
 }
 
 DF_INLINE void await_earlier_kernel() {}
@@ -97,7 +97,7 @@ DF_INLINE void assume(bool) {}
 DF_INLINE void block_barrier(int line = __builtin_LINE()) { emulator::wait_at_barrier(line); }
 
 DF_INLINE unsigned shuffle_xor_word(unsigned word, int lanes) {
-  return emulator::exchange_in_warp(word, lanes);
+  return emulator::shuffle_xor(word, lanes);
 }
 
 // Conversions.

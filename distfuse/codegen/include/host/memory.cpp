@@ -38,7 +38,7 @@ bool reserve_shared_memory(int bytes) {
   if (bytes <= shared_capacity) return true;
   free(shared_memory);
   shared_memory = static_cast<char*>(aligned_alloc(1024, bytes));
-  shared_capacity = shared_memory && reserve_shadows(bytes) ? bytes : 0;
+  shared_capacity = shared_memory ? bytes : 0;
   return shared_capacity > 0;
 }
 
@@ -78,7 +78,10 @@ bool bind_arrays(const Launch& launch) {
   return reserve_shared_memory(launch.cluster * shared_stride);
 }
 
-void forget_shared_arrays() { array_count = first_shared_array; }
+void forget_shared_memory() {
+  array_count = first_shared_array;
+  forget_accesses(cluster_size() * shared_stride);
+}
 
 void* declare_shared(long long offset, long long count, int item_bytes) {
   long long bytes = count * item_bytes;
@@ -94,7 +97,9 @@ void* declare_shared(long long offset, long long count, int item_bytes) {
 
 void* locate(const void* array, long long index, int item_bytes, int bytes, Access access) {
   Request request = check(array, index, item_bytes, bytes, bytes, access, running_rank());
-  if (request.offset >= 0) track_access(request);
+  if (request.offset < 0) return request.address;
+  if (access == Access::read) track_read(request);
+  else track_write(request, Content::data, running_agent());
   return request.address;
 }
 
@@ -105,9 +110,11 @@ Request check_global(const void* array, long long index, int item_bytes, int byt
   return request;
 }
 
-// A write that only shared memory can take, in block `rank`.
-Request check_shared(const void* array, long long index, int item_bytes, int bytes, int rank) {
-  Request request = check(array, index, item_bytes, bytes, bytes, Access::write, rank);
+// An access that only shared memory can take, in block `rank`. By default, its size aligns it.
+Request check_shared(const void* array, long long index, int item_bytes, int bytes, int rank,
+                     int alignment, Access access) {
+  Request request =
+      check(array, index, item_bytes, bytes, alignment ? alignment : bytes, access, rank);
   if (request.offset < 0) refuse(request, "misplaced", ": it must be in shared memory");
   return request;
 }

@@ -1,149 +1,93 @@
 // Remembers who touched each byte of shared memory, and refuses accesses that nothing orders.
 
 #include <stdio.h>
-#include <stdlib.h>
+#include <string.h>
 
 #include "launch.h"
 
 namespace df::emulator {
 namespace {
 
-enum class Content : uint8_t { stored, copy_in_flight, mail, mailbox };
-
-// Epochs only grow, so shadows are never cleared: one from before `first_epoch` means nothing.
 struct Shadow {
-  Epoch write_epoch, read_epoch;
-  short writer;
-  short first_reader, other_reader;  // a writer differs from one of them if from any reader
   Content content;
-  Round round;  // that brought the mail
+  Stamp write;
+  int reads;  // since the write: the latest of a list in `reads`, or 0
 };
 
-struct Shadows {
-  Shadow *first, *last;
-  Shadow* begin() const { return first; }
-  Shadow* end() const { return last; }
+// Lists share their tails, so bytes that were read together have equal shadows.
+struct Read {
+  Stamp stamp;
+  int earlier;
 };
 
-Shadow* shadows;  // one per byte
-Epoch epochs[max_cluster], first_epoch, latest_epoch;
+std::vector<Shadow> shadows;  // one per byte
+std::vector<Read> reads;
 
-Shadows shadows_of(int offset, int bytes) { return {shadows + offset, shadows + offset + bytes}; }
-Shadows shadows_of(const Request& request) { return shadows_of(request.offset, request.bytes); }
+template <class T> bool equal(const T& a, const T& b) { return !memcmp(&a, &b, sizeof a); }
 
 [[noreturn]] void refuse_race(const Request& request, int rival, const char* deed) {
-  char detail[192];
-  snprintf(detail, sizeof detail, ": %s %s", thread_name(rival).text, deed);
+  char detail[192], block[32] = "";
+  int rank = rival / max_threads;
+  if (rank != running_rank()) snprintf(block, sizeof block, " of the block of rank %d", rank);
+  snprintf(detail, sizeof detail, ": %s%s %s", thread_name(rival % max_threads).text, block, deed);
   refuse(request, "race on a", detail);
 }
 
-[[noreturn]] void refuse_mail(const Request& request, int rank, const char* reason) {
-  char detail[192];
-  snprintf(detail, sizeof detail, ": this mail overwrites what the block of rank %d %s", rank,
-           reason);
-  refuse(request, "race on a", detail);
+// That the latest write to the byte, if there is one, is over for the running thread.
+void check_settled(const Request& request, const Shadow& byte) {
+  if (byte.content == Content::gate) refuse(request, "stray", ": a gate is open there");
+  if (byte.content == Content::copy_in_flight)
+    refuse_race(request, byte.write.agent, "has started a copy to there, and not waited for it");
+  if (byte.content == Content::nothing || knows(byte.write)) return;
+  if (byte.write.agent >= first_gate)
+    refuse(request, "race on a", ": bytes land there in a round that this thread has not awaited");
+  refuse_race(request, byte.write.agent, "wrote there, with no barrier or gate between");
 }
 
-// That the latest write to the byte, which there must be, is over for the running thread.
-inline void check_settled(const Request& request, const Shadow& byte, int thread, Epoch epoch) {
-  if (byte.content == Content::stored) {
-    if (byte.write_epoch == epoch && byte.writer != thread)
-      refuse_race(request, byte.writer, "wrote there, with no barrier between");
-  } else if (byte.content == Content::copy_in_flight) {
-    refuse_race(request, byte.writer, "has started a copy to there, and not waited for it");
-  } else if (byte.content == Content::mailbox) {
-    refuse(request, "stray", ": a mailbox is open there");
-  } else if (!has_awaited(byte.round)) {
-    refuse(request, "race on a", ": mail goes there, in a round that this thread has not awaited");
-  }
-}
-
-void track_read(const Request& request) {
-  int thread = running_thread();
-  Epoch epoch = current_epoch();
-  for (Shadow& byte : shadows_of(request)) {
-    if (byte.write_epoch < first_epoch)
-      refuse(request, "uninitialised",
-             cluster_size() == 1 ? ": nothing wrote there, or a barrier is missing"
-                                 : ": nothing wrote there, a barrier is missing, or mail for there "
-                                   "is in a round that this thread has not awaited");
-    check_settled(request, byte, thread, epoch);
-    if (byte.read_epoch != epoch) {
-      byte.read_epoch = epoch;
-      byte.first_reader = byte.other_reader = thread;
-    } else if (byte.first_reader != thread) {
-      byte.other_reader = thread;
-    }
-  }
-}
-
-void track_write(const Request& request, Content content) {
-  int thread = running_thread();
-  Epoch epoch = current_epoch();
-  for (Shadow& byte : shadows_of(request)) {
-    if (byte.write_epoch >= first_epoch) check_settled(request, byte, thread, epoch);
-    if (byte.read_epoch == epoch) {
-      int reader = byte.first_reader != thread ? byte.first_reader : byte.other_reader;
-      if (reader != thread) refuse_race(request, reader, "read there, with no barrier between");
-    }
-    byte.write_epoch = epoch;
-    byte.writer = thread;
-    byte.content = content;
+// Calls `change` only once for a run of equal shadows.
+template <class Change> void change_shadows(int offset, int bytes, Change change) {
+  for (Shadow *byte = &shadows[offset], *end = byte + bytes; byte < end;) {
+    Shadow before = *byte, after = change(before);
+    while (byte < end && equal(*byte, before)) *byte++ = after;
   }
 }
 
 }  // namespace
 
-bool reserve_shadows(int bytes) {
-  free(shadows);
-  shadows = static_cast<Shadow*>(calloc(bytes, sizeof(Shadow)));
-  return shadows;
+void forget_accesses(int bytes) {
+  shadows.assign(bytes, {});
+  reads.assign(1, {});
 }
 
-void forget_accesses() {
-  first_epoch = ++latest_epoch;
-  for (Epoch& epoch : epochs) epoch = first_epoch;
+void track_read(const Request& request) {
+  change_shadows(request.offset, request.bytes, [&](Shadow byte) {
+    if (byte.content == Content::nothing)
+      refuse(request, "uninitialised",
+             ": nothing wrote there, a barrier is missing, or bytes land there in a round that "
+             "this thread has not awaited");
+    check_settled(request, byte);
+    // Whoever learns of this read learns of those that its thread knows of.
+    Read read{stamp_of(running_agent()), byte.reads};
+    while (read.earlier && knows(reads[read.earlier].stamp))
+      read.earlier = reads[read.earlier].earlier;
+    if (!equal(read, reads.back())) reads.push_back(read);
+    byte.reads = reads.size() - 1;
+    return byte;
+  });
 }
 
-void start_epoch() { epochs[running_rank()] = ++latest_epoch; }
-
-Epoch current_epoch() { return epochs[running_rank()]; }
-
-void track_access(const Request& request) {
-  if (request.access == Access::read) track_read(request);
-  else track_write(request, Content::stored);
+void track_write(const Request& request, Content content, int agent) {
+  change_shadows(request.offset, request.bytes, [&](Shadow byte) {
+    for (int read = byte.reads; read; read = reads[read].earlier)
+      if (!knows(reads[read].stamp))
+        refuse_race(request, reads[read].stamp.agent, "read there, with no barrier or gate between");
+    check_settled(request, byte);
+    return Shadow{content, stamp_of(agent)};
+  });
 }
 
-void track_copy(const Request& request) { track_write(request, Content::copy_in_flight); }
-
-// The copy now counts as a store, so other threads need a barrier after the wait.
-void track_landing(int offset, int bytes) {
-  Epoch epoch = current_epoch();
-  for (Shadow& byte : shadows_of(offset, bytes)) {
-    byte.write_epoch = epoch;
-    byte.content = Content::stored;
-  }
-}
-
-void track_opening(const Request& request) { track_write(request, Content::mailbox); }
-
-// The sender knows that block `rank` has reached epoch `seen`, and so is done with earlier ones.
-void track_mail(const Request& request, int rank, Round round, Epoch seen) {
-  for (Shadow& byte : shadows_of(request)) {
-    if (byte.write_epoch >= first_epoch) {
-      if (byte.content == Content::mailbox) refuse(request, "stray", ": a mailbox is open there");
-      if (byte.content == Content::mail && !anyone_has_awaited(rank, byte.round))
-        refuse_mail(request, rank, "may still read: mail that it has yet to await");
-      if (byte.read_epoch >= first_epoch && byte.read_epoch >= seen)
-        refuse_mail(request, rank, "may still read: no mail from it shows a barrier since it read");
-      if (byte.content == Content::copy_in_flight ||
-          (byte.content == Content::stored && byte.write_epoch >= seen))
-        refuse_mail(request, rank, "may still write: no mail from it shows a barrier since");
-    }
-    byte.write_epoch = epochs[rank];
-    byte.content = Content::mail;
-    byte.round = round;
-  }
+void track_landing(int offset, int bytes, int agent) {
+  change_shadows(offset, bytes, [&](Shadow) { return Shadow{Content::data, stamp_of(agent)}; });
 }
 
 }  // namespace df::emulator

@@ -18,16 +18,35 @@ void start_copy(void* tile, long long place, const void* array, long long index,
 void commit_copies();
 void wait_copies(int pending);
 
+int running_rank();
 void cluster_arrive();
 void cluster_wait();
-void open_mailbox(void* mailboxes, int box);
+
+void open_gate(void* gates, int gate, int arrivals);
+void arrive(void* gates, int gate, int rank, int bytes);
+void arrive_after_copies(void* gates, int gate);
+void await_gate(void* gates, int gate, int parity);
 void send(void* array, long long index, const void* value, int bytes, void* mailboxes, int box,
           int rank);
-void expect_mail(void* mailboxes, int box, int bytes);
-void await_mail(void* mailboxes, int box, int parity);
 
+struct TensorMap { const struct Mapping* mapping; };
+void load_box(void* tile, int place, int item_bytes, TensorMap map, void* gates, int gate,
+              int blocks, const int* corner, int axes);
+
+void await_count(const int* counters, long long index, int count);
 void wait_at_barrier(int line);
-unsigned exchange_in_warp(unsigned word, int lanes);
+void warp_barrier();
+unsigned shuffle(unsigned word, int lane);
+unsigned shuffle_xor(unsigned word, int lanes);
+
+struct Operand { const void* tile; int place; bool transposed; };
+void load_matrices(unsigned* words, const void* tile, int place, bool transposed);
+void store_matrices(void* tile, int place, const unsigned* words);
+void warp_multiply(float* sums, const unsigned* left, unsigned right0, unsigned right1,
+                   bool is_bf16);
+void start_product(float* sums, int count, Operand left, Operand right, bool is_bf16, bool adds);
+void commit_products();
+void wait_products(int pending);
 
 unsigned narrow_to_bf16(float x);
 unsigned narrow_to_f16(float x);
@@ -40,6 +59,7 @@ using Slot = unsigned long long;
 
 template <class T> constexpr char code_of = 0;
 template <class T> constexpr char code_of<T*> = 'P';
+template <> constexpr char code_of<TensorMap> = 'T';
 template <> constexpr char code_of<int> = 'i';
 template <> constexpr char code_of<long> = 'q';
 template <> constexpr char code_of<long long> = 'q';

@@ -3,6 +3,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "launch.h"
 
@@ -12,15 +13,14 @@ Dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
 
-constexpr int warp_size = 32;
+constexpr char warp_barrier_name[] = "warp barrier";
 
-enum class State { unstarted, ready, at_shuffle, at_barrier, blocked, finished };
+enum class State { unstarted, ready, in_warp, at_barrier, blocked, finished };
 
 struct Thread {
   State state;
   int barrier_line;
-  int shuffle_lanes;
-  unsigned sent, received;
+  const char* meeting;  // of its warp
   const unsigned* counter;  // it is blocked while this equals `seen`
   unsigned seen;
 };
@@ -31,6 +31,8 @@ int thread_count;  // in a block
 
 Dim3 first_block;  // of the cluster
 Thread cluster_threads[max_cluster][max_threads];
+// A lane may make its next offer while others still read the last ones.
+Offer offers[max_cluster][max_threads], gathered[max_cluster][max_threads];
 int unfinished[max_cluster];
 unsigned long long switches;  // to a thread; while they grow, there is no deadlock
 
@@ -52,15 +54,16 @@ void record_failure(int thread, const char* what) {
 
 // Always false, for the caller to return.
 bool report_absence(int waiting, int absent) {
-  const char* meeting = threads[waiting].state == State::at_shuffle ? "shuffle" : "barrier";
+  const Thread& thread = threads[waiting];
+  const char* meeting = thread.state == State::in_warp ? thread.meeting : "barrier";
   char what[256];
   if (absent >= thread_count) {
-    snprintf(what, sizeof what, "a shuffle needs %d lanes, and this warp has %d", warp_size,
+    snprintf(what, sizeof what, "a %s needs %d lanes, and this warp has %d", meeting, warp_size,
              thread_count % warp_size);
   } else {
     bool finished = threads[absent].state == State::finished;
     snprintf(what, sizeof what, "waits at a %s that %s never reaches: it %s", meeting,
-             thread_name(absent).text, finished ? "has returned" : "waits at a barrier elsewhere");
+             thread_name(absent).text, finished ? "has returned" : "waits elsewhere");
   }
   record_failure(waiting, what);
   return false;
@@ -72,11 +75,13 @@ void pause_as(State state) {
 }
 
 void run_kernel() {
+  forget_knowledge();
   forget_copies();
+  forget_products();
   join_cluster_barrier();
   launch.kernel(launch.arguments);
   leave_cluster_barrier();
-  if (--unfinished[block_rank] == 0) close_mailboxes();
+  if (--unfinished[block_rank] == 0) close_gates();
   pause_as(State::finished);
 }
 
@@ -101,31 +106,35 @@ bool run_thread(int thread) {
   return !failure[0];
 }
 
+bool pass_meeting(int first, int waiting) {
+  const char* meeting = threads[waiting].meeting;
+  for (int other = first; other < first + warp_size; ++other)
+    if (other >= thread_count || threads[other].state != State::in_warp ||
+        threads[other].meeting != meeting)
+      return report_absence(waiting, other);
+  for (int lane = 0; lane < warp_size; ++lane) threads[first + lane].state = State::ready;
+  memcpy(gathered[block_rank] + first, offers[block_rank] + first, warp_size * sizeof(Offer));
+  if (meeting == warp_barrier_name) share_in_warp(first);
+  return true;
+}
+
 // Until each of its threads has returned or waits for one of another warp.
 bool run_warp(int first) {
   int lanes = thread_count - first < warp_size ? thread_count - first : warp_size;
   while (true) {
     auto before = switches;
-    int shuffling = -1;
+    int waiting = -1;
     bool blocked = false;
     for (int step = 0; step < lanes; ++step) {
       int thread = first + in_order(step, lanes);
       if (can_run(threads[thread]) && !run_thread(thread)) return false;
-      if (threads[thread].state == State::at_shuffle) shuffling = thread;
+      if (threads[thread].state == State::in_warp) waiting = thread;
       blocked |= threads[thread].state == State::blocked;
     }
     if (blocked && switches != before) continue;  // a later lane may have freed an earlier one
-    if (blocked || shuffling < 0) return true;
+    if (blocked || waiting < 0) return true;
 
-    for (int lane = 0; lane < warp_size; ++lane)
-      if (lane >= lanes || threads[first + lane].state != State::at_shuffle)
-        return report_absence(shuffling, first + lane);
-
-    for (int lane = 0; lane < warp_size; ++lane) {
-      Thread& thread = threads[first + lane];
-      thread.received = threads[first + ((lane ^ thread.shuffle_lanes) & (warp_size - 1))].sent;
-      thread.state = State::ready;
-    }
+    if (!pass_meeting(first, waiting)) return false;
   }
 }
 
@@ -144,8 +153,7 @@ bool pass_barrier() {
       return report_absence(waiting, other);
     thread.state = State::ready;
   }
-  start_epoch();
-  share_mail();
+  share_in_block(thread_count);
   return true;
 }
 
@@ -167,9 +175,9 @@ bool run_block() {
 }
 
 void reset_cluster() {
-  forget_shared_arrays();
-  forget_accesses();
-  forget_mailboxes();
+  forget_shared_memory();
+  forget_gates();
+  reset_clocks();
   reset_cluster_barrier(launch.cluster * thread_count);
   for (int rank = 0; rank < launch.cluster; ++rank) {
     unfinished[rank] = thread_count;
@@ -204,6 +212,8 @@ int running_rank() { return block_rank; }
 
 int running_thread() { return running; }
 
+int running_agent() { return block_rank * max_threads + running; }
+
 Name thread_name(int thread) {
   Name name;
   Dim3 index = thread_indices[thread];
@@ -235,13 +245,30 @@ void wait_at_barrier(int line) {
   pause_as(State::at_barrier);
 }
 
-unsigned exchange_in_warp(unsigned word, int lanes) {
-  Thread& thread = threads[running];
-  thread.sent = word;
-  thread.shuffle_lanes = lanes;
-  pause_as(State::at_shuffle);
-  return thread.received;
+// Clusters run one by one, so only an earlier one or this one can have set the count.
+void await_count(const int* counters, long long index, int count) {
+  Request request = check_global(counters, index, sizeof count, sizeof count, sizeof count);
+  const unsigned& counter = *reinterpret_cast<unsigned*>(request.address);
+  while (int(counter) != count)
+    if (!wait_for_change(counter))
+      fail("deadlock: awaits a count of %d, and the blocks that have started leave it at %d", count,
+           counter);
 }
+
+const Offer* gather_in_warp(const char* meeting, const void* offer, int bytes) {
+  memcpy(offers[block_rank][running], offer, bytes);
+  threads[running].meeting = meeting;
+  pause_as(State::in_warp);
+  return gathered[block_rank] + running / warp_size * warp_size;
+}
+
+void warp_barrier() { gather_in_warp(warp_barrier_name, "", 0); }
+
+unsigned shuffle(unsigned word, int lane) {
+  return gather_in_warp("shuffle", &word, sizeof word)[lane & (warp_size - 1)][0];
+}
+
+unsigned shuffle_xor(unsigned word, int lanes) { return shuffle(word, running ^ lanes); }
 
 // Called by -fsanitize=integer-divide-by-zero, in place of a signal that would end the process.
 extern "C" void __ubsan_handle_divrem_overflow(void*, void*, void*) {
