@@ -13,6 +13,23 @@ from distfuse.frontend.fusion_definition import FusionDefinition, clone
 from distfuse.frontend.handles import Scalar, Tensor, Vector
 from distfuse.frontend.profile import FusionProfile, KernelProfile
 from distfuse.frontend.repro import logger
+from distfuse.frontend.scheduling.matmul_parameters import (
+    CircularBufferOptions,
+    ClusterDims,
+    GemmTile,
+    MatmulParams,
+    MatMulTileOptions,
+    MmaMacro,
+    SupportedVectorization,
+)
+from distfuse.frontend.scheduling.parameters import (
+    CompileParams,
+    HeuristicParams,
+    LaunchParams,
+    PointwiseParams,
+    ReductionParams,
+    SchedulerHyperParameters,
+)
 from distfuse.frontend.scheduling_enums import (
     CacheOp,
     LoadStoreOpType,
@@ -47,7 +64,10 @@ def version() -> nvfuser_version.NvfuserVersion:
 
 __all__ = [
     "CacheOp",
+    "CircularBufferOptions",
+    "ClusterDims",
     "Communicator",
+    "CompileParams",
     "DataType",
     "DeviceMesh",
     "DistfuseError",
@@ -55,17 +75,27 @@ __all__ = [
     "FusionCache",
     "FusionDefinition",
     "FusionProfile",
+    "GemmTile",
+    "HeuristicParams",
     "KernelProfile",
+    "LaunchParams",
     "LoadStoreOpType",
+    "MatMulTileOptions",
     "MatmulBufferingLoopLevel",
     "MatmulCircularBufferingStrategy",
+    "MatmulParams",
     "MatmulTileRasterizationOrder",
     "MatmulTilingStrategy",
     "MemoryType",
+    "MmaMacro",
     "MmaMacroArch",
     "ParallelType",
+    "PointwiseParams",
+    "ReductionParams",
     "Scalar",
+    "SchedulerHyperParameters",
     "SchedulerType",
+    "SupportedVectorization",
     "Tensor",
     "Vector",
     "clone",

@@ -40,6 +40,14 @@ class Memory(Enum):
     GLOBAL = "global"
 
 
+class Demand(Enum):
+    """How a stage must reach global memory. The lowering refuses it if it cannot."""
+
+    VECTORS = "vectors"  # of an input that it copies or an output: as wide as its vector loop
+    ASYNC_COPIES = "cp_async"  # of an input, past the registers
+    BOXES = "tma"  # of an input, whose sides are the bulk loops
+
+
 class Axis(Symbol):
     """A variable that counts from 0 to below `extent`."""
 
@@ -197,6 +205,8 @@ class Stage:
     prefetch: int = 0  # how many iterations of the shared loop it runs ahead of its readers
     padding: tuple[int, int] = (1, 0)  # after how many elements how many are left out
     feed: Feed | None = None  # then it has warps of its own, and runs a tile ahead of its readers
+    demand: Demand | None = None
+    label: str = ""  # what refusals call it; a user's text, which must never reach the code
 
     def padded(self, position: Int) -> Int:
         every, gap = self.padding

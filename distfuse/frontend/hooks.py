@@ -17,8 +17,8 @@ from distfuse.frontend.multidevice.outline import Outline
 from distfuse.frontend.multidevice.translate import translate
 from distfuse.frontend.scheduling.planning import scheduled
 from distfuse.frontend.scheduling.scheduler import Scheduler
+from distfuse.frontend.scheduling.subject import Subject
 from distfuse.ir.errors import ScheduleError
-from distfuse.runtime.arguments import check_call
 from distfuse.runtime.definition import NumberParameter
 from distfuse.runtime.distributed_tensor import DistributedTensor, local_of
 from distfuse.runtime.fusion import Fusion
@@ -51,8 +51,6 @@ class SchedOperators:
 
 
 def _call(annotator: Annotator | Scheduler, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(annotator, Scheduler) and name not in annotator.QUERIES:
-        annotator.is_manual = True
     try:
         return getattr(annotator, name)(*args, **kwargs)
     except ScheduleError as error:
@@ -115,16 +113,10 @@ def _signature(
 def _scheduled(
     fd: Any, entry: Entry, arguments: Sequence[Any], device: torch.device | None
 ) -> Entry:
-    check = functools.partial(check_call, entry.fusion.definition, arguments, device)
+    with _answering(scheduler := Scheduler(fd, Subject(entry, arguments, device))):
+        fd.schedule()
     try:
-        with _answering(scheduler := Scheduler(fd, entry, check)):
-            fd.schedule()
-    except ScheduleError:
-        if any(isinstance(x, torch.Tensor) and not x.numel() for x in arguments):
-            return entry  # the graph has folded away, with the axes that the hook counts on
-        raise
-    try:
-        return scheduled(scheduler, entry)
+        return scheduled(scheduler)
     except ScheduleError as error:
         raise ScheduleError(f"The schedule is refused: {error}.") from None
 

@@ -1,6 +1,10 @@
 """Fusions with a `schedule` hook."""
 
+import pytest
+import torch
+
 import distfuse as df
+from distfuse.runtime.backends.choice import gpu_for
 from tests.support import assert_matches, widened
 
 P = df.ParallelType
@@ -29,6 +33,20 @@ def check(case, inputs, hook):
     fd = Scheduled(function, inputs, hook)
     assert_matches(fd.execute(inputs), reference(*map(widened, inputs)))
     return fd
+
+
+def matrix_and_row(device, rows=6, columns=512):
+    return [torch.randn(rows, columns, device=device), torch.randn(columns, device=device)]
+
+
+def require_tma(device):
+    if not gpu_for(device).copies_boxes:
+        pytest.skip("needs TMA")
+
+
+def kernel_of(fd):
+    (launch,) = (s for s in fd._last_programs()[0].steps if hasattr(s, "kernel"))
+    return launch.kernel
 
 
 def _softmax(ops, x, bias):

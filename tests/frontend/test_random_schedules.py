@@ -97,6 +97,37 @@ def arbitrary(rng):
     return hook
 
 
+def by_boxes(rng):
+    """Tiles of the matrix, whose loops around a box may be on the grid, on threads or serial."""
+
+    def hook(sched, x, bias, *outputs):
+        tile = sched.cache_after(x, df.LoadStoreOpType.tma)
+        sched.set_memory_type(tile, df.MemoryType.shared)
+        reference = next(filter(sched.is_reduction, sched.tensors()), outputs[-1])
+        sched.split(reference, 1, rng.choice([4, 12, 32, 64]))
+        sched.split(reference, 0, rng.choice([1, 2, 4]))
+        sched.reorder(reference, {1: 2})
+        sched.transform_like(reference)
+        choices = [[P.grid_x], [P.unroll, P.block_z], [P.block_y], [P.block_x]]
+        for axis, types in enumerate(choices):
+            sched.parallelize(reference, axis, rng.choice([*types, P.serial]))
+        sched.parallelize_like(reference)
+        for axis in rng.choice([[3], [2, 3]]):
+            sched.parallelize(tile, axis, P.tma)
+        inline(rng, sched, reference)
+
+    return hook
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
+def test_boxes_give_the_same_values(seed, device):
+    schedules.require_tma(device)
+    rng = random.Random(seed)
+    case = rng.choice([schedules.BIASED, schedules.TWO_OUTPUTS, *BY_ROW])
+    inputs = schedules.matrix_and_row(device, rng.choice([2, 5]), rng.choice([16, 36, 44]))
+    check(case, inputs, by_boxes(rng))
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_legal_schedule_gives_the_same_values(seed, device):
     rng = random.Random(seed)

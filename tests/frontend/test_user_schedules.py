@@ -1,7 +1,5 @@
 """A `schedule` hook shapes the kernel, or is refused with the reason."""
 
-import contextlib
-
 import pytest
 import torch
 
@@ -9,26 +7,17 @@ import distfuse as df
 from distfuse.runtime.backends import nvrtc
 from tests.frontend.schedules import (
     BIASED,
-    COLUMN_SUMS,
-    MOMENTS,
     ROW_SUMS,
     SOFTMAX,
     P,
     Scheduled,
     check,
+    kernel_of,
+    matrix_and_row,
 )
 from tests.support import assert_matches, widened
 
-SHARED = df.MemoryType.shared
-
-
-def matrix_and_row(device, rows=6, columns=512):
-    return [torch.randn(rows, columns, device=device), torch.randn(columns, device=device)]
-
-
-def kernel_of(fd):
-    (launch,) = (s for s in fd._last_programs()[0].steps if hasattr(s, "kernel"))
-    return launch.kernel
+SHARED, CP_ASYNC = df.MemoryType.shared, df.LoadStoreOpType.cp_async
 
 
 def by_row(sched, tensor, threads=32, width=4):
@@ -140,12 +129,17 @@ def test_a_vector_that_hangs_over_the_end_of_shared_memory(widths, device):
     check(case, [torch.randn(4, 24, device=device)], hook)
 
 
-def test_an_empty_batch_needs_no_schedule(device):
+@pytest.mark.parametrize("case", [BIASED, ROW_SUMS])
+@pytest.mark.parametrize("shape", [(0, 512), (6, 0)])
+def test_an_empty_input_keeps_its_axes_and_hides_no_mistake(case, shape):
     def hook(sched, x, bias, y):
         sched.cache_after(x)
         by_row(sched, y)
+        sched.inline_most()
 
-    check(ROW_SUMS, matrix_and_row(device, rows=0), hook)
+    check(case, inputs := matrix_and_row("cpu", *shape), hook)
+    with pytest.raises(df.DistfuseError, match="no loop axis 2"):
+        check(case, inputs, lambda s, x, b, y: s.split(y, 2, 4))
 
 
 def test_the_profile_and_an_override(device):
@@ -174,8 +168,13 @@ def whole_in_registers(sched, x, bias, y):
 
 
 def narrow_async(sched, x, bias, y):
-    sched.set_memory_type(sched.cache_after(x, df.LoadStoreOpType.cp_async), SHARED)
+    sched.set_memory_type(sched.cache_after(x, CP_ASYNC), SHARED)
     by_row(sched, y, width=2)
+
+
+def twice_on_the_grid(sched, x, bias, y):
+    for axis in range(2):
+        sched.parallelize(y, axis, P.grid_x)
 
 
 def after_inlining(sched, x, bias, y):
@@ -187,7 +186,7 @@ def after_inlining(sched, x, bias, y):
     ("case", "hook", "message"),
     [
         (BIASED, across_threads, "local to each thread, but .* reads across block_y"),
-        (BIASED, cache_across_threads, "kept in registers memory for one tx"),
+        (BIASED, cache_across_threads, r"T4 \(mul .* reads T5 \(after T0 .* across block_x"),
         (BIASED, lambda s, x, b, y: by_row(s, y, threads=2048), "the limit is 1024"),
         (BIASED, whole_in_shared_memory, "needs 1048576 bytes of shared memory"),
         (BIASED, whole_in_registers, "each thread would hold 262144 elements"),
@@ -196,7 +195,9 @@ def after_inlining(sched, x, bias, y):
         (BIASED, lambda s, x, b, y: s.parallelize(y, 0, P.vectorize), "must be innermost"),
         (BIASED, lambda s, x, b, y: s.parallelize(y, 0, P.mma), "not to <ParallelType.mma"),
         (BIASED, lambda s, x, b, y: s.set_memory_type(y, SHARED), "inputs and outputs are global"),
-        (BIASED, lambda s, *_: s.schedule(df.SchedulerType.reduction), "has no reduction"),
+        (BIASED, lambda s, x, b, y: s.parallelize(y, 1, P.tma), "is not from cache_after"),
+        (BIASED, lambda s, x, b, y: s.cache_after(x, CP_ASYNC), "so it must be shared"),
+        (BIASED, twice_on_the_grid, r"T4 \(mul .* has two loops on grid_x"),
         (ROW_SUMS, lambda s, x, b, y: s.parallelize(y, 1, P.grid_x), "across the grid"),
         (ROW_SUMS, lambda s, x, b, y: s.merge(y, 0), "only one is reduced"),
         (ROW_SUMS, lambda s, x, b, y: s.rfactor(y, [1]), "some, not all"),
@@ -214,62 +215,3 @@ def test_a_vector_that_cannot_be_aligned_is_refused(columns, stride, offset):
     x = torch.randn(4000).as_strided((6, columns), (stride, 1), offset)
     with pytest.raises(df.DistfuseError, match="cannot be aligned"):
         check(BIASED, [x, torch.randn(columns)], lambda s, x, b, y: by_row(s, s.cache_after(x)))
-
-
-@pytest.mark.parametrize(
-    ("function", "kind"),
-    [
-        (BIASED[0], "pointwise"),
-        (ROW_SUMS[0], "reduction"),
-        (MOMENTS[0], "reduction"),
-        (lambda ops, x, b: [x - ops.var_mean(x, [1], 0, True)[1]], "inner_persistent"),
-        (SOFTMAX[0], "inner_persistent"),
-        (lambda ops, x, b: [x - ops.sum(x, [0])], "outer_persistent"),
-        (lambda ops, x, b: [ops.matmul(x, b)], "expr_eval"),
-    ],
-)
-def test_the_automatic_scheduler_that_applies(function, kind):
-    def hook(sched, *_):
-        (found,) = sched.find_compatible_schedulers()
-        assert [x.name for x in df.SchedulerType if sched.can_schedule(x)[0]] == [kind]
-        sched.schedule(found)
-
-    fd = Scheduled(function, inputs := matrix_and_row("cpu"), hook)
-    assert fd.explain(inputs) == Scheduled(function, inputs, lambda *_: None).explain(inputs)
-
-
-@pytest.mark.parametrize("shape", [(6, 512), (2048, 16), (4, 40000)])
-@pytest.mark.parametrize(
-    ("case", "kind", "vector"),
-    [
-        (BIASED, "pointwise", "vectorization_factor"),
-        (ROW_SUMS, "reduction", "unroll_factor_inner_reduction"),
-        (COLUMN_SUMS, "reduction", "unroll_factor_iter_dom"),
-    ],
-)
-def test_edited_heuristics_shape_the_kernel(case, kind, vector, shape, device):
-    def hook(sched, *_):
-        parameters = getattr(sched, f"compute_{kind}_heuristics")()
-        setattr(parameters, vector, 2)
-        parameters.lparams.bdimx, parameters.lparams.bdimy = 24, 1
-        sched.schedule()
-
-    with pytest.warns(match="bdimy") if case is BIASED else contextlib.nullcontext():
-        fd = check(case, matrix_and_row(device, *shape), hook)
-    assert "block [24, 1, 1]" in (text := fd.last_scheduled_fusion_ir()) and "vector(2)" in text
-
-
-def test_parameters_that_mean_nothing_warn_and_bad_ones_are_refused():
-    def hook(sched, *_):
-        parameters = sched.compute_pointwise_heuristics()
-        with pytest.warns(UserWarning, match="maxrregcount has no effect"):
-            parameters.cparams.maxrregcount = 64
-        with pytest.raises(AttributeError, match="no vectorisation"):
-            parameters.vectorisation = 2
-        with pytest.raises(df.DistfuseError, match="positive int"):
-            parameters.unroll_factor_inner = 0
-        parameters.vectorization_factor = 3
-        sched.schedule()
-
-    with pytest.raises(df.DistfuseError, match="a vector of 3 cannot be aligned"):
-        check(BIASED, matrix_and_row("cpu"), hook)

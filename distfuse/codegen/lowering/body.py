@@ -34,6 +34,7 @@ class Body:
         self._after: list[list[k.Statement]] = [[] for _ in range(self.innermost + 1)]
         serial = [n + 1 for n, loop in enumerate(loops.own) if loop.binding is Binding.SERIAL]
         self._unrolled_from = max(serial, default=0)
+        self.narrowed: set[k.Array] = set()  # those that take more accesses than a vector needs
 
     def statements(self) -> list[k.Statement]:
         inner: list[k.Statement] = []
@@ -85,6 +86,7 @@ class Body:
         # Loads from global memory go ahead of the unrolled loops, to be in flight together.
         earliest = max(self._unrolled_from, self.loops.fetch_level(address, *mask))
         span, any_lane = find_span(array, address, mask, self.loops.lane) or (None, mask)
+        self._note_width(array, span)
         if span and not span.inside and array.memory is Memory.SHARED:
             span, any_lane = None, mask  # only a pack from global memory is checked at the ends
         if array.memory is Memory.SHARED or (span and self._is_cheaper_late(span)):
@@ -120,6 +122,14 @@ class Body:
         if invariant:
             self.context.hoisted[invariant] = fetched
         return Computed(k.Read(fetched, slot, lane), level)
+
+    def _note_width(self, array: k.Array, span: k.Span | None) -> None:
+        if not span:
+            is_narrow = self.loops.lane is not None
+        else:
+            is_narrow = span.access_bytes < min(span.lanes * array.dtype.itemsize, MAX_ACCESS_BYTES)
+        if is_narrow:
+            self.narrowed.add(array)
 
     def _for_all_lanes(self, address: Int, mask: Mask) -> Mask:
         """Lanes that share an address share a load, even if only some of them want it."""
@@ -162,6 +172,7 @@ class Body:
     ) -> None:
         """Stores `value`, of type `dtype`, as the array's type."""
         vector = find_span(array, address, mask, self.loops.lane)
+        self._note_width(array, vector[0] if vector else None)
         if vector is None or array.memory is Memory.REGISTERS:
             cast = k.Call(f"cast<{array.dtype}>({{0}})", (value,))
             self.append(mask, k.Write(array, address, value if dtype is array.dtype else cast))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.kernel_ir import Array
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops, is_sequential
-from distfuse.codegen.schedule import BLOCK, Loop, Memory, Stage, Target
+from distfuse.codegen.schedule import BLOCK, Demand, Loop, Memory, Stage, Target
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, product
 from distfuse.ir.ops.reduce import Reduce
@@ -38,6 +39,7 @@ class Buffer:
         target: Target,
         loops: Loops,
         reduced: Collection[Loop] | None,
+        alignment: int = MAX_ACCESS_BYTES,
     ) -> Buffer:
         memory = stage.memory if reduced is None else Memory.REGISTERS
         stored = tuple(
@@ -58,13 +60,16 @@ class Buffer:
             )
         slots = stage.prefetch + 1 if loops.enclosing and memory is Memory.SHARED else 1
         stem = "total" if reduced is not None else "tile" if memory is Memory.SHARED else "held"
-        array = context.array(stem, target.value.dtype, memory, slots * stage.padded(size))
+        array = context.array(
+            stem, target.value.dtype, memory, slots * stage.padded(size), alignment
+        )
+        buffer = Buffer(array, target, stage, loops, stored, reduced, slots)
         bound = {loop.binding for loop in stored}
         if any(
             b in BLOCK and b not in bound and a.extent != 1 for b, a in context.parallel.items()
         ):
-            context.exchanged.add(array)
-        return Buffer(array, target, stage, loops, stored, reduced, slots)
+            buffer._exchange(context)
+        return buffer
 
     def own_address(self, loops: Loops) -> Int:
         """Of the element at which these loops, of the buffer's own nest, stand."""
@@ -96,13 +101,27 @@ class Buffer:
             ):
                 continue
             if loop in self.stored and loop.binding in BLOCK:
-                context.exchanged.add(self.array)
+                self._exchange(context)
             elif loop not in self.stored and loop in varying:
-                raise ScheduleError(
-                    f"{value} is kept in {self.array.memory.value} memory for one {loop.axis} "
-                    f"({loop.binding.name.lower()}), but a reader needs that of {coordinate}"
-                )
+                raise ScheduleError(self._out_of_reach(loop))
         return self._address(place, self.loops)
+
+    def _exchange(self, context: Context) -> None:
+        if self.stage.demand is not Demand.BOXES:  # for which every thread waits at a gate
+            context.exchanged.add(self.array)
+
+    def _out_of_reach(self, loop: Loop) -> str:
+        name, binding = self.stage.label or self.target.value, loop.binding.name.lower()
+        if is_sequential(loop):
+            owner, remedy = "iteration", "Inline it less deeply"
+        elif loop.binding in BLOCK:
+            owner, remedy = "thread", "Bind the two alike, or use shared memory"
+        else:
+            owner, remedy = "block", "Bind the two alike"
+        return (
+            f"it reads {name} across {binding}, but each {owner} keeps its own part of that "
+            f"({self.array.memory.value}). {remedy}"
+        )
 
     def _address(self, place: Mapping[Loop, Int], loops: Loops) -> Int:
         position = flatten([place[x] for x in self.stored], [x.axis.extent for x in self.stored])

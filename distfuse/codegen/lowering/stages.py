@@ -8,6 +8,7 @@ from dataclasses import replace
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Element, Fetched, Mask
 from distfuse.codegen.lowering.body import Body
+from distfuse.codegen.lowering.boxes import load_boxes
 from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
@@ -15,7 +16,7 @@ from distfuse.codegen.lowering.lowered import Lowered
 from distfuse.codegen.lowering.products import multiply
 from distfuse.codegen.lowering.reductions import Accumulation
 from distfuse.codegen.lowering.values import compute, in_memory
-from distfuse.codegen.schedule import BLOCK, GRID, Axis, Binding, Memory, Stage, Target
+from distfuse.codegen.schedule import BLOCK, GRID, Axis, Binding, Demand, Memory, Stage, Target
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int
@@ -28,8 +29,19 @@ _EVERYONE = (*GRID, Binding.CLUSTER, *BLOCK)
 
 
 def lower_stage(context: Context, stage: Stage, loops: Loops) -> Lowered:
+    try:
+        return _lowered(context, stage, loops)
+    except ScheduleError as error:
+        if not stage.label:
+            raise
+        raise ScheduleError(f"{stage.label}: {error}") from None
+
+
+def _lowered(context: Context, stage: Stage, loops: Loops) -> Lowered:
     if stage.feed:
         return multiply(context, stage, loops)
+    if stage.demand is Demand.BOXES:
+        return load_boxes(context, stage, loops)
     pending = {type(t.value.node.op) for t in stage.targets if not context.holds(t.value)}
     if Reduce in pending:
         return _reduce(context, stage, loops)
@@ -110,11 +122,28 @@ def _fill(
         return body.copy_async(buffer.array, buffer.own_address(loops), *in_memory(body, element))
 
     computed = [buffer for buffer in buffers if not is_copied(buffer)]
+    if computed and stage.demand is Demand.ASYNC_COPIES:
+        raise ScheduleError("cp_async needs every thread, and aligned vectors of 16 bytes")
     elements = [_element(stage, buffer.target) for buffer in computed]
     sources = [e._replace(value=_before_rounding(context, e.value)) for e in elements]
     for buffer, source, (scalar, _) in zip(computed, sources, compute(body, sources), strict=True):
         body.store(buffer.array, buffer.own_address(loops), mask, scalar, source.value.dtype)
+        if source.value.dtype is buffer.array.dtype:
+            _check_vectors(stage, body, source.value)
     return body.statements(), len(computed) < len(buffers)
+
+
+def _check_vectors(stage: Stage, body: Body, value: Value) -> None:
+    """Of a value that `body` has loaded or stored, if it is in global memory."""
+    context, lane = body.context, body.loops.lane
+    array = context.outputs.get(value) or context.inputs.get(value)
+    if stage.demand is Demand.VECTORS and array in body.narrowed:
+        storage = context.segment.outputs.get(value) or context.segment.inputs[value]
+        assert storage and lane
+        raise ScheduleError(
+            f"a vector of {lane.extent} cannot be aligned in memory that has strides "
+            f"{list(storage.layout.strides)} and starts at a multiple of {storage.alignment} bytes"
+        )
 
 
 def _store_outputs(context: Context, stage: Stage, loops: Loops) -> Lowered:
@@ -132,6 +161,7 @@ def _store_outputs(context: Context, stage: Stage, loops: Loops) -> Lowered:
     for (value, index, _), source, (scalar, _) in zip(elements, sources, computed):
         address = loops.resolve(context.segment.outputs[value].layout.address(index))
         body.store(context.outputs[value], address, mask, scalar, source.value.dtype)
+        _check_vectors(stage, body, value)
     if sums is None:
         return Lowered(body.statements())
     sums.add(body, computed[len(sources) :])

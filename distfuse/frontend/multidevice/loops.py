@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from distfuse.frontend.multidevice.numbering import Numbered
 from distfuse.frontend.multidevice.outline import Outline
 from distfuse.frontend.rewriting import operands
 from distfuse.ir.errors import ScheduleError
@@ -27,7 +28,7 @@ class Loop:
 
 
 @dataclass
-class Nest:
+class Nest(Numbered[Loop]):
     """What a hook has said of one tensor."""
 
     name: str
@@ -38,15 +39,11 @@ class Nest:
     allocation: tuple[Loop, ...] | None = None
     producers: list[Nest] = field(default_factory=list)  # made by rfactor, the earliest first
 
-    def position(self, axis: int) -> int:
-        if not isinstance(axis, int) or not -len(self.loops) <= axis < len(self.loops):
-            raise ScheduleError(f"{self} has no loop axis {axis!r}")
-        return axis % len(self.loops)
+    def reduces(self, loop: Loop) -> bool:
+        return loop.reduced
 
     def split(self, axis: int, factor: int, inner: bool) -> None:
-        if not isinstance(factor, int) or factor < 1:
-            raise ScheduleError(f"the factor must be a positive int, not {factor!r}")
-        k = self._serial(axis)
+        k = self._to_split(axis, factor)
         loop = self.loops[k]
         rest = ceildiv(loop.extent, factor)
         self.loops[k : k + 1] = (
@@ -55,19 +52,13 @@ class Nest:
         )
 
     def merge(self, axis: int) -> None:
-        k = self._serial(axis)
-        outer, inner = self.loops[k], self.loops[self._serial(k + 1)]
-        if outer.reduced != inner.reduced:
-            raise ScheduleError(f"of axes {k} and {k + 1} of {self}, only one is reduced")
+        k = self._to_merge(axis)
+        outer, inner = self.loops[k : k + 2]
         extent, dims = outer.extent * inner.extent, outer.dims + inner.dims
         self.loops[k : k + 2] = [Loop(extent, dims, (), outer.reduced, merged=True)]
 
     def reorder(self, old2new: Mapping[int, int]) -> None:
-        moved = {self.position(new): self.loops[self.position(old)] for old, new in old2new.items()}
-        if len(set(moved.values())) < len(old2new):
-            raise ScheduleError(f"{dict(old2new)} names an axis or a position twice")
-        others = (loop for loop in self.loops if loop not in moved.values())
-        self.loops = [moved.get(k) or next(others) for k in range(len(self.loops))]
+        self.loops = self._reordered(old2new)
 
     def shard(self, axis: int) -> None:
         loop = self.loops[self.position(axis)]
@@ -83,12 +74,9 @@ class Nest:
 
     def factor(self, axes: Sequence[int], name: str) -> Nest:
         """The producer that reduces `axes`, and leaves the other reduced axes to this tensor."""
-        first = {self.loops[self.position(axis)] for axis in axes}
-        reduced = {loop for loop in self.loops if loop.reduced}
         if not self.can_factor:
             raise ScheduleError(f"{self} is not from sum, prod, max, min, matmul or linear")
-        if not first or not first < reduced:
-            raise ScheduleError(f"{list(axes)} must be some, not all, reduced axes of {self}")
+        first = self._to_factor(axes)
         twins = {loop: replace(loop, reduced=loop in first) for loop in self.loops}
         sharded = twins[self.sharded] if self.sharded else None
         self.producers.append(Nest(name, [*twins.values()], True, self.mesh, sharded))
@@ -114,7 +102,7 @@ class Nest:
             )
         return order
 
-    def _serial(self, axis: int) -> int:
+    def _free(self, axis: int) -> int:
         if self.loops[k := self.position(axis)] is self.sharded:
             raise ScheduleError(f"axis {k} of {self} is on mesh_x, so it cannot change")
         return k

@@ -1,119 +1,118 @@
-"""An automatic scheduler's choices, under nvFuser's names, for a hook to edit."""
+"""The choices of the pointwise and reduction schedulers, under nvFuser's names."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from distfuse.codegen.domain import Domain, find_domain
-from distfuse.codegen.generate import generate
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
 from distfuse.codegen.schedulers import columns, rows
 from distfuse.codegen.schedulers.accesses import misalignment, streams, vector_width
+from distfuse.codegen.schedulers.holding import worth_holding
 from distfuse.codegen.segment import Segment
+from distfuse.frontend.scheduling.parameters import (
+    PointwiseParams,
+    ReductionParams,
+    SchedulerHyperParameters,
+    edited,
+    offer,
+    report,
+)
+from distfuse.frontend.scheduling.stages import MAX_HELD
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.guards import current
 from distfuse.plan import host_ir as h
 
-_LAUNCH = "gdimx gdimy gdimz bdimx bdimy bdimz"
-_COMPILE = "index_type maxrregcount enable_magic_zero enable_ptxas_verbose"
-_POINTWISE = "break_point split_block split_grid_y_dim flip_grid_binding unroll_factor_outer"
-_REDUCTION = """
-    fastest_dim persistent_kernel project_persistent_buffers schedule_3D flip_grid
-    multiple_reds_per_blk unroll_factor_top_of_vectorization static_bdimx static_bdimy
-    compute_persistent_buffer_with_first_consumer combined_inner_outer combined_split_grid_inner_dim
-    tidx_for_outer_reduction vectorization_factor_outer vectorization_factor_tmp_gmem_write
-    vectorize_inner_reduction split_grid_dim_inner_reduction block_dim_inner_reduction_extra
-    pad_inner_reduction_to_warp pad_outer_reduction_to_warp unroll_factor_iter_dom
-    vectorize_iter_dom block_dim_iter_dom grid_dim_iter_dom split_grid_dim_iter_dom_inner
-    split_grid_dim_iter_dom_outer
-    cross_block_inner_reduction cross_grid_inner_reduction unroll_factor_inner_reduction
-    batches_per_block_inner_reduction block_dim_inner_reduction grid_dim_inner_reduction
-    cross_block_outer_reduction cross_grid_outer_reduction unroll_factor_outer_reduction
-    batches_per_block_outer_reduction block_dim_outer_reduction grid_dim_outer_reduction
-"""
-
-
-class Parameters:
-    """Those without a meaning here read as None, and warn when they are set."""
-
-    def __init__(self, meaningful: Mapping[str, Any], others: str) -> None:
-        vars(self).update(dict.fromkeys(others.split()), **meaningful, _first=dict(meaningful))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self):
-            raise AttributeError(f"These scheduler parameters have no {name}.")
-        if not isinstance(self._first.get(name), int):
-            warnings.warn(f"The scheduler parameter {name} has no effect here.", stacklevel=2)
-        elif type(value) is not int or value < 1:
-            raise ScheduleError(f"{name} must be a positive int, not {value!r}.")
-        else:
-            vars(self)[name] = value
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"These scheduler parameters have no {name}.")
-
-    def __repr__(self) -> str:
-        return f"Parameters({', '.join(f'{name}={vars(self)[name]}' for name in self._first)})"
-
 
 class Heuristics:
-    """Of the first kernel of a program. A second one only adds up partial results."""
+    """Of one kernel."""
 
-    def __init__(self, program: h.Program, gpu: GpuSpec) -> None:
-        self._program, self._gpu = program, gpu
-        launches = [step for step in program.steps if isinstance(step, h.Launch)]
-        domain = find_domain(launches[0].segment) if launches else None
-        if domain is None or (domain.reductions and domain.partials):
-            raise ScheduleError("this fusion's kernel has no parameters to edit")
-        self._launch, self._domain, segment = launches[0], domain, launches[0].segment
-        self._by_column = len(domain.roots) == 2 and columns.suits(segment, domain)
-        x, y, _ = self._launch.kernel.source.block
-        if len(domain.roots) == 1:
-            names, block = ("vectorization_factor", "unroll_factor_inner"), {"bdimx": x}
+    def __init__(self, launch: h.Launch, domain: Domain, gpu: GpuSpec) -> None:
+        self.launch, self._domain, self._gpu = launch, domain, gpu
+        is_flat = len(domain.roots) == 1
+        self._by_column = not is_flat and columns.suits(launch.segment, domain)
+        self.parameters = PointwiseParams() if is_flat else ReductionParams()
+        if is_flat:
+            self._names = "vectorization_factor", "unroll_factor_inner"
         elif self._by_column:
-            names = "unroll_factor_iter_dom", "unroll_factor_inner_reduction"
-            block = {"bdimx": x, "bdimy": y}
+            self._names = "unroll_factor_iter_dom", "unroll_factor_inner_reduction"
         else:
-            names = "unroll_factor_inner_reduction", "unroll_factor_top_of_vectorization"
-            block = {"bdimx": x, "bdimy": y}
-        loops = max((s.nest.loops for s in self._launch.kernel.schedule.stages), key=len)
+            self._names = "unroll_factor_inner_reduction", "unroll_factor_top_of_vectorization"
+            report(self.parameters, fastest_dim=True)
+        loops = max((stage.nest.loops for stage in launch.kernel.schedule.stages), key=len)
         extents = {loop.binding: current(loop.axis.extent) for loop in loops}
-        factors = dict(zip(names, (extents.get(b, 1) for b in (Binding.VECTOR, Binding.UNROLL))))
-        groups = {"lparams": Parameters(block, _LAUNCH), "cparams": Parameters({}, _COMPILE)}
-        others = _POINTWISE if len(domain.roots) == 1 else _REDUCTION
-        self.parameters, self._names = Parameters(factors | groups, others), names
+        factors = (extents.get(binding, 1) for binding in (Binding.VECTOR, Binding.UNROLL))
+        offer(self.parameters, **dict(zip(self._names, factors)))
+        x, y, _ = launch.kernel.source.block
+        offer(self.parameters.lparams, **{"bdimx": x} if is_flat else {"bdimx": x, "bdimy": y})
         self._defaults = self._choices()
 
-    def program(self) -> h.Program:
+    @staticmethod
+    def of_main_kernel(program: h.Program, gpu: GpuSpec) -> Heuristics | None:
+        """The first that reduces, or else the first. A later one only adds up partial results."""
+        launches = (step for step in program.steps if isinstance(step, h.Launch))
+        found = [(x, domain) for x in launches if (domain := find_domain(x.segment))]
+        main = max(found, key=lambda x: len(x[1].roots), default=None)
+        return main and Heuristics(*main, gpu)
+
+    def follow(self, hyper: SchedulerHyperParameters) -> None:
+        given = {name: getattr(hyper, name) for name in edited(hyper)}
+        for theirs, ours in zip(("vectorize_factor", "unroll_factor"), self._names):
+            if theirs in given:
+                setattr(self.parameters, ours, given[theirs])
+        *_, x, y = self._choices()
+        least = given.get("threads_per_block_min", 1)
+        most = given.get("threads_per_block_max", max(least, x * y))
+        if least > most:
+            raise ScheduleError(f"no block has at least {least} threads and at most {most}")
+        if not least <= x * y <= most:
+            threads = least if x * y < least else most
+            x = x if threads % x == 0 and y > 1 else threads
+            report(self.parameters.lparams, bdimx=x, **{"bdimy": threads // x} if y > 1 else {})
+
+    def schedule(self) -> Schedule | None:
+        """None if nothing has changed."""
         if self._choices() == self._defaults:
-            return self._program
-        segment = self._launch.segment
-        edited = h.Launch(segment, generate(segment, self._gpu, self._schedule(segment)))
-        steps = (edited if step is self._launch else step for step in self._program.steps)
-        return replace(self._program, steps=tuple(steps))
-
-    def _choices(self) -> tuple[int, ...]:
-        launch = self.parameters.lparams
-        return *(getattr(self.parameters, x) for x in self._names), launch.bdimx, launch.bdimy or 1
-
-    def _schedule(self, segment: Segment) -> Schedule:
-        domain, (vector, unroll, x, y) = self._domain, self._choices()
+            return None
+        segment, domain, (vector, unroll, x, y) = self.launch.segment, self._domain, self._choices()
         _check_vector(segment, domain, vector, along=0 if self._by_column else -1)
+        _check_held(vector * unroll)
         if self._by_column:
             return columns.build(domain, columns.ColumnParams(vector, x, y, unroll, 0))
         if len(domain.roots) == 2:
-            return rows.build(segment, domain, rows.RowParams(vector, 0, x, unroll, None, y))
+            return rows.build(segment, domain, self._by_rows())
         nest = Nest.over(*domain.roots).tile(0, unroll, x, vector)
         nest = nest.bind(Binding.GRID_X, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)
         targets = tuple(work.target for work in domain.outputs)
         return Schedule("pointwise", (Stage(targets, nest, Memory.GLOBAL),))
+
+    def _choices(self) -> tuple[int, ...]:
+        launch = self.parameters.lparams
+        factors = (getattr(self.parameters, name) for name in self._names)
+        return *factors, launch.bdimx, launch.bdimy if len(self._domain.roots) > 1 else 1
+
+    def _by_rows(self) -> rows.RowParams:
+        """A row that the default holds on the chip stays there."""
+        segment, domain, (vector, unroll, x, y) = self.launch.segment, self._domain, self._choices()
+        base = rows.choose(segment, domain, self._gpu)
+        assert base
+        if not base.persistent and not (base.hold and worth_holding(segment, domain)):
+            return rows.RowParams(vector, 0, x, unroll, None, y)
+        accesses = -(-current(domain.roots[1].extent) // (vector * x * base.cluster))
+        _check_held(accesses * vector)
+        if base.steps == 1 and self._names[1] not in edited(self.parameters):
+            unroll = accesses
+        steps = -(-accesses // unroll)
+        return replace(base, vector=vector, shift=0, threads=x, unroll=unroll, steps=steps, rows=y)
 
 
 def _check_vector(segment: Segment, domain: Domain, vector: int, along: int) -> None:
     accesses = streams(segment, domain, root := domain.roots[along])
     if vector_width(accesses, root) % vector or misalignment(accesses, root, vector) != 0:
         raise ScheduleError(f"a vector of {vector} cannot be aligned, or is wider than 16 bytes")
+
+
+def _check_held(count: int) -> None:
+    if count > MAX_HELD:
+        raise ScheduleError(f"each thread would hold {count} elements; the limit is {MAX_HELD}")

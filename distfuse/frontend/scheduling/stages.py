@@ -9,18 +9,18 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from distfuse.codegen.schedule import BLOCK, GRID, Binding, Memory, Schedule, Stage, Target
+from distfuse.codegen.schedule import BLOCK, GRID, Binding, Demand, Memory, Schedule, Stage, Target
 from distfuse.frontend.scheduling.axes import Axes, Pairs
 from distfuse.frontend.scheduling.nests import nest_of
 from distfuse.frontend.scheduling.parts import Part, Root, is_broadcast, roots_of, translated
-from distfuse.frontend.scheduling.tensors import Scheduled
+from distfuse.frontend.scheduling.tensors import AT_ONCE, Scheduled
 from distfuse.frontend.scheduling.workpiece import Workpiece
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Value, upstream
 from distfuse.ir.simplify import is_empty
 
 _PARALLEL = (*GRID, *BLOCK)
-_MAX_HELD = 4096  # elements of one tensor, in one thread
+MAX_HELD = 4096  # elements of one tensor, in one thread
 
 
 @dataclass(eq=False)
@@ -56,12 +56,21 @@ def schedule_of(workpiece: Workpiece) -> Schedule:
 
 def _steps_of(tensor: Scheduled, axes: Axes) -> Iterator[_Step]:
     nest, is_local = tensor.whole_nest(), tensor.memory is Memory.REGISTERS
+    _check_loops(tensor, nest)
     if tensor.reduction:
         depth = tensor.inlined if is_local else len(nest)
         yield _Step(tensor, tensor.reduction, Memory.REGISTERS, tensor.roots, nest, depth)
     if not is_local or (tensor.is_cache and not tensor.is_untouched and _is_exact(tensor, axes)):
         kept = {loop: binding for loop, binding in nest.items() if not loop.reduced}
         yield _Step(tensor, tensor.value, tensor.memory, tensor.kept, kept, tensor.inlined)
+
+
+def _check_loops(tensor: Scheduled, nest: Mapping[Part, Binding]) -> None:
+    if tensor.load and tensor.memory is not Memory.SHARED:
+        raise ScheduleError(f"{tensor} is loaded by {tensor.load.value}, so it must be shared")
+    for loop, binding in nest.items():
+        if loop.reduced and binding in GRID and loop.extent != 1:
+            raise ScheduleError(f"{tensor} reduces across the grid, which only automatic plans do")
 
 
 def _is_exact(tensor: Scheduled, axes: Axes) -> bool:
@@ -122,7 +131,8 @@ def _shared(step: _Step, following: _Step, pairs: Pairs | None) -> int:
         return (
             translated(loop, pairs or {}) == other
             and (loop.extent, is_broadcast(loop)) == (other.extent, is_broadcast(other))
-            and binding is theirs is not Binding.VECTOR
+            and binding is theirs
+            and binding not in AT_ONCE
             and not loop.reduced
             and not (is_own and binding not in _PARALLEL)
         )
@@ -136,11 +146,21 @@ def _stage(step: _Step, launch: Mapping[Binding, int]) -> Stage:
     for loop, binding in [*step.loops.items()][step.depth :]:
         if binding not in _PARALLEL and not loop.reduced and not is_broadcast(loop):
             size *= loop.extent
-    if step.memory is Memory.REGISTERS and size > _MAX_HELD:
+    if step.memory is Memory.REGISTERS and size > MAX_HELD:
         raise ScheduleError(
-            f"each thread would hold {size} elements of {step.tensor}; the limit is {_MAX_HELD}. "
+            f"each thread would hold {size} elements of {step.tensor}; the limit is {MAX_HELD}. "
             "Inline it, or spread it over threads"
         )
-    if step.tensor.is_async:  # only an input that a stage names itself can go past the registers
+    _check_bindings(step.tensor, [loop.binding for loop in nest.loops])
+    if step.tensor.load:  # only an input that a stage names itself can go past the registers
         value = value.node.args[0].node.args[0]
-    return Stage((Target(value, tuple(range(len(step.roots)))),), nest, step.memory, step.depth)
+    targets = (Target(value, tuple(range(len(step.roots)))),)
+    demand = step.tensor.load or Demand.VECTORS
+    return Stage(targets, nest, step.memory, step.depth, demand=demand, label=str(step.tensor))
+
+
+def _check_bindings(tensor: Scheduled, bindings: Sequence[Binding]) -> None:
+    if Binding.VECTOR in bindings[:-1]:
+        raise ScheduleError(f"the vectorized loop of {tensor} must be innermost")
+    if twice := [x for x in _PARALLEL if bindings.count(x) > 1]:
+        raise ScheduleError(f"{tensor} has two loops on {twice[0].name.lower()}")

@@ -6,16 +6,20 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from distfuse.codegen.schedule import Binding, Memory
+from distfuse.codegen.schedule import Binding, Demand, Memory
+from distfuse.frontend.multidevice.numbering import Numbered
 from distfuse.frontend.scheduling.parts import Merged, Part, Piece, Root, lineage, roots_of
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import current
 from distfuse.ir.shapes import Dims
 
+AT_ONCE = (Binding.VECTOR, Binding.BULK)  # loops that a tensor cannot share with its readers
+_SHOWN = {Binding.BULK: "tma"}
+
 
 @dataclass(eq=False)
-class Scheduled:
+class Scheduled(Numbered[Part]):
     name: str
     value: Value
     reduction: Value | None  # the result that `value` copies, whose operand's axes are the roots
@@ -26,7 +30,7 @@ class Scheduled:
     order: Dims | None = None  # of an output's axes in memory
     inlined: int = 0  # how many outer loops it shares with its readers
     is_cache: bool = False
-    is_async: bool = False
+    load: Demand | None = None  # of a cache that is filled past the registers
     # An rfactor is a step of its owner's reduction. It leaves some reduced loops to later steps.
     owner: Scheduled | None = None
     factors: list[Scheduled] = field(default_factory=list)
@@ -54,34 +58,23 @@ class Scheduled:
     def reduces(self, loop: Part) -> bool:
         return loop.reduced and self.passed_on.isdisjoint(lineage(loop))
 
-    def position(self, axis: int) -> int:
-        if not isinstance(axis, int) or not -len(self.loops) <= axis < len(self.loops):
-            raise ScheduleError(f"{self} has no loop axis {axis!r}")
-        return axis % len(self.loops)
-
     def bind(self, loop: Part, binding: Binding) -> None:
+        if binding is Binding.BULK and self.load is not Demand.BOXES:
+            raise ScheduleError(f"{self} is not from cache_after(input, LoadStoreOpType.tma)")
         self.bindings.pop(loop, None)
         if binding is not Binding.SERIAL:
             self.bindings[loop] = binding
 
     def split(self, axis: int, factor: int, inner_split: bool) -> None:
-        if not isinstance(factor, int) or factor < 1:
-            raise ScheduleError(f"the factor must be a positive int, not {factor!r}")
-        whole = self.loops[k := self._free(axis)]
+        whole = self.loops[k := self._to_split(axis, factor)]
         self.loops[k : k + 1] = (Piece(whole, factor, inner_split, x) for x in (False, True))
 
     def merge(self, axis: int) -> None:
-        outer, inner = self.loops[k := self._free(axis)], self.loops[self._free(k + 1)]
-        if self.reduces(outer) != self.reduces(inner):
-            raise ScheduleError(f"of axes {k} and {k + 1} of {self}, only one is reduced")
-        self.loops[k : k + 2] = [Merged(outer, inner)]
+        k = self._to_merge(axis)
+        self.loops[k : k + 2] = [Merged(*self.loops[k : k + 2])]
 
     def reorder(self, old2new: Mapping[int, int]) -> None:
-        moved = {self.position(new): self.loops[self.position(old)] for old, new in old2new.items()}
-        if len(set(moved.values())) < len(old2new):
-            raise ScheduleError(f"{dict(old2new)} names an axis or a position twice")
-        others = (loop for loop in self.loops if loop not in moved.values())
-        self.replace_loops([moved.get(k) or next(others) for k in range(len(self.loops))])
+        self.replace_loops(self._reordered(old2new))
 
     def replace_loops(self, loops: list[Part]) -> None:
         if loops[: self.inlined] != self.loops[: self.inlined]:
@@ -90,10 +83,7 @@ class Scheduled:
         self.bindings = {x: binding for x, binding in self.bindings.items() if x in loops}
 
     def factored(self, axes: Sequence[int], name: str) -> Scheduled:
-        first = {self.loops[self.position(axis)] for axis in axes}
-        reduced = {loop for loop in self.loops if self.reduces(loop)}
-        if not first or not first < reduced:
-            raise ScheduleError(f"{list(axes)} must be some, not all, reduced axes of {self}")
+        first, reduced = self._to_factor(axes), set(filter(self.reduces, self.loops))
         owner, passed_on = self.owner or self, self.passed_on | (reduced - first)
         producer = Scheduled(name, self.value, None, self.roots, [*self.loops], {**self.bindings})
         producer.owner, producer.passed_on = owner, passed_on
@@ -133,7 +123,9 @@ class Scheduled:
 
     def __str__(self) -> str:
         shown = (
-            "r" * self.reduces(x) + str(x.extent) + (f"@{b.name.lower()}" if b else "")
+            "r" * self.reduces(x)
+            + str(x.extent)
+            + (f"@{_SHOWN.get(b, b.name.lower())}" if b else "")
             for x in self.loops
             for b in [self.bindings.get(x)]
         )

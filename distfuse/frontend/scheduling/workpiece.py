@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from distfuse.codegen.schedule import Memory
+from distfuse.codegen.schedule import Demand, Memory
 from distfuse.frontend.multidevice.outline import Probe
 from distfuse.frontend.replay import Replay
 from distfuse.frontend.scheduling.tensors import Scheduled
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Node, Value, upstream
-from distfuse.ir.ops.pointwise import Cast, Copy
+from distfuse.ir.op import Op, View
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise
 from distfuse.ir.ops.reduce import Reduce
 from distfuse.ir.shapes import Dims
+from distfuse.ir.simplify import is_empty
 from distfuse.runtime.definition import Given
 from distfuse.runtime.records import Record, Ref
 
@@ -22,6 +25,14 @@ class _Verbatim(Probe):
 
     def begin_record(self) -> None:
         self._known.clear()
+
+    def add_all(self, op: Op, *args: Value) -> tuple[Value, ...]:
+        """An empty tensor keeps its operands and its reduced axes, for the hook to name."""
+        if isinstance(op, Pointwise | View | Reduce):
+            results = self._node(op, args).results
+            if is_empty(args[0] if isinstance(op, Reduce) else results[0]):
+                return results
+        return super().add_all(op, *args)
 
 
 class Workpiece:
@@ -59,18 +70,27 @@ class Workpiece:
         self._named.setdefault(tensor.value, tensor)
         return tensor
 
-    def cache_after(self, tensor: Scheduled) -> Scheduled:
-        if not (readers := [node for node in self.nodes() if tensor.value in node.args]):
+    def cache_after(self, tensor: Scheduled, load: Demand | None) -> Scheduled:
+        readers = [node for node in self.nodes() if tensor.value in node.args]
+        if not readers and not is_empty(tensor.value):
             raise ScheduleError(f"nothing reads {tensor}")
+        op = tensor.value.node.args[0].node.op
+        if load and not (tensor in self.inputs and isinstance(op, Input) and op.layout):
+            raise ScheduleError(f"{load.value} loads an input in global memory, not {tensor}")
+        for x in self.tensors.values():
+            if x.load and x.value.node in readers:
+                raise ScheduleError(f"{x} must read {tensor} itself, by {x.load.value}")
         cache = self._copy(tensor)
         for node in readers:
             node.args = tuple(cache.value if x is tensor.value else x for x in node.args)
-        cache.is_cache = True
+        cache.is_cache, cache.load = True, load
         return cache
 
     def cache_before(self, tensor: Scheduled) -> Scheduled:
         if tensor in self.inputs or tensor.factors or tensor.value is tensor.reduction:
             raise ScheduleError(f"{tensor} is an input, has an rfactor, or is inside an op")
+        if tensor.load:
+            raise ScheduleError(f"{tensor} must read its input itself, by {tensor.load.value}")
         node, name = tensor.value.node, f"before {tensor.name}"
         value = _copy_of(node.args[0])
         cache = Scheduled(name, value, tensor.reduction, tensor.roots, tensor.loops)
