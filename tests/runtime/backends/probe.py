@@ -5,7 +5,7 @@ import pytest
 from distfuse.codegen.source import KernelSource
 
 PRELUDE = """
-#include <hardware.cuh>
+#include <pipelines.cuh>
 namespace df {
 template <class T> DF_INLINE T get(const T* array, int i) {
   T x;
@@ -21,7 +21,7 @@ template <class T, class X> DF_INLINE void put(T* array, int i, X value) {
 either_order = pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reverse"])
 
 
-def kernel(parameters, signature, body, block=(64, 1, 1), shared_bytes=0, cluster=1):
+def kernel(parameters, signature, body, block=(64, 1, 1), shared_bytes=0, cluster=1, boxes=()):
     attribute = f"__cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
     text = f"""{PRELUDE}
     extern "C" __global__ void {attribute} probe({parameters}) {{
@@ -29,7 +29,7 @@ def kernel(parameters, signature, body, block=(64, 1, 1), shared_bytes=0, cluste
       {body}
     }}
     }}"""
-    return KernelSource("probe", text, signature, block, shared_bytes, cluster)
+    return KernelSource("probe", text, signature, block, shared_bytes, cluster, boxes=boxes)
 
 
 def one_of(cases):

@@ -44,6 +44,8 @@ void reset_clocks() {
 
 void forget_knowledge() { thread_clocks[running_agent()].clear(); }
 
+Time current_time() { return now; }
+
 Stamp stamp_of(int agent) { return {agent, now}; }
 
 bool knows(Stamp stamp) {

@@ -15,7 +15,7 @@ struct Gate {
   unsigned opening_arrivals;  // the next cluster barrier shows it open
 
   unsigned rounds_ended;
-  Stamp latest_end;
+  Stamp ends[2];  // of the latest even and odd rounds
   int arrived, expected_bytes, received_bytes;  // in the current round
   Clock incoming, delivered;
 
@@ -40,10 +40,10 @@ Request check_gate(void* gates, int index, int rank) {
   return check_shared(gates, index, sizeof(long long), sizeof(long long), rank);
 }
 
-Name round_name(const Gate& gate) {
+Name round_name(const Gate& gate, unsigned round) {
   Name name;
   snprintf(name.text, sizeof name.text, "round %u of gate %d at offset %d of the block of rank %d",
-           gate.rounds_ended, gate.index, gate.offset - 8 * gate.index, gate.rank);
+           round, gate.index, gate.offset - 8 * gate.index, gate.rank);
   return name;
 }
 
@@ -52,22 +52,25 @@ bool is_seen_open(const Gate& gate) {
          (gate.rank == running_rank() && knows(gate.opening));
 }
 
-// What comes too soon would count towards the round before.
-void join_round(Gate& gate, const char* deed) {
-  if (gate.rounds_ended > 0 && !knows(gate.latest_end))
+// Sooner, an arrival would count towards the round before, and a wait would return at once.
+void check_begun(const Gate& gate, unsigned round, const char* deed) {
+  if (round > 0 && !knows(gate.ends[(round - 1) % 2]))
     fail("race: %s %s, and nothing shows that the round before has ended", deed,
-         round_name(gate).text);
+         round_name(gate, round).text);
+}
+
+void join_round(Gate& gate, const char* deed) {
+  check_begun(gate, gate.rounds_ended, deed);
   record_knowledge(gate.incoming);
 }
 
 void end_round_if_complete(Gate& gate) {
   if (gate.arrived < gate.arrivals || gate.received_bytes < gate.expected_bytes) return;
   if (gate.received_bytes > gate.expected_bytes)
-    fail("%s gets %d bytes, and expects only %d", round_name(gate).text, gate.received_bytes,
-         gate.expected_bytes);
-  ++gate.rounds_ended;
+    fail("%s gets %d bytes, and expects only %d", round_name(gate, gate.rounds_ended).text,
+         gate.received_bytes, gate.expected_bytes);
+  gate.ends[gate.rounds_ended++ % 2] = stamp_of(gate.agent);
   gate.arrived = gate.expected_bytes = gate.received_bytes = 0;
-  gate.latest_end = stamp_of(gate.agent);
   record_deeds(gate.incoming, gate.agent);
   gate.delivered = gate.incoming;
 }
@@ -75,7 +78,8 @@ void end_round_if_complete(Gate& gate) {
 void count_arrival(Gate& gate) {
   join_round(gate, "arrives in");
   if (++gate.arrived > gate.arrivals)
-    fail("%s gets more than its %d arrivals", round_name(gate).text, gate.arrivals);
+    fail("%s gets more than its %d arrivals", round_name(gate, gate.rounds_ended).text,
+         gate.arrivals);
   end_round_if_complete(gate);
 }
 
@@ -124,6 +128,7 @@ void arrive(void* gates, int index, int rank, int bytes) {
 void arrive_after_copies(void* gates, int index) {
   Gate& gate = find_gate(gates, index, running_rank(), "arrives at");
   land_all_copies(gate.agent);
+  gate.fed_from_outside = gate.rounds_ended + 1;
   count_arrival(gate);
 }
 
@@ -148,8 +153,9 @@ void await_gate(void* gates, int index, int parity) {
   while (int(gate.rounds_ended % 2) == parity)
     if (!wait_for_change(gate.rounds_ended))
       fail("deadlock: awaits %s, which gets %d of its %d arrivals and %d of its %d bytes",
-           round_name(gate).text, gate.arrived, gate.arrivals, gate.received_bytes,
-           gate.expected_bytes);
+           round_name(gate, gate.rounds_ended).text, gate.arrived, gate.arrivals,
+           gate.received_bytes, gate.expected_bytes);
+  if (gate.rounds_ended > 0) check_begun(gate, gate.rounds_ended - 1, "awaits");
   gate.awaited = gate.rounds_ended;
   learn(gate.delivered);
 }

@@ -1,6 +1,7 @@
 // What the parts of the runtime share. It runs one launch at a time: the caller holds a lock.
 #pragma once
 
+#include <limits.h>
 #include <stdint.h>
 
 #include <algorithm>
@@ -74,6 +75,7 @@ using Clock = std::vector<Time>;
 struct Stamp { int agent; Time time; };
 void reset_clocks();
 void forget_knowledge();
+Time current_time();
 Stamp stamp_of(int agent);  // for what it does now
 bool knows(Stamp stamp);
 void record_deeds(Clock& clock, int agent);  // all that it has done so far
@@ -85,7 +87,7 @@ void share_in_block(int threads);
 // races.cpp. The running thread must know earlier accesses to be over; the write is `agent`'s.
 enum class Content { nothing, data, copy_in_flight, gate };
 void forget_accesses(int bytes);
-void track_read(const Request& request);
+void track_read(const Request& request, Time started = INT_MAX);  // if it has gone on since then
 void track_write(const Request& request, Content content, int agent);
 void track_landing(int offset, int bytes, int agent);
 

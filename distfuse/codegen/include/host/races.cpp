@@ -59,13 +59,15 @@ void forget_accesses(int bytes) {
   reads.assign(1, {});
 }
 
-void track_read(const Request& request) {
+void track_read(const Request& request, Time started) {
   change_shadows(request.offset, request.bytes, [&](Shadow byte) {
     if (byte.content == Content::nothing)
       refuse(request, "uninitialised",
              ": nothing wrote there, a barrier is missing, or bytes land there in a round that "
              "this thread has not awaited");
     check_settled(request, byte);
+    if (byte.write.time > started)
+      refuse(request, "race on a", ": it was overwritten before this thread waited for the read");
     // Whoever learns of this read learns of those that its thread knows of.
     Read read{stamp_of(running_agent()), byte.reads};
     while (read.earlier && knows(reads[read.earlier].stamp))
@@ -80,7 +82,8 @@ void track_write(const Request& request, Content content, int agent) {
   change_shadows(request.offset, request.bytes, [&](Shadow byte) {
     for (int read = byte.reads; read; read = reads[read].earlier)
       if (!knows(reads[read].stamp))
-        refuse_race(request, reads[read].stamp.agent, "read there, with no barrier or gate between");
+        refuse_race(request, reads[read].stamp.agent,
+                    "read there, with no barrier or gate between");
     check_settled(request, byte);
     return Shadow{content, stamp_of(agent)};
   });

@@ -44,6 +44,7 @@ void load_matrices(unsigned* words, const void* tile, int place, bool transposed
 void store_matrices(void* tile, int place, const unsigned* words);
 void warp_multiply(float* sums, const unsigned* left, unsigned right0, unsigned right1,
                    bool is_bf16);
+void begin_products();
 void start_product(float* sums, int count, Operand left, Operand right, bool is_bf16, bool adds);
 void commit_products();
 void wait_products(int pending);

@@ -17,14 +17,18 @@ struct Product {
   Operand left, right;
   bool is_bf16, adds;
   long long group;
+  Time started;
 };
 
 struct Products {
   std::vector<Product> started;  // the oldest first
   long long groups;              // committed so far
+  bool has_begun;                // the next group
 };
 
 Products products[max_cluster * max_threads];
+
+Products& own_products() { return products[running_agent()]; }
 
 int own_lane() { return running_thread() % warp_size; }
 int first_row() { return running_thread() / warp_size % 4 * 16; }
@@ -53,25 +57,25 @@ struct Panels : Operand {
   }
 
   // The lanes share out the vectors that their warp reads.
-  void track(int first, int count) const {
+  void track(int first, int count, Time started) const {
     if (start.offset % 1024 >= 128)
       refuse(start, "misaligned", ": an operand starts in the first of 8 swizzled rows");
     for (int k = own_lane(); k < count * depth / per_vector; k += warp_size) {
       int bytes = transposed ? distance(first + k / depth * per_vector, k % depth)
                              : distance(first + k / 2, k % 2 * per_vector);
-      track_read(check_vector(tile, place + bytes / half_bytes, Access::read));
+      track_read(check_vector(tile, place + bytes / half_bytes, Access::read), started);
     }
   }
 
   void read(float (&line)[depth], int kept, bool is_bf16) const {
-    for (int k = 0; k < depth; ++k)
-      line[k] = widen(*reinterpret_cast<unsigned short*>(start.address + distance(kept, k)), is_bf16);
+    auto* halves = reinterpret_cast<const unsigned short*>(start.address);
+    for (int k = 0; k < depth; ++k) line[k] = widen(halves[distance(kept, k) >> 1], is_bf16);
   }
 };
 
 void track_operands(const Product& product) {
-  Panels{product.left}.track(first_row(), 16);
-  Panels{product.right}.track(0, 2 * product.count);
+  Panels{product.left}.track(first_row(), 16, product.started);
+  Panels{product.right}.track(0, 2 * product.count, product.started);
 }
 
 float dot(const float (&left)[depth], const float (&right)[depth]) {
@@ -84,7 +88,8 @@ void finish(const Product& product) {
   track_operands(product);
   Panels left{product.left}, right{product.right};
   float rows[2][depth], column[depth];
-  for (int n = 0; n < 2; ++n) left.read(rows[n], first_row() + own_lane() / 4 + 8 * n, product.is_bf16);
+  for (int n = 0; n < 2; ++n)
+    left.read(rows[n], first_row() + own_lane() / 4 + 8 * n, product.is_bf16);
   for (int k = 0; k < product.count / 2; ++k) {
     right.read(column, k / 2 * 8 + own_lane() % 4 * 2 + k % 2, product.is_bf16);
     for (int n = 0; n < 2; ++n) {
@@ -132,19 +137,25 @@ void warp_multiply(float* sums, const unsigned* left, unsigned right0, unsigned 
   for (int k = 0; k < 4; ++k) sums[k] += dot(rows[k / 2], columns[k % 2]);
 }
 
-void forget_products() { products[running_agent()].started.clear(); }
+void forget_products() { own_products() = {}; }
+
+void begin_products() { own_products().has_begun = true; }
 
 void start_product(float* sums, int count, Operand left, Operand right, bool is_bf16, bool adds) {
-  auto& [started, groups] = products[running_agent()];
-  started.push_back({sums, count, left, right, is_bf16, adds, groups});
+  auto& [started, groups, has_begun] = own_products();
+  if (!has_begun) fail("a product with no begin_products before it");
+  started.push_back({sums, count, left, right, is_bf16, adds, groups, current_time()});
   track_operands(started.back());
 }
 
-void commit_products() { ++products[running_agent()].groups; }
+void commit_products() {
+  ++own_products().groups;
+  own_products().has_begun = false;
+}
 
 void wait_products(int pending) {
   gather_in_warp("wait_products", &pending, sizeof pending);  // each lane has checked its bounds
-  auto& [started, groups] = products[running_agent()];
+  auto& [started, groups, has_begun] = own_products();
   auto product = started.begin();
   for (; product != started.end() && product->group < groups - pending; ++product) finish(*product);
   started.erase(started.begin(), product);

@@ -29,7 +29,7 @@ DF_INLINE void warpgroup_multiply(f32 (&sums)[COUNT], const T* lefts, int left_p
                           {rights, right_place, RIGHT_TRANSPOSED}, same<T, bf16>, adds);
 }
 
-DF_INLINE void begin_products() {}
+DF_INLINE void begin_products() { emulator::begin_products(); }
 DF_INLINE void commit_products() { emulator::commit_products(); }
 
 template <int PENDING, int COUNT> DF_INLINE void wait_products(f32 (&)[COUNT]) {
