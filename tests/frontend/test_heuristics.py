@@ -130,13 +130,15 @@ def test_hyperparameters_shape_the_kernel(case, rows, values, shown, device):
     assert all(part in text for part in shown)
 
 
-def test_hyperparameters_that_come_too_late_warn():
+def test_edits_that_come_too_late_warn():
     def hook(sched, *_):
-        sched.schedule(KIND.pointwise)
-        sched.schedule_hyperparameters().unroll_factor = 2
+        parameters = sched.compute_pointwise_heuristics()
+        sched.schedule()
+        sched.schedule_hyperparameters().unroll_factor = parameters.unroll_factor_inner = 2
 
-    with pytest.warns(UserWarning, match="hyperparameters have no effect"):
+    with pytest.warns(UserWarning, match="have no effect") as caught:
         check(BIASED, matrix_and_row("cpu"), hook)
+    assert len(caught) == 2
 
 
 def product(ops, x, w):

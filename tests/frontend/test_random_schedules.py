@@ -41,7 +41,7 @@ def inline(rng, sched, reference):
 
 
 def legal(rng, case, columns):
-    """Tiles, with the reduced axis on threads or serial, and the other also on the grid."""
+    """Tiles. A reduced axis is on the grid only where nothing needs the result back."""
 
     def hook(sched, x, bias, *outputs):
         merges = case in POINTWISE and rng.random() < 0.5
@@ -58,6 +58,8 @@ def legal(rng, case, columns):
         sched.split(reference, 0, rng.choice([1, 2, 3]))
         sched.transform_like(reference)
         choices = [[P.grid_x], [P.block_y, P.unroll], [P.unroll], [P.block_x], [P.unroll]]
+        if case in (schedules.ROW_SUMS, schedules.COLUMN_SUMS):
+            choices[2].append(P.grid_y)
         if columns % 4 == 0 and case not in (schedules.TRANSPOSED, schedules.COLUMN_SUMS):
             choices[-1] = [P.vectorize]
         for axis, types in enumerate(choices):

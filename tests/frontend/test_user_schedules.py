@@ -18,6 +18,7 @@ from tests.frontend.schedules import (
 from tests.support import assert_matches, widened
 
 SHARED, CP_ASYNC = df.MemoryType.shared, df.LoadStoreOpType.cp_async
+CENTRED = (lambda ops, x, b: [x - ops.sum(x, [1], True)], None)
 
 
 def by_row(sched, tensor, threads=32, width=4):
@@ -63,6 +64,28 @@ def test_a_normalisation_reads_its_row_once(load, device):
     assert ("copy_pack" in source.text) == (load is df.LoadStoreOpType.cp_async)
     for arch in ("sm_80", "sm_90"):
         assert nvrtc.compile_cubin(source, arch).spill_bytes == 0
+
+
+def across_the_grid(sched, x, bias, *outputs):
+    sched.cache_after(x)
+    reference = next(filter(sched.is_reduction, sched.tensors()))
+    sched.split(reference, 1, 64)
+    sched.split(reference, 1, 3, False)
+    sched.transform_like(reference)
+    for axis, kind in [(0, P.grid_y), (1, P.grid_x), (3, P.block_x)]:
+        sched.parallelize(reference, axis, kind)
+    sched.parallelize_like(reference)
+    sched.inline_most()
+
+
+def test_a_reduction_across_the_grid_takes_a_second_kernel(device):
+    case = (
+        lambda ops, x, b: [ops.tanh(ops.max(x, [1])), ops.sum(y := x * b, [1]), y],
+        lambda x, b: [x.amax(1).tanh(), (x * b).sum(1), x * b],
+    )
+    fd = check(case, matrix_and_row(device, 5, 1000), across_the_grid)
+    first, _ = (s.kernel for s in fd._last_programs()[0].steps if hasattr(s, "kernel"))
+    assert (first.grid, first.source.block) == ((3, 5, 1), (64, 1, 1))
 
 
 def test_a_tile_is_written_and_read_by_different_threads(device):
@@ -198,7 +221,8 @@ def after_inlining(sched, x, bias, y):
         (BIASED, lambda s, x, b, y: s.parallelize(y, 1, P.tma), "is not from cache_after"),
         (BIASED, lambda s, x, b, y: s.cache_after(x, CP_ASYNC), "so it must be shared"),
         (BIASED, twice_on_the_grid, r"T4 \(mul .* has two loops on grid_x"),
-        (ROW_SUMS, lambda s, x, b, y: s.parallelize(y, 1, P.grid_x), "across the grid"),
+        (CENTRED, across_the_grid, "only pointwise work on its results"),
+        (SOFTMAX, across_the_grid, "cannot wait for another reduction"),
         (ROW_SUMS, lambda s, x, b, y: s.merge(y, 0), "only one is reduced"),
         (ROW_SUMS, lambda s, x, b, y: s.rfactor(y, [1]), "some, not all"),
     ],

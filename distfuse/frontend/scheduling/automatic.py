@@ -43,6 +43,7 @@ class Automatic:
         self._followed: dict[str, int] = {}  # the hyperparameters that have had their effect
         self._computed: tuple[h.Program, Heuristics | MatmulHeuristics] | None = None
         self._has_computed = self.is_applied = False
+        self._as_applied = ""  # the computed parameters, as `schedule` found them
         self.program: h.Program | None = None  # unless it is planned as usual
 
     @functools.cached_property
@@ -86,6 +87,7 @@ class Automatic:
             self._computed = None if is_usual else self._compute(heuristic)
         if self._computed:
             self.program = self._edited(*self._computed)
+            self._as_applied = repr(self._computed[1].parameters)
         self.is_applied = True
 
     def finish(self) -> None:
@@ -94,6 +96,8 @@ class Automatic:
             raise ScheduleError(
                 "the hook computed heuristics, but no fd.sched.schedule() applied them"
             )
+        if self._computed and repr(self._computed[1].parameters) != self._as_applied:
+            warnings.warn("Parameters set after fd.sched.schedule() have no effect.", stacklevel=2)
         if self._hyperparameters() != self._followed:
             warnings.warn(
                 "The scheduler hyperparameters have no effect here. They shape one pointwise or "

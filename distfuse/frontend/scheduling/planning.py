@@ -7,11 +7,12 @@ from dataclasses import replace
 from distfuse.codegen.generate import generate
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.segment import Segment, Storage
+from distfuse.frontend.scheduling.partials import combining, cut_at_partials, follows_partials
 from distfuse.frontend.scheduling.scheduler import Scheduler
 from distfuse.frontend.scheduling.stages import schedule_of
 from distfuse.frontend.scheduling.workpiece import Workpiece
 from distfuse.ir.errors import ScheduleError
-from distfuse.ir.graph import Value
+from distfuse.ir.graph import Value, upstream
 from distfuse.ir.op import Opaque
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.shapes import Layout
@@ -55,18 +56,27 @@ class _FixedPlanner(Planner):
 
 def _program(workpiece: Workpiece, definition: Definition, gpu: GpuSpec) -> h.Program | None:
     """None if elements come from an empty tensor, as a sum of nothing does: it has no loops."""
-    if definition.updated or definition.meshes:
-        raise ScheduleError("a hand-written schedule cannot update an input or take a sharding")
+    if definition.updated:
+        raise ScheduleError("a hand-written schedule cannot update an input: return the new value")
+    if definition.meshes:
+        raise ScheduleError("a hand-written schedule cannot take a sharding")
     for node in workpiece.nodes():
         if isinstance(node.op, Opaque):
             raise ScheduleError(f"a hand-written schedule cannot fuse {node.origin}")
     layouts = {x.value: Layout.dense(x.value.shape, x.order) for x in workpiece.outputs}
+    stored = {x: Storage(layout) for x, layout in layouts.items() if not is_empty(x)}
+    if any(is_empty(node.results[0]) for node in upstream(stored)):
+        return None
+    partials = {x: Storage(Layout.dense(x.shape)) for x in cut_at_partials(workpiece, stored)}
+    late = {x: storage for x, storage in stored.items() if follows_partials(x)}
+    inputs = {x: _storage(x) for x in workpiece.arguments}
     steps: list[h.Step] = [*map(h.Allocate, layouts, layouts.values())]
-    if stored := {x: Storage(layout) for x, layout in layouts.items() if not is_empty(x)}:
-        segment = Segment({x: _storage(x) for x in workpiece.arguments}, stored)
-        if any(is_empty(node.results[0]) for node in segment.nodes):
-            return None
-        steps.append(h.Launch(segment, generate(segment, gpu, schedule_of(workpiece))))
+    steps += (h.Allocate(x, storage.layout) for x, storage in partials.items())
+    if stored:
+        first = Segment(inputs, {x: s for x, s in (stored | partials).items() if x not in late})
+        steps.append(h.Launch(first, generate(first, gpu, schedule_of(workpiece, first))))
+    if late:
+        steps += [combining(Segment(inputs | partials, late), gpu), *map(h.Free, partials)]
     outputs = [h.Output(x, x.shape, None) for x in layouts]
     return h.Program(workpiece.arguments, tuple(steps), tuple(outputs))
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from distfuse.codegen.schedule import BLOCK, GRID, Binding, Demand, Memory, Schedule, Stage, Target
+from distfuse.codegen.segment import Segment
 from distfuse.frontend.scheduling.axes import Axes, Pairs
 from distfuse.frontend.scheduling.nests import nest_of
 from distfuse.frontend.scheduling.parts import Part, Root, is_broadcast, roots_of, translated
@@ -17,7 +18,7 @@ from distfuse.frontend.scheduling.tensors import AT_ONCE, Scheduled
 from distfuse.frontend.scheduling.workpiece import Workpiece
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Value, upstream
-from distfuse.ir.simplify import is_empty
+from distfuse.ir.ops.reduce import Partials
 
 _PARALLEL = (*GRID, *BLOCK)
 MAX_HELD = 4096  # elements of one tensor, in one thread
@@ -37,10 +38,12 @@ class _Step:
         return self.value is self.tensor.reduction
 
 
-def schedule_of(workpiece: Workpiece) -> Schedule:
+def schedule_of(workpiece: Workpiece, segment: Segment) -> Schedule:
     axes = Axes(workpiece)
-    found = (workpiece.named(node.results[0]) for node in workpiece.nodes())
-    tensors = [x for x in found if x and x not in workpiece.inputs and not is_empty(x.value)]
+    partial = {x.reduction: x for x in workpiece.tensors.values() if _is_partial(x)}
+    values = (node.results[0] for node in segment.nodes)
+    found = (workpiece.named(value) or partial.get(value) for value in values)
+    tensors = [x for x in found if x and x not in workpiece.inputs]
     steps: list[_Step] = []
     for tensor in tensors:
         steps += (own := [*_steps_of(tensor, axes)])
@@ -56,7 +59,11 @@ def schedule_of(workpiece: Workpiece) -> Schedule:
 
 def _steps_of(tensor: Scheduled, axes: Axes) -> Iterator[_Step]:
     nest, is_local = tensor.whole_nest(), tensor.memory is Memory.REGISTERS
-    _check_loops(tensor, nest)
+    if tensor.load and tensor.memory is not Memory.SHARED:
+        raise ScheduleError(f"{tensor} is loaded by {tensor.load.value}, so it must be shared")
+    if tensor.reduction and _is_partial(tensor):
+        yield _Step(tensor, tensor.reduction, Memory.GLOBAL, tensor.roots, nest, 0)
+        return
     if tensor.reduction:
         depth = tensor.inlined if is_local else len(nest)
         yield _Step(tensor, tensor.reduction, Memory.REGISTERS, tensor.roots, nest, depth)
@@ -65,12 +72,8 @@ def _steps_of(tensor: Scheduled, axes: Axes) -> Iterator[_Step]:
         yield _Step(tensor, tensor.value, tensor.memory, tensor.kept, kept, tensor.inlined)
 
 
-def _check_loops(tensor: Scheduled, nest: Mapping[Part, Binding]) -> None:
-    if tensor.load and tensor.memory is not Memory.SHARED:
-        raise ScheduleError(f"{tensor} is loaded by {tensor.load.value}, so it must be shared")
-    for loop, binding in nest.items():
-        if loop.reduced and binding in GRID and loop.extent != 1:
-            raise ScheduleError(f"{tensor} reduces across the grid, which only automatic plans do")
+def _is_partial(tensor: Scheduled) -> bool:
+    return tensor.reduction is not None and isinstance(tensor.reduction.node.op, Partials)
 
 
 def _is_exact(tensor: Scheduled, axes: Axes) -> bool:
