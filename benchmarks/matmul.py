@@ -43,7 +43,8 @@ def gelu(ops: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def swiglu(ops: Any, x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    result: Tensor = ops.cast(ops.silu(ops.linear(x, gate)) * ops.linear(x, up), DataType.BFloat16)
+    gated = ops.silu(ops.cast(ops.linear(x, gate), DataType.Float)) * ops.linear(x, up)
+    result: Tensor = ops.cast(gated, DataType.BFloat16)
     return result
 
 

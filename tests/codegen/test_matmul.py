@@ -63,7 +63,7 @@ def integers(*shape, device):
 
 def check_alone(function, reference, inputs):
     fd = check(function, reference, inputs)
-    assert work(fd, inputs) == ["Kernel"]
+    assert work(fd, inputs) == ["Launch"]
     return launches(fd, inputs)[0].kernel
 
 
@@ -90,7 +90,7 @@ def test_batches(arch, device, shared):
 def test_unaligned_operands_are_copied_first(arch, device, m, k, n):
     inputs = [normal(m, k, device=device), normal(k, n, device=device)]
     fd = check(matmul, torch.matmul, inputs)
-    assert set(work(fd, inputs)) == {"Kernel"}
+    assert set(work(fd, inputs)) == {"Launch"}
 
 
 def test_the_bias_is_added_before_rounding(arch, device):
@@ -120,7 +120,7 @@ def test_any_pointwise_work_follows_in_the_same_kernel(arch, device):
 def test_two_products_feed_one_gate(arch, device, transposed):
     def function(ops, x, gate, up, bias):
         g = ops.linear(x, gate)
-        return g, ops.silu(g) * ops.linear(x, up, bias)
+        return g, ops.silu(ops.cast(g, df.DataType.Float)) * ops.linear(x, up, bias)
 
     def reference(x, gate, up, bias):
         return (g := F.linear(x, gate)), F.silu(g) * F.linear(x, up, bias)

@@ -44,7 +44,8 @@ def _read_buffer(body: Body, element: Element) -> Computed:
     inside = provably_le(0, address) and provably_le(address, buffer.array.size - 1)
     if inside:  # stages fill their buffers to the end
         return body.load(buffer.array, address, ())
-    roots = frozenset().union(*map(symbols, index))
+    units = (root for root in loops.nest.roots if root.extent == 1)  # no index names these
+    roots = frozenset(units).union(*map(symbols, index))
     return body.load(buffer.array, address, loops.in_range(roots, mask))
 
 
