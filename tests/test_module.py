@@ -64,3 +64,13 @@ def test_names_that_programs_import_from_nvfuser():
     assert from_extension is DataType
     assert all(getattr(df._C, name) is getattr(df, name) for name in df.__all__)
     assert [kind.name for kind in df.MemoryType] == ["local", "shared", "global"]
+
+
+def test_scheduler_parameters_stand_alone():
+    for kind in (df.PointwiseParams, df.ReductionParams, df.MatmulParams):
+        assert isinstance(kind(), df.HeuristicParams) and kind().cparams == df.CompileParams()
+    parameters = df.MatmulParams()
+    parameters.tile_sizes = df.MatMulTileOptions(df.GemmTile(64, 256, 64), df.GemmTile(64, 256, 64))
+    assert parameters.tile_sizes.cta_tile.n == 256 != df.MatmulParams().tile_sizes.cta_tile.n
+    with pytest.warns(UserWarning, match="cta_order has no effect"):
+        parameters.cta_order = df.MatmulTileRasterizationOrder.column_major
