@@ -118,9 +118,10 @@ class Buffer:
             owner, remedy = "thread", "Bind the two alike, or use shared memory"
         else:
             owner, remedy = "block", "Bind the two alike"
+        memory = "shared memory" if self.array.memory is Memory.SHARED else "registers"
         return (
-            f"it reads {name} across {binding}, but each {owner} keeps its own part of that "
-            f"({self.array.memory.value}). {remedy}"
+            f"it reads {name} across {binding}, but that is kept in {memory}, a part for each "
+            f"{owner}. {remedy}"
         )
 
     def _address(self, place: Mapping[Loop, Int], loops: Loops) -> Int:
