@@ -57,6 +57,13 @@ class Domain:
     def elements(self) -> list[Element]:
         return self.taken_by(self.works)
 
+    @property
+    def streamed_inputs(self) -> int:
+        """How many loads from matrices, rather than vectors, each element of a product takes."""
+        results = self.products.results if self.products else ()
+        leaves = (x.value for x in self.elements if not self.operands[x])
+        return sum(value not in results and value.ndim > 1 for value in leaves)
+
     def taken_by(self, works: Iterable[Work]) -> list[Element]:
         """Each element once, after its operands."""
         wanted = (work.element for work in works)
@@ -130,12 +137,11 @@ class _Search:
         axes = [Axis(f"i{d}", extent) for d, extent in enumerate(output.shape)]
         start = Element(output, tuple(axis.index for axis in axes))
         taken = islice(walk([start], lambda x: x.value in self.leaves), self.limit)
-        at = next(
-            (flatten(x.at, x.value.shape) for x, _ in taken if x.value in self.products), None
-        )
-        if at is None or fetched_in((at,)):
+        read = next((x for x, _ in taken if x.value in self.products), None)
+        if read is None or fetched_in(read.at):
             return self.segment.outputs[output].layout.order()
         origin: dict[Symbol, Int] = dict.fromkeys(axes, 0)
+        at = flatten(read.at, read.value.shape)
         strides = [current(substitute(at, origin | {axis: 1})) for axis in axes]
         return tuple(sorted(range(output.ndim), key=lambda d: -strides[d]))
 

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from distfuse.codegen.gpu import MAX_PARAMETERS, GpuSpec
-from distfuse.codegen.matrices import product_in
 from distfuse.codegen.schedulers import can_schedule
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import product
@@ -22,7 +21,7 @@ from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.plan.layouts import Memory
 from distfuse.plan.ordering import Vertex, in_order
-from distfuse.plan.products import Matmuls, gains
+from distfuse.plan.products import Choice, Matmuls
 from distfuse.plan.recompute import MAX_DIVISIONS
 
 _MAX_NODES = 256  # per kernel, so that compiling takes time in proportion to the graph
@@ -52,7 +51,7 @@ class _Group(Vertex):
 
 class _Segmenter:
     def __init__(self, graph: Graph, memory: Memory, gpu: GpuSpec, matmuls: Matmuls) -> None:
-        self._storage, self._gpu, self._matmuls = memory.storage, gpu, matmuls
+        self._storage, self._gpu, self._choice = memory.storage, gpu, Choice(matmuls, gpu)
         self._required = {strided.base for strided in memory.whole.values()}
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.results)]
         self._rank = {value: k for k, value in enumerate(values)}
@@ -71,9 +70,8 @@ class _Segmenter:
         for group in in_order(self._groups):
             self._offer(group, (g for g in group.neighbours if g.position < group.position))
         self._merge_offered()
-        if self._matmuls is not Matmuls.LIBRARY:
-            self._offer_products()
-            self._merge_offered()
+        self._offer_products()
+        self._merge_offered()
         return [
             g.segment or (g.nodes[0] if isinstance(g.nodes[0].op, Opaque) else self._segment(g, g))
             for g in in_order(self._groups)
@@ -88,11 +86,12 @@ class _Segmenter:
     def _offer_products(self) -> None:
         """To their readers, last: a kernel that reduces has the first claim to pointwise work."""
         for group in in_order(self._groups):
-            if group.fusible or not product_in(self._storage, group.nodes[0]):
+            if not self._choice.considers(group.nodes[0]):
+                continue
+            if not self._choice.may_join(alone := self._segment(group, group)):
                 continue
             group.multiplies = True
-            if self._matmuls is Matmuls.FUSED:
-                group.segment = self._segment(group, group)
+            group.segment = alone if self._choice.wins_alone(alone) else None
             group.neighbours = {g for g in self._readers[group.nodes[0].results[0]] if g.fusible}
             for reader in group.neighbours:
                 reader.neighbours.add(group)
@@ -187,10 +186,9 @@ class _Segmenter:
         if not can_schedule(segment, self._gpu):
             return
         multiplies = first.multiplies or second.multiplies
-        if multiplies and self._matmuls is Matmuls.AUTO:
-            before = [g.segment or self._segment(g, g) for g in (first, second)]
-            if not gains(segment, before, self._gpu):
-                return
+        apart = (g.segment or self._segment(g, g) for g in (first, second))
+        if multiplies and not self._choice.gains(segment, apart):
+            return
         parts, size = {first, second}, max(first.size, second.size)
         merged = _Group(0, first.nodes + second.nodes, set(segment.inputs), size)
         merged.segment, merged.multiplies = segment, multiplies

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import distfuse as df
 from distfuse.codegen.gpu import A100, H100
 from distfuse.codegen.schedulers import matmul_times
-from distfuse.codegen.schedulers.matmul import MatmulParams
+from distfuse.codegen.schedulers.matmul import MatmulParams, candidates, form_of
 from distfuse.runtime import planning
 from distfuse.runtime.backends import nvrtc
 from tests.support import assert_matches, check, define, launches, widened, work
@@ -180,14 +180,15 @@ def test_sizes_that_change_share_a_kernel(arch, device):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_sizes_and_tiles(monkeypatch, seed):
     draw = random.Random(seed)
-    gpu, choices = draw.choice([H100, H100, A100]), matmul_times.candidates
+    gpu = draw.choice([H100, H100, A100]) if torch.cuda.get_device_capability()[0] == 9 else A100
     monkeypatch.setattr(planning, "gpu_for", lambda device: gpu)
 
-    def any_candidate(products, gpu):
-        splits = seed % 4 == 0
-        return [draw.choice([x for x in choices(products, gpu) if (x.parts > 1) == splits])]
+    def any_candidate(domain, gpu):
+        choices = candidates(form_of(domain.products), gpu)
+        params = draw.choice([x for x in choices if (x.parts > 1) == (seed % 4 == 0)])
+        return matmul_times.Estimate(0, params)
 
-    monkeypatch.setattr(matmul_times, "candidates", any_candidate)
+    monkeypatch.setattr(matmul_times, "fastest", any_candidate)
     m, k, n = (draw.choice([8 * draw.randint(1, 400), draw.randint(2, 3000)]) for _ in range(3))
     batch = [draw.randint(2, 3)] * draw.randint(0, 1)
     a, b = (

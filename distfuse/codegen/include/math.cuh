@@ -117,10 +117,12 @@ DF_INLINE f32 fast_exp(f32 x) { return exp2_approx(x * LOG2_E); }
 DF_INLINE f64 sigmoid(f64 x) { return 1 / (1 + ::exp(-x)); }
 DF_INLINE f32 sigmoid(f32 x) { return reciprocal_approx(1 + exp2_approx(x * -LOG2_E)); }
 
+DF_INLINE f32 one_plus_tanh(f32 x) { return 2 * reciprocal_approx(1 + exp2_approx(x * (-2 * LOG2_E))); }
+
 DF_INLINE f64 tanh(f64 x) { return ::tanh(x); }
 DF_INLINE f32 tanh(f32 x) {
   // Near zero the first form cancels, and a series takes over.
-  f32 far = 1 - 2 * reciprocal_approx(1 + exp2_approx(x * (2 * LOG2_E)));
+  f32 far = one_plus_tanh(x) - 1;
   f32 square = x * x;
   f32 near = x * (1 + square * (-0.33333f + square * 0.131973f));
   return abs(x) < 0.16f ? near : far;

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import permutations
 
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Element, Mask, fetched_in, walk
 from distfuse.codegen.lowering.body import Body, Computed
+from distfuse.codegen.lowering.context import Context
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Expr, Int, provably_le, symbols
 from distfuse.ir.op import View
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Constant, Iota
-from distfuse.ir.ops.pointwise import EXP, Pointwise
+from distfuse.ir.ops.pointwise import ADD, EXP, TANH, Pointwise
+from distfuse.ir.simplify import constant_in
 
 
 def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
@@ -32,9 +35,24 @@ def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
             computed[element] = _read_buffer(body, element)
         elif element.value in context.inputs:
             computed[element] = _read_input(body, element)
+        elif (angle := _under_one_plus_tanh(context, element)) and angle in computed:
+            call = k.Call("one_plus_tanh({0})", (computed[angle].scalar,))
+            computed[element] = body.let(DType.f32, call, computed[angle].level)
         else:
             computed[element] = _evaluate(body, element, [(e, computed[e]) for e in operands])
     return [computed[element] for element in wanted]
+
+
+def _under_one_plus_tanh(context: Context, element: Element) -> Element | None:
+    """That sum is a sigmoid, which takes a third of the instructions and does not cancel."""
+    node = element.value.node
+    if node.op != ADD or element.value.dtype is not DType.f32:
+        return None
+    for one, tanh in permutations(node.args):
+        is_ours = not any(map(context.holds, (one, tanh, *one.node.args)))
+        if is_ours and tanh.node.op == TANH and constant_in(one) == 1:
+            return element._replace(value=tanh.node.args[0])
+    return None
 
 
 def _read_buffer(body: Body, element: Element) -> Computed:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.gpu import WARP, GpuSpec
@@ -17,9 +18,9 @@ from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, ceildiv, minimum
 from distfuse.ir.guards import current
 
-_HEIGHTS, _WIDTHS = (128, 64), range(256, 0, -32)  # of all of a block's products together
+_HEIGHTS, _CLUSTERS = (128, 64), ((1, 1), (2, 1), (1, 2))
 _MAX_SLOTS, _MAX_PARTS = 8, 8
-_GATE_BYTES = 256
+_ITEMSIZE, _GATE_BYTES = 2, 256
 _BAND = 2048  # rows or columns whose tiles run together, so that they share operands in L2
 
 
@@ -34,58 +35,52 @@ class MatmulParams:
     band: int = _BAND
 
 
-def candidates(products: Products, gpu: GpuSpec) -> Iterator[MatmulParams]:
-    count, step = len(products.results), _column_step(products)
-    widths = [n // count for n in _WIDTHS if n % (count * step) == 0 and n <= _widest(gpu)]
-    clusters = [(1, 1), (2, 1), (1, 2)] if gpu.has_wgmma else [(1, 1)]
-    for rows, columns in itertools.product(_HEIGHTS, widths):
-        if (slots := min(_most_slots(products, gpu, rows, columns), _MAX_SLOTS)) >= 2:
+class Form(NamedTuple):
+    """What limits the tiles of a segment's products."""
+
+    results: int
+    column_step: int
+
+
+def form_of(products: Products) -> Form:
+    return Form(len(products.results), PANEL if products.rights[0].transposed else 32)
+
+
+def candidates(form: Form, gpu: GpuSpec) -> Iterator[MatmulParams]:
+    clusters = _CLUSTERS if gpu.has_wgmma else _CLUSTERS[:1]
+    for rows, columns in itertools.product(_HEIGHTS, _widths(form, gpu)):
+        free = gpu.shared_bytes - _GATE_BYTES - form.results * rows * (columns + VECTOR) * _ITEMSIZE
+        slots = min(free // ((rows + form.results * columns) * PANEL * _ITEMSIZE), _MAX_SLOTS)
+        if slots >= 2:
             yield from (MatmulParams(rows, columns, slots, cluster) for cluster in clusters)
             for parts in range(2, _MAX_PARTS + 1):
                 yield MatmulParams(rows, columns, slots, parts=parts, persistent=False)
 
 
-def check(products: Products, gpu: GpuSpec, params: MatmulParams) -> None:
+def check(form: Form, gpu: GpuSpec, params: MatmulParams) -> None:
     """Of parameters that are not among the candidates."""
-    count, step = len(products.results), _column_step(products)
-    if (
-        params.rows not in _HEIGHTS
-        or params.columns % step
-        or count * params.columns > _widest(gpu)
-    ):
+    if params.rows not in _HEIGHTS or params.columns not in _widths(form, gpu):
         raise ScheduleError(
             f"a tile of {params.rows} x {params.columns} does not suit the tensor cores: it has 64 "
-            f"or 128 rows, and here a multiple of {step} columns, {_widest(gpu) // count} at most"
+            f"or 128 rows, and here a multiple of {form.column_step} columns, "
+            f"{_widths(form, gpu)[0]} at most"
         )
     if params.slots < 2:
         raise ScheduleError("the operands need a ring of at least 2 stages")
-    if params.cluster != (1, 1):
-        if not gpu.has_wgmma or params.parts > 1 or params.cluster not in ((2, 1), (1, 2)):
-            raise ScheduleError(
-                "a cluster has 2 blocks at most, needs a Hopper GPU, and does not go with split-K"
-            )
+    can_cluster = gpu.has_wgmma and params.parts == 1
+    if params.cluster not in (_CLUSTERS if can_cluster else _CLUSTERS[:1]):
+        raise ScheduleError(
+            "a cluster has 2 blocks at most, needs a Hopper GPU, and does not go with split-K"
+        )
 
 
-def _widest(gpu: GpuSpec) -> int:
-    return _WIDTHS[0] if gpu.has_wgmma else 128
+def _widths(form: Form, gpu: GpuSpec) -> range:
+    return range((256 if gpu.has_wgmma else 128) // form.results, 0, -form.column_step)
 
 
-def _column_step(products: Products) -> int:
-    return PANEL if products.rights[0].transposed else 32
-
-
-def _most_slots(products: Products, gpu: GpuSpec, rows: int, columns: int) -> int:
-    count, itemsize = len(products.results), products.results[0].dtype.itemsize
-    results = count * rows * (columns + VECTOR) * itemsize
-    return (gpu.shared_bytes - _GATE_BYTES - results) // (
-        (rows + count * columns) * PANEL * itemsize
-    )
-
-
-def finishers(products: Products, params: MatmulParams) -> int:
+def finishers(form: Form, params: MatmulParams) -> int:
     """Threads for the pointwise work. Wide tiles leave registers for only 12 warps in a block."""
-    is_large = params.rows * params.columns * len(products.results) > 128 * 192
-    return (3 if is_large else 7) * WARP
+    return (3 if params.rows * params.columns * form.results > 128 * 192 else 7) * WARP
 
 
 def build(domain: Domain, gpu: GpuSpec, params: MatmulParams) -> Schedule:
@@ -102,23 +97,14 @@ def build(domain: Domain, gpu: GpuSpec, params: MatmulParams) -> Schedule:
         feed=Feed(params.slots, params.parts),
     )
     # A thread keeps its columns, and so whatever is the same in each row.
-    at_once = min(finishers(products, params) // (params.columns // VECTOR), params.rows)
+    at_once = min(finishers(form_of(products), params) // (params.columns // VECTOR), params.rows)
     passes = -(-params.rows // at_once)
-    most = 4 if passes <= 4 or _streamed_inputs(domain) > 1 else 8
+    most = 4 if passes <= 4 or domain.streamed_inputs > 1 else 8
     unroll = -(-passes // -(-passes // most))
     nest = tiles.split(4, VECTOR).tile(3, unroll, at_once).merge(5)
     nest = nest.bind(*shared, Binding.SERIAL, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)
     finish = Stage(tuple(work.target for work in domain.outputs), nest, Memory.GLOBAL)
     return Schedule("matmul", (multiply, finish))
-
-
-def _streamed_inputs(domain: Domain) -> int:
-    assert domain.products
-    results = domain.products.results
-    return sum(
-        not domain.operands[x] and x.value not in results and x.value.ndim > 1
-        for x in domain.elements
-    )
 
 
 def _tiles(domain: Domain, gpu: GpuSpec, params: MatmulParams) -> Nest:
@@ -142,7 +128,7 @@ def _tiles(domain: Domain, gpu: GpuSpec, params: MatmulParams) -> Nest:
 
 
 def _band(tiles: Int, wanted: int) -> tuple[float, int]:
-    """How good the best width is, and that width. An uneven one leaves some blocks short of work."""
+    """The best width's merit, and that width. An uneven one leaves some blocks short of work."""
 
     def merit(width: int) -> float:
         nearness = min(width, wanted) / max(width, wanted)

@@ -5,15 +5,34 @@ Times are in microseconds. The constants are fitted to an H100; `benchmarks/matm
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import NamedTuple
 
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.gpu import WARP, GpuSpec
-from distfuse.codegen.matrices import PANEL
-from distfuse.codegen.schedulers.matmul import MatmulParams, candidates, finishers
+from distfuse.codegen.matrices import PANEL, Products
+from distfuse.codegen.schedulers.matmul import Form, MatmulParams, candidates, finishers, form_of
 from distfuse.ir.guards import current
+from distfuse.ir.op import Op, View
+from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.leaves import Leaf
 
-_START = 4.0
+_TILE = 128 * 256  # elements, of which the next constants speak
+_MULTIPLY, _READ_SHARED = 0.513, 0.483  # a step
+_KEEP, _INSTRUCTION = 1.6, 0.24  # finishing, by seven warps
+_RELAY = 2.0  # sums, to the next part
+_LOAD, _MULTICAST = 0.245 / 256, 0.393 / 256  # a row of an operand's tile, with all blocks at it
+_ROUND_TRIP = 1.13  # of a slot
+_START, _ZERO_COUNTERS = 4.75, 2.0
+_BYTES_RATE = 3.5e6
+_LONG, _SHORT_RING = 2000, 0.08  # a kernel that meets the power limit loses by a ring of three
+_LIBRARY_START, _LIBRARY_RATE, _LIBRARY_STORE_RATE = 5.3, 835e6 / 132, 6.5e6
+
+_INSTRUCTIONS = dict.fromkeys([fn.SIGMOID, fn.TANH, fn.EXP], 4)
+_INSTRUCTIONS |= dict.fromkeys([fn.ADD, fn.SUB, fn.MUL, fn.NEG, fn.MAXIMUM, fn.MINIMUM], 1)
+_INSTRUCTIONS |= dict.fromkeys([fn.LT, fn.LE, fn.GT, fn.GE, fn.EQ, fn.NE], 1)
+_OTHER, _ACCESS = 20, 3  # instructions' worth
 
 
 class Estimate(NamedTuple):
@@ -21,23 +40,75 @@ class Estimate(NamedTuple):
     params: MatmulParams
 
 
+class _Problem(NamedTuple):
+    batches: int
+    rows: int
+    columns: int
+    depth: int
+    form: Form
+
+    @staticmethod
+    def of(p: Products) -> _Problem:
+        batches, rows, columns, depth = map(current, (p.batches, p.rows, p.columns, p.depth))
+        return _Problem(batches, rows, columns, depth, form_of(p))
+
+    @property
+    def memory_time(self) -> float:
+        columns = self.form.results * self.columns
+        elements = (self.rows + columns) * self.depth + self.rows * self.columns
+        return 2 * self.batches * elements / _BYTES_RATE
+
+
 def fastest(domain: Domain, gpu: GpuSpec) -> Estimate:
     assert domain.products
-    choices = candidates(domain.products, gpu)
-    return min((Estimate(_time(domain, gpu, x), x) for x in choices), key=lambda x: x.time)
+    inner = [x.value.node.op for x in domain.elements if domain.operands[x]]
+    accesses = domain.streamed_inputs + len(domain.outputs) + len(domain.products.results) - 2
+    instructions = sum(map(_instructions, inner)) + _ACCESS * accesses
+    return _fastest(_Problem.of(domain.products), instructions, gpu)
 
 
-def _time(domain: Domain, gpu: GpuSpec, params: MatmulParams) -> float:
-    p = domain.products
-    assert p
-    (down, across), width = params.cluster, params.columns * len(p.results)
-    blocks = current(p.batches) * down * across * params.parts
-    blocks *= -(-current(p.rows) // (params.rows * down))
-    blocks *= -(-current(p.columns) // (params.columns * across))
-    steps = -(-current(p.depth) // (PANEL * params.parts))
-    step = params.rows * width / 48e3 + (params.rows / across + width / down) / 4e3
-    finish = (
-        params.rows * params.columns * len(domain.elements) / 8e4 * 7 * WARP / finishers(p, params)
+def library_time(products: Products, gpu: GpuSpec) -> float:
+    """At its best, as if every tile were full and every multiprocessor busy."""
+    p = _Problem.of(products)
+    results = p.batches * p.rows * p.columns
+    work = 2 * results * (p.depth / (_LIBRARY_RATE * gpu.multiprocessors) + 1 / _LIBRARY_STORE_RATE)
+    return _LIBRARY_START + max(work, p.memory_time)
+
+
+def _instructions(op: Op) -> int:
+    if isinstance(op, View | Leaf | fn.Cast | fn.Copy):
+        return 0
+    return _INSTRUCTIONS.get(op, _OTHER) if isinstance(op, fn.Function) else _ACCESS
+
+
+@functools.lru_cache(maxsize=1024)  # a model repeats its layers
+def _fastest(problem: _Problem, instructions: int, gpu: GpuSpec) -> Estimate:
+    choices = candidates(problem.form, gpu)
+    estimates = (Estimate(_time(problem, instructions, gpu, x), x) for x in choices)
+    return min(estimates, key=lambda estimate: estimate.time)
+
+
+def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: MatmulParams) -> float:
+    (down, across), rows, width = params.cluster, params.rows, params.columns * p.form.results
+    clusters = -(-p.rows // (rows * down)) * -(-p.columns // (params.columns * across))
+    blocks = p.batches * clusters * down * across * params.parts
+    turns, steps = -(-blocks // gpu.multiprocessors), -(-p.depth // (PANEL * params.parts))
+    step = _overlapped(
+        6,
+        rows * width / _TILE * _MULTIPLY,
+        rows * (PANEL + width) / _TILE * _READ_SHARED,
+        (rows / across + width / down) * _LOAD * blocks / (turns * gpu.multiprocessors),
+        (rows * (across > 1) + width * (down > 1)) * _MULTICAST,
+        _ROUND_TRIP / params.slots,
     )
-    turns = -(-blocks // gpu.multiprocessors)
-    return _START + turns * max(steps * step + 0.5, finish) + finish + 3 * (params.parts - 1)
+    finish = rows * params.columns / _TILE * (_KEEP + _INSTRUCTION * instructions)
+    finish *= math.sqrt(7 * WARP / finishers(p.form, params))
+    work = _overlapped(4, turns * _overlapped(2, steps * step, finish), p.memory_time)
+    work *= 1 + _SHORT_RING * (params.slots < 4) * min(work / _LONG, 1)
+    relays = (params.parts - 1) * rows * width / _TILE * _RELAY
+    return _START + work + finish + relays + _ZERO_COUNTERS * (params.parts > 1)
+
+
+def _overlapped(sharpness: int, *times: float) -> float:
+    """Somewhat more than the longest."""
+    return float(sum(time**sharpness for time in times) ** (1 / sharpness))

@@ -40,7 +40,7 @@ class MatmulHeuristics:
         """None if nothing has changed."""
         if (chosen := self._chosen()) == self._default:
             return None
-        matmul.check(self._products, self._gpu, chosen)
+        matmul.check(matmul.form_of(self._products), self._gpu, chosen)
         self._report(chosen)
         return matmul.build(self._domain, self._gpu, chosen)
 
@@ -76,7 +76,7 @@ class MatmulHeuristics:
         slots, band = p.circular_buffer_options.smem_circular_buffer_stage, default.band
         is_retiled = (tile.m, tile.n) != (default.rows, default.columns)
         if is_retiled and not edited(p.circular_buffer_options):
-            choices = matmul.candidates(self._products, self._gpu)
+            choices = matmul.candidates(matmul.form_of(self._products), self._gpu)
             slots = next((x.slots for x in choices if (x.rows, x.columns) == (tile.m, tile.n)), 2)
         if "grid_swizzle_factor" in edited(p):
             band = p.grid_swizzle_factor * cluster[0] * tile.m
