@@ -51,11 +51,13 @@ class Estimates:
         if isinstance(step, h.Communicate):
             traffic = self.traffic(step.node)
             return self._evaluate(traffic.link.time(traffic.nbytes))
-        times = [costs.memory_time(self.size(h.touched(step)))]
-        if isinstance(step, h.Call):
-            assert isinstance(step.node.op, Library)
-            times.append(costs.arithmetic_time(step.node.op, [x.type for x in step.node.args]))
-        return costs.LAUNCH + max(map(self._evaluate, times))
+        memory = costs.memory_time(self.size(h.touched(step)))
+        arithmetic = sum(
+            costs.arithmetic_time(node.op, [x.type for x in node.args])
+            for node in ([step.node] if isinstance(step, h.Call) else step.segment.nodes)
+            if isinstance(node.op, Library)
+        )
+        return costs.LAUNCH + max(map(self._evaluate, (memory, arithmetic)))
 
     def durations(self) -> tuple[int, int]:
         """Of the whole, and of its waits. One thing computes at a time, and one communicates."""

@@ -11,7 +11,7 @@ from distfuse.ir.ops.library import Linear, Product
 from distfuse.ir.ops.views import Permute, Slice
 from distfuse.ir.specialise import Rebuilder
 
-_VECTOR = 8
+_VECTOR, _LINE = 8, 64  # once there is a copy, rows that start on cache lines are faster still
 _MIN_EXTENT = 512  # of each axis, for the product to outweigh the copies
 
 
@@ -27,7 +27,7 @@ def _margins(node: Node) -> tuple[int, ...]:
     extents = (*left.shape, node.results[0].shape[-1])
     if left.dtype.itemsize != 2 or len(extents) < 3 or min(map(current, extents)) < _MIN_EXTENT:
         return ()
-    rows, *others = (-n % _VECTOR if isinstance(n, int) else 0 for n in extents)
+    rows, *others = (-n % _LINE if isinstance(n, int) and n % _VECTOR else 0 for n in extents)
     return (rows if isinstance(left.node.op, Permute) else 0, *others)
 
 

@@ -21,7 +21,8 @@ from distfuse.ir.ops.library import Product
 # Below these, cuBLAS has kernels of other kinds, and little could be gained.
 _MIN_FLOPS, _MIN_EXTENT = 10**9, 256
 _LAUNCH, _MEMORY_RATE = 2.0, 3.2e6  # of a kernel that follows another, in microseconds
-_MARGIN = 1.02  # a product alone saves no traffic, so the estimates must be clearly for it
+# Alone, ours only hides its stores, which counts where sums are short. The estimates must be clear.
+_MAX_DEPTH, _MARGIN = 1024, 1.035
 
 
 class Matmuls(Enum):
@@ -62,6 +63,8 @@ class Choice:
         domain = find_domain(alone)
         assert domain and domain.products
         if not isinstance(_flops(alone.nodes[-1]), int) or not _is_coalesced(alone, domain):
+            return False
+        if current(domain.products.depth) > _MAX_DEPTH:
             return False
         ours = matmul_times.fastest(domain, self._gpu).time
         return _MARGIN * ours < matmul_times.library_time(domain.products, self._gpu)

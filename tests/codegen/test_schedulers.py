@@ -90,6 +90,16 @@ def test_fast_functions_keep_their_documented_accuracy(name, bound, device):
     torch.testing.assert_close(widened(result), expected, rtol=bound, atol=0, equal_nan=True)
 
 
+def test_one_plus_tanh_does_not_cancel(backend, device):
+    special = torch.tensor([torch.inf, -torch.inf, torch.nan, 1e30, -1e30])
+    x = torch.cat([torch.linspace(-43, 43, 20001), special]).to(device)
+    (result,) = define(lambda ops, x: 1 + ops.tanh(x), [x]).execute([x])
+    close = {"rtol": 8e-6, "atol": 0} if backend != "torch" else {"rtol": 0, "atol": 2e-7}
+    torch.testing.assert_close(
+        widened(result), 2 * torch.sigmoid(2 * widened(x)), **close, equal_nan=True
+    )
+
+
 @pytest.mark.parametrize("between", ["nothing", "segment_set", "sum", "copy"])
 @pytest.mark.parametrize("narrow", [DataType.BFloat16, DataType.Half])
 def test_a_rounding_is_kept_wherever_the_boundaries_fall(between, narrow, device):

@@ -52,7 +52,6 @@ DF_INLINE void multiply_by_warps(f32 (&sums)[COUNT], const T* lefts, int left, c
       warp_multiply<T>(sums + at + 4, a, b[2], b[3]);
     }
   }
-  warp_barrier();
 }
 
 // Rounds the sums of COLUMNS columns, from column FIRST on, into 64 rows of a tile.

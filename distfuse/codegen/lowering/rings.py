@@ -52,7 +52,8 @@ class Ring:
             for stem, x in (("lefts", left), ("rights", right))
         ]
         self._filled = context.gate_array("filled", slots, 1 if self._by_boxes else WARP)
-        self._free = context.gate_array("free", slots, readers * self._blocks)
+        releases = readers * (self._blocks if self._by_boxes else WARP)
+        self._free = context.gate_array("free", slots, releases)
         self.lane = Axis(context.name("lane"), WARP)
 
     def places(self, turn: Int) -> tuple[k.Array, Int, k.Array, Int]:
@@ -90,8 +91,10 @@ class Ring:
         )
 
     def release(self, turn: Int) -> Sequence[k.Statement]:
-        """A warp tells each block that loads for it."""
+        """With wgmma a warp reads as one, and tells each block that loads for it."""
         gate = self._free, turn % self._slots
+        if not self._by_boxes:
+            return [k.Primitive("arrive", gate)]
         if self._blocks == 1:
             return self._by_lanes(1, [k.Primitive("arrive", gate)])
         return self._by_lanes(self._blocks, [k.Primitive("arrive_at", (*gate, self.lane.index))])

@@ -19,14 +19,15 @@ from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Leaf
 
 _TILE = 128 * 256  # elements, of which the next constants speak
-_MULTIPLY, _READ_SHARED = 0.513, 0.483  # a step
-_KEEP, _INSTRUCTION = 1.6, 0.24  # finishing, by seven warps
-_RELAY = 2.0  # sums, to the next part
-_LOAD, _MULTICAST = 0.245 / 256, 0.393 / 256  # a row of an operand's tile, with all blocks at it
-_ROUND_TRIP = 1.13  # of a slot
-_START, _ZERO_COUNTERS = 4.75, 2.0
-_BYTES_RATE = 3.5e6
-_LONG, _SHORT_RING = 2000, 0.08  # a kernel that meets the power limit loses by a ring of three
+_MULTIPLY, _READ_SHARED = 0.53, 0.473  # a step
+_KEEP, _INSTRUCTION = 1.77, 0.243  # finishing, by seven warps
+_RELAY = 4.8  # sums, to the next part
+_LOAD, _MULTICAST = 0.261 / 256, 0.379 / 256  # a row of an operand's tile, with all blocks at it
+_STRADDLING = 2  # times as long, if rows do not start on half a cache line
+_ROUND_TRIP, _ACROSS_CLUSTER = 0.9, 0.33  # of a slot
+_START, _ZERO_COUNTERS = 4.6, 7.5
+_BYTES_RATE = 3.7e6
+_LONG, _SHORT_RING = 2000, 0.07  # a kernel that meets the power limit loses by a ring of three
 _LIBRARY_START, _LIBRARY_RATE, _LIBRARY_STORE_RATE = 5.3, 835e6 / 132, 6.5e6
 
 _INSTRUCTIONS = dict.fromkeys([fn.SIGMOID, fn.TANH, fn.EXP], 4)
@@ -46,11 +47,13 @@ class _Problem(NamedTuple):
     columns: int
     depth: int
     form: Form
+    straddles: bool
 
     @staticmethod
     def of(p: Products) -> _Problem:
         batches, rows, columns, depth = map(current, (p.batches, p.rows, p.columns, p.depth))
-        return _Problem(batches, rows, columns, depth, form_of(p))
+        straddles = any(current(x.pitch) % (PANEL // 2) for x in (p.left, *p.rights))
+        return _Problem(batches, rows, columns, depth, form_of(p), straddles)
 
     @property
     def memory_time(self) -> float:
@@ -93,13 +96,14 @@ def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: MatmulParams) ->
     clusters = -(-p.rows // (rows * down)) * -(-p.columns // (params.columns * across))
     blocks = p.batches * clusters * down * across * params.parts
     turns, steps = -(-blocks // gpu.multiprocessors), -(-p.depth // (PANEL * params.parts))
+    load = _LOAD * (_STRADDLING if p.straddles else 1)
     step = _overlapped(
         6,
         rows * width / _TILE * _MULTIPLY,
         rows * (PANEL + width) / _TILE * _READ_SHARED,
-        (rows / across + width / down) * _LOAD * blocks / (turns * gpu.multiprocessors),
+        (rows / across + width / down) * load * blocks / (turns * gpu.multiprocessors),
         (rows * (across > 1) + width * (down > 1)) * _MULTICAST,
-        _ROUND_TRIP / params.slots,
+        (_ROUND_TRIP + _ACROSS_CLUSTER * (down * across > 1)) / params.slots,
     )
     finish = rows * params.columns / _TILE * (_KEEP + _INSTRUCTION * instructions)
     finish *= math.sqrt(7 * WARP / finishers(p.form, params))
