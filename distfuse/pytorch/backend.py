@@ -20,10 +20,12 @@ from distfuse.pytorch.examples import example, tensors_of, viewed, views_under
 from distfuse.pytorch.graphs import origin_of
 from distfuse.pytorch.program import Program
 from distfuse.pytorch.sizes import SYMBOLIC
+from distfuse.runtime import collector
 
 Explain = Callable[[str], object] | None
 
 
+@collector.paused()
 def distfuse(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:

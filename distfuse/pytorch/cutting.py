@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import detect_fake_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from distfuse.pytorch import markers
-from distfuse.pytorch.examples import device_of, example, tensors_of, viewed
+from distfuse.pytorch.examples import device_of, example, tensors_of, viewed, views_under
 from distfuse.pytorch.lowering import aten
 
 _IS_NORMAL = {
@@ -27,7 +28,28 @@ def cut(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphMod
     """The forward pass gives `num_fwd_outputs` results, and then what it saves."""
     draw_from_one_generator(joint.graph)
     _mark_recomputation(joint.graph)
-    return min_cut_rematerialization_partition(joint, inputs, **options)
+    _merge_repeats(joint.graph)
+    with config.patch(cse=False):  # its own way imports all of Inductor, which takes a second
+        return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def _merge_repeats(graph: fx.Graph) -> None:
+    """So that nothing is saved twice. Outputs keep their own memory."""
+    returned = {views_under(x)[0] for x in graph.output_node().all_input_nodes}
+    first: dict[tuple[object, str], fx.Node] = {}
+    for node in [*graph.nodes]:
+        schema, tags = getattr(node.target, "_schema", None), getattr(node.target, "tags", ())
+        if schema and schema.is_mutable:
+            first.clear()
+        elif node.op == "call_function" and views_under(node)[0] not in returned:
+            if torch.Tag.nondeterministic_seeded in tags or not (
+                schema or node.target is operator.getitem
+            ):
+                continue
+            twin = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if twin is not node:
+                node.replace_all_uses_with(twin)
+                graph.erase_node(node)
 
 
 def draw_from_one_generator(graph: fx.Graph) -> None:

@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector out of planning.
+"""Keeps Python's cycle collector out of tracing and planning.
 
 A graph is many objects that all stay alive. Scanning them again and again frees nothing, and makes
 planning time grow faster than the graph.

@@ -293,3 +293,16 @@ def test_the_backward_pass_frees_what_was_saved_as_it_goes(compile):
         torch.cuda.reset_peak_memory_stats()
         loss.backward()
     assert torch.cuda.max_memory_allocated() - before < 5 * x.nbytes  # the gradients alone take 8
+
+
+def test_what_is_computed_twice_is_saved_once_but_returned_twice(compile, real_device):
+    def function(x, a, b):
+        return x.cumsum(0) @ a, x.cumsum(0) @ b, a.sin(), a.sin()
+
+    inputs = [torch.randn(s, device=real_device) for s in [(7, 5), (5, 3), (5, 3)]]
+    check_step(compile(function), function, inputs)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        *_, first, second = compile(function)(*(x.detach().requires_grad_() for x in inputs))
+    assert [x.numel() for x in saved].count(35) == 1
+    assert first.data_ptr() != second.data_ptr()
