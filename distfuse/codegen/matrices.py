@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
@@ -44,29 +44,43 @@ class Products:
     rights: tuple[Matrix, ...]
     biases: tuple[Strided | None, ...]
 
+    @property
+    def extents(self) -> Shape:
+        return self.batches, self.rows, self.columns, self.depth
+
+    @property
+    def is_fixed(self) -> bool:
+        return all(isinstance(extent, int) for extent in self.extents)
+
+
+def is_16_bit_product(node: Node) -> bool:
+    return isinstance(node.op, Product) and node.args[0].dtype in (DType.f16, DType.bf16)
+
 
 def suits_tensor_cores(node: Node) -> bool:
-    if not isinstance(node.op, Product) or node.args[0].dtype not in (DType.f16, DType.bf16):
-        return False
-    return node.args[0].ndim > 1 and all(less(0, product(x.shape)) for x in node.args)
+    return is_16_bit_product(node) and all(less(0, product(x.shape)) for x in node.args)
 
 
 def find_products(segment: Segment) -> Products | None:
     """None unless the tensor cores can compute them together, straight from the inputs."""
-    nodes = [node for node in segment.nodes if isinstance(node.op, Product)]
-    found = [x for node in nodes if (x := product_in(segment.inputs, node))]
-    if len(found) != len(nodes) or len({*map(_common, found)}) != 1 or len(found) > 2:
-        return None
-    return Products(
-        tuple(x.results[0] for x in found),
-        *_common(found[0])[:5],
-        tuple(x.rights[0] for x in found),
-        tuple(x.biases[0] for x in found),
-    )
+    nodes = (node for node in segment.nodes if isinstance(node.op, Product))
+    match [product_in(segment.inputs, node) for node in nodes]:
+        case [only]:
+            return only
+        case [Products() as a, Products() as b] if _is_pair(a, b):
+            results, rights, biases = (
+                a.results + b.results,
+                a.rights + b.rights,
+                a.biases + b.biases,
+            )
+            return replace(a, results=results, rights=rights, biases=biases)
+    return None
 
 
-def _common(x: Products) -> tuple[Int, Int, Int, Int, Matrix, bool, DType]:
-    return x.batches, x.rows, x.columns, x.depth, x.left, x.rights[0].transposed, x.results[0].dtype
+def _is_pair(a: Products, b: Products) -> bool:
+    """One instruction computes both, from their right operands side by side."""
+    lie_alike = a.rights[0].transposed == b.rights[0].transposed
+    return a.left == b.left and a.extents == b.extents and lie_alike
 
 
 def product_in(stored: Mapping[Value, Storage | None], node: Node) -> Products | None:
@@ -106,9 +120,12 @@ def as_matrices(stored: Mapping[Value, Storage | None], node: Node, operand: int
 
 def _axes(node: Node, operand: int) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
     """Those that make up the batch, the kept axis and the summed one."""
-    *batch, row, column = range(node.args[operand].ndim)
+    *leading, column = range(node.args[operand].ndim)
+    if operand == 0 and node.args[1].ndim == 2:
+        return [], leading, [column]
+    *batch, row = leading
     if operand == 0:
-        return (batch, [row], [column]) if node.args[1].ndim > 2 else ([], [*batch, row], [column])
+        return batch, [row], [column]
     return (batch, [row], [column]) if isinstance(node.op, Linear) else (batch, [column], [row])
 
 

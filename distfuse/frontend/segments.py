@@ -19,6 +19,7 @@ from distfuse.ir.expr import Int
 from distfuse.ir.graph import Origin, Value
 from distfuse.ir.op import View
 from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.ops.views import Broadcast
 from distfuse.plan import host_ir as h
 from distfuse.runtime.arguments import check_call
@@ -107,7 +108,10 @@ class _Cutter:
     def _find_homes(self, program: h.Program) -> dict[int, int]:
         work = [step for step in program.steps if isinstance(step, h.Launch | h.Call)]
         # By identity: two calls on one line have equal origins.
-        stored = {id(v.node.origin): k for k, step in enumerate(work) for v in _results(step)}
+        made = [(v.node, k) for k, step in enumerate(work) for v in _results(step)]
+        # The copy that a library call gets has that call's origin, but stores another's result.
+        copied = [(node.args[0].node, k) for node, k in made if type(node.op) is Copy]
+        stored = {id(node.origin): k for node, k in [*reversed(copied), *made]}
         last = max(len(work) - 1, 0)
         homes: dict[int, int] = {}
         earliest: list[int] = []  # the first piece in which each record's operands exist

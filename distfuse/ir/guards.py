@@ -58,6 +58,13 @@ def specialise(x: Int) -> int:
     return value
 
 
+def within_octave(x: Int) -> None:
+    """The plan then serves only calls in which it rounds up to the same power of two."""
+    limit = 1 << (current(x) - 1).bit_length()
+    less(limit // 2, x)
+    at_most(x, limit)
+
+
 def is_known(x: Int) -> bool:
     return _current(x) is not None
 

@@ -85,6 +85,9 @@ class Estimates:
                     named = {(value, chunk): (value, chunk)}
                 case h.Call(node, allocates=True):
                     named = {(x, chunk): (x, chunk) for x in node.results}
+                case h.Launch(kernel=kernel):
+                    scratch = (x.size * x.dtype.itemsize for x, _ in kernel.scratch)
+                    peak = max(peak, held + sum(map(self._evaluate, scratch)))
                 case h.Alias(value, base) if (base, chunk) in buffers:
                     named = {(value, chunk): buffers[base, chunk]}
                 case h.Free(value) if buffer := buffers.pop((value, chunk), None):

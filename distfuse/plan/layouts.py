@@ -88,6 +88,7 @@ class _Rewrite:
         self._numbers: set[Value] = set()  # computed from no tensor
         self._recipes = Recipes(self.memory.storage)
         self._copies: dict[tuple[Value, Dims], Value] = {}
+        self._padded: dict[Value, Value] = {}
         self._returned: set[Value] = set()
         self._stored = _needed_twice(graph)
         for value in graph.inputs:
@@ -181,7 +182,9 @@ class _Rewrite:
         value = product.args[k]
         if as_matrices(self.memory.storage, product, k):
             return value
-        copy = self._copy(value, None, product.origin)
+        if value in self._padded:
+            return self._padded[value]
+        copy = self._padded[value] = self._copy(value, None, product.origin)
         padded = Layout.dense((*value.shape[:-1], ceildiv(value.shape[-1], VECTOR) * VECTOR))
         self.memory.storage[copy], self.memory.whole[copy] = Storage(padded), Strided(copy, padded)
         return copy

@@ -28,7 +28,7 @@ from distfuse.plan.kernels import Kernels
 from distfuse.plan.layouts import lay_out, overwritten_by
 from distfuse.plan.overlap import overlapped, pipelined
 from distfuse.plan.padding import pad_products
-from distfuse.plan.products import Matmuls
+from distfuse.plan.products import Choice, Matmuls, in_flight
 from distfuse.plan.segmenter import segment
 from distfuse.plan.shuffles import shuffle_past_products
 from distfuse.plan.splitting import split_reductions
@@ -81,7 +81,8 @@ class _Emitter:
         loop: Node | None = None,
     ) -> None:
         """The body of a `loop` writes its outputs straight into that node's results."""
-        graph = split_reductions(pad_products(shuffle_past_products(graph)), gpu)
+        graph = shuffle_past_products(graph)
+        graph = split_reductions(graph if matmuls is Matmuls.FUSED else pad_products(graph), gpu)
         self.graph, self._memory = lay_out(
             graph, contract, into_slots=bool(loop), aligns=matmuls is Matmuls.FUSED
         )
@@ -90,8 +91,18 @@ class _Emitter:
         self._aliased: set[Value] = set()
 
     def steps(self) -> list[h.Step]:
+        """Our products count on every multiprocessor, so those beside a collective give way."""
+        exposed: set[Node] = set()
+        while True:
+            steps = self._steps(self._matmuls.choice(self._gpu, exposed))
+            if self._matmuls is not Matmuls.AUTO or not (more := in_flight(steps)):
+                return steps
+            exposed |= more
+
+    def _steps(self, choice: Choice) -> list[h.Step]:
+        self._aliased.clear()
         steps: list[h.Step] = []
-        parts = segment(self.graph, self._memory, self._gpu, self._matmuls)
+        parts = segment(self.graph, self._memory, self._gpu, choice)
         for part in schedule_in_batches(parts, self._kernels.schedule):
             if isinstance(part, Node):
                 steps += self._opaque(part)
@@ -144,7 +155,7 @@ class _Emitter:
             skipped = known_divisor(layout.offset) * operand.dtype.itemsize
             alignment = math.gcd(MAX_ACCESS_BYTES, skipped)
             inputs.append(Input(position, operand.type, Layout(layout.strides), alignment))
-        # Our products count on every multiprocessor, and a collective in flight holds some.
+        # Each chunk's products run beside another's collectives.
         matmuls = Matmuls.LIBRARY if self._matmuls is Matmuls.AUTO else self._matmuls
         body = _Emitter(with_inputs(op.body, inputs), self._gpu, PLAIN, matmuls, node)
         for inner, outer, declared in zip(body.graph.inputs, node.args, inputs):

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from enum import Enum
 
 from distfuse.codegen.domain import Domain, find_domain
 from distfuse.codegen.gpu import GpuSpec
-from distfuse.codegen.matrices import VECTOR, product_in, suits_tensor_cores
+from distfuse.codegen.matrices import VECTOR, is_16_bit_product, product_in, suits_tensor_cores
 from distfuse.codegen.schedulers import matmul_times
 from distfuse.codegen.schedulers.accesses import misalignment, streams
 from distfuse.codegen.segment import Segment
 from distfuse.ir.errors import DistfuseError
-from distfuse.ir.expr import Int
+from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node
-from distfuse.ir.guards import at_most, current
+from distfuse.ir.guards import at_most, current, within_octave
 from distfuse.ir.ops.library import Product
+from distfuse.plan import host_ir as h
 
 # Below these, cuBLAS has kernels of other kinds, and little could be gained.
 _MIN_FLOPS, _MIN_EXTENT = 10**9, 256
 _LAUNCH, _MEMORY_RATE = 2.0, 3.2e6  # of a kernel that follows another, in microseconds
 # Alone, ours only hides its stores, which counts where sums are short. The estimates must be clear.
 _MAX_DEPTH, _MARGIN = 1024, 1.035
+# In this range of times a tie is enough, since our launch saves the host about 10 microseconds.
+# Below it the estimates are too rough.
+_SHORT, _TIE = (18, 60), 1.02
 
 
 class Matmuls(Enum):
@@ -37,50 +41,66 @@ class Matmuls(Enum):
             raise DistfuseError(f"DISTFUSE_MATMUL is {name!r}. Set it to auto, fused or library.")
         return Matmuls(name)
 
+    def choice(self, gpu: GpuSpec, left_alone: Container[Node] = ()) -> Choice:
+        kinds = {Matmuls.AUTO: ByEstimates, Matmuls.FUSED: Choice, Matmuls.LIBRARY: NoProducts}
+        return kinds[self](gpu, left_alone)
+
 
 class Choice:
-    """The segmenter's questions about products. Unless one is forced, estimates answer them."""
+    """Answers the segmenter's questions about products. This one takes all that it can."""
 
-    def __init__(self, matmuls: Matmuls, gpu: GpuSpec) -> None:
-        self._is_forced, self._gpu = matmuls is Matmuls.FUSED, gpu
-        self._is_off = matmuls is Matmuls.LIBRARY or not (self._is_forced or gpu.has_wgmma)
+    def __init__(self, gpu: GpuSpec, left_alone: Container[Node] = ()) -> None:
+        self._gpu, self._left_alone = gpu, left_alone
 
     def considers(self, node: Node) -> bool:
-        if self._is_off or not isinstance(node.op, Product) or node.args[0].dtype.itemsize != 2:
-            return False
-        return (self._is_forced or at_most(_MIN_FLOPS, _flops(node))) and suits_tensor_cores(node)
+        return node not in self._left_alone and suits_tensor_cores(node)
 
     def may_join(self, alone: Segment) -> bool:
-        products = product_in(alone.inputs, alone.nodes[-1])
-        if products is None or self._is_forced:
-            return products is not None
-        return at_most(_MIN_EXTENT, products.rows) and at_most(_MIN_EXTENT, products.columns)
+        """Tiles and estimates are for the present sizes, so the plan serves only similar ones."""
+        products = product_in(alone.inputs, node := next(iter(alone.outputs)).node)
+        if products and at_most(_MIN_FLOPS, _flops(node)):
+            for extent in products.extents:
+                within_octave(extent)
+        return products is not None
+
+    def wins_alone(self, alone: Segment) -> bool:
+        return True
+
+    def gains(self, merged: Segment, parts: Iterable[Segment]) -> bool:
+        return True
+
+
+class NoProducts(Choice):
+    def considers(self, node: Node) -> bool:
+        return False
+
+
+class ByEstimates(Choice):
+    def considers(self, node: Node) -> bool:
+        if not self._gpu.has_wgmma or not is_16_bit_product(node):
+            return False
+        *rows, columns = node.results[0].shape
+        is_large = at_most(_MIN_FLOPS, _flops(node)) and at_most(_MIN_EXTENT, columns)
+        rows = rows[-1:] if node.args[1].ndim > 2 else rows
+        return is_large and at_most(_MIN_EXTENT, product(rows)) and super().considers(node)
 
     def wins_alone(self, alone: Segment) -> bool:
         """Only at fixed sizes: the next ones might fill our tiles badly."""
-        if self._is_forced:
-            return True
         domain = find_domain(alone)
         assert domain and domain.products
-        if not isinstance(_flops(alone.nodes[-1]), int) or not _is_coalesced(alone, domain):
-            return False
-        if current(domain.products.depth) > _MAX_DEPTH:
+        if not domain.products.is_fixed or not _is_coalesced(alone, domain):
             return False
         ours = matmul_times.fastest(domain, self._gpu).time
-        return _MARGIN * ours < matmul_times.library_time(domain.products, self._gpu)
+        theirs = matmul_times.library_time(domain.products, self._gpu)
+        if _SHORT[0] < theirs < _SHORT[1]:
+            return ours < _TIE * theirs
+        return current(domain.products.depth) <= _MAX_DEPTH and _MARGIN * ours < theirs
 
     def gains(self, merged: Segment, parts: Iterable[Segment]) -> bool:
-        if self._is_forced:
-            return True
         domain = find_domain(merged)
-        assert domain and domain.products
-        if not _is_coalesced(merged, domain):
-            return False
-        if matmul_times.fastest(domain, self._gpu).time >= sum(map(self._time, parts)):
-            return False
-        # Tiles that suit this size would leave the GPU idle at a much smaller one.
-        flops = _flops(domain.products.results[0].node)
-        return at_most(current(flops) // 2, flops)
+        assert domain
+        ours = matmul_times.fastest(domain, self._gpu).time
+        return _is_coalesced(merged, domain) and ours < sum(map(self._time, parts))
 
     def _time(self, segment: Segment) -> float:
         domain = find_domain(segment)
@@ -106,3 +126,13 @@ def _is_coalesced(segment: Segment, domain: Domain) -> bool:
         x.is_contiguous(column, VECTOR) and misalignment([x], column, VECTOR) == 0
         for x in streams(segment, domain, column)
     )
+
+
+def in_flight(steps: Iterable[h.Step]) -> set[Node]:
+    """Our products that run beside a communication, which holds some of the multiprocessors."""
+    pending, exposed = 0, set[Node]()
+    for step in steps:
+        pending += isinstance(step, h.Communicate) - isinstance(step, h.Wait)
+        if pending and isinstance(step, h.Launch):
+            exposed.update(filter(is_16_bit_product, step.segment.nodes))
+    return exposed

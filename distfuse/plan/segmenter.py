@@ -21,7 +21,7 @@ from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.plan.layouts import Memory
 from distfuse.plan.ordering import Vertex, in_order
-from distfuse.plan.products import Choice, Matmuls
+from distfuse.plan.products import Choice
 from distfuse.plan.recompute import MAX_DIVISIONS
 
 _MAX_NODES = 256  # per kernel, so that compiling takes time in proportion to the graph
@@ -32,9 +32,9 @@ _MAX_HELD, _LARGE_BYTES = 3, 4 << 20
 _SIBLINGS = 4  # how many earlier readers of a tensor each reader is tried with
 
 
-def segment(graph: Graph, memory: Memory, gpu: GpuSpec, matmuls: Matmuls) -> list[Segment | Node]:
+def segment(graph: Graph, memory: Memory, gpu: GpuSpec, choice: Choice) -> list[Segment | Node]:
     """The kernels, library calls and collectives, in an order that they can run in."""
-    return _Segmenter(graph, memory, gpu, matmuls).run()
+    return _Segmenter(graph, memory, gpu, choice).run()
 
 
 class _Group(Vertex):
@@ -50,8 +50,8 @@ class _Group(Vertex):
 
 
 class _Segmenter:
-    def __init__(self, graph: Graph, memory: Memory, gpu: GpuSpec, matmuls: Matmuls) -> None:
-        self._storage, self._gpu, self._choice = memory.storage, gpu, Choice(matmuls, gpu)
+    def __init__(self, graph: Graph, memory: Memory, gpu: GpuSpec, choice: Choice) -> None:
+        self._storage, self._gpu, self._choice = memory.storage, gpu, choice
         self._required = {strided.base for strided in memory.whole.values()}
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.results)]
         self._rank = {value: k for k, value in enumerate(values)}

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import distfuse as df
 from distfuse.codegen.gpu import A100, H100
 from distfuse.codegen.schedulers import matmul_times
-from distfuse.codegen.schedulers.matmul import MatmulParams, candidates, form_of
+from distfuse.codegen.schedulers.matmul import TileParams, candidates, form_of
 from distfuse.runtime import planning
 from distfuse.runtime.backends import nvrtc
 from tests.support import assert_matches, check, define, launches, widened, work
@@ -149,7 +149,7 @@ def test_what_reads_another_element_gets_its_own_kernel(function):
 
 @pytest.mark.parametrize("parts", [2, 4])
 def test_a_split_sum_repeats_bit_for_bit(arch, device, monkeypatch, parts):
-    use(monkeypatch, MatmulParams(64, 32, 2, parts=parts, persistent=False))
+    use(monkeypatch, TileParams(64, 32, 2, parts=parts, persistent=False))
     inputs = [normal(*shape, device=device) for shape in ((70, 328), (40, 328))]
     inputs.append(normal(1, 40, device=device)[0])
     fd = check(lambda ops, *args: ops.linear(*args), F.linear, inputs)
@@ -160,7 +160,7 @@ def test_a_split_sum_repeats_bit_for_bit(arch, device, monkeypatch, parts):
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)])
 def test_a_few_blocks_take_many_tiles_in_turn(device, monkeypatch, cluster):
     monkeypatch.setattr(planning, "gpu_for", lambda device: replace(H100, multiprocessors=4))
-    use(monkeypatch, MatmulParams(64, 64, 3, cluster, band=128))
+    use(monkeypatch, TileParams(64, 64, 3, cluster, band=128))
     transposed = cluster == (1, 2)
     inputs = [normal(264, 72, device=device, transposed=transposed), normal(72, 136, device=device)]
     assert check_alone(matmul, torch.matmul, inputs).grid[0] <= 4
@@ -207,3 +207,26 @@ def test_large_tiles_compile_without_spills(monkeypatch, gpu, target):
     fd = define(lambda ops, *args: ops.tanh(ops.linear(*args)), inputs)
     (launch,) = launches(fd, inputs)
     assert nvrtc.compile_cubin(launch.kernel.source, target).spill_bytes == 0
+
+
+def test_two_products_share_the_copy_of_an_unaligned_operand(device):
+    inputs = [integers(9, 13, device=device), *(integers(13, 16, device=device) for _ in range(2))]
+    fd = check(
+        lambda ops, x, a, b: ops.matmul(x, a) * ops.matmul(x, b),
+        lambda x, a, b: (x @ a) * (x @ b),
+        inputs,
+    )
+    assert [x.kernel.schedule.scheduler for x in launches(fd, inputs)].count("matmul") == 1
+
+
+def test_a_vector_is_one_row(device):
+    inputs = [integers(72, device=device), integers(40, 72, device=device)]
+    check_alone(lambda ops, x, w: ops.linear(x, w), F.linear, inputs)
+
+
+def test_many_partial_sums_take_wide_indices(monkeypatch):
+    use(monkeypatch, TileParams(128, 128, 3, parts=2, persistent=False))
+    shapes = (40960, 512), (28672, 512), (28672, 512)
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    fd = define(lambda ops, x, a, b: ops.linear(x, a) * ops.linear(x, b), inputs)
+    assert "using index_t = i64;" in launches(fd, inputs)[0].kernel.source.text

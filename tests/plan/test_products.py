@@ -88,3 +88,51 @@ def test_the_choice_follows_sizes_that_change():
         assert_matches(fd.execute(inputs), (widened(inputs[0]) @ widened(w).T).relu())
         kinds = [step.kernel.schedule.scheduler for step in launches(fd, inputs)]
         assert (kinds == ["matmul"]) == is_ours
+
+
+def test_a_plan_serves_only_similar_sizes():
+    def tile(rows):
+        inputs = [torch.empty(rows, 2048, dtype=torch.bfloat16), w]
+        fd._built().fusion.prepare(inputs, None)
+        stage = launches(fd, inputs)[0].kernel.schedule.stages[0]
+        return stage.feed and stage.nest.loops[-2].axis.extent * stage.nest.loops[-1].axis.extent
+
+    w = torch.empty(3072, 2048, dtype=torch.bfloat16)
+    fd = define(activated, [w, w])
+    *_, small, large, again = map(tile, (300, 264, 32000, 272))
+    assert small is again is None
+    assert large >= 128 * 192
+
+
+def test_a_product_beside_a_collective_stays_with_the_library():
+    mesh = df.DeviceMesh(range(8), names=["tp"])
+    shapes = [(8192, 768), (3072, 768), (768, 3072)]
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+
+    def steps(gathers):
+        with df.FusionDefinition() as fd:
+            x, w, v = (
+                fd.define_tensor(s, dtype=df.DataType.BFloat16, sharding=mesh.sharding(a, None))
+                for s, a in zip(shapes, [None, None, "tp" if gathers else None])
+            )
+            fd.add_output(activated(fd.ops, x, w))
+            fd.add_output(fd.ops.reshard(v, mesh.sharding(None, None)))
+        return work(fd, inputs)
+
+    assert steps(gathers=False) == ["Launch"]
+    assert steps(gathers=True) == ["AllGather", "Linear", "Launch"]
+
+
+def test_a_forced_product_keeps_its_epilogue_at_ragged_sizes(monkeypatch):
+    monkeypatch.setenv("DISTFUSE_MATMUL", "fused")
+    assert plan(activated, (512, 512), (515, 512)) == ["Launch"]
+    assert plan(activated, (512,), (515, 512)) == ["Launch"]
+
+
+def test_a_definition_is_cut_between_fused_products(monkeypatch):
+    monkeypatch.setenv("DISTFUSE_MATMUL", "fused")
+    inputs = [torch.randint(-1, 2, s).bfloat16() for s in [(70, 16), (40, 16), (40, 16)]]
+    fd = define(lambda ops, x, a, b: ops.matmul(activated(ops, x, a), b), inputs)
+    assert len(fd.segment(inputs)) == 2
+    x, a, b = map(widened, inputs)
+    assert_matches(fd.execute(inputs), (x @ a.T).relu() @ b)

@@ -100,7 +100,10 @@ def _sides(loops: Loops, strides: dict[Axis, int]) -> list[_Side]:
     """From the box's innermost loop outwards, and then the axes along which it has one element."""
     bulk = [x.axis for x in loops.own if x.binding is Binding.BULK]
     if not bulk:
-        raise ScheduleError("TMA needs a box: bind its innermost loops to ParallelType.tma")
+        raise ScheduleError(
+            "TMA needs a box of several elements: bind the innermost loops of a tensor that has "
+            "them to ParallelType.tma"
+        )
     stored = [x.axis for x in loops.all if x.axis.extent != 1]
     if stored[-len(bulk) :] != bulk:
         raise ScheduleError("the loops of a TMA box must be the innermost")

@@ -229,7 +229,7 @@ def _array(name: str, value: Value, storage: Storage, aliased: bool) -> k.Array:
 
 
 def _index_type(context: Context, schedule: Schedule) -> DType:
-    arrays = (*context.inputs.values(), *context.outputs.values())
+    arrays = (*context.inputs.values(), *context.outputs.values(), *context.scratch)
     largest: list[Int] = [array.size for array in arrays if isinstance(array, k.Array)]
     largest += (product(x.axis.extent for x in stage.nest.loops) for stage in schedule.stages)
     for node in context.segment.nodes:

@@ -25,7 +25,7 @@ _BAND = 2048  # rows or columns whose tiles run together, so that they share ope
 
 
 @dataclass(frozen=True, slots=True)
-class MatmulParams:
+class TileParams:
     rows: int  # of a tile
     columns: int  # of each product's tile
     slots: int
@@ -46,18 +46,18 @@ def form_of(products: Products) -> Form:
     return Form(len(products.results), PANEL if products.rights[0].transposed else 32)
 
 
-def candidates(form: Form, gpu: GpuSpec) -> Iterator[MatmulParams]:
+def candidates(form: Form, gpu: GpuSpec) -> Iterator[TileParams]:
     clusters = _CLUSTERS if gpu.has_wgmma else _CLUSTERS[:1]
     for rows, columns in itertools.product(_HEIGHTS, _widths(form, gpu)):
         free = gpu.shared_bytes - _GATE_BYTES - form.results * rows * (columns + VECTOR) * _ITEMSIZE
         slots = min(free // ((rows + form.results * columns) * PANEL * _ITEMSIZE), _MAX_SLOTS)
         if slots >= 2:
-            yield from (MatmulParams(rows, columns, slots, cluster) for cluster in clusters)
+            yield from (TileParams(rows, columns, slots, cluster) for cluster in clusters)
             for parts in range(2, _MAX_PARTS + 1):
-                yield MatmulParams(rows, columns, slots, parts=parts, persistent=False)
+                yield TileParams(rows, columns, slots, parts=parts, persistent=False)
 
 
-def check(form: Form, gpu: GpuSpec, params: MatmulParams) -> None:
+def check(form: Form, gpu: GpuSpec, params: TileParams) -> None:
     """Of parameters that are not among the candidates."""
     if params.rows not in _HEIGHTS or params.columns not in _widths(form, gpu):
         raise ScheduleError(
@@ -67,23 +67,24 @@ def check(form: Form, gpu: GpuSpec, params: MatmulParams) -> None:
         )
     if params.slots < 2:
         raise ScheduleError("the operands need a ring of at least 2 stages")
-    can_cluster = gpu.has_wgmma and params.parts == 1
-    if params.cluster not in (_CLUSTERS if can_cluster else _CLUSTERS[:1]):
-        raise ScheduleError(
-            "a cluster has 2 blocks at most, needs a Hopper GPU, and does not go with split-K"
-        )
+    if params.cluster not in _CLUSTERS:
+        raise ScheduleError(f"a cluster has 2 blocks at most, not {params.cluster}")
+    if params.cluster != (1, 1) and not gpu.has_wgmma:
+        raise ScheduleError("a cluster needs a Hopper GPU")
+    if params.cluster != (1, 1) and params.parts > 1:
+        raise ScheduleError("a cluster does not go with split-K")
 
 
 def _widths(form: Form, gpu: GpuSpec) -> range:
     return range((256 if gpu.has_wgmma else 128) // form.results, 0, -form.column_step)
 
 
-def finishers(form: Form, params: MatmulParams) -> int:
+def finishers(form: Form, params: TileParams) -> int:
     """Threads for the pointwise work. Wide tiles leave registers for only 12 warps in a block."""
     return (3 if params.rows * params.columns * form.results > 128 * 192 else 7) * WARP
 
 
-def build(domain: Domain, gpu: GpuSpec, params: MatmulParams) -> Schedule:
+def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
     products = domain.products
     assert products
     tiles = _tiles(domain, gpu, params)
@@ -107,7 +108,7 @@ def build(domain: Domain, gpu: GpuSpec, params: MatmulParams) -> Schedule:
     return Schedule("matmul", (multiply, finish))
 
 
-def _tiles(domain: Domain, gpu: GpuSpec, params: MatmulParams) -> Nest:
+def _tiles(domain: Domain, gpu: GpuSpec, params: TileParams) -> Nest:
     """Loops over a block's turns, the clusters, their blocks, and a tile's rows and columns."""
     down, across = params.cluster
     nest = Nest.over(*domain.roots).tile(2, across, params.columns).tile(1, down, params.rows)

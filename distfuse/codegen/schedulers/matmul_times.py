@@ -12,7 +12,7 @@ from typing import NamedTuple
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.gpu import WARP, GpuSpec
 from distfuse.codegen.matrices import PANEL, Products
-from distfuse.codegen.schedulers.matmul import Form, MatmulParams, candidates, finishers, form_of
+from distfuse.codegen.schedulers.matmul import Form, TileParams, candidates, finishers, form_of
 from distfuse.ir.guards import current
 from distfuse.ir.op import Op, View
 from distfuse.ir.ops import pointwise as fn
@@ -26,6 +26,7 @@ _LOAD, _MULTICAST = 0.261 / 256, 0.379 / 256  # a row of an operand's tile, with
 _STRADDLING = 2  # times as long, if rows do not start on half a cache line
 _ROUND_TRIP, _ACROSS_CLUSTER = 0.9, 0.33  # of a slot
 _START, _ZERO_COUNTERS = 4.6, 7.5
+_SPARE_TURNS = 1.5
 _BYTES_RATE = 3.7e6
 _LONG, _SHORT_RING = 2000, 0.07  # a kernel that meets the power limit loses by a ring of three
 _LIBRARY_START, _LIBRARY_RATE, _LIBRARY_STORE_RATE = 5.3, 835e6 / 132, 6.5e6
@@ -38,7 +39,7 @@ _OTHER, _ACCESS = 20, 3  # instructions' worth
 
 class Estimate(NamedTuple):
     time: float
-    params: MatmulParams
+    params: TileParams
 
 
 class _Problem(NamedTuple):
@@ -48,12 +49,13 @@ class _Problem(NamedTuple):
     depth: int
     form: Form
     straddles: bool
+    is_fixed: bool
 
     @staticmethod
     def of(p: Products) -> _Problem:
-        batches, rows, columns, depth = map(current, (p.batches, p.rows, p.columns, p.depth))
+        batches, rows, columns, depth = map(current, p.extents)
         straddles = any(current(x.pitch) % (PANEL // 2) for x in (p.left, *p.rights))
-        return _Problem(batches, rows, columns, depth, form_of(p), straddles)
+        return _Problem(batches, rows, columns, depth, form_of(p), straddles, p.is_fixed)
 
     @property
     def memory_time(self) -> float:
@@ -91,11 +93,16 @@ def _fastest(problem: _Problem, instructions: int, gpu: GpuSpec) -> Estimate:
     return min(estimates, key=lambda estimate: estimate.time)
 
 
-def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: MatmulParams) -> float:
+def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> float:
     (down, across), rows, width = params.cluster, params.rows, params.columns * p.form.results
     clusters = -(-p.rows // (rows * down)) * -(-p.columns // (params.columns * across))
     blocks = p.batches * clusters * down * across * params.parts
-    turns, steps = -(-blocks // gpu.multiprocessors), -(-p.depth // (PANEL * params.parts))
+    if params.parts > 1 and blocks > gpu.multiprocessors:  # such blocks overlap nothing
+        return math.inf
+    steps = -(-p.depth // (PANEL * params.parts))
+    turns: float = -(-blocks // gpu.multiprocessors)
+    if not p.is_fixed:  # the plan's other sizes may leave a last turn nearly empty
+        turns = blocks / gpu.multiprocessors + _SPARE_TURNS
     load = _LOAD * (_STRADDLING if p.straddles else 1)
     step = _overlapped(
         6,

@@ -44,7 +44,7 @@ class MatmulHeuristics:
         self._report(chosen)
         return matmul.build(self._domain, self._gpu, chosen)
 
-    def _report(self, chosen: matmul.MatmulParams) -> None:
+    def _report(self, chosen: matmul.TileParams) -> None:
         p, (down, across) = self.parameters, chosen.cluster
         report(p.tile_sizes.cta_tile, m=chosen.rows, n=chosen.columns, k=PANEL)
         report(p.circular_buffer_options, smem_circular_buffer_stage=chosen.slots)
@@ -61,7 +61,7 @@ class MatmulHeuristics:
             report(p.mma_macro, arch=MmaMacroArch.ampere, m=_MMA_ROWS, n=8, k=16)
         report(p.tile_sizes.warp_tile, m=p.mma_macro.m, n=chosen.columns, k=PANEL)
 
-    def _chosen(self) -> matmul.MatmulParams:
+    def _chosen(self) -> matmul.TileParams:
         self._check()
         p, default = self.parameters, self._default
         tile, cluster = p.tile_sizes.cta_tile, (p.cluster_dims.x, p.cluster_dims.y)
