@@ -96,8 +96,8 @@ def test_products_of_odd_sizes_are_padded(compile, real_device):
     )
     compiled = compile(F.linear)
     check_step(compiled, F.linear, [x, w, b])
-    assert "bf16[520, 520] = Linear" in compiled.plans[0]
-    assert compiled.plans[1].count("bf16[520, 520] = Matmul") == 2
+    assert "bf16[520, 576] = Linear" in compiled.plans[0]
+    assert all(f"bf16[{rows}, 576] = Matmul" in compiled.plans[1] for rows in (520, 576))
 
 
 def test_bernoulli_draws_with_its_probabilities(compile, device):
