@@ -41,10 +41,6 @@ def generate(
         kernel = replace(kernel, starts_early=nbytes <= _SMALL_BYTES)
     source, sizes = print_kernel(kernel)
     x, y, z = map(kernel.extent, GRID)
-    grid, maps = (
-        (x * source.cluster, y, z),
-        ((kernel.inputs.index(m.array), m) for m in kernel.maps),
-    )
-    return Generated(
-        source, grid, tuple(s.expr for s in sizes), schedule, kernel.scratch, tuple(maps)
-    )
+    grid = x * source.cluster, y, z
+    maps = tuple((kernel.inputs.index(m.array), m) for m in kernel.maps)
+    return Generated(source, grid, tuple(s.expr for s in sizes), schedule, kernel.scratch, maps)

@@ -68,12 +68,8 @@ def find_products(segment: Segment) -> Products | None:
         case [only]:
             return only
         case [Products() as a, Products() as b] if _is_pair(a, b):
-            results, rights, biases = (
-                a.results + b.results,
-                a.rights + b.rights,
-                a.biases + b.biases,
-            )
-            return replace(a, results=results, rights=rights, biases=biases)
+            results, rights = a.results + b.results, a.rights + b.rights
+            return replace(a, results=results, rights=rights, biases=a.biases + b.biases)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Pads large 16-bit matrix products to whole vectors, without which cuBLAS is far slower."""
+"""Pads large 16-bit matrix products whose rows are no whole vectors: cuBLAS is slow on those."""
 
 from __future__ import annotations
 

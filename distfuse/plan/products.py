@@ -108,10 +108,9 @@ class ByEstimates(Choice):
             tensors = [*(x for x, storage in segment.inputs.items() if storage), *segment.outputs]
             return _LAUNCH + sum(current(x.type.nbytes) for x in tensors) / _MEMORY_RATE
         ours = matmul_times.fastest(domain, self._gpu).time
-        is_alone = tuple(segment.outputs) == domain.products.results
-        return (
-            min(ours, matmul_times.library_time(domain.products, self._gpu)) if is_alone else ours
-        )
+        if tuple(segment.outputs) == domain.products.results:
+            return min(ours, matmul_times.library_time(domain.products, self._gpu))
+        return ours
 
 
 def _flops(node: Node) -> Int:

@@ -28,7 +28,9 @@ _ROUND_TRIP, _ACROSS_CLUSTER = 0.9, 0.33  # of a slot
 _START, _ZERO_COUNTERS = 4.6, 7.5
 _SPARE_TURNS = 1.5
 _BYTES_RATE = 3.7e6
-_LONG, _SHORT_RING = 2000, 0.07  # a kernel that meets the power limit loses by a ring of three
+# A long kernel meets the power limit. It then loses by a ring of three, and by loading unshared.
+_LONG, _SHORT_RING, _UNSHARED = 2000, 0.07, 0.02
+_VERY_LONG, _LAG = 10000, 0.07  # ours then falls behind cuBLAS, whatever its tiles
 _LIBRARY_START, _LIBRARY_RATE, _LIBRARY_STORE_RATE = 5.3, 835e6 / 132, 6.5e6
 
 _INSTRUCTIONS = dict.fromkeys([fn.SIGMOID, fn.TANH, fn.EXP], 4)
@@ -99,6 +101,8 @@ def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> f
     blocks = p.batches * clusters * down * across * params.parts
     if params.parts > 1 and blocks > gpu.multiprocessors:  # such blocks overlap nothing
         return math.inf
+    if across > 1 and width > rows > PANEL:  # sharing the smaller operand measured up to 10% slower
+        return math.inf
     steps = -(-p.depth // (PANEL * params.parts))
     turns: float = -(-blocks // gpu.multiprocessors)
     if not p.is_fixed:  # the plan's other sizes may leave a last turn nearly empty
@@ -115,7 +119,8 @@ def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> f
     finish = rows * params.columns / _TILE * (_KEEP + _INSTRUCTION * instructions)
     finish *= math.sqrt(7 * WARP / finishers(p.form, params))
     work = _overlapped(4, turns * _overlapped(2, steps * step, finish), p.memory_time)
-    work *= 1 + _SHORT_RING * (params.slots < 4) * min(work / _LONG, 1)
+    loss = _SHORT_RING * (params.slots < 4) + _UNSHARED * (down * across == 1)
+    work *= 1 + loss * min(work / _LONG, 1) + _LAG * min(work / _VERY_LONG, 1)
     relays = (params.parts - 1) * rows * width / _TILE * _RELAY
     return _START + work + finish + relays + _ZERO_COUNTERS * (params.parts > 1)
 

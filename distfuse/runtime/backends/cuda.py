@@ -191,17 +191,9 @@ def _mapper(kernel: str, box: Box, context: object) -> Callable[[Mapped], bytes]
     def encode(address: int, extents: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
         sizes = [*map(driver.cuuint64_t, extents)]
         pitches = [driver.cuuint64_t(n * box.itemsize) for n in strides or (16,)]  # never empty
+        tensor = kind, len(sizes), address, sizes, pitches
         with _entered(kernel, context):
-            (made,) = _call(
-                kernel,
-                "cuTensorMapEncodeTiled",
-                kind,
-                len(sizes),
-                address,
-                sizes,
-                pitches,
-                *options,
-            )
+            (made,) = _call(kernel, "cuTensorMapEncodeTiled", *tensor, *options)
         return ctypes.string_at(made.getPtr(), _MAP_BYTES)
 
     def mapper(mapped: Mapped) -> bytes:
