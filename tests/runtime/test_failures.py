@@ -128,6 +128,17 @@ def test_a_mismatch_between_warm_calls_is_noticed_in_the_background(run):
     run("begin(); call(9 if rank == 2 else 8); time.sleep(60)").assert_ended(MISMATCH)
 
 
+def test_a_call_through_pytorch_is_named_by_the_programs_own_line(run):
+    script = """
+        layer = torch.nn.Identity()
+        layer.forward = communicator.announce
+        begin(timeout=1)
+        time.sleep(60 * rank)
+        layer(everyone, (("the communication", ""),), True)
+    """
+    run(script, ranks=2).assert_ended(r"a call at (?!module\.py)\S+:\d+(?!\d| with)")
+
+
 def test_ranks_that_differ_on_who_takes_part_are_told(run):
     outcome = run("begin(); call(is_new=True, ranks=everyone if rank else (0, 1))")
     outcome.assert_ended("next call together.\n  rank 0: ranks 0, 1\n  rank 1: ranks 0, 1, 2")

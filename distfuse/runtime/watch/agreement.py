@@ -165,9 +165,9 @@ def _describe(facts: Facts) -> str:
     named = dict(facts)
     what = named.get("the call", "a call")
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").partition(".")[0] != "distfuse":
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("distfuse", "torch"):
             what += f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
             break
-    if "the communication" in named:
-        what += f" with {textwrap.shorten(named['the communication'], 300)}"
+    if communication := named.get("the communication"):
+        what += f" with {textwrap.shorten(communication, 300)}"
     return what
