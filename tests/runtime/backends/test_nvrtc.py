@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from distfuse.codegen.source import INCLUDE_DIR, KernelSource
-from distfuse.ir.errors import CompileError
-from distfuse.runtime.backends import nvrtc
+from distfuse.ir.errors import CompileError, KernelError
+from distfuse.runtime.backends import cuda, nvrtc
 
 
 def kernel(body, bounds="32"):
@@ -67,6 +67,18 @@ def test_a_refusal_carries_the_log():
 def test_an_architecture_without_machine_code_is_named(arch):
     with pytest.raises(CompileError, match=f"kernel probe for {arch}"):
         nvrtc.compile_cubin(kernel(""), arch)
+
+
+def test_a_driver_that_refuses_a_kernel_is_named_beside_nvrtc(monkeypatch):
+    def old_driver(kernel, function, *arguments):
+        if function == "cuDriverGetVersion":
+            return [11080]
+        raise KernelError(f"{function} failed")
+
+    monkeypatch.setattr(cuda, "_call", old_driver)
+    source, (major, minor) = kernel(""), nvrtc.version()
+    with pytest.raises(KernelError, match=f"NVRTC {major}.{minor}, .* supports CUDA 11.8"):
+        cuda._load_function(source, nvrtc.compile_cubin(source, "sm_80"))
 
 
 def test_backends_import_without_the_bindings_and_say_what_to_install():
