@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any, Self
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.autograd import profiler as torch_profiler
 
 from distfuse.frontend import checking, ranges, repro, script, validation
@@ -179,6 +180,7 @@ class FusionDefinition(Inspection):
             repro.logger.error(repro.failure("executing", entry.records, entry.id, call))
             raise
 
+    @_disable_dynamo  # unlike torch.compiler.disable, it imports nothing until called
     def __call__(self, *inputs: Any) -> list[Any]:
         """The outputs, differentiable, and of the inputs' kind: DTensors, or local tensors."""
         from distfuse.frontend import autograd  # PyTorch's tracing takes seconds to import

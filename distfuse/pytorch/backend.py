@@ -27,11 +27,17 @@ Explain = Callable[[str], object] | None
 
 @collector.paused()
 def distfuse(
-    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """`options={"explain": print}` shows each plan as it is made."""
     if unknown := sorted((options or {}).keys() - {"explain"}):
         raise ValueError(f'The distfuse backend has the one option "explain", not {unknown}.')
+    if mode:
+        warnings.warn(f"The distfuse backend has no modes, and ignores {mode!r}.", stacklevel=1)
     explain = (options or {}).get("explain")
     visible: int | None = None
     is_planned = False  # of the joint graph, if there is one

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from distfuse.ir.contract import Carried
 from distfuse.ir.dtypes import category_of, widest
 from distfuse.ir.errors import DistfuseError
+from distfuse.pytorch import optimizers
 from distfuse.pytorch.accumulation import GradientSums
 from distfuse.pytorch.gradients import Gradients
 from distfuse.pytorch.joint import StandIn, Traceable, trace
@@ -20,6 +21,7 @@ from distfuse.runtime.distributed_tensor import DistributedTensor, distribute, l
 from distfuse.runtime.dtensor import from_dtensor
 
 T = TypeVar("T")
+_Versions = list[tuple[int, Tensor, int]]  # of arguments, with their positions
 
 _MAX_TRACES = 64
 
@@ -67,6 +69,7 @@ class Differentiable:
         sums: GradientSums | None = None,
     ) -> None:
         self.passes = passes = trace(function, form)
+        self.names = dict(enumerate(names))
         self.gradients = Gradients(passes, form, names, sums or GradientSums())
         graph, self.visible = passes.forward.graph, passes.outputs + len(passes.updated)
         positions = {node: k for k, node in enumerate(graph.find_nodes(op="placeholder"))}
@@ -130,7 +133,8 @@ class _Node(torch.autograd.Function):
         parts = [*map(_split, step.run(values))]
         forms += (form for form, _ in parts[: step.visible])
         ctx.saved_forms = [form for form, _ in parts[step.visible :]]
-        ctx.save_for_backward(*(tensor for _, tensor in parts[step.visible :]))
+        ctx.save_for_backward(*(saved := [tensor for _, tensor in parts[step.visible :]]))
+        ctx.versions = _versions(leaves, values, saved)
         ctx.step, ctx.forms, ctx.deferring = step, forms, step.gradients.sums.deferring
         ctx.specs = [x._spec if isinstance(x, DTensor) else None for x in leaves]
         outputs = [None if k in step.passed_on else parts[k][1] for k in range(step.visible)]
@@ -150,13 +154,37 @@ class _Node(torch.autograd.Function):
             name: form if x is None else with_local(form, x)
             for name, form, x in zip(step.saved_names, ctx.saved_forms, ctx.saved_tensors)
         }
+        _check_unchanged(step, ctx.versions)
         ctx.maybe_clear_saved_tensors()
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.versions.clear()
         for name, k in step.passes.tangents.items():
             if (x := arriving[k]) is not None:
                 given[name] = with_local(ctx.forms[k], x.resolve_conj().resolve_neg())
         sums = step.gradients.sums
         turn = sums.take_turn(ctx.next_functions, deferring=ctx.deferring or sums.deferring)
         return None, None, None, *map(_like_leaf, step.gradients(given, turn), ctx.specs)
+
+
+def _versions(leaves: Sequence[Any], values: Sequence[Any], saved: Sequence[Any]) -> _Versions:
+    """Autograd watches the saved shards, but a write to a DTensor counts on the DTensor alone."""
+    if not (sharded := {k: x for k, x in enumerate(leaves) if isinstance(x, DTensor)}):
+        return []
+    optimizers.count_steps_as_writes()
+    kept = {x.untyped_storage() for x in saved if x is not None}
+    return [
+        (k, x, x._version) for k, x in sharded.items() if values[k].local.untyped_storage() in kept
+    ]
+
+
+def _check_unchanged(step: Differentiable, versions: _Versions) -> None:
+    for k, x, version in versions:
+        if x._version != version:
+            name = step.names.get(k, "An argument")
+            raise DistfuseError(
+                f"{name} was modified by an inplace operation after the forward pass, but "
+                "the backward pass needs its old values. Run backward first, or forward again."
+            )
 
 
 def _like_leaf(gradient: Any, spec: Any) -> Any:

@@ -29,7 +29,8 @@ from distfuse.pytorch import cutting, markers, packing
 from distfuse.pytorch.decompositions import DECOMPOSITIONS
 from distfuse.pytorch.examples import tensors_of
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+_PACKAGES = (os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+_LIBRARIES = (*_PACKAGES, contextlib.__file__)
 _NEED_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 # It gives the outputs, and stays entered for the backward pass, in which checkpoints run again.
@@ -73,9 +74,10 @@ def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
             with mode, torch.autograd.set_multithreading_enabled(False), _as_compiling():
                 module = make_fx(joint.run, DECOMPOSITIONS)(*fakes)
         except _NEED_DATA as error:
-            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            inner = reversed([*traceback.walk_tb(error.__traceback__)])
+            frames = (frame for frame, _ in (*inner, *traceback.walk_stack(sys._getframe())))
             raise DefinitionError(
-                f"{_location(reversed(frames))} needs the values in a tensor ({error.func}), for a "
+                f"{_location(frames)} needs the values in a tensor ({error.func}), for a "
                 "branch, a number or a shape. One plan serves all values, so write it without: "
                 "torch.where can replace a branch or a boolean index."
             ) from error
@@ -190,7 +192,8 @@ def _constants(module: fx.GraphModule) -> list[Tensor]:
 
 def _location(frames: Iterable[FrameType]) -> str:
     for frame in frames:
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+        is_generated = "__name__" not in frame.f_globals
+        if not is_generated and not frame.f_code.co_filename.startswith(_LIBRARIES):
             return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
     return ""
 

@@ -1,4 +1,4 @@
-"""Refuses an optimiser's step that would silently train nothing, or on part of a gradient."""
+"""Keeps an optimiser's step from silently training nothing, or on a wrong gradient."""
 
 from __future__ import annotations
 
@@ -7,8 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distfuse.ir.errors import DistfuseError
@@ -37,3 +42,14 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                     f"This optimizer holds {replaced[x]} as it was before parallelize replaced it. "
                     "Make the optimizer after parallelize."
                 )
+
+
+@functools.cache
+def count_steps_as_writes() -> None:
+    """The foreach and fused kernels leave a DTensor's version as it was."""
+    register_optimizer_step_post_hook(_count_writes)
+
+
+def _count_writes(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    held = (x for group in optimizer.param_groups for x in group["params"])
+    increment_version([x for x in held if isinstance(x, DTensor) and x.grad is not None])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -23,7 +23,26 @@ def from_first_rank(x: Tensor, mesh: Mesh, what: str) -> Tensor:
 
 
 def check_whole(tensors: Sequence[Tensor], mesh: Mesh) -> None:
-    """Scripts written for DDP pass each rank's own batch. All ranks raise, or none."""
+    """Scripts written for DDP pass each rank's own batch."""
+    if (k := _first_unequal(tensors, mesh)) is not None:
+        raise ArgumentError(
+            f"The ranks passed different values for a tensor of shape {list(tensors[k].shape)}. A "
+            "plain tensor is the whole batch: wrap this rank's part in "
+            "distfuse.from_local(batch, sharding)."
+        )
+
+
+def check_added(parameters: Mapping[str, Tensor], mesh: Mesh) -> None:
+    """Of those that `parallelize` did not see, each rank has made its own."""
+    if (k := _first_unequal([*parameters.values()], mesh)) is not None:
+        raise ArgumentError(
+            f"The ranks have different values for {[*parameters][k]}, which was added after "
+            "parallelize. Add it before, or make it from the same seed on every rank."
+        )
+
+
+def _first_unequal(tensors: Sequence[Tensor], mesh: Mesh) -> int | None:
+    """Every rank gets the same answer."""
     what = "the check that the ranks' arguments are equal"
     differs = torch.zeros(len(tensors))
     for k, x in enumerate(x.detach().cpu() for x in tensors):
@@ -33,12 +52,7 @@ def check_whole(tensors: Sequence[Tensor], mesh: Mesh) -> None:
         differs[k] = not torch.allclose(ours, theirs, slack, slack, equal_nan=True)
     (group,) = Communicator.instance().groups([mesh.ranks], differs.device)
     group.all_reduce(differs, "max", what).wait()
-    if differs.any():
-        shape = list(tensors[int(differs.argmax())].shape)
-        raise ArgumentError(
-            f"The ranks passed different values for a tensor of shape {shape}. A plain tensor is "
-            "the whole batch: wrap this rank's part in distfuse.from_local(batch, sharding)."
-        )
+    return int(differs.argmax()) if differs.any() else None
 
 
 def draws_by_pytorch(graph: fx.Graph) -> bool:
@@ -63,3 +77,16 @@ def drawing_alike(mesh: Mesh, device: torch.device) -> Iterator[None]:
     finally:
         for g, state in states.items():
             g.set_state(state)
+
+
+@contextlib.contextmanager
+def drawing_as_first_rank(mesh: Mesh, device: torch.device) -> Iterator[None]:
+    """The draws are those of one process. Ranks that were seeded alike, or apart, stay so."""
+    with contextlib.ExitStack() as afterwards:
+        for g in dict.fromkeys(map(generator.default, (device, torch.device("cpu")))):
+            own = g.get_state()
+            first = from_first_rank(own, mesh, "generate, which every rank must call")
+            if not torch.equal(own, first):
+                afterwards.callback(g.set_state, own)
+                g.set_state(first)
+        yield

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from distfuse.ir.errors import DistfuseError
 from distfuse.pytorch import attributes, replicas, trees
@@ -30,6 +32,7 @@ class Runner:
         self._sums, self._captures = GradientSums(reduce_dtype), Recent[Capture]()
         self._latest: Capture | None = None
         self._count = 0  # of the captures so far
+        self._added: dict[str, nn.Parameter] = {}  # plain parameters that the ranks agree on
         self.is_tracing = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -43,6 +46,8 @@ class Runner:
         for module in self._model.modules():
             if module is self._model or next(module.parameters(), None) is not None:
                 vars(module)["forward"] = Entry(self, module.forward)
+            if inspect.ismethod(generate := getattr(module, "generate", None)):
+                vars(module)["generate"] = Sampler(self, generate)
         vars(self._model).update(explain=self.explain, no_sync=self.no_sync)
 
     def explain(self) -> str:
@@ -59,6 +64,12 @@ class Runner:
             yield
         finally:
             self._sums.deferring = before
+
+    def sampling(self) -> contextlib.AbstractContextManager[None]:
+        if self.is_tracing:
+            return contextlib.nullcontext()
+        device = Communicator.instance().device
+        return replicas.drawing_as_first_rank(self._annotations.mesh, device)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -78,6 +89,10 @@ class Runner:
         if is_first:  # afterwards, since the ranks have then agreed on shapes
             plain = [x for x in tensors if isinstance(x, Tensor) and not is_dtensor(x)]
             replicas.check_whole(plain, self._annotations.mesh)
+        added = {name: x for name, x in parameters.items() if not isinstance(x, DTensor)}
+        if any(self._added.get(name) is not x for name, x in added.items()):
+            replicas.check_added(added, self._annotations.mesh)
+        self._added = added
         return result
 
     def _capture(self, call: Call, names: list[str]) -> Capture:
@@ -105,6 +120,17 @@ class Entry:
         if self._runner.is_tracing:
             return self.__wrapped__(*args, **kwargs)
         return self._runner.run(self, args, kwargs)
+
+
+class Sampler:
+    """Stands in for `generate`, between whose calls of `forward` all ranks must pick one token."""
+
+    def __init__(self, runner: Runner, generate: Callable[..., Any]) -> None:
+        self._runner, self.__wrapped__ = runner, generate
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._runner.sampling():
+            return self.__wrapped__(*args, **kwargs)
 
 
 def _modes() -> Hashable:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import distfuse as df
 from tests.pytorch import models
 from tests.pytorch.steps import check_step, step
-from tests.support import assert_matches, widened, work_in
+from tests.support import assert_matches, define, widened, work_in
 
 
 def left_to_pytorch(compiled):
@@ -261,6 +261,20 @@ def test_sizes_from_data_are_left_to_pytorch_with_a_warning(compile):
         pytest.warns(UserWarning, match="nonzero at test_backend.py"),
     ):
         assert compile(lambda x: x.nonzero() + 1)(torch.tensor([0, 5, 7])).tolist() == [[2], [3]]
+
+
+def test_a_mode_is_ignored_with_a_warning():
+    with pytest.warns(UserWarning, match="ignores 'reduce-overhead'"):
+        y = torch.compile(lambda x: x + 1, backend="distfuse", mode="reduce-overhead")(
+            torch.ones(1)
+        )
+    assert y.item() == 2
+
+
+def test_a_definition_called_in_compiled_code(compile, device):
+    x = torch.randn(7, device=device, requires_grad=True)
+    fd = define(lambda ops, x: ops.tanh(x), [x])
+    check_step(compile(lambda x: fd(x * 2)[0] + 1), lambda x: (x * 2).tanh() + 1, [x])
 
 
 def test_an_unknown_option_is_refused():

@@ -161,6 +161,60 @@ def test_habits_that_would_train_wrongly_are_refused(mesh_of, device):
         early.step()
 
 
+@pytest.mark.parametrize("fully_shard", [None, "dp"])
+@pytest.mark.parametrize("kernel", ["loop", "foreach", "fused", "by hand"])
+def test_a_step_between_forward_and_backward_is_refused(kernel, fully_shard, mesh_of, device):
+    mesh, model = mesh_of(dp=2), mlp().to(device)
+    df.parallelize(model, inputs=rows(mesh), fully_shard=fully_shard)
+    first, second = (model(x).sum() for x in torch.ones(2, 4, 8, device=device))
+    first.backward()
+    if kernel == "by hand":
+        with torch.no_grad():
+            model[2].weight.mul_(2)
+    else:
+        options = {"foreach": kernel == "foreach", "fused": kernel == "fused"}
+        torch.optim.Adam(model[2].parameters(), **options).step()
+    with pytest.raises(df.DistfuseError, match=r"2\.weight was modified by an inplace operation"):
+        second.backward()
+
+
+def test_only_a_write_to_what_the_backward_pass_reads_is_refused(mesh_of, device):
+    mesh, ones = mesh_of(dp=2), torch.ones(4, device=device)
+    model = df.parallelize(
+        Function(lambda x, w, b: (x * w + b).sum(), w=ones.clone(), b=ones.clone()),
+        inputs={"x": mesh.sharding("dp")},
+    )
+    x = df.distribute(ones, mesh.sharding("dp")).to_dtensor()
+    loss = model(x)
+    model.b.detach().mul_(2)
+    loss.backward(retain_graph=True)
+    assert model.w.grad.full_tensor().tolist() == [1] * 4
+    x.mul_(2)
+    with pytest.raises(df.DistfuseError, match="An argument was modified"):
+        loss.backward()
+
+
+def test_a_layer_that_is_added_later_must_be_equal_on_the_ranks(mesh_of, device):
+    mesh, (model, reference) = mesh_of(dp=2), with_reference(mlp(), device)
+    df.parallelize(model, inputs=rows(mesh))
+    x, width = torch.randn(4, 8, device=device), model[2].in_features
+    torch.manual_seed(mesh.coordinate("dp"))
+    model[2] = nn.Linear(width, 2, device=device)
+    for _ in range(2):
+        with pytest.raises(df.DistfuseError, match=r"different values for 2\.weight"):
+            model(x)
+    torch.manual_seed(0)
+    model[2], reference[2] = with_reference(nn.Linear(width, 2), device)
+    check_step(model, reference, x)
+
+
+def test_a_value_that_pytorchs_own_layer_reads_is_traced_to_the_caller(mesh_of, device):
+    mesh, model = mesh_of(dp=2), nn.BatchNorm1d(8, momentum=None, device=device)
+    df.parallelize(model, inputs=rows(mesh))
+    with pytest.raises(df.DistfuseError, match=r"test_parallelize_habits\.py:\d+ needs the values"):
+        model(torch.randn(4, 8, device=device))
+
+
 def test_a_plan_with_a_factory_is_explained(mesh_of, device):
     model = Function(lambda x, w: x @ (w + torch.eye(8, device=x.device)), w=torch.randn(8, 8))
     model, reference = with_reference(model, device)
