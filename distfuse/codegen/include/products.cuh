@@ -23,11 +23,15 @@ DF_INLINE int swizzled(int row, int column) { return row * 64 + (column ^ row % 
 template <int ROWS, class T, class I, class J, class K, class L>
 DF_INLINE void copy_panel(T* tile, int place, const T* array, I index, J pitch, K rows, L columns) {
   int column = threadIdx.x % 8 * 8;
-  int bytes = columns >= column + 8 ? 16 : columns > column ? 2 * (columns - column) : 0;
+  bool is_ragged = column < columns && columns < column + 8;
 #pragma unroll 4
   for (int row = lane() / 8; row < ROWS; row += 4) {
-    int wanted = row < rows ? bytes : 0;
-    copy_async(tile, place + swizzled(row, column), array, wanted ? index + i64(row) * pitch + column : 0, wanted);
+    int at = place + swizzled(row, column);
+    i64 first = index + i64(row) * pitch + column;
+    if (is_ragged && row < rows)  // a vector would reach past the array's end
+      for (int k = 0; k < 8; ++k) store(tile, at + k, column + k < columns ? load(array, first + k) : T{});
+    else
+      copy_pack<8>(column < columns && row < rows, tile, at, array, first);
   }
 }
 

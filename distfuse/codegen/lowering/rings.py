@@ -51,7 +51,7 @@ class Ring:
             (x, context.array(stem, dtype, Memory.SHARED, slots * x.size, _SWIZZLE_BYTES))
             for stem, x in (("lefts", left), ("rights", right))
         ]
-        self._filled = context.gate_array("filled", slots, 1 if self._by_boxes else WARP)
+        self._filled = context.gate_array("filled", slots, 1 if self._by_boxes else 2 * WARP)
         releases = readers * (self._blocks if self._by_boxes else WARP)
         self._free = context.gate_array("free", slots, releases)
         self.lane = Axis(context.name("lane"), WARP)
@@ -73,9 +73,10 @@ class Ring:
             for n, matrix in enumerate(operand.matrices)
             for load in self._loads(operand, matrix, tile, slot, n * operand.tile * PANEL, depth)
         ]
-        if not self._by_boxes:
-            arrival = k.Primitive("arrive_after_copies", (self._filled, slot))
-            return [self._await_free(turn), *loads, arrival]
+        if not self._by_boxes:  # a lane arrives for its stores, and again for its copies
+            kinds = "arrive", "arrive_after_copies"
+            arrivals = [k.Primitive(kind, (self._filled, slot)) for kind in kinds]
+            return [self._await_free(turn), *loads, *arrivals]
         nbytes = sum(operand.size * tile.dtype.itemsize for operand, tile in self._tiles)
         arrival = k.Primitive("arrive_expecting", (self._filled, slot, nbytes))
         return [self._await_free(turn), arrival, *loads]
