@@ -158,6 +158,13 @@ def test_every_type_is_reduced_and_gathered(dtype, tp):
     assert torch.equal(gathered.local.cpu().float(), whole.float())
 
 
+def test_an_average_over_one_rank_is_its_input(tp):
+    mesh = df.DeviceMesh([[k] for k in tp.ranks], ["dp", "tp"])
+    whole = torch.randn(1, 1001).bfloat16()
+    (mean,) = run(lambda ops, x: ops.var_mean(x, [0], 0)[1], shard(whole, mesh, "tp", None))
+    assert torch.equal(mean.local.cpu().float(), whole[0].float())
+
+
 @pytest.mark.parametrize("rows", [1, 64])
 def test_a_sum_over_ranks_repeats_bit_for_bit(rows, tp):
     def function(ops, x, w):
