@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import numbers
-import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from types import FrameType, NoneType
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 from distfuse.frontend.cache import fusion_table
@@ -16,6 +15,7 @@ from distfuse.frontend.registry import OVERLOADS, resolve
 from distfuse.frontend.walk import Walk
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import DefinitionError
+from distfuse.ir.locations import user_location
 from distfuse.ir.placement import Sharding
 from distfuse.runtime.arguments import INT64_RANGE
 from distfuse.runtime.fusion_cache import Entry
@@ -24,7 +24,6 @@ from distfuse.runtime.records import Argument, Record, Result, canonical
 if TYPE_CHECKING:
     from distfuse.frontend.fusion_definition import FusionDefinition
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SPELT_BY_REPR = frozenset({NoneType, bool, int, float, DataType})
 
 
@@ -39,13 +38,13 @@ class Recorder:
         spelling = name + self._spell(name, args)
         if kwargs:
             spelling += f" {' '.join(kwargs)} {self._spell(name, kwargs.values())}"
-        parent = self._walk.node
+        parent, location = self._walk.node, user_location(sys._getframe(2))  # past `_record`
         if child := self._trie.child(parent, spelling):
-            record = self._walk.follow(child, _location())
+            record = self._walk.follow(child, location)
         else:
             frozen = {keyword: _freeze(name, argument) for keyword, argument in kwargs.items()}
             arguments = resolve(name, [_freeze(name, argument) for argument in args], frozen)
-            record = self._walk.step(name, arguments, _location())
+            record = self._walk.step(name, arguments, location)
             self._trie.link(parent, spelling, self._walk.node)
         if packing := OVERLOADS[name][0].packing:
             return packing(map(self._handle, record.results))
@@ -95,11 +94,3 @@ def _freeze(name: str, argument: Any) -> Argument:
     raise TypeError(
         f"fd.{name} cannot take a {type(argument).__module__}.{type(argument).__name__}"
     )
-
-
-def _location() -> str:
-    """The user's file and line."""
-    frame: FrameType | None = sys._getframe(3)  # past `record` and `_record`
-    while frame and (file := frame.f_code.co_filename).startswith(_PACKAGE):
-        frame = frame.f_back
-    return f"{file.rpartition(os.sep)[2]}:{frame.f_lineno}" if frame else ""

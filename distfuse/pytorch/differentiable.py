@@ -69,7 +69,6 @@ class Differentiable:
         sums: GradientSums | None = None,
     ) -> None:
         self.passes = passes = trace(function, form)
-        self.names = dict(enumerate(names))
         self.gradients = Gradients(passes, form, names, sums or GradientSums())
         graph, self.visible = passes.forward.graph, passes.outputs + len(passes.updated)
         positions = {node: k for k, node in enumerate(graph.find_nodes(op="placeholder"))}
@@ -170,7 +169,7 @@ def _versions(leaves: Sequence[Any], values: Sequence[Any], saved: Sequence[Any]
     """Autograd watches the saved shards, but a write to a DTensor counts on the DTensor alone."""
     if not (sharded := {k: x for k, x in enumerate(leaves) if isinstance(x, DTensor)}):
         return []
-    optimizers.count_steps_as_writes()
+    optimizers.watch_steps()
     kept = {x.untyped_storage() for x in saved if x is not None}
     return [
         (k, x, x._version) for k, x in sharded.items() if values[k].local.untyped_storage() in kept
@@ -180,10 +179,9 @@ def _versions(leaves: Sequence[Any], values: Sequence[Any], saved: Sequence[Any]
 def _check_unchanged(step: Differentiable, versions: _Versions) -> None:
     for k, x, version in versions:
         if x._version != version:
-            name = step.names.get(k, "An argument")
             raise DistfuseError(
-                f"{name} was modified by an inplace operation after the forward pass, but "
-                "the backward pass needs its old values. Run backward first, or forward again."
+                f"The backward pass needs the old values of {step.gradients.names[k]}, which was "
+                "modified by an inplace operation. Run backward first, or forward again."
             )
 
 

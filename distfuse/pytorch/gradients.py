@@ -30,7 +30,7 @@ class Gradients:
         self, passes: Passes, inputs: Sequence[StandIn], names: Sequence[str], sums: GradientSums
     ) -> None:
         self._passes, self._inputs, self.sums = passes, inputs, sums
-        self._names = [*names, *(f"argument {k}" for k in range(len(inputs) - len(names)))]
+        self.names = [*names, *(f"argument {k}" for k in range(len(inputs) - len(names)))]
         self._backwards: dict[Hashable, _Backward] = {}
         self.latest: Program | None = None
 
@@ -91,7 +91,7 @@ class Gradients:
         arguments: Any = addends, dtype, *(() if deferred else (*route, x.sharding))
         node = graph.call_function(settle, arguments)
         node.meta["val"] = terms if deferred else terms.to(x.dtype)
-        node.meta["origin"] = Origin(f"the gradient of {self._names[k]}")
+        node.meta["origin"] = Origin(f"the gradient of {self.names[k]}")
         if gradient:
             gradient.append(node)
         return node

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +22,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from distfuse.ir.errors import DefinitionError
 from distfuse.ir.graph import Origin
+from distfuse.ir.locations import user_location
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch import cutting, markers, packing
 from distfuse.pytorch.decompositions import DECOMPOSITIONS
 from distfuse.pytorch.examples import tensors_of
 
-_PACKAGES = (os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
-_LIBRARIES = (*_PACKAGES, contextlib.__file__)
 _NEED_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 # It gives the outputs, and stays entered for the backward pass, in which checkpoints run again.
@@ -74,10 +71,11 @@ def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
             with mode, torch.autograd.set_multithreading_enabled(False), _as_compiling():
                 module = make_fx(joint.run, DECOMPOSITIONS)(*fakes)
         except _NEED_DATA as error:
-            inner = reversed([*traceback.walk_tb(error.__traceback__)])
-            frames = (frame for frame, _ in (*inner, *traceback.walk_stack(sys._getframe())))
+            *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+            # Frames that have ended lead back only as far as the nearest generator.
+            location = user_location(innermost) or user_location(sys._getframe())
             raise DefinitionError(
-                f"{_location(frames)} needs the values in a tensor ({error.func}), for a "
+                f"{location} needs the values in a tensor ({error.func}), for a "
                 "branch, a number or a shape. One plan serves all values, so write it without: "
                 "torch.where can replace a branch or a boolean index."
             ) from error
@@ -169,8 +167,7 @@ class _Witness(TorchDispatchMode):
         if step := torch._C._current_autograd_node():
             forward = self._origins.get(step._sequence_nr(), Origin(call))
             return Origin(f"the backward pass of {forward.call}", forward.location)
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        origin = markers.ORIGIN.get() or Origin(call, _location(frames))
+        origin = markers.ORIGIN.get() or Origin(call, user_location(sys._getframe()))
         self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
         return origin
 
@@ -188,14 +185,6 @@ def _constants(module: fx.GraphModule) -> list[Tensor]:
                 )
             found.append(x)
     return found
-
-
-def _location(frames: Iterable[FrameType]) -> str:
-    for frame in frames:
-        is_generated = "__name__" not in frame.f_globals
-        if not is_generated and not frame.f_code.co_filename.startswith(_LIBRARIES):
-            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    return ""
 
 
 def _name_inputs(graph: fx.Graph) -> list[str]:

@@ -19,37 +19,33 @@ from torch.utils.weak import WeakIdKeyDictionary
 from distfuse.ir.errors import DistfuseError
 from distfuse.pytorch.accumulation import Unsummed, unsummed_error
 
+_REPLACED = WeakIdKeyDictionary()  # only while something else still holds them
+
 
 def note_replaced(names: Mapping[Tensor, str]) -> None:
-    _replaced().update(names)
+    _REPLACED.update(names)
+    watch_steps()
 
 
 @functools.cache
-def _replaced() -> Any:
-    """Only while something else still holds them."""
+def watch_steps() -> None:
     register_optimizer_step_pre_hook(_check)
-    return WeakIdKeyDictionary()
+    register_optimizer_step_post_hook(_count_writes)
 
 
 def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    replaced = _replaced()
     for group in optimizer.param_groups:
         for x in group["params"]:
             if isinstance(x.grad, Unsummed):  # before the step has changed anything
                 raise unsummed_error()
-            if x.grad is None and x in replaced:
+            if x.grad is None and x in _REPLACED:
                 raise DistfuseError(
-                    f"This optimizer holds {replaced[x]} as it was before parallelize replaced it. "
-                    "Make the optimizer after parallelize."
+                    f"This optimizer holds {_REPLACED[x]} as it was before parallelize replaced "
+                    "it. Make the optimizer after parallelize."
                 )
 
 
-@functools.cache
-def count_steps_as_writes() -> None:
-    """The foreach and fused kernels leave a DTensor's version as it was."""
-    register_optimizer_step_post_hook(_count_writes)
-
-
 def _count_writes(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """The foreach and fused kernels leave a DTensor's version as it was."""
     held = (x for group in optimizer.param_groups for x in group["params"])
     increment_version([x for x in held if isinstance(x, DTensor) and x.grad is not None])

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from distfuse.ir.errors import DistfuseError
 from distfuse.pytorch import attributes, replicas, trees
@@ -89,7 +88,7 @@ class Runner:
         if is_first:  # afterwards, since the ranks have then agreed on shapes
             plain = [x for x in tensors if isinstance(x, Tensor) and not is_dtensor(x)]
             replicas.check_whole(plain, self._annotations.mesh)
-        added = {name: x for name, x in parameters.items() if not isinstance(x, DTensor)}
+        added = {name: x for name, x in parameters.items() if not is_dtensor(x)}
         if any(self._added.get(name) is not x for name, x in added.items()):
             replicas.check_added(added, self._annotations.mesh)
         self._added = added

@@ -174,7 +174,7 @@ def test_a_step_between_forward_and_backward_is_refused(kernel, fully_shard, mes
     else:
         options = {"foreach": kernel == "foreach", "fused": kernel == "fused"}
         torch.optim.Adam(model[2].parameters(), **options).step()
-    with pytest.raises(df.DistfuseError, match=r"2\.weight was modified by an inplace operation"):
+    with pytest.raises(df.DistfuseError, match=r"2\.weight, which was modified"):
         second.backward()
 
 
@@ -186,11 +186,12 @@ def test_only_a_write_to_what_the_backward_pass_reads_is_refused(mesh_of, device
     )
     x = df.distribute(ones, mesh.sharding("dp")).to_dtensor()
     loss = model(x)
-    model.b.detach().mul_(2)
+    with torch.no_grad():
+        model.b.mul_(2)
     loss.backward(retain_graph=True)
     assert model.w.grad.full_tensor().tolist() == [1] * 4
     x.mul_(2)
-    with pytest.raises(df.DistfuseError, match="An argument was modified"):
+    with pytest.raises(df.DistfuseError, match="argument 0, which was modified"):
         loss.backward()
 
 

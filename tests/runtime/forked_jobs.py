@@ -48,4 +48,4 @@ def reap(pids, frozen):
 
 
 if __name__ == "__main__":
-    exec(serve(), {"df": df})
+    exec(serve(), {"__name__": "__main__", "df": df})

@@ -11,11 +11,11 @@ import json
 import os
 import sys
 import textwrap
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+from distfuse.ir.locations import user_location
 from distfuse.runtime.facts import Facts, difference, name_ranks
 from distfuse.runtime.groups import Team
 from distfuse.runtime.watch.board import Board
@@ -164,10 +164,8 @@ def _describe(facts: Facts) -> str:
     """The call that this thread is making, with the line of the program that made it."""
     named = dict(facts)
     what = named.get("the call", "a call")
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("distfuse", "torch"):
-            what += f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
-            break
+    if location := user_location(sys._getframe()):
+        what += f" at {location}"
     if communication := named.get("the communication"):
         what += f" with {textwrap.shorten(communication, 300)}"
     return what
