@@ -149,11 +149,11 @@ class _Node(torch.autograd.Function):
                 "distfuse has no second derivatives, so create_graph must be False."
             )
         step: Differentiable = ctx.step
+        _check_unchanged(step, ctx.versions)  # before autograd's own check, which has no names
         given = {
             name: form if x is None else with_local(form, x)
             for name, form, x in zip(step.saved_names, ctx.saved_forms, ctx.saved_tensors)
         }
-        _check_unchanged(step, ctx.versions)
         ctx.maybe_clear_saved_tensors()
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.versions.clear()
