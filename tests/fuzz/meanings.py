@@ -21,7 +21,6 @@ class Unsuitable(Exception):
 
 
 IS_LENIENT = ContextVar("lenient", default=False)  # noise must not disqualify a case
-ROUNDED = ContextVar("rounded")  # adds the op's noise to a value inside it, whose error may grow
 
 
 def require(condition):
@@ -88,6 +87,7 @@ class Meaning:
     operands: tuple[int, ...] = (0,)  # positions among the arguments
     takes: range = ANY
     exact: bool = False  # or else results may be off by some roundings
+    rounds_inside: bool = False  # `function` takes `rounded`, for a value whose error may grow
 
 
 MEANINGS, POINTWISE = {}, []
@@ -217,13 +217,13 @@ def _welford(x, dims):
     return average, squares, torch.full(average.shape, count)
 
 
-def _batch_norm(x, weight, bias, running_mean, running_var, momentum, eps, training, last):
+def _batch_norm(x, weight, bias, running_mean, running_var, momentum, eps, training, last, rounded):
     x = x.movedim(1, -1) if not last else x
     variance, average = _var_mean(x, [*range(x.ndim - 1)], 0, False)
     if not training:
         variance, average = running_var, running_mean
     scale = torch.rsqrt(variance + eps)
-    y = (x - ROUNDED.get()(average)) * scale * weight + bias
+    y = (x - rounded(average)) * scale * weight + bias
     return y if last else y.movedim(-1, 1), average, scale
 
 
@@ -239,7 +239,7 @@ mean(total, like_torch="sum cumsum", prod=_prod)
 mean(kept, takes=ORDERED, max=_extreme(torch.amax, min), min=_extreme(torch.amin, max))
 mean(statistic, var_mean=_var_mean, var=lambda *args: _var_mean(*args)[0])
 mean(kept, takes=FLOATS, welford=_welford)
-mean(promoted, (0, 1, 2, 3, 4), FLOATS, batch_norm=_batch_norm)
+MEANINGS["batch_norm"] = Meaning(_batch_norm, promoted, (0, 1, 2, 3, 4), FLOATS, rounds_inside=True)
 mean(kept, (0,), ORDERED, True, argmax=_searching(torch.argmax), argmin=_searching(torch.argmin))
 mean(kept, (0,), ORDERED, True, argsort=_searching(_argsort))
 mean(kept, (0,), ANY[1:3], topk=lambda *args: torch.topk(*args).values)  # ties leave indices open

@@ -18,7 +18,6 @@ from tests.fuzz.meanings import (
     INEXACT,
     INTEGER,
     MEANINGS,
-    ROUNDED,
     WIDEST,
     category,
     require,
@@ -70,6 +69,9 @@ class Reference:
         level = 0 if meaning.exact else _level(dtype)
         operand_level = 0 if self.noise and self.noise.is_fine else level
         incoming = []  # the largest gradient of each result
+        options = dict(step.options or {})
+        if meaning.rounds_inside:
+            options["rounded"] = lambda x: self._shaken(x, level, level)
 
         def prepared(x):
             if x is None:
@@ -97,10 +99,9 @@ class Reference:
 
         def evaluated():
             wide = (mapped(prepared, x) if k in meaning.operands else x for k, x in enumerate(args))
-            results = meaning.function(*wide, **step.options or {})
+            results = meaning.function(*wide, **options)
             return results if isinstance(results, tuple) else [results]
 
-        ROUNDED.set(lambda x: self._shaken(x, level, level))
         results = evaluated()
         if self.noise and level:
             results = map(self._cancelled, results, evaluated())
