@@ -25,7 +25,7 @@ from distfuse.ir.ops.views import Permute, Reshape, divides_indices
 from distfuse.ir.shapes import Dims, Layout
 from distfuse.ir.simplify import is_empty
 from distfuse.plan.orders import Order, orders_of
-from distfuse.plan.recompute import MAX_DIVISIONS, Recipes
+from distfuse.plan.recompute import MAX_DIVISIONS, Recipes, searched
 
 
 @dataclass
@@ -90,7 +90,7 @@ class _Rewrite:
         self._copies: dict[tuple[Value, Dims], Value] = {}
         self._padded: dict[Value, Value] = {}
         self._returned: set[Value] = set()
-        self._stored = _needed_twice(graph)
+        self._stored = _needed_twice(graph) | searched(graph)
         for value in graph.inputs:
             op = value.node.op
             assert isinstance(op, Input)

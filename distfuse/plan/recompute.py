@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
-from distfuse.ir.graph import Node, Value
+from distfuse.ir.dtypes import Category
+from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
-from distfuse.ir.op import View
+from distfuse.ir.op import Opaque, View
 from distfuse.ir.ops.leaves import Leaf
-from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise
-from distfuse.ir.ops.reduce import Reduce
+from distfuse.ir.ops.pointwise import EQ, GE, GT, LE, LT, NE, Cast, Copy, Pointwise
+from distfuse.ir.ops.reduce import MAX, MIN, Reduce
 from distfuse.ir.ops.views import divides_indices
 
 MAX_DIVISIONS = 6  # views that divide indices, on one path through one kernel
@@ -42,8 +43,7 @@ class Recipes:
     def adopt(self, node: Node) -> bool:
         """Whether its result is never stored."""
         op, result, parts = node.op, node.results[0], [self.of(arg) for arg in node.args]
-        is_view = isinstance(op, Leaf) or (isinstance(op, View) and len(parts) == 1)
-        is_free = is_view or (isinstance(op, Cast) and op.to.holds_all_of(node.args[0].dtype))
+        is_free = isinstance(op, Leaf) or _keeps_elements(node)
         recipe = Recipe(
             frozenset().union(*(part.sources for part in parts)),
             sum(part.ops for part in parts) + (not is_free),
@@ -64,3 +64,33 @@ class Recipes:
         elif follows or isinstance(op, Reduce):
             self._statistics.add(result)
         return result in self._recipes
+
+
+def searched(graph: Graph) -> set[Value]:
+    """Floats that are compared, maybe with an element that was picked from them: `x == max(x)`.
+
+    They must be computed once, since two kernels may round the same expression differently.
+    """
+
+    def sources(values: Iterable[Value]) -> Iterator[Value]:
+        for value in values:
+            while _keeps_elements(value.node) or isinstance(value.node.op, Copy):
+                (value,) = value.node.args
+            if isinstance(value.node.op, Pointwise) and value.dtype.category is Category.FLOAT:
+                yield value
+
+    compared: set[Value] = set()
+    picked_from: set[Value] = set()
+    for node in graph.nodes:
+        op = node.op
+        if op in (EQ, NE, LT, LE, GT, GE):
+            compared.update(sources(node.args))
+        elif isinstance(op, Opaque) or (isinstance(op, Reduce) and op.combiner in (MAX, MIN)):
+            picked_from.update(sources(node.args))
+    return compared & picked_from
+
+
+def _keeps_elements(node: Node) -> bool:
+    if isinstance(op := node.op, Cast):
+        return op.to.holds_all_of(node.args[0].dtype)
+    return isinstance(op, View) and len(node.args) == 1

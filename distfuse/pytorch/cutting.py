@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from typing import Any
 
@@ -22,6 +23,12 @@ _IS_NORMAL = {
     aten.randn.default: True,
     aten.randn_like.default: True,
 }
+_COMPARISONS = {op.Tensor for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)}
+# Each element of the result is one of the first operand's, but for its type or sign.
+_PASSING_ON = {
+    *(aten._to_copy.default, aten.abs.default, aten.clone.default, aten.gather.default),
+    *(operator.getitem, markers.ANNOTATE),
+}
 
 
 def cut(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, ...]:
@@ -29,6 +36,7 @@ def cut(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphMod
     draw_from_one_generator(joint.graph)
     _mark_recomputation(joint.graph)
     _merge_repeats(joint.graph)
+    _save_what_is_searched(joint.graph)
     with config.patch(cse=False):  # its own way imports all of Inductor, which takes a second
         return min_cut_rematerialization_partition(joint, inputs, **options)
 
@@ -52,6 +60,27 @@ def _merge_repeats(graph: fx.Graph) -> None:
             if twin is not node:
                 node.replace_all_uses_with(twin)
                 graph.erase_node(node)
+
+
+def _save_what_is_searched(graph: fx.Graph) -> None:
+    """The gradient of `x.amax()` looks for the result in `x`. Computed again, `x` might round
+    otherwise, and hold it nowhere."""
+
+    def source(node: fx.Node) -> fx.Node:
+        while viewed(node) or node.target in _PASSING_ON:
+            node = node.all_input_nodes[0]
+        return node
+
+    for node in graph.nodes:
+        if node.target not in _COMPARISONS:
+            continue
+        for x, result in itertools.permutations(map(source, node.all_input_nodes), 2):
+            is_in_forward = x.meta.get("partitioner_tag") != "must_be_in_backward"
+            is_exact = x.target is markers.DRAW or not any(
+                tensor.is_floating_point() for tensor in tensors_of(x)
+            )
+            if is_in_forward and not is_exact and x in map(source, result.all_input_nodes):
+                x.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def draw_from_one_generator(graph: fx.Graph) -> None:

@@ -186,3 +186,20 @@ def test_a_reshaped_output_is_walked_like_the_reduction_beside_it(rows, device):
     static = define(function, inputs, static_sizes=True)
     for definition in (fd, static):
         assert [x.kernel.schedule.scheduler for x in launches(definition, inputs)] == ["columns"]
+
+
+@pytest.mark.parametrize(
+    "largest",
+    [
+        lambda ops, x: ops.max(x, [0], True),
+        lambda ops, x: ops.topk(x, 1, 0, True, True)[0],
+    ],
+)
+def test_each_maximum_equals_an_element_though_another_kernel_compares_them(largest, device):
+    def function(ops, x):
+        terms = ops.exp(x)
+        return ops.sum(ops.cast(ops.eq(terms, largest(ops, terms)), DataType.Float), [1])
+
+    check(
+        function, lambda x: (x == x.amax(0)).sum(1).double(), [torch.randn(64, 96, device=device)]
+    )

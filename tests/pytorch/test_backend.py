@@ -320,3 +320,30 @@ def test_what_is_computed_twice_is_saved_once_but_returned_twice(compile, real_d
         *_, first, second = compile(function)(*(x.detach().requires_grad_() for x in inputs))
     assert [x.numel() for x in saved].count(35) == 1
     assert first.data_ptr() != second.data_ptr()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x: x.amax(0),
+        lambda x: x.min(),
+        lambda x: x.median(),
+        lambda x: torch.linalg.vector_norm(x, torch.inf, 0),
+        lambda x: x[0].scatter_reduce(0, torch.zeros_like(x[1], dtype=torch.int64), x[1], "amax"),
+    ],
+)
+def test_a_picked_element_is_found_again_by_its_gradient(pick, checkpointed, compile, device):
+    def function(x):
+        terms = x.exp()
+        return terms + x, pick(terms.sum(1))
+
+    def run(x):
+        return checkpoint(function, x, use_reentrant=False) if checkpointed else function(x)
+
+    wide = torch.randn(3, 2, 33).double().requires_grad_()
+    x = wide.detach().to(device, torch.float32).requires_grad_()
+    assert_matches(
+        torch.autograd.grad(compile(run)(x)[1].sum(), x),
+        torch.autograd.grad(function(wide)[1].sum(), wide),
+    )

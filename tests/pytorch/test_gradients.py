@@ -227,3 +227,18 @@ def test_attention_on_operands_whose_rows_are_not_contiguous(real_device):
         [expected.detach(), *torch.autograd.grad(expected.square().sum(), wide)],
         scale=1,
     )
+
+
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_an_extreme_is_found_again_by_its_gradient(name, device):
+    """The backward pass must not look for it among sums that it has rounded otherwise."""
+
+    def function(ops, x):
+        terms = ops.exp(x)
+        return [terms, getattr(ops, name)(ops.sum(terms, [1], True), [0])]
+
+    wide = torch.randn(4, 4, 32).double().requires_grad_()
+    x = wide.detach().to(device, torch.float32).requires_grad_()
+    _, extreme = define(function, [x])(x)
+    expected = getattr(wide.exp().sum(1, True), f"a{name}")(0)
+    assert_matches(torch.autograd.grad(extreme.sum(), x), torch.autograd.grad(expected.sum(), wide))
