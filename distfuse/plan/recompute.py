@@ -79,15 +79,17 @@ def searched(graph: Graph) -> set[Value]:
             if isinstance(value.node.op, Pointwise) and value.dtype.category is Category.FLOAT:
                 yield value
 
-    compared: set[Value] = set()
-    picked_from: set[Value] = set()
+    compared, reduced, passed = set[Value](), set[Value](), set[Value]()
     for node in graph.nodes:
         op = node.op
         if op in (EQ, NE, LT, LE, GT, GE):
             compared.update(sources(node.args))
-        elif isinstance(op, Opaque) or (isinstance(op, Reduce) and op.combiner in (MAX, MIN)):
-            picked_from.update(sources(node.args))
-    return compared & picked_from
+        elif isinstance(op, Reduce) and op.combiner in (MAX, MIN):
+            reduced.update(sources(node.args))
+        elif isinstance(op, Opaque):  # such as topk
+            passed.update(sources(node.args))
+    # An output may be compared later, as a backward pass does.
+    return compared & (reduced | passed) | reduced.intersection(sources(graph.outputs))
 
 
 def _keeps_elements(node: Node) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -25,9 +26,10 @@ _IS_NORMAL = {
 }
 _COMPARISONS = {op.Tensor for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)}
 # Each element of the result is one of the first operand's, but for its type or sign.
-_PASSING_ON = {
-    *(aten._to_copy.default, aten.abs.default, aten.clone.default, aten.gather.default),
-    *(operator.getitem, markers.ANNOTATE),
+_PASSING_ON = {aten._to_copy, aten.abs, aten.clone, aten.gather, markers.ANNOTATE.overloadpacket}
+_PICKING = {
+    *(aten.amax, aten.amin, aten.max, aten.min, aten.median, aten.nanmedian, aten.kthvalue),
+    *(aten.topk, aten.sort, aten.scatter_reduce, aten.index_reduce),
 }
 
 
@@ -66,20 +68,24 @@ def _save_what_is_searched(graph: fx.Graph) -> None:
     """The gradient of `x.amax()` looks for the result in `x`. Computed again, `x` might round
     otherwise, and hold it nowhere."""
 
+    def is_among(node: fx.Node, operators: set[Any]) -> bool:
+        return getattr(node.target, "overloadpacket", None) in operators
+
     def source(node: fx.Node) -> fx.Node:
-        while viewed(node) or node.target in _PASSING_ON:
-            node = node.all_input_nodes[0]
+        while viewed(node) or is_among(node, _PASSING_ON):
+            node = viewed(node) or node.all_input_nodes[0]
         return node
+
+    def candidates(result: fx.Node) -> Iterable[fx.Node]:
+        call = result.all_input_nodes[0] if result.target is operator.getitem else result
+        return map(source, call.all_input_nodes) if is_among(call, _PICKING) else ()
 
     for node in graph.nodes:
         if node.target not in _COMPARISONS:
             continue
         for x, result in itertools.permutations(map(source, node.all_input_nodes), 2):
             is_in_forward = x.meta.get("partitioner_tag") != "must_be_in_backward"
-            is_exact = x.target is markers.DRAW or not any(
-                tensor.is_floating_point() for tensor in tensors_of(x)
-            )
-            if is_in_forward and not is_exact and x in map(source, result.all_input_nodes):
+            if x in candidates(result) and is_in_forward and example(x).is_floating_point():
                 x.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 

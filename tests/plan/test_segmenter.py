@@ -203,3 +203,13 @@ def test_each_maximum_equals_an_element_though_another_kernel_compares_them(larg
     check(
         function, lambda x: (x == x.amax(0)).sum(1).double(), [torch.randn(64, 96, device=device)]
     )
+
+
+def test_the_maxima_of_an_output_are_taken_from_one_computation_of_it():
+    def function(ops, x):
+        terms = ops.exp(x)
+        return [terms, ops.max(terms, [0]), ops.max(terms, [1])]
+
+    x = torch.randn(64, 96)
+    steps = launches(define(function, [x]), [x])
+    assert [str(node.op) for step in steps for node in step.segment.nodes].count("exp") == 1

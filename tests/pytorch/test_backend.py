@@ -347,3 +347,33 @@ def test_a_picked_element_is_found_again_by_its_gradient(pick, checkpointed, com
         torch.autograd.grad(compile(run)(x)[1].sum(), x),
         torch.autograd.grad(function(wide)[1].sum(), wide),
     )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.max(0).values.max(),
+        lambda x: x.sort(0).values.amax(1),
+        lambda x: torch.var_mean(x, 0)[0].amin(),
+    ],
+)
+def test_a_checkpoint_may_search_one_of_several_results(function, compile, device):
+    wide = torch.randn(9, 33).double().requires_grad_()
+    x = wide.detach().to(device, torch.float32).requires_grad_()
+    result = compile(lambda x: checkpoint(function, x, use_reentrant=False))(x)
+    assert_matches(
+        torch.autograd.grad(result.sum(), x), torch.autograd.grad(function(wide).sum(), wide)
+    )
+
+
+@pytest.mark.parametrize(
+    "activation", [lambda h: torch.maximum(h, 0.2 * h), lambda h: h * (h > h.mean())]
+)
+def test_a_checkpoint_saves_nothing_for_other_comparisons(activation, compile):
+    def block(x, w):
+        return activation(x @ w).sum()
+
+    x, w, saved = torch.randn(16, 4), torch.randn(4, 32, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        compile(lambda x, w: checkpoint(block, x, w, use_reentrant=False))(x, w)
+    assert {t.shape for t in saved} == {x.shape, w.shape}
