@@ -98,3 +98,21 @@ def test_scatters(dtype, device):
     x, v, i, j = map(widened, inputs)
     assert_matches(fd.execute(inputs), [x.scatter(0, i, v), x.scatter_add(0, j, v)])
     assert torch.equal(widened(base), x)
+
+
+@pytest.mark.parametrize("joins", [False, True])
+def test_a_gather_decides_whether_another_is_needed(joins, device):
+    """The inner one's position is read only where the outer one's falls short of the padding."""
+
+    def function(ops, table, rows, index):
+        picked = ops.embedding_fwd(rows, table)
+        wider = ops.cat([picked, picked], 1) if joins else ops.pad(picked, [0, 2], 0.5)
+        return ops.gather(wider, index, 1)
+
+    def reference(table, rows, index):
+        picked = table[rows]
+        wider = torch.cat([picked, picked], 1) if joins else F.pad(picked, [0, 2], value=0.5)
+        return wider.gather(1, index)
+
+    rows, index = (torch.randint(4, shape, device=device) for shape in ([9], [9, 4]))
+    check(function, reference, [torch.randn(4, 2, device=device), rows, index])

@@ -28,7 +28,7 @@ def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
         return element.value in context.buffers and not fetched_in(element.at)
 
     for element, operands in walk(wanted, lambda x: is_on_chip(x) or x.value in context.inputs):
-        for symbol in fetched_in(element.at):
+        for symbol in fetched_in(element.at + element.mask):
             if symbol not in body.loops.fetched:
                 body.fetch(symbol, computed[symbol.source])
         if is_on_chip(element):
