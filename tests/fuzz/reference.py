@@ -46,10 +46,13 @@ class Reference:
     def __init__(self, call, noise=None, differentiates=False):
         self.call, self.noise, self.differentiates = call, noise, differentiates
         self.arguments, self.results = {}, {}
+        self._quiet = noise and Reference(call)
 
     def add(self, name, node):
+        if self._quiet:
+            self._quiet.add(name, node)
         if isinstance(node, Step):
-            self.results[name] = self._apply(node)
+            self.results[name] = self._apply(name, node)
             return
         x = self.arguments[name] = inputs.argument(node, self.call, self.arguments)
         if isinstance(node, Given):
@@ -61,7 +64,7 @@ class Reference:
             return math.prod(self[argument.of].shape[d] for d in argument.dims)
         return self.results[argument.name][argument.result] if type(argument) is Ref else argument
 
-    def _apply(self, step):
+    def _apply(self, name, step):
         meaning, args, operands = MEANINGS[step.op], list(mapped(self.__getitem__, step.args)), []
         mapped(operands.append, [args[k] for k in meaning.operands])
         dtype = meaning.rule([x for x in operands if x is not None], *args)
@@ -97,21 +100,19 @@ class Reference:
                 x.register_hook(lambda g: incoming.append(g.abs().max()))
             return _cast(x, dtype if x.is_complex() else dtype.to_real())
 
-        def evaluated():
-            wide = (mapped(prepared, x) if k in meaning.operands else x for k, x in enumerate(args))
-            results = meaning.function(*wide, **options)
-            return results if isinstance(results, tuple) else [results]
-
-        results = evaluated()
+        wide = (mapped(prepared, x) if k in meaning.operands else x for k, x in enumerate(args))
+        results = meaning.function(*wide, **options)
+        results = results if isinstance(results, tuple) else [results]
         if self.noise and level:
-            results = map(self._cancelled, results, evaluated())
+            results = map(self._cancelled, results, self._quiet.results[name])
         return [*map(finished, results)]
 
-    def _cancelled(self, x, again):
-        """Where noise decides the sign, rounded terms may also cancel exactly."""
+    def _cancelled(self, x, quiet):
+        """Where noise outweighs the value, rounded terms may also cancel exactly."""
         if not x.is_floating_point():
             return x
-        is_zero = (x * again < 0) & x.isfinite() & (self.noise.like(x) < 0)
+        quiet = widened(quiet)
+        is_zero = ((x - quiet).abs() > quiet.abs()) & x.isfinite() & (self.noise.like(x) < 0)
         return torch.where(is_zero, x - x.detach(), x)
 
     def shaken(self, x):

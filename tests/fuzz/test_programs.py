@@ -11,7 +11,7 @@ import torch
 from distfuse.frontend.registry import OVERLOADS
 from tests.fuzz import checking, meanings
 from tests.fuzz.cases import Case, Given, Output, Placed, Ref, Step
-from tests.fuzz.comparing import Mismatch
+from tests.fuzz.comparing import Expectation, Mismatch, Part
 from tests.fuzz.generating import generate
 from tests.fuzz.shrinking import shrink
 
@@ -97,6 +97,20 @@ def test_rounding_alone_raises_no_alarm(name, device):
     nodes = ROUNDING_ALONE[name]
     case = Case(nodes, [Output(Ref("out"))], calls=[len(nodes["x"].shapes) - 1])
     assert checking.check(case, device)["elements"]
+
+
+def test_a_sum_of_deviations_may_be_exactly_zero():
+    """The error of their mean far outweighs that of the sum itself."""
+    nodes = {
+        "x": Given(torch.float32, [(8, 64)], seed=3613, kind="positive"),
+        "a": Step("var_mean", (Ref("x"), [0], 0, True)),
+        "b": Step("sub", (Ref("x"), Ref("a", 1))),
+        "c": Step("sum", (Ref("b"), [0], True)),
+        "out": Step("reciprocal", (Ref("c"),)),
+    }
+    expectation = Expectation(Case(nodes, [Output(Ref("out"))], calls=[0]), 0)
+    expectation.hold("output 0", Part.of(torch.full((1, 64), torch.inf)), "all cancel")
+    assert expectation.counts["elements"] == 64
 
 
 def test_partial_products_that_cancel_exactly_raise_no_alarm():
