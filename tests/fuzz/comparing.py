@@ -11,7 +11,8 @@ import distfuse as df
 from tests.fuzz import reference
 from tests.fuzz.meanings import INEXACT, IS_LENIENT, category
 
-COARSE_RUNS, FINE_RUNS = 48, 24  # at most: they stop once they have explained every difference
+# The kind of noise in each run. They stop once they have explained every difference.
+RUNS = [{}] * 48 + [{"is_fine": True}] * 24 + [{"cancels": True}] * 48
 SLACK = 4  # times the furthest that the noise has moved an element
 
 
@@ -51,7 +52,7 @@ class Expectation:
         expected = reference.widened(whole).take(part.positions)
         distance = _distance(part.values, expected)
         while (wrong := distance > SLACK * self._spread[name].take(part.positions)).any():
-            if self._runs == COARSE_RUNS + FINE_RUNS:
+            if self._runs == len(RUNS):
                 first = reference.widened(part.values)[wrong][0]
                 raise Mismatch(
                     f"{label}: {wrong.sum()} of {wrong.numel()} elements differ. The first, at "
@@ -64,7 +65,7 @@ class Expectation:
         )
 
     def _add_noisy_run(self):
-        noise = reference.Noise(self._generator, is_fine=self._runs >= COARSE_RUNS)
+        noise = reference.Noise(self._generator, **RUNS[self._runs])
         self._runs += 1
         lenient = contextvars.copy_context()
         lenient.run(IS_LENIENT.set, True)

@@ -30,10 +30,12 @@ _FLUSHED = 90 * torch.finfo(torch.float32).tiny  # silu(-89) is 89 times a subno
 
 class Noise(NamedTuple):
     """Fine noise is one rounding of each result. It finds a neighbouring float that matters, such
-    as exactly 1, which more would jump over."""
+    as exactly 1, which more would jump over. Noise that cancels turns into zero some of the values
+    that it outweighs. It needs runs of its own, since a zero loses the noise that came before."""
 
     generator: torch.Generator
-    is_fine: bool
+    is_fine: bool = False
+    cancels: bool = False
 
     def like(self, x):
         normal = torch.randn(x.shape, dtype=x.dtype, generator=self.generator)
@@ -46,7 +48,7 @@ class Reference:
     def __init__(self, call, noise=None, differentiates=False):
         self.call, self.noise, self.differentiates = call, noise, differentiates
         self.arguments, self.results = {}, {}
-        self._quiet = noise and Reference(call)
+        self._quiet = Reference(call) if noise and noise.cancels else None
 
     def add(self, name, node):
         if self._quiet:
@@ -103,7 +105,7 @@ class Reference:
         wide = (mapped(prepared, x) if k in meaning.operands else x for k, x in enumerate(args))
         results = meaning.function(*wide, **options)
         results = results if isinstance(results, tuple) else [results]
-        if self.noise and level:
+        if self._quiet and level:
             results = map(self._cancelled, results, self._quiet.results[name])
         return [*map(finished, results)]
 

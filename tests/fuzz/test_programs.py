@@ -79,6 +79,13 @@ ROUNDING_ALONE = {
         "b": Step("erfc", (Ref("a"),)),
         "out": Step("mul", (Ref("y"), Ref("b"))),
     },
+    # The variance of equal numbers is that of their mean's error, however many ops follow.
+    "a variance of nothing": {
+        "x": Given(torch.float32, [(24, 5, 33), (3, 6, 13)], seed=6999, strided=True),
+        "a0": Step("var_mean", (Ref("x"), [0], 0, True)),
+        **{f"a{k + 1}": Step("mul", (Ref(f"a{k}"), 1.5)) for k in range(8)},
+        "out": Step("neg", (Ref("a8"),)),
+    },
     # Each channel is constant, so its mean's error is scaled up, and shifts all elements alike.
     "a rounded mean": {
         "x": Given(torch.float32, [(16, 1, 2, 3), (65, 1, 3, 3)], seed=0),
