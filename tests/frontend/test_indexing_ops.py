@@ -116,3 +116,21 @@ def test_a_gather_decides_whether_another_is_needed(joins, device):
 
     rows, index = (torch.randint(4, shape, device=device) for shape in ([9], [9, 4]))
     check(function, reference, [torch.randn(4, 2, device=device), rows, index])
+
+
+def test_a_gather_from_a_normalised_row_waits_for_its_sum(device):
+    """Later passes need the gathered values, but they cannot be held from the start."""
+
+    def function(ops, x, y, index):
+        shares = x / ops.sum(x, [1], True) + y
+        picked = ops.gather(ops.pad(shares, [0, 1], 0.0), index, 1)
+        mixed = ops.pad(picked, [0, 124], 0.0) + shares
+        return mixed - ops.sum(mixed, [1], True)
+
+    def reference(x, y, index):
+        shares = x / x.sum(1, True) + y
+        mixed = F.pad(F.pad(shares, [0, 1]).gather(1, index), [0, 124]) + shares
+        return mixed - mixed.sum(1, True)
+
+    index = torch.randint(133, (6, 8), device=device)
+    check(function, reference, [*torch.rand(2, 6, 132, device=device), index])

@@ -47,12 +47,14 @@ def worth_holding(segment: Segment, domain: Domain, *, eager: bool = False) -> t
     held: dict[Value, Target] = {}
     streamed: set[Value] = set()  # made from input that varies along the row, and not yet held
     late = {work.target.value for work in domain.reductions}  # made from a reduction
-    for element in (x for x in domain.elements if x not in aside):
+    for element in domain.elements:
         value, sources = element.value, {operand.value for operand in domain.operands[element]}
         if sources & late:
             late.add(value)
         varies = value in segment.inputs and any(column in symbols(i) for i in element.at)
-        if value in late or value in held or not (varies or sources & streamed):
+        if element in aside or value in late or value in held:
+            continue
+        if not (varies or sources & streamed):
             continue
         if target := as_target(element):
             held[value] = target
