@@ -56,6 +56,11 @@ def same(operands, *args):
     return operands[0].dtype
 
 
+def unpromoted(operands, *args):
+    require(kept(operands) == same(operands))
+    return operands[0].dtype
+
+
 def promoted(operands, *args):
     dtype = kept(operands)
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
@@ -168,7 +173,7 @@ pointwise(promoted, 2, ORDERED, "lt le gt ge", exact=True)
 pointwise(kept, 2, BITS, "bitwise_and bitwise_or bitwise_xor")
 pointwise(kept, 2, INTEGERS, "bitwise_left_shift bitwise_right_shift", gcd=_gcd)
 pointwise(kept, 2, INTEGERS, mod=_dividing(torch.fmod))
-pointwise(same, 2, INTEGERS, logical_right_shift=_logical_right_shift)
+pointwise(unpromoted, 2, INTEGERS, logical_right_shift=_logical_right_shift)
 pointwise(floating, 2, ANY, truediv=torch.div)
 pointwise(floating, 2, ORDERED, "atan2")
 pointwise(
@@ -335,8 +340,24 @@ def _attention_backward(grad, query, key, value, output, log_sum_exp, dropout, i
     return pull @ key, pull.mT @ query, weights.mT @ grad
 
 
-mean(same, (0, 1), INEXACT, like_torch="matmul")
-mean(same, (0, 1, 2), INEXACT, linear=lambda x, w, bias: x @ w.mT + (0 if bias is None else bias))
+def _linear(x, w, bias=None):
+    return x @ w.mT + (0 if bias is None else bias)
+
+
+def _without_overflow(product):
+    """A rank's part of a float16 product may overflow though the whole does not."""
+
+    def rule(operands, *args):
+        if (dtype := same(operands)) is torch.float16:
+            bound = product(*(x.detach().double().nan_to_num(0, 0, 0).abs() for x in operands))
+            require((bound < torch.finfo(dtype).max).all())
+        return dtype
+
+    return rule
+
+
+mean(_without_overflow(torch.matmul), (0, 1), INEXACT, like_torch="matmul")
+mean(_without_overflow(_linear), (0, 1, 2), INEXACT, linear=_linear)
 mean(same, (0, 1, 2), FLOATS, sdpfa_fwd=_attention)
 mean(same, (0, 1, 2, 3, 4), FLOATS, sdpfa_bwd=_attention_backward)
 
