@@ -1,4 +1,6 @@
+import itertools
 import signal
+import sys
 import threading
 import time
 
@@ -161,7 +163,10 @@ def test_an_error_reaches_the_caller_after_the_other_ranks_have_unwound():
     assert unwound == [2, 0, 1]
 
 
-def test_an_interrupt_stops_every_rank():
+def test_an_interrupt_stops_every_rank(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # "&" would ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def script(rank, group):
         for step in range(10**6):
             if (rank, step) == (1, 3):
@@ -171,6 +176,32 @@ def test_an_interrupt_stops_every_rank():
 
     with pytest.raises(KeyboardInterrupt):
         simulate(script, 3)
+
+
+def test_an_interrupt_at_any_line_of_a_handover_stops_every_rank():
+    def interrupted_at(line, outcomes):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            if event == "line" and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace if frame.f_code.co_name in ("_go_round", "_resume") else None
+
+        sys.settrace(trace)
+        try:
+            outcomes.append(df.simulate(lambda: df.Communicator.instance().barrier(), 2))
+        except KeyboardInterrupt:
+            outcomes.append("interrupted")
+
+    outcomes, threads = [], set(threading.enumerate())
+    while len(outcomes) == outcomes.count("interrupted"):
+        caller = threading.Thread(
+            target=interrupted_at, args=(len(outcomes), outcomes), daemon=True
+        )
+        caller.start()
+        caller.join(30)
+        assert set(threading.enumerate()) <= threads
+    assert len(outcomes) > 20 and outcomes[-1] == [None, None]
 
 
 @pytest.mark.parametrize("options", [{"ranks": 0}, {"ranks": 2.0}, {"ranks": 2, "device": "meta"}])

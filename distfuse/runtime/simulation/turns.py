@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import NoReturn, Protocol
 
 import torch
@@ -26,7 +27,7 @@ class _Cancelled(BaseException):
 @dataclass(slots=True)
 class _Rank:
     thread: threading.Thread
-    turn: threading.Lock  # released to let it run
+    turn: SimpleQueue[None]  # an item lets it run
     random_states: list[torch.Tensor]
     obstacle: Obstacle | None = None
     has_ended: bool = False
@@ -38,7 +39,7 @@ class Turns:
     def __init__(self, generators: Sequence[torch.Generator]) -> None:
         self._generators = generators  # of which each rank has its own state
         self._ranks: list[_Rank] = []
-        self._paused = _held_lock()  # released by a rank that ends its turn
+        self._paused: SimpleQueue[None] = SimpleQueue()  # an item from each turn that ends
         self._running: _Rank | None = None
         self._error: BaseException | None = None
 
@@ -49,7 +50,7 @@ class Turns:
             thread = threading.Thread(
                 target=self._live, args=(number, body), name=f"rank {number}", daemon=True
             )
-            self._ranks.append(_Rank(thread, _held_lock(), states))
+            self._ranks.append(_Rank(thread, SimpleQueue(), states))
         try:
             while self._error is None and not all(rank.has_ended for rank in self._ranks):
                 self._go_round()
@@ -66,8 +67,8 @@ class Turns:
         if self._error is None and not obstacle.is_done():
             rank.obstacle = obstacle
             rank.random_states = [generator.get_state() for generator in self._generators]
-            self._paused.release()
-            rank.turn.acquire()
+            self._paused.put(None)
+            rank.turn.get()
         if self._error is not None:
             raise _Cancelled
 
@@ -91,30 +92,28 @@ class Turns:
         self._running = rank
         if rank.obstacle is None:
             rank.thread.start()
-        else:
-            rank.turn.release()
-        self._paused.acquire()
+        rank.turn.put(None)
+        self._paused.get()
         self._running = None
 
     def _live(self, number: int, body: Callable[[], None]) -> None:
+        self._ranks[number].turn.get()
         try:
-            body()
+            if self._error is None:
+                body()
         except BaseException as error:
             if self._error is None:
                 error.add_note(f"Raised on rank {number} of {len(self._ranks)} simulated ranks.")
                 self._error = error
         self._ranks[number].has_ended = True
-        self._paused.release()
+        self._paused.put(None)
 
     def _unwind(self) -> None:
-        if self._running is not None and self._running.thread.is_alive():
-            self._paused.acquire()  # the caller was interrupted during that rank's turn
-        for rank in self._ranks:
+        """An interrupt may have cut a handover anywhere, so only the threads' ends are awaited."""
+        for rank in sorted(self._ranks, key=lambda rank: rank is not self._running):
+            rank.turn.put(None)
             if rank.thread.is_alive():
-                if not rank.has_ended:
-                    rank.turn.release()
                 rank.thread.join()
-                self._paused.acquire(blocking=False)
 
     def _restore(self, states: Sequence[torch.Tensor]) -> None:
         for generator, state in zip(self._generators, states):
@@ -127,9 +126,3 @@ class Turns:
             states.setdefault(state, []).append(number)
         lines = (f"  {name_ranks(numbers)}: {state}" for state, numbers in states.items())
         return "\n".join(["The simulated ranks are deadlocked.", *lines])
-
-
-def _held_lock() -> threading.Lock:
-    lock = threading.Lock()
-    lock.acquire()
-    return lock
