@@ -15,7 +15,14 @@ from torch._guards import detect_fake_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from distfuse.pytorch import markers
-from distfuse.pytorch.examples import device_of, example, tensors_of, viewed, views_under
+from distfuse.pytorch.examples import (
+    device_of,
+    example,
+    operator_of,
+    tensors_of,
+    viewed,
+    views_under,
+)
 from distfuse.pytorch.lowering import aten
 
 _IS_NORMAL = {
@@ -68,17 +75,14 @@ def _save_what_is_searched(graph: fx.Graph) -> None:
     """The gradient of `x.amax()` looks for the result in `x`. Computed again, `x` might round
     otherwise, and hold it nowhere."""
 
-    def is_among(node: fx.Node, operators: set[Any]) -> bool:
-        return getattr(node.target, "overloadpacket", None) in operators
-
     def source(node: fx.Node) -> fx.Node:
-        while viewed(node) or is_among(node, _PASSING_ON):
+        while viewed(node) or operator_of(node) in _PASSING_ON:
             node = viewed(node) or node.all_input_nodes[0]
         return node
 
     def candidates(result: fx.Node) -> Iterable[fx.Node]:
         call = result.all_input_nodes[0] if result.target is operator.getitem else result
-        return map(source, call.all_input_nodes) if is_among(call, _PICKING) else ()
+        return map(source, call.all_input_nodes) if operator_of(call) in _PICKING else ()
 
     for node in graph.nodes:
         if node.target not in _COMPARISONS:

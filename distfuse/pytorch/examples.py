@@ -38,6 +38,11 @@ def is_native(x: object, device: torch.device) -> TypeGuard[torch.Tensor]:
     )
 
 
+def operator_of(node: fx.Node) -> Any:
+    """Such as `aten.add`, whichever overload the node calls."""
+    return getattr(node.target, "overloadpacket", None)
+
+
 def is_attention(node: fx.Node) -> bool:
     return getattr(node.target, "__name__", "").startswith("_scaled_dot_product_")
 

@@ -23,6 +23,7 @@ from distfuse.pytorch.examples import (
     example,
     is_dense,
     is_native,
+    operator_of,
     order_of,
     tensors_of,
     views_under,
@@ -90,18 +91,18 @@ class _Walk:
             b.sizes.bind(theirs, number)
 
     def take(self, node: fx.Node) -> None:
-        b, operator_ = self.b, getattr(node.target, "overloadpacket", None)
+        b = self.b
         b.node, b.origin = node, origin_of(node)
         if isinstance(example(node), (*SYMBOLIC, int, float)):
             self.values[node] = b.sizes(example(node))
         elif node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]  # type: ignore[index]
-        elif operator_ not in _CHECKS:  # tracing has made those
+        elif operator_of(node) not in _CHECKS:  # tracing has made those
             result = self._by_rule(node, self.values)
             self.values[node] = self._by_pytorch(node) if result is NotImplemented else result
 
     def _by_rule(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
-        rule = RULES.get(node.target) or RULES.get(getattr(node.target, "overloadpacket", None))
+        rule = RULES.get(node.target) or RULES.get(operator_of(node))
         made = tensors_of(node)
         if (
             rule is None
@@ -118,7 +119,7 @@ class _Walk:
         return typed[0] if isinstance(result, Value) else typed
 
     def _by_pytorch(self, node: fx.Node) -> Any:
-        exactly = getattr(node.target, "overloadpacket", None) in _READ_STORAGE
+        exactly = operator_of(node) in _READ_STORAGE
         operands = {x: self._as_traced(x, exactly=exactly) for x in node.all_input_nodes}
         self.b.node = node
         args, kwargs = fx.map_arg((node.args, node.kwargs), operands.__getitem__)

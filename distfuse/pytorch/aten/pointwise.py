@@ -15,7 +15,7 @@ from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Function, Where
 from distfuse.ir.simplify import constant_in
-from distfuse.pytorch.examples import example, order_of
+from distfuse.pytorch.examples import example, operator_of, order_of
 from distfuse.pytorch.lowering import RULES, Lowering, Operand, aten, lowers, prims
 
 _ARITHMETIC = """
@@ -81,7 +81,7 @@ RULES |= {
 def add(b: Lowering, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
     x, y, scale = (b.operand(z, b.dtype) for z in (x, y, alpha))
     y = y if constant_in(scale) == 1 else compose.apply(b, fn.MUL, y, scale)
-    function = fn.ADD if b.node.target.overloadpacket is aten.add else fn.SUB  # type: ignore[union-attr]
+    function = fn.ADD if operator_of(b.node) is aten.add else fn.SUB
     return b.rounded(compose.apply(b, function, x, y))
 
 
