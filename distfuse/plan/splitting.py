@@ -14,13 +14,12 @@ from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import at_most, current, less
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Input
-from distfuse.ir.ops.pointwise import Where
+from distfuse.ir.ops.pointwise import Cast, Where
 from distfuse.ir.ops.reduce import SUM, Partials, Reduce
 from distfuse.ir.ops.views import Broadcast, Reshape, Slice
 from distfuse.ir.shapes import Shape, pick
 from distfuse.plan.orders import Order, orders_of
 
-_MIN_COLUMN = 1024  # one block does well enough on a shorter one
 _MANY = 1 << 22  # elements
 _SAMPLE = 64  # one part in so many estimates a mean
 
@@ -31,7 +30,8 @@ def split_reductions(graph: Graph, gpu: GpuSpec) -> Graph:
         orders.update(orders_of(node, orders))
     reductions = [(node.op, node.args[0]) for node in graph.nodes if isinstance(node.op, Reduce)]
     along_rows = ((op, x) for op, x in reductions if _fastest(x.shape, orders[x]) in op.dims)
-    splitter = _Splitter(gpu, {_sides(op, x.shape) for op, x in along_rows})
+    computed = {x.shape for n in graph.nodes if not isinstance(n.op, Cast) for x in n.results}
+    splitter = _Splitter(gpu, {_sides(op, x.shape) for op, x in along_rows}, computed)
     if all(splitter.parts(op, x.shape, orders[x]) == 1 for op, x in reductions):
         return graph
 
@@ -59,8 +59,10 @@ def _sides(op: Reduce, shape: Shape) -> tuple[Int, Int]:
 
 
 class _Splitter:
-    def __init__(self, gpu: GpuSpec, along_rows: set[tuple[Int, Int]]) -> None:
-        self._gpu, self._along_rows = gpu, along_rows
+    def __init__(
+        self, gpu: GpuSpec, along_rows: set[tuple[Int, Int]], computed: set[Shape]
+    ) -> None:
+        self._gpu, self._along_rows, self._computed = gpu, along_rows, computed
         self.b = Builder()
         self.new: dict[Value, Value] = {}
 
@@ -74,8 +76,13 @@ class _Splitter:
                     return count
             # Only parts can follow the alignments of ragged rows.
             is_ragged = known_divisor(results) % 8 != 0 and less(_MANY, results * length)
-            is_long = at_most(_MIN_COLUMN // 8 if is_ragged else _MIN_COLUMN, length)
-            return columns.parts(results, length, self._gpu) if is_long else 1
+            if not at_most(columns.MIN_LONG // 8 if is_ragged else columns.MIN_LONG, length):
+                return 1
+            # Arithmetic needs the parts' extra threads to hide it, but mere reading does not.
+            only_reads = shape not in self._computed and not is_ragged
+            if only_reads and columns.fill(results, self._gpu):
+                return 1
+            return columns.parts(results, length, self._gpu)
         is_few = less(rows.MAX_LENGTH, length) and less(results, 2 * self._gpu.multiprocessors)
         return rows.parts(results, self._gpu) if is_few else 1
 

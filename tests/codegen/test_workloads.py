@@ -28,6 +28,8 @@ CASES = [
     ("row_sums", (5, 20001), ["rows"], [SHIFT]),
     ("column_sums", (1030, 50), ["columns"] * 2, []),
     ("column_sums", (100, 72), ["columns"], []),
+    ("column_sums", (1093, 520), ["columns"], []),
+    ("gelu_backward", (1093, 520), ["columns"] * 2, []),
     ("gelu_backward", (1025, 131), ["columns"] * 2, [SKEW]),
     ("sum_of_squares", (601, 501), ["rows"] * 2, []),
     ("softmax", (3, 40001), ["rows"], [CLUSTER, SHIFT]),

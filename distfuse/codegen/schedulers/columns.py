@@ -30,6 +30,7 @@ _MIN_WAVE = 32  # parts; rounding fewer down to a multiple of 8 would idle much 
 _RESIDENT = 6  # told nothing, ptxas saves registers by moving each load down to its use
 _MAX_PARTS = 2048
 MIN_RESULTS = 16  # fewer leave most of a warp idle
+MIN_LONG = 1024  # one block does well enough on a shorter column
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,7 @@ class ColumnParams:
     down: int  # threads per result
     unroll: int
     shift: Int
+    resident: int = 1  # unless it makes partial results
 
 
 def suits(segment: Segment, domain: Domain) -> bool:
@@ -51,6 +53,11 @@ def suits(segment: Segment, domain: Domain) -> bool:
         for x in loads(segment, domain)
     )
     return balance > 0 and at_most(MIN_RESULTS, kept.extent)
+
+
+def fill(kept: Int, gpu: GpuSpec) -> bool:
+    """Whether whole columns give each multiprocessor a block of the widest tile."""
+    return at_most(8 * WARP * gpu.multiprocessors, kept)
 
 
 def parts(kept: Int, reduced: Int, gpu: GpuSpec) -> int:
@@ -97,6 +104,9 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> ColumnParams:
     while down > 1 and less(reduced.extent, count * down * 2):
         down //= 2
     across = max(across, 128 // down) if down < 8 else across
+    if not domain.partials and at_most(MIN_LONG, reduced.extent) and fill(kept.extent, gpu):
+        # So few threads keep the memory busy only if each has many loads in flight.
+        return ColumnParams(vector, across, down, unroll=8, shift=shift, resident=2)
     unroll = 4 if less(count * down * 2, reduced.extent) else 2
     return ColumnParams(vector, across, down, unroll, shift)
 
@@ -116,4 +126,4 @@ def build(domain: Domain, p: ColumnParams) -> Schedule:
         )
     )
     stages = reduction_stages(domain, full, per_result, store_early=False)
-    return Schedule("columns", tuple(stages), resident=_RESIDENT if domain.partials else 1)
+    return Schedule("columns", tuple(stages), resident=_RESIDENT if domain.partials else p.resident)
