@@ -160,6 +160,26 @@ def test_argmax_is_one_generated_kernel_and_takes_the_first_of_a_tie(device):
     assert work(fd, [x]) == ["Launch"]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("largest", [False, True])
+@pytest.mark.parametrize("length", [9, 33, 100, 5000])
+def test_a_nan_of_either_sign_sorts_as_the_greatest(length, largest, dtype, device):
+    def function(ops, x):
+        return [ops.argsort(x, 0, largest, True), *ops.topk(x, length - 1, 0, largest, True)]
+
+    x = torch.randn(length).to(dtype)
+    x[1:8:2] = nan
+    x.view(torch.uint8).view(length, -1)[1:8:4, -1] |= 0x80
+    given = x.to(device)
+    fd, leaf = define(function, [given]), given.clone().requires_grad_()
+    for order, values, indices in (fd.execute([given]), fd(leaf)):
+        expected = widened(x).sort(descending=largest, stable=True)
+        assert torch.equal(order.cpu(), expected.indices)
+        assert_matches([values.detach(), given[indices]], [expected.values[:-1]] * 2)
+    values.sum().backward()
+    assert torch.equal(leaf.grad, torch.zeros_like(leaf).index_fill(0, indices, 1))
+
+
 def test_k_comes_with_the_call(device):
     def function(ops, x, k):
         return [*ops.topk(x, k, 0, largest=False, sorted=True), ops.argsort(x, 0, descending=True)]

@@ -7,7 +7,7 @@ import torch
 
 from tests.fuzz.cases import Given, Number
 
-SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, math.inf, -math.inf, math.nan, 1e4, -1e4, 1e-6]
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, math.inf, -math.inf, math.nan, -math.nan, 1e4, -1e4, 1e-6]
 
 
 def arguments(case, call, device="cpu"):

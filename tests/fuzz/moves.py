@@ -113,7 +113,7 @@ def along_an_axis(d, x):
         case "argsort":
             return d.step("argsort", x, dim, d.maybe(0.5), True)
         case "topk":
-            return d.step("topk", x, d.number(1, 2, 3), dim, d.maybe(0.5), True)
+            return d.step("topk", x, d.number(1, 2, 3, 40), dim, d.maybe(0.5), True)
         case op:
             return d.step(op, x, d.pick(dim, dim, None), d.maybe(0.5))
 

@@ -14,6 +14,8 @@ from distfuse.ir.op import Evaluate, Factors
 from distfuse.ir.ops.library import Library
 from distfuse.ir.shapes import Shape, with_entry
 
+_MAX_COMPARED = 32  # of more results, PyTorch's CUDA `topk` may sort the bits
+
 
 @dataclass(frozen=True)
 class _AlongAxis(Library):
@@ -41,7 +43,7 @@ class ArgSort(_AlongAxis):
         return DType.i64
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
-        return args[0].argsort(dim=self.dim, descending=self.descending, stable=self.stable)
+        return _argsort(args[0], self.dim, self.descending, self.stable)
 
 
 @dataclass(frozen=True)
@@ -62,4 +64,15 @@ class TopK(_AlongAxis):
         return TensorType(x.dtype, shape), TensorType(DType.i64, shape)
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
-        return args[0].topk(evaluate(self.k), self.dim, self.largest, self.sorted)
+        (x,), k = args, evaluate(self.k)
+        if not (self.sorted and x.is_floating_point() and k > _MAX_COMPARED):
+            return x.topk(k, self.dim, self.largest, self.sorted)
+        values, indices = x.topk(k, self.dim, self.largest, sorted=False)
+        order = _argsort(values, self.dim, self.largest, stable=True)
+        return values.gather(self.dim, order), indices.gather(self.dim, order)
+
+
+def _argsort(x: torch.Tensor, dim: int, descending: bool, stable: bool) -> torch.Tensor:
+    """Any NaN is the greatest. CUDA sorts bits, by which one with its sign set is the least."""
+    keys = torch.where(x.isnan(), torch.nan, x) if x.is_floating_point() else x
+    return keys.argsort(dim=dim, descending=descending, stable=stable)
