@@ -240,6 +240,13 @@ def _argsort(x, dim, descending, stable):
     return x.argsort(dim=dim, descending=descending, stable=stable)
 
 
+def _topk(x, k, dim, largest, is_sorted):
+    """Ties leave its indices open, and so where a gradient goes."""
+    if x.requires_grad:
+        require(x.topk(min(k + 1, x.shape[dim]), dim, largest).values.diff(dim=dim).all())
+    return x.topk(k, dim, largest, is_sorted).values
+
+
 mean(total, like_torch="sum cumsum", prod=_prod)
 mean(kept, takes=ORDERED, max=_extreme(torch.amax, min), min=_extreme(torch.amin, max))
 mean(statistic, var_mean=_var_mean, var=lambda *args: _var_mean(*args)[0])
@@ -247,7 +254,7 @@ mean(kept, takes=FLOATS, welford=_welford)
 MEANINGS["batch_norm"] = Meaning(_batch_norm, promoted, (0, 1, 2, 3, 4), FLOATS, rounds_inside=True)
 mean(kept, (0,), ORDERED, True, argmax=_searching(torch.argmax), argmin=_searching(torch.argmin))
 mean(kept, (0,), ORDERED, True, argsort=_searching(_argsort))
-mean(kept, (0,), ANY[1:3], topk=lambda *args: torch.topk(*args).values)  # ties leave indices open
+mean(kept, (0,), ANY[1:3], topk=_topk)
 
 
 def _broadcast_in_dim(x, shape, dims):
