@@ -3,6 +3,7 @@ import signal
 import sys
 import threading
 import time
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -161,6 +162,19 @@ def test_an_error_reaches_the_caller_after_the_other_ranks_have_unwound():
     with pytest.raises(ValueError, match="out of luck\nRaised on rank 2 of 4"):
         simulate(script, 4)
     assert unwound == [2, 0, 1]
+
+
+def test_an_error_that_cannot_be_changed_is_raised():
+    @dataclass(frozen=True)
+    class Frozen(Exception):
+        code: int
+
+    def script():
+        raise Frozen(7)
+
+    with pytest.raises(Frozen) as caught:
+        df.simulate(script, 2)
+    assert caught.value.code == 7
 
 
 def test_an_interrupt_stops_every_rank(request):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import NoReturn, Protocol
@@ -44,7 +45,10 @@ class Turns:
         self._error: BaseException | None = None
 
     def run(self, bodies: Sequence[Callable[[], None]]) -> None:
-        """Runs a body per rank, and raises the first failure once every thread has ended."""
+        """Runs a body per rank, and raises the first failure once every thread has ended.
+
+        An interrupt while it waits for that abandons them, since one may never end.
+        """
         states = [generator.get_state() for generator in self._generators]
         for number, body in enumerate(bodies):
             thread = threading.Thread(
@@ -54,12 +58,16 @@ class Turns:
         try:
             while self._error is None and not all(rank.has_ended for rank in self._ranks):
                 self._go_round()
-        except BaseException as error:  # a deadlock, or an interrupt
+            if self._error is not None:
+                raise self._error
+        except BaseException as error:  # that, a deadlock, or an interrupt
             self._error = error
-        self._unwind()
-        self._restore(states)
-        if self._error is not None:
-            raise self._error
+            self._unwind()
+            raise
+        else:
+            self._unwind()
+        finally:
+            self._restore(states)
 
     def wait(self, number: int, obstacle: Obstacle) -> None:
         """Lets the other ranks run until the obstacle is done."""
@@ -103,10 +111,13 @@ class Turns:
                 body()
         except BaseException as error:
             if self._error is None:
-                error.add_note(f"Raised on rank {number} of {len(self._ranks)} simulated ranks.")
                 self._error = error
-        self._ranks[number].has_ended = True
-        self._paused.put(None)
+                where = f"Raised on rank {number} of {len(self._ranks)} simulated ranks."
+                with suppress(AttributeError):  # a frozen dataclass takes no note
+                    error.add_note(where)
+        finally:
+            self._ranks[number].has_ended = True
+            self._paused.put(None)
 
     def _unwind(self) -> None:
         """An interrupt may have cut a handover anywhere, so only the threads' ends are awaited."""
