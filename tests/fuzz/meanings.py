@@ -243,7 +243,8 @@ def _argsort(x, dim, descending, stable):
 def _topk(x, k, dim, largest, is_sorted):
     """Ties leave its indices open, and so where a gradient goes."""
     if x.requires_grad:
-        require(x.topk(min(k + 1, x.shape[dim]), dim, largest).values.diff(dim=dim).all())
+        gaps = x.topk(min(k + 1, x.shape[dim]), dim, largest).values.diff(dim=dim)
+        require((gaps.abs() > 0).all())
     return x.topk(k, dim, largest, is_sorted).values
 
 
