@@ -20,6 +20,7 @@ from distfuse.ir.ops.views import Broadcast, Reshape, Slice
 from distfuse.ir.shapes import Shape, pick
 from distfuse.plan.orders import Order, orders_of
 
+_MAX_WHOLE = 4096  # of a column. Rounding errors grow with what each thread sums
 _MANY = 1 << 22  # elements
 _SAMPLE = 64  # one part in so many estimates a mean
 
@@ -80,7 +81,7 @@ class _Splitter:
                 return 1
             # Arithmetic needs the parts' extra threads to hide it, but mere reading does not.
             only_reads = shape not in self._computed and not is_ragged
-            if only_reads and columns.fill(results, self._gpu):
+            if only_reads and at_most(length, _MAX_WHOLE) and columns.fill(results, self._gpu):
                 return 1
             return columns.parts(results, length, self._gpu)
         is_few = less(rows.MAX_LENGTH, length) and less(results, 2 * self._gpu.multiprocessors)

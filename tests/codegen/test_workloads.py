@@ -29,6 +29,7 @@ CASES = [
     ("column_sums", (1030, 50), ["columns"] * 2, []),
     ("column_sums", (100, 72), ["columns"], []),
     ("column_sums", (1093, 520), ["columns"], []),
+    ("column_sums", (4100, 512), ["columns"] * 2, []),
     ("gelu_backward", (1093, 520), ["columns"] * 2, []),
     ("gelu_backward", (1025, 131), ["columns"] * 2, [SKEW]),
     ("sum_of_squares", (601, 501), ["rows"] * 2, []),
