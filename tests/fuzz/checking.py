@@ -100,7 +100,7 @@ def _call(fd, case, call, device, reached):
     for name, node in given.items():
         if node.placed:
             x = df.distribute(arguments[name], _sharding(node.placed))
-            choose = random.Random(node.seed + df.Communicator.instance().rank())
+            choose = random.Random(node.seed + _layout_number(case, x))
             local = inputs.laid_out(x.local, choose, expands=False) if node.strided else x.local
             arguments[name] = replace(x, local=local)
     tensors = {name: arguments[name] for name in given}
@@ -123,6 +123,14 @@ def _call(fd, case, call, device, reached):
         if (key := f"gradient of {name}") in gradients and isinstance(x, df.DistributedTensor):
             gradients[key] = replace(x, local=gradients[key])
     return _named(case, outputs) | tensors | gradients
+
+
+def _layout_number(case, x):
+    """Replicas with other strides sum in another order. At a kink, such as relu's of a sum that
+    cancels, they would then disagree on the gradient, so there they get one layout."""
+    if case.differentiates:
+        return int(Part.of(x).positions.sum())
+    return df.Communicator.instance().rank()
 
 
 def _local(x):

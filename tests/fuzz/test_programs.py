@@ -133,6 +133,24 @@ def test_partial_products_that_cancel_exactly_raise_no_alarm():
     assert checking.check(Case(nodes, [Output(Ref("out"))], calls=[0], ranks=4))["elements"]
 
 
+def test_replicas_agree_on_the_side_of_a_kink():
+    """Deviations sum to rounding errors. `w` has the replicas share the backward pass's rows."""
+    grid = [[7, 9, 0], [1, 8, 6], [2, 11, 3], [10, 4, 5]]
+    nodes = {
+        "x": Given(torch.float64, [(16, 48)], 2267, strided=True, placed=Placed(grid, [[], [0]])),
+        "w": Given(torch.float64, [(16, 48)], 7133, placed=Placed(grid, [[1], [0]])),
+        "a": Step("var_mean", (Ref("x"), [0], 0, True)),
+        "b": Step("sub", (Ref("x"), Ref("a", 1))),
+        "c": Step("mul", (Ref("b"), Ref("a"))),
+        "d": Step("mul", (Ref("c"), Ref("w"))),
+        "e": Step("sum", (Ref("b"), [0], True)),
+        "f": Step("mul", (Ref("b"), Ref("e"))),
+        "g": Step("relu", (Ref("f"),)),
+    }
+    case = Case(nodes, [Output(Ref("d")), Output(Ref("g"))], [0], ranks=12, differentiates=True)
+    assert checking.check(case)["elements"]
+
+
 def test_a_small_fault_is_found_and_shrunk_to_a_script(monkeypatch):
     """The reference stands in for a compiler whose sine is off by a part in a thousand."""
     sine = meanings.Meaning(lambda x: x.sin() * 1.001, meanings.floating)
