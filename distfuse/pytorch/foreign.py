@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Expr
 from distfuse.ir.graph import TensorType, Value
+from distfuse.ir.ops.attention import with_aligned_strides
 from distfuse.ir.ops.foreign import OBJECT, Foreign, Port
 from distfuse.ir.ops.reduce import SUM, Combiner
 from distfuse.pytorch.examples import example, hint, is_attention, is_dense, is_native, order_of
@@ -147,7 +148,11 @@ class _Site:
             results = pytree.tree_leaves(result) if is_deep else result if is_nested else [result]
             return [finish(results[k]) for k in wanted] or [None]
 
-        return function
+        def attention(sizes: Sequence[int], operands: Sequence[Any]) -> list[Any]:
+            aligned = [with_aligned_strides(x) if torch.is_tensor(x) else x for x in operands]
+            return function(sizes, aligned)
+
+        return attention if self._is_attention else function
 
     def _finish(self) -> Callable[[Any], Any]:
         """Kernels take results that are ready, and in memory of their own."""

@@ -55,6 +55,23 @@ def test_both_passes(causal, sizes, dtype, device):
     assert_matches(results[2:], expected[2:], scale=4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    "sizes", [((1, 1), 2, 1, 8, 8), ((1, 2), 1, 3, 8, 8), ((2, 1), 3, 3, 8, 8)]
+)
+def test_an_axis_of_one_may_have_any_stride(sizes, dtype, device):
+    def odd(x):
+        return x.as_strided(x.shape, [1 if n == 1 else s for n, s in zip(x.shape, x.stride())])
+
+    *qkv, grad = inputs = [*map(odd, operands(*sizes, dtype=dtype, device=device))]
+    output, _, *gradients = expected = by_autograd(*inputs, True)
+    assert_matches(define(both_passes(0.0, True), inputs).execute(inputs), expected, scale=4)
+    fd = define(lambda ops, *qkv: ops.sdpfa_fwd(*qkv, 0.0, True, SCALE)[0], qkv)
+    (result,) = fd(*(x.requires_grad_() for x in qkv))
+    found = [result.detach(), *torch.autograd.grad(result, qkv, grad)]
+    assert_matches(found, [output, *gradients], scale=4)
+
+
 @pytest.mark.parametrize(
     "sizes", [((0, 3), 6, 6, 8, 8), ((2, 3), 0, 6, 8, 8), ((2, 3), 6, 0, 8, 8)]
 )

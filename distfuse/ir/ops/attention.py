@@ -114,6 +114,7 @@ class Attention(_Attention):
         return output, TensorType(query.dtype.arithmetic, rows), *state
 
     def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
+        args = tuple(map(with_aligned_strides, args))
         q, (length, width), scale = args[0], args[0].shape[2:], self._scale(args[0])
         match self._kernel(*args):
             case _Kernel.FLASH:
@@ -151,7 +152,7 @@ class AttentionBackward(_Attention):
         return operands[:3]
 
     def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
-        q, k, v, output, grad, log_sum_exp, *state = args
+        q, k, v, output, grad, log_sum_exp, *state = map(with_aligned_strides, args)
         (length, width), scale = q.shape[2:], self._scale(q)
         # The kernels that do not read a seed or an offset still take tensors for them.
         seed = state[0].view(torch.uint64) if state else q.new_empty(2, dtype=torch.uint64)
@@ -180,6 +181,15 @@ class AttentionBackward(_Attention):
         grad_scores = (shares - weights * shares.sum(-1, keepdim=True)) * scale
         gradients = (grad_scores @ key, grad_scores.mT @ query, dropped.mT @ grad)
         return [gradient.to(q.dtype) for gradient in gradients]
+
+
+def with_aligned_strides(x: Tensor) -> Tensor:
+    """An axis of extent 1 may have any stride, yet attention's kernels check it like the others."""
+    if x.ndim == 4 and 1 in x.shape:
+        for d in reversed(range(4)):
+            if x.shape[d] == 1 and (d == 3 or x.stride(d) % _WIDTH_STEP):
+                x = x.squeeze(d).unsqueeze(d)
+    return x
 
 
 def _padded(x: Tensor) -> Tensor:
