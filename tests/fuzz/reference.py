@@ -36,6 +36,7 @@ class Noise(NamedTuple):
     generator: torch.Generator
     is_fine: bool = False
     cancels: bool = False
+    flushes: bool = True  # each op might, so a subnormal number seldom outlasts several
 
     def like(self, x):
         normal = torch.randn(x.shape, dtype=x.dtype, generator=self.generator)
@@ -145,7 +146,7 @@ def _with_noise(x, source, level):
     if not level:
         return x.clone()
     noise = source.like(x)
-    lost = (x.abs() < _FLUSHED) & (noise.real.abs() < 0.7)
+    lost = (x.abs() < _FLUSHED) & (noise.real.abs() < 0.7) & source.flushes
     spacing = _SUBNORMAL / (x.abs() + _SUBNORMAL)
     return torch.where(lost, noise * 0, x * (1 + noise * (level + spacing)))
 

@@ -86,6 +86,15 @@ ROUNDING_ALONE = {
         **{f"a{k + 1}": Step("mul", (Ref(f"a{k}"), 1.5)) for k in range(8)},
         "out": Step("neg", (Ref("a8"),)),
     },
+    # That of small equal numbers is subnormal, and no op here flushes it.
+    "a subnormal variance": {
+        "x": Given(torch.float32, [(2, 2, 1), (6, 1, 8)], 7253, kind="positive", strided=True),
+        "a": Step("prod", (Ref("x"), [0, 1, 2], True)),
+        "b": Step("mul", (Ref("x"), Ref("a"))),
+        "c0": Step("var_mean", (Ref("b"), [0], 0, True)),
+        **{f"c{k + 1}": Step("mul", (Ref(f"c{k}"), 1.5)) for k in range(8)},
+        "out": Step("neg", (Ref("c8"),)),
+    },
     # Each channel is constant, so its mean's error is scaled up, and shifts all elements alike.
     "a rounded mean": {
         "x": Given(torch.float32, [(16, 1, 2, 3), (65, 1, 3, 3)], seed=0),
