@@ -142,6 +142,24 @@ def test_partial_products_that_cancel_exactly_raise_no_alarm():
     assert checking.check(Case(nodes, [Output(Ref("out"))], calls=[0], ranks=4))["elements"]
 
 
+def test_a_transposed_tile_of_another_shape_than_its_loops(device):
+    """With symbolic sizes, its indices do not simplify on the way there and back."""
+    nodes = {
+        "x": Given(torch.int64, [(4, 4, 16, 8), (48, 48, 12, 24)], seed=174),
+        "w": Given(torch.float64, [(4, 16, 8, 4), (48, 12, 24, 48)], seed=962, static=True),
+        "a": Step("exp", (Ref("x"),)),
+        "b": Step("frac", (Ref("a"),)),
+        "c": Step("sum", (Ref("a"), [0, 3], True)),
+        "d": Step("mul", (Ref("a"), Ref("c"))),
+        "e": Step("permute", (Ref("d"), [1, 2, 3, 0])),
+        "f": Step("mul", (Ref("e"), Ref("w"))),
+        "g": Step("argsort", (Ref("f"), 0, False, True)),
+        "h": Step("set", (Ref("b"),)),
+    }
+    case = Case(nodes, [Output(Ref("h")), Output(Ref("g"))], calls=[0, 1], multiprocessors=2)
+    assert checking.check(case, device)["scheduler transpose"]
+
+
 def test_replicas_agree_on_the_side_of_a_kink():
     """Deviations sum to rounding errors. `w` has the replicas share the backward pass's rows."""
     grid = [[7, 9, 0], [1, 8, 6], [2, 11, 3], [10, 4, 5]]

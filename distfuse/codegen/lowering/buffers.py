@@ -84,12 +84,18 @@ class Buffer:
             shape, kept = value.node.args[0].shape, iter(index)
             index = tuple(0 if d in value.node.op.dims else next(kept) for d in range(len(shape)))
         axes = [loop.axis for loop in self.loops.nest.loops]
-        is_derived = reader.nest.roots == roots and all(axis in reader.values for axis in axes)
         # Flat, as the domain compares them: after a reshape, single coordinates may not simplify.
-        if is_derived and flatten(index, shape) == flatten(self.target.index(roots, shape), shape):
+        is_at_roots = reader.nest.roots == roots and (
+            flatten(index, shape) == flatten(self.target.index(roots, shape), shape)
+        )
+        if is_at_roots and all(axis in reader.values for axis in axes):
             coordinates = tuple(reader.values[axis] for axis in axes)
         else:
-            located = self.target.locate(roots, shape, index)
+            located = (
+                tuple(root.index for root in roots)
+                if is_at_roots
+                else self.target.locate(roots, shape, index)
+            )
             coordinates = self.loops.coordinates(tuple(map(reader.resolve, located)), reader)
         place = dict(zip(self.loops.all, coordinates, strict=True))
         # Along a root of extent 1, every thread has computed the same.
