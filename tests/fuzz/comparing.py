@@ -12,7 +12,8 @@ from tests.fuzz import reference
 from tests.fuzz.meanings import INEXACT, IS_LENIENT, category
 
 # The kind of noise in each run. They stop once they have explained every difference.
-RUNS = [{}] * 48 + [{"is_fine": True}] * 24 + [{"cancels": True}] * 48 + [{"flushes": False}] * 12
+RUNS = [{}] * 48 + [{"is_fine": True}] * 24 + [{"cancels": True}] * 48
+RUNS += [{"flushes": False}] * 12 + [{"is_shared": True}] * 12
 SLACK = 4  # times the furthest that the noise has moved an element
 
 

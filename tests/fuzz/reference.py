@@ -37,9 +37,11 @@ class Noise(NamedTuple):
     is_fine: bool = False
     cancels: bool = False
     flushes: bool = True  # each op might, so a subnormal number seldom outlasts several
+    is_shared: bool = False  # by all of a tensor's elements, since equal numbers round alike
 
     def like(self, x):
-        normal = torch.randn(x.shape, dtype=x.dtype, generator=self.generator)
+        shape = () if self.is_shared else x.shape
+        normal = torch.randn(shape, dtype=x.dtype, generator=self.generator).expand(x.shape)
         return normal / _ROUNDINGS if self.is_fine else normal
 
 

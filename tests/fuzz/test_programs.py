@@ -129,6 +129,23 @@ def test_a_sum_of_deviations_may_be_exactly_zero():
     assert expectation.counts["elements"] == 64
 
 
+def test_equal_numbers_may_all_round_one_way():
+    """Were each one's error its own, the least of these deviations would be negative."""
+    nodes = {
+        "x": Given(torch.float32, [(128, 8)], seed=0),
+        "a": Step("isfinite", (Ref("x"),)),
+        "b": Step("exp", (Ref("a"),)),
+        "c": Step("var_mean", (Ref("b"), [0], 0, True)),
+        "d": Step("sub", (Ref("b"), Ref("c", 1))),
+        "e": Step("min", (Ref("d"), [0, 1], False)),
+        "out": Step("relu", (Ref("e"),)),
+    }
+    expectation = Expectation(Case(nodes, [Output(Ref("out"))], calls=[0]), 0)
+    expectation.hold("output 0", Part.of(torch.tensor(2.0**-21)), "a mean two floats too low")
+    with pytest.raises(Mismatch):
+        expectation.hold("output 0", Part.of(torch.tensor(1e-3)), "a wrong mean")
+
+
 def test_partial_products_that_cancel_exactly_raise_no_alarm():
     """Each rank rounds its part to 16 bits before they are summed."""
     nodes = {
