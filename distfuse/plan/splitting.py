@@ -81,7 +81,8 @@ class _Splitter:
                 return 1
             # Arithmetic needs the parts' extra threads to hide it, but mere reading does not.
             only_reads = shape not in self._computed and not is_ragged
-            if only_reads and at_most(length, _MAX_WHOLE) and columns.fill(results, self._gpu):
+            may_stay_whole = only_reads and at_most(length, _MAX_WHOLE)
+            if may_stay_whole and columns.are_long_and_many(results, length, self._gpu):
                 return 1
             return columns.parts(results, length, self._gpu)
         is_few = less(rows.MAX_LENGTH, length) and less(results, 2 * self._gpu.multiprocessors)

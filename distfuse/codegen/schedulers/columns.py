@@ -40,7 +40,7 @@ class ColumnParams:
     down: int  # threads per result
     unroll: int
     shift: Int
-    resident: int = 1  # unless it makes partial results
+    resident: int  # blocks per multiprocessor
 
 
 def suits(segment: Segment, domain: Domain) -> bool:
@@ -55,9 +55,9 @@ def suits(segment: Segment, domain: Domain) -> bool:
     return balance > 0 and at_most(MIN_RESULTS, kept.extent)
 
 
-def fill(kept: Int, gpu: GpuSpec) -> bool:
-    """Whether whole columns give each multiprocessor a block of the widest tile."""
-    return at_most(8 * WARP * gpu.multiprocessors, kept)
+def are_long_and_many(kept: Int, reduced: Int, gpu: GpuSpec) -> bool:
+    """Whether whole columns keep each multiprocessor busy with a block of the widest tile."""
+    return at_most(MIN_LONG, reduced) and at_most(8 * WARP * gpu.multiprocessors, kept)
 
 
 def parts(kept: Int, reduced: Int, gpu: GpuSpec) -> int:
@@ -104,11 +104,11 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> ColumnParams:
     while down > 1 and less(reduced.extent, count * down * 2):
         down //= 2
     across = max(across, 128 // down) if down < 8 else across
-    if not domain.partials and at_most(MIN_LONG, reduced.extent) and fill(kept.extent, gpu):
+    if not domain.partials and are_long_and_many(kept.extent, reduced.extent, gpu):
         # So few threads keep the memory busy only if each has many loads in flight.
         return ColumnParams(vector, across, down, unroll=8, shift=shift, resident=2)
     unroll = 4 if less(count * down * 2, reduced.extent) else 2
-    return ColumnParams(vector, across, down, unroll, shift)
+    return ColumnParams(vector, across, down, unroll, shift, _RESIDENT if domain.partials else 1)
 
 
 def build(domain: Domain, p: ColumnParams) -> Schedule:
@@ -126,4 +126,4 @@ def build(domain: Domain, p: ColumnParams) -> Schedule:
         )
     )
     stages = reduction_stages(domain, full, per_result, store_early=False)
-    return Schedule("columns", tuple(stages), resident=_RESIDENT if domain.partials else p.resident)
+    return Schedule("columns", tuple(stages), resident=p.resident)

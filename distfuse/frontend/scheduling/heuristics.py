@@ -80,7 +80,8 @@ class Heuristics:
         _check_vector(segment, domain, vector, along=0 if self._by_column else -1)
         _check_held(vector * unroll)
         if self._by_column:
-            return columns.build(domain, columns.ColumnParams(vector, x, y, unroll, 0))
+            resident = self.launch.kernel.schedule.resident
+            return columns.build(domain, columns.ColumnParams(vector, x, y, unroll, 0, resident))
         if len(domain.roots) == 2:
             return rows.build(segment, domain, self._by_rows())
         nest = Nest.over(*domain.roots).tile(0, unroll, x, vector)

@@ -24,6 +24,7 @@ aten = torch.ops.aten
 _TOKEN_MAJOR = (0, 2, 1, 3)  # given operands in this order, all of the kernels answer in it
 _HEADS, _ROWS, _STATE = (0, 1, None, None), (0, 1, None), (None,)
 _WIDTH_STEP, _FLASH_MAX_WIDTH = 8, 256
+_STRIDE_STEP = 8  # elements: 16 bytes of the narrowest dtype
 _EFFICIENT_ROW_STEP = 32  # it pads each head's log-sum-exp to a multiple of this
 
 
@@ -48,7 +49,8 @@ class _Attention(Library):
         if operand >= 3:
             return False
         batch, head, token, last = layout.strides
-        aligned = all(c % 8 == 0 for x in (batch, token, layout.offset) for c in terms(x).values())
+        steps = (c for x in (batch, token, layout.offset) for c in terms(x).values())
+        aligned = all(c % _STRIDE_STEP == 0 for c in steps)
         return aligned and last == 1 and head == shape[3]  # as in a slice of a packed projection
 
     def operand_order(self, operand: int, ndim: int) -> Dims:
@@ -187,7 +189,7 @@ def with_aligned_strides(x: Tensor) -> Tensor:
     """An axis of extent 1 may have any stride, yet attention's kernels check it like the others."""
     if x.ndim == 4 and 1 in x.shape:
         for d in reversed(range(4)):
-            if x.shape[d] == 1 and (d == 3 or x.stride(d) % _WIDTH_STEP):
+            if x.shape[d] == 1 and (d == 3 or x.stride(d) % _STRIDE_STEP):
                 x = x.squeeze(d).unsqueeze(d)
     return x
 
