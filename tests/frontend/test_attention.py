@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import distfuse as df
+from distfuse.ir.ops.attention import with_aligned_strides
 from distfuse.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from tests.support import assert_matches, define, widened
 
@@ -55,14 +57,15 @@ def test_both_passes(causal, sizes, dtype, device):
     assert_matches(results[2:], expected[2:], scale=4)
 
 
+def odd(x):
+    return x.as_strided(x.shape, [1 if n == 1 else s for n, s in zip(x.shape, x.stride())])
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize(
     "sizes", [((1, 1), 2, 1, 8, 8), ((1, 2), 1, 3, 8, 8), ((2, 1), 3, 3, 8, 8)]
 )
 def test_an_axis_of_one_may_have_any_stride(sizes, dtype, device):
-    def odd(x):
-        return x.as_strided(x.shape, [1 if n == 1 else s for n, s in zip(x.shape, x.stride())])
-
     *qkv, grad = inputs = [*map(odd, operands(*sizes, dtype=dtype, device=device))]
     output, _, *gradients = expected = by_autograd(*inputs, True)
     assert_matches(define(both_passes(0.0, True), inputs).execute(inputs), expected, scale=4)
@@ -70,6 +73,34 @@ def test_an_axis_of_one_may_have_any_stride(sizes, dtype, device):
     (result,) = fd(*(x.requires_grad_() for x in qkv))
     found = [result.detach(), *torch.autograd.grad(result, qkv, grad)]
     assert_matches(found, [output, *gradients], scale=4)
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_kernel_gets_aligned_strides(is_compiled):
+    """The CPU's kernel takes any, so what CUDA's would refuse shows only in its operands."""
+    strides, name = [], "_scaled_dot_product_flash_attention_for_cpu"
+
+    def spy(keys, *args, **options):
+        strides.extend(x.stride() for x in args[:3] if type(x) is torch.Tensor)
+        return kernel.call_boxed(keys, *args, **options)
+
+    qkv = [*map(odd, operands((1, 2), 1, 3, 8, 8, dtype=torch.float32, device="cpu")[:3])]
+    if is_compiled:
+        attention = torch.compile(F.scaled_dot_product_attention, backend="distfuse")
+    else:
+        attention = define(lambda ops, *qkv: ops.sdpfa_fwd(*qkv, 0.0, False, SCALE)[0], qkv)
+    kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(name, spy, "CPU", with_keyset=True)
+        attention(*qkv)
+    assert len(strides) == 3 and all(s % 8 == 0 for x in strides for s in x[:3])
+
+
+def test_a_padded_mask_of_one_row_stays_aligned():
+    mask = torch.randn(2, 3, 1, 12)[..., :5]
+    aligned = with_aligned_strides(mask)
+    assert aligned.stride() == (36, 12, 16, 1) and torch.equal(aligned, mask)
 
 
 @pytest.mark.parametrize(

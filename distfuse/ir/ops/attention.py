@@ -187,11 +187,11 @@ class AttentionBackward(_Attention):
 
 def with_aligned_strides(x: Tensor) -> Tensor:
     """An axis of extent 1 may have any stride, yet attention's kernels check it like the others."""
-    if x.ndim == 4 and 1 in x.shape:
-        for d in reversed(range(4)):
-            if x.shape[d] == 1 and (d == 3 or x.stride(d) % _STRIDE_STEP):
-                x = x.squeeze(d).unsqueeze(d)
-    return x
+    if x.ndim != 4 or 1 not in x.shape:
+        return x
+    aligned = [stride + -stride % _STRIDE_STEP for stride in x.stride()[:3]] + [1]
+    strides = tuple(new if n == 1 else old for n, old, new in zip(x.shape, x.stride(), aligned))
+    return x if strides == x.stride() else x.as_strided(x.shape, strides)
 
 
 def _padded(x: Tensor) -> Tensor:
