@@ -164,8 +164,10 @@ def test_an_error_reaches_the_caller_after_the_other_ranks_have_unwound():
     assert unwound == [2, 0, 1]
 
 
-def test_an_error_that_cannot_be_changed_is_raised():
-    @dataclass(frozen=True)
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("slots", [False, True])
+def test_an_error_that_cannot_be_changed_is_raised(slots):
+    @dataclass(frozen=True, slots=slots)
     class Frozen(Exception):
         code: int
 

@@ -113,7 +113,7 @@ class Turns:
             if self._error is None:
                 self._error = error
                 where = f"Raised on rank {number} of {len(self._ranks)} simulated ranks."
-                with suppress(AttributeError):  # a frozen dataclass takes no note
+                with suppress(Exception):  # an immutable error takes no note
                     error.add_note(where)
         finally:
             self._ranks[number].has_ended = True
