@@ -90,9 +90,9 @@ class Reference:
             )
             if self.noise and wide.requires_grad and level:
                 # A derivative made of rounded values may cancel, as tanh's 1 - y * y does.
-                wide.register_hook(
-                    lambda g: g + self.noise.like(g) * level * max(incoming, default=0)
-                )
+                # Shared, this noise would add up over a broadcast, and hide a wrong sum.
+                apart = self.noise._replace(is_shared=False)
+                wide.register_hook(lambda g: g + apart.like(g) * level * max(incoming, default=0))
             return wide
 
         def finished(x):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from distfuse.frontend.registry import OVERLOADS
-from tests.fuzz import checking, meanings
+from tests.fuzz import checking, meanings, reference
 from tests.fuzz.cases import Case, Given, Output, Placed, Ref, Step
 from tests.fuzz.comparing import Expectation, Mismatch, Part
 from tests.fuzz.generating import generate
@@ -144,6 +144,20 @@ def test_equal_numbers_may_all_round_one_way():
     expectation.hold("output 0", Part.of(torch.tensor(2.0**-21)), "a mean two floats too low")
     with pytest.raises(Mismatch):
         expectation.hold("output 0", Part.of(torch.tensor(1e-3)), "a wrong mean")
+
+
+def test_an_error_of_a_thousandth_in_a_summed_gradient_is_noticed():
+    nodes = {
+        "x": Given(torch.float32, [(2048, 8)], seed=1),
+        "bias": Given(torch.float32, [(8,)], seed=2),
+        "a": Step("add", (Ref("x"), Ref("bias"))),
+        "out": Step("tanh", (Ref("a"),)),
+    }
+    case, name = Case(nodes, [Output(Ref("out"))], [0], differentiates=True), "gradient of bias"
+    right, expectation = reference.run(case, 0)[name], Expectation(case, 0)
+    expectation.hold(name, Part.of(right), "the right gradient")
+    with pytest.raises(Mismatch):
+        expectation.hold(name, Part.of(right * 1.001), "a wrong gradient")
 
 
 def test_partial_products_that_cancel_exactly_raise_no_alarm():
