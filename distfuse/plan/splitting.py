@@ -23,6 +23,7 @@ from distfuse.plan.orders import Order, orders_of
 _MAX_WHOLE = 4096  # of a column. Rounding errors grow with what each thread sums
 _MANY = 1 << 22  # elements
 _SAMPLE = 64  # one part in so many estimates a mean
+_SCALE = 1 / math.isqrt(_SAMPLE)  # a power of two, so that multiplying by it is exact
 
 
 def split_reductions(graph: Graph, gpu: GpuSpec) -> Graph:
@@ -106,7 +107,9 @@ class _Splitter:
         """The sum of (x - centre)^2, from sums that need not wait for the centre.
 
         They are taken around the mean of a sample. That lies within sqrt(_SAMPLE) standard
-        deviations of the true mean, whatever the data, which bounds how much can cancel.
+        deviations of the true mean, whatever the data, which bounds how much can cancel. The
+        squares around it add up to at most _SAMPLE times the result, so they are scaled down by as
+        much, and overflow only if the result does.
         """
         b, count = self.b, product(pick(x.shape, op.dims))
         longest = max(op.dims, key=lambda d: current(x.shape[d]))
@@ -114,6 +117,7 @@ class _Splitter:
         guess = compose.apply(
             b, fn.DIV, self._reduce(op, sample, order), product(pick(sample.shape, op.dims))
         )
+        x, guess, centre = (compose.apply(b, fn.MUL, y, _SCALE) for y in (x, guess, centre))
         offset = b.add(fn.SUB, x, compose.restore_axes(b, guess, op.dims, x.shape))
         linear, squares = (
             self._reduce(op, y, order) for y in (offset, b.add(fn.MUL, offset, offset))
@@ -123,7 +127,10 @@ class _Splitter:
         corrected = compose.apply(
             b, fn.MAXIMUM, b.add(fn.SUB, squares, b.add(fn.MUL, gap, excess)), 0
         )
-        return b.add(Where(), compose.apply(b, fn.EQ, squares, math.inf), squares, corrected)
+        # An overflow gives infinity, but an infinite element NaN, as it does in two passes.
+        overflowed = b.add(fn.ADD, squares, b.add(fn.SUB, linear, linear))
+        total = b.add(Where(), compose.apply(b, fn.EQ, squares, math.inf), overflowed, corrected)
+        return compose.apply(b, fn.MUL, total, _SAMPLE)
 
 
 def _squared_deviation(op: Reduce, squares: Value) -> tuple[Value, Value] | None:

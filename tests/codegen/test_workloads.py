@@ -188,3 +188,18 @@ def test_a_variance_in_one_pass_does_not_cancel(outlier, device):
     assert (
         sum(any(v.shape == x.shape for v in step.segment.inputs) for step in launches(fd, [x])) == 2
     )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.float32, 2.0**60), (torch.float32, 2.0**-60), (torch.float64, 2.0**508)],
+)
+@pytest.mark.parametrize("sample_stands_out", [True, False])
+def test_a_variance_in_one_pass_has_the_range_of_two(dtype, size, sample_stands_out, device):
+    rows = torch.arange(4096, device=device)[:, None].expand(-1, 32)
+    x = ((rows < 64) == sample_stands_out).to(dtype) * size
+    fd = define(lambda ops, x: [ops.var(x, [0], 0), ops.welford(x, [0])[1]], [x])
+    variance = (widened(x) / size).var(0, correction=0) * size**2
+    assert_matches(fd.execute([x]), [variance, variance * 4096], scale=variance[0].item())
+    x[-1] = torch.inf
+    assert fd.execute([x])[0].isnan().all()
