@@ -22,7 +22,7 @@ class Array:
     alignment: int = 16
     pack: int | None = None  # registers that keep this many elements as they were loaded
     skewed: bool = False  # whether the packs are the aligned vectors around misaligned ones
-    aliased: bool = False  # whether another parameter is the same memory
+    aliased: bool = False  # whether another parameter, or another block, writes to this memory
 
 
 @dataclass(frozen=True, slots=True, eq=False)

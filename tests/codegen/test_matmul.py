@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -166,6 +167,16 @@ def test_a_split_sum_repeats_bit_for_bit(arch, device, monkeypatch, parts):
     fd = check(lambda ops, *args: ops.linear(*args), F.linear, inputs)
     assert launches(fd, inputs)[0].kernel.grid == (4, parts, 1)
     assert torch.equal(fd.execute(inputs)[0], fd.execute(inputs)[0])
+
+
+def test_the_compiler_is_not_told_that_a_block_owns_the_scratch_of_a_split_sum(monkeypatch):
+    use(monkeypatch, TileParams(64, 32, 2, parts=2, persistent=False))
+    inputs = [torch.empty(n, 328, dtype=torch.bfloat16, device="meta") for n in (70, 40)]
+    (launch,) = launches(define(lambda ops, x, w: ops.linear(x, w), inputs), inputs)
+    source = launch.kernel.source
+    restricted = re.findall(r"__restrict__ (\w+)", source.text)
+    assert len(launch.kernel.scratch) == 2
+    assert sorted(restricted) == ["in0", "in1", "out0"]
 
 
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)])

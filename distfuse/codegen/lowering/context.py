@@ -53,6 +53,12 @@ class Context:
         self.headers.append("pipelines.cuh")
         return gates
 
+    def scratch_array(self, stem: str, dtype: DType, size: Int, *, zeroed: bool) -> Array:
+        """Global memory through which the blocks of one launch pass each other values."""
+        array = Array(self.name(stem), dtype, Memory.GLOBAL, size, aliased=True)
+        self.scratch[array] = zeroed
+        return array
+
     def array(
         self, stem: str, dtype: DType, memory: Memory, size: Int, alignment: int = MAX_ACCESS_BYTES
     ) -> Array:

@@ -175,11 +175,9 @@ class _Multiplication:
         context.parallel[Binding.GRID_Y] = Axis(Binding.GRID_Y.value, self._parts)
         context.alike.add(Binding.GRID_Y)
         relays = tiles.extent * warps.extent
-        partials = context.array(
-            "partials", DType.f32, Memory.GLOBAL, relays * WARP * self._sums.size
-        )
-        counters = context.array("counters", DType.i32, Memory.GLOBAL, relays + tiles.extent)
-        context.scratch |= {partials: False, counters: True}
+        size = relays * WARP * self._sums.size
+        partials = context.scratch_array("partials", DType.f32, size, zeroed=False)
+        counters = context.scratch_array("counters", DType.i32, relays + tiles.extent, zeroed=True)
         ticket = context.array("ticket", DType.i32, Memory.SHARED, 1)
         draw = k.Primitive("draw_ticket", (ticket, counters, relays + tiles.index))
         own = partials, counters, tiles.index * warps.extent + warps.index, self._part.index
