@@ -76,7 +76,8 @@ def find_products(segment: Segment) -> Products | None:
 def _is_pair(a: Products, b: Products) -> bool:
     """One instruction computes both, from their right operands side by side."""
     lie_alike = a.rights[0].transposed == b.rights[0].transposed
-    return a.left == b.left and a.extents == b.extents and lie_alike
+    round_alike = a.results[0].dtype is b.results[0].dtype
+    return a.left == b.left and a.extents == b.extents and lie_alike and round_alike
 
 
 def product_in(stored: Mapping[Value, Storage | None], node: Node) -> Products | None:

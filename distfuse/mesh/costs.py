@@ -72,7 +72,7 @@ def arithmetic_time(op: Library, operands: Sequence[TensorType]) -> Int:
 
 def largest_shard(x: Held) -> TensorType:
     first = (0,) * len(x.placements)
-    return TensorType(x.value.dtype, local_shape(x.mesh, x.value.shape, x.placements, first))
+    return TensorType(x.dtype, local_shape(x.mesh, x.value.shape, x.placements, first))
 
 
 def shard_bytes(x: Held) -> Int:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distfuse.ir.contract import Carried, Contract, Delivery
+from distfuse.ir.dtypes import DType
 from distfuse.ir.graph import Node, Origin, Value
 from distfuse.ir.guards import less
 from distfuse.ir.ops.annotations import Relocate, Reshard
@@ -20,6 +21,7 @@ from distfuse.ir.ops.leaves import OFFSET, SEED, Input
 from distfuse.ir.ops.random import Random
 from distfuse.ir.ops.reduce import MAX
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate
+from distfuse.mesh.accumulate import local_dtype
 from distfuse.mesh.propagate import input_placements, propagate
 from distfuse.mesh.routes import Step, cost, route
 from distfuse.mesh.shards import as_blocks, reblocked
@@ -33,6 +35,10 @@ class Held(NamedTuple):
     value: Value
     mesh: Mesh
     placements: Placements
+
+    @property
+    def dtype(self) -> DType:
+        return local_dtype(*self)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,10 +18,12 @@ from distfuse.ir.ops.chunks import ForEachChunk
 from distfuse.ir.ops.collectives import NOTHING, Coalesced, Collective, Combining, Communication
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.views import Reshape, Slice
 from distfuse.ir.placement import Mesh, Partial, Placement, Replicate, Shard, Sharding
 from distfuse.ir.shapes import Layout, Shape
 from distfuse.ir.simplify import is_empty
+from distfuse.mesh.accumulate import call_in_float32
 from distfuse.mesh.captures import Captures
 from distfuse.mesh.chunking import in_chunks
 from distfuse.mesh.coalescing import coalesced
@@ -128,7 +130,9 @@ class _Rank:
             results = [self._move(leg, cuts[0]).alone(*args)]
         elif isinstance(leg, Move | Bundle):
             results = self._communicate(leg.moves if isinstance(leg, Bundle) else [leg], args, cuts)
-        self.shards.update((x, local) for x, local in zip(leg.writes, results) if local)
+        for x, local in zip(leg.writes, results):
+            if local:
+                self.shards[x] = compose.cast(self.b, local, x.dtype)
 
     def _compute(
         self, leg: Compute, args: list[Value], cuts: Sequence[Placement]
@@ -144,6 +148,8 @@ class _Rank:
             start, _ = span(mesh, table.value.shape, (*table.placements, cuts[0]), dim, coordinates)
             if start != 0:
                 args[1] = compose.apply(b, fn.SUB, compose.cast(b, args[1], DType.i64), start)
+        if isinstance(op, Library) and any(x.dtype is not x.value.dtype for x in leg.writes):
+            return call_in_float32(b, op, args)
         return b.add_all(op.localised(shape), *args)
 
     def _communicate(
@@ -165,7 +171,7 @@ class _Rank:
         )
         crossing = Crossing(*(Side(y.mesh, y.placements, shape) for y in (source, target)))
         rank = mesh.rank_at([*map(current, ours[mesh])])
-        result = crossing.build(self.b, rank, x, TensorType(source.value.dtype, shape))
+        result = crossing.build(self.b, rank, x, TensorType(source.dtype, shape))
         return result and self.b.add(Reshape(self._shape(target, cut)), result)
 
     def _loop(self, loop: Chunked) -> None:

@@ -15,6 +15,7 @@ from distfuse.codegen.schedulers import matmul_times
 from distfuse.codegen.schedulers.matmul import TileParams, candidates, form_of
 from distfuse.runtime import planning
 from distfuse.runtime.backends import nvrtc
+from tests.mesh.support import on_meta
 from tests.support import assert_matches, check, define, launches, widened, work
 
 pytestmark = pytest.mark.usefixtures("forced")
@@ -229,6 +230,16 @@ def test_large_tiles_compile_without_spills(monkeypatch, gpu, target):
     fd = define(lambda ops, *args: ops.tanh(ops.linear(*args)), inputs)
     (launch,) = launches(fd, inputs)
     assert nvrtc.compile_cubin(launch.kernel.source, target).spill_bytes == 0
+
+
+@pytest.mark.parametrize(("gpu", "target"), [(H100, "sm_90a"), (A100, "sm_80")])
+def test_float32_partial_sums_compile_without_spills(monkeypatch, gpu, target):
+    monkeypatch.setattr(planning, "gpu_for", lambda device: gpu)
+    mesh, operands = df.DeviceMesh([0, 1], ["tp"]), [((4096, 4096), (None, "tp"))] * 2
+    fd, inputs = on_meta(lambda ops, x, w: [ops.linear(x, w)], mesh, *operands, dtype=torch.half)
+    source = launches(fd, inputs)[0].kernel.source
+    assert source.name == "matmul_alone"
+    assert nvrtc.compile_cubin(source, target).spill_bytes == 0
 
 
 def test_two_products_share_the_copy_of_an_unaligned_operand(device):

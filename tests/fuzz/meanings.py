@@ -352,20 +352,8 @@ def _linear(x, w, bias=None):
     return x @ w.mT + (0 if bias is None else bias)
 
 
-def _without_overflow(product):
-    """A rank's part of a float16 product may overflow though the whole does not."""
-
-    def rule(operands, *args):
-        if (dtype := same(operands)) is torch.float16:
-            bound = product(*(x.detach().double().nan_to_num(0, 0, 0).abs() for x in operands))
-            require((bound < torch.finfo(dtype).max).all())
-        return dtype
-
-    return rule
-
-
-mean(_without_overflow(torch.matmul), (0, 1), INEXACT, like_torch="matmul")
-mean(_without_overflow(_linear), (0, 1, 2), INEXACT, linear=_linear)
+mean(same, (0, 1), INEXACT, like_torch="matmul")
+mean(same, (0, 1, 2), INEXACT, linear=_linear)
 mean(same, (0, 1, 2), FLOATS, sdpfa_fwd=_attention)
 mean(same, (0, 1, 2, 3, 4), FLOATS, sdpfa_bwd=_attention_backward)
 

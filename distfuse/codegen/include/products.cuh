@@ -58,14 +58,20 @@ DF_INLINE void multiply_by_warps(f32 (&sums)[COUNT], const T* lefts, int left, c
   }
 }
 
-// Rounds the sums of COLUMNS columns, from column FIRST on, into 64 rows of a tile.
+// Stores the sums of COLUMNS columns, from column FIRST on, in 64 rows of a tile, rounded to its type.
 template <int FIRST, int COLUMNS, int PITCH, class T, int COUNT>
 DF_INLINE void keep_by_lanes(const f32 (&sums)[COUNT], T* tile, int place) {
   place += (first_row() + lane() / 4) * PITCH + threadIdx.x % 4 * 2;
 #pragma unroll
   for (int pair = 0; pair < COLUMNS / 4; ++pair) {
-    u32 word = round_pair<T>(sums[FIRST / 2 + 2 * pair], sums[FIRST / 2 + 2 * pair + 1]);
-    store_bytes<4>(tile, place + pair % 2 * 8 * PITCH + pair / 2 * 8, &word);
+    const f32* own = sums + FIRST / 2 + 2 * pair;
+    int at = place + pair % 2 * 8 * PITCH + pair / 2 * 8;
+    if constexpr (same<T, f32>) {
+      store_bytes<8>(tile, at, own);
+    } else {
+      u32 word = round_pair<T>(own[0], own[1]);
+      store_bytes<4>(tile, at, &word);
+    }
   }
 }
 

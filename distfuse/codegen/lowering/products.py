@@ -123,7 +123,8 @@ class _Multiplication:
             k.Primitive("await_gate", (self._taken, 0, (self._done.index + 1) % 2))
         ]
         pitch = self._stage.padded(self._columns)
-        keep = "keep_by_matrices" if self._is_async else "keep_by_lanes"
+        is_narrow = self._products.results[0].dtype.itemsize == 2
+        keep = "keep_by_matrices" if self._is_async and is_narrow else "keep_by_lanes"
         for n, (buffer, bias) in enumerate(zip(self._buffers, self._products.biases)):
             columns = f"{n * self._columns}, {self._columns}"
             if bias:

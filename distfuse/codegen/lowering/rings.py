@@ -46,7 +46,7 @@ class Ring:
     ) -> None:
         self._context, self._products, self._batch, self._slots = context, products, batch, slots
         self._by_boxes, self._rank = context.gpu.has_wgmma, context.parallel[Binding.CLUSTER]
-        self._blocks, dtype = specialise(self._rank.extent), products.results[0].dtype
+        self._blocks, dtype = specialise(self._rank.extent), products.left.base.dtype
         self._tiles = [
             (x, context.array(stem, dtype, Memory.SHARED, slots * x.size, _SWIZZLE_BYTES))
             for stem, x in (("lefts", left), ("rights", right))

@@ -40,16 +40,19 @@ class Form(NamedTuple):
 
     results: int
     column_step: int
+    itemsize: int  # of a result
 
 
 def form_of(products: Products) -> Form:
-    return Form(len(products.results), PANEL if products.rights[0].transposed else 32)
+    step = PANEL if products.rights[0].transposed else 32
+    return Form(len(products.results), step, products.results[0].dtype.itemsize)
 
 
 def candidates(form: Form, gpu: GpuSpec) -> Iterator[TileParams]:
     clusters = _CLUSTERS if gpu.has_wgmma else _CLUSTERS[:1]
     for rows, columns in itertools.product(_HEIGHTS, _widths(form, gpu)):
-        free = gpu.shared_bytes - _GATE_BYTES - form.results * rows * (columns + VECTOR) * _ITEMSIZE
+        results = form.results * rows * (columns + VECTOR) * form.itemsize
+        free = gpu.shared_bytes - _GATE_BYTES - results
         slots = min(free // ((rows + form.results * columns) * PANEL * _ITEMSIZE), _MAX_SLOTS)
         if slots >= 2:
             yield from (TileParams(rows, columns, slots, cluster) for cluster in clusters)

@@ -63,8 +63,8 @@ class _Problem(NamedTuple):
     @property
     def memory_time(self) -> float:
         columns = self.form.results * self.columns
-        elements = (self.rows + columns) * self.depth + self.rows * self.columns
-        return 2 * self.batches * elements / _BYTES_RATE
+        read, written = (self.rows + columns) * self.depth, self.rows * self.columns
+        return self.batches * (2 * read + self.form.itemsize * written) / _BYTES_RATE
 
 
 def fastest(domain: Domain, gpu: GpuSpec) -> Estimate:

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
+from distfuse.ir.graph import TensorType
 from distfuse.ir.op import Evaluate, Factors, Opaque
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.shapes import Layout, Shape
@@ -102,3 +104,33 @@ class Matmul(Product):
 
     def flops(self, *shapes: Shape) -> Int:
         return 2 * product(shapes[0]) * shapes[1][-1]
+
+
+@dataclass(frozen=True)
+class WideMatmul(Matmul):
+    """A matmul of 16-bit operands whose result is its float32 accumulator, not rounded."""
+
+    def dtype(self, *operands: TensorType) -> DType:
+        return DType.f32
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        return self.of_matrices(*args)
+
+    @property
+    def of_matrices(self) -> Callable[..., torch.Tensor]:
+        return self._allocating
+
+    def _allocating(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        out = x.new_empty((*x.shape[:-1], y.shape[-1]), dtype=torch.float32)
+        self.into(out, x, y)
+        return out
+
+    def into(self, out: torch.Tensor, *args: torch.Tensor) -> None:
+        x, y = args
+        if not (x.is_cuda and x.numel() and y.numel()):  # only cuBLAS takes an `out_dtype`
+            torch.matmul(x.float(), y.float(), out=out)
+        elif y.ndim == 2:
+            torch.mm(x.flatten(0, -2), y, out_dtype=out.dtype, out=out.flatten(0, -2))
+        else:
+            x, y, out = (z.flatten(0, -3) for z in (x, y, out))
+            torch.bmm(x, y, out_dtype=out.dtype, out=out)

@@ -1,0 +1,62 @@
+"""Keeps partial sums of float16 values in float32, as a matmul on one GPU keeps its accumulators.
+
+A rank's part of a sum may lie far outside float16's range though the whole does not. So the part is
+computed and communicated in float32, and rounded once the sum is complete. bfloat16 has float32's
+range, so its parts stay narrow. Reductions and scatters compute in float32 in any case.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from distfuse.ir import compose
+from distfuse.ir.builder import Builder
+from distfuse.ir.dtypes import DType
+from distfuse.ir.graph import TensorType, Value
+from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.annotations import Annotation
+from distfuse.ir.ops.foreign import Foreign, Port
+from distfuse.ir.ops.library import Library, Linear, Product, WideMatmul
+from distfuse.ir.ops.reduce import SUM
+from distfuse.ir.ops.views import Permute, Reshape
+from distfuse.ir.placement import Mesh, Partial, Placements
+
+
+def local_dtype(value: Value, mesh: Mesh, placements: Placements) -> DType:
+    """The type in which a rank holds its part of `value`."""
+    if value.dtype is not DType.f16 or not any(
+        p == Partial(SUM) and ranks > 1 for p, ranks in zip(placements, mesh.shape)
+    ):
+        return value.dtype
+    node = value.node
+    while isinstance(node.op, Annotation) or (len(node.args) == 1 and node.op.commutes_with(SUM)):
+        node = node.args[0].node
+    # The parts of a sharded embedding are all zero but one, so their sum is exact.
+    return DType.f32 if isinstance(node.op, Library) else DType.f16
+
+
+def call_in_float32(b: Builder, op: Library, args: Sequence[Value]) -> Sequence[Value]:
+    """The results of a float16 library call, not rounded if the library can do without."""
+    if isinstance(op, Product):
+        return [_wide_product(b, op, *args)]
+    # Attention's fused kernels take only 16-bit operands.
+    if not isinstance(op, Foreign) or op.name.startswith("_scaled_dot_product_"):
+        return b.add_all(op, *args)
+    operands, results = (tuple(map(_widened, ports)) for ports in (op.operands, op.results))
+    wide = (compose.cast(b, x, port.type.dtype) for x, port in zip(args, operands, strict=True))
+    return b.add_all(replace(op, operands=operands, results=results), *wide)
+
+
+def _wide_product(b: Builder, op: Product, x: Value, y: Value, bias: Value | None = None) -> Value:
+    if isinstance(op, Linear):
+        y = b.add(Permute((1, 0)), y)
+    rows = b.add(Reshape((1, *x.shape)), x) if x.ndim == 1 else x
+    result = b.add(Reshape((*x.shape[:-1], y.shape[-1])), b.add(WideMatmul(), rows, y))
+    return compose.apply(b, fn.ADD, result, compose.cast(b, bias, DType.f32)) if bias else result
+
+
+def _widened(port: Port) -> Port:
+    if port.type.dtype is not DType.f16:
+        return port
+    return replace(port, type=TensorType(DType.f32, port.type.shape))
