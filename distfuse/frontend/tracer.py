@@ -23,7 +23,7 @@ from distfuse.ir.graph import Graph, TensorType, Value, upstream
 from distfuse.ir.guards import Guards, less, specialise
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
 from distfuse.ir.ops.pointwise import ADD
-from distfuse.ir.placement import Sharding
+from distfuse.ir.placement import Mesh, Sharding
 from distfuse.ir.shapes import Dims, Shape
 from distfuse.ir.simplify import constant_in
 from distfuse.mesh.stages import check_updates, meshes_of
@@ -56,9 +56,10 @@ Extents: TypeAlias = Sequence[ScalarValue | int]  # or a vector
 
 
 class Tracer(Builder):
-    def __init__(self, given: Given | None = None) -> None:
-        """With nothing `given`, a draft."""
+    def __init__(self, given: Given | None = None, meshes: tuple[Mesh, ...] = ()) -> None:
+        """With nothing `given`, a draft, which cannot know the definition's `meshes` yet."""
         super().__init__()
+        self.meshes = meshes
         self.is_draft = given is None
         self.parameters: list[Parameter] = []
         self.outputs: list[Value] = []
@@ -127,7 +128,7 @@ class Tracer(Builder):
         """Of a finished draft. `replay` makes the same calls on another tracer."""
 
         def trace(given: Given) -> Graph:
-            replay(tracer := Tracer(given))
+            replay(tracer := Tracer(given, meshes))
             if not tracer.outputs and not tracer._updates.written:
                 raise DefinitionError("The definition has no outputs: name them with fd.add_output")
             return tracer._graph()

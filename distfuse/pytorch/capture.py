@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from distfuse.ir.errors import DefinitionError
 from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.placement import Mesh, Sharding
-from distfuse.pytorch import attributes, replicas, trees
+from distfuse.pytorch import attributes, foreign_rules, trees
 from distfuse.pytorch.accumulation import GradientSums
 from distfuse.pytorch.differentiable import Arguments, Differentiable
 from distfuse.pytorch.joint import StandIn
@@ -59,9 +60,16 @@ class Capture:
         wholes = {path: ordinary(x) for path, x in tensors.items()}
         self._step = Differentiable(self._run, call.form, names, sums)
         self.explain, passes = self._step.explain, self._step.passes
-        self._draws_by_pytorch = replicas.draws_by_pytorch(passes.forward.graph)
+        for half in filter(None, (passes.forward, passes.backward)):
+            foreign_rules.note_head_ranks(half.graph, self._ranks_per_sample())
         constants = {*map(id, passes.constants)}
         self._read = {path: tensors[path] for path, x in wholes.items() if id(x) in constants}
+
+    def _ranks_per_sample(self) -> int:
+        """The size of the mesh without its data-parallel axes, which cut the inputs' batch."""
+        wrapped = (x.sharding for x in self._call.form[len(self._names) :] if x.sharding)
+        by_batch = {a for s in (*self._annotations.inputs.values(), *wrapped) for a in s.axes_on(0)}
+        return math.prod(n for a, n in enumerate(self._annotations.mesh.shape) if a not in by_batch)
 
     def is_current(self) -> bool:
         """Whether the plain tensors that the trace read are still the modules' attributes."""
@@ -70,12 +78,7 @@ class Capture:
 
     def __call__(self, arguments: Arguments, originals: Sequence[Any]) -> Any:
         """`originals` are the call's own arguments, which get what the model wrote to theirs."""
-        with contextlib.ExitStack() as scope:
-            if self._draws_by_pytorch:
-                scope.enter_context(
-                    replicas.drawing_alike(self._annotations.mesh, self._step.device)
-                )
-            outputs = self._step(arguments)
+        outputs = self._step(arguments)
         result, written, assigned = self._result.filled(
             [as_tensor(x) if isinstance(x, DistributedTensor) else x for x in outputs]
         )

@@ -10,6 +10,7 @@ from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
 from distfuse.ir.ops.attention import Attention, AttentionBackward
+from distfuse.ir.ops.seeds import common_seed
 from distfuse.ir.ops.views import Cat, Reshape, Slice
 from distfuse.ir.shapes import Shape
 
@@ -27,7 +28,10 @@ def sdpfa_fwd(
     """The output, its log-sum-exp, and the dropout's seed and offset, which are 0 without one."""
     _check_operands(b, query, key, value)
     op, rows = Attention(*_options(b, dropout_p, is_causal, scale)), query.shape[:-1]
-    output, log_sum_exp, *state = b.add_all(op, *(_batched(b, x) for x in (query, key, value)))
+    operands = [_batched(b, x) for x in (query, key, value)]
+    if op.dropout and b.meshes:
+        operands += (common_seed(b, b.meshes[0]), _heads(b, operands[0]))
+    output, log_sum_exp, *state = b.add_all(op, *operands)
     pair = state[0] if state else compose.full(b, (2,), 0, DType.i64)
     seed, offset = (b.add(Reshape(()), b.add(Slice(0, k, 1), pair)) for k in range(2))
     output = compose.cast(b, b.add(Reshape((*rows, value.shape[-1])), output), query.dtype)
@@ -63,6 +67,7 @@ def sdpfa_bwd(
     operands.append(b.add(Reshape(operands[0].shape[:3]), wide))
     if op.dropout:
         operands.append(b.add(Cat(0), _state(b, philox_seed), _state(b, philox_offset)))
+        operands += [_heads(b, operands[0])] if b.meshes else []
     grad_query, grad_key, grad_value = (
         compose.cast(b, b.add(Reshape(x.shape), gradient), x.dtype)
         for x, gradient in zip((query, key, value), b.add_all(op, *operands))
@@ -107,6 +112,11 @@ def _batched(b: Tracer, x: Value) -> Value:
     """With one batch axis."""
     x = compose.cast(b, x, compose.library_dtype(x.dtype))
     return b.add(Reshape((product(x.shape[:-3]), *x.shape[-3:])), x)
+
+
+def _heads(b: Tracer, query: Value) -> Value:
+    """Each head's global position, which tells a shard what part of the mask is its own."""
+    return compose.positions(b, query.shape[:2])
 
 
 def _state(b: Tracer, number: Value | Scalar | None) -> Value:

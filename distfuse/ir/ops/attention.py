@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -17,12 +19,13 @@ from distfuse.ir.graph import TensorType
 from distfuse.ir.op import Evaluate, Factors
 from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.random import philox
+from distfuse.ir.ops.seeds import draw_seed, seeded
 from distfuse.ir.shapes import Dims, Layout, Shape
 
 aten = torch.ops.aten
 
 _TOKEN_MAJOR = (0, 2, 1, 3)  # given operands in this order, all of the kernels answer in it
-_HEADS, _ROWS, _STATE = (0, 1, None, None), (0, 1, None), (None,)
+_HEADS, _ROWS, _STATE, _POSITIONS = (0, 1, None, None), (0, 1, None), (None,), (0, 1)
 _WIDTH_STEP, _FLASH_MAX_WIDTH = 8, 256
 _STRIDE_STEP = 8  # elements: 16 bytes of the narrowest dtype
 _EFFICIENT_ROW_STEP = 32  # it pads each head's log-sum-exp to a multiple of this
@@ -37,11 +40,19 @@ class _Kernel(Enum):
 
 @dataclass(frozen=True)
 class _Attention(Library):
-    """The first operands are query, key and value, each [batch, heads, length, width]."""
+    """The first operands are query, key and value, each [batch, heads, length, width].
+
+    With dropout on a mesh, the last one is [batch, heads] and holds each head's global position.
+    """
 
     dropout: float
     causal: bool
     scale: float | None
+
+    @property
+    def has_effects(self) -> bool:
+        """This also keeps either pass out of a loop over chunks, where its mask could differ."""
+        return self.dropout > 0
 
     def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
         if super().accepts(operand, shape, layout):
@@ -61,7 +72,7 @@ class _Attention(Library):
 
     def flops(self, *shapes: Shape) -> Int:
         """Two products forward and five backward, of which a causal mask saves half."""
-        products = 2 if len(shapes) == 3 else 5
+        products = 5 if isinstance(self, AttentionBackward) else 2
         return products * (2 - self.causal) * product(shapes[0]) * shapes[1][2]
 
     def _kernel(self, q: Tensor, k: Tensor, v: Tensor) -> _Kernel:
@@ -88,41 +99,47 @@ class _Attention(Library):
             return scores
         return scores.masked_fill(q.new_ones(scores.shape[2:], dtype=torch.bool).triu(1), -math.inf)
 
-    def _dropout_factors(self, weights: Tensor, state: list[Tensor]) -> Tensor | int:
+    def _dropout_factors(self, weights: Tensor, state: Sequence[Tensor]) -> Tensor | int:
+        """`state` is the seed and offset, and on a mesh the heads' positions."""
         if not state:
             return 1
-        (seed, offset), count = state[0], weights.numel()
-        words = philox(seed, offset, torch.arange(-(-count // 4), device=seed.device))
-        kept = words.flatten()[:count].view(weights.shape) >= round(self.dropout * 2**32)
+        (seed, offset), (batch, heads, queries, keys) = state[0], weights.shape
+        groups = torch.arange(-(-queries * keys // 4), device=seed.device)
+        positions = state[1] if state[1:] else torch.arange(batch * heads, device=seed.device)
+        words = philox(seed, offset + positions.reshape(batch, heads, 1), groups).flatten(2)
+        kept = words[..., : queries * keys].view(weights.shape) >= round(self.dropout * 2**32)
         return kept.to(weights.dtype) / (1 - self.dropout)
 
 
 @dataclass(frozen=True)
 class Attention(_Attention):
-    """Gives the output, its log-sum-exp and, with dropout, two integers that fix the mask."""
+    """Gives the output, its log-sum-exp and, with dropout, two integers that fix the mask.
 
-    @property
-    def has_effects(self) -> bool:
-        return self.dropout > 0
+    With dropout on a mesh, its fourth operand is a seed that the ranks have in common.
+    """
 
     def factors(self, *shapes: Shape) -> Factors:
-        return Factors((_HEADS,) * 3, (_HEADS, _ROWS, _STATE)[: 3 if self.dropout else 2])
+        operands = (*(_HEADS,) * 3, (), _POSITIONS)[: len(shapes)]
+        return Factors(operands, (_HEADS, _ROWS, _STATE)[: 3 if self.dropout else 2])
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        query, _, value = operands
+        query, _, value = operands[:3]
         rows = query.shape[:3]
         output = TensorType(query.dtype, (*rows, value.shape[3]))
         state = [TensorType(DType.i64, (2,))] if self.dropout else []
         return output, TensorType(query.dtype.arithmetic, rows), *state
 
     def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
-        args = tuple(map(with_aligned_strides, args))
+        args, on_mesh = tuple(map(with_aligned_strides, args[:3])), args[3:]
         q, (length, width), scale = args[0], args[0].shape[2:], self._scale(args[0])
         match self._kernel(*args):
             case _Kernel.FLASH:
-                results = aten._scaled_dot_product_flash_attention(
-                    *map(_padded, args), self.dropout, self.causal, scale=scale
-                )
+                # While autograd traces this, there are no values, and the fallback op seeds itself.
+                is_seeded = on_mesh and type(on_mesh[0]) is Tensor
+                with seeded(torch.add(*on_mesh)) if is_seeded else contextlib.nullcontext():
+                    results = aten._scaled_dot_product_flash_attention(
+                        *map(_padded, args), self.dropout, self.causal, scale=scale
+                    )
                 state = [results[6].view(torch.int64)] if self.dropout else []
                 return results[0][..., :width], results[1], *state
             case _Kernel.FLASH_FOR_CPU:
@@ -137,9 +154,12 @@ class Attention(_Attention):
                 )
                 return output, log_sum_exp[..., :length]
         query, key, value = map(_widened, args)
-        state = [torch.randint(1 << 62, (2,), device=q.device)] if self.dropout else []
+        state = []
+        if self.dropout:
+            seed = on_mesh[0].reshape(1) if on_mesh else draw_seed(q.device)
+            state = [F.pad(seed, (0, 1))]  # the offset is 0
         scores = self._scores(query, key)
-        weights = scores.softmax(-1) * self._dropout_factors(scores, state)
+        weights = scores.softmax(-1) * self._dropout_factors(scores, [*state, *on_mesh[1:]])
         return (weights @ value).to(q.dtype), scores.logsumexp(-1), *state
 
 
@@ -148,7 +168,7 @@ class AttentionBackward(_Attention):
     """Gives three gradients. Also takes the output, its gradient and the other results."""
 
     def factors(self, *shapes: Shape) -> Factors:
-        return Factors((*(_HEADS,) * 5, _ROWS, _STATE)[: len(shapes)], (_HEADS,) * 3)
+        return Factors((*(_HEADS,) * 5, _ROWS, _STATE, _POSITIONS)[: len(shapes)], (_HEADS,) * 3)
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return operands[:3]

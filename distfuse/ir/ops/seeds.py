@@ -1,0 +1,75 @@
+"""Seeds for library calls that draw from PyTorch's generators on a mesh.
+
+The ranks may be seeded alike or apart, yet replicas must draw the same numbers and shards different
+ones. So the ranks agree on one seed, and each call runs under a generator that is seeded from it
+and from the global position of its shard.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from distfuse.ir.builder import Builder
+from distfuse.ir.graph import Value
+from distfuse.ir.op import Evaluate, Factors
+from distfuse.ir.ops.annotations import Reshard
+from distfuse.ir.ops.leaves import Iota
+from distfuse.ir.ops.library import Library
+from distfuse.ir.ops.reduce import MAX, Reduce
+from distfuse.ir.placement import Mesh, Shard, Sharding
+from distfuse.ir.shapes import Shape
+
+_STREAM_STEP = 0x9E3779B97F4A7C15  # keeps streams far apart, also in the low 32 bits that CPUs use
+_ON_HOST = WeakIdKeyDictionary()  # reading a GPU's tensor waits for it, so each is read only once
+
+
+@dataclass(frozen=True)
+class DrawSeeds(Library):
+    """A seed for each element of its operand, from this rank's own generator."""
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    def factors(self, *shapes: Shape) -> Factors:
+        return Factors.elementwise(len(shapes[0]))
+
+    def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
+        return draw_seed(args[0].device).expand_as(args[0])
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    return torch.randint(1 << 62, (1,), device=device)
+
+
+def common_seed(b: Builder, mesh: Mesh) -> Value:
+    """The largest of the seeds that the ranks draw, new in each call."""
+    cuts = tuple(Shard(0, math.prod(mesh.shape[:axis])) for axis in range(len(mesh.shape)))
+    ranks = b.add(Reshard(Sharding(mesh, cuts, 1)), b.add(Iota(len(mesh.ranks))))
+    return b.add(Reduce(MAX, (0,)), b.add(DrawSeeds(), ranks))
+
+
+@contextlib.contextmanager
+def seeded(seeds: Tensor, stream: int = 0) -> Iterator[None]:
+    """Seeds the default generators by the first of `seeds`, and restores them afterwards.
+
+    Calls that share their seeds draw independently if each names its own `stream`.
+    """
+    if seeds not in _ON_HOST:
+        _ON_HOST[seeds] = int(seeds.flatten()[0]) if seeds.numel() else 0
+    generators = [torch.default_generator]
+    if seeds.is_cuda:
+        generators.append(torch.cuda.default_generators[seeds.device.index])
+    with contextlib.ExitStack() as afterwards:
+        for generator in generators:
+            afterwards.callback(generator.set_state, generator.get_state())
+            generator.manual_seed((_ON_HOST[seeds] + stream * _STREAM_STEP) % (1 << 63))
+        yield
