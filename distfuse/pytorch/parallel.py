@@ -10,7 +10,7 @@ from torch import nn
 
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch import parameters, patterns
+from distfuse.pytorch import empty_shards, parameters, patterns
 from distfuse.pytorch.capture import Annotations
 from distfuse.pytorch.runner import Entry, Runner
 from distfuse.runtime.device_mesh import DeviceMesh, own_coordinates
@@ -44,6 +44,7 @@ def convert(
             for name, x in model.named_parameters()
         }
     parameters.shard(model, resting, mesh)
+    empty_shards.allow_reductions(model.parameters())
     gathered = {name: s for name, s in in_use.items() if s != resting[name]}
     Runner(model, Annotations(mesh, gathered, inputs, activations), reduce_dtype).install()
 

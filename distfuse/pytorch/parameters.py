@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch import empty_shards, optimizers
+from distfuse.pytorch import optimizers
 from distfuse.pytorch.holdings import Holdings
 from distfuse.pytorch.initialisation import initialise
 from distfuse.pytorch.patterns import check_axes
@@ -71,7 +71,6 @@ def shard(model: nn.Module, shardings: Mapping[str, Sharding], mesh: DeviceMesh)
         initialise(model, tensors)
     tensors.install({old: tensors.finished(old) for old in tensors.names})
     optimizers.note_replaced(named)
-    empty_shards.allow_reductions(model.parameters())
     model.register_load_state_dict_pre_hook(_shard_whole_values)
 
 
