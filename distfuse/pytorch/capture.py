@@ -5,19 +5,20 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.utils.stateless import _reparametrize_module
 
 from distfuse.ir.errors import DefinitionError
 from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.placement import Mesh, Sharding
-from distfuse.pytorch import attributes, foreign_rules, trees
+from distfuse.pytorch import attributes, foreign_rules, replicas, trees
 from distfuse.pytorch.accumulation import GradientSums
 from distfuse.pytorch.differentiable import Arguments, Differentiable
 from distfuse.pytorch.joint import StandIn
@@ -60,8 +61,10 @@ class Capture:
         wholes = {path: ordinary(x) for path, x in tensors.items()}
         self._step = Differentiable(self._run, call.form, names, sums)
         self.explain, passes = self._step.explain, self._step.passes
-        for half in filter(None, (passes.forward, passes.backward)):
+        halves = [*filter(None, (passes.forward, passes.backward))]
+        for half in halves:
             foreign_rules.note_head_ranks(half.graph, self._ranks_per_sample())
+        self._generators = [x for half in halves for x in _own_generators(half)]
         constants = {*map(id, passes.constants)}
         self._read = {path: tensors[path] for path, x in wholes.items() if id(x) in constants}
 
@@ -78,6 +81,9 @@ class Capture:
 
     def __call__(self, arguments: Arguments, originals: Sequence[Any]) -> Any:
         """`originals` are the call's own arguments, which get what the model wrote to theirs."""
+        for generator in self._generators:  # replicas must draw alike, even if seeded apart
+            state, mesh = generator.get_state(), self._annotations.mesh
+            generator.set_state(replicas.from_first_rank(state, mesh, "a generator of the model"))
         outputs = self._step(arguments)
         result, written, assigned = self._result.filled(
             [as_tensor(x) if isinstance(x, DistributedTensor) else x for x in outputs]
@@ -142,6 +148,14 @@ class Capture:
                 hook = _resharding_hook(sharding, f"the output of {name}")
                 hooks.enter_context(self._model.get_submodule(name).register_forward_hook(hook))
             yield
+
+
+def _own_generators(module: fx.GraphModule) -> list[torch.Generator]:
+    """Those that the model passes to random ops, in place of the default one."""
+    nodes = module.graph.find_nodes(op="get_attr")
+    found = [operator.attrgetter(str(node.target))(module) for node in nodes]
+    found += (node.kwargs.get("generator") for node in module.graph.nodes)
+    return [x for x in found if isinstance(x, torch.Generator)]
 
 
 def _keywords(bound: inspect.BoundArguments) -> dict[str, Any]:
