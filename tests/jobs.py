@@ -20,6 +20,37 @@ import distfuse as df
 def say(text):
     os.write(1, f"{text}\\n".encode())  # in one piece, whatever other ranks write
 """
+# For scripts that test failures.
+HELPERS = """
+import ctypes, signal, threading
+from distfuse.runtime.facts import Fingerprint
+communicator = df.Communicator.instance()
+rank, everyone = communicator.rank(), tuple(range(communicator.size()))
+
+def connect(team=everyone):
+    return communicator.groups([team], communicator.device)[0]
+
+def add_up(length=8, team=everyone):
+    x = torch.ones(length, device=communicator.device)
+    connect(team).all_reduce(x, "sum", "the sum at train.py:12").wait()
+    return x.tolist()
+
+def call(length=8, is_new=False, ranks=everyone):
+    facts = (("the communication", "a sum"), ("argument 0", f"f32[{length}]"))
+    communicator.announce(ranks, Fingerprint.of(facts), is_new)
+
+def begin(timeout=60):
+    add_up()
+    os.environ["DISTFUSE_TIMEOUT"] = str(timeout)  # only now, as starting CUDA takes seconds
+    communicator.barrier()
+    say(f"began at {time.time()}")
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).sleep(seconds)
+"""
 
 
 def python(script):
@@ -41,19 +72,26 @@ def by_hand(command, ranks=2, **environ):
     return [(command, job | environ | {"RANK": rank}) for rank in range(ranks)]
 
 
+def environment():
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {
+        "PYTHONPATH": path,
+        "DISTFUSE_SHARE_GPU": "1",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
 def run(command, **environ):
     return run_together([(command, environ)])[0]
 
 
 def run_together(commands):
     """The result of each (command, variables), all run at once."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    base = os.environ | {"PYTHONPATH": path, "DISTFUSE_SHARE_GPU": "1", "OMP_NUM_THREADS": "1"}
     with contextlib.ExitStack() as stack:
         started = []
         for command, environ in commands:
             out, err = (stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(2))
-            env = base | {name: str(value) for name, value in environ.items()}
+            env = environment() | {name: str(value) for name, value in environ.items()}
             process = subprocess.Popen(
                 command, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
             )

@@ -14,6 +14,9 @@ import torch
 from distfuse import doctor
 from distfuse.doctor import gpu, mpi
 from distfuse.doctor.checks import Check, Finding, Status, examine
+from distfuse.ir.errors import CommunicatorError
+from distfuse.runtime import gpu_driver
+from distfuse.runtime.bootstrap import join_job
 from tests import jobs
 
 DOCTOR = [sys.executable, "-m", "distfuse", "doctor"]
@@ -155,13 +158,31 @@ def driver(tmp_path_factory):
 def test_faults_of_the_driver_are_told_from_pytorchs(
     result, of_driver, of_gpu, driver, monkeypatch
 ):
-    monkeypatch.setattr(gpu, "LIBRARY", driver)
+    monkeypatch.setattr(gpu_driver, "LIBRARY", driver)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setenv("STARTS_WITH", str(result))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for check, expected in ((gpu.DRIVER, of_driver), (gpu.DEVICES, of_gpu)):
         finding = examine(check, 30)
         assert re.match(expected, f"{finding.status.value} {finding.text} {finding.advice}")
+
+
+@pytest.mark.parametrize(
+    ("result", "error"),
+    [(0, "has 1 GPU, but PyTorch .* can use none"), (803, r"does not start.*MISMATCH \(803\)")],
+)
+def test_gpus_that_do_not_work_make_no_job_on_cpus(result, error, driver, monkeypatch):
+    monkeypatch.setattr(gpu_driver, "LIBRARY", driver)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("STARTS_WITH", str(result))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(CommunicatorError, match=f"{error}.*CUDA_VISIBLE_DEVICES="):
+        join_job()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert join_job().device.type == "cpu"
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setenv("STARTS_WITH", "100")  # no device
+    assert join_job().device.type == "cpu"
 
 
 def test_an_old_gpu_and_a_build_without_nccl_fail(monkeypatch):

@@ -11,29 +11,26 @@ import torch.distributed as dist
 
 from distfuse.doctor.checks import Check, Finding, Status
 from distfuse.ir.errors import DistfuseError
+from distfuse.runtime.gpu_driver import LIBRARY, USE_CPUS, count_gpus, load, require, wants_cpus
 
-LIBRARY = "libcuda.so.1"
-
-_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
-_USE_CPUS = "To run on CPUs instead, set CUDA_VISIBLE_DEVICES= (empty)."
 _MEND_DRIVER = (
     "See that nvidia-smi works, and that LD_LIBRARY_PATH holds no stub or other version of "
     "libcuda. Restart the machine if its driver was updated. GPUs on an NVSwitch need "
-    f"nvidia-fabricmanager. {_USE_CPUS}"
+    f"nvidia-fabricmanager. {USE_CPUS}"
 )
 _MEND_TORCH = "Install a CUDA build of PyTorch: https://pytorch.org/get-started/locally/."
 
 
 def _driver() -> Finding:
-    if _wants_cpus():
+    if wants_cpus():
         return Finding(Status.NONE, "Not needed, since CUDA_VISIBLE_DEVICES is empty.")
-    library = _load()
+    library = load()
     if library is None:
         advice = "To use an NVIDIA GPU, install its driver, or give the container --gpus all."
         return Finding(Status.NONE, f"{LIBRARY} is not installed.", advice)
-    _count_gpus(library)
+    count_gpus(library)
     version = ctypes.c_int()
-    _require(library, library.cuDriverGetVersion(ctypes.byref(version)))
+    require(library, library.cuDriverGetVersion(ctypes.byref(version)))
     cuda = f"for CUDA {version.value // 1000}.{version.value % 1000 // 10}"
     module = Path("/proc/driver/nvidia/version")
     release = re.search(r"\d+(\.\d+)+", module.read_text()) if module.exists() else None
@@ -47,19 +44,17 @@ def _devices() -> Finding:
     kinds = Counter(f"{x.name} (sm_{x.major}{x.minor}, {x.total_memory >> 30} GiB)" for x in gpus)
     text = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     if any(gpu.major < 8 for gpu in gpus):
-        advice = (
-            f"GPUs must be sm_80 or newer: name only those in CUDA_VISIBLE_DEVICES. {_USE_CPUS}"
-        )
+        advice = f"GPUs must be sm_80 or newer: name only those in CUDA_VISIBLE_DEVICES. {USE_CPUS}"
         return Finding(Status.FAILED, text, advice)
     return Finding(Status.OK, text)
 
 
 def _without_devices() -> Finding:
     try:
-        library = None if _wants_cpus() else _load()
-        count = _count_gpus(library) if library else 0
+        library = None if wants_cpus() else load()
+        count = count_gpus(library) if library else 0
     except (OSError, DistfuseError):
-        return Finding(Status.NONE, "The driver does not start, so fusions run on the CPU.")
+        return Finding(Status.NONE, "The driver does not start.")
     if count == 0:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         mask = "" if visible is None else f" with CUDA_VISIBLE_DEVICES={visible!r}"
@@ -70,7 +65,7 @@ def _without_devices() -> Finding:
         if torch.version.cuda
         else _MEND_TORCH
     )
-    return Finding(Status.FAILED, text, f"{advice} {_USE_CPUS}")
+    return Finding(Status.FAILED, text, f"{advice} {USE_CPUS}")
 
 
 def _nccl() -> Finding:
@@ -79,34 +74,6 @@ def _nccl() -> Finding:
     if torch.cuda.is_available():
         return Finding(Status.FAILED, "This PyTorch build lacks it.", _MEND_TORCH)
     return Finding(Status.NONE, "This PyTorch build lacks it. CPUs use Gloo.")
-
-
-def _wants_cpus() -> bool:
-    return os.environ.get("CUDA_VISIBLE_DEVICES") == ""
-
-
-def _load() -> ctypes.CDLL | None:
-    """Directly, so that a fault of PyTorch or of cuda-bindings is not taken for the driver's."""
-    try:
-        return ctypes.CDLL(LIBRARY)
-    except OSError as error:
-        if str(error).startswith(f"{LIBRARY}: cannot open shared object file"):
-            return None
-        raise
-
-
-def _count_gpus(library: ctypes.CDLL) -> int:
-    count = ctypes.c_int()
-    if (result := library.cuInit(0)) != _NO_DEVICE:
-        _require(library, result or library.cuDeviceGetCount(ctypes.byref(count)))
-    return count.value
-
-
-def _require(library: ctypes.CDLL, result: int) -> None:
-    if result:
-        name = ctypes.c_char_p()
-        library.cuGetErrorName(result, ctypes.byref(name))
-        raise DistfuseError(f"It fails with {(name.value or b'error').decode()} ({result}).")
 
 
 DRIVER = Check(_driver, _MEND_DRIVER)

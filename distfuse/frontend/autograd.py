@@ -16,6 +16,7 @@ from distfuse.ir.errors import ArgumentError
 from distfuse.pytorch.differentiable import Arguments, Differentiable, Recent
 from distfuse.pytorch.primitives import evaluated
 from distfuse.runtime.arguments import check_call
+from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.definition import NumberParameter, TensorParameter
 from distfuse.runtime.distributed_tensor import (
     DistributedTensor,
@@ -31,6 +32,13 @@ _TRACES = weakref.WeakKeyDictionary[Fusion, Recent[Differentiable]]()
 
 
 def call(fusion: Fusion, inputs: Sequence[Any]) -> list[Any]:
+    if not fusion.definition.meshes:
+        return _call(fusion, inputs)
+    with Communicator.instance().sharded_call(fusion.definition.ranks):
+        return _call(fusion, inputs)
+
+
+def _call(fusion: Fusion, inputs: Sequence[Any]) -> list[Any]:
     arguments = [y for x in inputs for y in (x if isinstance(x, list | tuple) else [x])]
     plain = flattened(arguments)
     wanted = (getattr(local_of(x), "requires_grad", False) for x in arguments)

@@ -127,7 +127,7 @@ class Lockstep:
                 self._check_partners(counts, self._verdicts())
 
     def _check_partners(self, counts: Mapping[str, int], verdicts: Sequence[Verdict]) -> None:
-        for channel in list(self._ledger._channels):
+        for channel in self._ledger.channels():
             for verdict in verdicts:
                 is_behind = verdict.counts.get(channel.name, 0) < counts.get(channel.name, 0)
                 if is_behind and verdict.rank in channel.ranks:

@@ -11,6 +11,7 @@ from distfuse.pytorch.replicas import from_first_rank
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.device_mesh import DeviceMesh
 from distfuse.runtime.distributed_tensor import DistributedTensor, distribute
+from distfuse.runtime.facts import Fingerprint
 
 
 class Holdings:
@@ -33,10 +34,10 @@ class Holdings:
             if x is not None
         ]
         self.shards: dict[Tensor, DistributedTensor] = {}
-        facts = tuple(
+        call = Fingerprint.of(
             (self.names[x], f"{x.dtype}{list(x.shape)} in {s}") for x, s in self._shardings.items()
         )
-        self._communicator.announce(tuple(sorted(mesh.ranks)), facts, is_new=True)
+        self._communicator.announce(tuple(sorted(mesh.ranks)), call, is_new=True)
 
     def keep(self, tensor: Tensor, whole: Tensor) -> None:
         what = f"parallelize, for {self.names[tensor]}"

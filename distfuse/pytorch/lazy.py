@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from distfuse.ir.placement import Mesh
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.distributed_tensor import DistributedTensor, distribute
+from distfuse.runtime.facts import Fingerprint
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_cpu")
 _NEEDS_NO_DATA = {
@@ -70,8 +71,8 @@ class Ungathered(Tensor):
 
 def _gathered(x: DistributedTensor) -> Tensor:
     """Announced, so that a read by some ranks alone ends the job instead of stalling it."""
-    facts = (("the call", "a read of a sharded result, which every rank must make"),)
-    Communicator.instance().announce(tuple(sorted(x.mesh.ranks)), facts, x.mesh not in _READ_ON)
+    call = Fingerprint.named("a read of a sharded result, which every rank must make")
+    Communicator.instance().announce(tuple(sorted(x.mesh.ranks)), call, x.mesh not in _READ_ON)
     _READ_ON.add(x.mesh)
     return x.full_tensor().detach()
 

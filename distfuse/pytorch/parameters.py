@@ -18,6 +18,7 @@ from distfuse.pytorch.patterns import check_axes
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.device_mesh import DeviceMesh
 from distfuse.runtime.distributed_tensor import distribute, from_dtensor
+from distfuse.runtime.facts import Fingerprint
 
 
 def replicated(mesh: DeviceMesh, ndim: int) -> Sharding:
@@ -89,8 +90,8 @@ def gathered(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True)
     sharded = (x for x in state.values() if isinstance(x, DTensor))
     for mesh in dict.fromkeys(from_dtensor(x).mesh for x in sharded):
-        facts = (("the call", "full_state_dict, which every rank must call"),)
-        Communicator.instance().announce(tuple(sorted(mesh.ranks)), facts, is_new=True)
+        call = Fingerprint.named("full_state_dict, which every rank must call")
+        Communicator.instance().announce(tuple(sorted(mesh.ranks)), call, is_new=True)
     for x in state.values():
         if isinstance(x, Tensor) and x not in wholes:
             whole = from_dtensor(x).full_tensor() if isinstance(x, DTensor) else x

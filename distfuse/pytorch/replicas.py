@@ -16,10 +16,12 @@ from distfuse.runtime.communicator import Communicator
 
 
 def from_first_rank(x: Tensor, mesh: Mesh, what: str) -> Tensor:
-    (group,) = Communicator.instance().groups([mesh.ranks], x.device)
-    copy = x.detach().clone(memory_format=torch.contiguous_format)
+    """It travels on the rank's own device, so that a GPU job needs no Gloo connections."""
+    communicator = Communicator.instance()
+    (group,) = communicator.groups([mesh.ranks], communicator.device)
+    copy = x.detach().to(communicator.device, memory_format=torch.contiguous_format, copy=True)
     group.broadcast(copy, mesh.ranks[0], what).wait()
-    return copy
+    return copy.to(x.device)
 
 
 def check_whole(tensors: Sequence[Tensor], mesh: Mesh) -> None:
@@ -44,7 +46,7 @@ def check_added(parameters: Mapping[str, Tensor], mesh: Mesh) -> None:
 def _first_unequal(tensors: Sequence[Tensor], mesh: Mesh, kind: str) -> int | None:
     """Every rank gets the same answer."""
     what = f"the check that the ranks' {kind} are equal"
-    differs = torch.zeros(len(tensors))
+    differs = torch.zeros(len(tensors), device=Communicator.instance().device)
     for k, x in enumerate(x.detach().cpu() for x in tensors):
         ours = x.to(torch.complex128 if x.is_complex() else torch.float64)
         slack = 1e-3 * x.is_floating_point()  # the ranks may have rounded differently

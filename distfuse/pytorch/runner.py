@@ -72,6 +72,10 @@ class Runner:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with Communicator.instance().sharded_call(tuple(sorted(self._annotations.mesh.ranks))):
+            return self._run(entry, args, kwargs)
+
+    def _run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model, is_first = self._model, self._latest is None
         parameters = dict(model.named_parameters())
         held = parameters | dict(model.named_buffers())

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import json
 import math
 import os
 import socket
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
-import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime.exits import end_job_on_failure
+from distfuse.runtime.gpu_driver import usable_gpus
+from distfuse.runtime.launch_order import request_implicit_order
 from distfuse.runtime.launcher import LOOPBACK
-from distfuse.runtime.meeting import Meeting, find_meeting, is_loopback, serve_store, wait_for
+from distfuse.runtime.meeting import (
+    Meeting,
+    check_open_file_limit,
+    find_meeting,
+    is_loopback,
+    serve_store,
+    wait_for,
+)
 from distfuse.runtime.seats import Card, Seat, assign_seats, nccl_settings, own_card
 
 TIMEOUT = timedelta(minutes=30)
@@ -63,7 +69,7 @@ def join_job() -> Job:
     meeting = find_meeting(timeout())
     if meeting is None:
         device = torch.device("cpu")
-        if torch.cuda.is_available():
+        if usable_gpus():
             device = torch.device("cuda", torch.cuda.current_device())
         return Job(rank=0, size=1, local_rank=0, local_size=1, device=device, store=None)
 
@@ -71,41 +77,15 @@ def join_job() -> Job:
     seat, store = _meet(meeting)
     end_job_on_failure(rank, size, store)
     on_one_host = seat.local_size == size
-    if not on_one_host and not os.environ.get("GLOO_SOCKET_IFNAME"):
-        _check_host_name()
     device = torch.device("cpu")
+    if seat.gpu is None and not on_one_host:
+        check_gloo_address()
     if seat.gpu is not None:
-        os.environ.update(nccl_settings(os.environ, rank, on_one_host, seat.shared))
+        request_implicit_order()
+        os.environ.update(nccl_settings(rank, on_one_host, seat.shared))
         device = torch.device("cuda", seat.gpu)
         torch.cuda.set_device(device)
     return Job(rank, size, seat.local_rank, seat.local_size, device, store)
-
-
-def ensure_default_group(job: Job) -> None:
-    """Give `torch.distributed` a default process group of the job's ranks, unless it has one.
-
-    Every rank must call this.
-    """
-    if dist.is_initialized():
-        return
-    if job.on_one_host:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    store = c10d.HashStore() if job.store is None else job.store
-    # A group that the user has destroyed leaves its addresses behind, so each has its own keys.
-    generation = store.add(f"distfuse/default/made-by/{job.rank}", 1)
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if job.device.type == "cuda" else "gloo",
-        store=c10d.PrefixStore(f"distfuse/default/{generation}", store),
-        rank=job.rank,
-        world_size=job.size,
-        timeout=timeout(),
-    )
-    atexit.register(_destroy_default_group, weakref.ref(dist.group.WORLD))
-
-
-def _destroy_default_group(ours: weakref.ref[dist.ProcessGroup | None]) -> None:
-    if dist.is_initialized() and dist.group.WORLD is ours():
-        dist.destroy_process_group()
 
 
 def _meet(meeting: Meeting) -> tuple[Seat, c10d.Store]:
@@ -120,6 +100,7 @@ def _meet(meeting: Meeting) -> tuple[Seat, c10d.Store]:
         host = LOOPBACK if on_one_host else named or socket.gethostname()
         verdicts: Sequence[Seat | str]
         try:
+            check_open_file_limit(meeting.size)
             verdicts = assign_seats(cards)
         except CommunicatorError as error:  # which every rank shall raise
             verdicts = [str(error)] * len(cards)
@@ -154,13 +135,16 @@ def _reach_store(host: str, port: int, patience: timedelta) -> c10d.TCPStore:
     return c10d.TCPStore(host, port, timeout=patience)
 
 
-def _check_host_name() -> None:
-    """Gloo gives peers the address of this host's name, unless it is told an interface."""
+def check_gloo_address() -> None:
+    """Gloo gives other hosts the address of this host's name, unless it is told an interface."""
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return
     name = socket.gethostname()
     with contextlib.suppress(OSError):
         if not all(is_loopback(str(entry[4][0])) for entry in socket.getaddrinfo(name, None)):
             return
     raise CommunicatorError(
-        f"The job spans several hosts, but this one's name, {name}, resolves to no address that "
-        "the others can reach. Set GLOO_SOCKET_IFNAME to the interface that connects them."
+        f"The job sends CPU tensors between hosts, but this one's name, {name}, resolves to no "
+        "address that the others can reach. Set GLOO_SOCKET_IFNAME to the interface that connects "
+        "them."
     )

@@ -17,6 +17,7 @@ from distfuse.ir.placement import Shard, Sharding
 from distfuse.mesh.shards import block, local_shape
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.device_mesh import DeviceMesh, coordinates_in
+from distfuse.runtime.facts import Fingerprint
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh as TorchMesh
@@ -61,19 +62,23 @@ class DistributedTensor:
                 f"full_tensor: rank {communicator.rank()} is not in the {mesh}, so it has none of "
                 "this tensor. Call it only on the mesh's ranks, or move it with fd.ops.reshard."
             )
+        call = Fingerprint.named(
+            f"full_tensor() of {self.dtype}{list(self.shape)} in {self.sharding}"
+        )
         for dim in range(len(self.shape)):
             axes, extents = self.sharding.axes_on(dim), [self.shape[dim]]
             for axis in axes[:-1]:
                 extents.append(current(block(extents[-1], mesh.shape[axis], coordinates[axis])[1]))
             for axis, extent in reversed(list(zip(axes, extents))):
-                (group,) = communicator.groups(
-                    [mesh.team(communicator.rank(), axis)], tensor.device
-                )
+                team = mesh.team(communicator.rank(), axis)
                 ranks, rows = mesh.shape[axis], tensor.movedim(dim, 0)
                 padded = rows.new_zeros((-(-extent // ranks), *rows.shape[1:]))
                 padded[: len(rows)] = rows
                 stack = padded.new_empty((ranks, *padded.shape))
-                group.all_gather(stack, padded).wait()
+                with communicator.sharded_call(members := tuple(sorted(team))):
+                    communicator.announce(members, call, is_new=False)
+                    (group,) = communicator.groups([team], tensor.device)
+                    group.all_gather(stack, padded, "full_tensor()").wait()
                 tensor = stack.flatten(0, 1)[:extent].movedim(0, dim)
         return tensor.contiguous()
 

@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Mesh, Sharding
-from distfuse.runtime.bootstrap import ensure_default_group
 from distfuse.runtime.communicator import Communicator
+from distfuse.runtime.default_group import ensure_default_group, making_groups
 from distfuse.runtime.device_mesh import DeviceMesh, same_grid
 from distfuse.runtime.distributed_tensor import DistributedTensor, absent_shape
 from distfuse.runtime.process import ProcessCommunicator
@@ -45,7 +45,8 @@ def mesh_to_torch(mesh: DeviceMesh, device_type: str) -> TorchMesh:
             return known[candidate, device_type]
     check_ranks()
     names = None if mesh == unnamed else mesh.names
-    known[mesh, device_type] = TorchMesh(device_type, _grid(mesh), mesh_dim_names=names)
+    with making_groups(communicator._job):
+        known[mesh, device_type] = TorchMesh(device_type, _grid(mesh), mesh_dim_names=names)
     return known[mesh, device_type]
 
 

@@ -1,20 +1,55 @@
-"""What ranks must agree on, and the words for when they do not."""
+"""What the ranks of a sharded call must agree on, and the messages for when they do not."""
 
 from __future__ import annotations
 
+import hashlib
+import textwrap
+import traceback
 from collections.abc import Iterable
 from itertools import groupby, zip_longest
+from typing import NamedTuple
 
 Facts = tuple[tuple[str, str], ...]  # labels and texts, such as ("argument 0", "f32[8]")
 
-BARRIER: Facts = (("the call", "Communicator.barrier()"),)
+
+class Fingerprint(NamedTuple):
+    """One call. Ranks compare digests, and send the facts only to explain a difference."""
+
+    facts: Facts
+    digest: int
+    error: str = ""  # what the call raised. Its wording may differ by rank, so it is not a fact
+
+    @staticmethod
+    def of(facts: Iterable[tuple[str, str]]) -> Fingerprint:
+        listed = tuple(facts)
+        digest = hashlib.blake2b(repr(listed).encode(), digest_size=8).digest()
+        return Fingerprint(listed, int.from_bytes(digest))
+
+    @staticmethod
+    def named(call: str) -> Fingerprint:
+        return Fingerprint.of([("the call", call)])
+
+    @staticmethod
+    def raising(error: BaseException) -> Fingerprint:
+        return Fingerprint.named("an error")._replace(error=summary(error))
 
 
-def difference(rank: int, facts: Facts, other_rank: int, other_facts: Facts) -> str | None:
+BARRIER = Fingerprint.named("Communicator.barrier()")
+
+
+def summary(error: BaseException) -> str:
+    return textwrap.shorten("".join(traceback.format_exception_only(error)), 500)
+
+
+def difference(rank: int, call: Fingerprint, other_rank: int, other: Fingerprint) -> str | None:
     """A message about the first fact on which two ranks differ, if there is one."""
-    if facts == other_facts:
+    if call.digest == other.digest:
         return None
-    (low, lows), (high, highs) = sorted([(rank, facts), (other_rank, other_facts)])
+    if call.error:
+        return partial_error(rank, call.error, other_rank)
+    if other.error:
+        return partial_error(other_rank, other.error, rank)
+    (low, lows), (high, highs) = sorted([(rank, call.facts), (other_rank, other.facts)])
     pairs = zip_longest(lows, highs, fillvalue=("the rest", "nothing"))
     (label, text), (other_label, other_text) = next((a, b) for a, b in pairs if a != b)
     if label != other_label:
@@ -27,6 +62,13 @@ def difference(rank: int, facts: Facts, other_rank: int, other_facts: Facts) -> 
         f"Ranks {low} and {high} disagree on {label}.\n"
         f"  rank {low}: {text}\n"
         f"  rank {high}: {other_text}"
+    )
+
+
+def partial_error(rank: int, error: str, other_rank: int) -> str:
+    return (
+        f"rank {rank} raised an error in a sharded call where rank {other_rank} went on, so their "
+        f"collectives would no longer match.\n  rank {rank}: {error}"
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +21,7 @@ from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.definition import Definition, NumberParameter, TensorParameter
 from distfuse.runtime.distributed_tensor import DistributedTensor
 from distfuse.runtime.executor import Executable, communications_by_group, make_executable
+from distfuse.runtime.groups import Group
 from distfuse.runtime.peers import Peers
 from distfuse.runtime.planning import Plan, Planned, Planner
 from distfuse.runtime.repeat import matcher_for
@@ -87,13 +89,24 @@ class Fusion:
             and len(arguments) == len(self._by_value)
             and streak.matches(*arguments)
         ):
-            chosen, sizes, peers = streak.known
+            known = streak.known
             if streak.is_plain:
-                return chosen.run(*arguments, *sizes)
-            values = [*arguments]
-        else:
-            (chosen, sizes, peers), values = self._look_up(arguments, device)
-        groups = peers.join() if peers else ()
+                return known.compiled.run(*arguments, *known.sizes)
+            return self._run(known, [*arguments], arguments)
+        if not self.definition.meshes:
+            return self._run(*self._look_up(arguments, device), arguments)
+        with Communicator.instance().sharded_call(self.definition.ranks):
+            return self._run(*self._look_up(arguments, device), arguments)
+
+    def _run(self, known: Known, values: list[Any], arguments: Sequence[Any]) -> list[Any]:
+        if known.peers:
+            return known.peers.run(functools.partial(self._launch, known, values, arguments))
+        return self._launch(known, values, arguments, ())
+
+    def _launch(
+        self, known: Known, values: list[Any], arguments: Sequence[Any], groups: Sequence[Group]
+    ) -> list[Any]:
+        chosen, sizes, _ = known
         for position in chosen.cpu_scalars:
             values[position] = values[position].item()
         if self.definition.random_ops:

@@ -6,6 +6,8 @@ import functools
 
 import torch
 
+from distfuse.ir.errors import DistfuseError
+
 _COUNTED_DRAWS = 4096
 
 
@@ -18,7 +20,7 @@ def draw(device: torch.device, ops: int) -> tuple[int, int]:
     """A seed, and the first of `ops` consecutive offsets that no other call gets."""
     generator = default(device)
     if device.type == "cuda":
-        words = generator.get_offset()
+        words = _offset(generator)
         generator.set_offset(words + 4 * ops)
         offset = words // 4
     else:
@@ -28,6 +30,18 @@ def draw(device: torch.device, ops: int) -> tuple[int, int]:
         offset = _positions(generator.initial_seed()).get(first, first)
     seed = generator.initial_seed()
     return seed - (seed >> 63 << 64), offset
+
+
+def _offset(generator: torch.Generator) -> int:
+    try:
+        return generator.get_offset()
+    except RuntimeError:
+        if not torch.cuda.is_current_stream_capturing():
+            raise
+    raise DistfuseError(
+        "Random ops, such as dropout, cannot be captured in a CUDA graph: every replay would "
+        "repeat the same numbers. Run this call outside the graph."
+    )
 
 
 def _draws(generator: torch.Generator, count: int) -> list[int]:

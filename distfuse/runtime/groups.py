@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -66,6 +66,12 @@ class Group(ABC):
     @abstractmethod
     def together(self, starts: Sequence[Callable[[], Pending]], what: str = "") -> Pending:
         """Run what `starts` start on this group as one launch. None may need another's result."""
+
+    def abandon(self, error: BaseException, peers: Iterable[int]) -> None:  # noqa: B027
+        """A call has raised, and will not start the rest of its communications on this group.
+
+        `peers` are the ranks with which the call has transfers.
+        """
 
     def _position(self, rank: int) -> int:
         if rank not in self._positions:

@@ -7,10 +7,12 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
 from distfuse.ir.errors import CommunicatorError
@@ -164,7 +166,18 @@ def mpi_world() -> Intracomm | None:
                 f"Open MPI's mpirun started this process, but {library} cannot talk to it. "
                 f"{_USE_MPIRUN}"
             )
+        if threading.current_thread() is not threading.main_thread():
+            raise CommunicatorError(
+                "distfuse was first used on another thread than the main one, but the thread that "
+                "initialises MPI must also finalise it. Call Communicator.instance() on the main "
+                "thread first."
+            )
         MPI.Init_thread()
+    if not _may_call_mpi(MPI):
+        raise CommunicatorError(
+            "MPI was initialised without MPI_THREAD_MULTIPLE, so this thread may not call it. Call "
+            "Communicator.instance() on the thread that initialised MPI first."
+        )
     if launch.size is None and (rank := _number(os.environ, launch.variable)) != world.rank:
         raise CommunicatorError(
             f"The launcher started this process as rank {rank} ({launch.variable}), but {library} "
@@ -176,6 +189,11 @@ def mpi_world() -> Intracomm | None:
             f"sees {world.size}. {_USE_MPIRUN}"
         )
     return world
+
+
+def _may_call_mpi(mpi: ModuleType) -> bool:
+    """Any thread may ask these two questions, whatever the level of thread support."""
+    return bool(mpi.Query_thread() == mpi.THREAD_MULTIPLE or mpi.Is_thread_main())
 
 
 def end_job(message: str, status: int = 1) -> NoReturn:
@@ -199,10 +217,10 @@ def end_job(message: str, status: int = 1) -> NoReturn:
 def _alert_mpirun(status: int) -> None:
     time.sleep(0.2)  # mpirun drops whatever it has not yet forwarded
     mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
+    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and _may_call_mpi(mpi):
         if mpi.COMM_WORLD.size > 1:
             mpi.COMM_WORLD.Abort(status)
     elif _HYDRA in os.environ:
-        # Of a process that is not in MPI, Hydra heeds a fatal signal but no exit status.
+        # Without MPI_Abort, Hydra heeds a fatal signal but no exit status.
         os.kill(os.getpid(), signal.SIGTERM)
         os.kill(os.getpid(), signal.SIGKILL)

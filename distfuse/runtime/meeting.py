@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import socket
 import threading
 import time
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 Answer = Callable[[Sequence[str]], Sequence[str]]  # from every rank's card to every rank's reply
+
+_MAX_OPEN_FILES = 1 << 20  # Linux's default ceiling
+_CONNECTIONS_PER_RANK = 4  # the job's, the watchdog's two, and one for each NCCL group
+_OWN_FILES = 64
 
 
 class Meeting(ABC):
@@ -183,6 +188,7 @@ def is_loopback(host: str) -> bool:
 
 def serve_store(loopback: str | None, port: int, timeout: timedelta) -> c10d.TCPStore:
     """A store on a `loopback` address, or else on every interface. Port 0 is any free one."""
+    _raise_open_file_limit()
     descriptor = None
     if loopback is not None:
         family = socket.AF_INET6 if ":" in loopback else socket.AF_INET
@@ -198,6 +204,26 @@ def serve_store(loopback: str | None, port: int, timeout: timedelta) -> c10d.TCP
     )
 
 
+def _raise_open_file_limit() -> None:
+    """The usual soft limit of 1,024 would let a store serve only a few hundred ranks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):  # `check_open_file_limit` will tell
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def check_open_file_limit(ranks: int) -> None:
+    """For rank 0, whose store would otherwise leave the last ranks waiting to connect."""
+    _raise_open_file_limit()
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= limit < (needed := _CONNECTIONS_PER_RANK * ranks + _OWN_FILES):
+        raise CommunicatorError(
+            f"Rank 0 needs at least {needed} open files to serve {ranks} ranks, but may have only "
+            f"{limit}. Raise the hard limit on its host (ulimit -Hn)."
+        )
+
+
 def _store_at(launch: TcpLaunch, timeout: timedelta) -> c10d.TCPStore:
     host, port = launch.host, launch.port
     if host == "localhost" and not launch.launcher_listens:
@@ -206,6 +232,7 @@ def _store_at(launch: TcpLaunch, timeout: timedelta) -> c10d.TCPStore:
         # TCPStore would wait for its server too, but noisily, and for up to twice the time-out.
         wait_for(lambda: _listens(host, port), lambda: f"[0], at {host}:{port},", timeout)
         return c10d.TCPStore(host, port, timeout=timeout)
+    check_open_file_limit(launch.size)
     try:
         return serve_store(host if is_loopback(host) else None, port, timeout)
     except (OSError, dist.DistNetworkError) as error:

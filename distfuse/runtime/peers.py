@@ -2,33 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-from distfuse.plan.host_ir import Program
+from distfuse.ir.ops.collectives import Transfer
+from distfuse.plan.host_ir import Communicate, Program
 from distfuse.runtime.arguments import Call, TensorArgument
 from distfuse.runtime.communicator import Communicator
 from distfuse.runtime.definition import Definition, NumberParameter, TensorParameter
 from distfuse.runtime.executor import communications_by_group
+from distfuse.runtime.facts import Fingerprint
 from distfuse.runtime.groups import Group
+
+T = TypeVar("T")
 
 
 class Peers:
     def __init__(self, definition: Definition, call: Call, program: Program) -> None:
         self._communicator, self._device = Communicator.instance(), call.device
         # Without a mesh, its collectives are the caller's own, and ranks may run different graphs.
-        self._ranks = definition.ranks
-        self._facts = tuple(_facts(definition, call, program)) if self._ranks else ()
+        self._ranks, self._program = definition.ranks, program
+        self._fingerprint = Fingerprint.of(_facts(definition, call, program) if self._ranks else ())
         rank = self._communicator.rank()
         self._teams = [op.team(rank) for op in communications_by_group(program).values()]
         self._groups: list[Group] | None = None
 
-    def join(self) -> list[Group]:
+    def run(self, launch: Callable[[list[Group]], T]) -> T:
         """The first call checks that the ranks agree, before connecting could make them wait."""
-        if self._ranks:
-            self._communicator.announce(self._ranks, self._facts, self._groups is None)
-        if self._groups is None:
-            self._groups = self._communicator.groups(self._teams, self._device)
-        return self._groups
+        with self._communicator.sharded_call(self._ranks):
+            if self._ranks:
+                self._communicator.announce(self._ranks, self._fingerprint, self._groups is None)
+            if self._groups is None:
+                self._groups = self._communicator.groups(self._teams, self._device)
+            try:
+                return launch(self._groups)
+            except BaseException as error:
+                for group in dict.fromkeys(self._groups):
+                    group.abandon(error, self._transfer_peers() & {*group.team})
+                raise
+
+    def _transfer_peers(self) -> set[int]:
+        ops = (step.node.op for step in self._program.written() if isinstance(step, Communicate))
+        transfers = [op for op in ops if isinstance(op, Transfer)]
+        return {peer for op in transfers for peer in (*op.sends, *(x for x, _ in op.receives))}
 
 
 def _facts(definition: Definition, call: Call, program: Program) -> Iterator[tuple[str, str]]:
@@ -44,5 +61,6 @@ def _facts(definition: Definition, call: Call, program: Program) -> Iterator[tup
             text = f"the number {argument}"
         yield f"argument {k}", text
     yield "the kind of device", call.device.type
-    yield "the communication", ", ".join(program.communications)
+    # It can be 100 KB, and the log of calls keeps it for each shape.
+    yield "the communication", sys.intern(", ".join(program.communications))
     yield "the definition", f"{len(definition.draft.nodes)} ops with the digest {definition.digest}"

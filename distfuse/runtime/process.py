@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import gc
 import os
+from typing import NoReturn
 
 import torch
+import torch.distributed as dist
 
 from distfuse.runtime.bootstrap import Job
 from distfuse.runtime.communicator import Communicator
-from distfuse.runtime.facts import BARRIER, Facts
+from distfuse.runtime.default_group import destroy_default_group
+from distfuse.runtime.facts import BARRIER, Fingerprint
 from distfuse.runtime.groups import Group, Team
 from distfuse.runtime.torch_group import TorchGroup
 from distfuse.runtime.watch.watchdog import Watchdog
@@ -47,30 +50,38 @@ class ProcessCommunicator(Communicator):
             torch.cuda.synchronize(self.device)
         self.announce(self._everyone, BARRIER, is_new=True)
 
-    def announce(self, ranks: Team, facts: Facts, is_new: bool) -> None:
+    def announce(self, ranks: Team, call: Fingerprint, is_new: bool) -> None:
         if is_new:
             self._check_team(ranks)
         if self._watchdog is not None and len(ranks) > 1:
-            self._watchdog.agreement.announce(ranks, facts, is_new)
+            self._watchdog.agreement.announce(ranks, call, is_new)
 
     def close(self) -> None:
         """Leave the job, once the other ranks have finished too."""
-        if self._watchdog is None or os.getpid() != self._pid:
+        if os.getpid() != self._pid:
+            return
+        if self._watchdog is None:
+            self._close_groups()
             return
         self._watchdog.linger()
-        if self._watchdog.ledger.captured:
+        self._watchdog.attempt(self._close_groups, _CLOSING_SECONDS)  # not all graphs are PyTorch's
+        self._watchdog.stop()
+
+    def _close_groups(self) -> None:
+        if self.device.type == "cuda" and (self._watchdog or dist.is_initialized()):
             # NCCL waits for ever to close a connection that a CUDA graph still holds.
             torch.cuda.synchronize(self.device)
             for graph in gc.get_objects():
                 if issubclass(type(graph), torch.cuda.CUDAGraph):
                     graph.reset()
-        self._watchdog.attempt(self._close_groups, _CLOSING_SECONDS)  # not all graphs are PyTorch's
-        self._watchdog.stop()
-
-    def _close_groups(self) -> None:
+        destroy_default_group()
         for key in sorted(self._groups):
             if isinstance(group := self._groups.pop(key), TorchGroup):
                 group.close()
+
+    def _fail(self, problem: str) -> NoReturn:
+        assert self._watchdog is not None
+        self._watchdog.fail(problem)
 
     def _connect(self, team: Team, device: torch.device) -> Group:
         assert self._watchdog is not None

@@ -6,7 +6,7 @@ import contextlib
 import os
 import socket
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from distfuse.ir.errors import CommunicatorError
+from distfuse.runtime.gpu_driver import usable_gpus
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,21 +94,17 @@ def assign_gpus(visible: Sequence[Sequence[str]], may_share: bool) -> GpuAssignm
     return GpuAssignment(indices, shared=users > 1)
 
 
-def nccl_settings(
-    environ: Mapping[str, str], rank: int, on_one_host: bool, shared: bool
-) -> dict[str, str]:
-    """The variables to add to `environ` before NCCL starts."""
-    settings = {}
-    if on_one_host and (shared or "NCCL_SOCKET_IFNAME" not in environ):
-        settings["NCCL_SOCKET_IFNAME"] = "lo"
-    if shared:
-        # NCCL refuses two ranks on a GPU of one host, so each poses as a host, linked by sockets.
-        settings |= {"NCCL_HOSTID": f"distfuse-rank-{rank}", "NCCL_IB_DISABLE": "1"}
-    return settings
+def nccl_settings(rank: int, on_one_host: bool, shared: bool) -> dict[str, str]:
+    """The variables to set before NCCL starts. They reach the program's own groups too."""
+    if not shared:
+        return {}
+    # NCCL refuses two ranks on a GPU of one host, so each poses as a host, linked by sockets.
+    settings = {"NCCL_HOSTID": f"distfuse-rank-{rank}", "NCCL_IB_DISABLE": "1"}
+    return settings | ({"NCCL_SOCKET_IFNAME": "lo"} if on_one_host else {})
 
 
 def own_card() -> Card:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    count = usable_gpus()
     return Card(
         host=_host_identity(),
         gpus=[str(torch.cuda.get_device_properties(index).uuid) for index in range(count)],

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -15,8 +17,10 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from distfuse.ir.errors import CommunicatorError
-from distfuse.runtime.bootstrap import Job, timeout
-from distfuse.runtime.facts import name_ranks
+from distfuse.runtime import launch_order
+from distfuse.runtime.bootstrap import Job, check_gloo_address, timeout
+from distfuse.runtime.default_group import allow_later_default_group
+from distfuse.runtime.facts import name_ranks, summary
 from distfuse.runtime.groups import (
     DONE,
     Group,
@@ -34,6 +38,7 @@ from distfuse.runtime.watch.ledger import Channel, Wait
 from distfuse.runtime.watch.watchdog import Watchdog
 
 _NEVER_FIRST = timedelta(days=1)  # added to the backends' time-outs, since ours says more
+_UNORDERED = contextlib.nullcontext()
 
 
 class TorchGroup(Group):
@@ -47,12 +52,16 @@ class TorchGroup(Group):
         super().__init__(team, job.rank)
         assert job.store is not None
         self._ledger, self._is_nccl = watchdog.ledger, device.type == "cuda"
+        self._errors, self._device = watchdog.errors, device
+        self._needs_ordering = self._is_nccl and not launch_order.is_implicit()
+        self._lock = threading.RLock()  # or one thread's collective could join another's batch
         self._runs_ahead = self._is_nccl and not _nccl_blocks()
         self._collectives = self._ledger.channel(device.type, team)
         self._links: dict[Team, Channel] = {}  # by source and target
         self._batch: list[Wait] | None = None  # while NCCL is coalescing
         name, step = f"distfuse/{self._collectives.name}", self._collectives.step()
         what = f"connecting {name_ranks(team)}"
+        allow_later_default_group()
         with Wait(self._ledger, what, [step]):
             watchdog.agreement.gather(step)  # the backends' own waiting cannot be interrupted
             connect = _connect_nccl if self._is_nccl else _connect_gloo
@@ -108,8 +117,12 @@ class TorchGroup(Group):
         return self.together(starts, what)
 
     def together(self, starts: Sequence[Callable[[], Pending]], what: str = "") -> Pending:
-        if self._batch is not None or not self._is_nccl:
-            return InTurn([start() for start in starts])
+        with self._lock:
+            if self._batch is not None or not self._is_nccl:
+                return InTurn([start() for start in starts])
+            return self._coalesce(starts, what)
+
+    def _coalesce(self, starts: Sequence[Callable[[], Pending]], what: str) -> Pending:
         self._backend._start_coalescing()
         self._batch = batch = list[Wait]()
         try:
@@ -121,6 +134,9 @@ class TorchGroup(Group):
             whole = self._launch(Wait(self._ledger, what, steps), self._backend._end_coalescing)
         return InTurn([whole, *parts])  # the parts have only their combining left to do
 
+    def abandon(self, error: BaseException, peers: Iterable[int]) -> None:
+        self._errors.report(self._collectives, peers, summary(error))
+
     def close(self) -> None:
         self._backend.shutdown()
         del self._backend  # Gloo closes its sockets only when it is destroyed
@@ -128,8 +144,9 @@ class TorchGroup(Group):
     def _collective(self, what: str, x: Tensor, launch: Any, *arguments: object) -> Pending:
         if x.numel() == 0:
             return DONE
-        wait = Wait(self._ledger, what or "a collective", [self._collectives.step()])
-        return self._launch(wait, launch, *arguments)
+        with self._lock:
+            wait = Wait(self._ledger, what or "a collective", [self._collectives.step()])
+            return self._launch(wait, launch, *arguments)
 
     def _transfer(self, what: str, move: Any, x: Tensor, peer: int, is_send: bool) -> Pending:
         ends = (self._rank, peer) if is_send else (peer, self._rank)
@@ -139,15 +156,22 @@ class TorchGroup(Group):
         return self._launch(wait, move, [as_bytes(x)], self._positions[peer], 0)
 
     def _launch(self, wait: Wait, launch: Any, *arguments: object) -> Pending:
+        is_captured = self._is_nccl and torch._C._cuda_isCurrentStreamCapturing()
+        ordering: contextlib.AbstractContextManager[None] = _UNORDERED
+        if self._needs_ordering and not is_captured:
+            ordering = launch_order.after_all_queued_work(self._device)
         if self._batch is not None:
-            launch(*arguments)
+            with ordering:
+                launch(*arguments)
             self._batch.append(wait)
             return DONE
-        with wait:  # NCCL blocks here whenever it first needs a connection
+        with wait, ordering:  # NCCL blocks here whenever it first needs a connection
             work = launch(*arguments)
         if work is None:  # an empty batch
             return DONE
-        if self._is_nccl and torch._C._cuda_isCurrentStreamCapturing():
+        if is_captured:
+            if self._needs_ordering:
+                work.wait()  # in a graph, all later nodes wait for this one instead
             what = f"a CUDA graph that holds {wait.what}"
             for channel, _ in wait.steps:
                 self._ledger.captured[channel] = Wait(self._ledger, what, [(channel, 0)])
@@ -170,6 +194,7 @@ def _nccl_blocks() -> bool:
 def _connect_gloo(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
     gloo: Any = dist.ProcessGroupGloo  # its type stub lacks the constructor that takes options
     if not job.on_one_host:
+        check_gloo_address()
         # This constructor obeys GLOO_SOCKET_IFNAME.
         return gloo(store, team.index(job.rank), len(team), timeout() + _NEVER_FIRST)
     options = gloo._Options()
@@ -183,11 +208,22 @@ def _connect_gloo(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
 def _connect_nccl(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
     if not dist.is_nccl_available():
         raise CommunicatorError("Collectives on GPUs need NCCL, which this PyTorch build lacks.")
+    _claim_global_rank(job.rank, job.size)
     options: Any = dist.ProcessGroupNCCL.Options()
+    options.is_high_priority_stream = True  # or a collective queues behind a long kernel's blocks
     options._timeout = timeout() + _NEVER_FIRST
     options.global_ranks_in_group = list(team)
     options.group_name = name
     return dist.ProcessGroupNCCL(store, team.index(job.rank), len(team), options)
+
+
+@functools.cache
+def _claim_global_rank(rank: int, size: int) -> None:
+    """PyTorch takes a process's place in its first NCCL group for its global rank.
+
+    It would guess GPUs from that, and name the wrong ranks in its logs. This group never connects.
+    """
+    dist.ProcessGroupNCCL(c10d.HashStore(), rank, size, dist.ProcessGroupNCCL.Options()).shutdown()
 
 
 @dataclass(slots=True)

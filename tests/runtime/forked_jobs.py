@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import distfuse as df
+import distfuse.pytorch.parallel
 
 _HUNG_SECONDS = 90
 

@@ -49,14 +49,13 @@ def test_all_ranks_have_a_gpu_or_none_does():
         assign_gpus([["A"], []], may_share=True)
 
 
-def test_nccl_stays_on_loopback_on_one_host_unless_told_otherwise():
-    assert nccl_settings({}, 0, on_one_host=True, shared=False) == {"NCCL_SOCKET_IFNAME": "lo"}
-    assert nccl_settings({}, 0, on_one_host=False, shared=False) == {}
-    assert nccl_settings({"NCCL_SOCKET_IFNAME": "ib0"}, 0, on_one_host=True, shared=False) == {}
+@pytest.mark.parametrize("on_one_host", [False, True])
+def test_nccl_is_left_alone_unless_ranks_share_a_gpu(on_one_host):
+    assert nccl_settings(0, on_one_host, shared=False) == {}
 
 
 def test_ranks_that_share_a_gpu_pose_as_different_hosts():
-    first, second = (nccl_settings({}, rank, on_one_host=True, shared=True) for rank in (0, 1))
+    first, second = (nccl_settings(rank, on_one_host=True, shared=True) for rank in (0, 1))
     assert first.pop("NCCL_HOSTID") != second.pop("NCCL_HOSTID")
     assert first == second == {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 

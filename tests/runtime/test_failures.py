@@ -1,99 +1,8 @@
 """Disagreements, time-outs and deaths in real jobs, mostly with no launcher to end the others."""
 
-import json
-import os
-import re
-import subprocess
-import sys
-import textwrap
-import time
-from pathlib import Path
-from typing import NamedTuple
-
 import pytest
 
 from tests import jobs
-
-PRELUDE = """
-import ctypes, signal
-communicator = df.Communicator.instance()
-rank, everyone = communicator.rank(), tuple(range(communicator.size()))
-
-def connect(team=everyone):
-    return communicator.groups([team], communicator.device)[0]
-
-def add_up(length=8, team=everyone):
-    x = torch.ones(length, device=communicator.device)
-    connect(team).all_reduce(x, "sum", "the sum at train.py:12").wait()
-    return x.tolist()
-
-def call(length=8, is_new=False, ranks=everyone):
-    facts = (("the communication", "a sum"), ("argument 0", f"f32[{length}]"))
-    communicator.announce(ranks, facts, is_new)
-
-def begin(timeout=60):
-    add_up()
-    os.environ["DISTFUSE_TIMEOUT"] = str(timeout)  # only now, as starting CUDA takes seconds
-    communicator.barrier()
-    say(f"began at {time.time()}")
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-def hold_the_gil(seconds):
-    ctypes.PyDLL(None).sleep(seconds)
-"""
-
-
-class Outcome(NamedTuple):
-    statuses: list
-    outputs: list
-    seconds: float  # since `begin()`
-
-    def assert_clean(self):
-        assert self.statuses == [0] * len(self.statuses), self.outputs
-        assert all(re.fullmatch(r"began at .*\n", output) for output in self.outputs), self.outputs
-
-    def assert_ended(self, message, but=()):
-        """Every rank, `but` those that the test killed, has failed promptly and said why."""
-        for rank, (status, output) in enumerate(zip(self.statuses, self.outputs)):
-            if rank not in but:
-                assert status == 1, self.outputs
-                assert re.search(message, output), self.outputs
-        assert "wrongly went on" not in "".join(self.outputs)
-        assert self.seconds < 10
-
-
-@pytest.fixture(scope="module")
-def forker():
-    path = os.pathsep.join(filter(None, [str(jobs.ROOT), os.environ.get("PYTHONPATH")]))
-    with subprocess.Popen(
-        [sys.executable, "-P", Path(__file__).with_name("forked_jobs.py")],
-        env=os.environ | {"PYTHONPATH": path, "DISTFUSE_SHARE_GPU": "1", "OMP_NUM_THREADS": "1"},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as process:
-        yield process
-
-
-@pytest.fixture
-def run(forker, tmp_path):
-    def run(script, ranks=3, frozen=(), **environ):
-        script = jobs.PRELUDE + PRELUDE + textwrap.dedent(script)
-        environs = [
-            {name: str(value) for name, value in own.items()}
-            for _, own in jobs.by_hand(None, ranks, **environ)
-        ]
-        print(json.dumps([script, environs, frozen, str(tmp_path)]), file=forker.stdin, flush=True)
-        statuses = json.loads(forker.stdout.readline())
-        outputs = [(tmp_path / str(rank)).read_text() for rank in range(ranks)]
-        began = re.findall(r"began at (\S+)", "".join(outputs))
-        assert began, outputs
-        return Outcome(statuses, outputs, time.time() - min(map(float, began)))
-
-    return run
-
 
 MISMATCH = r"Ranks [01] and 2 disagree on argument 0.\n  rank [01]: f32\[8\]\n  rank 2: f32\[9\]"
 
@@ -134,7 +43,7 @@ def test_a_call_through_pytorch_is_named_by_the_programs_own_line(run):
         layer.forward = communicator.announce
         begin(timeout=1)
         time.sleep(60 * rank)
-        layer(everyone, (("the communication", ""),), True)
+        layer(everyone, Fingerprint.of([("the communication", "")]), True)
     """
     run(script, ranks=2).assert_ended(r"a call at (?!module\.py)\S+:\d+(?!\d| with)")
 
@@ -299,7 +208,9 @@ def test_busy_and_finished_ranks_are_not_taken_for_dead(run):
 
 
 def test_a_mismatch_under_mpirun_is_shown_and_leaves_no_process():
-    script = PRELUDE + "say(f'pid={os.getpid()}'); begin(); call(8 + rank, rank == 1); add_up()"
+    script = (
+        jobs.HELPERS + "say(f'pid={os.getpid()}'); begin(); call(8 + rank, rank == 1); add_up()"
+    )
     result = jobs.run(jobs.under("mpirun", jobs.python(script)))
     jobs.assert_all_ended(result)
     assert result.stdout.count("pid=") == 2

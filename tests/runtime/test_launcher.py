@@ -165,7 +165,7 @@ sharded_sum()
 def test_a_job_on_one_host_listens_on_loopback_only_and_gives_master_port_back():
     script = """
 from pathlib import Path
-from distfuse.runtime.bootstrap import ensure_default_group
+from distfuse.runtime.default_group import ensure_default_group
 
 sharded_sum()
 ensure_default_group(df.Communicator.instance()._job)

@@ -10,6 +10,7 @@ import torch
 
 import distfuse as df
 from distfuse.ir.errors import ArgumentError, CommunicatorError
+from distfuse.runtime.facts import Fingerprint
 
 
 @pytest.fixture(autouse=True)
@@ -113,11 +114,30 @@ def test_a_mismatch_names_both_sides_and_cannot_be_swallowed(odd, message):
         simulate(script, 3)
 
 
+@pytest.mark.parametrize("failing", [{1}, {0, 1}])
+def test_a_caught_error_is_fine_only_on_all_ranks(failing):
+    rows = df.DeviceMesh([0, 1]).sharding("x")
+    with df.FusionDefinition() as fd:
+        fd.add_output(fd.ops.sum(fd.define_tensor([-1], sharding=rows)))
+
+    def script():
+        if df.Communicator.instance().rank() in failing:
+            with pytest.raises(df.DistfuseError, match="expected dtype"):
+                fd.execute([torch.ones(2, dtype=torch.int64)])
+        return fd.execute([torch.ones(2)])[0].local.item()
+
+    if len(failing) == 2:
+        assert df.simulate(script, ranks=2) == [4, 4]
+    else:
+        with pytest.raises(df.DistfuseError, match="rank 1 raised an error .* rank 0 went on"):
+            df.simulate(script, ranks=2)
+
+
 def test_announced_facts_are_compared_even_when_no_call_is_new():
     def script(rank, group):
         for shape in ("[8]", f"[{8 + rank}]"):
             facts = (("the definition", "3fa9"), ("argument 0", shape))
-            df.Communicator.instance().announce((0, 1), facts, is_new=False)
+            df.Communicator.instance().announce((0, 1), Fingerprint.of(facts), is_new=False)
 
     with pytest.raises(CommunicatorError, match=r"argument 0.\n  rank 0: \[8\]\n  rank 1: \[9\]"):
         simulate(script, 2)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from distfuse.runtime.facts import Fingerprint
 from distfuse.runtime.groups import (
     DONE,
     Group,
@@ -103,14 +104,17 @@ class SimulatedGroup(Group):
     def _collective(
         self, name: str, what: str, x: Tensor, out: Tensor | None, result: _Result | None
     ) -> Pending:
-        facts, what = (("the collective", name), ("the tensor", _type(x))), what or name
-        meeting = self._meetings.join(self._channel, self.team, self._rank, facts, what)
+        call, what = (
+            Fingerprint.of([("the collective", name), ("the tensor", _type(x))]),
+            what or name,
+        )
+        meeting = self._meetings.join(self._channel, self.team, self._rank, call, what)
         return self._launch([_Part(meeting, what, x, out, result)])
 
     def _transfer(self, source: int, target: int, x: Tensor, what: str) -> _Part:
         name, pair = f"transfer from rank {source} to rank {target}", (source, target)
-        facts, what = ((f"the {name}", _type(x)),), what or name
-        meeting = self._meetings.join((self._channel, pair), pair, self._rank, facts, what)
+        call, what = Fingerprint.of([(f"the {name}", _type(x))]), what or name
+        meeting = self._meetings.join((self._channel, pair), pair, self._rank, call, what)
         if source == self._rank:
             return _Part(meeting, what, x, None, None)
         return _Part(meeting, what, None, x, lambda operands: operands[source])

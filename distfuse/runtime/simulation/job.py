@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 
 from distfuse.ir.errors import ArgumentError
 from distfuse.runtime.communicator import Communicator, simulated_rank
-from distfuse.runtime.facts import BARRIER, Facts, name_ranks
+from distfuse.runtime.facts import BARRIER, Fingerprint, name_ranks
 from distfuse.runtime.groups import Group, Team
 from distfuse.runtime.simulation.group import SimulatedGroup
 from distfuse.runtime.simulation.meetings import Launch, Meetings
@@ -37,12 +37,14 @@ def simulate(script: Callable[[], T], ranks: int, device: torch.device | str = "
     results: dict[int, T] = {}
 
     def run(rank: int) -> None:
-        simulated_rank.set(SimulatedCommunicator(rank, ranks, shared, turns, meetings))
+        communicator = SimulatedCommunicator(rank, ranks, shared, turns, meetings)
+        simulated_rank.set(communicator)
         if shared.type == "cuda":
             torch.cuda.set_device(shared)
         # Autograd's own thread for a GPU would be no rank's.
         with torch.autograd.set_multithreading_enabled(False):
             results[rank] = script()
+        communicator.announce_caught_errors()
 
     turns.run([functools.partial(run, rank) for rank in range(ranks)])
     meetings.check_none_open()
@@ -64,6 +66,7 @@ class SimulatedCommunicator(Communicator):
         super().__init__()
         self._rank, self._size, self._device = rank, size, device
         self._turns, self._meetings = turns, meetings
+        self._errors: deque[tuple[Team, Fingerprint]] = deque()
 
     def size(self) -> int:
         return self._size
@@ -82,15 +85,28 @@ class SimulatedCommunicator(Communicator):
         return self._device
 
     def barrier(self) -> None:
+        self.announce_caught_errors()
         everyone = tuple(range(self._size))
         meeting = self._meetings.join(everyone, everyone, self._rank, BARRIER, "a barrier")
         launch = Launch(self._rank, deque(), [meeting])
         launch.enqueue()
         self._turns.wait(self._rank, launch)
 
-    def announce(self, ranks: Team, facts: Facts, is_new: bool) -> None:
+    def announce(self, ranks: Team, call: Fingerprint, is_new: bool) -> None:
         """Every call is checked here, and by whichever rank comes later, so none has to wait."""
-        self._meetings.join(ranks, ranks, self._rank, facts, f"a call on {name_ranks(ranks)}")
+        if call.error:  # only once the script has caught it, since `simulate` raises any other
+            self._errors.append((ranks, call))
+        else:
+            self.announce_caught_errors()
+            self._meetings.join(ranks, ranks, self._rank, call, f"a call on {name_ranks(ranks)}")
+
+    def announce_caught_errors(self) -> None:
+        while self._errors:
+            ranks, call = self._errors.popleft()
+            self._meetings.join(ranks, ranks, self._rank, call, f"to go on after {call.error}")
+
+    def _fail(self, problem: str) -> NoReturn:
+        self._turns.fail(problem)
 
     def _connect(self, team: Team, device: torch.device) -> Group:
         return SimulatedGroup(team, self._rank, self._turns, self._meetings, device.type)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from distfuse.ir.errors import CommunicatorError
-from distfuse.runtime.facts import Facts, difference, name_ranks
+from distfuse.runtime.facts import Fingerprint, difference, name_ranks
 from distfuse.runtime.groups import Team
 from distfuse.runtime.simulation.turns import Turns
 
@@ -19,8 +19,8 @@ class Meeting:
     """One collective, transfer or announced call, as all of its ranks share it."""
 
     ranks: Team
-    first: int  # the rank that came first, whose facts the others must have
-    facts: Facts
+    first: int  # the rank that came first, whose fingerprint the others must have
+    fingerprint: Fingerprint
     what: str
     joined: set[int] = field(default_factory=set)
     operands: dict[int, torch.Tensor] = field(default_factory=dict)
@@ -71,13 +71,15 @@ class Meetings:
         self._counts: Counter[tuple[Hashable, int]] = Counter()
         self._open: dict[tuple[Hashable, int], Meeting] = {}
 
-    def join(self, channel: Hashable, ranks: Team, rank: int, facts: Facts, what: str) -> Meeting:
+    def join(
+        self, channel: Hashable, ranks: Team, rank: int, fingerprint: Fingerprint, what: str
+    ) -> Meeting:
         self._counts[channel, rank] += 1
         key = channel, self._counts[channel, rank]
         meeting = self._open.get(key) or self._open.setdefault(
-            key, Meeting(ranks, rank, facts, what)
+            key, Meeting(ranks, rank, fingerprint, what)
         )
-        if problem := difference(meeting.first, meeting.facts, rank, facts):
+        if problem := difference(meeting.first, meeting.fingerprint, rank, fingerprint):
             self._turns.fail(f"{problem}\nRank {rank} was starting {what}.")
         meeting.joined.add(rank)
         if len(meeting.joined) == len(ranks):

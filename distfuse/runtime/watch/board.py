@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, cast
 
 import torch.distributed as dist
@@ -14,6 +16,8 @@ from distfuse.runtime.watch.ledger import Counts
 
 _LEFT = 1 << 32  # a poll's counter holds its votes below this, and the voters that have left above
 _HOST = 0  # the rank that serves the store
+_PREFIX = "w"  # short, since each message carries it three times
+_LONGEST_WAIT = timedelta(days=20)  # the store counts milliseconds in 32 bits
 
 
 class StoreLost(RuntimeError):
@@ -22,22 +26,24 @@ class StoreLost(RuntimeError):
 
 
 class Board:
-    """Any thread may use it. Once the job has begun, no method waits inside the store's client."""
+    """Any thread may use it. Only `receive` waits inside the store's client."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         # A connection of its own, which no blocking call of the program's can hold up.
-        self._store = cast(Any, c10d.PrefixStore("distfuse/watch", store.clone()))
+        self._store = cast(Any, c10d.PrefixStore(_PREFIX, store.clone()))
+        # And one on which the inbox is awaited, so that an idle rank sends nothing.
+        self._inbox = cast(Any, c10d.PrefixStore(_PREFIX, store.clone()))
+        self._inbox.set_timeout(_LONGEST_WAIT)
         self.rank, self.size = rank, size
         self.is_lost = False
-        for key in ("verdict", "departed", f"inbox/{rank}"):
-            self._do(self._store.append, key, "")  # reading a missing key would block
+        self._do(self._store.append, "departed", "")  # reading a missing key would block
 
     def pauses(self) -> Iterator[float]:
         """Yields the time waited so far, ever less often: one store serves all ranks' polling."""
         start = time.monotonic()
         while True:
             yield (waited := time.monotonic() - start)
-            time.sleep(min(0.0001 + waited / 16, max(0.02, self.size / 20_000)))
+            time.sleep(min(0.0001 + waited / 16, 0.25))
 
     def share_address(self, address: object) -> None:
         self._do(self._store.set, f"address/{self.rank}", json.dumps(address))
@@ -46,19 +52,28 @@ class Board:
         keys = [f"address/{rank}" for rank in ranks]
         return [json.loads(text) for text in self._do(self._store.multi_get, keys)]
 
-    def send(self, ranks: Iterable[int], letter: object) -> None:
-        line = json.dumps(letter) + "\n"
-        for rank in ranks:
-            if rank != self.rank:
-                self._do(self._store.append, f"inbox/{rank}", line)
+    def send(self, ranks: Iterable[int], message: Sequence[object]) -> None:
+        """To each of `ranks` but this one. A message's first entry says what kind it is."""
+        self._push((rank for rank in ranks if rank != self.rank), message)
 
-    def news(self) -> tuple[str, list[Any]]:
-        """Why the job has failed, if it has, and the letters to this rank, which it removes."""
-        inbox = f"inbox/{self.rank}"
-        verdict, lines = self._do(self._store.multi_get, ["verdict", inbox])
-        while lines and (more := self._do(self._store.compare_set, inbox, lines, "")):
-            lines = more
-        return verdict.decode(), [json.loads(line) for line in lines.splitlines()]
+    def send_to_self(self, message: Sequence[object]) -> None:
+        """It arrives after all that the store has received so far."""
+        self._push([self.rank], message)
+
+    def _push(self, ranks: Iterable[int], message: Sequence[object]) -> None:
+        text = json.dumps(message, separators=(",", ":"))
+        for rank in ranks:
+            self._do(self._store.queue_push, str(rank), text)
+
+    def receive(self) -> list[Any]:
+        """Waits for the next message to this rank."""
+
+        def pop() -> bytes:
+            while True:
+                with contextlib.suppress(dist.DistStoreError):  # a time-out
+                    return bytes(self._inbox.queue_pop(str(self.rank)))
+
+        return list(json.loads(self._do(pop)))
 
     def first(self, key: str, text: str) -> str:
         """What the first rank to call this for `key` has said."""
@@ -98,6 +113,7 @@ class Board:
             self._do(self._store.append, "departed", f"{rank} ")
             self._add("departures", 1)
             if counts is None:
+                self._add("all clear", 1)
                 self._add("hang-ups", 1)
 
     def departed(self) -> set[int]:
@@ -109,6 +125,13 @@ class Board:
 
     def have_all_departed(self) -> bool:
         return self._add("departures", 0) == self.size
+
+    def await_all_clear(self, seconds: float) -> None:
+        """This rank has found no fault in the others' final messages. Wait until none has."""
+        self._add("all clear", 1)
+        for waited in self.pauses():
+            if self._add("all clear", 0) == self.size or waited > seconds:
+                break
 
     def hang_up(self, seconds: float) -> None:
         """This rank's last use of the store, whose host gives the others time for theirs."""

@@ -24,6 +24,7 @@ class Channel:
 
     name: str  # the same on each of them
     ranks: Team
+    id: int  # a digest of the ranks
     count: int = 0  # of those that this rank has started
 
     def step(self) -> Step:
@@ -90,11 +91,14 @@ class Ledger:
 
     def channel(self, kind: str, ranks: Team) -> Channel:
         digest = hashlib.blake2b(repr(ranks).encode(), digest_size=8).hexdigest()
-        self._channels.append(channel := Channel(f"{kind}/{digest}", ranks))
+        self._channels.append(channel := Channel(f"{kind}/{digest}", ranks, int(digest, 16)))
         return channel
 
+    def channels(self) -> list[Channel]:
+        return list(self._channels)
+
     def counts(self) -> Counts:
-        return {channel.name: channel.count for channel in list(self._channels)}
+        return {channel.name: channel.count for channel in self.channels()}
 
     def waits(self) -> list[Wait]:
         """Those not over, each timed from the end of those before: a GPU runs them in turn."""

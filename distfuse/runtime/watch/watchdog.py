@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch._C import _distributed_c10d as c10d
 
@@ -15,13 +15,16 @@ from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime import launcher
 from distfuse.runtime.bootstrap import Job, timeout
 from distfuse.runtime.facts import name_ranks
-from distfuse.runtime.watch.agreement import Agreement, Question
+from distfuse.runtime.watch.agreement import Agreement
 from distfuse.runtime.watch.board import Board, StoreLost
+from distfuse.runtime.watch.errors import RAISED, PartialErrors, Raised
 from distfuse.runtime.watch.ledger import Counts, Ledger, Wait
 from distfuse.runtime.watch.lifeline import Lifeline
 
-_ROUND_SECONDS = 0.5  # between looks for departed ranks, and samples of calls
-_ROLL_CALL = "roll call"
+_TICK_SECONDS = 0.05  # between looks at this rank's own progress, which cost no traffic
+_ROUND_SECONDS = 0.5  # between looks for departed ranks
+_SAMPLE_SECONDS = 0.8  # between samples of calls. It bounds how long a divergence goes unnoticed
+_ROLL_CALL, _VERDICT, _FLUSH, _STOP = "roll call", "verdict", "flush", "stop"
 _HANG_UP_SECONDS = 20.0
 
 
@@ -36,6 +39,9 @@ class Watchdog:
         self._lifeline = Lifeline(self._board, job.store.host, job.on_one_host)
         self.ledger = Ledger()
         self.agreement = Agreement(self._board, self.ledger, self.fail)
+        self.errors = PartialErrors(self._board, self.ledger, self.fail)
+        self._messages: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
+        self._flushed = threading.Event()
         self._ended: list[int] = []  # ranks whose end the lifeline has shown, yet to be recorded
         self._fates: dict[int, Counts | None] = {}  # of departed ranks: None is death
         self._failing, self._stopped = threading.Lock(), threading.Event()
@@ -44,7 +50,7 @@ class Watchdog:
             queue.SimpleQueue()
         )
         launcher.last_words.append(self._spread)
-        self._server = _start(self._serve)
+        self._server, self._receiver = _start(self._serve), _start(self._receive)
         for duty in (self._listen, self._back_up, self._run_errands):
             _start(duty)
         step = self.ledger.channel("joining", tuple(range(job.size))).step()
@@ -64,25 +70,42 @@ class Watchdog:
     def linger(self) -> None:
         """This rank has finished. The others may still need its answers, or its connections."""
         with contextlib.suppress(StoreLost):
+            self.agreement.finish()
             self._board.record_departure(self._rank, self.ledger.counts())
             next(_ for _ in self._board.pauses() if self._board.have_all_departed())
+            # Every final digest has been sent by now. No rank exits before all have been compared.
+            self._board.send_to_self([_FLUSH])
+            self._flushed.wait(_HANG_UP_SECONDS)
+            self._board.await_all_clear(_HANG_UP_SECONDS)
         next(_ for _ in self._board.pauses() if not self.ledger.waits())
 
     def stop(self) -> None:
         self._stopped.set()
         self._server.join()
+        with contextlib.suppress(StoreLost):
+            self._board.send_to_self([_STOP])
+        self._receiver.join(_HANG_UP_SECONDS)
         with self._failing, contextlib.suppress(StoreLost):
             self._board.hang_up(_HANG_UP_SECONDS)
 
+    def _receive(self) -> None:
+        with contextlib.suppress(StoreLost):
+            while (message := self._board.receive()) != [_STOP]:
+                if message[0] == _VERDICT:
+                    self._follow(message[1])
+                self._messages.put(message)
+
     def _serve(self) -> None:
-        next_round = 0.0
-        while not self._stopped.wait(max(0.05, self._board.size / 10_000)):
+        next_round = next_sample = 0.0
+        # Once the job is ending, the store may go at any moment, and using it would log an error.
+        while not self._stopped.is_set() and not self._failing.locked():
             with contextlib.suppress(StoreLost):
-                self._read_news()
+                self._read_messages()
+                if time.monotonic() >= next_sample:
+                    next_sample = time.monotonic() + _SAMPLE_SECONDS
+                    self.agreement.sample()
             if time.monotonic() >= next_round:
                 next_round = time.monotonic() + _ROUND_SECONDS
-                with contextlib.suppress(StoreLost):
-                    self.agreement.sample()
                 self._check_departures()
             if overdue := self._overdue(by=0):
                 with contextlib.suppress(StoreLost):
@@ -118,19 +141,27 @@ class Watchdog:
             finally:
                 done.set()
 
-    def _read_news(self) -> None:
-        verdict, letters = self._board.news()
-        if verdict:
-            self._follow(verdict)
-        for letter in letters:
-            if letter == _ROLL_CALL:
+    def _read_messages(self) -> None:
+        """Waits a tick for one, and then checks all that is pending against this rank's state."""
+        messages = []
+        with contextlib.suppress(queue.Empty):
+            messages.append(self._messages.get(timeout=_TICK_SECONDS))
+            while True:
+                messages.append(self._messages.get_nowait())
+        for message in messages:
+            if message[0] == _ROLL_CALL:
                 doing = next(
                     (f"waiting in {w.what}" for w in self.ledger.waits()), "busy elsewhere"
                 )
                 self._board.share_report(self.ledger.counts(), doing)
-            else:
-                self.agreement.receive(Question.parse(letter))
+            elif message[0] == RAISED:
+                self.errors.receive(Raised(*message))
+            elif message[0] != _FLUSH:
+                self.agreement.receive(message)
+        self.errors.check()
         self.agreement.answer()
+        if [_FLUSH] in messages and not self.agreement.is_in_dispute:
+            self._flushed.set()
         while self._ended:
             self._board.record_departure(self._ended[0], None)
             del self._ended[0]
@@ -167,7 +198,7 @@ class Watchdog:
             return
         silent = wait.ranks() - {self._rank}
         absent: dict[str, list[int]] = {}
-        self._board.send(silent, _ROLL_CALL)
+        self._board.send(silent, [_ROLL_CALL])
         for waited in self._board.pauses():
             for rank in sorted(silent):
                 if report := self._board.report(rank):
@@ -190,7 +221,8 @@ class Watchdog:
 
         def post() -> None:
             with contextlib.suppress(StoreLost):
-                self._board.first("verdict", verdict)
+                if self._board.first(_VERDICT, str(self._rank)) == str(self._rank):
+                    self._board.send(range(self._board.size), [_VERDICT, verdict])
 
         if not self._is_verdict_known:
             self.attempt(post, seconds=1)
