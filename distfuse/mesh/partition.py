@@ -40,6 +40,7 @@ from distfuse.mesh.itinerary import (
 )
 from distfuse.mesh.moves import LocalMove
 from distfuse.mesh.parts import Partitioned, Place
+from distfuse.mesh.replicas import free_layouts
 from distfuse.mesh.routes import Step
 from distfuse.mesh.shards import local_shape, span
 from distfuse.mesh.stages import assign_stages
@@ -50,6 +51,7 @@ def partition(
     graph: Graph, place: Place, contract: Contract = PLAIN, *, overlap_unasked: bool = True
 ) -> Partitioned:
     itinerary = itinerary_of(assign_stages(graph, place.meshes), contract)
+    free = free_layouts(itinerary)
     itinerary, notes = in_chunks(itinerary, place.meshes, unasked=overlap_unasked)
     legs, rank = coalesced(itinerary.legs), _Rank(place)
     for value in graph.inputs:
@@ -58,7 +60,8 @@ def partition(
         rank.take(leg)
     outputs = [rank.output(x) for x in itinerary.outputs]
     shardings = [Sharding(x.mesh, x.placements, x.value.ndim) for x in itinerary.outputs]
-    return Partitioned(rank.b.finish(outputs), shardings, tuple(_described(legs)), tuple(notes))
+    local = rank.b.finish(outputs)
+    return Partitioned(local, shardings, tuple(_described(legs)), tuple(notes), free)
 
 
 def _described(legs: Sequence[Leg]) -> Iterator[str]:

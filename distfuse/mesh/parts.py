@@ -24,3 +24,4 @@ class Partitioned:
     shardings: Sequence[Sharding | None]  # of the outputs
     communications: tuple[str, ...] = ()  # of all ranks together, in order
     notes: tuple[str, ...] = ()  # why overlaps were not applied
+    free_layouts: frozenset[int] | None = None  # see `mesh.replicas`

@@ -128,8 +128,10 @@ class Program:
     steps: tuple[Step, ...]
     outputs: tuple[Output, ...]
     communications: tuple[str, ...] = ()  # of all ranks together, and so the same on each
-    notes: tuple[str, ...] = ()  # why overlaps were not applied
+    notes: tuple[str, ...] = ()  # why overlaps were not applied, or inputs are copied
     consumes: bool = False  # as its `Contract` says
+    free_layouts: frozenset[int] | None = None  # see `mesh.replicas`
+    made_contiguous: tuple[int, ...] = ()  # the positions of inputs that are, before the first step
 
     def written(self) -> Iterator[Step]:
         """Each step once, those in loops included."""

@@ -66,7 +66,13 @@ def plan(
     carried = (isinstance(contract.delivery(k), Carried) for k in range(len(local.outputs)))
     outputs = tuple(map(h.Output, local.outputs, shapes, part.shardings, carried))
     return h.Program(
-        local.inputs, steps, outputs, part.communications, part.notes, contract.consumes
+        local.inputs,
+        steps,
+        outputs,
+        part.communications,
+        part.notes,
+        contract.consumes,
+        part.free_layouts,
     )
 
 

@@ -25,6 +25,7 @@ class TensorParameter:
     sharding: Sharding | None = None
     on_cpu: bool = False  # it has no axes and may stay on the CPU: launches then carry its value
     updated: bool = False
+    same_layout_on_all_ranks: bool = False  # as has a value that a forward pass computed and saved
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,7 +53,7 @@ def make_executable(
 ) -> Executable:
     """Compiles the kernels, so that a call only allocates and launches."""
     writer = _Writer(program, sizes, backend, device)
-    body = writer.block(program.steps)
+    body = writer.on_contiguous_inputs(program, writer.block(program.steps))
     if updated := [
         s.base
         for s in program.steps
@@ -97,6 +97,8 @@ class _Writer:
             "no_autocast": torch._C._DisableAutocast,
             "with_strides": intrinsics.with_strides,
             "checked": intrinsics.checked,
+            "contiguous": intrinsics.contiguous,
+            "write_back": intrinsics.write_back,
             "view": intrinsics.quick_view,
             "get_streams": functools.partial(intrinsics.streams, device),
             "DistributedTensor": DistributedTensor,
@@ -118,6 +120,19 @@ class _Writer:
         known = [*self._sizes, *more]
         function = self.bind("evaluator", functools.partial(intrinsics.evaluator, known))
         return f"evaluate = {function}{_tuple(s.expr for s in known)}"
+
+    def on_contiguous_inputs(self, program: h.Program, body: list[str]) -> list[str]:
+        """An input that is updated gets the new values from its copy."""
+        before, after = list[str](), list[str]()
+        ops = (s.value.node.op for s in program.steps if isinstance(s, h.Alias))
+        updated = {op.position for op in ops if isinstance(op, Update)}
+        for position in program.made_contiguous:
+            name = self.name(program.inputs[position])
+            if position in updated:
+                before.append(f"given{position} = {name}")
+                after.append(f"write_back(given{position}, {name})")
+            before.append(f"{name} = contiguous({name})")
+        return [*before, *body, *after]
 
     def block(self, steps: Iterable[h.Step]) -> list[str]:
         return [line for step in steps for line in self._lines(step)]

@@ -25,6 +25,7 @@ from distfuse.runtime.groups import Group
 from distfuse.runtime.peers import Peers
 from distfuse.runtime.planning import Plan, Planned, Planner
 from distfuse.runtime.repeat import matcher_for
+from distfuse.runtime.replica_planning import planner_for
 from distfuse.runtime.signature import Measures
 
 _MAX_PLANS = 64
@@ -69,7 +70,7 @@ class Fusion:
         planner: Planner | None = None,
     ) -> None:
         self._on_plan = on_plan
-        self.definition, self.planner = definition, planner or Planner(definition)
+        self.definition, self.planner = definition, planner or planner_for(definition)
         self._by_value = [
             isinstance(p, NumberParameter) and p.shapes_graph for p in definition.parameters
         ]
@@ -168,7 +169,7 @@ class Fusion:
     def planned(self, arguments: Sequence[Any], device: torch.device | None = None) -> Planned:
         """What `execute` would run."""
         call = check_call(self.definition, arguments, device)
-        measures = self.planner.measure(call)
+        measures = self.planner.select(call)
         with self._lock:
             found = self._find(call, measures)
             plan, sizes = (found[0].plan, found[1]) if found else self.planner.plan(call, measures)
@@ -187,9 +188,11 @@ class Fusion:
                 f"Argument {position}: expected a CUDA or CPU tensor, but got one on meta, which "
                 "has no data. Only explain takes those."
             )
-        measures = self.planner.measure(call)
+        measures = self.planner.select(call)
         with self._lock:
             chosen, sizes = self._find(call, measures) or self._add_plan(call, measures)
+            if key is not None:  # or else only this rank may be inspecting it
+                self.planner.record_run(measures)
             # Even if this plan has no communication: a peer that was given other shapes may wait.
             has_peers = len(self.definition.ranks) > 1 and any(measures.place)
             has_peers = has_peers or chosen.communicates

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,3 +58,21 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     if own == strides or all(n == 1 or a == b for n, a, b in zip(tensor.shape, own, strides)):
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+
+
+def contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    """Aligned too. Libraries choose their kernels even by the strides of axes of size 1."""
+    tensor, strides = tensor.detach(), contiguous_strides(tensor.shape)
+    if tensor.is_contiguous() and tensor.data_ptr() % MAX_ACCESS_BYTES == 0:
+        return tensor.as_strided(tensor.shape, strides)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def write_back(tensor: torch.Tensor, updated: torch.Tensor) -> None:
+    """`updated` is what `contiguous` gave for `tensor`."""
+    if updated.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(updated)

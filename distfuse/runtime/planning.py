@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,12 @@ class Plan:
         """None if it does not serve the call."""
         return self.match(*measures.integers.values()) if self.form == measures.form else None
 
+    def serving(self, measures: Measures) -> tuple[Plan, tuple[int, ...]]:
+        """Itself, and its sizes in a call that it was made for."""
+        sizes = self.sizes_for(measures)
+        assert sizes is not None, "a plan serves the call that it was made for"
+        return self, sizes
+
     def at(self, sizes: Sequence[int], rank: int) -> Planned:
         return Planned(self.program, dict(zip(self.symbols, sizes, strict=True)), rank)
 
@@ -76,10 +82,17 @@ class Planner:
         place = tuple(mesh.coordinates(rank) if rank in mesh.ranks else None for mesh in meshes)
         return measure(self._definition, call, place)
 
-    @collector.paused()
+    def select(self, call: Call) -> Measures:
+        """What a plan must match to serve the call."""
+        return self.measure(call)
+
     def plan(self, call: Call, measures: Measures) -> tuple[Plan, tuple[int, ...]]:
         """A new plan, and its sizes in this call."""
-        sharded, vary = bool(self._definition.meshes), self._varying(measures)
+        return self._plan(call, measures, self._varying(measures)).serving(measures)
+
+    @collector.paused()
+    def _plan(self, call: Call, measures: Measures, vary: Collection[Slot]) -> Plan:
+        sharded = bool(self._definition.meshes)
         signature = Signature(self._definition, call, measures, vary, sharded=sharded)
         try:
             graph = self._definition.trace(signature.given)
@@ -88,18 +101,18 @@ class Planner:
         gpu, overlaps = gpu_for(call.device), os.environ.get("DISTFUSE_OVERLAP") != "0"
         terms = signature.place, signature.fixed, self._definition.contract
         program = plan(graph, gpu, *terms, overlap_unasked=overlaps, matmuls=Matmuls.asked_for())
-        made = Plan(measures.form, signature.matcher(), program, signature.guards.sizes)
-        sizes = made.sizes_for(measures)
-        assert sizes is not None, "a plan serves the call that it was made for"
-        return made, sizes
+        return Plan(measures.form, signature.matcher(), program, signature.guards.sizes)
+
+    def record_run(self, measures: Measures) -> None:
+        """Of a call that is about to run, as it then does on all its ranks."""
 
     def remember(self, measures: Measures) -> None:
-        """Of a call that runs. One that is only inspected leaves later plans as they would be."""
+        """Of a call that is compiled. One that is only planned has no effect on later plans."""
         self._first, self._vary = self._first or measures.integers, self._varying(measures)
 
     def for_ranks(self, arguments: Sequence[Any], ranks: Iterable[int]) -> Iterator[Planned]:
         """What these ranks would run on contiguous shards. It needs none of them."""
-        call = _on_meta(check_call(self._definition, arguments, None))
+        call = on_meta(check_call(self._definition, arguments, None))
         plans: list[Plan] = []
         for rank in ranks:
             measures = self.measure(call, rank)
@@ -128,7 +141,7 @@ class Planner:
         return ArgumentError(f"{error}. In this call {listed}.")
 
 
-def _on_meta(call: Call) -> Call:
+def on_meta(call: Call) -> Call:
     def stand_in(x: Any) -> Any:
         if not isinstance(x, TensorArgument):
             return x
