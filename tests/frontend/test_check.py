@@ -55,13 +55,20 @@ def test_a_faulty_collective_is_traced_to_its_op(monkeypatch, empty_cache):
     assert message.startswith(f"linear at test_check.py:{line} is the first op")
 
 
-def test_an_overflow_on_one_side_is_a_difference():
+def test_an_overflow_on_one_side_is_a_difference(monkeypatch, empty_cache):
+    sound = SimulatedGroup.all_reduce
+
+    def rounding_parts(self, x, *args):
+        return sound(self, x.copy_(x.half()) if x.ndim == 2 else x, *args)
+
     def inputs(rank):
         x = torch.tensor([[200.0, -200.0] * 2] * 64, dtype=torch.float16)
         w = torch.tensor([[200.0, -200.0, -200.0, 200.0]], dtype=torch.float16)
         wide = [t.repeat_interleave(64, 1) / 8 for t in (x, w)]
         return [df.distribute(t, PAIR.sharding(None, "x")) for t in wide]
 
+    assert complaints(lambda ops, x, w: -ops.linear(x, w), inputs, 2) == [None] * 2
+    monkeypatch.setattr(SimulatedGroup, "all_reduce", rounding_parts)
     (message,) = set(complaints(lambda ops, x, w: -ops.linear(x, w), inputs, 2))
     assert message.startswith("linear at ")
 
