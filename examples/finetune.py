@@ -8,6 +8,8 @@ It needs `pip install transformers tqdm`.
 """
 
 import argparse
+import hashlib
+import json
 import math
 import shutil
 import sys
@@ -26,6 +28,14 @@ import distfuse as df
 # Any choice gives the same numbers. To cut a layer's outputs and the next one's inputs sends least.
 CUT_OUTPUTS = "q_proj k_proj v_proj gate_proj up_proj c_attn c_fc fc1 query_key_value dense_h_to_4h"
 CUT_INPUTS = "o_proj out_proj down_proj c_proj fc2 dense dense_4h_to_h"
+
+# Checkpoints are compared by their loss on a few fixed batches, in nats per token.
+FIXED_BATCHES = 4
+WORSE = 0.01  # after such a rise, the best checkpoint is kept beside the newest
+DIVERGED = 1.0  # after such a rise, the run stops without saving
+
+# Files of our own: one in --out, and one in each checkpoint.
+STARTED_FROM, RECORD = "started-from.txt", "record.json"
 
 
 def positive(text: str) -> int:
@@ -56,7 +66,7 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
     add("--lr", type=rate, default=5e-5)
     add("--bf16", action="store_true", help="compute under autocast; the weights stay float32")
     add("--no-dropout", action="store_true")
-    add("--out", type=Path, help="a folder for the newest checkpoint and the finished model")
+    add("--out", type=Path, help="a folder for checkpoints and the finished model")
     add("--save-every", type=positive, default=50, metavar="STEPS")
     add("--log-every", type=positive, default=10, metavar="STEPS")
     arguments = parser.parse_args()
@@ -144,26 +154,93 @@ def state_of(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return {"model": weights, "optimizer": moments}
 
 
-def check_out(out: Path, name: str | None) -> None:
-    """A run must not resume from another model's checkpoint, which it would then delete."""
-    note, name = out / "started-from.txt", name or "a random Llama"
-    name = str(Path(name).resolve()) if Path(name).is_dir() else name
+def record_of(checkpoint: Path) -> dict[str, Any]:
+    """Its text's digest, its options and its loss. Older checkpoints have no record."""
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        if checkpoints(out) and (earlier := note.read_text("utf-8")) != name:
+        return json.loads((checkpoint / RECORD).read_text("utf-8"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        sys.exit(f"The checkpoint {checkpoint} is damaged: {error}")
+
+
+def check_inputs(out: Path, text: Path, name: str | None) -> None:
+    """A run must not overwrite or delete what it reads, by whatever path or link that is named."""
+    places = [out / "model", out / STARTED_FROM, *out.glob("step-*")]
+    written = [x for place in places for x in (place, *place.rglob("*")) if x.exists()]
+    inputs = [text]
+    if name and Path(name).is_dir():
+        inputs += [x for x in Path(name).iterdir() if x.is_file() and x.name != STARTED_FROM]
+    for path in inputs:
+        if any(map(path.samefile, written)):
+            sys.exit(f"A run in {out} would overwrite its own input {path}. Choose another --out.")
+
+
+def check_out(out: Path, name: str | None) -> None:
+    """A run must not replace another model's checkpoint, or a model that it did not make."""
+    note, model, name = out / STARTED_FROM, out / "model", name or "a random Llama"
+    name = str(Path(name).resolve()) if Path(name).is_dir() else name
+    out.mkdir(parents=True, exist_ok=True)
+    holds_a_model = model.exists() and any(model.iterdir())
+    if checkpoints(out):
+        if (earlier := note.read_text("utf-8")) != name:
             sys.exit(f"{out} holds a run of {earlier}, not of {name}. Choose another --out.")
-        if not checkpoints(out) and df.Communicator.instance().rank() == 0:
-            note.write_text(name, "utf-8")
-    except OSError as error:
-        sys.exit(f"--out {out} cannot be used: {error}")
+    elif holds_a_model:
+        sys.exit(f"A new run in {out} would overwrite {model}. Choose another --out.")
+    elif df.Communicator.instance().rank() == 0:
+        note.write_text(name, "utf-8")
 
 
-def save(model: Any, optimizer: torch.optim.Optimizer, out: Path, step: int) -> None:
-    earlier = checkpoints(out)
-    dcp.save(state_of(model, optimizer), checkpoint_id=out / f"step-{step}")
+def check_resumable(out: Path, record: dict[str, Any], steps: int) -> None:
+    """A run must not pass off the checkpoint's steps as those of another text or command."""
+    if not (found := checkpoints(out)):
+        return
+    done = max(found)
+    earlier = record | record_of(found[done])
+    if earlier["text"] != record["text"]:
+        sys.exit(
+            f"{out} holds a run on another text. Choose another --out. To go on from that run's "
+            f"finished model, add --model {out / 'model'}."
+        )
+    if done > steps or (done == steps and earlier["options"] != record["options"]):
+        sys.exit(
+            f"{out} holds step {done} of another command, so --steps {steps} would train nothing. "
+            "Raise --steps, or choose another --out."
+        )
+
+
+def check_progress(step: int, losses: dict[int, float], norm: float) -> None:
+    """Weights that overflow can give an ordinary loss, but then no gradient to train with."""
+    loss, lowest = losses[step], min(losses.values())
+    if not 0 < norm < math.inf:
+        reason = "its gradient is not finite" if norm else "its gradient is zero"
+    elif not loss < lowest + DIVERGED:  # a NaN counts too
+        reason = f"its loss has risen from {lowest:.3g} to {loss:.3g}"
+    else:
+        return
+    sys.exit(f"Step {step} has diverged, and is not saved: {reason}. Lower --lr.")
+
+
+def save(
+    model: Any, optimizer: torch.optim.Optimizer, out: Path, step: int, record: dict[str, Any]
+) -> None:
+    folder = out / f"step-{step}"
     if df.Communicator.instance().rank() == 0:
-        for folder in earlier.values():
-            shutil.rmtree(folder)
+        folder.mkdir(exist_ok=True)
+        (folder / RECORD).write_text(json.dumps(record), "utf-8")
+    dcp.save(state_of(model, optimizer), checkpoint_id=folder)
+
+
+def prune(out: Path, losses: dict[int, float]) -> None:
+    """Deletes all checkpoints but the newest, and the best if the newest is worse."""
+    found = checkpoints(out)
+    losses = {k: record_of(folder).get("loss", math.inf) for k, folder in found.items()} | losses
+    newest, best = max(found), min(found, key=losses.__getitem__)
+    del found[newest]
+    if losses[newest] > losses[best] + WORSE:
+        tqdm.write(f"Step {newest} is worse than step {best}, so {found.pop(best)} is kept too.")
+    for folder in found.values():
+        shutil.rmtree(folder)
 
 
 def resume(model: Any, optimizer: torch.optim.Optimizer, out: Path) -> int:
@@ -197,24 +274,51 @@ def main() -> None:
     if not 2 <= length <= (limit := getattr(model.config, "max_position_embeddings", length)):
         sys.exit(f"--length is {length}, but this model takes 2 to {limit} tokens.")
     tokens = tokens_in(arguments.text, tokenizer, length)
+    record = {
+        "text": hashlib.sha256(tokens.numpy()).hexdigest(),
+        "options": {x: vars(arguments)[x] for x in ("batch", "length", "lr", "bf16", "no_dropout")},
+    }
     if out:
-        check_out(out, arguments.model)
+        try:
+            check_inputs(out, arguments.text, arguments.model)
+            check_out(out, arguments.model)
+        except OSError as error:
+            sys.exit(f"--out {out} cannot be used: {error}")
+        check_resumable(out, record, arguments.steps)
 
     model.to(device).train(not arguments.no_dropout)
     parallelize(model, arguments.dp, arguments.tp, fully_shard=arguments.fully_shard)
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr, fused=True)
     done = resume(model, optimizer, out) if out else 0
-    if done and is_first:
-        print(f"Resuming after step {done}.", flush=True)
-
     steps = range(done + 1, arguments.steps + 1)
-    progress = tqdm(steps, initial=done, total=arguments.steps, disable=not is_first)
-    for step in progress:
+    if done and is_first:
+        rest = "" if steps else " That was the last: nothing is trained."
+        print(f"Resuming after step {done}.{rest}", flush=True)
+
+    def loss_at(step: int) -> torch.Tensor:
         batch = batch_at(step, tokens, arguments.batch, length).to(device)
         with torch.autocast(device.type, torch.bfloat16, enabled=arguments.bf16):
-            loss = model(input_ids=batch, labels=batch, use_cache=False).loss
-        loss.backward()
+            return model(input_ids=batch, labels=batch, use_cache=False).loss
+
+    def measure() -> tuple[float, float]:
+        """The loss and the gradient's norm on the fixed batches.
+
+        A step's own would not do: they are noisy, and precede the update that is saved.
+        """
+        total = 0.0
+        for k in range(FIXED_BATCHES):
+            (loss := loss_at(-k)).backward()
+            total += loss.item()
         norm: Any = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.zero_grad()
+        return total / FIXED_BATCHES, norm.full_tensor().item()
+
+    losses = {done: measure()[0]} if out and steps else {}
+    progress = tqdm(steps, initial=done, total=arguments.steps, disable=not is_first)
+    for step in progress:
+        loss = loss_at(step)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         is_last = step == arguments.steps
@@ -222,9 +326,11 @@ def main() -> None:
             progress.write(f"step {step}: loss {loss.item():.5f}")
             sys.stdout.flush()
         if out and (is_last or step % arguments.save_every == 0):
-            if not norm.full_tensor().isfinite():
-                sys.exit(f"Step {step} is not saved: its gradient is not finite. Lower --lr.")
-            save(model, optimizer, out, step)
+            losses[step], norm = measure()
+            check_progress(step, losses, norm)
+            save(model, optimizer, out, step, record | {"loss": losses[step]})
+            if is_first:
+                prune(out, losses)
 
     if out:
         weights = df.full_state_dict(model)

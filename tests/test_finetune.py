@@ -1,7 +1,10 @@
 """`examples/finetune.py`, as its users run it."""
 
+import os
 import re
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,15 +61,128 @@ def test_a_killed_run_resumes_on_another_mesh(tmp_path):
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
 
 
-def test_a_checkpoint_is_not_lost_to_a_bad_run(tmp_path):
-    command = [sys.executable, finetune.__file__, TEXT, "--length", "8", "--out", tmp_path]
-    diverged = jobs.run([*command, "--lr", "1e30", "--save-every", "1"])
-    assert "gradient is not finite" in diverged.stderr
-    (folder,) = finetune.checkpoints(tmp_path).values()
-    with pytest.raises(SystemExit, match="holds a run of a random Llama, not of gpt2"):
-        finetune.check_out(tmp_path, "gpt2")
-    next(folder.glob("*.distcp")).write_bytes(b"")
-    assert f"The checkpoint {folder} is damaged" in jobs.run(command).stderr
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A folder with two texts, and in `run` a finished run of two steps on the first."""
+    folder = tmp_path_factory.mktemp("finished")
+    (folder / "a.txt").write_text("Plain text, line after line.\n" * 9)
+    (folder / "b.txt").write_text("Quite another book.\n" * 9)
+    run(f"{folder}/a.txt --steps 2 --out {folder}/run")
+    return folder
+
+
+@pytest.fixture
+def project(finished, tmp_path, monkeypatch):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def run(command):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", f"finetune.py --length 8 --batch 2 {command}".split())
+        finetune.main()
+
+
+def contents(folder="."):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_refused(command, message):
+    before = contents()
+    with pytest.raises(SystemExit, match=message):
+        run(command)
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("a.txt --steps 3 --lr 5", "diverged"),  # by the last update, which no step's loss shows
+        ("a.txt --steps 3 --lr 1e30", "gradient is not finite"),  # though the loss is ordinary
+        ("b.txt --steps 2", "another text"),
+        ("b.txt --steps 4", "another text"),
+        ("a.txt --steps 1", "would train nothing"),
+        ("a.txt --steps 2 --lr 1e-3", "would train nothing"),
+        ("a.txt --steps 4 --model run/model", "overwrite its own input"),
+        ("a.txt --steps 4 --model copy", "holds a run of a random Llama, not of .*copy"),
+    ],
+)
+def test_a_run_is_not_lost_to_a_bad_one(command, message, project):
+    shutil.copytree("run/model", "copy")
+    assert_refused(f"{command} --out run", message)
+
+
+def test_a_first_checkpoint_that_diverged_is_not_resumed(project):
+    with pytest.raises(SystemExit, match="diverged"):
+        run("a.txt --steps 4 --save-every 1 --lr 5 --out new")
+    run("a.txt --steps 2 --out new")
+    weights = [Path(x, "model/model.safetensors").read_bytes() for x in ("new", "run")]
+    assert weights[0] == weights[1]
+
+
+def test_the_best_checkpoint_outlives_worse_ones(project, monkeypatch):
+    monkeypatch.setattr(finetune, "DIVERGED", float("inf"))
+    best = contents("run/step-2")
+    run("a.txt --steps 4 --save-every 1 --lr 5 --out run")
+    run("a.txt --steps 5 --out run")
+    assert sorted(finetune.checkpoints(Path("run"))) == [2, 5]
+    assert contents("run/step-2") == best
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_the_base_model_is_not_overwritten_through_links_to_its_files(link, project):
+    shutil.copytree(Path("run/model").absolute(), "new/model", copy_function=link)
+    assert_refused("a.txt --model run/model --out new", "overwrite its own input")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("a.txt --model new/model --out new", "own input"),
+        ("a.txt --model alias/model --out run/../new", "own input"),
+        ("a.txt --model new/model --out alias", "own input"),
+        ("new/model/tokenizer_config.json --out new", "own input"),
+        ("run/step-2/a.txt --out run", "own input"),
+        ("run/started-from.txt --out run", "own input"),
+        ("a.txt --out new", "would overwrite new/model"),
+    ],
+)
+def test_what_lies_in_out_is_not_overwritten(command, message, project):
+    shutil.copytree("run/model", "new/model")
+    shutil.copy("a.txt", "run/step-2")
+    os.symlink("new", "alias")
+    assert_refused(command, message)
+
+
+def test_inputs_may_lie_beside_the_checkpoints(project):
+    os.rename("run/model", "base")
+    shutil.copy("a.txt", "base")
+    before = contents("base")
+    for steps in (1, 2):
+        run(f"base/a.txt --model base --out base --steps {steps}")
+    assert before.items() < contents("base").items()
+
+
+def test_the_same_command_only_writes_the_model_again(project, capsys):
+    before = contents("run")
+    shutil.rmtree("run/model")
+    os.rename("a.txt", "moved.txt")
+    run("moved.txt --steps 2 --out run")
+    assert contents("run") == before and "nothing is trained" in capsys.readouterr().out
+
+
+def test_a_checkpoint_without_a_record_resumes_whole(project):
+    Path("run/step-2", finetune.RECORD).unlink()
+    assert_refused("a.txt --steps 3 --lr 5 --out run", "diverged")
+    for out in ("run", "unbroken"):
+        run(f"a.txt --steps 4 --out {out}")
+    assert sorted(contents("run/model").values()) == sorted(contents("unbroken/model").values())
+
+
+@pytest.mark.parametrize("pattern", ["*.distcp", finetune.RECORD])
+def test_a_damaged_checkpoint_is_named(pattern, project):
+    next(Path("run/step-2").glob(pattern)).write_bytes(b"")
+    assert_refused("a.txt --steps 4 --out run", "The checkpoint run/step-2 is damaged")
 
 
 def test_a_folder_without_a_tokenizer_is_named(tmp_path):
