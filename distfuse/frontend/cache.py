@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging
 import os
 import threading
@@ -14,7 +15,7 @@ from distfuse.frontend.portable import labelled, rebound
 from distfuse.frontend.walk import Walk
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.runtime import sealed
-from distfuse.runtime.cache_dir import cache_dir, make_folder
+from distfuse.runtime.cache_dir import cache_dir, make_folder, require_trusted
 from distfuse.runtime.cache_file.container import CacheFileError, Contents, decoding, pack, read
 from distfuse.runtime.cache_file.records import StoredCall, pack_records, unpack_records
 from distfuse.runtime.fusion_cache import Entry, FusionTable, Traced
@@ -61,11 +62,8 @@ class FusionCache:
                 cls._selected_device = selected_device
             if cls._instance is None:
                 cls._instance = cls()
-                if load_from_default_workspace and os.path.exists(path := _default_file()):
-                    try:
-                        cls._instance.deserialize(path)
-                    except CacheFileError as error:
-                        _logger.warning("%s The cache starts empty.", error)
+                if load_from_default_workspace and os.path.isfile(path := _default_file()):
+                    _load_default_file(path)
             return cls._instance
 
     @classmethod
@@ -86,19 +84,13 @@ class FusionCache:
         """Writes the definitions and compiled kernels to a file, which is replaced in one step."""
         path = Path(filename)
         try:
-            sealed.write(path, pack(Contents(_TABLE.packed(_packed), KERNELS.snapshot())))
+            sealed.write(path, _packed_cache())
         except OSError as error:
             raise _cannot("write", path, error) from error
 
     def deserialize(self, filename: str | os.PathLike[str]) -> None:
         """Adds a file's definitions and kernels. If it raises, the cache is as it was."""
-        path = Path(filename)
-        try:
-            contents = read(path)
-        except (OSError, CacheFileError) as error:
-            raise _cannot("load", path, error) from error
-        _TABLE.merge(contents.definitions)
-        KERNELS.update(contents.kernels)
+        _load(Path(filename), with_kernels=True)
 
     def __repr__(self) -> str:
         return f"FusionCache(num_fusions={len(_TABLE)}, max_fusions={_TABLE.capacity})"
@@ -106,12 +98,13 @@ class FusionCache:
 
 def serialize() -> None:
     """Writes the cache to this rank's default file, from which later processes start."""
-    cache, path = FusionCache.get(), _default_file()
+    FusionCache.get()
+    path = _default_file()
     try:
         make_folder(path.parent)
+        sealed.replace(path, _packed_cache())
     except OSError as error:
         raise _cannot("write", path, error) from error
-    cache.serialize(path)
 
 
 def enable_automatic_serialization() -> None:
@@ -148,6 +141,32 @@ def entry_of(records: Sequence[Record]) -> Entry:
     for record in records:
         walk.step(record.name, record.arguments, record.origin.location)
     return walk.finish()
+
+
+def _load(path: Path, *, with_kernels: bool) -> None:
+    try:
+        contents = read(path)
+    except (OSError, CacheFileError) as error:
+        raise _cannot("load", path, error) from error
+    _TABLE.merge(contents.definitions)
+    if with_kernels:
+        KERNELS.update(contents.kernels)
+
+
+def _load_default_file(path: Path) -> None:
+    """Definitions are data, so they are loaded even from a place whose machine code is not."""
+    is_trusted = False
+    with contextlib.suppress(OSError):
+        require_trusted(path)
+        is_trusted = True
+    try:
+        _load(path, with_kernels=is_trusted)
+    except CacheFileError as error:
+        _logger.warning("%s The cache starts empty.", error)
+
+
+def _packed_cache() -> bytes:
+    return pack(Contents(_TABLE.packed(_packed), KERNELS.snapshot()))
 
 
 def _packed(records: Sequence[Record]) -> bytes:

@@ -14,15 +14,23 @@ def is_intact(content: bytes) -> bool:
 
 
 def write(path: Path, body: bytes) -> None:
-    """If it raises, or the process dies, the file at `path` is as it was."""
-    content = body + hashlib.sha256(body).digest()
-    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        path.write_bytes(content)
-        return
-    path = Path(os.path.realpath(path))
+    """For a path that the user has named, which may be a symbolic link, a pipe or a device."""
+    if path.exists() and not path.is_file():
+        path.write_bytes(_sealed(body))
+    else:
+        replace(Path(os.path.realpath(path)), body, mode=0o666)
+
+
+def replace(path: Path, body: bytes, mode: int = 0o644) -> None:
+    """Follows no link at `path`. If it raises, or the process dies, `path` is as it was."""
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
-        draft.write_bytes(content)
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(_sealed(body))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _sealed(body: bytes) -> bytes:
+    return body + hashlib.sha256(body).digest()

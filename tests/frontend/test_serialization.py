@@ -140,12 +140,11 @@ def test_files_of_other_kinds_are_refused(file, monkeypatch):
 
 
 def test_a_failed_write_raises_and_spares_the_old_file(file, monkeypatch):
-    def fill_the_disk(path, content):
-        path.touch()
+    def fill_the_disk(body):  # once the draft is open
         raise OSError(28, "No space left on device")
 
     file.write_text("old")
-    monkeypatch.setattr(type(file), "write_bytes", fill_the_disk)
+    monkeypatch.setattr("distfuse.runtime.sealed._sealed", fill_the_disk)
     with pytest.raises(DistfuseError, match="Cannot write .*saved: No space left"):
         FusionCache.get().serialize(file)
     assert [path.read_text() for path in file.parent.iterdir()] == ["old"]

@@ -132,7 +132,7 @@ def test_a_read_only_disk_still_serves(compiled, empty_cache, monkeypatch):
         raise OSError(30, "Read-only file system")
 
     check_from_disk(1)
-    for name in ("os.utime", "os.mkdir", "os.unlink", "pathlib.Path.write_bytes"):
+    for name in ("os.utime", "os.mkdir", "os.unlink", "os.open"):
         monkeypatch.setattr(name, refuse)  # permissions would not stop root
     check_from_disk(1)
     check_from_disk(2)
