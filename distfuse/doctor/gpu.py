@@ -61,7 +61,8 @@ def _without_devices() -> Finding:
         return Finding(Status.NONE, f"No GPU is visible{mask}, so fusions run on the CPU.")
     text = f"The driver sees {count}, but PyTorch {torch.__version__} sees none."
     advice = (
-        f"It is built for CUDA {torch.version.cuda}: update the driver if that is for an older one."
+        f"It is built for CUDA {torch.version.cuda}. If the driver is for an older major version, "
+        "update the driver, or install a PyTorch build for that version."
         if torch.version.cuda
         else _MEND_TORCH
     )

@@ -19,7 +19,7 @@ _ARCH = "sm_90"  # what kernels are planned for without a GPU
 def running(rank: int) -> Check:
     advice = (
         "On a GPU, see that nvidia-smi shows free memory, and update the driver if it is for an "
-        "older CUDA than NVRTC. On a CPU, unset DISTFUSE_BACKEND."
+        "older major version of CUDA than NVRTC. On a CPU, unset DISTFUSE_BACKEND."
     )
     return Check(functools.partial(_run, rank), advice)
 

@@ -117,9 +117,11 @@ def _load_function(source: KernelSource, cubin: nvrtc.Cubin) -> object:
     except KernelError as error:
         (supported,) = _call(source.name, "cuDriverGetVersion")
         major, minor = nvrtc.version()
+        is_too_new = major > supported // 1000  # any minor version's machine code loads
+        advice = " Update the driver, or install PyTorch and NVRTC for its major version."
         raise KernelError(
             f"{error}. It was compiled by NVRTC {major}.{minor}, and the driver supports CUDA "
-            f"{supported // 1000}.{supported % 1000 // 10}."
+            f"{supported // 1000}.{supported % 1000 // 10}.{advice * is_too_new}"
         ) from None
     (function,) = _call(source.name, "cuModuleGetFunction", module, source.name.encode())
     if source.shared_bytes > _DEFAULT_SHARED_LIMIT:

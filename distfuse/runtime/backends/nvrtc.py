@@ -1,5 +1,7 @@
 """Compiles a kernel for a GPU. It needs NVRTC alone: no GPU, no driver and no toolkit."""
 
+import contextlib
+import ctypes
 import functools
 import hashlib
 import importlib
@@ -7,6 +9,8 @@ import re
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
+
+import torch
 
 from distfuse.codegen.source import INCLUDE_DIR, KernelSource
 from distfuse.ir.errors import CompileError
@@ -87,12 +91,24 @@ def _call(function: str, *arguments: object) -> list[Any]:
 
 @functools.cache
 def _bindings() -> ModuleType:
+    major = torch.version.cuda.partition(".")[0] if torch.version.cuda else None
+    if major:
+        # The bindings use an NVRTC that is loaded already, and otherwise the newest one installed.
+        # PyTorch's is the one to use: a driver for CUDA 12 cannot load the code of NVRTC 13.
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(f"libnvrtc.so.{major}")
     try:
         bindings = importlib.import_module("cuda.bindings.nvrtc")
         bindings.nvrtcVersion()  # the first call loads the library
     except (ImportError, OSError, RuntimeError) as error:
         raise CompileError(
-            f"Compiling for a GPU needs NVRTC, which cannot be loaded: {error}. Run "
-            "`pip install cuda-bindings nvidia-cuda-nvrtc`, both in the same major version."
+            f"Compiling for a GPU needs NVRTC, which cannot be loaded: {error}. {_how_to_install()}"
         ) from error
     return bindings
+
+
+def _how_to_install() -> str:
+    """The packages of CUDA 12 have other names."""
+    if (torch.version.cuda or "").startswith("12."):
+        return "Run `pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12`, to match PyTorch."
+    return "Run `pip install cuda-bindings nvidia-cuda-nvrtc`, both in the same major version."

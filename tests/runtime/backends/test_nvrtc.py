@@ -81,6 +81,24 @@ def test_a_driver_that_refuses_a_kernel_is_named_beside_nvrtc(monkeypatch):
         cuda._load_function(source, nvrtc.compile_cubin(source, "sm_80"))
 
 
+@pytest.mark.parametrize(
+    ("build", "preloaded", "packages"),
+    [
+        (None, [], "cuda-bindings nvidia-cuda-nvrtc`"),
+        ("12.6", ["libnvrtc.so.12"], "'cuda-bindings<13' nvidia-cuda-nvrtc-cu12`"),
+        ("13.0", ["libnvrtc.so.13"], "cuda-bindings nvidia-cuda-nvrtc`"),
+    ],
+)
+def test_the_nvrtc_follows_the_build_of_pytorch(build, preloaded, packages, monkeypatch):
+    loaded = []
+    monkeypatch.setattr("torch.version.cuda", build)
+    monkeypatch.setattr("ctypes.CDLL", loaded.append)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+    with pytest.raises(CompileError, match=packages):
+        nvrtc._bindings.__wrapped__()
+    assert loaded == preloaded
+
+
 def test_backends_import_without_the_bindings_and_say_what_to_install():
     script = """if True:
         import sys

@@ -1,0 +1,46 @@
+"""Each scheduler's kernels compile with whichever NVRTC is installed, for Ampere and Hopper."""
+
+import pytest
+import torch
+
+from benchmarks.workloads import WORKLOADS
+from distfuse.codegen.gpu import A100, H100
+from distfuse.runtime import planning
+from distfuse.runtime.backends import nvrtc
+from tests.support import define, launches
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+
+def workload(name, *size):
+    inputs = WORKLOADS[name].make_inputs(*size, torch.bfloat16, "meta")
+    return launches(WORKLOADS[name].define(inputs), inputs)
+
+
+def function(body, *shapes, index=()):
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+    inputs += [torch.empty(shape, dtype=torch.int64, device="meta") for shape in index]
+    return launches(define(body, inputs), inputs)
+
+
+CASES = {
+    "pointwise": lambda: function(lambda ops, x: ops.tanh(x), [1 << 20]),
+    "tiles": lambda: workload("bias_gelu", 4096, 1001),
+    "transpose": lambda: workload("add_transposed", 4096, 4096),
+    "rows": lambda: workload("softmax", 4096, 40001),
+    "columns": lambda: workload("column_sums", 4096, 4096),
+    "scatter": lambda: function(
+        lambda ops, x, y, at: ops.scatter(x, at, y, 0), [64, 8], [8, 8], index=[[8, 8]]
+    ),
+    "matmul": lambda: function(lambda ops, x, w: ops.linear(x, w), [4096, 4096], [4096, 4096]),
+}
+
+
+@pytest.mark.parametrize(("gpu", "arch"), [(A100, "sm_80"), (H100, "sm_90a")])
+@pytest.mark.parametrize("scheduler", CASES)
+def test_it_compiles(scheduler, gpu, arch, monkeypatch):
+    monkeypatch.setattr(planning, "gpu_for", lambda device: gpu)
+    monkeypatch.setenv("DISTFUSE_MATMUL", "fused")
+    kernels = [step.kernel for step in CASES[scheduler]()]
+    assert scheduler in [kernel.schedule.scheduler for kernel in kernels]
+    assert all(nvrtc.compile_cubin(kernel.source, arch).image for kernel in kernels)
