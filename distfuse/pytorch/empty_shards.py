@@ -10,7 +10,7 @@ import functools
 import math
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -71,4 +71,4 @@ def _install_handlers() -> None:
 def _without_empty_shards(x: DTensor) -> DTensor:
     if not _has_empty_shard(x):
         return x
-    return x.detach().redistribute(placements=[Replicate()] * x.device_mesh.ndim)
+    return cast(DTensor, x.detach()).redistribute(placements=[Replicate()] * x.device_mesh.ndim)
