@@ -144,12 +144,11 @@ LOOKUP = """
 @pytest.mark.parametrize(
     ("warm_up", "token"), [("look_up(1)", "4"), ("pass", "4"), ("look_up(1)", "1.5")]
 )
-def test_a_caught_error_on_one_rank_ends_the_job_before_any_wrong_sum(run, warm_up, token):
+def test_a_caught_error_on_one_rank_ends_the_job_before_the_next_step(run, warm_up, token):
     script = f"""
         {warm_up}
         begin()
-        if rank == 1:
-            assert look_up({token}) == "skipped"
+        assert (look_up({token} if rank else 1) == "skipped") == rank
         look_up(2)
         say("wrongly went on")
     """
