@@ -34,6 +34,8 @@ class Factors:
 
     The axes of a `proportional` factor may differ in extent, as the heads of queries and keys do.
     They are only sharded evenly.
+
+    The `leader` is an operand that is never resharded: the op is sharded as that operand is.
     """
 
     operands: tuple[Labels, ...]
@@ -41,6 +43,7 @@ class Factors:
     combiner: Combiner | None = None
     indexed: int | None = None
     proportional: bool = False
+    leader: int | None = None
 
     @staticmethod
     @remembered

@@ -191,6 +191,8 @@ class _Sweeps:
     ) -> list[Choice]:
         """What the node might do with a mesh axis; of equally cheap ones, the first wins."""
         rule, operands = self.rules[node], [held[arg][0][axis] for arg in node.args]
+        if rule.leader is not None:
+            return [rule.split_for(rule.leader, operands[rule.leader]) or Replicate()]
         options: list[Choice | None] = []
         if operands and isinstance(pending := operands[0], Partial):
             alone = all(len(self.users[arg]) == 1 and arg not in self.saved for arg in node.args)

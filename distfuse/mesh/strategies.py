@@ -41,6 +41,7 @@ class Rule:
         self._mesh, self._arity = mesh, len(node.args)
         self._shapes = [value.shape for value in (*node.args, *node.results)]
         self._factors = node.op.factors(*self._shapes[: self._arity])
+        self.leader = self._factors.leader
         self._labels: tuple[Labels, ...] = self._factors.operands + self._factors.results
 
     def split_for(self, tensor: int, placement: Placement | None) -> Split | None:

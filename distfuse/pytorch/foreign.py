@@ -90,9 +90,12 @@ class _Site:
         operands = [*map(self._operand, slots)]
         results = [self._result(k, x) for k, x in self._results.items()] or [_OBJECT]
         function = self._function(sizes + slots)
-        # Attention's backward pass draws its mask again, from a state that the forward pass gave.
-        is_random = bool(b.meshes) and self._is_random()
-        if is_random and not (self._is_attention and "backward" in self._name):
+        is_random, leader = bool(b.meshes) and self._is_random(), None
+        if is_random and self._is_attention and "backward" in self._name:
+            # It draws the forward pass's mask again, from that pass's state. This works only on
+            # the same shard, which the log-sum-exp shows.
+            leader = slots.index(self._names.index("logsumexp"))
+        elif is_random:
             operands.append(self._seeds())
             function = _under_seeds(function, stream=b.effects)
         ports = [port for _, port in operands]
@@ -109,6 +112,7 @@ class _Site:
             tuple(results),
             combiner,
             effects=is_random or self._namespace in _COLLECTIVES or _has_effects(b.node),
+            leader=leader,
         )
         made = b.add_all(op, *(value for value, _ in operands))
         if self._target in rules.ATTENTION_BACKWARD and b.meshes:

@@ -63,6 +63,23 @@ def test_attentions_dropout(kernel, cut, seeded_apart, checkpointed, mesh, devic
     assert_matches(gradients, [*(y.double().mT @ grad.double())], scale=1)
 
 
+@pytest.mark.parametrize("kernel", [marked(kernel) for kernel in KERNELS[1:]])
+def test_the_backward_pass_keeps_the_mask_where_another_sharding_is_cheaper(kernel, mesh, device):
+    """The forward pass is split by heads, but the large tensors reach the backward one by batch."""
+    v = torch.eye(16, dtype=dtype_for(kernel), device=device).repeat(2, 4, 1, 1)
+    with attention_by(kernel, device) as attention:
+        model = torch.nn.Sequential(
+            Function(lambda q, v: attention(q, v * 0, v, dropout_p=0.5), v=v)
+        )
+        by_heads, by_batch = (mesh.sharding(*x, None, None) for x in ((None, "tp"), ("tp", None)))
+        df.parallelize(
+            model, {"*": by_heads}, inputs={"input": by_heads}, activations={"0": by_batch}
+        )
+        y, grad = model(v.new_zeros(2, 4, 128, 16)).clone(), torch.randn(2, 4, 128, 16).to(v)
+        y.backward(grad)
+    assert_matches([model[0].v.grad.full_tensor()], y.detach().double().mT @ grad.double(), scale=4)
+
+
 class NoisyGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -168,7 +168,9 @@ class AttentionBackward(_Attention):
     """Gives three gradients. Also takes the output, its gradient and the other results."""
 
     def factors(self, *shapes: Shape) -> Factors:
-        return Factors((*(_HEADS,) * 5, _ROWS, _STATE, _POSITIONS)[: len(shapes)], (_HEADS,) * 3)
+        """Flash attention repeats a mask only on the same shard, which the log-sum-exp shows."""
+        operands = (*(_HEADS,) * 5, _ROWS, _STATE, _POSITIONS)[: len(shapes)]
+        return Factors(operands, (_HEADS,) * 3, leader=5 if self.dropout else None)
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return operands[:3]

@@ -45,6 +45,7 @@ class Foreign(Library):
     results: tuple[Port, ...]
     combiner: Combiner | None = None
     effects: bool = False
+    leader: int | None = None
 
     @property
     def has_effects(self) -> bool:
@@ -52,7 +53,7 @@ class Foreign(Library):
 
     def factors(self, *shapes: Shape) -> Factors:
         operands, results = (tuple(p.labels for p in x) for x in (self.operands, self.results))
-        return Factors(operands, results, self.combiner, proportional=True)
+        return Factors(operands, results, self.combiner, proportional=True, leader=self.leader)
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         """A result shrinks as the operands with its factors have."""
