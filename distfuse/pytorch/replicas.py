@@ -6,11 +6,10 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from distfuse.ir.errors import ArgumentError
 from distfuse.ir.placement import Mesh
-from distfuse.pytorch.examples import is_attention
 from distfuse.runtime import generator
 from distfuse.runtime.communicator import Communicator
 
@@ -55,30 +54,6 @@ def _first_unequal(tensors: Sequence[Tensor], mesh: Mesh, kind: str) -> int | No
     (group,) = Communicator.instance().groups([mesh.ranks], differs.device)
     group.all_reduce(differs, "max", what).wait()
     return int(differs.argmax()) if differs.any() else None
-
-
-def draws_by_pytorch(graph: fx.Graph) -> bool:
-    """Apart from attention's dropout, whose heads and rows each belong to one rank."""
-    return any(
-        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        and not is_attention(node)
-        for node in graph.nodes
-    )
-
-
-@contextlib.contextmanager
-def drawing_alike(mesh: Mesh, device: torch.device) -> Iterator[None]:
-    """Even if the ranks were seeded apart."""
-    seed = from_first_rank(torch.randint(1 << 62, (), device="cpu"), mesh, "a random seed")
-    generators = {generator.default(d) for d in (device, torch.device("cpu"))}
-    states = {g: g.get_state() for g in generators}
-    try:
-        for g in generators:
-            g.manual_seed(int(seed))
-        yield
-    finally:
-        for g, state in states.items():
-            g.set_state(state)
 
 
 @contextlib.contextmanager
