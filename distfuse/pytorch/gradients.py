@@ -30,6 +30,8 @@ class Gradients:
         self, passes: Passes, inputs: Sequence[StandIn], names: Sequence[str], sums: GradientSums
     ) -> None:
         self._passes, self._inputs, self.sums = passes, inputs, sums
+        results: Any = passes.forward.graph.output_node().args[0]
+        self._computed = {node.name for node in results if node.op != "placeholder"}
         self.names = [*names, *(f"argument {k}" for k in range(len(inputs) - len(names)))]
         self._backwards: dict[Hashable, _Backward] = {}
         self.latest: Program | None = None
@@ -71,16 +73,18 @@ class Gradients:
         pending = {x: Carried.PENDING for k, x in results.items() if k in deferred}
         graph.output(tuple(results.values()))
         graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-        return _Backward(
-            Program(module, [*results.values()], pending, graph=graph), [*given], [*results]
-        )
+        saved = {given[name] for name in given.keys() & self._computed}
+        program = Program(module, [*results.values()], pending, graph=graph, saved=saved)
+        return _Backward(program, [*given], [*results])
 
     def _settled(
         self, graph: fx.Graph, k: int, gradient: fx.Node | None, has_earlier: bool, deferred: bool
     ) -> fx.Node:
         """Right after the gradient, so that its collective overlaps the rest of the pass."""
         x, is_summed = self._inputs[k], k < len(self.sums.parameters)
-        dtype = (is_summed and self.sums.dtype) or (x.dtype if deferred or has_earlier else None)
+        # A rank's terms may overflow float16 where their sum does not.
+        waiting = torch.float32 if x.dtype is torch.float16 else x.dtype
+        dtype = (is_summed and self.sums.dtype) or (waiting if deferred or has_earlier else None)
         terms = torch.empty(x.shape, dtype=dtype or x.dtype, device=x.device)
         addends = [gradient] if gradient else []
         if has_earlier:

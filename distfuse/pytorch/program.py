@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,9 @@ class Program:
         *,
         graph: fx.Graph | None = None,
         on_plan: Callable[[str], object] | None = None,
+        saved: Container[fx.Node] = (),
     ) -> None:
+        self._saved = saved  # the placeholders whose values a forward pass computed
         self._graph, self._on_plan = graph or module.graph, on_plan
         # Those that may share a buffer choose first.
         self._results = sorted(dict.fromkeys(results), key=lambda node: node not in carried)
@@ -131,7 +133,14 @@ class Program:
             return ObjectParameter(origin)
         shape = tuple(n if isinstance(n, int) else Guards().size(None).expr for n in theirs.shape)
         sharding = argument.sharding if is_distributed else None
-        return TensorParameter(origin, DType(theirs.dtype), shape, sharding, updated=updated)
+        return TensorParameter(
+            origin,
+            DType(theirs.dtype),
+            shape,
+            sharding,
+            updated=updated,
+            same_layout_on_all_ranks=node in self._saved,
+        )
 
     def _delivery(self, node: fx.Node, *, sharded: bool) -> Delivery:
         if node in self._carried or not is_native(x := example(node), self.device):

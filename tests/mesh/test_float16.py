@@ -1,5 +1,6 @@
 """Float16 sums over ranks, whose parts lie outside the type's range though the whole does not."""
 
+import contextlib
 import copy
 
 import pytest
@@ -68,8 +69,9 @@ def test_a_sum_over_two_mesh_axes_and_one_for_another_mesh(tp):
 
 
 @pytest.mark.parametrize("make", [lambda: nn.Linear(1, 1), lambda: nn.Conv1d(1, 1, 1)])
+@pytest.mark.parametrize("accumulates", [False, True])
 @pytest.mark.mpi
-def test_data_parallel_gradients(make, communicator):
+def test_data_parallel_gradients(make, accumulates, communicator):
     tp = df.DeviceMesh(range(communicator.size()), ["tp"])
     layer = make().half()
     nn.init.ones_(layer.weight), nn.init.zeros_(layer.bias)
@@ -79,7 +81,10 @@ def test_data_parallel_gradients(make, communicator):
     model = df.parallelize(
         layer.to(here(0).device), inputs={"input": tp.sharding("tp", None, None)}
     )
-    (model(here(x)).float() * here(tangent)).sum().backward()
+    with model.no_sync() if accumulates else contextlib.nullcontext():
+        (model(here(x)).float() * here(tangent)).sum().backward()
+    if accumulates:
+        (model(here(x)).float() * 0).sum().backward()
     for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
         assert_exact(ours.grad, theirs.grad)
 

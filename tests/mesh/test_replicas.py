@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import distfuse as df
 from distfuse.ir.ops.reduce import Partials
 from tests.mesh.support import here, rank, shard
+from tests.pytorch.modules import check_step, with_reference
 from tests.support import assert_matches, define, launches, program
 
 WHOLE, ROWS, COLUMNS = (None, None), ("tp", None), (None, "tp")
@@ -99,6 +100,16 @@ def test_the_operands_of_a_sharded_product_are_read_in_place(activation, device)
         return results
 
     assert_identical(*df.simulate(script, ranks=2))
+
+
+@pytest.mark.mpi
+def test_a_backward_pass_reads_saved_views_in_place(communicator):
+    mesh = df.DeviceMesh(range(communicator.size()), ["tp"])
+    layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2)))
+    model, reference = with_reference(layers, communicator.device)
+    df.parallelize(model, {"0.weight": mesh.sharding(*COLUMNS)})
+    check_step(model, reference, here(normal(4, 8)))
+    assert "is copied" not in model.explain()
 
 
 def transpose_at_times(fd, x):
