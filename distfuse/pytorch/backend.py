@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import default_partition
+from torch._functorch import config
+from torch._higher_order_ops.wrap import tag_activation_checkpoint, wrap_activation_checkpoint
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.utils.checkpoint import checkpoint
 
 from distfuse.ir.contract import Carried
-from distfuse.pytorch import cutting, tangents
-from distfuse.pytorch.decompositions import DECOMPOSITIONS
+from distfuse.pytorch import cutting, overwritten, strides, tangents
+from distfuse.pytorch.checks import RefusedByEagerError
+from distfuse.pytorch.decompositions import DECOMPOSITIONS, WholeSoftshrink
 from distfuse.pytorch.examples import example, tensors_of, viewed, views_under
 from distfuse.pytorch.graphs import origin_of
 from distfuse.pytorch.program import Program
@@ -38,34 +41,85 @@ def distfuse(
         raise ValueError(f'The distfuse backend has the one option "explain", not {unknown}.')
     if mode:
         warnings.warn(f"The distfuse backend has no modes, and ignores {mode!r}.", stacklevel=1)
-    explain = (options or {}).get("explain")
-    visible: int | None = None
-    is_planned = False  # of the joint graph, if there is one
+    try:
+        return _compiled(module, inputs, (options or {}).get("explain"))
+    except (_NoPlanError, RefusedByEagerError) as reason:  # eager then raises its own error
+        warnings.warn(f"distfuse leaves a graph to PyTorch: {reason}", stacklevel=1)
+        return _eager(module)
+
+
+class _NoPlanError(Exception):
+    """It says why a graph must run in eager PyTorch."""
+
+
+def _compiled(
+    module: fx.GraphModule, inputs: Sequence[Any], explain: Explain
+) -> Callable[..., Any]:
+    visible: int | None = None  # how many outputs reach the user, if there is a backward pass
+    depends_on_offsets = False
 
     def cut(joint: fx.GraphModule, inputs: Any, **facts: Any) -> tuple[fx.GraphModule, ...]:
-        nonlocal visible, is_planned
-        visible, is_planned = facts["num_fwd_outputs"], not _obstacle(joint)
-        partition: Any = cutting.cut if is_planned else default_partition
-        return tuple(partition(joint, inputs, **facts))
+        nonlocal visible
+        visible, static = facts["num_fwd_outputs"], facts.get("static_lifetime_input_indices")
+        _prepare(joint.graph)
+        free = overwritten.mark(joint.graph, static or (), visible)
+        halves = cutting.cut(joint, inputs, **facts | {"static_lifetime_input_indices": free})
+        overwritten.save_copies(halves[0], halves[1], visible)
+        return halves
+
+    def forward(graph: fx.GraphModule, _: Any) -> Any:
+        nonlocal depends_on_offsets
+        if visible is None:
+            _prepare(graph.graph)
+            cutting.draw_from_one_generator(graph.graph)
+        depends_on_offsets = strides.depends_on_input_offsets(graph.graph)
+        run = _planned(graph, visible, explain)
+        run._boxed_call = True  # it takes a list of arguments
+        return run
 
     def backward(graph: fx.GraphModule, _: Any) -> Any:
-        if not is_planned:
-            return _compiled(graph, None, explain)
         return tangents.for_any_absent(graph, lambda x: _planned(x, None, explain))
 
-    compiled = aot_autograd(
-        fw_compiler=lambda graph, _: _compiled(graph, visible, explain),
-        bw_compiler=backward,
-        inference_compiler=lambda graph, _: _compiled(graph, None, explain),
-        partition_fn=cut,
-        decompositions=DECOMPOSITIONS,
-        keep_inference_input_mutations=True,
-    )(module, inputs)
-    return tangents.leaving_them_absent(compiled) if is_planned else compiled
+    with config.patch(_settings(module.graph)), WholeSoftshrink():
+        compiled = aot_autograd(
+            fw_compiler=forward,
+            bw_compiler=backward,
+            partition_fn=cut,
+            decompositions=DECOMPOSITIONS,
+            keep_inference_input_mutations=True,
+        )(module, inputs)
+    if visible is not None:
+        compiled = tangents.leaving_them_absent(compiled)
+    if not depends_on_offsets:
+        return compiled
+    traced, eager = strides.offsets_of(inputs), _eager(module)  # Dynamo does not guard offsets
+    return lambda *xs: (compiled if strides.offsets_of(xs) == traced else eager)(*xs)
 
 
-def _obstacle(module: fx.GraphModule) -> fx.Node | None:
-    """A plan needs all sizes before it starts."""
+def _eager(module: fx.GraphModule) -> Callable[..., Any]:
+    """Dynamo's checkpoints count on a compiler to repeat their random numbers, so they become
+    PyTorch's ordinary ones."""
+    for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
+        for node in part.graph.nodes:
+            if node.target in (tag_activation_checkpoint, wrap_activation_checkpoint):
+                node.target, node.kwargs = checkpoint, {"use_reentrant": False}
+        part.recompile()
+    return module.forward
+
+
+def _settings(graph: fx.Graph) -> dict[str, Any]:
+    """Of AOTAutograd, for the graph that Dynamo traced."""
+    # Eager's backward pass runs outside autocast, in the types that the forward pass chose.
+    settings: dict[str, Any] = {"backward_pass_autocast": "off"}
+    outputs = (node.meta.get("example_value") for node in graph.output_node().all_input_nodes)
+    if any(isinstance(x, torch.Tensor) and strides.may_overlap(x) for x in outputs):
+        # With such an output's strides, a tangent could not hold all of its elements.
+        settings["guess_tangent_strides_as_outputs"] = False
+    return settings
+
+
+def _prepare(graph: fx.Graph) -> None:
+    """A plan needs all sizes before it starts, and keeps only the elements of a tensor."""
 
     def hinders(node: fx.Node) -> bool:
         if isinstance(example(node), SYMBOLIC):
@@ -74,27 +128,20 @@ def _obstacle(module: fx.GraphModule) -> fx.Node | None:
         is_sparse = any(x.layout is not torch.strided for x in tensors)
         return is_sparse or has_free_unbacked_symbols(tensors)
 
-    return next(filter(hinders, module.graph.nodes), None)
-
-
-def _compiled(module: fx.GraphModule, visible: int | None, explain: Explain) -> Any:
-    """It takes a list of arguments. Only the first `visible` outputs reach the user."""
-    if obstacle := _obstacle(module):
-        warnings.warn(
-            f"distfuse leaves a graph to PyTorch: {origin_of(obstacle)} gives a sparse tensor, or "
-            "a size or number that depends on data.",
-            stacklevel=2,
+    if node := next(filter(hinders, graph.nodes), None):
+        raise _NoPlanError(
+            f"{origin_of(node)} gives a sparse tensor, or a size or number that depends on data."
         )
-        run = torch._dynamo.disable(lambda arguments: fx.Interpreter(module).boxed_run(arguments))
-    else:
-        cutting.draw_from_one_generator(module.graph)  # unless cutting a joint graph has done so
-        run = _planned(module, visible, explain)
-    run._boxed_call = True
-    return run
+    gaps = filter(strides.makes_gaps, graph.nodes)
+    if node := next(gaps, None) or strides.read_from_dense_tensors(graph):
+        raise _NoPlanError(f"{origin_of(node)} depends on the storage around a tensor's elements.")
 
 
 def _planned(module: fx.GraphModule, visible: int | None, explain: Explain) -> Any:
-    """The program makes whole buffers. PyTorch takes the views of them that it expects."""
+    """The program makes whole buffers. PyTorch takes the views of them that it expects.
+
+    Only the first `visible` outputs reach the user.
+    """
     outputs: Any = module.graph.output_node().args[0]
     nodes = [x if isinstance(x, fx.Node) and tensors_of(x) else None for x in outputs]
     owners = {views_under(x)[0] for x in nodes[:visible] if x}

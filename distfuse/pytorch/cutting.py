@@ -46,8 +46,17 @@ def cut(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphMod
     _mark_recomputation(joint.graph)
     _merge_repeats(joint.graph)
     _save_what_is_searched(joint.graph)
+    _assert_once(joint.graph)
     with config.patch(cse=False):  # its own way imports all of Inductor, which takes a second
         return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def _assert_once(graph: fx.Graph) -> None:
+    """The partitioner would put an assertion into each pass that has its operands."""
+    for node in graph.find_nodes(op="call_function", target=aten._assert_async.msg):
+        is_late = node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+        node.meta["partitioner_tag"] = "must_be_in_backward" if is_late else "must_be_in_forward"
+        node.meta.pop("recompute", None)
 
 
 def _merge_repeats(graph: fx.Graph) -> None:

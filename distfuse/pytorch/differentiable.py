@@ -16,6 +16,7 @@ from distfuse.pytorch import optimizers
 from distfuse.pytorch.accumulation import GradientSums
 from distfuse.pytorch.gradients import Gradients
 from distfuse.pytorch.joint import StandIn, Traceable, trace
+from distfuse.pytorch.lazy import as_tensor, ordinary
 from distfuse.pytorch.program import Program
 from distfuse.runtime.distributed_tensor import DistributedTensor, distribute, local_of, with_local
 from distfuse.runtime.dtensor import from_dtensor
@@ -84,6 +85,8 @@ class Differentiable:
     def __call__(self, arguments: Arguments) -> list[Any]:
         """Outputs are DistributedTensors if anything is sharded, or else the arguments they are."""
         values, count = [*arguments.values], self.passes.outputs
+        for k, from_start in self.passes.addressed.items():
+            _check_storage(values[k], from_start, self.gradients.names[k])
         for k in self.passes.updated:  # the backward pass may need the old values
             values[k] = with_local(values[k], local_of(values[k]).detach().clone())
         if self.passes.backward:
@@ -92,9 +95,13 @@ class Differentiable:
             results = [*map(with_local, forms, tensors)]
         else:
             results = self.run(values)
-        with torch.no_grad():
-            for k, new in zip(self.passes.updated, results[count:]):
-                local_of(arguments.values[k]).copy_(_as_held(new, arguments.values[k]))
+        for position, k in enumerate(self.passes.updated, count):
+            new, held = results[position], arguments.values[k]
+            if position in self.passes.tangents.values():
+                _write_with_gradient(new, arguments.given[k], self.gradients.names[k])
+            else:
+                with torch.no_grad():
+                    local_of(held).copy_(_as_held(new, held))
         return [
             arguments.given[self.passed_on[k]] if k in self.passed_on else x
             for k, x in enumerate(results[:count])
@@ -109,6 +116,29 @@ class Differentiable:
         for k, position in self.passed_on.items():
             results.insert(k, values[position])
         return results
+
+
+def _check_storage(x: Any, from_start: bool, name: str) -> None:
+    """The trace saw a contiguous stand-in at the start of its storage."""
+    if isinstance(x, Tensor) and (not x.is_contiguous() or (from_start and x.storage_offset())):
+        raise DistfuseError(
+            f"as_strided addresses the storage of {name}, which has the strides {x.stride()} and "
+            f"the offset {x.storage_offset()}. A plan does not keep those: pass a contiguous copy."
+        )
+
+
+def _write_with_gradient(new: Any, argument: Any, name: str) -> None:
+    """As in eager, the gradients of the argument's later uses flow through the write."""
+    sharding = getattr(new, "sharding", None)
+    if isinstance(argument, DistributedTensor) and argument.sharding == sharding:
+        argument.local.copy_(new.local)
+    elif isinstance(argument, DistributedTensor | DTensor):
+        raise DistfuseError(
+            f"The model writes to {name}, which is sharded and requires a gradient. Write to a "
+            "clone of it, or under torch.no_grad()."
+        )
+    else:
+        argument.copy_(ordinary(as_tensor(new)) if sharding else new)
 
 
 def _as_held(value: Any, like: Any) -> Any:

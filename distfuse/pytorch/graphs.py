@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,12 +15,13 @@ import distfuse.pytorch.aten  # noqa: F401  (it fills the table of rules)
 from distfuse.ir import compose
 from distfuse.ir.dtypes import DType
 from distfuse.ir.graph import Graph, Origin, Value
-from distfuse.ir.op import Opaque
+from distfuse.ir.op import Opaque, View
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh
-from distfuse.pytorch import foreign
+from distfuse.pytorch import foreign, overwritten, strides
 from distfuse.pytorch.examples import (
     example,
+    hint,
     is_dense,
     is_native,
     operator_of,
@@ -35,7 +36,6 @@ from distfuse.runtime.definition import Given, ObjectParameter, Parameter
 
 _FRAME = re.compile(r'File "(?:.*/)?([^"]*)", line (\d+)')
 _CHECKS = (aten._assert_tensor_metadata, aten._assert_scalar, aten.sym_constrain_range_for_size)
-_READ_STORAGE = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
 
 
 def lower(
@@ -59,8 +59,8 @@ def lower(
     for node in graph.nodes:
         if node.op == "call_function":
             walk.take(node)
-    outputs = (walk.values[node] for node in results)
-    return walk.b.finish([x.value if isinstance(x, Object) else x for x in outputs])
+    changing = {walk.values[node] for node in parameters if overwritten.is_marked(node)}
+    return walk.b.finish([walk.output(node, changing) for node in results])
 
 
 def origin_of(node: fx.Node) -> Origin:
@@ -101,6 +101,15 @@ class _Walk:
             result = self._by_rule(node, self.values)
             self.values[node] = self._by_pytorch(node) if result is NotImplemented else result
 
+    def output(self, node: fx.Node, changing: Collection[Value]) -> Any:
+        """Never a view of an input that is `changing`, which `x.clone()` or `x * 1` might be."""
+        value = base = self.values[node]
+        if not isinstance(value, Value):
+            return value.value if isinstance(value, Object) else value
+        while isinstance(base.node.op, View) and len(base.node.args) == 1:
+            (base,) = base.node.args
+        return self.b.copy_in(value, order_of(example(node))) if base in changing else value
+
     def _by_rule(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
         rule = RULES.get(node.target) or RULES.get(operator_of(node))
         made = tensors_of(node)
@@ -119,21 +128,30 @@ class _Walk:
         return typed[0] if isinstance(result, Value) else typed
 
     def _by_pytorch(self, node: fx.Node) -> Any:
-        exactly = operator_of(node) in _READ_STORAGE
-        operands = {x: self._as_traced(x, exactly=exactly) for x in node.all_input_nodes}
+        operands = {x: self._as_traced(x) for x in node.all_input_nodes}
         self.b.node = node
         args, kwargs = fx.map_arg((node.args, node.kwargs), operands.__getitem__)
+        if strides.addresses_storage(node) and isinstance(args[0], Value):
+            args, kwargs = self._in_own_storage(node, args), {}
         return foreign.call(self.b, self._device, args, kwargs)
 
-    def _as_traced(self, node: fx.Node, *, exactly: bool) -> Any:
+    def _in_own_storage(self, node: fx.Node, args: Sequence[Any]) -> tuple[Any, ...]:
+        """The arguments of `as_strided` or its kin, for a copy of the dense operand."""
+        x, offset = example(node.all_input_nodes[0]), strides.offset_of(node)
+        offset = self.values[offset] if isinstance(offset, fx.Node) else offset
+        start = 0 if offset is None else offset - hint(x.storage_offset())
+        copy = self.b.copy_in(args[0], order_of(x))
+        return copy, *args[1 : strides.offset_position(node)], start
+
+    def _as_traced(self, node: fx.Node) -> Any:
         """A view with gaps or repeats is taken of a buffer, since a library may rely on them."""
         value = self.values[node]
-        if not isinstance(value, Value) or (is_dense(example(node)) and not exactly):
+        if not isinstance(value, Value) or is_dense(example(node)):
             return value
         owner, *views = views_under(node)
         base: Any = self.values[owner]
         if isinstance(self.values[owner], Value) and owner.op != "placeholder":
-            if exactly or not isinstance(base.node.op, Opaque):
+            if not isinstance(base.node.op, Opaque):
                 base = self.b.copy_in(base, order_of(example(owner)))
             for view in views:
                 if view.target is operator.getitem:

@@ -16,6 +16,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
 from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -23,8 +24,8 @@ from distfuse.ir.errors import DefinitionError
 from distfuse.ir.graph import Origin
 from distfuse.ir.locations import user_location
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch import cutting, markers, packing
-from distfuse.pytorch.decompositions import DECOMPOSITIONS
+from distfuse.pytorch import cutting, markers, packing, strides
+from distfuse.pytorch.decompositions import DECOMPOSITIONS, WholeSoftshrink
 from distfuse.pytorch.examples import tensors_of
 
 _NEED_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -45,8 +46,8 @@ class StandIn(NamedTuple):
 class Passes:
     """The forward pass gives the outputs, the new values of `updated` inputs, and what it saves.
 
-    The backward pass takes, by name, what was saved and the `tangents` of some outputs. It gives
-    a gradient or None for each input.
+    The backward pass takes, by name, what was saved and the `tangents` of some outputs and new
+    values. It gives a gradient or None for each input.
     """
 
     forward: fx.GraphModule
@@ -56,6 +57,7 @@ class Passes:
     tangents: dict[str, int]
     packed: dict[int, Sharding]  # by input: one that its gradient passes through
     constants: list[Tensor]  # that the function read, though they are not among its inputs
+    addressed: dict[int, bool]  # see `strides.assumed_contiguous`
 
 
 def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
@@ -80,10 +82,16 @@ def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
             ) from error
     tangents = dict(zip(_name_inputs(module.graph), joint.differentiable))
     module.graph.eliminate_dead_code(_is_needed)
+    addressed = strides.assumed_contiguous(module.graph)
+    if node := strides.read_from_dense_tensors(module.graph):
+        raise DefinitionError(
+            f"{node.meta['origin']} depends on the storage around a tensor's elements, which a "
+            "plan does not keep. Take the view of a contiguous tensor."
+        )
     _move_transients_to_their_readers(module.graph)
     shardings = [x.sharding for x in inputs] + [None] * len(tangents)
     packed = packing.shard_within_parts(module.graph, shardings)
-    facts = joint.outputs, joint.updated, tangents, packed, _constants(module)
+    facts = joint.outputs, joint.updated, tangents, packed, _constants(module), addressed
     if not tangents:
         cutting.draw_from_one_generator(module.graph)
         return Passes(module, None, *facts)
@@ -113,30 +121,40 @@ class _Joint:
         key = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
         with torch._C._ExcludeDispatchKeyGuard(key), FunctionalTensorMode():
             inputs = [*map(to_fun, primals)]
+            # A write moves a tensor to a new place in autograd's graph. These are the old places.
+            starts = {k: get_gradient_edge(x) for k, x in enumerate(inputs) if x.requires_grad}
             with (
                 torch.set_grad_enabled(self._with_gradients),
                 _Witness(),
+                WholeSoftshrink(),
                 self._function(*inputs) as outputs,
             ):
-                gradients = self._gradients(outputs, inputs)
-            latest = [*map(from_fun, inputs)]
-            self.outputs = len(outputs)
-            self.updated = tuple(k for k, x in enumerate(latest) if x is not primals[k])
-            updates = [latest[k] for k in self.updated]
-            return [*map(from_fun, outputs), *updates, *map(from_fun, gradients)]
+                # Before the backward pass, in which a checkpoint would repeat its writes.
+                latest = [*map(from_fun, inputs)]
+                self.outputs = len(outputs)
+                self.updated = tuple(k for k, x in enumerate(latest) if x is not primals[k])
+                results = [*map(from_fun, outputs), *(latest[k] for k in self.updated)]
+                ends = {k: x for k, x in enumerate(outputs) if x.requires_grad and x.grad_fn}
+                for position, k in enumerate(self.updated, len(outputs)):
+                    if k in starts and get_gradient_edge(inputs[k]).node is not starts[k].node:
+                        ends[position] = inputs[k]
+                self.differentiable = [*ends]
+                found = dict(zip(starts, _gradients([*ends.values()], [*starts.values()])))
+            unwritten = (k for k in range(len(inputs)) if k not in self.updated)
+            if any(from_fun(inputs[k]) is not primals[k] for k in unwritten):
+                raise DefinitionError(
+                    "The backward pass writes to a parameter, buffer or argument that the forward "
+                    "pass does not, which a traced function cannot."
+                )
+            return [*results, *(from_fun(found.get(k)) for k in range(len(inputs)) if ends)]
 
-    def _gradients(self, outputs: Sequence[Tensor], inputs: list[Tensor]) -> list[Tensor | None]:
-        self.differentiable = [k for k, x in enumerate(outputs) if x.requires_grad and x.grad_fn]
-        if not self.differentiable:
-            return []
-        ends, starts = (
-            [outputs[k] for k in self.differentiable],
-            [x for x in inputs if x.requires_grad],
-        )
-        with torch._C._DisableAutocast():
-            tangents = [markers.TANGENT(x.detach()) for x in ends]
-            found = iter(torch.autograd.grad(ends, starts, tangents, allow_unused=True))
-        return [next(found) if x.requires_grad else None for x in inputs]
+
+def _gradients(ends: Sequence[Tensor], starts: Sequence[GradientEdge]) -> Sequence[Tensor | None]:
+    if not ends:
+        return []
+    with torch._C._DisableAutocast():
+        tangents = [markers.TANGENT(x.detach()) for x in ends]
+        return torch.autograd.grad(ends, starts, tangents, allow_unused=True)
 
 
 class _Witness(TorchDispatchMode):

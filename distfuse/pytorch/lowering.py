@@ -14,7 +14,9 @@ from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.expr import Expr
 from distfuse.ir.graph import Value
+from distfuse.ir.ops.foreign import Require
 from distfuse.ir.ops.pointwise import Copy
+from distfuse.ir.ops.reduce import MIN
 from distfuse.ir.placement import Mesh
 from distfuse.ir.shapes import Dims, Shape
 from distfuse.pytorch.sizes import Sizes
@@ -43,7 +45,7 @@ class Lowering(Builder):
         super().__init__()
         self.meshes, self.sizes = meshes, Sizes()
         self.node: fx.Node  # that is being lowered
-        self.required: set[Value] = set()  # the conditions that are checked already
+        self._required: set[Value] = set()  # the conditions that are checked already
         self._unrounded: dict[Value, Value] = {}
         self.copy_in = functools.cache(self._copy_in)
 
@@ -80,6 +82,13 @@ class Lowering(Builder):
         if len(self.node.users) == 1 and x.dtype is self.dtype.arithmetic:
             self._unrounded[result] = x
         return result
+
+    def require(self, condition: Value, message: str) -> None:
+        """The program fails unless all elements are true."""
+        holds = compose.reduce(self, MIN, condition, tuple(range(condition.ndim)))
+        if holds not in self._required:
+            self._required.add(holds)
+            self.add(Require(f"{self.origin}: {message}"), holds)
 
     def _copy_in(self, x: Value, order: Dims) -> Value:
         return self.add(Copy(order), x)

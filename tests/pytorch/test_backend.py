@@ -148,6 +148,19 @@ def test_autocast(compile, real_device):
         assert (p.grad - q.grad).norm() < 0.02 * q.grad.norm()
 
 
+def test_a_float32_region_stays_so_in_the_backward_pass(compile, real_device):
+    def function(x, w):
+        y = x @ x.T
+        with torch.autocast(real_device.type, enabled=False):
+            return y.float() @ w
+
+    x, w = torch.ones(4, 4, device=real_device), torch.ones(4, 2, device=real_device)
+    with torch.autocast(real_device.type, torch.half):
+        y = compile(function)(x, w.requires_grad_())
+    (y.sum() * 8192).backward()
+    assert w.grad.unique().tolist() == [16 * 8192]  # beyond float16
+
+
 def test_updates_in_place(compile, device):
     def function(x, total):
         old = total.clone()
@@ -261,6 +274,44 @@ def test_sizes_from_data_are_left_to_pytorch_with_a_warning(compile):
         pytest.warns(UserWarning, match="nonzero at test_backend.py"),
     ):
         assert compile(lambda x: x.nonzero() + 1)(torch.tensor([0, 5, 7])).tolist() == [[2], [3]]
+
+
+def masked_assignment(x):
+    y, mask = torch.zeros_like(x), x > 0
+    y[mask] = x[mask].sin()
+    return y
+
+
+def doubled_until_large(x):
+    return torch.while_loop(lambda y: y.abs().sum() < 100, lambda y: (y * 2,), (x,))[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        masked_assignment,
+        lambda x: x[x > 0].exp().sum(),
+        lambda x: x.sin() * (x > 0).sum().item(),
+        lambda x: F.embedding(torch.tensor([2, 0, 2], device=x.device), x, sparse=True),
+        doubled_until_large,
+    ],
+)
+def test_a_graph_left_to_pytorch_has_gradients(function, compile, real_device):
+    x = torch.randn(3, 4, device=real_device)
+    with pytest.warns(UserWarning, match="leaves a graph to PyTorch"):
+        results = step(compile(function, fullgraph=True), [x])
+    torch.testing.assert_close(results, step(function, [x]))
+
+
+def test_a_checkpoint_left_to_pytorch_draws_the_same(compile, real_device):
+    def block(x):
+        return F.dropout(x, 0.5)[x > 0]
+
+    x = torch.ones(64, device=real_device, requires_grad=True)
+    with pytest.warns(UserWarning, match="leaves a graph to PyTorch"):
+        y = compile(lambda x: checkpoint(block, x, use_reentrant=False), fullgraph=True)(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
 
 
 def test_a_mode_is_ignored_with_a_warning():

@@ -115,6 +115,15 @@ def test_gradients_through_complex_numbers(compile, real_device):
     check_step(compile(rotated), rotated, inputs)
 
 
+@pytest.mark.parametrize("shape", [(), (5,)])
+def test_gradients_through_python_complex_numbers(shape, compile, real_device):
+    def function(x):
+        z = x * (2 - 1j)
+        return (z / 3j + (1 + 1j) / z + z**1j + 2j**z + torch.add(x, z, alpha=1j) - 1j).abs()
+
+    check_step(compile(function), function, [torch.randn(shape, device=real_device)], scale=10)
+
+
 def test_complex_numbers(compile, device):
     def function(z):
         return (z * z.conj() + z.exp()).abs() + torch.view_as_real(z - 1j).sum(-1)

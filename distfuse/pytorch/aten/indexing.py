@@ -15,10 +15,8 @@ from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import less
 from distfuse.ir.ops import pointwise as fn
-from distfuse.ir.ops.foreign import Require
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Where
-from distfuse.ir.ops.reduce import MIN
 from distfuse.ir.ops.views import Permute, Reshape, Slice
 from distfuse.ir.shapes import Dims, Shape, inverse, pick
 from distfuse.pytorch.lowering import RULES, Lowering, Operand, aten, lowers
@@ -30,10 +28,7 @@ def _checked(b: Lowering, index: Value, extent: Int, *, wraps: bool = False) -> 
         from_end = compose.apply(b, fn.ADD, index, extent)
         index = b.add(Where(), compose.apply(b, fn.LT, index, 0), from_end, index)
     tests = compose.apply(b, fn.GE, index, 0), compose.apply(b, fn.LT, index, extent)
-    inside = compose.reduce(b, MIN, b.add(fn.BITWISE_AND, *tests), tuple(range(index.ndim)))
-    if inside not in b.required:
-        b.required.add(inside)
-        b.add(Require(f"{b.origin}: an index is out of range"), inside)
+    b.require(b.add(fn.BITWISE_AND, *tests), "an index is out of range")
     return index
 
 

@@ -1,4 +1,4 @@
-"""Our own markers, and writes to inputs."""
+"""Our own markers, assertions, and writes to inputs."""
 
 from __future__ import annotations
 
@@ -28,6 +28,12 @@ def update(b: Lowering, target: Value, source: Value, non_blocking: bool = False
     new = compose.broadcast_to(b, compose.cast(b, source, target.dtype), target.shape)
     b.add(Update(position=target.node.op.position), new)
     return new
+
+
+@lowers(aten._assert_async.msg)
+def assertion(b: Lowering, condition: Value, message: str) -> list[Value]:
+    b.require(compose.cast(b, condition, DType.b8), message)
+    return []
 
 
 @lowers(markers.ANNOTATE)

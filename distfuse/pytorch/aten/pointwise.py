@@ -21,7 +21,7 @@ from distfuse.pytorch.lowering import RULES, Lowering, Operand, aten, lowers, pr
 _ARITHMETIC = """
     acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor cos cosh erf erfc
     erfinv exp exp2 expm1 gcd lgamma log log10 log1p log2 maximum minimum mul neg reciprocal
-    remainder rsqrt sigmoid sign sin sinh sqrt tan tanh
+    rsqrt sigmoid sign sin sinh sqrt tan tanh
 """
 _ROOTS = {0.5: fn.SQRT, -0.5: fn.RSQRT, -1: fn.RECIPROCAL}
 
@@ -29,6 +29,18 @@ _ROOTS = {0.5: fn.SQRT, -0.5: fn.RSQRT, -1: fn.RECIPROCAL}
 def _arithmetic(function: Function, b: Lowering, *operands: Operand) -> Value:
     """In the type of the result."""
     return b.rounded(compose.apply(b, function, *(b.operand(x, b.dtype) for x in operands)))
+
+
+def _division(function: Function, b: Lowering, x: Operand, y: Operand) -> Value:
+    _check_divisor(b, y)
+    return _arithmetic(function, b, x, y)
+
+
+def _check_divisor(b: Lowering, y: Operand) -> None:
+    """Eager refuses to divide integers by zero, though only on a CPU."""
+    is_checked = b.dtype.category is Category.INTEGER and example(b.node).is_cpu
+    if is_checked and constant_in(divisor := b.operand(y, b.dtype)) in (None, 0):
+        b.require(compose.apply(b, fn.NE, divisor, 0), "ZeroDivisionError")
 
 
 def _comparison(function: Function, b: Lowering, *operands: Operand) -> Value:
@@ -65,7 +77,8 @@ for _family, _names in (
     for _name in _names.split():
         RULES[getattr(aten, _name)] = functools.partial(_family, getattr(fn, _name.upper()))
 RULES |= {
-    aten.fmod: functools.partial(_arithmetic, fn.MOD),
+    aten.fmod: functools.partial(_division, fn.MOD),
+    aten.remainder: functools.partial(_division, fn.REMAINDER),
     aten.bitwise_left_shift: functools.partial(_arithmetic, fn.LEFT_SHIFT),
     aten.bitwise_right_shift: functools.partial(_arithmetic, fn.RIGHT_SHIFT),
     aten.round.default: functools.partial(_rounding, fn.ROUND),
@@ -90,7 +103,8 @@ def div(b: Lowering, x: Operand, y: Operand, *, rounding_mode: str | None = None
     if rounding_mode and b.dtype.category is not Category.INTEGER:
         return NotImplemented
     if rounding_mode != "floor":
-        return _arithmetic(fn.DIV, b, x, y)
+        return _division(fn.DIV, b, x, y)
+    _check_divisor(b, y)
     x, y = b.operand(x, b.dtype), b.operand(y, b.dtype)
     differs = compose.apply(b, fn.NE, *(compose.apply(b, f, x, y) for f in (fn.MOD, fn.REMAINDER)))
     return b.add(fn.SUB, compose.apply(b, fn.DIV, x, y), compose.cast(b, differs, b.dtype))

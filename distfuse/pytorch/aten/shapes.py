@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from distfuse.ir import compose
-from distfuse.ir.expr import Int, product
+from distfuse.ir.expr import Int
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import at_most, less
 from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
-from distfuse.ir.shapes import Layout, Shape
+from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
-from distfuse.pytorch.examples import example, is_dense, order_of
+from distfuse.pytorch import strides
+from distfuse.pytorch.examples import example
 from distfuse.pytorch.lowering import Lowering, Operand, aten, lowers, prims
 
 
@@ -24,13 +25,8 @@ def reshape(b: Lowering, x: Value, *args: Any) -> Value:
 
 
 @lowers(aten.as_strided.default)
-def as_strided(b: Lowering, x: Value, size: Shape, stride: Shape, offset: Int | None = None) -> Any:
-    """Only as the reshape that some of PyTorch's decompositions spell this way."""
-    source = example(b.node.all_input_nodes[0])
-    is_plain = is_dense(source) and order_of(source) == tuple(range(x.ndim)) and offset is None
-    if is_plain and product(size) == product(x.shape) and (*stride,) == Layout.dense(size).strides:
-        return reshape(b, x)
-    return NotImplemented
+def as_strided(b: Lowering, x: Value, *args: Any, **options: Any) -> Any:
+    return reshape(b, x) if strides.is_reshape(b.node) else NotImplemented
 
 
 @lowers(aten.expand)
