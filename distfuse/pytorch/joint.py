@@ -102,14 +102,16 @@ def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
 @contextlib.contextmanager
 def _as_compiling() -> Iterator[None]:
     """Libraries ask `is_compiling()` before they read data. oneDNN's RNNs do not trace."""
-    before = torch.compiler._is_compiling_flag, torch._C._get_mkldnn_enabled()
-    torch.compiler._is_compiling_flag = True
-    torch._C._set_mkldnn_enabled(False)
-    try:
+    with contextlib.ExitStack() as stack:
+        if session := getattr(torch.compiler, "_compile_session_context", None):
+            stack.enter_context(session())
+        else:  # PyTorch 2.11 has only the flag, and 2.16 only the context
+            flag = "_is_compiling_flag"
+            stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
+            setattr(torch.compiler, flag, True)
+        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+        torch._C._set_mkldnn_enabled(False)
         yield
-    finally:
-        torch.compiler._is_compiling_flag = before[0]
-        torch._C._set_mkldnn_enabled(before[1])
 
 
 class _Joint:
