@@ -238,7 +238,9 @@ def prune(out: Path, losses: dict[int, float]) -> None:
     newest, best = max(found), min(found, key=losses.__getitem__)
     del found[newest]
     if losses[newest] > losses[best] + WORSE:
-        tqdm.write(f"Step {newest} is worse than step {best}, so {found.pop(best)} is kept too.")
+        if not record_of(kept := found.pop(best)):  # or the next run would not know its loss
+            (kept / RECORD).write_text(json.dumps({"loss": losses[best]}), "utf-8")
+        tqdm.write(f"Step {newest} is worse than step {best}, so {kept} is kept too.")
     for folder in found.values():
         shutil.rmtree(folder)
 

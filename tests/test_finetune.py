@@ -122,11 +122,12 @@ def test_a_first_checkpoint_that_diverged_is_not_resumed(project):
 
 def test_the_best_checkpoint_outlives_worse_ones(project, monkeypatch):
     monkeypatch.setattr(finetune, "DIVERGED", float("inf"))
+    Path("run/step-2", finetune.RECORD).unlink()
     best = contents("run/step-2")
     run("a.txt --steps 4 --save-every 1 --lr 5 --out run")
     run("a.txt --steps 5 --out run")
     assert sorted(finetune.checkpoints(Path("run"))) == [2, 5]
-    assert contents("run/step-2") == best
+    assert best.items() <= contents("run/step-2").items()
 
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])
