@@ -107,7 +107,7 @@ def test_arguments_are_refused_where_eager_refuses_them(dtype, function, compile
 def test_a_bound_that_changes_is_checked_each_time(compile):
     compiled, x = compile(lambda x, c: x.clamp_min(c)), torch.tensor([1, 9], dtype=torch.int8)
     assert [compiled(x, c).tolist() for c in (2, 3, 4)] == [[2, 9], [3, 9], [4, 9]]
-    with pytest.raises(RuntimeError, match="overflow"):
+    with pytest.raises(RuntimeError, match="overflow|representable"):
         compiled(x, 300)
 
 
