@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from distfuse.ir.contract import Carried
 from distfuse.pytorch import cutting, overwritten, strides, tangents
 from distfuse.pytorch.checks import RefusedByEagerError
-from distfuse.pytorch.decompositions import DECOMPOSITIONS, WholeSoftshrink
+from distfuse.pytorch.decompositions import DECOMPOSITIONS, BeforeDispatch
 from distfuse.pytorch.examples import example, tensors_of, viewed, views_under
 from distfuse.pytorch.graphs import origin_of
 from distfuse.pytorch.program import Program
@@ -80,7 +80,7 @@ def _compiled(
     def backward(graph: fx.GraphModule, _: Any) -> Any:
         return tangents.for_any_absent(graph, lambda x: _planned(x, None, explain))
 
-    with config.patch(_settings(module.graph)), WholeSoftshrink():
+    with config.patch(_settings(module.graph)), BeforeDispatch():
         compiled = aot_autograd(
             fw_compiler=forward,
             bw_compiler=backward,

@@ -24,7 +24,7 @@ _BY_PYTORCH = """
     baddbmm batch_norm_backward binary_cross_entropy binary_cross_entropy_backward
     binary_cross_entropy_with_logits celu clamp clamp_max clamp_min count_nonzero cudnn_batch_norm
     cudnn_batch_norm_backward dot elu elu_backward fill frac gelu gelu_backward glu glu_backward
-    hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
+    hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
     huber_loss huber_loss_backward index_add isneginf isposinf leaky_relu leaky_relu_backward lerp
     linalg_vector_norm log_sigmoid_backward log_sigmoid_forward logaddexp logit logsumexp
     masked_fill mish mish_backward mse_loss mse_loss_backward mv nan_to_num nansum native_batch_norm
@@ -38,19 +38,27 @@ _PYTORCHS = get_decompositions([getattr(aten, name) for name in _BY_PYTORCH.spli
 _MEAN = 1  # among ATen's reductions
 
 
-class WholeSoftshrink(TorchFunctionMode):
-    """Tracing takes `softshrink` apart before any table is asked, and rounds its bound to 16 bits
-    where eager's kernel may not. Under this mode, it stays a library call for those types."""
+class BeforeDispatch(TorchFunctionMode):
+    """Mends the calls that tracing takes apart before it looks at any table of decompositions."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is F.softshrink and args and args[0].dtype.itemsize == 2:
-            bound = next(iter([*args[1:], *(kwargs or {}).values()]), 0.5)
+            bound = args[1] if args[1:] else kwargs.get("lambd", 0.5)
             return _Softshrink.apply(args[0], bound)  # type: ignore[no-untyped-call]
-        return func(*args, **kwargs or {})
+        # PyTorch 2.11 has no decomposition in Python, and checks nothing while it traces.
+        if func is F.one_hot and args and not aten.one_hot.default.py_kernels:
+            count = args[1] if args[1:] else kwargs.get("num_classes", -1)
+            if count > 0:
+                require((args[0] >= 0) & (args[0] < count), "one_hot: a class is out of range")
+        return func(*args, **kwargs)
 
 
 class _Softshrink(torch.autograd.Function):
-    """PyTorch's own gradient kernel does not trace with symbolic sizes."""
+    """Eager's kernel, since PyTorch's decomposition rounds the bound to 16 bits.
+
+    The gradient's kernel does round it, and does not trace with symbolic sizes.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bound: float) -> Any:
@@ -93,6 +101,12 @@ def _threshold(x: Tensor, bound: Any, value: Any) -> Tensor:
 
 def _threshold_backward(grad: Tensor, x: Tensor, bound: Any) -> Tensor:
     return torch.where(_is_at_most(x, bound), 0, grad)
+
+
+def _hardtanh_backward(grad: Tensor, x: Tensor, low: float, high: float) -> Tensor:
+    """Eager compares in float32 or wider, which the decomposition in PyTorch 2.11 does not."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return torch.where((wide <= low) | (wide >= high), 0, grad)
 
 
 def _check_probability(p: float, call: str) -> None:
@@ -183,6 +197,7 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.nll_loss2d_backward.default: _nll_loss_backward,
     aten.threshold.default: _threshold,
     aten.threshold_backward.default: _threshold_backward,
+    aten.hardtanh_backward.default: _hardtanh_backward,
     aten.binary_cross_entropy.default: _binary_cross_entropy,
     aten.index_add.default: _index_add,
 }

@@ -25,7 +25,7 @@ from distfuse.ir.graph import Origin
 from distfuse.ir.locations import user_location
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch import cutting, markers, packing, strides
-from distfuse.pytorch.decompositions import DECOMPOSITIONS, WholeSoftshrink
+from distfuse.pytorch.decompositions import DECOMPOSITIONS, BeforeDispatch
 from distfuse.pytorch.examples import tensors_of
 
 _NEED_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -128,7 +128,7 @@ class _Joint:
             with (
                 torch.set_grad_enabled(self._with_gradients),
                 _Witness(),
-                WholeSoftshrink(),
+                BeforeDispatch(),
                 self._function(*inputs) as outputs,
             ):
                 # Before the backward pass, in which a checkpoint would repeat its writes.
