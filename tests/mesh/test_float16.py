@@ -107,7 +107,7 @@ def test_on_tensor_cores(batch, matmuls, device, monkeypatch):
         assert_exact(fd.execute(inputs)[0], x.double() @ w.double().mT)
         assert ("WideMatmul(" in fd.explain(inputs)) == (matmuls == "library")
 
-    df.simulate(script, ranks=2)
+    df.simulate(script, ranks=2, device=device)
     df.FusionCache.reset()
 
 

@@ -90,6 +90,7 @@ def test_a_default_group_made_after_ours_can_be_split(run, tmp_path):
         for group in (mesh.get_group("dp"), mesh.get_group("tp"), split):
             dist.all_reduce(x, group=group)
         assert x.item() == 4
+        split.shutdown()
         dist.destroy_process_group()
     """
     run(script, ranks=2).assert_clean()

@@ -128,6 +128,8 @@ LOOKUP = """
 
         class Lookup(torch.nn.Embedding):
             def forward(self, tokens):
+                if tokens.is_floating_point():  # raised while tracing, before any collective
+                    raise IndexError("tokens are integers")
                 return super().forward(tokens).sum()
 
         model = Lookup.from_pretrained(torch.arange(4.0).view(4, 1))
