@@ -21,13 +21,22 @@ from distfuse.ir.ops.random import Normal, Random
 from distfuse.ir.shapes import Layout, inverse
 from distfuse.pytorch import markers
 
+
+def _with_number_bound(clamp: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    """Our bounds are numbers held in tensors. From PyTorch 2.14, an element at a bound gets no
+    gradient if the bound is a number, but half if it is a tensor."""
+    if torch.__version__ < "2.14":
+        return clamp
+    return lambda x, bound: torch.where(x == bound, x.detach(), clamp(x, bound))
+
+
 # Where autograd would differentiate a reference's special cases, rather than the function.
 _DIFFERENTIABLE: dict[Op, Callable[..., Tensor]] = {
     fn.MAXIMUM: torch.maximum,
     fn.MINIMUM: torch.minimum,
     fn.RELU: lambda x, zero: torch.relu(x),
-    fn.CLAMP_MIN: torch.clamp_min,
-    fn.CLAMP_MAX: torch.clamp_max,
+    fn.CLAMP_MIN: _with_number_bound(torch.clamp_min),
+    fn.CLAMP_MAX: _with_number_bound(torch.clamp_max),
 }
 
 
