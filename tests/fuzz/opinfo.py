@@ -29,8 +29,9 @@ DTYPES = torch.float32, torch.int32, torch.bfloat16
 BATCH = 12  # samples in one compiled function
 SURVEYED = 6  # samples of each operator and type that show what it reaches
 LARGEST = 1 << 14  # elements in an operand of a reference input; beyond, they only take longer
-# Given a mask or a tensor of positions, these have sizes that the backend leaves to PyTorch.
-SIZED_BY_DATA = {"index_put", "tensor_split", "__getitem__", "repeat_interleave"}
+# The backend leaves these to PyTorch if their sizes depend on data, or their tensors have gaps.
+MAY_RUN_EAGERLY = {"index_put", "tensor_split", "__getitem__", "repeat_interleave"}
+MAY_RUN_EAGERLY |= {"as_strided", "empty_strided", "new_empty_strided"}
 
 
 @functools.cache
@@ -276,8 +277,8 @@ def faults(cases, tally):
 
 def _blame(case, error, tally):
     """A fault is ours unless PyTorch's tracing has it with no compiler behind it."""
-    if case.op.name in SIZED_BY_DATA and "distfuse leaves a graph" in str(error):
-        tally[f"{case.op.full_name} has sizes that depend on data"] += 1
+    if case.op.name in MAY_RUN_EAGERLY and "distfuse leaves a graph" in str(error):
+        tally[f"{case.op.full_name} is left to PyTorch"] += 1
         return []
     try:
         compare(case, *results([case], functools.partial(compiled, backend="aot_eager")))

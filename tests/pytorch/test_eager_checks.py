@@ -91,6 +91,8 @@ def test_bounds_are_compared_as_in_eager(dtype, compile, real_device):
         (torch.float32, lambda x: F.smooth_l1_loss(x, x, beta=-1.0)),
         (torch.float32, lambda x: x.bernoulli_(1.5)),
         (torch.float32, lambda x: x.repeat(3, 1).index_add(0, x.long(), x[:, None])),
+        (torch.float32, lambda x: F.embedding(x, x.view(3, 1))),
+        (torch.float32, lambda x: x.index_select(0, x)),
         (torch.float32, lambda x: x.view(1, 3).mv(x.double())),
     ],
 )
