@@ -38,7 +38,7 @@ test-mpi: $(ENVIRONMENT)
 # The result is checked in, so only a change to the schema needs flatc.
 FLATC ?= flatc
 schema:
-	cd distfuse/runtime/cache_file && $(FLATC) --python --gen-object-api --gen-onefile schema.fbs
+	cd distfuse/runtime/cache && $(FLATC) --python --gen-object-api --gen-onefile schema.fbs
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x .venv/bin/pip || python3 -m venv .venv

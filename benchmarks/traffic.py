@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from distfuse.runtime.torch_group import TorchGroup
+from distfuse.runtime.comm.torch_group import TorchGroup
 
 # What a rank sends on a ring of n, for each byte of its operand.
 SENT = {

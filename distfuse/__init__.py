@@ -4,18 +4,12 @@ import importlib as _importlib
 import typing as _typing
 
 from distfuse import nvfuser_version, pytorch_utils
-from distfuse.frontend.cache import (
-    FusionCache,
-    disable_automatic_serialization,
-    enable_automatic_serialization,
-    serialize,
-)
 from distfuse.frontend.data_type import DataType
 from distfuse.frontend.descriptors import compute_contiguity, compute_tensor_descriptor
 from distfuse.frontend.fusion_definition import FusionDefinition, clone
 from distfuse.frontend.handles import Scalar, Tensor, Vector
-from distfuse.frontend.repro import logger
-from distfuse.frontend.scheduling_enums import (
+from distfuse.frontend.inspect.repro import logger
+from distfuse.frontend.nvfuser.scheduling_enums import (
     CacheOp,
     LoadStoreOpType,
     MatmulBufferingLoopLevel,
@@ -27,11 +21,17 @@ from distfuse.frontend.scheduling_enums import (
     ParallelType,
     SchedulerType,
 )
+from distfuse.frontend.record.cache import (
+    FusionCache,
+    disable_automatic_serialization,
+    enable_automatic_serialization,
+    serialize,
+)
 from distfuse.ir.errors import DistfuseError
 from distfuse.pytorch import full_state_dict, parallelize
-from distfuse.runtime.communicator import Communicator
-from distfuse.runtime.device_mesh import DeviceMesh
-from distfuse.runtime.distributed_tensor import (
+from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.tensor.device_mesh import DeviceMesh
+from distfuse.runtime.tensor.distributed_tensor import (
     DistributedTensor,
     distribute,
     from_dtensor,
@@ -41,8 +41,8 @@ from distfuse.version import VERSION as _VERSION
 
 if _typing.TYPE_CHECKING:
     from distfuse import _C as _C
-    from distfuse.frontend.profile import FusionProfile, KernelProfile
-    from distfuse.frontend.scheduling.matmul_parameters import (
+    from distfuse.frontend.inspect.profile import FusionProfile, KernelProfile
+    from distfuse.frontend.nvfuser.scheduling.matmul_parameters import (
         CircularBufferOptions,
         ClusterDims,
         GemmTile,
@@ -51,7 +51,7 @@ if _typing.TYPE_CHECKING:
         MmaMacro,
         SupportedVectorization,
     )
-    from distfuse.frontend.scheduling.parameters import (
+    from distfuse.frontend.nvfuser.scheduling.parameters import (
         CompileParams,
         HeuristicParams,
         LaunchParams,
@@ -59,12 +59,12 @@ if _typing.TYPE_CHECKING:
         ReductionParams,
         SchedulerHyperParameters,
     )
-    from distfuse.runtime.simulation import simulate
+    from distfuse.runtime.comm.simulation import simulate
 
 # Few programs use these, so each is imported when one of its names is first asked for.
 _DEFERRED = {
-    "frontend.profile": ("FusionProfile", "KernelProfile"),
-    "frontend.scheduling.matmul_parameters": (
+    "frontend.inspect.profile": ("FusionProfile", "KernelProfile"),
+    "frontend.nvfuser.scheduling.matmul_parameters": (
         "CircularBufferOptions",
         "ClusterDims",
         "GemmTile",
@@ -73,7 +73,7 @@ _DEFERRED = {
         "MmaMacro",
         "SupportedVectorization",
     ),
-    "frontend.scheduling.parameters": (
+    "frontend.nvfuser.scheduling.parameters": (
         "CompileParams",
         "HeuristicParams",
         "LaunchParams",
@@ -81,7 +81,7 @@ _DEFERRED = {
         "ReductionParams",
         "SchedulerHyperParameters",
     ),
-    "runtime.simulation": ("simulate",),
+    "runtime.comm.simulation": ("simulate",),
 }
 
 __version__ = nvfuser_version.NvfuserVersion(_VERSION)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from distfuse import FusionCache
-from distfuse.runtime.communicator import Communicator
+from distfuse.runtime.comm.communicator import Communicator
 
 pytest_plugins = ["distfuse.pytest_plugin"]
 

@@ -23,7 +23,7 @@ def say(text):
 # For scripts that test failures.
 HELPERS = """
 import ctypes, signal, threading
-from distfuse.runtime.facts import Fingerprint
+from distfuse.runtime.comm.fingerprint import Fingerprint
 communicator = df.Communicator.instance()
 rank, everyone = communicator.rank(), tuple(range(communicator.size()))
 

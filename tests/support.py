@@ -5,7 +5,7 @@ import re
 import torch
 
 import distfuse as df
-from distfuse.plan import host_ir
+from distfuse.planner import host_ir
 
 # One rounding of the result, and some in its making.
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}

@@ -42,9 +42,10 @@ def test_what_few_programs_use_is_imported_late_but_never_by_a_first_call():
             fd.execute([x])
             assert loaded() == before, loaded() - before
 
-        late = {"frontend.scheduling", "frontend.multidevice", "frontend.profile", "plan.report"}
-        assert not loaded() & {*late, "mesh.partition", "runtime.process", "runtime.simulation"}
-        assert "runtime.exits" in loaded()
+        late = '''frontend.nvfuser.scheduling frontend.nvfuser.multidevice frontend.inspect.profile
+            planner.inspect.report mesh.partition runtime.comm.watchdog runtime.comm.simulation'''
+        assert not loaded() & {*late.split()}
+        assert "runtime.comm.bootstrap.exits" in loaded()
         assert {*df.__all__} <= {*dir(df)} and not hasattr(df, "Simulate")
         first_call(torch.ones(4, 4))
         first_call(df.distribute(torch.ones(4, 4), df.DeviceMesh([0]).sharding("x", None)))

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 
 from distfuse.codegen.elements import Element, fetched_in, walk
-from distfuse.codegen.matrices import Products, find_products
+from distfuse.codegen.matmul_operands import Products, find_products
 from distfuse.codegen.schedule import Axis, Target, variable
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int, Symbol, product, substitute

@@ -11,7 +11,7 @@ import torch
 from distfuse.doctor import collective, gpu, kernel, mpi
 from distfuse.doctor.checks import Finding, Status, examine
 from distfuse.ir.errors import CommunicatorError
-from distfuse.runtime.launcher import MpiLaunch, TcpLaunch, detect_launch
+from distfuse.runtime.comm.bootstrap.launcher_detection import MpiLaunch, TcpLaunch, detect_launch
 from distfuse.version import VERSION
 
 

@@ -16,10 +16,10 @@ from distfuse.doctor.checks import (
     examine_together,
     leave_job,
 )
-from distfuse.runtime.bootstrap import timeout
-from distfuse.runtime.communicator import Communicator
-from distfuse.runtime.launcher import LOOPBACK
-from distfuse.runtime.process import ProcessCommunicator
+from distfuse.runtime.comm.bootstrap.job import timeout
+from distfuse.runtime.comm.bootstrap.launcher_detection import LOOPBACK
+from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.comm.process_communicator import ProcessCommunicator
 
 _ADVICE = "On GPUs, NCCL_DEBUG=WARN says more, and a container needs a large /dev/shm (--shm-size)."
 _JOB_ADVICE = (

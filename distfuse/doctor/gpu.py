@@ -11,7 +11,14 @@ import torch.distributed as dist
 
 from distfuse.doctor.checks import Check, Finding, Status
 from distfuse.ir.errors import DistfuseError
-from distfuse.runtime.gpu_driver import LIBRARY, USE_CPUS, count_gpus, load, require, wants_cpus
+from distfuse.runtime.comm.bootstrap.gpu_driver import (
+    LIBRARY,
+    USE_CPUS,
+    count_gpus,
+    load,
+    require,
+    wants_cpus,
+)
 
 _MEND_DRIVER = (
     "See that nvidia-smi works, and that LD_LIBRARY_PATH holds no stub or other version of "

@@ -8,7 +8,7 @@ import torch
 from distfuse.codegen.source import KernelSource
 from distfuse.doctor.checks import WRONG_NUMBERS, Check, Finding, Status
 from distfuse.frontend.fusion_definition import FusionDefinition
-from distfuse.frontend.repro import logger
+from distfuse.frontend.inspect.repro import logger
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.backends.choice import backend_for
 

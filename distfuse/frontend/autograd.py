@@ -11,21 +11,21 @@ from typing import Any
 import torch
 
 from distfuse.frontend.call import flattened
-from distfuse.frontend.plans import constants
+from distfuse.frontend.inspect.plans import constants
 from distfuse.ir.errors import ArgumentError
-from distfuse.pytorch.differentiable import Arguments, Differentiable, Recent
-from distfuse.pytorch.primitives import evaluated
-from distfuse.runtime.arguments import check_call
-from distfuse.runtime.communicator import Communicator
-from distfuse.runtime.definition import NumberParameter, TensorParameter
-from distfuse.runtime.distributed_tensor import (
+from distfuse.pytorch.autograd.differentiable import Arguments, Differentiable, Recent
+from distfuse.pytorch.fx.primitives import evaluated
+from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.jit.arguments import check_call
+from distfuse.runtime.jit.definition import NumberParameter, TensorParameter
+from distfuse.runtime.jit.fusion import Fusion
+from distfuse.runtime.tensor.distributed_tensor import (
     DistributedTensor,
     from_local,
     is_dtensor,
     local_of,
     with_local,
 )
-from distfuse.runtime.fusion import Fusion
 
 _NUMBERS = (bool, int, float, complex)  # by category
 _TRACES = weakref.WeakKeyDictionary[Fusion, Recent[Differentiable]]()

@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from distfuse.ir.errors import ArgumentError
-from distfuse.runtime.distributed_tensor import DistributedTensor, from_dtensor, is_dtensor
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, from_dtensor, is_dtensor
 
 _SEQUENCES = (list, tuple)
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, DistributedTensor, bool, int, float})

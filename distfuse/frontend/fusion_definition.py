@@ -10,23 +10,24 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.autograd import profiler as torch_profiler
 
-from distfuse.frontend import ranges, repro, script
-from distfuse.frontend.cache import entry_by_id
 from distfuse.frontend.call import check_options, flattened
 from distfuse.frontend.data_type import DataType
 from distfuse.frontend.descriptors import compute_tensor_descriptor
 from distfuse.frontend.devices import Device, checked_device
 from distfuse.frontend.handles import Scalar, Tensor, Vector
-from distfuse.frontend.hooks import Hooks, SchedOperators
-from distfuse.frontend.inspection import Captured, Inspection
+from distfuse.frontend.inspect import ranges, repro
+from distfuse.frontend.inspect.inspection import Captured, Inspection
+from distfuse.frontend.nvfuser.hooks import Hooks, SchedOperators
 from distfuse.frontend.operators import Operators
+from distfuse.frontend.record import script
+from distfuse.frontend.record.cache import entry_by_id
+from distfuse.frontend.record.fusion_table import Entry
 from distfuse.frontend.recorder import Recorder
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.ir.placement import Sharding
-from distfuse.runtime.distributed_tensor import DistributedTensor, from_dtensor, is_dtensor
-from distfuse.runtime.fusion import Fusion
-from distfuse.runtime.fusion_cache import Entry
+from distfuse.runtime.jit.fusion import Fusion
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, from_dtensor, is_dtensor
 
 
 class FusionDefinition(Inspection):
@@ -196,7 +197,7 @@ class FusionDefinition(Inspection):
         """All that an ordinary call must not pay for."""
         profiler = None
         if profile:
-            from distfuse.frontend.profile import Profiler
+            from distfuse.frontend.inspect.profile import Profiler
 
             profiler = Profiler()
         run = profiler.run if profiler else Fusion.execute
@@ -218,7 +219,7 @@ class FusionDefinition(Inspection):
         kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         """Executes with `kwargs`, and asserts that each output is within `getValTolerances`."""
-        from distfuse.frontend import validation
+        from distfuse.frontend.inspect import validation
 
         outputs = self.execute(inputs, **(kwargs or {}))
         validation.assert_close(outputs, reference_outputs, self.getValTolerances(inputs))
@@ -228,7 +229,7 @@ class FusionDefinition(Inspection):
 
         Every rank of its meshes must call this. Inputs and random generators stay as they were.
         """
-        from distfuse.frontend import checking
+        from distfuse.frontend.inspect import checking
 
         arguments = flattened(inputs)
         checking.check(self._entry_for(arguments), arguments)
@@ -238,7 +239,7 @@ class FusionDefinition(Inspection):
 
         From now on `execute` runs them in turn.
         """
-        from distfuse.frontend.segments import cut
+        from distfuse.frontend.nvfuser.segments import cut
 
         segmented = cut(self._entry_for(inputs), flattened(inputs))
         self._segmented = segmented if len(segmented.pieces) > 1 else None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from numbers import Complex
 from typing import TYPE_CHECKING, Any
 
-from distfuse.runtime.records import Result
+from distfuse.frontend.record.records import Result
 
 if TYPE_CHECKING:
     from distfuse.frontend.fusion_definition import FusionDefinition

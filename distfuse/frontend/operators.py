@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from distfuse.frontend import ops  # noqa: F401  (importing it fills the registry)
-from distfuse.frontend.registry import OVERLOADS
+from distfuse.frontend.trace.registry import OVERLOADS
 
 if TYPE_CHECKING:
     from distfuse.frontend.fusion_definition import FusionDefinition

@@ -8,18 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import NoneType
 from typing import TYPE_CHECKING, Any
 
-from distfuse.frontend.cache import fusion_table
 from distfuse.frontend.data_type import DataType
 from distfuse.frontend.handles import HANDLES, Handle
-from distfuse.frontend.registry import OVERLOADS, resolve
-from distfuse.frontend.walk import Walk
+from distfuse.frontend.record.cache import fusion_table
+from distfuse.frontend.record.fusion_table import Entry
+from distfuse.frontend.record.records import Argument, Record, Result, canonical
+from distfuse.frontend.record.walk import Walk
+from distfuse.frontend.trace.registry import OVERLOADS, resolve
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import DefinitionError
 from distfuse.ir.locations import user_location
 from distfuse.ir.placement import Sharding
-from distfuse.runtime.arguments import INT64_RANGE
-from distfuse.runtime.fusion_cache import Entry
-from distfuse.runtime.records import Argument, Record, Result, canonical
+from distfuse.runtime.jit.arguments import INT64_RANGE
 
 if TYPE_CHECKING:
     from distfuse.frontend.fusion_definition import FusionDefinition

@@ -16,7 +16,7 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.graph import TensorType, Value
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Annotation
-from distfuse.ir.ops.foreign import Foreign, Port
+from distfuse.ir.ops.fallback import Foreign, Port
 from distfuse.ir.ops.library import Library, Linear, Product, WideMatmul
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.ops.views import Permute, Reshape

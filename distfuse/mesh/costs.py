@@ -15,8 +15,8 @@ from distfuse.ir.graph import TensorType
 from distfuse.ir.ops.collectives import Collective
 from distfuse.ir.ops.library import Library
 from distfuse.ir.placement import Mesh
-from distfuse.mesh.itinerary import Held
 from distfuse.mesh.shards import local_shape
+from distfuse.mesh.spmd import Held
 
 SECOND = 10**15
 MICROSECOND = SECOND // 10**6

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
-from distfuse.ir.contract import PLAIN, Contract
+from distfuse.ir.calling_convention import PLAIN, Contract
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Graph, TensorType, Value
@@ -24,10 +24,17 @@ from distfuse.ir.placement import Mesh, Partial, Placement, Replicate, Shard, Sh
 from distfuse.ir.shapes import Layout, Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.mesh.accumulate import call_in_float32
-from distfuse.mesh.captures import Captures
-from distfuse.mesh.chunking import in_chunks
-from distfuse.mesh.coalescing import coalesced
-from distfuse.mesh.itinerary import (
+from distfuse.mesh.local_reshard import LocalMove
+from distfuse.mesh.mesh_assignment import assign_stages
+from distfuse.mesh.overlap.bucketing import coalesced
+from distfuse.mesh.overlap.captures import Captures
+from distfuse.mesh.overlap.chunking import in_chunks
+from distfuse.mesh.parts import Partitioned, Place
+from distfuse.mesh.replicas import free_layouts
+from distfuse.mesh.reshard import Step
+from distfuse.mesh.send_recv import Crossing, Side
+from distfuse.mesh.shards import local_shape, span
+from distfuse.mesh.spmd import (
     Bundle,
     Chunked,
     Compute,
@@ -38,13 +45,6 @@ from distfuse.mesh.itinerary import (
     communicates,
     itinerary_of,
 )
-from distfuse.mesh.moves import LocalMove
-from distfuse.mesh.parts import Partitioned, Place
-from distfuse.mesh.replicas import free_layouts
-from distfuse.mesh.routes import Step
-from distfuse.mesh.shards import local_shape, span
-from distfuse.mesh.stages import assign_stages
-from distfuse.mesh.transfers import Crossing, Side
 
 
 def partition(

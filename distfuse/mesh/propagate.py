@@ -16,7 +16,7 @@ import itertools
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from distfuse.ir.contract import PLAIN, Carried, Contract
+from distfuse.ir.calling_convention import PLAIN, Carried, Contract
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.guards import less
@@ -27,11 +27,11 @@ from distfuse.ir.ops.library import Library, Product
 from distfuse.ir.ops.pointwise import CastTerms
 from distfuse.ir.ops.views import Reshape
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
-from distfuse.mesh.routes import cost
+from distfuse.mesh.mesh_assignment import Stages
+from distfuse.mesh.reshard import cost
+from distfuse.mesh.send_recv import departure
 from distfuse.mesh.shards import as_blocks, block_counts, fits
-from distfuse.mesh.stages import Stages
 from distfuse.mesh.strategies import Choice, Rule, Strategy
-from distfuse.mesh.transfers import departure
 
 Wish: TypeAlias = tuple[Placement | None, ...]
 _SHARES = 12  # a resharded copy may serve several users, who each bear a share of its cost

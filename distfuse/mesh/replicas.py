@@ -9,7 +9,7 @@ from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.pointwise import Cast, Copy
 from distfuse.ir.placement import Replicate
-from distfuse.mesh.itinerary import Compute, Held, Itinerary, Leg, communicates
+from distfuse.mesh.spmd import Compute, Held, Itinerary, Leg, communicates
 
 
 def free_layouts(itinerary: Itinerary) -> frozenset[int] | None:

@@ -9,16 +9,16 @@ import os
 import pytest
 
 from distfuse.pytest_plugin.lockstep import Lockstep
-from distfuse.runtime import exits, launcher
-from distfuse.runtime.communicator import Communicator
-from distfuse.runtime.process import ProcessCommunicator
+from distfuse.runtime.comm.bootstrap import exits, launcher_detection
+from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.comm.process_communicator import ProcessCommunicator
 
 pytest_plugins = ["pytest_distfuse"]
 
 
 @pytest.hookimpl(trylast=True)  # after pytest has made its reporter
 def pytest_configure(config: pytest.Config) -> None:
-    if not launcher.started_by_launcher(os.environ):
+    if not launcher_detection.started_by_launcher(os.environ):
         return
     if config.getoption("numprocesses", None):
         raise pytest.UsageError(
@@ -37,7 +37,9 @@ def pytest_configure(config: pytest.Config) -> None:
 def stand_by(session: pytest.Session) -> None:
     """For a run that has imported distfuse without asking for the plugin, and may start a job."""
     config = session.config
-    if launcher.started_by_launcher(os.environ) and not config.pluginmanager.hasplugin(__name__):
+    if launcher_detection.started_by_launcher(os.environ) and not config.pluginmanager.hasplugin(
+        __name__
+    ):
         _show_last_words(config)
         if session.testsfailed:  # the other ranks may have tests that wait for this one
             exits.report_failure("could not collect its tests.", pytest.ExitCode.INTERRUPTED)
@@ -54,5 +56,5 @@ def _show_last_words(config: pytest.Config) -> None:
         if test := os.environ.get("PYTEST_CURRENT_TEST"):
             os.write(2, f"distfuse: the run ends in {test}\n".encode())
 
-    launcher.last_words.append(uncapture)
-    config.add_cleanup(functools.partial(launcher.last_words.remove, uncapture))
+    launcher_detection.last_words.append(uncapture)
+    config.add_cleanup(functools.partial(launcher_detection.last_words.remove, uncapture))

@@ -17,10 +17,10 @@ import pytest
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from distfuse.runtime.bootstrap import timeout
-from distfuse.runtime.facts import name_ranks
-from distfuse.runtime.launcher import end_job
-from distfuse.runtime.process import ProcessCommunicator
+from distfuse.runtime.comm.bootstrap.job import timeout
+from distfuse.runtime.comm.bootstrap.launcher_detection import end_job
+from distfuse.runtime.comm.fingerprint import name_ranks
+from distfuse.runtime.comm.process_communicator import ProcessCommunicator
 
 # After a failure, for ranks that may be stuck where we cannot see: in MPI or torch.distributed.
 _GRACE_SECONDS = 5.0

@@ -31,7 +31,7 @@ def parallelize(
     outputs, by name patterns. `fully_shard` names a mesh axis that cuts the parameters further
     between uses. The ranks sum gradients in `reduce_dtype`.
     """
-    from distfuse.pytorch.parallel import convert
+    from distfuse.pytorch.parallel.convert import convert
 
     convert(model, shardings or {}, inputs or {}, activations or {}, fully_shard, reduce_dtype)
     return model
@@ -39,6 +39,6 @@ def parallelize(
 
 def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
     """Whole tensors on the CPU, on every rank; all of them must call this. Tied ones stay one."""
-    from distfuse.pytorch.parameters import gathered
+    from distfuse.pytorch.parallel.parameters import gathered
 
     return gathered(model)

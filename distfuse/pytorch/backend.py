@@ -15,20 +15,20 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint, wrap_activat
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils.checkpoint import checkpoint
 
-from distfuse.ir.contract import Carried
-from distfuse.pytorch import cutting, overwritten, strides, tangents
-from distfuse.pytorch.checks import RefusedByEagerError
-from distfuse.pytorch.decompositions import DECOMPOSITIONS, BeforeDispatch
-from distfuse.pytorch.examples import example, tensors_of, viewed, views_under
-from distfuse.pytorch.graphs import origin_of
-from distfuse.pytorch.program import Program
-from distfuse.pytorch.sizes import SYMBOLIC
-from distfuse.runtime import collector
+from distfuse.ir.calling_convention import Carried
+from distfuse.pytorch.fx import min_cut, overwritten, strides, tangents
+from distfuse.pytorch.fx.checks import RefusedByEagerError
+from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
+from distfuse.pytorch.fx.fx_meta import example, tensors_of, viewed, views_under
+from distfuse.pytorch.fx.sizes import SYMBOLIC
+from distfuse.pytorch.lower.graphs import origin_of
+from distfuse.pytorch.lower.program import Program
+from distfuse.runtime.jit import gc_pause
 
 Explain = Callable[[str], object] | None
 
 
-@collector.paused()
+@gc_pause.paused()
 def distfuse(
     module: fx.GraphModule,
     inputs: Sequence[Any],
@@ -63,7 +63,7 @@ def _compiled(
         visible, static = facts["num_fwd_outputs"], facts.get("static_lifetime_input_indices")
         _prepare(joint.graph)
         free = overwritten.mark(joint.graph, static or (), visible)
-        halves = cutting.cut(joint, inputs, **facts | {"static_lifetime_input_indices": free})
+        halves = min_cut.cut(joint, inputs, **facts | {"static_lifetime_input_indices": free})
         overwritten.save_copies(halves[0], halves[1], visible)
         return halves
 
@@ -71,7 +71,7 @@ def _compiled(
         nonlocal depends_on_offsets
         if visible is None:
             _prepare(graph.graph)
-            cutting.draw_from_one_generator(graph.graph)
+            min_cut.draw_from_one_generator(graph.graph)
         depends_on_offsets = strides.depends_on_input_offsets(graph.graph)
         run = _planned(graph, visible, explain)
         run._boxed_call = True  # it takes a list of arguments

@@ -5,8 +5,8 @@ import torch
 
 from benchmarks.workloads import WORKLOADS
 from distfuse.codegen.gpu import A100, H100
-from distfuse.runtime import planning
 from distfuse.runtime.backends import nvrtc
+from distfuse.runtime.jit import planning
 from tests.support import define, launches
 
 pytestmark = pytest.mark.usefixtures("empty_cache")

@@ -13,8 +13,8 @@ import distfuse as df
 from distfuse.codegen.gpu import A100, H100
 from distfuse.codegen.schedulers import matmul_times
 from distfuse.codegen.schedulers.matmul import TileParams, candidates, form_of
-from distfuse.runtime import planning
 from distfuse.runtime.backends import nvrtc
+from distfuse.runtime.jit import planning
 from tests.mesh.support import on_meta
 from tests.support import assert_matches, check, define, launches, widened, work
 

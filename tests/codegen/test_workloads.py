@@ -10,8 +10,8 @@ from benchmarks.training_kernels import TRAINING, adamw_inputs, define_adamw, ea
 from benchmarks.workloads import WORKLOADS
 from distfuse import DataType
 from distfuse.codegen.gpu import A100, H100
-from distfuse.runtime import planning
 from distfuse.runtime.backends import nvrtc
+from distfuse.runtime.jit import planning
 from tests.support import assert_matches, check, define, launches, widened
 
 pytestmark = pytest.mark.usefixtures("empty_cache")

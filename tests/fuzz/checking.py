@@ -11,8 +11,8 @@ from unittest import mock
 import torch
 
 import distfuse as df
-from distfuse.plan import host_ir
-from distfuse.runtime import planning
+from distfuse.planner import host_ir
+from distfuse.runtime.jit import planning
 from tests.fuzz import inputs, reference
 from tests.fuzz.cases import Given, Number, Placed, Ref, Size, Step, mapped
 from tests.fuzz.comparing import Expectation, Mismatch, Part

@@ -20,9 +20,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import distfuse.pytorch.aten  # noqa: F401  (it fills the table of rules)
-from distfuse.pytorch.decompositions import DECOMPOSITIONS
-from distfuse.pytorch.lowering import RULES
+import distfuse.pytorch.lower.aten  # noqa: F401  (it fills the table of rules)
+from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS
+from distfuse.pytorch.lower.lowering import RULES
 from tests.support import TOLERANCES, widened
 
 DTYPES = torch.float32, torch.int32, torch.bfloat16

@@ -8,8 +8,8 @@ import random
 import pytest
 
 import distfuse as df
-from distfuse.runtime.cache_file import container
-from tests.frontend.stored_definitions import record_all
+from distfuse.runtime.cache import file_format
+from tests.frontend.record.stored_definitions import record_all
 
 FIRST = int(os.environ.get("FIRST_SEED", 0))
 FILES = int(os.environ.get("RANDOM_PROGRAMS", 150))
@@ -58,7 +58,7 @@ def test_damage_behind_the_checksum_loads_or_gives_our_error(saved):
         df.FusionCache.reset()
         with contextlib.suppress(df.DistfuseError):
             df.FusionCache.get().deserialize(path)
-            for definition in container.read(path).definitions:
+            for definition in file_format.read(path).definitions:
                 with contextlib.suppress(df.DistfuseError):
                     loaded += "def " in repr(df.FusionDefinition(id=definition.id))
     assert loaded

@@ -8,7 +8,7 @@ import traceback
 import pytest
 import torch
 
-from distfuse.frontend.registry import OVERLOADS
+from distfuse.frontend.trace.registry import OVERLOADS
 from tests.fuzz import checking, meanings, reference
 from tests.fuzz.cases import Case, Given, Output, Placed, Ref, Step
 from tests.fuzz.comparing import Expectation, Mismatch, Part

@@ -3,7 +3,7 @@
 import torch
 
 import distfuse as df
-from distfuse.plan.host_ir import Communicate
+from distfuse.planner.host_ir import Communicate
 from tests.support import assert_matches, define, widened
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import distfuse as df
-from distfuse.plan.host_ir import Communicate
+from distfuse.planner.host_ir import Communicate
 from tests.mesh.support import here, on_meta, rank, run, shard
 from tests.support import define, program
 

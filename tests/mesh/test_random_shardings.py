@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import distfuse as df
-from distfuse.plan.host_ir import Communicate
+from distfuse.planner.host_ir import Communicate
 from tests.programs import Program
 from tests.support import assert_matches, widened
 

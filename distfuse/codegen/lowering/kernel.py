@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES, MAX_THREADS, GpuSpec
 from distfuse.codegen.lowering.barriers import with_barriers
+from distfuse.codegen.lowering.block_reduction import with_open_mailboxes
 from distfuse.codegen.lowering.context import Context
-from distfuse.codegen.lowering.exchange import with_open_mailboxes
 from distfuse.codegen.lowering.loops import Loops, is_sequential
 from distfuse.codegen.lowering.lowered import Lowered
-from distfuse.codegen.lowering.roles import with_open_gates, with_roles
 from distfuse.codegen.lowering.stages import lower_stage
+from distfuse.codegen.lowering.warp_specialisation import with_open_gates, with_roles
 from distfuse.codegen.schedule import (
     BLOCK,
     GRID,

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Element
+from distfuse.codegen.lowering.block_reduction import accumulate, across_threads
 from distfuse.codegen.lowering.body import Body, Computed
 from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
-from distfuse.codegen.lowering.exchange import accumulate, across_threads
 from distfuse.codegen.lowering.loops import Loops, is_sequential
 from distfuse.codegen.schedule import GRID, Axis, Stage, Target
 from distfuse.ir.errors import ScheduleError

@@ -8,13 +8,13 @@ from dataclasses import replace
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Element, Fetched, Mask
 from distfuse.codegen.lowering.body import Body
-from distfuse.codegen.lowering.boxes import load_boxes
 from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
 from distfuse.codegen.lowering.lowered import Lowered
-from distfuse.codegen.lowering.products import multiply
+from distfuse.codegen.lowering.matmul import multiply
 from distfuse.codegen.lowering.reductions import Accumulation
+from distfuse.codegen.lowering.tma import load_boxes
 from distfuse.codegen.lowering.values import compute, in_memory
 from distfuse.codegen.schedule import BLOCK, GRID, Axis, Binding, Demand, Memory, Stage, Target
 from distfuse.ir.dtypes import DType

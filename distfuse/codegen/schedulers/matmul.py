@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.gpu import WARP, GpuSpec
-from distfuse.codegen.matrices import PANEL, VECTOR, Products
+from distfuse.codegen.matmul_operands import PANEL, VECTOR, Products
 from distfuse.codegen.schedule import Binding, Feed, Memory, Nest, Schedule, Stage, Target
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, ceildiv, minimum

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.gpu import WARP, GpuSpec
-from distfuse.codegen.matrices import PANEL, Products
+from distfuse.codegen.matmul_operands import PANEL, Products
 from distfuse.codegen.schedulers.matmul import Form, TileParams, candidates, finishers, form_of
 from distfuse.ir.guards import current
 from distfuse.ir.op import Op, View

@@ -15,7 +15,7 @@ from distfuse.codegen.gpu import MAX_ACCESS_BYTES, WARP, GpuSpec
 from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
 from distfuse.codegen.schedulers.accesses import loads, misalignment, streams, vector_width
 from distfuse.codegen.schedulers.common import next_power_of_two, parts_of, reduction_stages
-from distfuse.codegen.schedulers.holding import per_row_inputs, worth_holding
+from distfuse.codegen.schedulers.persistent_buffers import per_row_inputs, worth_holding
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int, known_divisor
 from distfuse.ir.guards import at_most, current, less

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from distfuse.frontend.registry import operator
-from distfuse.frontend.tracer import Scalar, Tracer
+from distfuse.frontend.trace.registry import operator
+from distfuse.frontend.trace.tracer import Scalar, Tracer
 from distfuse.ir import compose
 from distfuse.ir.builder import mismatch
 from distfuse.ir.dtypes import Category, DType

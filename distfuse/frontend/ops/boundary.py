@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from distfuse.frontend.registry import operator, recorded
-from distfuse.frontend.tracer import Extents, Operand, ScalarValue, Tracer, VectorValue
+from distfuse.frontend.trace.registry import operator, recorded
+from distfuse.frontend.trace.tracer import Extents, Operand, ScalarValue, Tracer, VectorValue
 from distfuse.ir import compose
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.errors import ShardingError

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from distfuse.frontend.promotion import converted
-from distfuse.frontend.registry import operator
-from distfuse.frontend.tracer import Extents, Scalar, Tracer
+from distfuse.frontend.trace.promotion import converted
+from distfuse.frontend.trace.registry import operator
+from distfuse.frontend.trace.tracer import Extents, Scalar, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.graph import Value

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from distfuse.frontend.registry import operator
-from distfuse.frontend.tracer import Operand, Scalar, Tracer
+from distfuse.frontend.trace.registry import operator
+from distfuse.frontend.trace.tracer import Operand, Scalar, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category
 from distfuse.ir.expr import product

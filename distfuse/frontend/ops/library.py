@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from distfuse.frontend.registry import operator
-from distfuse.frontend.tracer import Tracer
+from distfuse.frontend.trace.registry import operator
+from distfuse.frontend.trace.tracer import Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category
 from distfuse.ir.expr import product

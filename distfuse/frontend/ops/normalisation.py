@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from distfuse.frontend.promotion import converted, promoted
-from distfuse.frontend.registry import operator
-from distfuse.frontend.tracer import Scalar, Tracer
+from distfuse.frontend.trace.promotion import converted, promoted
+from distfuse.frontend.trace.registry import operator
+from distfuse.frontend.trace.tracer import Scalar, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category
 from distfuse.ir.expr import maximum, product

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from distfuse.frontend.registry import operator
-from distfuse.frontend.tracer import Scalar, Tracer
+from distfuse.frontend.trace.registry import operator
+from distfuse.frontend.trace.tracer import Scalar, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import product
@@ -12,7 +12,7 @@ from distfuse.ir.guards import equal, less
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.reduce import MAX, MIN, Combiner
-from distfuse.ir.ops.sequences import ArgSort, TopK
+from distfuse.ir.ops.scan_sort import ArgSort, TopK
 from distfuse.ir.ops.views import Broadcast, Reshape
 from distfuse.ir.shapes import pick
 

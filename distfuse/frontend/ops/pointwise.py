@@ -6,9 +6,9 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 
-from distfuse.frontend.promotion import common, converted, floating, like, promoted
-from distfuse.frontend.registry import operator, recorded
-from distfuse.frontend.tracer import Operand, Scalar, ScalarValue, Tracer
+from distfuse.frontend.trace.promotion import common, converted, floating, like, promoted
+from distfuse.frontend.trace.registry import operator, recorded
+from distfuse.frontend.trace.tracer import Operand, Scalar, ScalarValue, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.graph import Value

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from distfuse.frontend.promotion import converted
-from distfuse.frontend.registry import operator, recorded
-from distfuse.frontend.tracer import Scalar, Tracer
+from distfuse.frontend.trace.promotion import converted
+from distfuse.frontend.trace.registry import operator, recorded
+from distfuse.frontend.trace.tracer import Scalar, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.reduce import MAX, MIN, PROD, SUM, Combiner
-from distfuse.ir.ops.sequences import CumSum
+from distfuse.ir.ops.scan_sort import CumSum
 from distfuse.ir.ops.views import Reshape
 from distfuse.ir.shapes import Dims, pick
 

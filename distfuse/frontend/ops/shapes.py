@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from distfuse.codegen.elements import Element, walk
 from distfuse.codegen.schedule import Axis
-from distfuse.frontend.registry import operator
-from distfuse.frontend.tracer import Extents, Scalar, ScalarValue, Tracer, VectorValue
+from distfuse.frontend.trace.registry import operator
+from distfuse.frontend.trace.tracer import Extents, Scalar, ScalarValue, Tracer, VectorValue
 from distfuse.ir import compose
 from distfuse.ir.expr import Int, product, symbols
 from distfuse.ir.graph import Value

@@ -12,7 +12,7 @@ import torch
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.graph import TensorType
 from distfuse.ir.op import Evaluate, Factors, Op
-from distfuse.ir.ops import edges
+from distfuse.ir.ops import reference_math
 from distfuse.ir.shapes import Dims, Shape
 
 if TYPE_CHECKING:
@@ -151,8 +151,8 @@ NEG = Function("neg", torch.neg, "-{0}", additive=True, wraps=True)
 ADD = Function("add", torch.add, "{0} + {1}", additive=True, wraps=True)
 SUB = Function("sub", torch.sub, "{0} - {1}", additive=True, wraps=True)
 MUL = Function("mul", torch.mul, "{0} * {1}", wraps=True)
-DIV = _call("div", 2, edges.div)  # integers round toward zero
-POW = _call("pow", 2, edges.power)
+DIV = _call("div", 2, reference_math.div)  # integers round toward zero
+POW = _call("pow", 2, reference_math.power)
 ABS = _call("abs", returns=_real)
 EQ, NE = _infix("eq", "==", DType.b8), _infix("ne", "!=", DType.b8)
 ISNAN = Function("isnan", torch.isnan, "{0} != {0}", DType.b8)
@@ -161,12 +161,15 @@ LOGICAL_NOT = Function("logical_not", torch.logical_not, "!cast<b8>({0})", DType
 # Any but complex. Minimum and maximum take -0 to be below 0.
 LT, LE = _infix("lt", "<", DType.b8), _infix("le", "<=", DType.b8)
 GT, GE = _infix("gt", ">", DType.b8), _infix("ge", ">=", DType.b8)
-MAXIMUM, MINIMUM = _call("maximum", 2, edges.maximum), _call("minimum", 2, edges.minimum)
+MAXIMUM, MINIMUM = (
+    _call("maximum", 2, reference_math.maximum),
+    _call("minimum", 2, reference_math.minimum),
+)
 # The same values. They differ in which operand gets the gradient of a tie.
 RELU, CLAMP_MIN = replace(MAXIMUM, name="relu"), replace(MAXIMUM, name="clamp_min")
 CLAMP_MAX = replace(MINIMUM, name="clamp_max")
-MOD = _call("fmod", 2, edges.fmod)  # has the dividend's sign
-REMAINDER = _call("remainder", 2, edges.remainder)  # has the divisor's sign
+MOD = _call("fmod", 2, reference_math.fmod)  # has the dividend's sign
+REMAINDER = _call("remainder", 2, reference_math.remainder)  # has the divisor's sign
 SIGN, SIGNBIT = _call("sign"), _call("signbit", returns=DType.b8)
 
 # Bool and integers.
@@ -176,14 +179,14 @@ BITWISE_XOR = _infix("bitwise_xor", "^")
 # Integers.
 BITWISE_NOT = Function("bitwise_not", torch.bitwise_not, "~{0}")
 LEFT_SHIFT, RIGHT_SHIFT = _call("bitwise_left_shift", 2), _call("bitwise_right_shift", 2)
-LOGICAL_RIGHT_SHIFT = _call("logical_right_shift", 2, edges.logical_right_shift)
-GCD = _call("gcd", 2, edges.gcd)
+LOGICAL_RIGHT_SHIFT = _call("logical_right_shift", 2, reference_math.logical_right_shift)
+GCD = _call("gcd", 2, reference_math.gcd)
 
 # Floats and complex numbers.
 EXP, EXP2, LOG, LOG2, LOG10 = map(_call, ("exp", "exp2", "log", "log2", "log10"))
-EXPM1, LOG1P = _call("expm1", 1, edges.expm1), _call("log1p", 1, edges.log1p)
+EXPM1, LOG1P = _call("expm1", 1, reference_math.expm1), _call("log1p", 1, reference_math.log1p)
 SIN, COS, TAN = map(_call, ("sin", "cos", "tan"))
-ASIN, ACOS, ATAN = _call("asin"), _call("acos", 1, edges.acos), _call("atan")
+ASIN, ACOS, ATAN = _call("asin"), _call("acos", 1, reference_math.acos), _call("atan")
 SINH, COSH, TANH = map(_call, ("sinh", "cosh", "tanh"))
 ASINH, ACOSH, ATANH = map(_call, ("asinh", "acosh", "atanh"))
 SQRT, RSQRT, RECIPROCAL, SIGMOID = map(_call, ("sqrt", "rsqrt", "reciprocal", "sigmoid"))
@@ -192,7 +195,7 @@ ISFINITE, ISINF = _call("isfinite", returns=DType.b8), _call("isinf", returns=DT
 # Floats.
 CEIL, FLOOR, ROUND, TRUNC = map(_call, ("ceil", "floor", "round", "trunc"))
 ERF, ERFC, ERFINV, LGAMMA = map(_call, ("erf", "erfc", "erfinv", "lgamma"))
-ERFCINV = _call("erfcinv", 1, edges.erfcinv)
+ERFCINV = _call("erfcinv", 1, reference_math.erfcinv)
 ATAN2, NEXTAFTER = _call("atan2", 2), _call("nextafter", 2)
 COMPLEX = _call("complex", 2, returns=lambda dtype: dtype.as_complex)
 

@@ -16,8 +16,8 @@ import torch
 from distfuse.codegen.source import Box, KernelSource
 from distfuse.ir.errors import KernelError
 from distfuse.runtime.backends import nvrtc
-from distfuse.runtime.backends.launcher import Launcher, Mapped
-from distfuse.runtime.kernel_cache import KERNELS
+from distfuse.runtime.backends.kernel_cache import KERNELS
+from distfuse.runtime.backends.kernel_callable import Launcher, Mapped
 
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 _MAP_BYTES = 128

@@ -13,7 +13,7 @@ import torch
 from distfuse.codegen.source import Box, KernelSource
 from distfuse.ir.errors import KernelError
 from distfuse.runtime.backends.host_compiler import HOST_INCLUDE_DIR, load_library
-from distfuse.runtime.backends.launcher import KernelArgument, Launcher, Mapped
+from distfuse.runtime.backends.kernel_callable import KernelArgument, Launcher, Mapped
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)

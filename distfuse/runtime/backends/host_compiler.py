@@ -12,9 +12,9 @@ from pathlib import Path
 
 from distfuse.codegen.source import INCLUDE_DIR
 from distfuse.ir.errors import CompileError
-from distfuse.runtime import sealed
 from distfuse.runtime.backends.headers import headers_digest
-from distfuse.runtime.cache_dir import cache_dir, fetch, store
+from distfuse.runtime.cache import atomic_file
+from distfuse.runtime.cache.directory import cache_dir, fetch, store
 
 HOST_INCLUDE_DIR = INCLUDE_DIR / "host"
 
@@ -76,6 +76,6 @@ def _describe(compiler: tuple[str, ...]) -> bytes:
 
 def _load_entry(entry: Path, mode: int) -> ctypes.CDLL:
     """The loader ignores the checksum at the end, but can crash the process on damaged bytes."""
-    if not sealed.is_intact(fetch(entry)):
+    if not atomic_file.is_intact(fetch(entry)):
         raise OSError(f"{entry} is damaged")
     return ctypes.CDLL(str(entry.absolute()), mode)

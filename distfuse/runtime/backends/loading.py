@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from distfuse.codegen.source import KernelSource
-from distfuse.plan import host_ir as h
+from distfuse.planner import host_ir as h
 from distfuse.runtime.backends import cuda, emulator
 from distfuse.runtime.backends.choice import Backend
-from distfuse.runtime.backends.launcher import Launcher
+from distfuse.runtime.backends.kernel_callable import Launcher
 
 _MAX_COMPILERS = 8
 

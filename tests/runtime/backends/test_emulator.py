@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from distfuse.ir.errors import CompileError, KernelError
 from distfuse.runtime.backends import emulator
 from distfuse.runtime.backends.host_compiler import load_library
-from distfuse.runtime.cache_dir import cache_dir
+from distfuse.runtime.cache.directory import cache_dir
 from tests.runtime.backends.probe import either_order, kernel, one_of
 
 

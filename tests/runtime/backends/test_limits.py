@@ -8,8 +8,8 @@ import torch
 from benchmarks.training_kernels import TRAINING
 from benchmarks.workloads import WORKLOADS
 from distfuse.codegen.source import KernelSource
-from distfuse.runtime import planning
 from distfuse.runtime.backends import choice, cuda, nvrtc
+from distfuse.runtime.jit import planning
 from tests.support import define, launches
 
 pytestmark = pytest.mark.usefixtures("empty_cache")

@@ -1,0 +1,94 @@
+"""How far a fusion's outputs may be from a reference, and whether they are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from distfuse.ir.dtypes import Category, DType
+from distfuse.ir.graph import Graph, Node, Value
+from distfuse.ir.guards import current
+from distfuse.runtime.tensor.device_mesh import coordinates_in
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, is_dtensor
+
+_ULPS = 128  # for a few dozen roundings, or for one of the fast transcendental functions
+
+
+@dataclass(frozen=True, slots=True)
+class _History:
+    """The worst that a value has been through."""
+
+    rounding: float = 0.0  # the epsilon of the coarsest type that it was held in
+    arithmetic: float = 0.0  # and of the coarsest that it was computed in
+    terms: int = 1  # in the longest reduction
+
+
+def tolerances(graph: Graph) -> list[tuple[float, float]]:
+    """`(atol, rtol)` for each output, where the inputs' magnitudes are about 1."""
+    histories: dict[Value, _History] = dict.fromkeys(graph.inputs, _History())
+    for node in graph.nodes:
+        before = [_History(terms=_terms(node)), *(histories[arg] for arg in node.args)]
+        for value in node.results:
+            histories[value] = _History(
+                max(_epsilon(value.dtype), *(x.rounding for x in before)),
+                max(_epsilon(value.dtype.arithmetic), *(x.arithmetic for x in before)),
+                max(x.terms for x in before),
+            )
+    return [
+        _tolerance(histories[value]) if _epsilon(value.dtype) else (0.0, 0.0)
+        for value in graph.outputs
+    ]
+
+
+def assert_close(
+    outputs: Sequence[Any], references: Sequence[Any], allowed: Sequence[tuple[float, float]]
+) -> None:
+    if len(outputs) != len(references):
+        raise AssertionError(
+            f"The fusion has {len(outputs)} outputs, but got {len(references)} references."
+        )
+    for k, (output, reference, (atol, rtol)) in enumerate(zip(outputs, references, allowed)):
+        if isinstance(output, DistributedTensor) and coordinates_in(output.mesh) is None:
+            continue  # another stage's
+        torch.testing.assert_close(
+            _comparable(output),
+            _comparable(reference),
+            atol=atol,
+            rtol=rtol,
+            equal_nan=True,
+            check_dtype=False,
+            check_device=False,
+            msg=f"Output {k} differs from its reference. {{}}".format,
+        )
+
+
+def _tolerance(history: _History) -> tuple[float, float]:
+    """The errors of a sum add up as a random walk, and stay when its terms cancel."""
+    rounding, arithmetic = 2 * history.rounding, _ULPS * history.arithmetic
+    return rounding + arithmetic * math.sqrt(history.terms), rounding + arithmetic
+
+
+def _terms(node: Node) -> int:
+    """The product of the factors that the node's operands have and its results lack."""
+    rule = node.op.factors(*(arg.shape for arg in node.args))
+    if rule.combiner is None or rule.indexed is not None:
+        return 1
+    kept = {None, *(label for labels in rule.results for label in labels)}
+    return max(
+        math.prod(current(n) for n, label in zip(arg.shape, labels) if label not in kept)
+        for arg, labels in zip(node.args, rule.operands)
+    )
+
+
+def _epsilon(dtype: DType) -> float:
+    return torch.finfo(dtype.torch).eps if dtype.category >= Category.FLOAT else 0.0
+
+
+def _comparable(x: Any) -> torch.Tensor:
+    is_sharded = isinstance(x, DistributedTensor) or is_dtensor(x)
+    tensor = x.full_tensor() if is_sharded else torch.as_tensor(x)
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor

@@ -1,0 +1,144 @@
+"""A tensor's loop axes, which are what the numbers in `fd.sched` calls count."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from distfuse.frontend.nvfuser.multidevice.numbering import Numbered
+from distfuse.frontend.nvfuser.multidevice.outline import Outline
+from distfuse.frontend.record.records import Record, Ref
+from distfuse.frontend.record.rewriting import operands
+from distfuse.ir.errors import ScheduleError
+from distfuse.ir.expr import Int, ceildiv
+from distfuse.ir.shapes import Dims
+from distfuse.runtime.tensor.device_mesh import DeviceMesh
+
+_REDUCTIONS = {"ops.sum", "ops.prod", "ops.max", "ops.min"}
+_PRODUCTS = {"ops.matmul", "ops.linear"}
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    extent: Int
+    dims: Dims = ()  # the tensor's axes that it runs over: none if reduced, several if merged
+    path: tuple[int, ...] = ()  # for each split, 0 if this is the outer part and 1 if the inner
+    reduced: bool = False
+    merged: bool = False
+
+
+@dataclass
+class Nest(Numbered[Loop]):
+    """What a hook has said of one tensor."""
+
+    name: str
+    loops: list[Loop]
+    can_factor: bool = False
+    mesh: DeviceMesh | None = None
+    sharded: Loop | None = None
+    allocation: tuple[Loop, ...] | None = None
+    producers: list[Nest] = field(default_factory=list)  # made by rfactor, the earliest first
+
+    def reduces(self, loop: Loop) -> bool:
+        return loop.reduced
+
+    def split(self, axis: int, factor: int, inner: bool) -> None:
+        k = self._to_split(axis, factor)
+        loop = self.loops[k]
+        rest = ceildiv(loop.extent, factor)
+        self.loops[k : k + 1] = (
+            replace(loop, extent=extent, path=(*loop.path, part))
+            for part, extent in enumerate((rest, factor) if inner else (factor, rest))
+        )
+
+    def merge(self, axis: int) -> None:
+        k = self._to_merge(axis)
+        outer, inner = self.loops[k : k + 2]
+        extent, dims = outer.extent * inner.extent, outer.dims + inner.dims
+        self.loops[k : k + 2] = [Loop(extent, dims, (), outer.reduced, merged=True)]
+
+    def reorder(self, old2new: Mapping[int, int]) -> None:
+        self.loops = self._reordered(old2new)
+
+    def shard(self, axis: int) -> None:
+        loop = self.loops[self.position(axis)]
+        if self.sharded not in (None, loop):
+            raise ScheduleError(f"{self} is on mesh_x already, and only one axis can be")
+        if loop.merged or (loop.dims and any(loop.path)):
+            kind = "a merged axis" if loop.merged else "the inner part of a split"
+            raise ScheduleError(
+                f"axis {axis} of {self} is {kind}, but shards are contiguous blocks of one axis: "
+                "put mesh_x on the outer part of split(tensor, axis, mesh.size, False)"
+            )
+        self.sharded = loop
+
+    def factor(self, axes: Sequence[int], name: str) -> Nest:
+        """The producer that reduces `axes`, and leaves the other reduced axes to this tensor."""
+        if not self.can_factor:
+            raise ScheduleError(f"{self} is not from sum, prod, max, min, matmul or linear")
+        first = self._to_factor(axes)
+        twins = {loop: replace(loop, reduced=loop in first) for loop in self.loops}
+        sharded = twins[self.sharded] if self.sharded else None
+        self.producers.append(Nest(name, [*twins.values()], True, self.mesh, sharded))
+        self.loops = [loop for loop in self.loops if loop not in first]
+        self.sharded = None if self.sharded in first else self.sharded
+        return self.producers[-1]
+
+    def stages(self) -> list[Nest]:
+        """The steps that compute the tensor, in order. The last is this one."""
+        return [*(stage for producer in self.producers for stage in producer.stages()), self]
+
+    def memory_order(self) -> Dims | None:
+        """Of a shard's axes, the slowest first. None if the hook has left it open."""
+        if self.allocation is None:
+            return None
+        # What remains of a sharded axis says where that axis lies.
+        local = [x for x in self.allocation if x.dims and not (x is self.sharded and x.path)]
+        order = tuple(dict.fromkeys(dim for loop in local for dim in loop.dims))
+        if local != sorted(local, key=lambda loop: (order.index(loop.dims[0]), loop.path)):
+            raise ScheduleError(
+                f"set_allocation_as_loop: no strides describe {self}, since the parts of a split "
+                "axis are apart or out of order"
+            )
+        return order
+
+    def _free(self, axis: int) -> int:
+        if self.loops[k := self.position(axis)] is self.sharded:
+            raise ScheduleError(f"axis {k} of {self} is on mesh_x, so it cannot change")
+        return k
+
+    def __str__(self) -> str:
+        shown = (
+            "r" * loop.reduced
+            + (str(loop.extent) if isinstance(loop.extent, int) else "?")
+            + "@mesh_x" * (loop is self.sharded)
+            for loop in self.loops
+        )
+        return f"{self.name} [{', '.join(shown)}]"
+
+
+def nest_of(outline: Outline, tensor: Ref) -> Nest:
+    """A reduced axis stays among the loops of the tensor that reduces it, unless it has size 1."""
+    record = outline.makers[tensor]
+    loops = [Loop(extent, (dim,)) for dim, extent in enumerate(outline.shape(tensor))]
+    if record.name in _PRODUCTS:
+        loops.append(Loop(outline.shape(next(operands(record)))[-1], reduced=True))
+    elif _is_reduced(record, tensor):
+        shape = outline.shape(next(operands(record)))
+        for dim in _reduced_dims(record, len(shape)):
+            loops.insert(dim, Loop(shape[dim], reduced=True))
+    loops = [loop for loop in loops if not (loop.reduced and loop.extent == 1)]
+    return Nest(outline.name(tensor), loops, record.name in _REDUCTIONS | _PRODUCTS)
+
+
+def _is_reduced(record: Record, tensor: Ref) -> bool:
+    """A variance, like a result with keepdim, is one step further on."""
+    is_mean = record.name == "ops.var_mean" and tensor == record.results[1].ref
+    reduces = is_mean or record.name in (*_REDUCTIONS, "ops.welford")
+    return reduces and not record.arguments.get("keepdim")
+
+
+def _reduced_dims(record: Record, ndim: int) -> list[int]:
+    named = record.arguments.get("dims", record.arguments.get("dim"))
+    dims = named if isinstance(named, tuple) else (named,)
+    return [d for d in range(ndim) if named is None or d in dims or d - ndim in dims]

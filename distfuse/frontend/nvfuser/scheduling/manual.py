@@ -1,0 +1,241 @@
+"""The calls of `fd.sched` that schedule tensors by hand."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from distfuse.codegen.schedule import BLOCK, GRID, Binding, Demand, Memory
+from distfuse.frontend.handles import Tensor
+from distfuse.frontend.nvfuser.scheduling.axes import Axes, Pairs
+from distfuse.frontend.nvfuser.scheduling.parts import Part, roots_of, translated
+from distfuse.frontend.nvfuser.scheduling.subject import Subject
+from distfuse.frontend.nvfuser.scheduling.tensors import AT_ONCE, Scheduled
+from distfuse.frontend.nvfuser.scheduling.workpiece import Workpiece
+from distfuse.frontend.nvfuser.scheduling_enums import (
+    CacheOp,
+    LoadStoreOpType,
+    MemoryType,
+    ParallelType,
+)
+from distfuse.frontend.record.records import Result
+from distfuse.ir.errors import ScheduleError
+
+if TYPE_CHECKING:
+    from distfuse.frontend.fusion_definition import FusionDefinition
+
+_BINDINGS = {
+    ParallelType[b.name.lower()]: b for b in (*GRID, *BLOCK, Binding.SERIAL, Binding.UNROLL)
+}
+_BINDINGS |= {ParallelType.vectorize: Binding.VECTOR, ParallelType.unswitch: Binding.UNROLL}
+_BINDINGS |= {ParallelType.tma: Binding.BULK}
+_LOADS = {
+    LoadStoreOpType.set: None,
+    LoadStoreOpType.cp_async: Demand.ASYNC_COPIES,
+    LoadStoreOpType.tma: Demand.BOXES,
+}
+_MEMORIES = dict(zip(MemoryType, Memory, strict=True))
+
+
+class Manual:
+    QUERIES = ("tensors", "is_reduction", "to_string", "user_schedule_ir")
+    METHODS = (
+        *("split", "merge", "reorder", "parallelize", "rfactor", "reduction_factor"),
+        *("cache_after", "cache_before", "cache_fork", "set_memory_type", "set_allocation_as_loop"),
+        *("transform_like", "parallelize_like", "inline_most", "inline_at", *QUERIES),
+    )
+
+    def __init__(self, fd: FusionDefinition, subject: Subject) -> None:
+        self._fd, self._subject = fd, subject
+
+    @functools.cached_property
+    def workpiece(self) -> Workpiece:
+        return Workpiece(self._subject.entry.records, self._subject.given)
+
+    def split(self, arg: Tensor, dim: int, factor: int, inner_split: bool = True) -> None:
+        self._own(arg).split(dim, factor, bool(inner_split))
+
+    def merge(self, arg: Tensor, dim: int) -> None:
+        self._own(arg).merge(dim)
+
+    def reorder(self, arg: Tensor, old2new: Mapping[int, int]) -> None:
+        self._own(arg).reorder(dict(old2new))
+
+    def parallelize(self, tensor: Tensor, axis: int, parallel_type: ParallelType) -> None:
+        own = self._own(tensor)
+        own.bind(own.loops[own.position(axis)], _binding(parallel_type))
+
+    def rfactor(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
+        own = self._own(arg)
+        return self._handle(self.workpiece.add(own.factored(dims, f"an rfactor of {own.name}")))
+
+    reduction_factor = rfactor
+
+    def cache_after(
+        self,
+        tensor: Tensor,
+        op_type: LoadStoreOpType = LoadStoreOpType.set,
+        cache_op: CacheOp = CacheOp.unspecified,
+    ) -> Tensor:
+        own = self._cacheable(tensor)
+        if op_type not in _LOADS:
+            raise ScheduleError(f"it takes set, or cp_async or tma for an input, not {op_type}")
+        if cache_op is not CacheOp.unspecified:
+            warnings.warn(f"fd.sched.cache_after: {cache_op} has no effect.", stacklevel=3)
+        return self._handle(self.workpiece.cache_after(own, _LOADS[op_type]))
+
+    def cache_before(
+        self, tensor: Tensor, op_type: LoadStoreOpType = LoadStoreOpType.set
+    ) -> Tensor:
+        if op_type is not LoadStoreOpType.set:
+            raise ScheduleError(f"it takes set, not {op_type}: only loads can be asynchronous")
+        return self._handle(self.workpiece.cache_before(self._cacheable(tensor)))
+
+    def cache_fork(self, tensor: Tensor) -> Tensor:
+        return self._handle(self.workpiece.cache_fork(self._cacheable(tensor)))
+
+    def set_memory_type(self, tensor: Tensor, memory_type: MemoryType) -> None:
+        own, memory = self._own(tensor), _MEMORIES.get(memory_type)
+        if memory is None:
+            raise TypeError(f"fd.sched.set_memory_type takes a MemoryType, not {memory_type!r}")
+        if (own.memory is Memory.GLOBAL) != (memory is Memory.GLOBAL):
+            raise ScheduleError(f"only inputs and outputs are global, and always: not so {own}")
+        if memory is Memory.SHARED and (own.owner or own.value is own.reduction):
+            raise ScheduleError(f"{own} is a step inside a reduction, and stays in registers")
+        own.memory = memory
+
+    def set_allocation_as_loop(self, arg: Tensor) -> None:
+        """What is on the chip always lies in the order of its loops."""
+        if (own := self._own(arg)) in self.workpiece.outputs:
+            own.order = own.order_of_loops()
+        elif own in self.workpiece.inputs:
+            raise ScheduleError(f"{own} is an input, which lies as the caller has it")
+
+    def transform_like(self, tensor: Tensor, selected_tensors: Sequence[Tensor] = ()) -> None:
+        loops = [*((own := self._own(tensor)).owner or own).whole_nest()]
+        for other, pairs in self._others(own, selected_tensors):
+            if not other.owner and not other.factors:
+                other.replace_loops(_replayed(loops, other, pairs))
+
+    def parallelize_like(
+        self,
+        tensor: Tensor,
+        pos: int = -1,
+        selected_tensors: Sequence[Tensor] = (),
+        selected_parallel_types: Collection[ParallelType] = (),
+        propagate_padding: bool = True,
+    ) -> None:
+        own, wanted = self._own(tensor), {*map(_binding, selected_parallel_types)} or {*Binding}
+        loops = [x for x in own.loops[: _count(own, pos)] if own.binding(x) in wanted]
+        for other, pairs in self._others(own, selected_tensors):
+            for loop in loops if other not in self.workpiece.inputs else ():
+                theirs, binding = translated(loop, pairs), own.binding(loop)
+                if theirs and theirs in other.loops and _takes_over(other, theirs, binding):
+                    other.bind(theirs, binding)
+
+    def inline_most(self, selected_tensors: Sequence[Tensor] = ()) -> None:
+        for own in [*map(self._own, selected_tensors)] or self.workpiece.tensors.values():
+            own.inlined = _deepest(own)
+
+    def inline_at(
+        self,
+        tensor: Tensor,
+        pos: int = -1,
+        best_effort: bool = False,
+        selected_tensors: Sequence[Tensor] = (),
+    ) -> None:
+        own = self._own(tensor)
+        loops = own.loops[: _count(own, pos)]
+        for other, pairs in self._others(own, selected_tensors, with_own=True):
+            theirs = [x for loop in loops if (x := translated(loop, pairs))]
+            depth = next(
+                (k for k, x in enumerate(other.loops) if x not in theirs), len(other.loops)
+            )
+            is_boundary = other in (*self.workpiece.inputs, *self.workpiece.outputs)
+            if depth > _deepest(other) and not (best_effort or is_boundary):
+                raise ScheduleError(
+                    f"{other} cannot be inlined at {depth}, past a reduced, vector or tma axis"
+                )
+            other.inlined = max(other.inlined, min(depth, _deepest(other)))
+
+    def tensors(self) -> list[Tensor]:
+        by_index = sorted(self.workpiece.tensors.items(), key=lambda entry: entry[0].index)
+        return [Tensor(self._fd, Result(ref, len(x.loops))) for ref, x in by_index]
+
+    def is_reduction(self, tensor: Tensor) -> bool:
+        own = self._own(tensor)
+        return any(map(own.reduces, own.loops))
+
+    def to_string(self, tensor: Tensor) -> str:
+        return str(self._own(tensor))
+
+    def user_schedule_ir(self) -> str:
+        return "".join(
+            f"{x} in {x.memory.value}{f', inlined at {x.inlined}' * bool(x.inlined)}\n"
+            for x in map(self._own, self.tensors())
+        )
+
+    def _own(self, tensor: Tensor) -> Scheduled:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"fd.sched takes a Tensor of the definition, not {tensor!r}")
+        if tensor._fd is not self._fd or tensor._ref not in self.workpiece.tensors:
+            raise ScheduleError(f"{tensor} is of another definition, or another call of the hook")
+        return self.workpiece.tensors[tensor._ref]
+
+    def _cacheable(self, tensor: Tensor) -> Scheduled:
+        if any(x.inlined for x in self.workpiece.tensors.values()):
+            raise ScheduleError("all caching must come before any inlining")
+        if (own := self._own(tensor)).owner:
+            raise ScheduleError(f"{own} is a step inside a reduction, and cannot be cached")
+        return own
+
+    def _handle(self, own: Scheduled) -> Tensor:
+        ref = next(ref for ref, x in reversed(self.workpiece.tensors.items()) if x is own)
+        return Tensor(self._fd, Result(ref, len(own.loops)))
+
+    def _others(
+        self, own: Scheduled, selected: Sequence[Tensor], *, with_own: bool = False
+    ) -> list[tuple[Scheduled, Pairs]]:
+        chosen = {*map(self._own, selected)} or {*self.workpiece.tensors.values()}
+        spread = Axes(self.workpiece).spread(own).items()
+        return [(x, pairs) for x, pairs in spread if x in chosen and (with_own or x is not own)]
+
+
+def _binding(parallel_type: ParallelType) -> Binding:
+    if parallel_type not in _BINDINGS:
+        names = ", ".join(x.name for x in _BINDINGS)
+        raise ScheduleError(f"schedule() can bind a loop to {names}, not to {parallel_type!r}")
+    return _BINDINGS[parallel_type]
+
+
+def _takes_over(tensor: Scheduled, loop: Part, binding: Binding) -> bool:
+    """A box passes only to other tensors that TMA loads, and these keep their boxes."""
+    if tensor.load is not Demand.BOXES:
+        return binding is not Binding.BULK
+    return binding is not Binding.VECTOR and tensor.binding(loop) is not Binding.BULK
+
+
+def _count(tensor: Scheduled, pos: int) -> int:
+    """Of loops, where -1 means all."""
+    if not isinstance(pos, int) or not -len(tensor.loops) - 1 <= pos <= len(tensor.loops):
+        raise ScheduleError(f"{tensor} has no position {pos!r}")
+    return pos % (len(tensor.loops) + 1)
+
+
+def _deepest(tensor: Scheduled) -> int:
+    """The most that it alone allows. Its readers may allow less."""
+    own = (tensor.reduces(x) or tensor.binding(x) in AT_ONCE for x in tensor.loops)
+    return next((k for k, is_own in enumerate(own) if is_own), len(tensor.loops))
+
+
+def _replayed(loops: Sequence[Part], other: Scheduled, pairs: Pairs) -> list[Part]:
+    """Axes that the loops do not reach go last."""
+    reaching = [loop for loop in loops if not pairs.keys().isdisjoint(roots_of(loop))]
+    replayed = [x for loop in reaching if (x := translated(loop, pairs))]
+    if len(replayed) < len(reaching):
+        raise ScheduleError(f"it would merge a reduced axis of {other} with one that is not")
+    covered = {root for loop in replayed for root in roots_of(loop)}
+    rest = [x for x in other.roots if x not in covered and not (x.reduced and x.extent == 1)]
+    return [*replayed, *rest]

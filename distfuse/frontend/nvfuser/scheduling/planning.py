@@ -1,0 +1,91 @@
+"""What runs in place of a definition, once its hook has scheduled it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from distfuse.codegen.generate import generate
+from distfuse.codegen.gpu import GpuSpec
+from distfuse.codegen.segment import Segment, Storage
+from distfuse.frontend.nvfuser.scheduling.partials import (
+    combining,
+    cut_at_partials,
+    follows_partials,
+)
+from distfuse.frontend.nvfuser.scheduling.scheduler import Scheduler
+from distfuse.frontend.nvfuser.scheduling.stages import schedule_of
+from distfuse.frontend.nvfuser.scheduling.workpiece import Workpiece
+from distfuse.frontend.record.fusion_table import Entry
+from distfuse.ir.errors import ScheduleError
+from distfuse.ir.graph import Value, upstream
+from distfuse.ir.op import Opaque
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.shapes import Layout
+from distfuse.ir.simplify import is_empty
+from distfuse.planner import host_ir as h
+from distfuse.runtime.jit.arguments import Call
+from distfuse.runtime.jit.definition import Definition
+from distfuse.runtime.jit.fusion import Fusion
+from distfuse.runtime.jit.planning import Plan, Planner
+from distfuse.runtime.jit.signature import Measures
+
+
+def scheduled(scheduler: Scheduler) -> Entry:
+    """A hook that decided nothing leaves the definition to the automatic schedulers."""
+    automatic = scheduler.automatic
+    subject = automatic.subject if automatic.is_applied else scheduler.subject
+    entry, definition = subject.entry, subject.definition
+    if automatic.is_applied and scheduler.is_manual:
+        raise ScheduleError("a hook calls fd.sched.schedule or transforms tensors, but not both")
+    automatic.finish()
+    if scheduler.is_manual:
+        program = _program(scheduler.manual.workpiece, definition, subject.gpu)
+    else:
+        program = automatic.program
+    if program is None:
+        return entry
+    return replace(entry, fusion=Fusion(definition, planner=_FixedPlanner(definition, program)))
+
+
+class _FixedPlanner(Planner):
+    """For the calls that are like the one that was scheduled."""
+
+    def __init__(self, definition: Definition, program: h.Program) -> None:
+        super().__init__(definition)
+        self._program = program
+
+    def plan(self, call: Call, measures: Measures) -> tuple[Plan, tuple[int, ...]]:
+        return Plan(measures.form, lambda *integers: (), self._program, ()), ()
+
+
+def _program(workpiece: Workpiece, definition: Definition, gpu: GpuSpec) -> h.Program | None:
+    """None if elements come from an empty tensor, as a sum of nothing does: it has no loops."""
+    if definition.updated:
+        raise ScheduleError("a hand-written schedule cannot update an input: return the new value")
+    if definition.meshes:
+        raise ScheduleError("a hand-written schedule cannot take a sharding")
+    for node in workpiece.nodes():
+        if isinstance(node.op, Opaque):
+            raise ScheduleError(f"a hand-written schedule cannot fuse {node.origin}")
+    layouts = {x.value: Layout.dense(x.value.shape, x.order) for x in workpiece.outputs}
+    stored = {x: Storage(layout) for x, layout in layouts.items() if not is_empty(x)}
+    if any(is_empty(node.results[0]) for node in upstream(stored)):
+        return None
+    partials = {x: Storage(Layout.dense(x.shape)) for x in cut_at_partials(workpiece, stored)}
+    late = {x: storage for x, storage in stored.items() if follows_partials(x)}
+    inputs = {x: _storage(x) for x in workpiece.arguments}
+    steps: list[h.Step] = [*map(h.Allocate, layouts, layouts.values())]
+    steps += (h.Allocate(x, storage.layout) for x, storage in partials.items())
+    if stored:
+        first = Segment(inputs, {x: s for x, s in (stored | partials).items() if x not in late})
+        steps.append(h.Launch(first, generate(first, gpu, schedule_of(workpiece, first))))
+    if late:
+        steps += [combining(Segment(inputs | partials, late), gpu), *map(h.Free, partials)]
+    outputs = [h.Output(x, x.shape, None) for x in layouts]
+    return h.Program(workpiece.arguments, tuple(steps), tuple(outputs))
+
+
+def _storage(argument: Value) -> Storage | None:
+    op = argument.node.op
+    assert isinstance(op, Input)
+    return Storage(op.layout, op.alignment) if op.layout else None

@@ -1,0 +1,175 @@
+"""Chooses the tensors that get a stage, and how many loops each stage shares with the next.
+
+A local tensor has none unless it reduces or caches: its readers compute it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from distfuse.codegen.schedule import BLOCK, GRID, Binding, Demand, Memory, Schedule, Stage, Target
+from distfuse.codegen.segment import Segment
+from distfuse.frontend.nvfuser.scheduling.axes import Axes, Pairs
+from distfuse.frontend.nvfuser.scheduling.nests import nest_of
+from distfuse.frontend.nvfuser.scheduling.parts import (
+    Part,
+    Root,
+    is_broadcast,
+    roots_of,
+    translated,
+)
+from distfuse.frontend.nvfuser.scheduling.tensors import AT_ONCE, Scheduled
+from distfuse.frontend.nvfuser.scheduling.workpiece import Workpiece
+from distfuse.ir.errors import ScheduleError
+from distfuse.ir.graph import Value, upstream
+from distfuse.ir.ops.reduce import Partials
+
+_PARALLEL = (*GRID, *BLOCK)
+MAX_HELD = 4096  # elements of one tensor, in one thread
+
+
+@dataclass(eq=False)
+class _Step:
+    tensor: Scheduled
+    value: Value
+    memory: Memory
+    roots: Sequence[Root]
+    loops: dict[Part, Binding]
+    depth: int  # at first, the most that it may be
+
+    @property
+    def reduces(self) -> bool:
+        return self.value is self.tensor.reduction
+
+
+def schedule_of(workpiece: Workpiece, segment: Segment) -> Schedule:
+    axes = Axes(workpiece)
+    partial = {x.reduction: x for x in workpiece.tensors.values() if _is_partial(x)}
+    values = (node.results[0] for node in segment.nodes)
+    found = (workpiece.named(value) or partial.get(value) for value in values)
+    tensors = [x for x in found if x and x not in workpiece.inputs]
+    steps: list[_Step] = []
+    for tensor in tensors:
+        steps += (own := [*_steps_of(tensor, axes)])
+        if not own:
+            _check_threads(tensor, axes)
+    launch: dict[Binding, int] = {}
+    for loop, binding in (x for step in steps for x in step.loops.items()):
+        if binding in _PARALLEL and not is_broadcast(loop):
+            launch[binding] = max(launch.get(binding, 1), loop.extent)
+    _settle_depths(steps, axes)
+    return Schedule("user", tuple(_stage(step, launch) for step in steps))
+
+
+def _steps_of(tensor: Scheduled, axes: Axes) -> Iterator[_Step]:
+    nest, is_local = tensor.whole_nest(), tensor.memory is Memory.REGISTERS
+    if tensor.load and tensor.memory is not Memory.SHARED:
+        raise ScheduleError(f"{tensor} is loaded by {tensor.load.value}, so it must be shared")
+    if tensor.reduction and _is_partial(tensor):
+        yield _Step(tensor, tensor.reduction, Memory.GLOBAL, tensor.roots, nest, 0)
+        return
+    if tensor.reduction:
+        depth = tensor.inlined if is_local else len(nest)
+        yield _Step(tensor, tensor.reduction, Memory.REGISTERS, tensor.roots, nest, depth)
+    if not is_local or (tensor.is_cache and not tensor.is_untouched and _is_exact(tensor, axes)):
+        kept = {loop: binding for loop, binding in nest.items() if not loop.reduced}
+        yield _Step(tensor, tensor.value, tensor.memory, tensor.kept, kept, tensor.inlined)
+
+
+def _is_partial(tensor: Scheduled) -> bool:
+    return tensor.reduction is not None and isinstance(tensor.reduction.node.op, Partials)
+
+
+def _is_exact(tensor: Scheduled, axes: Axes) -> bool:
+    """Not if a later tensor merges one of its axes with one that it is broadcast along."""
+    later = [tensor]
+    for x in later:
+        later += (reader for reader, _ in axes.readers[x] if reader not in later)
+    spread = axes.spread(tensor)
+    for reader in later:
+        real = {theirs for ours, theirs in spread[reader].items() if ours.extent == theirs.extent}
+        for loop in reader.loops:
+            if len({root in real for root in roots_of(loop) if root.extent != 1}) > 1:
+                return False
+    return True
+
+
+def _check_threads(tensor: Scheduled, axes: Axes) -> None:
+    """Computing it again would hide that the schedule reads another thread's registers."""
+    for reader, pairs in axes.readers[tensor]:
+        if reader.memory is Memory.REGISTERS and reader.is_untouched:
+            continue
+        nest = reader.whole_nest()
+        for loop, binding in tensor.bindings.items():
+            theirs = translated(loop, pairs)
+            is_other = theirs in nest and nest[theirs] is not binding
+            if binding in _PARALLEL and is_other and not is_broadcast(loop):
+                raise ScheduleError(
+                    f"{tensor} is local to each thread, but {reader} reads across "
+                    f"{binding.name.lower()}. Bind the two alike, or use shared memory"
+                )
+
+
+def _settle_depths(steps: Sequence[_Step], axes: Axes) -> None:
+    """A buffer must last until its last reader, so the stages on the way share its loops too."""
+    held = {step.value: k for k, step in enumerate(steps) if step.memory is not Memory.GLOBAL}
+    last_reader: dict[int, int] = {}
+    for k, step in enumerate(steps):
+        nodes = upstream(step.value.node.args, held.__contains__)
+        read = (x for node in (*nodes, step.value.node) for x in node.args)
+        last_reader |= {held[x]: k for x in read if x in held}
+    for k, step in reversed([*enumerate(steps)]):
+        limits = [step.depth if k in last_reader else len(step.loops)]
+        limits += (later.depth for later in steps[k + 1 : last_reader.get(k, k)])
+        for following in steps[k + 1 : k + 2]:
+            limits.append(_shared(step, following, axes.spread(step.tensor).get(following.tensor)))
+        step.depth = min(limits) if k + 1 < len(steps) else 0
+    for k, step in enumerate(steps):
+        if k not in last_reader:
+            passing = (steps[j].depth for j, end in last_reader.items() if j < k < end)
+            step.depth = max(passing, default=0)
+
+
+def _shared(step: _Step, following: _Step, pairs: Pairs | None) -> int:
+    def is_common(k: int, loop: Part, other: Part) -> bool:
+        binding, theirs = step.loops[loop], following.loops[other]
+        # A reduction keeps a total for each iteration only of loops that are its own.
+        is_own = following.reduces and k >= following.depth and not other.reduced
+        return (
+            translated(loop, pairs or {}) == other
+            and (loop.extent, is_broadcast(loop)) == (other.extent, is_broadcast(other))
+            and binding is theirs
+            and binding not in AT_ONCE
+            and not loop.reduced
+            and not (is_own and binding not in _PARALLEL)
+        )
+
+    alike = map(is_common, itertools.count(), step.loops, following.loops)
+    return len([*itertools.takewhile(bool, alike)])
+
+
+def _stage(step: _Step, launch: Mapping[Binding, int]) -> Stage:
+    nest, value, size = nest_of(step.roots, step.loops, launch), step.value, 1
+    for loop, binding in [*step.loops.items()][step.depth :]:
+        if binding not in _PARALLEL and not loop.reduced and not is_broadcast(loop):
+            size *= loop.extent
+    if step.memory is Memory.REGISTERS and size > MAX_HELD:
+        raise ScheduleError(
+            f"each thread would hold {size} elements of {step.tensor}; the limit is {MAX_HELD}. "
+            "Inline it, or spread it over threads"
+        )
+    _check_bindings(step.tensor, [loop.binding for loop in nest.loops])
+    if step.tensor.load:  # only an input that a stage names itself can go past the registers
+        value = value.node.args[0].node.args[0]
+    targets = (Target(value, tuple(range(len(step.roots)))),)
+    demand = step.tensor.load or Demand.VECTORS
+    return Stage(targets, nest, step.memory, step.depth, demand=demand, label=str(step.tensor))
+
+
+def _check_bindings(tensor: Scheduled, bindings: Sequence[Binding]) -> None:
+    if Binding.VECTOR in bindings[:-1]:
+        raise ScheduleError(f"the vectorized loop of {tensor} must be innermost")
+    if twice := [x for x in _PARALLEL if bindings.count(x) > 1]:
+        raise ScheduleError(f"{tensor} has two loops on {twice[0].name.lower()}")

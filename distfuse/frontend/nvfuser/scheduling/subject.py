@@ -1,0 +1,47 @@
+"""The call that a `schedule` hook runs for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from distfuse.codegen.gpu import GpuSpec
+from distfuse.frontend.inspect.plans import constants_in
+from distfuse.frontend.record.fusion_table import Entry
+from distfuse.ir.graph import Graph
+from distfuse.runtime.backends.choice import gpu_for
+from distfuse.runtime.jit.arguments import Call, check_call
+from distfuse.runtime.jit.definition import Definition, Given
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Nothing is checked or traced until the hook needs it."""
+
+    entry: Entry
+    arguments: Sequence[Any]
+    device: torch.device | None
+
+    @property
+    def definition(self) -> Definition:
+        return self.entry.fusion.definition
+
+    @functools.cached_property
+    def gpu(self) -> GpuSpec:
+        return gpu_for(self._call.device)
+
+    @functools.cached_property
+    def given(self) -> Given:
+        return constants_in(self.entry.fusion, self._call)
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return self.definition.trace(self.given)
+
+    @functools.cached_property
+    def _call(self) -> Call:
+        return check_call(self.definition, self.arguments, self.device)

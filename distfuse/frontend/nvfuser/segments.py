@@ -1,0 +1,188 @@
+"""Cuts a definition's records into smaller definitions, where its plan passes tensors in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from distfuse.frontend.inspect.plans import constants
+from distfuse.frontend.record.cache import entry_of
+from distfuse.frontend.record.fusion_table import Entry
+from distfuse.frontend.record.records import Ref
+from distfuse.frontend.record.replay import Replay
+from distfuse.frontend.record.rewriting import Writer, operands
+from distfuse.frontend.trace.tracer import Tracer
+from distfuse.ir.dtypes import Category
+from distfuse.ir.errors import ShardingError
+from distfuse.ir.expr import Int
+from distfuse.ir.graph import Origin, Value
+from distfuse.ir.op import View
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.pointwise import Copy
+from distfuse.ir.ops.views import Broadcast
+from distfuse.planner import host_ir as h
+from distfuse.runtime.jit.arguments import check_call
+from distfuse.runtime.jit.definition import TensorParameter
+from distfuse.runtime.jit.fusion import Fusion
+
+Run = Callable[[Fusion, Sequence[Any], torch.device | None], list[Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    entry: Entry
+    reads: tuple[int | Ref, ...]  # positions of the whole's arguments, or earlier pieces' results
+    writes: tuple[Ref, ...]  # the last piece returns the whole's outputs instead
+
+
+@dataclass(frozen=True, slots=True)
+class Segmented:
+    whole: Entry
+    pieces: tuple[Piece, ...]
+
+    def execute(self, arguments: Sequence[Any], device: torch.device | None, run: Run) -> list[Any]:
+        device = check_call(self.whole.fusion.definition, arguments, device).device
+        known: dict[int | Ref, Any] = dict(enumerate(arguments))
+        for piece in self.pieces:
+            outputs = run(piece.entry.fusion, [known[source] for source in piece.reads], device)
+            known.update(zip(piece.writes, outputs))
+        return outputs
+
+
+def cut(entry: Entry, arguments: Sequence[Any]) -> Segmented:
+    if entry.fusion.definition.meshes:
+        raise ShardingError(
+            "fd.segment cannot cut a sharded definition. fd.explain shows its steps."
+        )
+    return Segmented(entry, _Cutter(entry, arguments).pieces())
+
+
+class _Cutter:
+    """Records go by their position. One whose results are stored belongs to one piece, its home.
+
+    Any other is repeated by each piece that needs it, as the planner repeats views and scalars.
+    """
+
+    def __init__(self, entry: Entry, arguments: Sequence[Any]) -> None:
+        self._records = records = entry.records
+        self._maker = {r.ref: k for k, record in enumerate(records) for r in record.results}
+        self._draft = Replay(Tracer())
+        self._concrete = Replay(Tracer(constants(entry.fusion, arguments)))
+        self._concrete.catch_up(records)
+        self._parameters: list[range] = []  # that each record declares
+        # Updates in place and random draws keep their order by sharing the last piece.
+        self._first_effect = len(records)
+        effects = {id(n.origin) for n in entry.fusion.definition.draft.nodes if n.op.has_effects}
+        for k, record in enumerate(records):
+            tracer, declared = self._draft.tracer, len(self._draft.tracer.parameters)
+            self._draft.apply(record.name, record.arguments, record.origin)
+            self._parameters.append(range(declared, len(tracer.parameters)))
+            if tracer._random_ops or tracer._updates.written or id(record.origin) in effects:
+                self._first_effect = min(self._first_effect, k)
+        self._declared = {
+            n
+            for p in self._draft.tracer.parameters
+            if isinstance(p, TensorParameter)
+            for n in p.shape
+        }
+        self._homes = self._find_homes(entry.fusion.program_for(arguments))
+
+    def pieces(self) -> tuple[Piece, ...]:
+        """Made last first, so that each knows what the later ones want of it."""
+        *earlier, last = sorted({0, *self._homes.values()})
+        pieces = [self._piece(last, [], [k for k, home in self._homes.items() if home == last])]
+        wanted = {source for source in pieces[0].reads if isinstance(source, Ref)}
+        for step in reversed(earlier):
+            writes = [ref for ref in wanted if self._homes[self._maker[ref]] == step]
+            if writes:
+                writes.sort(key=lambda ref: ref.index)
+                pieces.append(self._piece(step, writes, [self._maker[ref] for ref in writes]))
+                wanted.update(source for source in pieces[-1].reads if isinstance(source, Ref))
+        return tuple(reversed(pieces))
+
+    def _find_homes(self, program: h.Program) -> dict[int, int]:
+        work = [step for step in program.steps if isinstance(step, h.Launch | h.Call)]
+        # By identity: two calls on one line have equal origins.
+        made = [(v.node, k) for k, step in enumerate(work) for v in _results(step)]
+        # The copy that a library call gets has that call's origin, but stores another's result.
+        copied = [(node.args[0].node, k) for node, k in made if type(node.op) is Copy]
+        stored = {id(node.origin): k for node, k in [*reversed(copied), *made]}
+        last = max(len(work) - 1, 0)
+        homes: dict[int, int] = {}
+        earliest: list[int] = []  # the first piece in which each record's operands exist
+        for k, record in enumerate(self._records):
+            step = max((earliest[self._maker[ref]] for ref in operands(record)), default=0)
+            if not record.results or (k >= self._first_effect and not self._parameters[k]):
+                homes[k] = step = last
+            elif id(record.origin) in stored and self._can_pass(k):
+                homes[k] = step = max(step, stored[id(record.origin)])
+            earliest.append(step)
+        return homes
+
+    def _can_pass(self, k: int) -> bool:
+        states = [self._concrete.states[result.ref.index] for result in self._records[k].results]
+        return not self._parameters[k] and all(
+            isinstance(x, Value) and _is_worth_storing(x) for x in states
+        )
+
+    def _piece(self, step: int, writes: Sequence[Ref], roots: Sequence[int]) -> Piece:
+        kept, passed, stack = set(roots), set(), list(roots)
+        while stack:
+            for ref in operands(self._records[stack.pop()]):
+                if self._homes.get(maker := self._maker[ref], step) < step:
+                    passed.add(ref)
+                elif maker not in kept:
+                    kept.add(maker)
+                    stack.append(maker)
+        writer = Writer()
+        reads: list[int | Ref] = [*sorted(passed, key=lambda ref: ref.index)]
+        for source in reads:
+            assert isinstance(source, Ref)
+            self._receive(writer, source)
+        for k in sorted(kept):
+            writer.copy(self._records[k])
+            reads += self._parameters[k]
+        for ref in writes:
+            writer.add("add_output", self._origin(ref), writer.renamed[ref])
+        return Piece(entry_of(writer.records), tuple(reads), tuple(writes))
+
+    def _receive(self, writer: Writer, ref: Ref) -> None:
+        draft, concrete = self._draft.states[ref.index], self._concrete.states[ref.index]
+        assert isinstance(draft, Value)
+        assert isinstance(concrete, Value)
+        shape, origin = tuple(map(self._extent, draft.shape, concrete.shape)), self._origin(ref)
+        tensor = writer.add("define_tensor", origin, shape, False, draft.dtype, ndim=len(shape))
+        if not shape and draft in self._draft.tracer.reduced:
+            # The result of a full reduction outranks other 0-d tensors in promotion: make it one.
+            keeps_dtype = "ops.sum" if draft.dtype.category is Category.COMPLEX else "ops.max"
+            row = writer.add("ops.broadcast", origin, tensor, (True,), ndim=1)
+            tensor = writer.add(keeps_dtype, origin, row, (0,), ndim=0)
+        writer.renamed[ref] = tensor
+
+    def _extent(self, draft: Int, concrete: Int) -> int:
+        """A computed extent broadcasts in those calls where it is 1."""
+        if isinstance(draft, int):
+            return draft
+        return 1 if concrete == 1 and draft not in self._declared else -1
+
+    def _origin(self, ref: Ref) -> Origin:
+        origin = self._records[self._maker[ref]].origin
+        return Origin(f"the result of {origin.call}", origin.location)
+
+
+def _results(step: h.Launch | h.Call) -> Sequence[Value]:
+    return [*step.segment.outputs] if isinstance(step, h.Launch) else step.node.results
+
+
+def _is_worth_storing(x: Value) -> bool:
+    """A stored expansion would no longer broadcast, and an input's view would see its updates."""
+    while isinstance(op := x.node.op, View) and len(x.node.args) == 1:
+        if isinstance(op, Broadcast) and any(
+            n != 1 for d, n in enumerate(x.shape) if d not in op.dims
+        ):
+            return False
+        (x,) = x.node.args
+    return not isinstance(op, Input)

@@ -1,0 +1,179 @@
+"""The table through which equal definitions share one fusion."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from distfuse.frontend.record.records import Record
+from distfuse.frontend.record.trie import Trie, TrieNode
+from distfuse.ir.errors import DistfuseError
+from distfuse.ir.graph import Origin
+from distfuse.runtime.cache.file_format import PackedDefinition
+from distfuse.runtime.jit.definition import Definition
+from distfuse.runtime.jit.fusion import Fusion
+
+_MAX_FAILURES = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    id: int
+    records: tuple[Record, ...]
+    fusion: Fusion
+
+
+class Traced(NamedTuple):
+    end: TrieNode
+    records: tuple[Record, ...]
+    definition: Definition
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Not the error itself, whose traceback would keep the caller's tensors alive."""
+
+    kind: type[DistfuseError]
+    message: str
+    origin: Origin
+    after: TrieNode  # keeps the records that led to it in the trie
+
+
+@dataclass(slots=True, eq=False)
+class _Slot:
+    """One that comes from a file has only `packed` until it is used."""
+
+    id: int
+    key: bytes
+    packed: bytes | None = None
+    entry: Entry | None = None
+    end: TrieNode | None = None  # keeps its records in the trie
+    hits: int = 0
+
+    def fill(self, traced: Traced) -> Entry:
+        self.entry = Entry(self.id, traced.records, Fusion(traced.definition))
+        self.key, self.end, self.packed = traced.end.key, traced.end, None
+        return self.entry
+
+    def pack(self, pack_records: Callable[[Sequence[Record]], bytes]) -> PackedDefinition:
+        if self.packed is None:
+            assert self.entry
+            self.packed = pack_records(self.entry.records)
+        return PackedDefinition(self.id, self.key, self.packed)
+
+
+class FusionTable:
+    """Threads may share it. When it is full, the fusion that was used longest ago goes."""
+
+    def __init__(self, capacity: int) -> None:
+        self.trie = Trie()
+        self.capacity = capacity
+        self._slots: OrderedDict[int, _Slot] = OrderedDict()  # by id, the latest used last
+        self._by_key: dict[bytes, _Slot] = {}
+        self._failures: OrderedDict[bytes, Failure] = OrderedDict()
+        self._next_id = 0
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def find(self, end: TrieNode) -> Entry | None:
+        with self._lock:
+            slot = self._by_key.get(end.key)
+            return self._hit(slot) if slot and slot.entry else None
+
+    def by_id(self, fusion_id: int, trace: Callable[[bytes], Traced]) -> Entry | None:
+        with self._lock:
+            slot = self._slots.get(fusion_id)
+            if slot and slot.entry is None:
+                assert slot.packed is not None
+                traced = trace(slot.packed)
+                self._forget_key(slot)  # the file's key is wrong if a default has changed since
+                slot.fill(traced)
+                self._by_key.setdefault(slot.key, slot)
+            return self._hit(slot) if slot else None
+
+    def add(self, traced: Traced) -> Entry:
+        with self._lock:
+            slot = self._by_key.get(traced.end.key)
+            if slot is None:
+                slot = self._insert(_Slot(self._next_id, traced.end.key))
+                self._counts["misses"] += 1
+            else:
+                self._hit(slot)
+            self._evict()
+            return slot.entry or slot.fill(traced)
+
+    def packed(self, pack_records: Callable[[Sequence[Record]], bytes]) -> list[PackedDefinition]:
+        with self._lock:
+            return [slot.pack(pack_records) for slot in self._slots.values()]
+
+    def merge(self, definitions: Sequence[PackedDefinition]) -> None:
+        """Adds those that are new. Each keeps its id, unless that one has been given out."""
+        with self._lock:
+            first_free = self._next_id
+            new = [packed for packed in definitions if packed.key not in self._by_key]
+            self._next_id = max([first_free, *(packed.id + 1 for packed in new)])
+            for stored_id, key, records in new:
+                fusion_id = stored_id if stored_id >= first_free else self._next_id
+                self._insert(_Slot(fusion_id, key, records))
+            self._evict()
+
+    def failure(self, key: bytes) -> Failure | None:
+        with self._lock:
+            if failure := self._failures.get(key):
+                self._failures.move_to_end(key)
+                self._counts["repeats"] += 1
+            return failure
+
+    def add_failure(self, key: bytes, failure: Failure) -> None:
+        with self._lock:
+            self._failures[key] = failure
+            if len(self._failures) > _MAX_FAILURES:
+                self._failures.popitem(last=False)
+
+    def resize(self, capacity: int) -> None:
+        with self._lock:
+            self.capacity = capacity
+            self._evict()
+
+    def clear(self) -> None:
+        with self._lock:
+            for collection in (self._slots, self._by_key, self._failures, self._counts):
+                collection.clear()
+            self._next_id = 0
+
+    def statistics(self) -> list[str]:
+        with self._lock:
+            counts = self._counts
+            return [
+                f"Fusions: {len(self)} of at most {self.capacity}, {counts['evictions']} evicted",
+                f"Lookups: {counts['hits']} hits, {counts['misses']} misses",
+                *(f"  id {k}: {slot.hits} hits" for k, slot in sorted(self._slots.items())),
+                f"Failures: {len(self._failures)} remembered, {counts['repeats']} raised again",
+                f"Trie: {len(self.trie)} records",
+            ]
+
+    def _hit(self, slot: _Slot) -> Entry | None:
+        self._slots.move_to_end(slot.id)
+        slot.hits += 1
+        self._counts["hits"] += 1
+        return slot.entry
+
+    def _insert(self, slot: _Slot) -> _Slot:
+        self._slots[slot.id] = self._by_key[slot.key] = slot
+        self._next_id = max(self._next_id, slot.id + 1)
+        return slot
+
+    def _evict(self) -> None:
+        while len(self._slots) > self.capacity:
+            self._forget_key(self._slots.popitem(last=False)[1])
+            self._counts["evictions"] += 1
+
+    def _forget_key(self, slot: _Slot) -> None:
+        if self._by_key.get(slot.key) is slot:
+            del self._by_key[slot.key]

@@ -1,0 +1,69 @@
+"""Turns records into a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from distfuse.frontend import ops  # noqa: F401  (importing it fills the registry)
+from distfuse.frontend.record.records import Argument, Record, Ref, Result
+from distfuse.frontend.trace.registry import KINDS, overload_of
+from distfuse.frontend.trace.tracer import ScalarValue, Tracer, VectorValue
+from distfuse.ir.graph import Origin, Value
+from distfuse.runtime.jit.definition import Definition
+
+
+class Replay:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self.length = 0  # in records
+        self.states: list[Value | ScalarValue | VectorValue] = []  # by index
+
+    def apply(
+        self, name: str, arguments: Mapping[str, Argument], origin: Origin
+    ) -> tuple[Result, ...]:
+        self.tracer.origin = origin
+        thawed = {parameter: self._thaw(argument) for parameter, argument in arguments.items()}
+        outputs, first = len(self.tracer.outputs), len(self.states)
+        returned = overload_of(name, arguments).call(self.tracer, thawed)
+        if name == "define_tensor":
+            self.tracer.handles.inputs.add(Ref("T", first))
+        elif name == "add_output" and arguments.get("alias_input") is None:
+            self.tracer.handles.returned[outputs] = arguments["output"]
+        elif name == "add_output":
+            self.tracer.handles.written.add(arguments["output"])
+        states = returned if isinstance(returned, tuple | list) else [returned]
+        states = [state for state in states if state is not None]
+        self.states += states
+        self.length += 1
+        return tuple(Result(Ref(KINDS[type(s)], k), _size(s)) for k, s in enumerate(states, first))
+
+    def catch_up(self, records: Sequence[Record]) -> None:
+        for record in records[self.length :]:
+            self.apply(record.name, record.arguments, record.origin)
+
+    def _thaw(self, argument: Argument) -> Any:
+        if isinstance(argument, Ref):
+            state = self.states[argument.index]
+            if isinstance(state, Value):
+                return self.tracer.read(state)
+            return state.entries if isinstance(state, VectorValue) else state
+        return tuple(map(self._thaw, argument)) if isinstance(argument, tuple) else argument
+
+
+def definition_of(records: Sequence[Record], draft: Replay) -> Definition:
+    def trace(tracer: Tracer) -> None:
+        Replay(tracer).catch_up(records)
+
+    draft.catch_up(records)
+    return draft.tracer.definition(trace)
+
+
+def _size(state: Value | ScalarValue | VectorValue) -> int:
+    return (
+        state.ndim
+        if isinstance(state, Value)
+        else len(state.entries)
+        if isinstance(state, VectorValue)
+        else 0
+    )

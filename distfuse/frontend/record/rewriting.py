@@ -1,0 +1,46 @@
+"""Makes the records of one definition from those of another."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from distfuse.frontend.record.records import Argument, Record, Ref, Result
+from distfuse.frontend.trace.registry import resolve
+from distfuse.ir.graph import Origin
+
+
+class Writer:
+    """The new records, whose results are numbered afresh."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.renamed: dict[Ref, Ref] = {}
+        self._indices = itertools.count()
+
+    def copy(self, record: Record, instead: Mapping[Ref, Ref] | None = None) -> None:
+        """`instead` has other new names for some of its operands."""
+        arguments = {name: self._rename(x, instead or {}) for name, x in record.arguments.items()}
+        self.renamed.update((r.ref, Ref(r.ref.kind, next(self._indices))) for r in record.results)
+        results = tuple(Result(self.renamed[r.ref], r.size) for r in record.results)
+        self.records.append(Record(record.name, arguments, results, record.origin))
+
+    def add(self, name: str, origin: Origin, *args: Argument, ndim: int | None = None) -> Any:
+        """The call's result is a tensor of `ndim` axes, if that is given."""
+        results = () if ndim is None else (Result(Ref("T", next(self._indices)), ndim),)
+        self.records.append(Record(name, resolve(name, args, {}), results, origin))
+        return results[0].ref if results else None
+
+    def _rename(self, argument: Argument, instead: Mapping[Ref, Ref]) -> Argument:
+        if isinstance(argument, tuple):
+            return tuple(self._rename(entry, instead) for entry in argument)
+        if isinstance(argument, Ref):
+            return instead.get(argument) or self.renamed[argument]
+        return argument
+
+
+def operands(record: Record) -> Iterator[Ref]:
+    for argument in record.arguments.values():
+        entries = argument if isinstance(argument, tuple) else (argument,)
+        yield from (entry for entry in entries if isinstance(entry, Ref))

@@ -1,0 +1,115 @@
+"""One definition's way down the trie. Only calls that are not found there are traced."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from distfuse.frontend.record.fusion_table import Entry, Failure, FusionTable, Traced
+from distfuse.frontend.record.portable import canonical_call
+from distfuse.frontend.record.records import Argument, Record
+from distfuse.frontend.record.replay import Replay, definition_of
+from distfuse.frontend.record.trie import ROOT, TrieNode
+from distfuse.frontend.trace.registry import overload_of
+from distfuse.frontend.trace.tracer import ScalarValue, Tracer
+from distfuse.ir.errors import DefinitionError, DistfuseError
+from distfuse.ir.graph import Origin
+
+
+class Walk:
+    def __init__(self, table: FusionTable, max_length: float = float("inf")) -> None:
+        self.node = ROOT
+        self.records: list[Record] = []
+        self._table, self._max_length = table, max_length
+        self._locations: list[str] = []  # a record in the trie has that of its first definition
+        self._draft: Replay | None = None
+
+    def follow(self, child: TrieNode, location: str) -> Record:
+        """Takes a call that is in the trie."""
+        assert child.record
+        if child.length > self._max_length:
+            raise self._too_long(_origin(child.record.name, location))
+        self.node = child
+        self.records.append(child.record)
+        self._locations.append(location)
+        return child.record
+
+    def step(self, name: str, arguments: dict[str, Argument], location: str) -> Record:
+        """Takes any call, given an argument for each of its parameters."""
+        spelling, trie = canonical_call(name, arguments), self._table.trie
+        child = trie.child(self.node, spelling) or trie.link(
+            self.node, spelling, self._trace(name, arguments, location, spelling)
+        )
+        return self.follow(child, location)
+
+    def finish(self) -> Entry:
+        return self._table.find(self.node) or self._table.add(self.traced())
+
+    def traced(self) -> Traced:
+        with self._remembering_failure(self.node.key_after(""), Origin("FusionDefinition")):
+            draft = self._take_draft()
+            records = tuple(self.records)
+            return Traced(self.node, records, definition_of(records, draft))
+
+    def _trace(
+        self, name: str, arguments: dict[str, Argument], location: str, spelling: str
+    ) -> TrieNode:
+        key, origin = self.node.key_after(spelling), _origin(name, location)
+        length = self.node.length + _length(name, arguments)
+        if length > self._max_length:
+            raise self._too_long(origin)
+        with self._remembering_failure(key, origin):
+            draft = self._take_draft()
+            results = draft.apply(name, arguments, origin)
+        self._draft = draft
+        return TrieNode(self.node, Record(name, arguments, results, origin), key, length)
+
+    def _take_draft(self) -> Replay:
+        """It is handed back only if no error interrupts an op, which would leave it half done."""
+        draft, self._draft = self._draft or Replay(Tracer()), None
+        for k in range(draft.length, len(self.records)):
+            record, location = self.records[k], self._locations[k]
+            if record.origin.location != location:
+                self.records[k] = replace(record, origin=_origin(record.name, location))
+        draft.catch_up(self.records)
+        return draft
+
+    @contextlib.contextmanager
+    def _remembering_failure(self, key: bytes, origin: Origin) -> Iterator[None]:
+        if known := self._table.failure(key):
+            raise known.kind(known.message.replace(str(known.origin), str(origin)))
+        try:
+            yield
+        except DistfuseError as error:
+            self._table.add_failure(key, Failure(type(error), str(error), origin, self.node))
+            raise
+
+    def _too_long(self, origin: Origin) -> DefinitionError:
+        return DefinitionError(
+            f"{origin}: the definition is longer than its max_length of {self._max_length} "
+            "records. Pass a larger max_length to FusionDefinition."
+        )
+
+
+def _origin(name: str, location: str) -> Origin:
+    return Origin(name.removeprefix("ops."), location)
+
+
+def _length(name: str, arguments: Mapping[str, Argument]) -> int:
+    """As in nvFuser, each int in a shape, where a scalar could stand, counts as a record."""
+    parameters = overload_of(name, arguments).signature.parameters
+    return 1 + sum(
+        isinstance(entry, int)
+        for keyword, argument in arguments.items()
+        if isinstance(argument, tuple) and _takes_scalars(parameters[keyword].annotation)
+        for entry in argument
+    )
+
+
+@functools.cache
+def _takes_scalars(hint: Any) -> bool:
+    return hint is ScalarValue or any(map(_takes_scalars, typing.get_args(hint)))

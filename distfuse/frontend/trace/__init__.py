@@ -1,0 +1,1 @@
+"""Runs the ops of a definition to build a graph."""

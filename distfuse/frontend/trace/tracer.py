@@ -1,0 +1,238 @@
+"""The builder that `fd.ops` write to.
+
+A definition is traced once as it is recorded, as a draft whose free sizes have no values: that
+finds its parameters, and the errors that every call would have. Each plan then traces it again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import torch
+
+from distfuse.frontend.trace.updates import Handles, Updates
+from distfuse.ir import compose
+from distfuse.ir.builder import Builder
+from distfuse.ir.dtypes import Category, DType, Number, category_of, widest
+from distfuse.ir.errors import DefinitionError
+from distfuse.ir.expr import Expr, Int
+from distfuse.ir.graph import Graph, TensorType, Value, upstream
+from distfuse.ir.guards import Guards, less, specialise
+from distfuse.ir.ops.leaves import OFFSET, SEED, Input
+from distfuse.ir.ops.pointwise import ADD
+from distfuse.ir.placement import Mesh, Sharding
+from distfuse.ir.shapes import Dims, Shape
+from distfuse.ir.simplify import constant_in
+from distfuse.mesh.mesh_assignment import check_updates, meshes_of
+from distfuse.runtime.jit.definition import (
+    Definition,
+    Given,
+    NumberParameter,
+    Parameter,
+    Requirement,
+    TensorParameter,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class ScalarValue:
+    """In the graph it is a tensor without axes, but it promotes as a number."""
+
+    value: Value
+
+
+@dataclass(frozen=True, slots=True)
+class VectorValue:
+    entries: tuple[Scalar, ...]
+
+
+# The kinds of operand that ops declare. A tensor is a `Value`.
+Scalar: TypeAlias = ScalarValue | Number
+Operand: TypeAlias = Value | Scalar
+Extents: TypeAlias = Sequence[ScalarValue | int]  # or a vector
+
+
+class Tracer(Builder):
+    def __init__(self, given: Given | None = None, meshes: tuple[Mesh, ...] = ()) -> None:
+        """With nothing `given`, a draft, which cannot know the definition's `meshes` yet."""
+        super().__init__()
+        self.meshes = meshes
+        self.is_draft = given is None
+        self.parameters: list[Parameter] = []
+        self.outputs: list[Value] = []
+        self.handles = Handles()
+        self.reduced: set[Value] = set()  # these promote as tensors with axes, even with none left
+        self._given = given or Given((), {}, frozenset())
+        self._updates = Updates(self, self._given.overlapping)
+        self._unknowns = Guards()
+        self._generator: list[Value] = []
+        self._random_ops = 0
+
+    def tensor_input(
+        self, dtype: DType, declared: Sequence[int], sharding: Sharding | None, on_cpu: bool
+    ) -> Value:
+        shape = tuple(self.unknown() if n == -1 else n for n in declared)
+        parameter = TensorParameter(self.origin, dtype, shape, sharding, on_cpu)
+        value = self._input(
+            parameter, Input(len(self.parameters), TensorType(dtype, shape), sharding=sharding)
+        )
+        value = compose.cast(self, value, dtype)  # one that stays on the CPU comes as a number
+        self._updates.add_input(value, len(self.parameters) - 1)
+        return value
+
+    def number_input(self, dtype: DType) -> ScalarValue:
+        position = len(self.parameters)
+        value = self._input(
+            NumberParameter(self.origin, dtype), Input(position, TensorType(dtype.widest, ()))
+        )
+        if position in self._given.numbers:
+            value = self.constant(self._given.numbers[position], dtype.widest)
+        return ScalarValue(compose.cast(self, value, dtype))
+
+    def _input(self, parameter: Parameter, draft: Input) -> Value:
+        self.parameters.append(parameter)
+        return self.input(draft if self.is_draft else self._given.inputs[draft.position])
+
+    def read(self, tensor: Value) -> Value:
+        """What a handle to `tensor` stands for by now."""
+        return self._updates.read(tensor)
+
+    def is_input(self, tensor: Value) -> bool:
+        return tensor in self._updates.positions
+
+    def update(self, target: Value, value: Value) -> None:
+        """Writes `value` into the buffer of an input, in that input's dtype."""
+        if not self.is_input(target):
+            raise self.error("only a tensor that is an input of the definition can be written to")
+        problem = f"cannot write {list(value.shape)} into an input of shape {list(target.shape)}"
+        if value.ndim != target.ndim:
+            raise self.error(problem)
+        for extent, wanted in zip(value.shape, target.shape):
+            self.require_equal(extent, wanted, problem)
+        self._updates.write(
+            self._updates.positions[target], compose.cast(self, value, target.dtype)
+        )
+
+    def generator_state(self) -> tuple[Value, Value]:
+        """The seed of PyTorch's generator in this call, and an offset for one random op."""
+        word = TensorType(DType.i64, ())
+        self._generator = self._generator or [self.input(Input(p, word)) for p in (SEED, OFFSET)]
+        seed, first = self._generator
+        self._random_ops += 1
+        return seed, compose.apply(self, ADD, first, self._random_ops - 1)
+
+    def definition(self, replay: Callable[[Tracer], None]) -> Definition:
+        """Of a finished draft. `replay` makes the same calls on another tracer."""
+
+        def trace(given: Given) -> Graph:
+            replay(tracer := Tracer(given, meshes))
+            if not tracer.outputs and not tracer._updates.written:
+                raise DefinitionError("The definition has no outputs: name them with fd.add_output")
+            return tracer._graph()
+
+        draft = self._graph()
+        parameters = tuple(
+            replace(p, updated=k in self._updates.written) if isinstance(p, TensorParameter) else p
+            for k, p in enumerate(self.parameters)
+        )
+        meshes = meshes_of(draft)
+        check_updates(draft, meshes)
+        return Definition(
+            parameters, self._requirements(), meshes, lambda: draft, self._random_ops, trace
+        )
+
+    def _graph(self) -> Graph:
+        return self.finish(self._updates.finish(self.outputs, self.handles))
+
+    def _requirements(self) -> tuple[Requirement, ...]:
+        """The equalities that can be checked on the arguments alone."""
+        free = {n for p in self.parameters if isinstance(p, TensorParameter) for n in p.shape}
+        found: dict[frozenset[Int], Requirement] = {}
+        for a, b, origin in self.assumed_equal:
+            if all(isinstance(x, int) or x in free for x in (a, b)):
+                found.setdefault(frozenset((a, b)), Requirement(a, b, origin))
+        return tuple(found.values())
+
+    def value(self, operand: Operand) -> Value:
+        if isinstance(operand, ScalarValue):
+            return operand.value
+        return (
+            operand
+            if isinstance(operand, Value)
+            else self.constant(operand, widest(category_of(operand)))
+        )
+
+    def scalar(self, extent: Int) -> ScalarValue:
+        return ScalarValue(self.constant(extent, DType.i64))
+
+    def number(self, scalar: Scalar) -> Number | None:
+        """Its value, on which the plan then depends. In a draft, None unless it is a constant."""
+        if not isinstance(scalar, ScalarValue):
+            return scalar
+        if (constant := constant_in(scalar.value)) is not None and not isinstance(constant, Expr):
+            return constant
+        nodes = upstream([scalar.value])
+        if self.is_draft:
+            for position in (node.op.position for node in nodes if isinstance(node.op, Input)):
+                parameter = self.parameters[position]
+                assert isinstance(parameter, NumberParameter)
+                self.parameters[position] = replace(parameter, shapes_graph=True)
+            return None
+        values: dict[Value, torch.Tensor] = {}
+        for node in nodes:
+            values[node.results[0]] = node.op.reference(specialise, *(values[a] for a in node.args))
+        result: Number = values[scalar.value].item()
+        return result
+
+    def integer(self, scalar: Scalar) -> Int:
+        """Like `number`, but one that is computed from sizes stays symbolic."""
+        if not self.is_draft and isinstance(size := constant_in(self.value(scalar)), Expr):
+            return size
+        number = self.number(scalar)
+        if number is None:
+            return self._unknowns.size(None, -math.inf).expr
+        if isinstance(number, complex) or not math.isfinite(number):
+            raise self.error(f"{number} cannot be a size or an index")
+        return int(number)
+
+    def shape(self, extents: Sequence[Scalar], *, lowest: int = 0) -> Shape:
+        shape = tuple(map(self.integer, extents))
+        if any(less(n, lowest) for n in shape):
+            raise self.error(f"the shape {list(shape)} has a size below {lowest}")
+        return shape
+
+    def computed(self, extent: Int) -> Int:
+        """A draft must assume nothing about it: in a call where it is 1, it may broadcast."""
+        return self.unknown() if self.is_draft and isinstance(extent, Expr) else extent
+
+    def unknown(self) -> Expr:
+        """An extent that only a call can tell."""
+        return self._unknowns.size(None).expr
+
+    def axis(self, dim: int, ndim: int) -> int:
+        if not -ndim <= dim < ndim:
+            raise self.error(f"there is no axis {dim} among {ndim} axes")
+        return dim % ndim
+
+    def axes(self, dims: Sequence[int], ndim: int) -> Dims:
+        axes = tuple(self.axis(dim, ndim) for dim in dims)
+        if len(set(axes)) < len(axes):
+            raise self.error(f"{list(dims)} names an axis twice")
+        return axes
+
+    def permutation(self, dims: Sequence[int], ndim: int) -> Dims:
+        if len(dims) != ndim:
+            raise self.error(f"{list(dims)} must have an entry for each of {ndim} axes")
+        return self.axes(dims, ndim)
+
+    def require_category(self, dtype: DType, *allowed: Category) -> None:
+        if dtype.category not in allowed:
+            kinds = " or ".join(category.name.lower() for category in allowed)
+            raise self.error(f"it takes {kinds} types, not {dtype.torch}")
+
+    def require_same_dtype(self, *tensors: Value) -> None:
+        if len(dtypes := dict.fromkeys(str(x.dtype.torch) for x in tensors)) > 1:
+            raise self.error(f"its operands must have one dtype, not {' and '.join(dtypes)}")

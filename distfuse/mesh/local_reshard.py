@@ -1,0 +1,97 @@
+"""What one rank does with its shard when a tensor's placement changes along one mesh axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from distfuse.ir import compose
+from distfuse.ir.builder import Builder
+from distfuse.ir.dtypes import DType
+from distfuse.ir.expr import Int
+from distfuse.ir.graph import Value
+from distfuse.ir.guards import at_most
+from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.pointwise import Where
+from distfuse.ir.ops.views import Permute, Reshape, Slice
+from distfuse.ir.placement import Mesh, Partial, Shard
+from distfuse.ir.shapes import Shape, with_entry
+from distfuse.mesh.reshard import Step
+from distfuse.mesh.shards import block, digits, is_even, local_shape
+
+
+@dataclass(frozen=True)
+class LocalMove:
+    """A collective takes what `pack` gives, and `unpack` takes its result."""
+
+    b: Builder
+    mesh: Mesh
+    coordinates: Sequence[Int]
+    shape: Shape  # global
+    step: Step
+
+    def alone(self, x: Value) -> Value:
+        """The step, if it takes no collective."""
+        b, axis, local = self.b, self.step.axis, self._local
+        match self.step.after[axis]:
+            case _ if self._ranks == 1:
+                return x
+            case Shard(dim) if is_even(self.mesh, self.shape, self.step.after, dim):
+                mine = b.add(Slice(0, self.coordinates[axis], 1), self.pack(x))
+                return b.add(Reshape(local), mine)
+            case Shard(dim):
+                start, _ = block(x.shape[dim], self._ranks, self.coordinates[axis])
+                return b.add(Slice(dim, start, local[dim]), x)
+            case Partial(combiner):
+                first = compose.apply(b, fn.EQ, b.constant(self.coordinates[axis], DType.i64), 0)
+                return compose.apply(b, Where(), first, x, combiner.identity(x.dtype))
+        raise AssertionError(self.step)
+
+    def pack(self, x: Value) -> Value:
+        """Padded to the largest shard; and if it is to be cut, its parts along a new first axis."""
+        b, old, new = self.b, self.step.before[self.step.axis], self.step.after[self.step.axis]
+        if isinstance(old, Shard) and not is_even(self.mesh, self.shape, self.step.before, old.dim):
+            x = self._resized(x, old.dim, self._digits(old, self._local[old.dim])[1])
+        if not isinstance(new, Shard):
+            return x
+        outer, length = self._digits(new, x.shape[new.dim])
+        padded = self._resized(x, new.dim, outer * self._ranks * length)
+        split = b.add(Reshape(with_entry(x.shape, new.dim, outer, self._ranks, length)), padded)
+        order = (new.dim + 1, *(d for d in range(split.ndim) if d != new.dim + 1))
+        stack = (self._ranks, *with_entry(x.shape, new.dim, outer * length))
+        return b.add(Reshape(stack), b.add(Permute(order), split))
+
+    def unpack(self, x: Value) -> Value:
+        """If it was cut, `x` has its parts along the first axis."""
+        b, old, local = self.b, self.step.before[self.step.axis], self._local
+        if isinstance(old, Shard):
+            dim, part = old.dim, x.shape[1:]
+            outer, length = self._digits(old, local[dim])
+            split = b.add(Reshape((self._ranks, *with_entry(part, dim, outer, length))), x)
+            order = (*range(1, dim + 2), 0, *range(dim + 2, split.ndim))
+            whole = with_entry(part, dim, outer * self._ranks * length)
+            x = b.add(Reshape(whole), b.add(Permute(order), split))
+        for dim, extent in enumerate(local):
+            x = self._resized(x, dim, extent)
+        return x
+
+    @property
+    def _ranks(self) -> int:
+        return self.mesh.shape[self.step.axis]
+
+    @property
+    def _local(self) -> Shape:
+        return local_shape(self.mesh, self.shape, self.step.after, self.coordinates)
+
+    def _digits(self, shard: Shard, extent: Int) -> tuple[Int, Int]:
+        """Of the old or the new shard, in a tensor that the other one cuts as well."""
+        before, axis = self.step.before, self.step.axis
+        both = (*before, self.step.after[axis])
+        which = axis if shard == before[axis] else len(before)
+        return digits(self.mesh.with_axis(self._ranks), self.shape, both, which, extent)
+
+    def _resized(self, x: Value, dim: int, extent: Int) -> Value:
+        """Cut or padded: collectives take equal shapes, and the padding is never looked at."""
+        if at_most(extent, x.shape[dim]):
+            return self.b.add(Slice(dim, 0, extent), x)
+        return compose.pad(self.b, x, dim, 0, extent - x.shape[dim], self.b.constant(0, x.dtype))

@@ -1,0 +1,1 @@
+"""Passes on the SPMD program that hide communication: chunking and bucketing."""

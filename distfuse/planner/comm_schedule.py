@@ -1,0 +1,104 @@
+"""Orders a host program so that work runs while communications are in flight.
+
+No communication passes another, so all ranks still start them in one order.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+
+from distfuse.ir.expr import Symbol
+from distfuse.ir.graph import Node, Value
+from distfuse.ir.ops.chunks import ForEachChunk
+from distfuse.ir.ops.copies import Update
+from distfuse.planner import host_ir as h
+
+_IN_FLIGHT = 3  # each keeps its operands alive
+_STREAMS = 2
+
+
+def overlapped(steps: Sequence[h.Step]) -> list[h.Step]:
+    return _started_early(_awaited_late(steps))
+
+
+def _awaited_late(steps: Sequence[h.Step]) -> list[h.Step]:
+    result: list[h.Step] = []
+    waits: list[h.Wait] = []
+    for step in steps:
+        if isinstance(step, h.Wait):
+            waits.append(step)
+            continue
+        used, is_full = (
+            set(h.touched(step)),
+            isinstance(step, h.Communicate) and len(waits) >= _IN_FLIGHT,
+        )
+        due = [
+            wait
+            for k, wait in enumerate(waits)
+            if _is_barrier(step) or (is_full and k == 0) or not used.isdisjoint(wait.node.results)
+        ]
+        waits = [wait for wait in waits if wait not in due]
+        result += [*due, step]
+    return [*result, *waits]
+
+
+def _started_early(steps: Sequence[h.Step]) -> list[h.Step]:
+    """A start moves up to the one before it or the last wait, with the kernels that it needs.
+
+    So the next layer's weights are gathered while this one's are in use, but no sooner.
+    """
+    result: list[h.Step] = []
+    for step in steps:
+        moving, passed, needed = [step], list[h.Step](), set(h.touched(step))
+        while isinstance(step, h.Communicate) and result:
+            earlier = result[-1]
+            is_needed = not needed.isdisjoint(_written(earlier))
+            if isinstance(earlier, h.Communicate | h.Wait) or _is_barrier(earlier):
+                break
+            if is_needed and isinstance(earlier, h.Call):
+                break
+            (moving if is_needed else passed).append(result.pop())
+            needed.update(h.touched(earlier) if is_needed else ())
+        result += [*reversed(moving), *reversed(passed)]
+    return result
+
+
+def _written(step: h.Step) -> Sequence[Value]:
+    match step:
+        case h.Allocate(value) | h.Alias(value):
+            return [value]
+        case h.Launch(segment):
+            return [*segment.outputs]
+        case h.Call(node):
+            return node.results
+    return ()
+
+
+def _is_barrier(step: h.Step) -> bool:
+    """Whether it changes streams, or writes to an argument, which a collective may be reading."""
+    if isinstance(step, h.Launch):
+        return any(isinstance(value.node.op, Update) for value in step.segment.outputs)
+    return isinstance(step, h.GetStream | h.SetStream | h.Synchronise | h.Loop)
+
+
+def pipelined(node: Node, body: Sequence[h.Step], shared: Set[Value]) -> Iterator[h.Step]:
+    """The loop that runs each phase of each chunk at its tick. Chunks take the streams in turn."""
+    op = node.op
+    assert isinstance(op, ForEachChunk)
+    phases: dict[int, list[h.Step]] = defaultdict(list)
+    upcoming = [*op.phases, op.last_phase]
+    for step in body:
+        phases[upcoming[0]].append(step)
+        if isinstance(step, h.Communicate):
+            del upcoming[0]
+    first, last = min(phases, default=0), max(phases, default=0)
+    tick, stream = (
+        Symbol("tick", 0, op.count - 1 + last - first),
+        h.SetStream(op.index.expr % _STREAMS),
+    )
+    branches = (h.Branch(op.index, tick.expr + first - p, (stream, *phases[p])) for p in phases)
+    private = frozenset(value for step in body for value in h.touched(step)) - shared
+    yield from (h.GetStream(), h.Synchronise(1, 0))
+    yield h.Loop(tick, tuple(branches), private, node.origin)
+    yield from (h.SetStream(0), h.Synchronise(0, 1))

@@ -1,0 +1,1 @@
+"""Decides which nodes of a rank's graph share a kernel."""

@@ -1,0 +1,142 @@
+"""Which matrix products become kernels of our own, and which stay calls to cuBLAS."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Container, Iterable
+from enum import Enum
+
+from distfuse.codegen.domain import Domain, find_domain
+from distfuse.codegen.gpu import GpuSpec
+from distfuse.codegen.matmul_operands import (
+    VECTOR,
+    is_16_bit_product,
+    product_in,
+    suits_tensor_cores,
+)
+from distfuse.codegen.schedulers import matmul_times
+from distfuse.codegen.schedulers.accesses import misalignment, streams
+from distfuse.codegen.segment import Segment
+from distfuse.ir.errors import DistfuseError
+from distfuse.ir.expr import Int, product
+from distfuse.ir.graph import Node
+from distfuse.ir.guards import at_most, current, within_octave
+from distfuse.ir.ops.library import Product
+from distfuse.planner import host_ir as h
+
+# Below these, cuBLAS has kernels of other kinds, and little could be gained.
+_MIN_FLOPS, _MIN_EXTENT = 10**9, 256
+_LAUNCH, _MEMORY_RATE = 2.0, 3.2e6  # of a kernel that follows another, in microseconds
+# Alone, ours only hides its stores, which counts where sums are short. The estimates must be clear.
+_MAX_DEPTH, _MARGIN = 1024, 1.035
+# In this range of times a tie is enough, since our launch saves the host about 10 microseconds.
+# Below it the estimates are too rough.
+_SHORT, _TIE = (18, 60), 1.02
+
+
+class Matmuls(Enum):
+    AUTO = "auto"
+    FUSED = "fused"
+    LIBRARY = "library"
+
+    @staticmethod
+    def asked_for() -> Matmuls:
+        name = os.environ.get("DISTFUSE_MATMUL") or "auto"
+        if name not in [x.value for x in Matmuls]:
+            raise DistfuseError(f"DISTFUSE_MATMUL is {name!r}. Set it to auto, fused or library.")
+        return Matmuls(name)
+
+    def choice(self, gpu: GpuSpec, left_alone: Container[Node] = ()) -> Choice:
+        kinds = {Matmuls.AUTO: ByEstimates, Matmuls.FUSED: Choice, Matmuls.LIBRARY: NoProducts}
+        return kinds[self](gpu, left_alone)
+
+
+class Choice:
+    """Answers the segmenter's questions about products. This one takes all that it can."""
+
+    def __init__(self, gpu: GpuSpec, left_alone: Container[Node] = ()) -> None:
+        self._gpu, self._left_alone = gpu, left_alone
+
+    def considers(self, node: Node) -> bool:
+        return node not in self._left_alone and suits_tensor_cores(node)
+
+    def may_join(self, alone: Segment) -> bool:
+        """Tiles and estimates are for the present sizes, so the plan serves only similar ones."""
+        products = product_in(alone.inputs, node := next(iter(alone.outputs)).node)
+        if products and at_most(_MIN_FLOPS, _flops(node)):
+            for extent in products.extents:
+                within_octave(extent)
+        return products is not None
+
+    def wins_alone(self, alone: Segment) -> bool:
+        return True
+
+    def gains(self, merged: Segment, parts: Iterable[Segment]) -> bool:
+        return True
+
+
+class NoProducts(Choice):
+    def considers(self, node: Node) -> bool:
+        return False
+
+
+class ByEstimates(Choice):
+    def considers(self, node: Node) -> bool:
+        if not self._gpu.has_wgmma or not is_16_bit_product(node):
+            return False
+        *rows, columns = node.results[0].shape
+        is_large = at_most(_MIN_FLOPS, _flops(node)) and at_most(_MIN_EXTENT, columns)
+        rows = rows[-1:] if node.args[1].ndim > 2 else rows
+        return is_large and at_most(_MIN_EXTENT, product(rows)) and super().considers(node)
+
+    def wins_alone(self, alone: Segment) -> bool:
+        """Only at fixed sizes: the next ones might fill our tiles badly."""
+        domain = find_domain(alone)
+        assert domain and domain.products
+        if not domain.products.is_fixed or not _is_coalesced(alone, domain):
+            return False
+        ours = matmul_times.fastest(domain, self._gpu).time
+        theirs = matmul_times.library_time(domain.products, self._gpu)
+        if _SHORT[0] < theirs < _SHORT[1]:
+            return ours < _TIE * theirs
+        return current(domain.products.depth) <= _MAX_DEPTH and _MARGIN * ours < theirs
+
+    def gains(self, merged: Segment, parts: Iterable[Segment]) -> bool:
+        domain = find_domain(merged)
+        assert domain
+        ours = matmul_times.fastest(domain, self._gpu).time
+        return _is_coalesced(merged, domain) and ours < sum(map(self._time, parts))
+
+    def _time(self, segment: Segment) -> float:
+        domain = find_domain(segment)
+        if domain is None or domain.products is None:
+            tensors = [*(x for x, storage in segment.inputs.items() if storage), *segment.outputs]
+            return _LAUNCH + sum(current(x.type.nbytes) for x in tensors) / _MEMORY_RATE
+        ours = matmul_times.fastest(domain, self._gpu).time
+        if tuple(segment.outputs) == domain.products.results:
+            return min(ours, matmul_times.library_time(domain.products, self._gpu))
+        return ours
+
+
+def _flops(node: Node) -> Int:
+    assert isinstance(node.op, Product)
+    return node.op.flops(*(x.shape for x in node.args))
+
+
+def _is_coalesced(segment: Segment, domain: Domain) -> bool:
+    """Whether the large tensors run along a tile's rows in aligned vectors, as estimates assume."""
+    column = domain.roots[-1]
+    return all(
+        x.is_contiguous(column, VECTOR) and misalignment([x], column, VECTOR) == 0
+        for x in streams(segment, domain, column)
+    )
+
+
+def in_flight(steps: Iterable[h.Step]) -> set[Node]:
+    """Our products that run beside a communication, which holds some of the multiprocessors."""
+    pending, exposed = 0, set[Node]()
+    for step in steps:
+        pending += isinstance(step, h.Communicate) - isinstance(step, h.Wait)
+        if pending and isinstance(step, h.Launch):
+            exposed.update(filter(is_16_bit_product, step.segment.nodes))
+    return exposed

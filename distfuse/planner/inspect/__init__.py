@@ -1,0 +1,1 @@
+"""Reads host programs, to estimate, print, draw and verify them."""

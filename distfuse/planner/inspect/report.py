@@ -1,0 +1,119 @@
+"""A host program as text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from distfuse.ir.graph import Node, Value, show_node
+from distfuse.ir.ops.collectives import Coalesced
+from distfuse.ir.ops.leaves import OFFSET, SEED, Input
+from distfuse.mesh import costs
+from distfuse.planner import host_ir as h
+from distfuse.planner.inspect.estimates import Estimates
+
+
+def show(
+    program: h.Program, *, bookkeeping: bool = True, estimates: Estimates | None = None
+) -> str:
+    """One line per step. `bookkeeping` is allocations, frees, and waits that follow at once."""
+    numbers = program.numbering()
+
+    def name(value: Value) -> str:
+        return f"%{numbers[value]}"
+
+    def lines(steps: Iterable[h.Step]) -> Iterator[str]:
+        latest: h.Step | None = None
+        for step in steps:
+            is_prompt = isinstance(step, h.Wait) and latest == h.Communicate(step.node)
+            latest = step if isinstance(step, h.Work) else latest
+            if isinstance(step, h.Loop):
+                yield f"for tick in range({h.count_of(step.tick)}):  # for {step.origin}"
+                for branch in step.branches:
+                    yield f"  if 0 <= (chunk := {branch.value}) < {h.count_of(branch.chunk)}:"
+                    yield from (f"    {line}" for line in lines(branch.steps))
+            elif bookkeeping or not (is_prompt or _is_bookkeeping(step)):
+                remarks = ", ".join(details(step, estimates) if estimates else ())
+                yield _show_step(step, name) + f"  # {remarks}" * bool(remarks)
+
+    inputs = (f"{_declared([v], name)}{argument_name(v)}" for v in program.inputs)
+    outputs = (
+        f"return {name(o.value)}{f' in {o.sharding}' if o.sharding else ''}"
+        for o in program.outputs
+    )
+    return "\n".join([*inputs, *lines(program.steps), *outputs])
+
+
+def explain(program: h.Program, estimates: Estimates) -> str:
+    return "\n".join(
+        [show(program, bookkeeping=False, estimates=estimates), *summary(program, estimates)]
+    )
+
+
+def summary(program: h.Program, estimates: Estimates) -> list[str]:
+    steps = [step for step, _ in program.executed()]
+    kinds, (whole, waited) = Counter(map(type, steps)), estimates.durations()
+    payload = sum(estimates.payload(s.node) for s in steps if isinstance(s, h.Communicate))
+    return [
+        *(f"note: {note}" for note in program.notes),
+        f"estimate for H100s: {_time(whole)}, of which {_time(waited)} waiting; "
+        f"peak memory {estimates.peak_bytes():,} bytes beyond the inputs",
+        f"kernels: {kinds[h.Launch]}, library calls: {kinds[h.Call]}, "
+        f"collectives: {kinds[h.Communicate]} on {payload:,} bytes",
+    ]
+
+
+def details(step: h.Step, estimates: Estimates) -> list[str]:
+    if isinstance(step, h.Communicate):
+        node, link = step.node, estimates.traffic(step.node).link
+        size = f"{estimates.payload(node):,} bytes"
+        return [size, f"for {cause(node)}", f"{_time(estimates.time(step))} over {link.name}"]
+    return [_time(estimates.time(step))] if isinstance(step, h.Work) else []
+
+
+def cause(node: Node) -> str:
+    origins = node.op.origins if isinstance(node.op, Coalesced) else [node.origin]
+    return " and ".join(dict.fromkeys(map(str, origins)))
+
+
+def argument_name(value: Value) -> str:
+    assert isinstance(value.node.op, Input)
+    position = value.node.op.position
+    return {SEED: "random seed", OFFSET: "random offset"}.get(position, f"argument {position}")
+
+
+def _is_bookkeeping(step: h.Step) -> bool:
+    return isinstance(step, h.Free) or (isinstance(step, h.Allocate) and not step.zeroed)
+
+
+def _show_step(step: h.Step, name: Callable[[Value], str]) -> str:
+    match step:
+        case h.Allocate(value, layout, zeroed):
+            options = f"strides={list(layout.strides)}" + ", zeroed" * zeroed
+            return f"{_declared([value], name)}Allocate[{options}]"
+        case h.Alias(value, base, layout):
+            options = f"strides={list(layout.strides)}"
+            options += f", offset={layout.offset}" * (layout.offset != 0)
+            return f"{_declared([value], name)}Alias[{options}]({name(base)})"
+        case h.Free(value):
+            return f"Free({name(value)})"
+        case h.Launch(segment, kernel):
+            arguments = ", ".join(map(name, segment.inputs))
+            return f"{_declared(segment.outputs, name)}Launch[{kernel.source.name}]({arguments})"
+        case h.Call(node) | h.Communicate(node):
+            return show_node(node, name)
+        case h.Wait(node):
+            return f"Wait({name(node.results[0])})"
+        case h.SetStream(stream):
+            return f"SetStream({stream})"
+        case h.Synchronise(waiter, awaited):
+            return f"Synchronise(stream {waiter} after {awaited})"
+    return f"{type(step).__name__}()"
+
+
+def _declared(values: Iterable[Value], name: Callable[[Value], str]) -> str:
+    return ", ".join(f"{name(value)}: {value.type}" for value in values) + " = "
+
+
+def _time(femtoseconds: int) -> str:
+    return f"{femtoseconds / costs.MICROSECOND:,.1f} us"

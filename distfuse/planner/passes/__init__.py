@@ -1,0 +1,1 @@
+"""Rewrites of a rank's graph that run before it is segmented."""

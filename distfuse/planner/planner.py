@@ -1,0 +1,207 @@
+"""Plans one rank's program: partition, split, lay out, segment, generate kernels, order, free."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES, GpuSpec
+from distfuse.codegen.segment import Segment, Storage
+from distfuse.ir.calling_convention import PLAIN, Carried, Contract
+from distfuse.ir.expr import Int, Symbol, known_divisor
+from distfuse.ir.graph import Graph, Node, Value
+from distfuse.ir.ops.annotations import InChunks
+from distfuse.ir.ops.chunks import ForEachChunk
+from distfuse.ir.ops.collectives import Communication
+from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.library import Library
+from distfuse.ir.ops.pointwise import Copy
+from distfuse.ir.shapes import Layout
+from distfuse.ir.simplify import constant_in, is_empty
+from distfuse.ir.specialise import with_inputs, with_sizes
+from distfuse.mesh.parts import Partitioned, Place
+from distfuse.planner import host_ir as h
+from distfuse.planner.comm_schedule import overlapped, pipelined
+from distfuse.planner.fusion.horizontal import Scheduled, schedule_in_batches
+from distfuse.planner.fusion.matmul_policy import Choice, Matmuls, in_flight
+from distfuse.planner.fusion.segmenter import segment
+from distfuse.planner.kernels import Kernels
+from distfuse.planner.layouts import lay_out, overwritten_by
+from distfuse.planner.passes.pad_matmuls import pad_products
+from distfuse.planner.passes.sink_permutes import shuffle_past_products
+from distfuse.planner.passes.split_reductions import split_reductions
+
+
+def plan(
+    graph: Graph,
+    gpu: GpuSpec,
+    place: Place | None = None,
+    fixed: Mapping[Symbol, Int] | None = None,
+    contract: Contract = PLAIN,
+    *,
+    overlap_unasked: bool = True,
+    matmuls: Matmuls = Matmuls.AUTO,
+) -> h.Program:
+    """The program of the rank at `place`, for a graph of global tensors.
+
+    The `fixed` sizes become constants only once the collectives are chosen.
+    """
+    if place:
+        from distfuse.mesh.partition import partition  # making a `DeviceMesh` has loaded it
+
+        part = partition(graph, place, contract, overlap_unasked=overlap_unasked)
+        # A collective or a loop may now come after the copy that gave an output its order.
+        orders = (op.order if isinstance(op := x.node.op, Copy) else None for x in graph.outputs)
+        contract = replace(contract, deliveries=contract.deliveries or tuple(orders))
+    else:
+        part = _whole(graph)
+    sized = with_sizes(part.graph, fixed) if fixed else part.graph
+    emitter = _Emitter(sized, gpu, contract, matmuls)
+    local, shapes = emitter.graph, (value.shape for value in graph.outputs)
+    updated = (local.inputs[n.op.position] for n in local.nodes if isinstance(n.op, Update))
+    kept = {*(updated if contract.consumes else local.inputs), *local.outputs}
+    steps = _with_frees(emitter.steps(), kept)
+    carried = (isinstance(contract.delivery(k), Carried) for k in range(len(local.outputs)))
+    outputs = tuple(map(h.Output, local.outputs, shapes, part.shardings, carried))
+    return h.Program(
+        local.inputs,
+        steps,
+        outputs,
+        part.communications,
+        part.notes,
+        contract.consumes,
+        part.free_layouts,
+    )
+
+
+def _whole(graph: Graph) -> Partitioned:
+    requests = (node.origin for node in graph.nodes if isinstance(node.op, InChunks))
+    notes = tuple(f"{origin} is not applied: nothing is sharded." for origin in requests)
+    return Partitioned(graph, [None] * len(graph.outputs), notes=notes)
+
+
+class _Emitter:
+    def __init__(
+        self,
+        graph: Graph,
+        gpu: GpuSpec,
+        contract: Contract,
+        matmuls: Matmuls,
+        loop: Node | None = None,
+    ) -> None:
+        """The body of a `loop` writes its outputs straight into that node's results."""
+        graph = shuffle_past_products(graph)
+        graph = split_reductions(graph if matmuls is Matmuls.FUSED else pad_products(graph), gpu)
+        self.graph, self._memory = lay_out(
+            graph, contract, into_slots=bool(loop), aligns=matmuls is Matmuls.FUSED
+        )
+        self._matmuls = matmuls
+        self._gpu, self._loop, self._kernels = gpu, loop, Kernels(gpu)
+        self._aliased: set[Value] = set()
+
+    def steps(self) -> list[h.Step]:
+        """Our products count on every multiprocessor, so those beside a collective give way."""
+        exposed: set[Node] = set()
+        while True:
+            steps = self._steps(self._matmuls.choice(self._gpu, exposed))
+            if self._matmuls is not Matmuls.AUTO or not (more := in_flight(steps)):
+                return steps
+            exposed |= more
+
+    def _steps(self, choice: Choice) -> list[h.Step]:
+        self._aliased.clear()
+        steps: list[h.Step] = []
+        parts = segment(self.graph, self._memory, self._gpu, choice)
+        for part in schedule_in_batches(parts, self._kernels.schedule):
+            if isinstance(part, Node):
+                steps += self._opaque(part)
+            else:
+                last = next((s for s in reversed(steps) if isinstance(s, h.Work | h.Loop)), None)
+                steps += self._kernel(part, follows=isinstance(last, h.Launch))
+        return overlapped([*steps, *self._aliases(() if self._loop else self.graph.outputs)])
+
+    def _kernel(self, part: Scheduled, *, follows: bool) -> Iterator[h.Step]:
+        fused, schedule = part
+        buffers = [*map(self._buffer, fused.outputs)]
+        blanks = [x for x in buffers if isinstance(x, h.Allocate) and self._is_blank(x.value)]
+        if len(blanks) == len(buffers):
+            yield from (replace(blank, zeroed=True) for blank in blanks)
+            return
+        yield from buffers
+        if schedule:
+            yield h.Launch(fused, self._kernels.generate(fused, schedule, follows=follows))
+
+    def _is_blank(self, value: Value) -> bool:
+        """Zeros for a scatter or a collective to start from, which are not worth compiling."""
+        if type(value.node.op) is not Copy or value in self.graph.outputs or is_empty(value):
+            return False
+        return repr(constant_in(value.node.args[0])) in ("0", "0.0")
+
+    def _opaque(self, node: Node) -> Iterator[h.Step]:
+        op, storage = node.op, self._memory.storage
+        yield from self._aliases(node.args)
+        allocates = isinstance(op, Library) and node.results[0] not in self._memory.slots
+        if not allocates:
+            yield from map(self._buffer, node.results)
+        if isinstance(op, Library):
+            yield h.Call(node, tuple(storage[value].layout for value in node.results), allocates)
+        elif isinstance(op, Communication):
+            yield from (h.Communicate(node), h.Wait(node))
+        elif isinstance(op, ForEachChunk):
+            yield from self._chunks(node, op)
+        elif not any(map(is_empty, node.args)):
+            inputs: dict[Value, Storage | None] = {
+                x: Storage(Layout(self._memory.whole[x].layout.strides), x.dtype.itemsize)
+                for x in node.args
+            }
+            alone = Segment(inputs, {value: storage[value] for value in node.results})
+            yield h.Launch(alone, self._kernels.generate(alone, self._kernels.schedule(alone)))
+
+    def _chunks(self, node: Node, op: ForEachChunk) -> Iterator[h.Step]:
+        inputs = []
+        for position, operand in enumerate(node.args):
+            layout = self._memory.whole[operand].layout
+            skipped = known_divisor(layout.offset) * operand.dtype.itemsize
+            alignment = math.gcd(MAX_ACCESS_BYTES, skipped)
+            inputs.append(Input(position, operand.type, Layout(layout.strides), alignment))
+        # Each chunk's products run beside another's collectives.
+        matmuls = Matmuls.LIBRARY if self._matmuls is Matmuls.AUTO else self._matmuls
+        body = _Emitter(with_inputs(op.body, inputs), self._gpu, PLAIN, matmuls, node)
+        for inner, outer, declared in zip(body.graph.inputs, node.args, inputs):
+            assert declared.layout
+            yield h.Alias(inner, outer, declared.layout)
+        shared = {*body.graph.inputs, *node.results}
+        yield from pipelined(node, _with_frees(body.steps(), set(shared)), shared)
+
+    def _buffer(self, value: Value) -> h.Step:
+        op, layout = value.node.op, self._memory.storage[value].layout
+        if isinstance(op, Update):
+            return h.Alias(value, self.graph.inputs[op.position], layout)
+        if operand := overwritten_by(value):
+            return h.Alias(value, operand, layout)
+        if self._loop and value in self._memory.slots:
+            assert isinstance(self._loop.op, ForEachChunk)
+            rows = self._loop.results[self._memory.slots[value]]
+            return h.Alias(
+                value, rows, Layout(layout.strides, self._loop.op.index.expr * rows.shape[1])
+            )
+        return h.Allocate(value, layout)
+
+    def _aliases(self, values: Iterable[Value]) -> Iterator[h.Alias]:
+        for value in values:
+            strided = self._memory.whole[value]
+            if strided.base is not value and value not in self._aliased:
+                self._aliased.add(value)
+                yield h.Alias(value, strided.base, strided.layout)
+
+
+def _with_frees(steps: Sequence[h.Step], kept: set[Value]) -> tuple[h.Step, ...]:
+    """Each buffer goes right after its last use."""
+    backwards: list[h.Step] = []
+    for step in reversed(steps):
+        last_used = [value for value in dict.fromkeys(h.touched(step)) if value not in kept]
+        kept.update(last_used)
+        backwards += [*map(h.Free, reversed(last_used)), step]
+    return tuple(reversed(backwards))

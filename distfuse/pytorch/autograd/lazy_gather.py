@@ -1,0 +1,95 @@
+"""A sharded result that passes for an ordinary tensor, and is gathered when first read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from distfuse.ir.placement import Mesh
+from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.comm.fingerprint import Fingerprint
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute
+
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_cpu")
+_NEEDS_NO_DATA = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
+}
+_READ_ON: set[Mesh] = set()  # only the first read waits for the other ranks to confirm it
+
+
+def as_tensor(x: DistributedTensor) -> Tensor:
+    mesh = x.sharding.mesh
+    is_cut = any(
+        mesh.shape[axis] > 1 for d in range(len(x.shape)) for axis in x.sharding.axes_on(d)
+    )
+    return _apply(Ungathered, x) if is_cut else x.local
+
+
+def ordinary(x: Tensor) -> Tensor:
+    whole: Tensor = x.whole() if isinstance(x, Ungathered) else x
+    return whole
+
+
+class Ungathered(Tensor):
+    """Reading it is a collective, so all ranks of its mesh must."""
+
+    held: DistributedTensor | Tensor
+
+    def __new__(cls, x: DistributedTensor) -> Ungathered:
+        self = Tensor._make_wrapper_subclass(cls, x.shape, dtype=x.dtype, device=x.local.device)
+        self.held = x
+        return self
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def whole(self) -> Tensor:
+        if isinstance(self.held, DistributedTensor):
+            with torch.inference_mode(False), torch.enable_grad():  # later readers get the same
+                self.held = _apply(_gathered, self.held)
+        return self.held
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in _NEEDS_NO_DATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs or {})
+        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        raise TypeError(f"{function} got a sharded result directly. Pass it result.clone().")
+
+
+def _gathered(x: DistributedTensor) -> Tensor:
+    """Announced, so that a read by some ranks alone ends the job instead of stalling it."""
+    call = Fingerprint.named("a read of a sharded result, which every rank must make")
+    Communicator.instance().announce(tuple(sorted(x.mesh.ranks)), call, x.mesh not in _READ_ON)
+    _READ_ON.add(x.mesh)
+    return x.full_tensor().detach()
+
+
+def _apply(make: Callable[[DistributedTensor], Tensor], x: DistributedTensor) -> Tensor:
+    result: Tensor = _AsWhole.apply(make, x, x.local)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _AsWhole(torch.autograd.Function):
+    """Even an ungathered tensor has a history, which a user's own `Function` reads directly."""
+
+    @staticmethod
+    def forward(ctx: Any, make: Any, x: DistributedTensor, local: Tensor) -> Any:
+        ctx.sharding = x.sharding
+        return make(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, distribute(gradient, ctx.sharding).local

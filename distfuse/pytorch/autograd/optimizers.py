@@ -1,0 +1,51 @@
+"""Keeps an optimiser's step from silently training nothing, or on a wrong gradient."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.weak import WeakIdKeyDictionary
+
+from distfuse.ir.errors import DistfuseError
+from distfuse.pytorch.autograd.accumulation import Unsummed, unsummed_error
+
+_REPLACED = WeakIdKeyDictionary()  # only while something else still holds them
+
+
+def note_replaced(names: Mapping[Tensor, str]) -> None:
+    _REPLACED.update(names)
+    watch_steps()
+
+
+@functools.cache
+def watch_steps() -> None:
+    register_optimizer_step_pre_hook(_check)
+    register_optimizer_step_post_hook(_count_writes)
+
+
+def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for group in optimizer.param_groups:
+        for x in group["params"]:
+            if isinstance(x.grad, Unsummed):  # before the step has changed anything
+                raise unsummed_error()
+            if x.grad is None and x in _REPLACED:
+                raise DistfuseError(
+                    f"This optimizer holds {_REPLACED[x]} as it was before parallelize replaced "
+                    "it. Make the optimizer after parallelize."
+                )
+
+
+def _count_writes(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """The foreach and fused kernels leave a DTensor's version as it was."""
+    held = (x for group in optimizer.param_groups for x in group["params"])
+    increment_version([x for x in held if isinstance(x, DTensor) and x.grad is not None])

@@ -1,0 +1,1 @@
+"""Traces PyTorch programs into FX graphs, and passes on those graphs."""

@@ -1,0 +1,93 @@
+"""The checks that eager PyTorch's kernels make, and that tracing on fake tensors would skip.
+
+A kernel refuses some types and numbers, such as a bound of 500 for int8. Rather than restate each
+rule, tracing calls the real kernel once on a single element. Checks on the values in a tensor
+become assertions in the graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import no_python_dispatcher
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+from distfuse.pytorch.fx.sizes import SYMBOLIC
+
+aten: Any = torch.ops.aten
+
+Decompositions: TypeAlias = Mapping[Any, Callable[..., Any]]
+
+# These stay valid when every size becomes 1 and every element 0.
+_REHEARSED = """
+    _log_softmax _prelu_kernel _softmax add addcdiv addcmul baddbmm binary_cross_entropy celu clamp
+    clamp_max clamp_min constant_pad_nd dot elu embedding fill frac full full_like gather gelu
+    hardsigmoid hardswish hardtanh huber_loss index_add index_select leaky_relu lerp
+    log_sigmoid_forward masked_fill mish mse_loss mv new_full nll_loss2d_forward nll_loss_forward
+    pow relu rsub scalar_tensor scatter silu smooth_l1_loss soft_margin_loss softplus sub threshold
+"""
+_ARITHMETIC = (aten.add, aten.sub, aten.rsub)  # whose second operand may be any number
+_NARROW = (torch.int8, torch.uint8, torch.int16, torch.float16)  # a likely number overflows these
+_IN_DECOMPOSITION = ContextVar("in_decomposition", default=False)
+
+
+class RefusedByEagerError(RuntimeError):
+    """Eager PyTorch raises an error for this call, whatever its tensors hold."""
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Fails when the graph runs, unless all elements are true."""
+    # A backward pass only meets values that its forward pass has accepted.
+    if torch._C._current_autograd_node() is None:
+        aten._assert_async.msg(condition.all(), message)
+
+
+def with_argument_checks(table: Decompositions) -> Decompositions:
+    """The same decompositions. An operator that has none is checked, and then traced as it is."""
+    packets = [getattr(aten, name) for name in _REHEARSED.split()]
+    overloads = (getattr(packet, name) for packet in packets for name in packet.overloads())
+    rehearsed = {op for op in overloads if not op._schema.is_mutable}
+    return {op: _checked(op, table.get(op), op in rehearsed) for op in {*table, *rehearsed}}
+
+
+def _checked(op: Any, decompose: Callable[..., Any] | None, rehearses: bool) -> Callable[..., Any]:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        # Eager never makes the calls inside a decomposition.
+        if rehearses and not _IN_DECOMPOSITION.get():
+            _rehearse(op, args, kwargs)
+        token = _IN_DECOMPOSITION.set(True)
+        try:
+            return decompose(*args, **kwargs) if decompose else NotImplemented
+        finally:
+            _IN_DECOMPOSITION.reset(token)
+
+    return checked
+
+
+def _rehearse(op: Any, args: Any, kwargs: Any) -> None:
+    leaves = tree_leaves((args, kwargs))
+    dtypes = [kwargs.get("dtype"), *(x.dtype for x in leaves if isinstance(x, Tensor))]
+    is_narrow = any(x in _NARROW for x in dtypes)
+
+    def miniature(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return torch.zeros((1,) * x.ndim, dtype=x.dtype, device=x.device)
+        if isinstance(x, list | tuple):
+            return [1] * len(x)
+        if isinstance(x, torch.SymInt) and is_narrow and op.overloadpacket not in _ARITHMETIC:
+            return int(x)  # which leaves a guard, so that the next value is checked too
+        return x.node.pytype(1) if isinstance(x, SYMBOLIC) else x
+
+    if any(isinstance(x, Tensor) and x.layout is not torch.strided for x in leaves):
+        return
+    with _disable_current_modes(), no_python_dispatcher(), torch._C._DisableAutocast():
+        small = [*map(miniature, args)], tree_map(miniature, kwargs)
+        try:
+            op(*small[0], **small[1])
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise RefusedByEagerError(f"{op.overloadpacket.__name__}: {error}") from error

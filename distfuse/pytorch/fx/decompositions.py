@@ -1,0 +1,204 @@
+"""The operators that are traced as simpler ones. Attention and convolution stay whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._decomp import get_decompositions
+from torch._dispatch.python import no_python_dispatcher
+from torch.overrides import TorchFunctionMode
+
+from distfuse.pytorch.fx.checks import RefusedByEagerError, require, with_argument_checks
+
+aten: Any = torch.ops.aten
+
+_BY_PYTORCH = """
+    _batch_norm_no_update _batch_norm_with_update_functional _fused_rms_norm
+    _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _prelu_kernel
+    _prelu_kernel_backward _safe_softmax _softmax _softmax_backward_data addcdiv addcmul aminmax
+    baddbmm batch_norm_backward binary_cross_entropy binary_cross_entropy_backward
+    binary_cross_entropy_with_logits celu clamp clamp_max clamp_min count_nonzero cudnn_batch_norm
+    cudnn_batch_norm_backward dot elu elu_backward fill frac gelu gelu_backward glu glu_backward
+    hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
+    huber_loss huber_loss_backward index_add isneginf isposinf leaky_relu leaky_relu_backward lerp
+    linalg_vector_norm log_sigmoid_backward log_sigmoid_forward logaddexp logit logsumexp
+    masked_fill mish mish_backward mse_loss mse_loss_backward mv nan_to_num nansum native_batch_norm
+    native_batch_norm_backward native_dropout_backward native_group_norm native_group_norm_backward
+    native_layer_norm native_layer_norm_backward nll_loss2d_forward nll_loss_forward pixel_shuffle
+    pixel_unshuffle relu roll rsub sgn sigmoid_backward silu smooth_l1_loss smooth_l1_loss_backward
+    soft_margin_loss soft_margin_loss_backward softplus softplus_backward stack std std_mean
+    tanh_backward tril triu unbind xlogy
+"""
+_PYTORCHS = get_decompositions([getattr(aten, name) for name in _BY_PYTORCH.split()])
+_MEAN = 1  # among ATen's reductions
+
+
+class BeforeDispatch(TorchFunctionMode):
+    """Mends the calls that tracing takes apart before it looks at any table of decompositions."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.softshrink and args and args[0].dtype.itemsize == 2:
+            bound = args[1] if args[1:] else kwargs.get("lambd", 0.5)
+            return _Softshrink.apply(args[0], bound)  # type: ignore[no-untyped-call]
+        # PyTorch 2.11 has no decomposition in Python, and checks nothing while it traces.
+        if func is F.one_hot and args and not aten.one_hot.default.py_kernels:
+            count = args[1] if args[1:] else kwargs.get("num_classes", -1)
+            if count > 0:
+                require((args[0] >= 0) & (args[0] < count), "one_hot: a class is out of range")
+        return func(*args, **kwargs)
+
+
+class _Softshrink(torch.autograd.Function):
+    """Eager's kernel, since PyTorch's decomposition rounds the bound to 16 bits.
+
+    The gradient's kernel does round it, and does not trace with symbolic sizes.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bound: float) -> Any:
+        ctx.save_for_backward(x)
+        ctx.bound = bound
+        with no_python_dispatcher():
+            return aten.softshrink.default(x, bound)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.where(ctx.saved_tensors[0].abs() <= ctx.bound, 0, grad), None
+
+
+def _transpose(x: Tensor, first: int, second: int) -> Tensor:
+    dims = list(range(x.ndim))
+    if dims:
+        dims[first], dims[second] = dims[second], dims[first]
+    return x.permute(dims)
+
+
+def _conjugate(x: Tensor | complex) -> Any:
+    """Kernels know no lazy bit. The gradient of `x * 2j` conjugates a Python number."""
+    if isinstance(x, Tensor):
+        return x.conj_physical()
+    return torch.scalar_tensor(x.conjugate(), dtype=torch.complex128, device="cpu")
+
+
+def _is_at_most(x: Tensor, bound: float) -> Tensor:
+    """As `threshold` compares: on a GPU in the type of `x`, and on a CPU in float32 or wider."""
+    if not x.is_floating_point():
+        return x <= (int(bound) if isinstance(bound, float) else bound)
+    is_zero = isinstance(bound, int | float) and bound == 0  # as for relu; all types hold it
+    dtype = x.dtype if x.is_cuda or is_zero else torch.promote_types(x.dtype, torch.float32)
+    return x.to(dtype) <= bound
+
+
+def _threshold(x: Tensor, bound: Any, value: Any) -> Tensor:
+    return torch.where(_is_at_most(x, bound), x.new_full((), value), x)
+
+
+def _threshold_backward(grad: Tensor, x: Tensor, bound: Any) -> Tensor:
+    return torch.where(_is_at_most(x, bound), 0, grad)
+
+
+def _hardtanh_backward(grad: Tensor, x: Tensor, low: float, high: float) -> Tensor:
+    """Eager compares in float32 or wider, which the decomposition in PyTorch 2.11 does not."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return torch.where((wide <= low) | (wide >= high), 0, grad)
+
+
+def _check_probability(p: float, call: str) -> None:
+    if not 0 <= p <= 1:
+        raise RefusedByEagerError(f"{call} expects p to be in [0, 1], but got p={p}")
+
+
+def _require_probabilities(x: Tensor, what: str) -> None:
+    require((x >= 0) & (x <= 1), f"all elements of {what} should be between 0 and 1")
+
+
+def _binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **options: Any) -> Any:
+    _require_probabilities(x, "input")
+    _require_probabilities(target, "target")
+    return _PYTORCHS[aten.binary_cross_entropy.default](x, target, *args, **options)
+
+
+def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Any:
+    """PyTorch's goes through `index_put`, which would broadcast, and wrap an index."""
+    if x.ndim and any(
+        m != n for d, (m, n) in enumerate(zip(x.shape, source.shape)) if d != dim % x.ndim
+    ):
+        raise RefusedByEagerError(f"index_add: a source {source.shape} does not fit {x.shape}")
+    require(index >= 0, "an index is out of range")
+    return _PYTORCHS[aten.index_add.default](x, dim, index, source, **options)
+
+
+def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    """PyTorch's spells the sigmoid out, which is slower."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    gate = wide.sigmoid()
+    return (grad * gate * (1 + wide * (1 - gate))).to(x.dtype)
+
+
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False or p == 0:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    _check_probability(p, "dropout")
+    kept = torch.rand(x.shape, dtype=torch.float32, device=x.device) >= p
+    return x * kept * (0 if p == 1 else 1 / (1 - p)), kept
+
+
+def _bernoulli(x: Tensor, p: Any = None, *, generator: Any = None) -> Any:
+    """Without `p`, `x` holds the probabilities."""
+    if generator is not None:
+        return NotImplemented
+    p = x if p is None else p
+    if isinstance(p, Tensor):
+        _require_probabilities(p, "p")
+    else:
+        _check_probability(p, "bernoulli")
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return (torch.rand(x.shape, dtype=wide, device=x.device) < p).to(x.dtype)
+
+
+def _nll_loss_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """By comparing positions. PyTorch's scatter would put a tensor like `x` in memory."""
+    axis, counts = min(x.ndim - 1, 1), target != ignore_index
+    grad = grad / total_weight if reduction == _MEAN else grad
+    if weight is not None:
+        # Brackets would read the value of a target that has no axes.
+        grad = grad * aten.index(weight, [torch.where(counts, target, 0)])
+    classes = torch.arange(x.shape[axis], device=x.device).view(-1, *[1] * (x.ndim - axis - 1))
+    shares = torch.where(counts, -grad, 0.0).unsqueeze(axis)
+    return torch.where(classes == target.unsqueeze(axis), shares, 0.0)
+
+
+_OURS: dict[Any, Callable[..., Any]] = {
+    # The partitioner would not recompute anything that passes through these.
+    aten.detach.default: aten.alias.default,
+    aten.transpose.int: _transpose,
+    aten.silu_backward.default: _silu_backward,
+    aten.native_dropout.default: _dropout,
+    aten.bernoulli.default: _bernoulli,
+    aten.bernoulli.Tensor: _bernoulli,
+    aten.bernoulli.p: _bernoulli,
+    aten._conj.default: _conjugate,
+    aten._neg_view.default: aten.neg.default,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+    aten.nll_loss2d_backward.default: _nll_loss_backward,
+    aten.threshold.default: _threshold,
+    aten.threshold_backward.default: _threshold_backward,
+    aten.hardtanh_backward.default: _hardtanh_backward,
+    aten.binary_cross_entropy.default: _binary_cross_entropy,
+    aten.index_add.default: _index_add,
+}
+DECOMPOSITIONS = with_argument_checks({**_PYTORCHS, **_OURS})

@@ -1,0 +1,245 @@
+"""Traces a function and its gradients as one graph, on fake tensors of the global shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
+from torch._subclasses import fake_tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from distfuse.ir.errors import DefinitionError
+from distfuse.ir.graph import Origin
+from distfuse.ir.locations import user_location
+from distfuse.ir.placement import Sharding
+from distfuse.pytorch.fx import markers, min_cut, packed_qkv, strides
+from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
+from distfuse.pytorch.fx.fx_meta import tensors_of
+
+_NEED_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+# It gives the outputs, and stays entered for the backward pass, in which checkpoints run again.
+Traceable = Callable[..., contextlib.AbstractContextManager[Sequence[Tensor]]]
+
+
+class StandIn(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    sharding: Sharding | None = None
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The forward pass gives the outputs, the new values of `updated` inputs, and what it saves.
+
+    The backward pass takes, by name, what was saved and the `tangents` of some outputs and new
+    values. It gives a gradient or None for each input.
+    """
+
+    forward: fx.GraphModule
+    backward: fx.GraphModule | None
+    outputs: int
+    updated: tuple[int, ...]
+    tangents: dict[str, int]
+    packed: dict[int, Sharding]  # by input: one that its gradient passes through
+    constants: list[Tensor]  # that the function read, though they are not among its inputs
+    addressed: dict[int, bool]  # see `strides.assumed_contiguous`
+
+
+def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
+    joint = _Joint(function, with_gradients=torch.is_grad_enabled())
+    with torch.inference_mode(False), torch.random.fork_rng([]), enable_python_dispatcher():
+        with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+            fakes = [
+                torch.empty(x.shape, dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
+                for x in inputs
+            ]
+        try:
+            with mode, torch.autograd.set_multithreading_enabled(False), _as_compiling():
+                module = make_fx(joint.run, DECOMPOSITIONS)(*fakes)
+        except _NEED_DATA as error:
+            *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+            # Frames that have ended lead back only as far as the nearest generator.
+            location = user_location(innermost) or user_location(sys._getframe())
+            raise DefinitionError(
+                f"{location} needs the values in a tensor ({error.func}), for a "
+                "branch, a number or a shape. One plan serves all values, so write it without: "
+                "torch.where can replace a branch or a boolean index."
+            ) from error
+    tangents = dict(zip(_name_inputs(module.graph), joint.differentiable))
+    module.graph.eliminate_dead_code(_is_needed)
+    addressed = strides.assumed_contiguous(module.graph)
+    if node := strides.read_from_dense_tensors(module.graph):
+        raise DefinitionError(
+            f"{node.meta['origin']} depends on the storage around a tensor's elements, which a "
+            "plan does not keep. Take the view of a contiguous tensor."
+        )
+    _move_transients_to_their_readers(module.graph)
+    shardings = [x.sharding for x in inputs] + [None] * len(tangents)
+    packed = packed_qkv.shard_within_parts(module.graph, shardings)
+    facts = joint.outputs, joint.updated, tangents, packed, _constants(module), addressed
+    if not tangents:
+        min_cut.draw_from_one_generator(module.graph)
+        return Passes(module, None, *facts)
+    halves = min_cut.cut(module, None, num_fwd_outputs=joint.outputs + len(joint.updated))
+    return Passes(halves[0], halves[1], *facts)
+
+
+@contextlib.contextmanager
+def _as_compiling() -> Iterator[None]:
+    """Libraries ask `is_compiling()` before they read data. oneDNN's RNNs do not trace."""
+    with contextlib.ExitStack() as stack:
+        if session := getattr(torch.compiler, "_compile_session_context", None):
+            stack.enter_context(session())
+        else:  # PyTorch 2.11 has only the flag, and 2.16 only the context
+            flag = "_is_compiling_flag"
+            stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
+            setattr(torch.compiler, flag, True)
+        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+        torch._C._set_mkldnn_enabled(False)
+        yield
+
+
+class _Joint:
+    def __init__(self, function: Traceable, *, with_gradients: bool) -> None:
+        self._function, self._with_gradients = function, with_gradients
+        self.outputs, self.updated, self.differentiable = 0, tuple[int, ...](), list[int]()
+
+    def run(self, *primals: Tensor) -> list[Any]:
+        key = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
+        with torch._C._ExcludeDispatchKeyGuard(key), FunctionalTensorMode():
+            inputs = [*map(to_fun, primals)]
+            # A write moves a tensor to a new place in autograd's graph. These are the old places.
+            starts = {k: get_gradient_edge(x) for k, x in enumerate(inputs) if x.requires_grad}
+            with (
+                torch.set_grad_enabled(self._with_gradients),
+                _Witness(),
+                BeforeDispatch(),
+                self._function(*inputs) as outputs,
+            ):
+                # Before the backward pass, in which a checkpoint would repeat its writes.
+                latest = [*map(from_fun, inputs)]
+                self.outputs = len(outputs)
+                self.updated = tuple(k for k, x in enumerate(latest) if x is not primals[k])
+                results = [*map(from_fun, outputs), *(latest[k] for k in self.updated)]
+                ends = {k: x for k, x in enumerate(outputs) if x.requires_grad and x.grad_fn}
+                for position, k in enumerate(self.updated, len(outputs)):
+                    if k in starts and get_gradient_edge(inputs[k]).node is not starts[k].node:
+                        ends[position] = inputs[k]
+                self.differentiable = [*ends]
+                found = dict(zip(starts, _gradients([*ends.values()], [*starts.values()])))
+            unwritten = (k for k in range(len(inputs)) if k not in self.updated)
+            if any(from_fun(inputs[k]) is not primals[k] for k in unwritten):
+                raise DefinitionError(
+                    "The backward pass writes to a parameter, buffer or argument that the forward "
+                    "pass does not, which a traced function cannot."
+                )
+            return [*results, *(from_fun(found.get(k)) for k in range(len(inputs)) if ends)]
+
+
+def _gradients(ends: Sequence[Tensor], starts: Sequence[GradientEdge]) -> Sequence[Tensor | None]:
+    if not ends:
+        return []
+    with torch._C._DisableAutocast():
+        tangents = [markers.TANGENT(x.detach()) for x in ends]
+        return torch.autograd.grad(ends, starts, tangents, allow_unused=True)
+
+
+class _Witness(TorchDispatchMode):
+    """Notes on each node the user's line, and for a random one the generator's state."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._origins: dict[int, Origin] = {}  # by autograd's sequence number
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(op, "namespace", None) == "prim":
+            return op(*args, **kwargs or {})
+        graph: fx.Graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+        count, result = len(graph.nodes), op(*args, **kwargs or {})
+        origin = self._origin(op.__name__.partition(".")[0])
+        for _, node in zip(range(len(graph.nodes) - count), reversed(graph.nodes)):
+            node.meta["origin"] = origin
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                with _disable_current_modes():
+                    node.meta["state"] = torch.randint(1 << 62, (), device="cpu").item()
+        return result
+
+    def _origin(self, call: str) -> Origin:
+        if step := torch._C._current_autograd_node():
+            forward = self._origins.get(step._sequence_nr(), Origin(call))
+            return Origin(f"the backward pass of {forward.call}", forward.location)
+        origin = markers.ORIGIN.get() or Origin(call, user_location(sys._getframe()))
+        self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
+        return origin
+
+
+def _constants(module: fx.GraphModule) -> list[Tensor]:
+    found = []
+    for node in module.graph.nodes:
+        if any(x.layout is not torch.strided for x in tensors_of(node)):
+            raise DefinitionError(f"{node.meta['origin']} gives a sparse tensor. Use a dense one.")
+        if node.op == "get_attr" and isinstance(x := getattr(module, node.target), Tensor):
+            if x.requires_grad:
+                raise DefinitionError(
+                    f"{min(node.users).meta['origin']} reads a tensor that requires a gradient, "
+                    "but is neither a parameter of the model nor an argument."
+                )
+            found.append(x)
+    return found
+
+
+def _name_inputs(graph: fx.Graph) -> list[str]:
+    """As the partitioner expects them. Returns the names of the tangents.
+
+    What the backward pass traced stays there, so that checkpointed regions run again. They restore
+    the generator's state first, so a draw from a state that was seen before is that earlier draw.
+    """
+    for k, node in enumerate(graph.find_nodes(op="placeholder")):
+        node.target = f"primals_{k}"
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    names: list[str] = []
+    draws: dict[int, fx.Node] = {}
+    for node in [*graph.nodes]:
+        replacement = draws.setdefault(node.meta["state"], node) if "state" in node.meta else node
+        if node.target is markers.TANGENT:
+            with graph.inserting_before(first):
+                replacement = graph.placeholder(f"tangents_{len(names)}")
+            replacement.meta["val"] = node.meta["val"]
+            names.append(replacement.name)
+        if replacement is not node:
+            node.replace_all_uses_with(replacement)
+            graph.erase_node(node)
+        elif names and node.op == "call_function" and node.target is not operator.getitem:
+            node.meta["partitioner_tag"] = "must_be_in_backward"
+    return names
+
+
+def _is_needed(node: fx.Node) -> bool:
+    return node.op in ("placeholder", "output") or node.target is torch.ops.aten._assert_async.msg
+
+
+def _move_transients_to_their_readers(graph: fx.Graph) -> None:
+    """So that a weight is gathered when its layer runs, and not when the function starts."""
+    waiting = {node for node in graph.nodes if markers.is_transient(node)}
+    for node in [*graph.nodes]:
+        for operand in node.all_input_nodes:
+            if operand in waiting:
+                waiting.remove(operand)
+                node.prepend(operand)

@@ -1,0 +1,86 @@
+"""Keeps the backward pass from reading an input that has been overwritten since the forward pass.
+
+To save memory, the partitioner may save an input and compute from it again, where eager PyTorch
+saves a result: `k` in place of `rsqrt(k)`. If `k` then changes, the gradients are wrong. So such an
+input is charged at its size, and saved as a copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import fx
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._guards import detect_fake_mode
+
+from distfuse.pytorch.fx.fx_meta import example, tensors_of, viewed, views_under
+from distfuse.pytorch.lower.lowering import aten
+
+_MARK = "may_be_overwritten"
+
+
+def written_by(graph: fx.Graph) -> set[fx.Node]:
+    """The inputs that the graph writes to, or that AOTAutograd writes to on its behalf."""
+    outputs = map(_without_subclass, graph.output_node().meta.get("desc") or ())
+    afterwards = [x.mutated_input for x in outputs if isinstance(x, InputMutationAOTOutput)]
+    inputs = graph.find_nodes(op="placeholder")
+    return _copied_to(graph) | {
+        x for x in inputs if _without_subclass(x.meta.get("desc")) in afterwards
+    }
+
+
+def _copied_to(graph: fx.Graph) -> set[fx.Node]:
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return {node.args[0] for node in copies}
+
+
+def _without_subclass(description: Any) -> Any:
+    """A DTensor's local tensor is described as an attribute of it."""
+    while hasattr(description, "attr"):
+        description = description.base
+    return description
+
+
+def mark(joint: fx.Graph, static: Collection[int], num_fwd_outputs: int) -> list[int]:
+    """Returns those of the `static` inputs, the parameters and buffers, that stay free to save.
+
+    A buffer may also be updated after this graph, such as past a graph break. Eager PyTorch allows
+    that unless its own backward pass reads the buffer.
+    """
+    inputs = joint.find_nodes(op="placeholder")
+    outputs: Any = joint.output_node().args[0]
+    gradients = outputs[num_fwd_outputs:]
+    buffers = [inputs[k] for k in static if k < len(gradients) and gradients[k] is None]
+    for node in written_by(joint).union(x for x in buffers if not _eager_reads_again(x)):
+        node.meta[_MARK] = True
+    return [k for k in static if not is_marked(inputs[k])]
+
+
+def _eager_reads_again(node: fx.Node) -> bool:
+    return any(
+        user.meta.get("partitioner_tag") == "is_backward"
+        or "recompute" in user.meta  # in a checkpoint
+        or (viewed(user) is node and _eager_reads_again(user))
+        for user in node.users
+    )
+
+
+def is_marked(node: fx.Node) -> bool:
+    return _MARK in node.meta
+
+
+def save_copies(forward: fx.GraphModule, backward: fx.GraphModule, num_fwd_outputs: int) -> None:
+    """Of the marked inputs and their views, but for those that the backward pass writes to."""
+    graph, output = forward.graph, forward.graph.output_node()
+    targets = {node.name for node in _copied_to(backward.graph)}
+    results: list[Any] = [*output.args[0]]  # type: ignore[misc]
+    first_write = min(graph.find_nodes(op="call_function", target=aten.copy_.default) or [output])
+    for k, x in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
+        if tensors_of(x) and is_marked(views_under(x)[0]) and x.name not in targets:
+            with graph.inserting_before(first_write):
+                results[k] = graph.call_function(aten.clone.default, (x,))
+            with detect_fake_mode(example(x)):  # type: ignore[union-attr]
+                results[k].meta["val"] = example(x).clone()
+    output.args = (tuple(results),)
+    forward.recompile()

@@ -1,0 +1,85 @@
+"""Finds weights that pack several projections side by side, such as GPT-2's qkv.
+
+Plain blocks would give one rank all of q. So ranks trade parts of such a weight before they use it,
+and each gets the same share of every projection. The parameter itself stays in plain blocks, which
+checkpoints and optimisers understand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import fx
+
+from distfuse.ir.graph import Origin
+from distfuse.ir.ops.annotations import Reshard
+from distfuse.ir.placement import Shard, Sharding
+from distfuse.ir.shapes import Shape
+from distfuse.mesh.shards import fits
+from distfuse.pytorch.fx import markers
+from distfuse.pytorch.fx.fx_meta import example
+from distfuse.pytorch.lower.lowering import aten
+
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor)
+_PRODUCTS = (aten.mm.default, aten.addmm.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+
+
+def shard_within_parts(
+    graph: fx.Graph, shardings: Sequence[Sharding | None]
+) -> dict[int, Sharding]:
+    """`shardings` are the inputs'. Returns, by position, how packed ones' gradients are summed."""
+    positions = {node: k for k, node in enumerate(graph.find_nodes(op="placeholder"))}
+    for_gradients = {}
+    for split in [node for node in graph.nodes if node.target in _SPLITS]:
+        if not (packed := _packed_weight(split)):
+            continue
+        weight, dim = packed
+        note = markers.note_of(weight.args[1]) if weight.target is markers.ANNOTATE else None
+        position = positions.get(weight.all_input_nodes[0] if note else weight)
+        if position is None or not (resting := shardings[position]):
+            continue
+        in_use = note.op.sharding if note and isinstance(note.op, Reshard) else resting
+        cut, shape = Shard(dim, len(example(split))), example(weight).shape
+        if within := _with_cut(in_use, cut, shape):
+            origin = Origin("the packed weight", split.meta["origin"].location)
+            transient = bool(note and note.transient)
+            _annotate(weight, markers.Note(Reshard(within), origin, transient=transient))
+            for_gradients[position] = _with_cut(resting, cut, shape) or within
+    return for_gradients
+
+
+def _with_cut(sharding: Sharding, cut: Shard, shape: Shape) -> Sharding | None:
+    """In place of plain blocks along the same axis, if it has those."""
+    if any(isinstance(p, Shard) and p.outer != 1 for p in sharding.placements):
+        return None
+    placements = tuple(cut if p == Shard(cut.dim) else p for p in sharding.placements)
+    is_possible = cut in placements and fits(sharding.mesh, shape, placements)
+    return replace(sharding, placements=placements) if is_possible else None
+
+
+def _packed_weight(split: fx.Node) -> tuple[fx.Node, int] | None:
+    """The weight, and its axis, that makes the last axis of what is split into equal parts."""
+    (x,), parts = split.all_input_nodes, example(split)
+    width = example(x).shape[-1]
+    if any(part.shape[-1] * len(parts) != width for part in parts):
+        return None
+    while x.target in _RESHAPES:
+        (x,) = x.all_input_nodes
+    if x.target not in _PRODUCTS or example(x).shape[-1] != width:
+        return None
+    weight, dim = x.all_input_nodes[-1], 1
+    while weight.target in (aten.t.default, aten._to_copy.default):
+        dim = 1 - dim if weight.target is aten.t.default else dim
+        (weight,) = weight.all_input_nodes
+    return weight, dim
+
+
+def _annotate(weight: fx.Node, note: markers.Note) -> None:
+    readers = sorted(weight.users)
+    with weight.graph.inserting_before(readers[0]):
+        node = weight.graph.call_function(markers.ANNOTATE, (weight, markers.number_of(note)))
+    node.meta["val"] = example(weight)
+    for reader in readers:
+        reader.replace_input_with(weight, node)

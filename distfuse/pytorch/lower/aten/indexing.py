@@ -1,0 +1,183 @@
+"""Operators that take positions from tensors. A position out of range is an error."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from distfuse.ir import compose
+from distfuse.ir.dtypes import Category, DType
+from distfuse.ir.expr import Int, product
+from distfuse.ir.graph import Value
+from distfuse.ir.guards import less
+from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.leaves import Iota
+from distfuse.ir.ops.pointwise import Where
+from distfuse.ir.ops.views import Permute, Reshape, Slice
+from distfuse.ir.shapes import Dims, Shape, inverse, pick
+from distfuse.pytorch.lower.lowering import RULES, Lowering, Operand, aten, lowers
+
+
+def _checked(b: Lowering, index: Value, extent: Int, *, wraps: bool = False) -> Value:
+    index = compose.cast(b, index, DType.i64)
+    if wraps:
+        from_end = compose.apply(b, fn.ADD, index, extent)
+        index = b.add(Where(), compose.apply(b, fn.LT, index, 0), from_end, index)
+    tests = compose.apply(b, fn.GE, index, 0), compose.apply(b, fn.LT, index, extent)
+    b.require(b.add(fn.BITWISE_AND, *tests), "an index is out of range")
+    return index
+
+
+@dataclass(frozen=True)
+class _Table:
+    """A tensor seen as rows: its indexed axes come first, and count as one."""
+
+    b: Lowering
+    x: Value
+    dims: Dims
+    rows: Value  # the index, of any shape
+
+    @staticmethod
+    def of(b: Lowering, x: Value, indices: Sequence[Value | None], *, wraps: bool) -> _Table:
+        given = {d: _checked(b, i, x.shape[d], wraps=wraps) for d, i in enumerate(indices) if i}
+        rows, *others = given.values()
+        for extent, index in zip(pick(x.shape, tuple(given)[1:]), others):
+            rows = compose.apply(b, fn.ADD, compose.apply(b, fn.MUL, rows, extent), index)
+        return _Table(b, x, tuple(given), rows)
+
+    @property
+    def _rest(self) -> Dims:
+        return tuple(d for d in range(self.x.ndim) if d not in self.dims)
+
+    @property
+    def _shape(self) -> Shape:
+        """Of the chosen rows."""
+        return (*self.rows.shape, *pick(self.x.shape, self._rest))
+
+    @property
+    def _placement(self) -> Dims:
+        """The index's axes replace neighbouring axes in place, and otherwise stay in front."""
+        count, first = self.rows.ndim, self.dims[0]
+        ahead = first if self.dims[-1] - first < len(self.dims) else 0
+        axes = range(len(self._shape))
+        return (*axes[count : count + ahead], *axes[:count], *axes[count + ahead :])
+
+    def _flat(self, *, stored: bool = False) -> tuple[Value, Value]:
+        b, rest = self.b, pick(self.x.shape, self._rest)
+        moved = b.add(Permute(self.dims + self._rest), self.x)
+        table = b.add(Reshape((product(pick(self.x.shape, self.dims)), *rest)), moved)
+        index = b.add(Reshape((product(self.rows.shape),)), self.rows)
+        index = b.copy_in(index, (0,)) if stored else index  # or its broadcast would be
+        return table, compose.broadcast_to(b, index, (*index.shape, *rest), (0,))
+
+    def read(self) -> Value:
+        rows = compose.gather(self.b, *self._flat(), 0)
+        return self.b.add(Permute(self._placement), self.b.add(Reshape(self._shape), rows))
+
+    def written(self, values: Value, *, adds: bool) -> Value:
+        b, order, (table, index) = self.b, self.dims + self._rest, self._flat(stored=True)
+        shape = pick(self._shape, self._placement)
+        values = b.add(Reshape(values.shape[max(values.ndim - len(shape), 0) :]), values)
+        spread = compose.broadcast_to(b, compose.cast(b, values, table.dtype), shape)
+        rows = b.add(Reshape(index.shape), b.add(Permute(inverse(self._placement)), spread))
+        table = compose.scatter(b, table, index, rows, 0, adds=adds)
+        return b.add(Permute(inverse(order)), b.add(Reshape(pick(self.x.shape, order)), table))
+
+
+def _are_positions(indices: Sequence[Value | None]) -> bool:
+    """Rather than masks."""
+    return all(
+        i.dtype.category is Category.INTEGER and i.dtype is not DType.u8 for i in indices if i
+    )
+
+
+def _may_scatter() -> bool:
+    """Ours adds in no fixed order."""
+    return not torch.are_deterministic_algorithms_enabled()
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(b: Lowering, x: Value, indices: Sequence[Value | None]) -> Any:
+    return (
+        _Table.of(b, x, indices, wraps=True).read() if _are_positions(indices) else NotImplemented
+    )
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put)
+def index_put(
+    b: Lowering, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+) -> Any:
+    if not (_are_positions(indices) and _may_scatter()):
+        return NotImplemented
+    return _Table.of(b, x, indices, wraps=True).written(values, adds=accumulate)
+
+
+@lowers(aten.index_select.default)
+def index_select(b: Lowering, x: Value, dim: int, index: Value) -> Any:
+    if not x.ndim:
+        return NotImplemented
+    rows = b.add(Reshape((product(index.shape),)), index)
+    return _Table.of(b, x, [*[None] * (dim % x.ndim), rows], wraps=False).read()
+
+
+@lowers(aten.embedding.default)
+def embedding(b: Lowering, weight: Value, index: Value, *options: Any) -> Value:
+    return _Table.of(b, weight, [index], wraps=False).read()
+
+
+@lowers(aten.embedding_dense_backward.default)
+def embedding_backward(
+    b: Lowering, gradient: Value, index: Value, count: Int, padding: Int, by_frequency: bool
+) -> Any:
+    if by_frequency or not _may_scatter():
+        return NotImplemented
+    index = compose.cast(b, index, DType.i64)
+    if padding != -1:  # a scatter skips what is out of range
+        index = compose.apply(b, Where(), compose.apply(b, fn.EQ, index, padding), -1, index)
+    tokens = product(index.shape)
+    if b.meshes or not less(2 * tokens, count):
+        return _Table(b, compose.full(b, b.shape, 0, b.dtype), (0,), index).written(
+            gradient, adds=True
+        )
+    # Most rows stay zero. The others are summed in a small table, at one of their tokens' places.
+    flat, nowhere = b.add(Reshape((tokens,)), index), compose.full(b, (count,), 0, DType.i64)
+    places = compose.apply(b, fn.ADD, b.add(Iota(tokens)), 1)
+    place_of_row = compose.scatter(b, nowhere, flat, places, 0, adds=False)
+    place = b.add(Reshape(index.shape), compose.gather(b, place_of_row, flat, 0))
+    zeros = compose.full(b, (tokens, *b.shape[1:]), 0, b.dtype)
+    sums = _Table(b, zeros, (0,), compose.apply(b, fn.SUB, place, 1)).written(gradient, adds=True)
+    return _Table(b, sums, (0,), compose.apply(b, fn.SUB, place_of_row, 1)).read()
+
+
+def _cropped(b: Lowering, x: Value, shape: Shape, whole: int | None = None) -> Value:
+    for dim, extent in enumerate(shape):
+        x = x if dim == whole else b.add(Slice(dim, 0, extent), x)
+    return x
+
+
+@lowers(aten.gather.default)
+def gather(b: Lowering, x: Value, dim: int, index: Value, **options: Any) -> Any:
+    if not 0 < x.ndim == index.ndim:
+        return NotImplemented
+    dim %= x.ndim
+    return compose.gather(
+        b, _cropped(b, x, index.shape, dim), _checked(b, index, x.shape[dim]), dim
+    )
+
+
+def _scatter(b: Lowering, x: Value, dim: int, index: Value, source: Operand, *, adds: bool) -> Any:
+    if not (0 < x.ndim == index.ndim and _may_scatter()):
+        return NotImplemented
+    if isinstance(source, Value):
+        values = _cropped(b, source, index.shape)
+    else:
+        values = compose.full(b, index.shape, source, x.dtype)
+    return compose.scatter(b, x, _checked(b, index, x.shape[dim]), values, dim % x.ndim, adds=adds)
+
+
+RULES[aten.scatter_add.default] = functools.partial(_scatter, adds=True)
+RULES[aten.scatter.src] = RULES[aten.scatter.value] = functools.partial(_scatter, adds=False)

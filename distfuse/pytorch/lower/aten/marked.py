@@ -1,0 +1,92 @@
+"""Our own markers, assertions, and writes to inputs."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from distfuse.ir import compose
+from distfuse.ir.dtypes import Category, DType
+from distfuse.ir.graph import TensorType, Value
+from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.annotations import Reshard
+from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.leaves import OFFSET, SEED, Input
+from distfuse.ir.ops.pointwise import Cast, CastTerms
+from distfuse.ir.ops.random import Normal, Uniform
+from distfuse.ir.ops.reduce import SUM, Reduce
+from distfuse.ir.placement import Sharding
+from distfuse.pytorch.fx import markers
+from distfuse.pytorch.lower.lowering import Lowering, aten, lowers
+
+
+@lowers(aten.copy_.default)
+def update(b: Lowering, target: Value, source: Value, non_blocking: bool = False) -> Value:
+    assert isinstance(target.node.op, Input), "a functional graph writes to its inputs alone"
+    new = compose.broadcast_to(b, compose.cast(b, source, target.dtype), target.shape)
+    b.add(Update(position=target.node.op.position), new)
+    return new
+
+
+@lowers(aten._assert_async.msg)
+def assertion(b: Lowering, condition: Value, message: str) -> list[Value]:
+    b.require(compose.cast(b, condition, DType.b8), message)
+    return []
+
+
+@lowers(markers.ANNOTATE)
+def annotate(b: Lowering, x: Value, number: int) -> Value:
+    note = markers.note_of(number)
+    b.origin = note.origin
+    return b.add(note.op, x)
+
+
+@lowers(markers.GENERATOR)
+def generator(b: Lowering, count: int, **options: Any) -> list[Value]:
+    """All ranks agree on it, since the backward pass may draw an element on another rank."""
+    state = [b.input(Input(position, TensorType(DType.i64, ()))) for position in (SEED, OFFSET)]
+    return [b.add(Reshard(_replicated(b, 0)), x) for x in state] if b.meshes else state
+
+
+@lowers(markers.DRAW)
+def draw(b: Lowering, seed: Value, offset: Value, step: int, normal: bool, *args: Any) -> Value:
+    op = (Normal if normal else Uniform)(b.dtype)
+    return compose.draw(b, op, b.shape, seed, compose.apply(b, fn.ADD, offset, step))
+
+
+def settle(
+    b: Lowering,
+    addends: list[Value],
+    sum_dtype: torch.dtype | None,
+    *route: Sharding | None,
+) -> Value:
+    """A gradient, moved to each sharding in turn. Without any, its sum over the ranks waits."""
+    terms = [_terms(b, x, DType(sum_dtype)) if sum_dtype else x for x in addends]
+    total = b.add(fn.ADD, *terms) if terms[1:] else terms[0]
+    for sharding in route if b.meshes else ():
+        total = b.add(Reshard(sharding or _replicated(b, total.ndim)), total)
+    return total
+
+
+def _replicated(b: Lowering, ndim: int) -> Sharding:
+    return Sharding(b.meshes[0], b.meshes[0].replicated, ndim)
+
+
+lowers(settle)(settle)
+
+
+def _terms(b: Lowering, gradient: Value, dtype: DType) -> Value:
+    """Reaches back past casts and linear steps, any of which might have completed the sum."""
+
+    @functools.cache
+    def terms(x: Value) -> Value:
+        op, args = x.node.op, x.node.args
+        if isinstance(op, Cast) and args[0].dtype.category is Category.FLOAT:
+            return terms(args[0])
+        if op.commutes_with(SUM) and not isinstance(op, Reduce):
+            return b.add(op, *map(terms, args))
+        return b.add(CastTerms(dtype), x)
+
+    return terms(gradient) if gradient.dtype.category is Category.FLOAT else gradient

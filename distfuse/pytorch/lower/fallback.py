@@ -1,0 +1,275 @@
+"""Calls that stay PyTorch's. Each gets its operands as they lay when it was traced."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, cast
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from distfuse.ir import compose
+from distfuse.ir.dtypes import DType
+from distfuse.ir.expr import Expr
+from distfuse.ir.graph import TensorType, Value
+from distfuse.ir.op import Labels
+from distfuse.ir.ops.attention import with_aligned_strides
+from distfuse.ir.ops.fallback import OBJECT, Foreign, Port
+from distfuse.ir.ops.pointwise import ADD
+from distfuse.ir.ops.reduce import SUM, Combiner
+from distfuse.ir.ops.seeds import common_seed, seeded
+from distfuse.ir.ops.views import Broadcast, Reshape
+from distfuse.ir.shapes import with_entry
+from distfuse.pytorch.fx.fx_meta import example, hint, is_attention, is_dense, is_native, order_of
+from distfuse.pytorch.lower import fallback_rules as rules
+from distfuse.pytorch.lower.lowering import Lowering, aten
+
+_Function: TypeAlias = Callable[[Sequence[int], Sequence[Any]], list[Any]]
+
+_COLLECTIVES = ("_c10d_functional", "_dtensor")
+_KEY_GRADIENTS = (1, 2)  # the positions of those of key and value, among attention's gradients
+_SEEDS = weakref.WeakKeyDictionary[Lowering, Value]()  # a graph's random calls share one
+
+
+@dataclass(frozen=True)
+class Object:
+    """A value that kernels cannot take, such as a tensor on another device."""
+
+    value: Value
+
+
+def call(b: Lowering, device: torch.device, args: Any, kwargs: Any) -> Any:
+    """The node's results, nested as PyTorch has them. Those that nothing reads are None."""
+    node = b.node
+    examples, nesting = pytree.tree_flatten(example(node))
+    is_flat = nesting.num_leaves == nesting.num_children and not nesting.is_leaf()
+    if is_flat and all(user.target is operator.getitem for user in node.users):
+        wanted = sorted({cast(int, user.args[1]) % len(examples) for user in node.users})
+    else:
+        wanted = list(range(len(examples)))
+    results: list[Any] = [None] * len(examples)
+    for positions, arguments, combiner in _parts(b, args, wanted):
+        site = _Site(b, device, (arguments, kwargs), {k: examples[k] for k in positions})
+        for k, value in zip(positions, site.add(combiner)):
+            results[k] = value
+    return pytree.tree_unflatten(results, nesting)
+
+
+def _parts(
+    b: Lowering, args: Any, wanted: list[int]
+) -> list[tuple[list[int], Any, Combiner | None]]:
+    """A sharded convolution's gradients take two calls: one keeps the batch, one sums over it."""
+    if b.node.target is not aten.convolution_backward.default or not b.meshes:
+        return [(wanted, args, None)]
+    halves = [k for k in wanted if k == 0], [k for k in wanted if k > 0]
+    return [(x, (*args[:-1], [k in x for k in range(3)]), SUM) for x in halves if x]
+
+
+class _Site:
+    """One call. Its arguments are numbered as leaves of their pytree, and its results likewise."""
+
+    def __init__(
+        self, b: Lowering, device: torch.device, arguments: Any, results: dict[int, Any]
+    ) -> None:
+        self._b, self._device, self._results = b, device, results
+        self._target: Any = b.node.target
+        self._leaves, self._nesting = pytree.tree_flatten(arguments)
+        self._nodes = pytree.tree_leaves((b.node.args, b.node.kwargs))
+        self._names = _argument_names(b.node)
+        self._name = getattr(self._target, "__name__", str(self._target)).removesuffix(".default")
+        self._is_attention = is_attention(b.node)
+
+    def add(self, combiner: Combiner | None) -> list[Value | Object]:
+        b = self._b
+        slots = [k for k, x in enumerate(self._leaves) if isinstance(x, Value | Object)]
+        sizes = [k for k, x in enumerate(self._leaves) if isinstance(x, Expr)]
+        operands = [*map(self._operand, slots)]
+        results = [self._result(k, x) for k, x in self._results.items()] or [_OBJECT]
+        function = self._function(sizes + slots)
+        is_random, leader = bool(b.meshes) and self._is_random(), None
+        if is_random and self._is_attention and "backward" in self._name:
+            # It draws the forward pass's mask again, from that pass's state. This works only on
+            # the same shard, which the log-sum-exp shows.
+            leader = slots.index(self._names.index("logsumexp"))
+        elif is_random:
+            operands.append(self._seeds())
+            function = _under_seeds(function, stream=b.effects)
+        ports = [port for _, port in operands]
+        tensors = [port.labels for port in results if port is not _OBJECT]
+        factors = rules.shardable((x.labels for x in ports), tensors, sums=combiner is SUM)
+        if self._has_whole_object(slots, results):
+            factors.clear()
+        ports, results = ([_restricted(x, factors) for x in xs] for xs in (ports, results))
+        op = Foreign(
+            self._name,
+            function,
+            tuple(self._leaves[k] for k in sizes),
+            tuple(ports),
+            tuple(results),
+            combiner,
+            effects=is_random or self._namespace in _COLLECTIVES or _has_effects(b.node),
+            leader=leader,
+        )
+        made = b.add_all(op, *(value for value, _ in operands))
+        if self._target in rules.ATTENTION_BACKWARD and b.meshes:
+            made = tuple(
+                _sum_of_repeats(b, x, theirs) if k in _KEY_GRADIENTS else x
+                for x, (k, theirs) in zip(made, self._results.items())
+            )
+        return [Object(x) if port is _OBJECT else x for x, port in zip(made, results)]
+
+    @property
+    def _namespace(self) -> str | None:
+        return getattr(self._target, "namespace", None)
+
+    def _argument(self, name: str) -> Any:
+        return self._leaves[self._names.index(name)] if name in self._names else None
+
+    def _operand(self, k: int) -> tuple[Value, Port]:
+        if isinstance(x := self._leaves[k], Object):
+            return x.value, _OBJECT
+        theirs = example(self._nodes[k])
+        if self._names[k] in ("key", "value") and (wide := self._repeated(theirs)) is not theirs:
+            x, theirs = _repeat_heads(self._b, x, hint(wide.shape[1])), wide
+        return x, self._port(theirs, rules.operand_labels(self._b.node, self._names[k], theirs))
+
+    def _result(self, position: int, x: Any) -> Port:
+        # What follows attention's output and log-sum-exp varies, and only its backward reads it.
+        is_state = self._is_attention and "backward" not in self._name and position > 1
+        if is_state or not is_native(x, self._device):
+            return _OBJECT
+        if self._target in rules.ATTENTION_BACKWARD and position in _KEY_GRADIENTS:
+            x = self._repeated(x)
+        return self._port(x, rules.result_labels(self._b.node, position, x))
+
+    def _port(self, x: torch.Tensor, labels: Labels) -> Port:
+        type_ = TensorType(DType(x.dtype), self._b.shape_of(x))
+        return Port(type_, order_of(x), labels, not is_dense(x))
+
+    def _repeated(self, x: torch.Tensor) -> torch.Tensor:
+        """A stand-in for a key, a value or its gradient, with enough heads to be sharded."""
+        if self._target not in rules.ATTENTION | rules.ATTENTION_BACKWARD:
+            return x
+        query = example(self._nodes[self._names.index("query")])
+        if (count := rules.key_repeats(self._b.node, query, x)) <= 1:
+            return x
+        shape = (x.shape[0], x.shape[1] * count, *x.shape[2:])
+        return torch.empty_permuted(shape, order_of(query), dtype=x.dtype, device="meta")
+
+    def _has_whole_object(self, slots: list[int], results: list[Port]) -> bool:
+        """A tensor that kernels cannot take is never sharded, so neither are those beside it."""
+        objects = [example(self._nodes[k]) for k in slots if isinstance(self._leaves[k], Object)]
+        objects += (x for x, port in zip(self._results.values(), results) if port is _OBJECT)
+        return not self._is_attention and any(torch.is_tensor(x) and x.ndim for x in objects)
+
+    def _is_random(self) -> bool:
+        if self._is_attention:
+            return bool(self._argument("dropout_p"))
+        return torch.Tag.nondeterministic_seeded in getattr(self._target, "tags", ())
+
+    def _seeds(self) -> tuple[Value, Port]:
+        """One for each head of each sample in attention. Other random calls are never sharded."""
+        b = self._b
+        if b not in _SEEDS:
+            _SEEDS[b] = common_seed(b, b.meshes[0])
+        seeds = _SEEDS[b]
+        if self._target in rules.ATTENTION:
+            heads = compose.positions(b, self._argument("query").shape[:2])
+            seeds = compose.apply(b, ADD, seeds, heads)
+        axes = tuple(range(seeds.ndim))
+        return seeds, Port(seeds.type, axes, axes)
+
+    def _function(self, holes: list[int]) -> _Function:
+        target, wanted, finish = self._target, [*self._results], self._finish()
+        leaves = [_Hole(holes.index(k)) if k in holes else x for k, x in enumerate(self._leaves)]
+        args, kwargs = pytree.tree_unflatten(leaves, self._nesting)
+        fill_args, fill_kwargs = _filler(list(args)), _filler(dict(kwargs))
+        is_nested = isinstance(example(self._b.node), list | tuple)
+        is_deep = is_nested and any(isinstance(x, list | tuple) for x in example(self._b.node))
+
+        def function(sizes: Sequence[int], operands: Sequence[Any]) -> list[Any]:
+            given = (*sizes, *operands)
+            result = target(*fill_args(given), **fill_kwargs(given))
+            results = pytree.tree_leaves(result) if is_deep else result if is_nested else [result]
+            return [finish(results[k]) for k in wanted] or [None]
+
+        def attention(sizes: Sequence[int], operands: Sequence[Any]) -> list[Any]:
+            aligned = [with_aligned_strides(x) if torch.is_tensor(x) else x for x in operands]
+            return function(sizes, aligned)
+
+        return attention if self._is_attention else function
+
+    def _finish(self) -> Callable[[Any], Any]:
+        """Kernels take results that are ready, and in memory of their own."""
+        if self._name == "wait_tensor" or getattr(self._target, "is_view", False):
+            return torch.clone
+        if self._namespace in _COLLECTIVES:
+            wait: Callable[[Any], Any] = torch.ops._c10d_functional.wait_tensor.default
+            return wait
+        return lambda x: x
+
+
+_OBJECT = Port(OBJECT, (0,), (None,))
+
+
+def _argument_names(node: fx.Node) -> list[str]:
+    """For each leaf of the call's arguments, the name in the operator's schema, if it has one."""
+    schema = getattr(node.target, "_schema", None)
+    names = [x.name for x in schema.arguments] if schema else [""] * len(node.args)
+    named = [*zip(names, node.args), *node.kwargs.items()]
+    return [name for name, x in named for _ in pytree.tree_leaves(x)]
+
+
+def _restricted(port: Port, factors: set[int]) -> Port:
+    labels = tuple(f if f in factors else None for f in port.labels)
+    return port if labels == port.labels else replace(port, labels=labels)
+
+
+def _repeat_heads(b: Lowering, x: Value, heads: int) -> Value:
+    batch, own, *rest = x.shape
+    copies = b.add(Broadcast((batch, own, heads // own, *rest), (0, 1, 3, 4)), x)
+    return b.add(Reshape(with_entry(x.shape, 1, heads)), copies)
+
+
+def _sum_of_repeats(b: Lowering, x: Value, theirs: torch.Tensor) -> Value:
+    """Undoes `_repeat_heads` for a gradient. Copies on several ranks leave a partial sum."""
+    (batch, heads, *rest), own = x.shape, b.sizes(theirs.shape[1])
+    if heads == own:
+        return x
+    return compose.reduce(b, SUM, b.add(Reshape((batch, own, heads // own, *rest)), x), (2,))
+
+
+def _under_seeds(function: _Function, stream: int) -> _Function:
+    """The same call with one more operand, which seeds the generators."""
+
+    def run(sizes: Sequence[int], operands: Sequence[Any]) -> list[Any]:
+        with seeded(operands[-1], stream):
+            return function(sizes, operands[:-1])
+
+    return run
+
+
+@dataclass(frozen=True)
+class _Hole:
+    position: int
+
+
+def _filler(template: Any) -> Callable[[Sequence[Any]], Any]:
+    """Far quicker, on each call, than rebuilding a pytree."""
+    if isinstance(template, _Hole):
+        return operator.itemgetter(template.position)
+    if not any(isinstance(x, _Hole) for x in pytree.tree_leaves(template)):
+        return lambda given: template
+    if isinstance(template, dict):
+        named = {name: _filler(x) for name, x in template.items()}
+        return lambda given: {name: fill(given) for name, fill in named.items()}
+    parts = [*map(_filler, template)]
+    return lambda given: [fill(given) for fill in parts]
+
+
+def _has_effects(node: fx.Node) -> bool:
+    return not node.users or node.target is torch.ops.higher_order.with_effects

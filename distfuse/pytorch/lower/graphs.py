@@ -1,0 +1,166 @@
+"""Turns a functional FX graph of ATen's operators into a graph of primitives."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+import distfuse.pytorch.lower.aten  # noqa: F401  (it fills the table of rules)
+from distfuse.ir import compose
+from distfuse.ir.dtypes import DType
+from distfuse.ir.graph import Graph, Origin, Value
+from distfuse.ir.op import Opaque, View
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.placement import Mesh
+from distfuse.pytorch.fx import overwritten, strides
+from distfuse.pytorch.fx.fx_meta import (
+    example,
+    hint,
+    is_dense,
+    is_native,
+    operator_of,
+    order_of,
+    tensors_of,
+    views_under,
+)
+from distfuse.pytorch.fx.sizes import SYMBOLIC
+from distfuse.pytorch.lower import fallback
+from distfuse.pytorch.lower.fallback import Object
+from distfuse.pytorch.lower.lowering import RULES, Lowering, aten
+from distfuse.runtime.jit.definition import Given, ObjectParameter, Parameter
+
+_FRAME = re.compile(r'File "(?:.*/)?([^"]*)", line (\d+)')
+_CHECKS = (aten._assert_tensor_metadata, aten._assert_scalar, aten.sym_constrain_range_for_size)
+
+
+def lower(
+    graph: fx.Graph,
+    parameters: Mapping[fx.Node, Parameter],
+    known: Mapping[fx.Node, Any],
+    results: Sequence[fx.Node],
+    given: Given,
+    meshes: tuple[Mesh, ...],
+    device: torch.device,
+) -> Graph:
+    """The `known` nodes are attributes whose values never change."""
+    walk = _Walk(meshes, device)
+    for position, (node, parameter) in enumerate(parameters.items()):
+        walk.declare(node, parameter, given.inputs[position], given.numbers.get(position))
+    for node, constant in known.items():
+        is_number = isinstance(constant, torch.Tensor)
+        walk.values[node] = (
+            walk.b.constant(constant.item(), DType(constant.dtype)) if is_number else constant
+        )
+    for node in graph.nodes:
+        if node.op == "call_function":
+            walk.take(node)
+    changing = {walk.values[node] for node in parameters if overwritten.is_marked(node)}
+    return walk.b.finish([walk.output(node, changing) for node in results])
+
+
+def origin_of(node: fx.Node) -> Origin:
+    if "origin" in node.meta:
+        return node.meta["origin"]  # type: ignore[no-any-return]
+    name = getattr(node.target, "__name__", node.name).partition(".")[0]
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return Origin(name, ":".join(frames[-1]) if frames else "")
+
+
+class _Walk:
+    def __init__(self, meshes: tuple[Mesh, ...], device: torch.device) -> None:
+        self.b, self._device = Lowering(meshes), device
+        self.values: dict[fx.Node, Any] = {}
+
+    def declare(self, node: fx.Node, parameter: Parameter, op: Input, number: Any) -> None:
+        b, theirs = self.b, example(node)
+        b.origin = parameter.origin
+        value = b.input(op)
+        if isinstance(parameter, ObjectParameter):
+            self.values[node] = Object(value)
+        elif isinstance(theirs, torch.Tensor):
+            self.values[node] = compose.cast(b, value, DType(theirs.dtype))
+            for pair in zip(theirs.shape, value.shape):
+                b.sizes.bind(*pair)
+        else:
+            self.values[node] = number
+            b.sizes.bind(theirs, number)
+
+    def take(self, node: fx.Node) -> None:
+        b = self.b
+        b.node, b.origin = node, origin_of(node)
+        if isinstance(example(node), (*SYMBOLIC, int, float)):
+            self.values[node] = b.sizes(example(node))
+        elif node.target is operator.getitem:
+            self.values[node] = self.values[node.args[0]][node.args[1]]  # type: ignore[index]
+        elif operator_of(node) not in _CHECKS:  # tracing has made those
+            result = self._by_rule(node, self.values)
+            self.values[node] = self._by_pytorch(node) if result is NotImplemented else result
+
+    def output(self, node: fx.Node, changing: Collection[Value]) -> Any:
+        """Never a view of an input that is `changing`, which `x.clone()` or `x * 1` might be."""
+        value = base = self.values[node]
+        if not isinstance(value, Value):
+            return value.value if isinstance(value, Object) else value
+        while isinstance(base.node.op, View) and len(base.node.args) == 1:
+            (base,) = base.node.args
+        return self.b.copy_in(value, order_of(example(node))) if base in changing else value
+
+    def _by_rule(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+        rule = RULES.get(node.target) or RULES.get(operator_of(node))
+        made = tensors_of(node)
+        if (
+            rule is None
+            or not all(is_native(x, self._device) for x in made)
+            or any(isinstance(values[x], Object) for x in node.all_input_nodes)
+            or "out" in node.kwargs
+        ):
+            return NotImplemented
+        self.b.node = node
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        if (result := rule(self.b, *args, **kwargs)) is NotImplemented:
+            return result
+        typed = [compose.cast(self.b, x, DType(y.dtype)) for x, y in zip(tree_leaves(result), made)]
+        return typed[0] if isinstance(result, Value) else typed
+
+    def _by_pytorch(self, node: fx.Node) -> Any:
+        operands = {x: self._as_traced(x) for x in node.all_input_nodes}
+        self.b.node = node
+        args, kwargs = fx.map_arg((node.args, node.kwargs), operands.__getitem__)
+        if strides.addresses_storage(node) and isinstance(args[0], Value):
+            args, kwargs = self._in_own_storage(node, args), {}
+        return fallback.call(self.b, self._device, args, kwargs)
+
+    def _in_own_storage(self, node: fx.Node, args: Sequence[Any]) -> tuple[Any, ...]:
+        """The arguments of `as_strided` or its kin, for a copy of the dense operand."""
+        x, offset = example(node.all_input_nodes[0]), strides.offset_of(node)
+        offset = self.values[offset] if isinstance(offset, fx.Node) else offset
+        start = 0 if offset is None else offset - hint(x.storage_offset())
+        copy = self.b.copy_in(args[0], order_of(x))
+        return copy, *args[1 : strides.offset_position(node)], start
+
+    def _as_traced(self, node: fx.Node) -> Any:
+        """A view with gaps or repeats is taken of a buffer, since a library may rely on them."""
+        value = self.values[node]
+        if not isinstance(value, Value) or is_dense(example(node)):
+            return value
+        owner, *views = views_under(node)
+        base: Any = self.values[owner]
+        if isinstance(self.values[owner], Value) and owner.op != "placeholder":
+            if not isinstance(base.node.op, Opaque):
+                base = self.b.copy_in(base, order_of(example(owner)))
+            for view in views:
+                if view.target is operator.getitem:
+                    base = base[view.args[1]]
+                else:
+                    operands = {x: self.values[x] for x in view.all_input_nodes}
+                    base = self._by_rule(view, operands | {view.all_input_nodes[0]: base})
+                if base is NotImplemented:
+                    return value
+            return base
+        return value

@@ -1,0 +1,173 @@
+"""Runs an FX graph as one host program."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from distfuse.ir.calling_convention import Carried, Contract, Delivery
+from distfuse.ir.dtypes import DType, category_of, widest
+from distfuse.ir.graph import Graph, Origin, TensorType
+from distfuse.ir.guards import Guards
+from distfuse.ir.ops.annotations import Reshard
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.placement import Mesh, Sharding
+from distfuse.planner.inspect import report
+from distfuse.planner.inspect.estimates import Estimates
+from distfuse.pytorch.fx import markers
+from distfuse.pytorch.fx.fx_meta import device_of, example, is_native, order_of
+from distfuse.pytorch.lower import graphs
+from distfuse.pytorch.lower.lowering import aten
+from distfuse.runtime.jit.definition import (
+    Definition,
+    Given,
+    NumberParameter,
+    ObjectParameter,
+    Parameter,
+    TensorParameter,
+)
+from distfuse.runtime.jit.fusion import Fusion
+from distfuse.runtime.jit.planning import Planned
+from distfuse.runtime.jit.signature import plain_input
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
+
+
+class Program:
+    """It takes an argument for each placeholder, in a list that it empties.
+
+    Results that are not `carried` have buffers of their own, laid out as PyTorch would.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        results: Sequence[fx.Node],
+        carried: Mapping[fx.Node, Carried],
+        *,
+        graph: fx.Graph | None = None,
+        on_plan: Callable[[str], object] | None = None,
+        saved: Container[fx.Node] = (),
+    ) -> None:
+        self._saved = saved  # the placeholders whose values a forward pass computed
+        self._graph, self._on_plan = graph or module.graph, on_plan
+        # Those that may share a buffer choose first.
+        self._results = sorted(dict.fromkeys(results), key=lambda node: node not in carried)
+        places = {node: k for k, node in enumerate(self._results)}
+        self._places, self._carried = [places[node] for node in results], carried
+        self.device = device_of(self._graph)
+        found = self._graph.find_nodes(op="get_attr")
+        attributes = {node: operator.attrgetter(str(node.target))(module) for node in found}
+        self._known = {node: x for node, x in attributes.items() if self._is_fixed(node, x)}
+        self._constants = {node: x for node, x in attributes.items() if node not in self._known}
+        copies = self._graph.find_nodes(op="call_function", target=aten.copy_.default)
+        self._updated = {node.args[0] for node in copies}
+        inputs = enumerate(self._graph.find_nodes(op="placeholder"))
+        self._lazy = [k for k, x in inputs if _is_lazy(example(x)) and x not in self._updated]
+        self._fusion: Fusion | None = None
+        self._planned: Planned | None = None
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        for k in self._lazy:
+            arguments[k] = arguments[k].resolve_conj().resolve_neg()
+        arguments += self._constants.values()
+        self._fusion = self._fusion or Fusion(self._definition(arguments), self._note_plan)
+        outputs = self._fusion.execute(arguments, self.device)
+        return [outputs[k] for k in self._places]
+
+    def _note_plan(self, planned: Planned) -> None:
+        self._planned = planned
+        if self._on_plan:
+            self._on_plan(self.explain())
+
+    def explain(self) -> str:
+        """The newest plan."""
+        if (planned := self._planned) is None:
+            return "It has not run yet."
+        estimates = Estimates(planned.program, planned.evaluate, planned.rank)
+        return report.explain(planned.program, estimates)
+
+    def _is_fixed(self, node: fx.Node, x: Any) -> bool:
+        if not isinstance(x, torch.Tensor):
+            return True
+        is_literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)
+        return is_literal and x.ndim == 0 and is_native(x, self.device)
+
+    def _definition(self, arguments: Sequence[Any]) -> Definition:
+        graph = self._graph
+        nodes = [*graph.find_nodes(op="placeholder"), *self._constants]
+        parameters = {
+            node: self._parameter(node, x, updated=node in self._updated)
+            for node, x in zip(nodes, arguments, strict=True)
+        }
+        meshes = _meshes(graph, arguments)
+
+        def trace(given: Given) -> Graph:
+            return graphs.lower(
+                graph, parameters, self._known, self._results, given, meshes, self.device
+            )
+
+        def draft() -> Graph:
+            return trace(
+                Given([*map(_declared, range(len(nodes)), parameters.values())], {}, frozenset())
+            )
+
+        generators = graph.find_nodes(op="call_function", target=markers.GENERATOR)
+        deliveries = tuple(self._delivery(node, sharded=bool(meshes)) for node in self._results)
+        draws = sum(node.args[0] for node in generators)
+        contract = Contract(deliveries, consumes=True)
+        return Definition(tuple(parameters.values()), (), meshes, draft, draws, trace, contract)
+
+    def _parameter(self, node: fx.Node, argument: Any, *, updated: bool) -> Parameter:
+        origin, theirs = Origin(node.name), example(node)
+        is_distributed = isinstance(argument, DistributedTensor)
+        local = argument.local if is_distributed else argument
+        if isinstance(argument, bool | int | float | complex):
+            shapes_graph = not isinstance(theirs, torch.Tensor)
+            return NumberParameter(origin, widest(category_of(argument)), shapes_graph)
+        if not (is_native(theirs, self.device) and is_native(local, self.device)) or (
+            (local.dtype, len(argument.shape)) != (theirs.dtype, theirs.ndim)
+        ):
+            return ObjectParameter(origin)
+        shape = tuple(n if isinstance(n, int) else Guards().size(None).expr for n in theirs.shape)
+        sharding = argument.sharding if is_distributed else None
+        return TensorParameter(
+            origin,
+            DType(theirs.dtype),
+            shape,
+            sharding,
+            updated=updated,
+            same_layout_on_all_ranks=node in self._saved,
+        )
+
+    def _delivery(self, node: fx.Node, *, sharded: bool) -> Delivery:
+        if node in self._carried or not is_native(x := example(node), self.device):
+            return self._carried.get(node, Carried.SAVED)
+        return tuple(range(x.ndim)) if sharded else order_of(x)
+
+
+def _is_lazy(x: object) -> bool:
+    """Its memory does not hold its values. A copy would, but a write to that would be lost."""
+    return isinstance(x, torch.Tensor) and (x.is_conj() or x.is_neg())
+
+
+def _meshes(graph: fx.Graph, arguments: Sequence[Any]) -> tuple[Mesh, ...]:
+    shardings = [x.sharding for x in arguments if isinstance(x, DistributedTensor)]
+    for node in graph.nodes:
+        if node.target is markers.ANNOTATE and isinstance(
+            op := markers.note_of(node.args[1]).op, Reshard
+        ):
+            shardings.append(op.sharding)
+        shardings += (x for x in node.args if isinstance(x, Sharding))
+    return tuple(dict.fromkeys(sharding.mesh for sharding in shardings))
+
+
+def _declared(position: int, parameter: Parameter) -> Input:
+    if not isinstance(parameter, TensorParameter):
+        return plain_input(position, parameter)
+    return Input(
+        position, TensorType(parameter.dtype, parameter.shape), sharding=parameter.sharding
+    )

@@ -1,0 +1,1 @@
+"""`parallelize`: runs an unmodified module on a mesh."""

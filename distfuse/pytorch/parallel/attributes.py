@@ -1,0 +1,111 @@
+"""The plain Python attributes of a model's modules: a trace depends on them, and may write them."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import numbers
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from types import FunctionType, NoneType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distfuse.ir.errors import ArgumentError
+from distfuse.pytorch.parallel import trees
+
+_PLAIN = (int, float, str, NoneType, FunctionType, torch.dtype, enum.Enum, np.bool_, numbers.Number)
+_CONTAINERS = (tuple, list, dict)
+_TABLES = frozenset(vars(nn.Module())) - {"training"}  # of parameters, children and hooks
+_ABSENT = object()
+_MAX_PATH = 8  # a container may contain itself
+
+Path = tuple[Any, ...]  # a module, the name of an attribute, and the keys that lead into it
+
+
+def settings(modules: Iterable[nn.Module]) -> Hashable:
+    """Equal as long as the modules would trace alike. It does not look into other objects."""
+    found: list[Any] = []
+    for module in modules:
+        found += (module, *module._forward_pre_hooks, *module._forward_hooks)
+        found += (*module._backward_pre_hooks, *module._backward_hooks)
+        found += (entry for entry in _values(module) if isinstance(entry[1], _PLAIN))
+    return tuple(found)
+
+
+def tensors_in(modules: Iterable[nn.Module]) -> dict[Path, Tensor]:
+    """Those that are neither parameters nor buffers."""
+    return {path: x for m in modules for path, x in _values(m) if isinstance(x, Tensor)}
+
+
+def _values(module: nn.Module) -> list[tuple[Path, Any]]:
+    """Its attributes, and what is in those that are containers."""
+    found: list[tuple[Path, Any]] = [
+        ((module, name), x) for name, x in vars(module).items() if name not in _TABLES
+    ]
+    for path, x in found:
+        if isinstance(x, _CONTAINERS) and len(path) < _MAX_PATH:
+            items = x.items() if isinstance(x, dict) else enumerate(x)
+            found += (((*path, key), item) for key, item in items)
+    return found
+
+
+class Watch:
+    """Finds what a model assigns while it is traced, and then takes the stand-ins out again."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules, self._before = modules, [dict(vars(module)) for module in modules]
+        self._buffers = [dict(module._buffers) for module in modules]
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        values = (entry for module in self._modules for entry in _values(module))
+        containers = [(path[1], x, x.copy()) for path, x in values if type(x) in (list, dict)]
+        try:
+            yield
+        finally:
+            for module, before, buffers in zip(self._modules, self._before, self._buffers):
+                trees.overwrite(vars(module), before)
+                trees.overwrite(module._buffers, buffers)
+            for name, container, old in containers:
+                if _identities(container) != _identities(old):
+                    trees.overwrite(container, old)
+                    warnings.warn(
+                        f"A parallelised model does not keep what forward puts into self.{name}. "
+                        "Return it, or assign it to an attribute.",
+                        stacklevel=1,
+                    )
+
+    def assigned(self) -> dict[tuple[int, str], Any]:
+        """By the module's position, and name. Buffers count if they had no value before."""
+        found = {}
+        for k, module in enumerate(self._modules):
+            for name, x in vars(module).items():
+                if x is not self._before[k].get(name, _ABSENT) and _is_copyable(x):
+                    found[k, name] = x
+            for name, x in module._buffers.items():
+                if x is not None and self._buffers[k].get(name) is None:
+                    found[k, name] = x
+        return found
+
+
+def assign(module: nn.Module, name: str, value: object) -> None:
+    """What `Watch.assigned` found, with real tensors."""
+    table: Any = module._buffers if name in module._buffers else vars(module)
+    table[name] = value
+
+
+def _identities(container: list[Any] | dict[Any, Any]) -> list[int]:
+    return [*map(id, container.values() if isinstance(container, dict) else container)]
+
+
+def _is_copyable(x: object) -> bool:
+    """An RNN's weak references to its weights are not, and it makes them again when it must."""
+    try:
+        trees.taken_apart(x)
+    except ArgumentError:
+        return False
+    return True

@@ -1,0 +1,79 @@
+"""`parallelize`: an unmodified module, run on a mesh."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from distfuse.ir.errors import ShardingError
+from distfuse.ir.placement import Sharding
+from distfuse.pytorch.parallel import empty_shards, parameters, patterns
+from distfuse.pytorch.parallel.capture import Annotations
+from distfuse.pytorch.parallel.runner import Entry, Runner
+from distfuse.runtime.tensor.device_mesh import DeviceMesh, own_coordinates
+
+
+def convert(
+    model: nn.Module,
+    shardings: Mapping[str, Sharding],
+    inputs: Mapping[str, Sharding],
+    activations: Mapping[str, Sharding],
+    fully_shard: str | None,
+    reduce_dtype: torch.dtype | None,
+) -> None:
+    if not isinstance(model, nn.Module) or isinstance(model.forward, Entry):
+        raise TypeError("parallelize takes an nn.Module that has not been parallelised yet.")
+    if reduce_dtype is not None and not getattr(reduce_dtype, "is_floating_point", False):
+        raise TypeError(
+            f"parallelize: reduce_dtype is a floating-point type, not {reduce_dtype!r}."
+        )
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    given = patterns.matched(shardings, names, "parameter")
+    inputs = patterns.matched(inputs, _argument_names(model, inputs), "argument of forward")
+    modules = [name for name, _ in model.named_modules()]
+    activations = _outermost(patterns.matched(activations, modules, "submodule"))
+    mesh = _one_mesh([*given.values(), *inputs.values(), *activations.values()], fully_shard)
+
+    in_use = resting = parameters.shardings_in_use(model, given, mesh)
+    if fully_shard:
+        resting = {
+            name: parameters.at_rest(x.shape, in_use[name], fully_shard)
+            for name, x in model.named_parameters()
+        }
+    parameters.shard(model, resting, mesh)
+    empty_shards.allow_reductions(model.parameters())
+    gathered = {name: s for name, s in in_use.items() if s != resting[name]}
+    Runner(model, Annotations(mesh, gathered, inputs, activations), reduce_dtype).install()
+
+
+def _argument_names(model: nn.Module, wanted: Mapping[str, Sharding]) -> list[str]:
+    """A `forward` that names none of its arguments may take any."""
+    declared = inspect.signature(model.forward).parameters.values()
+    named = [p.name for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return named or [*wanted]
+
+
+def _outermost(matches: dict[str, Sharding]) -> dict[str, Sharding]:
+    """`layers.*` means each layer, and not also all that is in one."""
+    return {
+        name: sharding
+        for name, sharding in matches.items()
+        if not any(name.startswith(f"{other}.") and matches[other] is sharding for other in matches)
+    }
+
+
+def _one_mesh(shardings: list[Sharding], fully_shard: str | None) -> DeviceMesh:
+    meshes = dict.fromkeys(sharding.mesh for sharding in shardings)
+    if len(meshes) != 1:
+        named = " and ".join(map(str, meshes)) or "none"
+        raise ShardingError(
+            f"parallelize needs shardings that name one mesh, but they name {named}."
+        )
+    (mesh,) = meshes
+    assert isinstance(mesh, DeviceMesh)
+    own_coordinates(mesh)
+    mesh.sharding(fully_shard)  # which checks the name
+    return mesh

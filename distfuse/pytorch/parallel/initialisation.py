@@ -1,0 +1,122 @@
+"""Gives values to a model that is on the meta device, without ever holding it whole."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from distfuse.ir.errors import DefinitionError
+from distfuse.pytorch.parallel import attributes
+from distfuse.pytorch.parallel.parameter_shards import Holdings
+
+
+def initialise(model: nn.Module, tensors: Holdings) -> None:
+    """Runs each module's initialisers on whole copies of the tensors that they write, in turn."""
+    blank, touched = {x for x in tensors.names if x.is_meta}, set[Tensor]()
+    for module, method in _initialisers(model, None):
+        own = {*module.parameters(recurse=False), *module.buffers(recurse=False)}
+        # Some also write to their children's. A run on the meta device tells which.
+        stand_ins = {x: _like(x, torch.empty_like(x, device="meta")) for x in _held_by(module)}
+        with _Writes() as writes:
+            after = _run(method, tensors, stand_ins)
+        seen = {x for x, y in stand_ins.items() if writes.reached(y) or after[x] is not y}
+        touched |= seen
+        written = [x for x in stand_ins if x in blank and (x in own or x in seen)]
+        wholes = {x: _like(x, _whole(x, tensors)) for x in written}
+        after = _run(method, tensors, stand_ins | wholes) if wholes else {}
+        for x in written:
+            tensors.keep(x, after[x].detach())
+    blank -= {x for x in touched if x.dtype is torch.bool}  # which has no value to spare
+    unset = [name for x, name in tensors.names.items() if x in blank and _is_unset(x, tensors)]
+    prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
+    plain = attributes.tensors_in(prefixes)
+    unset += (prefixes[module] + name for (module, name, *_), x in plain.items() if _is_lost(x))
+    if unset:
+        raise DefinitionError(
+            f"parallelize: {', '.join(unset)} are on the meta device, and no reset_parameters() "
+            "gives all their values. Add that method to their modules, or create them on a real "
+            "device."
+        )
+
+
+class _Writes(TorchDispatchMode):
+    """A tensor's version would miss a write to its `.data`."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._storages: list[torch.UntypedStorage] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if op._schema.is_mutable and isinstance(result, Tensor):
+            self._storages.append(result.untyped_storage())
+        return result
+
+    def reached(self, x: Tensor) -> bool:
+        return any(storage is x.untyped_storage() for storage in self._storages)
+
+
+def _initialisers(
+    module: nn.Module, inherited: Any
+) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
+    """Children first. `_init_weights` is how a `transformers` model initialises its parts."""
+    for_parts = getattr(module, "_init_weights", inherited)
+    for child in module.children():
+        yield from _initialisers(child, for_parts)
+    for name in ("reset_parameters", "_reset_parameters"):
+        if callable(method := getattr(module, name, None)):
+            yield module, method
+    if for_parts:
+        yield module, functools.partial(for_parts, module)
+
+
+def _run(
+    method: Callable[[], object], tensors: Holdings, replacements: Mapping[Tensor, Tensor]
+) -> dict[Tensor, Tensor]:
+    tensors.install(replacements)
+    try:
+        with torch.no_grad(), torch.device(tensors.device):
+            method()
+        return tensors.installed()
+    finally:
+        tensors.install({})
+
+
+def _held_by(module: nn.Module) -> Iterator[Tensor]:
+    return itertools.chain(module.parameters(), module.buffers())
+
+
+def _like(tensor: Tensor, data: Tensor) -> Tensor:
+    return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
+
+
+def _blank(tensor: Tensor) -> float:
+    """A value that no initialiser leaves."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return math.nan
+    return 0 if tensor.dtype is torch.bool else torch.iinfo(tensor.dtype).max
+
+
+def _whole(tensor: Tensor, tensors: Holdings) -> Tensor:
+    if tensor in tensors.shards:
+        return tensors.shards[tensor].full_tensor()
+    return torch.full_like(tensor, _blank(tensor), device=tensors.device)
+
+
+def _is_unset(tensor: Tensor, tensors: Holdings) -> bool:
+    whole = _whole(tensor, tensors)
+    if math.isnan(_blank(tensor)):
+        return bool(whole.isnan().any())
+    return bool(whole.numel() and (whole == _blank(tensor)).all())
+
+
+def _is_lost(attribute: Tensor) -> bool:
+    """An RNN lists its parameters again, and renews that list itself."""
+    return attribute.is_meta and not isinstance(attribute, nn.Parameter)

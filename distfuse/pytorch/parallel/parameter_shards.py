@@ -1,0 +1,63 @@
+"""A model's parameters and buffers while it is being sharded, with this rank's part of each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from distfuse.ir.placement import Sharding
+from distfuse.pytorch.parallel.replicas import from_first_rank
+from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.comm.fingerprint import Fingerprint
+from distfuse.runtime.tensor.device_mesh import DeviceMesh
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute
+
+
+class Holdings:
+    def __init__(
+        self,
+        model: nn.Module,
+        names: Mapping[Tensor, str],
+        shardings: Mapping[Tensor, Sharding],
+        mesh: DeviceMesh,
+    ) -> None:
+        self._mesh, self._communicator = mesh, Communicator.instance()
+        self.names, self._shardings = names, shardings
+        real = (x.device for x in self.names if not x.is_meta)
+        self.device = next(real, self._communicator.device)
+        self._slots = [
+            (table, key, x)
+            for module in model.modules()
+            for table in (module._parameters, module._buffers)
+            for key, x in table.items()
+            if x is not None
+        ]
+        self.shards: dict[Tensor, DistributedTensor] = {}
+        call = Fingerprint.of(
+            (self.names[x], f"{x.dtype}{list(x.shape)} in {s}") for x, s in self._shardings.items()
+        )
+        self._communicator.announce(tuple(sorted(mesh.ranks)), call, is_new=True)
+
+    def keep(self, tensor: Tensor, whole: Tensor) -> None:
+        what = f"parallelize, for {self.names[tensor]}"
+        whole = from_first_rank(whole.to(self.device), self._mesh, what)
+        self.shards[tensor] = distribute(whole, self._shardings[tensor])
+
+    def finished(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, nn.Parameter):
+            return self.shards[tensor].local
+        parameter = nn.Parameter(self.shards[tensor].to_dtensor(), tensor.requires_grad)
+        vars(parameter).update(vars(tensor))  # such as a mark that it takes no weight decay
+        for hook in (tensor._backward_hooks or {}).values():
+            parameter.register_hook(hook)
+        for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+            parameter.register_post_accumulate_grad_hook(hook)
+        return parameter
+
+    def install(self, replacements: Mapping[Tensor, Tensor]) -> None:
+        for table, key, old in self._slots:
+            table[key] = replacements.get(old, old)  # type: ignore[assignment]
+
+    def installed(self) -> dict[Tensor, Tensor]:
+        return {old: new for table, key, old in self._slots if (new := table[key]) is not None}

@@ -1,0 +1,99 @@
+"""Replaces a module's parameters by DTensors, and gathers them again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from distfuse.ir.errors import ShardingError
+from distfuse.ir.placement import Sharding
+from distfuse.pytorch.autograd import optimizers
+from distfuse.pytorch.parallel.initialisation import initialise
+from distfuse.pytorch.parallel.parameter_shards import Holdings
+from distfuse.pytorch.parallel.patterns import check_axes
+from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.comm.fingerprint import Fingerprint
+from distfuse.runtime.tensor.device_mesh import DeviceMesh
+from distfuse.runtime.tensor.distributed_tensor import distribute, from_dtensor
+
+
+def replicated(mesh: DeviceMesh, ndim: int) -> Sharding:
+    return mesh.sharding(*[None] * ndim)
+
+
+def shardings_in_use(
+    model: nn.Module, given: Mapping[str, Sharding], mesh: DeviceMesh
+) -> dict[str, Sharding]:
+    """By each parameter's first name. Tied ones need a pattern for only one of their names."""
+    aliases: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(parameter, []).append(name)
+    chosen = {}
+    for parameter, names in aliases.items():
+        if isinstance(parameter, DTensor):
+            raise ShardingError(f"parallelize: {names[0]} is a DTensor already.")
+        options = dict.fromkeys(given[name] for name in names if name in given)
+        if len(options) > 1:
+            raise ShardingError(
+                f"parallelize: {' and '.join(names)} are one parameter, but have different "
+                f"shardings: {' and '.join(map(str, options))}."
+            )
+        chosen[names[0]] = next(iter(options), replicated(mesh, parameter.ndim))
+        check_axes(names[0], parameter.shape, chosen[names[0]])
+    return chosen
+
+
+def at_rest(shape: torch.Size, sharding: Sharding, axis: str) -> Sharding:
+    """Also cut by a mesh axis, along the first free tensor axis that it divides, or the longest."""
+    mesh, entries = sharding.mesh, [*sharding.entries]
+    assert isinstance(mesh, DeviceMesh)
+    position = mesh.names.index(axis)
+    free = [d for d, entry in enumerate(entries) if entry is None]
+    if not free or sharding.placements[position] != mesh.replicated[position]:
+        return sharding
+    even = (d for d in free if shape[d] % mesh.shape[position] == 0)
+    entries[next(even, max(free, key=shape.__getitem__))] = axis
+    return mesh.sharding(*entries)
+
+
+def shard(model: nn.Module, shardings: Mapping[str, Sharding], mesh: DeviceMesh) -> None:
+    """Every rank gets the first one's values. Nothing changes if it fails."""
+    named = {x: name for name, x in (*model.named_parameters(), *model.named_buffers())}
+    placed = {x: shardings.get(name) or replicated(mesh, x.ndim) for x, name in named.items()}
+    tensors = Holdings(model, named, placed, mesh)
+    for tensor in tensors.names:
+        if not tensor.is_meta:
+            tensors.keep(tensor, tensor.detach())
+    if any(tensor.is_meta for tensor in tensors.names):
+        initialise(model, tensors)
+    tensors.install({old: tensors.finished(old) for old in tensors.names})
+    optimizers.note_replaced(named)
+    model.register_load_state_dict_pre_hook(_shard_whole_values)
+
+
+def _shard_whole_values(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """So that `load_state_dict` takes what `full_state_dict` gives."""
+    for name, x in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        value: Any = state.get(name)
+        is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
+        if is_whole and isinstance(x, DTensor) and value.shape == x.shape:
+            shard = distribute(value.to(x.device), from_dtensor(x).sharding)
+            state[name] = shard.to_dtensor(x.device_mesh)
+
+
+def gathered(model: nn.Module) -> dict[str, Tensor]:
+    wholes: dict[Any, Any] = {}
+    state = model.state_dict(keep_vars=True)
+    sharded = (x for x in state.values() if isinstance(x, DTensor))
+    for mesh in dict.fromkeys(from_dtensor(x).mesh for x in sharded):
+        call = Fingerprint.named("full_state_dict, which every rank must call")
+        Communicator.instance().announce(tuple(sorted(mesh.ranks)), call, is_new=True)
+    for x in state.values():
+        if isinstance(x, Tensor) and x not in wholes:
+            whole = from_dtensor(x).full_tensor() if isinstance(x, DTensor) else x
+            wholes[x] = whole.detach().to("cpu", copy=True)
+    return {name: wholes[x] if isinstance(x, Tensor) else x for name, x in state.items()}

@@ -1,0 +1,141 @@
+"""Takes over the `forward` of a parallelised model, and of any part of it that is called alone."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distfuse.ir.errors import DistfuseError
+from distfuse.pytorch.autograd.accumulation import GradientSums
+from distfuse.pytorch.autograd.differentiable import Arguments, Recent
+from distfuse.pytorch.autograd.lazy_gather import Ungathered
+from distfuse.pytorch.parallel import attributes, replicas, trees
+from distfuse.pytorch.parallel.capture import Annotations, Call, Capture
+from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.tensor.distributed_tensor import is_dtensor
+
+_MANY_CAPTURES = 32
+
+
+class Runner:
+    def __init__(
+        self, model: nn.Module, annotations: Annotations, reduce_dtype: torch.dtype | None
+    ) -> None:
+        self._model, self._annotations = model, annotations
+        self._sums, self._captures = GradientSums(reduce_dtype), Recent[Capture]()
+        self._latest: Capture | None = None
+        self._count = 0  # of the captures so far
+        self._added: dict[str, nn.Parameter] = {}  # plain parameters that the ranks agree on
+        self.is_tracing = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no captures. It is made before its model, which refers to it."""
+        return object.__new__, (Runner,), (self._model, self._annotations, self._sums.dtype)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Runner.__init__(self, *state)
+
+    def install(self) -> None:
+        for module in self._model.modules():
+            if module is self._model or next(module.parameters(), None) is not None:
+                vars(module)["forward"] = Entry(self, module.forward)
+            if inspect.ismethod(generate := getattr(module, "generate", None)):
+                vars(module)["generate"] = Sampler(self, generate)
+        vars(self._model).update(explain=self.explain, no_sync=self.no_sync)
+
+    def explain(self) -> str:
+        """The plan of the latest call, and of its backward pass once that has run."""
+        if self._latest is None:
+            raise DistfuseError("explain: call the model first, since a plan depends on shapes.")
+        return self._latest.explain()
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Ranks keep their gradients apart. The next backward pass outside it sums them all."""
+        before, self._sums.deferring = self._sums.deferring, True
+        try:
+            yield
+        finally:
+            self._sums.deferring = before
+
+    def sampling(self) -> contextlib.AbstractContextManager[None]:
+        if self.is_tracing:
+            return contextlib.nullcontext()
+        device = Communicator.instance().device
+        return replicas.drawing_as_first_rank(self._annotations.mesh, device)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with Communicator.instance().sharded_call(tuple(sorted(self._annotations.mesh.ranks))):
+            return self._run(entry, args, kwargs)
+
+    def _run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model, is_first = self._model, self._latest is None
+        parameters = dict(model.named_parameters())
+        held = parameters | dict(model.named_buffers())
+        self._sums.parameters = [*parameters.values()]
+        skeleton, tensors = trees.taken_apart((args, kwargs))
+        tensors = [x.held if isinstance(x, Ungathered) else x for x in tensors]
+        arguments = Arguments([*held.values(), *tensors], Communicator.instance().device)
+        call = Call(entry.__wrapped__, entry is model.forward, skeleton, arguments.form)
+        key = call, _modes(), attributes.settings(model.modules())
+        self._latest = capture = self._captures.get(
+            key, lambda: self._capture(call, [*held]), Capture.is_current
+        )
+        result = capture(arguments, [*args, *kwargs.values()])
+        if is_first:  # afterwards, since the ranks have then agreed on shapes
+            plain = [x for x in tensors if isinstance(x, Tensor) and not is_dtensor(x)]
+            replicas.check_whole(plain, self._annotations.mesh)
+        added = {name: x for name, x in parameters.items() if not is_dtensor(x)}
+        if any(self._added.get(name) is not x for name, x in added.items()):
+            replicas.check_added(added, self._annotations.mesh)
+        self._added = added
+        return result
+
+    def _capture(self, call: Call, names: list[str]) -> Capture:
+        self._count += 1
+        if self._count == _MANY_CAPTURES:
+            warnings.warn(
+                f"A parallelised model has been traced {self._count} times. Each new shape, Python "
+                "number or string costs a trace: pad to a few shapes, and pass numbers as tensors.",
+                stacklevel=1,
+            )
+        self.is_tracing = True
+        try:
+            return Capture(self._model, self._annotations, names, call, self._sums)
+        finally:
+            self.is_tracing = False
+
+
+class Entry:
+    """Stands in for a module's `forward`, whose signature `inspect` still finds."""
+
+    def __init__(self, runner: Runner, forward: Callable[..., Any]) -> None:
+        self._runner, self.__wrapped__ = runner, forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._runner.is_tracing:
+            return self.__wrapped__(*args, **kwargs)
+        return self._runner.run(self, args, kwargs)
+
+
+class Sampler:
+    """Stands in for `generate`, between whose calls of `forward` all ranks must pick one token."""
+
+    def __init__(self, runner: Runner, generate: Callable[..., Any]) -> None:
+        self._runner, self.__wrapped__ = runner, generate
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._runner.sampling():
+            return self.__wrapped__(*args, **kwargs)
+
+
+def _modes() -> Hashable:
+    casts = [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
+    return torch.is_grad_enabled(), *casts

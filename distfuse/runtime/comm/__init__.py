@@ -1,0 +1,1 @@
+"""The communicator, and the groups through which ranks run collectives."""

@@ -1,0 +1,254 @@
+"""The ranks' first exchange, by whichever means their launcher gave them.
+
+Each hands rank 0 a card and gets a reply. After that they need only a store of their own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import socket
+import threading
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from distfuse.ir.errors import CommunicatorError
+from distfuse.runtime.comm.bootstrap.launcher_detection import (
+    LOOPBACK,
+    TcpLaunch,
+    detect_launch,
+    end_job,
+    mpi_world,
+)
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+Answer = Callable[[Sequence[str]], Sequence[str]]  # from every rank's card to every rank's reply
+
+_MAX_OPEN_FILES = 1 << 20  # Linux's default ceiling
+_CONNECTIONS_PER_RANK = 4  # the job's, the watchdog's two, and one for each NCCL group
+_OWN_FILES = 64
+
+
+class Meeting(ABC):
+    def __init__(self, rank: int, size: int, timeout: timedelta, host: str | None) -> None:
+        self.rank = rank
+        self.size = size
+        self.timeout = timeout
+        self.host = host  # rank 0's, if the launcher or the user named it
+
+    @abstractmethod
+    def exchange(self, card: str, answer: Answer) -> str:
+        """This rank's reply. Only rank 0 calls `answer`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of whatever the meeting used. Every rank must have its reply by now."""
+
+
+def find_meeting(timeout: timedelta) -> Meeting | None:
+    """None if this process is the whole job."""
+    host = os.environ.get("MASTER_ADDR")
+    if (store := _store_of_process_group()) is not None:
+        host = host or _host_of(store)
+        return StoreMeeting(dist.get_rank(), dist.get_world_size(), timeout, host, store)
+    launch = detect_launch(os.environ)
+    if isinstance(launch, TcpLaunch):
+        store = c10d.PrefixStore(launch.name, _store_at(launch, timeout))
+        return StoreMeeting(launch.rank, launch.size, timeout, launch.host, store)
+    world = mpi_world()
+    return None if world is None else MpiMeeting(world, timeout, host)
+
+
+def _store_of_process_group() -> c10d.Store | None:
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return None
+    if dist.get_backend() in ("fake", "mpi"):  # their stores reach no other process
+        return None
+    return dist.distributed_c10d._get_default_store()
+
+
+def _host_of(store: c10d.Store) -> str | None:
+    while isinstance(store, c10d.PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, c10d.TCPStore) else None
+
+
+class MpiMeeting(Meeting):
+    def __init__(self, world: Intracomm, timeout: timedelta, host: str | None) -> None:
+        super().__init__(world.rank, world.size, timeout, host)
+        self._world = world
+
+    def exchange(self, card: str, answer: Answer) -> str:
+        message = f"distfuse: {_overdue('the other ranks', self.timeout)}"
+        alarm = threading.Timer(self.timeout.total_seconds(), end_job, [message])
+        alarm.start()  # nothing can interrupt an MPI collective
+        try:
+            cards = self._world.gather(card)
+            return str(self._world.scatter(None if cards is None else answer(cards)))
+        finally:
+            alarm.cancel()
+
+    def close(self) -> None:
+        """MPI stays initialised, for the program's own use."""
+
+
+class StoreMeeting(Meeting):
+    def __init__(
+        self, rank: int, size: int, timeout: timedelta, host: str | None, store: c10d.Store
+    ) -> None:
+        super().__init__(rank, size, timeout, host)
+        self._store = c10d.PrefixStore("distfuse/meeting", store)
+
+    def exchange(self, card: str, answer: Answer) -> str:
+        try:
+            return self._chair(card, answer) if self.rank == 0 else self._attend(card)
+        except (dist.DistNetworkError, dist.DistStoreError) as error:
+            raise CommunicatorError(
+                f"Rank {self.rank} lost its connection while the job's ranks were joining, so "
+                f"rank 0 or the launcher has ended, or belongs to another job: {error}"
+            ) from None
+
+    def close(self) -> None:
+        del self._store
+
+    # torchrun's store outlives a restart, with the keys of earlier attempts, and its hosts do not
+    # agree on how many those were. So rank 0 names a fresh room, to each rank that draws a ticket.
+
+    def _chair(self, card: str, answer: Answer) -> str:
+        name = f"{uuid.uuid4().hex}/{self.size}"
+        room = c10d.PrefixStore(name, self._store)
+        room.set("card/0", card)
+        cards = [f"card/{rank}" for rank in range(self.size)]
+        answered = 0
+
+        def admit() -> bool:
+            nonlocal answered
+            for _ in range(answered, self._store.add("tickets", 0)):
+                answered += 1
+                self._store.set(f"room/{answered}", name)
+            return room.check(cards)
+
+        wait_for(admit, lambda: self._absent(room), self.timeout)
+        replies = answer([card.decode() for card in room.multi_get(cards)])
+        for rank, reply in enumerate(replies):
+            room.set(f"reply/{rank}", reply)
+        return replies[0]
+
+    def _attend(self, card: str) -> str:
+        ticket = f"room/{self._store.add('tickets', 1)}"
+        name = self._await(self._store, ticket, lambda: [0])
+        room = c10d.PrefixStore(name, self._store)
+        if (size := int(name.partition("/")[2])) != self.size:
+            raise CommunicatorError(
+                f"Rank {self.rank} of {self.size} reached the rank 0 of a job of size {size}. "
+                "Give all ranks of a job the same WORLD_SIZE, and each job its own MASTER_PORT."
+            )
+        if room.add(f"claims/{self.rank}", 1) > 1:
+            raise CommunicatorError(
+                f"Another process has joined this job as rank {self.rank}. Give each process its "
+                "own RANK, and each job its own MASTER_PORT."
+            )
+        room.set(f"card/{self.rank}", card)
+        return self._await(room, f"reply/{self.rank}", lambda: self._absent(room) or [0])
+
+    def _await(self, store: c10d.Store, key: str, absent: Callable[[], list[int]]) -> str:
+        # A blocking wait would lock the program's other threads out of its process group's store.
+        wait_for(lambda: store.check([key]), absent, self.timeout)
+        return store.get(key).decode()
+
+    def _absent(self, room: c10d.Store) -> list[int]:
+        return [rank for rank in range(self.size) if not room.check([f"card/{rank}"])]
+
+
+def wait_for(ready: Callable[[], bool], absent: Callable[[], object], timeout: timedelta) -> None:
+    """Ask `ready` ever less often. Once `timeout` is over, raise, naming the `absent` ranks."""
+    start = time.monotonic()
+    while not ready():
+        waited = time.monotonic() - start
+        if waited > timeout.total_seconds():
+            raise CommunicatorError(_overdue(f"ranks {absent()}", timeout))
+        time.sleep(min(0.002 + waited / 20, 0.5))
+
+
+def _overdue(absent: str, timeout: timedelta) -> str:
+    return (
+        f"Waited {timeout.total_seconds():g} s (DISTFUSE_TIMEOUT) for {absent} to join the job. "
+        "Every rank must call Communicator.instance(), or use a mesh."
+    )
+
+
+def is_loopback(host: str) -> bool:
+    """By its name alone: a host's own name may resolve to loopback there, and not elsewhere."""
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+def serve_store(loopback: str | None, port: int, timeout: timedelta) -> c10d.TCPStore:
+    """A store on a `loopback` address, or else on every interface. Port 0 is any free one."""
+    _raise_open_file_limit()
+    descriptor = None
+    if loopback is not None:
+        family = socket.AF_INET6 if ":" in loopback else socket.AF_INET
+        listener = socket.create_server((loopback, port), family=family)
+        port, descriptor = listener.getsockname()[1], listener.detach()
+    return c10d.TCPStore(
+        loopback or LOOPBACK,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=descriptor,
+    )
+
+
+def _raise_open_file_limit() -> None:
+    """The usual soft limit of 1,024 would let a store serve only a few hundred ranks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):  # `check_open_file_limit` will tell
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def check_open_file_limit(ranks: int) -> None:
+    """For rank 0, whose store would otherwise leave the last ranks waiting to connect."""
+    _raise_open_file_limit()
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= limit < (needed := _CONNECTIONS_PER_RANK * ranks + _OWN_FILES):
+        raise CommunicatorError(
+            f"Rank 0 needs at least {needed} open files to serve {ranks} ranks, but may have only "
+            f"{limit}. Raise the hard limit on its host (ulimit -Hn)."
+        )
+
+
+def _store_at(launch: TcpLaunch, timeout: timedelta) -> c10d.TCPStore:
+    host, port = launch.host, launch.port
+    if host == "localhost" and not launch.launcher_listens:
+        host = LOOPBACK
+    if launch.rank != 0 or launch.launcher_listens:
+        # TCPStore would wait for its server too, but noisily, and for up to twice the time-out.
+        wait_for(lambda: _listens(host, port), lambda: f"[0], at {host}:{port},", timeout)
+        return c10d.TCPStore(host, port, timeout=timeout)
+    check_open_file_limit(launch.size)
+    try:
+        return serve_store(host if is_loopback(host) else None, port, timeout)
+    except (OSError, dist.DistNetworkError) as error:
+        raise CommunicatorError(
+            f"Rank 0 cannot listen on port {port}, which another job may be using ({error}). "
+            "Set MASTER_PORT to a free port, the same on every rank."
+        ) from None
+
+
+def _listens(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection((host, port), timeout=5):
+        return True
+    return False

@@ -1,0 +1,1 @@
+"""Turns a host program into a Python function that allocates, launches and communicates."""

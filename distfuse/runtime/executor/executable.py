@@ -1,0 +1,327 @@
+"""Turns a host program into one Python function.
+
+Only our own names and integer expressions become its text; everything else is bound in its scope.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeAlias, cast
+
+import torch
+
+from distfuse.ir.dtypes import DType
+from distfuse.ir.expr import Int, Symbol
+from distfuse.ir.graph import Node, Origin, Value
+from distfuse.ir.ops.collectives import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    BroadcastFrom,
+    Coalesced,
+    Collective,
+    Communication,
+    ReduceScatter,
+    ReduceTo,
+    Transfer,
+)
+from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.fallback import OBJECT, Foreign
+from distfuse.ir.ops.library import Product
+from distfuse.ir.shapes import Layout
+from distfuse.planner import host_ir as h
+from distfuse.runtime.backends import reference
+from distfuse.runtime.backends.choice import Backend
+from distfuse.runtime.backends.loading import load_kernels
+from distfuse.runtime.executor import intrinsics
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
+
+# Takes the local tensors and numbers, then the sizes, then the groups.
+Executable: TypeAlias = Callable[..., list[Any]]
+
+
+def communications_by_group(program: h.Program) -> dict[Hashable, Communication]:
+    """One communication for each of the groups that the program's executable takes."""
+    ops = (step.node.op for step in program.written() if isinstance(step, h.Communicate))
+    return {_group_key(op): op for op in ops if isinstance(op, Communication)}
+
+
+def make_executable(
+    program: h.Program, sizes: Sequence[Symbol], backend: Backend, device: torch.device
+) -> Executable:
+    """Compiles the kernels, so that a call only allocates and launches."""
+    writer = _Writer(program, sizes, backend, device)
+    body = writer.on_contiguous_inputs(program, writer.block(program.steps))
+    if updated := [
+        s.base
+        for s in program.steps
+        if isinstance(s, h.Alias) and isinstance(s.value.node.op, Update)
+    ]:
+        # So that autograd notices if it has saved one of them.
+        body.append(f"torch.autograd.graph.increment_version([{writer.names(updated)}])")
+    body.append(f"return [{', '.join(map(writer.output, program.outputs))}]")
+    if backend is Backend.TORCH or any(
+        isinstance(s, h.Call | h.Communicate) for s in program.written()
+    ):
+        # PyTorch would record gradients, and autocast would change the types that kernels expect.
+        body = [writer.evaluator(), "with no_grad(), no_autocast():", *_indented(body)]
+    if backend is Backend.CUDA:
+        quick, general = intrinsics.quick_empty, writer.scope["empty"]
+        choices = (writer.bind("allocator", quick), writer.bind("allocator", general))
+        current = writer.bind("current_device", torch._C._cuda_getDevice)
+        body.insert(0, f"empty = {choices[0]} if {current}() == {device.index} else {choices[1]}")
+    inputs = [*map(writer.name, program.inputs)]
+    if program.consumes:
+        body, inputs = [f"[{', '.join(inputs)}] = inputs", "inputs.clear()", *body], ["inputs"]
+    parameters = [*inputs, *map(str, sizes), *writer.groups.values()]
+    text = "\n".join([f"def run({', '.join(parameters)}):", *_indented(body)])
+    exec(compile(text, "<distfuse host program>", "exec"), writer.scope)
+    return cast(Executable, writer.scope["run"])
+
+
+class _Writer:
+    def __init__(
+        self, program: h.Program, sizes: Sequence[Symbol], backend: Backend, device: torch.device
+    ) -> None:
+        self._numbers, self._inputs = program.numbering(), set(program.inputs)
+        self._private = {x for s in program.steps if isinstance(s, h.Loop) for x in s.private}
+        self._sizes, self._backend = sizes, backend
+        self._views, self._consumes = _shared_views(program), program.consumes
+        self.groups = {key: f"group{k}" for k, key in enumerate(communications_by_group(program))}
+        self.scope: dict[str, Any] = {
+            "torch": torch,
+            "empty": functools.partial(intrinsics.empty_on, device),
+            "no_grad": torch.no_grad,
+            "no_autocast": torch._C._DisableAutocast,
+            "with_strides": intrinsics.with_strides,
+            "checked": intrinsics.checked,
+            "contiguous": intrinsics.contiguous,
+            "write_back": intrinsics.write_back,
+            "view": intrinsics.quick_view,
+            "get_streams": functools.partial(intrinsics.streams, device),
+            "DistributedTensor": DistributedTensor,
+        }
+        self._launchers = {} if backend is Backend.TORCH else load_kernels(program, backend, device)
+
+    def name(self, value: Value, stem: str = "t") -> str:
+        return f"{stem}{self._numbers[value]}" + "[chunk]" * (value in self._private)
+
+    def names(self, values: Iterable[Value]) -> str:
+        return ", ".join(map(self.name, values))
+
+    def bind(self, stem: str, target: object) -> str:
+        name = f"{stem}{len(self.scope)}"
+        self.scope[name] = target
+        return name
+
+    def evaluator(self, *more: Symbol) -> str:
+        known = [*self._sizes, *more]
+        function = self.bind("evaluator", functools.partial(intrinsics.evaluator, known))
+        return f"evaluate = {function}{_tuple(s.expr for s in known)}"
+
+    def on_contiguous_inputs(self, program: h.Program, body: list[str]) -> list[str]:
+        """An input that is updated gets the new values from its copy."""
+        before, after = list[str](), list[str]()
+        ops = (s.value.node.op for s in program.steps if isinstance(s, h.Alias))
+        updated = {op.position for op in ops if isinstance(op, Update)}
+        for position in program.made_contiguous:
+            name = self.name(program.inputs[position])
+            if position in updated:
+                before.append(f"given{position} = {name}")
+                after.append(f"write_back(given{position}, {name})")
+            before.append(f"{name} = contiguous({name})")
+        return [*before, *body, *after]
+
+    def block(self, steps: Iterable[h.Step]) -> list[str]:
+        return [line for step in steps for line in self._lines(step)]
+
+    def _lines(self, step: h.Step) -> list[str]:
+        name, has_streams = self.name, self._backend is Backend.CUDA
+        match step:
+            case h.Allocate(value, layout, zeroed):
+                empty = f"empty({_geometry(value, layout)}, {value.dtype.torch})"
+                return [f"{name(value)} = {empty}{'.zero_()' * zeroed}"]
+            case h.Alias(value, base) if isinstance(value.node.op, Update):
+                return [f"{name(value)} = {name(base)}"]
+            case h.Alias(value, base, layout) if value not in self._views:
+                geometry = _geometry(value, layout)
+                return [f"{name(value)} = view({name(base)}, {geometry}, {layout.offset})"]
+            case h.Alias(value, base, layout):
+                source = name(base) + ".detach()" * (base in self._inputs)
+                geometry = _geometry(value, layout)
+                if layout.offset != 0:
+                    geometry += f", {name(base)}.storage_offset() + {layout.offset}"
+                return [f"{name(value)} = {source}.as_strided({geometry})"]
+            case h.Free(value):
+                return [f"del {name(value)}"]
+            case h.Launch():
+                return [self._launch(step)]
+            case h.Call(node, allocates=False):
+                assert isinstance(node.op, Product)
+                return [
+                    f"{self.bind('call', node.op.into)}({self.names(node.results + node.args)})"
+                ]
+            case h.Call(Node(op=Product() as op) as node, [layout]) if _is_plain(node, layout):
+                function = self.bind("call", op.of_matrices)
+                return [f"{self.names(node.results)} = {function}({self.names(node.args)})"]
+            case h.Call(node, layouts):
+                function = self.bind("call", node.op.reference)
+                return [
+                    f"{self.names(node.results)} = {function}(evaluate, {self.names(node.args)})",
+                    *(
+                        self._as_planned(v, x)
+                        for v, x in zip(node.results, layouts)
+                        if v.type != OBJECT
+                    ),
+                ]
+            case h.Communicate(node):
+                return [f"{name(node.results[0], 'work')} = {self._start(node)}"]
+            case h.Wait(node):
+                work = name(node.results[0], "work")
+                return [f"{work}.wait()", f"del {work}"]
+            case h.Loop():
+                return self._loop(step)
+            case h.GetStream():
+                return ["streams = get_streams()"] * has_streams
+            case h.SetStream(stream):
+                return [f"torch.cuda.set_stream(streams[{stream}])"] * has_streams
+            case h.Synchronise(waiter, awaited):
+                return [f"streams[{waiter}].wait_stream(streams[{awaited}])"] * has_streams
+
+    def _as_planned(self, result: Value, layout: Layout) -> str:
+        tensor = self.name(result)
+        if isinstance(op := result.node.op, Foreign):
+            expected = f"{_tuple(result.shape)}, {result.dtype.torch}"
+            tensor = f"checked({tensor}, {expected}, {self.bind('what', op.name)})"
+        return f"{self.name(result)} = with_strides({tensor}, {_tuple(layout.strides)})"
+
+    def output(self, output: h.Output) -> str:
+        local = self.name(output.value)
+        if self._consumes and output.value in self._views:
+            local += ".detach()"  # autograd forbids writing to a function's views
+        if output.sharding is None:
+            return local
+        sharding = self.bind("sharding", output.sharding)
+        return f"DistributedTensor({local}, {sharding}, {_tuple(output.shape)})"
+
+    def _loop(self, loop: h.Loop) -> list[str]:
+        """A private variable is a dictionary, by chunk."""
+        lines = [f"for tick in range({h.count_of(loop.tick)}):"]
+        for branch in loop.branches:
+            condition = f"if 0 <= (chunk := {branch.value}) < {h.count_of(branch.chunk)}:"
+            body = [self.evaluator(branch.chunk)] if self._backend is Backend.TORCH else []
+            lines += _indented([condition, *_indented(body + self.block(branch.steps) or ["pass"])])
+        tables = [f"t{self._numbers[value]}" for value in loop.private]
+        tables += (
+            f"work{self._numbers[s.node.results[0]]}" for s in loop.steps if isinstance(s, h.Wait)
+        )
+        # After an error, the side stream may still write to buffers that are about to be freed.
+        rejoin = [*self._lines(h.SetStream(0)), *self._lines(h.Synchronise(0, 1))]
+        restore = ["except BaseException:", *_indented([*rejoin, "raise"])]
+        return [
+            *(f"{table} = {{}}" for table in sorted(tables)),
+            "try:",
+            *_indented(lines),
+            *restore,
+        ]
+
+    def _launch(self, step: h.Launch) -> str:
+        tensors, kernel = self.names(h.touched(step)), step.kernel
+        if self._backend is Backend.TORCH:
+            return f"{self.bind('segment', reference.load(step.segment))}(evaluate, {tensors})"
+        passed = [
+            self._as_argument(v, storage is None) for v, storage in step.segment.inputs.items()
+        ]
+        passed += map(self.name, step.segment.outputs)
+        passed += (
+            f"empty({_tuple([array.size])}, (1,), {array.dtype.torch}){'.zero_()' * zeroed}"
+            for array, zeroed in kernel.scratch
+        )
+        passed += [
+            f"({passed[position]}, {x.offset}, {_tuple(x.extents)}, {_tuple(x.strides)})"
+            for position, x in kernel.maps
+        ]
+        arguments = ", ".join(map(str, (*kernel.grid, *passed, *kernel.sizes)))
+        return f"{self.bind('kernel', self._launchers[kernel.source])}({arguments})"
+
+    def _as_argument(self, value: Value, is_number: bool) -> str:
+        name = self.name(value)
+        return f"{name}.real, {name}.imag" if is_number and value.dtype is DType.c128 else name
+
+    def _start(self, node: Node) -> str:
+        op, args, results = node.op, [*map(self.name, node.args)], [*map(self.name, node.results)]
+        assert isinstance(op, Communication)
+        group = self.groups[_group_key(op)]
+
+        def call(op: Communication, origin: Origin, args: list[str], results: list[str]) -> str:
+            what = self.bind("what", f"{op} for {origin}")
+            return f"{group}.{_method(op, group, args, results, what)}"
+
+        if not isinstance(op, Coalesced):
+            return call(op, node.origin, args, results)
+        parts = zip(op.members, op.origins, args, results)
+        starts = (f"lambda: {call(member, origin, [x], [y])}" for member, origin, x, y in parts)
+        return f"{group}.together([{', '.join(starts)}])"
+
+
+def _shared_views(program: h.Program) -> set[Value]:
+    """Those that lead to memory that the caller gets to hold twice. Autograd must see writes."""
+    bases = {s.value: s.base for s in program.steps if isinstance(s, h.Alias)}
+    chains = [[output.value] for output in program.outputs]
+    for chain in chains:
+        while chain[-1] in bases:
+            chain.append(bases[chain[-1]])
+    holders = Counter([*program.inputs, *(chain[-1] for chain in chains)])
+    writable = {*program.inputs}
+    writable.update(chain[-1] for chain, x in zip(chains, program.outputs) if not x.is_carried)
+    shared = {buffer for buffer in writable if holders[buffer] > 1}
+    return {view for *views, buffer in chains if buffer in shared for view in views}
+
+
+def _is_plain(product: Node, layout: Layout) -> bool:
+    (x, y, *_), (result,) = product.args, product.results
+    return x.ndim == y.ndim == 2 and layout == Layout.dense(result.shape)
+
+
+def _method(op: Communication, group: str, args: list[str], results: list[str], what: str) -> str:
+    match op:
+        case AllGather():
+            return f"all_gather({results[0]}, {args[0]}, {what})"
+        case AllToAll():
+            return f"all_to_all({results[0]}, {args[0]}, {what})"
+        case AllReduce(combiner=combiner):
+            return f"all_reduce({results[0]}, {combiner.name!r}, {what})"
+        case ReduceScatter(combiner=combiner):
+            return f"reduce_scatter({results[0]}, {args[0]}, {combiner.name!r}, {what})"
+        case ReduceTo(combiner=combiner, root=root):
+            return f"reduce({results[0]}, {group}.team[{root}], {combiner.name!r}, {what})"
+        case BroadcastFrom(ranks):
+            return f"broadcast({(args or results)[0]}, {ranks[0]}, {what})"
+        case Transfer(sends=sends, receives=receives):
+            sent = ", ".join(f"({x}, {peer})" for x, peer in zip(args, sends))
+            received = ", ".join(f"({x}, {peer})" for x, (peer, _) in zip(results, receives))
+            return f"exchange([{sent}], [{received}], {what})"
+    raise AssertionError(op)
+
+
+def _group_key(op: Communication) -> Hashable:
+    """Ranks that share a program have the same keys, though not the same teams."""
+    op = op.members[0] if isinstance(op, Coalesced) else op
+    if isinstance(op, Transfer | BroadcastFrom):
+        return op.ranks
+    assert isinstance(op, Collective)
+    return op.mesh, op.axis
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _tuple(entries: Iterable[Int]) -> str:
+    return f"({''.join(f'{entry}, ' for entry in entries)})"
+
+
+def _geometry(value: Value, layout: Layout) -> str:
+    return f"{_tuple(value.shape)}, {_tuple(layout.strides)}"

@@ -1,0 +1,1 @@
+"""Takes a call's arguments, checks its guards, and finds or compiles the executable for it."""

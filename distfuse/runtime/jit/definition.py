@@ -1,0 +1,94 @@
+"""What a frontend hands to the runtime."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from distfuse.ir.calling_convention import PLAIN, Contract
+from distfuse.ir.dtypes import DType, Number
+from distfuse.ir.expr import Expr, Int
+from distfuse.ir.graph import Graph, Origin
+from distfuse.ir.ops.fallback import OBJECT
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.placement import Mesh, Sharding
+from distfuse.ir.shapes import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class TensorParameter:
+    origin: Origin
+    dtype: DType
+    shape: Shape  # global; a free extent is a symbol of its own
+    sharding: Sharding | None = None
+    on_cpu: bool = False  # it has no axes and may stay on the CPU: launches then carry its value
+    updated: bool = False
+    same_layout_on_all_ranks: bool = False  # as has a value that a forward pass computed and saved
+
+
+@dataclass(frozen=True, slots=True)
+class NumberParameter:
+    origin: Origin
+    dtype: DType
+    shapes_graph: bool = False  # whether the graph depends on its value
+
+
+@dataclass(frozen=True, slots=True)
+class ObjectParameter:
+    """Anything at all. Only library calls read it."""
+
+    origin: Origin
+    dtype: DType = OBJECT.dtype
+
+
+Parameter = TensorParameter | NumberParameter | ObjectParameter
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    """Two extents, each a number or a parameter's symbol, that an op needs to be equal."""
+
+    first: Int
+    second: Int
+    origin: Origin
+
+
+@dataclass(frozen=True, slots=True)
+class Given:
+    """What a graph is traced for."""
+
+    inputs: Sequence[Input]
+    numbers: Mapping[int, Number | Expr]  # by position, those that shape it
+    overlapping: frozenset[int]  # the arguments that share memory with an updated one
+
+
+@dataclass(frozen=True)
+class Definition:
+    parameters: tuple[Parameter, ...]
+    requirements: tuple[Requirement, ...]
+    meshes: tuple[Mesh, ...]
+    drafter: Callable[[], Graph]  # for no call in particular
+    random_ops: int
+    trace: Callable[[Given], Graph]
+    contract: Contract = PLAIN
+
+    @functools.cached_property
+    def draft(self) -> Graph:
+        return self.drafter()
+
+    @functools.cached_property
+    def ranks(self) -> tuple[int, ...]:
+        """Of all its meshes, sorted."""
+        return tuple(sorted({rank for mesh in self.meshes for rank in mesh.ranks}))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The same in every process that records it, on whichever lines."""
+        return hashlib.sha256(str(self.draft).encode()).hexdigest()[:12]
+
+    @functools.cached_property
+    def updated(self) -> frozenset[int]:
+        parameters = enumerate(self.parameters)
+        return frozenset(k for k, p in parameters if isinstance(p, TensorParameter) and p.updated)

@@ -1,0 +1,150 @@
+"""Plans one definition for calls and ranks. It compiles nothing, and runs nothing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from distfuse.ir.errors import ArgumentError, DefinitionError
+from distfuse.ir.expr import Int, Symbol, substitute
+from distfuse.ir.guards import current
+from distfuse.planner.fusion.matmul_policy import Matmuls
+from distfuse.planner.host_ir import Program
+from distfuse.planner.planner import plan
+from distfuse.runtime.backends.choice import gpu_for
+from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.jit import gc_pause
+from distfuse.runtime.jit.arguments import Call, TensorArgument, check_call
+from distfuse.runtime.jit.definition import Definition
+from distfuse.runtime.jit.signature import Matcher, Measures, Signature, Slot, measure
+from distfuse.runtime.tensor.device_mesh import coordinates_in
+
+
+@dataclass(frozen=True, slots=True)
+class Planned:
+    """A rank's program for one call."""
+
+    program: Program
+    sizes: Mapping[Symbol, Int]
+    rank: int
+
+    def evaluate(self, x: Int) -> int:
+        """A size's `current` value is that of the call which made the plan, not this one's."""
+        return current(substitute(x, self.sizes))
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A program for every call that passes its guards."""
+
+    form: Hashable
+    match: Matcher
+    program: Program
+    symbols: Sequence[Symbol]  # of its sizes
+
+    def sizes_for(self, measures: Measures) -> tuple[int, ...] | None:
+        """None if it does not serve the call."""
+        return self.match(*measures.integers.values()) if self.form == measures.form else None
+
+    def serving(self, measures: Measures) -> tuple[Plan, tuple[int, ...]]:
+        """Itself, and its sizes in a call that it was made for."""
+        sizes = self.sizes_for(measures)
+        assert sizes is not None, "a plan serves the call that it was made for"
+        return self, sizes
+
+    def at(self, sizes: Sequence[int], rank: int) -> Planned:
+        return Planned(self.program, dict(zip(self.symbols, sizes, strict=True)), rank)
+
+
+class Planner:
+    """A size is a constant until it is seen to change."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._first: dict[Slot, int] = {}
+        self._vary: set[Slot] = set()
+
+    def rank(self, device: torch.device) -> int:
+        """Global tensors on the meta device stand for the first rank's shards."""
+        if not (meshes := self._definition.meshes):
+            return 0
+        return meshes[0].ranks[0] if device.type == "meta" else Communicator.instance().rank()
+
+    def measure(self, call: Call, rank: int | None = None) -> Measures:
+        meshes = self._definition.meshes
+        if call.device.type != "meta":
+            return measure(self._definition, call, tuple(map(coordinates_in, meshes)))
+        rank = self.rank(call.device) if rank is None else rank
+        place = tuple(mesh.coordinates(rank) if rank in mesh.ranks else None for mesh in meshes)
+        return measure(self._definition, call, place)
+
+    def select(self, call: Call) -> Measures:
+        """What a plan must match to serve the call."""
+        return self.measure(call)
+
+    def plan(self, call: Call, measures: Measures) -> tuple[Plan, tuple[int, ...]]:
+        """A new plan, and its sizes in this call."""
+        return self._plan(call, measures, self._varying(measures)).serving(measures)
+
+    @gc_pause.paused()
+    def _plan(self, call: Call, measures: Measures, vary: Collection[Slot]) -> Plan:
+        sharded = bool(self._definition.meshes)
+        signature = Signature(self._definition, call, measures, vary, sharded=sharded)
+        try:
+            graph = self._definition.trace(signature.given)
+        except DefinitionError as error:
+            raise self._misfit(call, measures, error) from None
+        gpu, overlaps = gpu_for(call.device), os.environ.get("DISTFUSE_OVERLAP") != "0"
+        terms = signature.place, signature.fixed, self._definition.contract
+        program = plan(graph, gpu, *terms, overlap_unasked=overlaps, matmuls=Matmuls.asked_for())
+        return Plan(measures.form, signature.matcher(), program, signature.guards.sizes)
+
+    def record_run(self, measures: Measures) -> None:
+        """Of a call that is about to run, as it then does on all its ranks."""
+
+    def remember(self, measures: Measures) -> None:
+        """Of a call that is compiled. One that is only planned has no effect on later plans."""
+        self._first, self._vary = self._first or measures.integers, self._varying(measures)
+
+    def for_ranks(self, arguments: Sequence[Any], ranks: Iterable[int]) -> Iterator[Planned]:
+        """What these ranks would run on contiguous shards. It needs none of them."""
+        call = on_meta(check_call(self._definition, arguments, None))
+        plans: list[Plan] = []
+        for rank in ranks:
+            measures = self.measure(call, rank)
+            for made in reversed(plans):
+                if (sizes := made.sizes_for(measures)) is not None:
+                    break
+            else:
+                made, sizes = self.plan(call, measures)
+                plans.append(made)
+            yield made.at(sizes, rank)
+
+    def _varying(self, measures: Measures) -> set[Slot]:
+        return self._vary | {
+            s for s, value in self._first.items() if measures.integers.get(s) != value
+        }
+
+    def _misfit(self, call: Call, measures: Measures, error: DefinitionError) -> ArgumentError:
+        """Traces again without symbols, for a message in numbers."""
+        constant = Signature(self._definition, call, measures, (), sharded=False)
+        try:
+            self._definition.trace(constant.given)
+        except DefinitionError as concrete:
+            error = concrete
+        given = (list(x.shape) if isinstance(x, TensorArgument) else x for x in call.arguments)
+        listed = ", ".join(f"argument {k} is {x}" for k, x in enumerate(given))
+        return ArgumentError(f"{error}. In this call {listed}.")
+
+
+def on_meta(call: Call) -> Call:
+    def stand_in(x: Any) -> Any:
+        if not isinstance(x, TensorArgument):
+            return x
+        return TensorArgument(torch.empty(x.shape, dtype=x.local.dtype, device="meta"), x.shape)
+
+    return Call(tuple(map(stand_in, call.arguments)), torch.device("meta"), call.overlapping)

@@ -1,0 +1,243 @@
+"""What a plan assumes about a call: its form, and relations among its sizes.
+
+The first plan takes every size as a constant. Those that have since been seen to change become
+symbols, so that one plan serves every call that passes its guards.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, cast
+
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES
+from distfuse.ir.dtypes import Category, Number
+from distfuse.ir.expr import Expr, Int, Symbol, symbols
+from distfuse.ir.graph import TensorType
+from distfuse.ir.guards import Guards, Size, current, differ, divides, specialise
+from distfuse.ir.ops.fallback import OBJECT
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.placement import Mesh
+from distfuse.ir.shapes import Layout, Shape
+from distfuse.mesh.parts import Place
+from distfuse.mesh.shards import local_shape
+from distfuse.runtime.jit.arguments import Call, TensorArgument
+from distfuse.runtime.jit.definition import (
+    Definition,
+    Given,
+    NumberParameter,
+    ObjectParameter,
+    Parameter,
+    TensorParameter,
+)
+from distfuse.runtime.tensor.distributed_tensor import even_shape
+
+Slot: TypeAlias = tuple[str, int, int]  # "size", "stride", "number" or "coordinate"; position; axis
+Coordinates: TypeAlias = tuple[tuple[int, ...] | None, ...]  # in each mesh, or None outside it
+Matcher: TypeAlias = Callable[..., tuple[int, ...] | None]
+
+_MAX_VECTOR = 8  # elements
+
+
+@dataclass(frozen=True, slots=True)
+class Measures:
+    form: Hashable  # what only plans of the same form can serve
+    integers: dict[Slot, int]
+    place: Coordinates
+
+
+def measure(definition: Definition, call: Call, place: Coordinates) -> Measures:
+    """The ranks of a single mesh share their plans. With several, each has peers of its own."""
+    alone = len(place) == 1 and place[0]
+    form: list[Hashable] = [call.device, call.overlapping, None if alone else place]
+    integers = {("coordinate", 0, axis): c for axis, c in enumerate(alone or ())}
+    for position, (parameter, argument) in enumerate(zip(definition.parameters, call.arguments)):
+        if isinstance(argument, TensorArgument):
+            local = argument.local
+            form.append(_alignment(argument))
+            for axis, (whole, size, stride) in enumerate(
+                zip(argument.shape, local.shape, local.stride())
+            ):
+                integers["size", position, axis] = whole
+                integers["stride", position, axis] = stride if size > 1 and local.numel() else 0
+        elif _is_size(parameter):
+            integers["number", position, 0] = int(argument)
+        elif isinstance(parameter, NumberParameter) and parameter.shapes_graph:
+            form.append(repr(argument))
+        else:
+            form.append(None)
+    return Measures(tuple(form), integers, place)
+
+
+class Signature:
+    """A call's inputs, with symbols in the slots that `vary`.
+
+    All ranks must choose the same collectives, though their strides and earlier calls differ. So
+    a `sharded` signature has a symbol for every free size, in a form that the global shapes alone
+    decide, and lists as `fixed` those that would otherwise be constants.
+    """
+
+    def __init__(
+        self,
+        definition: Definition,
+        call: Call,
+        measures: Measures,
+        vary: Collection[Slot],
+        *,
+        sharded: bool,
+    ) -> None:
+        self.guards = Guards()
+        self._integers, self._vary, self._sharded = measures.integers, vary, sharded
+        self._exprs: dict[Slot, Int] = {}
+        self._sources: dict[Size, tuple[Slot, int]] = {}  # each is a slot's value over a divisor
+        self._shared: dict[int, Int] = {}  # equal sizes are most likely the same size
+
+        self._coordinates: dict[Mesh, Sequence[Int]] = {
+            mesh: at
+            if definition.meshes[1:]
+            else [*map(self._coordinate, itertools.count(), mesh.shape)]
+            for mesh, at in zip(definition.meshes, measures.place)
+            if at
+        }
+        self.place = Place(definition.meshes, self._coordinates) if definition.meshes else None
+        pairs = list(enumerate(zip(definition.parameters, call.arguments)))
+        tensors = {
+            k: (p, x)
+            for k, (p, x) in pairs
+            if isinstance(x, TensorArgument) and isinstance(p, TensorParameter)
+        }
+        self._multiples: dict[int, set[int]] = {}
+        for position, (parameter, argument) in tensors.items():
+            self._note_multiples(position, parameter, argument)
+        inputs = [
+            self._tensor(k, *tensors[k]) if k in tensors else plain_input(k, p)
+            for k, (p, _) in pairs
+        ]
+        numbers: dict[int, Number | Expr] = {
+            k: self._integer(("number", k, 0)) if _is_size(p) else x
+            for k, (p, x) in pairs
+            if isinstance(p, NumberParameter) and p.shapes_graph
+        }
+        self.given = Given(inputs, numbers, call.overlapping)
+        self.fixed = self._fix_sizes() if sharded else {}
+
+    def matcher(self) -> Matcher:
+        """From a call's integers, its values for `guards.sizes`, or None if a guard fails.
+
+        Ask once planning is over, since planning leaves the guards.
+        """
+        names = {slot: f"m{k}" for k, slot in enumerate(self._integers)}
+        lines = [f"def match({', '.join(names.values())}):"]
+        lines += (f"    {size} = {names[slot]} // {n}" for size, (slot, n) in self._sources.items())
+        # In the order in which they arose, so that none divides by what another shows to be zero.
+        tests = [f"{size} >= {size.bounds[0]}" for size in self._sources]
+        tests += (f"{names[slot]} == {expr}" for slot, expr in self._exprs.items())
+        tests += map(str, self.guards.conditions)
+        lines += (f"    if not {test}: return None" for test in tests)
+        lines.append(f"    return ({''.join(f'{size}, ' for size in self.guards.sizes)})")
+        scope: dict[str, Any] = {}
+        exec(compile("\n".join(lines), "<guards>", "exec"), scope)
+        return cast(Matcher, scope["match"])
+
+    def _coordinate(self, axis: int, ranks: int) -> Int:
+        slot = ("coordinate", 0, axis)
+        return 0 if ranks == 1 else self._symbol(slot, 1, 0, ranks - 1)
+
+    def _note_multiples(
+        self, position: int, parameter: TensorParameter, argument: TensorArgument
+    ) -> None:
+        """Shards are best even, and rows best a whole number of vectors."""
+        ones = (1,) * len(argument.shape)
+        counts = even_shape(ones, parameter.sharding) if parameter.sharding else ones
+        for axis, (size, count) in enumerate(zip(argument.shape, counts)):
+            is_row = (
+                axis == len(ones) - 1
+                if self._sharded
+                else self._integers["stride", position, axis] == 1
+            )
+            if not isinstance(parameter.shape[axis], int):
+                vector = _vector(parameter) if is_row else 1
+                self._multiples.setdefault(size, set()).update((count, count * vector))
+
+    def _fix_sizes(self) -> dict[Symbol, Int]:
+        for first, second in itertools.combinations(self._shared.values(), 2):
+            differ(first, second)  # or a call in which they are equal would have another form
+        varying = {self._exprs[slot] for slot in self._vary if slot in self._exprs}
+        steady = (expr for expr in self._shared.values() if expr not in varying)
+        return {size: specialise(size.expr) for expr in steady for size in symbols(expr)}
+
+    def _tensor(self, position: int, parameter: TensorParameter, argument: TensorArgument) -> Input:
+        axes, sharding = range(len(argument.shape)), parameter.sharding
+        local = shape = tuple(
+            self._integer(("size", position, axis), free=not isinstance(parameter.shape[axis], int))
+            for axis in axes
+        )
+        if sharding and (coordinates := self._coordinates.get(sharding.mesh)):
+            local = local_shape(sharding.mesh, shape, sharding.placements, coordinates)
+        layout = (
+            Layout.dense(local)
+            if argument.local.is_meta
+            else self._layout(position, local, _vector(parameter))
+        )
+        return Input(
+            position, TensorType(parameter.dtype, shape), layout, _alignment(argument), sharding
+        )
+
+    def _layout(self, position: int, shape: Shape, vector: int) -> Layout:
+        slots = [("stride", position, axis) for axis in range(len(shape))]
+        dense: Int = 1  # the next stride, if there is no gap
+        for slot in sorted(slots, key=self._integers.__getitem__):
+            stride = self._integers[slot]
+            if stride and stride == current(dense):
+                self._exprs[slot] = dense
+            elif stride < 2 or slot not in self._vary:
+                self._exprs[slot] = stride
+            else:
+                self._exprs[slot] = self._multiple(slot, {vector})
+            dense = self._exprs[slot] * shape[slot[2]] if stride else dense
+        return Layout(tuple(self._exprs[slot] for slot in slots))
+
+    def _integer(self, slot: Slot, *, free: bool = True) -> Int:
+        """-1, 0 and 1 stay constants, because they change what a graph means."""
+        value = self._integers[slot]
+        self._exprs[slot] = value
+        if free and (self._sharded or slot in self._vary) and abs(value) > 1:
+            if value not in self._shared:
+                self._shared[value] = self._multiple(slot, self._multiples.get(value, ()))
+            self._exprs[slot] = self._shared[value]
+        return self._exprs[slot]
+
+    def _multiple(self, slot: Slot, wanted: Collection[int]) -> Int:
+        divisor = math.lcm(*(n for n in wanted if self._integers[slot] % n == 0))
+        sign = -1 if self._integers[slot] < 0 else 1
+        expr = self._symbol(slot, sign * divisor, 2 if divisor == 1 else 1, None)
+        for n in sorted(wanted):
+            divides(n, expr)  # so that a call which could run faster gets a plan of its own
+        return expr
+
+    def _symbol(self, slot: Slot, divisor: int, low: int, high: int | None) -> Int:
+        size = self.guards.size(self._integers[slot] // divisor, low, high)
+        self._sources[size] = (slot, divisor)
+        return size.expr * divisor
+
+
+def plain_input(position: int, parameter: Parameter) -> Input:
+    """For an argument that is not passed as a tensor."""
+    if isinstance(parameter, ObjectParameter):
+        return Input(position, OBJECT, Layout((1,)))
+    return Input(position, TensorType(parameter.dtype.widest, ()))
+
+
+def _is_size(parameter: Parameter) -> bool:
+    integer = parameter.dtype.category is Category.INTEGER
+    return isinstance(parameter, NumberParameter) and parameter.shapes_graph and integer
+
+
+def _vector(parameter: TensorParameter) -> int:
+    return min(MAX_ACCESS_BYTES // parameter.dtype.itemsize, _MAX_VECTOR)
+
+
+def _alignment(argument: TensorArgument) -> int:
+    return math.gcd(argument.local.data_ptr(), MAX_ACCESS_BYTES)

@@ -1,5 +1,0 @@
-"""A whole job in one process."""
-
-from distfuse.runtime.simulation.job import simulate
-
-__all__ = ["simulate"]

@@ -1,0 +1,1 @@
+"""The public `DeviceMesh` and `DistributedTensor`, and their conversions to DTensor."""
