@@ -14,7 +14,7 @@ from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int, Symbol, product, substitute
 from distfuse.ir.graph import Value, post_order
 from distfuse.ir.guards import current
-from distfuse.ir.ops.library import Product
+from distfuse.ir.ops.library import Gemm
 from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.ir.shapes import Dims, Layout, Shape, flatten, pick
 
@@ -105,7 +105,7 @@ class _Search:
         self.segment = segment
         self.reductions = [node.results[0] for node in segment.nodes if type(node.op) is Reduce]
         self.partials = [node.results[0] for node in segment.nodes if type(node.op) is Partials]
-        self.products = [node.results[0] for node in segment.nodes if isinstance(node.op, Product)]
+        self.products = [node.results[0] for node in segment.nodes if isinstance(node.op, Gemm)]
         self.leaves = {*segment.inputs, *self.reductions, *self.partials, *self.products}
         self.limit = _MAX_ELEMENTS_PER_VALUE * (len(segment.nodes) + len(segment.inputs))
         self.operands: dict[Element, list[Element]] = {}  # works share most of their elements

@@ -36,9 +36,9 @@ def generate(
     """A small kernel that `follows` another starts early, which hides part of its launch."""
     schedule = schedule or choose_schedule(segment, gpu)
     kernel = lower(segment, schedule, gpu)
-    if follows and gpu.starts_early:
+    if follows and gpu.has_pdl:
         nbytes = sum(current(value.type.nbytes) for value in (*segment.inputs, *segment.outputs))
-        kernel = replace(kernel, starts_early=nbytes <= _SMALL_BYTES)
+        kernel = replace(kernel, uses_pdl=nbytes <= _SMALL_BYTES)
     source, sizes = print_kernel(kernel)
     x, y, z = map(kernel.extent, GRID)
     grid = x * source.cluster, y, z

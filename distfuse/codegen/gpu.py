@@ -14,10 +14,10 @@ class GpuSpec:
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
     max_cluster: int  # how many blocks can write to each other's shared memory
-    starts_early: bool = False  # whether a kernel can start while the one before it still runs
-    copies_boxes: bool = False  # whether it has TMA
+    has_pdl: bool = False  # whether a kernel can start while the one before it still runs
+    has_tma: bool = False  # whether it has TMA
     has_wgmma: bool = False
 
 
-H100 = GpuSpec(132, 227 * 1024, max_cluster=8, starts_early=True, copies_boxes=True, has_wgmma=True)
+H100 = GpuSpec(132, 227 * 1024, max_cluster=8, has_pdl=True, has_tma=True, has_wgmma=True)
 A100 = GpuSpec(108, 163 * 1024, max_cluster=1)

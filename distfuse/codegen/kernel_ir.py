@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from distfuse.codegen.elements import Mask
 from distfuse.codegen.schedule import Axis, Binding, Memory
-from distfuse.codegen.source import Box
+from distfuse.codegen.source import TmaTile
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.expr import Int, Symbol
 
@@ -34,7 +34,7 @@ class TensorMap:
     offset: Int
     extents: tuple[Int, ...]
     strides: tuple[Int, ...]  # of the other axes
-    box: Box
+    box: TmaTile
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,7 +196,7 @@ class Kernel:
     resident: int  # blocks per multiprocessor
     index_type: DType
     body: Sequence[Statement]
-    starts_early: bool = False
+    uses_pdl: bool = False
     scratch: tuple[tuple[Array, bool], ...] = ()  # global memory, and whether it starts as zeros
     maps: tuple[TensorMap, ...] = ()
     headers: tuple[str, ...] = ()  # besides the one that all kernels include

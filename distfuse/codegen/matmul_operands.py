@@ -12,7 +12,7 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.guards import at_most, divides, equal, less
-from distfuse.ir.ops.library import Linear, Product
+from distfuse.ir.ops.library import Gemm, Linear
 from distfuse.ir.shapes import Shape
 
 VECTOR = 8  # elements in 16 bytes, to which the rows of an operand must be aligned
@@ -53,18 +53,18 @@ class Products:
         return all(isinstance(extent, int) for extent in self.extents)
 
 
-def is_16_bit_product(node: Node) -> bool:
-    return isinstance(node.op, Product) and node.args[0].dtype in (DType.f16, DType.bf16)
+def is_16_bit_matmul(node: Node) -> bool:
+    return isinstance(node.op, Gemm) and node.args[0].dtype in (DType.f16, DType.bf16)
 
 
 def suits_tensor_cores(node: Node) -> bool:
-    return is_16_bit_product(node) and all(less(0, product(x.shape)) for x in node.args)
+    return is_16_bit_matmul(node) and all(less(0, product(x.shape)) for x in node.args)
 
 
 def find_products(segment: Segment) -> Products | None:
     """None unless the tensor cores can compute them together, straight from the inputs."""
-    nodes = (node for node in segment.nodes if isinstance(node.op, Product))
-    match [product_in(segment.inputs, node) for node in nodes]:
+    nodes = (node for node in segment.nodes if isinstance(node.op, Gemm))
+    match [matmul_in(segment.inputs, node) for node in nodes]:
         case [only]:
             return only
         case [Products() as a, Products() as b] if _is_pair(a, b):
@@ -80,7 +80,7 @@ def _is_pair(a: Products, b: Products) -> bool:
     return a.left == b.left and a.extents == b.extents and lie_alike and round_alike
 
 
-def product_in(stored: Mapping[Value, Storage | None], node: Node) -> Products | None:
+def matmul_in(stored: Mapping[Value, Storage | None], node: Node) -> Products | None:
     if not suits_tensor_cores(node):
         return None
     left, right = (as_matrices(stored, node, operand) for operand in range(2))

@@ -31,14 +31,14 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
         body.append(
             f"{array.dtype}* {array.name} = shared_array<{array.dtype}>({offset}, {array.size});"
         )
-    body += ["await_earlier_kernel();"] * kernel.starts_early
+    body += ["await_earlier_kernel();"] * kernel.uses_pdl
     body += printer.lines(kernel.body)
 
     parameters: list[tuple[str, str]] = []
     for p in (*kernel.inputs, *kernel.outputs, *(array for array, _ in kernel.scratch)):
         if isinstance(p, k.Array):
             # Loads through a restricted pointer may move ahead of the wait for their data.
-            restricted = not (p.aliased or kernel.starts_early)
+            restricted = not (p.aliased or kernel.uses_pdl)
             pointer = "const " * (p in kernel.inputs) + f"{p.dtype}*" + " __restrict__" * restricted
             parameters.append((f"{pointer} {p.name}", "P"))
         elif p.dtype is DType.c128:
@@ -68,10 +68,10 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
         "}  // namespace df\n",
     ]
     signature = "".join(code for _, code in parameters)
-    launch = (x, y, z), kernel.shared_bytes, cluster, kernel.starts_early
-    boxes = tuple(x.box for x in kernel.maps)
+    launch = (x, y, z), kernel.shared_bytes, cluster, kernel.uses_pdl
+    tma_tiles = tuple(x.box for x in kernel.maps)
     source = KernelSource(
-        kernel.name, "\n".join(lines), signature, *launch, boxes, kernel.needs_wgmma
+        kernel.name, "\n".join(lines), signature, *launch, tma_tiles, kernel.needs_wgmma
     )
     return source, list(printer.sizes)
 

@@ -45,7 +45,7 @@ class Demand(Enum):
 
     VECTORS = "vectors"  # of an input that it copies or an output: as wide as its vector loop
     ASYNC_COPIES = "cp_async"  # of an input, past the registers
-    BOXES = "tma"  # of an input, whose sides are the bulk loops
+    TMA_TILES = "tma"  # of an input, whose sides are the bulk loops
 
 
 class Axis(Symbol):
@@ -183,11 +183,11 @@ def _index_at(roots: tuple[Axis, ...], shape: Shape, order: Dims) -> Index:
 
 
 @dataclass(frozen=True, slots=True)
-class Feed:
+class MainloopConfig:
     """How the operands of a stage's matrix products reach the tensor cores."""
 
-    slots: int  # of the ring in shared memory
-    parts: int = 1  # how many blocks share the summed axis, each adding to the last one's sums
+    num_stages: int  # of the ring in shared memory
+    split_k: int = 1  # how many blocks share the summed axis, each adding to the last one's sums
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,7 +204,9 @@ class Stage:
     depth: int = 0  # how many of its outer loops it shares with the next stage
     prefetch: int = 0  # how many iterations of the shared loop it runs ahead of its readers
     padding: tuple[int, int] = (1, 0)  # after how many elements how many are left out
-    feed: Feed | None = None  # then it has warps of its own, and runs a tile ahead of its readers
+    mainloop: MainloopConfig | None = (
+        None  # then it has warps of its own, and runs a tile ahead of its readers
+    )
     demand: Demand | None = None
     label: str = ""  # what refusals call it; a user's text, which must never reach the code
 
@@ -217,7 +219,7 @@ class Stage:
 class Schedule:
     scheduler: str
     stages: tuple[Stage, ...]
-    side_by_side: bool = False  # whether each stage has blocks of its own, along the grid's x
+    is_horizontal: bool = False  # whether each stage has blocks of its own, along the grid's x
     resident: int = 1  # how many blocks must fit on a multiprocessor, which limits registers
 
     def renamed(self, values: Mapping[Value, Value]) -> Schedule:

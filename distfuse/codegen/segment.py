@@ -76,7 +76,7 @@ class Segment:
         return [*self.inputs, *(value for node in self.nodes for value in node.results)]
 
     @cached_property
-    def form(self) -> Hashable:
+    def structural_hash(self) -> Hashable:
         """Equal for *twins*: segments whose `values` pair up, so that one kernel serves both.
 
         Code generation must therefore not look at what computed an input. The types of the other

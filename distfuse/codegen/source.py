@@ -7,7 +7,7 @@ INCLUDE_DIR = Path(__file__).parent / "include"
 
 
 @dataclass(frozen=True, slots=True)
-class Box:
+class TmaTile:
     """What one bulk copy brings."""
 
     itemsize: int
@@ -25,6 +25,6 @@ class KernelSource:
     block: tuple[int, int, int]
     shared_bytes: int  # all shared memory is dynamic
     cluster: int = 1  # how many blocks, consecutive along x, run together
-    starts_early: bool = False  # before the stream's last kernel has ended, which it then awaits
-    boxes: tuple[Box, ...] = ()  # of the tensor maps
+    uses_pdl: bool = False  # before the stream's last kernel has ended, which it then awaits
+    tma_tiles: tuple[TmaTile, ...] = ()  # of the tensor maps
     needs_wgmma: bool = False

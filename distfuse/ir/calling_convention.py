@@ -9,7 +9,7 @@ from typing import TypeAlias
 from distfuse.ir.shapes import Dims
 
 
-class Carried(Enum):
+class Residual(Enum):
     """An output that only a later program reads. It may lie anyhow, and share a buffer."""
 
     SAVED = auto()
@@ -17,16 +17,16 @@ class Carried(Enum):
 
 
 # Dims: a buffer of its own, with its axes in this order. None: any view that shares none of ours.
-Delivery: TypeAlias = Dims | Carried | None
+OutputLayout: TypeAlias = Dims | Residual | None
 
 
 @dataclass(frozen=True, slots=True)
-class Contract:
-    deliveries: tuple[Delivery, ...] = ()
-    consumes: bool = False  # the inputs come in a list that it empties, to free each in turn
+class CallingConvention:
+    output_layouts: tuple[OutputLayout, ...] = ()
+    donates_inputs: bool = False  # the inputs come in a list that it empties, to free each in turn
 
-    def delivery(self, output: int) -> Delivery:
-        return self.deliveries[output] if self.deliveries else None
+    def output_layout(self, output: int) -> OutputLayout:
+        return self.output_layouts[output] if self.output_layouts else None
 
 
-PLAIN = Contract()
+DEFAULT_CONVENTION = CallingConvention()

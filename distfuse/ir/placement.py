@@ -45,7 +45,7 @@ class Mesh:
     def replicated(self) -> Placements:
         return (Replicate(),) * len(self.shape)
 
-    def team(self, rank: int, axis: int) -> tuple[int, ...]:
+    def group_ranks(self, rank: int, axis: int) -> tuple[int, ...]:
         """The ranks whose coordinates differ from `rank`'s along `axis` alone, in mesh order."""
         stride = self.stride(axis)
         first = self.ranks.index(rank) - self.coordinates(rank)[axis] * stride

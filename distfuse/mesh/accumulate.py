@@ -16,8 +16,8 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.graph import TensorType, Value
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Annotation
-from distfuse.ir.ops.fallback import Foreign, Port
-from distfuse.ir.ops.library import Library, Linear, Product, WideMatmul
+from distfuse.ir.ops.fallback import Fallback, Port
+from distfuse.ir.ops.library import Gemm, Library, Linear, WideMatmul
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.ops.views import Permute, Reshape
 from distfuse.ir.placement import Mesh, Partial, Placements
@@ -38,17 +38,17 @@ def local_dtype(value: Value, mesh: Mesh, placements: Placements) -> DType:
 
 def call_in_float32(b: Builder, op: Library, args: Sequence[Value]) -> Sequence[Value]:
     """The results of a float16 library call, not rounded if the library can do without."""
-    if isinstance(op, Product):
+    if isinstance(op, Gemm):
         return [_wide_product(b, op, *args)]
     # Attention's fused kernels take only 16-bit operands.
-    if not isinstance(op, Foreign) or op.name.startswith("_scaled_dot_product_"):
+    if not isinstance(op, Fallback) or op.name.startswith("_scaled_dot_product_"):
         return b.add_all(op, *args)
     operands, results = (tuple(map(_widened, ports)) for ports in (op.operands, op.results))
     wide = (compose.cast(b, x, port.type.dtype) for x, port in zip(args, operands, strict=True))
     return b.add_all(replace(op, operands=operands, results=results), *wide)
 
 
-def _wide_product(b: Builder, op: Product, x: Value, y: Value, bias: Value | None = None) -> Value:
+def _wide_product(b: Builder, op: Gemm, x: Value, y: Value, bias: Value | None = None) -> Value:
     if isinstance(op, Linear):
         y = b.add(Permute((1, 0)), y)
     rows = b.add(Reshape((1, *x.shape)), x) if x.ndim == 1 else x

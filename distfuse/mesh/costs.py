@@ -16,7 +16,7 @@ from distfuse.ir.ops.collectives import Collective
 from distfuse.ir.ops.library import Library
 from distfuse.ir.placement import Mesh
 from distfuse.mesh.shards import local_shape
-from distfuse.mesh.spmd import Held
+from distfuse.mesh.spmd import ShardedValue
 
 SECOND = 10**15
 MICROSECOND = SECOND // 10**6
@@ -70,10 +70,10 @@ def arithmetic_time(op: Library, operands: Sequence[TensorType]) -> Int:
     return op.flops(*(x.shape for x in operands)) * (1000 * SECOND // rate) // 1000
 
 
-def largest_shard(x: Held) -> TensorType:
+def largest_shard(x: ShardedValue) -> TensorType:
     first = (0,) * len(x.placements)
     return TensorType(x.dtype, local_shape(x.mesh, x.value.shape, x.placements, first))
 
 
-def shard_bytes(x: Held) -> Int:
+def shard_bytes(x: ShardedValue) -> Int:
     return largest_shard(x).nbytes

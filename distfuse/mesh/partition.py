@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
-from distfuse.ir.calling_convention import PLAIN, Contract
+from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Graph, TensorType, Value
@@ -29,7 +29,7 @@ from distfuse.mesh.mesh_assignment import assign_stages
 from distfuse.mesh.overlap.bucketing import coalesced
 from distfuse.mesh.overlap.captures import Captures
 from distfuse.mesh.overlap.chunking import in_chunks
-from distfuse.mesh.parts import Partitioned, Place
+from distfuse.mesh.parts import MeshCoordinates, Partitioned
 from distfuse.mesh.replicas import free_layouts
 from distfuse.mesh.reshard import Step
 from distfuse.mesh.send_recv import Crossing, Side
@@ -39,18 +39,22 @@ from distfuse.mesh.spmd import (
     Chunked,
     Compute,
     Cross,
-    Held,
     Leg,
     Move,
+    ShardedValue,
     communicates,
     itinerary_of,
 )
 
 
 def partition(
-    graph: Graph, place: Place, contract: Contract = PLAIN, *, overlap_unasked: bool = True
+    graph: Graph,
+    place: MeshCoordinates,
+    convention: CallingConvention = DEFAULT_CONVENTION,
+    *,
+    overlap_unasked: bool = True,
 ) -> Partitioned:
-    itinerary = itinerary_of(assign_stages(graph, place.meshes), contract)
+    itinerary = itinerary_of(assign_stages(graph, place.meshes), convention)
     free = free_layouts(itinerary)
     itinerary, notes = in_chunks(itinerary, place.meshes, unasked=overlap_unasked)
     legs, rank = coalesced(itinerary.legs), _Rank(place)
@@ -91,12 +95,12 @@ class _Rank:
     Every mesh gets one more axis, for the chunks of a loop. Outside of loops it has extent 1.
     """
 
-    def __init__(self, place: Place, count: int = 1, chunk: Int = 0) -> None:
+    def __init__(self, place: MeshCoordinates, count: int = 1, chunk: Int = 0) -> None:
         self.b, self._place, self._count, self._chunk = Builder(), place, count, chunk
-        self.shards: dict[Held, Value] = {}
+        self.shards: dict[ShardedValue, Value] = {}
         self._everywhere: dict[Value, Value] = {}  # the inputs that belong to no mesh
 
-    def add_input(self, value: Value, held: Held | None) -> None:
+    def add_input(self, value: Value, held: ShardedValue | None) -> None:
         op, self.b.origin = value.node.op, value.node.origin
         assert isinstance(op, Input)
         if held is None:
@@ -107,7 +111,7 @@ class _Rank:
         else:
             self.b.input(Input(op.position, NOTHING, Layout((1,))))
 
-    def output(self, x: Held) -> Value:
+    def output(self, x: ShardedValue) -> Value:
         self.b.origin = x.value.node.origin
         absent = (0,) * max(x.value.ndim, 1)
         return self.shards.get(x) or compose.full(self.b, absent, 0, x.value.dtype)
@@ -180,9 +184,9 @@ class _Rank:
     def _loop(self, loop: Chunked) -> None:
         index = Size("chunk", None, Guards(), 0, loop.count - 1)
         body = _Rank(self._place, loop.count, index.expr)
-        captures, made = Captures(body.b), dict[Held, Placement]()
+        captures, made = Captures(body.b), dict[ShardedValue, Placement]()
 
-        def operand(x: Held, cut: Placement) -> Value | None:
+        def operand(x: ShardedValue, cut: Placement) -> Value | None:
             if x in made or x not in self.shards:
                 return body.shards.get(x)
             whole = captures.inside(self.shards[x])
@@ -213,7 +217,7 @@ class _Rank:
     def _geometry(self, mesh: Mesh) -> tuple[Mesh, Sequence[Int]]:
         return mesh.with_axis(self._count), (*self._place.coordinates[mesh], self._chunk)
 
-    def _shape(self, x: Held, cut: Placement | None = None) -> Shape:
+    def _shape(self, x: ShardedValue, cut: Placement | None = None) -> Shape:
         mesh, coordinates = self._geometry(x.mesh)
         return local_shape(mesh, x.value.shape, (*x.placements, cut or Replicate()), coordinates)
 
@@ -222,6 +226,8 @@ class _Rank:
         step = Step(step.axis, (*step.before, cut), (*step.after, cut))
         return LocalMove(self.b, *self._geometry(x.mesh), x.value.shape, step)
 
-    def _along_chunks(self, x: Held, old: Placement, new: Placement, b: Builder) -> LocalMove:
+    def _along_chunks(
+        self, x: ShardedValue, old: Placement, new: Placement, b: Builder
+    ) -> LocalMove:
         step = Step(len(x.placements), (*x.placements, old), (*x.placements, new))
         return LocalMove(b, *self._geometry(x.mesh), x.value.shape, step)

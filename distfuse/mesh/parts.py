@@ -11,7 +11,7 @@ from distfuse.ir.placement import Mesh, Sharding
 
 
 @dataclass(frozen=True)
-class Place:
+class MeshCoordinates:
     """Where a rank stands. With a single mesh, its coordinates may be symbols."""
 
     meshes: tuple[Mesh, ...]

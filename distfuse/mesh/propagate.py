@@ -16,14 +16,14 @@ import itertools
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from distfuse.ir.calling_convention import PLAIN, Carried, Contract
+from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention, Residual
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.guards import less
 from distfuse.ir.ops.annotations import InChunks, Relocate, Reshard
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
-from distfuse.ir.ops.library import Library, Product
+from distfuse.ir.ops.library import Gemm, Library
 from distfuse.ir.ops.pointwise import CastTerms
 from distfuse.ir.ops.views import Reshape
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
@@ -43,8 +43,10 @@ def input_placements(mesh: Mesh, value: Value) -> Placements:
     return sharding.placements if sharding else mesh.replicated
 
 
-def propagate(stages: Stages, contract: Contract = PLAIN) -> dict[Node, Strategy]:
-    sweeps = _Sweeps(stages, contract)
+def propagate(
+    stages: Stages, convention: CallingConvention = DEFAULT_CONVENTION
+) -> dict[Node, Strategy]:
+    sweeps = _Sweeps(stages, convention)
     plan = sweeps.forward(sweeps.backward(sweeps.forward({})))
     if not any(sweeps.moves_weight(node, plan) for node in stages.graph.nodes):
         return plan
@@ -53,10 +55,12 @@ def propagate(stages: Stages, contract: Contract = PLAIN) -> dict[Node, Strategy
 
 
 class _Sweeps:
-    def __init__(self, stages: Stages, contract: Contract) -> None:
-        outputs = [(x, contract.delivery(k)) for k, x in enumerate(stages.graph.outputs)]
-        self.returned = [x for x, delivery in outputs if not isinstance(delivery, Carried)]
-        self.saved = {x for x, delivery in outputs if delivery is Carried.SAVED}
+    def __init__(self, stages: Stages, convention: CallingConvention) -> None:
+        outputs = [(x, convention.output_layout(k)) for k, x in enumerate(stages.graph.outputs)]
+        self.returned = [
+            x for x, output_layout in outputs if not isinstance(output_layout, Residual)
+        ]
+        self.saved = {x for x, output_layout in outputs if output_layout is Residual.SAVED}
         self.stages, self.graph, self.users = stages, stages.graph, stages.graph.users()
         outers: list[Int] = [*sorted({n for mesh in stages.meshes for n in block_counts(mesh)})]
         self.rules = {node: Rule(stages.homes[node], node, outers) for node in self.graph.nodes}
@@ -64,7 +68,7 @@ class _Sweeps:
 
     def moves_weight(self, node: Node, strategies: dict[Node, Strategy]) -> bool:
         """Which is what a product's second operand usually is."""
-        if not isinstance(node.op, Product):
+        if not isinstance(node.op, Gemm):
             return False
         own, used = self._own(node.args[1], strategies), strategies[node].operands[1]
         return any(isinstance(p, Shard) and p != q for p, q in zip(own, used))
@@ -162,7 +166,7 @@ class _Sweeps:
     ) -> Strategy:
         wish = wishes.get(node.results[0], self._no_wish(node))
         options = [self._options(node, held, axis, p) for axis, p in enumerate(wish)]
-        if weights_stay and isinstance(node.op, Product):
+        if weights_stay and isinstance(node.op, Gemm):
             splits = [self.rules[node].split_for(1, p) for p in held[node.args[1]][0]]
             options = [[x, Replicate()] if x else others for x, others in zip(splits, options)]
         best: tuple[Int, Strategy] | None = None
@@ -214,7 +218,7 @@ class _Sweeps:
         may_misalign = isinstance(node.op, Reshape) and wish != Replicate()
         if (is_stuck or may_misalign) and any(isinstance(p, Shard) for p in operands):
             options += (rule.split_for(0, Shard(dim)) for dim in range(node.args[0].ndim))
-        if isinstance(node.op, Product) and kept[0] and not any(kept[1:]):
+        if isinstance(node.op, Gemm) and kept[0] and not any(kept[1:]):
             options.append(rule.split_for(0, Shard(0)))
         return [option for option in dict.fromkeys(options) if option is not None]
 

@@ -9,10 +9,10 @@ from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.pointwise import Cast, Copy
 from distfuse.ir.placement import Replicate
-from distfuse.mesh.spmd import Compute, Held, Itinerary, Leg, communicates
+from distfuse.mesh.spmd import Compute, Leg, ShardedValue, SpmdProgram, communicates
 
 
-def free_layouts(itinerary: Itinerary) -> frozenset[int] | None:
+def free_layouts(itinerary: SpmdProgram) -> frozenset[int] | None:
     """The positions of the inputs that may lie differently on each rank. None means all.
 
     A kernel's schedule follows the layouts of all its inputs, and any kernel might also compute a
@@ -21,7 +21,7 @@ def free_layouts(itinerary: Itinerary) -> frozenset[int] | None:
     """
     if not any(map(_rounds_replica, itinerary.legs)):
         return None
-    views: dict[Held, int] = {
+    views: dict[ShardedValue, int] = {
         held: value.node.op.position
         for value, held in itinerary.inputs.items()
         if isinstance(value.node.op, Input)

@@ -14,7 +14,7 @@ from distfuse.ir.builder import Builder
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import TensorType, Value
 from distfuse.ir.guards import at_most, current, less
-from distfuse.ir.ops.collectives import BroadcastFrom, ReduceTo, Transfer
+from distfuse.ir.ops.collectives import BroadcastFrom, ReduceTo, SendRecv
 from distfuse.ir.ops.views import Cat, Reshape, Slice
 from distfuse.ir.placement import Mesh, Partial, Placements, Replicate, Shard
 from distfuse.ir.shapes import Shape, unflatten
@@ -103,8 +103,8 @@ class Crossing:
         receives = tuple((peer, type_) for peer, type_ in wanted.items() if peer != rank)
         pieces: dict[int, Value] = {rank: own} if own else {}
         if self._newcomers or source.count(Shard) > 1:
-            team = tuple(sorted({*source.mesh.ranks, *target.mesh.ranks}))
-            op = Transfer(self._pattern(), team, tuple(sent), receives)
+            group_ranks = tuple(sorted({*source.mesh.ranks, *target.mesh.ranks}))
+            op = SendRecv(self._pattern(), group_ranks, tuple(sent), receives)
             pieces.update(zip((peer for peer, _ in receives), b.add_all(op, *sent.values())))
         if not is_target:
             return None

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from distfuse.ir.calling_convention import Carried, Contract, Delivery
+from distfuse.ir.calling_convention import CallingConvention, OutputLayout, Residual
 from distfuse.ir.dtypes import DType
 from distfuse.ir.graph import Node, Origin, Value
 from distfuse.ir.guards import less
@@ -29,7 +29,7 @@ from distfuse.mesh.shards import as_blocks, reblocked
 from distfuse.mesh.strategies import Choice, Strategy
 
 
-class Held(NamedTuple):
+class ShardedValue(NamedTuple):
     """One copy of a global tensor."""
 
     value: Value
@@ -43,8 +43,8 @@ class Held(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Leg:
-    reads: tuple[Held, ...]
-    writes: tuple[Held, ...]
+    reads: tuple[ShardedValue, ...]
+    writes: tuple[ShardedValue, ...]
     origin: Origin
 
 
@@ -83,32 +83,32 @@ class Chunked(Leg):
 
 
 @dataclass(frozen=True)
-class Itinerary:
-    inputs: dict[Value, Held]  # those that are on one mesh
+class SpmdProgram:
+    inputs: dict[Value, ShardedValue]  # those that are on one mesh
     legs: list[Leg]
-    outputs: tuple[Held, ...]
+    outputs: tuple[ShardedValue, ...]
 
 
 def communicates(leg: Leg) -> bool:
     return not isinstance(leg, Compute) and not (isinstance(leg, Move) and not leg.collective)
 
 
-def itinerary_of(stages: Stages, contract: Contract) -> Itinerary:
+def itinerary_of(stages: Stages, convention: CallingConvention) -> SpmdProgram:
     """A pending sum is completed as soon as it exists; other copies are made when needed."""
-    graph, homes, strategies = stages.graph, stages.homes, propagate(stages, contract)
+    graph, homes, strategies = stages.graph, stages.homes, propagate(stages, convention)
     own = {v: input_placements(homes[v.node], v) for v in graph.inputs if v.node in homes}
     for node in graph.nodes:
         own.update(zip(node.results, strategies[node].results, strict=True))
     own.update(_unequal_generators(stages, strategies))
 
-    def held(value: Value, placements: Placements | None = None) -> Held:
-        return Held(value, homes[value.node], placements or own[value])
+    def held(value: Value, placements: Placements | None = None) -> ShardedValue:
+        return ShardedValue(value, homes[value.node], placements or own[value])
 
-    made: set[Held] = set(map(held, own))
+    made: set[ShardedValue] = set(map(held, own))
     eager = set(made)  # those that exist right after their value does
     early: dict[Value, list[Leg]] = defaultdict(list)
 
-    def moves_to(wanted: Held, origin: Origin) -> Iterable[Leg]:
+    def moves_to(wanted: ShardedValue, origin: Origin) -> Iterable[Leg]:
         value, mesh, target = wanted
         for step in () if wanted in made else route(mesh, value.shape, own[value], target):
             if (after := held(value, step.after)) not in made:
@@ -136,34 +136,36 @@ def itinerary_of(stages: Stages, contract: Contract) -> Itinerary:
             lazy.append(Compute(reads, writes, node.origin, node, strategy.choices))
     read = {(x.value, x.mesh): x for leg in lazy if isinstance(leg, Compute) for x in leg.reads}
 
-    def delivered(x: Held, delivery: Delivery) -> Held:
+    def delivered(x: ShardedValue, output_layout: OutputLayout) -> ShardedValue:
         """What is saved goes as it was last read, so that no collective runs for it again."""
-        if not isinstance(delivery, Carried):
+        if not isinstance(output_layout, Residual):
             return _returned(x)
-        if delivery is Carried.PENDING:
+        if output_layout is Residual.PENDING:
             return x
         x = read.get((x.value, x.mesh), x)
         whole = (Replicate() if isinstance(p, Partial) else p for p in x.placements)
         return x._replace(placements=tuple(whole))
 
-    outputs = tuple(delivered(held(x), contract.delivery(k)) for k, x in enumerate(graph.outputs))
+    outputs = tuple(
+        delivered(held(x), convention.output_layout(k)) for k, x in enumerate(graph.outputs)
+    )
     for output in outputs:
         lazy += moves_to(output, output.value.node.origin)
 
     legs = [move for value in graph.inputs for move in early.pop(value, ())]
     for leg in lazy:
         legs += [leg, *(move for x in leg.writes for move in early.pop(x.value, ()))]
-    return Itinerary({v: held(v) for v in graph.inputs if v in own}, legs, outputs)
+    return SpmdProgram({v: held(v) for v in graph.inputs if v in own}, legs, outputs)
 
 
-def _returned(output: Held) -> Held:
+def _returned(output: ShardedValue) -> ShardedValue:
     """Users hold whole sums, in plain blocks."""
     value, mesh, placements = output
     best = as_blocks(mesh, placements)
     for other in reblocked(mesh, value.shape, placements):
         if less(*(cost(mesh, value.type, placements, target) for target in (other, best))):
             best = other
-    return Held(value, mesh, best)
+    return ShardedValue(value, mesh, best)
 
 
 def _unequal_generators(

@@ -56,7 +56,7 @@ def _started_early(steps: Sequence[h.Step]) -> list[h.Step]:
             is_needed = not needed.isdisjoint(_written(earlier))
             if isinstance(earlier, h.Communicate | h.Wait) or _is_barrier(earlier):
                 break
-            if is_needed and isinstance(earlier, h.Call):
+            if is_needed and isinstance(earlier, h.LibraryCall):
                 break
             (moving if is_needed else passed).append(result.pop())
             needed.update(h.touched(earlier) if is_needed else ())
@@ -70,7 +70,7 @@ def _written(step: h.Step) -> Sequence[Value]:
             return [value]
         case h.Launch(segment):
             return [*segment.outputs]
-        case h.Call(node):
+        case h.LibraryCall(node):
             return node.results
     return ()
 

@@ -46,7 +46,7 @@ class Launch:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class LibraryCall:
     """A library call. Later steps rely on the `layouts` of its results."""
 
     node: Node
@@ -110,7 +110,7 @@ class Loop:
         return [step for branch in self.branches for step in branch.steps]
 
 
-Work: TypeAlias = Launch | Call | Communicate
+Work: TypeAlias = Launch | LibraryCall | Communicate
 Step: TypeAlias = Allocate | Alias | Free | Work | Wait | GetStream | SetStream | Synchronise | Loop
 
 
@@ -119,7 +119,7 @@ class Output:
     value: Value  # this rank's shard
     shape: Shape  # of the global tensor
     sharding: Sharding | None
-    is_carried: bool = False  # only a later program reads it
+    is_residual: bool = False  # only a later program reads it
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +129,7 @@ class Program:
     outputs: tuple[Output, ...]
     communications: tuple[str, ...] = ()  # of all ranks together, and so the same on each
     notes: tuple[str, ...] = ()  # why overlaps were not applied, or inputs are copied
-    consumes: bool = False  # as its `Contract` says
+    donates_inputs: bool = False  # as its `CallingConvention` says
     free_layouts: frozenset[int] | None = None  # see `mesh.replicas`
     made_contiguous: tuple[int, ...] = ()  # the positions of inputs that are, before the first step
 
@@ -168,7 +168,7 @@ def touched(step: Step) -> Collection[Value]:
             return (base, value)
         case Launch(segment):
             return (*segment.inputs, *segment.outputs)
-        case Call(node) | Communicate(node) | Wait(node):
+        case LibraryCall(node) | Communicate(node) | Wait(node):
             return (*node.args, *node.results)
         case Loop(private=private):
             return [value for x in step.steps for value in touched(x) if value not in private]

@@ -20,16 +20,16 @@ class Kernels:
         self._generated: dict[Hashable, Generated] = {}
 
     def schedule(self, segment: Segment) -> Schedule:
-        if known := self._schedules.get(segment.form):
+        if known := self._schedules.get(segment.structural_hash):
             twin, schedule = known
             return schedule.renamed(dict(zip(twin.values, segment.values, strict=True)))
         schedule = choose_schedule(segment, self._gpu)
-        self._schedules[segment.form] = segment, schedule
+        self._schedules[segment.structural_hash] = segment, schedule
         return schedule
 
     def generate(self, segment: Segment, schedule: Schedule, *, follows: bool = False) -> Generated:
         """A twin gets the first one's kernel, whose schedule names that one's values."""
-        key = segment.form, follows
+        key = segment.structural_hash, follows
         if (kernel := self._generated.get(key)) is None:
             kernel = self._generated[key] = generate(segment, self._gpu, schedule, follows=follows)
         return kernel

@@ -13,19 +13,24 @@ from dataclasses import dataclass, field
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.matmul_operands import VECTOR, as_matrices, suits_tensor_cores
 from distfuse.codegen.segment import Storage, Strided, strided_in
-from distfuse.ir.calling_convention import PLAIN, Carried, Contract, Delivery
+from distfuse.ir.calling_convention import (
+    DEFAULT_CONVENTION,
+    CallingConvention,
+    OutputLayout,
+    Residual,
+)
 from distfuse.ir.expr import ceildiv
 from distfuse.ir.graph import Graph, Node, Origin, TensorType, Value
 from distfuse.ir.op import Op, Opaque
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Constant, Input
-from distfuse.ir.ops.library import Library, Product
+from distfuse.ir.ops.library import Gemm, Library
 from distfuse.ir.ops.pointwise import Copy, Pointwise
 from distfuse.ir.ops.views import Permute, Reshape, divides_indices
 from distfuse.ir.shapes import Dims, Layout
 from distfuse.ir.simplify import is_empty
 from distfuse.planner.axis_orders import Order, orders_of
-from distfuse.planner.fusion.recompute import MAX_DIVISIONS, Recipes, searched
+from distfuse.planner.fusion.recompute import MAX_DIVISIONS, Recipes, must_materialise
 
 
 @dataclass
@@ -38,7 +43,11 @@ class Memory:
 
 
 def lay_out(
-    graph: Graph, contract: Contract = PLAIN, *, into_slots: bool = False, aligns: bool = False
+    graph: Graph,
+    convention: CallingConvention = DEFAULT_CONVENTION,
+    *,
+    into_slots: bool = False,
+    aligns: bool = False,
 ) -> tuple[Graph, Memory]:
     """The graph with the copies that it needs. Slots are contiguous buffers that exist already.
 
@@ -48,7 +57,7 @@ def lay_out(
     for node in graph.nodes:
         rewrite.add_node(node)
     outputs = tuple(
-        rewrite.slot(x) if into_slots else rewrite.output(x, contract.delivery(k))
+        rewrite.slot(x) if into_slots else rewrite.output(x, convention.output_layout(k))
         for k, x in enumerate(graph.outputs)
     )
     return Graph(graph.inputs, (*rewrite.nodes, *rewrite.updates), outputs), rewrite.memory
@@ -90,7 +99,7 @@ class _Rewrite:
         self._copies: dict[tuple[Value, Dims], Value] = {}
         self._padded: dict[Value, Value] = {}
         self._returned: set[Value] = set()
-        self._stored = _needed_twice(graph) | searched(graph)
+        self._stored = _needed_twice(graph) | must_materialise(graph)
         for value in graph.inputs:
             op = value.node.op
             assert isinstance(op, Input)
@@ -120,17 +129,19 @@ class _Rewrite:
             return not self._updated.isdisjoint(recipe.sources)
         return recipe.divisions >= MAX_DIVISIONS and divides_indices(node)
 
-    def output(self, original: Value, delivery: Delivery) -> Value:
+    def output(self, original: Value, output_layout: OutputLayout) -> Value:
         value = self._new[original]
         strided = self._strided(value)
         order = value.node.op.order if isinstance(value.node.op, Copy) else None
-        if isinstance(delivery, Carried):
+        if isinstance(output_layout, Residual):
             if not strided and (copy := self._copies.get((value, tuple(range(value.ndim))))):
                 return copy
         elif strided and strided.base in self._returned:
             strided = None
-        if isinstance(delivery, tuple):
-            order = tuple(range(value.ndim)) if is_empty(value) else delivery  # or is elsewhere
+        if isinstance(output_layout, tuple):
+            order = (
+                tuple(range(value.ndim)) if is_empty(value) else output_layout
+            )  # or is elsewhere
             strided = strided if strided and _is_all_of_a_buffer(value, strided, order) else None
         if strided is None or strided.base in self._updated:
             return self._copy(value, order, value.node.origin)
@@ -151,7 +162,7 @@ class _Rewrite:
             and strided.layout == Layout.dense(value.shape)
             and buffer.type.nbytes == value.type.nbytes
             and buffer not in self.memory.slots
-            and (isinstance(op := buffer.node.op, Product) or not isinstance(op, Input | Library))
+            and (isinstance(op := buffer.node.op, Gemm) or not isinstance(op, Input | Library))
         ):
             whole[value] = strided
         else:

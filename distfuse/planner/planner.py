@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES, GpuSpec
 from distfuse.codegen.segment import Segment, Storage
-from distfuse.ir.calling_convention import PLAIN, Carried, Contract
+from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention, Residual
 from distfuse.ir.expr import Int, Symbol, known_divisor
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.ops.annotations import InChunks
@@ -21,7 +21,7 @@ from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.shapes import Layout
 from distfuse.ir.simplify import constant_in, is_empty
 from distfuse.ir.specialise import with_inputs, with_sizes
-from distfuse.mesh.parts import Partitioned, Place
+from distfuse.mesh.parts import MeshCoordinates, Partitioned
 from distfuse.planner import host_ir as h
 from distfuse.planner.comm_schedule import overlapped, pipelined
 from distfuse.planner.fusion.horizontal import Scheduled, schedule_in_batches
@@ -37,9 +37,9 @@ from distfuse.planner.passes.split_reductions import split_reductions
 def plan(
     graph: Graph,
     gpu: GpuSpec,
-    place: Place | None = None,
+    place: MeshCoordinates | None = None,
     fixed: Mapping[Symbol, Int] | None = None,
-    contract: Contract = PLAIN,
+    convention: CallingConvention = DEFAULT_CONVENTION,
     *,
     overlap_unasked: bool = True,
     matmuls: Matmuls = Matmuls.AUTO,
@@ -51,27 +51,29 @@ def plan(
     if place:
         from distfuse.mesh.partition import partition  # making a `DeviceMesh` has loaded it
 
-        part = partition(graph, place, contract, overlap_unasked=overlap_unasked)
+        part = partition(graph, place, convention, overlap_unasked=overlap_unasked)
         # A collective or a loop may now come after the copy that gave an output its order.
         orders = (op.order if isinstance(op := x.node.op, Copy) else None for x in graph.outputs)
-        contract = replace(contract, deliveries=contract.deliveries or tuple(orders))
+        convention = replace(convention, output_layouts=convention.output_layouts or tuple(orders))
     else:
         part = _whole(graph)
     sized = with_sizes(part.graph, fixed) if fixed else part.graph
-    emitter = _Emitter(sized, gpu, contract, matmuls)
+    emitter = _Emitter(sized, gpu, convention, matmuls)
     local, shapes = emitter.graph, (value.shape for value in graph.outputs)
     updated = (local.inputs[n.op.position] for n in local.nodes if isinstance(n.op, Update))
-    kept = {*(updated if contract.consumes else local.inputs), *local.outputs}
+    kept = {*(updated if convention.donates_inputs else local.inputs), *local.outputs}
     steps = _with_frees(emitter.steps(), kept)
-    carried = (isinstance(contract.delivery(k), Carried) for k in range(len(local.outputs)))
-    outputs = tuple(map(h.Output, local.outputs, shapes, part.shardings, carried))
+    residuals = (
+        isinstance(convention.output_layout(k), Residual) for k in range(len(local.outputs))
+    )
+    outputs = tuple(map(h.Output, local.outputs, shapes, part.shardings, residuals))
     return h.Program(
         local.inputs,
         steps,
         outputs,
         part.communications,
         part.notes,
-        contract.consumes,
+        convention.donates_inputs,
         part.free_layouts,
     )
 
@@ -87,7 +89,7 @@ class _Emitter:
         self,
         graph: Graph,
         gpu: GpuSpec,
-        contract: Contract,
+        convention: CallingConvention,
         matmuls: Matmuls,
         loop: Node | None = None,
     ) -> None:
@@ -95,7 +97,7 @@ class _Emitter:
         graph = shuffle_past_products(graph)
         graph = split_reductions(graph if matmuls is Matmuls.FUSED else pad_products(graph), gpu)
         self.graph, self._memory = lay_out(
-            graph, contract, into_slots=bool(loop), aligns=matmuls is Matmuls.FUSED
+            graph, convention, into_slots=bool(loop), aligns=matmuls is Matmuls.FUSED
         )
         self._matmuls = matmuls
         self._gpu, self._loop, self._kernels = gpu, loop, Kernels(gpu)
@@ -146,7 +148,9 @@ class _Emitter:
         if not allocates:
             yield from map(self._buffer, node.results)
         if isinstance(op, Library):
-            yield h.Call(node, tuple(storage[value].layout for value in node.results), allocates)
+            yield h.LibraryCall(
+                node, tuple(storage[value].layout for value in node.results), allocates
+            )
         elif isinstance(op, Communication):
             yield from (h.Communicate(node), h.Wait(node))
         elif isinstance(op, ForEachChunk):
@@ -168,7 +172,7 @@ class _Emitter:
             inputs.append(Input(position, operand.type, Layout(layout.strides), alignment))
         # Each chunk's products run beside another's collectives.
         matmuls = Matmuls.LIBRARY if self._matmuls is Matmuls.AUTO else self._matmuls
-        body = _Emitter(with_inputs(op.body, inputs), self._gpu, PLAIN, matmuls, node)
+        body = _Emitter(with_inputs(op.body, inputs), self._gpu, DEFAULT_CONVENTION, matmuls, node)
         for inner, outer, declared in zip(body.graph.inputs, node.args, inputs):
             assert declared.layout
             yield h.Alias(inner, outer, declared.layout)

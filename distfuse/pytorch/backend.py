@@ -15,14 +15,14 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint, wrap_activat
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils.checkpoint import checkpoint
 
-from distfuse.ir.calling_convention import Carried
+from distfuse.ir.calling_convention import Residual
 from distfuse.pytorch.fx import min_cut, overwritten, strides, tangents
 from distfuse.pytorch.fx.checks import RefusedByEagerError
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
 from distfuse.pytorch.fx.fx_meta import example, tensors_of, viewed, views_under
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 from distfuse.pytorch.lower.graphs import origin_of
-from distfuse.pytorch.lower.program import Program
+from distfuse.pytorch.lower.program import FxProgram
 from distfuse.runtime.jit import gc_pause
 
 Explain = Callable[[str], object] | None
@@ -173,6 +173,6 @@ def _planned(module: fx.GraphModule, visible: int | None, explain: Explain) -> A
 
     epilogue.output(fx.map_arg(tuple(outputs), copied))
     finish = fx.GraphModule(module, epilogue).forward
-    carried = dict.fromkeys(saved, Carried.SAVED)
-    program = Program(module, results, carried, on_plan=explain)
+    carried = dict.fromkeys(saved, Residual.SAVED)
+    program = FxProgram(module, results, carried, on_plan=explain)
     return lambda arguments: finish([arguments[k] for k in kept], program(arguments))

@@ -160,18 +160,18 @@ def test_any_reshape_may_follow_a_product(device, weight, shape):
     )
 
 
-@pytest.mark.parametrize("parts", [2, 4])
-def test_a_split_sum_repeats_bit_for_bit(arch, device, monkeypatch, parts):
-    use(monkeypatch, TileParams(64, 32, 2, parts=parts, persistent=False))
+@pytest.mark.parametrize("split_k", [2, 4])
+def test_a_split_sum_repeats_bit_for_bit(arch, device, monkeypatch, split_k):
+    use(monkeypatch, TileParams(64, 32, 2, split_k=split_k, persistent=False))
     inputs = [normal(*shape, device=device) for shape in ((70, 328), (40, 328))]
     inputs.append(normal(1, 40, device=device)[0])
     fd = check(lambda ops, *args: ops.linear(*args), F.linear, inputs)
-    assert launches(fd, inputs)[0].kernel.grid == (4, parts, 1)
+    assert launches(fd, inputs)[0].kernel.grid == (4, split_k, 1)
     assert torch.equal(fd.execute(inputs)[0], fd.execute(inputs)[0])
 
 
 def test_the_compiler_is_not_told_that_a_block_owns_the_scratch_of_a_split_sum(monkeypatch):
-    use(monkeypatch, TileParams(64, 32, 2, parts=2, persistent=False))
+    use(monkeypatch, TileParams(64, 32, 2, split_k=2, persistent=False))
     inputs = [torch.empty(n, 328, dtype=torch.bfloat16, device="meta") for n in (70, 40)]
     (launch,) = launches(define(lambda ops, x, w: ops.linear(x, w), inputs), inputs)
     source = launch.kernel.source
@@ -208,7 +208,7 @@ def test_random_sizes_and_tiles(monkeypatch, seed):
 
     def any_candidate(domain, gpu):
         choices = candidates(form_of(domain.products), gpu)
-        params = draw.choice([x for x in choices if (x.parts > 1) == (seed % 4 == 0)])
+        params = draw.choice([x for x in choices if (x.split_k > 1) == (seed % 4 == 0)])
         return matmul_times.Estimate(0, params)
 
     monkeypatch.setattr(matmul_times, "fastest", any_candidate)
@@ -258,7 +258,7 @@ def test_a_vector_is_one_row(device):
 
 
 def test_many_partial_sums_take_wide_indices(monkeypatch):
-    use(monkeypatch, TileParams(128, 128, 3, parts=2, persistent=False))
+    use(monkeypatch, TileParams(128, 128, 3, split_k=2, persistent=False))
     shapes = (40960, 512), (28672, 512), (28672, 512)
     inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
     fd = define(lambda ops, x, a, b: ops.linear(x, a) * ops.linear(x, b), inputs)

@@ -153,7 +153,7 @@ def _work(program):
     for step in program.written():
         if isinstance(step, host_ir.Launch):
             yield f"scheduler {step.kernel.schedule.scheduler}"
-        elif isinstance(step, host_ir.Call | host_ir.Communicate):
-            kind = "call" if isinstance(step, host_ir.Call) else "collective"
+        elif isinstance(step, host_ir.LibraryCall | host_ir.Communicate):
+            kind = "call" if isinstance(step, host_ir.LibraryCall) else "collective"
             yield f"{kind} {type(step.node.op).__name__}"
     yield from ("host loop" for step in program.steps if isinstance(step, host_ir.Loop))

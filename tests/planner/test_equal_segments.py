@@ -28,8 +28,8 @@ def test_repeated_layers_share_their_kernel(device):
 def test_twins_share_a_schedule_but_not_how_they_start():
     inputs = [*torch.empty(3, 64, 64, device="meta")]
     steps = launches(define(lambda t, *xs: [t.sum(x, [1]) for x in xs], inputs), inputs)
-    assert len({step.segment.form for step in steps}) == 1
-    assert [step.kernel.source.starts_early for step in steps] == [False, True, True]
+    assert len({step.segment.structural_hash for step in steps}) == 1
+    assert [step.kernel.source.uses_pdl for step in steps] == [False, True, True]
     for k, step in enumerate(steps):
         assert step.kernel.source == generate(step.segment, H100, follows=k > 0).source
 
@@ -83,7 +83,7 @@ def test_a_difference_in_an_input_keeps_segments_apart(device, changed):
     inputs = [x, changed(y)]
     fd = check(function, lambda *inputs: function(torch, *inputs), inputs)
     first, second = launches(fd, inputs)
-    assert first.segment.form != second.segment.form
+    assert first.segment.structural_hash != second.segment.structural_hash
 
 
 def test_an_update_in_place_is_no_twin_of_one_into_another_input():
@@ -91,9 +91,9 @@ def test_an_update_in_place_is_no_twin_of_one_into_another_input():
         x, y, z = (fd.define_tensor([16, 16], True, DataType.Float) for _ in range(3))
         fd.add_output(fd.ops.neg(x), alias_input=x)
         fd.add_output(fd.ops.neg(y), alias_input=z)
-    graph = fd._built().fusion.definition.draft
+    graph = fd._built().fusion.definition.abstract_graph
     stored = Storage(Layout.dense((16, 16)))
     updates = [node.results[0] for node in graph.nodes if isinstance(node.op, Update)]
     first, second = (Segment({a: stored}, {b: stored}) for a, b in zip(graph.inputs, updates))
     assert (len(first.overwritten), len(second.overwritten)) == (1, 0)
-    assert first.form != second.form
+    assert first.structural_hash != second.structural_hash

@@ -95,7 +95,9 @@ def test_a_plan_serves_only_similar_sizes():
         inputs = [torch.empty(rows, 2048, dtype=torch.bfloat16), w]
         fd._built().fusion.prepare(inputs, None)
         stage = launches(fd, inputs)[0].kernel.schedule.stages[0]
-        return stage.feed and stage.nest.loops[-2].axis.extent * stage.nest.loops[-1].axis.extent
+        return (
+            stage.mainloop and stage.nest.loops[-2].axis.extent * stage.nest.loops[-1].axis.extent
+        )
 
     w = torch.empty(3072, 2048, dtype=torch.bfloat16)
     fd = define(activated, [w, w])

@@ -138,7 +138,7 @@ def test_a_small_kernel_starts_early_and_still_reads_what_the_last_one_wrote(dev
 
     x = torch.randn(256, 1024, device=device)
     fd = check(function, lambda x: (x * x).sum(), [x])
-    first, *later = (step.kernel.source.starts_early for step in launches(fd, [x]))
+    first, *later = (step.kernel.source.uses_pdl for step in launches(fd, [x]))
     assert not first  # what runs before a program is not known
     assert all(later) if device.type == "cpu" or is_hopper() else not any(later)
     inputs = [x * k for k in range(50 if device.type == "cuda" else 2)]

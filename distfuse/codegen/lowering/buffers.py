@@ -114,7 +114,7 @@ class Buffer:
         return self._address(place, self.loops)
 
     def _exchange(self, context: Context) -> None:
-        if self.stage.demand is not Demand.BOXES:  # for which every thread waits at a gate
+        if self.stage.demand is not Demand.TMA_TILES:  # for which every thread waits at a gate
             context.exchanged.add(self.array)
 
     def _out_of_reach(self, loop: Loop) -> str:

@@ -69,7 +69,7 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
 
     body = (
         _side_by_side(context, schedule)
-        if schedule.side_by_side
+        if schedule.is_horizontal
         else _in_turn(context, schedule.stages)
     )
     if Binding.CLUSTER in context.parallel and less(
@@ -100,7 +100,7 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
         scratch=tuple(context.scratch.items()),
         maps=tuple(context.maps),
         headers=tuple(dict.fromkeys(context.headers)),
-        needs_wgmma=gpu.has_wgmma and any(stage.feed for stage in schedule.stages),
+        needs_wgmma=gpu.has_wgmma and any(stage.mainloop for stage in schedule.stages),
     )
 
 
@@ -198,7 +198,7 @@ def _check_loop(stage: Stage, position: int, *, shared: bool) -> None:
 
 def _parallel_axes(schedule: Schedule) -> dict[Binding, Axis]:
     axes: dict[Binding, Axis] = {}
-    all_blocks = sum(map(_blocks, schedule.stages)) if schedule.side_by_side else None
+    all_blocks = sum(map(_blocks, schedule.stages)) if schedule.is_horizontal else None
     for stage in schedule.stages:
         loops = [loop for loop in stage.nest.loops if not is_sequential(loop)]
         if len({loop.binding for loop in loops}) < len(loops):
@@ -248,5 +248,5 @@ def _name(segment: Segment, schedule: Schedule) -> str:
         for node in segment.nodes
         if isinstance(node.op, Reduce | Function)
     ]
-    plain = ["alone" if schedule.stages[0].feed else "copy"]
+    plain = ["alone" if schedule.stages[0].mainloop else "copy"]
     return "_".join([schedule.scheduler, *(list(dict.fromkeys(words))[:6] or plain)])

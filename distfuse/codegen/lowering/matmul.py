@@ -35,9 +35,9 @@ class _Multiplication:
     def __init__(self, context: Context, stage: Stage, loops: Loops) -> None:
         products = find_products(context.segment)
         assert products
-        assert stage.feed
+        assert stage.mainloop
         self._context, self._stage, self._loops, self._products = context, stage, loops, products
-        self._parts, self._is_async = stage.feed.parts, context.gpu.has_wgmma
+        self._parts, self._is_async = stage.mainloop.split_k, context.gpu.has_wgmma
         self._rows, self._columns = (specialise(loop.axis.extent) for loop in loops.own)
         self._warps = Axis(context.name("warp"), self._rows // _ROWS * _WARPS)
         self._steps = ceildiv(products.depth, PANEL * self._parts)
@@ -55,7 +55,7 @@ class _Multiplication:
             Operand(products.rights, self._columns, products.columns, self._column),
             products,
             batch,
-            stage.feed.slots,
+            stage.mainloop.num_stages,
             readers=specialise(self._warps.extent),
         )
         self._buffers = [Buffer.allocate(context, stage, x, loops, None) for x in stage.targets]

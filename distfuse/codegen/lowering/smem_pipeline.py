@@ -10,7 +10,7 @@ from distfuse.codegen.gpu import WARP
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.matmul_operands import PANEL, Matrix, Products
 from distfuse.codegen.schedule import Axis, Binding, Memory
-from distfuse.codegen.source import Box
+from distfuse.codegen.source import TmaTile
 from distfuse.ir.expr import Int, symbols
 from distfuse.ir.guards import specialise
 
@@ -41,19 +41,24 @@ class Ring:
         right: Operand,
         products: Products,
         batch: Int,
-        slots: int,
+        num_stages: int,
         readers: int,  # warps in each block
     ) -> None:
-        self._context, self._products, self._batch, self._slots = context, products, batch, slots
+        self._context, self._products, self._batch, self._slots = (
+            context,
+            products,
+            batch,
+            num_stages,
+        )
         self._by_boxes, self._rank = context.gpu.has_wgmma, context.parallel[Binding.CLUSTER]
         self._blocks, dtype = specialise(self._rank.extent), products.left.base.dtype
         self._tiles = [
-            (x, context.array(stem, dtype, Memory.SHARED, slots * x.size, _SWIZZLE_BYTES))
+            (x, context.array(stem, dtype, Memory.SHARED, num_stages * x.size, _SWIZZLE_BYTES))
             for stem, x in (("lefts", left), ("rights", right))
         ]
-        self._filled = context.gate_array("filled", slots, 1 if self._by_boxes else 2 * WARP)
+        self._filled = context.gate_array("filled", num_stages, 1 if self._by_boxes else 2 * WARP)
         releases = readers * (self._blocks if self._by_boxes else WARP)
-        self._free = context.gate_array("free", slots, releases)
+        self._free = context.gate_array("free", num_stages, releases)
         self.lane = Axis(context.name("lane"), WARP)
 
     def places(self, turn: Int) -> tuple[k.Array, Int, k.Array, Int]:
@@ -124,7 +129,7 @@ class Ring:
         if self._by_boxes:
             extents = (width, height, *[self._products.batches] * batched)
             strides = (matrix.pitch, *[matrix.batch_stride] * batched)
-            box = Box(array.dtype.itemsize, (PANEL, share, *[1] * batched), swizzled=True)
+            box = TmaTile(array.dtype.itemsize, (PANEL, share, *[1] * batched), swizzled=True)
             name = self._context.name("map")
             mapped = k.TensorMap(name, array, matrix.offset, extents, strides, box)
             self._context.maps.append(mapped)

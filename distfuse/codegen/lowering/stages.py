@@ -39,9 +39,9 @@ def lower_stage(context: Context, stage: Stage, loops: Loops) -> Lowered:
 
 
 def _lowered(context: Context, stage: Stage, loops: Loops) -> Lowered:
-    if stage.feed:
+    if stage.mainloop:
         return multiply(context, stage, loops)
-    if stage.demand is Demand.BOXES:
+    if stage.demand is Demand.TMA_TILES:
         return load_boxes(context, stage, loops)
     pending = {type(t.value.node.op) for t in stage.targets if not context.holds(t.value)}
     if Reduce in pending:

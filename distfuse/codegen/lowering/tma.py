@@ -18,7 +18,7 @@ from distfuse.codegen.lowering.loops import Loops
 from distfuse.codegen.lowering.lowered import Lowered
 from distfuse.codegen.schedule import BLOCK, Axis, Binding, Merge, Nest, Stage
 from distfuse.codegen.segment import Storage
-from distfuse.codegen.source import Box
+from distfuse.codegen.source import TmaTile
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, bounds, known_divisor, product, substitute, symbols
 from distfuse.ir.guards import specialise
@@ -43,13 +43,13 @@ def load_boxes(context: Context, stage: Stage, loops: Loops) -> Lowered:
     (target,) = stage.targets
     storage, array = context.segment.inputs[target.value], context.inputs[target.value]
     assert storage and isinstance(array, k.Array)
-    if not context.gpu.copies_boxes:
+    if not context.gpu.has_tma:
         raise ScheduleError("TMA needs a GPU of compute capability 9.0 or later")
     strides = _strides(stage.nest, pick(storage.layout.strides, target.order))
     sides, itemsize = _sides(loops, strides), array.dtype.itemsize
     _check(sides, storage, itemsize)
     extents, lengths = zip(*((x.extent, x.length) for x in sides))
-    pitches, box = tuple(x.stride for x in sides[1:]), Box(itemsize, lengths)
+    pitches, box = tuple(x.stride for x in sides[1:]), TmaTile(itemsize, lengths)
     mapped = k.TensorMap(context.name("map"), array, storage.layout.offset, extents, pitches, box)
     context.maps.append(mapped)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.gpu import WARP, GpuSpec
 from distfuse.codegen.matmul_operands import PANEL, VECTOR, Products
-from distfuse.codegen.schedule import Binding, Feed, Memory, Nest, Schedule, Stage, Target
+from distfuse.codegen.schedule import Binding, MainloopConfig, Memory, Nest, Schedule, Stage, Target
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, ceildiv, minimum
 from distfuse.ir.guards import current
@@ -28,9 +28,9 @@ _BAND = 2048  # rows or columns whose tiles run together, so that they share ope
 class TileParams:
     rows: int  # of a tile
     columns: int  # of each product's tile
-    slots: int
+    num_stages: int
     cluster: tuple[int, int] = (1, 1)  # blocks along the rows and the columns
-    parts: int = 1  # of the summed axis
+    split_k: int = 1  # of the summed axis
     persistent: bool = True
     band: int = _BAND
 
@@ -53,11 +53,11 @@ def candidates(form: Form, gpu: GpuSpec) -> Iterator[TileParams]:
     for rows, columns in itertools.product(_HEIGHTS, _widths(form, gpu)):
         results = form.results * rows * (columns + VECTOR) * form.itemsize
         free = gpu.shared_bytes - _GATE_BYTES - results
-        slots = min(free // ((rows + form.results * columns) * PANEL * _ITEMSIZE), _MAX_SLOTS)
-        if slots >= 2:
-            yield from (TileParams(rows, columns, slots, cluster) for cluster in clusters)
-            for parts in range(2, _MAX_PARTS + 1):
-                yield TileParams(rows, columns, slots, parts=parts, persistent=False)
+        num_stages = min(free // ((rows + form.results * columns) * PANEL * _ITEMSIZE), _MAX_SLOTS)
+        if num_stages >= 2:
+            yield from (TileParams(rows, columns, num_stages, cluster) for cluster in clusters)
+            for split_k in range(2, _MAX_PARTS + 1):
+                yield TileParams(rows, columns, num_stages, split_k=split_k, persistent=False)
 
 
 def check(form: Form, gpu: GpuSpec, params: TileParams) -> None:
@@ -68,13 +68,13 @@ def check(form: Form, gpu: GpuSpec, params: TileParams) -> None:
             f"or 128 rows, and here a multiple of {form.column_step} columns, "
             f"{_widths(form, gpu)[0]} at most"
         )
-    if params.slots < 2:
+    if params.num_stages < 2:
         raise ScheduleError("the operands need a ring of at least 2 stages")
     if params.cluster not in _CLUSTERS:
         raise ScheduleError(f"a cluster has 2 blocks at most, not {params.cluster}")
     if params.cluster != (1, 1) and not gpu.has_wgmma:
         raise ScheduleError("a cluster needs a Hopper GPU")
-    if params.cluster != (1, 1) and params.parts > 1:
+    if params.cluster != (1, 1) and params.split_k > 1:
         raise ScheduleError("a cluster does not go with split-K")
 
 
@@ -98,7 +98,7 @@ def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
         Memory.SHARED,
         depth=len(shared),
         padding=(params.columns, VECTOR),
-        feed=Feed(params.slots, params.parts),
+        mainloop=MainloopConfig(params.num_stages, params.split_k),
     )
     # A thread keeps its columns, and so whatever is the same in each row.
     at_once = min(finishers(form_of(products), params) // (params.columns // VECTOR), params.rows)

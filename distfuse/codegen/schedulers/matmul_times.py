@@ -99,12 +99,12 @@ def _fastest(problem: _Problem, instructions: int, gpu: GpuSpec) -> Estimate:
 def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> float:
     (down, across), rows, width = params.cluster, params.rows, params.columns * p.form.results
     clusters = -(-p.rows // (rows * down)) * -(-p.columns // (params.columns * across))
-    blocks = p.batches * clusters * down * across * params.parts
-    if params.parts > 1 and blocks > gpu.multiprocessors:  # such blocks overlap nothing
+    blocks = p.batches * clusters * down * across * params.split_k
+    if params.split_k > 1 and blocks > gpu.multiprocessors:  # such blocks overlap nothing
         return math.inf
     if across > 1 and width > rows > PANEL:  # sharing the smaller operand measured up to 10% slower
         return math.inf
-    steps = -(-p.depth // (PANEL * params.parts))
+    steps = -(-p.depth // (PANEL * params.split_k))
     turns: float = -(-blocks // gpu.multiprocessors)
     if not p.is_fixed:  # the plan's other sizes may leave a last turn nearly empty
         turns = blocks / gpu.multiprocessors + _SPARE_TURNS
@@ -115,15 +115,15 @@ def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> f
         rows * (PANEL + width) / _TILE * _READ_SHARED,
         (rows / across + width / down) * load * blocks / (turns * gpu.multiprocessors),
         (rows * (across > 1) + width * (down > 1)) * _MULTICAST,
-        (_ROUND_TRIP + _ACROSS_CLUSTER * (down * across > 1)) / params.slots,
+        (_ROUND_TRIP + _ACROSS_CLUSTER * (down * across > 1)) / params.num_stages,
     )
     finish = rows * params.columns / _TILE * (_KEEP + _INSTRUCTION * instructions)
     finish *= math.sqrt(7 * WARP / finishers(p.form, params))
     work = _overlapped(4, turns * _overlapped(2, steps * step, finish), p.memory_time)
-    loss = _SHORT_RING * (params.slots < 4) + _UNSHARED * (down * across == 1)
+    loss = _SHORT_RING * (params.num_stages < 4) + _UNSHARED * (down * across == 1)
     work *= 1 + loss * min(work / _LONG, 1) + _LAG * min(work / _VERY_LONG, 1)
-    relays = (params.parts - 1) * rows * width / _TILE * _RELAY
-    return _START + work + finish + relays + _ZERO_COUNTERS * (params.parts > 1)
+    relays = (params.split_k - 1) * rows * width / _TILE * _RELAY
+    return _START + work + finish + relays + _ZERO_COUNTERS * (params.split_k > 1)
 
 
 def _overlapped(sharpness: int, *times: float) -> float:

@@ -13,7 +13,9 @@ from distfuse.ir.expr import product, symbols
 from distfuse.ir.graph import Value
 
 
-def worth_holding(segment: Segment, domain: Domain, *, eager: bool = False) -> tuple[Target, ...]:
+def persistent_values(
+    segment: Segment, domain: Domain, *, eager: bool = False
+) -> tuple[Target, ...]:
     """The values nearest to the inputs that span the domain and are needed in several passes.
 
     If `eager`, in any pass, and weights too: all loads then wait for memory together.

@@ -15,7 +15,7 @@ from distfuse.codegen.gpu import MAX_ACCESS_BYTES, WARP, GpuSpec
 from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
 from distfuse.codegen.schedulers.accesses import loads, misalignment, streams, vector_width
 from distfuse.codegen.schedulers.common import next_power_of_two, parts_of, reduction_stages
-from distfuse.codegen.schedulers.persistent_buffers import per_row_inputs, worth_holding
+from distfuse.codegen.schedulers.persistent_buffers import per_row_inputs, persistent_values
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int, known_divisor
 from distfuse.ir.guards import at_most, current, less
@@ -87,7 +87,7 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> RowParams | None:
         return None if down_columns else streaming
 
     vectors = -(-(capacity + (vector - 1) * (shift != 0)) // vector)
-    held_bytes = vector * sum(t.value.dtype.itemsize for t in worth_holding(segment, domain))
+    held_bytes = vector * sum(t.value.dtype.itemsize for t in persistent_values(segment, domain))
     if any(work.target.value.dtype.itemsize not in (4, 8) for work in domain.reductions):
         gpu = replace(gpu, max_cluster=1)
     if down_columns:
@@ -249,7 +249,7 @@ def build(segment: Segment, domain: Domain, p: RowParams) -> Schedule:
     )
     per_row, depth = share_out_rows(Nest.over(row)).bind(*across), len(across)
     stages = reduction_stages(domain, full, per_row, store_early=p.hold is not None, depth=depth)
-    if p.hold and (held := worth_holding(segment, domain, eager=p.eager)):
+    if p.hold and (held := persistent_values(segment, domain, eager=p.eager)):
         stages.insert(0, Stage(held, full, p.hold, depth, p.prefetch))
     if p.prefetch and (statistics := per_row_inputs(segment, domain)):
         stages.insert(0, Stage(statistics, per_row, Memory.REGISTERS, depth, prefetch=1))

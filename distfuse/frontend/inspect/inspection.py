@@ -86,7 +86,7 @@ class Inspection:
 
     def fusion_ir(self) -> str:
         """The graph of primitives, before any call has given it sizes."""
-        return f"{self._built().fusion.definition.draft}\n"
+        return f"{self._built().fusion.definition.abstract_graph}\n"
 
     def explain(
         self,

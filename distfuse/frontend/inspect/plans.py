@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from distfuse.runtime.jit.arguments import Call, check_call
-from distfuse.runtime.jit.definition import Given
+from distfuse.runtime.jit.arguments import CheckedCall, check_call
+from distfuse.runtime.jit.definition import TraceInputs
 from distfuse.runtime.jit.fusion import Fusion
 from distfuse.runtime.jit.planning import Planned
 from distfuse.runtime.jit.signature import Signature
@@ -28,10 +28,10 @@ def prepared(fusion: Fusion, arguments: Sequence[Any], device: torch.device | No
     return Prepared(planned.program, planned.sizes, planned.rank, compiled.device, compiled.seconds)
 
 
-def constants(fusion: Fusion, arguments: Sequence[Any]) -> Given:
+def constants(fusion: Fusion, arguments: Sequence[Any]) -> TraceInputs:
     """For a trace in which every size is a number."""
     return constants_in(fusion, check_call(fusion.definition, arguments, None))
 
 
-def constants_in(fusion: Fusion, call: Call) -> Given:
+def constants_in(fusion: Fusion, call: CheckedCall) -> TraceInputs:
     return Signature(fusion.definition, call, fusion.planner.measure(call), (), sharded=False).given

@@ -157,7 +157,7 @@ class Profiler:
             details = planned | details
         else:
             name = type(step.node.op).__name__
-            scheduler = "expr_eval" if isinstance(step, h.Call) else "communication"
+            scheduler = "expr_eval" if isinstance(step, h.LibraryCall) else "communication"
             read, written = size(step.node.args), size(step.node.results)
         time_ms = sum(event["dur"] for event in work) / 1e3 if work else math.nan
         bandwidth = _bandwidth(read + written, time_ms)

@@ -75,7 +75,9 @@ class _Cutter:
         self._parameters: list[range] = []  # that each record declares
         # Updates in place and random draws keep their order by sharing the last piece.
         self._first_effect = len(records)
-        effects = {id(n.origin) for n in entry.fusion.definition.draft.nodes if n.op.has_effects}
+        effects = {
+            id(n.origin) for n in entry.fusion.definition.abstract_graph.nodes if n.op.has_effects
+        }
         for k, record in enumerate(records):
             tracer, declared = self._draft.tracer, len(self._draft.tracer.parameters)
             self._draft.apply(record.name, record.arguments, record.origin)
@@ -104,7 +106,7 @@ class _Cutter:
         return tuple(reversed(pieces))
 
     def _find_homes(self, program: h.Program) -> dict[int, int]:
-        work = [step for step in program.steps if isinstance(step, h.Launch | h.Call)]
+        work = [step for step in program.steps if isinstance(step, h.Launch | h.LibraryCall)]
         # By identity: two calls on one line have equal origins.
         made = [(v.node, k) for k, step in enumerate(work) for v in _results(step)]
         # The copy that a library call gets has that call's origin, but stores another's result.
@@ -150,30 +152,37 @@ class _Cutter:
         return Piece(entry_of(writer.records), tuple(reads), tuple(writes))
 
     def _receive(self, writer: Writer, ref: Ref) -> None:
-        draft, concrete = self._draft.states[ref.index], self._concrete.states[ref.index]
-        assert isinstance(draft, Value)
+        abstract_graph, concrete = self._draft.states[ref.index], self._concrete.states[ref.index]
+        assert isinstance(abstract_graph, Value)
         assert isinstance(concrete, Value)
-        shape, origin = tuple(map(self._extent, draft.shape, concrete.shape)), self._origin(ref)
-        tensor = writer.add("define_tensor", origin, shape, False, draft.dtype, ndim=len(shape))
-        if not shape and draft in self._draft.tracer.reduced:
+        shape, origin = (
+            tuple(map(self._extent, abstract_graph.shape, concrete.shape)),
+            self._origin(ref),
+        )
+        tensor = writer.add(
+            "define_tensor", origin, shape, False, abstract_graph.dtype, ndim=len(shape)
+        )
+        if not shape and abstract_graph in self._draft.tracer.reduced:
             # The result of a full reduction outranks other 0-d tensors in promotion: make it one.
-            keeps_dtype = "ops.sum" if draft.dtype.category is Category.COMPLEX else "ops.max"
+            keeps_dtype = (
+                "ops.sum" if abstract_graph.dtype.category is Category.COMPLEX else "ops.max"
+            )
             row = writer.add("ops.broadcast", origin, tensor, (True,), ndim=1)
             tensor = writer.add(keeps_dtype, origin, row, (0,), ndim=0)
         writer.renamed[ref] = tensor
 
-    def _extent(self, draft: Int, concrete: Int) -> int:
+    def _extent(self, abstract_graph: Int, concrete: Int) -> int:
         """A computed extent broadcasts in those calls where it is 1."""
-        if isinstance(draft, int):
-            return draft
-        return 1 if concrete == 1 and draft not in self._declared else -1
+        if isinstance(abstract_graph, int):
+            return abstract_graph
+        return 1 if concrete == 1 and abstract_graph not in self._declared else -1
 
     def _origin(self, ref: Ref) -> Origin:
         origin = self._records[self._maker[ref]].origin
         return Origin(f"the result of {origin.call}", origin.location)
 
 
-def _results(step: h.Launch | h.Call) -> Sequence[Value]:
+def _results(step: h.Launch | h.LibraryCall) -> Sequence[Value]:
     return [*step.segment.outputs] if isinstance(step, h.Launch) else step.node.results
 
 

@@ -36,16 +36,16 @@ def _position_of(
     axes = tuple(range(arg.ndim))
     if dim is not None:
         axes = axes[b.axis(dim, max(arg.ndim, 1)) :][:1]
-    searched = pick(arg.shape, axes)
-    if equal(product(searched), 0):
+    must_materialise = pick(arg.shape, axes)
+    if equal(product(must_materialise), 0):
         raise b.error(f"there is no element to choose along axes {list(axes)} of {list(arg.shape)}")
     x = compose.cast(b, arg, arg.dtype.arithmetic)
     best = compose.restore_axes(b, compose.reduce(b, combiner, x, axes), axes, x.shape)
     found = b.add(fn.EQ, x, best)
     if x.dtype.category is Category.FLOAT:
         found = b.add(fn.BITWISE_OR, found, b.add(fn.ISNAN, x))
-    positions = b.add(Broadcast(x.shape, axes), compose.positions(b, searched))
-    candidates = compose.apply(b, Where(), found, positions, product(searched) - 1)
+    positions = b.add(Broadcast(x.shape, axes), compose.positions(b, must_materialise))
+    candidates = compose.apply(b, Where(), found, positions, product(must_materialise) - 1)
     first = compose.reduce(b, MIN, candidates, axes)
     return compose.restore_axes(b, first, axes) if keepdim else first
 

@@ -29,11 +29,11 @@ from distfuse.ir.simplify import constant_in
 from distfuse.mesh.mesh_assignment import check_updates, meshes_of
 from distfuse.runtime.jit.definition import (
     Definition,
-    Given,
     NumberParameter,
     Parameter,
     Requirement,
     TensorParameter,
+    TraceInputs,
 )
 
 
@@ -56,7 +56,7 @@ Extents: TypeAlias = Sequence[ScalarValue | int]  # or a vector
 
 
 class Tracer(Builder):
-    def __init__(self, given: Given | None = None, meshes: tuple[Mesh, ...] = ()) -> None:
+    def __init__(self, given: TraceInputs | None = None, meshes: tuple[Mesh, ...] = ()) -> None:
         """With nothing `given`, a draft, which cannot know the definition's `meshes` yet."""
         super().__init__()
         self.meshes = meshes
@@ -65,7 +65,7 @@ class Tracer(Builder):
         self.outputs: list[Value] = []
         self.handles = Handles()
         self.reduced: set[Value] = set()  # these promote as tensors with axes, even with none left
-        self._given = given or Given((), {}, frozenset())
+        self._given = given or TraceInputs((), {}, frozenset())
         self._updates = Updates(self, self._given.overlapping)
         self._unknowns = Guards()
         self._generator: list[Value] = []
@@ -127,7 +127,7 @@ class Tracer(Builder):
     def definition(self, replay: Callable[[Tracer], None]) -> Definition:
         """Of a finished draft. `replay` makes the same calls on another tracer."""
 
-        def trace(given: Given) -> Graph:
+        def trace(given: TraceInputs) -> Graph:
             replay(tracer := Tracer(given, meshes))
             if not tracer.outputs and not tracer._updates.written:
                 raise DefinitionError("The definition has no outputs: name them with fd.add_output")

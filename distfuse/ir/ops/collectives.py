@@ -37,7 +37,7 @@ class Effect(Opaque):
 @dataclass(frozen=True)
 class Communication(Effect):
     @abstractmethod
-    def team(self, rank: int) -> tuple[int, ...]:
+    def group_ranks(self, rank: int) -> tuple[int, ...]:
         """The ranks of the group through which `rank` takes part."""
 
     @property
@@ -52,8 +52,8 @@ class Collective(Communication):
     mesh: Mesh
     axis: int
 
-    def team(self, rank: int) -> tuple[int, ...]:
-        return self.mesh.team(rank, self.axis)
+    def group_ranks(self, rank: int) -> tuple[int, ...]:
+        return self.mesh.group_ranks(rank, self.axis)
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return operands
@@ -135,8 +135,8 @@ class Coalesced(Communication):
     members: tuple[Collective, ...]
     origins: tuple[Origin, ...]
 
-    def team(self, rank: int) -> tuple[int, ...]:
-        return self.members[0].team(rank)
+    def group_ranks(self, rank: int) -> tuple[int, ...]:
+        return self.members[0].group_ranks(rank)
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return tuple(op.types(x)[0] for op, x in zip(self.members, operands, strict=True))
@@ -149,7 +149,7 @@ class Coalesced(Communication):
 
 
 @dataclass(frozen=True)
-class Transfer(Communication):
+class SendRecv(Communication):
     """One rank's share of the sends and receives that take a tensor to another mesh.
 
     Each operand goes to a rank in `sends`; each result comes from one in `receives`.
@@ -160,7 +160,7 @@ class Transfer(Communication):
     sends: tuple[int, ...]
     receives: tuple[tuple[int, TensorType], ...]
 
-    def team(self, rank: int) -> tuple[int, ...]:
+    def group_ranks(self, rank: int) -> tuple[int, ...]:
         return self.ranks
 
     @property
@@ -184,7 +184,7 @@ class BroadcastFrom(Communication):
     ranks: tuple[int, ...]
     type: TensorType
 
-    def team(self, rank: int) -> tuple[int, ...]:
+    def group_ranks(self, rank: int) -> tuple[int, ...]:
         return self.ranks
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:

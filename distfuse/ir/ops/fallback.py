@@ -35,7 +35,7 @@ class Port:
 
 
 @dataclass(frozen=True, eq=False)
-class Foreign(Library):
+class Fallback(Library):
     """`function` takes the values of `sizes` and the operands, and gives a list of results."""
 
     name: str

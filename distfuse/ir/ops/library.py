@@ -30,7 +30,7 @@ class Library(Opaque):
 
 
 @dataclass(frozen=True)
-class Product(Library):
+class Gemm(Library):
     @abstractmethod
     def into(self, out: torch.Tensor, *args: torch.Tensor) -> None:
         """Writes the result into a contiguous buffer."""
@@ -50,7 +50,7 @@ def _is_matrix(shape: Shape, layout: Layout) -> bool:
 
 
 @dataclass(frozen=True)
-class Linear(Product):
+class Linear(Gemm):
     """[..., K] by a weight [N, K], plus an optional bias [N]."""
 
     def factors(self, *shapes: Shape) -> Factors:
@@ -81,7 +81,7 @@ class Linear(Product):
 
 
 @dataclass(frozen=True)
-class Matmul(Product):
+class Matmul(Gemm):
     """[..., M, K] by [..., K, N], with the same leading axes or none in the second."""
 
     def factors(self, *shapes: Shape) -> Factors:

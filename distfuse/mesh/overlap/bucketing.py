@@ -8,7 +8,7 @@ from itertools import islice
 
 from distfuse.ir.guards import at_most
 from distfuse.mesh.costs import shard_bytes
-from distfuse.mesh.spmd import Bundle, Held, Leg, Move
+from distfuse.mesh.spmd import Bundle, Leg, Move, ShardedValue
 
 _SMALL_BYTES = 1 << 20
 _WINDOW = 256  # how many legs ahead a collective looks for partners
@@ -23,7 +23,7 @@ def coalesced(legs: Sequence[Leg]) -> list[Leg]:
         if not isinstance(first, Move) or not _is_small(first):
             result.append(first)
             continue
-        moves, pending, passed = [first], set[Held](first.writes), 0
+        moves, pending, passed = [first], set[ShardedValue](first.writes), 0
         ahead: list[Leg] = []
         behind: list[Leg] = []
         kept = (0, 0)  # how many of each precede the last partner

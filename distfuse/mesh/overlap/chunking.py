@@ -16,12 +16,12 @@ from distfuse.ir.guards import equal, less
 from distfuse.ir.op import View
 from distfuse.ir.ops.annotations import Annotation, InChunks
 from distfuse.ir.ops.collectives import AllGather
-from distfuse.ir.ops.library import Library, Product
+from distfuse.ir.ops.library import Gemm, Library
 from distfuse.ir.placement import Mesh, Shard
 from distfuse.mesh import costs
 from distfuse.mesh.overlap.regions import Region, can_cut, completes_sum, grow
 from distfuse.mesh.shards import block_counts, digits
-from distfuse.mesh.spmd import Compute, Held, Itinerary, Leg, Move, communicates
+from distfuse.mesh.spmd import Compute, Leg, Move, ShardedValue, SpmdProgram, communicates
 
 _COUNTS = (4, 2)  # of chunks, when nobody asked
 _WINDOW = 256  # legs that such a region may span
@@ -31,8 +31,8 @@ _MARGIN = 20  # and an overlap must save one part in so many
 
 
 def in_chunks(
-    itinerary: Itinerary, meshes: Sequence[Mesh], *, unasked: bool
-) -> tuple[Itinerary, list[str]]:
+    itinerary: SpmdProgram, meshes: Sequence[Mesh], *, unasked: bool
+) -> tuple[SpmdProgram, list[str]]:
     chunker = _Chunker(itinerary, meshes)
     for leg in itinerary.legs:
         if isinstance(leg, Compute) and isinstance(leg.node.op, InChunks):
@@ -44,7 +44,7 @@ def in_chunks(
 
 
 class _Chunker:
-    def __init__(self, itinerary: Itinerary, meshes: Sequence[Mesh]) -> None:
+    def __init__(self, itinerary: SpmdProgram, meshes: Sequence[Mesh]) -> None:
         self.legs, self._outputs = itinerary.legs, itinerary.outputs
         self.notes: list[str] = []
         self.settled: set[Leg] = set()
@@ -111,7 +111,7 @@ class _Chunker:
         )
 
     def _regions(
-        self, legs: Sequence[Leg], seed: Held, dim: int, count: int, *, to_first_sum: bool
+        self, legs: Sequence[Leg], seed: ShardedValue, dim: int, count: int, *, to_first_sum: bool
     ) -> Iterator[Region]:
         for cut in (Shard(dim, outer) for outer in self._outers):
             if can_cut(seed, cut, count):
@@ -130,21 +130,23 @@ class _Chunker:
 
 def _beside_products(legs: Sequence[Leg]) -> list[tuple[Leg, Move]]:
     """The collectives that feed a product's rows or complete its sums, each after its first leg."""
-    products: dict[Held, Leg] = {}  # by what they write, and by what annotations make of that
-    readers: dict[Held, list[Compute]] = defaultdict(list)
+    products: dict[
+        ShardedValue, Leg
+    ] = {}  # by what they write, and by what annotations make of that
+    readers: dict[ShardedValue, list[Compute]] = defaultdict(list)
     for leg in legs:
         if isinstance(leg, Compute) and leg.reads:
             readers[leg.reads[0]].append(leg)
-            if isinstance(leg.node.op, Product):
+            if isinstance(leg.node.op, Gemm):
                 products[leg.writes[0]] = leg
             elif isinstance(leg.node.op, Annotation | View) and leg.reads[0] in products:
                 products[leg.writes[0]] = products[leg.reads[0]]
 
-    def feeds_product(x: Held) -> bool:
+    def feeds_product(x: ShardedValue) -> bool:
         pending = [x]
         while pending:
             for leg in readers[pending.pop()]:
-                if isinstance(leg.node.op, Product):
+                if isinstance(leg.node.op, Gemm):
                     return True
                 pending += leg.writes if isinstance(leg.node.op, Annotation | View) else ()
         return False
@@ -169,7 +171,7 @@ def _time_of(move: Move) -> Int:
     return costs.link_along(x.mesh, axis).time(received)
 
 
-def _gain(region: Region, leaving: Sequence[Held]) -> Int:
+def _gain(region: Region, leaving: Sequence[ShardedValue]) -> Int:
     """The time that the chunks hide, less what they add and less a margin."""
     count = region.count
     moves = [leg for leg in region.inside if isinstance(leg, Move) and leg.collective]
@@ -187,7 +189,7 @@ def _gain(region: Region, leaving: Sequence[Held]) -> Int:
     return hidden - repeated - copies - working // _SLOWDOWN - (talking + working) // _MARGIN
 
 
-def _is_contiguous(x: Held, cut: Shard, count: int) -> bool:
+def _is_contiguous(x: ShardedValue, cut: Shard, count: int) -> bool:
     """Whether the chunks of a shard lie one after the other."""
     shape, placements = costs.largest_shard(x).shape, (*x.placements, cut)
     mesh = x.mesh.with_axis(count)

@@ -12,7 +12,7 @@ from distfuse.ir.ops.annotations import Annotation, InChunks
 from distfuse.ir.ops.collectives import AllReduce, ReduceScatter
 from distfuse.ir.placement import Placement, Shard
 from distfuse.mesh.shards import is_even
-from distfuse.mesh.spmd import Chunked, Compute, Cross, Held, Leg, Move, communicates
+from distfuse.mesh.spmd import Chunked, Compute, Cross, Leg, Move, ShardedValue, communicates
 from distfuse.mesh.strategies import Rule
 
 
@@ -20,16 +20,20 @@ from distfuse.mesh.strategies import Rule
 class Region:
     count: int
     inside: dict[Leg, tuple[Placement, ...]] = field(default_factory=dict)  # as in `Chunked`
-    made: dict[Held, Shard] = field(default_factory=dict)  # cut as by one more mesh axis
+    made: dict[ShardedValue, Shard] = field(default_factory=dict)  # cut as by one more mesh axis
     requests: dict[Compute, Shard] = field(default_factory=dict)  # other `InChunks` that it serves
     obstacle: Leg | None = None  # the first reader that needs more than a chunk
     end: Leg | None = None  # the first such reader that a communication has to wait for
 
-    def leaving(self, legs: Sequence[Leg], outputs: Sequence[Held]) -> tuple[Held, ...]:
+    def leaving(
+        self, legs: Sequence[Leg], outputs: Sequence[ShardedValue]
+    ) -> tuple[ShardedValue, ...]:
         wanted = {*outputs, *(x for leg in legs if leg not in self.inside for x in leg.reads)}
         return tuple(x for x in self.made if x in wanted)
 
-    def enclosed(self, first: Leg, legs: Sequence[Leg], outputs: Sequence[Held]) -> list[Leg]:
+    def enclosed(
+        self, first: Leg, legs: Sequence[Leg], outputs: Sequence[ShardedValue]
+    ) -> list[Leg]:
         """The legs again: what the region needs, the region as one leg, and the rest."""
         reads = dict.fromkeys(x for leg in self.inside for x in leg.reads if x not in self.made)
         loop = Chunked(
@@ -47,14 +51,18 @@ class Region:
         return [*reversed(before), loop, *reversed(after)]
 
 
-def can_cut(x: Held, cut: Shard, count: int) -> bool:
+def can_cut(x: ShardedValue, cut: Shard, count: int) -> bool:
     return is_even(x.mesh.with_axis(count), x.value.shape, (*x.placements, cut), cut.dim)
 
 
-def grow(legs: Sequence[Leg], seed: Held, cut: Shard, count: int, *, to_first_sum: bool) -> Region:
+def grow(
+    legs: Sequence[Leg], seed: ShardedValue, cut: Shard, count: int, *, to_first_sum: bool
+) -> Region:
     """Follows the readers of `seed`, which also exists whole, as far as they keep its chunks."""
     region, seeds, requests = Region(count), {seed: cut}, list[Compute]()
-    late: dict[Held, Leg] = {}  # what only the loop's end gives, with the leg that makes it so
+    late: dict[
+        ShardedValue, Leg
+    ] = {}  # what only the loop's end gives, with the leg that makes it so
     for leg in legs:
         if cause := next(filter(None, map(late.get, leg.reads)), None):
             late.update(dict.fromkeys(leg.writes, cause))

@@ -72,4 +72,4 @@ def _joined(batch: Sequence[tuple[Segment, Schedule]]) -> Scheduled:
     inputs = {value: storage for segment, _ in batch for value, storage in segment.inputs.items()}
     outputs = {value: storage for segment, _ in batch for value, storage in segment.outputs.items()}
     stages = tuple(stage for _, schedule in batch for stage in schedule.stages)
-    return Segment(inputs, outputs), Schedule("batch", stages, side_by_side=True)
+    return Segment(inputs, outputs), Schedule("batch", stages, is_horizontal=True)

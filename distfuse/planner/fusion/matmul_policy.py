@@ -10,8 +10,8 @@ from distfuse.codegen.domain import Domain, find_domain
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.matmul_operands import (
     VECTOR,
-    is_16_bit_product,
-    product_in,
+    is_16_bit_matmul,
+    matmul_in,
     suits_tensor_cores,
 )
 from distfuse.codegen.schedulers import matmul_times
@@ -21,7 +21,7 @@ from distfuse.ir.errors import DistfuseError
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node
 from distfuse.ir.guards import at_most, current, within_octave
-from distfuse.ir.ops.library import Product
+from distfuse.ir.ops.library import Gemm
 from distfuse.planner import host_ir as h
 
 # Below these, cuBLAS has kernels of other kinds, and little could be gained.
@@ -62,7 +62,7 @@ class Choice:
 
     def may_join(self, alone: Segment) -> bool:
         """Tiles and estimates are for the present sizes, so the plan serves only similar ones."""
-        products = product_in(alone.inputs, node := next(iter(alone.outputs)).node)
+        products = matmul_in(alone.inputs, node := next(iter(alone.outputs)).node)
         if products and at_most(_MIN_FLOPS, _flops(node)):
             for extent in products.extents:
                 within_octave(extent)
@@ -82,7 +82,7 @@ class NoProducts(Choice):
 
 class ByEstimates(Choice):
     def considers(self, node: Node) -> bool:
-        if not self._gpu.has_wgmma or not is_16_bit_product(node):
+        if not self._gpu.has_wgmma or not is_16_bit_matmul(node):
             return False
         *rows, columns = node.results[0].shape
         is_large = at_most(_MIN_FLOPS, _flops(node)) and at_most(_MIN_EXTENT, columns)
@@ -119,7 +119,7 @@ class ByEstimates(Choice):
 
 
 def _flops(node: Node) -> Int:
-    assert isinstance(node.op, Product)
+    assert isinstance(node.op, Gemm)
     return node.op.flops(*(x.shape for x in node.args))
 
 
@@ -138,5 +138,5 @@ def in_flight(steps: Iterable[h.Step]) -> set[Node]:
     for step in steps:
         pending += isinstance(step, h.Communicate) - isinstance(step, h.Wait)
         if pending and isinstance(step, h.Launch):
-            exposed.update(filter(is_16_bit_product, step.segment.nodes))
+            exposed.update(filter(is_16_bit_matmul, step.segment.nodes))
     return exposed

@@ -66,7 +66,7 @@ class Recipes:
         return result in self._recipes
 
 
-def searched(graph: Graph) -> set[Value]:
+def must_materialise(graph: Graph) -> set[Value]:
     """Floats that are compared, maybe with an element that was picked from them: `x == max(x)`.
 
     They must be computed once, since two kernels may round the same expression differently.

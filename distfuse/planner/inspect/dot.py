@@ -9,7 +9,7 @@ from distfuse.planner import host_ir as h
 from distfuse.planner.inspect import report
 from distfuse.planner.inspect.estimates import Estimates
 
-_COLOURS = {h.Launch: "palegreen", h.Call: "lightblue", h.Communicate: "orange"}
+_COLOURS = {h.Launch: "palegreen", h.LibraryCall: "lightblue", h.Communicate: "orange"}
 
 
 def draw(program: h.Program, estimates: Estimates) -> str:

@@ -38,10 +38,10 @@ class Estimates:
     def traffic(self, node: Node) -> Traffic:
         op = node.op
         assert isinstance(op, Communication)
-        link = costs.link_among(team := op.team(self._rank))
+        link = costs.link_among(group_ranks := op.group_ranks(self._rank))
         members = op.members if isinstance(op, Coalesced) else [op]
         received = [
-            self._evaluate(costs.received_bytes(type(member), len(team), x.type.nbytes))
+            self._evaluate(costs.received_bytes(type(member), len(group_ranks), x.type.nbytes))
             for member, x in zip(members, node.args)
             if isinstance(member, Collective)
         ]
@@ -54,7 +54,7 @@ class Estimates:
         memory = costs.memory_time(self.size(h.touched(step)))
         arithmetic = sum(
             costs.arithmetic_time(node.op, [x.type for x in node.args])
-            for node in ([step.node] if isinstance(step, h.Call) else step.segment.nodes)
+            for node in ([step.node] if isinstance(step, h.LibraryCall) else step.segment.nodes)
             if isinstance(node.op, Library)
         )
         return costs.LAUNCH + max(map(self._evaluate, (memory, arithmetic)))
@@ -83,7 +83,7 @@ class Estimates:
             match step:
                 case h.Allocate(value):
                     named = {(value, chunk): (value, chunk)}
-                case h.Call(node, allocates=True):
+                case h.LibraryCall(node, allocates=True):
                     named = {(x, chunk): (x, chunk) for x in node.results}
                 case h.Launch(kernel=kernel):
                     scratch = (x.size * x.dtype.itemsize for x, _ in kernel.scratch)

@@ -58,7 +58,7 @@ def summary(program: h.Program, estimates: Estimates) -> list[str]:
         *(f"note: {note}" for note in program.notes),
         f"estimate for H100s: {_time(whole)}, of which {_time(waited)} waiting; "
         f"peak memory {estimates.peak_bytes():,} bytes beyond the inputs",
-        f"kernels: {kinds[h.Launch]}, library calls: {kinds[h.Call]}, "
+        f"kernels: {kinds[h.Launch]}, library calls: {kinds[h.LibraryCall]}, "
         f"collectives: {kinds[h.Communicate]} on {payload:,} bytes",
     ]
 
@@ -100,7 +100,7 @@ def _show_step(step: h.Step, name: Callable[[Value], str]) -> str:
         case h.Launch(segment, kernel):
             arguments = ", ".join(map(name, segment.inputs))
             return f"{_declared(segment.outputs, name)}Launch[{kernel.source.name}]({arguments})"
-        case h.Call(node) | h.Communicate(node):
+        case h.LibraryCall(node) | h.Communicate(node):
             return show_node(node, name)
         case h.Wait(node):
             return f"Wait({name(node.results[0])})"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from distfuse.ir.errors import CommunicatorError
 from distfuse.ir.graph import Node, TensorType
 from distfuse.ir.op import Evaluate
-from distfuse.ir.ops.collectives import BroadcastFrom, Communication, Transfer
+from distfuse.ir.ops.collectives import BroadcastFrom, Communication, SendRecv
 from distfuse.planner import host_ir as h
 from distfuse.planner.inspect.report import cause
 
@@ -67,14 +67,16 @@ def _stops(rank: int, program: h.Program, evaluate: Evaluate) -> Iterator[_Stop]
             continue
         node, op = step.node, step.node.op
         assert isinstance(op, Communication)
-        team, types = op.team(rank), [x.type for x in node.args]
+        group_ranks, types = op.group_ranks(rank), [x.type for x in node.args]
         meetings: dict[Meeting, str]
-        if isinstance(op, Transfer):
+        if isinstance(op, SendRecv):
             pairs = [(rank, peer) for peer in op.sends] + [(peer, rank) for peer, _ in op.receives]
             types += (tensor for _, tensor in op.receives)
-            meetings = {(team, pair): f"a transfer of {shown(x)}" for pair, x in zip(pairs, types)}
+            meetings = {
+                (group_ranks, pair): f"a transfer of {shown(x)}" for pair, x in zip(pairs, types)
+            }
         else:
             types = types or ([op.type] if isinstance(op, BroadcastFrom) else [])
-            meetings = {(team, team): f"{op} of {', '.join(map(shown, types))}"}
+            meetings = {(group_ranks, group_ranks): f"{op} of {', '.join(map(shown, types))}"}
         if meetings:
             yield _Stop(node, meetings)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from distfuse.ir import compose
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
-from distfuse.ir.ops.library import Linear, Product
+from distfuse.ir.ops.library import Gemm, Linear
 from distfuse.ir.ops.views import Permute, Slice
 from distfuse.ir.specialise import Rebuilder
 
@@ -21,7 +21,7 @@ def pad_products(graph: Graph) -> Graph:
 
 def _margins(node: Node) -> tuple[int, ...]:
     """What the rows, the summed axis and the columns lack. Rows matter only if they are fastest."""
-    if not isinstance(node.op, Product) or any(x.ndim > 2 for x in node.args):
+    if not isinstance(node.op, Gemm) or any(x.ndim > 2 for x in node.args):
         return ()
     left = node.args[0]
     extents = (*left.shape, node.results[0].shape[-1])

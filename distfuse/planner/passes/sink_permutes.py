@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.ops.collectives import Communication
-from distfuse.ir.ops.library import Product
+from distfuse.ir.ops.library import Gemm
 from distfuse.ir.ops.views import Permute, Reshape
 from distfuse.ir.specialise import Rebuilder
 
@@ -45,7 +45,7 @@ class _Shuffler(Rebuilder):
 
 
 def _treats_rows_alike(node: Node) -> bool:
-    return isinstance(node.op, Product) and node.args[1].ndim == 2
+    return isinstance(node.op, Gemm) and node.args[1].ndim == 2
 
 
 def _shuffles_rows(node: Node, width: Value) -> bool:

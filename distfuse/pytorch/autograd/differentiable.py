@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from distfuse.ir.calling_convention import Carried
+from distfuse.ir.calling_convention import Residual
 from distfuse.ir.dtypes import category_of, widest
 from distfuse.ir.errors import DistfuseError
 from distfuse.pytorch.autograd import optimizers
@@ -17,7 +17,7 @@ from distfuse.pytorch.autograd.accumulation import GradientSums
 from distfuse.pytorch.autograd.gradients import Gradients
 from distfuse.pytorch.autograd.lazy_gather import as_tensor, ordinary
 from distfuse.pytorch.fx.joint import StandIn, Traceable, trace
-from distfuse.pytorch.lower.program import Program
+from distfuse.pytorch.lower.program import FxProgram
 from distfuse.runtime.tensor.distributed_tensor import (
     DistributedTensor,
     distribute,
@@ -82,9 +82,9 @@ class Differentiable:
         self.saved_names = [node.name for node in results[self.visible :]]
         self.passed_on = {k: positions[x] for k, x in enumerate(results) if x in positions}
         saved = dict.fromkeys(
-            {*results[self.visible :]} - {*results[: self.visible]}, Carried.SAVED
+            {*results[self.visible :]} - {*results[: self.visible]}, Residual.SAVED
         )
-        self._forward = Program(passes.forward, [x for x in results if x not in positions], saved)
+        self._forward = FxProgram(passes.forward, [x for x in results if x not in positions], saved)
         self.device = self._forward.device
 
     def __call__(self, arguments: Arguments) -> list[Any]:

@@ -9,18 +9,18 @@ import torch
 from torch import fx
 from torch._guards import detect_fake_mode
 
-from distfuse.ir.calling_convention import Carried
+from distfuse.ir.calling_convention import Residual
 from distfuse.ir.graph import Origin
 from distfuse.pytorch.autograd.accumulation import GradientSums, Turn
 from distfuse.pytorch.fx.fx_meta import example
 from distfuse.pytorch.fx.joint import Passes, StandIn
 from distfuse.pytorch.fx.tangents import replace_by_zeros
 from distfuse.pytorch.lower.aten.marked import settle
-from distfuse.pytorch.lower.program import Program
+from distfuse.pytorch.lower.program import FxProgram
 
 
 class _Backward(NamedTuple):
-    program: Program
+    program: FxProgram
     names: list[str]  # of its arguments, which the pending sums follow
     positions: list[int]  # of the inputs that it has gradients for
 
@@ -34,7 +34,7 @@ class Gradients:
         self._computed = {node.name for node in results if node.op != "placeholder"}
         self.names = [*names, *(f"argument {k}" for k in range(len(inputs) - len(names)))]
         self._backwards: dict[Hashable, _Backward] = {}
-        self.latest: Program | None = None
+        self.latest: FxProgram | None = None
 
     def __call__(self, given: dict[str, Any], turn: Turn) -> list[Any]:
         """It empties `given`, which has the saved values and the tangents, to free each in turn."""
@@ -70,11 +70,11 @@ class Gradients:
                 for k, gradient in enumerate(gradients)
                 if gradient in reached or k in earlier
             }
-        pending = {x: Carried.PENDING for k, x in results.items() if k in deferred}
+        pending = {x: Residual.PENDING for k, x in results.items() if k in deferred}
         graph.output(tuple(results.values()))
         graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
         saved = {given[name] for name in given.keys() & self._computed}
-        program = Program(module, [*results.values()], pending, graph=graph, saved=saved)
+        program = FxProgram(module, [*results.values()], pending, graph=graph, saved=saved)
         return _Backward(program, [*given], [*results])
 
     def _settled(

@@ -18,7 +18,7 @@ from distfuse.ir.expr import Expr
 from distfuse.ir.graph import TensorType, Value
 from distfuse.ir.op import Labels
 from distfuse.ir.ops.attention import with_aligned_strides
-from distfuse.ir.ops.fallback import OBJECT, Foreign, Port
+from distfuse.ir.ops.fallback import OBJECT, Fallback, Port
 from distfuse.ir.ops.pointwise import ADD
 from distfuse.ir.ops.reduce import SUM, Combiner
 from distfuse.ir.ops.seeds import common_seed, seeded
@@ -104,7 +104,7 @@ class _Site:
         if self._has_whole_object(slots, results):
             factors.clear()
         ports, results = ([_restricted(x, factors) for x in xs] for xs in (ports, results))
-        op = Foreign(
+        op = Fallback(
             self._name,
             function,
             tuple(self._leaves[k] for k in sizes),

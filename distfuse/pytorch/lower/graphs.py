@@ -33,7 +33,7 @@ from distfuse.pytorch.fx.sizes import SYMBOLIC
 from distfuse.pytorch.lower import fallback
 from distfuse.pytorch.lower.fallback import Object
 from distfuse.pytorch.lower.lowering import RULES, Lowering, aten
-from distfuse.runtime.jit.definition import Given, ObjectParameter, Parameter
+from distfuse.runtime.jit.definition import ObjectParameter, Parameter, TraceInputs
 
 _FRAME = re.compile(r'File "(?:.*/)?([^"]*)", line (\d+)')
 _CHECKS = (aten._assert_tensor_metadata, aten._assert_scalar, aten.sym_constrain_range_for_size)
@@ -44,7 +44,7 @@ def lower(
     parameters: Mapping[fx.Node, Parameter],
     known: Mapping[fx.Node, Any],
     results: Sequence[fx.Node],
-    given: Given,
+    given: TraceInputs,
     meshes: tuple[Mesh, ...],
     device: torch.device,
 ) -> Graph:

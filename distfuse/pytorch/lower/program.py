@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from distfuse.ir.calling_convention import Carried, Contract, Delivery
+from distfuse.ir.calling_convention import CallingConvention, OutputLayout, Residual
 from distfuse.ir.dtypes import DType, category_of, widest
 from distfuse.ir.graph import Graph, Origin, TensorType
 from distfuse.ir.guards import Guards
@@ -24,11 +24,11 @@ from distfuse.pytorch.lower import graphs
 from distfuse.pytorch.lower.lowering import aten
 from distfuse.runtime.jit.definition import (
     Definition,
-    Given,
     NumberParameter,
     ObjectParameter,
     Parameter,
     TensorParameter,
+    TraceInputs,
 )
 from distfuse.runtime.jit.fusion import Fusion
 from distfuse.runtime.jit.planning import Planned
@@ -36,17 +36,17 @@ from distfuse.runtime.jit.signature import plain_input
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
 
-class Program:
+class FxProgram:
     """It takes an argument for each placeholder, in a list that it empties.
 
-    Results that are not `carried` have buffers of their own, laid out as PyTorch would.
+    Results that are not `residuals` have buffers of their own, laid out as PyTorch would.
     """
 
     def __init__(
         self,
         module: fx.GraphModule,
         results: Sequence[fx.Node],
-        carried: Mapping[fx.Node, Carried],
+        residuals: Mapping[fx.Node, Residual],
         *,
         graph: fx.Graph | None = None,
         on_plan: Callable[[str], object] | None = None,
@@ -55,9 +55,9 @@ class Program:
         self._saved = saved  # the placeholders whose values a forward pass computed
         self._graph, self._on_plan = graph or module.graph, on_plan
         # Those that may share a buffer choose first.
-        self._results = sorted(dict.fromkeys(results), key=lambda node: node not in carried)
+        self._results = sorted(dict.fromkeys(results), key=lambda node: node not in residuals)
         places = {node: k for k, node in enumerate(self._results)}
-        self._places, self._carried = [places[node] for node in results], carried
+        self._places, self._residuals = [places[node] for node in results], residuals
         self.device = device_of(self._graph)
         found = self._graph.find_nodes(op="get_attr")
         attributes = {node: operator.attrgetter(str(node.target))(module) for node in found}
@@ -105,21 +105,23 @@ class Program:
         }
         meshes = _meshes(graph, arguments)
 
-        def trace(given: Given) -> Graph:
+        def trace(given: TraceInputs) -> Graph:
             return graphs.lower(
                 graph, parameters, self._known, self._results, given, meshes, self.device
             )
 
         def draft() -> Graph:
             return trace(
-                Given([*map(_declared, range(len(nodes)), parameters.values())], {}, frozenset())
+                TraceInputs(
+                    [*map(_declared, range(len(nodes)), parameters.values())], {}, frozenset()
+                )
             )
 
         generators = graph.find_nodes(op="call_function", target=markers.GENERATOR)
-        deliveries = tuple(self._delivery(node, sharded=bool(meshes)) for node in self._results)
+        output_layouts = tuple(self._delivery(node, sharded=bool(meshes)) for node in self._results)
         draws = sum(node.args[0] for node in generators)
-        contract = Contract(deliveries, consumes=True)
-        return Definition(tuple(parameters.values()), (), meshes, draft, draws, trace, contract)
+        convention = CallingConvention(output_layouts, donates_inputs=True)
+        return Definition(tuple(parameters.values()), (), meshes, draft, draws, trace, convention)
 
     def _parameter(self, node: fx.Node, argument: Any, *, updated: bool) -> Parameter:
         origin, theirs = Origin(node.name), example(node)
@@ -143,9 +145,9 @@ class Program:
             same_layout_on_all_ranks=node in self._saved,
         )
 
-    def _delivery(self, node: fx.Node, *, sharded: bool) -> Delivery:
-        if node in self._carried or not is_native(x := example(node), self.device):
-            return self._carried.get(node, Carried.SAVED)
+    def _delivery(self, node: fx.Node, *, sharded: bool) -> OutputLayout:
+        if node in self._residuals or not is_native(x := example(node), self.device):
+            return self._residuals.get(node, Residual.SAVED)
         return tuple(range(x.ndim)) if sharded else order_of(x)
 
 

@@ -37,7 +37,7 @@ class Annotations:
     activations: Mapping[str, Sharding]
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     forward: Callable[..., Any]
     is_whole_model: bool
     arguments: trees.Skeleton
@@ -52,7 +52,7 @@ class Capture:
         model: nn.Module,
         annotations: Annotations,
         names: Sequence[str],
-        call: Call,
+        call: ModuleCall,
         sums: GradientSums,
     ) -> None:
         self._model, self._annotations, self._names, self._call = model, annotations, names, call

@@ -16,7 +16,7 @@ from distfuse.pytorch.autograd.accumulation import GradientSums
 from distfuse.pytorch.autograd.differentiable import Arguments, Recent
 from distfuse.pytorch.autograd.lazy_gather import Ungathered
 from distfuse.pytorch.parallel import attributes, replicas, trees
-from distfuse.pytorch.parallel.capture import Annotations, Call, Capture
+from distfuse.pytorch.parallel.capture import Annotations, Capture, ModuleCall
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.tensor.distributed_tensor import is_dtensor
 
@@ -83,7 +83,7 @@ class Runner:
         skeleton, tensors = trees.taken_apart((args, kwargs))
         tensors = [x.held if isinstance(x, Ungathered) else x for x in tensors]
         arguments = Arguments([*held.values(), *tensors], Communicator.instance().device)
-        call = Call(entry.__wrapped__, entry is model.forward, skeleton, arguments.form)
+        call = ModuleCall(entry.__wrapped__, entry is model.forward, skeleton, arguments.form)
         key = call, _modes(), attributes.settings(model.modules())
         self._latest = capture = self._captures.get(
             key, lambda: self._capture(call, [*held]), Capture.is_current
@@ -98,7 +98,7 @@ class Runner:
         self._added = added
         return result
 
-    def _capture(self, call: Call, names: list[str]) -> Capture:
+    def _capture(self, call: ModuleCall, names: list[str]) -> Capture:
         self._count += 1
         if self._count == _MANY_CAPTURES:
             warnings.warn(

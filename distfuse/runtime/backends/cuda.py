@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from distfuse.codegen.source import Box, KernelSource
+from distfuse.codegen.source import KernelSource, TmaTile
 from distfuse.ir.errors import KernelError
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.backends.kernel_cache import KERNELS
@@ -136,7 +136,7 @@ def _load_function(source: KernelSource, cubin: nvrtc.Cubin) -> object:
 @functools.lru_cache(maxsize=1024)
 def _launcher(source: KernelSource, place: _Place) -> Launcher:
     driver, (context, function) = _driver(), _loaded[place]
-    launch_kernel = _EarlyLauncher(source) if source.starts_early else driver.cuLaunchKernel
+    launch_kernel = _EarlyLauncher(source) if source.uses_pdl else driver.cuLaunchKernel
 
     def launch_in_context(*arguments: Any) -> object:
         """For a thread that has another context, which it keeps, or none yet."""
@@ -159,7 +159,10 @@ def _launcher(source: KernelSource, place: _Place) -> Launcher:
     slots = [f"{_MAP_BYTES}s" if x == "T" else f"{x}0q" for x in source.signature]  # 0q pads to 8
     mapped = (name for name, code in zip(names, source.signature) if code == "T")
     scope = {
-        **{f"map_{x}": _mapper(source.name, box, context) for x, box in zip(mapped, source.boxes)},
+        **{
+            f"map_{x}": _mapper(source.name, box, context)
+            for x, box in zip(mapped, source.tma_tiles)
+        },
         "name": source.name,
         "function": function,
         "context": int(context),
@@ -177,7 +180,7 @@ def _launcher(source: KernelSource, place: _Place) -> Launcher:
     return cast(Launcher, scope["launch"])
 
 
-def _mapper(kernel: str, box: Box, context: object) -> Callable[[Mapped], bytes]:
+def _mapper(kernel: str, box: TmaTile, context: object) -> Callable[[Mapped], bytes]:
     driver = _driver()
     kinds, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
     kind = getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * box.itemsize}")

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from distfuse.codegen.source import Box, KernelSource
+from distfuse.codegen.source import KernelSource, TmaTile
 from distfuse.ir.errors import KernelError
 from distfuse.runtime.backends.host_compiler import HOST_INCLUDE_DIR, load_library
 from distfuse.runtime.backends.kernel_callable import KernelArgument, Launcher, Mapped
@@ -85,8 +85,10 @@ def load(source: KernelSource, *, reverse: bool = False) -> Launcher:
             return
         _check_grid(source, grid)
         _check_arguments(source, arguments)
-        boxes = iter(source.boxes)
-        encoded = [_map(source, next(boxes), x) if isinstance(x, tuple) else x for x in arguments]
+        tma_tiles = iter(source.tma_tiles)
+        encoded = [
+            _map(source, next(tma_tiles), x) if isinstance(x, tuple) else x for x in arguments
+        ]
         values = (ctypes.c_ulonglong * count)()
         try:
             slots.pack_into(values, 0, *map(_value, encoded))
@@ -191,7 +193,7 @@ def _check_arguments(source: KernelSource, arguments: tuple[KernelArgument, ...]
             raise KernelError(f"kernel {source.name}: parameter {position} is {wanted}, not {came}")
 
 
-def _map(source: KernelSource, box: Box, mapped: Mapped) -> _Mapping:
+def _map(source: KernelSource, box: TmaTile, mapped: Mapped) -> _Mapping:
     """Refuses what `cuTensorMapEncodeTiled` does, and a map that reaches outside its tensor."""
     tensor, offset, extents, strides = mapped
     size, axes, steps = box.itemsize, len(box.extents), (1, *strides)

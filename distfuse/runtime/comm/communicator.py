@@ -19,7 +19,7 @@ from distfuse.runtime.comm.bootstrap import (
     launch_order,  # noqa: F401  (both must act from `import distfuse` on)
 )
 from distfuse.runtime.comm.fingerprint import Fingerprint, name_ranks
-from distfuse.runtime.comm.groups import Group, SoloGroup, Team
+from distfuse.runtime.comm.groups import Group, GroupRanks, SoloGroup
 
 _CPU = torch.device("cpu")
 
@@ -30,7 +30,7 @@ class Communicator(ABC):
     """What one rank knows of its job."""
 
     def __init__(self) -> None:
-        self._groups: dict[tuple[str, Team], Group] = {}
+        self._groups: dict[tuple[str, GroupRanks], Group] = {}
         self._calling, self._depth = threading.RLock(), 0  # of nested sharded calls
 
     @staticmethod
@@ -63,66 +63,71 @@ class Communicator(ABC):
     def barrier(self) -> None:
         """Wait until every rank has got here, and its GPU has finished its queued work."""
 
-    def sharded_call(self, ranks: Team) -> contextlib.AbstractContextManager[None]:
+    def sharded_call(self, ranks: GroupRanks) -> contextlib.AbstractContextManager[None]:
         """A context for a call that all the sorted `ranks` make, its argument checks included."""
         is_alone = len(ranks) == 1 or self.size() == 1
         return contextlib.nullcontext() if is_alone else ShardedCall(self, ranks)
 
     @abstractmethod
-    def announce(self, ranks: Team, call: Fingerprint, is_new: bool) -> None:
+    def announce(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
         """Declare this rank's next call, which all the sorted `ranks` must make too.
 
         A call that `is_new` to this rank waits until the others are known to agree, and ends the
         job if they do not. Any other call is only noted, for a rank to which it is new.
         """
 
-    def groups(self, teams: Sequence[Team], device: torch.device) -> list[Group]:
+    def groups(self, rank_groups: Sequence[GroupRanks], device: torch.device) -> list[Group]:
         """A group per team, for tensors on `device`. Every team must include this rank.
 
         The first request for a team waits for its other members, and for no other rank.
         """
         kind = device.type
         # Connecting blocks, so overlapping teams must connect in an order that all ranks share.
-        missing = sorted({team for team in teams if (kind, team) not in self._groups})
-        for team in missing:
-            self._check_team(team)
-        if any(len(team) > 1 for team in teams):
+        missing = sorted(
+            {group_ranks for group_ranks in rank_groups if (kind, group_ranks) not in self._groups}
+        )
+        for group_ranks in missing:
+            self._check_team(group_ranks)
+        if any(len(group_ranks) > 1 for group_ranks in rank_groups):
             self._check_device(device)
-        if kind == "cuda" and (unconnected := [team for team in missing if len(team) > 1]):
+        if kind == "cuda" and (
+            unconnected := [group_ranks for group_ranks in missing if len(group_ranks) > 1]
+        ):
             self._check_not_capturing(unconnected[0])
-        for team in missing:
-            self._groups[kind, team] = (
-                SoloGroup(team, self.rank())
-                if len(team) == 1
-                else self._connect(team, _CPU if kind == "cpu" else self.device)
+        for group_ranks in missing:
+            self._groups[kind, group_ranks] = (
+                SoloGroup(group_ranks, self.rank())
+                if len(group_ranks) == 1
+                else self._connect(group_ranks, _CPU if kind == "cpu" else self.device)
             )
-        return [self._groups[kind, team] for team in teams]
+        return [self._groups[kind, group_ranks] for group_ranks in rank_groups]
 
     @abstractmethod
-    def _connect(self, team: Team, device: torch.device) -> Group:
+    def _connect(self, group_ranks: GroupRanks, device: torch.device) -> Group:
         """A new group of several ranks."""
 
     @abstractmethod
     def _fail(self, problem: str) -> NoReturn:
         """End the job."""
 
-    def _check_not_capturing(self, team: Team) -> None:
+    def _check_not_capturing(self, group_ranks: GroupRanks) -> None:
         if torch.cuda.is_current_stream_capturing():
             raise CommunicatorError(
-                f"A sharded call needs to connect {name_ranks(team)}, which waits for the GPU and "
+                f"A sharded call needs to connect {name_ranks(group_ranks)}, which waits for the GPU and "
                 "cannot be captured in a CUDA graph. Make the call once before capturing it."
             )
 
-    def _check_team(self, team: Team) -> None:
-        if outside := [rank for rank in team if not 0 <= rank < self.size()]:
+    def _check_team(self, group_ranks: GroupRanks) -> None:
+        if outside := [rank for rank in group_ranks if not 0 <= rank < self.size()]:
             raise CommunicatorError(
-                f"The team {list(team)} names ranks {outside}, which a job of size {self.size()} "
-                "does not have. Use a smaller mesh, or start more ranks with mpirun -np."
+                f"The group {list(group_ranks)} names ranks {outside}, which a job of size "
+                f"{self.size()} does not have. Use a smaller mesh, or start more ranks with "
+                "mpirun -np."
             )
-        if len(set(team)) != len(team):
-            raise CommunicatorError(f"The team {list(team)} names a rank twice.")
-        if self.rank() not in team:
-            raise CommunicatorError(f"Rank {self.rank()} is not in the team {list(team)}.")
+        if len(set(group_ranks)) != len(group_ranks):
+            raise CommunicatorError(f"The group {list(group_ranks)} names a rank twice.")
+        if self.rank() not in group_ranks:
+            raise CommunicatorError(f"Rank {self.rank()} is not in the group {list(group_ranks)}.")
 
     def _check_device(self, device: torch.device) -> None:
         is_ours = device.type == self.device.type and device.index in (None, self.device.index)
@@ -138,7 +143,7 @@ class ShardedCall:
 
     __slots__ = ("_communicator", "_ranks")
 
-    def __init__(self, communicator: Communicator, ranks: Team) -> None:
+    def __init__(self, communicator: Communicator, ranks: GroupRanks) -> None:
         self._communicator, self._ranks = communicator, ranks
 
     def __enter__(self) -> None:

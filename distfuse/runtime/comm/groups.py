@@ -12,7 +12,7 @@ from torch import Tensor
 
 from distfuse.ir.errors import CommunicatorError
 
-Team = tuple[int, ...]  # global ranks, in mesh order
+GroupRanks = tuple[int, ...]  # global ranks, in mesh order
 Transfers = Sequence[tuple[Tensor, int]]  # each with the rank at its other end
 
 
@@ -31,13 +31,13 @@ class Group(ABC):
     survives "max" and "min", integers wrap, and a sum of bools is their "or".
     """
 
-    def __init__(self, team: Team, rank: int) -> None:
-        self.team, self._rank = team, rank
-        self._positions = {member: position for position, member in enumerate(team)}
+    def __init__(self, group_ranks: GroupRanks, rank: int) -> None:
+        self.group_ranks, self._rank = group_ranks, rank
+        self._positions = {member: position for position, member in enumerate(group_ranks)}
 
     @abstractmethod
     def all_gather(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
-        """Set `out[i]` to the `x` of rank `team[i]`."""
+        """Set `out[i]` to the `x` of rank `group_ranks[i]`."""
 
     @abstractmethod
     def all_reduce(self, x: Tensor, combiner: str, what: str = "") -> Pending:
@@ -45,11 +45,11 @@ class Group(ABC):
 
     @abstractmethod
     def reduce_scatter(self, out: Tensor, x: Tensor, combiner: str, what: str = "") -> Pending:
-        """Set the `out` of rank `team[i]` to the combination of every member's `x[i]`."""
+        """Set the `out` of rank `group_ranks[i]` to the combination of every member's `x[i]`."""
 
     @abstractmethod
     def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
-        """Set the `out[i]` of rank `team[j]` to the `x[j]` of rank `team[i]`."""
+        """Set the `out[i]` of rank `group_ranks[j]` to the `x[j]` of rank `group_ranks[i]`."""
 
     @abstractmethod
     def broadcast(self, x: Tensor, root: int, what: str = "") -> Pending:
@@ -75,7 +75,7 @@ class Group(ABC):
 
     def _position(self, rank: int) -> int:
         if rank not in self._positions:
-            raise CommunicatorError(f"Rank {rank} is not in the team {list(self.team)}.")
+            raise CommunicatorError(f"Rank {rank} is not in the group {list(self.group_ranks)}.")
         return self._positions[rank]
 
     def _nonempty(self, transfers: Transfers) -> Transfers:

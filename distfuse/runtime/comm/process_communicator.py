@@ -13,7 +13,7 @@ from distfuse.runtime.comm.bootstrap.job import Job
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.default_group import destroy_default_group
 from distfuse.runtime.comm.fingerprint import BARRIER, Fingerprint
-from distfuse.runtime.comm.groups import Group, Team
+from distfuse.runtime.comm.groups import Group, GroupRanks
 from distfuse.runtime.comm.torch_group import TorchGroup
 from distfuse.runtime.comm.watchdog.watchdog import Watchdog
 
@@ -50,7 +50,7 @@ class ProcessCommunicator(Communicator):
             torch.cuda.synchronize(self.device)
         self.announce(self._everyone, BARRIER, is_new=True)
 
-    def announce(self, ranks: Team, call: Fingerprint, is_new: bool) -> None:
+    def announce(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
         if is_new:
             self._check_team(ranks)
         if self._watchdog is not None and len(ranks) > 1:
@@ -83,6 +83,6 @@ class ProcessCommunicator(Communicator):
         assert self._watchdog is not None
         self._watchdog.fail(problem)
 
-    def _connect(self, team: Team, device: torch.device) -> Group:
+    def _connect(self, group_ranks: GroupRanks, device: torch.device) -> Group:
         assert self._watchdog is not None
-        return TorchGroup(team, self._job, device, self._watchdog)
+        return TorchGroup(group_ranks, self._job, device, self._watchdog)

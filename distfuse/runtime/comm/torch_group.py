@@ -25,9 +25,9 @@ from distfuse.runtime.comm.fingerprint import name_ranks, summary
 from distfuse.runtime.comm.groups import (
     DONE,
     Group,
+    GroupRanks,
     InTurn,
     Pending,
-    Team,
     Transfers,
     as_bytes,
     check_reduction,
@@ -48,24 +48,26 @@ class TorchGroup(Group):
     claim the default process group, which is the user's.
     """
 
-    def __init__(self, team: Team, job: Job, device: torch.device, watchdog: Watchdog) -> None:
-        super().__init__(team, job.rank)
+    def __init__(
+        self, group_ranks: GroupRanks, job: Job, device: torch.device, watchdog: Watchdog
+    ) -> None:
+        super().__init__(group_ranks, job.rank)
         assert job.store is not None
         self._ledger, self._is_nccl = watchdog.ledger, device.type == "cuda"
         self._errors, self._device = watchdog.errors, device
         self._needs_ordering = self._is_nccl and not launch_order.is_implicit()
         self._lock = threading.RLock()  # or one thread's collective could join another's batch
         self._runs_ahead = self._is_nccl and not _nccl_blocks()
-        self._collectives = self._ledger.channel(device.type, team)
-        self._links: dict[Team, Channel] = {}  # by source and target
+        self._collectives = self._ledger.channel(device.type, group_ranks)
+        self._links: dict[GroupRanks, Channel] = {}  # by source and target
         self._batch: list[Wait] | None = None  # while NCCL is coalescing
         name, step = f"distfuse/{self._collectives.name}", self._collectives.step()
-        what = f"connecting {name_ranks(team)}"
+        what = f"connecting {name_ranks(group_ranks)}"
         allow_later_default_group()
         with Wait(self._ledger, what, [step]):
             watchdog.agreement.gather(step)  # the backends' own waiting cannot be interrupted
             connect = _connect_nccl if self._is_nccl else _connect_gloo
-            self._backend = connect(c10d.PrefixStore(name, job.store), name, team, job)
+            self._backend = connect(c10d.PrefixStore(name, job.store), name, group_ranks, job)
         # NCCL connects during a group's first collective, which must not be left to a later order.
         token = torch.zeros(1, dtype=torch.int32, device=device)
         self.all_reduce(token, "sum", what).wait()
@@ -80,7 +82,7 @@ class TorchGroup(Group):
             options = _options(c10d.AllreduceOptions, combiner)
             return self._collective(what, x, self._backend.allreduce, [flat(x)], options)
         check_reduction(x.dtype, combiner)
-        parts = x.new_empty((len(self.team), *x.shape))
+        parts = x.new_empty((len(self.group_ranks), *x.shape))
         return _CombineOnArrival(self.all_gather(parts, x, what), parts, combiner, x)
 
     def reduce_scatter(self, out: Tensor, x: Tensor, combiner: str, what: str = "") -> Pending:
@@ -88,7 +90,7 @@ class TorchGroup(Group):
             arguments = flat(out), flat(x), _options(c10d.ReduceScatterOptions, combiner)
             return self._collective(what, x, self._backend._reduce_scatter_base, *arguments)
         check_reduction(x.dtype, combiner)
-        parts = x.new_empty((len(self.team), *out.shape))
+        parts = x.new_empty((len(self.group_ranks), *out.shape))
         return _CombineOnArrival(self.all_to_all(parts, x, what), parts, combiner, out)
 
     def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
@@ -191,30 +193,30 @@ def _nccl_blocks() -> bool:
     return any(value.lower() in ("1", "y", "yes", "t", "true") for value in values)
 
 
-def _connect_gloo(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
+def _connect_gloo(store: c10d.Store, name: str, group_ranks: GroupRanks, job: Job) -> Any:
     gloo: Any = dist.ProcessGroupGloo  # its type stub lacks the constructor that takes options
     if not job.on_one_host:
         check_gloo_address()
         # This constructor obeys GLOO_SOCKET_IFNAME.
-        return gloo(store, team.index(job.rank), len(team), timeout() + _NEVER_FIRST)
+        return gloo(store, group_ranks.index(job.rank), len(group_ranks), timeout() + _NEVER_FIRST)
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=LOOPBACK)]
     options._timeout = timeout() + _NEVER_FIRST
-    options.global_ranks_in_group = list(team)
+    options.global_ranks_in_group = list(group_ranks)
     options.group_name = name
-    return gloo(store, team.index(job.rank), len(team), options)
+    return gloo(store, group_ranks.index(job.rank), len(group_ranks), options)
 
 
-def _connect_nccl(store: c10d.Store, name: str, team: Team, job: Job) -> Any:
+def _connect_nccl(store: c10d.Store, name: str, group_ranks: GroupRanks, job: Job) -> Any:
     if not dist.is_nccl_available():
         raise CommunicatorError("Collectives on GPUs need NCCL, which this PyTorch build lacks.")
     _claim_global_rank(job.rank, job.size)
     options: Any = dist.ProcessGroupNCCL.Options()
     options.is_high_priority_stream = True  # or a collective queues behind a long kernel's blocks
     options._timeout = timeout() + _NEVER_FIRST
-    options.global_ranks_in_group = list(team)
+    options.global_ranks_in_group = list(group_ranks)
     options.group_name = name
-    return dist.ProcessGroupNCCL(store, team.index(job.rank), len(team), options)
+    return dist.ProcessGroupNCCL(store, group_ranks.index(job.rank), len(group_ranks), options)
 
 
 @functools.cache

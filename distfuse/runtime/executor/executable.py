@@ -25,11 +25,11 @@ from distfuse.ir.ops.collectives import (
     Communication,
     ReduceScatter,
     ReduceTo,
-    Transfer,
+    SendRecv,
 )
 from distfuse.ir.ops.copies import Update
-from distfuse.ir.ops.fallback import OBJECT, Foreign
-from distfuse.ir.ops.library import Product
+from distfuse.ir.ops.fallback import OBJECT, Fallback
+from distfuse.ir.ops.library import Gemm
 from distfuse.ir.shapes import Layout
 from distfuse.planner import host_ir as h
 from distfuse.runtime.backends import reference
@@ -63,7 +63,7 @@ def make_executable(
         body.append(f"torch.autograd.graph.increment_version([{writer.names(updated)}])")
     body.append(f"return [{', '.join(map(writer.output, program.outputs))}]")
     if backend is Backend.TORCH or any(
-        isinstance(s, h.Call | h.Communicate) for s in program.written()
+        isinstance(s, h.LibraryCall | h.Communicate) for s in program.written()
     ):
         # PyTorch would record gradients, and autocast would change the types that kernels expect.
         body = [writer.evaluator(), "with no_grad(), no_autocast():", *_indented(body)]
@@ -73,7 +73,7 @@ def make_executable(
         current = writer.bind("current_device", torch._C._cuda_getDevice)
         body.insert(0, f"empty = {choices[0]} if {current}() == {device.index} else {choices[1]}")
     inputs = [*map(writer.name, program.inputs)]
-    if program.consumes:
+    if program.donates_inputs:
         body, inputs = [f"[{', '.join(inputs)}] = inputs", "inputs.clear()", *body], ["inputs"]
     parameters = [*inputs, *map(str, sizes), *writer.groups.values()]
     text = "\n".join([f"def run({', '.join(parameters)}):", *_indented(body)])
@@ -88,7 +88,7 @@ class _Writer:
         self._numbers, self._inputs = program.numbering(), set(program.inputs)
         self._private = {x for s in program.steps if isinstance(s, h.Loop) for x in s.private}
         self._sizes, self._backend = sizes, backend
-        self._views, self._consumes = _shared_views(program), program.consumes
+        self._views, self._donates_inputs = _shared_views(program), program.donates_inputs
         self.groups = {key: f"group{k}" for k, key in enumerate(communications_by_group(program))}
         self.scope: dict[str, Any] = {
             "torch": torch,
@@ -158,15 +158,15 @@ class _Writer:
                 return [f"del {name(value)}"]
             case h.Launch():
                 return [self._launch(step)]
-            case h.Call(node, allocates=False):
-                assert isinstance(node.op, Product)
+            case h.LibraryCall(node, allocates=False):
+                assert isinstance(node.op, Gemm)
                 return [
                     f"{self.bind('call', node.op.into)}({self.names(node.results + node.args)})"
                 ]
-            case h.Call(Node(op=Product() as op) as node, [layout]) if _is_plain(node, layout):
+            case h.LibraryCall(Node(op=Gemm() as op) as node, [layout]) if _is_plain(node, layout):
                 function = self.bind("call", op.of_matrices)
                 return [f"{self.names(node.results)} = {function}({self.names(node.args)})"]
-            case h.Call(node, layouts):
+            case h.LibraryCall(node, layouts):
                 function = self.bind("call", node.op.reference)
                 return [
                     f"{self.names(node.results)} = {function}(evaluate, {self.names(node.args)})",
@@ -192,14 +192,14 @@ class _Writer:
 
     def _as_planned(self, result: Value, layout: Layout) -> str:
         tensor = self.name(result)
-        if isinstance(op := result.node.op, Foreign):
+        if isinstance(op := result.node.op, Fallback):
             expected = f"{_tuple(result.shape)}, {result.dtype.torch}"
             tensor = f"checked({tensor}, {expected}, {self.bind('what', op.name)})"
         return f"{self.name(result)} = with_strides({tensor}, {_tuple(layout.strides)})"
 
     def output(self, output: h.Output) -> str:
         local = self.name(output.value)
-        if self._consumes and output.value in self._views:
+        if self._donates_inputs and output.value in self._views:
             local += ".detach()"  # autograd forbids writing to a function's views
         if output.sharding is None:
             return local
@@ -275,7 +275,7 @@ def _shared_views(program: h.Program) -> set[Value]:
             chain.append(bases[chain[-1]])
     holders = Counter([*program.inputs, *(chain[-1] for chain in chains)])
     writable = {*program.inputs}
-    writable.update(chain[-1] for chain, x in zip(chains, program.outputs) if not x.is_carried)
+    writable.update(chain[-1] for chain, x in zip(chains, program.outputs) if not x.is_residual)
     shared = {buffer for buffer in writable if holders[buffer] > 1}
     return {view for *views, buffer in chains if buffer in shared for view in views}
 
@@ -296,10 +296,10 @@ def _method(op: Communication, group: str, args: list[str], results: list[str], 
         case ReduceScatter(combiner=combiner):
             return f"reduce_scatter({results[0]}, {args[0]}, {combiner.name!r}, {what})"
         case ReduceTo(combiner=combiner, root=root):
-            return f"reduce({results[0]}, {group}.team[{root}], {combiner.name!r}, {what})"
+            return f"reduce({results[0]}, {group}.group_ranks[{root}], {combiner.name!r}, {what})"
         case BroadcastFrom(ranks):
             return f"broadcast({(args or results)[0]}, {ranks[0]}, {what})"
-        case Transfer(sends=sends, receives=receives):
+        case SendRecv(sends=sends, receives=receives):
             sent = ", ".join(f"({x}, {peer})" for x, peer in zip(args, sends))
             received = ", ".join(f"({x}, {peer})" for x, (peer, _) in zip(results, receives))
             return f"exchange([{sent}], [{received}], {what})"
@@ -309,7 +309,7 @@ def _method(op: Communication, group: str, args: list[str], results: list[str], 
 def _group_key(op: Communication) -> Hashable:
     """Ranks that share a program have the same keys, though not the same teams."""
     op = op.members[0] if isinstance(op, Coalesced) else op
-    if isinstance(op, Transfer | BroadcastFrom):
+    if isinstance(op, SendRecv | BroadcastFrom):
         return op.ranks
     assert isinstance(op, Collective)
     return op.mesh, op.axis

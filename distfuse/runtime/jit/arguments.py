@@ -40,7 +40,7 @@ class TensorArgument:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class CheckedCall:
     arguments: tuple[Any, ...]  # each a `TensorArgument` or a number
     device: torch.device
     overlapping: frozenset[int]
@@ -48,7 +48,7 @@ class Call:
 
 def check_call(
     definition: Definition, arguments: Sequence[Any], device: torch.device | None
-) -> Call:
+) -> CheckedCall:
     if len(arguments) != len(definition.parameters):
         raise ArgumentError(
             f"The definition takes {len(definition.parameters)} arguments, "
@@ -59,7 +59,7 @@ def check_call(
     checker.check_requirements()
     device = checker.device(checked, device)
     passed = tuple(checker.passed(k, argument, device) for k, argument in enumerate(checked))
-    return Call(passed, device, checker.overlapping(passed))
+    return CheckedCall(passed, device, checker.overlapping(passed))
 
 
 class _Checker:

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from distfuse.ir.calling_convention import PLAIN, Contract
+from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.expr import Expr, Int
 from distfuse.ir.graph import Graph, Origin
@@ -56,7 +56,7 @@ class Requirement:
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
+class TraceInputs:
     """What a graph is traced for."""
 
     inputs: Sequence[Input]
@@ -69,14 +69,14 @@ class Definition:
     parameters: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...]
     meshes: tuple[Mesh, ...]
-    drafter: Callable[[], Graph]  # for no call in particular
+    trace_abstract: Callable[[], Graph]  # for no call in particular
     random_ops: int
-    trace: Callable[[Given], Graph]
-    contract: Contract = PLAIN
+    trace: Callable[[TraceInputs], Graph]
+    convention: CallingConvention = DEFAULT_CONVENTION
 
     @functools.cached_property
-    def draft(self) -> Graph:
-        return self.drafter()
+    def abstract_graph(self) -> Graph:
+        return self.trace_abstract()
 
     @functools.cached_property
     def ranks(self) -> tuple[int, ...]:
@@ -86,7 +86,7 @@ class Definition:
     @functools.cached_property
     def digest(self) -> str:
         """The same in every process that records it, on whichever lines."""
-        return hashlib.sha256(str(self.draft).encode()).hexdigest()[:12]
+        return hashlib.sha256(str(self.abstract_graph).encode()).hexdigest()[:12]
 
     @functools.cached_property
     def updated(self) -> frozenset[int]:

@@ -23,13 +23,13 @@ from distfuse.runtime.executor.executable import (
 )
 from distfuse.runtime.jit import rng
 from distfuse.runtime.jit.aliasing import overlapping
-from distfuse.runtime.jit.arguments import INT64_RANGE, Call, TensorArgument, check_call
+from distfuse.runtime.jit.arguments import INT64_RANGE, CheckedCall, TensorArgument, check_call
 from distfuse.runtime.jit.definition import Definition, NumberParameter, TensorParameter
 from distfuse.runtime.jit.fast_path import matcher_for
 from distfuse.runtime.jit.peers import Peers
 from distfuse.runtime.jit.planning import Plan, Planned, Planner
 from distfuse.runtime.jit.replica_planning import planner_for
-from distfuse.runtime.jit.signature import Measures
+from distfuse.runtime.jit.signature import CallMetadata
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
 _MAX_PLANS = 64
@@ -116,7 +116,7 @@ class Fusion:
             values[position] = values[position].item()
         if self.definition.random_ops:
             values += rng.draw(chosen.device, self.definition.random_ops)
-        if self.definition.contract.consumes:
+        if self.definition.convention.donates_inputs:
             assert isinstance(arguments, list)
             arguments.clear()
             return chosen.run(values, *sizes, *groups)
@@ -163,7 +163,7 @@ class Fusion:
         self._latest, self._streak = (known, count), None
         if count != _STREAK or known.compiled.backend is not Backend.CUDA or d.updated or d.meshes:
             return
-        needs_more = d.random_ops or d.contract.consumes or known.compiled.cpu_scalars
+        needs_more = d.random_ops or d.convention.donates_inputs or known.compiled.cpu_scalars
         if matches := matcher_for(arguments, self._by_value):
             self._streak = _Streak(matches, device, known, not (needs_more or known.peers))
 
@@ -173,10 +173,10 @@ class Fusion:
     def planned(self, arguments: Sequence[Any], device: torch.device | None = None) -> Planned:
         """What `execute` would run."""
         call = check_call(self.definition, arguments, device)
-        measures = self.planner.select(call)
+        metadata = self.planner.select(call)
         with self._lock:
-            found = self._find(call, measures)
-            plan, sizes = (found[0].plan, found[1]) if found else self.planner.plan(call, measures)
+            found = self._find(call, metadata)
+            plan, sizes = (found[0].plan, found[1]) if found else self.planner.plan(call, metadata)
         return plan.at(sizes, self.planner.rank(call.device))
 
     def prepare(
@@ -192,13 +192,13 @@ class Fusion:
                 f"Argument {position}: expected a CUDA or CPU tensor, but got one on meta, which "
                 "has no data. Only explain takes those."
             )
-        measures = self.planner.select(call)
+        metadata = self.planner.select(call)
         with self._lock:
-            chosen, sizes = self._find(call, measures) or self._add_plan(call, measures)
+            chosen, sizes = self._find(call, metadata) or self._add_plan(call, metadata)
             if key is not None:  # or else only this rank may be inspecting it
-                self.planner.record_run(measures)
+                self.planner.record_run(metadata)
             # Even if this plan has no communication: a peer that was given other shapes may wait.
-            has_peers = len(self.definition.ranks) > 1 and any(measures.place)
+            has_peers = len(self.definition.ranks) > 1 and any(metadata.place)
             has_peers = has_peers or chosen.communicates
             peers = Peers(self.definition, call, chosen.plan.program) if has_peers else None
             if len(self._calls) >= _MAX_REMEMBERED_CALLS:
@@ -206,20 +206,24 @@ class Fusion:
             known = self._calls[key] = Known(chosen, sizes, peers)
         return known
 
-    def _find(self, call: Call, measures: Measures) -> tuple[Compiled, tuple[int, ...]] | None:
+    def _find(
+        self, call: CheckedCall, metadata: CallMetadata
+    ) -> tuple[Compiled, tuple[int, ...]] | None:
         backend = backend_for(call.device)
         for position, candidate in enumerate(self._plans):
-            sizes = candidate.plan.sizes_for(measures) if candidate.backend is backend else None
+            sizes = candidate.plan.sizes_for(metadata) if candidate.backend is backend else None
             if sizes is not None:
                 self._plans.insert(0, self._plans.pop(position))
                 return candidate, sizes
         return None
 
-    def _add_plan(self, call: Call, measures: Measures) -> tuple[Compiled, tuple[int, ...]]:
+    def _add_plan(
+        self, call: CheckedCall, metadata: CallMetadata
+    ) -> tuple[Compiled, tuple[int, ...]]:
         start, backend = time.perf_counter(), backend_for(call.device)
-        plan, sizes = self.planner.plan(call, measures)
+        plan, sizes = self.planner.plan(call, metadata)
         run = make_executable(plan.program, plan.symbols, backend, call.device)
-        self.planner.remember(measures)
+        self.planner.remember(metadata)
         cpu_scalars = tuple(
             k
             for k, (parameter, argument) in enumerate(

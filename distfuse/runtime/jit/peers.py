@@ -6,26 +6,28 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from distfuse.ir.ops.collectives import Transfer
+from distfuse.ir.ops.collectives import SendRecv
 from distfuse.planner.host_ir import Communicate, Program
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.comm.groups import Group
 from distfuse.runtime.executor.executable import communications_by_group
-from distfuse.runtime.jit.arguments import Call, TensorArgument
+from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument
 from distfuse.runtime.jit.definition import Definition, NumberParameter, TensorParameter
 
 T = TypeVar("T")
 
 
 class Peers:
-    def __init__(self, definition: Definition, call: Call, program: Program) -> None:
+    def __init__(self, definition: Definition, call: CheckedCall, program: Program) -> None:
         self._communicator, self._device = Communicator.instance(), call.device
         # Without a mesh, its collectives are the caller's own, and ranks may run different graphs.
         self._ranks, self._program = definition.ranks, program
         self._fingerprint = Fingerprint.of(_facts(definition, call, program) if self._ranks else ())
         rank = self._communicator.rank()
-        self._teams = [op.team(rank) for op in communications_by_group(program).values()]
+        self._rank_groups = [
+            op.group_ranks(rank) for op in communications_by_group(program).values()
+        ]
         self._groups: list[Group] | None = None
 
     def run(self, launch: Callable[[list[Group]], T]) -> T:
@@ -34,21 +36,23 @@ class Peers:
             if self._ranks:
                 self._communicator.announce(self._ranks, self._fingerprint, self._groups is None)
             if self._groups is None:
-                self._groups = self._communicator.groups(self._teams, self._device)
+                self._groups = self._communicator.groups(self._rank_groups, self._device)
             try:
                 return launch(self._groups)
             except BaseException as error:
                 for group in dict.fromkeys(self._groups):
-                    group.abandon(error, self._transfer_peers() & {*group.team})
+                    group.abandon(error, self._transfer_peers() & {*group.group_ranks})
                 raise
 
     def _transfer_peers(self) -> set[int]:
         ops = (step.node.op for step in self._program.written() if isinstance(step, Communicate))
-        transfers = [op for op in ops if isinstance(op, Transfer)]
+        transfers = [op for op in ops if isinstance(op, SendRecv)]
         return {peer for op in transfers for peer in (*op.sends, *(x for x, _ in op.receives))}
 
 
-def _facts(definition: Definition, call: Call, program: Program) -> Iterator[tuple[str, str]]:
+def _facts(
+    definition: Definition, call: CheckedCall, program: Program
+) -> Iterator[tuple[str, str]]:
     """The likeliest causes of a difference come first."""
     yield "the number of arguments", str(len(call.arguments))
     for k, (parameter, argument) in enumerate(zip(definition.parameters, call.arguments)):
@@ -63,4 +67,7 @@ def _facts(definition: Definition, call: Call, program: Program) -> Iterator[tup
     yield "the kind of device", call.device.type
     # It can be 100 KB, and the log of calls keeps it for each shape.
     yield "the communication", sys.intern(", ".join(program.communications))
-    yield "the definition", f"{len(definition.draft.nodes)} ops with the digest {definition.digest}"
+    yield (
+        "the definition",
+        f"{len(definition.abstract_graph.nodes)} ops with the digest {definition.digest}",
+    )

@@ -18,9 +18,9 @@ from distfuse.planner.planner import plan
 from distfuse.runtime.backends.choice import gpu_for
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.jit import gc_pause
-from distfuse.runtime.jit.arguments import Call, TensorArgument, check_call
+from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument, check_call
 from distfuse.runtime.jit.definition import Definition
-from distfuse.runtime.jit.signature import Matcher, Measures, Signature, Slot, measure
+from distfuse.runtime.jit.signature import CallMetadata, Matcher, Signature, Slot, measure
 from distfuse.runtime.tensor.device_mesh import coordinates_in
 
 
@@ -41,18 +41,22 @@ class Planned:
 class Plan:
     """A program for every call that passes its guards."""
 
-    form: Hashable
+    static_key: Hashable
     match: Matcher
     program: Program
     symbols: Sequence[Symbol]  # of its sizes
 
-    def sizes_for(self, measures: Measures) -> tuple[int, ...] | None:
+    def sizes_for(self, metadata: CallMetadata) -> tuple[int, ...] | None:
         """None if it does not serve the call."""
-        return self.match(*measures.integers.values()) if self.form == measures.form else None
+        return (
+            self.match(*metadata.integers.values())
+            if self.static_key == metadata.static_key
+            else None
+        )
 
-    def serving(self, measures: Measures) -> tuple[Plan, tuple[int, ...]]:
+    def serving(self, metadata: CallMetadata) -> tuple[Plan, tuple[int, ...]]:
         """Itself, and its sizes in a call that it was made for."""
-        sizes = self.sizes_for(measures)
+        sizes = self.sizes_for(metadata)
         assert sizes is not None, "a plan serves the call that it was made for"
         return self, sizes
 
@@ -74,7 +78,7 @@ class Planner:
             return 0
         return meshes[0].ranks[0] if device.type == "meta" else Communicator.instance().rank()
 
-    def measure(self, call: Call, rank: int | None = None) -> Measures:
+    def measure(self, call: CheckedCall, rank: int | None = None) -> CallMetadata:
         meshes = self._definition.meshes
         if call.device.type != "meta":
             return measure(self._definition, call, tuple(map(coordinates_in, meshes)))
@@ -82,56 +86,58 @@ class Planner:
         place = tuple(mesh.coordinates(rank) if rank in mesh.ranks else None for mesh in meshes)
         return measure(self._definition, call, place)
 
-    def select(self, call: Call) -> Measures:
+    def select(self, call: CheckedCall) -> CallMetadata:
         """What a plan must match to serve the call."""
         return self.measure(call)
 
-    def plan(self, call: Call, measures: Measures) -> tuple[Plan, tuple[int, ...]]:
+    def plan(self, call: CheckedCall, metadata: CallMetadata) -> tuple[Plan, tuple[int, ...]]:
         """A new plan, and its sizes in this call."""
-        return self._plan(call, measures, self._varying(measures)).serving(measures)
+        return self._plan(call, metadata, self._varying(metadata)).serving(metadata)
 
     @gc_pause.paused()
-    def _plan(self, call: Call, measures: Measures, vary: Collection[Slot]) -> Plan:
+    def _plan(self, call: CheckedCall, metadata: CallMetadata, vary: Collection[Slot]) -> Plan:
         sharded = bool(self._definition.meshes)
-        signature = Signature(self._definition, call, measures, vary, sharded=sharded)
+        signature = Signature(self._definition, call, metadata, vary, sharded=sharded)
         try:
             graph = self._definition.trace(signature.given)
         except DefinitionError as error:
-            raise self._misfit(call, measures, error) from None
+            raise self._misfit(call, metadata, error) from None
         gpu, overlaps = gpu_for(call.device), os.environ.get("DISTFUSE_OVERLAP") != "0"
-        terms = signature.place, signature.fixed, self._definition.contract
+        terms = signature.place, signature.fixed, self._definition.convention
         program = plan(graph, gpu, *terms, overlap_unasked=overlaps, matmuls=Matmuls.asked_for())
-        return Plan(measures.form, signature.matcher(), program, signature.guards.sizes)
+        return Plan(metadata.static_key, signature.matcher(), program, signature.guards.sizes)
 
-    def record_run(self, measures: Measures) -> None:
+    def record_run(self, metadata: CallMetadata) -> None:
         """Of a call that is about to run, as it then does on all its ranks."""
 
-    def remember(self, measures: Measures) -> None:
+    def remember(self, metadata: CallMetadata) -> None:
         """Of a call that is compiled. One that is only planned has no effect on later plans."""
-        self._first, self._vary = self._first or measures.integers, self._varying(measures)
+        self._first, self._vary = self._first or metadata.integers, self._varying(metadata)
 
     def for_ranks(self, arguments: Sequence[Any], ranks: Iterable[int]) -> Iterator[Planned]:
         """What these ranks would run on contiguous shards. It needs none of them."""
         call = on_meta(check_call(self._definition, arguments, None))
         plans: list[Plan] = []
         for rank in ranks:
-            measures = self.measure(call, rank)
+            metadata = self.measure(call, rank)
             for made in reversed(plans):
-                if (sizes := made.sizes_for(measures)) is not None:
+                if (sizes := made.sizes_for(metadata)) is not None:
                     break
             else:
-                made, sizes = self.plan(call, measures)
+                made, sizes = self.plan(call, metadata)
                 plans.append(made)
             yield made.at(sizes, rank)
 
-    def _varying(self, measures: Measures) -> set[Slot]:
+    def _varying(self, metadata: CallMetadata) -> set[Slot]:
         return self._vary | {
-            s for s, value in self._first.items() if measures.integers.get(s) != value
+            s for s, value in self._first.items() if metadata.integers.get(s) != value
         }
 
-    def _misfit(self, call: Call, measures: Measures, error: DefinitionError) -> ArgumentError:
+    def _misfit(
+        self, call: CheckedCall, metadata: CallMetadata, error: DefinitionError
+    ) -> ArgumentError:
         """Traces again without symbols, for a message in numbers."""
-        constant = Signature(self._definition, call, measures, (), sharded=False)
+        constant = Signature(self._definition, call, metadata, (), sharded=False)
         try:
             self._definition.trace(constant.given)
         except DefinitionError as concrete:
@@ -141,10 +147,10 @@ class Planner:
         return ArgumentError(f"{error}. In this call {listed}.")
 
 
-def on_meta(call: Call) -> Call:
+def on_meta(call: CheckedCall) -> CheckedCall:
     def stand_in(x: Any) -> Any:
         if not isinstance(x, TensorArgument):
             return x
         return TensorArgument(torch.empty(x.shape, dtype=x.local.dtype, device="meta"), x.shape)
 
-    return Call(tuple(map(stand_in, call.arguments)), torch.device("meta"), call.overlapping)
+    return CheckedCall(tuple(map(stand_in, call.arguments)), torch.device("meta"), call.overlapping)

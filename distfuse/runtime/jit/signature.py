@@ -21,16 +21,16 @@ from distfuse.ir.ops.fallback import OBJECT
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh
 from distfuse.ir.shapes import Layout, Shape
-from distfuse.mesh.parts import Place
+from distfuse.mesh.parts import MeshCoordinates
 from distfuse.mesh.shards import local_shape
-from distfuse.runtime.jit.arguments import Call, TensorArgument
+from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument
 from distfuse.runtime.jit.definition import (
     Definition,
-    Given,
     NumberParameter,
     ObjectParameter,
     Parameter,
     TensorParameter,
+    TraceInputs,
 )
 from distfuse.runtime.tensor.distributed_tensor import even_shape
 
@@ -42,21 +42,21 @@ _MAX_VECTOR = 8  # elements
 
 
 @dataclass(frozen=True, slots=True)
-class Measures:
-    form: Hashable  # what only plans of the same form can serve
+class CallMetadata:
+    static_key: Hashable  # what only plans of the same form can serve
     integers: dict[Slot, int]
     place: Coordinates
 
 
-def measure(definition: Definition, call: Call, place: Coordinates) -> Measures:
+def measure(definition: Definition, call: CheckedCall, place: Coordinates) -> CallMetadata:
     """The ranks of a single mesh share their plans. With several, each has peers of its own."""
     alone = len(place) == 1 and place[0]
-    form: list[Hashable] = [call.device, call.overlapping, None if alone else place]
+    static_key: list[Hashable] = [call.device, call.overlapping, None if alone else place]
     integers = {("coordinate", 0, axis): c for axis, c in enumerate(alone or ())}
     for position, (parameter, argument) in enumerate(zip(definition.parameters, call.arguments)):
         if isinstance(argument, TensorArgument):
             local = argument.local
-            form.append(_alignment(argument))
+            static_key.append(_alignment(argument))
             for axis, (whole, size, stride) in enumerate(
                 zip(argument.shape, local.shape, local.stride())
             ):
@@ -65,10 +65,10 @@ def measure(definition: Definition, call: Call, place: Coordinates) -> Measures:
         elif _is_size(parameter):
             integers["number", position, 0] = int(argument)
         elif isinstance(parameter, NumberParameter) and parameter.shapes_graph:
-            form.append(repr(argument))
+            static_key.append(repr(argument))
         else:
-            form.append(None)
-    return Measures(tuple(form), integers, place)
+            static_key.append(None)
+    return CallMetadata(tuple(static_key), integers, place)
 
 
 class Signature:
@@ -82,14 +82,14 @@ class Signature:
     def __init__(
         self,
         definition: Definition,
-        call: Call,
-        measures: Measures,
+        call: CheckedCall,
+        metadata: CallMetadata,
         vary: Collection[Slot],
         *,
         sharded: bool,
     ) -> None:
         self.guards = Guards()
-        self._integers, self._vary, self._sharded = measures.integers, vary, sharded
+        self._integers, self._vary, self._sharded = metadata.integers, vary, sharded
         self._exprs: dict[Slot, Int] = {}
         self._sources: dict[Size, tuple[Slot, int]] = {}  # each is a slot's value over a divisor
         self._shared: dict[int, Int] = {}  # equal sizes are most likely the same size
@@ -98,10 +98,12 @@ class Signature:
             mesh: at
             if definition.meshes[1:]
             else [*map(self._coordinate, itertools.count(), mesh.shape)]
-            for mesh, at in zip(definition.meshes, measures.place)
+            for mesh, at in zip(definition.meshes, metadata.place)
             if at
         }
-        self.place = Place(definition.meshes, self._coordinates) if definition.meshes else None
+        self.place = (
+            MeshCoordinates(definition.meshes, self._coordinates) if definition.meshes else None
+        )
         pairs = list(enumerate(zip(definition.parameters, call.arguments)))
         tensors = {
             k: (p, x)
@@ -120,7 +122,7 @@ class Signature:
             for k, (p, x) in pairs
             if isinstance(p, NumberParameter) and p.shapes_graph
         }
-        self.given = Given(inputs, numbers, call.overlapping)
+        self.given = TraceInputs(inputs, numbers, call.overlapping)
         self.fixed = self._fix_sizes() if sharded else {}
 
     def matcher(self) -> Matcher:

@@ -70,14 +70,14 @@ class DistributedTensor:
             for axis in axes[:-1]:
                 extents.append(current(block(extents[-1], mesh.shape[axis], coordinates[axis])[1]))
             for axis, extent in reversed(list(zip(axes, extents))):
-                team = mesh.team(communicator.rank(), axis)
+                group_ranks = mesh.group_ranks(communicator.rank(), axis)
                 ranks, rows = mesh.shape[axis], tensor.movedim(dim, 0)
                 padded = rows.new_zeros((-(-extent // ranks), *rows.shape[1:]))
                 padded[: len(rows)] = rows
                 stack = padded.new_empty((ranks, *padded.shape))
-                with communicator.sharded_call(members := tuple(sorted(team))):
+                with communicator.sharded_call(members := tuple(sorted(group_ranks))):
                     communicator.announce(members, call, is_new=False)
-                    (group,) = communicator.groups([team], tensor.device)
+                    (group,) = communicator.groups([group_ranks], tensor.device)
                     group.all_gather(stack, padded, "full_tensor()").wait()
                 tensor = stack.flatten(0, 1)[:extent].movedim(0, dim)
         return tensor.contiguous()

@@ -40,7 +40,7 @@ def matrix_and_row(device, rows=6, columns=512):
 
 
 def require_tma(device):
-    if not gpu_for(device).copies_boxes:
+    if not gpu_for(device).has_tma:
         pytest.skip("needs TMA")
 
 

@@ -200,7 +200,7 @@ def test_matmul_parameters_shape_the_kernel(device):
         "splitk_factor": 2,
     }
     kernel = multiplied(operands(device), edits)
-    assert kernel.grid == (3 * 3, 2, 1) and kernel.schedule.stages[0].feed.slots == 3
+    assert kernel.grid == (3 * 3, 2, 1) and kernel.schedule.stages[0].mainloop.num_stages == 3
 
 
 def test_clusters_tiling_and_swizzle():

@@ -62,7 +62,7 @@ def in_boxes(*sides):
 def test_ragged_boxes_pass_through_one_buffer(shape, sides, dtype, device):
     x = (100 * torch.randn(shape, device=device)).to(dtype)
     source = kernel_of(check(NEGATED, [x], in_boxes(*sides))).source
-    assert [box.extents for box in source.boxes] == [sides[::-1]]
+    assert [box.extents for box in source.tma_tiles] == [sides[::-1]]
     assert source.shared_bytes == torch.Size(sides).numel() * dtype.itemsize + 16  # and a gate
 
 
@@ -84,7 +84,7 @@ def test_a_row_comes_in_several_boxes(side, asker, device):
         sched.inline_most()
 
     source = kernel_of(check(SOFTMAX, matrix_and_row(device, 3, 500), hook)).source
-    assert [box.extents for box in source.boxes] == [(side, 1), (side,)]
+    assert [box.extents for box in source.tma_tiles] == [(side, 1), (side,)]
     assert nvrtc.compile_cubin(source, "sm_90").spill_bytes == 0
 
 
@@ -99,7 +99,7 @@ def flat(sched, x, y):
 
 def test_merged_axes_that_are_contiguous_make_one_side(device):
     kernel = kernel_of(check(NEGATED, [torch.randn(7, 33, device=device)], flat))
-    assert kernel.grid == (4, 1, 1) and kernel.source.boxes[0].extents == (64,)
+    assert kernel.grid == (4, 1, 1) and kernel.source.tma_tiles[0].extents == (64,)
 
 
 def test_a_box_follows_the_order_of_memory(device):
@@ -109,7 +109,7 @@ def test_a_box_follows_the_order_of_memory(device):
         sched.parallelize(y, 1, P.block_x)
 
     x = torch.randn(9, 24, device=device)[1:, 4:16].T
-    assert kernel_of(check(NEGATED, [x], hook)).source.boxes[0].extents == (12, 8)
+    assert kernel_of(check(NEGATED, [x], hook)).source.tma_tiles[0].extents == (12, 8)
 
 
 def bound(*types):

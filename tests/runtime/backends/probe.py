@@ -21,7 +21,7 @@ template <class T, class X> DF_INLINE void put(T* array, int i, X value) {
 either_order = pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reverse"])
 
 
-def kernel(parameters, signature, body, block=(64, 1, 1), shared_bytes=0, cluster=1, boxes=()):
+def kernel(parameters, signature, body, block=(64, 1, 1), shared_bytes=0, cluster=1, tma_tiles=()):
     attribute = f"__cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
     text = f"""{PRELUDE}
     extern "C" __global__ void {attribute} probe({parameters}) {{
@@ -29,7 +29,7 @@ def kernel(parameters, signature, body, block=(64, 1, 1), shared_bytes=0, cluste
       {body}
     }}
     }}"""
-    return KernelSource("probe", text, signature, block, shared_bytes, cluster, boxes=boxes)
+    return KernelSource("probe", text, signature, block, shared_bytes, cluster, tma_tiles=tma_tiles)
 
 
 def one_of(cases):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from distfuse.codegen.source import Box
+from distfuse.codegen.source import TmaTile
 from distfuse.ir.errors import KernelError
 from distfuse.runtime.backends import emulator, nvrtc
 from tests.runtime.backends.probe import either_order, kernel
@@ -53,7 +53,7 @@ PLAIN = kernel(
     BODY,
     block=(129, 1, 1),
     shared_bytes=24592,
-    boxes=(Box(2, (64, 64), swizzled=True),) * 2,
+    tma_tiles=(TmaTile(2, (64, 64), swizzled=True),) * 2,
 )
 PRODUCT = replace(PLAIN, text="#include <products.cuh>" + PLAIN.text, needs_wgmma=True)
 

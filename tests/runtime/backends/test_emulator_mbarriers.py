@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from distfuse.codegen.source import Box
+from distfuse.codegen.source import TmaTile
 from distfuse.ir.errors import KernelError
 from distfuse.runtime.backends import emulator, nvrtc
 from tests.runtime.backends.probe import either_order, kernel, one_of
@@ -52,7 +52,7 @@ RING = kernel(
     block=(96, 1, 1),
     shared_bytes=544,
     cluster=2,
-    boxes=(Box(4, (32, 1)),),
+    tma_tiles=(TmaTile(4, (32, 1)),),
 )
 
 
@@ -90,7 +90,7 @@ UNPACK = kernel(
 
 def unpack(box, mapped, corner=(0, 0, 0)):
     out = torch.empty(math.prod(box.extents) * box.itemsize, dtype=torch.uint8)
-    emulator.load(replace(UNPACK, boxes=(box,)))(1, 1, 1, mapped, out, len(out), *corner)
+    emulator.load(replace(UNPACK, tma_tiles=(box,)))(1, 1, 1, mapped, out, len(out), *corner)
     return out
 
 
@@ -99,7 +99,7 @@ def unpack(box, mapped, corner=(0, 0, 0)):
 @pytest.mark.parametrize("corner", [(0, 0, 0), (-16, -3, -1), (128, 5, 2), (0, 0, 3)])
 def test_a_box_has_zeros_outside_its_tensor(corner, dtype, swizzled):
     whole, width = torch.randint(1, 99, (3, 13, 160), dtype=dtype), 128 // dtype.itemsize
-    box = Box(dtype.itemsize, (width, 10, 2), swizzled)
+    box = TmaTile(dtype.itemsize, (width, 10, 2), swizzled)
     out = unpack(box, (whole, 176, (139, 12, 3), (160, 13 * 160)), corner)
     x, y, z = (n + 16 for n in corner)
     padded = F.pad(whole[:, 1:, 16:155], (16, 128, 16, 16, 16, 16))
@@ -118,15 +118,15 @@ def test_a_box_has_zeros_outside_its_tensor(corner, dtype, swizzled):
         ({"strides": (6, 32)}, "strides that are multiples of 16 bytes"),
         ({"strides": (8,)}, "as many axes as its box"),
         ({"extents": (8, 0, 2)}, "extents of 1 to"),
-        ({"box": Box(4, (4, 257, 1))}, "a box with extents of 1 to 256"),
-        ({"box": Box(4, (6, 1, 1))}, "a box whose rows are a multiple of 16 bytes"),
-        ({"box": Box(4, (4, 1, 1), swizzled=True)}, "rows of 128 bytes"),
-        ({"box": Box(4, (4, 1, 1, 1, 1, 1))}, "1 to 5 axes"),
-        ({"box": Box(16, (4, 1, 1))}, "elements of 1, 2, 4 or 8 bytes"),
+        ({"box": TmaTile(4, (4, 257, 1))}, "a box with extents of 1 to 256"),
+        ({"box": TmaTile(4, (6, 1, 1))}, "a box whose rows are a multiple of 16 bytes"),
+        ({"box": TmaTile(4, (4, 1, 1), swizzled=True)}, "rows of 128 bytes"),
+        ({"box": TmaTile(4, (4, 1, 1, 1, 1, 1))}, "1 to 5 axes"),
+        ({"box": TmaTile(16, (4, 1, 1))}, "elements of 1, 2, 4 or 8 bytes"),
     ],
 )
 def test_a_tensor_map_that_a_gpu_refuses_is_refused(change, need):
-    sound = {"box": Box(4, (4, 1, 1)), "offset": 0, "extents": (8, 4, 2), "strides": (8, 32)}
+    sound = {"box": TmaTile(4, (4, 1, 1)), "offset": 0, "extents": (8, 4, 2), "strides": (8, 32)}
     box, *mapped = (sound | change).values()
     with pytest.raises(KernelError, match=f"kernel probe: the tensor map .* needs {need}"):
         unpack(box, (torch.ones(64), *mapped))
@@ -187,7 +187,7 @@ FAULTY = kernel(
     """
     + one_of(FAULTS),
     shared_bytes=2064,
-    boxes=(Box(4, (32, 8), swizzled=True),),
+    tma_tiles=(TmaTile(4, (32, 8), swizzled=True),),
 )
 
 

@@ -41,27 +41,30 @@ def test_barrier_waits_for_the_last_rank(communicator, mpi_tmp_path):
 
 def test_overlapping_teams_connect_whatever_order_they_are_asked_in(communicator, device):
     rank, size = communicator.rank(), communicator.size()
-    teams = [(rank, (rank + 1) % size), ((rank - 1) % size, rank)]  # a cycle of waits, if unsorted
+    rank_groups = [
+        (rank, (rank + 1) % size),
+        ((rank - 1) % size, rank),
+    ]  # a cycle of waits, if unsorted
     had_default_group = dist.is_initialized()
-    groups = communicator.groups(teams, device)
-    assert [group.team for group in groups] == teams
-    assert communicator.groups(teams[::-1], device) == groups[::-1]
+    groups = communicator.groups(rank_groups, device)
+    assert [group.group_ranks for group in groups] == rank_groups
+    assert communicator.groups(rank_groups[::-1], device) == groups[::-1]
     assert dist.is_initialized() == had_default_group
 
-    for group in sorted(groups, key=lambda group: group.team):
+    for group in sorted(groups, key=lambda group: group.group_ranks):
         out = torch.empty(2, dtype=torch.int64, device=device)
         group.all_gather(out, torch.tensor(rank, device=device)).wait()
-        assert tuple(out.tolist()) == group.team
+        assert tuple(out.tolist()) == group.group_ranks
 
 
 @pytest.mark.mpi(min_size=4)
 def test_only_members_take_part(communicator, device):
-    team = (3, 1, 2)
-    if communicator.rank() in team:
+    group_ranks = (3, 1, 2)
+    if communicator.rank() in group_ranks:
         out = torch.empty(3, dtype=torch.int64, device=device)
-        [group] = communicator.groups([team], device)
+        [group] = communicator.groups([group_ranks], device)
         group.all_gather(out, torch.tensor(communicator.rank(), device=device)).wait()
-        assert tuple(out.tolist()) == team
+        assert tuple(out.tolist()) == group_ranks
 
 
 def test_bad_teams_and_devices_are_refused(communicator, device):
@@ -70,7 +73,7 @@ def test_bad_teams_and_devices_are_refused(communicator, device):
         communicator.groups([(rank, size)], device)
     with pytest.raises(CommunicatorError, match="names a rank twice"):
         communicator.groups([(rank, rank)], device)
-    with pytest.raises(CommunicatorError, match=f"Rank {rank} is not in the team"):
+    with pytest.raises(CommunicatorError, match=f"Rank {rank} is not in the group"):
         communicator.groups([((rank + 1) % size,)], device)
     with pytest.raises(CommunicatorError, match="cannot communicate tensors on cuda:99"):
         communicator.groups([tuple(range(size))], torch.device("cuda", 99))

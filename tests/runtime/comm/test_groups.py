@@ -68,7 +68,7 @@ def assert_same(actual, expected):
 
 def check_reductions(group, rank, device, parts, combiner):
     """`parts[i]`, whose first extent is the team's size too, is what member i contributes."""
-    member = group.team.index(rank)
+    member = group.group_ranks.index(rank)
     expected = functools.reduce(COMBINERS[combiner], widen(parts)).to(parts.dtype)
 
     x = parts[member].to(device, copy=True)
@@ -82,8 +82,8 @@ def check_reductions(group, rank, device, parts, combiner):
     assert_same(x, expected[0])
 
     x = parts[member, 0].to(device, copy=True)
-    group.reduce(x, group.team[-1], combiner).wait()
-    if rank == group.team[-1]:
+    group.reduce(x, group.group_ranks[-1], combiner).wait()
+    if rank == group.group_ranks[-1]:
         assert_same(x, expected[0])
 
 
@@ -91,24 +91,24 @@ def check_reductions(group, rank, device, parts, combiner):
 @on_every_rank
 def test_all_gather_follows_the_teams_order(group, rank, device, dtype):
     for shape in SHAPES:
-        parts = draw((len(group.team), *shape), dtype)
+        parts = draw((len(group.group_ranks), *shape), dtype)
         out = torch.empty_like(parts, device=device)
-        group.all_gather(out, parts[group.team.index(rank)].to(device)).wait()
+        group.all_gather(out, parts[group.group_ranks.index(rank)].to(device)).wait()
         assert_same(out, parts)
 
 
 @on_every_rank
 def test_all_gather_takes_a_lone_element_of_any_stride(group, rank, device):
     x = torch.full((1, 5), rank, dtype=torch.int16, device=device)[:, 2]
-    out = x.new_empty(len(group.team), 1)
+    out = x.new_empty(len(group.group_ranks), 1)
     group.all_gather(out, x).wait()
-    assert tuple(out.flatten().tolist()) == group.team
+    assert tuple(out.flatten().tolist()) == group.group_ranks
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @on_every_rank
 def test_reductions_match_pytorch(group, rank, device, dtype):
-    size = len(group.team)
+    size = len(group.group_ranks)
     for combiner in ("sum", "prod") if dtype.is_complex else COMBINERS:
         for shape in SHAPES:
             parts = draw((size, size, *shape), dtype)
@@ -119,7 +119,7 @@ def test_reductions_match_pytorch(group, rank, device, dtype):
 @pytest.mark.parametrize("combiner", COMBINERS)
 @on_every_rank
 def test_a_nan_from_any_rank_survives(group, rank, device, dtype, combiner):
-    size = len(group.team)
+    size = len(group.group_ranks)
     parts = torch.ones(size, size, size + 1)
     for member in range(size):
         parts[member, :, member] = math.nan
@@ -136,7 +136,7 @@ def test_a_nan_from_any_rank_survives(group, rank, device, dtype, combiner):
 )
 @on_every_rank
 def test_impossible_reductions_are_refused(group, rank, device, dtype, combiner, message):
-    x = torch.empty(len(group.team), 2, dtype=dtype, device=device)
+    x = torch.empty(len(group.group_ranks), 2, dtype=dtype, device=device)
     with pytest.raises(CommunicatorError, match=message):
         group.all_reduce(x, combiner)
     with pytest.raises(CommunicatorError, match=message):
@@ -149,28 +149,28 @@ def test_collectives_in_flight_may_be_awaited_in_any_order(group, rank, device):
     pending = [group.all_reduce(total, "sum"), group.all_reduce(largest, "max")]
     for collective in reversed(pending):
         collective.wait()
-    assert total.unique().tolist() == [sum(group.team) + len(group.team)]
-    assert largest.unique().tolist() == [max(group.team) + 1]
+    assert total.unique().tolist() == [sum(group.group_ranks) + len(group.group_ranks)]
+    assert largest.unique().tolist() == [max(group.group_ranks) + 1]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @on_every_rank
 def test_all_to_all_and_broadcast_follow_the_teams_order(group, rank, device, dtype):
-    size, member = len(group.team), group.team.index(rank)
+    size, member = len(group.group_ranks), group.group_ranks.index(rank)
     for shape in SHAPES:
         parts = draw((size, size, *shape), dtype)
         x = parts[member].to(device, copy=True)
         out = torch.empty_like(x)
         group.all_to_all(out, x).wait()
         assert_same(out, parts[:, member])
-        group.broadcast(x, group.team[0]).wait()
+        group.broadcast(x, group.group_ranks[0]).wait()
         assert_same(x, parts[0])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @on_every_rank
 def test_all_pairs_swap_tensors_of_different_lengths(group, rank, device, dtype):
-    ranks = range(len(group.team))
+    ranks = range(len(group.group_ranks))
     # What rank 0 sends to rank 1 is empty.
     sent = {(a, b): draw((3 * a + abs(b - 1), 5), dtype) for a in ranks for b in ranks}
     peers = [peer for peer in ranks if peer != rank]
@@ -183,7 +183,7 @@ def test_all_pairs_swap_tensors_of_different_lengths(group, rank, device, dtype)
 
 @on_every_rank
 def test_transfers_in_flight_keep_their_order_and_need_only_their_ends(group, rank, device):
-    last = len(group.team) - 1
+    last = len(group.group_ranks) - 1
     xs = [torch.full((70_001,), float(rank + k), device=device) for k in range(3)]
     pending = []
     if last and rank in (0, last):
@@ -195,12 +195,12 @@ def test_transfers_in_flight_keep_their_order_and_need_only_their_ends(group, ra
     for communication in reversed(pending):
         communication.wait()
     assert [x.unique().item() for x in xs] == [(rank or last) + k for k in range(3)]
-    assert total.item() == len(group.team)
+    assert total.item() == len(group.group_ranks)
 
 
 def start_everything(group, rank, x):
     """What `together` takes, and the results, each with its value if rank r's `x` is all r + c."""
-    size, team = len(group.team), group.team
+    size, group_ranks = len(group.group_ranks), group.group_ranks
     total, largest, root, first = (x.clone() for _ in range(4))
     gathered, swapped, received, piece = x.new_empty(size, size), *map(torch.clone, (x, x, x[0]))
     ring = ([(x, (rank + 1) % size)], [(received, (rank - 1) % size)]) if size > 1 else ([], [])
@@ -210,19 +210,19 @@ def start_everything(group, rank, x):
         lambda: group.all_gather(gathered, x),
         lambda: group.reduce_scatter(piece, x, "min"),
         lambda: group.all_to_all(swapped, x),
-        lambda: group.broadcast(first, team[0]),
+        lambda: group.broadcast(first, group_ranks[0]),
         lambda: group.reduce(root, 0, "sum"),
         lambda: group.exchange(*ring),
         lambda: group.all_reduce(x[:0], "sum"),
     ]
 
     def check(c):
-        assert total.tolist() == [sum(team) + size * c] * size
+        assert total.tolist() == [sum(group_ranks) + size * c] * size
         assert largest.tolist() == [size - 1 + c] * size
-        assert gathered.tolist() == [[member + c] * size for member in team]
+        assert gathered.tolist() == [[member + c] * size for member in group_ranks]
         assert piece.item() == c
-        assert swapped.tolist() == [member + c for member in team]
-        assert first.tolist() == [team[0] + c] * size
+        assert swapped.tolist() == [member + c for member in group_ranks]
+        assert first.tolist() == [group_ranks[0] + c] * size
         assert rank != 0 or root.tolist() == total.tolist()
         assert received.tolist() == [(rank - 1) % size + c] * size
 
@@ -231,7 +231,7 @@ def start_everything(group, rank, x):
 
 @on_every_rank
 def test_communications_run_together(group, rank, device):
-    x = torch.full((len(group.team),), rank + 5.0, device=device)
+    x = torch.full((len(group.group_ranks),), rank + 5.0, device=device)
     starts, check = start_everything(group, rank, x)
     group.together(starts).wait()
     check(5)
@@ -270,12 +270,12 @@ def test_communications_are_captured_across_side_streams(communicator, coalesced
 @on_every_rank
 def test_bad_roots_and_peers_are_refused(group, rank, device):
     x = torch.zeros(1, device=device)
-    with pytest.raises(CommunicatorError, match="Rank 99 is not in the team"):
+    with pytest.raises(CommunicatorError, match="Rank 99 is not in the group"):
         group.broadcast(x, 99)
-    with pytest.raises(CommunicatorError, match="Rank 99 is not in the team"):
+    with pytest.raises(CommunicatorError, match="Rank 99 is not in the group"):
         group.reduce(x, 99, "max")
-    with pytest.raises(CommunicatorError, match="Rank 99 is not in the team"):
+    with pytest.raises(CommunicatorError, match="Rank 99 is not in the group"):
         group.exchange([(x, 99)], [])
-    for peers in ([rank], [(rank + 1) % len(group.team)] * 2):
+    for peers in ([rank], [(rank + 1) % len(group.group_ranks)] * 2):
         with pytest.raises(CommunicatorError, match="one tensor each way with each other rank"):
             group.exchange([], [(x, peer) for peer in peers])

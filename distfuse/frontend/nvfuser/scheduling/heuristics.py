@@ -9,7 +9,7 @@ from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
 from distfuse.codegen.schedulers import columns, rows
 from distfuse.codegen.schedulers.accesses import misalignment, streams, vector_width
-from distfuse.codegen.schedulers.persistent_buffers import worth_holding
+from distfuse.codegen.schedulers.persistent_buffers import persistent_values
 from distfuse.codegen.segment import Segment
 from distfuse.frontend.nvfuser.scheduling.parameters import (
     PointwiseParams,
@@ -99,7 +99,7 @@ class Heuristics:
         segment, domain, (vector, unroll, x, y) = self.launch.segment, self._domain, self._choices()
         base = rows.choose(segment, domain, self._gpu)
         assert base
-        if not base.persistent and not (base.hold and worth_holding(segment, domain)):
+        if not base.persistent and not (base.hold and persistent_values(segment, domain)):
             return rows.RowParams(vector, 0, x, unroll, None, y)
         accesses = -(-current(domain.roots[1].extent) // (vector * x * base.cluster))
         _check_held(accesses * vector)

@@ -8,7 +8,7 @@ from distfuse.codegen.matmul_operands import suits_tensor_cores
 from distfuse.frontend.nvfuser.scheduling_enums import SchedulerType
 from distfuse.ir.graph import Graph, Node, Value, upstream
 from distfuse.ir.op import Opaque, View
-from distfuse.ir.ops.library import Product
+from distfuse.ir.ops.library import Gemm
 from distfuse.ir.ops.reduce import Reduce
 from distfuse.ir.ops.views import Broadcast
 from distfuse.ir.simplify import is_empty
@@ -43,12 +43,12 @@ def kind_of(graph: Graph) -> tuple[SchedulerType, str]:
 
 def why_no_matmul(graph: Graph, fused: Callable[[], h.Program]) -> str:
     """Empty if the program that is `fused` has one kernel that multiplies, and no library call."""
-    if not any(isinstance(node.op, Product) for node in graph.nodes):
+    if not any(isinstance(node.op, Gemm) for node in graph.nodes):
         return "the fusion has no matmul or linear"
     for node in graph.nodes:
         if isinstance(node.op, Opaque | Reduce) and not suits_tensor_cores(node):
             return f"{node.origin} is neither pointwise nor a product of fp16 or bf16 matrices"
-    if call := next((step for step in fused().steps if isinstance(step, h.Call)), None):
+    if call := next((step for step in fused().steps if isinstance(step, h.LibraryCall)), None):
         return f"the tensor cores cannot read the operands of {call.node.origin} as they lie"
     if len(multiplying(fused())) != 1:
         return "its products need several kernels"
@@ -57,7 +57,7 @@ def why_no_matmul(graph: Graph, fused: Callable[[], h.Program]) -> str:
 
 def multiplying(program: h.Program) -> list[h.Launch]:
     launches = (step for step in program.steps if isinstance(step, h.Launch))
-    return [x for x in launches if any(isinstance(node.op, Product) for node in x.segment.nodes)]
+    return [x for x in launches if any(isinstance(node.op, Gemm) for node in x.segment.nodes)]
 
 
 def _is_in_a_variance(value: Value) -> bool:

@@ -34,7 +34,7 @@ _BINDINGS |= {ParallelType.tma: Binding.BULK}
 _LOADS = {
     LoadStoreOpType.set: None,
     LoadStoreOpType.cp_async: Demand.ASYNC_COPIES,
-    LoadStoreOpType.tma: Demand.BOXES,
+    LoadStoreOpType.tma: Demand.TMA_TILES,
 }
 _MEMORIES = dict(zip(MemoryType, Memory, strict=True))
 
@@ -212,7 +212,7 @@ def _binding(parallel_type: ParallelType) -> Binding:
 
 def _takes_over(tensor: Scheduled, loop: Part, binding: Binding) -> bool:
     """A box passes only to other tensors that TMA loads, and these keep their boxes."""
-    if tensor.load is not Demand.BOXES:
+    if tensor.load is not Demand.TMA_TILES:
         return binding is not Binding.BULK
     return binding is not Binding.VECTOR and tensor.binding(loop) is not Binding.BULK
 

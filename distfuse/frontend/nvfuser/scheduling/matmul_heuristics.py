@@ -47,9 +47,9 @@ class MatmulHeuristics:
     def _report(self, chosen: matmul.TileParams) -> None:
         p, (down, across) = self.parameters, chosen.cluster
         report(p.tile_sizes.cta_tile, m=chosen.rows, n=chosen.columns, k=PANEL)
-        report(p.circular_buffer_options, smem_circular_buffer_stage=chosen.slots)
+        report(p.circular_buffer_options, smem_circular_buffer_stage=chosen.num_stages)
         report(p.cluster_dims, x=down, y=across)
-        report(p, splitk_factor=chosen.parts, tiling_strategy=_STRATEGIES[chosen.persistent])
+        report(p, splitk_factor=chosen.split_k, tiling_strategy=_STRATEGIES[chosen.persistent])
         report(p, grid_swizzle_factor=max(chosen.band // (down * chosen.rows), 1))
         if self._gpu.has_wgmma:
             rows, width = (
@@ -65,28 +65,30 @@ class MatmulHeuristics:
         self._check()
         p, default = self.parameters, self._default
         tile, cluster = p.tile_sizes.cta_tile, (p.cluster_dims.x, p.cluster_dims.y)
-        parts, persistent = p.splitk_factor, p.tiling_strategy is _STRATEGIES[True]
+        split_k, persistent = p.splitk_factor, p.tiling_strategy is _STRATEGIES[True]
         if "splitk_factor" not in edited(p):
-            parts = 1 if persistent or cluster != (1, 1) else parts
-        elif parts > 1:
+            split_k = 1 if persistent or cluster != (1, 1) else split_k
+        elif split_k > 1:
             cluster = cluster if edited(p.cluster_dims) else (1, 1)
             if persistent and "tiling_strategy" in edited(p):
                 raise ScheduleError("split-K needs the tiling strategy one_tile_per_cta")
             persistent = False
-        slots, band = p.circular_buffer_options.smem_circular_buffer_stage, default.band
+        num_stages, band = p.circular_buffer_options.smem_circular_buffer_stage, default.band
         is_retiled = (tile.m, tile.n) != (default.rows, default.columns)
         if is_retiled and not edited(p.circular_buffer_options):
             choices = matmul.candidates(matmul.form_of(self._products), self._gpu)
-            slots = next((x.slots for x in choices if (x.rows, x.columns) == (tile.m, tile.n)), 2)
+            num_stages = next(
+                (x.num_stages for x in choices if (x.rows, x.columns) == (tile.m, tile.n)), 2
+            )
         if "grid_swizzle_factor" in edited(p):
             band = p.grid_swizzle_factor * cluster[0] * tile.m
         return replace(
             default,
             rows=tile.m,
             columns=tile.n,
-            slots=slots,
+            num_stages=num_stages,
             cluster=cluster,
-            parts=parts,
+            split_k=split_k,
             persistent=persistent,
             band=band,
         )

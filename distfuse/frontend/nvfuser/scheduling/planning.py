@@ -23,11 +23,11 @@ from distfuse.ir.ops.leaves import Input
 from distfuse.ir.shapes import Layout
 from distfuse.ir.simplify import is_empty
 from distfuse.planner import host_ir as h
-from distfuse.runtime.jit.arguments import Call
+from distfuse.runtime.jit.arguments import CheckedCall
 from distfuse.runtime.jit.definition import Definition
 from distfuse.runtime.jit.fusion import Fusion
 from distfuse.runtime.jit.planning import Plan, Planner
-from distfuse.runtime.jit.signature import Measures
+from distfuse.runtime.jit.signature import CallMetadata
 
 
 def scheduled(scheduler: Scheduler) -> Entry:
@@ -54,8 +54,8 @@ class _FixedPlanner(Planner):
         super().__init__(definition)
         self._program = program
 
-    def plan(self, call: Call, measures: Measures) -> tuple[Plan, tuple[int, ...]]:
-        return Plan(measures.form, lambda *integers: (), self._program, ()), ()
+    def plan(self, call: CheckedCall, metadata: CallMetadata) -> tuple[Plan, tuple[int, ...]]:
+        return Plan(metadata.static_key, lambda *integers: (), self._program, ()), ()
 
 
 def _program(workpiece: Workpiece, definition: Definition, gpu: GpuSpec) -> h.Program | None:

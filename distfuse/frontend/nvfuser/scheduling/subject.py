@@ -14,8 +14,8 @@ from distfuse.frontend.inspect.plans import constants_in
 from distfuse.frontend.record.fusion_table import Entry
 from distfuse.ir.graph import Graph
 from distfuse.runtime.backends.choice import gpu_for
-from distfuse.runtime.jit.arguments import Call, check_call
-from distfuse.runtime.jit.definition import Definition, Given
+from distfuse.runtime.jit.arguments import CheckedCall, check_call
+from distfuse.runtime.jit.definition import Definition, TraceInputs
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Subject:
         return gpu_for(self._call.device)
 
     @functools.cached_property
-    def given(self) -> Given:
+    def given(self) -> TraceInputs:
         return constants_in(self.entry.fusion, self._call)
 
     @functools.cached_property
@@ -43,5 +43,5 @@ class Subject:
         return self.definition.trace(self.given)
 
     @functools.cached_property
-    def _call(self) -> Call:
+    def _call(self) -> CheckedCall:
         return check_call(self.definition, self.arguments, self.device)

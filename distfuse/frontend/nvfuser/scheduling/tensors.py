@@ -59,7 +59,7 @@ class Scheduled(Numbered[Part]):
         return loop.reduced and self.passed_on.isdisjoint(lineage(loop))
 
     def bind(self, loop: Part, binding: Binding) -> None:
-        if binding is Binding.BULK and self.load is not Demand.BOXES:
+        if binding is Binding.BULK and self.load is not Demand.TMA_TILES:
             raise ScheduleError(f"{self} is not from cache_after(input, LoadStoreOpType.tma)")
         self.bindings.pop(loop, None)
         if binding is not Binding.SERIAL:

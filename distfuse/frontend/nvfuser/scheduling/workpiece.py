@@ -17,7 +17,7 @@ from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise
 from distfuse.ir.ops.reduce import Reduce
 from distfuse.ir.shapes import Dims
 from distfuse.ir.simplify import is_empty
-from distfuse.runtime.jit.definition import Given
+from distfuse.runtime.jit.definition import TraceInputs
 
 
 class _Verbatim(Probe):
@@ -38,7 +38,7 @@ class _Verbatim(Probe):
 class Workpiece:
     """Each recorded tensor is a copy in it, so that nothing is simplified across two records."""
 
-    def __init__(self, records: Sequence[Record], given: Given) -> None:
+    def __init__(self, records: Sequence[Record], given: TraceInputs) -> None:
         self.tensors: dict[Ref, Scheduled] = {}
         self.inputs: list[Scheduled] = []
         self.outputs: list[Scheduled] = []

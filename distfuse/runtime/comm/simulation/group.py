@@ -13,9 +13,9 @@ from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.comm.groups import (
     DONE,
     Group,
+    GroupRanks,
     InTurn,
     Pending,
-    Team,
     Transfers,
     as_bytes,
     check_reduction,
@@ -43,9 +43,11 @@ class _Part:
 class SimulatedGroup(Group):
     """Results are poisoned from the start until `wait`, and no tensor may change in between."""
 
-    def __init__(self, team: Team, rank: int, turns: Turns, meetings: Meetings, kind: str) -> None:
-        super().__init__(team, rank)
-        self._turns, self._meetings, self._channel = turns, meetings, (kind, team)
+    def __init__(
+        self, group_ranks: GroupRanks, rank: int, turns: Turns, meetings: Meetings, kind: str
+    ) -> None:
+        super().__init__(group_ranks, rank)
+        self._turns, self._meetings, self._channel = turns, meetings, (kind, group_ranks)
         self._stream: deque[Launch] = deque()
         self._batch: list[_Part] | None = None
 
@@ -90,11 +92,11 @@ class SimulatedGroup(Group):
         return InTurn([self._launch(parts), *pendings])
 
     def _stack(self, operands: dict[int, Tensor]) -> Tensor:
-        return torch.stack([operands[rank] for rank in self.team])
+        return torch.stack([operands[rank] for rank in self.group_ranks])
 
     def _own(self, operands: dict[int, Tensor]) -> Tensor:
         """The piece of each member's operand that is meant for this rank."""
-        size, position = len(self.team), self._positions[self._rank]
+        size, position = len(self.group_ranks), self._positions[self._rank]
         return self._stack(operands).view(size, size, -1)[:, position]
 
     def _total(self, x: Tensor, combiner: str) -> _Result:
@@ -108,7 +110,7 @@ class SimulatedGroup(Group):
             Fingerprint.of([("the collective", name), ("the tensor", _type(x))]),
             what or name,
         )
-        meeting = self._meetings.join(self._channel, self.team, self._rank, call, what)
+        meeting = self._meetings.join(self._channel, self.group_ranks, self._rank, call, what)
         return self._launch([_Part(meeting, what, x, out, result)])
 
     def _transfer(self, source: int, target: int, x: Tensor, what: str) -> _Part:

@@ -12,7 +12,7 @@ import torch
 from distfuse.ir.errors import ArgumentError
 from distfuse.runtime.comm.communicator import Communicator, simulated_rank
 from distfuse.runtime.comm.fingerprint import BARRIER, Fingerprint, name_ranks
-from distfuse.runtime.comm.groups import Group, Team
+from distfuse.runtime.comm.groups import Group, GroupRanks
 from distfuse.runtime.comm.simulation.group import SimulatedGroup
 from distfuse.runtime.comm.simulation.matching import Launch, Meetings
 from distfuse.runtime.comm.simulation.scheduler import Turns
@@ -66,7 +66,7 @@ class SimulatedCommunicator(Communicator):
         super().__init__()
         self._rank, self._size, self._device = rank, size, device
         self._turns, self._meetings = turns, meetings
-        self._errors: deque[tuple[Team, Fingerprint]] = deque()
+        self._errors: deque[tuple[GroupRanks, Fingerprint]] = deque()
 
     def size(self) -> int:
         return self._size
@@ -92,7 +92,7 @@ class SimulatedCommunicator(Communicator):
         launch.enqueue()
         self._turns.wait(self._rank, launch)
 
-    def announce(self, ranks: Team, call: Fingerprint, is_new: bool) -> None:
+    def announce(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
         """Every call is checked here, and by whichever rank comes later, so none has to wait."""
         if call.error:  # only once the script has caught it, since `simulate` raises any other
             self._errors.append((ranks, call))
@@ -108,5 +108,5 @@ class SimulatedCommunicator(Communicator):
     def _fail(self, problem: str) -> NoReturn:
         self._turns.fail(problem)
 
-    def _connect(self, team: Team, device: torch.device) -> Group:
-        return SimulatedGroup(team, self._rank, self._turns, self._meetings, device.type)
+    def _connect(self, group_ranks: GroupRanks, device: torch.device) -> Group:
+        return SimulatedGroup(group_ranks, self._rank, self._turns, self._meetings, device.type)

@@ -10,7 +10,7 @@ import torch
 
 from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime.comm.fingerprint import Fingerprint, difference, name_ranks
-from distfuse.runtime.comm.groups import Team
+from distfuse.runtime.comm.groups import GroupRanks
 from distfuse.runtime.comm.simulation.scheduler import Turns
 
 
@@ -18,7 +18,7 @@ from distfuse.runtime.comm.simulation.scheduler import Turns
 class Meeting:
     """One collective, transfer or announced call, as all of its ranks share it."""
 
-    ranks: Team
+    ranks: GroupRanks
     first: int  # the rank that came first, whose fingerprint the others must have
     fingerprint: Fingerprint
     what: str
@@ -72,7 +72,7 @@ class Meetings:
         self._open: dict[tuple[Hashable, int], Meeting] = {}
 
     def join(
-        self, channel: Hashable, ranks: Team, rank: int, fingerprint: Fingerprint, what: str
+        self, channel: Hashable, ranks: GroupRanks, rank: int, fingerprint: Fingerprint, what: str
     ) -> Meeting:
         self._counts[channel, rank] += 1
         key = channel, self._counts[channel, rank]

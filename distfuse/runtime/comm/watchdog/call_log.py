@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distfuse.runtime.comm.fingerprint import Fingerprint
-from distfuse.runtime.comm.groups import Team
+from distfuse.runtime.comm.groups import GroupRanks
 from distfuse.runtime.comm.watchdog.in_flight import Channel, Ledger
 
 REMEMBERED_CALLS = 1 << 14  # per set of ranks
@@ -61,8 +61,10 @@ class History:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._by_ranks: dict[Team, CallLog] = {}
-        self._by_id: dict[int, tuple[Team, CallLog]] = {}  # hashing thousands of ranks is slow
+        self._by_ranks: dict[GroupRanks, CallLog] = {}
+        self._by_id: dict[
+            int, tuple[GroupRanks, CallLog]
+        ] = {}  # hashing thousands of ranks is slow
 
     def logs(self) -> list[CallLog]:
         return list(self._by_ranks.values())
@@ -70,7 +72,7 @@ class History:
     def named(self, channel: str) -> CallLog | None:
         return next((log for log in self.logs() if log.channel.name == channel), None)
 
-    def of(self, ranks: Team) -> CallLog:
+    def of(self, ranks: GroupRanks) -> CallLog:
         if known := self._by_id.get(id(ranks)):
             return known[1]
         if len(self._by_id) >= _REMEMBERED_TUPLES:
@@ -79,7 +81,7 @@ class History:
         self._by_id[id(ranks)] = ranks, log
         return log
 
-    def _add(self, ranks: Team) -> CallLog:
+    def _add(self, ranks: GroupRanks) -> CallLog:
         others, members = self.logs(), set(ranks)
         log = self._by_ranks[ranks] = CallLog(self._ledger.channel("calls", ranks))
         for other in others:

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from distfuse.ir.locations import user_location
 from distfuse.runtime.comm.fingerprint import Fingerprint, difference, name_ranks
-from distfuse.runtime.comm.groups import Team
+from distfuse.runtime.comm.groups import GroupRanks
 from distfuse.runtime.comm.watchdog.call_log import REMEMBERED_CALLS, CallLog, History
 from distfuse.runtime.comm.watchdog.in_flight import Channel, Counts, Ledger, Step, Wait
 from distfuse.runtime.comm.watchdog.store_client import Board
@@ -63,7 +63,7 @@ class Agreement:
 
     # For the program's thread.
 
-    def announce(self, ranks: Team, call: Fingerprint, is_new: bool) -> None:
+    def announce(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
         log = self._history.of(ranks)
         is_new = is_new or not log.channel.count  # the others may not even have this log
         is_polled = not call.error and (is_new or self._checks_all or log.is_in_doubt)

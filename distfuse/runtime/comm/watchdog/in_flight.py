@@ -11,7 +11,7 @@ from types import TracebackType
 import torch
 
 from distfuse.ir.errors import CommunicatorError
-from distfuse.runtime.comm.groups import Team
+from distfuse.runtime.comm.groups import GroupRanks
 
 Counts = Mapping[str, int]  # a rank's count on each channel, by name
 
@@ -23,7 +23,7 @@ class Channel:
     """Steps that some ranks all take in one order, such as a group's collectives."""
 
     name: str  # the same on each of them
-    ranks: Team
+    ranks: GroupRanks
     id: int  # a digest of the ranks
     count: int = 0  # of those that this rank has started
 
@@ -89,7 +89,7 @@ class Ledger:
         self.captured: dict[Channel, Wait] = {}  # in CUDA graphs, whose replays we cannot see
         self._channels: list[Channel] = []
 
-    def channel(self, kind: str, ranks: Team) -> Channel:
+    def channel(self, kind: str, ranks: GroupRanks) -> Channel:
         digest = hashlib.blake2b(repr(ranks).encode(), digest_size=8).hexdigest()
         self._channels.append(channel := Channel(f"{kind}/{digest}", ranks, int(digest, 16)))
         return channel
