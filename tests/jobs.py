@@ -27,17 +27,17 @@ from distfuse.runtime.comm.fingerprint import Fingerprint
 communicator = df.Communicator.instance()
 rank, everyone = communicator.rank(), tuple(range(communicator.size()))
 
-def connect(team=everyone):
-    return communicator.groups([team], communicator.device)[0]
+def connect(ranks=everyone):
+    return communicator.groups([ranks], communicator.device)[0]
 
-def add_up(length=8, team=everyone):
+def add_up(length=8, ranks=everyone):
     x = torch.ones(length, device=communicator.device)
-    connect(team).all_reduce(x, "sum", "the sum at train.py:12").wait()
+    connect(ranks).all_reduce(x, "sum", "the sum at train.py:12").wait()
     return x.tolist()
 
 def call(length=8, is_new=False, ranks=everyone):
     facts = (("the communication", "a sum"), ("argument 0", f"f32[{length}]"))
-    communicator.announce(ranks, Fingerprint.of(facts), is_new)
+    communicator.check_desync(ranks, Fingerprint.of(facts), is_new)
 
 def begin(timeout=60):
     add_up()

@@ -72,7 +72,7 @@ class Ungathered(Tensor):
 def _gathered(x: DistributedTensor) -> Tensor:
     """Announced, so that a read by some ranks alone ends the job instead of stalling it."""
     call = Fingerprint.named("a read of a sharded result, which every rank must make")
-    Communicator.instance().announce(tuple(sorted(x.mesh.ranks)), call, x.mesh not in _READ_ON)
+    Communicator.instance().check_desync(tuple(sorted(x.mesh.ranks)), call, x.mesh not in _READ_ON)
     _READ_ON.add(x.mesh)
     return x.full_tensor().detach()
 

@@ -37,7 +37,7 @@ class Holdings:
         call = Fingerprint.of(
             (self.names[x], f"{x.dtype}{list(x.shape)} in {s}") for x, s in self._shardings.items()
         )
-        self._communicator.announce(tuple(sorted(mesh.ranks)), call, is_new=True)
+        self._communicator.check_desync(tuple(sorted(mesh.ranks)), call, is_new=True)
 
     def keep(self, tensor: Tensor, whole: Tensor) -> None:
         what = f"parallelize, for {self.names[tensor]}"

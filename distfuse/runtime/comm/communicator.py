@@ -69,7 +69,7 @@ class Communicator(ABC):
         return contextlib.nullcontext() if is_alone else ShardedCall(self, ranks)
 
     @abstractmethod
-    def announce(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
+    def check_desync(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
         """Declare this rank's next call, which all the sorted `ranks` must make too.
 
         A call that `is_new` to this rank waits until the others are known to agree, and ends the
@@ -163,7 +163,7 @@ class ShardedCall:
         try:
             # The program may catch the error and go on, which is right only if all ranks do.
             if error is not None and c._depth == 1 and c.rank() in ranks and ranks[-1] < c.size():
-                c.announce(ranks, Fingerprint.raising(error), is_new=False)
+                c.check_desync(ranks, Fingerprint.raising(error), is_new=False)
         finally:
             c._depth -= 1
             c._calling.release()

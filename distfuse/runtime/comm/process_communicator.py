@@ -48,13 +48,13 @@ class ProcessCommunicator(Communicator):
     def barrier(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        self.announce(self._everyone, BARRIER, is_new=True)
+        self.check_desync(self._everyone, BARRIER, is_new=True)
 
-    def announce(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
+    def check_desync(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
         if is_new:
             self._check_team(ranks)
         if self._watchdog is not None and len(ranks) > 1:
-            self._watchdog.agreement.announce(ranks, call, is_new)
+            self._watchdog.agreement.check_desync(ranks, call, is_new)
 
     def close(self) -> None:
         """Leave the job, once the other ranks have finished too."""

@@ -34,7 +34,9 @@ class Peers:
         """The first call checks that the ranks agree, before connecting could make them wait."""
         with self._communicator.sharded_call(self._ranks):
             if self._ranks:
-                self._communicator.announce(self._ranks, self._fingerprint, self._groups is None)
+                self._communicator.check_desync(
+                    self._ranks, self._fingerprint, self._groups is None
+                )
             if self._groups is None:
                 self._groups = self._communicator.groups(self._rank_groups, self._device)
             try:

@@ -76,7 +76,7 @@ class DistributedTensor:
                 padded[: len(rows)] = rows
                 stack = padded.new_empty((ranks, *padded.shape))
                 with communicator.sharded_call(members := tuple(sorted(group_ranks))):
-                    communicator.announce(members, call, is_new=False)
+                    communicator.check_desync(members, call, is_new=False)
                     (group,) = communicator.groups([group_ranks], tensor.device)
                     group.all_gather(stack, padded, "full_tensor()").wait()
                 tensor = stack.flatten(0, 1)[:extent].movedim(0, dim)

@@ -66,7 +66,7 @@ def test_the_watchdogs_traffic_does_not_grow_with_the_calls(run):
         begin()
         before, start = traffic(), time.monotonic()
         for _ in range(300):
-            communicator.announce(everyone, large, False)
+            communicator.check_desync(everyone, large, False)
             time.sleep(0.01)
         rate = (traffic() - before) / (time.monotonic() - start)
         assert rank == 0 or 0 < rate < 1000, rate  # rank 0 also serves the store

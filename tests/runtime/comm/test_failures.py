@@ -40,7 +40,7 @@ def test_a_mismatch_between_warm_calls_is_noticed_in_the_background(run):
 def test_a_call_through_pytorch_is_named_by_the_programs_own_line(run):
     script = """
         layer = torch.nn.Identity()
-        layer.forward = communicator.announce
+        layer.forward = communicator.check_desync
         begin(timeout=1)
         time.sleep(60 * rank)
         layer(everyone, Fingerprint.of([("the communication", "")]), True)
@@ -202,7 +202,7 @@ def test_busy_and_finished_ranks_are_not_taken_for_dead(run):
             call(is_new=True, ranks=(0, 1, 2))
             connect((1, 2))
             hold_the_gil(2 * (rank == 2))
-            assert add_up(1, team=(1, 2)) == [2]
+            assert add_up(1, ranks=(1, 2)) == [2]
     """
     run(script, ranks=4).assert_clean()
 

@@ -92,7 +92,7 @@ class SimulatedCommunicator(Communicator):
         launch.enqueue()
         self._turns.wait(self._rank, launch)
 
-    def announce(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
+    def check_desync(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
         """Every call is checked here, and by whichever rank comes later, so none has to wait."""
         if call.error:  # only once the script has caught it, since `simulate` raises any other
             self._errors.append((ranks, call))

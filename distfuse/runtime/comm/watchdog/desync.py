@@ -63,7 +63,7 @@ class Agreement:
 
     # For the program's thread.
 
-    def announce(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
+    def check_desync(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
         log = self._history.of(ranks)
         is_new = is_new or not log.channel.count  # the others may not even have this log
         is_polled = not call.error and (is_new or self._checks_all or log.is_in_doubt)
