@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 
 from distfuse.codegen.elements import Element, fetched_in, walk
-from distfuse.codegen.matmul_operands import Products, find_products
+from distfuse.codegen.matmul_operands import Matmuls, find_matmuls
 from distfuse.codegen.schedule import Axis, Target, variable
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int, Symbol, product, substitute
@@ -47,7 +47,7 @@ class Domain:
     partials: tuple[Work, ...]
     outputs: tuple[Work, ...]  # all but the partial results
     operands: dict[Element, list[Element]]  # of every element that the works take
-    products: Products | None = None
+    matmuls: Matmuls | None = None
 
     @property
     def works(self) -> tuple[Work, ...]:
@@ -60,7 +60,7 @@ class Domain:
     @property
     def streamed_inputs(self) -> int:
         """How many loads from matrices, rather than vectors, each element of a product takes."""
-        results = self.products.results if self.products else ()
+        results = self.matmuls.results if self.matmuls else ()
         leaves = (x.value for x in self.elements if not self.operands[x])
         return sum(value not in results and value.ndim > 1 for value in leaves)
 
@@ -72,7 +72,7 @@ class Domain:
 
 def find_domain(segment: Segment) -> Domain | None:
     search = _Search(segment)
-    if search.products:
+    if search.matmuls:
         is_pointwise = not (search.reductions or search.partials or segment.overwritten)
         return search.after_products() if is_pointwise else None
     if search.reductions or search.partials:
@@ -105,8 +105,8 @@ class _Search:
         self.segment = segment
         self.reductions = [node.results[0] for node in segment.nodes if type(node.op) is Reduce]
         self.partials = [node.results[0] for node in segment.nodes if type(node.op) is Partials]
-        self.products = [node.results[0] for node in segment.nodes if isinstance(node.op, Gemm)]
-        self.leaves = {*segment.inputs, *self.reductions, *self.partials, *self.products}
+        self.matmuls = [node.results[0] for node in segment.nodes if isinstance(node.op, Gemm)]
+        self.leaves = {*segment.inputs, *self.reductions, *self.partials, *self.matmuls}
         self.limit = _MAX_ELEMENTS_PER_VALUE * (len(segment.nodes) + len(segment.inputs))
         self.operands: dict[Element, list[Element]] = {}  # works share most of their elements
 
@@ -122,22 +122,22 @@ class _Search:
         return domain if self._writes_what_it_read(domain) else None
 
     def after_products(self) -> Domain | None:
-        if (products := find_products(self.segment)) is None:
+        if (matmuls := find_matmuls(self.segment)) is None:
             return None
-        extents = products.batches, products.rows, products.columns
+        extents = matmuls.batches, matmuls.rows, matmuls.columns
         roots, outputs = tuple(map(variable, ("batch", "row", "col"), extents)), []
         for value in self.segment.outputs:
             if (work := self._output(Target(value, self._order_of(value)), roots)) is None:
                 return None
             outputs.append(work)
-        return Domain(roots, (), (), tuple(outputs), self.operands, products)
+        return Domain(roots, (), (), tuple(outputs), self.operands, matmuls)
 
     def _order_of(self, output: Value) -> Dims:
         """The order of its axes that walks through a product as that lies."""
         axes = [Axis(f"i{d}", extent) for d, extent in enumerate(output.shape)]
         start = Element(output, tuple(axis.index for axis in axes))
         taken = islice(walk([start], lambda x: x.value in self.leaves), self.limit)
-        read = next((x for x, _ in taken if x.value in self.products), None)
+        read = next((x for x, _ in taken if x.value in self.matmuls), None)
         if read is None or fetched_in(read.at):
             return self.segment.outputs[output].layout.order()
         origin: dict[Symbol, Int] = dict.fromkeys(axes, 0)
@@ -204,7 +204,7 @@ class _Search:
         needed = walk([root], lambda element: element.value in self.leaves, self.operands)
         new = dict(islice(needed, self.limit + 1))
         extents = [root.extent for root in roots]
-        own = flatten([root.index for root in roots], extents) if self.products else roots[0].index
+        own = flatten([root.index for root in roots], extents) if self.matmuls else roots[0].index
         in_own_place = all(
             value not in self.partials and flatten(at, value.shape) == own
             for value, at, _ in new

@@ -19,7 +19,7 @@ _SMALL_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class Generated:
+class GeneratedKernel:
     """Its arguments are the segment's inputs, its outputs, the `scratch`, `maps` and `sizes`."""
 
     source: KernelSource
@@ -32,7 +32,7 @@ class Generated:
 
 def generate(
     segment: Segment, gpu: GpuSpec, schedule: Schedule | None = None, *, follows: bool = False
-) -> Generated:
+) -> GeneratedKernel:
     """A small kernel that `follows` another starts early, which hides part of its launch."""
     schedule = schedule or choose_schedule(segment, gpu)
     kernel = lower(segment, schedule, gpu)
@@ -43,4 +43,6 @@ def generate(
     x, y, z = map(kernel.extent, GRID)
     grid = x * source.cluster, y, z
     maps = tuple((kernel.inputs.index(m.array), m) for m in kernel.maps)
-    return Generated(source, grid, tuple(s.expr for s in sizes), schedule, kernel.scratch, maps)
+    return GeneratedKernel(
+        source, grid, tuple(s.expr for s in sizes), schedule, kernel.scratch, maps
+    )

@@ -32,7 +32,7 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
-class Products:
+class Matmuls:
     """One product, or two of one left operand. Each is `batches` matrices."""
 
     results: tuple[Value, ...]
@@ -61,26 +61,26 @@ def suits_tensor_cores(node: Node) -> bool:
     return is_16_bit_matmul(node) and all(less(0, product(x.shape)) for x in node.args)
 
 
-def find_products(segment: Segment) -> Products | None:
+def find_matmuls(segment: Segment) -> Matmuls | None:
     """None unless the tensor cores can compute them together, straight from the inputs."""
     nodes = (node for node in segment.nodes if isinstance(node.op, Gemm))
     match [matmul_in(segment.inputs, node) for node in nodes]:
         case [only]:
             return only
-        case [Products() as a, Products() as b] if _is_pair(a, b):
+        case [Matmuls() as a, Matmuls() as b] if _is_pair(a, b):
             results, rights = a.results + b.results, a.rights + b.rights
             return replace(a, results=results, rights=rights, biases=a.biases + b.biases)
     return None
 
 
-def _is_pair(a: Products, b: Products) -> bool:
+def _is_pair(a: Matmuls, b: Matmuls) -> bool:
     """One instruction computes both, from their right operands side by side."""
     lie_alike = a.rights[0].transposed == b.rights[0].transposed
     round_alike = a.results[0].dtype is b.results[0].dtype
     return a.left == b.left and a.extents == b.extents and lie_alike and round_alike
 
 
-def matmul_in(stored: Mapping[Value, Storage | None], node: Node) -> Products | None:
+def matmul_in(stored: Mapping[Value, Storage | None], node: Node) -> Matmuls | None:
     if not suits_tensor_cores(node):
         return None
     left, right = (as_matrices(stored, node, operand) for operand in range(2))
@@ -91,7 +91,7 @@ def matmul_in(stored: Mapping[Value, Storage | None], node: Node) -> Products | 
     extents = batches, rows, _extents(node, 1)[1], depth
     if not left or not right or not all(at_most(n, _MAX_EXTENT) for n in extents):
         return None
-    return Products(node.results, *extents, left, (right,), (bias,))
+    return Matmuls(node.results, *extents, left, (right,), (bias,))
 
 
 def as_matrices(stored: Mapping[Value, Storage | None], node: Node, operand: int) -> Matrix | None:

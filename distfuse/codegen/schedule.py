@@ -40,7 +40,7 @@ class Memory(Enum):
     GLOBAL = "global"
 
 
-class Demand(Enum):
+class AccessKind(Enum):
     """How a stage must reach global memory. The lowering refuses it if it cannot."""
 
     VECTORS = "vectors"  # of an input that it copies or an output: as wide as its vector loop
@@ -207,7 +207,7 @@ class Stage:
     mainloop: MainloopConfig | None = (
         None  # then it has warps of its own, and runs a tile ahead of its readers
     )
-    demand: Demand | None = None
+    access: AccessKind | None = None
     label: str = ""  # what refusals call it; a user's text, which must never reach the code
 
     def padded(self, position: Int) -> Int:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from distfuse.codegen.generate import Generated
+from distfuse.codegen.generate import GeneratedKernel
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int, Symbol, substitute
 from distfuse.ir.graph import Node, Origin, Value
@@ -42,7 +42,7 @@ class Launch:
     """Fills the segment's outputs, which are allocated."""
 
     segment: Segment
-    kernel: Generated
+    kernel: GeneratedKernel
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from distfuse.codegen.generate import Generated, generate
+from distfuse.codegen.generate import GeneratedKernel, generate
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Schedule
 from distfuse.codegen.schedulers import choose_schedule
@@ -17,7 +17,7 @@ class Kernels:
     def __init__(self, gpu: GpuSpec) -> None:
         self._gpu = gpu
         self._schedules: dict[Hashable, tuple[Segment, Schedule]] = {}
-        self._generated: dict[Hashable, Generated] = {}
+        self._generated: dict[Hashable, GeneratedKernel] = {}
 
     def schedule(self, segment: Segment) -> Schedule:
         if known := self._schedules.get(segment.structural_hash):
@@ -27,7 +27,9 @@ class Kernels:
         self._schedules[segment.structural_hash] = segment, schedule
         return schedule
 
-    def generate(self, segment: Segment, schedule: Schedule, *, follows: bool = False) -> Generated:
+    def generate(
+        self, segment: Segment, schedule: Schedule, *, follows: bool = False
+    ) -> GeneratedKernel:
         """A twin gets the first one's kernel, whose schedule names that one's values."""
         key = segment.structural_hash, follows
         if (kernel := self._generated.get(key)) is None:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import distfuse as df
 from distfuse.codegen.gpu import A100, H100
 from distfuse.codegen.schedulers import matmul_times
-from distfuse.codegen.schedulers.matmul import TileParams, candidates, form_of
+from distfuse.codegen.schedulers.matmul import TileParams, candidates, tile_limits
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.jit import planning
 from tests.mesh.support import on_meta
@@ -207,7 +207,7 @@ def test_random_sizes_and_tiles(monkeypatch, seed):
     monkeypatch.setattr(planning, "gpu_for", lambda device: gpu)
 
     def any_candidate(domain, gpu):
-        choices = candidates(form_of(domain.products), gpu)
+        choices = candidates(tile_limits(domain.matmuls), gpu)
         params = draw.choice([x for x in choices if (x.split_k > 1) == (seed % 4 == 0)])
         return matmul_times.Estimate(0, params)
 

@@ -9,7 +9,7 @@ from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.kernel_ir import Array
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops, is_sequential
-from distfuse.codegen.schedule import BLOCK, Demand, Loop, Memory, Stage, Target
+from distfuse.codegen.schedule import BLOCK, AccessKind, Loop, Memory, Stage, Target
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, product
 from distfuse.ir.ops.reduce import Reduce
@@ -114,7 +114,7 @@ class Buffer:
         return self._address(place, self.loops)
 
     def _exchange(self, context: Context) -> None:
-        if self.stage.demand is not Demand.TMA_TILES:  # for which every thread waits at a gate
+        if self.stage.access is not AccessKind.TMA_TILES:  # for which every thread waits at a gate
             context.exchanged.add(self.array)
 
     def _out_of_reach(self, loop: Loop) -> str:

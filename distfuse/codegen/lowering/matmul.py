@@ -16,7 +16,7 @@ from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
 from distfuse.codegen.lowering.lowered import Lowered, Role
 from distfuse.codegen.lowering.smem_pipeline import Operand, Ring
-from distfuse.codegen.matmul_operands import PANEL, find_products
+from distfuse.codegen.matmul_operands import PANEL, find_matmuls
 from distfuse.codegen.schedule import Axis, Binding, Memory, Stage
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, ceildiv
@@ -33,14 +33,14 @@ def multiply(context: Context, stage: Stage, loops: Loops) -> Lowered:
 
 class _Multiplication:
     def __init__(self, context: Context, stage: Stage, loops: Loops) -> None:
-        products = find_products(context.segment)
-        assert products
+        matmuls = find_matmuls(context.segment)
+        assert matmuls
         assert stage.mainloop
-        self._context, self._stage, self._loops, self._products = context, stage, loops, products
+        self._context, self._stage, self._loops, self._matmuls = context, stage, loops, matmuls
         self._parts, self._is_async = stage.mainloop.split_k, context.gpu.has_wgmma
         self._rows, self._columns = (specialise(loop.axis.extent) for loop in loops.own)
         self._warps = Axis(context.name("warp"), self._rows // _ROWS * _WARPS)
-        self._steps = ceildiv(products.depth, PANEL * self._parts)
+        self._steps = ceildiv(matmuls.depth, PANEL * self._parts)
         self._part = Axis(context.name("part"), self._parts)
         self._done = Axis(context.name("done"), loops.all[0].axis.extent)  # tiles, by this block
 
@@ -51,9 +51,9 @@ class _Multiplication:
         self._has_work = first.in_range(stage.nest.roots)
         self._ring = Ring(
             context,
-            Operand([products.left], self._rows, products.rows, row),
-            Operand(products.rights, self._columns, products.columns, self._column),
-            products,
+            Operand([matmuls.left], self._rows, matmuls.rows, row),
+            Operand(matmuls.rights, self._columns, matmuls.columns, self._column),
+            matmuls,
             batch,
             stage.mainloop.num_stages,
             readers=specialise(self._warps.extent),
@@ -123,14 +123,14 @@ class _Multiplication:
             k.Primitive("await_gate", (self._taken, 0, (self._done.index + 1) % 2))
         ]
         pitch = self._stage.padded(self._columns)
-        is_narrow = self._products.results[0].dtype.itemsize == 2
+        is_narrow = self._matmuls.results[0].dtype.itemsize == 2
         keep = "keep_by_matrices" if self._is_async and is_narrow else "keep_by_lanes"
-        for n, (buffer, bias) in enumerate(zip(self._buffers, self._products.biases)):
+        for n, (buffer, bias) in enumerate(zip(self._buffers, self._matmuls.biases)):
             columns = f"{n * self._columns}, {self._columns}"
             if bias:
                 array, size = context.inputs[bias.base], 2 * ceildiv(self._columns, 2 * WARP)
                 held = context.array("bias", bias.base.dtype, Memory.REGISTERS, size)
-                span = bias.layout.offset + self._column, self._products.columns - self._column
+                span = bias.layout.offset + self._column, self._matmuls.columns - self._column
                 fetches += [k.Declare(held), k.Primitive("load_bias", (held, array, *span))]
                 finish.append(k.Primitive(f"add_bias<{columns}>", (sums, held)))
             place = buffer.array, group * _ROWS * pitch
@@ -146,10 +146,10 @@ class _Multiplication:
 
     def _summation(self, group: Int) -> Sequence[k.Statement]:
         step, ring, sums = Axis(self._context.name("k"), self._steps), self._ring, self._sums
-        turn, products = self._turn(step.index), self._products
+        turn, matmuls = self._turn(step.index), self._matmuls
         lefts, left, rights, right = ring.places(turn)
         operands = sums, lefts, left + group * _ROWS * PANEL, rights, right
-        forms = ", ".join(str(x.transposed).lower() for x in (products.left, products.rights[0]))
+        forms = ", ".join(str(x.transposed).lower() for x in (matmuls.left, matmuls.rights[0]))
         if not self._is_async:
             product = k.Primitive(f"multiply_by_warps<{forms}>", operands)
             return [k.For(step, False, [ring.await_filled(turn), product, *ring.release(turn)])]

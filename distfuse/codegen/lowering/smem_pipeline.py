@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.gpu import WARP
 from distfuse.codegen.lowering.context import Context
-from distfuse.codegen.matmul_operands import PANEL, Matrix, Products
+from distfuse.codegen.matmul_operands import PANEL, Matmuls, Matrix
 from distfuse.codegen.schedule import Axis, Binding, Memory
 from distfuse.codegen.source import TmaTile
 from distfuse.ir.expr import Int, symbols
@@ -39,19 +39,19 @@ class Ring:
         context: Context,
         left: Operand,
         right: Operand,
-        products: Products,
+        matmuls: Matmuls,
         batch: Int,
         num_stages: int,
         readers: int,  # warps in each block
     ) -> None:
-        self._context, self._products, self._batch, self._slots = (
+        self._context, self._matmuls, self._batch, self._slots = (
             context,
-            products,
+            matmuls,
             batch,
             num_stages,
         )
         self._by_boxes, self._rank = context.gpu.has_wgmma, context.parallel[Binding.CLUSTER]
-        self._blocks, dtype = specialise(self._rank.extent), products.left.base.dtype
+        self._blocks, dtype = specialise(self._rank.extent), matmuls.left.base.dtype
         self._tiles = [
             (x, context.array(stem, dtype, Memory.SHARED, num_stages * x.size, _SWIZZLE_BYTES))
             for stem, x in (("lefts", left), ("rights", right))
@@ -119,7 +119,7 @@ class Ring:
         array = self._context.inputs[matrix.base]
         assert isinstance(array, k.Array)
         sharers = 1 if self._rank in symbols(operand.corner) else self._blocks
-        width, height = self._products.depth, operand.extent
+        width, height = self._matmuls.depth, operand.extent
         rows, corners = operand.tile, [(depth, operand.corner)]
         if matrix.transposed:
             width, height, rows = height, width, PANEL
@@ -127,7 +127,7 @@ class Ring:
         share, batched = rows // sharers, matrix.batch_stride != 0
         skipped = self._rank.index * share if sharers > 1 else 0
         if self._by_boxes:
-            extents = (width, height, *[self._products.batches] * batched)
+            extents = (width, height, *[self._matmuls.batches] * batched)
             strides = (matrix.pitch, *[matrix.batch_stride] * batched)
             box = TmaTile(array.dtype.itemsize, (PANEL, share, *[1] * batched), swizzled=True)
             name = self._context.name("map")

@@ -16,7 +16,7 @@ from distfuse.codegen.lowering.matmul import multiply
 from distfuse.codegen.lowering.reductions import Accumulation
 from distfuse.codegen.lowering.tma import load_boxes
 from distfuse.codegen.lowering.values import compute, in_memory
-from distfuse.codegen.schedule import BLOCK, GRID, Axis, Binding, Demand, Memory, Stage, Target
+from distfuse.codegen.schedule import BLOCK, GRID, AccessKind, Axis, Binding, Memory, Stage, Target
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int
@@ -41,7 +41,7 @@ def lower_stage(context: Context, stage: Stage, loops: Loops) -> Lowered:
 def _lowered(context: Context, stage: Stage, loops: Loops) -> Lowered:
     if stage.mainloop:
         return multiply(context, stage, loops)
-    if stage.demand is Demand.TMA_TILES:
+    if stage.access is AccessKind.TMA_TILES:
         return load_boxes(context, stage, loops)
     pending = {type(t.value.node.op) for t in stage.targets if not context.holds(t.value)}
     if Reduce in pending:
@@ -123,7 +123,7 @@ def _fill(
         return body.copy_async(buffer.array, buffer.own_address(loops), *in_memory(body, element))
 
     computed = [buffer for buffer in buffers if not is_copied(buffer)]
-    if computed and stage.demand is Demand.ASYNC_COPIES:
+    if computed and stage.access is AccessKind.ASYNC_COPIES:
         raise ScheduleError("cp_async needs every thread, and aligned vectors of 16 bytes")
     elements = [_element(stage, buffer.target) for buffer in computed]
     sources = [e._replace(value=_before_rounding(context, e.value)) for e in elements]
@@ -138,7 +138,7 @@ def _check_vectors(stage: Stage, body: Body, value: Value) -> None:
     """Of a value that `body` has loaded or stored, if it is in global memory."""
     context, lane = body.context, body.loops.lane
     array = context.outputs.get(value) or context.inputs.get(value)
-    if stage.demand is Demand.VECTORS and array in body.narrowed:
+    if stage.access is AccessKind.VECTORS and array in body.narrowed:
         storage = context.segment.outputs.get(value) or context.segment.inputs[value]
         assert storage and lane
         raise ScheduleError(

@@ -101,12 +101,12 @@ def _sides(loops: Loops, strides: dict[Axis, int]) -> list[_Side]:
     bulk = [x.axis for x in loops.own if x.binding is Binding.BULK]
     if not bulk:
         raise ScheduleError(
-            "TMA needs a box of several elements: bind the innermost loops of a tensor that has "
+            "TMA needs a tile of several elements: bind the innermost loops of a tensor that has "
             "them to ParallelType.tma"
         )
     stored = [x.axis for x in loops.all if x.axis.extent != 1]
     if stored[-len(bulk) :] != bulk:
-        raise ScheduleError("the loops of a TMA box must be the innermost")
+        raise ScheduleError("the loops of a TMA tile must be the innermost")
     runs = {axis: [x for x in bulk if x in symbols(loops.values[axis])] for axis in strides}
     order = sorted(strides, key=lambda x: -bulk.index(runs[x][0]) if runs[x] else 1)
     is_box = [*itertools.chain(*map(runs.__getitem__, reversed(order)))] == bulk
@@ -118,7 +118,7 @@ def _sides(loops: Loops, strides: dict[Axis, int]) -> list[_Side]:
         sides.append(_Side(specialise(axis.extent), strides[axis], corner, length))
     if not is_box:
         raise ScheduleError(
-            "its TMA loops are no box: each must run over neighbours along one axis, or along "
+            "its TMA loops form no tile: each must run over neighbours along one axis, or along "
             "merged axes that are contiguous"
         )
     return sides
@@ -137,7 +137,7 @@ def _check(sides: Sequence[_Side], storage: Storage, itemsize: int) -> None:
         raise ScheduleError(f"TMA takes {_MAX_AXES} axes at most, not {len(sides)}: merge some")
     if fastest.stride != 1:
         raise ScheduleError(
-            f"the innermost loop of a TMA box must have stride 1, but the strides are {strides}"
+            f"the innermost loop of a TMA tile must have stride 1, but the strides are {strides}"
         )
     if storage.alignment < MAX_ACCESS_BYTES or storage.layout.offset % vector != 0:
         raise ScheduleError("TMA needs an input that starts at a multiple of 16 bytes")
@@ -147,10 +147,10 @@ def _check(sides: Sequence[_Side], storage: Storage, itemsize: int) -> None:
             f"of {itemsize}"
         )
     if (longest := max(x.length for x in sides)) > _MAX_SIDE:
-        raise ScheduleError(f"a side of a TMA box has {_MAX_SIDE} elements at most, not {longest}")
+        raise ScheduleError(f"a side of a TMA tile has {_MAX_SIDE} elements at most, not {longest}")
     if fastest.length % vector or known_divisor(fastest.corner) % vector:
         raise ScheduleError(
-            f"the rows of a TMA box must start and end at multiples of 16 bytes, {vector} elements"
+            f"the rows of a TMA tile must start and end at multiples of 16 bytes, {vector} elements"
         )
     if any(max(x.extent, bounds(x.corner)[1] + x.length) > _MAX_COORDINATE for x in sides):
         raise ScheduleError(f"TMA takes axes of {_MAX_COORDINATE} elements at most")

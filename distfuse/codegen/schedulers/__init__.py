@@ -37,7 +37,7 @@ def choose_schedule(segment: Segment, gpu: GpuSpec) -> Schedule:
         return scatter.build(first)
     domain = find_domain(segment)
     assert domain, "the segmenter makes only segments that can be scheduled"
-    if domain.products:
+    if domain.matmuls:
         return matmul.build(domain, gpu, matmul_times.fastest(domain, gpu)[1])
     if len(domain.roots) == 1:
         return transpose.schedule(segment, gpu) or pointwise.schedule(segment, domain, gpu)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.gpu import WARP, GpuSpec
-from distfuse.codegen.matmul_operands import PANEL, VECTOR, Products
+from distfuse.codegen.matmul_operands import PANEL, VECTOR, Matmuls
 from distfuse.codegen.schedule import Binding, MainloopConfig, Memory, Nest, Schedule, Stage, Target
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, ceildiv, minimum
@@ -35,7 +35,7 @@ class TileParams:
     band: int = _BAND
 
 
-class Form(NamedTuple):
+class TileLimits(NamedTuple):
     """What limits the tiles of a segment's products."""
 
     results: int
@@ -43,12 +43,12 @@ class Form(NamedTuple):
     itemsize: int  # of a result
 
 
-def form_of(products: Products) -> Form:
-    step = PANEL if products.rights[0].transposed else 32
-    return Form(len(products.results), step, products.results[0].dtype.itemsize)
+def tile_limits(matmuls: Matmuls) -> TileLimits:
+    step = PANEL if matmuls.rights[0].transposed else 32
+    return TileLimits(len(matmuls.results), step, matmuls.results[0].dtype.itemsize)
 
 
-def candidates(form: Form, gpu: GpuSpec) -> Iterator[TileParams]:
+def candidates(form: TileLimits, gpu: GpuSpec) -> Iterator[TileParams]:
     clusters = _CLUSTERS if gpu.has_wgmma else _CLUSTERS[:1]
     for rows, columns in itertools.product(_HEIGHTS, _widths(form, gpu)):
         results = form.results * rows * (columns + VECTOR) * form.itemsize
@@ -60,7 +60,7 @@ def candidates(form: Form, gpu: GpuSpec) -> Iterator[TileParams]:
                 yield TileParams(rows, columns, num_stages, split_k=split_k, persistent=False)
 
 
-def check(form: Form, gpu: GpuSpec, params: TileParams) -> None:
+def check(form: TileLimits, gpu: GpuSpec, params: TileParams) -> None:
     """Of parameters that are not among the candidates."""
     if params.rows not in _HEIGHTS or params.columns not in _widths(form, gpu):
         raise ScheduleError(
@@ -78,22 +78,22 @@ def check(form: Form, gpu: GpuSpec, params: TileParams) -> None:
         raise ScheduleError("a cluster does not go with split-K")
 
 
-def _widths(form: Form, gpu: GpuSpec) -> range:
+def _widths(form: TileLimits, gpu: GpuSpec) -> range:
     return range((256 if gpu.has_wgmma else 128) // form.results, 0, -form.column_step)
 
 
-def finishers(form: Form, params: TileParams) -> int:
+def epilogue_threads(form: TileLimits, params: TileParams) -> int:
     """Threads for the pointwise work. Wide tiles leave registers for only 12 warps in a block."""
     return (3 if params.rows * params.columns * form.results > 128 * 192 else 7) * WARP
 
 
 def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
-    products = domain.products
-    assert products
+    matmuls = domain.matmuls
+    assert matmuls
     tiles = _tiles(domain, gpu, params)
     shared = Binding.SERIAL, Binding.GRID_X, Binding.CLUSTER
     multiply = Stage(
-        tuple(Target(value, tuple(range(value.ndim))) for value in products.results),
+        tuple(Target(value, tuple(range(value.ndim))) for value in matmuls.results),
         tiles.bind(*shared, Binding.BULK, Binding.BULK),
         Memory.SHARED,
         depth=len(shared),
@@ -101,7 +101,9 @@ def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
         mainloop=MainloopConfig(params.num_stages, params.split_k),
     )
     # A thread keeps its columns, and so whatever is the same in each row.
-    at_once = min(finishers(form_of(products), params) // (params.columns // VECTOR), params.rows)
+    at_once = min(
+        epilogue_threads(tile_limits(matmuls), params) // (params.columns // VECTOR), params.rows
+    )
     passes = -(-params.rows // at_once)
     most = 4 if passes <= 4 or domain.streamed_inputs > 1 else 8
     unroll = -(-passes // -(-passes // most))

@@ -11,8 +11,14 @@ from typing import NamedTuple
 
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.gpu import WARP, GpuSpec
-from distfuse.codegen.matmul_operands import PANEL, Products
-from distfuse.codegen.schedulers.matmul import Form, TileParams, candidates, finishers, form_of
+from distfuse.codegen.matmul_operands import PANEL, Matmuls
+from distfuse.codegen.schedulers.matmul import (
+    TileLimits,
+    TileParams,
+    candidates,
+    epilogue_threads,
+    tile_limits,
+)
 from distfuse.ir.guards import current
 from distfuse.ir.op import Op, View
 from distfuse.ir.ops import pointwise as fn
@@ -50,15 +56,15 @@ class _Problem(NamedTuple):
     rows: int
     columns: int
     depth: int
-    form: Form
+    form: TileLimits
     straddles: bool
     is_fixed: bool
 
     @staticmethod
-    def of(p: Products) -> _Problem:
+    def of(p: Matmuls) -> _Problem:
         batches, rows, columns, depth = map(current, p.extents)
         straddles = any(current(x.pitch) % (PANEL // 2) for x in (p.left, *p.rights))
-        return _Problem(batches, rows, columns, depth, form_of(p), straddles, p.is_fixed)
+        return _Problem(batches, rows, columns, depth, tile_limits(p), straddles, p.is_fixed)
 
     @property
     def memory_time(self) -> float:
@@ -68,16 +74,16 @@ class _Problem(NamedTuple):
 
 
 def fastest(domain: Domain, gpu: GpuSpec) -> Estimate:
-    assert domain.products
+    assert domain.matmuls
     inner = [x.value.node.op for x in domain.elements if domain.operands[x]]
-    accesses = domain.streamed_inputs + len(domain.outputs) + len(domain.products.results) - 2
+    accesses = domain.streamed_inputs + len(domain.outputs) + len(domain.matmuls.results) - 2
     instructions = sum(map(_instructions, inner)) + _ACCESS * accesses
-    return _fastest(_Problem.of(domain.products), instructions, gpu)
+    return _fastest(_Problem.of(domain.matmuls), instructions, gpu)
 
 
-def library_time(products: Products, gpu: GpuSpec) -> float:
+def library_time(matmuls: Matmuls, gpu: GpuSpec) -> float:
     """At its best, as if every tile were full and every multiprocessor busy."""
-    p = _Problem.of(products)
+    p = _Problem.of(matmuls)
     results = p.batches * p.rows * p.columns
     work = 2 * results * (p.depth / (_LIBRARY_RATE * gpu.multiprocessors) + 1 / _LIBRARY_STORE_RATE)
     return _LIBRARY_START + max(work, p.memory_time)
@@ -118,7 +124,7 @@ def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> f
         (_ROUND_TRIP + _ACROSS_CLUSTER * (down * across > 1)) / params.num_stages,
     )
     finish = rows * params.columns / _TILE * (_KEEP + _INSTRUCTION * instructions)
-    finish *= math.sqrt(7 * WARP / finishers(p.form, params))
+    finish *= math.sqrt(7 * WARP / epilogue_threads(p.form, params))
     work = _overlapped(4, turns * _overlapped(2, steps * step, finish), p.memory_time)
     loss = _SHORT_RING * (params.num_stages < 4) + _UNSHARED * (down * across == 1)
     work *= 1 + loss * min(work / _LONG, 1) + _LAG * min(work / _VERY_LONG, 1)

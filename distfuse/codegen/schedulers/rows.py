@@ -44,7 +44,7 @@ class RowParams:
     steps: int | None = 1  # None: as many as the row takes
     rows: int = 1  # per block
     cluster: int = 1  # blocks per row
-    hold: Memory | None = None  # where the row waits for its reductions
+    persistent_buffer: Memory | None = None  # where the row waits for its reductions
     persistent: int | None = None  # how many blocks or clusters share out all rows
     prefetch: int = 0  # rows
     eager: bool = False  # whether even what one pass needs is loaded at the start
@@ -97,7 +97,7 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> RowParams | None:
         x for x in loads(segment, domain) if x.moves_along(column) and not x.moves_along(row)
     ]
     weight_bytes = vector * sum(x.value.dtype.itemsize for x in weights)
-    if params.hold is Memory.SHARED and shift != 0 and weight_bytes > held_bytes:
+    if params.persistent_buffer is Memory.SHARED and shift != 0 and weight_bytes > held_bytes:
         return _keeping_weights(params, row.extent, vectors, gpu)
     return params
 
@@ -156,7 +156,7 @@ def _one_row_each(
             steps=1,
             rows=rows_per_block,
             cluster=cluster,
-            hold=Memory.REGISTERS,
+            persistent_buffer=Memory.REGISTERS,
             eager=is_few and vectors <= threads,
         )
         return _trimmed(params, vectors)
@@ -165,7 +165,12 @@ def _one_row_each(
     steps = -(-vectors // (threads * unroll))
     if held_bytes and steps * unroll * threads * held_bytes <= gpu.shared_bytes - _SCRATCH_BYTES:
         params = replace(
-            base, threads=threads, unroll=unroll, steps=steps, cluster=cluster, hold=Memory.SHARED
+            base,
+            threads=threads,
+            unroll=unroll,
+            steps=steps,
+            cluster=cluster,
+            persistent_buffer=Memory.SHARED,
         )
         return _trimmed(params, vectors)
     return replace(base, cluster=cluster)
@@ -218,7 +223,7 @@ def _persistent(
         steps=1,
         rows=rows,
         cluster=cluster,
-        hold=Memory.SHARED,
+        persistent_buffer=Memory.SHARED,
         persistent=parts_of(domain),
         prefetch=prefetch,
     )
@@ -248,9 +253,11 @@ def build(segment: Segment, domain: Domain, p: RowParams) -> Schedule:
         *across, Binding.SERIAL, Binding.UNROLL, binding, Binding.BLOCK_X, Binding.VECTOR
     )
     per_row, depth = share_out_rows(Nest.over(row)).bind(*across), len(across)
-    stages = reduction_stages(domain, full, per_row, store_early=p.hold is not None, depth=depth)
-    if p.hold and (held := persistent_values(segment, domain, eager=p.eager)):
-        stages.insert(0, Stage(held, full, p.hold, depth, p.prefetch))
+    stages = reduction_stages(
+        domain, full, per_row, store_early=p.persistent_buffer is not None, depth=depth
+    )
+    if p.persistent_buffer and (held := persistent_values(segment, domain, eager=p.eager)):
+        stages.insert(0, Stage(held, full, p.persistent_buffer, depth, p.prefetch))
     if p.prefetch and (statistics := per_row_inputs(segment, domain)):
         stages.insert(0, Stage(statistics, per_row, Memory.REGISTERS, depth, prefetch=1))
     resident = _resident(p.threads * p.rows) if p.persistent else 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from distfuse.codegen.generate import Generated
+from distfuse.codegen.generate import GeneratedKernel
 from distfuse.codegen.schedule import Axis, Merge, Shift, Split
 from distfuse.codegen.source import INCLUDE_DIR
 from distfuse.planner import host_ir as h
@@ -29,7 +29,7 @@ def schedules(programs: Sequence[h.Program], *, with_transforms: bool) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _lines(kernel: Generated, with_transforms: bool) -> Iterator[str]:
+def _lines(kernel: GeneratedKernel, with_transforms: bool) -> Iterator[str]:
     source, schedule = kernel.source, kernel.schedule
     yield (
         f"{source.name}: {schedule.scheduler} scheduler, grid {list(kernel.grid)}, "
@@ -55,7 +55,7 @@ def _sized(axis: Axis) -> str:
     return f"{axis}({axis.extent})"
 
 
-def _kernels(programs: Iterable[h.Program]) -> list[Generated]:
+def _kernels(programs: Iterable[h.Program]) -> list[GeneratedKernel]:
     return [s.kernel for program in programs for s in program.written() if isinstance(s, h.Launch)]
 
 

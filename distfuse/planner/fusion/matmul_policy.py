@@ -62,11 +62,11 @@ class Choice:
 
     def may_join(self, alone: Segment) -> bool:
         """Tiles and estimates are for the present sizes, so the plan serves only similar ones."""
-        products = matmul_in(alone.inputs, node := next(iter(alone.outputs)).node)
-        if products and at_most(_MIN_FLOPS, _flops(node)):
-            for extent in products.extents:
+        matmuls = matmul_in(alone.inputs, node := next(iter(alone.outputs)).node)
+        if matmuls and at_most(_MIN_FLOPS, _flops(node)):
+            for extent in matmuls.extents:
                 within_octave(extent)
-        return products is not None
+        return matmuls is not None
 
     def wins_alone(self, alone: Segment) -> bool:
         return True
@@ -92,14 +92,14 @@ class ByEstimates(Choice):
     def wins_alone(self, alone: Segment) -> bool:
         """Only at fixed sizes: the next ones might fill our tiles badly."""
         domain = find_domain(alone)
-        assert domain and domain.products
-        if not domain.products.is_fixed or not _is_coalesced(alone, domain):
+        assert domain and domain.matmuls
+        if not domain.matmuls.is_fixed or not _is_coalesced(alone, domain):
             return False
         ours = matmul_times.fastest(domain, self._gpu).time
-        theirs = matmul_times.library_time(domain.products, self._gpu)
+        theirs = matmul_times.library_time(domain.matmuls, self._gpu)
         if _SHORT[0] < theirs < _SHORT[1]:
             return ours < _TIE * theirs
-        return current(domain.products.depth) <= _MAX_DEPTH and _MARGIN * ours < theirs
+        return current(domain.matmuls.depth) <= _MAX_DEPTH and _MARGIN * ours < theirs
 
     def gains(self, merged: Segment, parts: Iterable[Segment]) -> bool:
         domain = find_domain(merged)
@@ -109,12 +109,12 @@ class ByEstimates(Choice):
 
     def _time(self, segment: Segment) -> float:
         domain = find_domain(segment)
-        if domain is None or domain.products is None:
+        if domain is None or domain.matmuls is None:
             tensors = [*(x for x, storage in segment.inputs.items() if storage), *segment.outputs]
             return _LAUNCH + sum(current(x.type.nbytes) for x in tensors) / _MEMORY_RATE
         ours = matmul_times.fastest(domain, self._gpu).time
-        if tuple(segment.outputs) == domain.products.results:
-            return min(ours, matmul_times.library_time(domain.products, self._gpu))
+        if tuple(segment.outputs) == domain.matmuls.results:
+            return min(ours, matmul_times.library_time(domain.matmuls, self._gpu))
         return ours
 
 

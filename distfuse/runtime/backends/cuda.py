@@ -18,6 +18,7 @@ from distfuse.ir.errors import KernelError
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.backends.kernel_cache import KERNELS
 from distfuse.runtime.backends.kernel_callable import Launcher, Mapped
+from distfuse.runtime.cache.file_format import Cubin
 
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 _MAP_BYTES = 128
@@ -102,7 +103,7 @@ def _arch(device: int) -> str:
     return f"sm_{major}{minor}"
 
 
-def _load(source: KernelSource, cubin: nvrtc.Cubin, device: int) -> tuple[object, object]:
+def _load(source: KernelSource, cubin: Cubin, device: int) -> tuple[object, object]:
     _call(source.name, "cuInit", 0)
     (handle,) = _call(source.name, "cuDeviceGet", device)
     # PyTorch's own context. It is never released, because the kernel is never unloaded.
@@ -111,7 +112,7 @@ def _load(source: KernelSource, cubin: nvrtc.Cubin, device: int) -> tuple[object
         return context, _load_function(source, cubin)
 
 
-def _load_function(source: KernelSource, cubin: nvrtc.Cubin) -> object:
+def _load_function(source: KernelSource, cubin: Cubin) -> object:
     try:
         (module,) = _call(source.name, "cuModuleLoadData", cubin.image)
     except KernelError as error:

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from distfuse.codegen.source import KernelSource
 from distfuse.runtime.backends import nvrtc
-from distfuse.runtime.backends.nvrtc import Cubin
 from distfuse.runtime.cache.directory import cache_dir, fetch, store
-from distfuse.runtime.cache.file_format import CacheFileError, Contents, pack, unpack
+from distfuse.runtime.cache.file_format import CacheFileError, Contents, Cubin, pack, unpack
 
 _FOLDER_BYTES = 8 << 20  # there are 256 folders, so that a write has few files to look through
 

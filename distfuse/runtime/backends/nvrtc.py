@@ -6,7 +6,6 @@ import functools
 import hashlib
 import importlib
 import re
-from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -15,16 +14,8 @@ import torch
 from distfuse.codegen.source import INCLUDE_DIR, KernelSource
 from distfuse.ir.errors import CompileError
 from distfuse.runtime.backends.headers import headers_digest
+from distfuse.runtime.cache.file_format import Cubin
 from distfuse.version import VERSION
-
-
-@dataclass(frozen=True, slots=True)
-class Cubin:
-    """A kernel's machine code, and what ptxas said of it."""
-
-    image: bytes = field(repr=False)
-    registers: int  # per thread
-    spill_bytes: int  # that each thread stores to local memory for want of registers
 
 
 @functools.cache

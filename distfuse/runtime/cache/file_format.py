@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ import flatbuffers
 import numpy
 
 from distfuse.ir.errors import DistfuseError
-from distfuse.runtime.backends.nvrtc import Cubin
 from distfuse.runtime.cache import atomic_file
 from distfuse.runtime.cache import schema_generated as schema
 from distfuse.version import VERSION
@@ -29,6 +29,15 @@ class PackedDefinition(NamedTuple):
     id: int
     key: bytes
     records: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Cubin:
+    """A kernel's machine code, and the resource use that ptxas reported for it."""
+
+    image: bytes = field(repr=False)
+    registers: int  # per thread
+    spill_bytes: int  # that each thread stores to local memory for want of registers
 
 
 class Contents(NamedTuple):

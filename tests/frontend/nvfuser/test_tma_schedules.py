@@ -119,12 +119,12 @@ def bound(*types):
 @pytest.mark.parametrize(
     ("x", "hook", "message"),
     [
-        (torch.ones(8, 8), bound(), "needs a box"),
+        (torch.ones(8, 8), bound(), "needs a tile"),
         (torch.ones(8, 8), bound(P.tma, P.serial), "must be the innermost"),
         (torch.ones(8, 8).T, bound(P.tma, P.tma), r"T2 \(after T0 .* must have stride 1"),
         (torch.ones(8, 12)[:, 1:9], bound(P.tma, P.tma), "starts at a multiple of 16 bytes"),
         (torch.ones(8, 10)[:, :8], bound(P.tma, P.tma), "positive multiples of 16 bytes"),
-        (torch.ones(8, 12)[:, :10], flat, "are no box"),
+        (torch.ones(8, 12)[:, :10], flat, "form no tile"),
         (torch.ones(512), bound(P.tma), "256 elements at most"),
         (torch.ones(24), in_boxes(6), "start and end at multiples of 16 bytes"),
         (torch.ones(2, 2, 2, 2, 2, 4), bound(*[P.tma] * 6), "5 axes at most"),

@@ -99,7 +99,9 @@ class Heuristics:
         segment, domain, (vector, unroll, x, y) = self.launch.segment, self._domain, self._choices()
         base = rows.choose(segment, domain, self._gpu)
         assert base
-        if not base.persistent and not (base.hold and persistent_values(segment, domain)):
+        if not base.persistent and not (
+            base.persistent_buffer and persistent_values(segment, domain)
+        ):
             return rows.RowParams(vector, 0, x, unroll, None, y)
         accesses = -(-current(domain.roots[1].extent) // (vector * x * base.cluster))
         _check_held(accesses * vector)

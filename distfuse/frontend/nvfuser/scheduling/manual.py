@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from distfuse.codegen.schedule import BLOCK, GRID, Binding, Demand, Memory
+from distfuse.codegen.schedule import BLOCK, GRID, AccessKind, Binding, Memory
 from distfuse.frontend.handles import Tensor
 from distfuse.frontend.nvfuser.scheduling.axes import Axes, Pairs
 from distfuse.frontend.nvfuser.scheduling.parts import Part, roots_of, translated
@@ -33,8 +33,8 @@ _BINDINGS |= {ParallelType.vectorize: Binding.VECTOR, ParallelType.unswitch: Bin
 _BINDINGS |= {ParallelType.tma: Binding.BULK}
 _LOADS = {
     LoadStoreOpType.set: None,
-    LoadStoreOpType.cp_async: Demand.ASYNC_COPIES,
-    LoadStoreOpType.tma: Demand.TMA_TILES,
+    LoadStoreOpType.cp_async: AccessKind.ASYNC_COPIES,
+    LoadStoreOpType.tma: AccessKind.TMA_TILES,
 }
 _MEMORIES = dict(zip(MemoryType, Memory, strict=True))
 
@@ -212,7 +212,7 @@ def _binding(parallel_type: ParallelType) -> Binding:
 
 def _takes_over(tensor: Scheduled, loop: Part, binding: Binding) -> bool:
     """A box passes only to other tensors that TMA loads, and these keep their boxes."""
-    if tensor.load is not Demand.TMA_TILES:
+    if tensor.load is not AccessKind.TMA_TILES:
         return binding is not Binding.BULK
     return binding is not Binding.VECTOR and tensor.binding(loop) is not Binding.BULK
 

@@ -28,8 +28,8 @@ class MatmulHeuristics:
 
     def __init__(self, launch: h.Launch, gpu: GpuSpec) -> None:
         domain = find_domain(launch.segment)
-        assert domain and domain.products
-        self.launch, self._domain, self._products, self._gpu = launch, domain, domain.products, gpu
+        assert domain and domain.matmuls
+        self.launch, self._domain, self._matmuls, self._gpu = launch, domain, domain.matmuls, gpu
         self._default = matmul_times.fastest(domain, gpu).params
         self.parameters = MatmulParams()
         offer(self.parameters.lparams)
@@ -40,7 +40,7 @@ class MatmulHeuristics:
         """None if nothing has changed."""
         if (chosen := self._chosen()) == self._default:
             return None
-        matmul.check(matmul.form_of(self._products), self._gpu, chosen)
+        matmul.check(matmul.tile_limits(self._matmuls), self._gpu, chosen)
         self._report(chosen)
         return matmul.build(self._domain, self._gpu, chosen)
 
@@ -54,7 +54,7 @@ class MatmulHeuristics:
         if self._gpu.has_wgmma:
             rows, width = (
                 _MMA_ROWS * WARPGROUP // WARP,
-                chosen.columns * len(self._products.results),
+                chosen.columns * len(self._matmuls.results),
             )
             report(p.mma_macro, arch=MmaMacroArch.hopper, m=rows, n=width, k=16)
         else:
@@ -76,7 +76,7 @@ class MatmulHeuristics:
         num_stages, band = p.circular_buffer_options.smem_circular_buffer_stage, default.band
         is_retiled = (tile.m, tile.n) != (default.rows, default.columns)
         if is_retiled and not edited(p.circular_buffer_options):
-            choices = matmul.candidates(matmul.form_of(self._products), self._gpu)
+            choices = matmul.candidates(matmul.tile_limits(self._matmuls), self._gpu)
             num_stages = next(
                 (x.num_stages for x in choices if (x.rows, x.columns) == (tile.m, tile.n)), 2
             )
@@ -94,7 +94,7 @@ class MatmulHeuristics:
         )
 
     def _check(self) -> None:
-        p, steps = self.parameters, -(-current(self._products.depth) // PANEL)
+        p, steps = self.parameters, -(-current(self._matmuls.depth) // PANEL)
         if p.tile_sizes.cta_tile.k != PANEL:
             raise ScheduleError(
                 f"the k of cta_tile is always {PANEL}, not {p.tile_sizes.cta_tile.k}"

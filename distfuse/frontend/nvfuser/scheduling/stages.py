@@ -9,7 +9,16 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from distfuse.codegen.schedule import BLOCK, GRID, Binding, Demand, Memory, Schedule, Stage, Target
+from distfuse.codegen.schedule import (
+    BLOCK,
+    GRID,
+    AccessKind,
+    Binding,
+    Memory,
+    Schedule,
+    Stage,
+    Target,
+)
 from distfuse.codegen.segment import Segment
 from distfuse.frontend.nvfuser.scheduling.axes import Axes, Pairs
 from distfuse.frontend.nvfuser.scheduling.nests import nest_of
@@ -164,8 +173,8 @@ def _stage(step: _Step, launch: Mapping[Binding, int]) -> Stage:
     if step.tensor.load:  # only an input that a stage names itself can go past the registers
         value = value.node.args[0].node.args[0]
     targets = (Target(value, tuple(range(len(step.roots)))),)
-    demand = step.tensor.load or Demand.VECTORS
-    return Stage(targets, nest, step.memory, step.depth, demand=demand, label=str(step.tensor))
+    access = step.tensor.load or AccessKind.VECTORS
+    return Stage(targets, nest, step.memory, step.depth, access=access, label=str(step.tensor))
 
 
 def _check_bindings(tensor: Scheduled, bindings: Sequence[Binding]) -> None:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from distfuse.codegen.schedule import Binding, Demand, Memory
+from distfuse.codegen.schedule import AccessKind, Binding, Memory
 from distfuse.frontend.nvfuser.multidevice.numbering import Numbered
 from distfuse.frontend.nvfuser.scheduling.parts import Merged, Part, Piece, Root, lineage, roots_of
 from distfuse.ir.errors import ScheduleError
@@ -30,7 +30,7 @@ class Scheduled(Numbered[Part]):
     order: Dims | None = None  # of an output's axes in memory
     inlined: int = 0  # how many outer loops it shares with its readers
     is_cache: bool = False
-    load: Demand | None = None  # of a cache that is filled past the registers
+    load: AccessKind | None = None  # of a cache that is filled past the registers
     # An rfactor is a step of its owner's reduction. It leaves some reduced loops to later steps.
     owner: Scheduled | None = None
     factors: list[Scheduled] = field(default_factory=list)
@@ -59,7 +59,7 @@ class Scheduled(Numbered[Part]):
         return loop.reduced and self.passed_on.isdisjoint(lineage(loop))
 
     def bind(self, loop: Part, binding: Binding) -> None:
-        if binding is Binding.BULK and self.load is not Demand.TMA_TILES:
+        if binding is Binding.BULK and self.load is not AccessKind.TMA_TILES:
             raise ScheduleError(f"{self} is not from cache_after(input, LoadStoreOpType.tma)")
         self.bindings.pop(loop, None)
         if binding is not Binding.SERIAL:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from distfuse.codegen.schedule import Demand, Memory
+from distfuse.codegen.schedule import AccessKind, Memory
 from distfuse.frontend.nvfuser.multidevice.outline import Probe
 from distfuse.frontend.nvfuser.scheduling.tensors import Scheduled
 from distfuse.frontend.record.records import Record, Ref
@@ -70,7 +70,7 @@ class Workpiece:
         self._named.setdefault(tensor.value, tensor)
         return tensor
 
-    def cache_after(self, tensor: Scheduled, load: Demand | None) -> Scheduled:
+    def cache_after(self, tensor: Scheduled, load: AccessKind | None) -> Scheduled:
         readers = [node for node in self.nodes() if tensor.value in node.args]
         if not readers and not is_empty(tensor.value):
             raise ScheduleError(f"nothing reads {tensor}")
