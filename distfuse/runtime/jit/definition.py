@@ -89,6 +89,11 @@ class Definition:
         return hashlib.sha256(str(self.abstract_graph).encode()).hexdigest()[:12]
 
     @functools.cached_property
+    def by_value(self) -> tuple[bool, ...]:
+        """For each parameter, whether it is a number on whose value the graph depends."""
+        return tuple(isinstance(p, NumberParameter) and p.shapes_graph for p in self.parameters)
+
+    @functools.cached_property
     def updated(self) -> frozenset[int]:
         parameters = enumerate(self.parameters)
         return frozenset(k for k, p in parameters if isinstance(p, TensorParameter) and p.updated)
