@@ -6,11 +6,17 @@ seconds to import (Dynamo, AOTAutograd) and others exist only in CUDA builds.
 
 from __future__ import annotations
 
+import contextlib
 import pkgutil
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+pytree = _pytree  # These two come with `import torch`, so they cost nothing and keep their types.
 
 # By our name: the module, and the attribute in it.
 _NAMES = {
@@ -28,6 +34,35 @@ _NAMES = {
     "c10d": "torch._C:_distributed_c10d",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "AsyncCollectiveTensor": "torch.distributed._functional_collectives:AsyncCollectiveTensor",
+    "resolve_process_group": "torch._C:_distributed_c10d._resolve_process_group",
+    # Tensor subclasses and modules.
+    "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "foreach_zero_": "torch:_foreach_zero_",
+    "reparametrize_module": "torch.nn.utils.stateless:_reparametrize_module",
+    # The autograd engine.
+    "current_autograd_node": "torch._C:_current_autograd_node",
+    "next_sequence_nr": "torch._C:_autograd._get_sequence_nr",
+    "retains_graph": "torch._C:_autograd._get_current_graph_task_keep_graph",
+    "will_engine_execute_node": "torch._C:_will_engine_execute_node",
+    # Tracing on fake tensors.
+    "fake_tensor": "torch._subclasses.fake_tensor",
+    "detect_fake_mode": "torch._guards:detect_fake_mode",
+    "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "no_python_dispatcher": "torch._dispatch.python:no_python_dispatcher",
+    "get_decompositions": "torch._decomp:get_decompositions",
+    "sympy_functions": "torch.utils._sympy.functions",
+    "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
+    "to_functional": "torch._functorch._aot_autograd.functional_utils:to_fun",
+    "from_functional": "torch._functorch._aot_autograd.functional_utils:from_fun",
+    # Dynamo and AOTAutograd.
+    "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "functorch_config": "torch._functorch.config",
+    "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "InputMutationAOTOutput": "torch._functorch._aot_autograd.descriptors:InputMutationAOTOutput",
+    "tag_activation_checkpoint": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
+    "wrap_activation_checkpoint": "torch._higher_order_ops.wrap:wrap_activation_checkpoint",
 }
 
 
@@ -44,3 +79,90 @@ def is_profiling() -> bool:
 def process_groups() -> set[dist.ProcessGroup]:
     """All that `torch.distributed` has registered."""
     return set(dist.distributed_c10d._world.pg_map)
+
+
+def version_of(x: torch.Tensor) -> int:
+    """The counter that autograd raises at each in-place write."""
+    return x._version
+
+
+def gradient_hooks(x: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    """The hooks of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
+    before, after = x._backward_hooks or {}, x._post_accumulate_grad_hooks or {}
+    return [*before.values()], [*after.values()]
+
+
+def dtensor_spec(x: Any) -> Any:
+    return x._spec
+
+
+def dtensor_op_handlers(dtensor_type: Any) -> dict[Any, Callable[..., Any]]:
+    """The live table of the operators that bypass DTensor's own dispatch."""
+    return dtensor_type._op_dispatcher._custom_op_handlers  # type: ignore[no-any-return]
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The live dictionary of the module's own parameters, in which an entry may be None."""
+    return module._parameters
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The live dictionary of the module's own buffers, in which an entry may be None."""
+    return module._buffers
+
+
+def module_hook_ids(module: torch.nn.Module) -> tuple[int, ...]:
+    forward = *module._forward_pre_hooks, *module._forward_hooks
+    return *forward, *module._backward_pre_hooks, *module._backward_hooks
+
+
+def schema_of(op: Any) -> Any:
+    """The schema of an operator's overload, or None for any other callable."""
+    return getattr(op, "_schema", None)
+
+
+def sequence_nr(autograd_node: Any) -> int:
+    """Autograd numbers its nodes in the order in which the forward pass creates them."""
+    return autograd_node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def is_aot_node_of_plain_tensors(autograd_node: Any) -> bool:
+    """Whether AOTAutograd made the node, for a function that has no tensor subclasses."""
+    function = getattr(autograd_node, "_forward_cls", None)
+    return getattr(function, "maybe_subclass_metadata", True) is None
+
+
+def boxed(function: Any) -> Any:
+    """Tells AOTAutograd to pass the arguments as one list, which the function may empty."""
+    function._boxed_call = True
+    return function
+
+
+def without_cpp_functionalization() -> Any:
+    """A context that leaves functionalisation to `FunctionalTensorMode` alone."""
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
+    return torch._C._ExcludeDispatchKeyGuard(keys)
+
+
+@contextlib.contextmanager
+def as_compiling() -> Iterator[None]:
+    """Makes `torch.compiler.is_compiling()` true."""
+    with contextlib.ExitStack() as stack:
+        if session := getattr(torch.compiler, "_compile_session_context", None):
+            stack.enter_context(session())
+        else:  # PyTorch 2.11 has only the flag, and 2.16 only the context.
+            flag = "_is_compiling_flag"
+            stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
+            setattr(torch.compiler, flag, True)
+        yield
+
+
+@contextlib.contextmanager
+def without_mkldnn() -> Iterator[None]:
+    """Unlike `torch.backends.mkldnn.flags`, this leaves oneDNN's other settings alone."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
