@@ -16,13 +16,13 @@ from distfuse.frontend.descriptors import compute_tensor_descriptor
 from distfuse.frontend.devices import Device, checked_device
 from distfuse.frontend.handles import Scalar, Tensor, Vector
 from distfuse.frontend.inspect import ranges, repro
-from distfuse.frontend.inspect.inspection import Captured, Inspection
+from distfuse.frontend.inspect.inspection import CapturedOutput, Inspection
 from distfuse.frontend.nvfuser.hooks import Hooks, SchedOperators
-from distfuse.frontend.operators import Operators
 from distfuse.frontend.record import script
 from distfuse.frontend.record.cache import entry_by_id
-from distfuse.frontend.record.fusion_table import Entry
-from distfuse.frontend.recorder import Recorder
+from distfuse.frontend.record.fusion_table import FusionEntry
+from distfuse.frontend.record.operators import Operators
+from distfuse.frontend.record.recorder import Recorder
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.ir.placement import Sharding
@@ -170,7 +170,7 @@ class FusionDefinition(Inspection):
                 print(repro.repro_script(entry.records, entry.id, repro.describe(inputs, device)))
             if save_repro_inputs:
                 self._saved_call = (entry, repro.describe(inputs, device))
-            watched = torch_profiler._is_profiler_enabled or ranges.NVTX_IS_HEARD
+            watched = torch_profiler._is_profiler_enabled or ranges.NVTX_TOOL_ATTACHED
             if watched or profile or capture_debug_output or self._segmented:
                 return self._observe(entry, arguments, device, profile, capture_debug_output)
             return entry.fusion.execute(arguments, device)
@@ -188,7 +188,7 @@ class FusionDefinition(Inspection):
 
     def _observe(
         self,
-        entry: Entry,
+        entry: FusionEntry,
         arguments: Sequence[Any],
         device: torch.device | None,
         profile: bool,
@@ -206,7 +206,7 @@ class FusionDefinition(Inspection):
                 outputs = self._segmented.execute(arguments, device, run)
             else:
                 outputs = run(entry.fusion, arguments, device)
-        self._captured = Captured(
+        self._captured = CapturedOutput(
             f"{self.last_scheduled_fusion_ir()}\n{self.last_cuda_code()}" if capture else None,
             profiler.result(entry.id, arguments, outputs) if profiler else None,
         )
@@ -239,17 +239,30 @@ class FusionDefinition(Inspection):
 
         From now on `execute` runs them in turn.
         """
-        from distfuse.frontend.nvfuser.segments import cut
+        from distfuse.frontend.nvfuser.segments import segment_fusion
 
-        segmented = cut(self._entry_for(inputs), flattened(inputs))
-        self._segmented = segmented if len(segmented.pieces) > 1 else None
-        pieces = segmented.pieces if self._segmented else ()
-        self.segments = [FusionDefinition() for _ in pieces]
-        for fd, piece in zip(self.segments, pieces):
-            fd._entry = piece.entry
+        segmented = segment_fusion(self._entry_for(inputs), flattened(inputs))
+        self._segmented = segmented if len(segmented.segments) > 1 else None
+        segments = segmented.segments if self._segmented else ()
+        self.segments = [FusionDefinition() for _ in segments]
+        for fd, segment in zip(self.segments, segments):
+            fd._entry = segment.entry
         return self.segments
 
-    def _built(self) -> Entry:
+    def _exist_schedule(self, inputs: Sequence[Any], device: Device | None = None) -> bool:
+        """Whether `schedule` has run for inputs like these. nvFuser's programs call this."""
+        return self._hooks.has_run(self, self._built(), flattened(inputs), checked_device(device))
+
+    def _entry_for(
+        self, inputs: Sequence[Any], device: torch.device | None = None, *, override: bool = True
+    ) -> FusionEntry:
+        """The entry that `execute` would run for these inputs, after any hook has had its say.
+
+        `override` skips `schedule`. `multidevice_schedule` always runs.
+        """
+        return self._hooks.run(self, self._built(), flattened(inputs), device, override=override)
+
+    def _built(self) -> FusionEntry:
         if self._recorder:
             raise DefinitionError(
                 "The definition is not complete yet: leave its `with` block first."

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Complex
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from distfuse.frontend.record.records import Result
+from distfuse.frontend.trace.records import RecordResult
 
-if TYPE_CHECKING:
-    from distfuse.frontend.fusion_definition import FusionDefinition
+
+class HandleOwner(Protocol):
+    """What the layers below `FusionDefinition` need of it: a way to record one more call."""
+
+    def _record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
 
 
 class Handle:
     __slots__ = ("_fd", "_ref", "_size")
 
-    def __init__(self, fd: FusionDefinition, result: Result) -> None:
+    def __init__(self, fd: HandleOwner, result: RecordResult) -> None:
         self._fd = fd
         self._ref, self._size = result
 
@@ -23,7 +26,7 @@ class Handle:
     def index(self) -> int:
         return self._ref.index
 
-    def _get_fusion_definition(self) -> FusionDefinition:
+    def _get_fusion_definition(self) -> HandleOwner:
         """As in nvFuser, for programs that call it."""
         return self._fd
 

@@ -12,9 +12,9 @@ import torch
 from distfuse.frontend.inspect.plans import constants
 from distfuse.frontend.inspect.validation import tolerances
 from distfuse.frontend.record.cache import entry_of
-from distfuse.frontend.record.fusion_table import Entry
-from distfuse.frontend.record.records import Record, Ref
-from distfuse.frontend.record.rewriting import Writer, operands
+from distfuse.frontend.record.fusion_table import FusionEntry
+from distfuse.frontend.record.rewriting import RecordWriter, operands
+from distfuse.frontend.trace.records import Record, Ref
 from distfuse.frontend.trace.registry import resolve
 from distfuse.ir.errors import DistfuseError, ShardingError
 from distfuse.ir.graph import Graph, Origin, Value
@@ -52,17 +52,17 @@ class _Difference:
         )
 
 
-def check(entry: Entry, arguments: Sequence[Any]) -> None:
+def check(entry: FusionEntry, arguments: Sequence[Any]) -> None:
     if not (meshes := entry.fusion.definition.meshes):
         raise ShardingError("fd.check compares sharded with unsharded, but there is no sharding.")
     if any(coordinates_in(mesh) is not None for mesh in meshes):
-        _Check(entry, arguments).run()
+        _ShardingCheck(entry, arguments).run()
 
 
-class _Check:
+class _ShardingCheck:
     """Each rank of the meshes runs the whole on its own, and compares its shards with that."""
 
-    def __init__(self, entry: Entry, arguments: Sequence[Any]) -> None:
+    def __init__(self, entry: FusionEntry, arguments: Sequence[Any]) -> None:
         self._records, self._arguments = entry.records, arguments
         self._definition = definition = entry.fusion.definition
         self._call = check_call(definition, arguments, None)
@@ -184,7 +184,7 @@ class _Check:
 
 
 def _unsharded(records: Sequence[Record]) -> Sequence[Record]:
-    writer = Writer()
+    writer = RecordWriter()
     for record in records:
         if record.name in _PLACING:
             # A copy, since an input that is returned itself would show a later update.

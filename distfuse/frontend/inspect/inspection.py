@@ -15,21 +15,20 @@ import torch
 from distfuse.frontend.call import flattened
 from distfuse.frontend.devices import Device, checked_device
 from distfuse.frontend.inspect import repro
-from distfuse.frontend.nvfuser.hooks import Hooks
 from distfuse.frontend.record import script
-from distfuse.frontend.record.fusion_table import Entry
-from distfuse.frontend.record.records import Record, Ref
-from distfuse.frontend.recorder import Recorder
+from distfuse.frontend.record.fusion_table import FusionEntry
+from distfuse.frontend.record.recorder import Recorder
+from distfuse.frontend.trace.records import Record, Ref
 from distfuse.ir.errors import DistfuseError
 from distfuse.planner.host_ir import Program
 
 if TYPE_CHECKING:
     from distfuse.frontend.inspect.profile import FusionProfile
-    from distfuse.frontend.nvfuser.segments import Segmented
+    from distfuse.frontend.nvfuser.segments import SegmentedFusion
 
 
 @dataclass(frozen=True, slots=True)
-class Captured:
+class CapturedOutput:
     """What the last call was asked to keep."""
 
     debug_output: str | None
@@ -37,16 +36,20 @@ class Captured:
 
 
 class Inspection:
-    _entry: Entry | None
+    _entry: FusionEntry | None
     _recorder: Recorder | None
-    _segmented: Segmented | None
-    _captured: Captured | None
-    _scheduled: Entry | None  # what the last call ran, if a hook had a say
-    _saved_call: tuple[Entry, str] | None
-    _hooks: Hooks
+    _segmented: SegmentedFusion | None
+    _captured: CapturedOutput | None
+    _scheduled: FusionEntry | None  # what the last call ran, if a hook had a say
+    _saved_call: tuple[FusionEntry, str] | None
 
     @abstractmethod
-    def _built(self) -> Entry: ...
+    def _built(self) -> FusionEntry: ...
+
+    @abstractmethod
+    def _entry_for(
+        self, inputs: Sequence[Any], device: torch.device | None = None, *, override: bool = True
+    ) -> FusionEntry: ...
 
     def id(self) -> int | None:
         """The same for equal definitions. None until this one is complete."""
@@ -185,10 +188,6 @@ class Inspection:
         fusion = self._entry_for(inputs).fusion
         return tolerances(fusion.definition.trace(constants(fusion, flattened(inputs))))
 
-    def _exist_schedule(self, inputs: Sequence[Any], device: Device | None = None) -> bool:
-        """Whether `schedule` has run for inputs like these. nvFuser's programs ask."""
-        return self._hooks.has_run(self, self._built(), flattened(inputs), checked_device(device))
-
     def _repro_error_str(self, doing: str, inputs: Sequence[Any] | None = None) -> str:
         """As in nvFuser, for programs that call it."""
         call = None if inputs is None else repro.describe(inputs)
@@ -197,12 +196,6 @@ class Inspection:
     def _records(self) -> Sequence[Record]:
         source = self._entry or self._recorder
         return source.records if source else ()
-
-    def _entry_for(
-        self, inputs: Sequence[Any], device: torch.device | None = None, *, override: bool = True
-    ) -> Entry:
-        """What `execute` would run, which has the shardings of `multidevice_schedule`."""
-        return self._hooks.run(self, self._built(), flattened(inputs), device, override=override)
 
     def _program_for(
         self, inputs: Sequence[Any], device: Device | None, *, override: bool
@@ -213,7 +206,7 @@ class Inspection:
 
     def _last_programs(self) -> list[Program]:
         whole = self._scheduled or self._built()
-        entries = [p.entry for p in self._segmented.pieces] if self._segmented else [whole]
+        entries = [p.entry for p in self._segmented.segments] if self._segmented else [whole]
         programs = [entry.fusion.last_program for entry in entries if entry.fusion.last_program]
         if len(programs) < len(entries):
             raise DistfuseError(

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 import torch
 
 # A tool that listens to NVTX, as Nsight Systems and Compute do, starts the process with this set.
-NVTX_IS_HEARD = "NVTX_INJECTION64_PATH" in os.environ and torch.version.cuda is not None
+NVTX_TOOL_ATTACHED = "NVTX_INJECTION64_PATH" in os.environ and torch.version.cuda is not None
 
 
 @contextlib.contextmanager
 def named_range(name: str) -> Iterator[None]:
     with contextlib.ExitStack() as ranges:
-        if NVTX_IS_HEARD:
+        if NVTX_TOOL_ATTACHED:
             ranges.enter_context(torch.cuda.nvtx.range(name))
         if torch.autograd.profiler._is_profiler_enabled:
             ranges.enter_context(torch.profiler.record_function(name))

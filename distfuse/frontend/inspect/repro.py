@@ -14,7 +14,7 @@ import torch
 from distfuse.frontend.data_type import DataType
 from distfuse.frontend.handles import Handle
 from distfuse.frontend.record import script
-from distfuse.frontend.record.records import Record
+from distfuse.frontend.trace.records import Record
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, from_dtensor, is_dtensor

@@ -19,7 +19,7 @@ _ULPS = 128  # for a few dozen roundings, or for one of the fast transcendental 
 
 
 @dataclass(frozen=True, slots=True)
-class _History:
+class _ErrorSources:
     """The worst that a value has been through."""
 
     rounding: float = 0.0  # the epsilon of the coarsest type that it was held in
@@ -29,17 +29,17 @@ class _History:
 
 def tolerances(graph: Graph) -> list[tuple[float, float]]:
     """`(atol, rtol)` for each output, where the inputs' magnitudes are about 1."""
-    histories: dict[Value, _History] = dict.fromkeys(graph.inputs, _History())
+    sources_of: dict[Value, _ErrorSources] = dict.fromkeys(graph.inputs, _ErrorSources())
     for node in graph.nodes:
-        before = [_History(terms=_terms(node)), *(histories[arg] for arg in node.args)]
+        before = [_ErrorSources(terms=_terms(node)), *(sources_of[arg] for arg in node.args)]
         for value in node.results:
-            histories[value] = _History(
+            sources_of[value] = _ErrorSources(
                 max(_epsilon(value.dtype), *(x.rounding for x in before)),
                 max(_epsilon(value.dtype.arithmetic), *(x.arithmetic for x in before)),
                 max(x.terms for x in before),
             )
     return [
-        _tolerance(histories[value]) if _epsilon(value.dtype) else (0.0, 0.0)
+        _tolerance(sources_of[value]) if _epsilon(value.dtype) else (0.0, 0.0)
         for value in graph.outputs
     ]
 
@@ -66,10 +66,10 @@ def assert_close(
         )
 
 
-def _tolerance(history: _History) -> tuple[float, float]:
+def _tolerance(sources: _ErrorSources) -> tuple[float, float]:
     """The errors of a sum add up as a random walk, and stay when its terms cancel."""
-    rounding, arithmetic = 2 * history.rounding, _ULPS * history.arithmetic
-    return rounding + arithmetic * math.sqrt(history.terms), rounding + arithmetic
+    rounding, arithmetic = 2 * sources.rounding, _ULPS * sources.arithmetic
+    return rounding + arithmetic * math.sqrt(sources.terms), rounding + arithmetic
 
 
 def _terms(node: Node) -> int:

@@ -7,12 +7,13 @@ import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from distfuse.frontend.handles import HandleOwner
 from distfuse.frontend.record.cache import entry_of
-from distfuse.frontend.record.fusion_table import Entry
+from distfuse.frontend.record.fusion_table import FusionEntry
 from distfuse.ir.errors import ScheduleError
 from distfuse.runtime.jit.aliasing import overlapping
 from distfuse.runtime.jit.definition import NumberParameter
@@ -20,14 +21,23 @@ from distfuse.runtime.jit.fusion import Fusion
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, local_of
 
 if TYPE_CHECKING:  # few definitions have a hook, so what serves one is imported when it first runs
-    from distfuse.frontend.nvfuser.multidevice.annotator import Annotator
-    from distfuse.frontend.nvfuser.multidevice.outline import Outline
-    from distfuse.frontend.nvfuser.scheduling.scheduler import Scheduler
+    from distfuse.frontend.nvfuser.multidevice.annotator import ShardingAnnotator
+    from distfuse.frontend.nvfuser.scheduling.scheduler import UserScheduler
+    from distfuse.frontend.nvfuser.unsimplified import UnsimplifiedGraph
 
 _MAX_SIGNATURES = 1024
 
-_ANNOTATOR: ContextVar[Annotator | Scheduler | None] = ContextVar("annotator", default=None)
-_OUTLINES: weakref.WeakKeyDictionary[Fusion, Outline] = weakref.WeakKeyDictionary()
+_ANNOTATOR: ContextVar[ShardingAnnotator | UserScheduler | None] = ContextVar(
+    "annotator", default=None
+)
+_ABSTRACT_GRAPHS: weakref.WeakKeyDictionary[Fusion, UnsimplifiedGraph] = weakref.WeakKeyDictionary()
+
+
+class HookOwner(HandleOwner, Protocol):
+    """What running a hook needs of a `FusionDefinition`."""
+
+    schedule: Callable[[], None] | None
+    multidevice_schedule: Callable[[], None] | None
 
 
 class SchedOperators:
@@ -48,7 +58,9 @@ class SchedOperators:
         return functools.partial(_call, annotator, name)
 
 
-def _call(annotator: Annotator | Scheduler, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call(
+    annotator: ShardingAnnotator | UserScheduler, name: str, /, *args: Any, **kwargs: Any
+) -> Any:
     try:
         return getattr(annotator, name)(*args, **kwargs)
     except ScheduleError as error:
@@ -61,18 +73,18 @@ class Hooks:
     """Calls a definition's hook once for each device and each layout of its inputs."""
 
     def __init__(self) -> None:
-        self._seen: dict[Hashable, Entry] = {}
+        self._seen: dict[Hashable, FusionEntry] = {}
 
     def run(
         self,
-        fd: Any,
-        entry: Entry,
+        fd: HookOwner,
+        entry: FusionEntry,
         arguments: Sequence[Any],
         device: torch.device | None,
         *,
         override: bool,
         again: bool = False,
-    ) -> Entry:
+    ) -> FusionEntry:
         """What to run in place of `entry`."""
         schedule, multidevice = fd.schedule, fd.multidevice_schedule
         if schedule and multidevice:
@@ -84,20 +96,27 @@ class Hooks:
         signature = _signature(hook, entry, arguments, device)
         if not again and (known := self._seen.get(signature)):
             return known
-        entry = _annotated(fd, entry) if multidevice else _scheduled(fd, entry, arguments, device)
+        if multidevice:
+            entry = _run_multidevice_schedule(fd, hook, entry)
+        else:
+            entry = _run_schedule(fd, hook, entry, arguments, device)
         if len(self._seen) >= _MAX_SIGNATURES:
             self._seen.clear()
         self._seen[signature] = entry
         return entry
 
     def has_run(
-        self, fd: Any, entry: Entry, arguments: Sequence[Any], device: torch.device | None
+        self,
+        fd: HookOwner,
+        entry: FusionEntry,
+        arguments: Sequence[Any],
+        device: torch.device | None,
     ) -> bool:
         return _signature(fd.schedule, entry, arguments, device) in self._seen
 
 
 def _signature(
-    hook: Any, entry: Entry, arguments: Sequence[Any], device: torch.device | None
+    hook: Any, entry: FusionEntry, arguments: Sequence[Any], device: torch.device | None
 ) -> Hashable:
     """With all else that a graph depends on, since a schedule is made for one graph."""
     pairs = zip(entry.fusion.definition.parameters, arguments)
@@ -108,15 +127,19 @@ def _signature(
     return hook, device, updated and overlapping([*strided], updated), *layouts, *numbers
 
 
-def _scheduled(
-    fd: Any, entry: Entry, arguments: Sequence[Any], device: torch.device | None
-) -> Entry:
+def _run_schedule(
+    fd: HandleOwner,
+    hook: Callable[[], None],
+    entry: FusionEntry,
+    arguments: Sequence[Any],
+    device: torch.device | None,
+) -> FusionEntry:
     from distfuse.frontend.nvfuser.scheduling.planning import scheduled
-    from distfuse.frontend.nvfuser.scheduling.scheduler import Scheduler
-    from distfuse.frontend.nvfuser.scheduling.subject import Subject
+    from distfuse.frontend.nvfuser.scheduling.scheduled_call import ScheduledCall
+    from distfuse.frontend.nvfuser.scheduling.scheduler import UserScheduler
 
-    with _answering(scheduler := Scheduler(fd, Subject(entry, arguments, device))):
-        fd.schedule()
+    with _answering(scheduler := UserScheduler(fd, ScheduledCall(entry, arguments, device))):
+        hook()
     try:
         return scheduled(scheduler)
     except ScheduleError as error:
@@ -124,7 +147,7 @@ def _scheduled(
 
 
 @contextlib.contextmanager
-def _answering(annotator: Annotator | Scheduler) -> Iterator[None]:
+def _answering(annotator: ShardingAnnotator | UserScheduler) -> Iterator[None]:
     token = _ANNOTATOR.set(annotator)
     try:
         yield
@@ -132,17 +155,19 @@ def _answering(annotator: Annotator | Scheduler) -> Iterator[None]:
         _ANNOTATOR.reset(token)
 
 
-def _annotated(fd: Any, entry: Entry) -> Entry:
-    from distfuse.frontend.nvfuser.multidevice.annotator import Annotator
-    from distfuse.frontend.nvfuser.multidevice.outline import Outline
+def _run_multidevice_schedule(
+    fd: HandleOwner, hook: Callable[[], None], entry: FusionEntry
+) -> FusionEntry:
+    from distfuse.frontend.nvfuser.multidevice.annotator import ShardingAnnotator
     from distfuse.frontend.nvfuser.multidevice.translate import translate
+    from distfuse.frontend.nvfuser.unsimplified import UnsimplifiedGraph
 
-    if entry.fusion not in _OUTLINES:
-        _OUTLINES[entry.fusion] = Outline(entry.records)
-    annotator = Annotator(fd, outline := _OUTLINES[entry.fusion])
+    if entry.fusion not in _ABSTRACT_GRAPHS:
+        _ABSTRACT_GRAPHS[entry.fusion] = UnsimplifiedGraph(entry.records)
+    annotator = ShardingAnnotator(fd, graph := _ABSTRACT_GRAPHS[entry.fusion])
     with _answering(annotator):
-        fd.multidevice_schedule()
-    return entry_of(translate(outline, annotator.nests)) if annotator.nests else entry
+        hook()
+    return entry_of(translate(graph, annotator.annotations)) if annotator.annotations else entry
 
 
 def _layout(x: Any) -> Hashable:

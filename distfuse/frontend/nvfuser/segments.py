@@ -10,10 +10,10 @@ import torch
 
 from distfuse.frontend.inspect.plans import constants
 from distfuse.frontend.record.cache import entry_of
-from distfuse.frontend.record.fusion_table import Entry
-from distfuse.frontend.record.records import Ref
+from distfuse.frontend.record.fusion_table import FusionEntry
 from distfuse.frontend.record.replay import Replay
-from distfuse.frontend.record.rewriting import Writer, operands
+from distfuse.frontend.record.rewriting import RecordWriter, operands
+from distfuse.frontend.trace.records import Ref
 from distfuse.frontend.trace.tracer import Tracer
 from distfuse.ir.dtypes import Category
 from distfuse.ir.errors import ShardingError
@@ -32,44 +32,44 @@ Run = Callable[[Fusion, Sequence[Any], torch.device | None], list[Any]]
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
-    entry: Entry
+class SegmentDefinition:
+    entry: FusionEntry
     reads: tuple[int | Ref, ...]  # positions of the whole's arguments, or earlier pieces' results
     writes: tuple[Ref, ...]  # the last piece returns the whole's outputs instead
 
 
 @dataclass(frozen=True, slots=True)
-class Segmented:
-    whole: Entry
-    pieces: tuple[Piece, ...]
+class SegmentedFusion:
+    whole: FusionEntry
+    segments: tuple[SegmentDefinition, ...]
 
     def execute(self, arguments: Sequence[Any], device: torch.device | None, run: Run) -> list[Any]:
         device = check_call(self.whole.fusion.definition, arguments, device).device
         known: dict[int | Ref, Any] = dict(enumerate(arguments))
-        for piece in self.pieces:
-            outputs = run(piece.entry.fusion, [known[source] for source in piece.reads], device)
-            known.update(zip(piece.writes, outputs))
+        for segment in self.segments:
+            outputs = run(segment.entry.fusion, [known[source] for source in segment.reads], device)
+            known.update(zip(segment.writes, outputs))
         return outputs
 
 
-def cut(entry: Entry, arguments: Sequence[Any]) -> Segmented:
+def segment_fusion(entry: FusionEntry, arguments: Sequence[Any]) -> SegmentedFusion:
     if entry.fusion.definition.meshes:
         raise ShardingError(
             "fd.segment cannot cut a sharded definition. fd.explain shows its steps."
         )
-    return Segmented(entry, _Cutter(entry, arguments).pieces())
+    return SegmentedFusion(entry, _RecordSegmenter(entry, arguments).segments())
 
 
-class _Cutter:
+class _RecordSegmenter:
     """Records go by their position. One whose results are stored belongs to one piece, its home.
 
     Any other is repeated by each piece that needs it, as the planner repeats views and scalars.
     """
 
-    def __init__(self, entry: Entry, arguments: Sequence[Any]) -> None:
+    def __init__(self, entry: FusionEntry, arguments: Sequence[Any]) -> None:
         self._records = records = entry.records
-        self._maker = {r.ref: k for k, record in enumerate(records) for r in record.results}
-        self._draft = Replay(Tracer())
+        self._producer = {r.ref: k for k, record in enumerate(records) for r in record.results}
+        self._abstract = Replay(Tracer())
         self._concrete = Replay(Tracer(constants(entry.fusion, arguments)))
         self._concrete.catch_up(records)
         self._parameters: list[range] = []  # that each record declares
@@ -79,33 +79,37 @@ class _Cutter:
             id(n.origin) for n in entry.fusion.definition.abstract_graph.nodes if n.op.has_effects
         }
         for k, record in enumerate(records):
-            tracer, declared = self._draft.tracer, len(self._draft.tracer.parameters)
-            self._draft.apply(record.name, record.arguments, record.origin)
+            tracer, declared = self._abstract.tracer, len(self._abstract.tracer.parameters)
+            self._abstract.apply(record.name, record.arguments, record.origin)
             self._parameters.append(range(declared, len(tracer.parameters)))
             if tracer._random_ops or tracer._updates.written or id(record.origin) in effects:
                 self._first_effect = min(self._first_effect, k)
         self._declared = {
             n
-            for p in self._draft.tracer.parameters
+            for p in self._abstract.tracer.parameters
             if isinstance(p, TensorParameter)
             for n in p.shape
         }
-        self._homes = self._find_homes(entry.fusion.program_for(arguments))
+        self._segment_of = self._assign_segments(entry.fusion.program_for(arguments))
 
-    def pieces(self) -> tuple[Piece, ...]:
+    def segments(self) -> tuple[SegmentDefinition, ...]:
         """Made last first, so that each knows what the later ones want of it."""
-        *earlier, last = sorted({0, *self._homes.values()})
-        pieces = [self._piece(last, [], [k for k, home in self._homes.items() if home == last])]
-        wanted = {source for source in pieces[0].reads if isinstance(source, Ref)}
+        *earlier, last = sorted({0, *self._segment_of.values()})
+        segments = [
+            self._segment(last, [], [k for k, index in self._segment_of.items() if index == last])
+        ]
+        wanted = {source for source in segments[0].reads if isinstance(source, Ref)}
         for step in reversed(earlier):
-            writes = [ref for ref in wanted if self._homes[self._maker[ref]] == step]
+            writes = [ref for ref in wanted if self._segment_of[self._producer[ref]] == step]
             if writes:
                 writes.sort(key=lambda ref: ref.index)
-                pieces.append(self._piece(step, writes, [self._maker[ref] for ref in writes]))
-                wanted.update(source for source in pieces[-1].reads if isinstance(source, Ref))
-        return tuple(reversed(pieces))
+                segments.append(
+                    self._segment(step, writes, [self._producer[ref] for ref in writes])
+                )
+                wanted.update(source for source in segments[-1].reads if isinstance(source, Ref))
+        return tuple(reversed(segments))
 
-    def _find_homes(self, program: h.Program) -> dict[int, int]:
+    def _assign_segments(self, program: h.Program) -> dict[int, int]:
         work = [step for step in program.steps if isinstance(step, h.Launch | h.LibraryCall)]
         # By identity: two calls on one line have equal origins.
         made = [(v.node, k) for k, step in enumerate(work) for v in _results(step)]
@@ -113,16 +117,16 @@ class _Cutter:
         copied = [(node.args[0].node, k) for node, k in made if type(node.op) is Copy]
         stored = {id(node.origin): k for node, k in [*reversed(copied), *made]}
         last = max(len(work) - 1, 0)
-        homes: dict[int, int] = {}
+        segment_of: dict[int, int] = {}
         earliest: list[int] = []  # the first piece in which each record's operands exist
         for k, record in enumerate(self._records):
-            step = max((earliest[self._maker[ref]] for ref in operands(record)), default=0)
+            step = max((earliest[self._producer[ref]] for ref in operands(record)), default=0)
             if not record.results or (k >= self._first_effect and not self._parameters[k]):
-                homes[k] = step = last
+                segment_of[k] = step = last
             elif id(record.origin) in stored and self._can_pass(k):
-                homes[k] = step = max(step, stored[id(record.origin)])
+                segment_of[k] = step = max(step, stored[id(record.origin)])
             earliest.append(step)
-        return homes
+        return segment_of
 
     def _can_pass(self, k: int) -> bool:
         states = [self._concrete.states[result.ref.index] for result in self._records[k].results]
@@ -130,16 +134,16 @@ class _Cutter:
             isinstance(x, Value) and _is_worth_storing(x) for x in states
         )
 
-    def _piece(self, step: int, writes: Sequence[Ref], roots: Sequence[int]) -> Piece:
+    def _segment(self, step: int, writes: Sequence[Ref], roots: Sequence[int]) -> SegmentDefinition:
         kept, passed, stack = set(roots), set(), list(roots)
         while stack:
             for ref in operands(self._records[stack.pop()]):
-                if self._homes.get(maker := self._maker[ref], step) < step:
+                if self._segment_of.get(producer := self._producer[ref], step) < step:
                     passed.add(ref)
-                elif maker not in kept:
-                    kept.add(maker)
-                    stack.append(maker)
-        writer = Writer()
+                elif producer not in kept:
+                    kept.add(producer)
+                    stack.append(producer)
+        writer = RecordWriter()
         reads: list[int | Ref] = [*sorted(passed, key=lambda ref: ref.index)]
         for source in reads:
             assert isinstance(source, Ref)
@@ -149,36 +153,32 @@ class _Cutter:
             reads += self._parameters[k]
         for ref in writes:
             writer.add("add_output", self._origin(ref), writer.renamed[ref])
-        return Piece(entry_of(writer.records), tuple(reads), tuple(writes))
+        return SegmentDefinition(entry_of(writer.records), tuple(reads), tuple(writes))
 
-    def _receive(self, writer: Writer, ref: Ref) -> None:
-        abstract_graph, concrete = self._draft.states[ref.index], self._concrete.states[ref.index]
-        assert isinstance(abstract_graph, Value)
+    def _receive(self, writer: RecordWriter, ref: Ref) -> None:
+        abstract, concrete = self._abstract.states[ref.index], self._concrete.states[ref.index]
+        assert isinstance(abstract, Value)
         assert isinstance(concrete, Value)
         shape, origin = (
-            tuple(map(self._extent, abstract_graph.shape, concrete.shape)),
+            tuple(map(self._extent, abstract.shape, concrete.shape)),
             self._origin(ref),
         )
-        tensor = writer.add(
-            "define_tensor", origin, shape, False, abstract_graph.dtype, ndim=len(shape)
-        )
-        if not shape and abstract_graph in self._draft.tracer.reduced:
+        tensor = writer.add("define_tensor", origin, shape, False, abstract.dtype, ndim=len(shape))
+        if not shape and abstract in self._abstract.tracer.reduced:
             # The result of a full reduction outranks other 0-d tensors in promotion: make it one.
-            keeps_dtype = (
-                "ops.sum" if abstract_graph.dtype.category is Category.COMPLEX else "ops.max"
-            )
+            keeps_dtype = "ops.sum" if abstract.dtype.category is Category.COMPLEX else "ops.max"
             row = writer.add("ops.broadcast", origin, tensor, (True,), ndim=1)
             tensor = writer.add(keeps_dtype, origin, row, (0,), ndim=0)
         writer.renamed[ref] = tensor
 
-    def _extent(self, abstract_graph: Int, concrete: Int) -> int:
+    def _extent(self, abstract: Int, concrete: Int) -> int:
         """A computed extent broadcasts in those calls where it is 1."""
-        if isinstance(abstract_graph, int):
-            return abstract_graph
-        return 1 if concrete == 1 and abstract_graph not in self._declared else -1
+        if isinstance(abstract, int):
+            return abstract
+        return 1 if concrete == 1 and abstract not in self._declared else -1
 
     def _origin(self, ref: Ref) -> Origin:
-        origin = self._records[self._maker[ref]].origin
+        origin = self._records[self._producer[ref]].origin
         return Origin(f"the result of {origin.call}", origin.location)
 
 

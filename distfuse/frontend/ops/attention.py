@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distfuse.frontend.trace.registry import operator
-from distfuse.frontend.trace.tracer import Scalar, Tracer
+from distfuse.frontend.trace.tracer import ScalarLike, Tracer
 from distfuse.ir import compose
 from distfuse.ir.builder import mismatch
 from distfuse.ir.dtypes import Category, DType
@@ -21,9 +21,9 @@ def sdpfa_fwd(
     query: Value,
     key: Value,
     value: Value,
-    dropout_p: Scalar | None = None,
-    is_causal: Scalar | None = None,
-    scale: Scalar | None = None,
+    dropout_p: ScalarLike | None = None,
+    is_causal: ScalarLike | None = None,
+    scale: ScalarLike | None = None,
 ) -> tuple[Value, Value, Value, Value]:
     """The output, its log-sum-exp, and the dropout's seed and offset, which are 0 without one."""
     _check_operands(b, query, key, value)
@@ -47,11 +47,11 @@ def sdpfa_bwd(
     value: Value,
     output: Value,
     log_sumexp: Value,
-    dropout_p: Scalar | None = None,
-    is_causal: Scalar | None = None,
-    philox_seed: Value | Scalar | None = None,
-    philox_offset: Value | Scalar | None = None,
-    scale: Scalar | None = None,
+    dropout_p: ScalarLike | None = None,
+    is_causal: ScalarLike | None = None,
+    philox_seed: Value | ScalarLike | None = None,
+    philox_offset: Value | ScalarLike | None = None,
+    scale: ScalarLike | None = None,
 ) -> tuple[Value, Value, Value]:
     """The gradients of query, key and value, from `sdpfa_fwd`'s arguments and results."""
     _check_operands(b, query, key, value)
@@ -100,7 +100,7 @@ def _require_shape(b: Tracer, name: str, x: Value, shape: Shape) -> None:
         b.require_equal(given, wanted, problem)
 
 
-def _options(b: Tracer, *options: Scalar | None) -> tuple[float, bool, float | None]:
+def _options(b: Tracer, *options: ScalarLike | None) -> tuple[float, bool, float | None]:
     dropout, causal, scale = (None if x is None else b.number(x) for x in options)
     probability = float((dropout or 0).real)
     if not 0 <= probability < 1:
@@ -119,7 +119,7 @@ def _heads(b: Tracer, query: Value) -> Value:
     return compose.positions(b, query.shape[:2])
 
 
-def _state(b: Tracer, number: Value | Scalar | None) -> Value:
+def _state(b: Tracer, number: Value | ScalarLike | None) -> Value:
     x = None if number is None else b.value(number)
     if x is None or x.ndim or x.dtype is not DType.i64:
         raise b.error("dropout needs sdpfa_fwd's philox_seed and philox_offset: one int64 each")

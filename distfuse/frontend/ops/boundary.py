@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distfuse.frontend.trace.registry import operator, recorded
-from distfuse.frontend.trace.tracer import Extents, Operand, ScalarValue, Tracer, VectorValue
+from distfuse.frontend.trace.tracer import Extents, ScalarValue, TensorOrScalar, Tracer, VectorValue
 from distfuse.ir import compose
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.errors import ShardingError
@@ -98,13 +98,13 @@ def stride_order_(b: Tracer, arg: Value, stride_order: Sequence[int]) -> Value:
 
 
 @operator
-def set_(b: Tracer, arg: Operand, /) -> Value | ScalarValue:
+def set_(b: Tracer, arg: TensorOrScalar, /) -> Value | ScalarValue:
     """A copy."""
     return b.add(Copy(), arg) if isinstance(arg, Value) else ScalarValue(b.value(arg))
 
 
 @operator
-def segment_set(b: Tracer, arg: Operand, /) -> Value | ScalarValue:
+def segment_set(b: Tracer, arg: TensorOrScalar, /) -> Value | ScalarValue:
     """A copy that is stored, and that only later kernels read."""
     return b.add(Boundary(), arg) if isinstance(arg, Value) else ScalarValue(b.value(arg))
 

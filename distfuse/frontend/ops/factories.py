@@ -6,7 +6,7 @@ import math
 
 from distfuse.frontend.trace.promotion import converted
 from distfuse.frontend.trace.registry import operator
-from distfuse.frontend.trace.tracer import Extents, Scalar, Tracer
+from distfuse.frontend.trace.tracer import Extents, ScalarLike, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.graph import Value
@@ -17,16 +17,16 @@ from distfuse.ir.simplify import constant_in
 
 
 @operator
-def full(b: Tracer, shape: Extents, fill_value: Scalar, dtype: DType) -> Value:
+def full(b: Tracer, shape: Extents, fill_value: ScalarLike, dtype: DType) -> Value:
     return b.add(Broadcast(b.shape(shape), ()), *converted(b, [fill_value], dtype))
 
 
 @operator
 def iota(
     b: Tracer,
-    length: Scalar,
-    start: Scalar | None = None,
-    step: Scalar | None = None,
+    length: ScalarLike,
+    start: ScalarLike | None = None,
+    step: ScalarLike | None = None,
     dtype: DType = DType.i64,
 ) -> Value:
     """start + i * step, for each i below `length`."""
@@ -38,7 +38,7 @@ def iota(
         b, [0 if start is None else start, 1 if step is None else step], dtype.arithmetic
     )
     constants = [constant_in(first), constant_in(stride)]
-    if b.is_draft and (
+    if b.is_abstract and (
         constants[1] == 0 or any(isinstance(c, float) and not math.isfinite(c) for c in constants)
     ):
         raise b.error("the start and the step must be finite, and the step not zero")
@@ -48,7 +48,7 @@ def iota(
 
 
 @operator
-def eye(b: Tracer, n: Scalar, m: Scalar | None = None, dtype: DType = DType.f32) -> Value:
+def eye(b: Tracer, n: ScalarLike, m: ScalarLike | None = None, dtype: DType = DType.f32) -> Value:
     """Ones on the diagonal of n rows and m columns, by default n."""
     diagonals = compose.diagonals(b, b.shape([n, n if m is None else m]))
     return compose.cast(b, compose.apply(b, fn.EQ, diagonals, 0), dtype)

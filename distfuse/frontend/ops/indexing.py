@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from distfuse.frontend.trace.registry import operator
-from distfuse.frontend.trace.tracer import Operand, Scalar, Tracer
+from distfuse.frontend.trace.tracer import ScalarLike, TensorOrScalar, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category
 from distfuse.ir.expr import product
@@ -54,7 +54,7 @@ def index_select(b: Tracer, arg: Value, index: Value, dim: int) -> Value:
 
 
 @operator
-def select(b: Tracer, arg: Value, index: Scalar, dim: int) -> Value:
+def select(b: Tracer, arg: Value, index: ScalarLike, dim: int) -> Value:
     """Drops the axis. A negative index counts from its end."""
     axis = b.axis(dim, arg.ndim)
     b.require_category(b.value(index).dtype, Category.INTEGER)
@@ -66,13 +66,13 @@ def select(b: Tracer, arg: Value, index: Scalar, dim: int) -> Value:
 
 
 @operator
-def scatter(b: Tracer, arg: Value, index: Value, src: Operand, dim: int) -> Value:
+def scatter(b: Tracer, arg: Value, index: Value, src: TensorOrScalar, dim: int) -> Value:
     """As `torch.scatter`: of several values for one position, any may win."""
     return _scatter(b, arg, index, src, dim, adds=False)
 
 
 @operator
-def scatter_add(b: Tracer, arg: Value, index: Value, src: Operand, dim: int) -> Value:
+def scatter_add(b: Tracer, arg: Value, index: Value, src: TensorOrScalar, dim: int) -> Value:
     """As `torch.scatter_add`: values for one position add up in no fixed order."""
     return _scatter(b, arg, index, src, dim, adds=True)
 
@@ -82,11 +82,11 @@ def embedding_fwd(
     b: Tracer,
     input: Value,
     weight: Value,
-    padding_idx: Scalar | None = None,
-    max_norm: Scalar | None = None,
-    norm_type: Scalar | None = None,
-    scale_grad_by_freq: Scalar | None = None,
-    sparse: Scalar | None = None,
+    padding_idx: ScalarLike | None = None,
+    max_norm: ScalarLike | None = None,
+    norm_type: ScalarLike | None = None,
+    scale_grad_by_freq: ScalarLike | None = None,
+    sparse: ScalarLike | None = None,
 ) -> Value:
     """The rows of `weight`, scaled down to `max_norm`. The other options concern gradients."""
     if weight.ndim != 2:
@@ -115,7 +115,9 @@ def _within_norm(b: Tracer, rows: Value, limit: Value, order: float) -> Value:
     )
 
 
-def _scatter(b: Tracer, base: Value, index: Value, src: Operand, dim: int, *, adds: bool) -> Value:
+def _scatter(
+    b: Tracer, base: Value, index: Value, src: TensorOrScalar, dim: int, *, adds: bool
+) -> Value:
     axis = _indexed_axis(b, base, index, dim)
     _cropped(b, base, with_entry(index.shape, axis, base.shape[axis]))
     if isinstance(src, Value):

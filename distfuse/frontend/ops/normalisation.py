@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from distfuse.frontend.trace.promotion import converted, promoted
 from distfuse.frontend.trace.registry import operator
-from distfuse.frontend.trace.tracer import Scalar, Tracer
+from distfuse.frontend.trace.tracer import ScalarLike, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category
 from distfuse.ir.expr import maximum, product
@@ -23,8 +23,8 @@ def batch_norm(
     bias: Value | None,
     running_mean: Value | None,
     running_var: Value | None,
-    momentum: Scalar,
-    eps: Scalar,
+    momentum: ScalarLike,
+    eps: ScalarLike,
     training: bool,
     channels_last: bool = False,
 ) -> tuple[Value, Value, Value]:
@@ -67,7 +67,7 @@ def _per_channel(b: Tracer, function: Function, x: Value, vector: Value, channel
     return b.add(function, x, compose.broadcast_to(b, vector, x.shape, (channel,)))
 
 
-def _blended(b: Tracer, running: Value, batch: Value, momentum: Scalar) -> tuple[Value, Value]:
+def _blended(b: Tracer, running: Value, batch: Value, momentum: ScalarLike) -> tuple[Value, Value]:
     """The input behind a running statistic, and its next value."""
     target = running.node.args[0] if isinstance(running.node.op, Cast) else running
     if not b.is_input(target):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distfuse.frontend.trace.registry import operator
-from distfuse.frontend.trace.tracer import Scalar, Tracer
+from distfuse.frontend.trace.tracer import ScalarLike, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import product
@@ -36,23 +36,23 @@ def _position_of(
     axes = tuple(range(arg.ndim))
     if dim is not None:
         axes = axes[b.axis(dim, max(arg.ndim, 1)) :][:1]
-    must_materialise = pick(arg.shape, axes)
-    if equal(product(must_materialise), 0):
+    extents = pick(arg.shape, axes)
+    if equal(product(extents), 0):
         raise b.error(f"there is no element to choose along axes {list(axes)} of {list(arg.shape)}")
     x = compose.cast(b, arg, arg.dtype.arithmetic)
     best = compose.restore_axes(b, compose.reduce(b, combiner, x, axes), axes, x.shape)
     found = b.add(fn.EQ, x, best)
     if x.dtype.category is Category.FLOAT:
         found = b.add(fn.BITWISE_OR, found, b.add(fn.ISNAN, x))
-    positions = b.add(Broadcast(x.shape, axes), compose.positions(b, must_materialise))
-    candidates = compose.apply(b, Where(), found, positions, product(must_materialise) - 1)
+    positions = b.add(Broadcast(x.shape, axes), compose.positions(b, extents))
+    candidates = compose.apply(b, Where(), found, positions, product(extents) - 1)
     first = compose.reduce(b, MIN, candidates, axes)
     return compose.restore_axes(b, first, axes) if keepdim else first
 
 
 @operator
 def topk(
-    b: Tracer, arg: Value, k: Scalar, dim: int = -1, largest: bool = True, sorted: bool = False
+    b: Tracer, arg: Value, k: ScalarLike, dim: int = -1, largest: bool = True, sorted: bool = False
 ) -> tuple[Value, Value]:
     """The values and their indices."""
     x, (count,) = _sortable(b, arg), b.shape([k])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from distfuse.frontend.trace.promotion import common, converted, floating, like, promoted
 from distfuse.frontend.trace.registry import operator, recorded
-from distfuse.frontend.trace.tracer import Operand, Scalar, ScalarValue, Tracer
+from distfuse.frontend.trace.tracer import ScalarLike, ScalarValue, TensorOrScalar, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.graph import Value
@@ -16,7 +16,9 @@ from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.pointwise import Copy, Function, Where
 from distfuse.ir.simplify import constant_in
 
-Rule = Callable[[Tracer, Sequence[Operand]], DType]  # gives the type to convert operands to
+PromotionRule = Callable[
+    [Tracer, Sequence[TensorOrScalar]], DType
+]  # gives the type to convert operands to
 Formula = Function | Callable[..., Value]  # the latter takes the tracer and converted operands
 Result = Value | ScalarValue
 
@@ -27,7 +29,11 @@ INTEGERS = (Category.INTEGER,)
 
 
 def _apply(
-    b: Tracer, formula: Formula, rule: Rule, takes: Sequence[Category], *operands: Operand
+    b: Tracer,
+    formula: Formula,
+    rule: PromotionRule,
+    takes: Sequence[Category],
+    *operands: TensorOrScalar,
 ) -> Result:
     dtype = rule(b, operands)
     b.require_category(dtype, *takes)
@@ -37,31 +43,35 @@ def _apply(
     return like(formula(b, *args), operands)
 
 
-def _unary(rule: Rule, takes: Sequence[Category], *same_name: Function, **named: Formula) -> None:
+def _unary(
+    rule: PromotionRule, takes: Sequence[Category], *same_name: Function, **named: Formula
+) -> None:
     def define(name: str, formula: Formula) -> None:
         @recorded(f"ops.{name}")
-        def op(b: Tracer, arg: Operand, /) -> Result:
+        def op(b: Tracer, arg: TensorOrScalar, /) -> Result:
             return _apply(b, formula, rule, takes, arg)
 
     for name, formula in ({f.name: f for f in same_name} | named).items():
         define(name, formula)
 
 
-def _binary(rule: Rule, takes: Sequence[Category], *same_name: Function, **named: Formula) -> None:
+def _binary(
+    rule: PromotionRule, takes: Sequence[Category], *same_name: Function, **named: Formula
+) -> None:
     def define(name: str, formula: Formula) -> None:
         @recorded(f"ops.{name}")
-        def op(b: Tracer, left: Operand, right: Operand, /) -> Result:
+        def op(b: Tracer, left: TensorOrScalar, right: TensorOrScalar, /) -> Result:
             return _apply(b, formula, rule, takes, left, right)
 
     for name, formula in ({f.name: f for f in same_name} | named).items():
         define(name, formula)
 
 
-def _boolean(b: Tracer, operands: Sequence[Operand]) -> DType:
+def _boolean(b: Tracer, operands: Sequence[TensorOrScalar]) -> DType:
     return DType.b8
 
 
-def _full_precision(b: Tracer, operands: Sequence[Operand]) -> DType:
+def _full_precision(b: Tracer, operands: Sequence[TensorOrScalar]) -> DType:
     if (dtype := common(b, operands)) not in (DType.f32, DType.f64):
         raise b.error(f"it takes torch.float32 or torch.float64, not {dtype.torch}")
     return dtype
@@ -136,7 +146,7 @@ _binary(_boolean, ANY, logical_and=fn.BITWISE_AND, logical_or=fn.BITWISE_OR)
 
 
 @operator
-def logical_right_shift(b: Tracer, left: Operand, right: Operand, /) -> Result:
+def logical_right_shift(b: Tracer, left: TensorOrScalar, right: TensorOrScalar, /) -> Result:
     """Shifts zeros in at the top of `left`, even where the result's type is wider."""
     size = b.value(left).dtype.itemsize
 
@@ -148,8 +158,12 @@ def logical_right_shift(b: Tracer, left: Operand, right: Operand, /) -> Result:
     return _apply(b, shift, common, INTEGERS, left, right)
 
 
-def _with_product(
-    b: Tracer, function: Function, start: Operand, factors: Sequence[Operand], scale: Scalar
+def _with_scaled_term(
+    b: Tracer,
+    function: Function,
+    start: TensorOrScalar,
+    factors: Sequence[TensorOrScalar],
+    scale: ScalarLike,
 ) -> Result:
     """`function(start, product)`. The scale has no say in the result's type, yet counts in full."""
     dtype, operands = promoted(b, [start, *factors]), [start, *factors, scale]
@@ -162,25 +176,38 @@ def _with_product(
 
 
 @operator
-def add_alpha(b: Tracer, left: Operand, right: Operand, alpha: Scalar, /) -> Result:
+def add_alpha(
+    b: Tracer, left: TensorOrScalar, right: TensorOrScalar, alpha: ScalarLike, /
+) -> Result:
     """left + right * alpha"""
-    return _with_product(b, fn.ADD, left, [right], alpha)
+    return _with_scaled_term(b, fn.ADD, left, [right], alpha)
 
 
 @operator
-def sub_alpha(b: Tracer, left: Operand, right: Operand, alpha: Scalar, /) -> Result:
+def sub_alpha(
+    b: Tracer, left: TensorOrScalar, right: TensorOrScalar, alpha: ScalarLike, /
+) -> Result:
     """left - right * alpha"""
-    return _with_product(b, fn.SUB, left, [right], alpha)
+    return _with_scaled_term(b, fn.SUB, left, [right], alpha)
 
 
 @operator
-def addcmul(b: Tracer, arg: Operand, left: Operand, right: Operand, value: Scalar, /) -> Result:
+def addcmul(
+    b: Tracer,
+    arg: TensorOrScalar,
+    left: TensorOrScalar,
+    right: TensorOrScalar,
+    value: ScalarLike,
+    /,
+) -> Result:
     """arg + left * right * value"""
-    return _with_product(b, fn.ADD, arg, [left, right], value)
+    return _with_scaled_term(b, fn.ADD, arg, [left, right], value)
 
 
 @operator
-def lerp(b: Tracer, start: Operand, end: Operand, weight: Operand, /) -> Result:
+def lerp(
+    b: Tracer, start: TensorOrScalar, end: TensorOrScalar, weight: TensorOrScalar, /
+) -> Result:
     """start + weight * (end - start), computed from the nearer end so that both are exact."""
 
     def interpolate(b: Tracer, start: Value, end: Value, weight: Value) -> Value:
@@ -195,14 +222,16 @@ def lerp(b: Tracer, start: Operand, end: Operand, weight: Operand, /) -> Result:
 
 
 @operator
-def where(b: Tracer, condition: Operand, left: Operand, right: Operand, /) -> Result:
+def where(
+    b: Tracer, condition: TensorOrScalar, left: TensorOrScalar, right: TensorOrScalar, /
+) -> Result:
     if (dtype := b.value(condition).dtype) is not DType.b8:
         raise b.error(f"the condition must be torch.bool, not {dtype.torch}")
     choices = converted(b, [left, right], common(b, [left, right]))
     return like(compose.apply(b, Where(), b.value(condition), *choices), [condition, left, right])
 
 
-def _for_comparing(b: Tracer, arg: Operand, *bounds: Scalar) -> list[Value]:
+def _for_comparing(b: Tracer, arg: TensorOrScalar, *bounds: ScalarLike) -> list[Value]:
     """In a type in which no bound wraps around."""
     for operand in (arg, *bounds):
         b.require_category(b.value(operand).dtype, *ORDERED)
@@ -211,7 +240,7 @@ def _for_comparing(b: Tracer, arg: Operand, *bounds: Scalar) -> list[Value]:
 
 
 @operator
-def clamp(b: Tracer, arg: Operand, low: Scalar, high: Scalar, /) -> Result:
+def clamp(b: Tracer, arg: TensorOrScalar, low: ScalarLike, high: ScalarLike, /) -> Result:
     """min(max(arg, low), high)"""
     x, least, most = _for_comparing(b, arg, low, high)
     clamped = compose.apply(b, fn.CLAMP_MAX, compose.apply(b, fn.CLAMP_MIN, x, least), most)
@@ -219,7 +248,7 @@ def clamp(b: Tracer, arg: Operand, low: Scalar, high: Scalar, /) -> Result:
 
 
 @operator
-def threshold(b: Tracer, arg: Operand, limit: Scalar, value: Scalar, /) -> Result:
+def threshold(b: Tracer, arg: TensorOrScalar, limit: ScalarLike, value: ScalarLike, /) -> Result:
     """value if arg <= limit else arg"""
     if b.value(limit).dtype.category is Category.FLOAT and b.value(arg).dtype.category in BITS:
         limit = ScalarValue(b.add(fn.FLOOR, b.value(limit)))
@@ -229,9 +258,9 @@ def threshold(b: Tracer, arg: Operand, limit: Scalar, value: Scalar, /) -> Resul
 
 
 @operator
-def cast(b: Tracer, arg: Operand, dtype: DType) -> Result:
+def cast(b: Tracer, arg: TensorOrScalar, dtype: DType) -> Result:
     x = b.value(arg)
     is_real = dtype.category in (Category.INTEGER, Category.FLOAT)
-    if b.is_draft and x.dtype.category is Category.COMPLEX and is_real:
+    if b.is_abstract and x.dtype.category is Category.COMPLEX and is_real:
         warnings.warn(f"{b.origin}: {dtype.torch} drops the imaginary part.", stacklevel=1)
     return like(compose.cast(b, x, dtype), [arg])

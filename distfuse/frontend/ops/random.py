@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from distfuse.frontend.trace.promotion import converted
 from distfuse.frontend.trace.registry import operator
-from distfuse.frontend.trace.tracer import Extents, Scalar, Tracer
+from distfuse.frontend.trace.tracer import Extents, ScalarLike, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.graph import Value
@@ -17,12 +17,12 @@ from distfuse.ir.shapes import Shape
 @operator
 def uniform(
     b: Tracer,
-    minval: Scalar,
-    maxval: Scalar,
+    minval: ScalarLike,
+    maxval: ScalarLike,
     shape: Extents,
     *,
-    rng_seed: Scalar | None = None,
-    rng_offset: Scalar | None = None,
+    rng_seed: ScalarLike | None = None,
+    rng_offset: ScalarLike | None = None,
     dtype: DType = DType.f32,
 ) -> Value:
     """On [minval, maxval)."""
@@ -34,12 +34,12 @@ def uniform(
 @operator
 def normal(
     b: Tracer,
-    mean: Scalar,
-    std: Scalar,
+    mean: ScalarLike,
+    std: ScalarLike,
     shape: Extents,
     *,
-    rng_seed: Scalar | None = None,
-    rng_offset: Scalar | None = None,
+    rng_seed: ScalarLike | None = None,
+    rng_offset: ScalarLike | None = None,
     dtype: DType = DType.f32,
 ) -> Value:
     unit = _draw(b, Normal, b.shape(shape), dtype, rng_seed, rng_offset)
@@ -48,7 +48,11 @@ def normal(
 
 @operator
 def rand_like(
-    b: Tracer, arg: Value, *, rng_seed: Scalar | None = None, rng_offset: Scalar | None = None
+    b: Tracer,
+    arg: Value,
+    *,
+    rng_seed: ScalarLike | None = None,
+    rng_offset: ScalarLike | None = None,
 ) -> Value:
     unit = _draw(b, Uniform, arg.shape, arg.dtype, rng_seed, rng_offset)
     return unit if unit.dtype is arg.dtype else _rounded(b, unit, 0, 1, arg.dtype)
@@ -56,7 +60,11 @@ def rand_like(
 
 @operator
 def randn_like(
-    b: Tracer, arg: Value, *, rng_seed: Scalar | None = None, rng_offset: Scalar | None = None
+    b: Tracer,
+    arg: Value,
+    *,
+    rng_seed: ScalarLike | None = None,
+    rng_offset: ScalarLike | None = None,
 ) -> Value:
     return compose.cast(b, _draw(b, Normal, arg.shape, arg.dtype, rng_seed, rng_offset), arg.dtype)
 
@@ -66,8 +74,8 @@ def _draw(
     distribution: type[Random],
     shape: Shape,
     dtype: DType,
-    seed: Scalar | None,
-    offset: Scalar | None,
+    seed: ScalarLike | None,
+    offset: ScalarLike | None,
 ) -> Value:
     """In the type that `dtype` computes in."""
     b.require_category(dtype, Category.FLOAT)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from distfuse.frontend.trace.promotion import converted
 from distfuse.frontend.trace.registry import operator, recorded
-from distfuse.frontend.trace.tracer import Scalar, Tracer
+from distfuse.frontend.trace.tracer import ScalarLike, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import product
@@ -84,7 +84,7 @@ def welford(b: Tracer, arg: Value, dims: Sequence[int]) -> tuple[Value, Value, V
 
 
 @operator
-def cumsum(b: Tracer, arg: Value, dim: int, init: Scalar | None = None) -> Value:
+def cumsum(b: Tracer, arg: Value, dim: int, init: ScalarLike | None = None) -> Value:
     """Running sums that start from `init`, in the type that `sum` gives."""
     dtype = _total_dtype(arg)
     x = compose.cast(b, b.add(Reshape(arg.shape or (1,)), arg), dtype.arithmetic)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from distfuse.codegen.elements import Element, walk
 from distfuse.codegen.schedule import Axis
 from distfuse.frontend.trace.registry import operator
-from distfuse.frontend.trace.tracer import Extents, Scalar, ScalarValue, Tracer, VectorValue
+from distfuse.frontend.trace.tracer import Extents, ScalarLike, ScalarValue, Tracer, VectorValue
 from distfuse.ir import compose
 from distfuse.ir.expr import Int, product, symbols
 from distfuse.ir.graph import Value
@@ -93,7 +93,7 @@ def repeat(b: Tracer, arg: Value, repeats: Extents) -> Value:
 def squeeze(b: Tracer, arg: Value, dims: Sequence[int], squeeze_expanded: bool = False) -> Value:
     axes = b.axes(dims, arg.ndim)
     for axis in axes:
-        if squeeze_expanded and (b.is_draft or _is_expanded(arg, axis)):
+        if squeeze_expanded and (b.is_abstract or _is_expanded(arg, axis)):
             arg = b.add(Slice(axis, 0, 1), arg)
         elif differ(arg.shape[axis], 1):
             wanted = "is not expanded and " * squeeze_expanded + "does not have size 1"
@@ -161,13 +161,13 @@ def slice_(
         )
         if step is not None and (not isinstance(step, int) or step < 1):
             raise b.error(f"the stride on axis {dim}, {step}, must be a positive integer")
-        if b.is_draft and (less(start, 0) or less(end, start)):
+        if b.is_abstract and (less(start, 0) or less(end, start)):
             raise b.error(
                 f"the range {start}:{end} on axis {dim} must not start below 0 or after its end"
             )
         start = _clamped(start, 0, extent)
         length = (_clamped(end, start, extent) - start + (step or 1) - 1) // (step or 1)
-        is_unknown = b.is_draft and (step is None or not isinstance(extent, int))
+        is_unknown = b.is_abstract and (step is None or not isinstance(extent, int))
         arg = b.add(
             Slice(dim, start, b.unknown() if is_unknown else b.computed(length), step or 1), arg
         )
@@ -180,7 +180,7 @@ def _clamped(index: Int, low: Int, extent: Int) -> Int:
 
 
 @operator
-def pad(b: Tracer, arg: Value, pad_widths: Extents, value: Scalar | None = None) -> Value:
+def pad(b: Tracer, arg: Value, pad_widths: Extents, value: ScalarLike | None = None) -> Value:
     """Pairs of widths, before and after, from the last axis backwards. Negative ones crop."""
     if len(pad_widths) % 2 or len(pad_widths) > 2 * arg.ndim:
         raise b.error(f"{len(pad_widths)} widths are not pairs for at most {arg.ndim} axes")

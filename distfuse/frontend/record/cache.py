@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
-from distfuse.frontend.record.fusion_table import Entry, FusionTable, Traced
+from distfuse.frontend.record.fusion_table import FusionEntry, FusionTable, TracedDefinition
 from distfuse.frontend.record.portable import labelled, rebound
-from distfuse.frontend.record.records import Record
 from distfuse.frontend.record.serialization import StoredCall, pack_records, unpack_records
-from distfuse.frontend.record.walk import Walk
+from distfuse.frontend.record.trie_cursor import TrieCursor
+from distfuse.frontend.trace.records import Record
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.runtime.backends.kernel_cache import KERNELS
 from distfuse.runtime.cache import atomic_file
@@ -123,7 +123,7 @@ def fusion_table() -> FusionTable:
     return _TABLE
 
 
-def entry_by_id(fusion_id: int) -> Entry:
+def entry_by_id(fusion_id: int) -> FusionEntry:
     try:
         entry = fusion_table().by_id(fusion_id, _trace_packed)
     except DistfuseError as error:
@@ -135,12 +135,12 @@ def entry_by_id(fusion_id: int) -> Entry:
     return entry
 
 
-def entry_of(records: Sequence[Record]) -> Entry:
+def entry_of(records: Sequence[Record]) -> FusionEntry:
     """The entry of the definition that these records make, which is added if it is new."""
-    walk = Walk(fusion_table())
+    cursor = TrieCursor(fusion_table())
     for record in records:
-        walk.step(record.name, record.arguments, record.origin.location)
-    return walk.finish()
+        cursor.step(record.name, record.arguments, record.origin.location)
+    return cursor.finish()
 
 
 def _load(path: Path, *, with_kernels: bool) -> None:
@@ -175,12 +175,12 @@ def _packed(records: Sequence[Record]) -> bytes:
     )
 
 
-def _trace_packed(records: bytes) -> Traced:
-    walk = Walk(_TABLE)
+def _trace_packed(records: bytes) -> TracedDefinition:
+    cursor = TrieCursor(_TABLE)
     with decoding():  # a record may also refer to a result that there is not
         for name, arguments, location in unpack_records(records):
-            walk.step(name, rebound(name, arguments), location)
-    return walk.traced()
+            cursor.step(name, rebound(name, arguments), location)
+    return cursor.traced()
 
 
 def _default_file() -> Path:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from distfuse.frontend.record.records import Record
 from distfuse.frontend.record.trie import Trie, TrieNode
+from distfuse.frontend.trace.records import Record
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.graph import Origin
 from distfuse.runtime.cache.file_format import PackedDefinition
@@ -20,20 +20,20 @@ _MAX_FAILURES = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class FusionEntry:
     id: int
     records: tuple[Record, ...]
     fusion: Fusion
 
 
-class Traced(NamedTuple):
+class TracedDefinition(NamedTuple):
     end: TrieNode
     records: tuple[Record, ...]
     definition: Definition
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class CachedFailure:
     """Not the error itself, whose traceback would keep the caller's tensors alive."""
 
     kind: type[DistfuseError]
@@ -49,12 +49,12 @@ class _Slot:
     id: int
     key: bytes
     packed: bytes | None = None
-    entry: Entry | None = None
+    entry: FusionEntry | None = None
     end: TrieNode | None = None  # keeps its records in the trie
     hits: int = 0
 
-    def fill(self, traced: Traced) -> Entry:
-        self.entry = Entry(self.id, traced.records, Fusion(traced.definition))
+    def fill(self, traced: TracedDefinition) -> FusionEntry:
+        self.entry = FusionEntry(self.id, traced.records, Fusion(traced.definition))
         self.key, self.end, self.packed = traced.end.key, traced.end, None
         return self.entry
 
@@ -73,7 +73,7 @@ class FusionTable:
         self.capacity = capacity
         self._slots: OrderedDict[int, _Slot] = OrderedDict()  # by id, the latest used last
         self._by_key: dict[bytes, _Slot] = {}
-        self._failures: OrderedDict[bytes, Failure] = OrderedDict()
+        self._failures: OrderedDict[bytes, CachedFailure] = OrderedDict()
         self._next_id = 0
         self._counts: Counter[str] = Counter()
         self._lock = threading.RLock()
@@ -81,12 +81,14 @@ class FusionTable:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def find(self, end: TrieNode) -> Entry | None:
+    def find(self, end: TrieNode) -> FusionEntry | None:
         with self._lock:
             slot = self._by_key.get(end.key)
             return self._hit(slot) if slot and slot.entry else None
 
-    def by_id(self, fusion_id: int, trace: Callable[[bytes], Traced]) -> Entry | None:
+    def by_id(
+        self, fusion_id: int, trace: Callable[[bytes], TracedDefinition]
+    ) -> FusionEntry | None:
         with self._lock:
             slot = self._slots.get(fusion_id)
             if slot and slot.entry is None:
@@ -97,7 +99,7 @@ class FusionTable:
                 self._by_key.setdefault(slot.key, slot)
             return self._hit(slot) if slot else None
 
-    def add(self, traced: Traced) -> Entry:
+    def add(self, traced: TracedDefinition) -> FusionEntry:
         with self._lock:
             slot = self._by_key.get(traced.end.key)
             if slot is None:
@@ -123,14 +125,14 @@ class FusionTable:
                 self._insert(_Slot(fusion_id, key, records))
             self._evict()
 
-    def failure(self, key: bytes) -> Failure | None:
+    def failure(self, key: bytes) -> CachedFailure | None:
         with self._lock:
             if failure := self._failures.get(key):
                 self._failures.move_to_end(key)
                 self._counts["repeats"] += 1
             return failure
 
-    def add_failure(self, key: bytes, failure: Failure) -> None:
+    def add_failure(self, key: bytes, failure: CachedFailure) -> None:
         with self._lock:
             self._failures[key] = failure
             if len(self._failures) > _MAX_FAILURES:
@@ -158,7 +160,7 @@ class FusionTable:
                 f"Trie: {len(self.trie)} records",
             ]
 
-    def _hit(self, slot: _Slot) -> Entry | None:
+    def _hit(self, slot: _Slot) -> FusionEntry | None:
         self._slots.move_to_end(slot.id)
         slot.hits += 1
         self._counts["hits"] += 1

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Mapping
 
-from distfuse.frontend.record.records import Argument, canonical
+from distfuse.frontend.trace.records import Argument, canonical
 from distfuse.frontend.trace.registry import OVERLOADS, overload_of
 from distfuse.ir.errors import DefinitionError
 

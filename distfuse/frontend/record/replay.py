@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distfuse.frontend import ops  # noqa: F401  (importing it fills the registry)
-from distfuse.frontend.record.records import Argument, Record, Ref, Result
+from distfuse.frontend.trace.records import Argument, Record, RecordResult, Ref
 from distfuse.frontend.trace.registry import KINDS, overload_of
 from distfuse.frontend.trace.tracer import ScalarValue, Tracer, VectorValue
 from distfuse.ir.graph import Origin, Value
@@ -21,11 +21,11 @@ class Replay:
 
     def apply(
         self, name: str, arguments: Mapping[str, Argument], origin: Origin
-    ) -> tuple[Result, ...]:
+    ) -> tuple[RecordResult, ...]:
         self.tracer.origin = origin
-        thawed = {parameter: self._thaw(argument) for parameter, argument in arguments.items()}
+        values = {parameter: self._lookup(argument) for parameter, argument in arguments.items()}
         outputs, first = len(self.tracer.outputs), len(self.states)
-        returned = overload_of(name, arguments).call(self.tracer, thawed)
+        returned = overload_of(name, arguments).call(self.tracer, values)
         if name == "define_tensor":
             self.tracer.handles.inputs.add(Ref("T", first))
         elif name == "add_output" and arguments.get("alias_input") is None:
@@ -36,27 +36,29 @@ class Replay:
         states = [state for state in states if state is not None]
         self.states += states
         self.length += 1
-        return tuple(Result(Ref(KINDS[type(s)], k), _size(s)) for k, s in enumerate(states, first))
+        return tuple(
+            RecordResult(Ref(KINDS[type(s)], k), _size(s)) for k, s in enumerate(states, first)
+        )
 
     def catch_up(self, records: Sequence[Record]) -> None:
         for record in records[self.length :]:
             self.apply(record.name, record.arguments, record.origin)
 
-    def _thaw(self, argument: Argument) -> Any:
+    def _lookup(self, argument: Argument) -> Any:
         if isinstance(argument, Ref):
             state = self.states[argument.index]
             if isinstance(state, Value):
                 return self.tracer.read(state)
             return state.entries if isinstance(state, VectorValue) else state
-        return tuple(map(self._thaw, argument)) if isinstance(argument, tuple) else argument
+        return tuple(map(self._lookup, argument)) if isinstance(argument, tuple) else argument
 
 
-def definition_of(records: Sequence[Record], draft: Replay) -> Definition:
+def definition_of(records: Sequence[Record], abstract: Replay) -> Definition:
     def trace(tracer: Tracer) -> None:
         Replay(tracer).catch_up(records)
 
-    draft.catch_up(records)
-    return draft.tracer.definition(trace)
+    abstract.catch_up(records)
+    return abstract.tracer.definition(trace)
 
 
 def _size(state: Value | ScalarValue | VectorValue) -> int:

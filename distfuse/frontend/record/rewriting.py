@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from distfuse.frontend.record.records import Argument, Record, Ref, Result
+from distfuse.frontend.trace.records import Argument, Record, RecordResult, Ref
 from distfuse.frontend.trace.registry import resolve
 from distfuse.ir.graph import Origin
 
 
-class Writer:
+class RecordWriter:
     """The new records, whose results are numbered afresh."""
 
     def __init__(self) -> None:
@@ -23,12 +23,12 @@ class Writer:
         """`instead` has other new names for some of its operands."""
         arguments = {name: self._rename(x, instead or {}) for name, x in record.arguments.items()}
         self.renamed.update((r.ref, Ref(r.ref.kind, next(self._indices))) for r in record.results)
-        results = tuple(Result(self.renamed[r.ref], r.size) for r in record.results)
+        results = tuple(RecordResult(self.renamed[r.ref], r.size) for r in record.results)
         self.records.append(Record(record.name, arguments, results, record.origin))
 
     def add(self, name: str, origin: Origin, *args: Argument, ndim: int | None = None) -> Any:
         """The call's result is a tensor of `ndim` axes, if that is given."""
-        results = () if ndim is None else (Result(Ref("T", next(self._indices)), ndim),)
+        results = () if ndim is None else (RecordResult(Ref("T", next(self._indices)), ndim),)
         self.records.append(Record(name, resolve(name, args, {}), results, origin))
         return results[0].ref if results else None
 

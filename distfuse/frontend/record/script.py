@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from distfuse.frontend.data_type import DataType
-from distfuse.frontend.record.records import Argument, Record, Ref
+from distfuse.frontend.trace.records import Argument, Record, Ref
 from distfuse.frontend.trace.registry import overload_of
 from distfuse.ir.dtypes import DType
 from distfuse.ir.placement import Sharding

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distfuse.frontend.record.records import Argument, Ref
+from distfuse.frontend.trace.records import Argument, Ref
 from distfuse.ir.dtypes import DType
 from distfuse.ir.placement import Sharding
 from distfuse.runtime.cache import schema_generated as schema

@@ -7,7 +7,7 @@ import threading
 import weakref
 from dataclasses import dataclass
 
-from distfuse.frontend.record.records import Record
+from distfuse.frontend.trace.records import Record
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False, repr=False)

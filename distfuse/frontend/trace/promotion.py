@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from distfuse.frontend.trace.tracer import Operand, ScalarValue, Tracer
+from distfuse.frontend.trace.tracer import ScalarValue, TensorOrScalar, Tracer
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.graph import Value
 
 
-def common(b: Tracer, operands: Sequence[Operand]) -> DType:
+def common(b: Tracer, operands: Sequence[TensorOrScalar]) -> DType:
     """Tensors with axes outrank those without, and both outrank scalars, within a category."""
     tiers: tuple[list[DType], ...] = ([], [], [])
     for x in operands:
@@ -24,21 +24,21 @@ def common(b: Tracer, operands: Sequence[Operand]) -> DType:
     return result
 
 
-def promoted(b: Tracer, operands: Sequence[Operand]) -> DType:
+def promoted(b: Tracer, operands: Sequence[TensorOrScalar]) -> DType:
     """The common type, but never narrower than f32 if it is a float."""
     return common(b, operands).arithmetic
 
 
-def floating(b: Tracer, operands: Sequence[Operand]) -> DType:
+def floating(b: Tracer, operands: Sequence[TensorOrScalar]) -> DType:
     dtype = promoted(b, operands)
     return dtype if dtype.category >= Category.FLOAT else DType.f32
 
 
-def converted(b: Tracer, operands: Sequence[Operand], dtype: DType) -> list[Value]:
+def converted(b: Tracer, operands: Sequence[TensorOrScalar], dtype: DType) -> list[Value]:
     return [compose.cast(b, b.value(x), dtype) for x in operands]
 
 
-def like(result: Value, operands: Sequence[Operand]) -> Value | ScalarValue:
+def like(result: Value, operands: Sequence[TensorOrScalar]) -> Value | ScalarValue:
     """Scalars alone give a scalar."""
     return result if any(isinstance(x, Value) for x in operands) else ScalarValue(result)
 

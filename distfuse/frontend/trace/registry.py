@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from distfuse.frontend.record.records import Argument, Ref
+from distfuse.frontend.trace.records import Argument, Ref
 from distfuse.frontend.trace.tracer import ScalarValue, Tracer, VectorValue
 from distfuse.ir.graph import Value
 

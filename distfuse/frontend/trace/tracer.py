@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import torch
 
-from distfuse.frontend.trace.updates import Handles, Updates
+from distfuse.frontend.trace.updates import HandleUses, Updates
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import Category, DType, Number, category_of, widest
@@ -46,12 +46,12 @@ class ScalarValue:
 
 @dataclass(frozen=True, slots=True)
 class VectorValue:
-    entries: tuple[Scalar, ...]
+    entries: tuple[ScalarLike, ...]
 
 
 # The kinds of operand that ops declare. A tensor is a `Value`.
-Scalar: TypeAlias = ScalarValue | Number
-Operand: TypeAlias = Value | Scalar
+ScalarLike: TypeAlias = ScalarValue | Number
+TensorOrScalar: TypeAlias = Value | ScalarLike
 Extents: TypeAlias = Sequence[ScalarValue | int]  # or a vector
 
 
@@ -60,10 +60,10 @@ class Tracer(Builder):
         """With nothing `given`, a draft, which cannot know the definition's `meshes` yet."""
         super().__init__()
         self.meshes = meshes
-        self.is_draft = given is None
+        self.is_abstract = given is None
         self.parameters: list[Parameter] = []
         self.outputs: list[Value] = []
-        self.handles = Handles()
+        self.handles = HandleUses()
         self.reduced: set[Value] = set()  # these promote as tensors with axes, even with none left
         self._given = given or TraceInputs((), {}, frozenset())
         self._updates = Updates(self, self._given.overlapping)
@@ -92,9 +92,9 @@ class Tracer(Builder):
             value = self.constant(self._given.numbers[position], dtype.widest)
         return ScalarValue(compose.cast(self, value, dtype))
 
-    def _input(self, parameter: Parameter, draft: Input) -> Value:
+    def _input(self, parameter: Parameter, abstract: Input) -> Value:
         self.parameters.append(parameter)
-        return self.input(draft if self.is_draft else self._given.inputs[draft.position])
+        return self.input(abstract if self.is_abstract else self._given.inputs[abstract.position])
 
     def read(self, tensor: Value) -> Value:
         """What a handle to `tensor` stands for by now."""
@@ -133,15 +133,15 @@ class Tracer(Builder):
                 raise DefinitionError("The definition has no outputs: name them with fd.add_output")
             return tracer._graph()
 
-        draft = self._graph()
+        abstract = self._graph()
         parameters = tuple(
             replace(p, updated=k in self._updates.written) if isinstance(p, TensorParameter) else p
             for k, p in enumerate(self.parameters)
         )
-        meshes = meshes_of(draft)
-        check_updates(draft, meshes)
+        meshes = meshes_of(abstract)
+        check_updates(abstract, meshes)
         return Definition(
-            parameters, self._requirements(), meshes, lambda: draft, self._random_ops, trace
+            parameters, self._requirements(), meshes, lambda: abstract, self._random_ops, trace
         )
 
     def _graph(self) -> Graph:
@@ -156,7 +156,7 @@ class Tracer(Builder):
                 found.setdefault(frozenset((a, b)), Requirement(a, b, origin))
         return tuple(found.values())
 
-    def value(self, operand: Operand) -> Value:
+    def value(self, operand: TensorOrScalar) -> Value:
         if isinstance(operand, ScalarValue):
             return operand.value
         return (
@@ -168,14 +168,14 @@ class Tracer(Builder):
     def scalar(self, extent: Int) -> ScalarValue:
         return ScalarValue(self.constant(extent, DType.i64))
 
-    def number(self, scalar: Scalar) -> Number | None:
+    def number(self, scalar: ScalarLike) -> Number | None:
         """Its value, on which the plan then depends. In a draft, None unless it is a constant."""
         if not isinstance(scalar, ScalarValue):
             return scalar
         if (constant := constant_in(scalar.value)) is not None and not isinstance(constant, Expr):
             return constant
         nodes = upstream([scalar.value])
-        if self.is_draft:
+        if self.is_abstract:
             for position in (node.op.position for node in nodes if isinstance(node.op, Input)):
                 parameter = self.parameters[position]
                 assert isinstance(parameter, NumberParameter)
@@ -187,9 +187,9 @@ class Tracer(Builder):
         result: Number = values[scalar.value].item()
         return result
 
-    def integer(self, scalar: Scalar) -> Int:
+    def integer(self, scalar: ScalarLike) -> Int:
         """Like `number`, but one that is computed from sizes stays symbolic."""
-        if not self.is_draft and isinstance(size := constant_in(self.value(scalar)), Expr):
+        if not self.is_abstract and isinstance(size := constant_in(self.value(scalar)), Expr):
             return size
         number = self.number(scalar)
         if number is None:
@@ -198,7 +198,7 @@ class Tracer(Builder):
             raise self.error(f"{number} cannot be a size or an index")
         return int(number)
 
-    def shape(self, extents: Sequence[Scalar], *, lowest: int = 0) -> Shape:
+    def shape(self, extents: Sequence[ScalarLike], *, lowest: int = 0) -> Shape:
         shape = tuple(map(self.integer, extents))
         if any(less(n, lowest) for n in shape):
             raise self.error(f"the shape {list(shape)} has a size below {lowest}")
@@ -206,7 +206,7 @@ class Tracer(Builder):
 
     def computed(self, extent: Int) -> Int:
         """A draft must assume nothing about it: in a call where it is 1, it may broadcast."""
-        return self.unknown() if self.is_draft and isinstance(extent, Expr) else extent
+        return self.unknown() if self.is_abstract and isinstance(extent, Expr) else extent
 
     def unknown(self) -> Expr:
         """An extent that only a call can tell."""

@@ -9,7 +9,7 @@ from distfuse.ir.graph import Origin, Value
 from distfuse.ir.ops.copies import Snapshot, Update
 
 
-class Handles:
+class HandleUses:
     """What the user named. Values cannot tell, since `x ** 1` simplifies to `x`."""
 
     def __init__(self) -> None:
@@ -47,14 +47,14 @@ class Updates:
         for other in [x for x in self._snapshots if self.positions[x] != position]:
             self._take_snapshot(other)
 
-    def finish(self, outputs: list[Value], handles: Handles) -> list[Value]:
+    def finish(self, outputs: list[Value], handles: HandleUses) -> list[Value]:
         """An output that is written to an input, or is an input's own handle, is its storage."""
         for position, (value, origin) in self._pending.items():
             self._b.origin = origin
             self._store(Update(position=position), value)
         return [self._returned(x, handles.returned.get(k), handles) for k, x in enumerate(outputs)]
 
-    def _returned(self, value: Value, handle: Hashable, handles: Handles) -> Value:
+    def _returned(self, value: Value, handle: Hashable, handles: HandleUses) -> Value:
         if handle in handles.written and value in self._stored:
             return self._stored[value]
         if handle in handles.inputs and value in self.positions:

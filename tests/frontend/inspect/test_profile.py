@@ -80,6 +80,6 @@ def test_nvtx_ranges_are_made_only_for_a_tool_that_listens(monkeypatch):
     monkeypatch.setattr(torch.cuda.nvtx, "range", lambda x: contextlib.nullcontext(names.append(x)))
     fd = define(lambda ops, x: -x, [x := torch.ones(4)])
     for listens in (False, True):
-        monkeypatch.setattr(ranges, "NVTX_IS_HEARD", listens)
+        monkeypatch.setattr(ranges, "NVTX_TOOL_ATTACHED", listens)
         fd.execute([x])
     assert names == [f"distfuse_fusion_id{fd.id()}"]

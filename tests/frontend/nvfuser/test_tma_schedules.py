@@ -141,6 +141,8 @@ def test_what_tma_cannot_do_is_refused(x, hook, message):
 
 
 def test_an_older_gpu_has_no_tma(monkeypatch):
-    monkeypatch.setattr("distfuse.frontend.nvfuser.scheduling.subject.gpu_for", lambda device: A100)
+    monkeypatch.setattr(
+        "distfuse.frontend.nvfuser.scheduling.scheduled_call.gpu_for", lambda device: A100
+    )
     with pytest.raises(df.DistfuseError, match="compute capability 9.0"):
         check(NEGATED, [torch.ones(8)], bound(P.tma))

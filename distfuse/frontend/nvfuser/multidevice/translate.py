@@ -10,16 +10,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
-from distfuse.frontend.nvfuser.multidevice.loops import Nest
-from distfuse.frontend.nvfuser.multidevice.outline import Outline
+from distfuse.frontend.nvfuser.multidevice.annotated_tensor import AnnotatedTensor
 from distfuse.frontend.nvfuser.multidevice.shardings import (
-    Home,
-    find_homes,
+    TensorSharding,
     is_cpu_scalar,
+    propagate_shardings,
     tensor_operands,
 )
-from distfuse.frontend.record.records import Argument, Record, Ref
-from distfuse.frontend.record.rewriting import Writer
+from distfuse.frontend.nvfuser.unsimplified import UnsimplifiedGraph
+from distfuse.frontend.record.rewriting import RecordWriter
+from distfuse.frontend.trace.records import Argument, Record, Ref
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Origin
 from distfuse.ir.placement import Sharding
@@ -29,26 +29,36 @@ from distfuse.ir.shapes import inverse
 _LAID_OUT_LIKE = {"ops.sdpfa_fwd": ("query",), "ops.sdpfa_bwd": ("query", "key", "value")}
 
 
-def translate(outline: Outline, nests: Mapping[Ref, Nest]) -> Sequence[Record]:
-    annotated = any(nest.mesh or nest.sharded for nest in nests.values())
-    for record in outline.records:
+def translate(
+    graph: UnsimplifiedGraph, annotations: Mapping[Ref, AnnotatedTensor]
+) -> Sequence[Record]:
+    annotated = any(annotation.mesh or annotation.sharded for annotation in annotations.values())
+    for record in graph.records:
         if annotated and any(isinstance(x, Sharding) for x in record.arguments.values()):
             raise ScheduleError(
                 f"{record.origin} names a sharding, so multidevice_schedule cannot give others."
             )
-    widened = [_widened(record, nests) for record in outline.records]
-    if widened != list(outline.records):
-        outline = Outline(widened)
-    return _Translation(outline, nests).records()
+    widened = [_widened(record, annotations) for record in graph.records]
+    if widened != list(graph.records):
+        graph = UnsimplifiedGraph(widened)
+    return _Translation(graph, annotations).records()
 
 
-def _widened(record: Record, nests: Mapping[Ref, Nest]) -> Record:
+def _widened(record: Record, annotations: Mapping[Ref, AnnotatedTensor]) -> Record:
     """`from_pytorch` sees a shard of extent 1 as a broadcast, which on mesh_x it is not."""
-    nest = nests.get(record.results[0].ref) if record.name == "define_tensor" else None
-    if not (nest and nest.mesh and (loop := nest.sharded) and loop.extent == 1 and not loop.path):
+    annotation = annotations.get(record.results[0].ref) if record.name == "define_tensor" else None
+    if not (
+        annotation
+        and annotation.mesh
+        and (loop := annotation.sharded)
+        and loop.extent == 1
+        and not loop.path
+    ):
         return record
     declared = enumerate(cast(tuple[int, ...], record.arguments["shape"]))
-    return _with(record, shape=tuple(nest.mesh.size if d in loop.dims else n for d, n in declared))
+    return _with(
+        record, shape=tuple(annotation.mesh.size if d in loop.dims else n for d, n in declared)
+    )
 
 
 def _with(record: Record, **changes: Argument) -> Record:
@@ -56,15 +66,21 @@ def _with(record: Record, **changes: Argument) -> Record:
 
 
 class _Translation:
-    def __init__(self, outline: Outline, nests: Mapping[Ref, Nest]) -> None:
-        self._outline, self._nests, self._homes = outline, nests, find_homes(outline, nests)
-        added = (record for record in outline.records if record.name == "add_output")
+    def __init__(
+        self, graph: UnsimplifiedGraph, annotations: Mapping[Ref, AnnotatedTensor]
+    ) -> None:
+        self._graph, self._annotations, self._sharding_of = (
+            graph,
+            annotations,
+            propagate_shardings(graph, annotations),
+        )
+        added = (record for record in graph.records if record.name == "add_output")
         self._outputs = {tensor_operands(record)[0] for record in added}
-        self._writer = Writer()
+        self._writer = RecordWriter()
         self._pinned: dict[Ref, Ref] = {}
 
     def records(self) -> Sequence[Record]:
-        for record in self._outline.records:
+        for record in self._graph.records:
             if record.name == "define_tensor":
                 self._input(record)
             elif record.name == "add_output":
@@ -75,54 +91,63 @@ class _Translation:
 
     def _input(self, record: Record) -> None:
         ((tensor, ndim),) = record.results
-        home = self._homes.get(tensor)
+        sharding = self._sharding_of.get(tensor)
         self._writer.copy(
-            _with(record, sharding=home.in_memory().sharding(ndim)) if home else record
+            _with(record, sharding=sharding.in_memory().sharding(ndim)) if sharding else record
         )
 
     def _op(self, record: Record) -> None:
-        results = [ref for ref, _ in record.results if ref in self._homes]
+        results = [ref for ref, _ in record.results if ref in self._sharding_of]
         reads = {ref: self._current(ref) for ref in tensor_operands(record)}
-        placed = [ref for ref in reads if ref in self._homes]
+        placed = [ref for ref in reads if ref in self._sharding_of]
         # An op of one operand runs where that is. Any other brings its operands to its result.
         if results and len(placed) > 1:
             reads |= {ref: self._brought(ref, results[0], record.origin) for ref in placed}
         self._writer.copy(record, reads)
         for tensor in results:
-            nest = self._nests.get(tensor)
-            annotated = nest and any(stage.mesh or stage.sharded for stage in nest.stages())
-            mesh = self._homes[results[0] if len(placed) > 1 else (*placed, tensor)[0]].mesh
-            home = self._homes[tensor]
-            if annotated or tensor in self._outputs or home.mesh != mesh:
-                home = home.in_memory() if tensor in self._outputs else home
-                self._pinned[tensor] = self._reshard(tensor, home, record.origin)
+            annotation = self._annotations.get(tensor)
+            annotated = annotation and any(
+                link.mesh or link.sharded for link in annotation.rfactor_chain()
+            )
+            mesh = self._sharding_of[results[0] if len(placed) > 1 else (*placed, tensor)[0]].mesh
+            sharding = self._sharding_of[tensor]
+            if annotated or tensor in self._outputs or sharding.mesh != mesh:
+                sharding = sharding.in_memory() if tensor in self._outputs else sharding
+                self._pinned[tensor] = self._reshard(tensor, sharding, record.origin)
 
     def _brought(self, operand: Ref, result: Ref, origin: Origin) -> Ref:
         """The operand on the mesh where the result is computed, and sharded to match it."""
-        home = self._homes[result]
-        if result in self._nests and (mesh := self._nests[result].stages()[0].mesh):
-            home = home if mesh == home.mesh else Home(mesh)
-        if self._homes[operand].mesh == home.mesh:
+        sharding = self._sharding_of[result]
+        if result in self._annotations and (
+            mesh := self._annotations[result].rfactor_chain()[0].mesh
+        ):
+            sharding = sharding if mesh == sharding.mesh else TensorSharding(mesh)
+        if self._sharding_of[operand].mesh == sharding.mesh:
             return self._current(operand)
-        axes = range(len(self._outline.shape(operand)) if home.axis is not None else 0)
+        axes = range(len(self._graph.shape(operand)) if sharding.axis is not None else 0)
         axis = next(
-            (a for a in axes if self._outline.follow(operand, a, result) == home.axis), None
+            (a for a in axes if self._graph.follow(operand, a, result) == sharding.axis), None
         )
-        return self._reshard(operand, Home(home.mesh, axis), origin)
+        return self._reshard(operand, TensorSharding(sharding.mesh, axis), origin)
 
     def _output(self, record: Record) -> None:
         tensor, *target = tensor_operands(record)
         value = self._current(tensor)
-        if self._homes and tensor not in self._homes and not target and self._needs_mesh(tensor):
+        if (
+            self._sharding_of
+            and tensor not in self._sharding_of
+            and not target
+            and self._needs_mesh(tensor)
+        ):
             raise ScheduleError(
-                f"The output {self._outline.name(tensor)} has no mesh, though other tensors have. "
+                f"The output {self._graph.name(tensor)} has no mesh, though other tensors have. "
                 "Call _set_device_mesh on it, or on a tensor that it is computed from."
             )
         if target:
             (buffer,) = target
-            home, own = self._homes.get(buffer), self._homes.get(tensor)
-            if home and own and home.mesh != own.mesh:
-                value = self._reshard(tensor, home, record.origin)
+            sharding, own = self._sharding_of.get(buffer), self._sharding_of.get(tensor)
+            if sharding and own and sharding.mesh != own.mesh:
+                value = self._reshard(tensor, sharding, record.origin)
         elif not record.arguments.get("stride_order") and (order := self._stride_order(tensor)):
             record = replace(record, arguments={"output": tensor, "stride_order": order})
         self._writer.copy(record, {tensor: value})
@@ -130,7 +155,7 @@ class _Translation:
     def _needs_mesh(self, tensor: Ref) -> bool:
         """What is computed from CPU scalars alone does not."""
         sources, leaves = {tensor}, []
-        for ref, record in reversed(self._outline.makers.items()):
+        for ref, record in reversed(self._graph.producers.items()):
             if ref in sources:
                 sources.update(read := tensor_operands(record))
                 leaves += [] if read else [record]
@@ -138,13 +163,15 @@ class _Translation:
 
     def _stride_order(self, tensor: Ref) -> tuple[int, ...]:
         """As `add_output` takes it: empty where the layout is the planner's choice."""
-        maker, nest = self._outline.makers[tensor], self._nests.get(tensor)
-        if nest and (order := nest.memory_order()) is not None:
+        producer, annotation = self._graph.producers[tensor], self._annotations.get(tensor)
+        if annotation and (order := annotation.memory_order()) is not None:
             return inverse(order[::-1])
-        models = dict(zip((ref for ref, _ in maker.results), _LAID_OUT_LIKE.get(maker.name, ())))
+        models = dict(
+            zip((ref for ref, _ in producer.results), _LAID_OUT_LIKE.get(producer.name, ()))
+        )
         if tensor in models:
-            model = cast(Ref, maker.arguments[models[tensor]])
-            if (source := self._outline.makers[model]).name == "define_tensor":
+            model = cast(Ref, producer.arguments[models[tensor]])
+            if (source := self._graph.producers[model]).name == "define_tensor":
                 declared = cast(tuple[int, ...], source.arguments["stride_order"])
                 return declared or tuple(reversed(range(source.results[0].size)))
         return ()
@@ -152,9 +179,9 @@ class _Translation:
     def _current(self, tensor: Ref) -> Ref:
         return self._pinned.get(tensor) or self._writer.renamed[tensor]
 
-    def _reshard(self, tensor: Ref, home: Home, origin: Origin) -> Ref:
-        ndim = len(self._outline.shape(tensor))
+    def _reshard(self, tensor: Ref, sharding: TensorSharding, origin: Origin) -> Ref:
+        ndim = len(self._graph.shape(tensor))
         moved: Ref = self._writer.add(
-            "ops.reshard", origin, self._current(tensor), home.sharding(ndim), ndim=ndim
+            "ops.reshard", origin, self._current(tensor), sharding.sharding(ndim), ndim=ndim
         )
         return moved

@@ -7,8 +7,7 @@ import warnings
 from dataclasses import replace
 
 from distfuse.codegen.generate import generate
-from distfuse.frontend.nvfuser.scheduling.heuristics import Heuristics
-from distfuse.frontend.nvfuser.scheduling.kinds import kind_of, multiplying, why_no_matmul
+from distfuse.frontend.nvfuser.scheduling.heuristics import KernelHeuristics
 from distfuse.frontend.nvfuser.scheduling.matmul_heuristics import MatmulHeuristics
 from distfuse.frontend.nvfuser.scheduling.matmul_parameters import MatmulParams
 from distfuse.frontend.nvfuser.scheduling.parameters import (
@@ -19,11 +18,16 @@ from distfuse.frontend.nvfuser.scheduling.parameters import (
     edited,
     edits,
 )
-from distfuse.frontend.nvfuser.scheduling.subject import Subject
+from distfuse.frontend.nvfuser.scheduling.scheduled_call import ScheduledCall
+from distfuse.frontend.nvfuser.scheduling.scheduler_types import (
+    matmul_launches,
+    scheduler_type_of,
+    why_no_matmul,
+)
 from distfuse.frontend.nvfuser.scheduling_enums import SchedulerType
 from distfuse.frontend.record.cache import entry_of
-from distfuse.frontend.record.fusion_table import Entry
-from distfuse.frontend.record.rewriting import Writer
+from distfuse.frontend.record.fusion_table import FusionEntry
+from distfuse.frontend.record.rewriting import RecordWriter
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.op import Opaque
 from distfuse.ir.simplify import is_empty
@@ -32,28 +36,28 @@ from distfuse.planner.fusion.matmul_policy import Matmuls
 from distfuse.planner.planner import plan
 
 
-class Automatic:
+class AutomaticScheduling:
     METHODS = (
         *("can_schedule", "find_compatible_schedulers", "schedule", "schedule_hyperparameters"),
         *(f"compute_{kind}_heuristics" for kind in ("pointwise", "reduction", "matmul")),
     )
 
-    def __init__(self, subject: Subject) -> None:
-        self._recorded = subject
+    def __init__(self, call: ScheduledCall) -> None:
+        self._recorded = call
         self._hyper = SchedulerHyperParameters()
         self._followed: dict[str, int] = {}  # the hyperparameters that have had their effect
-        self._computed: tuple[h.Program, Heuristics | MatmulHeuristics] | None = None
+        self._computed: tuple[h.Program, KernelHeuristics | MatmulHeuristics] | None = None
         self._has_computed = self.is_applied = False
         self._as_applied = ""  # the computed parameters, as `schedule` found them
         self.program: h.Program | None = None  # unless it is planned as usual
 
     @functools.cached_property
-    def subject(self) -> Subject:
+    def call(self) -> ScheduledCall:
         recorded, entry = self._recorded, _returning_statistics(self._recorded.entry)
         return recorded if entry is recorded.entry else replace(recorded, entry=entry)
 
     def can_schedule(self, scheduler_type: SchedulerType) -> tuple[bool, str]:
-        kind, reason = kind_of(self.subject.graph)
+        kind, reason = scheduler_type_of(self.call.graph)
         if scheduler_type is SchedulerType.matmul:
             reason = self._why_no_matmul
         elif scheduler_type is kind is not SchedulerType.none:
@@ -62,7 +66,7 @@ class Automatic:
 
     def find_compatible_schedulers(self) -> list[SchedulerType]:
         """As in nvFuser, a product that has nothing to fuse is listed only as a library call."""
-        kind, _ = kind_of(self.subject.graph)
+        kind, _ = scheduler_type_of(self.call.graph)
         if kind is not SchedulerType.none:
             return [kind]
         return [] if self._why_no_matmul else [SchedulerType.matmul]
@@ -108,18 +112,18 @@ class Automatic:
 
     @functools.cached_property
     def _fused(self) -> h.Program:
-        return plan(self.subject.graph, self.subject.gpu, matmuls=Matmuls.FUSED)
+        return plan(self.call.graph, self.call.gpu, matmuls=Matmuls.FUSED)
 
     @functools.cached_property
     def _why_no_matmul(self) -> str:
-        if self.subject.definition.meshes:
+        if self.call.definition.meshes:
             return "the definition is sharded"
-        return why_no_matmul(self.subject.graph, lambda: self._fused)
+        return why_no_matmul(self.call.graph, lambda: self._fused)
 
     def _applies(self, kind: SchedulerType) -> bool:
         """An empty input folds the fusion into another kind, which is no fault of the hook's."""
         applies, reason = self.can_schedule(kind)
-        if not applies and not any(map(is_empty, self.subject.graph.inputs)):
+        if not applies and not any(map(is_empty, self.call.graph.inputs)):
             raise ScheduleError(reason)
         if not applies:
             self._followed = edits(self._hyper)
@@ -141,30 +145,32 @@ class Automatic:
 
     def _compute(
         self, kind: SchedulerType
-    ) -> tuple[h.Program, Heuristics | MatmulHeuristics] | None:
-        graph, gpu = self.subject.graph, self.subject.gpu
+    ) -> tuple[h.Program, KernelHeuristics | MatmulHeuristics] | None:
+        graph, gpu = self.call.graph, self.call.gpu
         if kind is SchedulerType.matmul:
-            (launch,) = multiplying(self._fused)
+            (launch,) = matmul_launches(self._fused)
             return self._fused, MatmulHeuristics(launch, gpu)
-        if self.subject.definition.meshes or any(isinstance(n.op, Opaque) for n in graph.nodes):
+        if self.call.definition.meshes or any(isinstance(n.op, Opaque) for n in graph.nodes):
             return None
-        if not (heuristics := Heuristics.of_main_kernel(program := plan(graph, gpu), gpu)):
+        if not (heuristics := KernelHeuristics.of_main_kernel(program := plan(graph, gpu), gpu)):
             return None
         heuristics.follow(self._hyper)
         self._followed = edits(self._hyper)
         return program, heuristics
 
-    def _edited(self, program: h.Program, heuristics: Heuristics | MatmulHeuristics) -> h.Program:
+    def _edited(
+        self, program: h.Program, heuristics: KernelHeuristics | MatmulHeuristics
+    ) -> h.Program:
         if not (schedule := heuristics.schedule()):
             return program
         old = heuristics.launch
-        new = h.Launch(old.segment, generate(old.segment, self.subject.gpu, schedule))
+        new = h.Launch(old.segment, generate(old.segment, self.call.gpu, schedule))
         return replace(program, steps=tuple(new if x is old else x for x in program.steps))
 
 
-def _returning_statistics(entry: Entry) -> Entry:
+def _returning_statistics(entry: FusionEntry) -> FusionEntry:
     """As in nvFuser, the running statistics that a batch norm updates come first."""
-    writer, records = Writer(), entry.records
+    writer, records = RecordWriter(), entry.records
     norms = [r for r in records if r.name == "ops.batch_norm" and r.arguments["training"]]
     running = [r.arguments[name] for r in norms for name in ("running_mean", "running_var")]
     if not any(running):

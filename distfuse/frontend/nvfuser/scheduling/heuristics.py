@@ -20,13 +20,13 @@ from distfuse.frontend.nvfuser.scheduling.parameters import (
     offer,
     report,
 )
-from distfuse.frontend.nvfuser.scheduling.stages import MAX_HELD
+from distfuse.frontend.nvfuser.scheduling.stages import MAX_THREAD_ELEMENTS
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.guards import current
 from distfuse.planner import host_ir as h
 
 
-class Heuristics:
+class KernelHeuristics:
     """Of one kernel."""
 
     def __init__(self, launch: h.Launch, domain: Domain, gpu: GpuSpec) -> None:
@@ -50,12 +50,12 @@ class Heuristics:
         self._defaults = self._choices()
 
     @staticmethod
-    def of_main_kernel(program: h.Program, gpu: GpuSpec) -> Heuristics | None:
+    def of_main_kernel(program: h.Program, gpu: GpuSpec) -> KernelHeuristics | None:
         """The first that reduces, or else the first. A later one only adds up partial results."""
         launches = (step for step in program.steps if isinstance(step, h.Launch))
         found = [(x, domain) for x in launches if (domain := find_domain(x.segment))]
         main = max(found, key=lambda x: len(x[1].roots), default=None)
-        return main and Heuristics(*main, gpu)
+        return main and KernelHeuristics(*main, gpu)
 
     def follow(self, hyper: SchedulerHyperParameters) -> None:
         given = edits(hyper)
@@ -78,7 +78,7 @@ class Heuristics:
             return None
         segment, domain, (vector, unroll, x, y) = self.launch.segment, self._domain, self._choices()
         _check_vector(segment, domain, vector, along=0 if self._by_column else -1)
-        _check_held(vector * unroll)
+        _check_thread_elements(vector * unroll)
         if self._by_column:
             resident = self.launch.kernel.schedule.resident
             return columns.build(domain, columns.ColumnParams(vector, x, y, unroll, 0, resident))
@@ -104,7 +104,7 @@ class Heuristics:
         ):
             return rows.RowParams(vector, 0, x, unroll, None, y)
         accesses = -(-current(domain.roots[1].extent) // (vector * x * base.cluster))
-        _check_held(accesses * vector)
+        _check_thread_elements(accesses * vector)
         if base.steps == 1 and self._names[1] not in edited(self.parameters):
             unroll = accesses
         steps = -(-accesses // unroll)
@@ -117,6 +117,8 @@ def _check_vector(segment: Segment, domain: Domain, vector: int, along: int) -> 
         raise ScheduleError(f"a vector of {vector} cannot be aligned, or is wider than 16 bytes")
 
 
-def _check_held(count: int) -> None:
-    if count > MAX_HELD:
-        raise ScheduleError(f"each thread would hold {count} elements; the limit is {MAX_HELD}")
+def _check_thread_elements(count: int) -> None:
+    if count > MAX_THREAD_ELEMENTS:
+        raise ScheduleError(
+            f"each thread would hold {count} elements; the limit is {MAX_THREAD_ELEMENTS}"
+        )

@@ -5,26 +5,22 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from distfuse.codegen.schedule import BLOCK, GRID, AccessKind, Binding, Memory
-from distfuse.frontend.handles import Tensor
-from distfuse.frontend.nvfuser.scheduling.axes import Axes, Pairs
-from distfuse.frontend.nvfuser.scheduling.parts import Part, roots_of, translated
-from distfuse.frontend.nvfuser.scheduling.subject import Subject
-from distfuse.frontend.nvfuser.scheduling.tensors import AT_ONCE, Scheduled
-from distfuse.frontend.nvfuser.scheduling.workpiece import Workpiece
+from distfuse.frontend.handles import HandleOwner, Tensor
+from distfuse.frontend.nvfuser.scheduling.iter_domain import IterDomain, replay_on, roots_of
+from distfuse.frontend.nvfuser.scheduling.root_domain_map import RootDomainMap, RootPairs
+from distfuse.frontend.nvfuser.scheduling.scheduled_call import ScheduledCall
+from distfuse.frontend.nvfuser.scheduling.scheduled_graph import ScheduledGraph
+from distfuse.frontend.nvfuser.scheduling.tensor_view import NOT_INLINABLE, TensorView
 from distfuse.frontend.nvfuser.scheduling_enums import (
     CacheOp,
     LoadStoreOpType,
     MemoryType,
     ParallelType,
 )
-from distfuse.frontend.record.records import Result
+from distfuse.frontend.trace.records import RecordResult
 from distfuse.ir.errors import ScheduleError
-
-if TYPE_CHECKING:
-    from distfuse.frontend.fusion_definition import FusionDefinition
 
 _BINDINGS = {
     ParallelType[b.name.lower()]: b for b in (*GRID, *BLOCK, Binding.SERIAL, Binding.UNROLL)
@@ -39,7 +35,7 @@ _LOADS = {
 _MEMORIES = dict(zip(MemoryType, Memory, strict=True))
 
 
-class Manual:
+class ManualScheduling:
     QUERIES = ("tensors", "is_reduction", "to_string", "user_schedule_ir")
     METHODS = (
         *("split", "merge", "reorder", "parallelize", "rfactor", "reduction_factor"),
@@ -47,12 +43,12 @@ class Manual:
         *("transform_like", "parallelize_like", "inline_most", "inline_at", *QUERIES),
     )
 
-    def __init__(self, fd: FusionDefinition, subject: Subject) -> None:
-        self._fd, self._subject = fd, subject
+    def __init__(self, fd: HandleOwner, call: ScheduledCall) -> None:
+        self._fd, self._call = fd, call
 
     @functools.cached_property
-    def workpiece(self) -> Workpiece:
-        return Workpiece(self._subject.entry.records, self._subject.given)
+    def graph(self) -> ScheduledGraph:
+        return ScheduledGraph(self._call.entry.records, self._call.given)
 
     def split(self, arg: Tensor, dim: int, factor: int, inner_split: bool = True) -> None:
         self._own(arg).split(dim, factor, bool(inner_split))
@@ -69,7 +65,7 @@ class Manual:
 
     def rfactor(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
         own = self._own(arg)
-        return self._handle(self.workpiece.add(own.factored(dims, f"an rfactor of {own.name}")))
+        return self._handle(self.graph.add(own.rfactor(dims, f"an rfactor of {own.name}")))
 
     reduction_factor = rfactor
 
@@ -84,17 +80,17 @@ class Manual:
             raise ScheduleError(f"it takes set, or cp_async or tma for an input, not {op_type}")
         if cache_op is not CacheOp.unspecified:
             warnings.warn(f"fd.sched.cache_after: {cache_op} has no effect.", stacklevel=3)
-        return self._handle(self.workpiece.cache_after(own, _LOADS[op_type]))
+        return self._handle(self.graph.cache_after(own, _LOADS[op_type]))
 
     def cache_before(
         self, tensor: Tensor, op_type: LoadStoreOpType = LoadStoreOpType.set
     ) -> Tensor:
         if op_type is not LoadStoreOpType.set:
             raise ScheduleError(f"it takes set, not {op_type}: only loads can be asynchronous")
-        return self._handle(self.workpiece.cache_before(self._cacheable(tensor)))
+        return self._handle(self.graph.cache_before(self._cacheable(tensor)))
 
     def cache_fork(self, tensor: Tensor) -> Tensor:
-        return self._handle(self.workpiece.cache_fork(self._cacheable(tensor)))
+        return self._handle(self.graph.cache_fork(self._cacheable(tensor)))
 
     def set_memory_type(self, tensor: Tensor, memory_type: MemoryType) -> None:
         own, memory = self._own(tensor), _MEMORIES.get(memory_type)
@@ -108,15 +104,15 @@ class Manual:
 
     def set_allocation_as_loop(self, arg: Tensor) -> None:
         """What is on the chip always lies in the order of its loops."""
-        if (own := self._own(arg)) in self.workpiece.outputs:
+        if (own := self._own(arg)) in self.graph.outputs:
             own.order = own.order_of_loops()
-        elif own in self.workpiece.inputs:
+        elif own in self.graph.inputs:
             raise ScheduleError(f"{own} is an input, which lies as the caller has it")
 
     def transform_like(self, tensor: Tensor, selected_tensors: Sequence[Tensor] = ()) -> None:
         loops = [*((own := self._own(tensor)).owner or own).whole_nest()]
         for other, pairs in self._others(own, selected_tensors):
-            if not other.owner and not other.factors:
+            if not other.owner and not other.rfactors:
                 other.replace_loops(_replayed(loops, other, pairs))
 
     def parallelize_like(
@@ -130,13 +126,13 @@ class Manual:
         own, wanted = self._own(tensor), {*map(_binding, selected_parallel_types)} or {*Binding}
         loops = [x for x in own.loops[: _count(own, pos)] if own.binding(x) in wanted]
         for other, pairs in self._others(own, selected_tensors):
-            for loop in loops if other not in self.workpiece.inputs else ():
-                theirs, binding = translated(loop, pairs), own.binding(loop)
+            for loop in loops if other not in self.graph.inputs else ():
+                theirs, binding = replay_on(loop, pairs), own.binding(loop)
                 if theirs and theirs in other.loops and _takes_over(other, theirs, binding):
                     other.bind(theirs, binding)
 
     def inline_most(self, selected_tensors: Sequence[Tensor] = ()) -> None:
-        for own in [*map(self._own, selected_tensors)] or self.workpiece.tensors.values():
+        for own in [*map(self._own, selected_tensors)] or self.graph.tensors.values():
             own.inlined = _deepest(own)
 
     def inline_at(
@@ -149,11 +145,11 @@ class Manual:
         own = self._own(tensor)
         loops = own.loops[: _count(own, pos)]
         for other, pairs in self._others(own, selected_tensors, with_own=True):
-            theirs = [x for loop in loops if (x := translated(loop, pairs))]
+            theirs = [x for loop in loops if (x := replay_on(loop, pairs))]
             depth = next(
                 (k for k, x in enumerate(other.loops) if x not in theirs), len(other.loops)
             )
-            is_boundary = other in (*self.workpiece.inputs, *self.workpiece.outputs)
+            is_boundary = other in (*self.graph.inputs, *self.graph.outputs)
             if depth > _deepest(other) and not (best_effort or is_boundary):
                 raise ScheduleError(
                     f"{other} cannot be inlined at {depth}, past a reduced, vector or tma axis"
@@ -161,8 +157,8 @@ class Manual:
             other.inlined = max(other.inlined, min(depth, _deepest(other)))
 
     def tensors(self) -> list[Tensor]:
-        by_index = sorted(self.workpiece.tensors.items(), key=lambda entry: entry[0].index)
-        return [Tensor(self._fd, Result(ref, len(x.loops))) for ref, x in by_index]
+        by_index = sorted(self.graph.tensors.items(), key=lambda entry: entry[0].index)
+        return [Tensor(self._fd, RecordResult(ref, len(x.loops))) for ref, x in by_index]
 
     def is_reduction(self, tensor: Tensor) -> bool:
         own = self._own(tensor)
@@ -177,30 +173,30 @@ class Manual:
             for x in map(self._own, self.tensors())
         )
 
-    def _own(self, tensor: Tensor) -> Scheduled:
+    def _own(self, tensor: Tensor) -> TensorView:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"fd.sched takes a Tensor of the definition, not {tensor!r}")
-        if tensor._fd is not self._fd or tensor._ref not in self.workpiece.tensors:
+        if tensor._fd is not self._fd or tensor._ref not in self.graph.tensors:
             raise ScheduleError(f"{tensor} is of another definition, or another call of the hook")
-        return self.workpiece.tensors[tensor._ref]
+        return self.graph.tensors[tensor._ref]
 
-    def _cacheable(self, tensor: Tensor) -> Scheduled:
-        if any(x.inlined for x in self.workpiece.tensors.values()):
+    def _cacheable(self, tensor: Tensor) -> TensorView:
+        if any(x.inlined for x in self.graph.tensors.values()):
             raise ScheduleError("all caching must come before any inlining")
         if (own := self._own(tensor)).owner:
             raise ScheduleError(f"{own} is a step inside a reduction, and cannot be cached")
         return own
 
-    def _handle(self, own: Scheduled) -> Tensor:
-        ref = next(ref for ref, x in reversed(self.workpiece.tensors.items()) if x is own)
-        return Tensor(self._fd, Result(ref, len(own.loops)))
+    def _handle(self, own: TensorView) -> Tensor:
+        ref = next(ref for ref, x in reversed(self.graph.tensors.items()) if x is own)
+        return Tensor(self._fd, RecordResult(ref, len(own.loops)))
 
     def _others(
-        self, own: Scheduled, selected: Sequence[Tensor], *, with_own: bool = False
-    ) -> list[tuple[Scheduled, Pairs]]:
-        chosen = {*map(self._own, selected)} or {*self.workpiece.tensors.values()}
-        spread = Axes(self.workpiece).spread(own).items()
-        return [(x, pairs) for x, pairs in spread if x in chosen and (with_own or x is not own)]
+        self, own: TensorView, selected: Sequence[Tensor], *, with_own: bool = False
+    ) -> list[tuple[TensorView, RootPairs]]:
+        chosen = {*map(self._own, selected)} or {*self.graph.tensors.values()}
+        mapped = RootDomainMap(self.graph).mapped(own).items()
+        return [(x, pairs) for x, pairs in mapped if x in chosen and (with_own or x is not own)]
 
 
 def _binding(parallel_type: ParallelType) -> Binding:
@@ -210,30 +206,30 @@ def _binding(parallel_type: ParallelType) -> Binding:
     return _BINDINGS[parallel_type]
 
 
-def _takes_over(tensor: Scheduled, loop: Part, binding: Binding) -> bool:
+def _takes_over(tensor: TensorView, loop: IterDomain, binding: Binding) -> bool:
     """A box passes only to other tensors that TMA loads, and these keep their boxes."""
     if tensor.load is not AccessKind.TMA_TILES:
         return binding is not Binding.BULK
     return binding is not Binding.VECTOR and tensor.binding(loop) is not Binding.BULK
 
 
-def _count(tensor: Scheduled, pos: int) -> int:
+def _count(tensor: TensorView, pos: int) -> int:
     """Of loops, where -1 means all."""
     if not isinstance(pos, int) or not -len(tensor.loops) - 1 <= pos <= len(tensor.loops):
         raise ScheduleError(f"{tensor} has no position {pos!r}")
     return pos % (len(tensor.loops) + 1)
 
 
-def _deepest(tensor: Scheduled) -> int:
+def _deepest(tensor: TensorView) -> int:
     """The most that it alone allows. Its readers may allow less."""
-    own = (tensor.reduces(x) or tensor.binding(x) in AT_ONCE for x in tensor.loops)
+    own = (tensor.reduces(x) or tensor.binding(x) in NOT_INLINABLE for x in tensor.loops)
     return next((k for k, is_own in enumerate(own) if is_own), len(tensor.loops))
 
 
-def _replayed(loops: Sequence[Part], other: Scheduled, pairs: Pairs) -> list[Part]:
+def _replayed(loops: Sequence[IterDomain], other: TensorView, pairs: RootPairs) -> list[IterDomain]:
     """Axes that the loops do not reach go last."""
     reaching = [loop for loop in loops if not pairs.keys().isdisjoint(roots_of(loop))]
-    replayed = [x for loop in reaching if (x := translated(loop, pairs))]
+    replayed = [x for loop in reaching if (x := replay_on(loop, pairs))]
     if len(replayed) < len(reaching):
         raise ScheduleError(f"it would merge a reduced axis of {other} with one that is not")
     covered = {root for loop in replayed for root in roots_of(loop)}

@@ -7,15 +7,15 @@ from dataclasses import replace
 from distfuse.codegen.generate import generate
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.segment import Segment, Storage
-from distfuse.frontend.nvfuser.scheduling.partials import (
-    combining,
-    cut_at_partials,
+from distfuse.frontend.nvfuser.scheduling.grid_reduction import (
+    combine_kernel,
     follows_partials,
+    split_grid_reductions,
 )
-from distfuse.frontend.nvfuser.scheduling.scheduler import Scheduler
+from distfuse.frontend.nvfuser.scheduling.scheduled_graph import ScheduledGraph
+from distfuse.frontend.nvfuser.scheduling.scheduler import UserScheduler
 from distfuse.frontend.nvfuser.scheduling.stages import schedule_of
-from distfuse.frontend.nvfuser.scheduling.workpiece import Workpiece
-from distfuse.frontend.record.fusion_table import Entry
+from distfuse.frontend.record.fusion_table import FusionEntry
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Value, upstream
 from distfuse.ir.op import Opaque
@@ -30,16 +30,16 @@ from distfuse.runtime.jit.planning import Plan, Planner
 from distfuse.runtime.jit.signature import CallMetadata
 
 
-def scheduled(scheduler: Scheduler) -> Entry:
+def scheduled(scheduler: UserScheduler) -> FusionEntry:
     """A hook that decided nothing leaves the definition to the automatic schedulers."""
     automatic = scheduler.automatic
-    subject = automatic.subject if automatic.is_applied else scheduler.subject
-    entry, definition = subject.entry, subject.definition
+    call = automatic.call if automatic.is_applied else scheduler.call
+    entry, definition = call.entry, call.definition
     if automatic.is_applied and scheduler.is_manual:
         raise ScheduleError("a hook calls fd.sched.schedule or transforms tensors, but not both")
     automatic.finish()
     if scheduler.is_manual:
-        program = _program(scheduler.manual.workpiece, definition, subject.gpu)
+        program = _program(scheduler.manual.graph, definition, call.gpu)
     else:
         program = automatic.program
     if program is None:
@@ -58,31 +58,31 @@ class _FixedPlanner(Planner):
         return Plan(metadata.static_key, lambda *integers: (), self._program, ()), ()
 
 
-def _program(workpiece: Workpiece, definition: Definition, gpu: GpuSpec) -> h.Program | None:
+def _program(graph: ScheduledGraph, definition: Definition, gpu: GpuSpec) -> h.Program | None:
     """None if elements come from an empty tensor, as a sum of nothing does: it has no loops."""
     if definition.updated:
         raise ScheduleError("a hand-written schedule cannot update an input: return the new value")
     if definition.meshes:
         raise ScheduleError("a hand-written schedule cannot take a sharding")
-    for node in workpiece.nodes():
+    for node in graph.nodes():
         if isinstance(node.op, Opaque):
             raise ScheduleError(f"a hand-written schedule cannot fuse {node.origin}")
-    layouts = {x.value: Layout.dense(x.value.shape, x.order) for x in workpiece.outputs}
+    layouts = {x.value: Layout.dense(x.value.shape, x.order) for x in graph.outputs}
     stored = {x: Storage(layout) for x, layout in layouts.items() if not is_empty(x)}
     if any(is_empty(node.results[0]) for node in upstream(stored)):
         return None
-    partials = {x: Storage(Layout.dense(x.shape)) for x in cut_at_partials(workpiece, stored)}
+    partials = {x: Storage(Layout.dense(x.shape)) for x in split_grid_reductions(graph, stored)}
     late = {x: storage for x, storage in stored.items() if follows_partials(x)}
-    inputs = {x: _storage(x) for x in workpiece.arguments}
+    inputs = {x: _storage(x) for x in graph.arguments}
     steps: list[h.Step] = [*map(h.Allocate, layouts, layouts.values())]
     steps += (h.Allocate(x, storage.layout) for x, storage in partials.items())
     if stored:
         first = Segment(inputs, {x: s for x, s in (stored | partials).items() if x not in late})
-        steps.append(h.Launch(first, generate(first, gpu, schedule_of(workpiece, first))))
+        steps.append(h.Launch(first, generate(first, gpu, schedule_of(graph, first))))
     if late:
-        steps += [combining(Segment(inputs | partials, late), gpu), *map(h.Free, partials)]
+        steps += [combine_kernel(Segment(inputs | partials, late), gpu), *map(h.Free, partials)]
     outputs = [h.Output(x, x.shape, None) for x in layouts]
-    return h.Program(workpiece.arguments, tuple(steps), tuple(outputs))
+    return h.Program(graph.arguments, tuple(steps), tuple(outputs))
 
 
 def _storage(argument: Value) -> Storage | None:

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from distfuse.frontend.nvfuser.scheduling.automatic import Automatic
-from distfuse.frontend.nvfuser.scheduling.manual import Manual
-from distfuse.frontend.nvfuser.scheduling.subject import Subject
-
-if TYPE_CHECKING:
-    from distfuse.frontend.fusion_definition import FusionDefinition
+from distfuse.frontend.handles import HandleOwner
+from distfuse.frontend.nvfuser.scheduling.automatic import AutomaticScheduling
+from distfuse.frontend.nvfuser.scheduling.manual import ManualScheduling
+from distfuse.frontend.nvfuser.scheduling.scheduled_call import ScheduledCall
 
 
-class Scheduler:
+class UserScheduler:
     HOOK = "schedule"
-    METHODS = (*Manual.METHODS, *Automatic.METHODS)
+    METHODS = (*ManualScheduling.METHODS, *AutomaticScheduling.METHODS)
 
-    def __init__(self, fd: FusionDefinition, subject: Subject) -> None:
-        self.subject, self.is_manual = subject, False
-        self.manual, self.automatic = Manual(fd, subject), Automatic(subject)
+    def __init__(self, fd: HandleOwner, call: ScheduledCall) -> None:
+        self.call, self.is_manual = call, False
+        self.manual, self.automatic = ManualScheduling(fd, call), AutomaticScheduling(call)
 
     def __getattr__(self, name: str) -> Any:
-        if name in Automatic.METHODS:
+        if name in AutomaticScheduling.METHODS:
             return getattr(self.automatic, name)
         method = getattr(self.manual, name)
-        self.is_manual |= name not in Manual.QUERIES
+        self.is_manual |= name not in ManualScheduling.QUERIES
         return method

@@ -20,32 +20,32 @@ from distfuse.codegen.schedule import (
     Target,
 )
 from distfuse.codegen.segment import Segment
-from distfuse.frontend.nvfuser.scheduling.axes import Axes, Pairs
-from distfuse.frontend.nvfuser.scheduling.nests import nest_of
-from distfuse.frontend.nvfuser.scheduling.parts import (
-    Part,
-    Root,
+from distfuse.frontend.nvfuser.scheduling.iter_domain import (
+    IterDomain,
+    RootAxis,
     is_broadcast,
+    replay_on,
     roots_of,
-    translated,
 )
-from distfuse.frontend.nvfuser.scheduling.tensors import AT_ONCE, Scheduled
-from distfuse.frontend.nvfuser.scheduling.workpiece import Workpiece
+from distfuse.frontend.nvfuser.scheduling.nests import nest_of
+from distfuse.frontend.nvfuser.scheduling.root_domain_map import RootDomainMap, RootPairs
+from distfuse.frontend.nvfuser.scheduling.scheduled_graph import ScheduledGraph
+from distfuse.frontend.nvfuser.scheduling.tensor_view import NOT_INLINABLE, TensorView
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Value, upstream
 from distfuse.ir.ops.reduce import Partials
 
 _PARALLEL = (*GRID, *BLOCK)
-MAX_HELD = 4096  # elements of one tensor, in one thread
+MAX_THREAD_ELEMENTS = 4096  # elements of one tensor, in one thread
 
 
 @dataclass(eq=False)
-class _Step:
-    tensor: Scheduled
+class _PendingStage:
+    tensor: TensorView
     value: Value
     memory: Memory
-    roots: Sequence[Root]
-    loops: dict[Part, Binding]
+    roots: Sequence[RootAxis]
+    loops: dict[IterDomain, Binding]
     depth: int  # at first, the most that it may be
 
     @property
@@ -53,66 +53,68 @@ class _Step:
         return self.value is self.tensor.reduction
 
 
-def schedule_of(workpiece: Workpiece, segment: Segment) -> Schedule:
-    axes = Axes(workpiece)
-    partial = {x.reduction: x for x in workpiece.tensors.values() if _is_partial(x)}
+def schedule_of(graph: ScheduledGraph, segment: Segment) -> Schedule:
+    root_map = RootDomainMap(graph)
+    partial = {x.reduction: x for x in graph.tensors.values() if _is_partial(x)}
     values = (node.results[0] for node in segment.nodes)
-    found = (workpiece.named(value) or partial.get(value) for value in values)
-    tensors = [x for x in found if x and x not in workpiece.inputs]
-    steps: list[_Step] = []
+    found = (graph.named(value) or partial.get(value) for value in values)
+    tensors = [x for x in found if x and x not in graph.inputs]
+    steps: list[_PendingStage] = []
     for tensor in tensors:
-        steps += (own := [*_steps_of(tensor, axes)])
+        steps += (own := [*_steps_of(tensor, root_map)])
         if not own:
-            _check_threads(tensor, axes)
+            _check_threads(tensor, root_map)
     launch: dict[Binding, int] = {}
     for loop, binding in (x for step in steps for x in step.loops.items()):
         if binding in _PARALLEL and not is_broadcast(loop):
             launch[binding] = max(launch.get(binding, 1), loop.extent)
-    _settle_depths(steps, axes)
+    _settle_depths(steps, root_map)
     return Schedule("user", tuple(_stage(step, launch) for step in steps))
 
 
-def _steps_of(tensor: Scheduled, axes: Axes) -> Iterator[_Step]:
+def _steps_of(tensor: TensorView, root_map: RootDomainMap) -> Iterator[_PendingStage]:
     nest, is_local = tensor.whole_nest(), tensor.memory is Memory.REGISTERS
     if tensor.load and tensor.memory is not Memory.SHARED:
         raise ScheduleError(f"{tensor} is loaded by {tensor.load.value}, so it must be shared")
     if tensor.reduction and _is_partial(tensor):
-        yield _Step(tensor, tensor.reduction, Memory.GLOBAL, tensor.roots, nest, 0)
+        yield _PendingStage(tensor, tensor.reduction, Memory.GLOBAL, tensor.roots, nest, 0)
         return
     if tensor.reduction:
         depth = tensor.inlined if is_local else len(nest)
-        yield _Step(tensor, tensor.reduction, Memory.REGISTERS, tensor.roots, nest, depth)
-    if not is_local or (tensor.is_cache and not tensor.is_untouched and _is_exact(tensor, axes)):
+        yield _PendingStage(tensor, tensor.reduction, Memory.REGISTERS, tensor.roots, nest, depth)
+    if not is_local or (
+        tensor.is_cache and not tensor.is_untouched and _is_exact(tensor, root_map)
+    ):
         kept = {loop: binding for loop, binding in nest.items() if not loop.reduced}
-        yield _Step(tensor, tensor.value, tensor.memory, tensor.kept, kept, tensor.inlined)
+        yield _PendingStage(tensor, tensor.value, tensor.memory, tensor.kept, kept, tensor.inlined)
 
 
-def _is_partial(tensor: Scheduled) -> bool:
+def _is_partial(tensor: TensorView) -> bool:
     return tensor.reduction is not None and isinstance(tensor.reduction.node.op, Partials)
 
 
-def _is_exact(tensor: Scheduled, axes: Axes) -> bool:
+def _is_exact(tensor: TensorView, root_map: RootDomainMap) -> bool:
     """Not if a later tensor merges one of its axes with one that it is broadcast along."""
     later = [tensor]
     for x in later:
-        later += (reader for reader, _ in axes.readers[x] if reader not in later)
-    spread = axes.spread(tensor)
+        later += (reader for reader, _ in root_map.readers[x] if reader not in later)
+    mapped = root_map.mapped(tensor)
     for reader in later:
-        real = {theirs for ours, theirs in spread[reader].items() if ours.extent == theirs.extent}
+        real = {theirs for ours, theirs in mapped[reader].items() if ours.extent == theirs.extent}
         for loop in reader.loops:
             if len({root in real for root in roots_of(loop) if root.extent != 1}) > 1:
                 return False
     return True
 
 
-def _check_threads(tensor: Scheduled, axes: Axes) -> None:
+def _check_threads(tensor: TensorView, root_map: RootDomainMap) -> None:
     """Computing it again would hide that the schedule reads another thread's registers."""
-    for reader, pairs in axes.readers[tensor]:
+    for reader, pairs in root_map.readers[tensor]:
         if reader.memory is Memory.REGISTERS and reader.is_untouched:
             continue
         nest = reader.whole_nest()
         for loop, binding in tensor.bindings.items():
-            theirs = translated(loop, pairs)
+            theirs = replay_on(loop, pairs)
             is_other = theirs in nest and nest[theirs] is not binding
             if binding in _PARALLEL and is_other and not is_broadcast(loop):
                 raise ScheduleError(
@@ -121,7 +123,7 @@ def _check_threads(tensor: Scheduled, axes: Axes) -> None:
                 )
 
 
-def _settle_depths(steps: Sequence[_Step], axes: Axes) -> None:
+def _settle_depths(steps: Sequence[_PendingStage], root_map: RootDomainMap) -> None:
     """A buffer must last until its last reader, so the stages on the way share its loops too."""
     held = {step.value: k for k, step in enumerate(steps) if step.memory is not Memory.GLOBAL}
     last_reader: dict[int, int] = {}
@@ -133,7 +135,9 @@ def _settle_depths(steps: Sequence[_Step], axes: Axes) -> None:
         limits = [step.depth if k in last_reader else len(step.loops)]
         limits += (later.depth for later in steps[k + 1 : last_reader.get(k, k)])
         for following in steps[k + 1 : k + 2]:
-            limits.append(_shared(step, following, axes.spread(step.tensor).get(following.tensor)))
+            limits.append(
+                _shared(step, following, root_map.mapped(step.tensor).get(following.tensor))
+            )
         step.depth = min(limits) if k + 1 < len(steps) else 0
     for k, step in enumerate(steps):
         if k not in last_reader:
@@ -141,16 +145,16 @@ def _settle_depths(steps: Sequence[_Step], axes: Axes) -> None:
             step.depth = max(passing, default=0)
 
 
-def _shared(step: _Step, following: _Step, pairs: Pairs | None) -> int:
-    def is_common(k: int, loop: Part, other: Part) -> bool:
+def _shared(step: _PendingStage, following: _PendingStage, pairs: RootPairs | None) -> int:
+    def is_common(k: int, loop: IterDomain, other: IterDomain) -> bool:
         binding, theirs = step.loops[loop], following.loops[other]
         # A reduction keeps a total for each iteration only of loops that are its own.
         is_own = following.reduces and k >= following.depth and not other.reduced
         return (
-            translated(loop, pairs or {}) == other
+            replay_on(loop, pairs or {}) == other
             and (loop.extent, is_broadcast(loop)) == (other.extent, is_broadcast(other))
             and binding is theirs
-            and binding not in AT_ONCE
+            and binding not in NOT_INLINABLE
             and not loop.reduced
             and not (is_own and binding not in _PARALLEL)
         )
@@ -159,15 +163,15 @@ def _shared(step: _Step, following: _Step, pairs: Pairs | None) -> int:
     return len([*itertools.takewhile(bool, alike)])
 
 
-def _stage(step: _Step, launch: Mapping[Binding, int]) -> Stage:
+def _stage(step: _PendingStage, launch: Mapping[Binding, int]) -> Stage:
     nest, value, size = nest_of(step.roots, step.loops, launch), step.value, 1
     for loop, binding in [*step.loops.items()][step.depth :]:
         if binding not in _PARALLEL and not loop.reduced and not is_broadcast(loop):
             size *= loop.extent
-    if step.memory is Memory.REGISTERS and size > MAX_HELD:
+    if step.memory is Memory.REGISTERS and size > MAX_THREAD_ELEMENTS:
         raise ScheduleError(
-            f"each thread would hold {size} elements of {step.tensor}; the limit is {MAX_HELD}. "
-            "Inline it, or spread it over threads"
+            f"each thread would hold {size} elements of {step.tensor}; "
+            f"the limit is {MAX_THREAD_ELEMENTS}. Inline it, or spread it over threads"
         )
     _check_bindings(step.tensor, [loop.binding for loop in nest.loops])
     if step.tensor.load:  # only an input that a stage names itself can go past the registers
@@ -177,7 +181,7 @@ def _stage(step: _Step, launch: Mapping[Binding, int]) -> Stage:
     return Stage(targets, nest, step.memory, step.depth, access=access, label=str(step.tensor))
 
 
-def _check_bindings(tensor: Scheduled, bindings: Sequence[Binding]) -> None:
+def _check_bindings(tensor: TensorView, bindings: Sequence[Binding]) -> None:
     if Binding.VECTOR in bindings[:-1]:
         raise ScheduleError(f"the vectorized loop of {tensor} must be innermost")
     if twice := [x for x in _PARALLEL if bindings.count(x) > 1]:

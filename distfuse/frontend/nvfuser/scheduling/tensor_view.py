@@ -7,44 +7,51 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from distfuse.codegen.schedule import AccessKind, Binding, Memory
-from distfuse.frontend.nvfuser.multidevice.numbering import Numbered
-from distfuse.frontend.nvfuser.scheduling.parts import Merged, Part, Piece, Root, lineage, roots_of
+from distfuse.frontend.nvfuser.loop_domain import LoopDomain
+from distfuse.frontend.nvfuser.scheduling.iter_domain import (
+    IterDomain,
+    MergedAxis,
+    RootAxis,
+    SplitAxis,
+    ancestors,
+    roots_of,
+)
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import current
 from distfuse.ir.shapes import Dims
 
-AT_ONCE = (Binding.VECTOR, Binding.BULK)  # loops that a tensor cannot share with its readers
+NOT_INLINABLE = (Binding.VECTOR, Binding.BULK)  # loops that a tensor cannot share with its readers
 _SHOWN = {Binding.BULK: "tma"}
 
 
 @dataclass(eq=False)
-class Scheduled(Numbered[Part]):
+class TensorView(LoopDomain[IterDomain]):
     name: str
     value: Value
     reduction: Value | None  # the result that `value` copies, whose operand's axes are the roots
-    roots: list[Root]
-    loops: list[Part]
-    bindings: dict[Part, Binding] = field(default_factory=dict)  # the other loops are serial
+    roots: list[RootAxis]
+    loops: list[IterDomain]
+    bindings: dict[IterDomain, Binding] = field(default_factory=dict)  # the other loops are serial
     memory: Memory = Memory.REGISTERS
     order: Dims | None = None  # of an output's axes in memory
     inlined: int = 0  # how many outer loops it shares with its readers
     is_cache: bool = False
     load: AccessKind | None = None  # of a cache that is filled past the registers
     # An rfactor is a step of its owner's reduction. It leaves some reduced loops to later steps.
-    owner: Scheduled | None = None
-    factors: list[Scheduled] = field(default_factory=list)
-    passed_on: frozenset[Part] = frozenset()
+    owner: TensorView | None = None
+    rfactors: list[TensorView] = field(default_factory=list)
+    passed_on: frozenset[IterDomain] = frozenset()
 
     @staticmethod
-    def of(name: str, value: Value, reduction: Value | None = None, dims: Dims = ()) -> Scheduled:
+    def of(name: str, value: Value, reduction: Value | None = None, dims: Dims = ()) -> TensorView:
         shape = reduction.node.args[0].shape if reduction else value.shape
-        roots = [Root(d, current(extent), d in dims) for d, extent in enumerate(shape)]
-        loops: list[Part] = [x for x in roots if not (x.reduced and x.extent == 1)]
-        return Scheduled(name, value, reduction, roots, loops)
+        roots = [RootAxis(d, current(extent), d in dims) for d, extent in enumerate(shape)]
+        loops: list[IterDomain] = [x for x in roots if not (x.reduced and x.extent == 1)]
+        return TensorView(name, value, reduction, roots, loops)
 
     @property
-    def kept(self) -> list[Root]:
+    def kept(self) -> list[RootAxis]:
         """One for each axis of its value."""
         return [root for root in self.roots if not root.reduced]
 
@@ -52,13 +59,13 @@ class Scheduled(Numbered[Part]):
     def is_untouched(self) -> bool:
         return not self.bindings and self.loops == self.kept
 
-    def binding(self, loop: Part) -> Binding:
+    def binding(self, loop: IterDomain) -> Binding:
         return self.bindings.get(loop, Binding.SERIAL)
 
-    def reduces(self, loop: Part) -> bool:
-        return loop.reduced and self.passed_on.isdisjoint(lineage(loop))
+    def reduces(self, loop: IterDomain) -> bool:
+        return loop.reduced and self.passed_on.isdisjoint(ancestors(loop))
 
-    def bind(self, loop: Part, binding: Binding) -> None:
+    def bind(self, loop: IterDomain, binding: Binding) -> None:
         if binding is Binding.BULK and self.load is not AccessKind.TMA_TILES:
             raise ScheduleError(f"{self} is not from cache_after(input, LoadStoreOpType.tma)")
         self.bindings.pop(loop, None)
@@ -67,56 +74,56 @@ class Scheduled(Numbered[Part]):
 
     def split(self, axis: int, factor: int, inner_split: bool) -> None:
         whole = self.loops[k := self._to_split(axis, factor)]
-        self.loops[k : k + 1] = (Piece(whole, factor, inner_split, x) for x in (False, True))
+        self.loops[k : k + 1] = (SplitAxis(whole, factor, inner_split, x) for x in (False, True))
 
     def merge(self, axis: int) -> None:
         k = self._to_merge(axis)
-        self.loops[k : k + 2] = [Merged(*self.loops[k : k + 2])]
+        self.loops[k : k + 2] = [MergedAxis(*self.loops[k : k + 2])]
 
     def reorder(self, old2new: Mapping[int, int]) -> None:
         self.replace_loops(self._reordered(old2new))
 
-    def replace_loops(self, loops: list[Part]) -> None:
+    def replace_loops(self, loops: list[IterDomain]) -> None:
         if loops[: self.inlined] != self.loops[: self.inlined]:
             raise ScheduleError(f"the first {self.inlined} axes of {self} are inlined already")
         self.loops = loops
         self.bindings = {x: binding for x, binding in self.bindings.items() if x in loops}
 
-    def factored(self, axes: Sequence[int], name: str) -> Scheduled:
-        first, reduced = self._to_factor(axes), set(filter(self.reduces, self.loops))
+    def rfactor(self, axes: Sequence[int], name: str) -> TensorView:
+        first, reduced = self._to_rfactor(axes), set(filter(self.reduces, self.loops))
         owner, passed_on = self.owner or self, self.passed_on | (reduced - first)
-        producer = Scheduled(name, self.value, None, self.roots, [*self.loops], {**self.bindings})
+        producer = TensorView(name, self.value, None, self.roots, [*self.loops], {**self.bindings})
         producer.owner, producer.passed_on = owner, passed_on
         self.replace_loops([loop for loop in self.loops if loop not in first])
-        owner.factors.append(producer)
+        owner.rfactors.append(producer)
         return producer
 
-    def whole_nest(self) -> dict[Part, Binding]:
+    def whole_nest(self) -> dict[IterDomain, Binding]:
         """Its loops in order, with those that its rfactors reduce."""
         nest = {loop: self.binding(loop) for loop in self.loops}
-        for factor in self.factors:
+        for factor in self.rfactors:
             nest |= {loop: factor.binding(loop) for loop in factor.loops if factor.reduces(loop)}
-        for factor in self.factors:
+        for factor in self.rfactors:
             for loop, binding in factor.bindings.items():
                 if nest.get(loop) not in (Binding.SERIAL, binding):
                     raise ScheduleError(f"{factor} and {self} bind a common axis differently")
                 nest[loop] = binding
-        if self.factors and nest.keys() == set(order := self.factors[0].loops):
+        if self.rfactors and nest.keys() == set(order := self.rfactors[0].loops):
             return {loop: nest[loop] for loop in order}
         return nest
 
     def order_of_loops(self) -> Dims:
         """Of its value's axes, if memory that follows the loops has strides."""
-        pieces = [loop for loop in self.loops if not loop.reduced]
-        while (k := _rejoinable(pieces)) is not None:
-            piece = pieces[k]
-            assert isinstance(piece, Piece)
-            pieces[k : k + 2] = [piece.whole]
-        if any(isinstance(x, Piece) for loop in pieces for x in lineage(loop)):
+        axes = [loop for loop in self.loops if not loop.reduced]
+        while (k := _rejoinable(axes)) is not None:
+            half = axes[k]
+            assert isinstance(half, SplitAxis)
+            axes[k : k + 2] = [half.whole]
+        if any(isinstance(x, SplitAxis) for loop in axes for x in ancestors(loop)):
             raise ScheduleError(f"no strides describe {self}: the parts of a split are apart")
-        return tuple(self.kept.index(root) for loop in pieces for root in roots_of(loop))
+        return tuple(self.kept.index(root) for loop in axes for root in roots_of(loop))
 
-    def _free(self, axis: int) -> int:
+    def _mutable_position(self, axis: int) -> int:
         if self.loops[k := self.position(axis)] in self.bindings or k < self.inlined:
             raise ScheduleError(f"axis {k} of {self} is parallelized or inlined already")
         return k
@@ -132,9 +139,11 @@ class Scheduled(Numbered[Part]):
         return f"{self.name} [{', '.join(shown)}]"
 
 
-def _rejoinable(loops: Sequence[Part]) -> int | None:
+def _rejoinable(loops: Sequence[IterDomain]) -> int | None:
     """The position of the outer piece of a split whose inner piece follows it."""
     for k, (x, following) in enumerate(itertools.pairwise(loops)):
-        if isinstance(x, Piece) and following == Piece(x.whole, x.factor, x.inner_split, True):
+        if isinstance(x, SplitAxis) and following == SplitAxis(
+            x.whole, x.factor, x.inner_split, True
+        ):
             return k
     return None

@@ -6,14 +6,14 @@ import numbers
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from types import NoneType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from distfuse.frontend.data_type import DataType
-from distfuse.frontend.handles import HANDLES, Handle
+from distfuse.frontend.handles import HANDLES, Handle, HandleOwner
 from distfuse.frontend.record.cache import fusion_table
-from distfuse.frontend.record.fusion_table import Entry
-from distfuse.frontend.record.records import Argument, Record, Result, canonical
-from distfuse.frontend.record.walk import Walk
+from distfuse.frontend.record.fusion_table import FusionEntry
+from distfuse.frontend.record.trie_cursor import TrieCursor
+from distfuse.frontend.trace.records import Argument, Record, RecordResult, canonical
 from distfuse.frontend.trace.registry import OVERLOADS, resolve
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import DefinitionError
@@ -21,39 +21,38 @@ from distfuse.ir.locations import user_location
 from distfuse.ir.placement import Sharding
 from distfuse.runtime.jit.arguments import INT64_RANGE
 
-if TYPE_CHECKING:
-    from distfuse.frontend.fusion_definition import FusionDefinition
-
 _SPELT_BY_REPR = frozenset({NoneType, bool, int, float, DataType})
 
 
 class Recorder:
-    def __init__(self, fd: FusionDefinition, max_length: int) -> None:
+    def __init__(self, fd: HandleOwner, max_length: int) -> None:
         table = fusion_table()
-        self._fd, self._trie, self._walk = fd, table.trie, Walk(table, max_length)
-        self.records: list[Record] = self._walk.records
+        self._fd, self._trie, self._cursor = fd, table.trie, TrieCursor(table, max_length)
+        self.records: list[Record] = self._cursor.records
 
     def record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """A call that is spelt as it was before is not even bound to its parameters."""
         spelling = name + self._spell(name, args)
         if kwargs:
             spelling += f" {' '.join(kwargs)} {self._spell(name, kwargs.values())}"
-        parent, location = self._walk.node, user_location(sys._getframe(2))  # past `_record`
+        parent, location = self._cursor.node, user_location(sys._getframe(2))  # past `_record`
         if child := self._trie.child(parent, spelling):
-            record = self._walk.follow(child, location)
+            record = self._cursor.follow(child, location)
         else:
-            frozen = {keyword: _freeze(name, argument) for keyword, argument in kwargs.items()}
-            arguments = resolve(name, [_freeze(name, argument) for argument in args], frozen)
-            record = self._walk.step(name, arguments, location)
-            self._trie.link(parent, spelling, self._walk.node)
+            keywords = {
+                keyword: _to_argument(name, argument) for keyword, argument in kwargs.items()
+            }
+            arguments = resolve(name, [_to_argument(name, argument) for argument in args], keywords)
+            record = self._cursor.step(name, arguments, location)
+            self._trie.link(parent, spelling, self._cursor.node)
         if packing := OVERLOADS[name][0].packing:
             return packing(map(self._handle, record.results))
         return self._handle(record.results[0]) if record.results else None
 
-    def finish(self) -> Entry:
-        return self._walk.finish()
+    def finish(self) -> FusionEntry:
+        return self._cursor.finish()
 
-    def _handle(self, result: Result) -> Handle:
+    def _handle(self, result: RecordResult) -> Handle:
         return HANDLES[result.ref.kind](self._fd, result)
 
     def _spell(self, name: str, arguments: Iterable[Any]) -> str:
@@ -68,11 +67,11 @@ class Recorder:
             elif isinstance(argument, (list, tuple)):
                 words.append(self._spell(name, argument))
             else:  # another type's repr may leave digits out
-                words.append(canonical(_freeze(name, argument)))
+                words.append(canonical(_to_argument(name, argument)))
         return f"[{','.join(words)}]"
 
 
-def _freeze(name: str, argument: Any) -> Argument:
+def _to_argument(name: str, argument: Any) -> Argument:
     match argument:
         case Handle():
             return argument._ref
@@ -80,7 +79,7 @@ def _freeze(name: str, argument: Any) -> Argument:
             dtype: DType | None = argument.value
             return dtype
         case list() | tuple() | range():
-            return tuple(_freeze(name, entry) for entry in argument)
+            return tuple(_to_argument(name, entry) for entry in argument)
         case None | bool() | Sharding():
             return argument
         case numbers.Integral() if int(argument) not in INT64_RANGE:

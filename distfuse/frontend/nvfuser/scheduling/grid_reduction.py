@@ -9,19 +9,19 @@ from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import GRID, Binding
 from distfuse.codegen.schedulers import can_schedule
 from distfuse.codegen.segment import Segment
-from distfuse.frontend.nvfuser.scheduling.tensors import Scheduled
-from distfuse.frontend.nvfuser.scheduling.workpiece import Workpiece
+from distfuse.frontend.nvfuser.scheduling.scheduled_graph import ScheduledGraph
+from distfuse.frontend.nvfuser.scheduling.tensor_view import TensorView
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Node, Value, upstream
 from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.planner import host_ir as h
 
 
-def cut_at_partials(workpiece: Workpiece, outputs: Iterable[Value]) -> list[Value]:
+def split_grid_reductions(graph: ScheduledGraph, outputs: Iterable[Value]) -> list[Value]:
     """Each such tensor then reduces to partial results, which are returned."""
-    found = (workpiece.named(node.results[0]) for node in upstream(outputs))
+    found = (graph.named(node.results[0]) for node in upstream(outputs))
     tensors = [x for x in found if x and x.reduction and _on_grid(x)]
-    partials = [_cut(x) for x in tensors]
+    partials = [_split(x) for x in tensors]
     for tensor, value in zip(tensors, partials):
         if follows_partials(value):
             raise ScheduleError(f"{tensor} cannot wait for another reduction across the grid")
@@ -32,7 +32,7 @@ def follows_partials(value: Value) -> bool:
     return any(isinstance(node.op, Partials) for node in upstream(value.node.args))
 
 
-def combining(segment: Segment, gpu: GpuSpec) -> h.Launch:
+def combine_kernel(segment: Segment, gpu: GpuSpec) -> h.Launch:
     """The second kernel, which is scheduled automatically."""
     reductions = [node for node in segment.nodes if isinstance(node.op, Reduce)]
     only_combines = all(isinstance(node.args[0].node.op, Partials) for node in reductions)
@@ -44,12 +44,12 @@ def combining(segment: Segment, gpu: GpuSpec) -> h.Launch:
     return h.Launch(segment, generate(segment, gpu, follows=True))
 
 
-def _on_grid(tensor: Scheduled) -> Mapping[Binding, int]:
+def _on_grid(tensor: TensorView) -> Mapping[Binding, int]:
     loops = tensor.whole_nest().items()
     return {b: x.extent for x, b in loops if x.reduced and b in GRID and x.extent > 1}
 
 
-def _cut(tensor: Scheduled) -> Value:
+def _split(tensor: TensorView) -> Value:
     assert tensor.reduction
     node, (parts, *others) = tensor.reduction.node, _on_grid(tensor).values()
     assert isinstance(node.op, Reduce)

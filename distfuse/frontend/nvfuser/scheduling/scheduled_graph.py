@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distfuse.codegen.schedule import AccessKind, Memory
-from distfuse.frontend.nvfuser.multidevice.outline import Probe
-from distfuse.frontend.nvfuser.scheduling.tensors import Scheduled
-from distfuse.frontend.record.records import Record, Ref
+from distfuse.frontend.nvfuser.scheduling.tensor_view import TensorView
+from distfuse.frontend.nvfuser.unsimplified import Probe
 from distfuse.frontend.record.replay import Replay
+from distfuse.frontend.trace.records import Record, Ref
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Node, Value, upstream
 from distfuse.ir.op import Op, View
@@ -35,14 +35,14 @@ class _Verbatim(Probe):
         return super().add_all(op, *args)
 
 
-class Workpiece:
+class ScheduledGraph:
     """Each recorded tensor is a copy in it, so that nothing is simplified across two records."""
 
     def __init__(self, records: Sequence[Record], given: TraceInputs) -> None:
-        self.tensors: dict[Ref, Scheduled] = {}
-        self.inputs: list[Scheduled] = []
-        self.outputs: list[Scheduled] = []
-        self._named: dict[Value, Scheduled] = {}
+        self.tensors: dict[Ref, TensorView] = {}
+        self.inputs: list[TensorView] = []
+        self.outputs: list[TensorView] = []
+        self._named: dict[Value, TensorView] = {}
         self._count = sum(len(record.results) for record in records)
         replay = Replay(tracer := _Verbatim(given))
         for record in records:
@@ -57,20 +57,20 @@ class Workpiece:
             self._add_output(value)
         self.arguments = tracer.finish(()).inputs
 
-    def named(self, value: Value) -> Scheduled | None:
+    def named(self, value: Value) -> TensorView | None:
         return self._named.get(value)
 
     def nodes(self) -> list[Node]:
         return upstream(x.value for x in self.outputs)
 
-    def add(self, tensor: Scheduled) -> Scheduled:
+    def add(self, tensor: TensorView) -> TensorView:
         """One that no record made, which takes the next index."""
         ref, self._count = Ref("T", self._count), self._count + 1
         tensor.name, self.tensors[ref] = f"{ref} ({tensor.name})", tensor
         self._named.setdefault(tensor.value, tensor)
         return tensor
 
-    def cache_after(self, tensor: Scheduled, load: AccessKind | None) -> Scheduled:
+    def cache_after(self, tensor: TensorView, load: AccessKind | None) -> TensorView:
         readers = [node for node in self.nodes() if tensor.value in node.args]
         if not readers and not is_empty(tensor.value):
             raise ScheduleError(f"nothing reads {tensor}")
@@ -86,38 +86,38 @@ class Workpiece:
         cache.is_cache, cache.load = True, load
         return cache
 
-    def cache_before(self, tensor: Scheduled) -> Scheduled:
-        if tensor in self.inputs or tensor.factors or tensor.value is tensor.reduction:
+    def cache_before(self, tensor: TensorView) -> TensorView:
+        if tensor in self.inputs or tensor.rfactors or tensor.value is tensor.reduction:
             raise ScheduleError(f"{tensor} is an input, has an rfactor, or is inside an op")
         if tensor.load:
             raise ScheduleError(f"{tensor} must read its input itself, by {tensor.load.value}")
         node, name = tensor.value.node, f"before {tensor.name}"
         value = _copy_of(node.args[0])
-        cache = Scheduled(name, value, tensor.reduction, tensor.roots, tensor.loops)
+        cache = TensorView(name, value, tensor.reduction, tensor.roots, tensor.loops)
         node.args, tensor.reduction, tensor.roots = (value,), None, tensor.kept
         cache.bindings = {**tensor.bindings}
         tensor.replace_loops([loop for loop in tensor.loops if not loop.reduced])
         return self.add(cache)
 
-    def cache_fork(self, tensor: Scheduled) -> Scheduled:
+    def cache_fork(self, tensor: TensorView) -> TensorView:
         if tensor not in self.outputs or not any(tensor.value in n.args for n in self.nodes()):
             raise ScheduleError(f"{tensor} must be an output that something else reads too")
         fork = self.outputs[self.outputs.index(tensor)] = self._copy(tensor)
         fork.memory, fork.order, tensor.memory = Memory.GLOBAL, tensor.order, Memory.REGISTERS
         return fork
 
-    def _copy(self, tensor: Scheduled) -> Scheduled:
+    def _copy(self, tensor: TensorView) -> TensorView:
         name, value = f"after {tensor.name}", _copy_of(tensor.value)
-        return self.add(Scheduled(name, value, None, tensor.kept, [*tensor.kept]))
+        return self.add(TensorView(name, value, None, tensor.kept, [*tensor.kept]))
 
-    def _recorded(self, ref: Ref, record: Record, value: Value) -> Scheduled:
+    def _recorded(self, ref: Ref, record: Record, value: Value) -> TensorView:
         source = value.node.args[0] if isinstance(value.node.op, Cast) else value
         inner = upstream([value], self._named.__contains__)
         reductions = {n.results[0]: n.op.dims for n in inner if isinstance(n.op, Reduce)}
         own = (source, reductions.pop(source)) if source in reductions else (None, ())
         for result, dims in reductions.items():
-            self.add(Scheduled.of(f"inside {record.origin}", result, result, dims))
-        tensor = Scheduled.of(f"{ref} ({record.origin})", _copy_of(value), *own)
+            self.add(TensorView.of(f"inside {record.origin}", result, result, dims))
+        tensor = TensorView.of(f"{ref} ({record.origin})", _copy_of(value), *own)
         tensor.order = _order(value)
         self.tensors[ref] = self._named[tensor.value] = tensor
         if record.name == "define_tensor":

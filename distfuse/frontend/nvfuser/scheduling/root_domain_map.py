@@ -7,29 +7,29 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from distfuse.frontend.nvfuser.scheduling.parts import Root
-from distfuse.frontend.nvfuser.scheduling.tensors import Scheduled
-from distfuse.frontend.nvfuser.scheduling.workpiece import Workpiece
+from distfuse.frontend.nvfuser.scheduling.iter_domain import RootAxis
+from distfuse.frontend.nvfuser.scheduling.scheduled_graph import ScheduledGraph
+from distfuse.frontend.nvfuser.scheduling.tensor_view import TensorView
 from distfuse.ir.graph import Node, Value, upstream
 
-Pairs = dict[Root, Root]
-_Labels = Sequence[Root | None]
+RootPairs = dict[RootAxis, RootAxis]
+_Labels = Sequence[RootAxis | None]
 
 
-class Axes:
-    def __init__(self, workpiece: Workpiece) -> None:
-        self._neighbours: dict[Scheduled, list[tuple[Scheduled, Pairs]]] = defaultdict(list)
-        self.readers: dict[Scheduled, list[tuple[Scheduled, Pairs]]] = defaultdict(list)
-        for reader in workpiece.tensors.values():
+class RootDomainMap:
+    def __init__(self, graph: ScheduledGraph) -> None:
+        self._neighbours: dict[TensorView, list[tuple[TensorView, RootPairs]]] = defaultdict(list)
+        self.readers: dict[TensorView, list[tuple[TensorView, RootPairs]]] = defaultdict(list)
+        for reader in graph.tensors.values():
             same = [(reader.owner, {x: x for x in reader.roots})] if reader.owner else []
-            for other, pairs in same or _operands(workpiece, reader):
+            for other, pairs in same or _operands(graph, reader):
                 self._neighbours[other].append((reader, pairs))
                 self._neighbours[reader].append((other, {y: x for x, y in pairs.items()}))
                 self.readers[other] += [] if same else [(reader, pairs)]
 
-    def spread(self, start: Scheduled) -> dict[Scheduled, Pairs]:
+    def mapped(self, start: TensorView) -> dict[TensorView, RootPairs]:
         """From its roots to those of each other tensor, by the way that keeps most of them."""
-        found: dict[Scheduled, Pairs] = {}
+        found: dict[TensorView, RootPairs] = {}
         count = itertools.count(1)
         queue = [(0, 0, start, {x: x for x in start.roots})]
         while queue:
@@ -41,16 +41,16 @@ class Axes:
         return found
 
 
-def _operands(workpiece: Workpiece, reader: Scheduled) -> Iterator[tuple[Scheduled, Pairs]]:
+def _operands(graph: ScheduledGraph, reader: TensorView) -> Iterator[tuple[TensorView, RootPairs]]:
     """Each, with the reader's roots for its own."""
     end = (reader.reduction or reader.value).node.args[0]
     labels: dict[Value, _Labels] = {end: reader.roots}
-    for node in reversed(upstream([end], lambda x: bool(workpiece.named(x)))):
+    for node in reversed(upstream([end], lambda x: bool(graph.named(x)))):
         for result in (x for x in node.results if x in labels):
             for k, operand in enumerate(node.args):
                 labels.setdefault(operand, _back(node, result, k, labels[result]))
     for value, own in labels.items():
-        if tensor := workpiece.named(value):
+        if tensor := graph.named(value):
             pairs = {x: y for x, y in zip(tensor.kept, own) if y}
             aligned = dict(zip(reversed(tensor.kept), reversed(reader.roots)))
             if pairs.items() <= aligned.items():  # the graph drops an axis to stretch it

@@ -6,14 +6,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from distfuse.frontend import ops  # noqa: F401  (importing it fills the registry)
+from distfuse.frontend.handles import HandleOwner
 from distfuse.frontend.trace.registry import OVERLOADS
-
-if TYPE_CHECKING:
-    from distfuse.frontend.fusion_definition import FusionDefinition
 
 
 class Operators:
-    def __init__(self, fd: FusionDefinition) -> None:
+    def __init__(self, fd: HandleOwner) -> None:
         self._fd = fd
 
     if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import torch
 
 from distfuse.codegen.gpu import GpuSpec
 from distfuse.frontend.inspect.plans import constants_in
-from distfuse.frontend.record.fusion_table import Entry
+from distfuse.frontend.record.fusion_table import FusionEntry
 from distfuse.ir.graph import Graph
 from distfuse.runtime.backends.choice import gpu_for
 from distfuse.runtime.jit.arguments import CheckedCall, check_call
@@ -19,10 +19,10 @@ from distfuse.runtime.jit.definition import Definition, TraceInputs
 
 
 @dataclass(frozen=True)
-class Subject:
+class ScheduledCall:
     """Nothing is checked or traced until the hook needs it."""
 
-    entry: Entry
+    entry: FusionEntry
     arguments: Sequence[Any]
     device: torch.device | None
 
@@ -32,16 +32,16 @@ class Subject:
 
     @functools.cached_property
     def gpu(self) -> GpuSpec:
-        return gpu_for(self._call.device)
+        return gpu_for(self._checked.device)
 
     @functools.cached_property
     def given(self) -> TraceInputs:
-        return constants_in(self.entry.fusion, self._call)
+        return constants_in(self.entry.fusion, self._checked)
 
     @functools.cached_property
     def graph(self) -> Graph:
         return self.definition.trace(self.given)
 
     @functools.cached_property
-    def _call(self) -> CheckedCall:
+    def _checked(self) -> CheckedCall:
         return check_call(self.definition, self.arguments, self.device)

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from distfuse.frontend.nvfuser.multidevice.numbering import Numbered
-from distfuse.frontend.nvfuser.multidevice.outline import Outline
-from distfuse.frontend.record.records import Record, Ref
+from distfuse.frontend.nvfuser.loop_domain import LoopDomain
+from distfuse.frontend.nvfuser.unsimplified import UnsimplifiedGraph
 from distfuse.frontend.record.rewriting import operands
+from distfuse.frontend.trace.records import Record, Ref
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, ceildiv
 from distfuse.ir.shapes import Dims
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 _REDUCTIONS = {"ops.sum", "ops.prod", "ops.max", "ops.min"}
-_PRODUCTS = {"ops.matmul", "ops.linear"}
+_MATMULS = {"ops.matmul", "ops.linear"}
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class LoopAxis:
     extent: Int
     dims: Dims = ()  # the tensor's axes that it runs over: none if reduced, several if merged
     path: tuple[int, ...] = ()  # for each split, 0 if this is the outer part and 1 if the inner
@@ -28,18 +28,20 @@ class Loop:
 
 
 @dataclass
-class Nest(Numbered[Loop]):
+class AnnotatedTensor(LoopDomain[LoopAxis]):
     """What a hook has said of one tensor."""
 
     name: str
-    loops: list[Loop]
-    can_factor: bool = False
+    loops: list[LoopAxis]
+    can_rfactor: bool = False
     mesh: DeviceMesh | None = None
-    sharded: Loop | None = None
-    allocation: tuple[Loop, ...] | None = None
-    producers: list[Nest] = field(default_factory=list)  # made by rfactor, the earliest first
+    sharded: LoopAxis | None = None
+    allocation: tuple[LoopAxis, ...] | None = None
+    producers: list[AnnotatedTensor] = field(
+        default_factory=list
+    )  # made by rfactor, the earliest first
 
-    def reduces(self, loop: Loop) -> bool:
+    def reduces(self, loop: LoopAxis) -> bool:
         return loop.reduced
 
     def split(self, axis: int, factor: int, inner: bool) -> None:
@@ -55,7 +57,7 @@ class Nest(Numbered[Loop]):
         k = self._to_merge(axis)
         outer, inner = self.loops[k : k + 2]
         extent, dims = outer.extent * inner.extent, outer.dims + inner.dims
-        self.loops[k : k + 2] = [Loop(extent, dims, (), outer.reduced, merged=True)]
+        self.loops[k : k + 2] = [LoopAxis(extent, dims, (), outer.reduced, merged=True)]
 
     def reorder(self, old2new: Mapping[int, int]) -> None:
         self.loops = self._reordered(old2new)
@@ -72,21 +74,21 @@ class Nest(Numbered[Loop]):
             )
         self.sharded = loop
 
-    def factor(self, axes: Sequence[int], name: str) -> Nest:
+    def rfactor(self, axes: Sequence[int], name: str) -> AnnotatedTensor:
         """The producer that reduces `axes`, and leaves the other reduced axes to this tensor."""
-        if not self.can_factor:
+        if not self.can_rfactor:
             raise ScheduleError(f"{self} is not from sum, prod, max, min, matmul or linear")
-        first = self._to_factor(axes)
-        twins = {loop: replace(loop, reduced=loop in first) for loop in self.loops}
-        sharded = twins[self.sharded] if self.sharded else None
-        self.producers.append(Nest(name, [*twins.values()], True, self.mesh, sharded))
+        first = self._to_rfactor(axes)
+        copies = {loop: replace(loop, reduced=loop in first) for loop in self.loops}
+        sharded = copies[self.sharded] if self.sharded else None
+        self.producers.append(AnnotatedTensor(name, [*copies.values()], True, self.mesh, sharded))
         self.loops = [loop for loop in self.loops if loop not in first]
         self.sharded = None if self.sharded in first else self.sharded
         return self.producers[-1]
 
-    def stages(self) -> list[Nest]:
+    def rfactor_chain(self) -> list[AnnotatedTensor]:
         """The steps that compute the tensor, in order. The last is this one."""
-        return [*(stage for producer in self.producers for stage in producer.stages()), self]
+        return [*(link for producer in self.producers for link in producer.rfactor_chain()), self]
 
     def memory_order(self) -> Dims | None:
         """Of a shard's axes, the slowest first. None if the hook has left it open."""
@@ -102,7 +104,7 @@ class Nest(Numbered[Loop]):
             )
         return order
 
-    def _free(self, axis: int) -> int:
+    def _mutable_position(self, axis: int) -> int:
         if self.loops[k := self.position(axis)] is self.sharded:
             raise ScheduleError(f"axis {k} of {self} is on mesh_x, so it cannot change")
         return k
@@ -117,18 +119,18 @@ class Nest(Numbered[Loop]):
         return f"{self.name} [{', '.join(shown)}]"
 
 
-def nest_of(outline: Outline, tensor: Ref) -> Nest:
+def unannotated(graph: UnsimplifiedGraph, tensor: Ref) -> AnnotatedTensor:
     """A reduced axis stays among the loops of the tensor that reduces it, unless it has size 1."""
-    record = outline.makers[tensor]
-    loops = [Loop(extent, (dim,)) for dim, extent in enumerate(outline.shape(tensor))]
-    if record.name in _PRODUCTS:
-        loops.append(Loop(outline.shape(next(operands(record)))[-1], reduced=True))
+    record = graph.producers[tensor]
+    loops = [LoopAxis(extent, (dim,)) for dim, extent in enumerate(graph.shape(tensor))]
+    if record.name in _MATMULS:
+        loops.append(LoopAxis(graph.shape(next(operands(record)))[-1], reduced=True))
     elif _is_reduced(record, tensor):
-        shape = outline.shape(next(operands(record)))
+        shape = graph.shape(next(operands(record)))
         for dim in _reduced_dims(record, len(shape)):
-            loops.insert(dim, Loop(shape[dim], reduced=True))
+            loops.insert(dim, LoopAxis(shape[dim], reduced=True))
     loops = [loop for loop in loops if not (loop.reduced and loop.extent == 1)]
-    return Nest(outline.name(tensor), loops, record.name in _REDUCTIONS | _PRODUCTS)
+    return AnnotatedTensor(graph.name(tensor), loops, record.name in _REDUCTIONS | _MATMULS)
 
 
 def _is_reduced(record: Record, tensor: Ref) -> bool:

@@ -15,7 +15,7 @@ from distfuse.ir.simplify import is_empty
 from distfuse.planner import host_ir as h
 
 
-def kind_of(graph: Graph) -> tuple[SchedulerType, str]:
+def scheduler_type_of(graph: Graph) -> tuple[SchedulerType, str]:
     """Also the reason, which is why the others do not apply."""
     ops = [node.op for node in graph.nodes]
     if all(isinstance(op, View) for op in ops) or (
@@ -50,12 +50,12 @@ def why_no_matmul(graph: Graph, fused: Callable[[], h.Program]) -> str:
             return f"{node.origin} is neither pointwise nor a product of fp16 or bf16 matrices"
     if call := next((step for step in fused().steps if isinstance(step, h.LibraryCall)), None):
         return f"the tensor cores cannot read the operands of {call.node.origin} as they lie"
-    if len(multiplying(fused())) != 1:
+    if len(matmul_launches(fused())) != 1:
         return "its products need several kernels"
     return ""
 
 
-def multiplying(program: h.Program) -> list[h.Launch]:
+def matmul_launches(program: h.Program) -> list[h.Launch]:
     launches = (step for step in program.steps if isinstance(step, h.Launch))
     return [x for x in launches if any(isinstance(node.op, Gemm) for node in x.segment.nodes)]
 

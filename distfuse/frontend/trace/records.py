@@ -28,7 +28,7 @@ class Ref:
 Argument: TypeAlias = "Ref | Number | DType | Sharding | tuple[Argument, ...] | None"
 
 
-class Result(NamedTuple):
+class RecordResult(NamedTuple):
     ref: Ref
     size: int  # a tensor's axes, or a vector's entries
 
@@ -37,7 +37,7 @@ class Result(NamedTuple):
 class Record:
     name: str
     arguments: dict[str, Argument]
-    results: tuple[Result, ...]
+    results: tuple[RecordResult, ...]
     origin: Origin
 
 

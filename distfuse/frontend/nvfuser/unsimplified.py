@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from distfuse.frontend.record.records import Record, Ref
 from distfuse.frontend.record.replay import Replay
+from distfuse.frontend.trace.records import Record, Ref
 from distfuse.frontend.trace.tracer import Tracer
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node, Value, upstream
@@ -34,12 +34,12 @@ class Probe(Tracer):
         pass
 
 
-class Outline:
+class UnsimplifiedGraph:
     """Each tensor is traced as a copy, so that nothing is simplified across two records."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.records = records
-        self.makers: dict[Ref, Record] = {}  # of the tensors
+        self.producers: dict[Ref, Record] = {}  # of the tensors
         self._values: dict[Ref, Value] = {}
         replay = Replay(probe := Probe())
         for record in records:
@@ -49,7 +49,7 @@ class Outline:
                     if value in probe.reduced:
                         probe.reduced.add(copy)
                     replay.states[ref.index] = self._values[ref] = copy
-                    self.makers[ref] = record
+                    self.producers[ref] = record
         self.count = len(replay.states)  # of the handles, of every kind
         self._named = set(self._values.values())
 
@@ -57,7 +57,7 @@ class Outline:
         return self._values[tensor].shape
 
     def name(self, tensor: Ref) -> str:
-        return f"{tensor} ({self.makers[tensor].origin})"
+        return f"{tensor} ({self.producers[tensor].origin})"
 
     def follow(self, operand: Ref, axis: int, result: Ref) -> int | None:
         """The axis of an op's result that is this axis of its operand, by the factor rules."""

@@ -9,24 +9,29 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from distfuse.frontend.record.fusion_table import Entry, Failure, FusionTable, Traced
+from distfuse.frontend.record.fusion_table import (
+    CachedFailure,
+    FusionEntry,
+    FusionTable,
+    TracedDefinition,
+)
 from distfuse.frontend.record.portable import canonical_call
-from distfuse.frontend.record.records import Argument, Record
 from distfuse.frontend.record.replay import Replay, definition_of
 from distfuse.frontend.record.trie import ROOT, TrieNode
+from distfuse.frontend.trace.records import Argument, Record
 from distfuse.frontend.trace.registry import overload_of
 from distfuse.frontend.trace.tracer import ScalarValue, Tracer
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.ir.graph import Origin
 
 
-class Walk:
+class TrieCursor:
     def __init__(self, table: FusionTable, max_length: float = float("inf")) -> None:
         self.node = ROOT
         self.records: list[Record] = []
         self._table, self._max_length = table, max_length
         self._locations: list[str] = []  # a record in the trie has that of its first definition
-        self._draft: Replay | None = None
+        self._abstract: Replay | None = None
 
     def follow(self, child: TrieNode, location: str) -> Record:
         """Takes a call that is in the trie."""
@@ -46,14 +51,14 @@ class Walk:
         )
         return self.follow(child, location)
 
-    def finish(self) -> Entry:
+    def finish(self) -> FusionEntry:
         return self._table.find(self.node) or self._table.add(self.traced())
 
-    def traced(self) -> Traced:
+    def traced(self) -> TracedDefinition:
         with self._remembering_failure(self.node.key_after(""), Origin("FusionDefinition")):
-            draft = self._take_draft()
+            abstract = self._take_abstract_replay()
             records = tuple(self.records)
-            return Traced(self.node, records, definition_of(records, draft))
+            return TracedDefinition(self.node, records, definition_of(records, abstract))
 
     def _trace(
         self, name: str, arguments: dict[str, Argument], location: str, spelling: str
@@ -63,20 +68,20 @@ class Walk:
         if length > self._max_length:
             raise self._too_long(origin)
         with self._remembering_failure(key, origin):
-            draft = self._take_draft()
-            results = draft.apply(name, arguments, origin)
-        self._draft = draft
+            abstract = self._take_abstract_replay()
+            results = abstract.apply(name, arguments, origin)
+        self._abstract = abstract
         return TrieNode(self.node, Record(name, arguments, results, origin), key, length)
 
-    def _take_draft(self) -> Replay:
+    def _take_abstract_replay(self) -> Replay:
         """It is handed back only if no error interrupts an op, which would leave it half done."""
-        draft, self._draft = self._draft or Replay(Tracer()), None
-        for k in range(draft.length, len(self.records)):
+        abstract, self._abstract = self._abstract or Replay(Tracer()), None
+        for k in range(abstract.length, len(self.records)):
             record, location = self.records[k], self._locations[k]
             if record.origin.location != location:
                 self.records[k] = replace(record, origin=_origin(record.name, location))
-        draft.catch_up(self.records)
-        return draft
+        abstract.catch_up(self.records)
+        return abstract
 
     @contextlib.contextmanager
     def _remembering_failure(self, key: bytes, origin: Origin) -> Iterator[None]:
@@ -85,7 +90,7 @@ class Walk:
         try:
             yield
         except DistfuseError as error:
-            self._table.add_failure(key, Failure(type(error), str(error), origin, self.node))
+            self._table.add_failure(key, CachedFailure(type(error), str(error), origin, self.node))
             raise
 
     def _too_long(self, origin: Origin) -> DefinitionError:

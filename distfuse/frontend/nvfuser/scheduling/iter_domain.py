@@ -1,0 +1,78 @@
+"""A loop axis, as the splits and merges that made it. Axes that were made alike are equal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class RootAxis:
+    dim: int
+    extent: int
+    reduced: bool = False
+
+
+@dataclass(frozen=True)
+class SplitAxis:
+    whole: IterDomain
+    factor: int
+    inner_split: bool  # whether the factor is the extent of the inner piece
+    is_inner: bool
+
+    @property
+    def extent(self) -> int:
+        is_factor = self.is_inner == self.inner_split
+        return self.factor if is_factor else -(-self.whole.extent // self.factor)
+
+    @property
+    def reduced(self) -> bool:
+        return self.whole.reduced
+
+
+@dataclass(frozen=True)
+class MergedAxis:
+    outer: IterDomain
+    inner: IterDomain
+
+    @property
+    def extent(self) -> int:
+        return self.outer.extent * self.inner.extent
+
+    @property
+    def reduced(self) -> bool:
+        return self.outer.reduced
+
+
+IterDomain: TypeAlias = RootAxis | SplitAxis | MergedAxis
+
+
+def ancestors(axis: IterDomain) -> Iterator[IterDomain]:
+    """All that it was made from, earliest first, and then itself."""
+    if isinstance(axis, SplitAxis):
+        yield from ancestors(axis.whole)
+    elif isinstance(axis, MergedAxis):
+        yield from (*ancestors(axis.outer), *ancestors(axis.inner))
+    yield axis
+
+
+def roots_of(axis: IterDomain) -> list[RootAxis]:
+    return [x for x in ancestors(axis) if isinstance(x, RootAxis)]
+
+
+def is_broadcast(axis: IterDomain) -> bool:
+    return all(root.extent == 1 for root in roots_of(axis))
+
+
+def replay_on(axis: IterDomain, roots: Mapping[RootAxis, RootAxis]) -> IterDomain | None:
+    """Its counterpart in another tensor. A merge with an axis which that lacks is left out."""
+    if isinstance(axis, RootAxis):
+        return roots.get(axis)
+    if isinstance(axis, SplitAxis):
+        whole = replay_on(axis.whole, roots)
+        return whole and SplitAxis(whole, axis.factor, axis.inner_split, axis.is_inner)
+    if len({roots[root].reduced for root in roots_of(axis) if root in roots}) > 1:
+        return None
+    outer, inner = replay_on(axis.outer, roots), replay_on(axis.inner, roots)
+    return MergedAxis(outer, inner) if outer and inner else outer or inner
