@@ -147,7 +147,8 @@ def test_symbolic_sizes_in_float32_repeat_bit_for_bit(name, size, device, monkey
     fd, inputs, results = run(name, size, torch.float32, device)
     monkeypatch.setenv("DISTFUSE_EMULATOR_ORDER", "reverse")
     runner = fd._built().fusion
-    runner._plans, runner._calls = [], {}  # so that the kernels are loaded again
+    runner._executables.clear()  # so that the kernels are loaded again
+    runner._calls.clear()
     assert all(map(torch.equal, results, fd.execute(inputs)))
 
 

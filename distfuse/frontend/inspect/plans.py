@@ -3,29 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from distfuse.runtime.jit.arguments import CheckedCall, check_call
 from distfuse.runtime.jit.definition import TraceInputs
 from distfuse.runtime.jit.fusion import Fusion
-from distfuse.runtime.jit.planning import Planned
 from distfuse.runtime.jit.signature import Signature
-
-
-@dataclass(frozen=True, slots=True)
-class Prepared(Planned):
-    device: torch.device
-    compile_seconds: float
-
-
-def prepared(fusion: Fusion, arguments: Sequence[Any], device: torch.device | None) -> Prepared:
-    """The plan that this call will run, compiled now if it is new."""
-    compiled, sizes, _ = fusion.prepare(arguments, device)
-    planned = compiled.plan.at(sizes, fusion.planner.rank(compiled.device))
-    return Prepared(planned.program, planned.sizes, planned.rank, compiled.device, compiled.seconds)
 
 
 def constants(fusion: Fusion, arguments: Sequence[Any]) -> TraceInputs:
@@ -34,4 +17,5 @@ def constants(fusion: Fusion, arguments: Sequence[Any]) -> TraceInputs:
 
 
 def constants_in(fusion: Fusion, call: CheckedCall) -> TraceInputs:
-    return Signature(fusion.definition, call, fusion.planner.measure(call), (), sharded=False).given
+    metadata = fusion.planner.measure(call)
+    return Signature(fusion.definition, call, metadata, (), sharded=False).trace_inputs

@@ -12,12 +12,12 @@ import torch
 
 from distfuse.frontend.devices import peak_bandwidth_gbs
 from distfuse.frontend.inspect import timeline
-from distfuse.frontend.inspect.plans import Prepared, prepared
 from distfuse.frontend.inspect.repro import logger
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.graph import Value
 from distfuse.planner import host_ir as h
 from distfuse.runtime.jit.fusion import Fusion
+from distfuse.runtime.jit.plan import BoundCall
 from distfuse.runtime.tensor.distributed_tensor import local_of
 
 
@@ -76,12 +76,14 @@ class Profiler:
     def run(
         self, fusion: Fusion, arguments: Sequence[Any], device: torch.device | None
     ) -> list[Any]:
-        plan = prepared(fusion, arguments, device)
-        self._compile_ms += plan.compile_seconds * 1e3
+        plan = fusion.prepare(arguments, device)
+        executable = plan.executable
+        assert executable
+        self._compile_ms += executable.compile_seconds * 1e3
         steps = [step for step, _ in plan.program.executed() if isinstance(step, h.Work)]
-        if plan.device.type == "cuda":
-            self._peak = peak_bandwidth_gbs(plan.device)
-            outputs, events = self._run_on_gpu(fusion, arguments, device, plan.device)
+        if executable.device.type == "cuda":
+            self._peak = peak_bandwidth_gbs(executable.device)
+            outputs, events = self._run_on_gpu(fusion, arguments, device, executable.device)
         else:
             self._event_ms = math.nan
             outputs, events = self._run_timed(fusion, arguments, device), []
@@ -90,7 +92,7 @@ class Profiler:
         if events and any(names) and not any(found):
             logger.warning("profile=True saw no kernel. Another profiler may be holding CUPTI.")
         for step, work in zip(steps, found):
-            self._kernels.append(self._describe(step, work, plan))
+            self._kernels.append(self._describe(step, work, plan, executable.device))
         return outputs
 
     def result(
@@ -141,7 +143,9 @@ class Profiler:
         self._event_ms += start.elapsed_time(end)
         return outputs, timeline.events_of(trace)
 
-    def _describe(self, step: h.Work, work: list[timeline.Event], plan: Prepared) -> KernelProfile:
+    def _describe(
+        self, step: h.Work, work: list[timeline.Event], plan: BoundCall, device: torch.device
+    ) -> KernelProfile:
         """Of a library call's several kernels, the longest gives the launch's details."""
 
         def size(values: Iterable[Value]) -> int:
@@ -165,7 +169,7 @@ class Profiler:
             name=name,
             segment_id=len(self._kernels),
             scheduler=scheduler,
-            device=-1 if plan.device.index is None else plan.device.index,
+            device=-1 if device.index is None else device.index,
             stream=details.get("stream", -1),
             correlation_id=details.get("correlation", -1),
             compile_time_ms=math.nan,  # only the whole plan's is known

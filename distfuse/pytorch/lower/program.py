@@ -31,7 +31,7 @@ from distfuse.runtime.jit.definition import (
     TraceInputs,
 )
 from distfuse.runtime.jit.fusion import Fusion
-from distfuse.runtime.jit.planning import Planned
+from distfuse.runtime.jit.plan import BoundCall
 from distfuse.runtime.jit.signature import plain_input
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
@@ -68,7 +68,7 @@ class FxProgram:
         inputs = enumerate(self._graph.find_nodes(op="placeholder"))
         self._lazy = [k for k, x in inputs if _is_lazy(example(x)) and x not in self._updated]
         self._fusion: Fusion | None = None
-        self._planned: Planned | None = None
+        self._planned: BoundCall | None = None
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         for k in self._lazy:
@@ -78,7 +78,7 @@ class FxProgram:
         outputs = self._fusion.execute(arguments, self.device)
         return [outputs[k] for k in self._places]
 
-    def _note_plan(self, planned: Planned) -> None:
+    def _note_plan(self, planned: BoundCall) -> None:
         self._planned = planned
         if self._on_plan:
             self._on_plan(self.explain())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import torch
 
@@ -14,7 +14,10 @@ from distfuse.runtime.jit.arguments import INT64_RANGE
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 
 
-def matcher_for(arguments: Sequence[Any], by_value: Sequence[bool]) -> Callable[..., bool] | None:
+Guard: TypeAlias = Callable[..., bool]
+
+
+def guard_for(arguments: Sequence[Any], by_value: Sequence[bool]) -> Guard | None:
     """Tells whether as many arguments are like these, of which one must be a tensor."""
     tensors = {f"x{k}": x for k, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
     if not tensors:
@@ -39,4 +42,4 @@ def matcher_for(arguments: Sequence[Any], by_value: Sequence[bool]) -> Callable[
         elif type(x) is int:
             tests.append(f"(x{k} in int64) is {x in INT64_RANGE}")
     names = ", ".join(f"x{k}" for k in range(len(arguments)))
-    return cast(Callable[..., bool], eval(f"lambda {names}: {' and '.join(tests)}", scope))
+    return cast(Guard, eval(f"lambda {names}: {' and '.join(tests)}", scope))

@@ -1,4 +1,22 @@
-"""Runs one definition: finds or compiles the plan for each call."""
+"""`Fusion` runs one definition: it takes a call's arguments and returns the outputs.
+
+Both frontends call `Fusion.execute`, which plans and compiles on demand.
+
+A *cold* call, the first of its kind, goes through `prepare`:
+
+1. `arguments.check_call` checks the arguments against the definition.
+2. `Planner.select` reduces them to the metadata that plans depend on.
+3. The fusion looks for an `Executable` whose plan's guards accept that metadata. If it has none,
+   `Planner.plan` traces and plans the definition, and the executor compiles the resulting `Plan`.
+4. The executable, the call's sizes and the call's `Peers` make a `BoundCall`, which is cached under
+   the arguments' `call_key`.
+5. The executable's host function runs. In a sharded call, `Peers.run` first compares fingerprints
+   with the other ranks and connects the groups.
+
+A *warm* call computes its `call_key`, finds the `BoundCall`, and goes straight to step 5. Once
+several calls in a row on a GPU have found the same one, `fast_path` generates a guard that
+recognises the next such call without building a key.
+"""
 
 from __future__ import annotations
 
@@ -6,183 +24,164 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
 
 from distfuse.ir.errors import ArgumentError
+from distfuse.lru import LruCache
 from distfuse.planner.host_ir import Program
 from distfuse.runtime.backends.choice import Backend, backend_for
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.groups import Group
-from distfuse.runtime.executor.executable import (
-    Executable,
+from distfuse.runtime.executor.host_function import (
+    HostFunction,
     communications_by_group,
-    make_executable,
+    compile_host_function,
 )
 from distfuse.runtime.jit import rng
-from distfuse.runtime.jit.aliasing import overlapping
-from distfuse.runtime.jit.arguments import INT64_RANGE, CheckedCall, TensorArgument, check_call
-from distfuse.runtime.jit.definition import Definition, NumberParameter, TensorParameter
-from distfuse.runtime.jit.fast_path import matcher_for
+from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument, check_call
+from distfuse.runtime.jit.definition import Definition, TensorParameter
+from distfuse.runtime.jit.fast_path import Guard, guard_for
 from distfuse.runtime.jit.peers import Peers
-from distfuse.runtime.jit.planning import Plan, Planned, Planner
+from distfuse.runtime.jit.plan import BoundCall, Executable
+from distfuse.runtime.jit.planning import Planner
 from distfuse.runtime.jit.replica_planning import planner_for
 from distfuse.runtime.jit.signature import CallMetadata
+from distfuse.runtime.jit.tensor_spec import call_key
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
-_MAX_PLANS = 64
-_MAX_REMEMBERED_CALLS = 1024
-_STREAK = 8  # equal calls in a row, after which more of them are likely
+_MAX_EXECUTABLES = 64
+_MAX_BOUND_CALLS = 1024
+_REPEATS_BEFORE_FAST_PATH = 8  # After so many equal calls in a row, more of them are likely.
+_CUDA = Backend.CUDA  # Reading an enum's member takes long enough to show in a warm call.
 
-
-@dataclass(frozen=True, slots=True)
-class Compiled:
-    plan: Plan
-    run: Executable
-    backend: Backend
-    device: torch.device
-    cpu_scalars: tuple[int, ...]  # the positions of tensors that are passed as numbers
-    seconds: float  # that it took to plan and compile
-    communicates: bool
-
-    def suits_environment(self) -> bool:
-        return self.backend is backend_for(self.device)
-
-
-class Known(NamedTuple):
-    """A call that has passed the checks."""
-
-    compiled: Compiled
-    sizes: tuple[int, ...]
-    peers: Peers | None
-
-
-class _Streak(NamedTuple):
-    matches: Callable[..., bool]
-    device: torch.device | None  # as the calls name it
-    known: Known
-    is_plain: bool  # its executable takes the arguments as they are
+# A guard, the `device` that the repeated call passes, and the call. Last comes the host function,
+# if it takes the arguments as they are.
+_FastPath: TypeAlias = tuple[Guard, torch.device | None, BoundCall, HostFunction | None]
 
 
 class Fusion:
+    """A definition with its caches of executables and bound calls. Threads may share it.
+
+    `on_plan` is called whenever a new plan has been compiled.
+    """
+
     def __init__(
         self,
         definition: Definition,
-        on_plan: Callable[[Planned], object] | None = None,
+        on_plan: Callable[[BoundCall], object] | None = None,
         planner: Planner | None = None,
     ) -> None:
-        self._on_plan = on_plan
         self.definition, self.planner = definition, planner or planner_for(definition)
-        self._by_value = [
-            isinstance(p, NumberParameter) and p.shapes_graph for p in definition.parameters
-        ]
         self.last_program: Program | None = None
-        self._latest: tuple[object, int] = (None, 0)  # a call, and how often it has come in a row
-        self._streak: _Streak | None = None
-        self._calls: dict[Hashable, Known] = {}
-        self._plans: list[Compiled] = []  # the most recently used first
+        self._on_plan, self._by_value = on_plan, definition.by_value
+        self._updated = definition.updated
+        self._calls = LruCache[Hashable, BoundCall](_MAX_BOUND_CALLS)
+        # The callback is no method, because a reference cycle would keep a dropped fusion alive.
+        forget = functools.partial(_forget_calls, self._calls)
+        self._executables = LruCache[Executable, None](_MAX_EXECUTABLES, forget)
+        self._latest: tuple[BoundCall | None, int] = (None, 0)  # and how often it came in a row
+        self._fast_path: _FastPath | None = None
         self._lock = threading.RLock()
 
     def execute(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[Any]:
-        """A call that looks like an earlier one in every way that matters is not checked again."""
-        streak = self._streak
-        if (
-            streak
-            and device == streak.device
-            and len(arguments) == len(self._by_value)
-            and streak.matches(*arguments)
-        ):
-            known = streak.known
-            if streak.is_plain:
-                return known.compiled.run(*arguments, *known.sizes)
-            return self._run(known, [*arguments], arguments)
+        """Runs the definition. If its calling convention donates inputs, it empties `arguments`."""
+        if fast_path := self._fast_path:
+            guard, requested, bound, run = fast_path
+            if device == requested and len(arguments) == len(self._by_value) and guard(*arguments):
+                return run(*arguments, *bound.sizes) if run else self._run(bound, arguments)
         if not self.definition.meshes:
-            return self._run(*self._look_up(arguments, device), arguments)
-        with Communicator.instance().sharded_call(self.definition.ranks):
-            return self._run(*self._look_up(arguments, device), arguments)
-
-    def _run(self, known: Known, values: list[Any], arguments: Sequence[Any]) -> list[Any]:
-        if known.peers:
-            return known.peers.run(functools.partial(self._launch, known, values, arguments))
-        return self._launch(known, values, arguments, ())
-
-    def _launch(
-        self, known: Known, values: list[Any], arguments: Sequence[Any], groups: Sequence[Group]
-    ) -> list[Any]:
-        chosen, sizes, _ = known
-        for position in chosen.cpu_scalars:
-            values[position] = values[position].item()
-        if self.definition.random_ops:
-            values += rng.draw(chosen.device, self.definition.random_ops)
-        if self.definition.convention.donates_inputs:
-            assert isinstance(arguments, list)
-            arguments.clear()
-            return chosen.run(values, *sizes, *groups)
-        return chosen.run(*values, *sizes, *groups)
+            return self._run(self._look_up(arguments, device, None), arguments)
+        communicator = Communicator.instance()
+        with communicator.sharded_call(self.definition.ranks):
+            return self._run(self._look_up(arguments, device, communicator), arguments)
 
     def _look_up(
-        self, arguments: Sequence[Any], device: torch.device | None
-    ) -> tuple[Known, list[Any]]:
-        """Also the local tensors and numbers."""
-        looks: list[Any] = [device, len(arguments)]
-        if self.definition.meshes:
-            looks.append(Communicator.instance())  # simulated ranks share this fusion
-        values = []
-        try:
-            for x, by_value in zip(arguments, self._by_value):
-                if type(x) is DistributedTensor:
-                    looks += (x.sharding, x.shape)
-                    x = x.local
-                if isinstance(x, torch.Tensor):
-                    looks += (type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
-                    looks += (x.is_neg(), x.is_conj())
-                else:
-                    looks += (type(x), repr(x) if by_value else type(x) is int and x in INT64_RANGE)
-                values.append(x)
-        except RuntimeError:  # a tensor without strides or storage
-            check_call(self.definition, arguments, device)
-            raise
-        if self.definition.updated:
-            looks.append(overlapping(values, self.definition.updated))
-        key = tuple(looks)
-        known = self._calls.get(key)
-        if known is None or not (
-            known.compiled.backend is Backend.CUDA or known.compiled.suits_environment()
+        self,
+        arguments: Sequence[Any],
+        device: torch.device | None,
+        communicator: Communicator | None,
+    ) -> BoundCall:
+        # The communicator is in the key because simulated ranks share one fusion.
+        key = device, communicator, call_key(arguments, self._by_value, self._updated)
+        bound = self._calls.get(key)
+        if (
+            bound is None
+            or (executable := bound.executable) is None
+            # On the CPU, DISTFUSE_BACKEND may have changed since the call was bound.
+            or not (
+                executable.backend is _CUDA or executable.backend is backend_for(executable.device)
+            )
         ):
-            known = self.prepare(arguments, device, key)
-        self._note_streak(known, arguments, device)
-        self.last_program = known.compiled.plan.program
-        return known, values
+            bound = self.prepare(arguments, device, key)
+        latest, repeats = self._latest
+        repeats = repeats + 1 if latest is bound else 1
+        self._latest, self._fast_path = (bound, repeats), None
+        if repeats == _REPEATS_BEFORE_FAST_PATH:
+            self._fast_path = self._fast_path_for(bound, arguments, device)
+        self.last_program = bound.plan.program
+        return bound
 
-    def _note_streak(
-        self, known: Known, arguments: Sequence[Any], device: torch.device | None
-    ) -> None:
-        count, d = self._latest[1] + 1 if self._latest[0] is known else 1, self.definition
-        self._latest, self._streak = (known, count), None
-        if count != _STREAK or known.compiled.backend is not Backend.CUDA or d.updated or d.meshes:
-            return
-        needs_more = d.random_ops or d.convention.donates_inputs or known.compiled.cpu_scalars
-        if matches := matcher_for(arguments, self._by_value):
-            self._streak = _Streak(matches, device, known, not (needs_more or known.peers))
+    def _fast_path_for(
+        self, bound: BoundCall, arguments: Sequence[Any], device: torch.device | None
+    ) -> _FastPath | None:
+        """The guard checks neither shardings nor overlap, so calls that need those get none."""
+        definition, executable = self.definition, bound.executable
+        assert executable
+        if executable.backend is not _CUDA:
+            return None
+        if definition.updated or definition.meshes or bound.distributed:
+            return None
+        if (guard := guard_for(arguments, self._by_value)) is None:
+            return None
+        adapts_arguments = (
+            definition.random_ops or definition.convention.donates_inputs or executable.cpu_scalars
+        )
+        return guard, device, bound, None if adapts_arguments or bound.peers else executable.run
+
+    def _run(self, bound: BoundCall, arguments: Sequence[Any]) -> list[Any]:
+        if bound.peers:
+            return bound.peers.run(functools.partial(self._launch, bound, arguments))
+        return self._launch(bound, arguments, ())
+
+    def _launch(
+        self, bound: BoundCall, arguments: Sequence[Any], groups: Sequence[Group]
+    ) -> list[Any]:
+        definition, executable, values = self.definition, bound.executable, [*arguments]
+        assert executable
+        for position in bound.distributed:
+            values[position] = values[position].local
+        for position in executable.cpu_scalars:
+            values[position] = values[position].item()
+        if definition.random_ops:
+            values += rng.draw(executable.device, definition.random_ops)
+        if definition.convention.donates_inputs:
+            # The host function then holds the only references, and frees each after its last use.
+            assert isinstance(arguments, list)
+            arguments.clear()
+            return executable.run(values, *bound.sizes, *groups)
+        return executable.run(*values, *bound.sizes, *groups)
 
     def program_for(self, arguments: Sequence[Any], device: torch.device | None = None) -> Program:
         return self.planned(arguments, device).program
 
-    def planned(self, arguments: Sequence[Any], device: torch.device | None = None) -> Planned:
-        """What `execute` would run."""
+    def planned(self, arguments: Sequence[Any], device: torch.device | None = None) -> BoundCall:
+        """Returns what `execute` would run, without compiling it or affecting later plans."""
         call = check_call(self.definition, arguments, device)
         metadata = self.planner.select(call)
         with self._lock:
             found = self._find(call, metadata)
             plan, sizes = (found[0].plan, found[1]) if found else self.planner.plan(call, metadata)
-        return plan.at(sizes, self.planner.rank(call.device))
+        return BoundCall(plan, sizes, self.planner.rank(call.device))
 
     def prepare(
         self, arguments: Sequence[Any], device: torch.device | None, key: Hashable = None
-    ) -> Known:
-        """Checks the call, and plans and compiles it if need be. No other rank takes part."""
+    ) -> BoundCall:
+        """Checks a call, and plans and compiles it if need be. No other rank takes part.
+
+        Only a call that is about to run has a `key`, under which the result is cached.
+        """
         call = check_call(self.definition, arguments, device)
         if call.device.type == "meta":
             position = next(
@@ -192,38 +191,39 @@ class Fusion:
                 f"Argument {position}: expected a CUDA or CPU tensor, but got one on meta, which "
                 "has no data. Only explain takes those."
             )
-        metadata = self.planner.select(call)
+        metadata, rank = self.planner.select(call), self.planner.rank(call.device)
+        distributed = tuple(k for k, x in enumerate(arguments) if type(x) is DistributedTensor)
         with self._lock:
-            chosen, sizes = self._find(call, metadata) or self._add_plan(call, metadata)
-            if key is not None:  # or else only this rank may be inspecting it
+            executable, sizes = self._find(call, metadata) or self._compile(call, metadata)
+            # Even a plan without communication has peers: one that was given other shapes may wait.
+            is_among_ranks = len(self.definition.ranks) > 1 and any(metadata.coordinates)
+            has_peers = is_among_ranks or executable.communicates
+            peers = Peers(self.definition, call, executable.plan.program) if has_peers else None
+            bound = BoundCall(executable.plan, sizes, rank, executable, peers, distributed)
+            if key is not None:
                 self.planner.record_run(metadata)
-            # Even if this plan has no communication: a peer that was given other shapes may wait.
-            has_peers = len(self.definition.ranks) > 1 and any(metadata.place)
-            has_peers = has_peers or chosen.communicates
-            peers = Peers(self.definition, call, chosen.plan.program) if has_peers else None
-            if len(self._calls) >= _MAX_REMEMBERED_CALLS:
-                del self._calls[next(iter(self._calls))]
-            known = self._calls[key] = Known(chosen, sizes, peers)
-        return known
+                self._calls.put(key, bound)
+        return bound
 
     def _find(
         self, call: CheckedCall, metadata: CallMetadata
-    ) -> tuple[Compiled, tuple[int, ...]] | None:
+    ) -> tuple[Executable, tuple[int, ...]] | None:
+        """Returns the most recently found executable that serves the call, and the call's sizes."""
         backend = backend_for(call.device)
-        for position, candidate in enumerate(self._plans):
+        for candidate, _ in reversed(self._executables.items()):
             sizes = candidate.plan.sizes_for(metadata) if candidate.backend is backend else None
             if sizes is not None:
-                self._plans.insert(0, self._plans.pop(position))
+                self._executables.put(candidate, None)
                 return candidate, sizes
         return None
 
-    def _add_plan(
+    def _compile(
         self, call: CheckedCall, metadata: CallMetadata
-    ) -> tuple[Compiled, tuple[int, ...]]:
+    ) -> tuple[Executable, tuple[int, ...]]:
         start, backend = time.perf_counter(), backend_for(call.device)
         plan, sizes = self.planner.plan(call, metadata)
-        run = make_executable(plan.program, plan.symbols, backend, call.device)
-        self.planner.remember(metadata)
+        run = compile_host_function(plan.program, plan.symbols, backend, call.device)
+        self.planner.record_compile(metadata)
         cpu_scalars = tuple(
             k
             for k, (parameter, argument) in enumerate(
@@ -233,13 +233,15 @@ class Fusion:
         )
         seconds = time.perf_counter() - start
         communicates = bool(communications_by_group(plan.program))
-        compiled = Compiled(plan, run, backend, call.device, cpu_scalars, seconds, communicates)
-        self._plans.insert(0, compiled)
-        if len(self._plans) > _MAX_PLANS:
-            dropped = self._plans.pop()
-            self._calls = {
-                key: known for key, known in self._calls.items() if known.compiled is not dropped
-            }
+        executable = Executable(plan, run, backend, call.device, cpu_scalars, seconds, communicates)
+        self._executables.put(executable, None)
         if self._on_plan:
-            self._on_plan(plan.at(sizes, self.planner.rank(call.device)))
-        return compiled, sizes
+            self._on_plan(BoundCall(plan, sizes, self.planner.rank(call.device)))
+        return executable, sizes
+
+
+def _forget_calls(calls: LruCache[Hashable, BoundCall], evicted: Executable, _: None) -> None:
+    """Drops the calls bound to an evicted executable, which would otherwise keep it alive."""
+    for key, bound in calls.items():
+        if bound.executable is evicted:
+            calls.pop(key)

@@ -3,65 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from distfuse.ir.errors import ArgumentError, DefinitionError
-from distfuse.ir.expr import Int, Symbol, substitute
-from distfuse.ir.guards import current
 from distfuse.planner.fusion.matmul_policy import Matmuls
-from distfuse.planner.host_ir import Program
 from distfuse.planner.planner import plan
 from distfuse.runtime.backends.choice import gpu_for
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.jit import gc_pause
 from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument, check_call
 from distfuse.runtime.jit.definition import Definition
-from distfuse.runtime.jit.signature import CallMetadata, Matcher, Signature, Slot, measure
+from distfuse.runtime.jit.plan import BoundCall, Plan
+from distfuse.runtime.jit.signature import CallMetadata, Signature, Slot, measure
 from distfuse.runtime.tensor.device_mesh import coordinates_in
-
-
-@dataclass(frozen=True, slots=True)
-class Planned:
-    """A rank's program for one call."""
-
-    program: Program
-    sizes: Mapping[Symbol, Int]
-    rank: int
-
-    def evaluate(self, x: Int) -> int:
-        """A size's `current` value is that of the call which made the plan, not this one's."""
-        return current(substitute(x, self.sizes))
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """A program for every call that passes its guards."""
-
-    static_key: Hashable
-    match: Matcher
-    program: Program
-    symbols: Sequence[Symbol]  # of its sizes
-
-    def sizes_for(self, metadata: CallMetadata) -> tuple[int, ...] | None:
-        """None if it does not serve the call."""
-        return (
-            self.match(*metadata.integers.values())
-            if self.static_key == metadata.static_key
-            else None
-        )
-
-    def serving(self, metadata: CallMetadata) -> tuple[Plan, tuple[int, ...]]:
-        """Itself, and its sizes in a call that it was made for."""
-        sizes = self.sizes_for(metadata)
-        assert sizes is not None, "a plan serves the call that it was made for"
-        return self, sizes
-
-    def at(self, sizes: Sequence[int], rank: int) -> Planned:
-        return Planned(self.program, dict(zip(self.symbols, sizes, strict=True)), rank)
 
 
 class Planner:
@@ -92,14 +49,14 @@ class Planner:
 
     def plan(self, call: CheckedCall, metadata: CallMetadata) -> tuple[Plan, tuple[int, ...]]:
         """A new plan, and its sizes in this call."""
-        return self._plan(call, metadata, self._varying(metadata)).serving(metadata)
+        return self._plan(call, metadata, self._varying(metadata)).with_sizes(metadata)
 
     @gc_pause.paused()
     def _plan(self, call: CheckedCall, metadata: CallMetadata, vary: Collection[Slot]) -> Plan:
         sharded = bool(self._definition.meshes)
         signature = Signature(self._definition, call, metadata, vary, sharded=sharded)
         try:
-            graph = self._definition.trace(signature.given)
+            graph = self._definition.trace(signature.trace_inputs)
         except DefinitionError as error:
             raise self._misfit(call, metadata, error) from None
         gpu, overlaps = gpu_for(call.device), os.environ.get("DISTFUSE_OVERLAP") != "0"
@@ -110,11 +67,11 @@ class Planner:
     def record_run(self, metadata: CallMetadata) -> None:
         """Of a call that is about to run, as it then does on all its ranks."""
 
-    def remember(self, metadata: CallMetadata) -> None:
+    def record_compile(self, metadata: CallMetadata) -> None:
         """Of a call that is compiled. One that is only planned has no effect on later plans."""
         self._first, self._vary = self._first or metadata.integers, self._varying(metadata)
 
-    def for_ranks(self, arguments: Sequence[Any], ranks: Iterable[int]) -> Iterator[Planned]:
+    def for_ranks(self, arguments: Sequence[Any], ranks: Iterable[int]) -> Iterator[BoundCall]:
         """What these ranks would run on contiguous shards. It needs none of them."""
         call = on_meta(check_call(self._definition, arguments, None))
         plans: list[Plan] = []
@@ -126,7 +83,7 @@ class Planner:
             else:
                 made, sizes = self.plan(call, metadata)
                 plans.append(made)
-            yield made.at(sizes, rank)
+            yield BoundCall(made, sizes, rank)
 
     def _varying(self, metadata: CallMetadata) -> set[Slot]:
         return self._vary | {
@@ -139,7 +96,7 @@ class Planner:
         """Traces again without symbols, for a message in numbers."""
         constant = Signature(self._definition, call, metadata, (), sharded=False)
         try:
-            self._definition.trace(constant.given)
+            self._definition.trace(constant.trace_inputs)
         except DefinitionError as concrete:
             error = concrete
         given = (list(x.shape) if isinstance(x, TensorArgument) else x for x in call.arguments)

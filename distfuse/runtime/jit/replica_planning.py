@@ -25,7 +25,8 @@ from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.executor.intrinsics import contiguous_strides
 from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument
 from distfuse.runtime.jit.definition import Definition, ObjectParameter, TensorParameter
-from distfuse.runtime.jit.planning import Plan, Planner, on_meta
+from distfuse.runtime.jit.plan import Plan
+from distfuse.runtime.jit.planning import Planner, on_meta
 from distfuse.runtime.jit.signature import CallMetadata, Slot
 
 _MAX_EXAMPLES, _MAX_DEFINITIONS = 256, 1024
@@ -82,7 +83,7 @@ class ReplicaPlanner(Planner):
             free = self._plan_of(example).program.free_layouts
         if free is None:
             own = self.measure(call)
-            return _Selection(own.static_key, own.integers, own.place, example, None)
+            return _Selection(own.static_key, own.integers, own.coordinates, example, None)
         kept = frozenset(k for k in strided if k in free)
         copied = frozenset(strided - kept)
         restrided = frozenset(
@@ -93,7 +94,7 @@ class ReplicaPlanner(Planner):
         metadata = self.measure(_with_layouts(self._stand_in(call), call, kept))
         static_key = metadata.static_key, example, kept, copied, restrided
         return _Selection(
-            static_key, metadata.integers, metadata.place, example, kept, copied, restrided
+            static_key, metadata.integers, metadata.coordinates, example, kept, copied, restrided
         )
 
     def plan(self, call: CheckedCall, metadata: CallMetadata) -> tuple[Plan, tuple[int, ...]]:
@@ -115,7 +116,7 @@ class ReplicaPlanner(Planner):
             made_contiguous=tuple(sorted(copied | metadata.restrided)),
             notes=(*made.program.notes, *notes),
         )
-        return replace(made, static_key=metadata.static_key, program=program).serving(metadata)
+        return replace(made, static_key=metadata.static_key, program=program).with_sizes(metadata)
 
     def record_run(self, metadata: CallMetadata) -> None:
         assert isinstance(metadata, _Selection)
@@ -154,7 +155,7 @@ class ReplicaPlanner(Planner):
         """This rank's, for contiguous, aligned inputs."""
         own = self.measure(example.call)
         pairs = zip(self._plans_of(example), self._on_each_rank(own))
-        return next(made for made, theirs in pairs if theirs.place == own.place)
+        return next(made for made, theirs in pairs if theirs.coordinates == own.coordinates)
 
     def _plans_of(self, example: _Example) -> Iterator[Plan]:
         """Each rank takes the plan of an earlier one if it can, even if its shards are shorter."""
@@ -170,7 +171,7 @@ class ReplicaPlanner(Planner):
     def _on_each_rank(self, metadata: CallMetadata) -> Iterator[CallMetadata]:
         """Of a call on meta tensors. With several meshes, each rank has plans of its own."""
         mesh, *others = self._definition.meshes
-        if others or metadata.place[0] is None:
+        if others or metadata.coordinates[0] is None:
             yield metadata
             return
         for at in map(mesh.coordinates_at, range(len(mesh.ranks))):

@@ -45,7 +45,7 @@ _MAX_VECTOR = 8  # elements
 class CallMetadata:
     static_key: Hashable  # what only plans of the same form can serve
     integers: dict[Slot, int]
-    place: Coordinates
+    coordinates: Coordinates
 
 
 def measure(definition: Definition, call: CheckedCall, place: Coordinates) -> CallMetadata:
@@ -98,7 +98,7 @@ class Signature:
             mesh: at
             if definition.meshes[1:]
             else [*map(self._coordinate, itertools.count(), mesh.shape)]
-            for mesh, at in zip(definition.meshes, metadata.place)
+            for mesh, at in zip(definition.meshes, metadata.coordinates)
             if at
         }
         self.place = (
@@ -122,7 +122,7 @@ class Signature:
             for k, (p, x) in pairs
             if isinstance(p, NumberParameter) and p.shapes_graph
         }
-        self.given = TraceInputs(inputs, numbers, call.overlapping)
+        self.trace_inputs = TraceInputs(inputs, numbers, call.overlapping)
         self.fixed = self._fix_sizes() if sharded else {}
 
     def matcher(self) -> Matcher:

@@ -20,8 +20,8 @@ def affine(monkeypatch, device):
     good = [torch.ones(4, 8, device=device), torch.ones(4, 8, device=device), 2]
     assert fd.execute(good)[0].eq(3).all()
     monkeypatch.setattr(planning, "plan", pytest.fail)
-    for plan in fd._built().fusion._plans:
-        object.__setattr__(plan, "run", pytest.fail)
+    for executable, _ in fd._built().fusion._executables.items():
+        object.__setattr__(executable, "run", pytest.fail)
     yield fd, good
     df.FusionCache.reset()
 

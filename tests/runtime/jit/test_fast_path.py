@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from distfuse.runtime.jit.fast_path import matcher_for
+from distfuse.runtime.jit.fast_path import guard_for
 from tests.support import assert_matches, define, widened
 
 
@@ -15,7 +15,7 @@ def variants(x):
 
 def test_only_like_calls_match():
     x = torch.randn(4, 4)
-    matches = matcher_for([x, 0.5], [False, False])
+    matches = guard_for([x, 0.5], [False, False])
     assert matches(x.clone(), 2.0)
     others = [x.double(), x.to("meta"), x.to_sparse(), torch._neg_view(x), 1.0, None]
     assert not any(matches(other, 0.5) for other in variants(x) + others)
@@ -24,7 +24,7 @@ def test_only_like_calls_match():
 
 def test_numbers_that_shape_the_graph_match_by_value():
     x = torch.randn(4)
-    matches = matcher_for([x, 0.0, 3, None], [False, True, False, False])
+    matches = guard_for([x, 0.0, 3, None], [False, True, False, False])
     assert matches(x, 0.0, -5, None)
     others = [(-0.0, 3, None), (0, 3, None), (0.0, 1 << 63, None), (0.0, True, None), (0.0, 3, x)]
     assert not any(matches(x, *other) for other in others)
@@ -37,4 +37,4 @@ def test_a_streak_of_calls_ends_with_the_first_that_differs():
     for other in variants(x):
         for step, argument in enumerate([x] * 10 + [other]):
             assert_matches(fd.execute([argument, step / 2]), widened(argument) * step / 2)
-            assert (fd._built().fusion._streak is not None) == (7 <= step < 10)
+            assert (fd._built().fusion._fast_path is not None) == (7 <= step < 10)

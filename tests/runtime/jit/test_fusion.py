@@ -21,7 +21,7 @@ def empty_cache():
 
 
 def plans(fd):
-    return len(fd._built().fusion._plans)
+    return len(fd._built().fusion._executables)
 
 
 def test_a_size_that_changes_becomes_symbolic(device):
@@ -104,13 +104,14 @@ def test_all_lengths_of_a_layer_norm_take_few_kernels(order, dtype, device, back
     for length in lengths[:: 7 if backend == "emulator" else 1]:
         inputs = workload.make_inputs(3, length, dtype, device)
         assert_matches(fd.execute(inputs)[:2], workload.pytorch(*map(widened, inputs))[:2], scale=1)
-    steps = (step for each in fd._built().fusion._plans for step in each.plan.program.steps)
+    executables = fd._built().fusion._executables.items()
+    steps = (step for each, _ in executables for step in each.plan.program.steps)
     assert len({step.kernel.source for step in steps if isinstance(step, Launch)}) <= 8
 
 
 def test_a_fusion_remembers_a_bounded_number_of_calls_and_plans(monkeypatch):
-    monkeypatch.setattr(fusion, "_MAX_PLANS", 3)
-    monkeypatch.setattr(fusion, "_MAX_REMEMBERED_CALLS", 5)
+    monkeypatch.setattr(fusion, "_MAX_EXECUTABLES", 3)
+    monkeypatch.setattr(fusion, "_MAX_BOUND_CALLS", 5)
     x = torch.arange(20.0)
     fd = define(lambda ops, x, step: -ops.slice(x, [0], [20], [step]), [x, 1])
     for step in [*range(1, 9)] * 2:

@@ -26,7 +26,8 @@ from distfuse.planner import host_ir as h
 from distfuse.runtime.jit.arguments import CheckedCall
 from distfuse.runtime.jit.definition import Definition
 from distfuse.runtime.jit.fusion import Fusion
-from distfuse.runtime.jit.planning import Plan, Planner
+from distfuse.runtime.jit.plan import Plan
+from distfuse.runtime.jit.planning import Planner
 from distfuse.runtime.jit.signature import CallMetadata
 
 

@@ -39,7 +39,7 @@ from distfuse.runtime.executor import intrinsics
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
 # Takes the local tensors and numbers, then the sizes, then the groups.
-Executable: TypeAlias = Callable[..., list[Any]]
+HostFunction: TypeAlias = Callable[..., list[Any]]
 
 
 def communications_by_group(program: h.Program) -> dict[Hashable, Communication]:
@@ -48,9 +48,9 @@ def communications_by_group(program: h.Program) -> dict[Hashable, Communication]
     return {_group_key(op): op for op in ops if isinstance(op, Communication)}
 
 
-def make_executable(
+def compile_host_function(
     program: h.Program, sizes: Sequence[Symbol], backend: Backend, device: torch.device
-) -> Executable:
+) -> HostFunction:
     """Compiles the kernels, so that a call only allocates and launches."""
     writer = _Writer(program, sizes, backend, device)
     body = writer.on_contiguous_inputs(program, writer.block(program.steps))
@@ -78,7 +78,7 @@ def make_executable(
     parameters = [*inputs, *map(str, sizes), *writer.groups.values()]
     text = "\n".join([f"def run({', '.join(parameters)}):", *_indented(body)])
     exec(compile(text, "<distfuse host program>", "exec"), writer.scope)
-    return cast(Executable, writer.scope["run"])
+    return cast(HostFunction, writer.scope["run"])
 
 
 class _Writer:
