@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
-from distfuse.ir.expr import Int, Symbol, provably_le, remembered, symbols
+from distfuse.ir.expr import Int, Symbol, memoised, provably_le, symbols
 from distfuse.ir.graph import Value, post_order
-from distfuse.ir.op import View, sources_of
+from distfuse.ir.op import View
 from distfuse.ir.ops.indexing import Gather
+from distfuse.ir.ops.views import sources_of
 from distfuse.ir.shapes import Index, with_entry
 
 Mask = tuple[Int, ...]  # holds where every expression is >= 0
@@ -32,7 +33,7 @@ class Fetched(Symbol):
         self.source = source
 
 
-@remembered
+@memoised
 def fetched_in(index: Index) -> tuple[Fetched, ...]:
     return tuple(s for position in index for s in symbols(position) if isinstance(s, Fetched))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from distfuse.ir.errors import ScheduleError
-from distfuse.ir.expr import Int, Symbol, bounds, ceildiv, product, remembered
+from distfuse.ir.expr import Int, Symbol, bounds, ceildiv, memoised, product
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import differ, less
 from distfuse.ir.shapes import Dims, Index, Shape, inverse, pick, reindex
@@ -60,7 +60,7 @@ class Axis(Symbol):
 
 
 # Kernels share their variables, so that what is known about one kernel's indices serves the next.
-variable = remembered(Axis)
+variable = memoised(Axis)
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,7 +173,7 @@ class Target:
         return reindex(pick(index, self.order), pick(shape, self.order), extents)
 
 
-@remembered  # the guard of a hit is with its sizes already
+@memoised  # the guard of a hit is with its sizes already
 def _index_at(roots: tuple[Axis, ...], shape: Shape, order: Dims) -> Index:
     extents = tuple(root.extent for root in roots)
     if differ(product(extents), product(shape)):

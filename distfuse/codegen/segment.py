@@ -10,11 +10,12 @@ from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Axis
 from distfuse.ir.expr import Int, Symbol, substitute
 from distfuse.ir.graph import Node, Value, upstream
-from distfuse.ir.op import View, sources_of
+from distfuse.ir.op import View
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.ops.reduce import SUM, Reduce
+from distfuse.ir.ops.views import sources_of
 from distfuse.ir.shapes import Index, Layout
 from distfuse.ir.simplify import is_empty
 

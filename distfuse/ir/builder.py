@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.errors import DefinitionError
 from distfuse.ir.expr import Expr, Int
-from distfuse.ir.graph import Graph, Node, Origin, TensorType, Value, upstream
+from distfuse.ir.graph import Graph, Node, Origin, Value, upstream
 from distfuse.ir.guards import differ, equal, is_known
-from distfuse.ir.op import Op
+from distfuse.ir.op import Op, Pointwise
 from distfuse.ir.ops.leaves import Constant, Input
-from distfuse.ir.ops.pointwise import Pointwise
 from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import simplify
+from distfuse.ir.tensor_type import TensorType
 
 
 class Builder:

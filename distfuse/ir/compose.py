@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from distfuse.ir.builder import Builder, mismatch
@@ -9,14 +10,18 @@ from distfuse.ir.dtypes import Category, DType, Number
 from distfuse.ir.expr import Expr, Int, ceildiv, maximum, product
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import equal
+from distfuse.ir.op import Combiner, Pointwise
 from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.ops.indexing import Gather, Scatter
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.library import Matmul
-from distfuse.ir.ops.pointwise import Cast, Pointwise
+from distfuse.ir.ops.pointwise import Cast
 from distfuse.ir.ops.random import Random
-from distfuse.ir.ops.reduce import SUM, Combiner, Reduce
+from distfuse.ir.ops.reduce import MAX, SUM, Reduce
+from distfuse.ir.ops.seeds import DrawSeeds
 from distfuse.ir.ops.views import Broadcast, Cat, Reshape, Slice
+from distfuse.ir.placement import Mesh, Shard, Sharding
 from distfuse.ir.shapes import Dims, Shape, with_entry
 from distfuse.ir.simplify import is_empty
 
@@ -177,3 +182,10 @@ def draw(b: Builder, op: Random, shape: Shape, seed: Value, offset: Value) -> Va
     flat = (b.add(Reshape((product(table),)), digit) for digit in digits)
     parts = [b.add(Reshape(shape), b.add(Slice(0, 0, count), x)) for x in flat]
     return apply(b, op, *parts, seed, offset)
+
+
+def common_seed(b: Builder, mesh: Mesh) -> Value:
+    """The largest of the seeds that the ranks draw, new in each call."""
+    cuts = tuple(Shard(0, math.prod(mesh.shape[:axis])) for axis in range(len(mesh.shape)))
+    ranks = b.add(Reshard(Sharding(mesh, cuts, 1)), b.add(Iota(len(mesh.ranks))))
+    return b.add(Reduce(MAX, (0,)), b.add(DrawSeeds(), ranks))

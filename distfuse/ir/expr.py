@@ -18,7 +18,7 @@ Monomial: TypeAlias = "tuple[Atom, ...]"  # sorted by text; empty for the consta
 Bounds: TypeAlias = tuple[float, float]  # integers, or infinite
 
 # Graphs ask the same few questions again and again.
-remembered = functools.lru_cache(maxsize=8192)
+memoised = functools.lru_cache(maxsize=8192)
 
 
 class Symbol:
@@ -150,7 +150,7 @@ def symbols(x: Int) -> frozenset[Symbol]:
     return frozenset() if isinstance(x, int) else _symbols(x)
 
 
-@remembered
+@memoised
 def _symbols(x: Expr) -> frozenset[Symbol]:
     return frozenset().union(*(atom.symbols for monomial in x.terms for atom in monomial))
 
@@ -200,7 +200,7 @@ def total(parts: Iterable[Int]) -> Int:
     return result if isinstance(result, int) else _with_fewest_divisions(result)
 
 
-@remembered
+@memoised
 def _with_fewest_divisions(result: Int) -> Int:
     while True:
         # The quotient must cancel too. What were left of it would be large, and could overflow.
@@ -235,7 +235,7 @@ def bounds(x: Int) -> Bounds:
     return low, high
 
 
-@remembered
+@memoised
 def provably_le(a: Int, b: Int) -> bool:
     """Whether a <= b for all values of the symbols. False may mean "not known"."""
     difference = a - b
@@ -245,7 +245,7 @@ def provably_le(a: Int, b: Int) -> bool:
     return high <= 0 or (low <= 0 and bounds(_ceiling(difference))[1] <= 0)
 
 
-@remembered
+@memoised
 def known_divisor(x: Int) -> int:
     """A number that divides `x` whatever its symbols are; 0 if x is 0."""
     once = list(_without_a_remainder(x))
@@ -278,7 +278,7 @@ def _split_by_polynomial(x: Int, divisor: Int) -> tuple[Int, Int]:
     return (quotient, rest) if len(terms(rest)) < len(terms(x)) else (0, x)
 
 
-@remembered
+@memoised
 def _floordiv(x: Int, divisor: Int) -> Int:
     quotient, rest = split_multiples(x, divisor)
     if (constant := _constant_quotient(rest, divisor)) is not None:
@@ -296,7 +296,7 @@ def _floordiv(x: Int, divisor: Int) -> Int:
     return quotient + Binary("//", rest, divisor).expr
 
 
-@remembered
+@memoised
 def _mod(x: Int, divisor: Int) -> Int:
     _, rest = split_multiples(x, divisor)
     if (constant := _constant_quotient(rest, divisor)) is not None:
@@ -360,12 +360,12 @@ def _divisions(x: Int) -> int:
     return sum(1 + _divisions(atom.left) for atom in atoms)
 
 
-@remembered
+@memoised
 def _sum(x: Expr, y: Int) -> Int:
     return _polynomial([*x.terms.items(), *terms(y).items()])
 
 
-@remembered
+@memoised
 def _product(x: Expr, y: Int) -> Int:
     return _polynomial(
         (tuple(sorted(a + b, key=_text)) if a and b else a or b, c * d)

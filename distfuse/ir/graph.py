@@ -4,31 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import Int, product
-from distfuse.ir.shapes import Shape
-
-if TYPE_CHECKING:
-    from distfuse.ir.op import Op
+from distfuse.ir.op import Op
+from distfuse.ir.tensor_type import TensorType
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True)
-class TensorType:
-    """Scalars are tensors without axes."""
-
-    dtype: DType
-    shape: Shape
-
-    @property
-    def nbytes(self) -> Int:
-        return product(self.shape) * self.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from distfuse.ir.expr import Int, Symbol, provably_le, remembered, substitute, symbols
+from distfuse.ir.expr import Int, Symbol, memoised, provably_le, substitute, symbols
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +95,7 @@ def divides(divisor: Int, x: Int) -> bool:
     return less(0, divisor) and equal(x % divisor, 0)
 
 
-@remembered  # the guard of a hit is with its sizes already
+@memoised  # the guard of a hit is with its sizes already
 def _are_equal(a: Int, b: Int) -> bool | None:
     if isinstance(x := a - b, int):
         return x == 0
@@ -112,7 +112,7 @@ def _guard(x: Int, *, equality: bool) -> bool | None:
     return outcome
 
 
-@remembered
+@memoised
 def _current(x: Int) -> int | None:
     if isinstance(x, int):
         return x

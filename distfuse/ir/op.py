@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeAlias
 
 import torch
 
-from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import Int, remembered
-from distfuse.ir.graph import Node, TensorType
+from distfuse.ir.dtypes import Category, DType, Number
+from distfuse.ir.expr import Int, memoised
 from distfuse.ir.shapes import Dims, Index, Layout, Shape
-
-if TYPE_CHECKING:
-    from distfuse.ir.ops.reduce import Combiner
+from distfuse.ir.tensor_type import TensorType
 
 Evaluate: TypeAlias = Callable[[Int], int]  # gives an extent's value in the running call
 Labels: TypeAlias = tuple[int | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Combiner:
+    """An associative and commutative function, with its identity."""
+
+    name: str
+    function: Pointwise = field(compare=False)
+    start: float = field(compare=False)  # infinities stand for a type's limits
+    torch_form: Callable[[torch.Tensor, int], torch.Tensor] = field(compare=False)
+
+    def identity(self, dtype: DType) -> Number:
+        if math.isinf(self.start) and dtype.category is Category.BOOL:
+            return self.start > 0
+        if math.isinf(self.start) and dtype.category is Category.INTEGER:
+            limits = torch.iinfo(dtype.torch)
+            return limits.max if self.start > 0 else limits.min
+        return dtype.convert(self.start)
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +65,7 @@ class Factors:
     leader: int | None = None
 
     @staticmethod
-    @remembered
+    @memoised
     def elementwise(ndim: int, arity: int = 1, whole: Dims = ()) -> Factors:
         """Every tensor has the same axes; those in `whole` cannot be sharded."""
         labels = tuple(None if d in whole else d for d in range(ndim))
@@ -100,8 +119,18 @@ class Op:
         return False
 
     def __str__(self) -> str:
-        attributes = ", ".join(str(getattr(self, field.name)) for field in fields(self))
+        attributes = ", ".join(str(getattr(self, f.name)) for f in fields(self))
         return type(self).__name__ + (f"[{attributes}]" if attributes else "")
+
+
+@dataclass(frozen=True)
+class Pointwise(Op):
+    def factors(self, *shapes: Shape) -> Factors:
+        return Factors.elementwise(len(shapes[0]), len(shapes))
+
+    @abstractmethod
+    def cuda(self, *dtypes: DType) -> str:
+        """A C++ expression, with {0}, {1}, ... for operands of these types."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,8 +169,3 @@ class Opaque(Op):
 
     def result_order(self, result: int, ndim: int) -> Dims:
         return tuple(range(ndim))
-
-
-def sources_of(node: Node, index: Index) -> Sequence[Source]:
-    assert isinstance(node.op, View)
-    return node.op.sources(index, *[arg.shape for arg in node.args])

@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from distfuse.ir.expr import Int
-
-if TYPE_CHECKING:
-    from distfuse.ir.ops.reduce import Combiner
+from distfuse.ir.op import Combiner
 
 
 @dataclass(frozen=True, slots=True)

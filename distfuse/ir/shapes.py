@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from distfuse.ir.expr import Int, product, remembered, total
+from distfuse.ir.expr import Int, memoised, product, total
 from distfuse.ir.guards import current, equal, less
 
 Shape: TypeAlias = tuple[Int, ...]
@@ -32,7 +32,7 @@ def unflatten(position: Int, shape: Sequence[Int]) -> Index:
     return tuple(index)
 
 
-@remembered
+@memoised
 def reshape_groups(source: Shape, target: Shape) -> tuple[tuple[Dims, Dims], ...]:
     """The shortest runs of axes that hold the same elements in both shapes. Ones are left out."""
     left, right = ([d for d, n in enumerate(shape) if n != 1] for shape in (source, target))
@@ -51,7 +51,7 @@ def reshape_groups(source: Shape, target: Shape) -> tuple[tuple[Dims, Dims], ...
     return (*groups, (tuple(left), tuple(right))) if left or right else tuple(groups)
 
 
-@remembered
+@memoised
 def reindex(index: Index, shape: Shape, other: Shape) -> Index:
     """The index in `other` of the element that has the same row-major position."""
     result: list[Int] = [0] * len(other)
@@ -104,6 +104,6 @@ class Layout:
         return _address(index, self.strides, self.offset)
 
 
-@remembered
+@memoised
 def _address(index: Index, strides: tuple[Int, ...], offset: Int) -> Int:
     return total([offset, *(i * s for i, s in zip(index, strides, strict=True))])

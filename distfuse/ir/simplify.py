@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from distfuse.ir.dtypes import Category, DType, Number
 from distfuse.ir.expr import Expr, Int, maximum, minimum, product
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.guards import at_most, equal, less, specialise
-from distfuse.ir.op import Op, View
+from distfuse.ir.op import Op, Pointwise, View
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Constant, Iota
-from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise, Where
+from distfuse.ir.ops.pointwise import Cast, Copy, Where
 from distfuse.ir.ops.reduce import PROD, SUM, Reduce
 from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
 
-if TYPE_CHECKING:
-    from distfuse.ir.builder import Builder
+
+class NodeFactory(Protocol):
+    """What a law needs to make its replacement. `Builder` provides it, and simplifies in turn."""
+
+    def add(self, op: Op, *args: Value) -> Value: ...
+
+    def constant(self, value: Number | Expr, dtype: DType) -> Value: ...
 
 
-def simplify(b: Builder, node: Node) -> Value | None:
+def simplify(b: NodeFactory, node: Node) -> Value | None:
     """A value equal to the node's result, if a law applies."""
     op, result = node.op, node.results[0]
     if isinstance(op, Copy) or not isinstance(op, Pointwise | View | Reduce):
@@ -45,11 +50,13 @@ def is_empty(value: Value) -> bool:
     return any(equal(extent, 0) for extent in value.shape)
 
 
-def _filled(b: Builder, like: Value, number: Number | Expr) -> Value:
+def _filled(b: NodeFactory, like: Value, number: Number | Expr) -> Value:
     return b.add(Broadcast(like.shape, ()), b.constant(number, like.dtype))
 
 
-def _simplify_view(b: Builder, op: View, args: tuple[Value, ...], result: Value) -> Value | None:
+def _simplify_view(
+    b: NodeFactory, op: View, args: tuple[Value, ...], result: Value
+) -> Value | None:
     x = args[0]
     match op, x.node.op:
         case Reshape() | Broadcast(), _ if x.shape == result.shape:
@@ -77,7 +84,7 @@ def _simplify_view(b: Builder, op: View, args: tuple[Value, ...], result: Value)
     return None
 
 
-def _simplify_reduction(b: Builder, op: Reduce, x: Value, result: Value) -> Value | None:
+def _simplify_reduction(b: NodeFactory, op: Reduce, x: Value, result: Value) -> Value | None:
     if is_empty(x):
         return _filled(b, result, op.combiner.identity(x.dtype))
     if all(x.shape[d] == 1 for d in op.dims):
@@ -102,7 +109,7 @@ def _simplify_reduction(b: Builder, op: Reduce, x: Value, result: Value) -> Valu
     return None
 
 
-def _sum_of_one_hot(b: Builder, op: Reduce, x: Value, result: Value) -> Value | None:
+def _sum_of_one_hot(b: NodeFactory, op: Reduce, x: Value, result: Value) -> Value | None:
     """Summed over i, where(i == k, v, 0) is v if k is in range. Cross-entropy's gradient has it."""
     if not isinstance(x.node.op, Where) or x.node.args[0].node.op != fn.EQ:
         return None
@@ -123,7 +130,7 @@ def _sum_of_one_hot(b: Builder, op: Reduce, x: Value, result: Value) -> Value | 
 
 
 def _simplify_pointwise(
-    b: Builder, op: Pointwise, args: tuple[Value, ...], result: Value
+    b: NodeFactory, op: Pointwise, args: tuple[Value, ...], result: Value
 ) -> Value | None:
     x, constants = args[0], [constant_in(arg) for arg in args]
     if isinstance(op, Cast) and x.dtype is op.to:

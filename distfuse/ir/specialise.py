@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from distfuse.ir.builder import Builder
 from distfuse.ir.expr import Expr, Int, Symbol, substitute
-from distfuse.ir.graph import Graph, Node, TensorType, Value
+from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.op import Op
 from distfuse.ir.ops.leaves import Input
+from distfuse.ir.rewrite import Rewriter, rewrite
 from distfuse.ir.shapes import Layout
+from distfuse.ir.tensor_type import TensorType
 
 
 def with_sizes(graph: Graph, values: Mapping[Symbol, Int]) -> Graph:
@@ -24,30 +25,13 @@ def with_sizes(graph: Graph, values: Mapping[Symbol, Int]) -> Graph:
             return tuple(map(fixed, x))
         return substitute(x, values) if isinstance(x, Expr) else x
 
-    return Rebuilder(fixed).rebuilt(graph)
+    return rewrite(graph, lambda b, node: b.with_op(node, fixed(node.op)))
 
 
 def with_inputs(graph: Graph, inputs: Sequence[Input]) -> Graph:
-    b = Rebuilder(lambda op: inputs[op.position] if isinstance(op, Input) else op)
-    return b.rebuilt(graph)
+    """Declares the graph's inputs anew, for example with the layouts that they turn out to have."""
 
+    def rule(b: Rewriter, node: Node) -> Sequence[Value] | None:
+        return [b.input(inputs[node.op.position])] if isinstance(node.op, Input) else None
 
-class Rebuilder(Builder):
-    """Simplifies a graph again, but keeps its effects and their order. `change` maps each op."""
-
-    def __init__(self, change: Callable[[Op], Any] = lambda op: op) -> None:
-        super().__init__()
-        self._change = change
-        self.new: dict[Value, Value] = {}
-
-    def rebuilt(self, graph: Graph) -> Graph:
-        for value in graph.inputs:
-            self.origin = value.node.origin
-            self.new[value] = self.input(self._change(value.node.op))
-        for node in graph.nodes:
-            self.origin = node.origin
-            self.new.update(zip(node.results, self.results_for(node)))
-        return self.finish([self.new[value] for value in graph.outputs])
-
-    def results_for(self, node: Node) -> Sequence[Value]:
-        return self.add_all(self._change(node.op), *map(self.new.__getitem__, node.args))
+    return rewrite(graph, rule)

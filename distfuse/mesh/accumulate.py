@@ -13,7 +13,7 @@ from dataclasses import replace
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import DType
-from distfuse.ir.graph import TensorType, Value
+from distfuse.ir.graph import Value
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Annotation
 from distfuse.ir.ops.fallback import Fallback, Port
@@ -21,6 +21,7 @@ from distfuse.ir.ops.library import Gemm, Library, Linear, WideMatmul
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.ops.views import Permute, Reshape
 from distfuse.ir.placement import Mesh, Partial, Placements
+from distfuse.ir.tensor_type import TensorType
 
 
 def local_dtype(value: Value, mesh: Mesh, placements: Placements) -> DType:

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from distfuse.ir.expr import Int
-from distfuse.ir.graph import TensorType
 from distfuse.ir.ops.collectives import Collective
 from distfuse.ir.ops.library import Library
 from distfuse.ir.placement import Mesh
+from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.shards import local_shape
 from distfuse.mesh.spmd import ShardedValue
 

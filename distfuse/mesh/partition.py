@@ -10,7 +10,7 @@ from distfuse.ir.builder import Builder
 from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
-from distfuse.ir.graph import Graph, TensorType, Value
+from distfuse.ir.graph import Graph, Value
 from distfuse.ir.guards import Guards, Size, current
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Annotation
@@ -23,6 +23,7 @@ from distfuse.ir.ops.views import Reshape, Slice
 from distfuse.ir.placement import Mesh, Partial, Placement, Replicate, Shard, Sharding
 from distfuse.ir.shapes import Layout, Shape
 from distfuse.ir.simplify import is_empty
+from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.accumulate import call_in_float32
 from distfuse.mesh.local_reshard import LocalMove
 from distfuse.mesh.mesh_assignment import assign_stages

@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass
 
 from distfuse.ir.expr import Int
-from distfuse.ir.graph import TensorType
 from distfuse.ir.guards import divides
 from distfuse.ir.ops.collectives import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
 from distfuse.ir.shapes import Shape
+from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.shards import fits, is_even, shards_on
 
 

@@ -12,12 +12,13 @@ from typing import TypeAlias
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
 from distfuse.ir.expr import Int
-from distfuse.ir.graph import TensorType, Value
+from distfuse.ir.graph import Value
 from distfuse.ir.guards import at_most, current, less
 from distfuse.ir.ops.collectives import BroadcastFrom, ReduceTo, SendRecv
 from distfuse.ir.ops.views import Cat, Reshape, Slice
 from distfuse.ir.placement import Mesh, Partial, Placements, Replicate, Shard
 from distfuse.ir.shapes import Shape, unflatten
+from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.shards import as_blocks, shards_on, span
 
 Span: TypeAlias = tuple[Int, Int]  # a start and a length

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from distfuse.ir.graph import Node, Value
-from distfuse.ir.op import Opaque
+from distfuse.ir.op import Opaque, Pointwise
 from distfuse.ir.ops.leaves import Input
-from distfuse.ir.ops.pointwise import Copy, Pointwise
+from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.ir.ops.views import Permute, Slice
 from distfuse.ir.shapes import Dims

@@ -79,7 +79,7 @@ def _is_barrier(step: h.Step) -> bool:
     """Whether it changes streams, or writes to an argument, which a collective may be reading."""
     if isinstance(step, h.Launch):
         return any(isinstance(value.node.op, Update) for value in step.segment.outputs)
-    return isinstance(step, h.GetStream | h.SetStream | h.Synchronise | h.Loop)
+    return isinstance(step, h.GetStream | h.SetStream | h.Synchronise | h.ChunkLoop)
 
 
 def pipelined(node: Node, body: Sequence[h.Step], shared: Set[Value]) -> Iterator[h.Step]:
@@ -100,5 +100,5 @@ def pipelined(node: Node, body: Sequence[h.Step], shared: Set[Value]) -> Iterato
     branches = (h.Branch(op.index, tick.expr + first - p, (stream, *phases[p])) for p in phases)
     private = frozenset(value for step in body for value in h.touched(step)) - shared
     yield from (h.GetStream(), h.Synchronise(1, 0))
-    yield h.Loop(tick, tuple(branches), private, node.origin)
+    yield h.ChunkLoop(tick, tuple(branches), private, node.origin)
     yield from (h.SetStream(0), h.Synchronise(0, 1))

@@ -97,7 +97,7 @@ class Branch:
 
 
 @dataclass(frozen=True, slots=True)
-class Loop:
+class ChunkLoop:
     """Each chunk has its own instance of the `private` variables."""
 
     tick: Symbol
@@ -111,7 +111,9 @@ class Loop:
 
 
 Work: TypeAlias = Launch | LibraryCall | Communicate
-Step: TypeAlias = Allocate | Alias | Free | Work | Wait | GetStream | SetStream | Synchronise | Loop
+Step: TypeAlias = (
+    Allocate | Alias | Free | Work | Wait | GetStream | SetStream | Synchronise | ChunkLoop
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,12 +138,12 @@ class Program:
     def written(self) -> Iterator[Step]:
         """Each step once, those in loops included."""
         for step in self.steps:
-            yield from step.steps if isinstance(step, Loop) else [step]
+            yield from step.steps if isinstance(step, ChunkLoop) else [step]
 
     def executed(self) -> Iterator[tuple[Step, int | None]]:
         """The steps as they run, those in loops with their chunk."""
         for step in self.steps:
-            if not isinstance(step, Loop):
+            if not isinstance(step, ChunkLoop):
                 yield step, None
                 continue
             for tick, branch in itertools.product(range(count_of(step.tick)), step.branches):
@@ -170,6 +172,6 @@ def touched(step: Step) -> Collection[Value]:
             return (*segment.inputs, *segment.outputs)
         case LibraryCall(node) | Communicate(node) | Wait(node):
             return (*node.args, *node.results)
-        case Loop(private=private):
+        case ChunkLoop(private=private):
             return [value for x in step.steps for value in touched(x) if value not in private]
     return ()

@@ -20,44 +20,45 @@ from distfuse.ir.calling_convention import (
     Residual,
 )
 from distfuse.ir.expr import ceildiv
-from distfuse.ir.graph import Graph, Node, Origin, TensorType, Value
-from distfuse.ir.op import Op, Opaque
+from distfuse.ir.graph import Graph, Node, Origin, Value
+from distfuse.ir.op import Op, Opaque, Pointwise
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Constant, Input
 from distfuse.ir.ops.library import Gemm, Library
-from distfuse.ir.ops.pointwise import Copy, Pointwise
+from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.ops.views import Permute, Reshape, divides_indices
 from distfuse.ir.shapes import Dims, Layout
 from distfuse.ir.simplify import is_empty
+from distfuse.ir.tensor_type import TensorType
 from distfuse.planner.axis_orders import Order, orders_of
-from distfuse.planner.fusion.recompute import MAX_DIVISIONS, Recipes, must_materialise
+from distfuse.planner.recompute import MAX_DIVISIONS, Recipes, must_materialise
 
 
 @dataclass
-class Memory:
+class MemoryPlan:
     # Numbers have no entry, and nor have values so cheap that each reader computes them again.
     storage: dict[Value, Storage] = field(default_factory=dict)
-    whole: dict[Value, Strided] = field(default_factory=dict)  # needed outside of kernels
+    views: dict[Value, Strided] = field(default_factory=dict)  # needed outside of kernels
     # In a loop's body, each buffer that is all of an output, with that output's position.
-    slots: dict[Value, int] = field(default_factory=dict)
+    loop_outputs: dict[Value, int] = field(default_factory=dict)
 
 
 def lay_out(
     graph: Graph,
     convention: CallingConvention = DEFAULT_CONVENTION,
     *,
-    into_slots: bool = False,
-    aligns: bool = False,
-) -> tuple[Graph, Memory]:
+    in_loop: bool = False,
+    align_matmuls: bool = False,
+) -> tuple[Graph, MemoryPlan]:
     """The graph with the copies that it needs. Slots are contiguous buffers that exist already.
 
-    If it `aligns`, our own kernels can read the operands of every 16-bit matrix product.
+    If it `align_matmuls`, our own kernels can read the operands of every 16-bit matrix product.
     """
-    rewrite = _Rewrite(graph, aligns)
+    rewrite = _Rewrite(graph, align_matmuls)
     for node in graph.nodes:
         rewrite.add_node(node)
     outputs = tuple(
-        rewrite.slot(x) if into_slots else rewrite.output(x, convention.output_layout(k))
+        rewrite.slot(x) if in_loop else rewrite.output(x, convention.output_layout(k))
         for k, x in enumerate(graph.outputs)
     )
     return Graph(graph.inputs, (*rewrite.nodes, *rewrite.updates), outputs), rewrite.memory
@@ -83,8 +84,8 @@ def _needed_twice(graph: Graph) -> set[Value]:
 
 
 class _Rewrite:
-    def __init__(self, graph: Graph, aligns: bool) -> None:
-        self.memory, self._aligns = Memory(), aligns
+    def __init__(self, graph: Graph, align_matmuls: bool) -> None:
+        self.memory, self._aligns = MemoryPlan(), align_matmuls
         self.nodes: list[Node] = []
         self.updates: list[Node] = []  # these go last, after all reads of the old values
         self._inputs = graph.inputs
@@ -147,11 +148,11 @@ class _Rewrite:
             return self._copy(value, order, value.node.origin)
         if not isinstance(strided.base.node.op, Input | Update):
             self._returned.add(strided.base)
-        self.memory.whole[value] = strided
+        self.memory.views[value] = strided
         return value
 
     def slot(self, original: Value) -> Value:
-        value, whole = self._new[original], self.memory.whole
+        value, whole = self._new[original], self.memory.views
         strided = self._strided(value)
         buffer = strided and strided.base
         while buffer and (operand := overwritten_by(buffer)):
@@ -161,13 +162,13 @@ class _Rewrite:
             and buffer
             and strided.layout == Layout.dense(value.shape)
             and buffer.type.nbytes == value.type.nbytes
-            and buffer not in self.memory.slots
+            and buffer not in self.memory.loop_outputs
             and (isinstance(op := buffer.node.op, Gemm) or not isinstance(op, Input | Library))
         ):
             whole[value] = strided
         else:
             value = buffer = self._copy(value, tuple(range(value.ndim)), value.node.origin)
-        self.memory.slots[buffer] = len(self.memory.slots)
+        self.memory.loop_outputs[buffer] = len(self.memory.loop_outputs)
         return value
 
     def _operand(self, node: Node, k: int) -> Value:
@@ -181,7 +182,7 @@ class _Rewrite:
         )
         overwrites = op.overwrites(k)
         if strided and usable and (not overwrites or self._is_spare(node.args[k], strided)):
-            self.memory.whole[value] = strided
+            self.memory.views[value] = strided
             return value
         if overwrites or (value, order) not in self._copies:
             copy = self._copy(value, order, node.origin)
@@ -197,7 +198,7 @@ class _Rewrite:
             return self._padded[value]
         copy = self._padded[value] = self._copy(value, None, product.origin)
         padded = Layout.dense((*value.shape[:-1], ceildiv(value.shape[-1], VECTOR) * VECTOR))
-        self.memory.storage[copy], self.memory.whole[copy] = Storage(padded), Strided(copy, padded)
+        self.memory.storage[copy], self.memory.views[copy] = Storage(padded), Strided(copy, padded)
         return copy
 
     def _is_spare(self, original: Value, strided: Strided) -> bool:
@@ -210,7 +211,7 @@ class _Rewrite:
 
     def _copy(self, value: Value, order: Dims | None, origin: Origin) -> Value:
         (copy,) = self._add(Copy(order), [value], origin, [value.type]).results
-        self.memory.whole[copy] = Strided(copy, self.memory.storage[copy].layout)
+        self.memory.views[copy] = Strided(copy, self.memory.storage[copy].layout)
         return copy
 
     def _add(
@@ -231,7 +232,7 @@ class _Rewrite:
                 storage = self.memory.storage[value] = self.memory.storage[
                     self._inputs[op.position]
                 ]
-                self.memory.whole[value] = Strided(value, storage.layout)
+                self.memory.views[value] = Strided(value, storage.layout)
             elif isinstance(op, Constant) or (on_numbers and not isinstance(op, Copy)):
                 self._numbers.add(value)
             elif stored or not self._recipes.adopt(node):

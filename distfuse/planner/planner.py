@@ -24,13 +24,13 @@ from distfuse.ir.specialise import with_inputs, with_sizes
 from distfuse.mesh.parts import MeshCoordinates, Partitioned
 from distfuse.planner import host_ir as h
 from distfuse.planner.comm_schedule import overlapped, pipelined
-from distfuse.planner.fusion.horizontal import Scheduled, schedule_in_batches
+from distfuse.planner.fusion.horizontal import Scheduled, fuse_horizontally
 from distfuse.planner.fusion.matmul_policy import Choice, Matmuls, in_flight
 from distfuse.planner.fusion.segmenter import segment
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out, overwritten_by
-from distfuse.planner.passes.pad_matmuls import pad_products
-from distfuse.planner.passes.sink_permutes import shuffle_past_products
+from distfuse.planner.passes.pad_matmuls import pad_matmuls
+from distfuse.planner.passes.sink_permutes import sink_permutes
 from distfuse.planner.passes.split_reductions import split_reductions
 
 
@@ -94,10 +94,10 @@ class _Emitter:
         loop: Node | None = None,
     ) -> None:
         """The body of a `loop` writes its outputs straight into that node's results."""
-        graph = shuffle_past_products(graph)
-        graph = split_reductions(graph if matmuls is Matmuls.FUSED else pad_products(graph), gpu)
+        graph = sink_permutes(graph)
+        graph = split_reductions(graph if matmuls is Matmuls.FUSED else pad_matmuls(graph), gpu)
         self.graph, self._memory = lay_out(
-            graph, convention, into_slots=bool(loop), aligns=matmuls is Matmuls.FUSED
+            graph, convention, in_loop=bool(loop), align_matmuls=matmuls is Matmuls.FUSED
         )
         self._matmuls = matmuls
         self._gpu, self._loop, self._kernels = gpu, loop, Kernels(gpu)
@@ -116,11 +116,13 @@ class _Emitter:
         self._aliased.clear()
         steps: list[h.Step] = []
         parts = segment(self.graph, self._memory, self._gpu, choice)
-        for part in schedule_in_batches(parts, self._kernels.schedule):
+        for part in fuse_horizontally(parts, self._kernels.schedule):
             if isinstance(part, Node):
                 steps += self._opaque(part)
             else:
-                last = next((s for s in reversed(steps) if isinstance(s, h.Work | h.Loop)), None)
+                last = next(
+                    (s for s in reversed(steps) if isinstance(s, h.Work | h.ChunkLoop)), None
+                )
                 steps += self._kernel(part, follows=isinstance(last, h.Launch))
         return overlapped([*steps, *self._aliases(() if self._loop else self.graph.outputs)])
 
@@ -144,7 +146,7 @@ class _Emitter:
     def _opaque(self, node: Node) -> Iterator[h.Step]:
         op, storage = node.op, self._memory.storage
         yield from self._aliases(node.args)
-        allocates = isinstance(op, Library) and node.results[0] not in self._memory.slots
+        allocates = isinstance(op, Library) and node.results[0] not in self._memory.loop_outputs
         if not allocates:
             yield from map(self._buffer, node.results)
         if isinstance(op, Library):
@@ -157,7 +159,7 @@ class _Emitter:
             yield from self._chunks(node, op)
         elif not any(map(is_empty, node.args)):
             inputs: dict[Value, Storage | None] = {
-                x: Storage(Layout(self._memory.whole[x].layout.strides), x.dtype.itemsize)
+                x: Storage(Layout(self._memory.views[x].layout.strides), x.dtype.itemsize)
                 for x in node.args
             }
             alone = Segment(inputs, {value: storage[value] for value in node.results})
@@ -166,7 +168,7 @@ class _Emitter:
     def _chunks(self, node: Node, op: ForEachChunk) -> Iterator[h.Step]:
         inputs = []
         for position, operand in enumerate(node.args):
-            layout = self._memory.whole[operand].layout
+            layout = self._memory.views[operand].layout
             skipped = known_divisor(layout.offset) * operand.dtype.itemsize
             alignment = math.gcd(MAX_ACCESS_BYTES, skipped)
             inputs.append(Input(position, operand.type, Layout(layout.strides), alignment))
@@ -185,9 +187,9 @@ class _Emitter:
             return h.Alias(value, self.graph.inputs[op.position], layout)
         if operand := overwritten_by(value):
             return h.Alias(value, operand, layout)
-        if self._loop and value in self._memory.slots:
+        if self._loop and value in self._memory.loop_outputs:
             assert isinstance(self._loop.op, ForEachChunk)
-            rows = self._loop.results[self._memory.slots[value]]
+            rows = self._loop.results[self._memory.loop_outputs[value]]
             return h.Alias(
                 value, rows, Layout(layout.strides, self._loop.op.index.expr * rows.shape[1])
             )
@@ -195,7 +197,7 @@ class _Emitter:
 
     def _aliases(self, values: Iterable[Value]) -> Iterator[h.Alias]:
         for value in values:
-            strided = self._memory.whole[value]
+            strided = self._memory.views[value]
             if strided.base is not value and value not in self._aliased:
                 self._aliased.add(value)
                 yield h.Alias(value, strided.base, strided.layout)

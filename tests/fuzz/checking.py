@@ -156,4 +156,4 @@ def _work(program):
         elif isinstance(step, host_ir.LibraryCall | host_ir.Communicate):
             kind = "call" if isinstance(step, host_ir.LibraryCall) else "collective"
             yield f"{kind} {type(step.node.op).__name__}"
-    yield from ("host loop" for step in program.steps if isinstance(step, host_ir.Loop))
+    yield from ("host loop" for step in program.steps if isinstance(step, host_ir.ChunkLoop))

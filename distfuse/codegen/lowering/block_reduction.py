@@ -14,7 +14,7 @@ from distfuse.codegen.schedule import BLOCK, Axis, Binding, Memory
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, product
-from distfuse.ir.ops.reduce import Combiner
+from distfuse.ir.op import Combiner
 from distfuse.ir.shapes import flatten
 
 Totals: TypeAlias = Sequence[tuple[Combiner, k.Array]]

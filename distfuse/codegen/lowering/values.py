@@ -12,10 +12,10 @@ from distfuse.codegen.lowering.context import Context
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Expr, Int, provably_le, symbols
-from distfuse.ir.op import View
+from distfuse.ir.op import Pointwise, View
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Constant, Iota
-from distfuse.ir.ops.pointwise import ADD, EXP, TANH, Pointwise
+from distfuse.ir.ops.pointwise import ADD, EXP, TANH
 from distfuse.ir.simplify import constant_in
 
 

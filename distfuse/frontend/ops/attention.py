@@ -6,11 +6,11 @@ from distfuse.frontend.trace.registry import operator
 from distfuse.frontend.trace.tracer import ScalarLike, Tracer
 from distfuse.ir import compose
 from distfuse.ir.builder import mismatch
+from distfuse.ir.compose import common_seed
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
 from distfuse.ir.ops.attention import Attention, AttentionBackward
-from distfuse.ir.ops.seeds import common_seed
 from distfuse.ir.ops.views import Cat, Reshape, Slice
 from distfuse.ir.shapes import Shape
 

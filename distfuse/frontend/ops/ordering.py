@@ -9,9 +9,10 @@ from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import equal, less
+from distfuse.ir.op import Combiner
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.pointwise import Where
-from distfuse.ir.ops.reduce import MAX, MIN, Combiner
+from distfuse.ir.ops.reduce import MAX, MIN
 from distfuse.ir.ops.scan_sort import ArgSort, TopK
 from distfuse.ir.ops.views import Broadcast, Reshape
 from distfuse.ir.shapes import pick

@@ -13,11 +13,11 @@ from distfuse.ir import compose
 from distfuse.ir.expr import Int, product, symbols
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import at_most, differ, equal, less
-from distfuse.ir.op import View
+from distfuse.ir.op import Pointwise, View
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.copies import Boundary
 from distfuse.ir.ops.leaves import Input
-from distfuse.ir.ops.pointwise import Pointwise, Where
+from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
 
 # Each element of a concatenation tests every piece, and each piece is a parameter of the kernel.

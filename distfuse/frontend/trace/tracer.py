@@ -19,13 +19,14 @@ from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import Category, DType, Number, category_of, widest
 from distfuse.ir.errors import DefinitionError
 from distfuse.ir.expr import Expr, Int
-from distfuse.ir.graph import Graph, TensorType, Value, upstream
+from distfuse.ir.graph import Graph, Value, upstream
 from distfuse.ir.guards import Guards, less, specialise
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
 from distfuse.ir.ops.pointwise import ADD
 from distfuse.ir.placement import Mesh, Sharding
 from distfuse.ir.shapes import Dims, Shape
 from distfuse.ir.simplify import constant_in
+from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.mesh_assignment import check_updates, meshes_of
 from distfuse.runtime.jit.definition import (
     Definition,

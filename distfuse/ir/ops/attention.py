@@ -15,12 +15,12 @@ from torch import Tensor
 
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product, terms
-from distfuse.ir.graph import TensorType
 from distfuse.ir.op import Evaluate, Factors
 from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.random import philox
 from distfuse.ir.ops.seeds import draw_seed, seeded
 from distfuse.ir.shapes import Dims, Layout, Shape
+from distfuse.ir.tensor_type import TensorType
 
 aten = torch.ops.aten
 

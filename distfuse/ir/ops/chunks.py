@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from distfuse.ir.expr import Int, Symbol, ceildiv, product
-from distfuse.ir.graph import Graph, TensorType
+from distfuse.ir.graph import Graph
 from distfuse.ir.guards import divides
 from distfuse.ir.ops.collectives import NOTHING, Effect
 from distfuse.ir.shapes import Layout, Shape
+from distfuse.ir.tensor_type import TensorType
 
 _ALIGNMENT = 16  # bytes
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from distfuse.ir.dtypes import DType
-from distfuse.ir.graph import Origin, TensorType
-from distfuse.ir.op import Evaluate, Factors, Opaque
-from distfuse.ir.ops.reduce import Combiner
+from distfuse.ir.graph import Origin
+from distfuse.ir.op import Combiner, Evaluate, Factors, Opaque
 from distfuse.ir.placement import Mesh
 from distfuse.ir.shapes import Shape
+from distfuse.ir.tensor_type import TensorType
 
 NOTHING = TensorType(DType.u8, (0,))  # the result of a node that has only effects
 

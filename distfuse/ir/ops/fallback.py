@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from distfuse import _torch
 from distfuse.ir.expr import Int
-from distfuse.ir.graph import TensorType
-from distfuse.ir.op import Evaluate, Factors, Labels
+from distfuse.ir.op import Combiner, Evaluate, Factors, Labels
 from distfuse.ir.ops.collectives import NOTHING
 from distfuse.ir.ops.library import Library
-from distfuse.ir.ops.reduce import MIN, Combiner
+from distfuse.ir.ops.reduce import MIN
 from distfuse.ir.shapes import Dims, Layout, Shape
+from distfuse.ir.tensor_type import TensorType
 
 OBJECT = NOTHING  # the type of whatever else such calls pass to each other
 
@@ -107,7 +108,7 @@ class Require(Library):
         return combiner == MIN
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
-        torch._assert_async(args[0], self.message)
+        _torch.assert_async(args[0], self.message)
 
     def __str__(self) -> str:
         return "Require"

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from distfuse.ir.dtypes import DType
-from distfuse.ir.graph import TensorType
 from distfuse.ir.guards import equal
 from distfuse.ir.op import Evaluate, Factors, Op, Opaque
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.shapes import Layout, Shape
+from distfuse.ir.tensor_type import TensorType
 
 
 @dataclass(frozen=True)

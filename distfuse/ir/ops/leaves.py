@@ -9,10 +9,10 @@ import torch
 
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.expr import Expr, Int
-from distfuse.ir.graph import TensorType
 from distfuse.ir.op import Evaluate, Factors, Op
 from distfuse.ir.placement import Sharding
 from distfuse.ir.shapes import Layout, Shape
+from distfuse.ir.tensor_type import TensorType
 
 SEED, OFFSET = -2, -1  # the positions of the random generator's state, which follows the arguments
 

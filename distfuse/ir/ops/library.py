@@ -14,10 +14,10 @@ import torch.nn.functional as F
 
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
-from distfuse.ir.graph import TensorType
 from distfuse.ir.op import Evaluate, Factors, Opaque
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.shapes import Layout, Shape
+from distfuse.ir.tensor_type import TensorType
 
 
 @dataclass(frozen=True)

@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 from distfuse.ir.dtypes import Category, DType
-from distfuse.ir.graph import TensorType
-from distfuse.ir.op import Evaluate, Factors, Op
+from distfuse.ir.op import Combiner, Evaluate, Pointwise
 from distfuse.ir.ops import reference_math
-from distfuse.ir.shapes import Dims, Shape
-
-if TYPE_CHECKING:
-    from distfuse.ir.ops.reduce import Combiner
+from distfuse.ir.shapes import Dims
+from distfuse.ir.tensor_type import TensorType
 
 # A result's type, or what gives it from the operands' type, or None for the operands' type.
 Returns: TypeAlias = DType | Callable[[DType], DType] | None
-
-
-@dataclass(frozen=True)
-class Pointwise(Op):
-    def factors(self, *shapes: Shape) -> Factors:
-        return Factors.elementwise(len(shapes[0]), len(shapes))
-
-    @abstractmethod
-    def cuda(self, *dtypes: DType) -> str:
-        """A C++ expression, with {0}, {1}, ... for operands of these types."""
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from distfuse.ir.dtypes import DType
-from distfuse.ir.graph import TensorType
-from distfuse.ir.op import Evaluate
-from distfuse.ir.ops.pointwise import Pointwise
+from distfuse.ir.op import Evaluate, Pointwise
+from distfuse.ir.tensor_type import TensorType
 
 _WORD = 0xFFFFFFFF
 _PIECE = 1 << 16  # elements that the reference draws at a time, so that its steps stay in cache

@@ -3,39 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from distfuse.ir.dtypes import Category, DType, Number
-from distfuse.ir.graph import TensorType
-from distfuse.ir.op import Evaluate, Factors, Op
-from distfuse.ir.ops.pointwise import ADD, MAXIMUM, MINIMUM, MUL, Function
+from distfuse.ir.dtypes import DType
+from distfuse.ir.op import Combiner, Evaluate, Factors, Op
+from distfuse.ir.ops.pointwise import ADD, MAXIMUM, MINIMUM, MUL
 from distfuse.ir.shapes import Dims, Shape, pick
-
-
-@dataclass(frozen=True, slots=True)
-class Combiner:
-    """An associative and commutative function, with its identity."""
-
-    name: str
-    function: Function = field(compare=False)
-    start: float = field(compare=False)  # infinities stand for a type's limits
-    torch_form: Callable[[torch.Tensor, int], torch.Tensor] = field(compare=False)
-
-    def identity(self, dtype: DType) -> Number:
-        if math.isinf(self.start) and dtype.category is Category.BOOL:
-            return self.start > 0
-        if math.isinf(self.start) and dtype.category is Category.INTEGER:
-            limits = torch.iinfo(dtype.torch)
-            return limits.max if self.start > 0 else limits.min
-        return dtype.convert(self.start)
-
-    def __str__(self) -> str:
-        return self.name
-
+from distfuse.ir.tensor_type import TensorType
 
 SUM = Combiner("sum", ADD, 0, torch.sum)
 PROD = Combiner("prod", MUL, 1, torch.prod)

@@ -9,16 +9,16 @@ import torch
 
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int
-from distfuse.ir.graph import TensorType
 from distfuse.ir.op import Evaluate, Factors
 from distfuse.ir.ops.library import Library
 from distfuse.ir.shapes import Shape, with_entry
+from distfuse.ir.tensor_type import TensorType
 
 _MAX_COMPARED = 32  # of more results, PyTorch's CUDA `topk` may sort the bits
 
 
 @dataclass(frozen=True)
-class _AlongAxis(Library):
+class _ScanOrSort(Library):
     dim: int
 
     def factors(self, *shapes: Shape) -> Factors:
@@ -29,13 +29,13 @@ class _AlongAxis(Library):
 
 
 @dataclass(frozen=True)
-class CumSum(_AlongAxis):
+class CumSum(_ScanOrSort):
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         return args[0].cumsum(self.dim, dtype=args[0].dtype)
 
 
 @dataclass(frozen=True)
-class ArgSort(_AlongAxis):
+class ArgSort(_ScanOrSort):
     descending: bool
     stable: bool
 
@@ -47,7 +47,7 @@ class ArgSort(_AlongAxis):
 
 
 @dataclass(frozen=True)
-class TopK(_AlongAxis):
+class TopK(_ScanOrSort):
     """Gives values and their indices."""
 
     k: Int

@@ -8,7 +8,6 @@ and from the global position of its shard.
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,14 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distfuse.ir.builder import Builder
-from distfuse.ir.graph import Value
 from distfuse.ir.op import Evaluate, Factors
-from distfuse.ir.ops.annotations import Reshard
-from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.library import Library
-from distfuse.ir.ops.reduce import MAX, Reduce
-from distfuse.ir.placement import Mesh, Shard, Sharding
 from distfuse.ir.shapes import Shape
 
 _STREAM_STEP = 0x9E3779B97F4A7C15  # keeps streams far apart, also in the low 32 bits that CPUs use
@@ -48,13 +41,6 @@ class DrawSeeds(Library):
 
 def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(1 << 62, (1,), device=device)
-
-
-def common_seed(b: Builder, mesh: Mesh) -> Value:
-    """The largest of the seeds that the ranks draw, new in each call."""
-    cuts = tuple(Shard(0, math.prod(mesh.shape[:axis])) for axis in range(len(mesh.shape)))
-    ranks = b.add(Reshard(Sharding(mesh, cuts, 1)), b.add(Iota(len(mesh.ranks))))
-    return b.add(Reduce(MAX, (0,)), b.add(DrawSeeds(), ranks))
 
 
 @contextlib.contextmanager

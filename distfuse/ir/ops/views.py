@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from distfuse.ir.expr import Int
-from distfuse.ir.graph import Node, TensorType
-from distfuse.ir.op import Evaluate, Factors, Op, Source, View
+from distfuse.ir.graph import Node
+from distfuse.ir.op import Combiner, Evaluate, Factors, Op, Source, View
 from distfuse.ir.shapes import (
     Dims,
     Index,
@@ -21,9 +21,12 @@ from distfuse.ir.shapes import (
     reshape_groups,
     with_entry,
 )
+from distfuse.ir.tensor_type import TensorType
 
-if TYPE_CHECKING:
-    from distfuse.ir.ops.reduce import Combiner
+
+def sources_of(node: Node, index: Index) -> Sequence[Source]:
+    assert isinstance(node.op, View)
+    return node.op.sources(index, *[arg.shape for arg in node.args])
 
 
 @dataclass(frozen=True)

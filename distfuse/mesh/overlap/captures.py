@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from distfuse.ir.builder import Builder
 from distfuse.ir.graph import Value, upstream
-from distfuse.ir.op import View
+from distfuse.ir.op import Pointwise, View
 from distfuse.ir.ops.leaves import Constant, Input, Iota
-from distfuse.ir.ops.pointwise import Copy, Pointwise
+from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.shapes import Layout
 
 

@@ -18,7 +18,7 @@ Scheduled: TypeAlias = tuple[Segment, Schedule | None]  # None if it has no elem
 _MAX_NODES = 1024  # per kernel, so that several compile at once
 
 
-def schedule_in_batches(
+def fuse_horizontally(
     parts: Iterable[Segment | Node], choose: Callable[[Segment], Schedule]
 ) -> Iterator[Scheduled | Node]:
     batch: list[tuple[Segment, Schedule]] = []

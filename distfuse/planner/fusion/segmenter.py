@@ -21,8 +21,8 @@ from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.planner.fusion.dag import Vertex, in_order
 from distfuse.planner.fusion.matmul_policy import Choice
-from distfuse.planner.fusion.recompute import MAX_DIVISIONS
-from distfuse.planner.layouts import Memory
+from distfuse.planner.layouts import MemoryPlan
+from distfuse.planner.recompute import MAX_DIVISIONS
 
 _MAX_NODES = 256  # per kernel, so that compiling takes time in proportion to the graph
 _MAX_ROUNDS = 4  # of reductions that wait for each other; each computes its operand afresh
@@ -32,7 +32,7 @@ _MAX_HELD, _LARGE_BYTES = 3, 4 << 20
 _SIBLINGS = 4  # how many earlier readers of a tensor each reader is tried with
 
 
-def segment(graph: Graph, memory: Memory, gpu: GpuSpec, choice: Choice) -> list[Segment | Node]:
+def segment(graph: Graph, memory: MemoryPlan, gpu: GpuSpec, choice: Choice) -> list[Segment | Node]:
     """The kernels, library calls and collectives, in an order that they can run in."""
     return _Segmenter(graph, memory, gpu, choice).run()
 
@@ -50,14 +50,14 @@ class _Group(Vertex):
 
 
 class _Segmenter:
-    def __init__(self, graph: Graph, memory: Memory, gpu: GpuSpec, choice: Choice) -> None:
+    def __init__(self, graph: Graph, memory: MemoryPlan, gpu: GpuSpec, choice: Choice) -> None:
         self._storage, self._gpu, self._choice = memory.storage, gpu, choice
-        self._required = {strided.base for strided in memory.whole.values()}
+        self._required = {strided.base for strided in memory.views.values()}
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.results)]
         self._rank = {value: k for k, value in enumerate(values)}
         self._bytes = {value: current(value.type.nbytes) for value in self._storage}
         awaited = (v for v in self._storage if isinstance(v.node.op, Opaque))
-        kept = {memory.whole[v].base for v in graph.outputs}
+        kept = {memory.views[v].base for v in graph.outputs}
         passing = self._required.union(awaited) - kept
         self._passing = {v for v in passing if self._bytes[v] >= _LARGE_BYTES}
         self._readers: dict[Value, dict[_Group, None]] = defaultdict(dict)

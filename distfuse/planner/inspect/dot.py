@@ -34,7 +34,7 @@ class _Picture:
         for step in steps:
             if isinstance(step, h.Alias):
                 self._bases[step.value] = self._bases.get(step.base, step.base)
-            elif isinstance(step, h.Loop):
+            elif isinstance(step, h.ChunkLoop):
                 title = _quoted([f"in chunks, for {step.origin}"])
                 yield f"subgraph cluster{self._count} {{ label={title}"
                 yield from self.steps(step.steps)

@@ -27,7 +27,7 @@ def show(
         for step in steps:
             is_prompt = isinstance(step, h.Wait) and latest == h.Communicate(step.node)
             latest = step if isinstance(step, h.Work) else latest
-            if isinstance(step, h.Loop):
+            if isinstance(step, h.ChunkLoop):
                 yield f"for tick in range({h.count_of(step.tick)}):  # for {step.origin}"
                 for branch in step.branches:
                     yield f"  if 0 <= (chunk := {branch.value}) < {h.count_of(branch.chunk)}:"

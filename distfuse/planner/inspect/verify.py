@@ -11,9 +11,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from distfuse.ir.errors import CommunicatorError
-from distfuse.ir.graph import Node, TensorType
+from distfuse.ir.graph import Node
 from distfuse.ir.op import Evaluate
 from distfuse.ir.ops.collectives import BroadcastFrom, Communication, SendRecv
+from distfuse.ir.tensor_type import TensorType
 from distfuse.planner import host_ir as h
 from distfuse.planner.inspect.report import cause
 

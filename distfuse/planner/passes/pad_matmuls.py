@@ -1,51 +1,62 @@
-"""Pads large 16-bit matrix products whose rows are no whole vectors: cuBLAS is slow on those."""
+"""Pads the operands of large 16-bit matmuls whose rows are not 16-byte aligned.
+
+cuBLAS is slow on such rows. The pass appends zeros to the operands and slices the result, so a
+[4096, 1001] by [1001, 4096] matmul runs with K = 1024. The padding fuses into the kernels that
+produce the operands, where there are any.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from distfuse.ir import compose
+from distfuse.ir.builder import Builder
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
 from distfuse.ir.ops.library import Gemm, Linear
 from distfuse.ir.ops.views import Permute, Slice
-from distfuse.ir.specialise import Rebuilder
+from distfuse.ir.rewrite import Rewriter, rewrite
 
-_VECTOR, _LINE = 8, 64  # once there is a copy, rows that start on cache lines are faster still
-_MIN_EXTENT = 512  # of each axis, for the product to outweigh the copies
-
-
-def pad_products(graph: Graph) -> Graph:
-    return _Padder().rebuilt(graph) if any(any(_margins(n)) for n in graph.nodes) else graph
+# In elements. A row that is not a multiple of a vector is padded to a multiple of a cache line,
+# which is faster still.
+_VECTOR, _CACHE_LINE = 8, 64
+_MIN_EXTENT = 512  # Each of M, K and N must reach this for the gain to outweigh the copies.
 
 
-def _margins(node: Node) -> tuple[int, ...]:
-    """What the rows, the summed axis and the columns lack. Rows matter only if they are fastest."""
+def pad_matmuls(graph: Graph) -> Graph:
+    return rewrite(graph, _pad) if any(any(_padding(n)) for n in graph.nodes) else graph
+
+
+def _pad(b: Rewriter, node: Node) -> list[Value] | None:
+    if not any(padding := _padding(node)):
+        return None
+    m, k, n = padding
+    widths = [(m, k), (n, k), (n,)] if isinstance(node.op, Linear) else [(m, k), (k, n)]
+    result = b.add(node.op, *(_padded(b, b.new[x], w) for x, w in zip(node.args, widths)))
+    for dim, extent in enumerate(node.results[0].shape):
+        result = b.add(Slice(dim, 0, extent), result)
+    return [result]
+
+
+def _padding(node: Node) -> tuple[int, ...]:
+    """Returns how much to add to M, K and N, or () if the node is not a matmul worth padding.
+
+    M needs padding only if the left operand is transposed, so that M is its contiguous axis.
+    """
     if not isinstance(node.op, Gemm) or any(x.ndim > 2 for x in node.args):
         return ()
     left = node.args[0]
     extents = (*left.shape, node.results[0].shape[-1])
     if left.dtype.itemsize != 2 or len(extents) < 3 or min(map(current, extents)) < _MIN_EXTENT:
         return ()
-    rows, *others = (-n % _LINE if isinstance(n, int) and n % _VECTOR else 0 for n in extents)
-    return (rows if isinstance(left.node.op, Permute) else 0, *others)
+    m, k, n = (-x % _CACHE_LINE if isinstance(x, int) and x % _VECTOR else 0 for x in extents)
+    return m if isinstance(left.node.op, Permute) else 0, k, n
 
 
-class _Padder(Rebuilder):
-    def results_for(self, node: Node) -> Sequence[Value]:
-        if not any(margins := _margins(node)):
-            return super().results_for(node)
-        m, k, n = margins
-        wanted = [(m, k), (n, k), (n,)] if isinstance(node.op, Linear) else [(m, k), (k, n)]
-        result = self.add(node.op, *map(self._padded, map(self.new.__getitem__, node.args), wanted))
-        for dim, extent in enumerate(node.results[0].shape):
-            result = self.add(Slice(dim, 0, extent), result)
-        return [result]
-
-    def _padded(self, x: Value, margins: Sequence[int]) -> Value:
-        """Beneath a transpose, so that the two products of a backward pass share one copy."""
-        if isinstance(x.node.op, Permute):
-            return self.add(x.node.op, self._padded(x.node.args[0], margins[::-1]))
-        for dim, margin in enumerate(margins):
-            x = compose.pad(self, x, dim, 0, margin, self.constant(0, x.dtype))
-        return x
+def _padded(b: Builder, x: Value, widths: Sequence[int]) -> Value:
+    # Padding before a transpose lets the two matmuls of a backward pass share one padded copy.
+    if isinstance(x.node.op, Permute):
+        return b.add(x.node.op, _padded(b, x.node.args[0], widths[::-1]))
+    for dim, width in enumerate(widths):
+        x = compose.pad(b, x, dim, 0, width, b.constant(0, x.dtype))
+    return x

@@ -1,77 +1,86 @@
-"""Moves the shuffling of rows around a collective to the far side of a matrix product.
+"""Moves a permutation of rows that lies between a collective and a matmul to the matmul's far side.
 
-A product treats all rows alike, so it can read a gather's buffer as it lies, or write what is to be
-scattered. The shuffle then fuses into a neighbouring kernel, and costs no copy.
+Collectives stack the ranks' shards along a new first axis. So gathering or scattering any other
+axis needs a permutation, which would be a copy kernel of its own between the two calls. A matmul
+with a 2-D weight treats all rows alike, and therefore commutes with it (reshapes are left out):
+
+    matmul(permute(all_gather(x)), w)      ->  permute(matmul(all_gather(x), w))
+    reduce_scatter(permute(matmul(x, w)))  ->  reduce_scatter(matmul(permute(x), w))
+
+The matmul then works on the collective's buffer directly, and the permutation fuses into a
+neighbouring kernel.
 """
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.ops.collectives import Communication
 from distfuse.ir.ops.library import Gemm
 from distfuse.ir.ops.views import Permute, Reshape
-from distfuse.ir.specialise import Rebuilder
+from distfuse.ir.rewrite import Rewriter, rewrite
 
 
-def shuffle_past_products(graph: Graph) -> Graph:
+def sink_permutes(graph: Graph) -> Graph:
     if not any(isinstance(node.op, Communication) for node in graph.nodes):
         return graph
-    return _Shuffler(graph).rebuilt(graph)
+    users = graph.users()
 
-
-class _Shuffler(Rebuilder):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__()
-        self._users, self._outputs = graph.users(), graph.outputs
-
-    def results_for(self, node: Node) -> Sequence[Value]:
-        if _treats_rows_alike(node) and (shuffle := _gathered(node.args[0])):
-            rows = self.add(node.op, *(self.new[x] for x in (shuffle.args[0], *node.args[1:])))
-            return [self.add(Reshape(node.results[0].shape), self.add(shuffle.op, rows))]
-        if (product := _scattered(node)) and self._ends_in_collective(product.results[0]):
-            self.origin, (x, *others) = product.origin, map(self.new.__getitem__, product.args)
-            split = self.add(Reshape((*node.args[0].shape[:-1], x.shape[-1])), x)
-            return [self.add(product.op, self.add(node.op, split), *others)]
-        return super().results_for(node)
-
-    def _ends_in_collective(self, value: Value) -> bool:
-        while len(users := self._users[value]) == 1 and value not in self._outputs:
-            if not isinstance(users[0].op, Reshape | Permute):
-                return isinstance(users[0].op, Communication)
-            value = users[0].results[0]
+    def feeds_only_a_collective(value: Value) -> bool:
+        while len(readers := users[value]) == 1 and value not in graph.outputs:
+            if not isinstance(readers[0].op, Reshape | Permute):
+                return isinstance(readers[0].op, Communication)
+            value = readers[0].results[0]
         return False
+
+    def rule(b: Rewriter, node: Node) -> list[Value] | None:
+        if _treats_rows_alike(node) and (permute := _permute_after_collective(node.args[0])):
+            return [_matmul_then_permute(b, permute, node)]
+        if (matmul := _matmul_before(node)) and feeds_only_a_collective(matmul.results[0]):
+            return [_permute_then_matmul(b, node, matmul)]
+        return None
+
+    return rewrite(graph, rule)
+
+
+def _matmul_then_permute(b: Rewriter, permute: Node, matmul: Node) -> Value:
+    rows = b.add(matmul.op, *(b.new[x] for x in (permute.args[0], *matmul.args[1:])))
+    return b.add(Reshape(matmul.results[0].shape), b.add(permute.op, rows))
+
+
+def _permute_then_matmul(b: Rewriter, permute: Node, matmul: Node) -> Value:
+    b.origin = matmul.origin
+    x, *others = (b.new[arg] for arg in matmul.args)
+    split = b.add(Reshape((*permute.args[0].shape[:-1], x.shape[-1])), x)
+    return b.add(matmul.op, b.add(permute.op, split), *others)
 
 
 def _treats_rows_alike(node: Node) -> bool:
     return isinstance(node.op, Gemm) and node.args[1].ndim == 2
 
 
-def _shuffles_rows(node: Node, width: Value) -> bool:
-    """Whether it is a permutation that keeps the last axis of `width` whole and in its place."""
+def _permutes_rows_of(matrix: Value, node: Node) -> bool:
+    """Whether `node` is a permutation that leaves the last axis of `matrix` whole and last."""
     op = node.op
     keeps_last = isinstance(op, Permute) and op.dims[-1] == len(op.dims) - 1
-    return keeps_last and node.results[0].shape[-1] == width.shape[-1]
+    return keeps_last and node.results[0].shape[-1] == matrix.shape[-1]
 
 
-def _unreshaped(value: Value) -> Value:
+def _skip_reshape(value: Value) -> Value:
     return value.node.args[0] if isinstance(value.node.op, Reshape) else value
 
 
-def _gathered(x: Value) -> Node | None:
-    """The permutation by which `x` is the rows of a collective's result."""
-    shuffle = _unreshaped(x).node
-    if _shuffles_rows(shuffle, x) and isinstance(
-        _unreshaped(shuffle.args[0]).node.op, Communication
-    ):
-        return shuffle
-    return None
+def _permute_after_collective(x: Value) -> Node | None:
+    """Returns the permutation, if `x` is a collective's result with its rows permuted."""
+    permute = _skip_reshape(x).node
+    if not _permutes_rows_of(x, permute):
+        return None
+    return permute if isinstance(_skip_reshape(permute.args[0]).node.op, Communication) else None
 
 
-def _scattered(node: Node) -> Node | None:
-    """The product whose rows this node shuffles."""
+def _matmul_before(node: Node) -> Node | None:
+    """Returns the matmul, if `node` permutes the rows of a matmul's result."""
     if not isinstance(node.op, Permute):
         return None
-    result = _unreshaped(node.args[0])
-    return result.node if _treats_rows_alike(result.node) and _shuffles_rows(node, result) else None
+    result = _skip_reshape(node.args[0])
+    is_match = _treats_rows_alike(result.node) and _permutes_rows_of(result, node)
+    return result.node if is_match else None

@@ -13,17 +13,19 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from distfuse.ir import compose
+from distfuse.ir.compose import common_seed
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Expr
-from distfuse.ir.graph import TensorType, Value
-from distfuse.ir.op import Labels
+from distfuse.ir.graph import Value
+from distfuse.ir.op import Combiner, Labels
 from distfuse.ir.ops.attention import with_aligned_strides
 from distfuse.ir.ops.fallback import OBJECT, Fallback, Port
 from distfuse.ir.ops.pointwise import ADD
-from distfuse.ir.ops.reduce import SUM, Combiner
-from distfuse.ir.ops.seeds import common_seed, seeded
+from distfuse.ir.ops.reduce import SUM
+from distfuse.ir.ops.seeds import seeded
 from distfuse.ir.ops.views import Broadcast, Reshape
 from distfuse.ir.shapes import with_entry
+from distfuse.ir.tensor_type import TensorType
 from distfuse.pytorch.fx.fx_meta import example, hint, is_attention, is_dense, is_native, order_of
 from distfuse.pytorch.lower import fallback_rules as rules
 from distfuse.pytorch.lower.lowering import Lowering, aten

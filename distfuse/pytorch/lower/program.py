@@ -11,11 +11,12 @@ from torch import fx
 
 from distfuse.ir.calling_convention import CallingConvention, OutputLayout, Residual
 from distfuse.ir.dtypes import DType, category_of, widest
-from distfuse.ir.graph import Graph, Origin, TensorType
+from distfuse.ir.graph import Graph, Origin
 from distfuse.ir.guards import Guards
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh, Sharding
+from distfuse.ir.tensor_type import TensorType
 from distfuse.planner.inspect import report
 from distfuse.planner.inspect.estimates import Estimates
 from distfuse.pytorch.fx import markers

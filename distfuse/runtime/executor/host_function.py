@@ -86,7 +86,7 @@ class _Writer:
         self, program: h.Program, sizes: Sequence[Symbol], backend: Backend, device: torch.device
     ) -> None:
         self._numbers, self._inputs = program.numbering(), set(program.inputs)
-        self._private = {x for s in program.steps if isinstance(s, h.Loop) for x in s.private}
+        self._private = {x for s in program.steps if isinstance(s, h.ChunkLoop) for x in s.private}
         self._sizes, self._backend = sizes, backend
         self._views, self._donates_inputs = _shared_views(program), program.donates_inputs
         self.groups = {key: f"group{k}" for k, key in enumerate(communications_by_group(program))}
@@ -181,7 +181,7 @@ class _Writer:
             case h.Wait(node):
                 work = name(node.results[0], "work")
                 return [f"{work}.wait()", f"del {work}"]
-            case h.Loop():
+            case h.ChunkLoop():
                 return self._loop(step)
             case h.GetStream():
                 return ["streams = get_streams()"] * has_streams
@@ -206,7 +206,7 @@ class _Writer:
         sharding = self.bind("sharding", output.sharding)
         return f"DistributedTensor({local}, {sharding}, {_tuple(output.shape)})"
 
-    def _loop(self, loop: h.Loop) -> list[str]:
+    def _loop(self, loop: h.ChunkLoop) -> list[str]:
         """A private variable is a dictionary, by chunk."""
         lines = [f"for tick in range({h.count_of(loop.tick)}):"]
         for branch in loop.branches:

@@ -15,12 +15,12 @@ from typing import Any, TypeAlias, cast
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.ir.dtypes import Category, Number
 from distfuse.ir.expr import Expr, Int, Symbol, symbols
-from distfuse.ir.graph import TensorType
 from distfuse.ir.guards import Guards, Size, current, differ, divides, specialise
 from distfuse.ir.ops.fallback import OBJECT
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh
 from distfuse.ir.shapes import Layout, Shape
+from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.parts import MeshCoordinates
 from distfuse.mesh.shards import local_shape
 from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument

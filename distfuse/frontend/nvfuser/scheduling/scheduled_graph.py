@@ -11,9 +11,9 @@ from distfuse.frontend.record.replay import Replay
 from distfuse.frontend.trace.records import Record, Ref
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Node, Value, upstream
-from distfuse.ir.op import Op, View
+from distfuse.ir.op import Op, Pointwise, View
 from distfuse.ir.ops.leaves import Input
-from distfuse.ir.ops.pointwise import Cast, Copy, Pointwise
+from distfuse.ir.ops.pointwise import Cast, Copy
 from distfuse.ir.ops.reduce import Reduce
 from distfuse.ir.shapes import Dims
 from distfuse.ir.simplify import is_empty

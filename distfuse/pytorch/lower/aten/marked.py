@@ -9,7 +9,7 @@ import torch
 
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
-from distfuse.ir.graph import TensorType, Value
+from distfuse.ir.graph import Value
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.ops.copies import Update
@@ -18,6 +18,7 @@ from distfuse.ir.ops.pointwise import Cast, CastTerms
 from distfuse.ir.ops.random import Normal, Uniform
 from distfuse.ir.ops.reduce import SUM, Reduce
 from distfuse.ir.placement import Sharding
+from distfuse.ir.tensor_type import TensorType
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.lower.lowering import Lowering, aten, lowers
 

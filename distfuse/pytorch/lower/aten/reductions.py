@@ -10,9 +10,10 @@ from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
+from distfuse.ir.op import Combiner
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.library import Linear, Matmul
-from distfuse.ir.ops.reduce import MAX, MIN, PROD, SUM, Combiner
+from distfuse.ir.ops.reduce import MAX, MIN, PROD, SUM
 from distfuse.ir.ops.scan_sort import CumSum
 from distfuse.ir.ops.views import Permute, Reshape
 from distfuse.ir.shapes import Dims, pick

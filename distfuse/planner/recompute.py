@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from distfuse.ir.dtypes import Category
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
-from distfuse.ir.op import Opaque, View
+from distfuse.ir.op import Opaque, Pointwise, View
 from distfuse.ir.ops.leaves import Leaf
-from distfuse.ir.ops.pointwise import EQ, GE, GT, LE, LT, NE, Cast, Copy, Pointwise
+from distfuse.ir.ops.pointwise import EQ, GE, GT, LE, LT, NE, Cast, Copy
 from distfuse.ir.ops.reduce import MAX, MIN, Reduce
 from distfuse.ir.ops.views import divides_indices
 
