@@ -1,4 +1,10 @@
-"""A distributed multi-GPU fusion runtime. What this module exports is the public API."""
+"""A distributed multi-GPU fusion runtime. What this module exports is the public API.
+
+A program enters through `frontend` (`FusionDefinition`) or `pytorch` (`torch.compile` and
+`parallelize`), and becomes a graph of `ir`. `mesh` partitions it for one rank, `planner` cuts that
+into kernels and collectives, `codegen` writes the kernels, and `runtime` compiles and runs them.
+docs/architecture.md follows one program all the way.
+"""
 
 import importlib as _importlib
 import typing as _typing

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import pkgutil
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -31,7 +32,6 @@ _NAMES = {
     "assert_async": "torch:_assert_async",
     "disable_dynamo": "torch._compile:_disable_dynamo",  # which imports nothing until it is called
     # torch.distributed.
-    "c10d": "torch._C:_distributed_c10d",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "AsyncCollectiveTensor": "torch.distributed._functional_collectives:AsyncCollectiveTensor",
     "resolve_process_group": "torch._C:_distributed_c10d._resolve_process_group",
@@ -74,6 +74,51 @@ def __getattr__(name: str) -> Any:
 
 def is_profiling() -> bool:
     return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """A DTensor's shard. `to_local()` would add a node to the autograd graph."""
+    local: torch.Tensor = dtensor._local_tensor
+    return local
+
+
+class CollectiveBackend:
+    """The methods of an NCCL or Gloo backend that have no public form."""
+
+    def __init__(self, backend: Any) -> None:
+        self.all_gather, self.reduce_scatter = backend._allgather_base, backend._reduce_scatter_base
+        self.start_coalescing = backend._start_coalescing
+        self.end_coalescing = backend._end_coalescing
+
+
+def nccl_options(timeout: timedelta) -> Any:
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return options
+
+
+def gloo_options(timeout: timedelta, address: str) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout, options._devices = timeout, [gloo.create_device(hostname=address)]
+    return options
+
+
+def backends_of(group: dist.ProcessGroup) -> list[Any]:
+    """Its backend for each type of device, without the wrapper of TORCH_DISTRIBUTED_DEBUG."""
+    return [getattr(x, "wrapped_pg", x) for x in map(group._get_backend, group._device_types)]
+
+
+def before_default_group_is_set(hook: Callable[[dist.ProcessGroup], None]) -> None:
+    """Has `init_process_group` call `hook` with each default group that it makes from now on."""
+    install = dist.distributed_c10d._update_default_pg
+
+    def install_after_hook(pg: dist.ProcessGroup | None) -> None:
+        if pg is not None:
+            hook(pg)
+        install(pg)
+
+    dist.distributed_c10d._update_default_pg = install_after_hook
 
 
 def process_groups() -> set[dist.ProcessGroup]:

@@ -1,4 +1,8 @@
-"""`python -m distfuse doctor`: which checks run, and the report."""
+"""`python -m distfuse doctor`: checks an installation, prints a report, and returns an exit status.
+
+This module lists the checks and prints their findings. `gpu`, `kernel`, `mpi` and `collective`
+define them, and `checks` runs each in a process of its own.
+"""
 
 import os
 import platform
@@ -59,7 +63,7 @@ def _findings(
 
 
 def _rank(launch: MpiLaunch | TcpLaunch | None) -> int:
-    """By the launcher's word, since joining the job may be what fails."""
+    """This process's rank, read from the environment, since joining the job may be what fails."""
     if isinstance(launch, MpiLaunch):
         text = os.environ.get(launch.variable.replace("SIZE", "RANK"), "")
         return int(text) if text.isdecimal() else 0

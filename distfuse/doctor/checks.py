@@ -1,6 +1,7 @@
-"""A check runs in a fork, so that a library that crashes or hangs takes only the fork with it.
+"""Runs one of the doctor's checks in a forked process, and returns its `Finding`.
 
-A fork need not import PyTorch again. It can use CUDA and MPI because its parent never does.
+A library that crashes or hangs then takes only the fork with it. A fork need not import PyTorch
+again, and it can use CUDA and MPI because its parent never does.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ def examine(check: Check, seconds: float) -> Finding:
 
 
 def examine_together(checks: list[Check], seconds: float) -> Finding:
-    """Runs them at once. Returns the earliest failure, or else the first check's finding."""
+    """Runs checks at once. Returns the earliest failure, or else the first check's finding."""
     deadline = time.monotonic() + seconds
     running = dict(_fork(check, seconds) for check in checks)
     pipes, findings = dict(zip(running, checks)), {}

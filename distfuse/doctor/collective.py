@@ -1,4 +1,4 @@
-"""The check that ranks can join a job and communicate."""
+"""The doctor's check that ranks can join a job and run an all-reduce."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ from distfuse.doctor.checks import (
 from distfuse.runtime.comm.bootstrap.job import timeout
 from distfuse.runtime.comm.bootstrap.launcher_detection import LOOPBACK
 from distfuse.runtime.comm.communicator import Communicator
-from distfuse.runtime.comm.process_communicator import ProcessCommunicator
+from distfuse.runtime.comm.process_transport import ProcessTransport
 
 _ADVICE = "On GPUs, NCCL_DEBUG=WARN says more, and a container needs a large /dev/shm (--shm-size)."
 _JOB_ADVICE = (
@@ -33,7 +33,7 @@ def in_this_job(seconds: float) -> Finding:
 
 
 def in_own_job(seconds: float) -> Finding:
-    """Two ranks on this host, which take turns if it has one GPU."""
+    """Starts two ranks on this host for the check. They share its GPU if it has only one."""
     with socket.create_server((LOOPBACK, 0)) as listener:
         port = listener.getsockname()[1]
 
@@ -50,7 +50,7 @@ def _all_reduce(seconds: float) -> Finding:
     # The runtime gives up first, because it can name the absent ranks.
     os.environ["DISTFUSE_TIMEOUT"] = str(min(timeout().total_seconds(), 0.75 * seconds))
     communicator = Communicator.instance()
-    assert isinstance(communicator, ProcessCommunicator)
+    assert isinstance(communicator.transport, ProcessTransport)
     if mpi := sys.modules.get("mpi4py.MPI"):
         mpi.Finalize()  # its work is done, and a later failure would have it abort the doctor
     rank, size, device = communicator.rank(), communicator.size(), communicator.device
@@ -58,7 +58,7 @@ def _all_reduce(seconds: float) -> Finding:
     x = torch.full((1 << 18,), rank + 1, device=device)
     group.all_reduce(x, "sum", "the doctor's all-reduce").wait()
     is_right = bool((x == size * (size + 1) // 2).all())
-    communicator.close()  # a fork runs no exit handlers
+    communicator.transport.close()  # a fork runs no exit handlers
     library = "NCCL" if device.type == "cuda" else "Gloo"
     place = f"{device} of {socket.gethostname()}"
     if not is_right:

@@ -1,4 +1,4 @@
-"""Checks of the driver, of the GPUs that PyTorch sees, and of its NCCL."""
+"""The doctor's checks of the driver, of the GPUs that PyTorch sees, and of its NCCL."""
 
 import ctypes
 import os

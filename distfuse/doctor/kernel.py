@@ -1,4 +1,4 @@
-"""Checks that a generated kernel compiles, and that it gives the right numbers."""
+"""The doctor's checks that a generated kernel compiles, and that it gives the right numbers."""
 
 import functools
 import os

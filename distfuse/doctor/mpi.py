@@ -1,4 +1,4 @@
-"""The check of mpi4py's library, and of the mpirun that would start it."""
+"""The doctor's check of mpi4py's library, and of the mpirun that would start it."""
 
 import functools
 import os

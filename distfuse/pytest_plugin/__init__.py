@@ -1,4 +1,8 @@
-"""The pytest plugin for a run on several ranks. In a job of one it only adds the fixtures."""
+"""The pytest plugin for a run on several ranks. In a job of one it only adds the fixtures.
+
+`pytest_distfuse` loads it when a test uses one of the fixtures. It joins the job, installs
+`lockstep`, and silences every rank's report but the first's.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ import pytest
 from distfuse.pytest_plugin.lockstep import Lockstep
 from distfuse.runtime.comm.bootstrap import exits, launcher_detection
 from distfuse.runtime.comm.communicator import Communicator
-from distfuse.runtime.comm.process_communicator import ProcessCommunicator
+from distfuse.runtime.comm.process_transport import ProcessTransport
 
 pytest_plugins = ["pytest_distfuse"]
 
@@ -24,29 +28,29 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(
             "pytest-xdist's workers cannot be the ranks of a job. Drop -n, or the launcher."
         )
-    _show_last_words(config)
+    _show_output_on_abort(config)
     communicator = Communicator.instance()  # all ranks must join, even if only some would ask
-    assert isinstance(communicator, ProcessCommunicator)
+    assert isinstance(communicator.transport, ProcessTransport)
     if communicator.size() > 1:
-        config.pluginmanager.register(Lockstep(communicator), "distfuse-lockstep")
+        config.pluginmanager.register(Lockstep(communicator.transport), "distfuse-lockstep")
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     if reporter is not None and communicator.rank() != 0:  # rank 0 reports for all
         reporter._tw._file = io.StringIO()
 
 
 def stand_by(session: pytest.Session) -> None:
-    """For a run that has imported distfuse without asking for the plugin, and may start a job."""
+    """Guards a run that has imported distfuse, and may join a job, without using the plugin."""
     config = session.config
     if launcher_detection.started_by_launcher(os.environ) and not config.pluginmanager.hasplugin(
         __name__
     ):
-        _show_last_words(config)
+        _show_output_on_abort(config)
         if session.testsfailed:  # the other ranks may have tests that wait for this one
             exits.report_failure("could not collect its tests.", pytest.ExitCode.INTERRUPTED)
 
 
-def _show_last_words(config: pytest.Config) -> None:
-    """A job ends without returning to pytest, which would take what it has captured with it."""
+def _show_output_on_abort(config: pytest.Config) -> None:
+    """Prints what pytest has captured if the job aborts, since that never returns to pytest."""
     capture = config.pluginmanager.get_plugin("capturemanager")
 
     def uncapture(message: str) -> None:
@@ -56,5 +60,5 @@ def _show_last_words(config: pytest.Config) -> None:
         if test := os.environ.get("PYTEST_CURRENT_TEST"):
             os.write(2, f"distfuse: the run ends in {test}\n".encode())
 
-    launcher_detection.last_words.append(uncapture)
-    config.add_cleanup(functools.partial(launcher_detection.last_words.remove, uncapture))
+    launcher_detection.abort_listeners.append(uncapture)
+    config.add_cleanup(functools.partial(launcher_detection.abort_listeners.remove, uncapture))

@@ -21,10 +21,10 @@ from distfuse.pytorch.lower.program import FxProgram
 from distfuse.runtime.tensor.distributed_tensor import (
     DistributedTensor,
     distribute,
+    from_dtensor,
     local_of,
     with_local,
 )
-from distfuse.runtime.tensor.dtensor import from_dtensor
 
 T = TypeVar("T")
 _Versions = list[tuple[int, Tensor, int]]  # of arguments, with their positions

@@ -1,4 +1,9 @@
-"""A rank's view of its job, and the groups through which it reaches the other ranks."""
+"""`Communicator`: a rank's place in its job, and its way to the other ranks.
+
+Users ask it for their rank and device. The runtime asks it for the groups that a host program
+communicates through, and tells it of each sharded call so that ranks which diverge are caught. The
+work is done by a `Transport`, which is real or simulated.
+"""
 
 from __future__ import annotations
 
@@ -6,128 +11,115 @@ import atexit
 import contextlib
 import functools
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import NoReturn
+from typing import TYPE_CHECKING
 
 import torch
 
 from distfuse.ir.errors import CommunicatorError
-from distfuse.runtime.comm.bootstrap import (
-    exits,  # noqa: F401  (both must act from `import distfuse` on)
-    launch_order,  # noqa: F401  (both must act from `import distfuse` on)
-)
+from distfuse.runtime.comm.bootstrap import exits, launch_order  # noqa: F401  (both act on import)
 from distfuse.runtime.comm.fingerprint import Fingerprint, name_ranks
 from distfuse.runtime.comm.groups import Group, GroupRanks, SoloGroup
 
+if TYPE_CHECKING:
+    from distfuse.runtime.comm.transport import Transport
+
 _CPU = torch.device("cpu")
 
+# The communicator of the simulated rank that this thread runs, if it runs one.
 simulated_rank: ContextVar[Communicator | None] = ContextVar("simulated_rank", default=None)
 
 
-class Communicator(ABC):
-    """What one rank knows of its job."""
+class Communicator:
+    """What one rank knows of its job. `Communicator.instance()` gives it."""
 
-    def __init__(self) -> None:
+    def __init__(self, transport: Transport) -> None:
+        self.transport, self._job = transport, transport.job
         self._groups: dict[tuple[str, GroupRanks], Group] = {}
-        self._calling, self._depth = threading.RLock(), 0  # of nested sharded calls
+        self._calling, self._depth = threading.RLock(), 0  # the depth of nested sharded calls
 
     @staticmethod
     def instance() -> Communicator:
         """This rank's communicator. The first call waits for every rank to make its own."""
         return simulated_rank.get() or _process_communicator()
 
-    @abstractmethod
     def size(self) -> int:
         """The number of ranks in the job."""
+        return self._job.size
 
-    @abstractmethod
     def rank(self) -> int:
         """This rank's number in the job."""
+        return self._job.rank
 
-    @abstractmethod
     def local_size(self) -> int:
         """The number of ranks on this host."""
+        return self._job.local_size
 
-    @abstractmethod
     def local_rank(self) -> int:
         """This rank's number on its host; or its GPU's, if ranks share GPUs. Prefer `device`."""
+        return self._job.local_rank
 
     @property
-    @abstractmethod
     def device(self) -> torch.device:
         """This rank's GPU, or the CPU if it has none."""
+        return self._job.device
 
-    @abstractmethod
     def barrier(self) -> None:
-        """Wait until every rank has got here, and its GPU has finished its queued work."""
+        """Waits until every rank has called this, and its GPU has finished its queued work."""
+        self.transport.barrier()
 
     def sharded_call(self, ranks: GroupRanks) -> contextlib.AbstractContextManager[None]:
         """A context for a call that all the sorted `ranks` make, its argument checks included."""
-        is_alone = len(ranks) == 1 or self.size() == 1
-        return contextlib.nullcontext() if is_alone else ShardedCall(self, ranks)
+        is_alone = len(ranks) == 1 or self._job.size == 1
+        return contextlib.nullcontext() if is_alone else _ShardedCall(self, ranks)
 
-    @abstractmethod
     def check_desync(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
-        """Declare this rank's next call, which all the sorted `ranks` must make too.
+        """Logs this rank's next call, which all the sorted `ranks` must make too.
 
         A call that `is_new` to this rank waits until the others are known to agree, and ends the
-        job if they do not. Any other call is only noted, for a rank to which it is new.
+        job if they do not. Any other call returns at once, and is compared in the background.
         """
+        if is_new:
+            self._check_ranks(ranks)
+        self.transport.check_desync(ranks, call, is_new)
 
     def groups(self, rank_groups: Sequence[GroupRanks], device: torch.device) -> list[Group]:
-        """A group per team, for tensors on `device`. Every team must include this rank.
+        """A group for each tuple of ranks, for tensors on `device`. Each must include this rank.
 
-        The first request for a team waits for its other members, and for no other rank.
+        The first request for a group waits for its other members, and for no other rank.
         """
         kind = device.type
-        # Connecting blocks, so overlapping teams must connect in an order that all ranks share.
-        missing = sorted(
-            {group_ranks for group_ranks in rank_groups if (kind, group_ranks) not in self._groups}
-        )
-        for group_ranks in missing:
-            self._check_team(group_ranks)
-        if any(len(group_ranks) > 1 for group_ranks in rank_groups):
+        # Connecting blocks, so overlapping groups must connect in an order that all ranks share.
+        missing = sorted({ranks for ranks in rank_groups if (kind, ranks) not in self._groups})
+        for ranks in missing:
+            self._check_ranks(ranks)
+        if any(len(ranks) > 1 for ranks in rank_groups):
             self._check_device(device)
-        if kind == "cuda" and (
-            unconnected := [group_ranks for group_ranks in missing if len(group_ranks) > 1]
-        ):
-            self._check_not_capturing(unconnected[0])
-        for group_ranks in missing:
-            self._groups[kind, group_ranks] = (
-                SoloGroup(group_ranks, self.rank())
-                if len(group_ranks) == 1
-                else self._connect(group_ranks, _CPU if kind == "cpu" else self.device)
-            )
-        return [self._groups[kind, group_ranks] for group_ranks in rank_groups]
+        for ranks in missing:
+            self._groups[kind, ranks] = self._connect(ranks, _CPU if kind == "cpu" else self.device)
+        return [self._groups[kind, ranks] for ranks in rank_groups]
 
-    @abstractmethod
-    def _connect(self, group_ranks: GroupRanks, device: torch.device) -> Group:
-        """A new group of several ranks."""
-
-    @abstractmethod
-    def _fail(self, problem: str) -> NoReturn:
-        """End the job."""
-
-    def _check_not_capturing(self, group_ranks: GroupRanks) -> None:
-        if torch.cuda.is_current_stream_capturing():
+    def _connect(self, ranks: GroupRanks, device: torch.device) -> Group:
+        if len(ranks) == 1:
+            return SoloGroup(ranks, self.rank())
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise CommunicatorError(
-                f"A sharded call needs to connect {name_ranks(group_ranks)}, which waits for the GPU and "
+                f"A sharded call needs to connect {name_ranks(ranks)}, which waits for the GPU and "
                 "cannot be captured in a CUDA graph. Make the call once before capturing it."
             )
+        return self.transport.connect(ranks, device)
 
-    def _check_team(self, group_ranks: GroupRanks) -> None:
-        if outside := [rank for rank in group_ranks if not 0 <= rank < self.size()]:
+    def _check_ranks(self, ranks: GroupRanks) -> None:
+        if outside := [rank for rank in ranks if not 0 <= rank < self.size()]:
             raise CommunicatorError(
-                f"The group {list(group_ranks)} names ranks {outside}, which a job of size "
-                f"{self.size()} does not have. Use a smaller mesh, or start more ranks with "
-                "mpirun -np."
+                f"The group {list(ranks)} names ranks {outside}, which a job of size {self.size()} "
+                "does not have. Use a smaller mesh, or start more ranks with mpirun -np."
             )
-        if len(set(group_ranks)) != len(group_ranks):
-            raise CommunicatorError(f"The group {list(group_ranks)} names a rank twice.")
-        if self.rank() not in group_ranks:
-            raise CommunicatorError(f"Rank {self.rank()} is not in the group {list(group_ranks)}.")
+        if len(set(ranks)) != len(ranks):
+            raise CommunicatorError(f"The group {list(ranks)} names a rank twice.")
+        if self.rank() not in ranks:
+            raise CommunicatorError(f"Rank {self.rank()} is not in the group {list(ranks)}.")
 
     def _check_device(self, device: torch.device) -> None:
         is_ours = device.type == self.device.type and device.index in (None, self.device.index)
@@ -138,7 +130,7 @@ class Communicator(ABC):
             )
 
 
-class ShardedCall:
+class _ShardedCall:
     """Keeps the ranks' sequences of calls comparable when one raises, or has several threads."""
 
     __slots__ = ("_communicator", "_ranks")
@@ -148,10 +140,10 @@ class ShardedCall:
 
     def __enter__(self) -> None:
         c = self._communicator
-        # Taking turns would not do: other ranks might take them in another order, and no check
-        # could tell two threads' calls of one definition apart.
+        # Waiting for the lock would not do: other ranks might order the two threads differently,
+        # and no check could tell their calls of one definition apart.
         if not c._calling.acquire(blocking=False):
-            c._fail(
+            c.transport.fail(
                 f"rank {c.rank()} made sharded calls from two threads at once, so its collectives "
                 "might pair with the wrong ones of other ranks. Make them one at a time, in the "
                 "same order on every rank."
@@ -171,11 +163,10 @@ class ShardedCall:
 
 @functools.cache
 def _process_communicator() -> Communicator:
-    from distfuse.runtime.comm.bootstrap.job import (
-        join_job,  # only a program that has ranks needs these
-    )
-    from distfuse.runtime.comm.process_communicator import ProcessCommunicator
+    # These are slow to import, and only a program that asks for its rank needs them.
+    from distfuse.runtime.comm.bootstrap.job import join_job
+    from distfuse.runtime.comm.process_transport import ProcessTransport
 
-    communicator = ProcessCommunicator(join_job())
-    atexit.register(communicator.close)
-    return communicator
+    transport = ProcessTransport(join_job())
+    atexit.register(transport.close)
+    return Communicator(transport)

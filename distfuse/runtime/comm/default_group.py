@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
 
+from distfuse import _torch
 from distfuse.runtime.comm.bootstrap.job import Job, timeout
 
 _OURS = weakref.WeakSet[dist.ProcessGroup]()
@@ -29,13 +29,13 @@ def ensure_default_group(job: Job) -> None:
     """
     if dist.is_initialized():
         return
-    store = c10d.HashStore() if job.store is None else job.store
+    store = dist.HashStore() if job.store is None else job.store
     # A group that the user has destroyed leaves its addresses behind, so each has its own keys.
     generation = store.add(f"distfuse/default/made-by/{job.rank}", 1)
     with making_groups(job):
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if job.device.type == "cuda" else "gloo",
-            store=c10d.PrefixStore(f"distfuse/default/{generation}", store),
+            store=dist.PrefixStore(f"distfuse/default/{generation}", store),
             rank=job.rank,
             world_size=job.size,
             timeout=timeout(),
@@ -58,17 +58,16 @@ def making_groups(job: Job) -> Iterator[None]:
         # Gloo would connect every pair of ranks, though few GPU jobs ever send a CPU tensor.
         settings["TORCH_GLOO_LAZY_INIT"] = "1"
     added = {name: value for name, value in settings.items() if name not in os.environ}
-    earlier = set(dist.distributed_c10d._world.pg_map)
+    earlier = _torch.process_groups()
     os.environ.update(added)
     try:
         yield
     finally:
         for name in added:
             del os.environ[name]
-    for group in dist.distributed_c10d._world.pg_map.keys() - earlier:
-        if "cuda:nccl" in dist.get_backend_config(group):
-            options: Any = group._get_backend(job.device).options  # read when NCCL first connects
-            options.is_high_priority_stream = True
+    for group in _torch.process_groups() - earlier:
+        for backend in _backends(group, "ProcessGroupNCCL"):
+            backend.options.is_high_priority_stream = True  # which is read when NCCL first connects
 
 
 @functools.cache
@@ -79,17 +78,15 @@ def allow_later_default_group() -> None:
     NCCL or Gloo backend that the process made. Splitting a later one, as `init_device_mesh` does,
     reads past the end of the empty list. So we list the ranks of any later default group.
     """
-    if torch.__version__ >= "2.14":
-        return
-    install = dist.distributed_c10d._update_default_pg
+    if torch.__version__ < "2.14":
+        _torch.before_default_group_is_set(_list_ranks)
 
-    def install_with_ranks(pg: dist.ProcessGroup | None) -> None:
-        for device in pg._device_types if pg is not None else ():
-            assert pg is not None
-            backend: Any = pg._get_backend(device)
-            backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG
-            if type(backend).__name__ in ("ProcessGroupNCCL", "ProcessGroupGloo"):
-                backend.options.global_ranks_in_group = list(range(pg.size()))
-        install(pg)
 
-    dist.distributed_c10d._update_default_pg = install_with_ranks
+def _list_ranks(group: dist.ProcessGroup) -> None:
+    for backend in _backends(group, "ProcessGroupNCCL", "ProcessGroupGloo"):
+        backend.options.global_ranks_in_group = list(range(group.size()))
+
+
+def _backends(group: dist.ProcessGroup, *classes: str) -> list[Any]:
+    """Classes go by name, since a build may lack one."""
+    return [x for x in _torch.backends_of(group) if type(x).__name__ in classes]

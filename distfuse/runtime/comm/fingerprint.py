@@ -1,4 +1,8 @@
-"""What the ranks of a sharded call must agree on, and the messages for when they do not."""
+"""The fingerprint of a sharded call, which its ranks must agree on, and messages if they do not.
+
+`jit.peers` makes one from a call's shapes, shardings and definition. The watchdog's desync check
+and the simulation compare them.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +13,19 @@ from collections.abc import Iterable
 from itertools import groupby, zip_longest
 from typing import NamedTuple
 
-Facts = tuple[tuple[str, str], ...]  # labels and texts, such as ("argument 0", "f32[8]")
+Fields = tuple[tuple[str, str], ...]  # labels and texts, such as ("argument 0", "f32[8]")
 
 
 class Fingerprint(NamedTuple):
-    """One call. Ranks compare digests, and send the facts only to explain a difference."""
+    """Describes one call. Ranks compare digests, and send the fields only to name a difference."""
 
-    facts: Facts
+    fields: Fields
     digest: int
-    error: str = ""  # what the call raised. Its wording may differ by rank, so it is not a fact
+    error: str = ""  # what the call raised. Its wording may differ by rank, so it is not hashed
 
     @staticmethod
-    def of(facts: Iterable[tuple[str, str]]) -> Fingerprint:
-        listed = tuple(facts)
+    def of(fields: Iterable[tuple[str, str]]) -> Fingerprint:
+        listed = tuple(fields)
         digest = hashlib.blake2b(repr(listed).encode(), digest_size=8).digest()
         return Fingerprint(listed, int.from_bytes(digest))
 
@@ -42,14 +46,14 @@ def summary(error: BaseException) -> str:
 
 
 def difference(rank: int, call: Fingerprint, other_rank: int, other: Fingerprint) -> str | None:
-    """A message about the first fact on which two ranks differ, if there is one."""
+    """A message about the first field on which two ranks differ, if there is one."""
     if call.digest == other.digest:
         return None
     if call.error:
         return partial_error(rank, call.error, other_rank)
     if other.error:
         return partial_error(other_rank, other.error, rank)
-    (low, lows), (high, highs) = sorted([(rank, call.facts), (other_rank, other.facts)])
+    (low, lows), (high, highs) = sorted([(rank, call.fields), (other_rank, other.fields)])
     pairs = zip_longest(lows, highs, fillvalue=("the rest", "nothing"))
     (label, text), (other_label, other_text) = next((a, b) for a, b in pairs if a != b)
     if label != other_label:
@@ -73,7 +77,7 @@ def partial_error(rank: int, error: str, other_rank: int) -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """As in "rank 3" and "ranks 0, 1, 4-4095"."""
+    """Names ranks for a message, as in "rank 3" and "ranks 0, 1, 4-4095"."""
     ordered, names = sorted(ranks), []
     for _, pairs in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
         run = [str(rank) for _, rank in pairs]

@@ -1,4 +1,8 @@
-"""Communication among a team of ranks, with one meaning whatever carries it."""
+"""The collectives that a host program can start among some ranks, whatever carries them.
+
+`Group` is the interface that the executor's generated code calls. `torch_group` implements it with
+NCCL and Gloo, `simulation.group` with threads, and `SoloGroup` for a single rank.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ GroupRanks = tuple[int, ...]  # global ranks, in mesh order
 Transfers = Sequence[tuple[Tensor, int]]  # each with the rank at its other end
 
 
-class Pending(Protocol):
+class Work(Protocol):
     """A collective in flight. Its tensors must be left alone until `wait`."""
 
     def wait(self) -> object:
@@ -24,7 +28,7 @@ class Pending(Protocol):
 
 
 class Group(ABC):
-    """One member's handle on a team. All ranks start their communications in one global order.
+    """One member's handle on a set of ranks. All start their communications in one global order.
 
     Tensors are contiguous. Roots and peers are global ranks. `what` names the communication in
     messages. A combiner is "sum", "prod", "max" or "min" and means what it does in PyTorch: NaN
@@ -36,39 +40,39 @@ class Group(ABC):
         self._positions = {member: position for position, member in enumerate(group_ranks)}
 
     @abstractmethod
-    def all_gather(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
+    def all_gather(self, out: Tensor, x: Tensor, what: str = "") -> Work:
         """Set `out[i]` to the `x` of rank `group_ranks[i]`."""
 
     @abstractmethod
-    def all_reduce(self, x: Tensor, combiner: str, what: str = "") -> Pending:
+    def all_reduce(self, x: Tensor, combiner: str, what: str = "") -> Work:
         """Replace `x` by the combination of every member's `x`."""
 
     @abstractmethod
-    def reduce_scatter(self, out: Tensor, x: Tensor, combiner: str, what: str = "") -> Pending:
+    def reduce_scatter(self, out: Tensor, x: Tensor, combiner: str, what: str = "") -> Work:
         """Set the `out` of rank `group_ranks[i]` to the combination of every member's `x[i]`."""
 
     @abstractmethod
-    def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
+    def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Work:
         """Set the `out[i]` of rank `group_ranks[j]` to the `x[j]` of rank `group_ranks[i]`."""
 
     @abstractmethod
-    def broadcast(self, x: Tensor, root: int, what: str = "") -> Pending:
+    def broadcast(self, x: Tensor, root: int, what: str = "") -> Work:
         """Replace `x` by the root's."""
 
     @abstractmethod
-    def reduce(self, x: Tensor, root: int, combiner: str, what: str = "") -> Pending:
-        """Replace the root's `x` by the combination of every member's, and spoil the others'."""
+    def reduce(self, x: Tensor, root: int, combiner: str, what: str = "") -> Work:
+        """Replace the root's `x` by the combination of every member's, and clobber the others'."""
 
     @abstractmethod
-    def exchange(self, sends: Transfers, receives: Transfers, what: str = "") -> Pending:
-        """Send and receive at once, at most one tensor each way per peer. Only they take part."""
+    def exchange(self, sends: Transfers, receives: Transfers, what: str = "") -> Work:
+        """Send and receive at once, at most one tensor each way per peer. Only peers take part."""
 
     @abstractmethod
-    def together(self, starts: Sequence[Callable[[], Pending]], what: str = "") -> Pending:
-        """Run what `starts` start on this group as one launch. None may need another's result."""
+    def together(self, starts: Sequence[Callable[[], Work]], what: str = "") -> Work:
+        """Coalesce the operations that `starts` begin into one launch. They must be independent."""
 
     def abandon(self, error: BaseException, peers: Iterable[int]) -> None:  # noqa: B027
-        """A call has raised, and will not start the rest of its communications on this group.
+        """Reports that a call has raised, and will not start its remaining communications here.
 
         `peers` are the ranks with which the call has transfers.
         """
@@ -79,7 +83,7 @@ class Group(ABC):
         return self._positions[rank]
 
     def _nonempty(self, transfers: Transfers) -> Transfers:
-        """Those that move anything, once all are seen to be legal."""
+        """Checks the peers of `transfers`, and returns those that move any elements."""
         peers = [peer for _, peer in transfers]
         if self._rank in peers or len({*map(self._position, peers)}) < len(peers):
             raise CommunicatorError(
@@ -90,51 +94,51 @@ class Group(ABC):
 
 
 class SoloGroup(Group):
-    """A team of one, which needs no connection."""
+    """A group of one rank, which needs no connection."""
 
-    def all_gather(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
+    def all_gather(self, out: Tensor, x: Tensor, what: str = "") -> Work:
         as_bytes(out).copy_(as_bytes(x))
         return DONE
 
-    def all_reduce(self, x: Tensor, combiner: str, what: str = "") -> Pending:
+    def all_reduce(self, x: Tensor, combiner: str, what: str = "") -> Work:
         check_reduction(x.dtype, combiner)
         return DONE
 
-    def reduce_scatter(self, out: Tensor, x: Tensor, combiner: str, what: str = "") -> Pending:
+    def reduce_scatter(self, out: Tensor, x: Tensor, combiner: str, what: str = "") -> Work:
         check_reduction(x.dtype, combiner)
         return self.all_gather(out, x)
 
-    def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
+    def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Work:
         return self.all_gather(out, x)
 
-    def broadcast(self, x: Tensor, root: int, what: str = "") -> Pending:
+    def broadcast(self, x: Tensor, root: int, what: str = "") -> Work:
         self._position(root)
         return DONE
 
-    def reduce(self, x: Tensor, root: int, combiner: str, what: str = "") -> Pending:
+    def reduce(self, x: Tensor, root: int, combiner: str, what: str = "") -> Work:
         self._position(root)
         return self.all_reduce(x, combiner)
 
-    def exchange(self, sends: Transfers, receives: Transfers, what: str = "") -> Pending:
+    def exchange(self, sends: Transfers, receives: Transfers, what: str = "") -> Work:
         self._nonempty([*sends, *receives])  # refuses any, as there is no other rank
         return DONE
 
-    def together(self, starts: Sequence[Callable[[], Pending]], what: str = "") -> Pending:
-        return InTurn([start() for start in starts])
+    def together(self, starts: Sequence[Callable[[], Work]], what: str = "") -> Work:
+        return WorkList([start() for start in starts])
 
 
 @dataclass(slots=True)
-class InTurn:
+class WorkList:
     """Several communications, awaited as one."""
 
-    parts: Sequence[Pending]
+    parts: Sequence[Work]
 
     def wait(self) -> None:
         for part in self.parts:
             part.wait()
 
 
-DONE = InTurn(())
+DONE = WorkList(())
 
 
 def combine(parts: Tensor, combiner: str) -> Tensor:

@@ -1,4 +1,8 @@
-"""Groups that torch.distributed's backends carry: NCCL between GPUs, Gloo between CPUs."""
+"""A `Group` that runs its collectives on NCCL between GPUs, or on Gloo between CPUs.
+
+It drives `torch.distributed`'s backends directly. Every launch is entered in the watchdog's
+in-flight log, so that a hang can be traced to the ranks that are missing from it.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +18,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
+from distfuse import _torch
 from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime.comm.bootstrap import launch_order
 from distfuse.runtime.comm.bootstrap.job import Job, check_gloo_address, timeout
@@ -26,15 +30,15 @@ from distfuse.runtime.comm.groups import (
     DONE,
     Group,
     GroupRanks,
-    InTurn,
-    Pending,
     Transfers,
+    Work,
+    WorkList,
     as_bytes,
     check_reduction,
     combine,
     flat,
 )
-from distfuse.runtime.comm.watchdog.in_flight import Channel, Wait
+from distfuse.runtime.comm.watchdog.in_flight import InFlightOp, OpCounter
 from distfuse.runtime.comm.watchdog.watchdog import Watchdog
 
 _NEVER_FIRST = timedelta(days=1)  # added to the backends' time-outs, since ours says more
@@ -42,9 +46,9 @@ _UNORDERED = contextlib.nullcontext()
 
 
 class TorchGroup(Group):
-    """A team connected by NCCL or Gloo. Every member must construct it, and waits for the rest.
+    """Ranks connected by NCCL or Gloo. Every member must construct it, and waits for the rest.
 
-    It drives the backend directly: `dist.new_group` would involve every rank, sort the team and
+    It drives the backend directly: `dist.new_group` would involve every rank, sort the ranks and
     claim the default process group, which is the user's.
     """
 
@@ -53,62 +57,63 @@ class TorchGroup(Group):
     ) -> None:
         super().__init__(group_ranks, job.rank)
         assert job.store is not None
-        self._ledger, self._is_nccl = watchdog.ledger, device.type == "cuda"
+        self._in_flight, self._is_nccl = watchdog.in_flight, device.type == "cuda"
         self._errors, self._device = watchdog.errors, device
         self._needs_ordering = self._is_nccl and not launch_order.is_implicit()
         self._lock = threading.RLock()  # or one thread's collective could join another's batch
         self._runs_ahead = self._is_nccl and not _nccl_blocks()
-        self._collectives = self._ledger.channel(device.type, group_ranks)
-        self._links: dict[GroupRanks, Channel] = {}  # by source and target
-        self._batch: list[Wait] | None = None  # while NCCL is coalescing
-        name, step = f"distfuse/{self._collectives.name}", self._collectives.step()
+        self._collectives = self._in_flight.counter(device.type, group_ranks)
+        self._links: dict[GroupRanks, OpCounter] = {}  # by source and target
+        self._batch: list[InFlightOp] | None = None  # while NCCL is coalescing
+        name, seq_num = f"distfuse/{self._collectives.name}", self._collectives.advance()
         what = f"connecting {name_ranks(group_ranks)}"
         allow_later_default_group()
-        with Wait(self._ledger, what, [step]):
-            watchdog.agreement.gather(step)  # the backends' own waiting cannot be interrupted
+        with InFlightOp(self._in_flight, what, [seq_num]):
+            watchdog.desync.barrier(seq_num)  # the backends' own waiting cannot be interrupted
             connect = _connect_nccl if self._is_nccl else _connect_gloo
-            self._backend = connect(c10d.PrefixStore(name, job.store), name, group_ranks, job)
-        # NCCL connects during a group's first collective, which must not be left to a later order.
+            self._backend = connect(dist.PrefixStore(name, job.store), name, group_ranks, job)
+        self._private = _torch.CollectiveBackend(self._backend)
+        # NCCL connects lazily. Force it now, while all ranks connect their groups in one order.
         token = torch.zeros(1, dtype=torch.int32, device=device)
         self.all_reduce(token, "sum", what).wait()
         token.item()
 
-    def all_gather(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
+    def all_gather(self, out: Tensor, x: Tensor, what: str = "") -> Work:
         view = flat if x.dtype in _NATIVE_DTYPES else as_bytes
-        return self._collective(what, x, self._backend._allgather_base, view(out), view(x))
+        return self._collective(what, x, self._private.all_gather, view(out), view(x))
 
-    def all_reduce(self, x: Tensor, combiner: str, what: str = "") -> Pending:
+    def all_reduce(self, x: Tensor, combiner: str, what: str = "") -> Work:
         if (x.dtype, combiner) in _NATIVE_REDUCTIONS:
-            options = _options(c10d.AllreduceOptions, combiner)
+            options = _options(dist.AllreduceOptions, combiner)
             return self._collective(what, x, self._backend.allreduce, [flat(x)], options)
         check_reduction(x.dtype, combiner)
         parts = x.new_empty((len(self.group_ranks), *x.shape))
         return _CombineOnArrival(self.all_gather(parts, x, what), parts, combiner, x)
 
-    def reduce_scatter(self, out: Tensor, x: Tensor, combiner: str, what: str = "") -> Pending:
+    def reduce_scatter(self, out: Tensor, x: Tensor, combiner: str, what: str = "") -> Work:
         if (x.dtype, combiner) in _NATIVE_REDUCTIONS:
-            arguments = flat(out), flat(x), _options(c10d.ReduceScatterOptions, combiner)
-            return self._collective(what, x, self._backend._reduce_scatter_base, *arguments)
+            arguments = flat(out), flat(x), _options(dist.ReduceScatterOptions, combiner)
+            return self._collective(what, x, self._private.reduce_scatter, *arguments)
         check_reduction(x.dtype, combiner)
         parts = x.new_empty((len(self.group_ranks), *out.shape))
         return _CombineOnArrival(self.all_to_all(parts, x, what), parts, combiner, out)
 
-    def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Pending:
-        arguments = as_bytes(out), as_bytes(x), (), (), _options(c10d.AllToAllOptions)
+    def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Work:
+        arguments = as_bytes(out), as_bytes(x), (), (), _options(dist.AllToAllOptions)
         return self._collective(what, x, self._backend.alltoall_base, *arguments)
 
-    def broadcast(self, x: Tensor, root: int, what: str = "") -> Pending:
-        options = _options(c10d.BroadcastOptions, root=self._position(root))
+    def broadcast(self, x: Tensor, root: int, what: str = "") -> Work:
+        options = _options(dist.BroadcastOptions, root=self._position(root))
         return self._collective(what, x, self._backend.broadcast, [as_bytes(x)], options)
 
-    def reduce(self, x: Tensor, root: int, combiner: str, what: str = "") -> Pending:
+    def reduce(self, x: Tensor, root: int, combiner: str, what: str = "") -> Work:
         position = self._position(root)
         if (x.dtype, combiner) not in _NATIVE_REDUCTIONS:
             return self.all_reduce(x, combiner, what)
-        options = _options(c10d.ReduceOptions, combiner, position)
+        options = _options(dist.ReduceOptions, combiner, position)
         return self._collective(what, x, self._backend.reduce, [flat(x)], options)
 
-    def exchange(self, sends: Transfers, receives: Transfers, what: str = "") -> Pending:
+    def exchange(self, sends: Transfers, receives: Transfers, what: str = "") -> Work:
         ways = (self._backend.recv, receives, False), (self._backend.send, sends, True)
         starts = [
             functools.partial(self._transfer, what, move, x, peer, is_send)
@@ -118,47 +123,51 @@ class TorchGroup(Group):
         # Even a lone transfer is coalesced, or PyTorch would connect the pair a second time.
         return self.together(starts, what)
 
-    def together(self, starts: Sequence[Callable[[], Pending]], what: str = "") -> Pending:
+    def together(self, starts: Sequence[Callable[[], Work]], what: str = "") -> Work:
         with self._lock:
             if self._batch is not None or not self._is_nccl:
-                return InTurn([start() for start in starts])
+                return WorkList([start() for start in starts])
             return self._coalesce(starts, what)
 
-    def _coalesce(self, starts: Sequence[Callable[[], Pending]], what: str) -> Pending:
-        self._backend._start_coalescing()
-        self._batch = batch = list[Wait]()
+    def _coalesce(self, starts: Sequence[Callable[[], Work]], what: str) -> Work:
+        self._private.start_coalescing()
+        self._batch = batch = list[InFlightOp]()
         try:
             parts = [start() for start in starts]
         finally:
             self._batch = None
             what = what or " and ".join(dict.fromkeys(wait.what for wait in batch))
-            steps = [step for wait in batch for step in wait.steps]
-            whole = self._launch(Wait(self._ledger, what, steps), self._backend._end_coalescing)
-        return InTurn([whole, *parts])  # the parts have only their combining left to do
+            seq_nums = [seq_num for wait in batch for seq_num in wait.seq_nums]
+            whole = self._launch(
+                InFlightOp(self._in_flight, what, seq_nums), self._private.end_coalescing
+            )
+        return WorkList([whole, *parts])  # the parts have only their combining left to do
 
     def abandon(self, error: BaseException, peers: Iterable[int]) -> None:
         self._errors.report(self._collectives, peers, summary(error))
 
     def close(self) -> None:
         self._backend.shutdown()
-        del self._backend  # Gloo closes its sockets only when it is destroyed
+        del self._backend, self._private  # Gloo closes its sockets only when it is destroyed
 
-    def _collective(self, what: str, x: Tensor, launch: Any, *arguments: object) -> Pending:
+    def _collective(self, what: str, x: Tensor, launch: Any, *arguments: object) -> Work:
         if x.numel() == 0:
             return DONE
         with self._lock:
-            wait = Wait(self._ledger, what or "a collective", [self._collectives.step()])
+            wait = InFlightOp(
+                self._in_flight, what or "a collective", [self._collectives.advance()]
+            )
             return self._launch(wait, launch, *arguments)
 
-    def _transfer(self, what: str, move: Any, x: Tensor, peer: int, is_send: bool) -> Pending:
+    def _transfer(self, what: str, move: Any, x: Tensor, peer: int, is_send: bool) -> Work:
         ends = (self._rank, peer) if is_send else (peer, self._rank)
         if ends not in self._links:
-            self._links[ends] = self._ledger.channel(self._collectives.name, ends)
-        wait = Wait(self._ledger, what or "a transfer", [self._links[ends].step()])
+            self._links[ends] = self._in_flight.counter(self._collectives.name, ends)
+        wait = InFlightOp(self._in_flight, what or "a transfer", [self._links[ends].advance()])
         return self._launch(wait, move, [as_bytes(x)], self._positions[peer], 0)
 
-    def _launch(self, wait: Wait, launch: Any, *arguments: object) -> Pending:
-        is_captured = self._is_nccl and torch._C._cuda_isCurrentStreamCapturing()
+    def _launch(self, wait: InFlightOp, launch: Any, *arguments: object) -> Work:
+        is_captured = self._is_nccl and _torch.is_stream_capturing()
         ordering: contextlib.AbstractContextManager[None] = _UNORDERED
         if self._needs_ordering and not is_captured:
             ordering = launch_order.after_all_queued_work(self._device)
@@ -175,45 +184,44 @@ class TorchGroup(Group):
             if self._needs_ordering:
                 work.wait()  # in a graph, all later nodes wait for this one instead
             what = f"a CUDA graph that holds {wait.what}"
-            for channel, _ in wait.steps:
-                self._ledger.captured[channel] = Wait(self._ledger, what, [(channel, 0)])
+            for counter, _ in wait.seq_nums:
+                self._in_flight.captured[counter] = InFlightOp(
+                    self._in_flight, what, [(counter, 0)]
+                )
         elif self._runs_ahead:
             wait.follow(work.get_future_result())
         else:
-            return _Blocking(work, wait)
-        pending: Pending = work
+            return _BlockingWork(work, wait)
+        pending: Work = work
         return pending
 
 
 def _nccl_blocks() -> bool:
-    """If so, PyTorch runs no watchdog that would tell us when a collective is over."""
+    """Whether blocking waits are on. PyTorch then has no watchdog to tell us that work is done."""
     values = (
         os.environ.get(name, "") for name in ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
     )
     return any(value.lower() in ("1", "y", "yes", "t", "true") for value in values)
 
 
-def _connect_gloo(store: c10d.Store, name: str, group_ranks: GroupRanks, job: Job) -> Any:
+def _connect_gloo(store: dist.Store, name: str, group_ranks: GroupRanks, job: Job) -> Any:
     gloo: Any = dist.ProcessGroupGloo  # its type stub lacks the constructor that takes options
     if not job.on_one_host:
         check_gloo_address()
         # This constructor obeys GLOO_SOCKET_IFNAME.
         return gloo(store, group_ranks.index(job.rank), len(group_ranks), timeout() + _NEVER_FIRST)
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=LOOPBACK)]
-    options._timeout = timeout() + _NEVER_FIRST
+    options = _torch.gloo_options(timeout() + _NEVER_FIRST, LOOPBACK)
     options.global_ranks_in_group = list(group_ranks)
     options.group_name = name
     return gloo(store, group_ranks.index(job.rank), len(group_ranks), options)
 
 
-def _connect_nccl(store: c10d.Store, name: str, group_ranks: GroupRanks, job: Job) -> Any:
+def _connect_nccl(store: dist.Store, name: str, group_ranks: GroupRanks, job: Job) -> Any:
     if not dist.is_nccl_available():
         raise CommunicatorError("Collectives on GPUs need NCCL, which this PyTorch build lacks.")
     _claim_global_rank(job.rank, job.size)
-    options: Any = dist.ProcessGroupNCCL.Options()
+    options = _torch.nccl_options(timeout() + _NEVER_FIRST)
     options.is_high_priority_stream = True  # or a collective queues behind a long kernel's blocks
-    options._timeout = timeout() + _NEVER_FIRST
     options.global_ranks_in_group = list(group_ranks)
     options.group_name = name
     return dist.ProcessGroupNCCL(store, group_ranks.index(job.rank), len(group_ranks), options)
@@ -221,19 +229,19 @@ def _connect_nccl(store: c10d.Store, name: str, group_ranks: GroupRanks, job: Jo
 
 @functools.cache
 def _claim_global_rank(rank: int, size: int) -> None:
-    """PyTorch takes a process's place in its first NCCL group for its global rank.
+    """Makes an unused NCCL group, as PyTorch takes the rank in its first one for the global rank.
 
-    It would guess GPUs from that, and name the wrong ranks in its logs. This group never connects.
+    Otherwise it would guess GPUs from a subgroup's rank, and name the wrong ranks in its logs.
     """
-    dist.ProcessGroupNCCL(c10d.HashStore(), rank, size, dist.ProcessGroupNCCL.Options()).shutdown()
+    dist.ProcessGroupNCCL(dist.HashStore(), rank, size, dist.ProcessGroupNCCL.Options()).shutdown()
 
 
 @dataclass(slots=True)
-class _Blocking:
-    """Work for which this thread waits; only once, or a Gloo transfer would wait for another."""
+class _BlockingWork:
+    """Work that blocks the waiting thread. It waits once: Gloo would await a second transfer."""
 
-    work: Pending
-    watched: Wait
+    work: Work
+    watched: InFlightOp
 
     def wait(self) -> None:
         with self.watched:
@@ -245,7 +253,7 @@ class _Blocking:
 class _CombineOnArrival:
     """A reduction that the backends would get wrong: they only move the parts, and we combine."""
 
-    transfer: Pending
+    transfer: Work
     parts: Tensor
     combiner: str
     out: Tensor

@@ -1,7 +1,11 @@
-"""The mesh as users build it."""
+"""`DeviceMesh`: the grid of ranks as users build it, and the shardings that they make from it.
+
+It is the IR's `Mesh`, with checks of the user's input and with this rank's coordinates.
+"""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 from collections.abc import Sequence
@@ -46,22 +50,23 @@ class DeviceMesh(Mesh):
                 f"not {list(names)}."
             )
         super().__init__(flat, tuple(grid.shape), names)
-        # Now, so that neither a program without a mesh nor a fusion's first call waits for them.
+        # Imported here, so that neither unsharded programs nor a fusion's first call pay for them.
         importlib.import_module("distfuse.mesh.partition")
-        importlib.import_module("distfuse.runtime.comm.process_communicator")
+        importlib.import_module("distfuse.runtime.comm.process_transport")
 
     @staticmethod
     def from_torch(mesh: TorchMesh) -> DeviceMesh:
         """The same grid as PyTorch's mesh, with its names if it has any."""
-        from distfuse.runtime.tensor import dtensor
+        from distfuse.runtime.tensor import torch_mesh
 
-        return dtensor.mesh_from_torch(mesh)
+        return torch_mesh.from_torch(mesh, DeviceMesh)
 
     def to_torch(self, device_type: str | None = None) -> TorchMesh:
         """PyTorch's mesh, by default for this rank's device. At first, every rank must ask."""
-        from distfuse.runtime.tensor import dtensor
+        from distfuse.runtime.tensor import torch_mesh
 
-        return dtensor.mesh_to_torch(self, device_type or Communicator.instance().device.type)
+        device_type = device_type or Communicator.instance().device.type
+        return torch_mesh.to_torch(self, _with_default_names(self), device_type)
 
     @property
     def size(self) -> int:
@@ -73,7 +78,7 @@ class DeviceMesh(Mesh):
         return own_coordinates(self)[self._axis(name)]
 
     def sharding(self, *entries: str | Sequence[str] | None) -> Sharding:
-        """Per tensor axis: None, the mesh axis that cuts it, or several, the outermost first."""
+        """Takes for each tensor axis None, or the mesh axes that shard it, the outermost first."""
         placements: list[Placement] = [Replicate()] * len(self.shape)
         for dim, entry in enumerate(entries):
             names = () if entry is None else entry if isinstance(entry, list | tuple) else (entry,)
@@ -110,7 +115,7 @@ class DeviceMesh(Mesh):
 
 
 def same_grid(a: Mesh, b: Mesh) -> bool:
-    """Names do not change where a shard is."""
+    """Whether two meshes place shards alike, whatever their axes are called."""
     return a.ranks == b.ranks and a.shape == b.shape
 
 
@@ -131,6 +136,16 @@ def own_coordinates(mesh: Mesh) -> tuple[int, ...]:
         rank = Communicator.instance().rank()
         raise ShardingError(f"Rank {rank} is not in the {mesh}, so it has no shard.")
     return coordinates
+
+
+def absent_shape(ndim: int) -> tuple[int, ...]:
+    """The local shape on a rank outside the mesh. It has an axis, or it could not be empty."""
+    return (0,) * max(ndim, 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_default_names(mesh: DeviceMesh) -> DeviceMesh:
+    return DeviceMesh(torch.tensor(mesh.ranks, device="cpu").view(mesh.shape))
 
 
 def _as_grid(ranks: Sequence[Any] | torch.Tensor) -> torch.Tensor:

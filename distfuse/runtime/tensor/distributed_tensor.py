@@ -1,4 +1,8 @@
-"""A global tensor of which each rank holds a shard."""
+"""`DistributedTensor`: this rank's shard of a global tensor, with its sharding and global shape.
+
+Users make one with `distribute`, `from_local` or `from_dtensor`. Sharded programs take and return
+them. Which elements a shard has is decided in `mesh.shards`.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,10 @@ import torch
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.guards import current
 from distfuse.ir.placement import Shard, Sharding
-from distfuse.mesh.shards import block, local_shape
+from distfuse.mesh.shards import block, local_shape, span
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
-from distfuse.runtime.tensor.device_mesh import DeviceMesh, coordinates_in
+from distfuse.runtime.tensor.device_mesh import DeviceMesh, absent_shape, coordinates_in
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh as TorchMesh
@@ -26,7 +30,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class DistributedTensor:
-    """Made by `distribute`, by `from_local`, and by running a sharded definition.
+    """A global tensor, of which this rank holds the shard `local`.
 
     On a rank outside its mesh, it has its global shape and an empty `local`.
     """
@@ -86,7 +90,7 @@ class DistributedTensor:
         """The same memory as a DTensor, by default on `mesh.to_torch()`."""
         from distfuse.runtime.tensor import dtensor
 
-        return dtensor.to_dtensor(self, device_mesh)
+        return dtensor.wrap(self.local, self.sharding, self.shape, device_mesh)
 
     def __repr__(self) -> str:
         return f"DistributedTensor({list(self.shape)} in {self.sharding}, local={self.local})"
@@ -102,9 +106,8 @@ def distribute(tensor: torch.Tensor, sharding: Sharding) -> DistributedTensor:
             local.new_empty(absent_shape(tensor.ndim)), sharding, tuple(tensor.shape)
         )
     for dim in range(tensor.ndim):
-        for axis in sharding.axes_on(dim):
-            start, length = block(local.shape[dim], mesh.shape[axis], coordinates[axis])
-            local = local.narrow(dim, current(start), current(length))
+        start, length = span(mesh, tuple(tensor.shape), sharding.placements, dim, coordinates)
+        local = local.narrow(dim, current(start), current(length))
     shard = local.clone(memory_format=torch.contiguous_format)
     return DistributedTensor(shard, sharding, tuple(tensor.shape))
 
@@ -145,16 +148,16 @@ def from_dtensor(tensor: DTensor) -> DistributedTensor:
         raise TypeError(f"from_dtensor takes a DTensor, not a {type(tensor).__name__}.")
     from distfuse.runtime.tensor import dtensor
 
-    return dtensor.from_dtensor(tensor)
+    return DistributedTensor(*dtensor.unwrap(tensor), tuple(tensor.shape))
 
 
 def is_dtensor(x: object) -> TypeGuard[DTensor]:
-    """There are none until someone has imported their module, which is slow to load."""
+    """Whether `x` is a DTensor, without importing their module, which is slow to load."""
     return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def local_of(x: Any) -> Any:
-    """What is not a `DistributedTensor` is its own local part."""
+    """The shard of a `DistributedTensor`. Anything else is returned as it is."""
     return x.local if isinstance(x, DistributedTensor) else x
 
 
@@ -177,11 +180,6 @@ def own_shape(shape: Sequence[int], sharding: Sharding) -> tuple[int, ...]:
         return absent_shape(len(shape))
     local = local_shape(sharding.mesh, tuple(shape), sharding.placements, coordinates)
     return tuple(map(current, local))
-
-
-def absent_shape(ndim: int) -> tuple[int, ...]:
-    """The local shape on a rank outside the mesh. Without an axis it could not be empty."""
-    return (0,) * max(ndim, 1)
 
 
 def _check_types(call: str, tensor: object, sharding: object) -> None:

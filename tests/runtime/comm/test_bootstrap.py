@@ -1,4 +1,4 @@
-"""Which seat and GPU a rank gets, and how ranks meet in a store."""
+"""Which local rank and GPU a rank gets, and the rendezvous in a store."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -9,15 +9,15 @@ import torch.distributed as dist
 
 from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime.comm.bootstrap.device_assignment import (
-    Card,
-    GpuAssignment,
-    Seat,
+    DeviceAssignment,
+    GpuChoice,
+    RankInfo,
+    assign_devices,
     assign_gpus,
-    assign_seats,
     nccl_settings,
 )
 from distfuse.runtime.comm.bootstrap.job import join_job, timeout
-from distfuse.runtime.comm.bootstrap.rendezvous import StoreMeeting
+from distfuse.runtime.comm.bootstrap.rendezvous import StoreRendezvous
 
 
 @pytest.mark.parametrize(
@@ -33,12 +33,12 @@ from distfuse.runtime.comm.bootstrap.rendezvous import StoreMeeting
 @pytest.mark.parametrize("may_share", [False, True])
 def test_ranks_get_distinct_gpus_when_there_are_enough(visible, indices, may_share):
     visible = [list(gpus) for gpus in visible]
-    assert assign_gpus(visible, may_share) == GpuAssignment(indices, shared=False)
+    assert assign_gpus(visible, may_share) == GpuChoice(indices, shared=False)
 
 
 def test_too_few_gpus_are_shared_evenly_but_only_on_request():
     visible = [["A", "B"]] * 4
-    assert assign_gpus(visible, may_share=True) == GpuAssignment((0, 1, 0, 1), shared=True)
+    assert assign_gpus(visible, may_share=True) == GpuChoice((0, 1, 0, 1), shared=True)
     with pytest.raises(CommunicatorError, match=r"ranks \[0, 2\] would .* DISTFUSE_SHARE_GPU=1"):
         assign_gpus(visible, may_share=False)
 
@@ -61,18 +61,26 @@ def test_ranks_that_share_a_gpu_pose_as_different_hosts():
 
 
 def test_ranks_are_numbered_on_their_hosts_in_whatever_order_they_were_dealt():
-    cards = [Card(host, [host + "0", host + "1"], 0, False) for host in "aba"]
-    assert assign_seats(cards) == [Seat(0, 2, 0, False), Seat(0, 1, 0, False), Seat(1, 2, 1, False)]
+    infos = [RankInfo(host, [host + "0", host + "1"], 0, False) for host in "aba"]
+    assert assign_devices(infos) == [
+        DeviceAssignment(0, 2, 0, False),
+        DeviceAssignment(0, 1, 0, False),
+        DeviceAssignment(1, 2, 1, False),
+    ]
 
 
 def test_the_local_rank_of_ranks_that_share_gpus_is_still_a_gpus_number():
-    seats = assign_seats([Card("a", ["A", "B"], 0, True)] * 4)
-    assert [seat.local_rank for seat in seats] == [seat.gpu for seat in seats] == [0, 1, 0, 1]
+    assignments = assign_devices([RankInfo("a", ["A", "B"], 0, True)] * 4)
+    assert (
+        [assignment.local_rank for assignment in assignments]
+        == [assignment.gpu for assignment in assignments]
+        == [0, 1, 0, 1]
+    )
 
 
 def test_ranks_keep_the_distinct_gpus_that_the_program_chose():
-    cards = [Card("a", ["A", "B", "C"], current, False) for current in (2, 0)]
-    assert [seat.gpu for seat in assign_seats(cards)] == [2, 0]
+    infos = [RankInfo("a", ["A", "B", "C"], current, False) for current in (2, 0)]
+    assert [assignment.gpu for assignment in assign_devices(infos)] == [2, 0]
 
 
 @pytest.mark.parametrize("text", ["soon", "0", "-1", "nan", "inf"])
@@ -84,13 +92,13 @@ def test_a_time_out_is_a_positive_number(text, monkeypatch):
         timeout()
 
 
-def meet(store, places, card="", seconds=30):
-    """The reply or error of each (rank, size). A reply is the card of the rank opposite."""
+def meet(store, places, info="", seconds=30):
+    """The reply or error of each (rank, size). A reply is the message of the rank opposite."""
 
     def attend(place):
-        meeting = StoreMeeting(*place, timedelta(seconds=seconds), None, store)
+        rendezvous = StoreRendezvous(*place, timedelta(seconds=seconds), None, store)
         try:
-            return meeting.exchange(f"{card}{place[0]}", lambda cards: cards[::-1])
+            return rendezvous.exchange(f"{info}{place[0]}", lambda infos: infos[::-1])
         except CommunicatorError as error:
             return str(error)
 
@@ -98,7 +106,7 @@ def meet(store, places, card="", seconds=30):
         return list(pool.map(attend, places))
 
 
-def test_a_meeting_ignores_what_earlier_attempts_left_in_the_store():
+def test_a_rendezvous_ignores_what_earlier_attempts_left_in_the_store():
     store, everyone = dist.HashStore(), [(2, 3), (1, 3), (0, 3)]
     assert meet(store, everyone, "old") == ["old0", "old1", "old2"]
     meet(store, everyone[1:], "broken", seconds=0.05)
@@ -114,7 +122,7 @@ def test_a_meeting_ignores_what_earlier_attempts_left_in_the_store():
         ([(0, 2), (1, 3)], "Rank 1 of 3 reached the rank 0 of a job of size 2"),
     ],
 )
-def test_a_meeting_says_who_is_absent_or_does_not_belong(places, error):
+def test_a_rendezvous_says_who_is_absent_or_does_not_belong(places, error):
     assert any(error in reply for reply in meet(dist.HashStore(), places, seconds=0.5))
 
 

@@ -39,7 +39,7 @@ def test_barrier_waits_for_the_last_rank(communicator, mpi_tmp_path):
     assert (mpi_tmp_path / "arrived").exists()
 
 
-def test_overlapping_teams_connect_whatever_order_they_are_asked_in(communicator, device):
+def test_overlapping_groups_connect_whatever_order_they_are_asked_in(communicator, device):
     rank, size = communicator.rank(), communicator.size()
     rank_groups = [
         (rank, (rank + 1) % size),
@@ -67,7 +67,7 @@ def test_only_members_take_part(communicator, device):
         assert tuple(out.tolist()) == group_ranks
 
 
-def test_bad_teams_and_devices_are_refused(communicator, device):
+def test_bad_groups_and_devices_are_refused(communicator, device):
     rank, size = communicator.rank(), communicator.size()
     with pytest.raises(CommunicatorError, match=rf"ranks \[{size}\], which a job of size {size}"):
         communicator.groups([(rank, size)], device)

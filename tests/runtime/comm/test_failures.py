@@ -73,7 +73,7 @@ def test_gathering_the_weights_on_one_rank_alone_is_named(run):
 def test_ranks_that_miss_their_caches_at_different_calls_agree_and_leave_no_keys(run):
     script = """
         begin()
-        store = communicator._job.store
+        store = communicator.transport.job.store
 
         def count_keys():
             add_up()  # which holds all ranks still, and uses no key

@@ -67,7 +67,7 @@ def assert_same(actual, expected):
 
 
 def check_reductions(group, rank, device, parts, combiner):
-    """`parts[i]`, whose first extent is the team's size too, is what member i contributes."""
+    """`parts[i]`, whose first extent is the group's size too, is what member i contributes."""
     member = group.group_ranks.index(rank)
     expected = functools.reduce(COMBINERS[combiner], widen(parts)).to(parts.dtype)
 
@@ -89,7 +89,7 @@ def check_reductions(group, rank, device, parts, combiner):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @on_every_rank
-def test_all_gather_follows_the_teams_order(group, rank, device, dtype):
+def test_all_gather_follows_the_groups_order(group, rank, device, dtype):
     for shape in SHAPES:
         parts = draw((len(group.group_ranks), *shape), dtype)
         out = torch.empty_like(parts, device=device)
@@ -155,7 +155,7 @@ def test_collectives_in_flight_may_be_awaited_in_any_order(group, rank, device):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @on_every_rank
-def test_all_to_all_and_broadcast_follow_the_teams_order(group, rank, device, dtype):
+def test_all_to_all_and_broadcast_follow_the_groups_order(group, rank, device, dtype):
     size, member = len(group.group_ranks), group.group_ranks.index(rank)
     for shape in SHAPES:
         parts = draw((size, size, *shape), dtype)

@@ -168,7 +168,7 @@ from pathlib import Path
 from distfuse.runtime.comm.default_group import ensure_default_group
 
 sharded_sum()
-ensure_default_group(df.Communicator.instance()._job)
+ensure_default_group(df.Communicator.instance().transport.job)
 total = torch.ones(1, device=df.Communicator.instance().device)
 dist.all_reduce(total)
 assert total.item() == 2

@@ -133,11 +133,11 @@ def test_a_caught_error_is_fine_only_on_all_ranks(failing):
             df.simulate(script, ranks=2)
 
 
-def test_announced_facts_are_compared_even_when_no_call_is_new():
+def test_fingerprints_are_compared_even_when_no_call_is_new():
     def script(rank, group):
         for shape in ("[8]", f"[{8 + rank}]"):
-            facts = (("the definition", "3fa9"), ("argument 0", shape))
-            df.Communicator.instance().check_desync((0, 1), Fingerprint.of(facts), is_new=False)
+            fields = (("the definition", "3fa9"), ("argument 0", shape))
+            df.Communicator.instance().check_desync((0, 1), Fingerprint.of(fields), is_new=False)
 
     with pytest.raises(CommunicatorError, match=r"argument 0.\n  rank 0: \[8\]\n  rank 1: \[9\]"):
         simulate(script, 2)

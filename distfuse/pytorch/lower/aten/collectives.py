@@ -16,7 +16,7 @@ from distfuse.ir.ops.reduce import MAX, MIN, PROD, SUM
 from distfuse.ir.ops.views import Permute, Reshape
 from distfuse.ir.placement import Mesh
 from distfuse.pytorch.lower.lowering import Lowering, lowers
-from distfuse.runtime.tensor.dtensor import check_ranks
+from distfuse.runtime.tensor.torch_mesh import check_ranks
 
 functional: Any = torch.ops._c10d_functional
 

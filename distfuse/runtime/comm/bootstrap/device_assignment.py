@@ -1,4 +1,8 @@
-"""Gives each rank its place on its host and its GPU, from what the ranks say of themselves."""
+"""Decides each rank's local rank and GPU.
+
+Every rank sends a `RankInfo` in the rendezvous. Rank 0 runs `assign_devices` on all of them, and
+replies with a `DeviceAssignment` for each.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +23,12 @@ from distfuse.runtime.comm.bootstrap.gpu_driver import usable_gpus
 
 
 @dataclass(frozen=True, slots=True)
-class GpuAssignment:
+class GpuChoice:
     indices: tuple[int, ...]  # per rank, into the GPUs that it sees
     shared: bool  # whether any GPU serves several ranks
 
 
-class Card(NamedTuple):
+class RankInfo(NamedTuple):
     """What a rank tells rank 0 about itself."""
 
     host: str  # equal for ranks that reach each other over loopback
@@ -33,8 +37,8 @@ class Card(NamedTuple):
     may_share: bool
 
 
-class Seat(NamedTuple):
-    """A rank's place, as rank 0 decides it."""
+class DeviceAssignment(NamedTuple):
+    """A rank's number on its host and its GPU, as rank 0 decides them."""
 
     local_rank: int
     local_size: int
@@ -42,27 +46,27 @@ class Seat(NamedTuple):
     shared: bool
 
 
-def assign_seats(cards: Sequence[Card]) -> list[Seat]:
-    local_sizes = Counter(card.host for card in cards)
+def assign_devices(infos: Sequence[RankInfo]) -> list[DeviceAssignment]:
+    local_sizes = Counter(info.host for info in infos)
     # If the program has given each rank a GPU of its own, its tensors and groups may be there.
-    current = [card.gpus[card.current_gpu] for card in cards if card.gpus]
+    current = [info.gpus[info.current_gpu] for info in infos if info.gpus]
     gpus = (
-        GpuAssignment(tuple(card.current_gpu for card in cards), shared=False)
-        if len(set(current)) == len(cards)
-        else assign_gpus([card.gpus for card in cards], any(card.may_share for card in cards))
+        GpuChoice(tuple(info.current_gpu for info in infos), shared=False)
+        if len(set(current)) == len(infos)
+        else assign_gpus([info.gpus for info in infos], any(info.may_share for info in infos))
     )
-    seats = []
-    seated: Counter[str] = Counter()
-    for rank, card in enumerate(cards):
+    assignments = []
+    counted: Counter[str] = Counter()
+    for rank, info in enumerate(infos):
         gpu, shared = (None, False) if gpus is None else (gpus.indices[rank], gpus.shared)
         # Programs take the local rank for a GPU's number, and must still run when ranks share one.
-        local_rank = gpu if shared and gpu is not None else seated[card.host]
-        seats.append(Seat(local_rank, local_sizes[card.host], gpu, shared))
-        seated[card.host] += 1
-    return seats
+        local_rank = gpu if shared and gpu is not None else counted[info.host]
+        assignments.append(DeviceAssignment(local_rank, local_sizes[info.host], gpu, shared))
+        counted[info.host] += 1
+    return assignments
 
 
-def assign_gpus(visible: Sequence[Sequence[str]], may_share: bool) -> GpuAssignment | None:
+def assign_gpus(visible: Sequence[Sequence[str]], may_share: bool) -> GpuChoice | None:
     """Spread the ranks over GPUs, given the UUIDs that each rank sees; None if there are none.
 
     Only UUIDs tell ranks that share GPU 0 from ranks that were each given their own as GPU 0.
@@ -91,7 +95,7 @@ def assign_gpus(visible: Sequence[Sequence[str]], may_share: bool) -> GpuAssignm
             f"take turns (correct, but slow), or {use_cpus}."
         )
     indices = tuple(gpus.index(chosen[rank]) for rank, gpus in enumerate(visible))
-    return GpuAssignment(indices, shared=users > 1)
+    return GpuChoice(indices, shared=users > 1)
 
 
 def nccl_settings(rank: int, on_one_host: bool, shared: bool) -> dict[str, str]:
@@ -103,9 +107,9 @@ def nccl_settings(rank: int, on_one_host: bool, shared: bool) -> dict[str, str]:
     return settings | ({"NCCL_SOCKET_IFNAME": "lo"} if on_one_host else {})
 
 
-def own_card() -> Card:
+def own_rank_info() -> RankInfo:
     count = usable_gpus()
-    return Card(
+    return RankInfo(
         host=_host_identity(),
         gpus=[str(torch.cuda.get_device_properties(index).uuid) for index in range(count)],
         current_gpu=_current_gpu() if count else 0,
@@ -120,7 +124,7 @@ def _current_gpu() -> int:
 
 
 def _host_identity() -> str:
-    """Containers may share a name across machines, or a machine but not their loopback."""
+    """Equal for processes that share a loopback. Host names alone mislead in containers."""
     parts = [socket.gethostname()]
     with contextlib.suppress(OSError):
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())

@@ -1,4 +1,8 @@
-"""A rank that fails ends its job, whose other ranks would otherwise wait for it."""
+"""Ends the job when this rank fails, since the other ranks would otherwise wait for it.
+
+It wraps `sys.excepthook` and `sys.exit` in a process that a launcher started, and calls `end_job`
+on an uncaught error or a non-zero status.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ import traceback
 from types import TracebackType
 from typing import NoReturn
 
-from torch._C import _distributed_c10d as c10d
+import torch.distributed as dist
 
 from distfuse.runtime.comm.bootstrap.launcher_detection import end_job, started_by_launcher
 
@@ -20,12 +24,12 @@ _GRACE_SECONDS = 2.0
 _EXITING = "distfuse/exiting"
 
 
-class _Guard:
+class _ExitHooks:
     """Sees uncaught errors and `sys.exit`, in this process but not in its forks."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.job: tuple[int, int, c10d.Store] | None = None  # rank, size and store, once joined
+        self.job: tuple[int, int, dist.Store] | None = None  # rank, size and store, once joined
         self.early_failure: tuple[str, int] | None = None
 
     def install(self) -> None:
@@ -58,7 +62,7 @@ class _Guard:
             self.fail(f"called sys.exit({code!r}).", status)
 
     def all_ranks_exit(self) -> bool:
-        """If they do, as after a usage error, none is left waiting, and all can exit in order."""
+        """Whether all ranks are exiting, as after a usage error. Then they can do so normally."""
         if self.job is None:
             return False
         _, size, store = self.job
@@ -72,14 +76,14 @@ class _Guard:
         return False
 
     def end_unjoined_job(self) -> None:
-        """Under mpirun the others wait in MPI, and this rank would too; other launchers act."""
+        """Ends the job if this rank failed before joining. Only mpirun would not do so itself."""
         under_mpirun = "OMPI_COMM_WORLD_SIZE" in os.environ or "PMI_SIZE" in os.environ
         if self.early_failure is not None and under_mpirun and os.getpid() == self.pid:
             end_job(*self.early_failure)
 
 
-class _Witness:
-    """Rides on a SystemExit, since Python tells no exit handler the status."""
+class _ExitProbe:
+    """An attribute of a SystemExit that reports its status, which exit handlers cannot see."""
 
     def __init__(self, code: object) -> None:
         self.code = code
@@ -89,32 +93,32 @@ class _Witness:
         uncaught = sys._getframe().f_back is None and not sys.is_finalizing()
         main = threading.main_thread()
         if uncaught and threading.current_thread() is main and main.is_alive():
-            _guard.on_sys_exit(self.code)
+            _hooks.on_sys_exit(self.code)
 
 
 def _exit(status: object = None, /) -> NoReturn:
-    """`sys.exit`, with a witness."""
-    raise _witnessed(SystemExit() if status is None else SystemExit(status))
+    """Replaces `sys.exit`, and attaches an `_ExitProbe` to its exception."""
+    raise _with_probe(SystemExit() if status is None else SystemExit(status))
 
 
-def _witnessed(error: SystemExit) -> SystemExit:
-    vars(error)["_witness"] = _Witness(error.code)
+def _with_probe(error: SystemExit) -> SystemExit:
+    vars(error)["_probe"] = _ExitProbe(error.code)
     return error
 
 
-def end_job_on_failure(rank: int, size: int, store: c10d.Store) -> None:
+def end_job_on_failure(rank: int, size: int, store: dist.Store) -> None:
     """From now on, an uncaught error or a non-zero `sys.exit` in this process ends the job."""
-    _guard.pid, _guard.job = os.getpid(), (rank, size, store)
-    _guard.install()  # again, since the program may have replaced the hooks
+    _hooks.pid, _hooks.job = os.getpid(), (rank, size, store)
+    _hooks.install()  # again, since the program may have replaced the hooks
 
 
 def report_failure(what: str, status: int) -> None:
     """End the job now, or when this process exits if it has not joined."""
-    _guard.fail(what, status)
+    _hooks.fail(what, status)
 
 
-_guard = _Guard()
+_hooks = _ExitHooks()
 # Joining is too late: a rank may fail before it, and `sys.exit(main())` looks up `exit` first.
 if started_by_launcher(os.environ):
-    _guard.install()
-    atexit.register(_guard.end_unjoined_job)
+    _hooks.install()
+    atexit.register(_hooks.end_unjoined_job)

@@ -1,4 +1,7 @@
-"""Asks the CUDA driver directly, to tell a host without GPUs from one whose GPUs do not work."""
+"""Asks the CUDA driver directly, to tell a host without GPUs from one whose GPUs do not work.
+
+Joining a job uses it to refuse the latter, and `doctor` to explain why.
+"""
 
 from __future__ import annotations
 

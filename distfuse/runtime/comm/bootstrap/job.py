@@ -1,4 +1,9 @@
-"""Joining a job: the ranks meet, take their seats, and move to a store of their own."""
+"""Joins this process to its job, and returns the `Job` that a `ProcessTransport` is built on.
+
+In the rendezvous, each rank sends rank 0 its host and GPUs. Rank 0 replies with a device assignment
+and the address of a TCP store that it has just started. From then on the ranks use only that store,
+so the launcher's own (MPI, or MASTER_PORT) is free for the program.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +17,24 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
-from torch._C import _distributed_c10d as c10d
+import torch.distributed as dist
 
 from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime.comm.bootstrap.device_assignment import (
-    Card,
-    Seat,
-    assign_seats,
+    DeviceAssignment,
+    RankInfo,
+    assign_devices,
     nccl_settings,
-    own_card,
+    own_rank_info,
 )
 from distfuse.runtime.comm.bootstrap.exits import end_job_on_failure
 from distfuse.runtime.comm.bootstrap.gpu_driver import usable_gpus
 from distfuse.runtime.comm.bootstrap.launch_order import request_implicit_order
 from distfuse.runtime.comm.bootstrap.launcher_detection import LOOPBACK
 from distfuse.runtime.comm.bootstrap.rendezvous import (
-    Meeting,
+    Rendezvous,
     check_open_file_limit,
-    find_meeting,
+    find_rendezvous,
     is_loopback,
     serve_store,
     wait_for,
@@ -47,7 +52,7 @@ class Job:
     local_rank: int
     local_size: int
     device: torch.device
-    store: c10d.Store | None  # served by rank 0; a process on its own has none
+    store: dist.Store | None  # served by rank 0; a process on its own has none
 
     @property
     def on_one_host(self) -> bool:
@@ -72,77 +77,77 @@ def timeout() -> timedelta:
 
 def join_job() -> Job:
     """Meet the other ranks, which must all call this, and make this rank's GPU current."""
-    meeting = find_meeting(timeout())
-    if meeting is None:
+    rendezvous = find_rendezvous(timeout())
+    if rendezvous is None:
         device = torch.device("cpu")
         if usable_gpus():
             device = torch.device("cuda", torch.cuda.current_device())
         return Job(rank=0, size=1, local_rank=0, local_size=1, device=device, store=None)
 
-    rank, size = meeting.rank, meeting.size
-    seat, store = _meet(meeting)
+    rank, size = rendezvous.rank, rendezvous.size
+    assignment, store = _rendezvous(rendezvous)
     end_job_on_failure(rank, size, store)
-    on_one_host = seat.local_size == size
+    on_one_host = assignment.local_size == size
     device = torch.device("cpu")
-    if seat.gpu is None and not on_one_host:
+    if assignment.gpu is None and not on_one_host:
         check_gloo_address()
-    if seat.gpu is not None:
+    if assignment.gpu is not None:
         request_implicit_order()
-        os.environ.update(nccl_settings(rank, on_one_host, seat.shared))
-        device = torch.device("cuda", seat.gpu)
+        os.environ.update(nccl_settings(rank, on_one_host, assignment.shared))
+        device = torch.device("cuda", assignment.gpu)
         torch.cuda.set_device(device)
-    return Job(rank, size, seat.local_rank, seat.local_size, device, store)
+    return Job(rank, size, assignment.local_rank, assignment.local_size, device, store)
 
 
-def _meet(meeting: Meeting) -> tuple[Seat, c10d.Store]:
-    """Move from the launcher's meeting place to a store of our own, on a free port of rank 0."""
-    served: list[c10d.TCPStore] = []
+def _rendezvous(rendezvous: Rendezvous) -> tuple[DeviceAssignment, dist.Store]:
+    """Exchanges rank infos for device assignments, and connects to a new store on rank 0."""
+    served: list[dist.TCPStore] = []
 
-    def answer(texts: Sequence[str]) -> list[str]:
-        cards = [Card(*json.loads(text)) for text in texts]
-        on_one_host = len({card.host for card in cards}) == 1
-        served.append(serve_store(LOOPBACK if on_one_host else None, 0, meeting.timeout))
-        named = meeting.host if meeting.host and not is_loopback(meeting.host) else None
+    def make_replies(texts: Sequence[str]) -> list[str]:
+        infos = [RankInfo(*json.loads(text)) for text in texts]
+        on_one_host = len({info.host for info in infos}) == 1
+        served.append(serve_store(LOOPBACK if on_one_host else None, 0, rendezvous.timeout))
+        named = rendezvous.host if rendezvous.host and not is_loopback(rendezvous.host) else None
         host = LOOPBACK if on_one_host else named or socket.gethostname()
-        verdicts: Sequence[Seat | str]
+        outcomes: Sequence[DeviceAssignment | str]
         try:
-            check_open_file_limit(meeting.size)
-            verdicts = assign_seats(cards)
+            check_open_file_limit(rendezvous.size)
+            outcomes = assign_devices(infos)
         except CommunicatorError as error:  # which every rank shall raise
-            verdicts = [str(error)] * len(cards)
-        return [json.dumps([host, served[0].port, verdict]) for verdict in verdicts]
+            outcomes = [str(error)] * len(infos)
+        return [json.dumps([host, served[0].port, outcome]) for outcome in outcomes]
 
-    host, port, verdict = json.loads(meeting.exchange(json.dumps(own_card()), answer))
-    rank, ranks = meeting.rank, range(meeting.size)
-    store = served[0] if served else _reach_store(host, port, meeting.timeout)
+    host, port, outcome = json.loads(rendezvous.exchange(json.dumps(own_rank_info()), make_replies))
+    rank, ranks = rendezvous.rank, range(rendezvous.size)
+    store = served[0] if served else _reach_store(host, port, rendezvous.timeout)
     keys = [f"distfuse/arrived/{peer}" for peer in ranks]
     if rank == 0:
         wait_for(
             lambda: store.check(keys[1:]),
             lambda: [peer for peer in ranks[1:] if not store.check([keys[peer]])],
-            meeting.timeout,
+            rendezvous.timeout,
         )
-    meeting.close()
+    rendezvous.close()
     store.add(keys[rank], 1)
-    if isinstance(verdict, str):
-        raise CommunicatorError(verdict)
+    if isinstance(outcome, str):
+        raise CommunicatorError(outcome)
     store.wait([keys[0]])  # by when MASTER_PORT is free again, for the program's own use
-    return Seat(*verdict), store
+    return DeviceAssignment(*outcome), store
 
 
-def _reach_store(host: str, port: int, patience: timedelta) -> c10d.TCPStore:
+def _reach_store(host: str, port: int, limit: timedelta) -> dist.TCPStore:
     try:  # it listens already, so trying again, as TCPStore would, cannot help
-        socket.create_connection((host, port), min(patience.total_seconds(), 60)).close()
+        socket.create_connection((host, port), min(limit.total_seconds(), 60)).close()
     except OSError as error:
         raise CommunicatorError(
             f"Cannot reach rank 0 at {host}:{port} ({error}). Set MASTER_ADDR to an address of "
             "its host, and let the job's hosts reach each other on every port."
         ) from None
-    return c10d.TCPStore(host, port, timeout=patience)
+    return dist.TCPStore(host, port, timeout=limit)
 
 
 def check_gloo_address() -> None:
-    """Gloo gives other hosts the address of this host's name, unless it is told an interface."""
+    """Raises if Gloo, which goes by this host's name, would give other hosts a loopback address."""
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         return
     name = socket.gethostname()

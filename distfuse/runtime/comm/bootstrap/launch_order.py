@@ -17,6 +17,7 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
+from distfuse import _torch
 from distfuse.runtime.comm.bootstrap.launcher_detection import started_by_launcher
 
 _VARIABLE = "NCCL_LAUNCH_ORDER_IMPLICIT"
@@ -28,7 +29,7 @@ _FIRST_DRIVER_WITH_CONTEXT_EVENTS = 12050
 def request_implicit_order() -> bool:
     """Sets the variable, unless the user has. Returns whether NCCL will see it set to 1."""
     if _VARIABLE not in os.environ:
-        if dist.is_initialized() and any(map(_uses_nccl, dist.distributed_c10d._world.pg_map)):
+        if any(map(_uses_nccl, _torch.process_groups())):
             return False
         os.environ[_VARIABLE] = "1"
     return os.environ[_VARIABLE] == "1"

@@ -1,4 +1,8 @@
-"""Which launcher started this process, and how to make it end the job."""
+"""Reads from the environment which launcher started this process, and can make it end the job.
+
+`detect_launch` gives an `MpiLaunch` or a `TcpLaunch`, from which `rendezvous` finds the other
+ranks. `end_job` is the one way in which a rank aborts.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ _USE_MPIRUN = (
 )
 
 # `end_job` tells each of these its message, before it prints it.
-last_words: list[Callable[[str], object]] = []
+abort_listeners: list[Callable[[str], object]] = []
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,7 +196,7 @@ def mpi_world() -> Intracomm | None:
 
 
 def _may_call_mpi(mpi: ModuleType) -> bool:
-    """Any thread may ask these two questions, whatever the level of thread support."""
+    """Whether this thread may call MPI. The two queries are allowed at any thread level."""
     return bool(mpi.Query_thread() == mpi.THREAD_MULTIPLE or mpi.Is_thread_main())
 
 
@@ -202,7 +206,7 @@ def end_job(message: str, status: int = 1) -> NoReturn:
     Exit handlers are skipped: they would wait for ranks that are stuck in a collective.
     """
     try:
-        for listener in last_words:
+        for listener in abort_listeners:
             with contextlib.suppress(Exception):
                 listener(message)
         os.write(2, f"{message}\n".encode(errors="replace"))  # sys.stderr may be redirected

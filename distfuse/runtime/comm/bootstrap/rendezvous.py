@@ -1,6 +1,8 @@
-"""The ranks' first exchange, by whichever means their launcher gave them.
+"""The rendezvous: the ranks' first exchange of messages, through whatever their launcher provides.
 
-Each hands rank 0 a card and gets a reply. After that they need only a store of their own.
+`find_rendezvous` picks MPI, the store of an existing process group, or a TCP store at MASTER_ADDR.
+Through it, each rank sends rank 0 one string and gets one back; `job` decides what they say. To
+support another way of meeting, subclass `Rendezvous`, and detect it in `launcher_detection`.
 """
 
 from __future__ import annotations
@@ -18,8 +20,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
 
+from distfuse import _torch
 from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime.comm.bootstrap.launcher_detection import (
     LOOPBACK,
@@ -32,14 +34,14 @@ from distfuse.runtime.comm.bootstrap.launcher_detection import (
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-Answer = Callable[[Sequence[str]], Sequence[str]]  # from every rank's card to every rank's reply
+MakeReplies = Callable[[Sequence[str]], Sequence[str]]  # from all ranks' messages to their replies
 
 _MAX_OPEN_FILES = 1 << 20  # Linux's default ceiling
 _CONNECTIONS_PER_RANK = 4  # the job's, the watchdog's two, and one for each NCCL group
 _OWN_FILES = 64
 
 
-class Meeting(ABC):
+class Rendezvous(ABC):
     def __init__(self, rank: int, size: int, timeout: timedelta, host: str | None) -> None:
         self.rank = rank
         self.size = size
@@ -47,54 +49,55 @@ class Meeting(ABC):
         self.host = host  # rank 0's, if the launcher or the user named it
 
     @abstractmethod
-    def exchange(self, card: str, answer: Answer) -> str:
-        """This rank's reply. Only rank 0 calls `answer`."""
+    def exchange(self, info: str, make_replies: MakeReplies) -> str:
+        """Sends `info` to rank 0, and returns the reply. Only rank 0 calls `make_replies`."""
 
     @abstractmethod
     def close(self) -> None:
-        """Let go of whatever the meeting used. Every rank must have its reply by now."""
+        """Releases the rendezvous's resources. Every rank must have its reply by now."""
 
 
-def find_meeting(timeout: timedelta) -> Meeting | None:
-    """None if this process is the whole job."""
+def find_rendezvous(timeout: timedelta) -> Rendezvous | None:
+    """The rendezvous that this process's launcher offers, or None if it is the whole job."""
     host = os.environ.get("MASTER_ADDR")
     if (store := _store_of_process_group()) is not None:
         host = host or _host_of(store)
-        return StoreMeeting(dist.get_rank(), dist.get_world_size(), timeout, host, store)
+        return StoreRendezvous(dist.get_rank(), dist.get_world_size(), timeout, host, store)
     launch = detect_launch(os.environ)
     if isinstance(launch, TcpLaunch):
-        store = c10d.PrefixStore(launch.name, _store_at(launch, timeout))
-        return StoreMeeting(launch.rank, launch.size, timeout, launch.host, store)
+        store = dist.PrefixStore(launch.name, _store_at(launch, timeout))
+        return StoreRendezvous(launch.rank, launch.size, timeout, launch.host, store)
     world = mpi_world()
-    return None if world is None else MpiMeeting(world, timeout, host)
+    return None if world is None else MpiRendezvous(world, timeout, host)
 
 
-def _store_of_process_group() -> c10d.Store | None:
+def _store_of_process_group() -> dist.Store | None:
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return None
     if dist.get_backend() in ("fake", "mpi"):  # their stores reach no other process
         return None
-    return dist.distributed_c10d._get_default_store()
+    store: dist.Store = _torch.default_store()
+    return store
 
 
-def _host_of(store: c10d.Store) -> str | None:
-    while isinstance(store, c10d.PrefixStore):
+def _host_of(store: dist.Store) -> str | None:
+    while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, c10d.TCPStore) else None
+    return store.host if isinstance(store, dist.TCPStore) else None
 
 
-class MpiMeeting(Meeting):
+class MpiRendezvous(Rendezvous):
     def __init__(self, world: Intracomm, timeout: timedelta, host: str | None) -> None:
         super().__init__(world.rank, world.size, timeout, host)
         self._world = world
 
-    def exchange(self, card: str, answer: Answer) -> str:
+    def exchange(self, info: str, make_replies: MakeReplies) -> str:
         message = f"distfuse: {_overdue('the other ranks', self.timeout)}"
         alarm = threading.Timer(self.timeout.total_seconds(), end_job, [message])
         alarm.start()  # nothing can interrupt an MPI collective
         try:
-            cards = self._world.gather(card)
-            return str(self._world.scatter(None if cards is None else answer(cards)))
+            infos = self._world.gather(info)
+            return str(self._world.scatter(None if infos is None else make_replies(infos)))
         finally:
             alarm.cancel()
 
@@ -102,16 +105,20 @@ class MpiMeeting(Meeting):
         """MPI stays initialised, for the program's own use."""
 
 
-class StoreMeeting(Meeting):
+class StoreRendezvous(Rendezvous):
     def __init__(
-        self, rank: int, size: int, timeout: timedelta, host: str | None, store: c10d.Store
+        self, rank: int, size: int, timeout: timedelta, host: str | None, store: dist.Store
     ) -> None:
         super().__init__(rank, size, timeout, host)
-        self._store = c10d.PrefixStore("distfuse/meeting", store)
+        self._store = dist.PrefixStore("distfuse/rendezvous", store)
 
-    def exchange(self, card: str, answer: Answer) -> str:
+    def exchange(self, info: str, make_replies: MakeReplies) -> str:
         try:
-            return self._chair(card, answer) if self.rank == 0 else self._attend(card)
+            return (
+                self._exchange_as_root(info, make_replies)
+                if self.rank == 0
+                else self._exchange_as_peer(info)
+            )
         except (dist.DistNetworkError, dist.DistStoreError) as error:
             raise CommunicatorError(
                 f"Rank {self.rank} lost its connection while the job's ranks were joining, so "
@@ -122,52 +129,54 @@ class StoreMeeting(Meeting):
         del self._store
 
     # torchrun's store outlives a restart, with the keys of earlier attempts, and its hosts do not
-    # agree on how many those were. So rank 0 names a fresh room, to each rank that draws a ticket.
+    # agree on how many those were. So rank 0 picks a fresh key prefix, and tells each rank.
 
-    def _chair(self, card: str, answer: Answer) -> str:
+    def _exchange_as_root(self, info: str, make_replies: MakeReplies) -> str:
         name = f"{uuid.uuid4().hex}/{self.size}"
-        room = c10d.PrefixStore(name, self._store)
-        room.set("card/0", card)
-        cards = [f"card/{rank}" for rank in range(self.size)]
+        round_store = dist.PrefixStore(name, self._store)
+        round_store.set("info/0", info)
+        infos = [f"info/{rank}" for rank in range(self.size)]
         answered = 0
 
         def admit() -> bool:
             nonlocal answered
-            for _ in range(answered, self._store.add("tickets", 0)):
+            for _ in range(answered, self._store.add("arrivals", 0)):
                 answered += 1
-                self._store.set(f"room/{answered}", name)
-            return room.check(cards)
+                self._store.set(f"prefix/{answered}", name)
+            return round_store.check(infos)
 
-        wait_for(admit, lambda: self._absent(room), self.timeout)
-        replies = answer([card.decode() for card in room.multi_get(cards)])
+        wait_for(admit, lambda: self._absent(round_store), self.timeout)
+        replies = make_replies([info.decode() for info in round_store.multi_get(infos)])
         for rank, reply in enumerate(replies):
-            room.set(f"reply/{rank}", reply)
+            round_store.set(f"reply/{rank}", reply)
         return replies[0]
 
-    def _attend(self, card: str) -> str:
-        ticket = f"room/{self._store.add('tickets', 1)}"
-        name = self._await(self._store, ticket, lambda: [0])
-        room = c10d.PrefixStore(name, self._store)
+    def _exchange_as_peer(self, info: str) -> str:
+        prefix_key = f"prefix/{self._store.add('arrivals', 1)}"
+        name = self._await(self._store, prefix_key, lambda: [0])
+        round_store = dist.PrefixStore(name, self._store)
         if (size := int(name.partition("/")[2])) != self.size:
             raise CommunicatorError(
                 f"Rank {self.rank} of {self.size} reached the rank 0 of a job of size {size}. "
                 "Give all ranks of a job the same WORLD_SIZE, and each job its own MASTER_PORT."
             )
-        if room.add(f"claims/{self.rank}", 1) > 1:
+        if round_store.add(f"claims/{self.rank}", 1) > 1:
             raise CommunicatorError(
                 f"Another process has joined this job as rank {self.rank}. Give each process its "
                 "own RANK, and each job its own MASTER_PORT."
             )
-        room.set(f"card/{self.rank}", card)
-        return self._await(room, f"reply/{self.rank}", lambda: self._absent(room) or [0])
+        round_store.set(f"info/{self.rank}", info)
+        return self._await(
+            round_store, f"reply/{self.rank}", lambda: self._absent(round_store) or [0]
+        )
 
-    def _await(self, store: c10d.Store, key: str, absent: Callable[[], list[int]]) -> str:
+    def _await(self, store: dist.Store, key: str, absent: Callable[[], list[int]]) -> str:
         # A blocking wait would lock the program's other threads out of its process group's store.
         wait_for(lambda: store.check([key]), absent, self.timeout)
         return store.get(key).decode()
 
-    def _absent(self, room: c10d.Store) -> list[int]:
-        return [rank for rank in range(self.size) if not room.check([f"card/{rank}"])]
+    def _absent(self, round_store: dist.Store) -> list[int]:
+        return [rank for rank in range(self.size) if not round_store.check([f"info/{rank}"])]
 
 
 def wait_for(ready: Callable[[], bool], absent: Callable[[], object], timeout: timedelta) -> None:
@@ -188,11 +197,11 @@ def _overdue(absent: str, timeout: timedelta) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """By its name alone: a host's own name may resolve to loopback there, and not elsewhere."""
+    """Judges by the name alone: a host's own name may resolve to loopback only on that host."""
     return host in ("localhost", "::1") or host.startswith("127.")
 
 
-def serve_store(loopback: str | None, port: int, timeout: timedelta) -> c10d.TCPStore:
+def serve_store(loopback: str | None, port: int, timeout: timedelta) -> dist.TCPStore:
     """A store on a `loopback` address, or else on every interface. Port 0 is any free one."""
     _raise_open_file_limit()
     descriptor = None
@@ -200,7 +209,7 @@ def serve_store(loopback: str | None, port: int, timeout: timedelta) -> c10d.TCP
         family = socket.AF_INET6 if ":" in loopback else socket.AF_INET
         listener = socket.create_server((loopback, port), family=family)
         port, descriptor = listener.getsockname()[1], listener.detach()
-    return c10d.TCPStore(
+    return dist.TCPStore(
         loopback or LOOPBACK,
         port,
         is_master=True,
@@ -211,7 +220,7 @@ def serve_store(loopback: str | None, port: int, timeout: timedelta) -> c10d.TCP
 
 
 def _raise_open_file_limit() -> None:
-    """The usual soft limit of 1,024 would let a store serve only a few hundred ranks."""
+    """Raises the soft limit, since the usual 1,024 lets a store serve only a few hundred ranks."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
     if 0 <= soft < wanted:
@@ -220,7 +229,7 @@ def _raise_open_file_limit() -> None:
 
 
 def check_open_file_limit(ranks: int) -> None:
-    """For rank 0, whose store would otherwise leave the last ranks waiting to connect."""
+    """Raises if rank 0 cannot accept all ranks, the last of which would wait to connect."""
     _raise_open_file_limit()
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= limit < (needed := _CONNECTIONS_PER_RANK * ranks + _OWN_FILES):
@@ -230,14 +239,14 @@ def check_open_file_limit(ranks: int) -> None:
         )
 
 
-def _store_at(launch: TcpLaunch, timeout: timedelta) -> c10d.TCPStore:
+def _store_at(launch: TcpLaunch, timeout: timedelta) -> dist.TCPStore:
     host, port = launch.host, launch.port
     if host == "localhost" and not launch.launcher_listens:
         host = LOOPBACK
     if launch.rank != 0 or launch.launcher_listens:
         # TCPStore would wait for its server too, but noisily, and for up to twice the time-out.
         wait_for(lambda: _listens(host, port), lambda: f"[0], at {host}:{port},", timeout)
-        return c10d.TCPStore(host, port, timeout=timeout)
+        return dist.TCPStore(host, port, timeout=timeout)
     check_open_file_limit(launch.size)
     try:
         return serve_store(host if is_loopback(host) else None, port, timeout)

@@ -1,4 +1,4 @@
-"""`simulate`, and the communicator that it gives each rank."""
+"""`simulate`, which starts a thread for each rank, and the transport that connects those ranks."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from typing import NoReturn, TypeVar
 import torch
 
 from distfuse.ir.errors import ArgumentError
+from distfuse.runtime.comm.bootstrap.job import Job
 from distfuse.runtime.comm.communicator import Communicator, simulated_rank
 from distfuse.runtime.comm.fingerprint import BARRIER, Fingerprint, name_ranks
 from distfuse.runtime.comm.groups import Group, GroupRanks
 from distfuse.runtime.comm.simulation.group import SimulatedGroup
-from distfuse.runtime.comm.simulation.matching import Launch, Meetings
-from distfuse.runtime.comm.simulation.scheduler import Turns
+from distfuse.runtime.comm.simulation.matching import CollectiveMatcher, GroupLaunch
+from distfuse.runtime.comm.simulation.scheduler import CooperativeScheduler
+from distfuse.runtime.comm.transport import Transport
 
 T = TypeVar("T")
 
@@ -32,22 +34,24 @@ def simulate(script: Callable[[], T], ranks: int, device: torch.device | str = "
     generators = [torch.default_generator]
     if shared.type == "cuda":
         generators.append(torch.cuda.default_generators[shared.index])
-    turns = Turns(generators)
-    meetings = Meetings(turns)
+    scheduler = CooperativeScheduler(generators)
+    matcher = CollectiveMatcher(scheduler)
     results: dict[int, T] = {}
 
     def run(rank: int) -> None:
-        communicator = SimulatedCommunicator(rank, ranks, shared, turns, meetings)
-        simulated_rank.set(communicator)
+        transport = SimulatedTransport(
+            Job(rank, ranks, rank, ranks, shared, None), scheduler, matcher
+        )
+        simulated_rank.set(Communicator(transport))
         if shared.type == "cuda":
             torch.cuda.set_device(shared)
-        # Autograd's own thread for a GPU would be no rank's.
+        # Autograd's own thread for a GPU would belong to no rank.
         with torch.autograd.set_multithreading_enabled(False):
             results[rank] = script()
-        communicator.announce_caught_errors()
+        transport.check_caught_errors()
 
-    turns.run([functools.partial(run, rank) for rank in range(ranks)])
-    meetings.check_none_open()
+    scheduler.run([functools.partial(run, rank) for rank in range(ranks)])
+    matcher.check_none_open()
     return [results.pop(rank) for rank in range(ranks)]
 
 
@@ -59,54 +63,37 @@ def _usable(device: torch.device) -> torch.device:
     return torch.empty(0, device=device).device  # which starts CUDA, and has an index
 
 
-class SimulatedCommunicator(Communicator):
+class SimulatedTransport(Transport):
     def __init__(
-        self, rank: int, size: int, device: torch.device, turns: Turns, meetings: Meetings
+        self, job: Job, scheduler: CooperativeScheduler, matcher: CollectiveMatcher
     ) -> None:
-        super().__init__()
-        self._rank, self._size, self._device = rank, size, device
-        self._turns, self._meetings = turns, meetings
+        super().__init__(job)
+        self._rank, self._scheduler, self._matcher = job.rank, scheduler, matcher
         self._errors: deque[tuple[GroupRanks, Fingerprint]] = deque()
 
-    def size(self) -> int:
-        return self._size
-
-    def rank(self) -> int:
-        return self._rank
-
-    def local_size(self) -> int:
-        return self._size
-
-    def local_rank(self) -> int:
-        return self._rank
-
-    @property
-    def device(self) -> torch.device:
-        return self._device
-
     def barrier(self) -> None:
-        self.announce_caught_errors()
-        everyone = tuple(range(self._size))
-        meeting = self._meetings.join(everyone, everyone, self._rank, BARRIER, "a barrier")
-        launch = Launch(self._rank, deque(), [meeting])
+        self.check_caught_errors()
+        everyone = tuple(range(self.job.size))
+        collective = self._matcher.join(everyone, everyone, self._rank, BARRIER, "a barrier")
+        launch = GroupLaunch(self._rank, deque(), [collective])
         launch.enqueue()
-        self._turns.wait(self._rank, launch)
+        self._scheduler.wait(self._rank, launch)
 
     def check_desync(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
-        """Every call is checked here, and by whichever rank comes later, so none has to wait."""
+        """Compares every call, as the later ranks reach it, so that no rank has to wait."""
         if call.error:  # only once the script has caught it, since `simulate` raises any other
             self._errors.append((ranks, call))
         else:
-            self.announce_caught_errors()
-            self._meetings.join(ranks, ranks, self._rank, call, f"a call on {name_ranks(ranks)}")
+            self.check_caught_errors()
+            self._matcher.join(ranks, ranks, self._rank, call, f"a call on {name_ranks(ranks)}")
 
-    def announce_caught_errors(self) -> None:
+    def check_caught_errors(self) -> None:
         while self._errors:
             ranks, call = self._errors.popleft()
-            self._meetings.join(ranks, ranks, self._rank, call, f"to go on after {call.error}")
+            self._matcher.join(ranks, ranks, self._rank, call, f"to go on after {call.error}")
 
-    def _fail(self, problem: str) -> NoReturn:
-        self._turns.fail(problem)
+    def fail(self, problem: str) -> NoReturn:
+        self._scheduler.fail(problem)
 
-    def _connect(self, group_ranks: GroupRanks, device: torch.device) -> Group:
-        return SimulatedGroup(group_ranks, self._rank, self._turns, self._meetings, device.type)
+    def connect(self, group_ranks: GroupRanks, device: torch.device) -> Group:
+        return SimulatedGroup(group_ranks, self._rank, self._scheduler, self._matcher, device.type)

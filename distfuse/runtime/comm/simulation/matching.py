@@ -1,4 +1,8 @@
-"""Pairs up what simulated ranks start, and finishes it no sooner than NCCL would."""
+"""Pairs up the collectives that simulated ranks start, and decides when each is complete.
+
+As in NCCL, a rank runs one group's launches in order, and a collective completes only once it is at
+the head of every member's queue. So a program that would deadlock on GPUs deadlocks here.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,12 @@ import torch
 from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime.comm.fingerprint import Fingerprint, difference, name_ranks
 from distfuse.runtime.comm.groups import GroupRanks
-from distfuse.runtime.comm.simulation.scheduler import Turns
+from distfuse.runtime.comm.simulation.scheduler import CooperativeScheduler
 
 
 @dataclass(slots=True, eq=False)
-class Meeting:
-    """One collective, transfer or announced call, as all of its ranks share it."""
+class MatchedCollective:
+    """One collective, transfer or sharded call, as all of its ranks share it."""
 
     ranks: GroupRanks
     first: int  # the rank that came first, whose fingerprint the others must have
@@ -24,7 +28,7 @@ class Meeting:
     what: str
     joined: set[int] = field(default_factory=set)
     operands: dict[int, torch.Tensor] = field(default_factory=dict)
-    running: list[Launch] = field(default_factory=list)  # those at the heads of their streams
+    running: list[GroupLaunch] = field(default_factory=list)  # those at the heads of their streams
 
     def is_done(self) -> bool:
         return len(self.running) == len(self.ranks)
@@ -37,58 +41,62 @@ class Meeting:
 
 
 @dataclass(slots=True, eq=False)
-class Launch:
-    """Meetings that a rank runs at once. Its stream, one per group, runs launches in order."""
+class GroupLaunch:
+    """The collectives that a rank launches at once. Each group's stream runs launches in order."""
 
     rank: int
-    stream: deque[Launch]
-    meetings: list[Meeting]
+    stream: deque[GroupLaunch]
+    collectives: list[MatchedCollective]
 
     def enqueue(self) -> None:
         self.stream.append(self)
         ready = [self] if len(self.stream) == 1 else []
         while ready:
             launch = ready.pop()
-            for meeting in launch.meetings:
-                meeting.running.append(launch)
-                for member in meeting.running if meeting.is_done() else ():
+            for collective in launch.collectives:
+                collective.running.append(launch)
+                for member in collective.running if collective.is_done() else ():
                     if member.is_done():
                         member.stream.popleft()
                         ready += [member.stream[0]] if member.stream else []
 
     def is_done(self) -> bool:
-        return all(meeting.is_done() for meeting in self.meetings)
+        return all(collective.is_done() for collective in self.collectives)
 
     def __str__(self) -> str:
-        return str(next(meeting for meeting in self.stream[0].meetings if not meeting.is_done()))
+        return str(
+            next(
+                collective for collective in self.stream[0].collectives if not collective.is_done()
+            )
+        )
 
 
-class Meetings:
-    """The n-th thing that a rank starts on a channel meets the n-th of that channel's others."""
+class CollectiveMatcher:
+    """Matches the n-th operation that a rank starts on a channel with its peers' n-th."""
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
+    def __init__(self, scheduler: CooperativeScheduler) -> None:
+        self._scheduler = scheduler
         self._counts: Counter[tuple[Hashable, int]] = Counter()
-        self._open: dict[tuple[Hashable, int], Meeting] = {}
+        self._open: dict[tuple[Hashable, int], MatchedCollective] = {}
 
     def join(
         self, channel: Hashable, ranks: GroupRanks, rank: int, fingerprint: Fingerprint, what: str
-    ) -> Meeting:
+    ) -> MatchedCollective:
         self._counts[channel, rank] += 1
         key = channel, self._counts[channel, rank]
-        meeting = self._open.get(key) or self._open.setdefault(
-            key, Meeting(ranks, rank, fingerprint, what)
+        collective = self._open.get(key) or self._open.setdefault(
+            key, MatchedCollective(ranks, rank, fingerprint, what)
         )
-        if problem := difference(meeting.first, meeting.fingerprint, rank, fingerprint):
-            self._turns.fail(f"{problem}\nRank {rank} was starting {what}.")
-        meeting.joined.add(rank)
-        if len(meeting.joined) == len(ranks):
+        if problem := difference(collective.first, collective.fingerprint, rank, fingerprint):
+            self._scheduler.fail(f"{problem}\nRank {rank} was starting {what}.")
+        collective.joined.add(rank)
+        if len(collective.joined) == len(ranks):
             del self._open[key]
-        return meeting
+        return collective
 
     def check_none_open(self) -> None:
-        if meeting := next(iter(self._open.values()), None):
+        if collective := next(iter(self._open.values()), None):
             raise CommunicatorError(
-                f"The simulated ranks have returned, but {name_ranks(meeting.joined)} began "
-                f"{meeting}."
+                f"The simulated ranks have returned, but {name_ranks(collective.joined)} began "
+                f"{collective}."
             )

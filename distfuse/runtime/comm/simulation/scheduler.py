@@ -1,4 +1,8 @@
-"""Ranks as threads that take turns, so that a simulation repeats exactly and sees its deadlocks."""
+"""A cooperative scheduler for the threads of simulated ranks.
+
+One rank runs at a time, until it has to wait for a collective. So a simulation repeats exactly, and
+it is deadlocked exactly when no rank can run.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime.comm.fingerprint import name_ranks
 
 
-class Obstacle(Protocol):
+class Blocker(Protocol):
     """What a rank can wait for. As text, it says what that is and who is missing."""
 
     def is_done(self) -> bool: ...
@@ -26,22 +30,22 @@ class _Cancelled(BaseException):
 
 
 @dataclass(slots=True)
-class _Rank:
+class _RankThread:
     thread: threading.Thread
-    turn: SimpleQueue[None]  # an item lets it run
+    wake_up: SimpleQueue[None]  # an item lets it run
     random_states: list[torch.Tensor]
-    obstacle: Obstacle | None = None
+    blocker: Blocker | None = None
     has_ended: bool = False
 
 
-class Turns:
+class CooperativeScheduler:
     """Runs one rank until it has to wait, and then the next that can go on."""
 
     def __init__(self, generators: Sequence[torch.Generator]) -> None:
         self._generators = generators  # of which each rank has its own state
-        self._ranks: list[_Rank] = []
+        self._ranks: list[_RankThread] = []
         self._paused: SimpleQueue[None] = SimpleQueue()  # an item from each turn that ends
-        self._running: _Rank | None = None
+        self._running: _RankThread | None = None
         self._error: BaseException | None = None
 
     def run(self, bodies: Sequence[Callable[[], None]]) -> None:
@@ -52,12 +56,12 @@ class Turns:
         states = [generator.get_state() for generator in self._generators]
         for number, body in enumerate(bodies):
             thread = threading.Thread(
-                target=self._live, args=(number, body), name=f"rank {number}", daemon=True
+                target=self._thread_main, args=(number, body), name=f"rank {number}", daemon=True
             )
-            self._ranks.append(_Rank(thread, SimpleQueue(), states))
+            self._ranks.append(_RankThread(thread, SimpleQueue(), states))
         try:
             while self._error is None and not all(rank.has_ended for rank in self._ranks):
-                self._go_round()
+                self._run_each_once()
             if self._error is not None:
                 raise self._error
         except BaseException as error:  # that, a deadlock, or an interrupt
@@ -69,14 +73,14 @@ class Turns:
         finally:
             self._restore(states)
 
-    def wait(self, number: int, obstacle: Obstacle) -> None:
-        """Lets the other ranks run until the obstacle is done."""
+    def wait(self, number: int, blocker: Blocker) -> None:
+        """Lets the other ranks run until `blocker` is done."""
         rank = self._ranks[number]
-        if self._error is None and not obstacle.is_done():
-            rank.obstacle = obstacle
+        if self._error is None and not blocker.is_done():
+            rank.blocker = blocker
             rank.random_states = [generator.get_state() for generator in self._generators]
             self._paused.put(None)
-            rank.turn.get()
+            rank.wake_up.get()
         if self._error is not None:
             raise _Cancelled
 
@@ -85,27 +89,27 @@ class Turns:
         self._error = self._error or CommunicatorError(message)
         raise _Cancelled
 
-    def _go_round(self) -> None:
+    def _run_each_once(self) -> None:
         is_stuck = True
         for rank in self._ranks:
-            can_go = not rank.has_ended and (rank.obstacle is None or rank.obstacle.is_done())
+            can_go = not rank.has_ended and (rank.blocker is None or rank.blocker.is_done())
             if can_go and self._error is None:
                 self._resume(rank)
                 is_stuck = False
         if is_stuck:
             raise CommunicatorError(self._deadlock())
 
-    def _resume(self, rank: _Rank) -> None:
+    def _resume(self, rank: _RankThread) -> None:
         self._restore(rank.random_states)
         self._running = rank
-        if rank.obstacle is None:
+        if rank.blocker is None:
             rank.thread.start()
-        rank.turn.put(None)
+        rank.wake_up.put(None)
         self._paused.get()
         self._running = None
 
-    def _live(self, number: int, body: Callable[[], None]) -> None:
-        self._ranks[number].turn.get()
+    def _thread_main(self, number: int, body: Callable[[], None]) -> None:
+        self._ranks[number].wake_up.get()
         try:
             if self._error is None:
                 body()
@@ -120,9 +124,9 @@ class Turns:
             self._paused.put(None)
 
     def _unwind(self) -> None:
-        """An interrupt may have cut a handover anywhere, so only the threads' ends are awaited."""
+        """Wakes and joins every thread. An interrupt may have cut a switch between two anywhere."""
         for rank in sorted(self._ranks, key=lambda rank: rank is not self._running):
-            rank.turn.put(None)
+            rank.wake_up.put(None)
             if rank.thread.is_alive():
                 rank.thread.join()
 
@@ -133,7 +137,7 @@ class Turns:
     def _deadlock(self) -> str:
         states: dict[str, list[int]] = {}
         for number, rank in enumerate(self._ranks):
-            state = "returned" if rank.has_ended else f"waiting in {rank.obstacle}"
+            state = "returned" if rank.has_ended else f"waiting in {rank.blocker}"
             states.setdefault(state, []).append(number)
         lines = (f"  {name_ranks(numbers)}: {state}" for state, numbers in states.items())
         return "\n".join(["The simulated ranks are deadlocked.", *lines])

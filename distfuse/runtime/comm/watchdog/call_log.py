@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.comm.groups import GroupRanks
-from distfuse.runtime.comm.watchdog.in_flight import Channel, Ledger
+from distfuse.runtime.comm.watchdog.in_flight import InFlightLog, OpCounter
 
 REMEMBERED_CALLS = 1 << 14  # per set of ranks
 
@@ -19,7 +19,7 @@ _REMEMBERED_TUPLES = 1024
 _MODULUS, _MULTIPLIER = (1 << 61) - 1, 0x1F3D5B79A2C4E68
 
 
-class Entry(NamedTuple):
+class LoggedCall(NamedTuple):
     number: int
     digest: int  # of this call and all before it
     call: Fingerprint
@@ -28,39 +28,39 @@ class Entry(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class CallLog:
-    """The program's thread appends to it while the watchdog's reads it."""
+    """The calls on one set of ranks. The program's thread appends, and the watchdog reads."""
 
-    channel: Channel
+    counter: OpCounter
     subsets: list[CallLog] = field(default_factory=list)  # the logs of subsets of its ranks
     digest: int = 0
     needs_sample: bool = False  # it has calls that no poll, sample or larger log covers
-    is_in_doubt: bool = False  # this rank has raised since the others last confirmed the log
+    needs_poll: bool = False  # this rank has raised since the others last confirmed the log
     _origin: CallLog | None = None  # the log of the ranks that made the latest call
-    _entries: dict[int, Entry] = field(default_factory=dict)
+    _entries: dict[int, LoggedCall] = field(default_factory=dict)
 
     def append(self, call: Fingerprint, origin: CallLog, is_polled: bool) -> None:
-        self.digest = (self.digest * _MULTIPLIER + call.digest + origin.channel.id) % _MODULUS
-        number = self.channel.count + 1
-        self._entries[number % REMEMBERED_CALLS] = Entry(number, self.digest, call, is_polled)
-        self.channel.step()  # only now may the watchdog read the entry
+        self.digest = (self.digest * _MULTIPLIER + call.digest + origin.counter.id) % _MODULUS
+        number = self.counter.count + 1
+        self._entries[number % REMEMBERED_CALLS] = LoggedCall(number, self.digest, call, is_polled)
+        self.counter.advance()  # only now may the watchdog read the entry
         if origin is self or origin is not self._origin:
             self._origin, self.needs_sample = origin, not is_polled
 
-    def entry(self, number: int) -> Entry | None:
-        """None if the call is yet to come, or too long ago."""
+    def entry(self, number: int) -> LoggedCall | None:
+        """The call of this number, or None if it is yet to come or no longer remembered."""
         entry = self._entries.get(number % REMEMBERED_CALLS)
         return entry if entry and entry.number == number else None
 
 
-class History:
-    """A call is also logged under each known subset of its ranks.
+class CallLogs:
+    """All of this rank's logs. A call is also logged under each known subset of its ranks.
 
     The intersection of any two sets is known too. So ranks that make calls on two sets in different
     orders have a log in which they differ.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, in_flight: InFlightLog) -> None:
+        self._in_flight = in_flight
         self._by_ranks: dict[GroupRanks, CallLog] = {}
         self._by_id: dict[
             int, tuple[GroupRanks, CallLog]
@@ -69,8 +69,8 @@ class History:
     def logs(self) -> list[CallLog]:
         return list(self._by_ranks.values())
 
-    def named(self, channel: str) -> CallLog | None:
-        return next((log for log in self.logs() if log.channel.name == channel), None)
+    def named(self, counter: str) -> CallLog | None:
+        return next((log for log in self.logs() if log.counter.name == counter), None)
 
     def of(self, ranks: GroupRanks) -> CallLog:
         if known := self._by_id.get(id(ranks)):
@@ -83,12 +83,12 @@ class History:
 
     def _add(self, ranks: GroupRanks) -> CallLog:
         others, members = self.logs(), set(ranks)
-        log = self._by_ranks[ranks] = CallLog(self._ledger.channel("calls", ranks))
+        log = self._by_ranks[ranks] = CallLog(self._in_flight.counter("calls", ranks))
         for other in others:
-            shared = tuple(rank for rank in other.channel.ranks if rank in members)
+            shared = tuple(rank for rank in other.counter.ranks if rank in members)
             if shared == ranks:
                 other.subsets.append(log)
-            elif shared == other.channel.ranks:
+            elif shared == other.counter.ranks:
                 log.subsets.append(other)
             elif len(shared) > 1 and shared not in self._by_ranks:
                 self._add(shared)

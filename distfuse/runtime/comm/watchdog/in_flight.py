@@ -1,4 +1,8 @@
-"""What this rank has started with other ranks, and what of that it is still waiting for."""
+"""The log of what this rank has started with other ranks, and of what it is still waiting for.
+
+Groups and the desync check write it, and the watchdog reads it. Operations have sequence numbers,
+so comparing two ranks' counters shows which of them has yet to start one.
+"""
 
 from __future__ import annotations
 
@@ -13,41 +17,41 @@ import torch
 from distfuse.ir.errors import CommunicatorError
 from distfuse.runtime.comm.groups import GroupRanks
 
-Counts = Mapping[str, int]  # a rank's count on each channel, by name
+Counts = Mapping[str, int]  # a rank's value of each counter, by name
 
 _DIAGNOSIS_SECONDS = 3.0
 
 
 @dataclass(slots=True, eq=False)
-class Channel:
-    """Steps that some ranks all take in one order, such as a group's collectives."""
+class OpCounter:
+    """Numbers the operations that some ranks all start in one order, such as their collectives."""
 
     name: str  # the same on each of them
     ranks: GroupRanks
     id: int  # a digest of the ranks
     count: int = 0  # of those that this rank has started
 
-    def step(self) -> Step:
+    def advance(self) -> SeqNum:
         self.count += 1
         return self, self.count
 
 
-Step = tuple[Channel, int]
+SeqNum = tuple[OpCounter, int]
 
 
-class Wait:
-    """Steps that need other ranks. As a context, it marks this thread as blocked in them."""
+class InFlightOp:
+    """An operation that needs other ranks. As a context, it marks this thread as blocked in it."""
 
-    __slots__ = ("_ledger", "_outcome", "since", "steps", "what")
+    __slots__ = ("_in_flight", "_outcome", "seq_nums", "since", "what")
 
-    def __init__(self, ledger: Ledger, what: str, steps: Sequence[Step]) -> None:
-        self._ledger, self.what, self.steps = ledger, what, steps
+    def __init__(self, in_flight: InFlightLog, what: str, seq_nums: Sequence[SeqNum]) -> None:
+        self._in_flight, self.what, self.seq_nums = in_flight, what, seq_nums
         self._outcome: torch.Future[int] | None = None
         self.since = 0.0
 
     def __enter__(self) -> None:
         self.since = time.monotonic()
-        self._ledger.open[self] = None
+        self._in_flight.open[self] = None
 
     def __exit__(
         self, kind: object, error: BaseException | None, frames: TracebackType | None
@@ -58,10 +62,10 @@ class Wait:
                 time.sleep(_DIAGNOSIS_SECONDS)
                 raise CommunicatorError(f"Failed in {self.what}: {error}") from error
         finally:
-            self._ledger.open.pop(self, None)
+            self._in_flight.open.pop(self, None)
 
     def follow(self, outcome: torch.Future[int]) -> None:
-        """The GPU waits instead of this thread, until `outcome` is 0, which is success.
+        """Keeps the operation in flight on the GPU until `outcome` is 0, which is success.
 
         PyTorch's own watchdog sets it. So we hold no tensor, and make no call into CUDA that
         could spoil another thread's graph capture.
@@ -74,35 +78,39 @@ class Wait:
         return outcome is not None and outcome.done() and outcome.value() == 0
 
     def ranks(self) -> set[int]:
-        return {rank for channel, _ in self.steps for rank in channel.ranks}
+        return {rank for counter, _ in self.seq_nums for rank in counter.ranks}
 
     def lacks(self, rank: int, counts: Counts) -> bool:
         """Whether a rank with these counts has yet to start its part."""
-        return any(counts.get(c.name, 0) < number and rank in c.ranks for c, number in self.steps)
+        return any(
+            counts.get(c.name, 0) < number and rank in c.ranks for c, number in self.seq_nums
+        )
 
 
-class Ledger:
-    """The program's thread writes it and the watchdog's read it, each in single dict operations."""
+class InFlightLog:
+    """This rank's counters and open operations. Threads share it through single dict operations."""
 
     def __init__(self) -> None:
-        self.open: dict[Wait, None] = {}  # the oldest first
-        self.captured: dict[Channel, Wait] = {}  # in CUDA graphs, whose replays we cannot see
-        self._channels: list[Channel] = []
+        self.open: dict[InFlightOp, None] = {}  # the oldest first
+        self.captured: dict[
+            OpCounter, InFlightOp
+        ] = {}  # in CUDA graphs, whose replays we cannot see
+        self._counters: list[OpCounter] = []
 
-    def channel(self, kind: str, ranks: GroupRanks) -> Channel:
+    def counter(self, kind: str, ranks: GroupRanks) -> OpCounter:
         digest = hashlib.blake2b(repr(ranks).encode(), digest_size=8).hexdigest()
-        self._channels.append(channel := Channel(f"{kind}/{digest}", ranks, int(digest, 16)))
-        return channel
+        self._counters.append(counter := OpCounter(f"{kind}/{digest}", ranks, int(digest, 16)))
+        return counter
 
-    def channels(self) -> list[Channel]:
-        return list(self._channels)
+    def counters(self) -> list[OpCounter]:
+        return list(self._counters)
 
     def counts(self) -> Counts:
-        return {channel.name: channel.count for channel in self.channels()}
+        return {counter.name: counter.count for counter in self.counters()}
 
-    def waits(self) -> list[Wait]:
-        """Those not over, each timed from the end of those before: a GPU runs them in turn."""
-        remaining: list[Wait] = []
+    def waits(self) -> list[InFlightOp]:
+        """The unfinished operations, each timed from the end of those queued before it."""
+        remaining: list[InFlightOp] = []
         has_advanced = False
         for wait in list(self.open):
             if wait.is_over():

@@ -1,4 +1,8 @@
-"""What ranks tell each other through the job's store. Its keys number a few per rank."""
+"""The watchdog's client of the TCP store that rank 0 serves.
+
+It offers each rank a message queue, votes that all ranks of a call take part in, and a record of
+the ranks that have left. The store holds only a few keys for each rank.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,6 @@ from datetime import timedelta
 from typing import Any, cast
 
 import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
 
 from distfuse.runtime.comm.watchdog.in_flight import Counts
 
@@ -25,20 +28,20 @@ class StoreLost(RuntimeError):
         super().__init__(f"rank {_HOST}, through which the ranks find each other, has gone.")
 
 
-class Board:
-    """Any thread may use it. Only `receive` waits inside the store's client."""
+class StoreClient:
+    """This rank's connections to the store. Any thread may use them, and only `receive` blocks."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         # A connection of its own, which no blocking call of the program's can hold up.
-        self._store = cast(Any, c10d.PrefixStore(_PREFIX, store.clone()))
+        self._store = cast(Any, dist.PrefixStore(_PREFIX, store.clone()))
         # And one on which the inbox is awaited, so that an idle rank sends nothing.
-        self._inbox = cast(Any, c10d.PrefixStore(_PREFIX, store.clone()))
+        self._inbox = cast(Any, dist.PrefixStore(_PREFIX, store.clone()))
         self._inbox.set_timeout(_LONGEST_WAIT)
         self.rank, self.size = rank, size
         self.is_lost = False
         self._do(self._store.append, "departed", "")  # reading a missing key would block
 
-    def pauses(self) -> Iterator[float]:
+    def backoff(self) -> Iterator[float]:
         """Yields the time waited so far, ever less often: one store serves all ranks' polling."""
         start = time.monotonic()
         while True:
@@ -53,11 +56,11 @@ class Board:
         return [json.loads(text) for text in self._do(self._store.multi_get, keys)]
 
     def send(self, ranks: Iterable[int], message: Sequence[object]) -> None:
-        """To each of `ranks` but this one. A message's first entry says what kind it is."""
+        """Sends to each of `ranks` but this one. A message's first entry says what kind it is."""
         self._push((rank for rank in ranks if rank != self.rank), message)
 
     def send_to_self(self, message: Sequence[object]) -> None:
-        """It arrives after all that the store has received so far."""
+        """Queues a message for this rank, behind all that the store has received so far."""
         self._push([self.rank], message)
 
     def _push(self, ranks: Iterable[int], message: Sequence[object]) -> None:
@@ -75,18 +78,18 @@ class Board:
 
         return list(json.loads(self._do(pop)))
 
-    def first(self, key: str, text: str) -> str:
-        """What the first rank to call this for `key` has said."""
+    def set_once(self, key: str, text: str) -> str:
+        """Sets `key` unless another rank has, and returns the value that it has now."""
         return str(self._do(self._store.compare_set, key, "", text).decode())
 
     def vote(self, poll: str) -> None:
         """Vote, without waiting for the result."""
         self._add(poll, 1 + _LEFT)
 
-    def attend(self, poll: str, voters: int) -> Iterator[float]:
+    def vote_and_wait(self, poll: str, voters: int) -> Iterator[float]:
         """Vote, and yield the time waited until all have. The last to leave clears the poll."""
         self._add(poll, 1)
-        for waited in self.pauses():
+        for waited in self.backoff():
             left, votes = divmod(self._add(poll, 0), _LEFT)
             # The host goes last, since it might take the store with it at once.
             if votes == voters and (self.rank != _HOST or left == voters - 1):
@@ -107,9 +110,9 @@ class Board:
         return counts, doing
 
     def record_departure(self, rank: int, counts: Counts | None) -> None:
-        """Its final counts, or None if it died. Only the first record of a rank holds."""
+        """Records a rank's final counts, or None if it died. Only the first record holds."""
         text = json.dumps([self.rank, counts])
-        if self.first(f"fate/{rank}", text) == text:
+        if self.set_once(f"fate/{rank}", text) == text:
             self._do(self._store.append, "departed", f"{rank} ")
             self._add("departures", 1)
             if counts is None:
@@ -119,7 +122,7 @@ class Board:
     def departed(self) -> set[int]:
         return set(map(int, self._do(self._store.get, "departed").split()))
 
-    def fate(self, rank: int) -> Counts | None:
+    def final_counts(self, rank: int) -> Counts | None:
         counts: Counts | None = json.loads(self._do(self._store.get, f"fate/{rank}"))[1]
         return counts
 
@@ -127,16 +130,16 @@ class Board:
         return self._add("departures", 0) == self.size
 
     def await_all_clear(self, seconds: float) -> None:
-        """This rank has found no fault in the others' final messages. Wait until none has."""
+        """Waits until every rank, like this one, has found the others' final digests right."""
         self._add("all clear", 1)
-        for waited in self.pauses():
+        for waited in self.backoff():
             if self._add("all clear", 0) == self.size or waited > seconds:
                 break
 
     def hang_up(self, seconds: float) -> None:
-        """This rank's last use of the store, whose host gives the others time for theirs."""
+        """Ends this rank's use of the store. Rank 0 serves it until the others have done so too."""
         self._add("hang-ups", 1)
-        for waited in self.pauses() if self.rank == _HOST else ():
+        for waited in self.backoff() if self.rank == _HOST else ():
             if self._add("hang-ups", 0) == self.size or waited > seconds:
                 break
         self.is_lost = True

@@ -1,0 +1,37 @@
+"""What a `Communicator` needs from whatever connects the ranks.
+
+There are two transports: `process_transport` for real processes, and `simulation` for ranks that
+are threads of one process.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NoReturn
+
+import torch
+
+from distfuse.runtime.comm.bootstrap.job import Job
+from distfuse.runtime.comm.fingerprint import Fingerprint
+from distfuse.runtime.comm.groups import Group, GroupRanks
+
+
+class Transport(ABC):
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @abstractmethod
+    def barrier(self) -> None:
+        """Waits until every rank has called this, and its GPU has finished its queued work."""
+
+    @abstractmethod
+    def check_desync(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
+        """See `Communicator.check_desync`."""
+
+    @abstractmethod
+    def connect(self, group_ranks: GroupRanks, device: torch.device) -> Group:
+        """Makes a group of several ranks. It waits for the other members to do the same."""
+
+    @abstractmethod
+    def fail(self, problem: str) -> NoReturn:
+        """Ends the job on every rank."""

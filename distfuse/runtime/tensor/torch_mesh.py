@@ -1,0 +1,78 @@
+"""Converts between our meshes and PyTorch's `DeviceMesh`, on which DTensors live.
+
+DTensors on two equal but separate PyTorch meshes cannot be combined, so each conversion is
+remembered, and a mesh that came from the user is given back in preference to a new one.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh as TorchMesh
+
+from distfuse.ir.errors import ShardingError
+from distfuse.ir.placement import Mesh
+from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.comm.default_group import ensure_default_group, making_groups
+from distfuse.runtime.comm.process_transport import ProcessTransport
+
+M = TypeVar("M", bound=Mesh)
+MakeMesh = Callable[[torch.Tensor, Sequence[str] | None], M]  # from a grid of ranks, and names
+
+_OURS = weakref.WeakKeyDictionary[TorchMesh, Mesh]()
+
+
+def from_torch(theirs: TorchMesh, make: MakeMesh[M]) -> M:
+    if not isinstance(theirs, TorchMesh):
+        raise TypeError(f"from_torch takes PyTorch's DeviceMesh, not a {type(theirs).__name__}.")
+    if (mesh := _OURS.get(theirs)) is None:
+        check_ranks()
+        mesh = _OURS[theirs] = make(theirs.mesh, theirs.mesh_dim_names)
+    _torch_meshes(dist.group.WORLD).setdefault((mesh, theirs.device_type), theirs)
+    return cast(M, mesh)
+
+
+def to_torch(mesh: Mesh, unnamed: Mesh, device_type: str) -> TorchMesh:
+    """`unnamed` is the same grid under the default names, as a mesh without names converts to."""
+    transport = Communicator.instance().transport
+    if not isinstance(transport, ProcessTransport):
+        raise ShardingError("A simulated rank has no process group, which DTensor needs.")
+    ensure_default_group(transport.job)
+    known = _torch_meshes(dist.group.WORLD)
+    for candidate in (mesh, unnamed):
+        if (candidate, device_type) in known:
+            return known[candidate, device_type]
+    check_ranks()
+    names = None if mesh == unnamed else mesh.names
+    with making_groups(transport.job):
+        known[mesh, device_type] = TorchMesh(device_type, grid_of(mesh), mesh_dim_names=names)
+    return known[mesh, device_type]
+
+
+def grid_of(mesh: Mesh) -> torch.Tensor:
+    return torch.tensor(mesh.ranks, device="cpu").view(mesh.shape)
+
+
+def check_ranks() -> None:
+    """Raises unless `torch.distributed` numbers the ranks as the job does."""
+    communicator = Communicator.instance()
+    ours, theirs = (
+        (communicator.rank(), communicator.size()),
+        (dist.get_rank(), dist.get_world_size()),
+    )
+    if ours != theirs:
+        raise ShardingError(
+            f"This process is rank {ours[0]} of {ours[1]} in the job, but rank {theirs[0]} of "
+            f"{theirs[1]} in torch.distributed, so their meshes cannot be converted."
+        )
+
+
+@functools.lru_cache(maxsize=1)
+def _torch_meshes(world: object) -> dict[tuple[Mesh, str], TorchMesh]:
+    """PyTorch's meshes by ours and their device type. They last as long as the default group."""
+    return {}
