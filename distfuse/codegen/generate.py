@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.kernel_ir import Array, TensorMap
 from distfuse.codegen.lowering.kernel import lower
 from distfuse.codegen.printer import print_kernel
@@ -12,6 +11,7 @@ from distfuse.codegen.schedule import GRID, Schedule
 from distfuse.codegen.schedulers import choose_schedule
 from distfuse.codegen.segment import Segment
 from distfuse.codegen.source import KernelSource
+from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import Int
 from distfuse.ir.guards import current
 

@@ -30,7 +30,7 @@ from distfuse.mesh.mesh_assignment import assign_stages
 from distfuse.mesh.overlap.bucketing import coalesced
 from distfuse.mesh.overlap.captures import Captures
 from distfuse.mesh.overlap.chunking import in_chunks
-from distfuse.mesh.parts import MeshCoordinates, Partitioned
+from distfuse.mesh.partition_types import MeshCoordinates, Partitioned
 from distfuse.mesh.replicas import free_layouts
 from distfuse.mesh.reshard import Step
 from distfuse.mesh.send_recv import Crossing, Side

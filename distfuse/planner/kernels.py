@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from distfuse.codegen.generate import GeneratedKernel, generate
-from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Schedule
 from distfuse.codegen.schedulers import choose_schedule
 from distfuse.codegen.segment import Segment
+from distfuse.hardware import GpuSpec
 
 
 class Kernels:

@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from distfuse.codegen.gpu import MAX_ACCESS_BYTES, GpuSpec
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.segment import Segment, Storage
+from distfuse.hardware import GpuSpec
 from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention, Residual
 from distfuse.ir.expr import Int, Symbol, known_divisor
 from distfuse.ir.graph import Graph, Node, Value
@@ -21,11 +22,11 @@ from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.shapes import Layout
 from distfuse.ir.simplify import constant_in, is_empty
 from distfuse.ir.specialise import with_inputs, with_sizes
-from distfuse.mesh.parts import MeshCoordinates, Partitioned
+from distfuse.mesh.partition_types import MeshCoordinates, Partitioned
 from distfuse.planner import host_ir as h
 from distfuse.planner.comm_schedule import overlapped, pipelined
 from distfuse.planner.fusion.horizontal import Scheduled, fuse_horizontally
-from distfuse.planner.fusion.matmul_policy import Choice, Matmuls, in_flight
+from distfuse.planner.fusion.matmul_policy import MatmulMode, MatmulPolicy, in_flight
 from distfuse.planner.fusion.segmenter import segment
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out, overwritten_by
@@ -42,7 +43,7 @@ def plan(
     convention: CallingConvention = DEFAULT_CONVENTION,
     *,
     overlap_unasked: bool = True,
-    matmuls: Matmuls = Matmuls.AUTO,
+    matmuls: MatmulMode = MatmulMode.AUTO,
 ) -> h.Program:
     """The program of the rank at `place`, for a graph of global tensors.
 
@@ -90,14 +91,14 @@ class _Emitter:
         graph: Graph,
         gpu: GpuSpec,
         convention: CallingConvention,
-        matmuls: Matmuls,
+        matmuls: MatmulMode,
         loop: Node | None = None,
     ) -> None:
         """The body of a `loop` writes its outputs straight into that node's results."""
         graph = sink_permutes(graph)
-        graph = split_reductions(graph if matmuls is Matmuls.FUSED else pad_matmuls(graph), gpu)
+        graph = split_reductions(graph if matmuls is MatmulMode.FUSED else pad_matmuls(graph), gpu)
         self.graph, self._memory = lay_out(
-            graph, convention, in_loop=bool(loop), align_matmuls=matmuls is Matmuls.FUSED
+            graph, convention, in_loop=bool(loop), align_matmuls=matmuls is MatmulMode.FUSED
         )
         self._matmuls = matmuls
         self._gpu, self._loop, self._kernels = gpu, loop, Kernels(gpu)
@@ -108,11 +109,11 @@ class _Emitter:
         exposed: set[Node] = set()
         while True:
             steps = self._steps(self._matmuls.choice(self._gpu, exposed))
-            if self._matmuls is not Matmuls.AUTO or not (more := in_flight(steps)):
+            if self._matmuls is not MatmulMode.AUTO or not (more := in_flight(steps)):
                 return steps
             exposed |= more
 
-    def _steps(self, choice: Choice) -> list[h.Step]:
+    def _steps(self, choice: MatmulPolicy) -> list[h.Step]:
         self._aliased.clear()
         steps: list[h.Step] = []
         parts = segment(self.graph, self._memory, self._gpu, choice)
@@ -173,7 +174,7 @@ class _Emitter:
             alignment = math.gcd(MAX_ACCESS_BYTES, skipped)
             inputs.append(Input(position, operand.type, Layout(layout.strides), alignment))
         # Each chunk's products run beside another's collectives.
-        matmuls = Matmuls.LIBRARY if self._matmuls is Matmuls.AUTO else self._matmuls
+        matmuls = MatmulMode.LIBRARY if self._matmuls is MatmulMode.AUTO else self._matmuls
         body = _Emitter(with_inputs(op.body, inputs), self._gpu, DEFAULT_CONVENTION, matmuls, node)
         for inner, outer, declared in zip(body.graph.inputs, node.args, inputs):
             assert declared.layout

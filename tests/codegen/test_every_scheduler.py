@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.workloads import WORKLOADS
-from distfuse.codegen.gpu import A100, H100
+from distfuse.hardware import A100, H100
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.jit import planning
 from tests.support import define, launches

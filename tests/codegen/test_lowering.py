@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from distfuse.codegen.generate import generate
-from distfuse.codegen.gpu import H100
 from distfuse.codegen.schedule import Axis, Binding, Memory, Nest, Schedule, Stage, Target
+from distfuse.hardware import H100
 from distfuse.ir.errors import KernelError, ScheduleError
 from distfuse.runtime.backends import cuda, emulator, nvrtc
 from tests.support import define, launches

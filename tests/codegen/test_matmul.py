@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 
 import distfuse as df
-from distfuse.codegen.gpu import A100, H100
 from distfuse.codegen.schedulers import matmul_times
 from distfuse.codegen.schedulers.matmul import TileParams, candidates, tile_limits
+from distfuse.hardware import A100, H100
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.jit import planning
 from tests.mesh.support import on_meta

@@ -9,7 +9,7 @@ import torch
 from benchmarks.training_kernels import TRAINING, adamw_inputs, define_adamw, eager_adamw
 from benchmarks.workloads import WORKLOADS
 from distfuse import DataType
-from distfuse.codegen.gpu import A100, H100
+from distfuse.hardware import A100, H100
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.jit import planning
 from tests.support import assert_matches, check, define, launches, widened

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import distfuse as df
-from distfuse.codegen.gpu import H100
+from distfuse.hardware import H100
 from distfuse.runtime.jit import planning
 from tests.programs import Program, random_shape, random_tensor
 from tests.support import assert_matches, widened

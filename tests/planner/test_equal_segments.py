@@ -5,8 +5,8 @@ import torch
 
 from distfuse import DataType, FusionDefinition
 from distfuse.codegen.generate import generate
-from distfuse.codegen.gpu import H100
 from distfuse.codegen.segment import Segment, Storage
+from distfuse.hardware import H100
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.shapes import Layout
 from tests.support import as_list, check, define, launches

@@ -7,10 +7,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from distfuse.codegen.gpu import MAX_ACCESS_BYTES, GpuSpec
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.kernel_ir import Array, Statement, TensorMap, Variable
 from distfuse.codegen.schedule import Axis, Binding, Memory
 from distfuse.codegen.segment import Segment
+from distfuse.hardware import GpuSpec
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Value

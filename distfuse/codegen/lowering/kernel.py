@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.gpu import MAX_ACCESS_BYTES, MAX_THREADS, GpuSpec
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES, MAX_THREADS
 from distfuse.codegen.lowering.barriers import with_barriers
 from distfuse.codegen.lowering.block_reduction import with_open_mailboxes
 from distfuse.codegen.lowering.context import Context
@@ -26,6 +26,7 @@ from distfuse.codegen.schedule import (
     variable,
 )
 from distfuse.codegen.segment import Segment, Storage
+from distfuse.hardware import GpuSpec
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Expr, Int, product, symbols

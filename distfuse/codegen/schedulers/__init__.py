@@ -1,7 +1,6 @@
 """Schedulers choose schedules, by heuristics alone. They emit no code."""
 
 from distfuse.codegen.domain import Domain, find_domain
-from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Schedule
 from distfuse.codegen.schedulers import (
     columns,
@@ -14,6 +13,7 @@ from distfuse.codegen.schedulers import (
 )
 from distfuse.codegen.schedulers.common import MAX_TOTAL_BYTES
 from distfuse.codegen.segment import Segment
+from distfuse.hardware import GpuSpec
 from distfuse.ir.ops.indexing import Scatter
 
 

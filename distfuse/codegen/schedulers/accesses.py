@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.elements import Fetched
-from distfuse.codegen.gpu import MAX_ACCESS_BYTES, GpuSpec
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Axis, variable
 from distfuse.codegen.segment import Segment
+from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import Int, Symbol, product, substitute, symbols
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import at_most, current

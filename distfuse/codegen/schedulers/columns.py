@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from distfuse.codegen.domain import Domain
-from distfuse.codegen.gpu import WARP, GpuSpec
+from distfuse.codegen.gpu import WARP
 from distfuse.codegen.schedule import Binding, Nest, Schedule
 from distfuse.codegen.schedulers.accesses import (
     loads,
@@ -20,6 +20,7 @@ from distfuse.codegen.schedulers.accesses import (
 )
 from distfuse.codegen.schedulers.common import MAX_TOTAL_BYTES, parts_of, reduction_stages
 from distfuse.codegen.segment import Segment
+from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import Int
 from distfuse.ir.guards import at_most, current, less
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distfuse.codegen.domain import Domain
-from distfuse.codegen.gpu import WARP, GpuSpec
+from distfuse.codegen.gpu import WARP
 from distfuse.codegen.matmul_operands import PANEL, VECTOR, Matmuls
 from distfuse.codegen.schedule import Binding, MainloopConfig, Memory, Nest, Schedule, Stage, Target
+from distfuse.hardware import GpuSpec
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, ceildiv, minimum
 from distfuse.ir.guards import current

@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from distfuse.codegen.domain import Domain
-from distfuse.codegen.gpu import WARP, GpuSpec
+from distfuse.codegen.gpu import WARP
 from distfuse.codegen.matmul_operands import PANEL, Matmuls
 from distfuse.codegen.schedulers.matmul import (
     TileLimits,
@@ -19,6 +19,7 @@ from distfuse.codegen.schedulers.matmul import (
     epilogue_threads,
     tile_limits,
 )
+from distfuse.hardware import GpuSpec
 from distfuse.ir.guards import current
 from distfuse.ir.op import Op, View
 from distfuse.ir.ops import pointwise as fn

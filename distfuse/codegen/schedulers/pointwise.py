@@ -7,7 +7,6 @@ take the same columns of several rows.
 from __future__ import annotations
 
 from distfuse.codegen.domain import Domain, over
-from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
 from distfuse.codegen.schedulers.accesses import (
     loads,
@@ -18,6 +17,7 @@ from distfuse.codegen.schedulers.accesses import (
     vector_width,
 )
 from distfuse.codegen.segment import Segment
+from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import product
 from distfuse.ir.guards import at_most, current, less
 from distfuse.ir.shapes import pick

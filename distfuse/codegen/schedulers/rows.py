@@ -11,12 +11,13 @@ import math
 from dataclasses import dataclass, replace
 
 from distfuse.codegen.domain import Domain
-from distfuse.codegen.gpu import MAX_ACCESS_BYTES, WARP, GpuSpec
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES, WARP
 from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
 from distfuse.codegen.schedulers.accesses import loads, misalignment, streams, vector_width
 from distfuse.codegen.schedulers.common import next_power_of_two, parts_of, reduction_stages
 from distfuse.codegen.schedulers.persistent_buffers import per_row_inputs, persistent_values
 from distfuse.codegen.segment import Segment
+from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import Int, known_divisor
 from distfuse.ir.guards import at_most, current, less
 

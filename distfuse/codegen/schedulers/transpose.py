@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from distfuse.codegen.domain import Domain, over
 from distfuse.codegen.elements import Element
-from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Axis, Binding, Memory, Nest, Schedule, Stage, Target
 from distfuse.codegen.schedulers.accesses import Access, loads, misalignment, stores, vector_width
 from distfuse.codegen.segment import Segment
+from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import at_most, current

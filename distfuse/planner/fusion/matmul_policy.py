@@ -7,7 +7,6 @@ from collections.abc import Container, Iterable
 from enum import Enum
 
 from distfuse.codegen.domain import Domain, find_domain
-from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.matmul_operands import (
     VECTOR,
     is_16_bit_matmul,
@@ -17,6 +16,7 @@ from distfuse.codegen.matmul_operands import (
 from distfuse.codegen.schedulers import matmul_times
 from distfuse.codegen.schedulers.accesses import misalignment, streams
 from distfuse.codegen.segment import Segment
+from distfuse.hardware import GpuSpec
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node
@@ -34,24 +34,28 @@ _MAX_DEPTH, _MARGIN = 1024, 1.035
 _SHORT, _TIE = (18, 60), 1.02
 
 
-class Matmuls(Enum):
+class MatmulMode(Enum):
     AUTO = "auto"
     FUSED = "fused"
     LIBRARY = "library"
 
     @staticmethod
-    def asked_for() -> Matmuls:
+    def from_environment() -> MatmulMode:
         name = os.environ.get("DISTFUSE_MATMUL") or "auto"
-        if name not in [x.value for x in Matmuls]:
+        if name not in [x.value for x in MatmulMode]:
             raise DistfuseError(f"DISTFUSE_MATMUL is {name!r}. Set it to auto, fused or library.")
-        return Matmuls(name)
+        return MatmulMode(name)
 
-    def choice(self, gpu: GpuSpec, left_alone: Container[Node] = ()) -> Choice:
-        kinds = {Matmuls.AUTO: ByEstimates, Matmuls.FUSED: Choice, Matmuls.LIBRARY: NoProducts}
+    def choice(self, gpu: GpuSpec, left_alone: Container[Node] = ()) -> MatmulPolicy:
+        kinds = {
+            MatmulMode.AUTO: ByEstimates,
+            MatmulMode.FUSED: MatmulPolicy,
+            MatmulMode.LIBRARY: NoProducts,
+        }
         return kinds[self](gpu, left_alone)
 
 
-class Choice:
+class MatmulPolicy:
     """Answers the segmenter's questions about products. This one takes all that it can."""
 
     def __init__(self, gpu: GpuSpec, left_alone: Container[Node] = ()) -> None:
@@ -75,12 +79,12 @@ class Choice:
         return True
 
 
-class NoProducts(Choice):
+class NoProducts(MatmulPolicy):
     def considers(self, node: Node) -> bool:
         return False
 
 
-class ByEstimates(Choice):
+class ByEstimates(MatmulPolicy):
     def considers(self, node: Node) -> bool:
         if not self._gpu.has_wgmma or not is_16_bit_matmul(node):
             return False

@@ -7,9 +7,10 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from distfuse.codegen.gpu import MAX_PARAMETERS, GpuSpec
+from distfuse.codegen.gpu import MAX_PARAMETERS
 from distfuse.codegen.schedulers import can_schedule
 from distfuse.codegen.segment import Segment
+from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
@@ -20,7 +21,7 @@ from distfuse.ir.ops.views import divides_indices
 from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.planner.fusion.dag import Vertex, in_order
-from distfuse.planner.fusion.matmul_policy import Choice
+from distfuse.planner.fusion.matmul_policy import MatmulPolicy
 from distfuse.planner.layouts import MemoryPlan
 from distfuse.planner.recompute import MAX_DIVISIONS
 
@@ -32,7 +33,9 @@ _MAX_HELD, _LARGE_BYTES = 3, 4 << 20
 _SIBLINGS = 4  # how many earlier readers of a tensor each reader is tried with
 
 
-def segment(graph: Graph, memory: MemoryPlan, gpu: GpuSpec, choice: Choice) -> list[Segment | Node]:
+def segment(
+    graph: Graph, memory: MemoryPlan, gpu: GpuSpec, choice: MatmulPolicy
+) -> list[Segment | Node]:
     """The kernels, library calls and collectives, in an order that they can run in."""
     return _Segmenter(graph, memory, gpu, choice).run()
 
@@ -50,7 +53,9 @@ class _Group(Vertex):
 
 
 class _Segmenter:
-    def __init__(self, graph: Graph, memory: MemoryPlan, gpu: GpuSpec, choice: Choice) -> None:
+    def __init__(
+        self, graph: Graph, memory: MemoryPlan, gpu: GpuSpec, choice: MatmulPolicy
+    ) -> None:
         self._storage, self._gpu, self._choice = memory.storage, gpu, choice
         self._required = {strided.base for strided in memory.views.values()}
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.results)]

@@ -13,8 +13,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedulers import columns, rows
+from distfuse.hardware import GpuSpec
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import Category

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from distfuse.codegen.gpu import A100, H100, GpuSpec
+from distfuse.hardware import A100, H100, GpuSpec
 from distfuse.ir.errors import DistfuseError
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from distfuse.ir.errors import ArgumentError, DefinitionError
-from distfuse.planner.fusion.matmul_policy import Matmuls
+from distfuse.planner.fusion.matmul_policy import MatmulMode
 from distfuse.planner.planner import plan
 from distfuse.runtime.backends.choice import gpu_for
 from distfuse.runtime.comm.communicator import Communicator
@@ -61,7 +61,9 @@ class Planner:
             raise self._misfit(call, metadata, error) from None
         gpu, overlaps = gpu_for(call.device), os.environ.get("DISTFUSE_OVERLAP") != "0"
         terms = signature.place, signature.fixed, self._definition.convention
-        program = plan(graph, gpu, *terms, overlap_unasked=overlaps, matmuls=Matmuls.asked_for())
+        program = plan(
+            graph, gpu, *terms, overlap_unasked=overlaps, matmuls=MatmulMode.from_environment()
+        )
         return Plan(metadata.static_key, signature.matcher(), program, signature.guards.sizes)
 
     def record_run(self, metadata: CallMetadata) -> None:

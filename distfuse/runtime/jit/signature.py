@@ -21,7 +21,7 @@ from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh
 from distfuse.ir.shapes import Layout, Shape
 from distfuse.ir.tensor_type import TensorType
-from distfuse.mesh.parts import MeshCoordinates
+from distfuse.mesh.partition_types import MeshCoordinates
 from distfuse.mesh.shards import local_shape
 from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument
 from distfuse.runtime.jit.definition import (

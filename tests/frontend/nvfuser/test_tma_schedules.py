@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import distfuse as df
-from distfuse.codegen.gpu import A100
+from distfuse.hardware import A100
 from distfuse.runtime.backends import nvrtc
 from tests.frontend.nvfuser.schedules import (
     SOFTMAX,

@@ -32,7 +32,7 @@ from distfuse.ir.errors import ScheduleError
 from distfuse.ir.op import Opaque
 from distfuse.ir.simplify import is_empty
 from distfuse.planner import host_ir as h
-from distfuse.planner.fusion.matmul_policy import Matmuls
+from distfuse.planner.fusion.matmul_policy import MatmulMode
 from distfuse.planner.planner import plan
 
 
@@ -112,7 +112,7 @@ class AutomaticScheduling:
 
     @functools.cached_property
     def _fused(self) -> h.Program:
-        return plan(self.call.graph, self.call.gpu, matmuls=Matmuls.FUSED)
+        return plan(self.call.graph, self.call.gpu, matmuls=MatmulMode.FUSED)
 
     @functools.cached_property
     def _why_no_matmul(self) -> str:

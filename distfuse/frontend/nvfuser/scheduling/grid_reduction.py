@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from distfuse.codegen.generate import generate
-from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import GRID, Binding
 from distfuse.codegen.schedulers import can_schedule
 from distfuse.codegen.segment import Segment
 from distfuse.frontend.nvfuser.scheduling.scheduled_graph import ScheduledGraph
 from distfuse.frontend.nvfuser.scheduling.tensor_view import TensorView
+from distfuse.hardware import GpuSpec
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Node, Value, upstream
 from distfuse.ir.ops.reduce import Partials, Reduce

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from distfuse.codegen.domain import Domain, find_domain
-from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
 from distfuse.codegen.schedulers import columns, rows
 from distfuse.codegen.schedulers.accesses import misalignment, streams, vector_width
@@ -21,6 +20,7 @@ from distfuse.frontend.nvfuser.scheduling.parameters import (
     report,
 )
 from distfuse.frontend.nvfuser.scheduling.stages import MAX_THREAD_ELEMENTS
+from distfuse.hardware import GpuSpec
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.guards import current
 from distfuse.planner import host_ir as h

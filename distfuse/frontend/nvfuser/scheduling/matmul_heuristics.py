@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from distfuse.codegen.domain import find_domain
-from distfuse.codegen.gpu import WARP, WARPGROUP, GpuSpec
+from distfuse.codegen.gpu import WARP, WARPGROUP
 from distfuse.codegen.matmul_operands import PANEL
 from distfuse.codegen.schedule import Schedule
 from distfuse.codegen.schedulers import matmul, matmul_times
 from distfuse.frontend.nvfuser.scheduling.matmul_parameters import MatmulParams
 from distfuse.frontend.nvfuser.scheduling.parameters import edited, offer, report
 from distfuse.frontend.nvfuser.scheduling_enums import MatmulTilingStrategy, MmaMacroArch
+from distfuse.hardware import GpuSpec
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.guards import current
 from distfuse.planner import host_ir as h

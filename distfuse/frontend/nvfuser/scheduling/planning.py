@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from distfuse.codegen.generate import generate
-from distfuse.codegen.gpu import GpuSpec
 from distfuse.codegen.segment import Segment, Storage
 from distfuse.frontend.nvfuser.scheduling.grid_reduction import (
     combine_kernel,
@@ -16,6 +15,7 @@ from distfuse.frontend.nvfuser.scheduling.scheduled_graph import ScheduledGraph
 from distfuse.frontend.nvfuser.scheduling.scheduler import UserScheduler
 from distfuse.frontend.nvfuser.scheduling.stages import schedule_of
 from distfuse.frontend.record.fusion_table import FusionEntry
+from distfuse.hardware import GpuSpec
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Value, upstream
 from distfuse.ir.op import Opaque

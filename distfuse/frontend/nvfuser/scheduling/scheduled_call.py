@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from distfuse.codegen.gpu import GpuSpec
 from distfuse.frontend.inspect.plans import constants_in
 from distfuse.frontend.record.fusion_table import FusionEntry
+from distfuse.hardware import GpuSpec
 from distfuse.ir.graph import Graph
 from distfuse.runtime.backends.choice import gpu_for
 from distfuse.runtime.jit.arguments import CheckedCall, check_call
