@@ -1,4 +1,9 @@
-"""Builds graphs, checking and simplifying each node as it comes."""
+"""Builds a `Graph` from a sequence of ops. Both frontends, the partitioner and `rewrite` use it.
+
+For each op, the builder checks the operands against the op's factor rule, infers the result types,
+applies the laws in `simplify`, and reuses an equal node if there is one (common subexpression
+elimination). `finish` removes dead nodes.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +23,10 @@ from distfuse.ir.tensor_type import TensorType
 
 class Builder:
     def __init__(self) -> None:
-        self.origin = Origin("the definition")  # of the nodes that come next
-        self.assumed_equal: list[tuple[Int, Int, Origin]] = []  # what only a call can check
-        self.effects = 0  # how many nodes have them
+        self.origin = Origin("the definition")  # New nodes are attributed to it.
+        # Sizes that must be equal, but have no values until there is a call to check.
+        self.assumed_equal: list[tuple[Int, Int, Origin]] = []
+        self.effects = 0  # the number of nodes with effects
         self._inputs: list[Value] = []
         self._nodes: list[Node] = []
         self._known: dict[tuple[Op, tuple[Value, ...]], tuple[Value, ...]] = {}
@@ -37,7 +43,7 @@ class Builder:
         return result
 
     def add_all(self, op: Op, *args: Value) -> tuple[Value, ...]:
-        """The results of `op`, or existing values that equal them."""
+        """Returns the results of `op`, which may be existing values that equal them."""
         if (results := self._known.get((op, args))) is not None:
             return results
         if len(args) > 1:
@@ -54,10 +60,10 @@ class Builder:
         return results
 
     def finish(self, outputs: Sequence[Value]) -> Graph:
-        """The graph, less the nodes that neither feed `outputs` nor have effects."""
+        """Returns the graph, without the nodes that neither feed `outputs` nor have effects."""
         effects = [node.results[0] for node in self._nodes if node.op.has_effects]
         live = set(upstream([*outputs, *effects]))
-        inputs = sorted(self._inputs, key=_place_among_inputs)
+        inputs = sorted(self._inputs, key=_input_order)
         return Graph(tuple(inputs), tuple(n for n in self._nodes if n in live), tuple(outputs))
 
     def error(self, problem: str) -> DefinitionError:
@@ -86,13 +92,13 @@ class Builder:
                     self.require_equal(first, extent, mismatch(shapes))
 
 
-def _place_among_inputs(value: Value) -> tuple[bool, int]:
+def _input_order(value: Value) -> tuple[bool, int]:
     assert isinstance(value.node.op, Input)
     return value.node.op.position < 0, value.node.op.position
 
 
 def _settled(extent: Int) -> Int:
-    """Extents of 0 and 1 are always constants: index arithmetic treats them specially."""
+    """Makes an extent of 0 or 1 a constant, since index arithmetic treats those specially."""
     return next((n for n in (1, 0) if equal(extent, n)), extent)
 
 

@@ -1,4 +1,7 @@
-"""What the caller of a program asks of its inputs and outputs, beyond their values."""
+"""What the caller of a program asks of its inputs and outputs, beyond their values.
+
+The PyTorch frontend fills in a `CallingConvention`. The partitioner and the planner obey it.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +13,25 @@ from distfuse.ir.shapes import Dims
 
 
 class Residual(Enum):
-    """An output that only a later program reads. It may lie anyhow, and share a buffer."""
+    """Marks an output that only a later program reads, such as a value saved for backward.
+
+    It may have any layout, and may share its buffer with another output.
+    """
 
     SAVED = auto()
-    PENDING = auto()  # it may also stay a partial result
+    PENDING = auto()  # It may also remain a partial result on each rank.
 
 
-# Dims: a buffer of its own, with its axes in this order. None: any view that shares none of ours.
+# `Dims` asks for a dense buffer of the output's own, with its axes in this order, slowest first.
+# None accepts any strided view, as long as it shares no new buffer with another output.
 OutputLayout: TypeAlias = Dims | Residual | None
 
 
 @dataclass(frozen=True, slots=True)
 class CallingConvention:
     output_layouts: tuple[OutputLayout, ...] = ()
-    donates_inputs: bool = False  # the inputs come in a list that it empties, to free each in turn
+    # The inputs come in a list that the program empties, so it can free each after its last use.
+    donates_inputs: bool = False
 
     def output_layout(self, output: int) -> OutputLayout:
         return self.output_layouts[output] if self.output_layouts else None

@@ -1,4 +1,8 @@
-"""Operations that are a few primitives, for every frontend and pass to share."""
+"""Operations that expand into several primitives, shared by the frontends and the passes.
+
+Each function takes a `Builder` and values, and returns the result. Broadcasting is made explicit
+here, since the primitives do none.
+"""
 
 from __future__ import annotations
 
@@ -37,23 +41,23 @@ def full(b: Builder, shape: Shape, number: Number | Expr, dtype: DType) -> Value
 
 
 def positions(b: Builder, shape: Shape) -> Value:
-    """Each element's position in row-major order."""
+    """Returns a tensor that holds each element's position in row-major order."""
     return b.add(Reshape(shape), b.add(Iota(product(shape))))
 
 
 def diagonals(b: Builder, shape: Shape) -> Value:
-    """For each element of a matrix, how far it lies above the main diagonal."""
+    """Returns a matrix of column - row: how far each element lies above the main diagonal."""
     row, column = (b.add(Broadcast(shape, (d,)), b.add(Iota(n))) for d, n in enumerate(shape))
     return b.add(fn.SUB, column, row)
 
 
 def library_dtype(dtype: DType) -> DType:
-    """The type in which to hand these values to PyTorch, which hardly computes in float8."""
+    """Returns the type in which to hand values to PyTorch, which has few float8 kernels."""
     return dtype.arithmetic if dtype.itemsize == 1 else dtype
 
 
 def broadcast_to(b: Builder, x: Value, shape: Shape, dims: Dims | None = None) -> Value:
-    """Stretches axes of extent 1. `dims` says where x's axes go; by default, last."""
+    """Stretches axes of extent 1. x's axes become `dims`, which default to the last ones."""
     if x.shape == shape:
         return x
     dims = tuple(range(len(shape) - x.ndim, len(shape))) if dims is None else dims
@@ -66,7 +70,7 @@ def broadcast_to(b: Builder, x: Value, shape: Shape, dims: Dims | None = None) -
 
 
 def common_shape(b: Builder, shapes: Sequence[Shape]) -> Shape:
-    """What these shapes broadcast to, aligned at their last axes."""
+    """Returns the shape that these broadcast to, when aligned at their last axes."""
     common: list[Int] = [1] * max(map(len, shapes))
     for shape in shapes:
         for d, extent in enumerate(shape, len(common) - len(shape)):
@@ -80,7 +84,7 @@ def common_shape(b: Builder, shapes: Sequence[Shape]) -> Shape:
 
 
 def apply(b: Builder, op: Pointwise, *operands: Value | Number | Expr) -> Value:
-    """Broadcasts the operands. Numbers take the type of the last tensor among them."""
+    """Applies `op` with broadcasting. Numbers take the type of the last tensor operand."""
     tensors = [x for x in operands if isinstance(x, Value)]
     shape = common_shape(b, [x.shape for x in tensors])
     return b.add(
@@ -100,7 +104,7 @@ def reduce(b: Builder, combiner: Combiner, x: Value, dims: Dims) -> Value:
 
 
 def restore_axes(b: Builder, reduced: Value, dims: Dims, shape: Shape | None = None) -> Value:
-    """Puts reduced axes back, with extent 1 or as in `shape`."""
+    """Puts reduced axes back, with extent 1 or with their extents in `shape`."""
     ndim = reduced.ndim + len(dims)
     extents = iter(reduced.shape)
     ones = tuple(1 if d in dims else next(extents) for d in range(ndim))
@@ -108,7 +112,7 @@ def restore_axes(b: Builder, reduced: Value, dims: Dims, shape: Shape | None = N
 
 
 def mean_and_deviation(b: Builder, x: Value, dims: Dims) -> tuple[Value, Value]:
-    """The mean, and the sum of squared deviations from it: two passes, so that nothing cancels."""
+    """Returns the mean and the sum of squared deviations, in two passes to avoid cancellation."""
     mean = apply(b, fn.DIV, reduce(b, SUM, x, dims), product(x.shape[d] for d in dims))
     deviation = b.add(fn.SUB, x, restore_axes(b, mean, dims, x.shape))
     return mean, reduce(b, SUM, _squared_magnitude(b, deviation), dims)
@@ -134,7 +138,7 @@ def pad(b: Builder, x: Value, dim: int, before: Int, after: Int, fill: Value) ->
 
 
 def matmul(b: Builder, left: Value, right: Value) -> Value:
-    """With `torch.matmul`'s rules for vectors and for leading axes."""
+    """Multiplies by `torch.matmul`'s rules for vectors and for batch axes."""
     rows, columns = left.shape[-2:-1], right.shape[1:][-1:]
     batch = common_shape(b, [left.shape[:-2], right.shape[:-2]])
     if left.ndim == 1:
@@ -171,10 +175,11 @@ def scatter(
 
 
 def draw(b: Builder, op: Random, shape: Shape, seed: Value, offset: Value) -> Value:
-    """Each element's position, divided into groups, selects its number.
+    """Returns a tensor of random numbers, each of which is a function of its position.
 
-    As views, the quotient and the remainder are index arithmetic, in which the lanes of a vector
-    evidently share a quotient.
+    Dividing the position by `op.group` gives the Philox subsequence and the place within it. The
+    quotient and the remainder are built as views of iotas, so they become index arithmetic, from
+    which code generation can prove that the lanes of a vector share one subsequence.
     """
     count = product(shape)
     table = (ceildiv(count, op.group), op.group)
@@ -185,7 +190,7 @@ def draw(b: Builder, op: Random, shape: Shape, seed: Value, offset: Value) -> Va
 
 
 def common_seed(b: Builder, mesh: Mesh) -> Value:
-    """The largest of the seeds that the ranks draw, new in each call."""
-    cuts = tuple(Shard(0, math.prod(mesh.shape[:axis])) for axis in range(len(mesh.shape)))
-    ranks = b.add(Reshard(Sharding(mesh, cuts, 1)), b.add(Iota(len(mesh.ranks))))
+    """Returns a seed that all ranks share, new in each call: the largest that any of them draws."""
+    shards = tuple(Shard(0, math.prod(mesh.shape[:axis])) for axis in range(len(mesh.shape)))
+    ranks = b.add(Reshard(Sharding(mesh, shards, 1)), b.add(Iota(len(mesh.ranks))))
     return b.add(Reduce(MAX, (0,)), b.add(DrawSeeds(), ranks))

@@ -1,4 +1,4 @@
-"""Element types."""
+"""The IR's element types, and casts between them that match the generated kernels' casts."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Category(IntEnum):
 
 
 class DType(Enum):
-    """Each member's name is also the name of its type in generated CUDA."""
+    """An element type. Each member's name is also the name of its type in generated CUDA."""
 
     b8 = torch.bool
     u8 = torch.uint8
@@ -53,12 +53,12 @@ class DType(Enum):
 
     @property
     def real(self) -> DType:
-        """The type of its real part."""
+        """The type of a number's real part, which for a real type is the type itself."""
         return DType(self.torch.to_real())
 
     @property
     def as_complex(self) -> DType:
-        """The narrowest complex type that holds this float."""
+        """The narrowest complex type that can hold this floating-point type."""
         return DType.c128 if self.real is DType.f64 else DType.c64
 
     @property
@@ -73,7 +73,7 @@ class DType(Enum):
         return other is DType.b8
 
     def cast(self, x: Tensor) -> Tensor:
-        """As `cast` in `types.cuh`, which also defines the cases that vary in PyTorch."""
+        """Casts as `cast` in `types.cuh` does, including the cases that PyTorch leaves open."""
         if x.is_complex() and self.category in (Category.INTEGER, Category.FLOAT):
             x = x.real
         if self is DType.f8e4m3:
@@ -84,7 +84,7 @@ class DType(Enum):
         return x.to(self.torch)
 
     def convert(self, number: Number) -> Number:
-        """`number` as this type would hold it."""
+        """Returns `number` as this type would hold it."""
         exact = torch.tensor(number, dtype=widest(category_of(number)).torch, device="cpu")
         converted: Number = self.cast(exact).item()
         return converted
@@ -93,7 +93,7 @@ class DType(Enum):
         return self.name
 
     __str__ = __repr__
-    __hash__ = object.__hash__  # Enum's own runs in Python
+    __hash__ = object.__hash__  # Enum's own hash runs in Python, and is slow.
 
 
 def category_of(number: Number) -> Category:
@@ -106,7 +106,7 @@ def widest(category: Category) -> DType:
 
 
 def _truncate(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """NaN gives 0, and what is too large the nearest limit."""
+    """Converts floats to integers, saturating at the type's limits. NaN becomes 0."""
     lowest, highest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     above = x >= -float(lowest)
     inside = x.masked_fill(above | x.isnan(), 0).clamp(min=lowest)

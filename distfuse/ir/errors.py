@@ -1,4 +1,4 @@
-"""The errors that users see. All are `RuntimeError`s, as nvFuser's are."""
+"""The errors that users see, from any layer. All are `RuntimeError`s, as nvFuser's are."""
 
 
 class DistfuseError(RuntimeError):

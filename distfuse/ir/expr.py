@@ -1,7 +1,11 @@
-"""Integer expressions, for extents and indices alike.
+"""Symbolic integer expressions, which serve as tensor extents and as kernel indices alike.
 
-An expression is a polynomial over atoms, kept in one canonical form, so `==` compares structure.
-A constant is a plain `int`. Division rounds down, divisors are positive, and `str` gives Python.
+An expression is a polynomial over *atoms*: symbols, and the operations `//`, `%`, `min` and `max`.
+Arithmetic keeps it in one canonical form, so `==` compares structure. It also simplifies by the
+symbols' bounds: with 0 <= j < 8, `(i * 8 + j) // 8` is `i`.
+
+A constant is a plain `int`. Division rounds down, divisors are positive, and `str` gives Python
+source. Nothing here depends on the sizes of a call; decisions that do are in `guards`.
 """
 
 from __future__ import annotations
@@ -17,12 +21,12 @@ Atom: TypeAlias = "Symbol | Binary"
 Monomial: TypeAlias = "tuple[Atom, ...]"  # sorted by text; empty for the constant term
 Bounds: TypeAlias = tuple[float, float]  # integers, or infinite
 
-# Graphs ask the same few questions again and again.
+# A graph has few distinct shapes, so planning does the same index arithmetic over and over.
 memoised = functools.lru_cache(maxsize=8192)
 
 
 class Symbol:
-    """An unknown in `low..high`. Symbols compare by identity."""
+    """An unknown integer from `low` to `high` inclusive. Symbols compare by identity."""
 
     __slots__ = ("bounds", "high", "symbols", "text")
 
@@ -41,7 +45,7 @@ class Symbol:
 
 
 class Binary:
-    """An operation that polynomials cannot express."""
+    """An atom for an operation that a polynomial cannot express."""
 
     __slots__ = ("_hash", "bounds", "kind", "left", "right", "symbols", "text")
 
@@ -138,7 +142,7 @@ def terms(x: Int) -> dict[Monomial, int]:
 
 
 def as_atom(x: Int) -> Atom | None:
-    """The atom that `x` is, if it is nothing more."""
+    """Returns the atom if `x` consists of exactly one, and otherwise None."""
     if isinstance(x, Expr) and len(x.terms) == 1:
         ((monomial, coefficient),) = x.terms.items()
         if coefficient == 1 and len(monomial) == 1:
@@ -156,7 +160,7 @@ def _symbols(x: Expr) -> frozenset[Symbol]:
 
 
 def render(x: Int, show_atom: Callable[[Atom], str]) -> str:
-    """Additions first, large coefficients first, the constant last."""
+    """Prints `x` with positive terms and large coefficients first, and the constant last."""
 
     def rank(term: tuple[Monomial, int]) -> tuple[bool, bool, int, int, list[str]]:
         monomial, c = term
@@ -171,7 +175,7 @@ def render(x: Int, show_atom: Callable[[Atom], str]) -> str:
 
 
 def substitute(x: Int, values: Mapping[Symbol, Int]) -> Int:
-    """`x` with some symbols replaced, simplified again."""
+    """Replaces some of the symbols in `x`, and simplifies the result."""
 
     def replace(atom: Atom) -> Int:
         if atom.symbols.isdisjoint(values):
@@ -195,7 +199,7 @@ def product(factors: Iterable[Int]) -> Int:
 
 
 def total(parts: Iterable[Int]) -> Int:
-    """A sum in which the digits of a number become the number: x // d * d + x % d is x."""
+    """Sums the parts, and recombines quotients with remainders: x // d * d + x % d becomes x."""
     result = _polynomial(term for part in parts for term in terms(part).items())
     return result if isinstance(result, int) else _with_fewest_divisions(result)
 
@@ -203,7 +207,7 @@ def total(parts: Iterable[Int]) -> Int:
 @memoised
 def _with_fewest_divisions(result: Int) -> Int:
     while True:
-        # The quotient must cancel too. What were left of it would be large, and could overflow.
+        # The quotient must cancel too. A leftover multiple of it is large, and could overflow.
         cost = _divisions(result)
         better = (form for form in _without_a_remainder(result) if _divisions(form) < cost - 1)
         if (simpler := next(better, None)) is None:
@@ -247,14 +251,14 @@ def provably_le(a: Int, b: Int) -> bool:
 
 @memoised
 def known_divisor(x: Int) -> int:
-    """A number that divides `x` whatever its symbols are; 0 if x is 0."""
+    """Returns a number that divides `x` for all values of its symbols, or 0 if x is 0."""
     once = list(_without_a_remainder(x))
     forms = [x, *once, *(form for y in once for form in _without_a_remainder(y))]
     return math.lcm(*(math.gcd(*terms(form).values()) for form in forms))
 
 
 def split_multiples(x: Int, divisor: Int) -> tuple[Int, Int]:
-    """(q, r) with x = q * divisor + r, where r has the terms that are no evident multiples."""
+    """Returns (q, r) with x = q * divisor + r. r keeps the terms that are no evident multiples."""
     if len(terms(divisor)) != 1:
         return _split_by_polynomial(x, divisor)
     ((factors, scale),) = terms(divisor).items()
@@ -270,7 +274,7 @@ def split_multiples(x: Int, divisor: Int) -> tuple[Int, Int]:
 
 
 def _split_by_polynomial(x: Int, divisor: Int) -> tuple[Int, Int]:
-    if divisor == 0:  # only ever an index into an empty tensor
+    if divisor == 0:  # This only happens for an index into an empty tensor.
         return 0, 0
     leading = max(terms(divisor).items(), key=lambda term: (len(term[0]), [*map(_text, term[0])]))
     quotient, _ = split_multiples(x, _polynomial([leading]))
@@ -317,7 +321,10 @@ def _constant_quotient(x: Int, divisor: Int) -> int | None:
 
 
 def _coarser(x: Int, divisor: Int) -> tuple[Int, Int, int, Int] | None:
-    """(high, low, unit, divisor / unit), where x = high * unit + low and 0 <= low < unit."""
+    """Finds a common factor `unit` to cancel from a division of `x` by `divisor`.
+
+    It returns (high, low, unit, divisor / unit), where x = high * unit + low and 0 <= low < unit.
+    """
     scale = math.gcd(*terms(divisor).values())
     units = {math.gcd(scale, c) for monomial, c in terms(x).items() if monomial}
     for unit in sorted(units - {1}, reverse=True):
@@ -329,7 +336,7 @@ def _coarser(x: Int, divisor: Int) -> tuple[Int, Int, int, Int] | None:
 
 
 def _ceiling(x: Int) -> Int:
-    """An upper bound that keeps the sizes in `x` symbolic, so that they can cancel."""
+    """Returns an upper bound that keeps the sizes in `x` symbolic, so that they can cancel."""
 
     def highest(atom: Atom) -> Int:
         if isinstance(atom, Symbol):
@@ -347,7 +354,7 @@ def _ceiling(x: Int) -> Int:
 
 
 def _without_a_remainder(x: Int) -> Iterator[Int]:
-    """Forms of `x` in which one a % d is written a - a // d * d."""
+    """Yields each form of `x` in which one a % d is written as a - a // d * d."""
     for monomial, coefficient in terms(x).items():
         for k, atom in enumerate(monomial):
             if isinstance(atom, Binary) and atom.kind == "%":

@@ -1,4 +1,8 @@
-"""The graph: immutable nodes in an order that they can run in."""
+"""The graph's data structures, its printer and its traversals.
+
+A graph is a list of immutable nodes, producers first. `Builder` makes graphs, and `rewrite` derives
+one from another.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """The user's call that a node stems from."""
+    """The user's call that a node stems from, which error messages and `explain` name."""
 
     call: str
     location: str = ""  # file:line
@@ -24,7 +28,10 @@ class Origin:
 
 
 class Node:
-    """Nodes and values compare by identity, so hashing never walks the graph."""
+    """One application of an op to values.
+
+    Nodes and values compare by identity, so hashing never walks the graph.
+    """
 
     __slots__ = ("args", "op", "origin", "results")
 
@@ -55,11 +62,11 @@ class Value:
 @dataclass(frozen=True, slots=True)
 class Graph:
     inputs: tuple[Value, ...]
-    nodes: tuple[Node, ...]  # all but the inputs' own
+    nodes: tuple[Node, ...]  # in a valid execution order, without the `Input` nodes
     outputs: tuple[Value, ...]
 
     def users(self) -> dict[Value, list[Node]]:
-        """The nodes that read each value, once for each operand that it fills."""
+        """Maps each value to the nodes that read it. A node appears once for each such operand."""
         users: dict[Value, list[Node]] = {value: [] for value in self.inputs}
         for node in self.nodes:
             for arg in node.args:
@@ -68,7 +75,7 @@ class Graph:
         return users
 
     def __str__(self) -> str:
-        """One line per node, as in `%1: f32[8] = Reduce(sum, (1,))(%0)`."""
+        """Prints one line per node, as in `%1: f32[8] = Reduce[sum, (1,)](%0)`."""
         nodes = [*(value.node for value in self.inputs), *self.nodes]
         names = {v: f"%{k}" for k, v in enumerate(v for node in nodes for v in node.results)}
         lines = [show_node(node, names.__getitem__) for node in nodes]
@@ -81,18 +88,24 @@ def show_node(node: Node, name: Callable[[Value], str]) -> str:
 
 
 def upstream(values: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Node]:
-    """The nodes that compute `values`, producers first, without those of values that `stop`."""
+    """Returns the nodes that compute `values`, producers first.
 
-    def makers(values: Iterable[Value]) -> list[Node]:
+    The search does not enter the producer of a value for which `stop` is true.
+    """
+
+    def producers(values: Iterable[Value]) -> list[Node]:
         return [value.node for value in values if not (stop and stop(value))]
 
-    return [node for node, _ in post_order(makers(values), lambda node: makers(node.args))]
+    return [node for node, _ in post_order(producers(values), lambda n: producers(n.args))]
 
 
 def post_order(
     roots: Iterable[T], needs: Callable[[T], list[T]], done: Container[T] = ()
 ) -> Iterator[tuple[T, list[T]]]:
-    """All that the roots need and is not `done`: once, after its own needs, and with them."""
+    """Yields (item, needs(item)) in depth-first post-order, once for each item not in `done`.
+
+    It keeps its own stack, since a graph may be deeper than Python's.
+    """
     seen: set[T] = set()
     path: list[tuple[T, list[T], Iterator[T]]] = []
     pending = iter(roots)

@@ -1,4 +1,11 @@
-"""Sizes that vary from call to call, and the guards left by decisions that look at them."""
+"""Symbolic sizes, and the guards that record what a plan has assumed about them.
+
+A plan is made for one call, in which each `Size` has a current value. When the compiler branches on
+a size, it asks `equal`, `less`, `at_most` or `divides`. If the symbols' bounds do not settle the
+question, the current values do, and the outcome is recorded as a guard: with s0 = 64, `divides(8,
+s0)` is True and leaves `(s0 % 8) == 0`. `runtime.jit` reuses the plan for every later call that
+passes all its guards.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +16,7 @@ from distfuse.ir.expr import Int, Symbol, memoised, provably_le, substitute, sym
 
 @dataclass(frozen=True, slots=True)
 class Condition:
-    """`expr >= 0`, or `expr == 0`, or (when not `wanted`) the opposite."""
+    """A guard: `expr == 0` if `equality`, or else `expr >= 0`. It is negated unless `wanted`."""
 
     expr: Int
     equality: bool
@@ -21,7 +28,7 @@ class Condition:
 
 
 class Size(Symbol):
-    """A symbol whose value a call supplies. `current` is None while there is no call yet."""
+    """A symbol whose value each call supplies. `current` is None in an abstract trace."""
 
     __slots__ = ("current", "guards")
 
@@ -33,7 +40,7 @@ class Size(Symbol):
 
 
 class Guards:
-    """The sizes of one plan, and the conditions on them under which it is right."""
+    """The symbolic sizes of one plan, and the conditions on them under which the plan is valid."""
 
     def __init__(self) -> None:
         self.sizes: list[Size] = []
@@ -45,21 +52,21 @@ class Guards:
 
 
 def current(x: Int) -> int:
-    """The value in this call. It leaves no guard, so it may steer speed only, never results."""
+    """Returns the value in this call. It leaves no guard, so it must only ever affect speed."""
     value = _current(x)
     assert value is not None, f"{x} has no value"
     return value
 
 
 def specialise(x: Int) -> int:
-    """The value in this call; the plan then serves only calls in which it is the same."""
+    """Returns the value in this call, and guards that later calls have the same."""
     value = current(x)
     equal(x, value)
     return value
 
 
 def within_octave(x: Int) -> None:
-    """The plan then serves only calls in which it rounds up to the same power of two."""
+    """Guards that `x` rounds up to the same power of two in later calls as in this one."""
     limit = 1 << (current(x) - 1).bit_length()
     less(limit // 2, x)
     at_most(x, limit)
@@ -69,8 +76,8 @@ def is_known(x: Int) -> bool:
     return _current(x) is not None
 
 
-# Each decision is False when it depends on a size that has no value. A check that raises
-# "if differ(a, b)" is thus put off until the call, which runs it again.
+# Each of these predicates is False when it depends on a size that has no value yet. So a check of
+# the form "if differ(a, b): raise" is deferred until there is a call, which traces it again.
 
 
 def equal(a: Int, b: Int) -> bool:
@@ -95,7 +102,7 @@ def divides(divisor: Int, x: Int) -> bool:
     return less(0, divisor) and equal(x % divisor, 0)
 
 
-@memoised  # the guard of a hit is with its sizes already
+@memoised  # On a hit, the first call has already recorded the guard with these sizes.
 def _are_equal(a: Int, b: Int) -> bool | None:
     if isinstance(x := a - b, int):
         return x == 0

@@ -1,4 +1,4 @@
-"""Finds the line of the user's program that led to a call."""
+"""Finds the line of the user's program that led to a call, for the `Origin` of its nodes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _LIBRARIES = (*(path + os.sep for path in _PACKAGES), contextlib.__file__)
 
 
 def user_location(frame: FrameType | None) -> str:
-    """As file:line, from this frame outwards. Generated code belongs to no module."""
+    """Returns file:line of the innermost frame that is not in distfuse or PyTorch.
+
+    Generated code, whose globals have no `__name__`, is skipped too.
+    """
     while frame:
         file = frame.f_code.co_filename
         if not file.startswith(_LIBRARIES) and "__name__" in frame.f_globals:

@@ -1,4 +1,9 @@
-"""What a primitive declares, by kind. `ops/` has the primitives themselves."""
+"""The base classes of ops, which say what a primitive must declare. `ops/` has the primitives.
+
+Every op has a factor rule, for shape inference and sharding, and a PyTorch reference. `Pointwise`
+adds a C++ expression, `View` an index map, and `Opaque` the layouts that it needs in memory. Passes
+mostly test for these kinds, so a new primitive of an existing kind needs no change to them.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +26,11 @@ Labels: TypeAlias = tuple[int | None, ...]
 
 @dataclass(frozen=True, slots=True)
 class Combiner:
-    """An associative and commutative function, with its identity."""
+    """The associative and commutative function of a reduction, with its identity element."""
 
     name: str
     function: Pointwise = field(compare=False)
-    start: float = field(compare=False)  # infinities stand for a type's limits
+    start: float = field(compare=False)  # the identity; an infinity stands for a type's limit
     torch_form: Callable[[torch.Tensor, int], torch.Tensor] = field(compare=False)
 
     def identity(self, dtype: DType) -> Number:
@@ -42,19 +47,20 @@ class Combiner:
 
 @dataclass(frozen=True, slots=True)
 class Factors:
-    """Which axes of an op's operands and results run together: (i, k), (k, j) -> (i, j).
+    """An op's factor rule, which labels its axes as an einsum does: (i, k), (k, j) -> (i, j).
 
-    Each axis is labelled with its factor, or with None if it cannot be sharded. Several axes of
-    one tensor may share a factor, as its digits. Sharding a factor that the results lack leaves
-    them partial, pending `combiner`; an operand that also lacks it (a bias) is counted once.
+    Each axis is labelled with its factor, or with None if it cannot be sharded. Several axes of one
+    tensor may share a factor, as the axes that a reshape merges do. Sharding a factor that the
+    results lack leaves them partial, until `combiner` reduces them across the ranks. An operand
+    that lacks that factor too, such as a bias, is counted only once.
 
-    Operand 1 may hold positions along the `indexed` axis of operand 0. If that axis is sharded,
-    each rank sees all positions, counted from the start of its block.
+    If `indexed` is set, operand 1 holds indices into that axis of operand 0. When the axis is
+    sharded, each rank sees all the indices, relative to the start of its own shard.
 
-    The axes of a `proportional` factor may differ in extent, as the heads of queries and keys do.
-    They are only sharded evenly.
+    If the rule is `proportional`, the axes of one factor may differ in extent, as the query heads
+    and key heads of grouped-query attention do. Such factors are only sharded evenly.
 
-    The `leader` is an operand that is never resharded: the op is sharded as that operand is.
+    The `leader` is an operand that is never resharded, so the op follows that operand's sharding.
     """
 
     operands: tuple[Labels, ...]
@@ -67,27 +73,29 @@ class Factors:
     @staticmethod
     @memoised
     def elementwise(ndim: int, arity: int = 1, whole: Dims = ()) -> Factors:
-        """Every tensor has the same axes; those in `whole` cannot be sharded."""
+        """Returns a rule in which all tensors share their axes. `whole` axes are unshardable."""
         labels = tuple(None if d in whole else d for d in range(ndim))
         return Factors((labels,) * arity, (labels,))
 
 
 @dataclass(frozen=True)
 class Op:
-    """A primitive with its attributes. Operands never broadcast or promote implicitly.
+    """A primitive with its attributes. Operands are never broadcast or promoted implicitly.
 
-    It is no `ABC`, which would slow every pass's `isinstance`. mypy checks the abstract methods.
+    It is not an `ABC`, which would slow every pass's `isinstance`. mypy checks the abstract
+    methods.
     """
 
     @abstractmethod
     def factors(self, *shapes: Shape) -> Factors:
-        """The sharding rule, which also gives the extents that results share with operands."""
+        """Returns the factor rule for operands of these shapes."""
 
     @abstractmethod
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
-        """The result by PyTorch: a tensor, or a tuple of them."""
+        """Computes the result with PyTorch, as a tensor or a tuple of them."""
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        """Infers the types of the results, by default from the factor rule."""
         rule = self.factors(*(operand.shape for operand in operands))
         extents: dict[int | None, Int] = {}
         for operand, labels in zip(operands, rule.operands, strict=True):
@@ -102,20 +110,20 @@ class Op:
         return operands[0].dtype
 
     def extent(self, *operands: TensorType) -> Int:
-        """The extent of the result's axis that has no factor."""
+        """Returns the extent of the result's axis that has no factor."""
         raise NotImplementedError
 
     def localised(self, shape: Shape) -> Op:
-        """The same op on one rank's shards, where its result has this shape."""
+        """Returns this op as it applies to one rank's shards, where its result has this shape."""
         return self
 
     def commutes_with(self, combiner: Combiner) -> bool:
-        """Whether it may run on operands that are all partial, leaving the result partial."""
+        """Whether the op may run on partial operands, with the result combined afterwards."""
         return False
 
     @property
     def has_effects(self) -> bool:
-        """Whether it must run once for each node, and in order with other such ops."""
+        """Whether its nodes must never be merged, dropped, or reordered with other such nodes."""
         return False
 
     def __str__(self) -> str:
@@ -125,17 +133,19 @@ class Op:
 
 @dataclass(frozen=True)
 class Pointwise(Op):
+    """An op that computes each element from the operands' elements at the same index."""
+
     def factors(self, *shapes: Shape) -> Factors:
         return Factors.elementwise(len(shapes[0]), len(shapes))
 
     @abstractmethod
     def cuda(self, *dtypes: DType) -> str:
-        """A C++ expression, with {0}, {1}, ... for operands of these types."""
+        """Returns a C++ expression, with {0}, {1}, ... for operands of these types."""
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """An element of an operand. It is the one meant if every expression in `when` is >= 0."""
+    """An operand's element that a view reads, provided that all expressions in `when` are >= 0."""
 
     operand: int
     index: Index
@@ -144,27 +154,30 @@ class Source:
 
 @dataclass(frozen=True)
 class View(Op):
-    """Moves elements without changing them, so in a kernel it is only index arithmetic."""
+    """An op that moves elements without changing them. In a kernel it is only index arithmetic."""
 
     @abstractmethod
     def sources(self, index: Index, *shapes: Shape) -> Sequence[Source]:
-        """Where the result's element at `index` comes from: the first source that applies."""
+        """Maps an index of the result to operands' elements. The first that applies is read."""
 
 
 @dataclass(frozen=True)
 class Opaque(Op):
-    """Runs on whole tensors in memory, and fuses with nothing."""
+    """An op that needs its operands and results whole in memory, and so separates kernels.
+
+    The one exception is a matmul, which the segmenter may turn into a generated kernel.
+    """
 
     def overwrites(self, k: int) -> bool:
-        """Whether result `k` takes over the buffer of operand `k`."""
+        """Whether result `k` is written in place, into the buffer of operand `k`."""
         return False
 
     def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
-        """Whether it takes this layout without copying. It takes `operand_order` in any case."""
+        """Whether an operand may have this layout. If not, it is copied into `operand_order`."""
         return layout.is_dense(shape, self.operand_order(operand, len(shape)))
 
     def operand_order(self, operand: int, ndim: int) -> Dims:
-        """The memory order, slowest axis first, in which to hand it an operand."""
+        """Returns the preferred memory order of an operand's axes, slowest first."""
         return tuple(range(ndim))
 
     def result_order(self, result: int, ndim: int) -> Dims:

@@ -1,4 +1,9 @@
-"""How a tensor is spread over the ranks of a mesh."""
+"""Meshes and shardings: how a tensor is distributed over ranks.
+
+A `Sharding` has one placement for each axis of its `Mesh`: `Replicate`, `Shard` or `Partial`, as in
+PyTorch's DTensor. These are plain values. The `mesh` package propagates them through a graph, and
+`runtime.tensor` wraps them for users.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +18,12 @@ from distfuse.ir.op import Combiner
 
 @dataclass(frozen=True, slots=True)
 class Mesh:
-    """Ranks on a grid with named axes, listed in row-major order."""
+    """A grid of ranks with named axes. `ranks` lists them in row-major order."""
 
     ranks: tuple[int, ...]
     shape: tuple[int, ...]
     names: tuple[str, ...]
-    _hash: int = field(init=False, repr=False, compare=False)  # every call hashes its meshes
+    _hash: int = field(init=False, repr=False, compare=False)  # Every call hashes its meshes.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_hash", hash((self.ranks, self.shape)))
@@ -36,7 +41,10 @@ class Mesh:
         return self.ranks[sum(c * self.stride(a) for a, c in enumerate(coordinates))]
 
     def with_axis(self, extent: int) -> Mesh:
-        """For geometry alone: the new, last axis cuts tensors, but has no ranks of its own."""
+        """Appends an axis that divides tensors further but has no ranks, as chunks do.
+
+        The result is good only for computing the shapes and offsets of shards.
+        """
         return Mesh((), (*self.shape, extent), (*self.names, ""))
 
     @property
@@ -44,7 +52,7 @@ class Mesh:
         return (Replicate(),) * len(self.shape)
 
     def group_ranks(self, rank: int, axis: int) -> tuple[int, ...]:
-        """The ranks whose coordinates differ from `rank`'s along `axis` alone, in mesh order."""
+        """Returns the ranks that differ from `rank` along `axis` alone, in mesh order."""
         stride = self.stride(axis)
         first = self.ranks.index(rank) - self.coordinates(rank)[axis] * stride
         return self.ranks[first : first + self.shape[axis] * stride : stride]
@@ -66,10 +74,11 @@ class Replicate:
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """Tensor axis `dim`, seen as [outer, ranks, rest], gives each rank one slice of the middle.
+    """Each rank holds one slice of tensor axis `dim`.
 
-    `outer` is 1 for plain blocks. It is larger under another mesh axis, or after a reshape has
-    merged an axis in front of the sharded one.
+    The axis is viewed as [outer, ranks, rest], and rank r holds [:, r, :]. `outer` is 1 for
+    contiguous blocks. It is larger if another mesh axis shards the same tensor axis first, or if a
+    reshape has merged an axis in front of the sharded one.
     """
 
     dim: int
@@ -78,7 +87,7 @@ class Shard:
 
 @dataclass(frozen=True, slots=True)
 class Partial:
-    """The tensor is what combining the ranks' values would give."""
+    """Each rank holds a partial result. Reducing them with `combiner` would give the tensor."""
 
     combiner: Combiner
 
@@ -94,7 +103,7 @@ class Sharding:
     mesh: Mesh
     placements: Placements
     ndim: int
-    _hash: int = field(init=False, repr=False, compare=False)  # every call hashes its arguments'
+    _hash: int = field(init=False, repr=False, compare=False)  # Every call hashes its shardings.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_hash", hash((self.mesh, self.placements)))
@@ -103,14 +112,14 @@ class Sharding:
         return self._hash
 
     def axes_on(self, dim: int) -> tuple[int, ...]:
-        """The mesh axes that shard `dim` into plain blocks, the outermost first."""
+        """Returns the mesh axes that shard `dim` into plain blocks, the outermost first."""
         shards = {a: p for a, p in enumerate(self.placements) if isinstance(p, Shard)}
         outer = {a: p.outer for a, p in shards.items() if p.dim == dim and isinstance(p.outer, int)}
         return tuple(sorted(outer, key=outer.__getitem__))
 
     @property
     def entries(self) -> tuple[str | tuple[str, ...] | None, ...]:
-        """As `DeviceMesh.sharding` takes them."""
+        """The arguments from which `DeviceMesh.sharding` would make this sharding."""
         names = (tuple(self.mesh.names[a] for a in self.axes_on(d)) for d in range(self.ndim))
         return tuple(axes if len(axes) > 1 else axes[0] if axes else None for axes in names)
 

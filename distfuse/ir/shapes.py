@@ -1,4 +1,8 @@
-"""Shapes, the indices into them, and their layouts in memory."""
+"""Index arithmetic on symbolic shapes, and strided layouts in memory.
+
+View ops use it to map indices, the planner to find strided views, and code generation to compute
+addresses.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +19,13 @@ Dims: TypeAlias = tuple[int, ...]
 
 
 def flatten(index: Sequence[Int], shape: Sequence[Int]) -> Int:
-    """The position of an element in row-major order."""
+    """Returns the position of an element in row-major order."""
     parts = [i * product(shape[d + 1 :]) for d, i in enumerate(index) if i != 0]
     return parts[0] if len(parts) == 1 else total(parts)
 
 
 def unflatten(position: Int, shape: Sequence[Int]) -> Index:
-    """The inverse of `flatten`, for a position that is in range."""
+    """Inverts `flatten`, for a position that is in range."""
     if 0 in shape:
         return (0,) * len(shape)
     index: list[Int] = []
@@ -34,7 +38,11 @@ def unflatten(position: Int, shape: Sequence[Int]) -> Index:
 
 @memoised
 def reshape_groups(source: Shape, target: Shape) -> tuple[tuple[Dims, Dims], ...]:
-    """The shortest runs of axes that hold the same elements in both shapes. Ones are left out."""
+    """Pairs up the shortest runs of axes that hold the same elements in both shapes.
+
+    For [6, 4, 5] and [2, 3, 20] it returns ((0,), (0, 1)) and ((1, 2), (2,)). Axes of extent 1 are
+    left out.
+    """
     left, right = ([d for d, n in enumerate(shape) if n != 1] for shape in (source, target))
     groups: list[tuple[Dims, Dims]] = []
     if not equal(product(source), 0):
@@ -53,7 +61,7 @@ def reshape_groups(source: Shape, target: Shape) -> tuple[tuple[Dims, Dims], ...
 
 @memoised
 def reindex(index: Index, shape: Shape, other: Shape) -> Index:
-    """The index in `other` of the element that has the same row-major position."""
+    """Maps an index in `shape` to the index in `other` that has the same row-major position."""
     result: list[Int] = [0] * len(other)
     for dims, other_dims in reshape_groups(shape, other):
         if len(dims) == len(other_dims) == 1:
@@ -70,7 +78,7 @@ def pick(entries: Sequence[Int], dims: Dims) -> tuple[Int, ...]:
 
 
 def with_entry(entries: Sequence[Int], dim: int, *new: Int) -> tuple[Int, ...]:
-    """A shape or an index, with `new` in place of its entry at `dim`."""
+    """Returns a shape or an index with `new` in place of its entry at `dim`."""
     return (*entries[:dim], *new, *entries[dim + 1 :])
 
 
@@ -80,14 +88,14 @@ def inverse(permutation: Dims) -> Dims:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """Where a tensor's elements lie, counted in elements from the start of a buffer."""
+    """The strides and the offset of a tensor within a buffer, counted in elements."""
 
     strides: tuple[Int, ...]
     offset: Int = 0
 
     @staticmethod
     def dense(shape: Shape, order: Dims | None = None) -> Layout:
-        """Without gaps. `order` lists the axes from slowest to fastest; None is row-major."""
+        """Returns a layout without gaps. `order` has the slowest axis first; None is row-major."""
         order = tuple(range(len(shape))) if order is None else order
         strides = {d: product(shape[e] for e in order[k + 1 :]) for k, d in enumerate(order)}
         return Layout(tuple(strides[d] for d in range(len(shape))))
@@ -97,7 +105,7 @@ class Layout:
         return all(n == 1 or a == b for n, a, b in zip(shape, self.strides, wanted, strict=True))
 
     def order(self) -> Dims:
-        """The axes from slowest to fastest, in this call."""
+        """Returns the axes from slowest to fastest, by the strides of the current call."""
         return tuple(sorted(range(len(self.strides)), key=lambda d: -current(self.strides[d])))
 
     def address(self, index: Index) -> Int:

@@ -1,4 +1,8 @@
-"""Laws that replace a node with something simpler. None drops a rounding that was written."""
+"""Algebraic simplification and constant folding, which `Builder` applies to each new node.
+
+A law looks at one node, whose operands are already simplified, and may return an equal value to use
+in its place. No law removes a rounding that the program asked for.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ class NodeFactory(Protocol):
 
 
 def simplify(b: NodeFactory, node: Node) -> Value | None:
-    """A value equal to the node's result, if a law applies."""
+    """Returns a simpler value that equals the node's result, or None if no law applies."""
     op, result = node.op, node.results[0]
     if isinstance(op, Copy) or not isinstance(op, Pointwise | View | Reduce):
         return None
@@ -41,7 +45,7 @@ def simplify(b: NodeFactory, node: Node) -> Value | None:
 
 
 def constant_in(value: Value) -> Number | Expr | None:
-    """The one constant that fills `value`, if there is one."""
+    """Returns the constant if `value` is a constant or a broadcast of one, and otherwise None."""
     node = value.node.args[0].node if isinstance(value.node.op, Broadcast) else value.node
     return node.op.value if isinstance(node.op, Constant) else None
 
@@ -91,17 +95,17 @@ def _simplify_reduction(b: NodeFactory, op: Reduce, x: Value, result: Value) -> 
         return b.add(Reshape(result.shape), x)
     if op.combiner == SUM and (chosen := _sum_of_one_hot(b, op, x, result)):
         return chosen
-    spread = x.node.op
+    producer = x.node.op
     if (
-        isinstance(spread, Broadcast)
-        and set(spread.dims).isdisjoint(op.dims)
+        isinstance(producer, Broadcast)
+        and set(producer.dims).isdisjoint(op.dims)
         and op.combiner != PROD
     ):
-        dims = tuple(map(op.kept(x.ndim).index, spread.dims))
+        dims = tuple(map(op.kept(x.ndim).index, producer.dims))
         each = b.add(Broadcast(result.shape, dims), *x.node.args)
         if op.combiner != SUM or x.dtype.category is Category.BOOL:
             return each
-        if x.dtype.category is not Category.COMPLEX:  # whose products make NaN of infinities
+        if x.dtype.category is not Category.COMPLEX:  # Complex multiplication turns inf to NaN.
             count = b.add(
                 Cast(x.dtype), b.constant(product(x.shape[d] for d in op.dims), DType.i64)
             )
@@ -110,19 +114,22 @@ def _simplify_reduction(b: NodeFactory, op: Reduce, x: Value, result: Value) -> 
 
 
 def _sum_of_one_hot(b: NodeFactory, op: Reduce, x: Value, result: Value) -> Value | None:
-    """Summed over i, where(i == k, v, 0) is v if k is in range. Cross-entropy's gradient has it."""
+    """Rewrites the sum over i of where(i == k, v, 0) to where(k in range, v, 0).
+
+    The gradient of cross-entropy has this pattern.
+    """
     if not isinstance(x.node.op, Where) or x.node.args[0].node.op != fn.EQ:
         return None
     test, chosen, other = x.node.args
-    spreads = [value.node for value in (*test.node.args, chosen)]
-    axes = [node.op.dims for node in spreads if isinstance(node.op, Broadcast)]
-    if len(axes) < 3 or axes[0] != op.dims or not isinstance(spreads[0].args[0].node.op, Iota):
+    broadcasts = [value.node for value in (*test.node.args, chosen)]
+    axes = [node.op.dims for node in broadcasts if isinstance(node.op, Broadcast)]
+    if len(axes) < 3 or axes[0] != op.dims or not isinstance(broadcasts[0].args[0].node.op, Iota):
         return None
     if constant_in(other) != 0 or op.dims[0] in (*axes[1], *axes[2]):
         return None
     k, v = (
         b.add(Broadcast(result.shape, tuple(map(op.kept(x.ndim).index, dims))), *node.args)
-        for node, dims in zip(spreads[1:], axes[1:])
+        for node, dims in zip(broadcasts[1:], axes[1:])
     )
     low, high = (_filled(b, k, bound) for bound in (0, x.shape[op.dims[0]]))
     inside = b.add(fn.BITWISE_AND, b.add(fn.GE, k, low), b.add(fn.LT, k, high))
@@ -159,7 +166,7 @@ def _simplify_pointwise(
 
 
 def _toward_zero(floored: Callable[[Int, Int], Int]) -> Callable[[Int, Int], Int | None]:
-    """C's division or remainder, from Python's."""
+    """Derives C's truncating division or remainder from Python's flooring one."""
 
     def divide(a: Int, b: Int) -> Int | None:
         if not less(0, b):
@@ -169,7 +176,7 @@ def _toward_zero(floored: Callable[[Int, Int], Int]) -> Callable[[Int, Int], Int
     return divide
 
 
-# Sizes that are computed from sizes stay symbolic.
+# Arithmetic on sizes folds into symbolic expressions, so that its results can be sizes too.
 _ON_EXTENTS: dict[Op, Callable[..., Int | None]] = {
     fn.NEG: operator.neg,
     fn.ABS: lambda a: maximum(a, -a),

@@ -1,4 +1,7 @@
-"""Builds a graph again, once more is known of its sizes or its inputs."""
+"""Rewrites a graph once more is known of its sizes or its inputs, which simplifies it further.
+
+The planner calls these after partitioning, and for the body of each loop over chunks.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,8 @@ from distfuse.ir.tensor_type import TensorType
 
 
 def with_sizes(graph: Graph, values: Mapping[Symbol, Int]) -> Graph:
+    """Substitutes `values` for symbolic sizes in every op, including those in loop bodies."""
+
     def fixed(x: Any) -> Any:
         if isinstance(x, Op | TensorType | Layout):
             return replace(x, **{field.name: fixed(getattr(x, field.name)) for field in fields(x)})

@@ -1,1 +1,14 @@
-"""The primitives. Each declares its factor rule, its PyTorch reference and its CUDA form."""
+"""The primitives, each declared in one place with its factor rule and its PyTorch reference.
+
+The frontends build graphs from these, except for the last group, which the partitioner adds.
+
+- `leaves`: inputs, constants and iotas.
+- `pointwise`, `random`: elementwise functions with their C++ expressions. `reference_math` has
+  their references where PyTorch's own function will not do.
+- `views`, `indexing`: data movement by index arithmetic, and by indices in a tensor.
+- `reduce`: reductions.
+- `library`, `attention`, `scan_sort`, `fallback`, `seeds`: calls that PyTorch runs.
+- `copies`: kernel boundaries and writes to arguments.
+- `annotations`: requests for a sharding or for chunking.
+- `collectives`, `chunks`: communication and loops over chunks, which only a rank's graph has.
+"""

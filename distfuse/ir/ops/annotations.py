@@ -1,4 +1,4 @@
-"""Primitives that leave a global tensor as it is, and say where or how it is to be computed."""
+"""Identity ops on global tensors that tell `mesh` where or how a value is to be computed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from distfuse.ir.shapes import Index, Shape
 
 @dataclass(frozen=True)
 class Annotation(Op):
-    """Partitioning leaves none."""
+    """An identity op that carries a request to the partitioner, which removes it."""
 
     def factors(self, *shapes: Shape) -> Factors:
         return Factors.elementwise(len(shapes[0]))
@@ -26,17 +26,19 @@ class Annotation(Op):
 
 @dataclass(frozen=True)
 class Reshard(Annotation):
+    """Gives its operand this sharding, which may be on another mesh."""
+
     sharding: Sharding
 
 
 @dataclass(frozen=True)
 class Relocate(Annotation):
-    """To the mesh of its readers, in whichever sharding suits."""
+    """Moves its operand to the mesh of its readers, and leaves the sharding to propagation."""
 
 
 @dataclass(frozen=True)
 class InChunks(Annotation, View):
-    """Asks that its readers run in `count` chunks along `dim`."""
+    """Asks that its readers run in `count` chunks along `dim`, to overlap with communication."""
 
     dim: int
     count: int

@@ -1,4 +1,8 @@
-"""Scaled dot-product attention, by the best of PyTorch's kernels that returns a log-sum-exp."""
+"""Scaled dot-product attention and its backward pass, as library calls.
+
+Each call runs the best of PyTorch's kernels that suits its operands and returns a log-sum-exp, or
+else plain tensor math.
+"""
 
 from __future__ import annotations
 
@@ -24,25 +28,27 @@ from distfuse.ir.tensor_type import TensorType
 
 aten = torch.ops.aten
 
-_TOKEN_MAJOR = (0, 2, 1, 3)  # given operands in this order, all of the kernels answer in it
+_TOKEN_MAJOR = (0, 2, 1, 3)  # Given operands in this order, every kernel returns results in it.
+# The factor labels of a 4-D tensor, the log-sum-exp, the RNG state and the heads' positions.
 _HEADS, _ROWS, _STATE, _POSITIONS = (0, 1, None, None), (0, 1, None), (None,), (0, 1)
 _WIDTH_STEP, _FLASH_MAX_WIDTH = 8, 256
 _STRIDE_STEP = 8  # elements: 16 bytes of the narrowest dtype
-_EFFICIENT_ROW_STEP = 32  # it pads each head's log-sum-exp to a multiple of this
+_EFFICIENT_ROW_STEP = 32  # The efficient kernel pads each head's log-sum-exp to a multiple of this.
 
 
 class _Kernel(Enum):
     FLASH = auto()
     FLASH_FOR_CPU = auto()
     EFFICIENT = auto()
-    DEFINITION = auto()  # stores all the scores
+    DEFINITION = auto()  # plain tensor math, which stores all the scores
 
 
 @dataclass(frozen=True)
 class _Attention(Library):
-    """The first operands are query, key and value, each [batch, heads, length, width].
+    """The base of both passes. They start with q, k and v, each [batch, heads, length, width].
 
-    With dropout on a mesh, the last one is [batch, heads] and holds each head's global position.
+    With dropout on a mesh, the last operand is [batch, heads] and holds each head's global
+    position.
     """
 
     dropout: float
@@ -51,7 +57,7 @@ class _Attention(Library):
 
     @property
     def has_effects(self) -> bool:
-        """This also keeps either pass out of a loop over chunks, where its mask could differ."""
+        """Dropout is an effect. This also keeps it out of chunk loops, which would alter masks."""
         return self.dropout > 0
 
     def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
@@ -71,12 +77,12 @@ class _Attention(Library):
         return self.operand_order(result, ndim)
 
     def flops(self, *shapes: Shape) -> Int:
-        """Two products forward and five backward, of which a causal mask saves half."""
-        products = 5 if isinstance(self, AttentionBackward) else 2
-        return products * (2 - self.causal) * product(shapes[0]) * shapes[1][2]
+        """Counts two matmuls forward and five backward, of which a causal mask saves half."""
+        matmuls = 5 if isinstance(self, AttentionBackward) else 2
+        return matmuls * (2 - self.causal) * product(shapes[0]) * shapes[1][2]
 
     def _kernel(self, q: Tensor, k: Tensor, v: Tensor) -> _Kernel:
-        """Both passes must choose alike, since each kernel draws its own dropout mask."""
+        """Chooses a kernel. Both passes must agree, since each kernel has its own dropout mask."""
         width = q.shape[3]
         if not q.numel() or not k.numel() or v.shape[3] != width:
             return _Kernel.DEFINITION
@@ -100,7 +106,7 @@ class _Attention(Library):
         return scores.masked_fill(q.new_ones(scores.shape[2:], dtype=torch.bool).triu(1), -math.inf)
 
     def _dropout_factors(self, weights: Tensor, state: Sequence[Tensor]) -> Tensor | int:
-        """`state` is the seed and offset, and on a mesh the heads' positions."""
+        """Returns the scaled dropout mask. `state` is (seed, offset), then any head positions."""
         if not state:
             return 1
         (seed, offset), (batch, heads, queries, keys) = state[0], weights.shape
@@ -113,7 +119,7 @@ class _Attention(Library):
 
 @dataclass(frozen=True)
 class Attention(_Attention):
-    """Gives the output, its log-sum-exp and, with dropout, two integers that fix the mask.
+    """Returns the output, its log-sum-exp and, with dropout, the seed and offset of the mask.
 
     With dropout on a mesh, its fourth operand is a seed that the ranks have in common.
     """
@@ -145,7 +151,9 @@ class Attention(_Attention):
             case _Kernel.FLASH_FOR_CPU:
                 kernel = aten._scaled_dot_product_flash_attention_for_cpu
                 output, log_sum_exp = kernel(*args, 0.0, self.causal, scale=scale)
-                if q.itemsize == 2:  # its exponential may be too rough for a float32 result
+                if (
+                    q.itemsize == 2
+                ):  # The 16-bit kernel's exp may be too rough for a float32 result.
                     _, log_sum_exp = kernel(*map(_widened, args), 0.0, self.causal, scale=scale)
                 return output, log_sum_exp
             case _Kernel.EFFICIENT:
@@ -165,10 +173,14 @@ class Attention(_Attention):
 
 @dataclass(frozen=True)
 class AttentionBackward(_Attention):
-    """Gives three gradients. Also takes the output, its gradient and the other results."""
+    """Returns the gradients of q, k and v.
+
+    After those three it takes the output, the output's gradient, and `Attention`'s other results.
+    """
 
     def factors(self, *shapes: Shape) -> Factors:
-        """Flash attention repeats a mask only on the same shard, which the log-sum-exp shows."""
+        # Flash attention reproduces a dropout mask only on the shard that the forward pass had.
+        # The log-sum-exp still has that sharding, so it leads.
         operands = (*(_HEADS,) * 5, _ROWS, _STATE, _POSITIONS)[: len(shapes)]
         return Factors(operands, (_HEADS,) * 3, leader=5 if self.dropout else None)
 
@@ -208,7 +220,7 @@ class AttentionBackward(_Attention):
 
 
 def with_aligned_strides(x: Tensor) -> Tensor:
-    """An axis of extent 1 may have any stride, yet attention's kernels check it like the others."""
+    """Aligns the strides of axes of extent 1, which are arbitrary but which the kernels check."""
     if x.ndim != 4 or 1 not in x.shape:
         return x
     aligned = [stride + -stride % _STRIDE_STEP for stride in x.stride()[:3]] + [1]
@@ -217,7 +229,7 @@ def with_aligned_strides(x: Tensor) -> Tensor:
 
 
 def _padded(x: Tensor) -> Tensor:
-    """To a width that flash attention takes."""
+    """Pads the head width to a multiple that flash attention accepts."""
     padding = -x.shape[3] % _WIDTH_STEP
     return F.pad(x, (0, padding)) if padding else x
 

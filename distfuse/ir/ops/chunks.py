@@ -1,4 +1,7 @@
-"""A graph that runs once for each chunk of some tensors."""
+"""The loop that runs a subgraph once for each chunk, to overlap compute with communication.
+
+`mesh.overlap` decides on such loops, and `planner.comm_schedule` turns each into host IR.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,14 @@ _ALIGNMENT = 16  # bytes
 
 @dataclass(frozen=True, eq=False)
 class ForEachChunk(Effect):
-    """Its operands are the inputs of the `body`. Its results have a row for each chunk's output.
+    """Runs `body` `count` times, with the chunk's number in `index`.
 
-    The body's communications fall into `phases`. Chunk c runs phase p at tick c + p, so that one
-    chunk computes while the next one communicates. `last_phase` has what follows them all.
+    The operands are the body's inputs. Each result stacks one of the body's outputs, with a flat
+    row for each chunk.
+
+    The loop is software-pipelined. `phases` has the phase of each communication in the body, and
+    `last_phase` that of the work after them all. Chunk c runs phase p at tick c + p, so that one
+    chunk computes while the next one communicates.
     """
 
     body: Graph
@@ -39,6 +46,6 @@ class ForEachChunk(Effect):
 
 
 def _row_length(chunk: TensorType) -> Int:
-    """Padded, so that each row is aligned as a buffer of its own would be."""
+    """Pads a chunk's length, so that each row is aligned as a buffer of its own would be."""
     length, unit = product(chunk.shape), _ALIGNMENT // chunk.dtype.itemsize
     return length if divides(unit, length) else ceildiv(length, unit) * unit

@@ -1,4 +1,7 @@
-"""Primitives that move local tensors between ranks."""
+"""Collectives and point-to-point transfers, on the local tensors of one rank.
+
+The partitioner inserts them. Each becomes a `Communicate` and a `Wait` in the host IR.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ NOTHING = TensorType(DType.u8, (0,))  # the result of a node that has only effec
 
 @dataclass(frozen=True)
 class Effect(Opaque):
-    """On local tensors. The host program runs it, in order with the others."""
+    """An op on local tensors that the host program runs, in order with the other effects."""
 
     @property
     def has_effects(self) -> bool:
@@ -38,7 +41,7 @@ class Effect(Opaque):
 class Communication(Effect):
     @abstractmethod
     def group_ranks(self, rank: int) -> tuple[int, ...]:
-        """The ranks of the group through which `rank` takes part."""
+        """Returns the ranks of the process group through which `rank` takes part."""
 
     @property
     def name(self) -> str:
@@ -47,7 +50,7 @@ class Communication(Effect):
 
 @dataclass(frozen=True)
 class Collective(Communication):
-    """Among the ranks along one mesh axis, on tensors of the same shape."""
+    """A collective among the ranks along one mesh axis, whose operands have the same shape."""
 
     mesh: Mesh
     axis: int
@@ -60,7 +63,7 @@ class Collective(Communication):
 
     @staticmethod
     def traffic(ranks: int) -> Fraction:
-        """How many times the size of its operand each rank receives, on a ring."""
+        """Returns the bytes that each rank receives per byte of its operand, on a ring."""
         return Fraction(ranks - 1, ranks)
 
     def __str__(self) -> str:
@@ -82,7 +85,7 @@ class AllGather(Collective):
 
 @dataclass(frozen=True)
 class AllToAll(Collective):
-    """Entry i of the first axis goes to the i-th rank, and comes from it."""
+    """Sends entry i of the first axis to the i-th rank, and receives that entry from it."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class Combining(Collective):
 
 @dataclass(frozen=True)
 class AllReduce(Combining):
-    """Combines the ranks' tensors."""
+    """Reduces the ranks' tensors in place, and gives every rank the result."""
 
     def overwrites(self, k: int) -> bool:
         return True
@@ -107,7 +110,7 @@ class AllReduce(Combining):
 
 @dataclass(frozen=True)
 class ReduceScatter(Combining):
-    """Combines the ranks' tensors; each rank gets its own entry of the first axis."""
+    """Reduces the ranks' tensors, and gives each rank its own entry of the first axis."""
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         (x,) = operands
@@ -116,7 +119,7 @@ class ReduceScatter(Combining):
 
 @dataclass(frozen=True)
 class ReduceTo(Combining):
-    """Combines the ranks' tensors for the one at coordinate `root` alone."""
+    """Reduces the ranks' tensors in place, for the rank at coordinate `root` alone."""
 
     root: int
 
@@ -130,7 +133,7 @@ class ReduceTo(Combining):
 
 @dataclass(frozen=True)
 class Coalesced(Communication):
-    """Collectives of one team that start as one. Each has an operand and a result."""
+    """A bucket of collectives of one group, launched as one. Each has an operand and a result."""
 
     members: tuple[Collective, ...]
     origins: tuple[Origin, ...]
@@ -155,7 +158,7 @@ class SendRecv(Communication):
     Each operand goes to a rank in `sends`; each result comes from one in `receives`.
     """
 
-    pattern: str  # what the shares add up to: Scatter, Gather or SendReceive
+    pattern: str  # what the ranks do together: Scatter, Gather or SendReceive
     ranks: tuple[int, ...]
     sends: tuple[int, ...]
     receives: tuple[tuple[int, TensorType], ...]
@@ -179,7 +182,7 @@ class SendRecv(Communication):
 
 @dataclass(frozen=True)
 class BroadcastFrom(Communication):
-    """From the first of the `ranks`, which alone has an operand, to the others."""
+    """Broadcasts from the first of the `ranks`, which alone has an operand, to the others."""
 
     ranks: tuple[int, ...]
     type: TensorType

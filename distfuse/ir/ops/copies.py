@@ -1,4 +1,8 @@
-"""Copies that must reach memory."""
+"""Copies that must reach global memory: kernel boundaries, and the handling of mutated arguments.
+
+The graph stays functional. A write to an argument is an `Update` node, which the segmenter orders
+after the reads of the old values.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,12 @@ from distfuse.ir.ops.pointwise import Copy
 
 @dataclass(frozen=True, eq=False)
 class Boundary(Copy):
-    """Only later kernels read its result."""
+    """A copy that only later kernels may read, which is how `segment_set` forces a cut."""
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot(Copy):
-    """An argument's values at this point, where writes to another argument may change them."""
+    """A copy of an argument as it is now, since writes to an overlapping argument may change it."""
 
     @property
     def has_effects(self) -> bool:
@@ -25,8 +29,9 @@ class Snapshot(Copy):
 class Update(Copy):
     """A copy into the buffer of the argument at `position`.
 
-    Every read of that argument sees its old values. Only snapshots tell when the write happens,
-    and only if it is `in_order`.
+    Every read of that argument in the graph sees its old values. Only a `Snapshot` can observe when
+    the write happens, so an update that is `in_order` keeps its place among the effects. The others
+    are moved to the end.
     """
 
     position: int

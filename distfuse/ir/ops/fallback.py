@@ -1,4 +1,7 @@
-"""Library calls that stand for PyTorch operators without a primitive."""
+"""Fallback ops: library calls to PyTorch operators for which there is no primitive.
+
+`pytorch.lower` makes them. It gives each a factor rule where it can, so they can be sharded too.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +20,17 @@ from distfuse.ir.ops.reduce import MIN
 from distfuse.ir.shapes import Dims, Layout, Shape
 from distfuse.ir.tensor_type import TensorType
 
-OBJECT = NOTHING  # the type of whatever else such calls pass to each other
+OBJECT = NOTHING  # the type of anything other than a tensor that fallback ops pass on
 
 
 @dataclass(frozen=True)
 class Port:
-    """An operand or a result, as PyTorch had it."""
+    """The metadata of one operand or result of a fallback op, as PyTorch traced it."""
 
     type: TensorType  # global
-    order: Dims
-    labels: Labels
-    has_gaps: bool = False  # or repeats, so that more than one layout will do
+    order: Dims  # of its axes in memory, slowest first
+    labels: Labels  # in the op's factor rule
+    has_gaps: bool = False  # It was not dense when traced, so it need not be now.
 
     def divided(self, shares: Mapping[int, Int]) -> TensorType:
         axes = zip(self.labels, self.type.shape)
@@ -37,7 +40,7 @@ class Port:
 
 @dataclass(frozen=True, eq=False)
 class Fallback(Library):
-    """`function` takes the values of `sizes` and the operands, and gives a list of results."""
+    """A call of `function(values of sizes, operands)`, which returns a list of results."""
 
     name: str
     function: Callable[[Sequence[int], Sequence[Any]], Sequence[Any]]
@@ -57,7 +60,7 @@ class Fallback(Library):
         return Factors(operands, results, self.combiner, proportional=True, leader=self.leader)
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        """A result shrinks as the operands with its factors have."""
+        """Divides each factor of the results by as much as sharding has divided the operands'."""
         shares = {
             label: whole // part
             for port, operand in zip(self.operands, operands, strict=True)
@@ -90,7 +93,7 @@ class Fallback(Library):
 
 @dataclass(frozen=True)
 class Require(Library):
-    """Fails unless its operand is true, without making the host wait for a GPU."""
+    """A device-side assertion that its operand is true. The host does not wait for it."""
 
     message: str
 

@@ -1,4 +1,8 @@
-"""Primitives whose positions along one axis come from a tensor. None is ever out of bounds."""
+"""Gather and scatter, whose indices along one axis come from a tensor.
+
+An index out of range is defined to touch no memory. Sharding the indexed axis relies on that, since
+each rank then sees indices that belong to the others.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from distfuse.ir.tensor_type import TensorType
 
 @dataclass(frozen=True)
 class Gather(Op):
-    """A table, and indices that match it on the other axes. One out of range gives zero."""
+    """Takes a table, and indices that match it on the other axes. An index out of range reads 0."""
 
     dim: int
 
@@ -35,7 +39,7 @@ class Gather(Op):
 
 @dataclass(frozen=True)
 class Scatter(Opaque):
-    """A tensor, then indices and values of one shape. An index out of range writes nothing."""
+    """Takes a base tensor, and indices and values of one shape. It ignores indices out of range."""
 
     dim: int
     adds: bool
@@ -58,16 +62,16 @@ class Scatter(Opaque):
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         base, index, values = _movable(args[0]), args[1].long(), _movable(args[2])
         extent = base.shape[self.dim]
-        spare = torch.cat([base, base.narrow(self.dim, 0, 1)], self.dim)  # takes stray writes
+        spare = torch.cat([base, base.narrow(self.dim, 0, 1)], self.dim)  # for stray writes
         index = index.masked_fill((index < 0) | (index >= extent), extent)
         write = spare.scatter_add if self.adds else spare.scatter
         return _seen_as(write(self.dim, index, values).narrow(self.dim, 0, extent), args[0].dtype)
 
 
 def _seen_as(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return x if x.dtype is dtype else x.view(dtype)  # such a view has no gradient
+    return x if x.dtype is dtype else x.view(dtype)  # A dtype view would drop the gradient.
 
 
 def _movable(x: torch.Tensor) -> torch.Tensor:
-    """PyTorch indexes float8 only as bytes."""
+    """Views float8 as bytes, since PyTorch cannot index it otherwise."""
     return x.view(torch.uint8) if DType(x.dtype) in (DType.f8e4m3, DType.f8e5m2) else x

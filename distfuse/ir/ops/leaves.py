@@ -1,4 +1,4 @@
-"""Primitives without operands."""
+"""Primitives without operands, at which every graph starts: inputs, constants and iotas."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from distfuse.ir.placement import Sharding
 from distfuse.ir.shapes import Layout, Shape
 from distfuse.ir.tensor_type import TensorType
 
-SEED, OFFSET = -2, -1  # the positions of the random generator's state, which follows the arguments
+# The `Input` positions of the RNG state, which is passed after the user's arguments.
+SEED, OFFSET = -2, -1
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Leaf(Op):
 
 @dataclass(frozen=True)
 class Input(Leaf):
-    """An argument. A tensor has the layout of this rank's shard; a number has none."""
+    """An argument of the program. `layout` is that of this rank's shard, or None for a number."""
 
     position: int
     type: TensorType
@@ -45,7 +46,7 @@ class Input(Leaf):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Leaf):
-    """A scalar that is fixed once the call's sizes are."""
+    """A scalar that is either a number or an expression of the call's sizes."""
 
     value: Number | Expr
     of: DType
@@ -58,7 +59,7 @@ class Constant(Leaf):
         return torch.tensor(number, dtype=self.of.torch, device="cpu")
 
     def _key(self) -> tuple[object, DType]:
-        # By text, since 0.0 == -0.0 and nan != nan.
+        # Numbers are compared as text, since 0.0 == -0.0 and nan != nan.
         return (self.value if isinstance(self.value, Expr) else repr(self.value), self.of)
 
     def __eq__(self, other: object) -> bool:
@@ -73,7 +74,7 @@ class Constant(Leaf):
 
 @dataclass(frozen=True)
 class Iota(Leaf):
-    """0, 1, ..., length - 1."""
+    """The vector 0, 1, ..., length - 1."""
 
     length: Int
 

@@ -1,4 +1,7 @@
-"""Primitives that PyTorch's libraries run, and the matrix products among them."""
+"""Library calls, which PyTorch runs for us, and the matmuls among them.
+
+Each becomes a `LibraryCall` in the host IR, unless the segmenter fuses a matmul into a kernel.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +25,17 @@ from distfuse.ir.tensor_type import TensorType
 
 @dataclass(frozen=True)
 class Library(Opaque):
-    """Its reference is also what runs, on every backend."""
+    """An op whose `reference` is also its implementation, on every backend."""
 
     def flops(self, *shapes: Shape) -> Int:
-        """Of its matrix products."""
+        """Counts the floating-point operations of its matmuls, for the cost model."""
         return 0
 
 
 @dataclass(frozen=True)
 class Gemm(Library):
+    """The base of the matrix multiplications, which run in cuBLAS or in a generated kernel."""
+
     @abstractmethod
     def into(self, out: torch.Tensor, *args: torch.Tensor) -> None:
         """Writes the result into a contiguous buffer."""
@@ -38,11 +43,11 @@ class Gemm(Library):
     @property
     @abstractmethod
     def of_matrices(self) -> Callable[..., torch.Tensor]:
-        """The quickest call for operands with no batch. Its result is always contiguous."""
+        """The function with the least overhead for 2-D operands. Its result is contiguous."""
 
 
 def _is_matrix(shape: Shape, layout: Layout) -> bool:
-    """Whether BLAS takes the last two axes as they lie, and the others as one batch axis."""
+    """Whether BLAS can read the last two axes in place, and the others as one batch axis."""
     *batch, rows, columns = zip(shape, layout.strides, strict=True)
     batch = [(n, stride) for n, stride in batch if n != 1]
     folds = all(outer == n * inner for (_, outer), (n, inner) in pairwise(batch))
@@ -51,7 +56,7 @@ def _is_matrix(shape: Shape, layout: Layout) -> bool:
 
 @dataclass(frozen=True)
 class Linear(Gemm):
-    """[..., K] by a weight [N, K], plus an optional bias [N]."""
+    """Multiplies [..., K] by the transpose of a weight [N, K], and adds an optional bias [N]."""
 
     def factors(self, *shapes: Shape) -> Factors:
         *batch, k = range(len(shapes[0]))
@@ -82,7 +87,7 @@ class Linear(Gemm):
 
 @dataclass(frozen=True)
 class Matmul(Gemm):
-    """[..., M, K] by [..., K, N], with the same leading axes or none in the second."""
+    """Multiplies [..., M, K] by [..., K, N]. The second has the same batch axes, or none."""
 
     def factors(self, *shapes: Shape) -> Factors:
         *batch, m, k = range(len(shapes[0]))
@@ -127,7 +132,7 @@ class WideMatmul(Matmul):
 
     def into(self, out: torch.Tensor, *args: torch.Tensor) -> None:
         x, y = args
-        if not (x.is_cuda and x.numel() and y.numel()):  # only cuBLAS takes an `out_dtype`
+        if not (x.is_cuda and x.numel() and y.numel()):  # Only cuBLAS takes an `out_dtype`.
             torch.matmul(x.float(), y.float(), out=out)
         elif y.ndim == 2:
             torch.mm(x.flatten(0, -2), y, out_dtype=out.dtype, out=out.flatten(0, -2))

@@ -1,4 +1,8 @@
-"""Primitives that compute each element from the operands' elements at the same index."""
+"""The elementwise primitives, each with its PyTorch reference and its C++ expression.
+
+To add a function, declare it at the end of this file, and define it in `math.cuh` of
+`codegen/include` unless it is an operator.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +18,20 @@ from distfuse.ir.ops import reference_math
 from distfuse.ir.shapes import Dims
 from distfuse.ir.tensor_type import TensorType
 
-# A result's type, or what gives it from the operands' type, or None for the operands' type.
+# The result's type, a function of the operands' type that gives it, or None if they are the same.
 Returns: TypeAlias = DType | Callable[[DType], DType] | None
 
 
 @dataclass(frozen=True)
 class Function(Pointwise):
-    """Arithmetic on operands of one type. Floats narrower than f32 compute in f32 and round."""
+    """A function of operands of one type. Floats narrower than f32 compute in f32 and round."""
 
     name: str
     torch_form: Callable[..., torch.Tensor] = field(compare=False)
     cuda_form: str = field(compare=False)
     returns: Returns = None
     additive: bool = False  # f(a + b, c + d) = f(a, c) + f(b, d)
-    wraps: bool = False  # around, where integers overflow
+    wraps: bool = False  # Integers wrap around on overflow.
 
     def dtype(self, *operands: TensorType) -> DType:
         return self._result(operands[0].dtype)
@@ -91,12 +95,12 @@ class Cast(Pointwise):
 
 @dataclass(frozen=True)
 class CastTerms(Cast):
-    """Casts each rank's term of a pending sum, which is then completed in the new type."""
+    """Casts each rank's term of a partial sum, so that the ranks sum them in the new type."""
 
 
 @dataclass(frozen=True, eq=False)
 class Copy(Pointwise):
-    """The same values, in a buffer of their own if they are stored."""
+    """An identity op whose result gets a buffer of its own if it is stored."""
 
     order: Dims | None = None  # of the axes in memory, slowest first; None leaves it open
 
@@ -109,7 +113,7 @@ class Copy(Pointwise):
     def commutes_with(self, combiner: Combiner) -> bool:
         return True
 
-    # No two are equal, so none is merged with another.
+    # Copies compare by identity, so that common subexpression elimination never merges two.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
 
@@ -119,7 +123,7 @@ def _call(
     torch_form: Callable[..., torch.Tensor] | None = None,
     returns: Returns = None,
 ) -> Function:
-    """The function of this name in `math.cuh`."""
+    """Declares an op that calls the function of this name in `math.cuh`."""
     operands = ", ".join(f"{{{k}}}" for k in range(arity))
     return Function(name, torch_form or getattr(torch, name), f"{name}({operands})", returns)
 
@@ -151,7 +155,7 @@ MAXIMUM, MINIMUM = (
     _call("maximum", 2, reference_math.maximum),
     _call("minimum", 2, reference_math.minimum),
 )
-# The same values. They differ in which operand gets the gradient of a tie.
+# These compute the same values, but differ in which operand gets the gradient of a tie.
 RELU, CLAMP_MIN = replace(MAXIMUM, name="relu"), replace(MAXIMUM, name="clamp_min")
 CLAMP_MAX = replace(MINIMUM, name="clamp_max")
 MOD = _call("fmod", 2, reference_math.fmod)  # has the dividend's sign

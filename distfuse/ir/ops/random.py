@@ -1,6 +1,7 @@
-"""Random numbers, as functions of an element's position, a seed and an offset.
+"""Counter-based random numbers: pure functions of an element's position, a seed and an offset.
 
-Nothing else enters, so they do not depend on a schedule or a sharding. `random.cuh` is the twin.
+They therefore do not depend on the schedule or the sharding. `compose.draw` builds the operands,
+and `random.cuh` has the same functions for kernels.
 """
 
 from __future__ import annotations
@@ -18,11 +19,11 @@ from distfuse.ir.op import Evaluate, Pointwise
 from distfuse.ir.tensor_type import TensorType
 
 _WORD = 0xFFFFFFFF
-_PIECE = 1 << 16  # elements that the reference draws at a time, so that its steps stay in cache
+_PIECE = 1 << 16  # The reference draws this many elements at a time, so as to stay in cache.
 
 
 def philox(seed: Tensor, offset: Tensor, subsequence: Tensor) -> Tensor:
-    """Philox4x32-10's words, along a new last axis. All is int64, whose products wrap around."""
+    """Returns Philox4x32-10's four words along a new last axis. It relies on int64 wrapping."""
     (low_key, high_key), (a, b), (c, d) = map(_halves, (seed, offset, subsequence))
     for _ in range(10):
         first, second = _halves(a * 0xD2511F53), _halves(c * 0xCD9E8D57)
@@ -37,9 +38,10 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Random(Pointwise):
-    """One Philox subsequence gives a group of elements: four in f32, or two in f64.
+    """A random number. One Philox subsequence gives a group of them: four in f32, or two in f64.
 
-    The operands are i64: the subsequence, the place in its group, and one seed and one offset.
+    The operands are i64: the subsequence, the element's place in its group, the seed and the
+    offset.
     """
 
     of: DType
@@ -50,7 +52,7 @@ class Random(Pointwise):
 
     @abstractmethod
     def transform(self, fractions: Tensor) -> Tensor:
-        """The elements, from pairs [..., 2] of uniform numbers in (0, 1]."""
+        """Maps pairs [..., 2] of uniform numbers in (0, 1] to this op's distribution."""
 
     def dtype(self, *operands: TensorType) -> DType:
         return self.of
@@ -71,7 +73,7 @@ class Random(Pointwise):
 
 @dataclass(frozen=True)
 class Uniform(Random):
-    """On [0, 1)."""
+    """A uniform random number in [0, 1)."""
 
     def transform(self, fractions: Tensor) -> Tensor:
         return fractions.masked_fill(fractions == 1, 0)
@@ -82,7 +84,7 @@ class Uniform(Random):
 
 @dataclass(frozen=True)
 class Normal(Random):
-    """With mean 0 and variance 1, by the Box-Muller transform."""
+    """A normal random number with mean 0 and variance 1, by the Box-Muller transform."""
 
     def transform(self, fractions: Tensor) -> Tensor:
         radius, angle = (-2 * fractions[..., 0].log()).sqrt(), fractions[..., 1] * math.tau

@@ -1,4 +1,4 @@
-"""Reductions."""
+"""The reduction primitives, and the four combiners that they and the collectives use."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ MIN = Combiner("min", MINIMUM, math.inf, torch.amin)
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """Drops `dims`, which are sorted. The operand's type is one that arithmetic happens in."""
+    """Reduces and drops the axes `dims`, which are sorted.
+
+    The operand must already have an arithmetic type, so 16-bit floats are cast to f32 first.
+    """
 
     combiner: Combiner
     dims: Dims
@@ -48,9 +51,10 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class Partials(Reduce):
-    """The first step of a reduction that many blocks share: `parts` results along a new first axis.
+    """The first step of a split reduction, which stacks `parts` partial results on a new axis 0.
 
-    Which elements go to which part is the schedule's choice, so only their combination is defined.
+    The schedule chooses which elements go into which part, so only the parts' combination is
+    defined. The `split_reductions` pass introduces it.
     """
 
     parts: int

@@ -1,4 +1,7 @@
-"""PyTorch's functions, with the values that `math.cuh` gives where PyTorch traps or wavers."""
+"""References for the pointwise ops whose PyTorch function traps, is inaccurate or is inconsistent.
+
+Each gives the values that `math.cuh` gives, so constant folding and all backends agree.
+"""
 
 from __future__ import annotations
 
@@ -76,14 +79,14 @@ def log1p(x: Tensor) -> Tensor:
 def acos(x: Tensor) -> Tensor:
     if not x.is_complex():
         return torch.acos(x)
-    turned = torch.acosh(x)  # PyTorch's complex acos cancels near 1
+    turned = torch.acosh(x)  # PyTorch's complex acos loses accuracy near 1.
     accurate = torch.complex(turned.imag.abs(), -turned.real.copysign(x.imag))
     return torch.where(x.isfinite(), accurate, torch.acos(x))
 
 
 def erfcinv(x: Tensor) -> Tensor:
     quantile: Tensor = torch.special.ndtri(x.double() / 2)
-    return ((0 - quantile) / math.sqrt(2)).to(x.dtype)  # not negated, which would give -0 at 1
+    return ((0 - quantile) / math.sqrt(2)).to(x.dtype)  # Negating would give -0 at x = 1.
 
 
 def _traps(divisor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Library calls that need all of one axis: scans and sorts."""
+"""Scans, sorts and top-k: library calls along one axis, which therefore cannot be sharded."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from distfuse.ir.ops.library import Library
 from distfuse.ir.shapes import Shape, with_entry
 from distfuse.ir.tensor_type import TensorType
 
-_MAX_COMPARED = 32  # of more results, PyTorch's CUDA `topk` may sort the bits
+_MAX_COMPARED = 32  # For a larger k, PyTorch's CUDA `topk` may sort by bits (see `_argsort`).
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class ArgSort(_ScanOrSort):
 
 @dataclass(frozen=True)
 class TopK(_ScanOrSort):
-    """Gives values and their indices."""
+    """Returns the `k` largest or smallest values, and their indices."""
 
     k: Int
     largest: bool
@@ -73,6 +73,6 @@ class TopK(_ScanOrSort):
 
 
 def _argsort(x: torch.Tensor, dim: int, descending: bool, stable: bool) -> torch.Tensor:
-    """Any NaN is the greatest. CUDA sorts bits, by which one with its sign set is the least."""
+    """Sorts every NaN as the greatest. CUDA sorts by bits, which makes a negative NaN the least."""
     keys = torch.where(x.isnan(), torch.nan, x) if x.is_floating_point() else x
     return keys.argsort(dim=dim, descending=descending, stable=stable)

@@ -1,8 +1,8 @@
 """Seeds for library calls that draw from PyTorch's generators on a mesh.
 
 The ranks may be seeded alike or apart, yet replicas must draw the same numbers and shards different
-ones. So the ranks agree on one seed, and each call runs under a generator that is seeded from it
-and from the global position of its shard.
+ones. So the ranks agree on one seed (`compose.common_seed`), and each call runs under a generator
+that is seeded from it and from the global position of its shard.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from distfuse.ir.op import Evaluate, Factors
 from distfuse.ir.ops.library import Library
 from distfuse.ir.shapes import Shape
 
-_STREAM_STEP = 0x9E3779B97F4A7C15  # keeps streams far apart, also in the low 32 bits that CPUs use
-_ON_HOST = WeakIdKeyDictionary()  # reading a GPU's tensor waits for it, so each is read only once
+_STREAM_STEP = 0x9E3779B97F4A7C15  # It separates streams even in the low 32 bits that CPUs use.
+_ON_HOST = WeakIdKeyDictionary()  # Reading a GPU tensor synchronises, so each is read only once.
 
 
 @dataclass(frozen=True)
 class DrawSeeds(Library):
-    """A seed for each element of its operand, from this rank's own generator."""
+    """Draws a seed from this rank's own generator, and expands it to the operand's shape."""
 
     @property
     def has_effects(self) -> bool:

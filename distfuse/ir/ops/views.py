@@ -1,4 +1,7 @@
-"""Primitives that move elements, each defined by its index arithmetic."""
+"""Primitives that move elements. Each is defined by a map from its result's index to an operand's.
+
+A kernel composes these maps into its addresses, so a view costs no memory traffic of its own.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +65,10 @@ class Reshape(_ToShape):
 
 
 def divides_indices(node: Node) -> bool:
-    """Whether it merges axes. Each such view on a path may double an index expression's length."""
+    """Whether the node is a reshape that merges axes, and so needs `//` and `%` to index.
+
+    Each such view on a path may double the length of an index expression.
+    """
     if not isinstance(node.op, Reshape):
         return False
     return any(len(dims) > 1 for dims, _ in reshape_groups(node.args[0].shape, node.op.shape))
@@ -70,7 +76,10 @@ def divides_indices(node: Node) -> bool:
 
 @dataclass(frozen=True)
 class Broadcast(_ToShape):
-    """Adds axes; the operand's become `dims`. None stretches, so an extent of 1 is not special."""
+    """Adds axes, and makes the operand's axes the result's `dims`.
+
+    It never stretches an existing axis, so an extent of 1 has no special meaning.
+    """
 
     dims: Dims
 
@@ -115,7 +124,7 @@ class _AlongAxis(View):
 
 @dataclass(frozen=True)
 class Slice(_AlongAxis):
-    """`length` elements from `start` on, all of them in range."""
+    """Takes `length` elements along `dim`, from `start` and `step` apart. All must be in range."""
 
     start: Int
     length: Int
@@ -135,7 +144,7 @@ class Slice(_AlongAxis):
 
 @dataclass(frozen=True)
 class Cat(_AlongAxis):
-    """Also pads, with a broadcast constant as an operand."""
+    """Concatenates along `dim`. Padding is a `Cat` with a broadcast constant."""
 
     def extent(self, *operands: TensorType) -> Int:
         return sum(operand.shape[self.dim] for operand in operands)
