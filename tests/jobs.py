@@ -1,4 +1,4 @@
-"""Real jobs, started as their users would start them."""
+"""Starts real multi-process jobs as their users would: by a launcher, or by hand."""
 
 import contextlib
 import os
@@ -36,8 +36,8 @@ def add_up(length=8, ranks=everyone):
     return x.tolist()
 
 def call(length=8, is_new=False, ranks=everyone):
-    facts = (("the communication", "a sum"), ("argument 0", f"f32[{length}]"))
-    communicator.check_desync(ranks, Fingerprint.of(facts), is_new)
+    fields = (("the communication", "a sum"), ("argument 0", f"f32[{length}]"))
+    communicator.check_desync(ranks, Fingerprint.of(fields), is_new)
 
 def begin(timeout=60):
     add_up()
@@ -67,7 +67,7 @@ def free_port():
 
 
 def by_hand(command, ranks=2, **environ):
-    """A process for each rank, with PyTorch's variables and no launcher to watch over it."""
+    """Returns a command for each rank, with PyTorch's variables and without any launcher."""
     job = {"WORLD_SIZE": ranks, "MASTER_ADDR": "localhost", "MASTER_PORT": free_port()}
     return [(command, job | environ | {"RANK": rank}) for rank in range(ranks)]
 
@@ -86,7 +86,7 @@ def run(command, **environ):
 
 
 def run_together(commands):
-    """The result of each (command, variables), all run at once."""
+    """Runs all (command, variables) pairs at once, and returns their results."""
     with contextlib.ExitStack() as stack:
         started = []
         for command, environ in commands:
@@ -105,7 +105,7 @@ def run_together(commands):
 
 
 def assert_all_ended(result):
-    """The job has failed, and each rank that said `pid=...` is gone."""
+    """Asserts that the job has failed, and that each rank that printed `pid=...` is gone."""
     pids = re.findall(r"pid=(\d+)", result.stdout)
     assert result.returncode != 0 and pids, result.stderr
     deadline = time.monotonic() + 10  # a launcher does not wait for the ranks that it kills

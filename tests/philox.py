@@ -1,4 +1,4 @@
-"""Random numbers by their definition, in Python's integers."""
+"""An independent reference for the random ops: Philox4x32-10 in Python's integers."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Other processes, for what a cache hands from one to the next."""
+"""Runs scripts in fresh processes, to test what a cache carries from one process to the next."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def run_script(script, *arguments, ranks=None, **environ):
-    """What it printed. It must succeed."""
+    """Returns what the script printed, and fails if it did not succeed."""
     launcher = [ROOT / "launch/mpirun.sh", "-np", str(ranks)] if ranks else []
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with subprocess.Popen(

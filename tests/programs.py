@@ -1,4 +1,4 @@
-"""Random programs, each as a function of `fd.ops` and as its PyTorch twin.
+"""Random programs, each of which can run through `fd.ops` or in eager PyTorch.
 
 Values stay near 1, so that one tolerance fits all. No step depends on a size, except through the
 shapes of its operands, so one program serves inputs of many sizes.
@@ -11,9 +11,9 @@ import torch.nn.functional as F
 
 
 class Program:
-    def __init__(self, seed, length=8, ndim=3, products=True, indexing=False):
+    def __init__(self, seed, length=8, ndim=3, matmuls=True, indexing=False):
         self.seed, self.length, self.ndim = seed, length, ndim
-        self.steps = _STEPS + [_product] * products + _INDEXING * indexing
+        self.steps = _STEPS + [_matmul] * matmuls + _INDEXING * indexing
 
     def define(self, ops, *inputs, annotate=lambda x: x):
         """`annotate` gets each step's result, and must give the same global tensor."""
@@ -24,106 +24,104 @@ class Program:
 
     def _run(self, t, inputs, annotate=lambda x: x):
         """All values have the inputs' shape, so that any two can be combined."""
-        choose, values = random.Random(self.seed), list(inputs)
+        rng, values = random.Random(self.seed), list(inputs)
         for _ in range(self.length):
-            x, y = choose.choice(values[-3:]), choose.choice(values)
-            values.append(annotate(choose.choice(self.steps)(t, choose, x, y)))
-        last = choose.choice(_ENDINGS)(t, choose, values[-1])
+            x, y = rng.choice(values[-3:]), rng.choice(values)
+            values.append(annotate(rng.choice(self.steps)(t, rng, x, y)))
+        last = rng.choice(_ENDINGS)(t, rng, values[-1])
         return [
             last,
-            *choose.sample(values[len(inputs) : -1], choose.randrange(min(self.length, 2))),
+            *rng.sample(values[len(inputs) : -1], rng.randrange(min(self.length, 2))),
         ]
 
 
-def _dims(choose, x):
-    return sorted(choose.sample(range(x.ndim), choose.randint(1, x.ndim)))
+def _dims(rng, x):
+    return sorted(rng.sample(range(x.ndim), rng.randint(1, x.ndim)))
 
 
-def _order(choose, x):
-    return choose.sample(range(x.ndim), x.ndim)
+def _order(rng, x):
+    return rng.sample(range(x.ndim), x.ndim)
 
 
-def _arithmetic(t, choose, x, y):
-    return choose.choice(
-        [lambda: (x + y) * 0.5, lambda: t.tanh(x * y), lambda: t.tanh(x) - y * 0.5]
-    )()
+def _arithmetic(t, rng, x, y):
+    return rng.choice([lambda: (x + y) * 0.5, lambda: t.tanh(x * y), lambda: t.tanh(x) - y * 0.5])()
 
 
-def _centre(t, choose, x, y):
-    return y * 0.5 + t.tanh(t.sum(x, _dims(choose, x), True) * 0.1)
+def _centre(t, rng, x, y):
+    return y * 0.5 + t.tanh(t.sum(x, _dims(rng, x), True) * 0.1)
 
 
-def _softmax(t, choose, x, y):
-    dims = _dims(choose, x)
+def _softmax(t, rng, x, y):
+    dims = _dims(rng, x)
     e = t.exp(x - t.max(x, dims, True))
     return e / t.sum(e, dims, True) + y
 
 
-def _normalise(t, choose, x, y):
-    variance, mean = t.var_mean(x, _dims(choose, x))
+def _normalise(t, rng, x, y):
+    variance, mean = t.var_mean(x, _dims(rng, x))
     return (x - mean) * t.rsqrt(variance + 0.5)
 
 
-def _transposed(t, choose, x, y):
-    order = _order(choose, x)
+def _transposed(t, rng, x, y):
+    order = _order(rng, x)
     return t.permute(t.tanh(t.permute(x, order)), [order.index(d) for d in range(x.ndim)]) + y * 0.5
 
 
-def _scrambled(t, choose, x, y):
-    return t.reshape(t.permute(x, _order(choose, x)), t.sizes(y)) * 0.5 + y * 0.5
+def _scrambled(t, rng, x, y):
+    return t.reshape(t.permute(x, _order(rng, x)), t.sizes(y)) * 0.5 + y * 0.5
 
 
-def _flattened(t, choose, x, y):
-    d, sizes = choose.randrange(x.ndim - 1), t.sizes(x)
+def _flattened(t, rng, x, y):
+    d, sizes = rng.randrange(x.ndim - 1), t.sizes(x)
     merged = t.reshape(x, [*sizes[:d], sizes[d] * sizes[d + 1], *sizes[d + 2 :]])
     return t.reshape(merged - t.max(merged, [d], True) * 0.5, sizes)
 
 
-def _rolled(t, choose, x, y):
-    d, cut = choose.randrange(x.ndim), choose.randint(1, 3)
+def _rolled(t, rng, x, y):
+    d, cut = rng.randrange(x.ndim), rng.randint(1, 3)
     return t.cat([t.narrow(x, d, cut, None), t.tanh(t.narrow(y, d, 0, cut))], d)
 
 
-def _shifted(t, choose, x, y):
-    shift = choose.choice([-1, 1])
-    return t.pad(x, [0, 0] * choose.randrange(x.ndim) + [shift, -shift]) * 0.5 + y * 0.5
+def _shifted(t, rng, x, y):
+    shift = rng.choice([-1, 1])
+    return t.pad(x, [0, 0] * rng.randrange(x.ndim) + [shift, -shift]) * 0.5 + y * 0.5
 
 
-def _product(t, choose, x, y):
+def _matmul(t, rng, x, y):
     swap = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
     return t.tanh(t.matmul(t.tanh(t.matmul(x, t.permute(y, swap)) * 0.05), x) * 0.1)
 
 
-def _projected(t, choose, x, y):
-    """By a square matrix, as a linear layer would."""
+def _projected(t, rng, x, y):
+    """Multiplies by a square matrix, as a linear layer would."""
     first = t.sum(y, list(range(x.ndim - 2)), False) * 0.2
     weight = t.tanh(t.matmul(t.permute(first, [1, 0]), first) * 0.1) * 0.2
     return t.tanh(t.linear(x, weight))
 
 
-def _looked_up(t, choose, x, y):
-    d = choose.randrange(x.ndim)
-    return t.index_select(x, t.positions(x, d, choose.randint(2, 5)), d)
+def _looked_up(t, rng, x, y):
+    d = rng.randrange(x.ndim)
+    return t.index_select(x, t.positions(x, d, rng.randint(2, 5)), d)
 
 
-def _accumulated(t, choose, x, y):
-    d = choose.randrange(x.ndim)
-    return t.tanh(t.index_add(y, t.positions(x, d, choose.randint(2, 5)), x, d) * 0.5)
+def _accumulated(t, rng, x, y):
+    d = rng.randrange(x.ndim)
+    return t.tanh(t.index_add(y, t.positions(x, d, rng.randint(2, 5)), x, d) * 0.5)
 
 
-def _scanned(t, choose, x, y):
-    return t.tanh(t.cumsum(x, choose.randrange(x.ndim)) * 0.1)
+def _scanned(t, rng, x, y):
+    return t.tanh(t.cumsum(x, rng.randrange(x.ndim)) * 0.1)
 
 
 _INDEXING = [_projected, _projected, _looked_up, _accumulated, _scanned]
 _STEPS = [_arithmetic, _arithmetic, _centre, _softmax, _normalise, _transposed, _scrambled]
 _STEPS += [_flattened, _rolled, _shifted]
 _ENDINGS = [
-    lambda t, choose, x: x,
-    lambda t, choose, x: t.permute(x, _order(choose, x)),
-    lambda t, choose, x: t.max(x, _dims(choose, x), False),
-    lambda t, choose, x: t.sum(x * x, _dims(choose, x), False),
-    lambda t, choose, x: t.narrow(x, choose.randrange(x.ndim), 1, None),
+    lambda t, rng, x: x,
+    lambda t, rng, x: t.permute(x, _order(rng, x)),
+    lambda t, rng, x: t.max(x, _dims(rng, x), False),
+    lambda t, rng, x: t.sum(x * x, _dims(rng, x), False),
+    lambda t, rng, x: t.narrow(x, rng.randrange(x.ndim), 1, None),
 ]
 
 
@@ -176,14 +174,14 @@ class _Recorded:
         return self.ops.slice(x, starts, ends)
 
 
-def random_shape(choose, ndim=3):
-    return [choose.choice([1, 2, 3, 4, 5, 8, 12, 16, 33]) for _ in range(ndim)]
+def random_shape(rng, ndim=3):
+    return [rng.choice([1, 2, 3, 4, 5, 8, 12, 16, 33]) for _ in range(ndim)]
 
 
-def random_tensor(choose, shape, device):
-    """Dense, transposed, with gaps, misaligned or expanded."""
-    form, d = choose.randrange(8), choose.randrange(len(shape))
-    order = choose.sample(range(len(shape)), len(shape)) if form == 0 else range(len(shape))
+def random_tensor(rng, shape, device):
+    """Returns a tensor that is dense, transposed, has gaps, is misaligned or is expanded."""
+    form, d = rng.randrange(8), rng.randrange(len(shape))
+    order = rng.sample(range(len(shape)), len(shape)) if form == 0 else range(len(shape))
     padded = [n + (form in (1, 2) and k == d) * 3 for k, n in enumerate(shape)]
     x = torch.empty_permuted(padded, list(order), device=device).copy_(torch.randn(padded))
     x = x.narrow(d, int(form == 2), shape[d]) if form in (1, 2) else x

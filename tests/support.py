@@ -7,7 +7,7 @@ import torch
 import distfuse as df
 from distfuse.planner import host_ir
 
-# One rounding of the result, and some in its making.
+# These allow for one rounding of the result, and for some in the steps before it.
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
@@ -39,7 +39,7 @@ def widened(x):
 
 
 def assert_matches(results, expected, scale=None):
-    """Floats may be off by their type's tolerance, of the value plus `scale`: the typical value."""
+    """Floats may be off by their type's tolerance times (the value + `scale`, a typical value)."""
     for result, wanted in zip(results, as_list(expected), strict=True):
         tolerance = TOLERANCES.get(result.dtype, 0)
         finite = wanted[wanted.isfinite()].double().abs()
@@ -69,7 +69,7 @@ def launches(fd, inputs):
 
 
 def work(fd, inputs):
-    """The kind of each kernel, library call and collective in the plan, as in "AllGather"."""
+    """Returns the kind of each kernel, library call and collective, such as "AllGather"."""
     return work_in(fd.explain(inputs))
 
 

@@ -1,11 +1,14 @@
-"""A case is plain data, whose `repr` is the Python that makes it again."""
+"""A fuzz case: a program with its inputs, as plain data whose `repr` is Python that rebuilds it.
+
+`generator` makes cases, `checking` runs them, and `shrinking` reduces those that fail.
+"""
 
 from dataclasses import MISSING, dataclass, field, fields
 
 import torch
 
 
-class Printed:
+class CompactRepr:
     def __repr__(self):
         values = ((f, getattr(self, f.name)) for f in fields(self))
         shown = (
@@ -20,13 +23,15 @@ data = dataclass(frozen=True, repr=False)
 
 
 @data
-class Ref(Printed):
+class Ref(CompactRepr):
+    """One result of the input or op call that has this name."""
+
     name: str
     result: int = 0
 
 
 @data
-class Size(Printed):
+class Size(CompactRepr):
     """The product of some of a tensor's sizes, taken at run time."""
 
     of: Ref
@@ -34,16 +39,16 @@ class Size(Printed):
 
 
 @data
-class Placed(Printed):
-    """A sharding: a grid of ranks, and for each tensor axis the grid axes that cut it."""
+class ShardingSpec(CompactRepr):
+    """A mesh as nested lists of ranks, and for each tensor axis the mesh axes that shard it."""
 
-    grid: list
-    cuts: list[list[int]]
+    mesh: list
+    mesh_axes: list[list[int]]
 
 
 @data
-class Given(Printed):
-    """A tensor input. Like `highs`, `shapes` has an entry for each call."""
+class TensorInput(CompactRepr):
+    """A tensor input. `shapes` and `highs` have an entry for each call."""
 
     dtype: torch.dtype
     shapes: list[tuple[int, ...]]
@@ -52,24 +57,28 @@ class Given(Printed):
     highs: list[int] | None = None  # the size of the axis that it indexes
     strided: bool = False
     static: bool = False
-    placed: Placed | None = None
+    sharding: ShardingSpec | None = None
     shares: str | None = None  # the input whose memory it overlaps
 
 
 @data
-class Number(Printed):
+class ScalarInput(CompactRepr):
+    """A scalar input, with a value for each call."""
+
     values: list
 
 
 @data
-class Step(Printed):
+class OpCall(CompactRepr):
+    """A call of `fd.ops.<op>`."""
+
     op: str
     args: tuple
     options: dict | None = None
 
 
 @data
-class Output(Printed):
+class Output(CompactRepr):
     of: Ref
     order: list[int] | None = None
     into: str | None = None  # the input that it overwrites
@@ -77,12 +86,12 @@ class Output(Printed):
 
 @dataclass(frozen=True)
 class Case:
-    nodes: dict[str, Given | Number | Step]
+    nodes: dict[str, TensorInput | ScalarInput | OpCall]
     outputs: list[Output]
     calls: list[int]
     ranks: int | None = None
     differentiates: bool = False
-    multiprocessors: int | None = None  # a small GPU fills up at small sizes
+    multiprocessors: int | None = None  # A small GPU fills up at small sizes.
     environment: dict[str, str] = field(default_factory=dict)
 
     def named(self, *kinds):
@@ -99,7 +108,7 @@ class Case:
 
 
 def mapped(function, argument):
-    """With `function` applied to each entry that is no list or tuple."""
+    """Applies `function` to each leaf of nested lists and tuples."""
     if isinstance(argument, list | tuple):
         return type(argument)(mapped(function, entry) for entry in argument)
     return function(argument)

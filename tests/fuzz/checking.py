@@ -1,4 +1,4 @@
-"""Runs a case on distfuse, and holds the results to the reference's."""
+"""Runs a fuzz case on distfuse, and compares every rank's results with the reference's."""
 
 import functools
 import os
@@ -14,9 +14,9 @@ import distfuse as df
 from distfuse.planner import host_ir
 from distfuse.runtime.jit import planning
 from tests.fuzz import inputs, reference
-from tests.fuzz.cases import Given, Number, Placed, Ref, Size, Step, mapped
-from tests.fuzz.comparing import Expectation, Mismatch, Part
-from tests.fuzz.meanings import dtype_of
+from tests.fuzz.cases import OpCall, Ref, ScalarInput, ShardingSpec, Size, TensorInput, mapped
+from tests.fuzz.comparing import Expectation, LocalResult, Mismatch
+from tests.fuzz.reference_ops import dtype_of
 
 _DATA_TYPES = {kind.value.torch: kind for kind in df.DataType if kind.value}
 
@@ -24,7 +24,7 @@ _DATA_TYPES = {kind.value.torch: kind for kind in df.DataType if kind.value}
 def check(case, device="cpu"):
     """Returns counts of its ops, and of the kernels, calls and collectives that `execute` ran."""
     device = torch.empty(0, device=device).device
-    reached = Counter(f"op {step.op}" for step in case.named(Step).values())
+    reached = Counter(f"op {step.op}" for step in case.named(OpCall).values())
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, case.environment))
         if case.multiprocessors:
@@ -39,7 +39,7 @@ def check(case, device="cpu"):
         expectation = Expectation(case, call)
         for rank, named in enumerate(results):
             for name, x in named.items():
-                expectation.hold(name, x, f"{name}, in call {call} on rank {rank}")
+                expectation.check(name, x, f"{name}, in call {call} on rank {rank}")
         reached.update(expectation.counts)
     return reached
 
@@ -53,16 +53,16 @@ def define(case):
                 return handles[x.name][x.result]
             case Size():
                 return functools.reduce(fd.ops.mul, (resolved(x.of).size(d) for d in x.dims))
-            case Placed():
+            case ShardingSpec():
                 return _sharding(x)
         return _DATA_TYPES[x] if isinstance(x, torch.dtype) else x
 
     with df.FusionDefinition() as fd:
         for name, node in case.nodes.items():
-            if isinstance(node, Number):
+            if isinstance(node, ScalarInput):
                 results = fd.define_scalar(resolved(dtype_of(node.values[0])))
-            elif isinstance(node, Given):
-                dtype, sharding = resolved(node.dtype), resolved(node.placed)
+            elif isinstance(node, TensorInput):
+                dtype, sharding = resolved(node.dtype), resolved(node.sharding)
                 results = fd.define_tensor(declared(node), dtype=dtype, sharding=sharding)
             else:
                 results = getattr(fd.ops, node.op)(
@@ -75,35 +75,35 @@ def define(case):
     return fd
 
 
-def declared(given):
+def declared(spec):
     """A size that is always 1 is declared, since only such an axis stretches."""
-    axes = map(set, zip(*given.shapes))
+    axes = map(set, zip(*spec.shapes))
     return [
-        min(sizes) if sizes == {1} or (given.static and len(sizes) == 1) else -1 for sizes in axes
+        min(sizes) if sizes == {1} or (spec.static and len(sizes) == 1) else -1 for sizes in axes
     ]
 
 
-def _sharding(placed):
-    mesh = df.DeviceMesh(placed.grid)
-    return mesh.sharding(*([mesh.names[axis] for axis in cut] for cut in placed.cuts))
+def _sharding(spec):
+    mesh = df.DeviceMesh(spec.mesh)
+    return mesh.sharding(*([mesh.names[axis] for axis in axes] for axes in spec.mesh_axes))
 
 
 def _run(case, device, reached):
-    """Every result is read after the last call, so a buffer that a later one reuses shows."""
+    """Reads the results only after the last call, to catch a buffer that a later call reuses."""
     fd = define(case)
     calls = [_call(fd, case, call, device, reached) for call in case.calls]
-    return [{name: Part.of(x) for name, x in named.items()} for named in calls]
+    return [{name: LocalResult.of(x) for name, x in named.items()} for named in calls]
 
 
 def _call(fd, case, call, device, reached):
-    given, arguments = case.named(Given), inputs.arguments(case, call, device)
-    for name, node in given.items():
-        if node.placed:
-            x = df.distribute(arguments[name], _sharding(node.placed))
-            choose = random.Random(node.seed + _layout_number(case, x))
-            local = inputs.laid_out(x.local, choose, expands=False) if node.strided else x.local
+    specs, arguments = case.named(TensorInput), inputs.arguments(case, call, device)
+    for name, node in specs.items():
+        if node.sharding:
+            x = df.distribute(arguments[name], _sharding(node.sharding))
+            rng = random.Random(node.seed + _layout_number(case, x))
+            local = inputs.laid_out(x.local, rng, expands=False) if node.strided else x.local
             arguments[name] = replace(x, local=local)
-    tensors = {name: arguments[name] for name in given}
+    tensors = {name: arguments[name] for name in specs}
     if not case.differentiates:
         outputs = fd.execute([*arguments.values()], device=device)
         reached.update(_work(fd._built().fusion.last_program))
@@ -126,10 +126,13 @@ def _call(fd, case, call, device, reached):
 
 
 def _layout_number(case, x):
-    """Replicas with other strides sum in another order. At a kink, such as relu's of a sum that
-    cancels, they would then disagree on the gradient, so there they get one layout."""
+    """Returns the seed of this rank's strides. If there are gradients, replicas share it.
+
+    Replicas with different strides sum in different orders. At a kink, such as relu of a sum that
+    cancels, they would then disagree on the gradient.
+    """
     if case.differentiates:
-        return int(Part.of(x).positions.sum())
+        return int(LocalResult.of(x).positions.sum())
     return df.Communicator.instance().rank()
 
 

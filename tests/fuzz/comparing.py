@@ -1,4 +1,8 @@
-"""Whether a result is the reference's, up to what rounding could have made of it."""
+"""Compares a result with the reference's, allowing for what rounding could have changed.
+
+Where they differ, the reference runs again with noise, until the noise explains the difference or
+the runs are used up.
+"""
 
 import contextvars
 import math
@@ -9,23 +13,23 @@ import torch
 
 import distfuse as df
 from tests.fuzz import reference
-from tests.fuzz.meanings import INEXACT, IS_LENIENT, category
+from tests.fuzz.reference_ops import INEXACT, IS_LENIENT, category
 
-# The kind of noise in each run. They stop once they have explained every difference.
+# The kind of noise in each run.
 RUNS = [{}] * 48 + [{"is_fine": True}] * 24 + [{"cancels": True}] * 48
 RUNS += [{"flushes": False}] * 12 + [{"is_shared": True}] * 12
-SLACK = 4  # times the furthest that the noise has moved an element
+SLACK = 4  # An element may be off by this many times the furthest that noise has moved it.
 
 
 class Mismatch(AssertionError):
     pass
 
 
-class Part(NamedTuple):
-    """What one rank has of a tensor."""
+class LocalResult(NamedTuple):
+    """One rank's shard of a result."""
 
     values: torch.Tensor
-    positions: torch.Tensor  # in the whole, in row-major order
+    positions: torch.Tensor  # in the global tensor, in row-major order
     shape: tuple[int, ...]
 
     @staticmethod
@@ -34,7 +38,7 @@ class Part(NamedTuple):
         positions = torch.arange(math.prod(shape)).view(shape)
         if isinstance(x, df.DistributedTensor):
             x, positions = x.local, df.distribute(positions, x.sharding).local
-        return Part(x.detach().cpu(), positions, shape)
+        return LocalResult(x.detach().cpu(), positions, shape)
 
 
 class Expectation:
@@ -45,7 +49,7 @@ class Expectation:
         self._generator, self._runs = torch.Generator().manual_seed(call), 0
         self.counts = Counter()
 
-    def hold(self, name, part, label):
+    def check(self, name, part, label):
         whole = self._values[name]
         found = part.values.dtype, part.shape, part.values.shape
         if found != (wanted := (whole.dtype, whole.shape, part.positions.shape)):
@@ -76,7 +80,7 @@ class Expectation:
 
 
 def _distance(a, b):
-    """Infinite between different integers, and between a number and what is none."""
+    """The absolute difference. It is infinite between unequal integers, or a number and NaN."""
     a, b = reference.widened(a), reference.widened(b)
     is_same = (a == b) | (a.isnan() & b.isnan())
     if category(a.dtype) not in INEXACT:

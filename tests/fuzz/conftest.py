@@ -1,8 +1,8 @@
-"""Reports what the random programs reached."""
+"""Reports which ops, schedulers and collectives the random programs have covered."""
 
 from collections import Counter, defaultdict
 
-from tests.fuzz.meanings import MEANINGS
+from tests.fuzz.reference_ops import REFERENCE_OPS
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -12,8 +12,10 @@ def pytest_terminal_summary(terminalreporter):
             test = report.head_line.rstrip("-0123456789]").replace("[", " ").strip()
             totals[test].update(counts, programs=1)
     for test, counts in sorted(totals.items()):
-        missed = [op for op in MEANINGS if not counts.pop(f"op {op}", 0)]
+        missed = [op for op in REFERENCE_OPS if not counts.pop(f"op {op}", 0)]
         terminalreporter.section(f"what {test} reached")
         terminalreporter.line(", ".join(f"{name}: {n}" for name, n in sorted(counts.items())))
         names = f"; not {', '.join(missed)}" if 0 < len(missed) < 20 else ""
-        terminalreporter.line(f"{len(MEANINGS) - len(missed)} of {len(MEANINGS)} ops{names}")
+        terminalreporter.line(
+            f"{len(REFERENCE_OPS) - len(missed)} of {len(REFERENCE_OPS)} ops{names}"
+        )

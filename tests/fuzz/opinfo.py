@@ -16,11 +16,10 @@ from inspect import isfunction
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import distfuse.pytorch.lower.aten  # noqa: F401  (it fills the table of rules)
+from distfuse import _torch
+from distfuse._torch import TorchDispatchMode, pytree
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS
 from distfuse.pytorch.lower.lowering import RULES
 from tests.support import TOLERANCES, widened
@@ -47,7 +46,7 @@ def operators():
 
 
 def entry_for(overload):
-    """What our tables have it under, if they do."""
+    """Returns the key under which our rules or decompositions have the operator, or None."""
     if overload in DECOMPOSITIONS or overload in RULES:
         return overload
     return overload.overloadpacket if overload.overloadpacket in RULES else None
@@ -72,7 +71,7 @@ class Calls(TorchDispatchMode):
 
 @functools.cache
 def functional(overload):
-    """What tracing turns an operator that writes to its operands into."""
+    """Returns the functional operator that tracing substitutes for a mutating one."""
     if (
         overload.namespace != "aten"
         or not overload._schema.is_mutable
@@ -92,15 +91,17 @@ class Case:
     arguments: tuple  # positional and named
 
     def __str__(self):
-        shown = tree_map_only(torch.Tensor, lambda x: f"{x.dtype}{list(x.shape)}", self.arguments)
+        shown = pytree.tree_map_only(
+            torch.Tensor, lambda x: f"{x.dtype}{list(x.shape)}", self.arguments
+        )
         return f"{self.op.full_name}, {self.dtype}, {self.label} {shown}"
 
     @functools.cached_property
     def calls(self):
-        """Of the forward pass. There are none if eager PyTorch refuses the sample."""
-        args, kwargs = tree_map_only(torch.Tensor, copied, self.arguments)
+        """The operators that the forward pass calls, or none if eager PyTorch refuses it."""
+        args, kwargs = pytree.tree_map_only(torch.Tensor, copied, self.arguments)
         try:
-            with enable_python_dispatcher(), Calls() as calls:  # as when tracing
+            with _torch.enable_python_dispatcher(), Calls() as calls:  # as when tracing
                 self.op.op(*args, **kwargs)
         except (RuntimeError, TypeError):
             return set()
@@ -108,7 +109,7 @@ class Case:
 
     @property
     def tensors(self):
-        return [x for x in tree_leaves(self.arguments) if isinstance(x, torch.Tensor)]
+        return [x for x in pytree.tree_leaves(self.arguments) if isinstance(x, torch.Tensor)]
 
     @property
     def is_strided(self):
@@ -124,14 +125,14 @@ class Case:
 
     @property
     def has_values(self):
-        """Rather than random numbers, uninitialised memory, or a GPU's remainder by zero."""
+        """False for random numbers, uninitialised memory and a GPU's remainder by zero."""
         if self.op.name == "__rmod__" and not self.dtype.is_floating_point:
             return bool(self.tensors[0].all())
         draws = any(torch.Tag.nondeterministic_seeded in x.tags for x in self.calls)
         return not (draws or "empty" in self.op.name)
 
 
-def _moves(op, dtype, device):
+def _has_gradient(op, dtype, device):
     has_backward = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     return has_backward and dtype.is_floating_point
 
@@ -139,7 +140,7 @@ def _moves(op, dtype, device):
 def samples_of(op, dtype, device):
     if op.supports_dtype(dtype, device):
         torch.manual_seed(0)
-        for k, x in enumerate(op.sample_inputs(device, dtype, _moves(op, dtype, device))):
+        for k, x in enumerate(op.sample_inputs(device, dtype, _has_gradient(op, dtype, device))):
             yield Case(op, dtype, f"sample {k}", ((x.input, *x.args), x.kwargs))
 
 
@@ -149,14 +150,14 @@ def references_of(op, dtype, device):
         torch.manual_seed(0)
         for k, x in enumerate(op.reference_inputs(device, dtype)):
             case = Case(op, dtype, f"reference input {k}", ((x.input, *x.args), x.kwargs))
-            if getattr(x.input, "dtype", None) is dtype and _moves(op, dtype, device):
+            if getattr(x.input, "dtype", None) is dtype and _has_gradient(op, dtype, device):
                 x.input.requires_grad_()  # some fail to make their integers if asked to do this
             if all(y.numel() <= LARGEST for y in case.tensors):
                 yield case
 
 
 def copied(x, widen=False):
-    """With its strides and all of its storage, which `as_strided` reads."""
+    """Copies a tensor with its strides and all of its storage, which `as_strided` reads."""
     storage = x.new_empty(0).set_(x.untyped_storage())
     storage = storage.double() if widen and x.is_floating_point() else storage.clone()
     copy = storage.as_strided(x.shape, x.stride(), x.storage_offset())
@@ -164,23 +165,27 @@ def copied(x, widen=False):
 
 
 def results(cases, wrap=lambda function: function, widen=False):
-    """For each case by name: its outputs, its operands afterwards, and their gradients."""
+    """Returns each case's outputs, its operands afterwards and their gradients, by name."""
     ops = [case.op.op for case in cases]
-    given = [tree_map_only(torch.Tensor, lambda x: copied(x, widen), x.arguments) for x in cases]
+    arguments = [
+        pytree.tree_map_only(torch.Tensor, lambda x: copied(x, widen), x.arguments) for x in cases
+    ]
 
-    def function(given):
-        return [op(*args, **kwargs) for op, (args, kwargs) in zip(ops, given)]
+    def function(arguments):
+        return [op(*args, **kwargs) for op, (args, kwargs) in zip(ops, arguments)]
 
-    outputs = wrap(function)(given)
-    moving = [y for y in tree_leaves(outputs) if getattr(y, "requires_grad", False)]
-    weights = [(torch.arange(y.numel()).view(y.shape) % 7 / 4 - 0.625).to(y) for y in moving]
-    torch.autograd.backward(moving, weights)
-    return [*map(_named, outputs, given)]
+    outputs = wrap(function)(arguments)
+    differentiable = [y for y in pytree.tree_leaves(outputs) if getattr(y, "requires_grad", False)]
+    weights = [
+        (torch.arange(y.numel()).view(y.shape) % 7 / 4 - 0.625).to(y) for y in differentiable
+    ]
+    torch.autograd.backward(differentiable, weights)
+    return [*map(_named, outputs, arguments)]
 
 
 def _named(outputs, arguments):
-    named = {f"output {k}": y for k, y in enumerate(tree_leaves(outputs))}
-    for k, x in enumerate(tree_leaves(arguments)):
+    named = {f"output {k}": y for k, y in enumerate(pytree.tree_leaves(outputs))}
+    for k, x in enumerate(pytree.tree_leaves(arguments)):
         if isinstance(x, torch.Tensor):
             named[f"operand {k}"] = x
             if x.requires_grad:
@@ -210,7 +215,7 @@ def _with_wide_types(case):
     def wide(dtype):
         return torch.float64 if dtype.is_floating_point else dtype
 
-    arguments = tree_map_only(torch.dtype, wide, case.arguments)
+    arguments = pytree.tree_map_only(torch.dtype, wide, case.arguments)
     with contextlib.suppress(RuntimeError):
         return results([replace(case, arguments=arguments)], widen=True)[0]
     return None
@@ -276,7 +281,7 @@ def faults(cases, tally):
 
 
 def _blame(case, error, tally):
-    """A fault is ours unless PyTorch's tracing has it with no compiler behind it."""
+    """Reports a fault as ours, unless the `aot_eager` backend has it too."""
     if case.op.name in MAY_RUN_EAGERLY and "distfuse leaves a graph" in str(error):
         tally[f"{case.op.full_name} is left to PyTorch"] += 1
         return []
@@ -289,15 +294,19 @@ def _blame(case, error, tally):
 
 
 def reached(case):
-    """The entries of our tables that both passes come to, directly or by decomposition."""
-    with enable_python_dispatcher(), Calls(DECOMPOSITIONS) as calls, contextlib.suppress(Exception):
+    """Returns the rules and decompositions that the forward and backward passes use."""
+    with (
+        _torch.enable_python_dispatcher(),
+        Calls(DECOMPOSITIONS) as calls,
+        contextlib.suppress(Exception),
+    ):
         results([case])
     return {entry_for(functional(x)) for x in calls.seen}
 
 
 @functools.cache
 def survey():
-    """For each OpInfo that we fuse, the entries that it reaches."""
+    """Maps each OpInfo that we fuse to the rules and decompositions that it reaches."""
     found = {}
     for name, op in operators().items():
         dtype = next((x for x in DTYPES if op.supports_dtype(x, "cpu")), DTYPES[0])
@@ -317,7 +326,7 @@ def unreached():
 
 
 def check(names, device, count, sources=(samples_of, references_of)):
-    """The faults in `count` cases (None for all) of each operator, type and source; and a tally."""
+    """Returns the faults and a tally. It takes `count` cases, or all, per op, type and source."""
     cases, tally = [], Counter()
     for name, dtype, source in itertools.product(names, DTYPES, sources):
         pool = [*source(operators()[name], dtype, device)]

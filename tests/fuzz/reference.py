@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 
 from tests.fuzz import inputs
-from tests.fuzz.cases import Given, Number, Ref, Size, Step, mapped
-from tests.fuzz.meanings import (
+from tests.fuzz.cases import OpCall, Ref, ScalarInput, Size, TensorInput, mapped
+from tests.fuzz.reference_ops import (
     COMPLEX,
-    DRAWS,
     INEXACT,
     INTEGER,
-    MEANINGS,
+    RANDOM_OPS,
+    REFERENCE_OPS,
     WIDEST,
     category,
     require,
@@ -29,14 +29,18 @@ _FLUSHED = 90 * torch.finfo(torch.float32).tiny  # silu(-89) is 89 times a subno
 
 
 class Noise(NamedTuple):
-    """Fine noise is one rounding of each result. It finds a neighbouring float that matters, such
-    as exactly 1, which more would jump over. Noise that cancels turns into zero some of the values
-    that it outweighs. It needs runs of its own, since a zero loses the noise that came before."""
+    """The kind of noise that one run of the reference adds around each op.
+
+    Fine noise is one rounding of each result. It finds a neighbouring float that matters, such as
+    exactly 1, which coarser noise would jump over. Noise that cancels turns some of the values that
+    it outweighs into zero. That needs runs of its own, since a zero loses the noise that came
+    before.
+    """
 
     generator: torch.Generator
     is_fine: bool = False
     cancels: bool = False
-    flushes: bool = True  # each op might, so a subnormal number seldom outlasts several
+    flushes: bool = True  # If each op may flush subnormals, few of them survive several ops.
     is_shared: bool = False  # by all of a tensor's elements, since equal numbers round alike
 
     def like(self, x):
@@ -46,21 +50,21 @@ class Noise(NamedTuple):
 
 
 class Reference:
-    """The values of one call."""
+    """The reference's values in one call of a case."""
 
     def __init__(self, call, noise=None, differentiates=False):
         self.call, self.noise, self.differentiates = call, noise, differentiates
         self.arguments, self.results = {}, {}
-        self._quiet = Reference(call) if noise and noise.cancels else None
+        self._noiseless = Reference(call) if noise and noise.cancels else None
 
     def add(self, name, node):
-        if self._quiet:
-            self._quiet.add(name, node)
-        if isinstance(node, Step):
+        if self._noiseless:
+            self._noiseless.add(name, node)
+        if isinstance(node, OpCall):
             self.results[name] = self._apply(name, node)
             return
         x = self.arguments[name] = inputs.argument(node, self.call, self.arguments)
-        if isinstance(node, Given):
+        if isinstance(node, TensorInput):
             x = x.clone().requires_grad_(self.differentiates and x.is_floating_point())
         self.results[name] = [x]
 
@@ -70,22 +74,22 @@ class Reference:
         return self.results[argument.name][argument.result] if type(argument) is Ref else argument
 
     def _apply(self, name, step):
-        meaning, args, operands = MEANINGS[step.op], list(mapped(self.__getitem__, step.args)), []
-        mapped(operands.append, [args[k] for k in meaning.operands])
-        dtype = meaning.rule([x for x in operands if x is not None], *args)
-        require(category(dtype) in meaning.takes)
-        level = 0 if meaning.exact else _level(dtype)
+        op, args, operands = REFERENCE_OPS[step.op], list(mapped(self.__getitem__, step.args)), []
+        mapped(operands.append, [args[k] for k in op.operands])
+        dtype = op.rule([x for x in operands if x is not None], *args)
+        require(category(dtype) in op.takes)
+        level = 0 if op.exact else _level(dtype)
         operand_level = 0 if self.noise and self.noise.is_fine else level
         incoming = []  # the largest gradient of each result
         options = dict(step.options or {})
-        if meaning.rounds_inside:
-            options["rounded"] = lambda x: self._shaken(x, level, level)
+        if op.rounds_inside:
+            options["rounded"] = lambda x: self._perturbed(x, level, level)
 
         def prepared(x):
             if x is None:
                 return None
             x = x if torch.is_tensor(x) else torch.tensor(x, dtype=WIDEST[_category_of(x)])
-            wide = self._shaken(
+            wide = self._perturbed(
                 widened(_cast(x, dtype)), operand_level, max(_level(x.dtype), _level(dtype))
             )
             if self.noise and wide.requires_grad and level:
@@ -98,41 +102,45 @@ class Reference:
         def finished(x):
             if category(x.dtype) not in INEXACT:
                 return x
-            if self.noise and step.op in DRAWS:  # near zero they are no more accurate than near 1
+            if (
+                self.noise and step.op in RANDOM_OPS
+            ):  # near zero they are no more accurate than near 1
                 x = x + self.noise.like(x) * level
-            x = self._shaken(widened(x), level, _level(dtype))
+            x = self._perturbed(widened(x), level, _level(dtype))
             if x.requires_grad and x.numel():
                 x.register_hook(lambda g: incoming.append(g.abs().max()))
             return _cast(x, dtype if x.is_complex() else dtype.to_real())
 
-        wide = (mapped(prepared, x) if k in meaning.operands else x for k, x in enumerate(args))
-        results = meaning.function(*wide, **options)
+        wide = (mapped(prepared, x) if k in op.operands else x for k, x in enumerate(args))
+        results = op.function(*wide, **options)
         results = results if isinstance(results, tuple) else [results]
-        if self._quiet and level:
-            results = map(self._cancelled, results, self._quiet.results[name])
+        if self._noiseless and level:
+            results = map(self._cancelled, results, self._noiseless.results[name])
         return [*map(finished, results)]
 
-    def _cancelled(self, x, quiet):
+    def _cancelled(self, x, noiseless):
         """Where noise outweighs the value, rounded terms may also cancel exactly."""
         if not x.is_floating_point():
             return x
-        quiet = widened(quiet)
-        is_zero = ((x - quiet).abs() > quiet.abs()) & x.isfinite() & (self.noise.like(x) < 0)
+        noiseless = widened(noiseless)
+        is_zero = (
+            ((x - noiseless).abs() > noiseless.abs()) & x.isfinite() & (self.noise.like(x) < 0)
+        )
         return torch.where(is_zero, x - x.detach(), x)
 
-    def shaken(self, x):
-        return self._shaken(widened(x), _level(x.dtype), 0).to(x.dtype)
+    def perturbed(self, x):
+        return self._perturbed(widened(x), _level(x.dtype), 0).to(x.dtype)
 
-    def shaken_backward(self, x):
-        return self._shaken(widened(x), 0, _level(x.dtype)).to(x.dtype)
+    def perturbed_backward(self, x):
+        return self._perturbed(widened(x), 0, _level(x.dtype)).to(x.dtype)
 
-    def _shaken(self, x, forward, backward):
+    def _perturbed(self, x, forward, backward):
         if self.noise is None or category(x.dtype) not in INEXACT:
             return x
-        return _Shake.apply(x, self.noise, forward, backward)
+        return _Perturb.apply(x, self.noise, forward, backward)
 
 
-class _Shake(torch.autograd.Function):
+class _Perturb(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, noise, forward, backward):
         ctx.noise, ctx.level = noise, backward
@@ -181,19 +189,23 @@ def _cast(x, dtype):
 
 
 def run(case, call, noise=None):
-    """The outputs; the tensor inputs as they are left; and the gradients, if the case has any."""
+    """Returns the outputs, the tensor inputs after any updates, and any gradients, by name."""
     values = Reference(call, noise, case.differentiates)
     for name, node in case.nodes.items():
         values.add(name, node)
     results = {f"output {k}": values[x.of] for k, x in enumerate(case.outputs) if not x.into}
-    leaves = {name: values[Ref(name)] for name in case.named(Given)}
-    ends = [values.shaken_backward(x) for x in results.values()]
+    leaves = {name: values[Ref(name)] for name in case.named(TensorInput)}
+    ends = [values.perturbed_backward(x) for x in results.values()]
     gradients = gradients_of(ends, leaves, tangent) if case.differentiates else {}
-    gradients = {name: values.shaken(x) for name, x in gradients.items()}  # each is a rounded sum
+    gradients = {
+        name: values.perturbed(x) for name, x in gradients.items()
+    }  # each is a rounded sum
     for output in case.outputs:
         if output.into:
             values.arguments[output.into].copy_(values[output.of].detach())
-    left = {name: x for name, x in values.arguments.items() if type(case.nodes[name]) is not Number}
+    left = {
+        name: x for name, x in values.arguments.items() if type(case.nodes[name]) is not ScalarInput
+    }
     # An input's own handle is its storage, unless that handle is what was written elsewhere.
     for k, output in enumerate(case.outputs):
         is_moved = any(x.into and x.of == output.of for x in case.outputs)

@@ -4,9 +4,9 @@ import re
 import time
 from dataclasses import replace
 
-from tests.fuzz.cases import Given, Number, Output, Ref, Step, names_in
+from tests.fuzz.cases import OpCall, Output, Ref, ScalarInput, TensorInput, names_in
 from tests.fuzz.checking import check
-from tests.fuzz.generating import pruned
+from tests.fuzz.generator import pruned
 from tests.fuzz.reference import Reference
 
 
@@ -19,7 +19,7 @@ def failure(case, device):
 
 
 def shrink(case, device, error, seconds=60):
-    """The smaller case, and its error."""
+    """Returns the smallest failing case that it finds in time, and that case's error."""
     deadline, tried = time.monotonic() + seconds, set()
     while True:
         for candidate in map(pruned, _simpler(case)):
@@ -36,7 +36,7 @@ def shrink(case, device, error, seconds=60):
 
 
 def _kind(error):
-    """Numbers, shapes and the output's name may change on the way."""
+    """Identifies a failure apart from numbers, shapes and names, which shrinking changes."""
     subject, _, complaint = str(error).partition(": ")
     return type(error), subject.startswith("gradient"), re.findall(r"[a-z]{3,}", complaint)[:2]
 
@@ -45,7 +45,7 @@ def _simpler(case):
     yield replace(case, differentiates=False)
     yield from (replace(case, outputs=[output]) for output in case.outputs)
     yield from (replace(case, calls=[call]) for call in case.calls)
-    steps = case.named(Step)
+    steps = case.named(OpCall)
     yield from (replace(case, outputs=[Output(Ref(name))]) for name in steps)
     for field in ("outputs", "calls"):
         if len(entries := getattr(case, field)) > 1:
@@ -55,14 +55,16 @@ def _simpler(case):
     for name, step in reversed(steps.items()):
         yield from (_with(case, name, node) for node in _inputs_like(case, name))
         if step.op != "set":
-            operands = (x for x in names_in(step.args) if not isinstance(case.nodes[x], Number))
-            yield from (_with(case, name, Step("set", (Ref(x),))) for x in sorted(operands))
+            operands = (
+                x for x in names_in(step.args) if not isinstance(case.nodes[x], ScalarInput)
+            )
+            yield from (_with(case, name, OpCall("set", (Ref(x),))) for x in sorted(operands))
     yield from (replace(case, multiprocessors=None), replace(case, environment={}))
     yield replace(case, outputs=[replace(x, order=None) for x in case.outputs])
-    for name, given in case.named(Given).items():
+    for name, spec in case.named(TensorInput).items():
         plain = {"strided": False, "static": False, "placed": None, "shares": None}
-        plain |= {} if given.highs else {"kind": "normal"}
-        yield from (_with(case, name, replace(given, **{k: x})) for k, x in plain.items())
+        plain |= {} if spec.highs else {"kind": "normal"}
+        yield from (_with(case, name, replace(spec, **{k: x})) for k, x in plain.items())
     yield from _with_smaller_sizes(case)
 
 
@@ -71,7 +73,7 @@ def _with(case, name, node):
 
 
 def _inputs_like(case, name):
-    """An input that could stand for a step, if there is one."""
+    """Yields an input that could replace the result of an op call, if there is one."""
     results = []
     for call in range(max(case.calls) + 1):
         values = Reference(call)
@@ -79,17 +81,17 @@ def _inputs_like(case, name):
             for other, node in case.nodes.items():
                 values.add(other, node)
             results.append(values[Ref(name)])
-        except Exception:  # shrinking keeps only the calls that are made valid
+        except Exception:  # Shrinking has kept valid only the calls that the case still makes.
             results.append(None)
     last = results[-1]
     if last is not None:
-        yield Given(last.dtype, [tuple((last if x is None else x).shape) for x in results], 0)
+        yield TensorInput(last.dtype, [tuple((last if x is None else x).shape) for x in results], 0)
 
 
 def _with_smaller_sizes(case):
     """Equal sizes change together, since the program may need them equal."""
-    given = case.named(Given)
-    sizes = {n for x in given.values() for call in case.calls for n in x.shapes[call]}
+    specs = case.named(TensorInput)
+    sizes = {n for x in specs.values() for call in case.calls for n in x.shapes[call]}
     for size in sorted(sizes, reverse=True):
         for smaller in (n for n in sorted({2, 3, size // 2}) if 1 < n < size):
 
@@ -98,6 +100,6 @@ def _with_smaller_sizes(case):
 
             changed = {
                 name: replace(x, shapes=[*map(shrunk, x.shapes)], highs=x.highs and shrunk(x.highs))
-                for name, x in given.items()
+                for name, x in specs.items()
             }
             yield replace(case, nodes=case.nodes | changed)

@@ -1,4 +1,4 @@
-"""Damaged cache files. Those with a checksum that fits again reach the decoder behind it."""
+"""Fuzzes the reader of cache files. Some files get a valid checksum, to reach the decoder."""
 
 import contextlib
 import hashlib
@@ -16,19 +16,19 @@ FILES = int(os.environ.get("RANDOM_PROGRAMS", 150))
 WORDS = [bytes(4), b"\xff" * 4, b"\xff\xff\xff\x7f", b"\0\0\0\x80", b"\1\0\0\0"]
 
 
-def damaged(content, choose):
+def damaged(content, rng):
     content = bytearray(content)
-    for _ in range(choose.choice([1, 1, 2, 8])):
-        at, other = (choose.randrange(len(content) or 1) for _ in range(2))
-        match choose.randrange(8):
+    for _ in range(rng.choice([1, 1, 2, 8])):
+        at, other = (rng.randrange(len(content) or 1) for _ in range(2))
+        match rng.randrange(8):
             case 0:
-                del content[at : at + choose.choice([1, 4, 100, len(content)])]
+                del content[at : at + rng.choice([1, 4, 100, len(content)])]
             case 1:
                 content[at : at + 16] = content[other : other + 16]
             case 2 | 3:
-                content[at & ~3 : (at & ~3) + 4] = choose.choice(WORDS)
+                content[at & ~3 : (at & ~3) + 4] = rng.choice(WORDS)
             case _:
-                content[at : at + 1] = bytes(x ^ 1 << choose.randrange(8) for x in content[at:][:1])
+                content[at : at + 1] = bytes(x ^ 1 << rng.randrange(8) for x in content[at:][:1])
     return bytes(content)
 
 

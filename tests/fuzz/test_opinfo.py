@@ -33,7 +33,7 @@ UNREACHED = {
 
 
 @pytest.fixture(scope="module")
-def apart():
+def in_subprocess():
     """Calls a function in the one process that imports `op_db`."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         yield lambda function, *args: pool.submit(function, *args).result()
@@ -41,17 +41,17 @@ def apart():
 
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_samples_match_eager(kind, part, apart):
+def test_samples_match_eager(kind, part, in_subprocess):
     if SAMPLES:
         count = None if SAMPLES == "all" else int(SAMPLES)
-        faults, tally = apart(opinfo.check_part, kind, count, part, PARTS)
+        faults, tally = in_subprocess(opinfo.check_part, kind, count, part, PARTS)
     else:
-        faults, tally = apart(opinfo.check_slice, kind)
+        faults, tally = in_subprocess(opinfo.check_slice, kind)
         assert tally["torch.float32"] >= 8, tally
     print(dict(tally))
     assert not faults, "\n".join(faults)
 
 
-def test_an_opinfo_reaches_each_rule_and_decomposition(apart):
+def test_an_opinfo_reaches_each_rule_and_decomposition(in_subprocess):
     excused = tuple(name for names in UNREACHED.values() for name in names)
-    assert not sorted(x for x in apart(opinfo.unreached) if not x.startswith(excused))
+    assert not sorted(x for x in in_subprocess(opinfo.unreached) if not x.startswith(excused))

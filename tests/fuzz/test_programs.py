@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from distfuse.frontend.trace.registry import OVERLOADS
-from tests.fuzz import checking, meanings, reference
-from tests.fuzz.cases import Case, Given, Output, Placed, Ref, Step
-from tests.fuzz.comparing import Expectation, Mismatch, Part
-from tests.fuzz.generating import generate
+from tests.fuzz import checking, reference, reference_ops
+from tests.fuzz.cases import Case, OpCall, Output, Ref, ShardingSpec, TensorInput
+from tests.fuzz.comparing import Expectation, LocalResult, Mismatch
+from tests.fuzz.generator import generate
 from tests.fuzz.shrinking import shrink
 
 FIRST = int(os.environ.get("FIRST_SEED", 0))
@@ -58,52 +58,56 @@ def test_ranks_simulated_on_a_gpu(seed, fuzz):
     fuzz(generate(seed, SHARDED_ELEMENTS, sharded=True), "cuda")
 
 
-def test_every_op_has_a_meaning():
+def test_every_op_has_a_reference():
     ops = {name.removeprefix("ops.") for name in OVERLOADS if name.startswith("ops.")}
-    assert ops == meanings.MEANINGS.keys() | SIZES
+    assert ops == reference_ops.REFERENCE_OPS.keys() | SIZES
 
 
 ROUNDING_ALONE = {
     # tanh(9) lies halfway between 1 and the float32 below it, and only at 1 is acos zero.
     "a neighbouring float": {
-        "x": Given(torch.int8, [(), ()], seed=7384, kind="ties"),
-        "a": Step("tanh", (Ref("x"),)),
-        "b": Step("acos", (Ref("a"),)),
-        "out": Step("logical_not", (Ref("b"),)),
+        "x": TensorInput(torch.int8, [(), ()], seed=7384, kind="ties"),
+        "a": OpCall("tanh", (Ref("x"),)),
+        "b": OpCall("acos", (Ref("a"),)),
+        "out": OpCall("logical_not", (Ref("b"),)),
     },
     # erfc(10) is one and a half times the least float32.
     "a subnormal number": {
-        "x": Given(torch.float32, [(24, 2, 24)], seed=6442),
-        "y": Given(torch.float32, [(24, 2, 1)], seed=0),
-        "a": Step("argmax", (Ref("x"), 2, True)),
-        "b": Step("erfc", (Ref("a"),)),
-        "out": Step("mul", (Ref("y"), Ref("b"))),
+        "x": TensorInput(torch.float32, [(24, 2, 24)], seed=6442),
+        "y": TensorInput(torch.float32, [(24, 2, 1)], seed=0),
+        "a": OpCall("argmax", (Ref("x"), 2, True)),
+        "b": OpCall("erfc", (Ref("a"),)),
+        "out": OpCall("mul", (Ref("y"), Ref("b"))),
     },
     # The variance of equal numbers is that of their mean's error, however many ops follow.
     "a variance of nothing": {
-        "x": Given(torch.float32, [(24, 5, 33), (3, 6, 13)], seed=6999, strided=True),
-        "a0": Step("var_mean", (Ref("x"), [0], 0, True)),
-        **{f"a{k + 1}": Step("mul", (Ref(f"a{k}"), 1.5)) for k in range(8)},
-        "out": Step("neg", (Ref("a8"),)),
+        "x": TensorInput(torch.float32, [(24, 5, 33), (3, 6, 13)], seed=6999, strided=True),
+        "a0": OpCall("var_mean", (Ref("x"), [0], 0, True)),
+        **{f"a{k + 1}": OpCall("mul", (Ref(f"a{k}"), 1.5)) for k in range(8)},
+        "out": OpCall("neg", (Ref("a8"),)),
     },
     # That of small equal numbers is subnormal, and no op here flushes it.
     "a subnormal variance": {
-        "x": Given(torch.float32, [(2, 2, 1), (6, 1, 8)], 7253, kind="positive", strided=True),
-        "a": Step("prod", (Ref("x"), [0, 1, 2], True)),
-        "b": Step("mul", (Ref("x"), Ref("a"))),
-        "c0": Step("var_mean", (Ref("b"), [0], 0, True)),
-        **{f"c{k + 1}": Step("mul", (Ref(f"c{k}"), 1.5)) for k in range(8)},
-        "out": Step("neg", (Ref("c8"),)),
+        "x": TensorInput(
+            torch.float32, [(2, 2, 1), (6, 1, 8)], 7253, kind="positive", strided=True
+        ),
+        "a": OpCall("prod", (Ref("x"), [0, 1, 2], True)),
+        "b": OpCall("mul", (Ref("x"), Ref("a"))),
+        "c0": OpCall("var_mean", (Ref("b"), [0], 0, True)),
+        **{f"c{k + 1}": OpCall("mul", (Ref(f"c{k}"), 1.5)) for k in range(8)},
+        "out": OpCall("neg", (Ref("c8"),)),
     },
     # Each channel is constant, so its mean's error is scaled up, and shifts all elements alike.
     "a rounded mean": {
-        "x": Given(torch.float32, [(16, 1, 2, 3), (65, 1, 3, 3)], seed=0),
-        "v": Given(torch.float32, [(3,), (3,)], seed=2156),
-        "w": Given(torch.float32, [(3,), (3,)], seed=2280, kind="positive"),
-        "a": Step("mul", (Ref("v"), Ref("x"))),
-        "b": Step("div", (Ref("x"), Ref("a"))),
-        "c": Step("batch_norm", (Ref("b"), Ref("w"), Ref("w"), None, None, 0.1, 1e-3, True, True)),
-        "out": Step("welford", (Ref("c"), [0, 1, 2])),
+        "x": TensorInput(torch.float32, [(16, 1, 2, 3), (65, 1, 3, 3)], seed=0),
+        "v": TensorInput(torch.float32, [(3,), (3,)], seed=2156),
+        "w": TensorInput(torch.float32, [(3,), (3,)], seed=2280, kind="positive"),
+        "a": OpCall("mul", (Ref("v"), Ref("x"))),
+        "b": OpCall("div", (Ref("x"), Ref("a"))),
+        "c": OpCall(
+            "batch_norm", (Ref("b"), Ref("w"), Ref("w"), None, None, 0.1, 1e-3, True, True)
+        ),
+        "out": OpCall("welford", (Ref("c"), [0, 1, 2])),
     },
 }
 
@@ -118,57 +122,62 @@ def test_rounding_alone_raises_no_alarm(name, device):
 def test_a_sum_of_deviations_may_be_exactly_zero():
     """The error of their mean far outweighs that of the sum itself."""
     nodes = {
-        "x": Given(torch.float32, [(8, 64)], seed=3613, kind="positive"),
-        "a": Step("var_mean", (Ref("x"), [0], 0, True)),
-        "b": Step("sub", (Ref("x"), Ref("a", 1))),
-        "c": Step("sum", (Ref("b"), [0], True)),
-        "out": Step("reciprocal", (Ref("c"),)),
+        "x": TensorInput(torch.float32, [(8, 64)], seed=3613, kind="positive"),
+        "a": OpCall("var_mean", (Ref("x"), [0], 0, True)),
+        "b": OpCall("sub", (Ref("x"), Ref("a", 1))),
+        "c": OpCall("sum", (Ref("b"), [0], True)),
+        "out": OpCall("reciprocal", (Ref("c"),)),
     }
     expectation = Expectation(Case(nodes, [Output(Ref("out"))], calls=[0]), 0)
-    expectation.hold("output 0", Part.of(torch.full((1, 64), torch.inf)), "all cancel")
+    expectation.check("output 0", LocalResult.of(torch.full((1, 64), torch.inf)), "all cancel")
     assert expectation.counts["elements"] == 64
 
 
 def test_equal_numbers_may_all_round_one_way():
     """Were each one's error its own, the least of these deviations would be negative."""
     nodes = {
-        "x": Given(torch.float32, [(128, 8)], seed=0),
-        "a": Step("isfinite", (Ref("x"),)),
-        "b": Step("exp", (Ref("a"),)),
-        "c": Step("var_mean", (Ref("b"), [0], 0, True)),
-        "d": Step("sub", (Ref("b"), Ref("c", 1))),
-        "e": Step("min", (Ref("d"), [0, 1], False)),
-        "out": Step("relu", (Ref("e"),)),
+        "x": TensorInput(torch.float32, [(128, 8)], seed=0),
+        "a": OpCall("isfinite", (Ref("x"),)),
+        "b": OpCall("exp", (Ref("a"),)),
+        "c": OpCall("var_mean", (Ref("b"), [0], 0, True)),
+        "d": OpCall("sub", (Ref("b"), Ref("c", 1))),
+        "e": OpCall("min", (Ref("d"), [0, 1], False)),
+        "out": OpCall("relu", (Ref("e"),)),
     }
     expectation = Expectation(Case(nodes, [Output(Ref("out"))], calls=[0]), 0)
-    expectation.hold("output 0", Part.of(torch.tensor(2.0**-21)), "a mean two floats too low")
+    expectation.check(
+        "output 0", LocalResult.of(torch.tensor(2.0**-21)), "a mean two floats too low"
+    )
     with pytest.raises(Mismatch):
-        expectation.hold("output 0", Part.of(torch.tensor(1e-3)), "a wrong mean")
+        expectation.check("output 0", LocalResult.of(torch.tensor(1e-3)), "a wrong mean")
 
 
 def test_an_error_of_a_thousandth_in_a_summed_gradient_is_noticed():
     nodes = {
-        "x": Given(torch.float32, [(2048, 8)], seed=1),
-        "bias": Given(torch.float32, [(8,)], seed=2),
-        "a": Step("add", (Ref("x"), Ref("bias"))),
-        "out": Step("tanh", (Ref("a"),)),
+        "x": TensorInput(torch.float32, [(2048, 8)], seed=1),
+        "bias": TensorInput(torch.float32, [(8,)], seed=2),
+        "a": OpCall("add", (Ref("x"), Ref("bias"))),
+        "out": OpCall("tanh", (Ref("a"),)),
     }
     case, name = Case(nodes, [Output(Ref("out"))], [0], differentiates=True), "gradient of bias"
     right, expectation = reference.run(case, 0)[name], Expectation(case, 0)
-    expectation.hold(name, Part.of(right), "the right gradient")
+    expectation.check(name, LocalResult.of(right), "the right gradient")
     with pytest.raises(Mismatch):
-        expectation.hold(name, Part.of(right * 1.001), "a wrong gradient")
+        expectation.check(name, LocalResult.of(right * 1.001), "a wrong gradient")
 
 
-def test_partial_products_that_cancel_exactly_raise_no_alarm():
+def test_partial_matmuls_that_cancel_exactly_raise_no_alarm():
     """Each rank rounds its part to 16 bits before they are summed."""
     nodes = {
-        "x": Given(torch.bfloat16, [(2, 3, 3)], seed=1001),
-        "w": Given(
-            torch.bfloat16, [(31, 3)], seed=8024, placed=Placed([[0, 1], [2, 3]], [[0], [1]])
+        "x": TensorInput(torch.bfloat16, [(2, 3, 3)], seed=1001),
+        "w": TensorInput(
+            torch.bfloat16,
+            [(31, 3)],
+            seed=8024,
+            sharding=ShardingSpec([[0, 1], [2, 3]], [[0], [1]]),
         ),
-        "y": Step("linear", (Ref("x"), Ref("w"), None)),
-        "out": Step("logical_not", (Ref("y"),)),
+        "y": OpCall("linear", (Ref("x"), Ref("w"), None)),
+        "out": OpCall("logical_not", (Ref("y"),)),
     }
     assert checking.check(Case(nodes, [Output(Ref("out"))], calls=[0], ranks=4))["elements"]
 
@@ -176,16 +185,16 @@ def test_partial_products_that_cancel_exactly_raise_no_alarm():
 def test_a_transposed_tile_of_another_shape_than_its_loops(device):
     """With symbolic sizes, its indices do not simplify on the way there and back."""
     nodes = {
-        "x": Given(torch.int64, [(4, 4, 16, 8), (48, 48, 12, 24)], seed=174),
-        "w": Given(torch.float64, [(4, 16, 8, 4), (48, 12, 24, 48)], seed=962, static=True),
-        "a": Step("exp", (Ref("x"),)),
-        "b": Step("frac", (Ref("a"),)),
-        "c": Step("sum", (Ref("a"), [0, 3], True)),
-        "d": Step("mul", (Ref("a"), Ref("c"))),
-        "e": Step("permute", (Ref("d"), [1, 2, 3, 0])),
-        "f": Step("mul", (Ref("e"), Ref("w"))),
-        "g": Step("argsort", (Ref("f"), 0, False, True)),
-        "h": Step("set", (Ref("b"),)),
+        "x": TensorInput(torch.int64, [(4, 4, 16, 8), (48, 48, 12, 24)], seed=174),
+        "w": TensorInput(torch.float64, [(4, 16, 8, 4), (48, 12, 24, 48)], seed=962, static=True),
+        "a": OpCall("exp", (Ref("x"),)),
+        "b": OpCall("frac", (Ref("a"),)),
+        "c": OpCall("sum", (Ref("a"), [0, 3], True)),
+        "d": OpCall("mul", (Ref("a"), Ref("c"))),
+        "e": OpCall("permute", (Ref("d"), [1, 2, 3, 0])),
+        "f": OpCall("mul", (Ref("e"), Ref("w"))),
+        "g": OpCall("argsort", (Ref("f"), 0, False, True)),
+        "h": OpCall("set", (Ref("b"),)),
     }
     case = Case(nodes, [Output(Ref("h")), Output(Ref("g"))], calls=[0, 1], multiprocessors=2)
     assert checking.check(case, device)["scheduler transpose"]
@@ -193,17 +202,19 @@ def test_a_transposed_tile_of_another_shape_than_its_loops(device):
 
 def test_replicas_agree_on_the_side_of_a_kink():
     """Deviations sum to rounding errors. `w` has the replicas share the backward pass's rows."""
-    grid = [[7, 9, 0], [1, 8, 6], [2, 11, 3], [10, 4, 5]]
+    mesh = [[7, 9, 0], [1, 8, 6], [2, 11, 3], [10, 4, 5]]
     nodes = {
-        "x": Given(torch.float64, [(16, 48)], 2267, strided=True, placed=Placed(grid, [[], [0]])),
-        "w": Given(torch.float64, [(16, 48)], 7133, placed=Placed(grid, [[1], [0]])),
-        "a": Step("var_mean", (Ref("x"), [0], 0, True)),
-        "b": Step("sub", (Ref("x"), Ref("a", 1))),
-        "c": Step("mul", (Ref("b"), Ref("a"))),
-        "d": Step("mul", (Ref("c"), Ref("w"))),
-        "e": Step("sum", (Ref("b"), [0], True)),
-        "f": Step("mul", (Ref("b"), Ref("e"))),
-        "g": Step("relu", (Ref("f"),)),
+        "x": TensorInput(
+            torch.float64, [(16, 48)], 2267, strided=True, sharding=ShardingSpec(mesh, [[], [0]])
+        ),
+        "w": TensorInput(torch.float64, [(16, 48)], 7133, sharding=ShardingSpec(mesh, [[1], [0]])),
+        "a": OpCall("var_mean", (Ref("x"), [0], 0, True)),
+        "b": OpCall("sub", (Ref("x"), Ref("a", 1))),
+        "c": OpCall("mul", (Ref("b"), Ref("a"))),
+        "d": OpCall("mul", (Ref("c"), Ref("w"))),
+        "e": OpCall("sum", (Ref("b"), [0], True)),
+        "f": OpCall("mul", (Ref("b"), Ref("e"))),
+        "g": OpCall("relu", (Ref("f"),)),
     }
     case = Case(nodes, [Output(Ref("d")), Output(Ref("g"))], [0], ranks=12, differentiates=True)
     assert checking.check(case)["elements"]
@@ -211,18 +222,18 @@ def test_replicas_agree_on_the_side_of_a_kink():
 
 def test_a_small_fault_is_found_and_shrunk_to_a_script(monkeypatch):
     """The reference stands in for a compiler whose sine is off by a part in a thousand."""
-    sine = meanings.Meaning(lambda x: x.sin() * 1.001, meanings.floating)
-    monkeypatch.setitem(meanings.MEANINGS, "sin", sine)
+    sine = reference_ops.ReferenceOp(lambda x: x.sin() * 1.001, reference_ops.float_type)
+    monkeypatch.setitem(reference_ops.REFERENCE_OPS, "sin", sine)
     nodes = {
-        "x": Given(torch.float32, [(9, 33), (5, 7)], seed=0, strided=True),
-        "a": Step("exp", (Ref("x"),)),
-        "b": Step("sin", (Ref("a"),)),
-        "c": Step("sum", (Ref("b"), [0], False)),
+        "x": TensorInput(torch.float32, [(9, 33), (5, 7)], seed=0, strided=True),
+        "a": OpCall("exp", (Ref("x"),)),
+        "b": OpCall("sin", (Ref("a"),)),
+        "c": OpCall("sum", (Ref("b"), [0], False)),
     }
     case = Case(nodes, [Output(Ref("a")), Output(Ref("c"))], calls=[0, 1])
     with pytest.raises(Mismatch, match="output 1") as caught:
         checking.check(case)
     case, _ = shrink(case, "cpu", caught.value)
-    assert [step.op for step in case.named(Step).values()] == ["sin"]
+    assert [step.op for step in case.named(OpCall).values()] == ["sin"]
     with pytest.raises(Mismatch):
         exec(case.script("cpu"), {})

@@ -1,4 +1,7 @@
-"""Random programs through the whole pipeline. RANDOM_PROGRAMS=1000 asks for more of them."""
+"""Well-conditioned random programs at changing sizes and layouts, checked to a fixed tolerance.
+
+RANDOM_PROGRAMS=1000 asks for more of them.
+"""
 
 import os
 import random
@@ -33,11 +36,11 @@ def record(program):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_sizes_and_layouts(seed, device):
-    choose, program = random.Random(seed), Program(seed, length=5)
+    rng, program = random.Random(seed), Program(seed, length=5)
     fd = record(program)
     for _ in range(3):  # the first call has constant sizes, and the others symbolic ones
-        shape = random_shape(choose)
-        inputs = [random_tensor(choose, shape, device) for _ in range(2)]
+        shape = random_shape(rng)
+        inputs = [random_tensor(rng, shape, device) for _ in range(2)]
         assert_matches(fd.execute(inputs), program.reference(*map(widened, inputs)), scale=1)
 
 
@@ -45,10 +48,10 @@ def test_any_sizes_and_layouts(seed, device):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_sizes_that_fill_a_small_gpu(seed, device, monkeypatch):
     monkeypatch.setattr(planning, "gpu_for", lambda device: replace(H100, multiprocessors=2))
-    choose, program = random.Random(seed), Program(seed, length=3, products=False)
+    rng, program = random.Random(seed), Program(seed, length=3, matmuls=False)
     fd = record(program)
     for _ in range(2):
-        shape = choose.sample(choose.choice(LARGE_SHAPES), 3)
-        inputs = [random_tensor(choose, shape, device) for _ in range(2)]
+        shape = rng.sample(rng.choice(LARGE_SHAPES), 3)
+        inputs = [random_tensor(rng, shape, device) for _ in range(2)]
         expected = program.reference(*map(widened, inputs))
         assert_matches(fd.execute(inputs), expected, scale=4)

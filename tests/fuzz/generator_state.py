@@ -1,12 +1,15 @@
-"""A case in the making. The reference runs alongside, and a step that it refuses is left out."""
+"""The generator's state: the program so far, its random choices, and its reference values.
+
+The reference runs each op as it is added. If it rejects one, the sampler's work is undone.
+"""
 
 import math
 
 import torch
 
-from tests.fuzz.cases import Given, Number, Placed, Ref, Size, Step
-from tests.fuzz.meanings import INEXACT, Unsuitable, category, require
+from tests.fuzz.cases import OpCall, Ref, ScalarInput, ShardingSpec, Size, TensorInput
 from tests.fuzz.reference import Reference, widened
+from tests.fuzz.reference_ops import INEXACT, Rejected, category, require
 
 HALVES = [torch.float16, torch.bfloat16]
 FLOATS = [torch.float32] * 5 + HALVES * 2 + [torch.float64]
@@ -24,16 +27,16 @@ DTYPES = FLOATS * 2 + INTEGERS + [torch.bool] * 2 + RARE
 
 TINY = [1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8]
 AWKWARD = [12, 13, 16, 24, 31, 32, 33, 48, 64, 65, 96, 127, 128, 129]
-EVEN = [4, 8, 12, 16, 24, 48]  # most meshes and chunk counts divide these
+EVEN = [4, 8, 12, 16, 24, 48]  # Most mesh sizes and chunk counts divide these.
 TILED = [64, 65, 127, 128, 136, 192, 257, 264]
 LONG = [255, 256, 257, 512, 1021, 1024, 1025, 2048, 4097, 8191, 8192, 16385, 50257, 65536, 131073]
 _MAX_AXES = 6
-_HUGE = 1e15  # its square is still a float32
+_HUGE = 1e15  # Its square still fits a float32.
 
 
-class Draft:
-    def __init__(self, choose, calls, limit, grids, differentiates):
-        self.choose, self.limit, self.grids = choose, limit, grids
+class GeneratorState:
+    def __init__(self, rng, calls, limit, meshes, differentiates):
+        self.rng, self.limit, self.meshes = rng, limit, meshes
         self.differentiates = differentiates
         self.calls = [Reference(call) for call in range(calls)]
         self.nodes, self.tensors = {}, []
@@ -41,10 +44,10 @@ class Draft:
         self._kinds += ["special"] * 3 * (not differentiates and self.maybe(0.3))
 
     def maybe(self, chance):
-        return self.choose.random() < chance
+        return self.rng.random() < chance
 
     def pick(self, *options):
-        return self.choose.choice(options)
+        return self.rng.choice(options)
 
     def any_dtype(self):
         return self.pick(*FLOATS if self.differentiates else DTYPES)
@@ -56,19 +59,19 @@ class Draft:
         return self.calls[0][x].ndim
 
     def axes(self, x):
-        """For each axis, its size in each call."""
+        """Returns, for each axis, its size in each call."""
         return list(zip(*(values[x].shape for values in self.calls)))
 
     def axis(self, x):
         require(self.ndim(x))
-        return self.choose.randrange(self.ndim(x))
+        return self.rng.randrange(self.ndim(x))
 
     def some_axes(self, x):
         require(self.ndim(x))
-        return sorted(self.choose.sample(range(self.ndim(x)), self.axis(x) // self.pick(1, 2) + 1))
+        return sorted(self.rng.sample(range(self.ndim(x)), self.axis(x) // self.pick(1, 2) + 1))
 
     def order(self, x):
-        return self.choose.sample(range(self.ndim(x)), self.ndim(x))
+        return self.rng.sample(range(self.ndim(x)), self.ndim(x))
 
     def sizes(self, x):
         return [Size(x, (d,)) for d in range(self.ndim(x))]
@@ -82,35 +85,37 @@ class Draft:
             return self.fixed(self.pick(*pool))
         return tuple(0 if self.maybe(0.02) else self.pick(*pool) for _ in self.calls)
 
-    def placed(self, ndim):
-        grid, cuts = self.pick(*self.grids), [[] for _ in range(ndim)]
-        count = torch.tensor(grid).ndim
-        for axis in self.choose.sample(range(count), count):
+    def random_sharding(self, ndim):
+        mesh, mesh_axes = self.pick(*self.meshes), [[] for _ in range(ndim)]
+        count = torch.tensor(mesh).ndim
+        for axis in self.rng.sample(range(count), count):
             if ndim and self.maybe(0.75):
-                self.pick(*cuts).append(axis)
-        return Placed(grid, cuts)
+                self.pick(*mesh_axes).append(axis)
+        return ShardingSpec(mesh, mesh_axes)
 
-    def given(self, axes, dtype, kind=None, highs=None):
+    def new_input(self, axes, dtype, kind=None, highs=None):
         shapes = [tuple(axis[call] for axis in axes) for call in range(len(self.calls))]
         require(max(map(math.prod, shapes)) <= self.limit)
         # An empty tensor's strides still span its other axes.
         require(all(math.prod(filter(None, shape)) <= 16 * self.limit for shape in shapes))
-        is_placed = self.grids and (self.differentiates or not self.nodes or self.maybe(0.8))
-        seed, kind = self.choose.randrange(10_000), kind or self.pick(*self._kinds)
-        placed = self.placed(len(axes)) if is_placed else None
+        is_sharded = self.meshes and (self.differentiates or not self.nodes or self.maybe(0.8))
+        seed, kind = self.rng.randrange(10_000), kind or self.pick(*self._kinds)
+        sharding = self.random_sharding(len(axes)) if is_sharded else None
         highs = highs and list(highs)
         return self.add(
-            Given(dtype, shapes, seed, kind, highs, self.maybe(0.4), self.maybe(0.3), placed)
+            TensorInput(
+                dtype, shapes, seed, kind, highs, self.maybe(0.4), self.maybe(0.3), sharding
+            )
         )
 
     def number(self, *options):
-        """A constant, or an input that changes between calls."""
+        """Returns a constant, or a new scalar input that changes between calls."""
         if self.maybe(0.7):
             return self.pick(*options)
-        return self.add(Number([self.pick(*options) for _ in self.calls]))
+        return self.add(ScalarInput([self.pick(*options) for _ in self.calls]))
 
-    def partner(self, x, dtype=None):
-        """A tensor that broadcasts to `x`: an earlier one, or a new input."""
+    def broadcastable_to(self, x, dtype=None):
+        """Returns an earlier tensor or a new input that broadcasts to `x`."""
         axes, one = self.axes(x), self.fixed(1)
         earlier = [
             y
@@ -123,27 +128,29 @@ class Draft:
             axes = [
                 one if self.maybe(0.3) else n for n in axes[self.pick(0, 0, 1, len(axes) - 1) :]
             ]
-        return self.given(axes, dtype or (self.dtype(x) if self.maybe(0.8) else self.any_dtype()))
+        return self.new_input(
+            axes, dtype or (self.dtype(x) if self.maybe(0.8) else self.any_dtype())
+        )
 
     def step(self, op, *args, **options):
-        return self.add(Step(op, args, options or None))
+        return self.add(OpCall(op, args, options or None))
 
     def add(self, node):
-        name = f"{'t' if isinstance(node, Step) else 'x'}{len(self.nodes)}"
+        name = f"{'t' if isinstance(node, OpCall) else 'x'}{len(self.nodes)}"
         for values in self.calls:
             try:
                 values.add(name, node)
             except (RuntimeError, IndexError, TypeError, ZeroDivisionError) as error:
-                raise Unsuitable from error
+                raise Rejected from error
             for x in filter(torch.is_tensor, values.results[name]):
-                self._require_tame(x, is_input=isinstance(node, Given))
+                self._require_well_behaved(x, is_input=isinstance(node, TensorInput))
         self.nodes[name] = node
-        if not isinstance(node, Number):
+        if not isinstance(node, ScalarInput):
             self.tensors += [Ref(name, k) for k in range(len(values.results[name]))][::-1]
         return Ref(name)
 
-    def _require_tame(self, x, is_input):
-        """Where sums overflow, and what complex infinities give, depends on the algorithm."""
+    def _require_well_behaved(self, x, is_input):
+        """Rejects values whose results depend on the algorithm: huge ones, complex infinities."""
         require(x.numel() <= self.limit and x.ndim <= _MAX_AXES)
         if category(x.dtype) in INEXACT and x.numel():
             magnitudes = widened(x).abs()
@@ -153,11 +160,11 @@ class Draft:
             # NaN everywhere would hide a fault.
             require(is_input or is_finite.double().mean() > 0.4 or self.maybe(0.1))
 
-    def attempt(self, move, *args):
-        """Its result, or None with the draft as it was."""
+    def attempt(self, sampler, *args):
+        """Returns the sampler's result. If it is rejected, restores the state and returns None."""
         nodes, tensors = dict(self.nodes), list(self.tensors)
         try:
-            return move(self, *args)
-        except Unsuitable:
+            return sampler(self, *args)
+        except Rejected:
             self.nodes, self.tensors = nodes, tensors
             return None

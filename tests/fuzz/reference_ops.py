@@ -1,4 +1,7 @@
-"""What each op means, from nvFuser's rules and PyTorch's functions. It imports nothing of ours."""
+"""The reference for each op of `fd.ops`: nvFuser's type promotion, and a PyTorch function.
+
+It imports nothing of distfuse, so it cannot share a fault with the compiler.
+"""
 
 import functools
 import math
@@ -16,16 +19,16 @@ ORDERED, BITS, INEXACT = ANY[:3], ANY[:2], ANY[2:]
 WIDEST = [torch.bool, torch.int64, torch.float64, torch.complex128]
 
 
-class Unsuitable(Exception):
-    """The op does not take these operands, or has no one right answer for them."""
+class Rejected(Exception):
+    """The op does not take these operands, or has no single right answer for them."""
 
 
-IS_LENIENT = ContextVar("lenient", default=False)  # noise must not disqualify a case
+IS_LENIENT = ContextVar("lenient", default=False)  # Noise must not get a case rejected.
 
 
 def require(condition):
     if not (condition or IS_LENIENT.get()):
-        raise Unsuitable
+        raise Rejected
 
 
 def category(dtype):
@@ -38,8 +41,8 @@ def dtype_of(x):
     return x.dtype if torch.is_tensor(x) else WIDEST[(bool, int, float, complex).index(type(x))]
 
 
-def kept(operands, *args):
-    """A number counts only if its category is higher, and then with its full width."""
+def common_type(operands, *args):
+    """Promotes the types. A number counts only if its category is higher, at its full width."""
     tensors = [x for x in operands if torch.is_tensor(x)]
     dtypes = {x.dtype for x in tensors}
     # Whether a tensor without axes counts depends on the op that made it.
@@ -50,62 +53,64 @@ def kept(operands, *args):
     return dtype
 
 
-def same(operands, *args):
+def same_type(operands, *args):
     require(torch.is_tensor(operands[0]))
     require(len({x.dtype for x in operands if torch.is_tensor(x)}) == 1)
     return operands[0].dtype
 
 
-def unpromoted(operands, *args):
-    require(kept(operands) == same(operands))
+def unpromoted_type(operands, *args):
+    require(common_type(operands) == same_type(operands))
     return operands[0].dtype
 
 
-def promoted(operands, *args):
-    dtype = kept(operands)
+def opmath_type(operands, *args):
+    dtype = common_type(operands)
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
-def floating(operands, *args):
-    dtype = promoted(operands)
+def float_type(operands, *args):
+    dtype = opmath_type(operands)
     return dtype if category(dtype) in INEXACT else torch.float32
 
 
-def total(operands, *args):
+def sum_type(operands, *args):
     return operands[0].dtype if category(operands[0].dtype) in INEXACT else torch.int64
 
 
-def statistic(operands, *args):
-    return promoted(operands) if category(operands[0].dtype) in INEXACT else torch.float64
+def statistic_type(operands, *args):
+    return opmath_type(operands) if category(operands[0].dtype) in INEXACT else torch.float64
 
 
-def named(operands, *args):
+def dtype_argument(operands, *args):
     return next(x for x in args if isinstance(x, torch.dtype))
 
 
 @dataclass(frozen=True)
-class Meaning:
-    """The operands are cast to the type that `rule` gives, and then widened for `function`."""
+class ReferenceOp:
+    """An op whose operands are cast to the type that `rule` gives, then widened for `function`."""
 
     function: Callable
     rule: Callable
     operands: tuple[int, ...] = (0,)  # positions among the arguments
     takes: range = ANY
-    exact: bool = False  # or else results may be off by some roundings
+    exact: bool = False  # Otherwise its results may be off by some roundings.
     rounds_inside: bool = False  # `function` takes `rounded`, for a value whose error may grow
 
 
-MEANINGS, POINTWISE = {}, []
+REFERENCE_OPS, POINTWISE = {}, []
 
 
-def mean(rule, operands=(0,), takes=ANY, exact=False, like_torch="", **functions):
+def register(rule, operands=(0,), takes=ANY, exact=False, like_torch="", **functions):
     functions |= {name: getattr(torch, name) for name in like_torch.split()}
-    MEANINGS.update({n: Meaning(f, rule, operands, takes, exact) for n, f in functions.items()})
+    REFERENCE_OPS.update(
+        {n: ReferenceOp(f, rule, operands, takes, exact) for n, f in functions.items()}
+    )
     return list(functions)
 
 
 def pointwise(rule, arity, takes, like_torch="", **functions):
-    POINTWISE.extend(mean(rule, tuple(range(arity)), takes, like_torch=like_torch, **functions))
+    POINTWISE.extend(register(rule, tuple(range(arity)), takes, like_torch=like_torch, **functions))
 
 
 def _dividing(function):
@@ -149,45 +154,52 @@ def _lerp(start, end, weight):
 
 
 NUMBERS, FLOATS, INTEGERS = ANY[1:], ANY[2:3], ANY[1:2]
-pointwise(floating, 1, ANY, "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sigmoid")
-pointwise(floating, 1, ANY, "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh")
-pointwise(floating, 1, ORDERED, "erf erfc erfinv lgamma")
-pointwise(floating, 1, ORDERED, erfcinv=lambda x: torch.special.ndtri(x / 2) / -math.sqrt(2))
-pointwise(kept, 1, ANY, "isfinite isinf isnan isreal logical_not", exact=True)
-pointwise(kept, 1, ORDERED, "isneginf isposinf", exact=True)
-pointwise(kept, 1, ORDERED, signbit=lambda x: require(not x.isnan().any()) or x.signbit())
-pointwise(promoted, 1, NUMBERS, "neg", exact=True)
-pointwise(kept, 1, NUMBERS, "abs")
-pointwise(kept, 1, FLOATS, "frac", silu=F.silu)
-pointwise(kept, 1, ANY[1:3], "ceil floor round trunc sign", exact=True)
-pointwise(kept, 1, ANY[1:3], "relu")
-pointwise(kept, 1, ANY, "real", exact=True)
-pointwise(kept, 1, ANY[3:], "imag", exact=True)
-pointwise(kept, 1, BITS, "bitwise_not")
-pointwise(promoted, 2, ANY, "add mul")
-pointwise(promoted, 2, NUMBERS, "sub pow", div=_dividing(_div))
-pointwise(promoted, 2, ORDERED, "maximum minimum")
-pointwise(promoted, 2, ANY[1:3], fmod=_dividing(torch.fmod), remainder=_dividing(torch.remainder))
-pointwise(promoted, 2, ANY, "eq ne", exact=True)
-pointwise(promoted, 2, ORDERED, "lt le gt ge", exact=True)
-pointwise(kept, 2, BITS, "bitwise_and bitwise_or bitwise_xor")
-pointwise(kept, 2, INTEGERS, "bitwise_left_shift bitwise_right_shift", gcd=_gcd)
-pointwise(kept, 2, INTEGERS, mod=_dividing(torch.fmod))
-pointwise(unpromoted, 2, INTEGERS, logical_right_shift=_logical_right_shift)
-pointwise(floating, 2, ANY, truediv=torch.div)
-pointwise(floating, 2, ORDERED, "atan2")
+pointwise(float_type, 1, ANY, "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sigmoid")
+pointwise(float_type, 1, ANY, "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh")
+pointwise(float_type, 1, ORDERED, "erf erfc erfinv lgamma")
+pointwise(float_type, 1, ORDERED, erfcinv=lambda x: torch.special.ndtri(x / 2) / -math.sqrt(2))
+pointwise(common_type, 1, ANY, "isfinite isinf isnan isreal logical_not", exact=True)
+pointwise(common_type, 1, ORDERED, "isneginf isposinf", exact=True)
+pointwise(common_type, 1, ORDERED, signbit=lambda x: require(not x.isnan().any()) or x.signbit())
+pointwise(opmath_type, 1, NUMBERS, "neg", exact=True)
+pointwise(common_type, 1, NUMBERS, "abs")
+pointwise(common_type, 1, FLOATS, "frac", silu=F.silu)
+pointwise(common_type, 1, ANY[1:3], "ceil floor round trunc sign", exact=True)
+pointwise(common_type, 1, ANY[1:3], "relu")
+pointwise(common_type, 1, ANY, "real", exact=True)
+pointwise(common_type, 1, ANY[3:], "imag", exact=True)
+pointwise(common_type, 1, BITS, "bitwise_not")
+pointwise(opmath_type, 2, ANY, "add mul")
+pointwise(opmath_type, 2, NUMBERS, "sub pow", div=_dividing(_div))
+pointwise(opmath_type, 2, ORDERED, "maximum minimum")
 pointwise(
-    lambda xs, *_: require(kept(xs).itemsize > 2) or kept(xs), 2, FLOATS, nextafter=_nextafter
+    opmath_type, 2, ANY[1:3], fmod=_dividing(torch.fmod), remainder=_dividing(torch.remainder)
+)
+pointwise(opmath_type, 2, ANY, "eq ne", exact=True)
+pointwise(opmath_type, 2, ORDERED, "lt le gt ge", exact=True)
+pointwise(common_type, 2, BITS, "bitwise_and bitwise_or bitwise_xor")
+pointwise(common_type, 2, INTEGERS, "bitwise_left_shift bitwise_right_shift", gcd=_gcd)
+pointwise(common_type, 2, INTEGERS, mod=_dividing(torch.fmod))
+pointwise(unpromoted_type, 2, INTEGERS, logical_right_shift=_logical_right_shift)
+pointwise(float_type, 2, ANY, truediv=torch.div)
+pointwise(float_type, 2, ORDERED, "atan2")
+pointwise(
+    lambda xs, *_: require(common_type(xs).itemsize > 2) or common_type(xs),
+    2,
+    FLOATS,
+    nextafter=_nextafter,
 )
 pointwise(lambda *_: torch.bool, 2, ANY, "logical_and logical_or")
-pointwise(promoted, 3, FLOATS, lerp=_lerp)
-mean(promoted, (0, 1), NUMBERS, add_alpha=lambda a, b, alpha: a + b * alpha)
-mean(promoted, (0, 1), NUMBERS, sub_alpha=lambda a, b, alpha: a - b * alpha)
-mean(promoted, (0, 1, 2), NUMBERS, addcmul=lambda a, b, c, value: a + b * c * value)
-mean(kept, (1, 2), exact=True, like_torch="where")
-mean(kept, takes=ANY[1:3], like_torch="clamp")
-mean(kept, takes=ANY[1:3], exact=True, threshold=lambda x, at, to: torch.where(x <= at, to, x))
-mean(named, exact=True, cast=lambda x, dtype: x)
+pointwise(opmath_type, 3, FLOATS, lerp=_lerp)
+register(opmath_type, (0, 1), NUMBERS, add_alpha=lambda a, b, alpha: a + b * alpha)
+register(opmath_type, (0, 1), NUMBERS, sub_alpha=lambda a, b, alpha: a - b * alpha)
+register(opmath_type, (0, 1, 2), NUMBERS, addcmul=lambda a, b, c, value: a + b * c * value)
+register(common_type, (1, 2), exact=True, like_torch="where")
+register(common_type, takes=ANY[1:3], like_torch="clamp")
+register(
+    common_type, takes=ANY[1:3], exact=True, threshold=lambda x, at, to: torch.where(x <= at, to, x)
+)
+register(dtype_argument, exact=True, cast=lambda x, dtype: x)
 
 
 def _extreme(function, pick):
@@ -241,21 +253,30 @@ def _argsort(x, dim, descending, stable):
 
 
 def _topk(x, k, dim, largest, is_sorted):
-    """Ties leave its indices open, and so where a gradient goes."""
+    """Rejects ties if there are gradients, since either of the tied elements could get one."""
     if x.requires_grad:
         gaps = x.topk(min(k + 1, x.shape[dim]), dim, largest).values.diff(dim=dim)
         require((gaps.abs() > 0).all())
     return x.topk(k, dim, largest, is_sorted).values
 
 
-mean(total, like_torch="sum cumsum", prod=_prod)
-mean(kept, takes=ORDERED, max=_extreme(torch.amax, min), min=_extreme(torch.amin, max))
-mean(statistic, var_mean=_var_mean, var=lambda *args: _var_mean(*args)[0])
-mean(kept, takes=FLOATS, welford=_welford)
-MEANINGS["batch_norm"] = Meaning(_batch_norm, promoted, (0, 1, 2, 3, 4), FLOATS, rounds_inside=True)
-mean(kept, (0,), ORDERED, True, argmax=_searching(torch.argmax), argmin=_searching(torch.argmin))
-mean(kept, (0,), ORDERED, True, argsort=_searching(_argsort))
-mean(kept, (0,), ANY[1:3], topk=_topk)
+register(sum_type, like_torch="sum cumsum", prod=_prod)
+register(common_type, takes=ORDERED, max=_extreme(torch.amax, min), min=_extreme(torch.amin, max))
+register(statistic_type, var_mean=_var_mean, var=lambda *args: _var_mean(*args)[0])
+register(common_type, takes=FLOATS, welford=_welford)
+REFERENCE_OPS["batch_norm"] = ReferenceOp(
+    _batch_norm, opmath_type, (0, 1, 2, 3, 4), FLOATS, rounds_inside=True
+)
+register(
+    common_type,
+    (0,),
+    ORDERED,
+    True,
+    argmax=_searching(torch.argmax),
+    argmin=_searching(torch.argmin),
+)
+register(common_type, (0,), ORDERED, True, argsort=_searching(_argsort))
+register(common_type, (0,), ANY[1:3], topk=_topk)
 
 
 def _broadcast_in_dim(x, shape, dims):
@@ -281,18 +302,18 @@ def _same_values(x, *args):
     return x
 
 
-mean(kept, exact=True, like_torch="reshape permute triu", broadcast=_broadcast, pad=_pad)
-mean(kept, exact=True, broadcast_in_dim=_broadcast_in_dim, expand=torch.Tensor.expand)
-mean(kept, exact=True, repeat=torch.Tensor.repeat, squeeze=torch.squeeze)
-mean(kept, exact=True, slice=lambda x, *bounds: x[tuple(map(slice, *bounds))])
-mean(kept, exact=True, select=lambda x, index, dim: x.select(dim, index))
-mean(same, exact=True, like_torch="cat")
+register(common_type, exact=True, like_torch="reshape permute triu", broadcast=_broadcast, pad=_pad)
+register(common_type, exact=True, broadcast_in_dim=_broadcast_in_dim, expand=torch.Tensor.expand)
+register(common_type, exact=True, repeat=torch.Tensor.repeat, squeeze=torch.squeeze)
+register(common_type, exact=True, slice=lambda x, *bounds: x[tuple(map(slice, *bounds))])
+register(common_type, exact=True, select=lambda x, index, dim: x.select(dim, index))
+register(same_type, exact=True, like_torch="cat")
 COPIES = "set", "segment_set", "stride_order", "reshard", "in_chunks"
-mean(kept, exact=True, **dict.fromkeys(COPIES, _same_values))
+register(common_type, exact=True, **dict.fromkeys(COPIES, _same_values))
 
 
 def _with_spare(x, index, dim):
-    """One more position, of zeros, for the indices that are out of range."""
+    """Appends a slice of zeros, and redirects the indices that are out of range to it."""
     size = x.shape[dim]
     spare = x.new_zeros([1 if d == dim else n for d, n in enumerate(x.shape)])
     return torch.cat([x, spare], dim), index.long().where((index >= 0) & (index < size), size)
@@ -322,11 +343,20 @@ def _embedding(index, weight):
     return F.embedding(*reversed(_with_spare(weight, index, 0)))
 
 
-mean(kept, exact=True, gather=_reading(torch.gather), index_select=_reading(torch.index_select))
-mean(kept, exact=True, take_along_axis=_reading(lambda x, dim, index: x.take_along_dim(index, dim)))
-mean(kept, (1,), exact=True, embedding_fwd=_embedding)
-mean(same, (0, 2), exact=True, scatter=_writing(torch.scatter))
-mean(same, (0, 2), NUMBERS, scatter_add=_writing(torch.scatter_add))
+register(
+    common_type,
+    exact=True,
+    gather=_reading(torch.gather),
+    index_select=_reading(torch.index_select),
+)
+register(
+    common_type,
+    exact=True,
+    take_along_axis=_reading(lambda x, dim, index: x.take_along_dim(index, dim)),
+)
+register(common_type, (1,), exact=True, embedding_fwd=_embedding)
+register(same_type, (0, 2), exact=True, scatter=_writing(torch.scatter))
+register(same_type, (0, 2), NUMBERS, scatter_add=_writing(torch.scatter_add))
 
 
 def _scores(query, key, is_causal):
@@ -352,10 +382,10 @@ def _linear(x, w, bias=None):
     return x @ w.mT + (0 if bias is None else bias)
 
 
-mean(same, (0, 1), INEXACT, like_torch="matmul")
-mean(same, (0, 1, 2), INEXACT, linear=_linear)
-mean(same, (0, 1, 2), FLOATS, sdpfa_fwd=_attention)
-mean(same, (0, 1, 2, 3, 4), FLOATS, sdpfa_bwd=_attention_backward)
+register(same_type, (0, 1), INEXACT, like_torch="matmul")
+register(same_type, (0, 1, 2), INEXACT, linear=_linear)
+register(same_type, (0, 1, 2), FLOATS, sdpfa_fwd=_attention)
+register(same_type, (0, 1, 2, 3, 4), FLOATS, sdpfa_bwd=_attention_backward)
 
 _table = functools.lru_cache(64)(philox.table)
 
@@ -381,9 +411,15 @@ def _single(*_):
     return torch.float32
 
 
-DRAWS = mean(_single, (), uniform=_drawing(philox.fraction), normal=_drawing(philox.gaussian))
-DRAWS += mean(_single, (), rand_like=_drawing_like(philox.fraction))
-DRAWS += mean(_single, (), randn_like=_drawing_like(philox.gaussian))
-mean(named, (1,), exact=True, full=lambda shape, value, dtype: value.expand(shape))
-mean(named, (), exact=True, eye=lambda n, m, dtype: torch.eye(n, m).to(dtype))
-mean(named, (), iota=lambda n, start, step, dtype: (start + torch.arange(n) * step).to(dtype))
+RANDOM_OPS = register(
+    _single, (), uniform=_drawing(philox.fraction), normal=_drawing(philox.gaussian)
+)
+RANDOM_OPS += register(_single, (), rand_like=_drawing_like(philox.fraction))
+RANDOM_OPS += register(_single, (), randn_like=_drawing_like(philox.gaussian))
+register(dtype_argument, (1,), exact=True, full=lambda shape, value, dtype: value.expand(shape))
+register(dtype_argument, (), exact=True, eye=lambda n, m, dtype: torch.eye(n, m).to(dtype))
+register(
+    dtype_argument,
+    (),
+    iota=lambda n, start, step, dtype: (start + torch.arange(n) * step).to(dtype),
+)
