@@ -1,4 +1,8 @@
-"""Files that end in their checksum and are replaced in one step, so no reader sees half of one."""
+"""Writes files that end in their SHA-256 checksum, and replaces them atomically.
+
+No reader sees half of a file, and `is_intact` detects one that was damaged later. Saved fusion
+caches and all entries of the cache directory are written through here.
+"""
 
 import hashlib
 import os
@@ -14,23 +18,26 @@ def is_intact(content: bytes) -> bool:
 
 
 def write(path: Path, body: bytes) -> None:
-    """For a path that the user has named, which may be a symbolic link, a pipe or a device."""
+    """Writes to a path that the user named, which may be a symbolic link, a pipe or a device."""
     if path.exists() and not path.is_file():
-        path.write_bytes(_sealed(body))
+        path.write_bytes(_with_checksum(body))
     else:
         replace(Path(os.path.realpath(path)), body, mode=0o666)
 
 
 def replace(path: Path, body: bytes, mode: int = 0o644) -> None:
-    """Follows no link at `path`. If it raises, or the process dies, `path` is as it was."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    """Renames a temporary file to `path`, and so follows no symbolic link there.
+
+    If it raises, or the process dies, `path` is as it was.
+    """
+    temporary = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(_sealed(body))
-        draft.replace(path)
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(_with_checksum(body))
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def _sealed(body: bytes) -> bytes:
+def _with_checksum(body: bytes) -> bytes:
     return body + hashlib.sha256(body).digest()

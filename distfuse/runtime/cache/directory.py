@@ -1,7 +1,8 @@
-"""Where compiled things are kept between processes.
+"""The cache directory, which keeps compiled code between processes.
 
-They are machine code, so `fetch` and `store` refuse a place that other users can write to, unless
-DISTFUSE_TRUSTED_CACHE_DIR names it. Their callers then compile afresh, as on a full disk.
+The backends `store` and `fetch` its entries as bytes. Those are machine code, so both functions
+refuse a place that other users can write to, unless DISTFUSE_TRUSTED_CACHE_DIR names it. Their
+callers then compile afresh, as they do on a full disk.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ _warning = threading.Lock()
 
 
 def cache_dir() -> Path:
-    """The user's cache directory. It may not exist yet, and may not be writable."""
+    """Returns the user's cache directory, which may not exist yet and may not be writable."""
     if chosen := os.environ.get("DISTFUSE_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
     # Unlike Path.home, expanduser does not raise for a user with no home, as in some containers.
@@ -28,14 +29,14 @@ def cache_dir() -> Path:
 
 
 def store(path: Path, body: bytes, folder_bytes: int) -> None:
-    """Writes a sealed file, and deletes the oldest beside it once they pass `folder_bytes`."""
+    """Writes an entry, and deletes the least recently used ones beside it beyond `folder_bytes`."""
     with contextlib.suppress(FileNotFoundError):
         require_trusted(path)
     make_folder(path.parent)
     require_trusted(path.parent)  # under /tmp, another user may have made it first
     atomic_file.replace(path, body)
     others = []
-    for other in path.parent.iterdir():  # drafts that killed writers left behind are among them
+    for other in path.parent.iterdir():  # including temporary files that killed writers left
         with contextlib.suppress(FileNotFoundError):  # other processes delete too
             status = other.stat()
             others.append((other == path, status.st_mtime_ns, status.st_size, other))
@@ -47,7 +48,7 @@ def store(path: Path, body: bytes, folder_bytes: int) -> None:
 
 
 def fetch(path: Path) -> bytes:
-    """Reads a file that `store` wrote, which makes it the last to be deleted."""
+    """Reads an entry, checksum included, and marks it as the most recently used."""
     require_trusted(path)
     content = path.read_bytes()
     with contextlib.suppress(OSError):  # a read-only cache still serves
@@ -56,7 +57,7 @@ def fetch(path: Path) -> bytes:
 
 
 def make_folder(folder: Path) -> None:
-    """Only their owner may enter new folders, except in a shared cache, where the umask decides."""
+    """Creates missing folders for their owner alone. In a shared cache, the umask decides."""
     mode = 0o777 if _is_named_as_trusted() else 0o700
     for missing in reversed([x for x in (folder, *folder.parents) if not x.is_dir()]):
         missing.mkdir(mode, exist_ok=True)

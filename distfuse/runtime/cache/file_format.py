@@ -1,4 +1,11 @@
-"""A cache file as a whole: its checks, its definitions (still packed) and its kernels."""
+"""Packs and unpacks a cache file, whose tables `schema.fbs` describes.
+
+A file is one FlatBuffer with the identifier "DFUS", followed by the checksum that `atomic_file`
+adds. It holds definitions and cubins. A definition's records stay packed here, and are decoded by
+`frontend/record/serialization.py` when they are first used. The fusion cache saves its `Contents`
+in this format, and the kernel cache keeps each cubin in the cache directory as a file of one
+kernel.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +53,7 @@ class Contents(NamedTuple):
 
 
 def pack(contents: Contents) -> bytes:
-    """What `sealed.write` makes a cache file of."""
+    """Returns a file's bytes without the checksum, which `atomic_file` appends."""
     definitions = [
         schema.DefinitionT(fusion_id, _vector(key), _vector(records))
         for fusion_id, key, records in contents.definitions
@@ -59,14 +66,14 @@ def pack(contents: Contents) -> bytes:
 
 
 def read(path: Path) -> Contents:
-    """A foreign file, which may be huge, is not read past its identifier."""
+    """Reads a cache file. Any other file, which may be huge, is not read past its identifier."""
     with path.open("rb") as file:
         head = file.read(8)
         return unpack(head + file.read() if head[4:] == _IDENTIFIER else head)
 
 
 def unpack(content: bytes) -> Contents:
-    """Another version's kernels are left out, since no key of this version would find them."""
+    """Checks and decodes a file. It skips another version's kernels, whose keys cannot match."""
     if content[4:8] != _IDENTIFIER:
         raise CacheFileError("it is not a distfuse cache file")
     if not atomic_file.is_intact(content):
@@ -96,15 +103,19 @@ def unpack(content: bytes) -> Contents:
 
 
 def finished(root: Any, identifier: bytes | None = None) -> bytes:
+    """Returns the bytes of a FlatBuffer whose root is the table object `root`."""
     builder = flatbuffers.Builder()
-    builder.ForceDefaults(True)  # or -0.0, which equals the default, would be read back as 0.0
+    builder.ForceDefaults(True)  # Otherwise -0.0, which equals the default, is read back as 0.0.
     builder.Finish(root.Pack(builder), identifier)
     return bytes(builder.Output())
 
 
 @contextlib.contextmanager
 def decoding() -> Iterator[None]:
-    """FlatBuffers has no verifier in Python: a malformed buffer raises whatever it runs into."""
+    """Turns any error in decoding into a `CacheFileError`.
+
+    FlatBuffers has no verifier in Python, so a malformed buffer raises whatever it runs into.
+    """
     try:
         yield
     except (struct.error, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -112,4 +123,4 @@ def decoding() -> Iterator[None]:
 
 
 def _vector(content: bytes) -> Any:
-    return numpy.frombuffer(content, numpy.uint8)  # copied at once, unlike bytes
+    return numpy.frombuffer(content, numpy.uint8)  # FlatBuffers copies an array in one step

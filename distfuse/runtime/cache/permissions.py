@@ -1,4 +1,7 @@
-"""Whether another user could change a file, by writing to it or by replacing a part of its path."""
+"""Finds out whether another user could change a file, by writing to it or replacing its path.
+
+`directory` asks before it loads or stores machine code, and logs the reason that it gets back.
+"""
 
 import errno
 import functools
@@ -39,7 +42,7 @@ def exposure(path: Path, top: Path) -> str | None:
 
 
 def _walk(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    """Each folder, symbolic link and file that the system passes to open `path`, in order."""
+    """Yields each folder, symbolic link and file that the system passes to open `path`."""
     here, ahead, links = Path("/"), list(path.absolute().parts), 0
     while ahead:
         part = Path(os.path.normpath(here / ahead.pop(0)))  # `here` holds no link, so ".." is exact
@@ -63,7 +66,10 @@ def _has_acl(path: Path) -> bool:
 
 @functools.cache
 def _is_private_group(gid: int) -> bool:
-    """Many systems give each user a group of the same name. Other accounts share root's."""
+    """Tells whether `gid` is the group of this user alone, as many systems give each user.
+
+    Root's group never counts, because other accounts share it.
+    """
     try:
         user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(gid)
     except KeyError:

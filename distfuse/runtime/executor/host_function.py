@@ -1,6 +1,16 @@
-"""Turns a host program into one Python function.
+"""Generates one Python function, the *host function*, from a host program.
 
-Only our own names and integer expressions become its text; everything else is bound in its scope.
+Each step of the program becomes a line or two of straight-line code, so a call interprets nothing.
+A `Fusion` keeps the function in an `Executable`. For a pointwise op on a symbolic size, it is
+roughly:
+
+    def run(t0, s0):
+        t1 = empty((s0, ), (1, ), torch.float32)
+        kernel12((s0 + 127) // 128, 1, 1, t0, t1, s0)
+        return [t1]
+
+Only generated names and integer expressions become source text. Everything else, a user's strings
+included, is bound to a name in the function's scope.
 """
 
 from __future__ import annotations
@@ -12,6 +22,7 @@ from typing import Any, TypeAlias, cast
 
 import torch
 
+from distfuse import _torch
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, Symbol
 from distfuse.ir.graph import Node, Origin, Value
@@ -38,12 +49,13 @@ from distfuse.runtime.backends.loading import load_kernels
 from distfuse.runtime.executor import intrinsics
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
-# Takes the local tensors and numbers, then the sizes, then the groups.
+# It takes the local tensors and numbers (in one list, if they are donated), then the values of the
+# symbolic sizes, then the groups.
 HostFunction: TypeAlias = Callable[..., list[Any]]
 
 
 def communications_by_group(program: h.Program) -> dict[Hashable, Communication]:
-    """One communication for each of the groups that the program's executable takes."""
+    """Returns one communication for each group that the host function takes, in their order."""
     ops = (step.node.op for step in program.written() if isinstance(step, h.Communicate))
     return {_group_key(op): op for op in ops if isinstance(op, Communication)}
 
@@ -51,7 +63,7 @@ def communications_by_group(program: h.Program) -> dict[Hashable, Communication]
 def compile_host_function(
     program: h.Program, sizes: Sequence[Symbol], backend: Backend, device: torch.device
 ) -> HostFunction:
-    """Compiles the kernels, so that a call only allocates and launches."""
+    """Also compiles and loads the kernels, so that a call only allocates and launches."""
     writer = _Writer(program, sizes, backend, device)
     body = writer.on_contiguous_inputs(program, writer.block(program.steps))
     if updated := [
@@ -59,18 +71,18 @@ def compile_host_function(
         for s in program.steps
         if isinstance(s, h.Alias) and isinstance(s.value.node.op, Update)
     ]:
-        # So that autograd notices if it has saved one of them.
+        # Autograd must notice the write, in case it has saved one of these tensors.
         body.append(f"torch.autograd.graph.increment_version([{writer.names(updated)}])")
     body.append(f"return [{', '.join(map(writer.output, program.outputs))}]")
     if backend is Backend.TORCH or any(
         isinstance(s, h.LibraryCall | h.Communicate) for s in program.written()
     ):
-        # PyTorch would record gradients, and autocast would change the types that kernels expect.
+        # PyTorch ops must not record gradients, nor autocast to types that kernels do not expect.
         body = [writer.evaluator(), "with no_grad(), no_autocast():", *_indented(body)]
     if backend is Backend.CUDA:
         quick, general = intrinsics.quick_empty, writer.scope["empty"]
         choices = (writer.bind("allocator", quick), writer.bind("allocator", general))
-        current = writer.bind("current_device", torch._C._cuda_getDevice)
+        current = writer.bind("current_device", _torch.current_cuda_device)
         body.insert(0, f"empty = {choices[0]} if {current}() == {device.index} else {choices[1]}")
     inputs = [*map(writer.name, program.inputs)]
     if program.donates_inputs:
@@ -82,6 +94,8 @@ def compile_host_function(
 
 
 class _Writer:
+    """Writes the lines of a host function, and collects the objects that they name in `scope`."""
+
     def __init__(
         self, program: h.Program, sizes: Sequence[Symbol], backend: Backend, device: torch.device
     ) -> None:
@@ -94,7 +108,7 @@ class _Writer:
             "torch": torch,
             "empty": functools.partial(intrinsics.empty_on, device),
             "no_grad": torch.no_grad,
-            "no_autocast": torch._C._DisableAutocast,
+            "no_autocast": _torch.DisableAutocast,
             "with_strides": intrinsics.with_strides,
             "checked": intrinsics.checked,
             "contiguous": intrinsics.contiguous,
@@ -122,7 +136,7 @@ class _Writer:
         return f"evaluate = {function}{_tuple(s.expr for s in known)}"
 
     def on_contiguous_inputs(self, program: h.Program, body: list[str]) -> list[str]:
-        """An input that is updated gets the new values from its copy."""
+        """Wraps `body` in the copies of `made_contiguous` inputs, and writes updated ones back."""
         before, after = list[str](), list[str]()
         ops = (s.value.node.op for s in program.steps if isinstance(s, h.Alias))
         updated = {op.position for op in ops if isinstance(op, Update)}
@@ -163,7 +177,9 @@ class _Writer:
                 return [
                     f"{self.bind('call', node.op.into)}({self.names(node.results + node.args)})"
                 ]
-            case h.LibraryCall(Node(op=Gemm() as op) as node, [layout]) if _is_plain(node, layout):
+            case h.LibraryCall(Node(op=Gemm() as op) as node, [layout]) if _is_plain_matmul(
+                node, layout
+            ):
                 function = self.bind("call", op.of_matrices)
                 return [f"{self.names(node.results)} = {function}({self.names(node.args)})"]
             case h.LibraryCall(node, layouts):
@@ -191,6 +207,7 @@ class _Writer:
                 return [f"streams[{waiter}].wait_stream(streams[{awaited}])"] * has_streams
 
     def _as_planned(self, result: Value, layout: Layout) -> str:
+        """Writes the line that gives a library call's result the strides that the plan assumed."""
         tensor = self.name(result)
         if isinstance(op := result.node.op, Fallback):
             expected = f"{_tuple(result.shape)}, {result.dtype.torch}"
@@ -207,7 +224,7 @@ class _Writer:
         return f"DistributedTensor({local}, {sharding}, {_tuple(output.shape)})"
 
     def _loop(self, loop: h.ChunkLoop) -> list[str]:
-        """A private variable is a dictionary, by chunk."""
+        """Writes a loop over chunks. Each private value or work is a dictionary, by chunk."""
         lines = [f"for tick in range({h.count_of(loop.tick)}):"]
         for branch in loop.branches:
             condition = f"if 0 <= (chunk := {branch.value}) < {h.count_of(branch.chunk)}:"
@@ -267,7 +284,11 @@ class _Writer:
 
 
 def _shared_views(program: h.Program) -> set[Value]:
-    """Those that lead to memory that the caller gets to hold twice. Autograd must see writes."""
+    """Returns the views that lead to a buffer which the caller ends up holding twice.
+
+    They must be real PyTorch views, so that autograd sees a write through one as a write to the
+    other.
+    """
     bases = {s.value: s.base for s in program.steps if isinstance(s, h.Alias)}
     chains = [[output.value] for output in program.outputs]
     for chain in chains:
@@ -280,8 +301,9 @@ def _shared_views(program: h.Program) -> set[Value]:
     return {view for *views, buffer in chains if buffer in shared for view in views}
 
 
-def _is_plain(product: Node, layout: Layout) -> bool:
-    (x, y, *_), (result,) = product.args, product.results
+def _is_plain_matmul(matmul: Node, layout: Layout) -> bool:
+    """Tells whether a GEMM multiplies two matrices into a dense one, with no batch axes."""
+    (x, y, *_), (result,) = matmul.args, matmul.results
     return x.ndim == y.ndim == 2 and layout == Layout.dense(result.shape)
 
 
@@ -307,7 +329,7 @@ def _method(op: Communication, group: str, args: list[str], results: list[str], 
 
 
 def _group_key(op: Communication) -> Hashable:
-    """Ranks that share a program have the same keys, though not the same teams."""
+    """Names an op's group. Ranks that share a program have the same keys, not the same groups."""
     op = op.members[0] if isinstance(op, Coalesced) else op
     if isinstance(op, SendRecv | BroadcastFrom):
         return op.ranks

@@ -1,4 +1,8 @@
-"""Finds arguments that share memory, which matters once one of them is written to."""
+"""Finds the tensor arguments that share memory, which matters once one of them is written to.
+
+The argument checks and `call_key` use it. It compares address ranges and strides, not elements, so
+it may report an overlap between tensors that only interleave, but never misses one.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,10 @@ import torch
 
 
 def overlapping(arguments: Sequence[object], updated: Set[int]) -> frozenset[int]:
-    """The positions of tensors whose spans meet, directly or not, that of an updated one."""
+    """Returns the positions of the tensors that overlap an `updated` one, and that one's too.
+
+    Overlap is transitive here: a chain of intersecting address ranges counts as a whole.
+    """
     spans = sorted(
         (x.data_ptr(), _span(x), k) for k, x in enumerate(arguments) if isinstance(x, torch.Tensor)
     )
@@ -24,6 +31,7 @@ def overlapping(arguments: Sequence[object], updated: Set[int]) -> frozenset[int
 
 
 def overlaps_itself(x: torch.Tensor) -> bool:
+    """Tells whether two elements may share an address, as those of an expanded tensor do."""
     reach = 1
     for stride, size in sorted(zip(x.stride(), x.shape)):
         if size > 1 and stride < reach:
@@ -33,6 +41,7 @@ def overlaps_itself(x: torch.Tensor) -> bool:
 
 
 def _span(x: torch.Tensor) -> int:
+    """Returns the number of bytes from the start of the first element to the end of the last."""
     if x.is_contiguous():
         return x.nbytes
     return (1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))) * x.itemsize

@@ -1,4 +1,9 @@
-"""Checks a call's arguments against a definition, before anything runs."""
+"""Checks a call's arguments against a definition, before anything is planned or run.
+
+`check_call` takes the arguments as the user passed them. It returns a `CheckedCall`, which the
+planner reads next, or raises an `ArgumentError` that names the argument and what was expected. A
+`Fusion` calls it only for a call whose key it has not cached.
+"""
 
 from __future__ import annotations
 
@@ -35,15 +40,20 @@ INT64_RANGE = range(-(2**63), 2**63)
 
 @dataclass(frozen=True, slots=True)
 class TensorArgument:
-    local: torch.Tensor  # on the meta device, the global tensor; outside its mesh, never read
+    """A tensor argument, as this rank's shard and its global shape."""
+
+    # On the meta device this is the global tensor. A rank outside the tensor's mesh never reads it.
+    local: torch.Tensor
     shape: tuple[int, ...]  # global
 
 
 @dataclass(frozen=True, slots=True)
 class CheckedCall:
-    arguments: tuple[Any, ...]  # each a `TensorArgument` or a number
+    """A call whose arguments fit the definition, with the device that it runs on."""
+
+    arguments: tuple[Any, ...]  # each a `TensorArgument`, a number, or a fallback op's object
     device: torch.device
-    overlapping: frozenset[int]
+    overlapping: frozenset[int]  # see `aliasing.overlapping`
 
 
 def check_call(
@@ -65,7 +75,8 @@ def check_call(
 class _Checker:
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
-        self._extents: dict[Int, tuple[int, int, tuple[int, ...]]] = {}  # position, axis, shape
+        # For each symbolic extent: the argument's position, the axis, and the shape in this call.
+        self._extents: dict[Int, tuple[int, int, tuple[int, ...]]] = {}
 
     def argument(self, position: int, argument: Any) -> Any:
         parameter = self._definition.parameters[position]
@@ -97,7 +108,7 @@ class _Checker:
         return tensor
 
     def passed(self, position: int, argument: Any, device: torch.device) -> Any:
-        """A tensor that stays on the CPU is passed as a number."""
+        """Returns what the kernels get. A scalar tensor that stays on the CPU becomes a number."""
         is_elsewhere = isinstance(argument, TensorArgument) and argument.local.device != device
         return argument.local.item() if is_elsewhere else argument
 
@@ -152,6 +163,7 @@ class _Checker:
         return not meshes or any(coordinates_in(mesh) is not None for mesh in meshes)
 
     def check_requirements(self) -> None:
+        """Checks the extents that ops need to be equal, such as those of an addition's operands."""
         for requirement in self._definition.requirements:
             sides = (requirement.first, requirement.second)
             *others, (position, axis, shape) = sorted(
@@ -170,6 +182,7 @@ class _Checker:
                 raise self._error(position, wanted, _show_extent(axis, shape))
 
     def device(self, arguments: Sequence[Any], requested: torch.device | None) -> torch.device:
+        """Returns the one device of the tensors, not counting scalars that may stay on the CPU."""
         device, reason = requested, "as requested"
         for position, argument in enumerate(arguments):
             if not isinstance(argument, TensorArgument):
@@ -204,7 +217,7 @@ def _default_device() -> torch.device:
 
 
 def _is_plain_tensor(x: object) -> bool:
-    """Whether its pointer and strides tell everything. They do not for wrappers such as DTensor."""
+    """Tells whether a pointer and strides describe `x`. For wrappers like DTensor they do not."""
     return (
         isinstance(x, torch.Tensor)
         and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
@@ -214,6 +227,8 @@ def _is_plain_tensor(x: object) -> bool:
 
 
 def _holds_the_same(given: Sharding, declared: Sharding | None) -> bool:
+    """Tells whether each rank has the same shard in both. Mesh axes of size 1 do not count."""
+
     def cuts(sharding: Sharding) -> list[list[int]]:
         dims = range(sharding.ndim)
         return [[a for a in sharding.axes_on(d) if sharding.mesh.shape[a] > 1] for d in dims]

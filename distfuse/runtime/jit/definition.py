@@ -1,4 +1,9 @@
-"""What a frontend hands to the runtime."""
+"""`Definition`: what a frontend hands to the runtime, in place of a finished graph.
+
+A graph depends on the call, through its inputs' layouts and through numbers that decide shapes. So
+a definition lists its parameters, for the argument checks, and has a function that traces a graph
+for given `TraceInputs`, which the planner calls once for each plan.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +28,9 @@ class TensorParameter:
     dtype: DType
     shape: Shape  # global; a free extent is a symbol of its own
     sharding: Sharding | None = None
-    on_cpu: bool = False  # it has no axes and may stay on the CPU: launches then carry its value
-    updated: bool = False
-    same_layout_on_all_ranks: bool = False  # as has a value that a forward pass computed and saved
+    on_cpu: bool = False  # a scalar that may stay on the CPU, and is then passed by value
+    updated: bool = False  # whether the definition writes to it
+    same_layout_on_all_ranks: bool = False  # true of a residual that a forward pass computed
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +42,7 @@ class NumberParameter:
 
 @dataclass(frozen=True, slots=True)
 class ObjectParameter:
-    """Anything at all. Only library calls read it."""
+    """A Python object of any type. Only fallback ops read it."""
 
     origin: Origin
     dtype: DType = OBJECT.dtype
@@ -57,10 +62,10 @@ class Requirement:
 
 @dataclass(frozen=True, slots=True)
 class TraceInputs:
-    """What a graph is traced for."""
+    """The inputs for which one graph is traced. Their sizes may be constants or symbols."""
 
     inputs: Sequence[Input]
-    numbers: Mapping[int, Number | Expr]  # by position, those that shape it
+    numbers: Mapping[int, Number | Expr]  # those that the graph depends on, by position
     overlapping: frozenset[int]  # the arguments that share memory with an updated one
 
 
@@ -69,8 +74,8 @@ class Definition:
     parameters: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...]
     meshes: tuple[Mesh, ...]
-    trace_abstract: Callable[[], Graph]  # for no call in particular
-    random_ops: int
+    trace_abstract: Callable[[], Graph]  # traces with symbolic sizes, without any call
+    random_ops: int  # how many Philox offsets a call needs
     trace: Callable[[TraceInputs], Graph]
     convention: CallingConvention = DEFAULT_CONVENTION
 
@@ -80,12 +85,12 @@ class Definition:
 
     @functools.cached_property
     def ranks(self) -> tuple[int, ...]:
-        """Of all its meshes, sorted."""
+        """The ranks of all the meshes, sorted."""
         return tuple(sorted({rank for mesh in self.meshes for rank in mesh.ranks}))
 
     @functools.cached_property
     def digest(self) -> str:
-        """The same in every process that records it, on whichever lines."""
+        """A hash of the graph. It ignores source lines, so ranks can compare their definitions."""
         return hashlib.sha256(str(self.abstract_graph).encode()).hexdigest()[:12]
 
     @functools.cached_property
@@ -95,5 +100,6 @@ class Definition:
 
     @functools.cached_property
     def updated(self) -> frozenset[int]:
+        """The positions of the tensors that the definition writes to."""
         parameters = enumerate(self.parameters)
         return frozenset(k for k, p in parameters if isinstance(p, TensorParameter) and p.updated)

@@ -1,4 +1,9 @@
-"""Recognises a call that is like the one before, for a quarter of the cost of looking it up."""
+"""Generates a guard that recognises a repeated call, without building its `call_key`.
+
+A `Fusion` asks for one after several equal calls in a row, and tries it first on each later call.
+It costs about a quarter of a look-up, because Dynamo's `TensorGuards` compares the tensors'
+metadata in C++. The generated Python adds what that leaves out: alignment, and the numbers.
+"""
 
 from __future__ import annotations
 
@@ -7,22 +12,23 @@ from typing import Any, TypeAlias, cast
 
 import torch
 
+from distfuse import _torch
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.runtime.jit.arguments import INT64_RANGE
-
-# All that Dynamo checks of a tensor, in C++.
-_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
-
 
 Guard: TypeAlias = Callable[..., bool]
 
 
 def guard_for(arguments: Sequence[Any], by_value: Sequence[bool]) -> Guard | None:
-    """Tells whether as many arguments are like these, of which one must be a tensor."""
+    """Returns a function that tells whether its arguments have the `call_key` of these.
+
+    It must be called with the same number of arguments. Without a tensor among them there is no
+    guard.
+    """
     tensors = {f"x{k}": x for k, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
     if not tensors:
         return None
-    guards = _TensorGuards(
+    guards = _torch.TensorGuards(
         *tensors.values(),
         dynamic_dims_sizes=[list(x.shape) for x in tensors.values()],
         dynamic_dims_strides=[list(x.stride()) for x in tensors.values()],

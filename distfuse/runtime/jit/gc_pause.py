@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector out of tracing and planning.
+"""Turns off Python's cyclic garbage collector while a graph is traced or planned.
 
 A graph is many objects that all stay alive. Scanning them again and again frees nothing, and makes
 planning time grow faster than the graph.
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Only a thread that turns the collector off turns it on, so no overlap leaves it off."""
+    """A pause re-enables the collector only if it disabled it, so pauses may nest or overlap."""
     if was_enabled := gc.isenabled():
         gc.disable()
     try:

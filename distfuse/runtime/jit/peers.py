@@ -1,4 +1,8 @@
-"""What a sharded call needs of the other ranks: their agreement, and its groups."""
+"""`Peers` does what a sharded call needs of the other ranks, around the host function.
+
+It is built once for each `BoundCall`, from the checked call and its program. On every run it gives
+the communicator the call's fingerprint for the desync check, and the host function its groups.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +25,12 @@ T = TypeVar("T")
 class Peers:
     def __init__(self, definition: Definition, call: CheckedCall, program: Program) -> None:
         self._communicator, self._device = Communicator.instance(), call.device
-        # Without a mesh, its collectives are the caller's own, and ranks may run different graphs.
+        # A definition without a mesh gets no desync check: its collectives were written by the
+        # caller, and ranks may rightly run different graphs.
         self._ranks, self._program = definition.ranks, program
-        self._fingerprint = Fingerprint.of(_facts(definition, call, program) if self._ranks else ())
+        self._fingerprint = Fingerprint.of(
+            _fingerprint_fields(definition, call, program) if self._ranks else ()
+        )
         rank = self._communicator.rank()
         self._rank_groups = [
             op.group_ranks(rank) for op in communications_by_group(program).values()
@@ -31,7 +38,11 @@ class Peers:
         self._groups: list[Group] | None = None
 
     def run(self, launch: Callable[[list[Group]], T]) -> T:
-        """The first call checks that the ranks agree, before connecting could make them wait."""
+        """Calls `launch` with the groups, and abandons them if it raises.
+
+        The first run waits for the desync check before it connects the groups, because connecting
+        to a rank that makes another call would hang.
+        """
         with self._communicator.sharded_call(self._ranks):
             if self._ranks:
                 self._communicator.check_desync(
@@ -43,19 +54,19 @@ class Peers:
                 return launch(self._groups)
             except BaseException as error:
                 for group in dict.fromkeys(self._groups):
-                    group.abandon(error, self._transfer_peers() & {*group.group_ranks})
+                    group.abandon(error, self._send_recv_peers() & {*group.group_ranks})
                 raise
 
-    def _transfer_peers(self) -> set[int]:
+    def _send_recv_peers(self) -> set[int]:
         ops = (step.node.op for step in self._program.written() if isinstance(step, Communicate))
         transfers = [op for op in ops if isinstance(op, SendRecv)]
         return {peer for op in transfers for peer in (*op.sends, *(x for x, _ in op.receives))}
 
 
-def _facts(
+def _fingerprint_fields(
     definition: Definition, call: CheckedCall, program: Program
 ) -> Iterator[tuple[str, str]]:
-    """The likeliest causes of a difference come first."""
+    """Yields the fingerprint's labelled fields, the likeliest causes of a desync first."""
     yield "the number of arguments", str(len(call.arguments))
     for k, (parameter, argument) in enumerate(zip(definition.parameters, call.arguments)):
         text = f"a scalar of {parameter.dtype}"
@@ -67,7 +78,7 @@ def _facts(
             text = f"the number {argument}"
         yield f"argument {k}", text
     yield "the kind of device", call.device.type
-    # It can be 100 KB, and the log of calls keeps it for each shape.
+    # The text is interned because it can be 100 KB, and the log of calls keeps it for each shape.
     yield "the communication", sys.intern(", ".join(program.communications))
     yield (
         "the definition",

@@ -1,4 +1,9 @@
-"""Plans one definition for calls and ranks. It compiles nothing, and runs nothing."""
+"""`Planner` turns a checked call into a `Plan`. It compiles nothing and runs nothing.
+
+It makes the call's `Signature`, traces the definition for it, and hands the graph to
+`distfuse.planner`. A `Fusion` calls it when no cached plan serves a call, and inspection calls it
+to plan for ranks that need not exist.
+"""
 
 from __future__ import annotations
 
@@ -22,33 +27,37 @@ from distfuse.runtime.tensor.device_mesh import coordinates_in
 
 
 class Planner:
-    """A size is a constant until it is seen to change."""
+    """Plans one definition, with each size as a constant until it is seen to change.
+
+    From then on the size is a symbol, as with automatic dynamic shapes in `torch.compile`.
+    """
 
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
-        self._first: dict[Slot, int] = {}
-        self._vary: set[Slot] = set()
+        self._first: dict[Slot, int] = {}  # the integers of the first call that was compiled
+        self._vary: set[Slot] = set()  # those that have differed since
 
     def rank(self, device: torch.device) -> int:
-        """Global tensors on the meta device stand for the first rank's shards."""
+        """Returns the rank to plan for. For global tensors on the meta device, it is the first."""
         if not (meshes := self._definition.meshes):
             return 0
         return meshes[0].ranks[0] if device.type == "meta" else Communicator.instance().rank()
 
     def measure(self, call: CheckedCall, rank: int | None = None) -> CallMetadata:
+        """Returns the call's metadata on this rank, or on `rank` if its tensors are on meta."""
         meshes = self._definition.meshes
         if call.device.type != "meta":
             return measure(self._definition, call, tuple(map(coordinates_in, meshes)))
         rank = self.rank(call.device) if rank is None else rank
-        place = tuple(mesh.coordinates(rank) if rank in mesh.ranks else None for mesh in meshes)
-        return measure(self._definition, call, place)
+        at = tuple(mesh.coordinates(rank) if rank in mesh.ranks else None for mesh in meshes)
+        return measure(self._definition, call, at)
 
     def select(self, call: CheckedCall) -> CallMetadata:
-        """What a plan must match to serve the call."""
+        """Returns the metadata that a plan must match to serve the call."""
         return self.measure(call)
 
     def plan(self, call: CheckedCall, metadata: CallMetadata) -> tuple[Plan, tuple[int, ...]]:
-        """A new plan, and its sizes in this call."""
+        """Returns a new plan, and its sizes in this call."""
         return self._plan(call, metadata, self._varying(metadata)).with_sizes(metadata)
 
     @gc_pause.paused()
@@ -58,23 +67,23 @@ class Planner:
         try:
             graph = self._definition.trace(signature.trace_inputs)
         except DefinitionError as error:
-            raise self._misfit(call, metadata, error) from None
+            raise self._argument_error(call, metadata, error) from None
         gpu, overlaps = gpu_for(call.device), os.environ.get("DISTFUSE_OVERLAP") != "0"
-        terms = signature.place, signature.fixed, self._definition.convention
+        terms = signature.coordinates, signature.fixed, self._definition.convention
         program = plan(
             graph, gpu, *terms, overlap_unasked=overlaps, matmuls=MatmulMode.from_environment()
         )
         return Plan(metadata.static_key, signature.matcher(), program, signature.guards.sizes)
 
     def record_run(self, metadata: CallMetadata) -> None:
-        """Of a call that is about to run, as it then does on all its ranks."""
+        """Notes a call that is about to run. Unlike an inspected one, all its ranks make it."""
 
     def record_compile(self, metadata: CallMetadata) -> None:
-        """Of a call that is compiled. One that is only planned has no effect on later plans."""
+        """Notes which sizes have changed. A call that is only planned affects no later plan."""
         self._first, self._vary = self._first or metadata.integers, self._varying(metadata)
 
     def for_ranks(self, arguments: Sequence[Any], ranks: Iterable[int]) -> Iterator[BoundCall]:
-        """What these ranks would run on contiguous shards. It needs none of them."""
+        """Yields what each of `ranks` would run on contiguous shards, without contacting any."""
         call = on_meta(check_call(self._definition, arguments, None))
         plans: list[Plan] = []
         for rank in ranks:
@@ -92,10 +101,10 @@ class Planner:
             s for s, value in self._first.items() if metadata.integers.get(s) != value
         }
 
-    def _misfit(
+    def _argument_error(
         self, call: CheckedCall, metadata: CallMetadata, error: DefinitionError
     ) -> ArgumentError:
-        """Traces again without symbols, for a message in numbers."""
+        """Traces again with constant sizes, so that the message has numbers and no symbols."""
         constant = Signature(self._definition, call, metadata, (), sharded=False)
         try:
             self._definition.trace(constant.trace_inputs)
@@ -107,9 +116,11 @@ class Planner:
 
 
 def on_meta(call: CheckedCall) -> CheckedCall:
-    def stand_in(x: Any) -> Any:
+    """Returns the call with each tensor replaced by a meta tensor of its global shape."""
+
+    def to_meta(x: Any) -> Any:
         if not isinstance(x, TensorArgument):
             return x
         return TensorArgument(torch.empty(x.shape, dtype=x.local.dtype, device="meta"), x.shape)
 
-    return CheckedCall(tuple(map(stand_in, call.arguments)), torch.device("meta"), call.overlapping)
+    return CheckedCall(tuple(map(to_meta, call.arguments)), torch.device("meta"), call.overlapping)

@@ -1,10 +1,11 @@
 """Gives all ranks the same plan, so that their replicas of a value are equal bit for bit.
 
-Each rank computes its own replica, and the rounding depends on the plan. A rank could get another
-plan than its peers in two ways, and both are closed without any communication:
+A `Fusion` uses `ReplicaPlanner` in place of `Planner` when its definition spans several ranks. Each
+rank computes its own replica, and the rounding depends on the plan. A rank could get another plan
+than its peers in two ways, and both are closed without any communication:
 
 - By its inputs' strides and alignment. So plans are made for contiguous, aligned inputs, and any
-  other input is copied first, unless its layout cannot reach a replica.
+  other input is copied first, unless its layout cannot affect a replica (see `mesh.replicas`).
 - By its earlier calls, which decide which sizes are symbols, and for which values the heuristics
   chose. So a plan is always made for an *example*: the global shapes of a call that the ranks ran
   together. Every rank has the same list of examples, and takes the oldest whose plan serves.
@@ -21,6 +22,7 @@ import torch
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.ir.calling_convention import Residual
+from distfuse.lru import LruCache
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.executor.intrinsics import contiguous_strides
 from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument
@@ -34,6 +36,8 @@ _MAX_EXAMPLES, _MAX_DEFINITIONS = 256, 1024
 
 @dataclass(frozen=True)
 class _Example:
+    """The global shapes for which all ranks make a plan."""
+
     static_key: Hashable
     sizes: tuple[tuple[Slot, int], ...]
     vary: frozenset[Slot]  # the sizes that its plan takes as symbols
@@ -42,14 +46,19 @@ class _Example:
 
 @dataclass(frozen=True, slots=True)
 class _Selection(CallMetadata):
+    """A call's metadata, with the example to plan for and the treatment of each input's layout."""
+
     example: _Example
-    kept: frozenset[int] | None  # the strided inputs that are read in place. None: no replicas
-    copied: frozenset[int] = frozenset()
+    # The strided inputs that are read in place, or None if no layout can affect a replica.
+    kept: frozenset[int] | None
+    copied: frozenset[int] = frozenset()  # the other strided inputs
     restrided: frozenset[int] = frozenset()  # contiguous, but for the strides of axes of size 1
 
 
-# By definition. They outlive the fusion cache, which one rank may empty while the others do not.
-_examples = weakref.WeakKeyDictionary[Communicator, dict[Hashable, list[_Example]]]()
+# Each definition's examples. They outlive the fusion cache, which one rank may empty while the
+# others do not. They are read with `peek`: all ranks add definitions in the same order, but they do
+# not read them in the same order, and all must evict the same one.
+_examples = weakref.WeakKeyDictionary[Communicator, LruCache[Hashable, list[_Example]]]()
 
 
 def planner_for(definition: Definition) -> Planner:
@@ -59,15 +68,16 @@ def planner_for(definition: Definition) -> Planner:
 class ReplicaPlanner(Planner):
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition)
-        self._plans: dict[_Example, list[Plan]] = {}  # several if shards are uneven
-        self._alike = {
+        # An example has several plans if its shards are uneven. One example may be unlisted.
+        self._plans = LruCache[_Example, list[Plan]](_MAX_EXAMPLES + 1)
+        self._same_layout = {
             k
             for k, parameter in enumerate(definition.parameters)
             if isinstance(parameter, TensorParameter) and parameter.same_layout_on_all_ranks
         }
-        # Saved values take their layouts from the inputs, and the backward pass relies on them.
+        # Residuals take their layouts from the inputs, and the backward pass relies on them.
         self._is_training = (
-            bool(self._alike) or Residual.SAVED in definition.convention.output_layouts
+            bool(self._same_layout) or Residual.SAVED in definition.convention.output_layouts
         )
 
     def select(self, call: CheckedCall) -> CallMetadata:
@@ -78,7 +88,7 @@ class ReplicaPlanner(Planner):
             k: x.local for k, x in enumerate(call.arguments) if isinstance(x, TensorArgument)
         }
         strided = {k for k, x in tensors.items() if not _is_contiguous_and_aligned(x)}
-        free: Container[int] | None = self._alike
+        free: Container[int] | None = self._same_layout
         if strided and not self._is_training:
             free = self._plan_of(example).program.free_layouts
         if free is None:
@@ -88,10 +98,10 @@ class ReplicaPlanner(Planner):
         copied = frozenset(strided - kept)
         restrided = frozenset(
             k
-            for k in tensors.keys() - strided - self._alike
+            for k in tensors.keys() - strided - self._same_layout
             if tensors[k].numel() and tensors[k].stride() != contiguous_strides(tensors[k].shape)
         )
-        metadata = self.measure(_with_layouts(self._stand_in(call), call, kept))
+        metadata = self.measure(_with_layouts(self._meta_call(call), call, kept))
         static_key = metadata.static_key, example, kept, copied, restrided
         return _Selection(
             static_key, metadata.integers, metadata.coordinates, example, kept, copied, restrided
@@ -120,21 +130,24 @@ class ReplicaPlanner(Planner):
 
     def record_run(self, metadata: CallMetadata) -> None:
         assert isinstance(metadata, _Selection)
-        table = _examples.setdefault(Communicator.instance(), {})
-        examples = table.setdefault(self._key, [])
+        table = _examples.setdefault(Communicator.instance(), LruCache(_MAX_DEFINITIONS))
+        if (examples := table.peek(self._key)) is None:
+            examples = table.put(self._key, [])
         if metadata.example not in examples and len(examples) < _MAX_EXAMPLES:
             examples.append(metadata.example)
-        if len(table) > _MAX_DEFINITIONS:
-            del table[next(iter(table))]
 
     @property
     def _key(self) -> Hashable:
         return self._definition.meshes, self._definition.digest
 
     def _example_for(self, call: CheckedCall) -> _Example:
-        """The list only grows, so a call gets the same example whenever a rank looks it up."""
-        examples = _examples.get(Communicator.instance(), {}).get(self._key, [])
-        metadata = self.measure(call := self._stand_in(call))
+        """Returns the listed example whose plan serves the call, or else a new one.
+
+        The list only grows, so a call gets the same example whenever a rank looks it up.
+        """
+        table = _examples.get(Communicator.instance())
+        examples = (table.peek(self._key) if table else None) or []
+        metadata = self.measure(call := self._meta_call(call))
         sizes = tuple(x for x in metadata.integers.items() if x[0][0] in ("size", "number"))
         similar = [x for x in examples if x.static_key == metadata.static_key]
         found = next((x for x in similar if x.sizes == sizes), None)
@@ -142,26 +155,28 @@ class ReplicaPlanner(Planner):
         if found:
             return found
         vary = frozenset[Slot]()
-        if 0 < len(examples) < _MAX_EXAMPLES:  # one that cannot be listed must serve no other sizes
+        # An example that does not fit in the list has no symbols, as it must serve no other sizes.
+        if 0 < len(examples) < _MAX_EXAMPLES:
             vary = examples[-1].vary | {slot for slot, _ in {*sizes} - {*examples[0].sizes}}
         return _Example(metadata.static_key, sizes, vary, call)
 
     def _serves(self, example: _Example, metadata: CallMetadata) -> bool:
-        """On every rank, since one with a shorter shard must not take a new example alone."""
+        """Tells whether the example's plans serve the call on every rank.
+
+        Otherwise a rank with a shorter shard could take a new example alone.
+        """
         pairs = zip(self._plans_of(example), self._on_each_rank(metadata))
         return all(made.sizes_for(theirs) is not None for made, theirs in pairs)
 
     def _plan_of(self, example: _Example) -> Plan:
-        """This rank's, for contiguous, aligned inputs."""
+        """Returns this rank's plan for the example, with contiguous, aligned inputs."""
         own = self.measure(example.call)
         pairs = zip(self._plans_of(example), self._on_each_rank(own))
         return next(made for made, theirs in pairs if theirs.coordinates == own.coordinates)
 
     def _plans_of(self, example: _Example) -> Iterator[Plan]:
-        """Each rank takes the plan of an earlier one if it can, even if its shards are shorter."""
-        if example not in self._plans and len(self._plans) > _MAX_EXAMPLES:
-            del self._plans[next(iter(self._plans))]
-        plans = self._plans.setdefault(example, [])
+        """Yields each rank's plan. It reuses an earlier rank's if it can, even on short shards."""
+        plans = self._plans.get_or_make(example, list)
         for metadata in self._on_each_rank(self.measure(example.call)):
             made = next((x for x in plans if x.sizes_for(metadata) is not None), None)
             if made is None:
@@ -169,7 +184,10 @@ class ReplicaPlanner(Planner):
             yield made
 
     def _on_each_rank(self, metadata: CallMetadata) -> Iterator[CallMetadata]:
-        """Of a call on meta tensors. With several meshes, each rank has plans of its own."""
+        """Yields the metadata of a call on meta tensors, as each rank of the mesh sees it.
+
+        With several meshes, ranks share no plans, so it yields only this rank's.
+        """
         mesh, *others = self._definition.meshes
         if others or metadata.coordinates[0] is None:
             yield metadata
@@ -178,22 +196,22 @@ class ReplicaPlanner(Planner):
             coordinates = {("coordinate", 0, axis): c for axis, c in enumerate(at)}
             yield CallMetadata(metadata.static_key, metadata.integers | coordinates, (at,))
 
-    def _stand_in(self, call: CheckedCall) -> CheckedCall:
-        """It keeps none of the caller's memory alive."""
+    def _meta_call(self, call: CheckedCall) -> CheckedCall:
+        """Returns the call on meta tensors, so that an example keeps no real memory alive."""
         pairs = zip(self._definition.parameters, on_meta(call).arguments)
         arguments = tuple(None if isinstance(p, ObjectParameter) else x for p, x in pairs)
         return replace(call, arguments=arguments)
 
 
 def _with_layouts(
-    stand_in: CheckedCall, call: CheckedCall, positions: Container[int]
+    meta_call: CheckedCall, call: CheckedCall, positions: Container[int]
 ) -> CheckedCall:
-    """The global shapes of `stand_in`, with the strides and alignment of `call` at `positions`."""
+    """Returns `meta_call`, but with the strides and alignment of `call` at `positions`."""
     arguments: list[Any] = [
         TensorArgument(real.local, x.shape) if k in positions else x
-        for k, (x, real) in enumerate(zip(stand_in.arguments, call.arguments))
+        for k, (x, real) in enumerate(zip(meta_call.arguments, call.arguments))
     ]
-    return replace(stand_in, arguments=tuple(arguments))
+    return replace(meta_call, arguments=tuple(arguments))
 
 
 def _is_contiguous_and_aligned(x: torch.Tensor) -> bool:

@@ -1,4 +1,8 @@
-"""Philox seeds and offsets, drawn from PyTorch's default generators."""
+"""Draws Philox seeds and offsets from PyTorch's default generators, for a call's random ops.
+
+A `Fusion` passes them to the host function after the arguments, so `torch.manual_seed` governs the
+generated kernels too.
+"""
 
 from __future__ import annotations
 
@@ -17,19 +21,20 @@ def default(device: torch.device) -> torch.Generator:
 
 
 def draw(device: torch.device, ops: int) -> tuple[int, int]:
-    """A seed, and the first of `ops` consecutive offsets that no other call gets."""
+    """Returns a seed, and the first of `ops` consecutive offsets that no other call gets."""
     generator = default(device)
     if device.type == "cuda":
         words = _offset(generator)
         generator.set_offset(words + 4 * ops)
         offset = words // 4
     else:
-        # The CPU's generator has no offset. How far it has come shows in what it draws next, so
-        # that the first calls after seeding get the numbers that they would on a GPU.
+        # The CPU's generator has no offset, so its position is inferred from its next draw. The
+        # first calls after seeding thus get the numbers that they would on a GPU. Later ones take
+        # the draw itself as their offset.
         first = _draws(generator, ops)[0]
         offset = _positions(generator.initial_seed()).get(first, first)
     seed = generator.initial_seed()
-    return seed - (seed >> 63 << 64), offset
+    return seed - (seed >> 63 << 64), offset  # kernels take the seed as a signed 64-bit integer
 
 
 def _offset(generator: torch.Generator) -> int:
@@ -50,5 +55,6 @@ def _draws(generator: torch.Generator, count: int) -> list[int]:
 
 @functools.lru_cache(maxsize=4)
 def _positions(seed: int) -> dict[int, int]:
+    """Maps each of the first draws from a seed to its position in the sequence."""
     draws = _draws(torch.Generator("cpu").manual_seed(seed), _COUNTED_DRAWS)
     return {value: position for position, value in enumerate(draws)}

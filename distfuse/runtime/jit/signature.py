@@ -1,7 +1,12 @@
-"""What a plan assumes about a call: its form, and relations among its sizes.
+"""Decides which of a call's sizes are symbolic, and generates the guards of its plan.
 
-The first plan takes every size as a constant. Those that have since been seen to change become
-symbols, so that one plan serves every call that passes its guards.
+`measure` reduces a checked call to `CallMetadata`: a static key, which must be equal for two calls
+to share a plan, and integers (sizes, strides, and the like), which may differ. Each integer has a
+`Slot`. A `Signature` turns the metadata into the inputs of a trace, with symbols in the slots that
+have been seen to change. After planning, its `matcher` is the plan's guard.
+
+For example, after a contiguous float32 [8, 64] tensor, a [12, 64] one is traced as [s0, 64]. Unless
+planning adds conditions, the guard then accepts any contiguous [n, 64] with n >= 2.
 """
 
 from __future__ import annotations
@@ -34,7 +39,9 @@ from distfuse.runtime.jit.definition import (
 )
 from distfuse.runtime.tensor.distributed_tensor import even_shape
 
-Slot: TypeAlias = tuple[str, int, int]  # "size", "stride", "number" or "coordinate"; position; axis
+# Names one integer of a call: its kind ("size", "stride", "number" or "coordinate"), the argument's
+# position, and the axis.
+Slot: TypeAlias = tuple[str, int, int]
 Coordinates: TypeAlias = tuple[tuple[int, ...] | None, ...]  # in each mesh, or None outside it
 Matcher: TypeAlias = Callable[..., tuple[int, ...] | None]
 
@@ -43,16 +50,20 @@ _MAX_VECTOR = 8  # elements
 
 @dataclass(frozen=True, slots=True)
 class CallMetadata:
-    static_key: Hashable  # what only plans of the same form can serve
+    static_key: Hashable  # the device, alignments, overlap, and non-integers that shape the graph
     integers: dict[Slot, int]
     coordinates: Coordinates
 
 
-def measure(definition: Definition, call: CheckedCall, place: Coordinates) -> CallMetadata:
-    """The ranks of a single mesh share their plans. With several, each has peers of its own."""
-    alone = len(place) == 1 and place[0]
-    static_key: list[Hashable] = [call.device, call.overlapping, None if alone else place]
-    integers = {("coordinate", 0, axis): c for axis, c in enumerate(alone or ())}
+def measure(definition: Definition, call: CheckedCall, coordinates: Coordinates) -> CallMetadata:
+    """Returns the call's metadata on the rank at `coordinates`.
+
+    The ranks of a single mesh share their plans, so their coordinates are among the integers. With
+    several meshes each rank has peers of its own, so its coordinates are in the static key.
+    """
+    own = len(coordinates) == 1 and coordinates[0]  # in the only mesh
+    static_key: list[Hashable] = [call.device, call.overlapping, None if own else coordinates]
+    integers = {("coordinate", 0, axis): c for axis, c in enumerate(own or ())}
     for position, (parameter, argument) in enumerate(zip(definition.parameters, call.arguments)):
         if isinstance(argument, TensorArgument):
             local = argument.local
@@ -68,15 +79,16 @@ def measure(definition: Definition, call: CheckedCall, place: Coordinates) -> Ca
             static_key.append(repr(argument))
         else:
             static_key.append(None)
-    return CallMetadata(tuple(static_key), integers, place)
+    return CallMetadata(tuple(static_key), integers, coordinates)
 
 
 class Signature:
-    """A call's inputs, with symbols in the slots that `vary`.
+    """A call's inputs for tracing, with symbols in the slots that `vary`.
 
-    All ranks must choose the same collectives, though their strides and earlier calls differ. So
-    a `sharded` signature has a symbol for every free size, in a form that the global shapes alone
-    decide, and lists as `fixed` those that would otherwise be constants.
+    All ranks must choose the same collectives, though their strides and earlier calls differ. So a
+    `sharded` signature has a symbol for every free size, in a form that the global shapes alone
+    decide. It lists as `fixed` those that have not varied, which become constants once the
+    collectives are chosen.
     """
 
     def __init__(
@@ -92,17 +104,17 @@ class Signature:
         self._integers, self._vary, self._sharded = metadata.integers, vary, sharded
         self._exprs: dict[Slot, Int] = {}
         self._sources: dict[Size, tuple[Slot, int]] = {}  # each is a slot's value over a divisor
-        self._shared: dict[int, Int] = {}  # equal sizes are most likely the same size
+        self._shared: dict[int, Int] = {}  # by value: equal sizes share a symbol (duck sizing)
 
-        self._coordinates: dict[Mesh, Sequence[Int]] = {
+        self._coordinates_in: dict[Mesh, Sequence[Int]] = {
             mesh: at
             if definition.meshes[1:]
             else [*map(self._coordinate, itertools.count(), mesh.shape)]
             for mesh, at in zip(definition.meshes, metadata.coordinates)
             if at
         }
-        self.place = (
-            MeshCoordinates(definition.meshes, self._coordinates) if definition.meshes else None
+        self.coordinates = (
+            MeshCoordinates(definition.meshes, self._coordinates_in) if definition.meshes else None
         )
         pairs = list(enumerate(zip(definition.parameters, call.arguments)))
         tensors = {
@@ -126,14 +138,15 @@ class Signature:
         self.fixed = self._fix_sizes() if sharded else {}
 
     def matcher(self) -> Matcher:
-        """From a call's integers, its values for `guards.sizes`, or None if a guard fails.
+        """Generates the function that checks a call's integers against the guards.
 
-        Ask once planning is over, since planning leaves the guards.
+        That returns the values of `guards.sizes`, or None if a guard fails. Call this after
+        planning, which adds guards.
         """
         names = {slot: f"m{k}" for k, slot in enumerate(self._integers)}
         lines = [f"def match({', '.join(names.values())}):"]
         lines += (f"    {size} = {names[slot]} // {n}" for size, (slot, n) in self._sources.items())
-        # In the order in which they arose, so that none divides by what another shows to be zero.
+        # The tests keep their order, so that none divides by what an earlier one shows to be zero.
         tests = [f"{size} >= {size.bounds[0]}" for size in self._sources]
         tests += (f"{names[slot]} == {expr}" for slot, expr in self._exprs.items())
         tests += map(str, self.guards.conditions)
@@ -150,7 +163,11 @@ class Signature:
     def _note_multiples(
         self, position: int, parameter: TensorParameter, argument: TensorArgument
     ) -> None:
-        """Shards are best even, and rows best a whole number of vectors."""
+        """Notes the divisors that the tensor's sizes would best have.
+
+        A multiple of the number of ranks gives even shards, and a multiple of the vector width
+        gives rows that can be vectorised.
+        """
         ones = (1,) * len(argument.shape)
         counts = even_shape(ones, parameter.sharding) if parameter.sharding else ones
         for axis, (size, count) in enumerate(zip(argument.shape, counts)):
@@ -165,7 +182,8 @@ class Signature:
 
     def _fix_sizes(self) -> dict[Symbol, Int]:
         for first, second in itertools.combinations(self._shared.values(), 2):
-            differ(first, second)  # or a call in which they are equal would have another form
+            # A call in which they are equal would be traced with one symbol, so it must not match.
+            differ(first, second)
         varying = {self._exprs[slot] for slot in self._vary if slot in self._exprs}
         steady = (expr for expr in self._shared.values() if expr not in varying)
         return {size: specialise(size.expr) for expr in steady for size in symbols(expr)}
@@ -176,7 +194,7 @@ class Signature:
             self._integer(("size", position, axis), free=not isinstance(parameter.shape[axis], int))
             for axis in axes
         )
-        if sharding and (coordinates := self._coordinates.get(sharding.mesh)):
+        if sharding and (coordinates := self._coordinates_in.get(sharding.mesh)):
             local = local_shape(sharding.mesh, shape, sharding.placements, coordinates)
         layout = (
             Layout.dense(local)
@@ -188,6 +206,7 @@ class Signature:
         )
 
     def _layout(self, position: int, shape: Shape, vector: int) -> Layout:
+        """Returns the strides. A dense one follows from the sizes, and needs no symbol."""
         slots = [("stride", position, axis) for axis in range(len(shape))]
         dense: Int = 1  # the next stride, if there is no gap
         for slot in sorted(slots, key=self._integers.__getitem__):
@@ -202,7 +221,7 @@ class Signature:
         return Layout(tuple(self._exprs[slot] for slot in slots))
 
     def _integer(self, slot: Slot, *, free: bool = True) -> Int:
-        """-1, 0 and 1 stay constants, because they change what a graph means."""
+        """The values -1, 0 and 1 stay constants, because they change what a graph means."""
         value = self._integers[slot]
         self._exprs[slot] = value
         if free and (self._sharded or slot in self._vary) and abs(value) > 1:
@@ -212,6 +231,7 @@ class Signature:
         return self._exprs[slot]
 
     def _multiple(self, slot: Slot, wanted: Collection[int]) -> Int:
+        """Returns a new symbol times those of the `wanted` divisors that this call's value has."""
         divisor = math.lcm(*(n for n in wanted if self._integers[slot] % n == 0))
         sign = -1 if self._integers[slot] < 0 else 1
         expr = self._symbol(slot, sign * divisor, 2 if divisor == 1 else 1, None)
@@ -226,7 +246,7 @@ class Signature:
 
 
 def plain_input(position: int, parameter: Parameter) -> Input:
-    """For an argument that is not passed as a tensor."""
+    """Returns the graph's input for a number or an object."""
     if isinstance(parameter, ObjectParameter):
         return Input(position, OBJECT, Layout((1,)))
     return Input(position, TensorType(parameter.dtype.widest, ()))

@@ -144,7 +144,7 @@ def test_a_failed_write_raises_and_spares_the_old_file(file, monkeypatch):
         raise OSError(28, "No space left on device")
 
     file.write_text("old")
-    monkeypatch.setattr("distfuse.runtime.cache.atomic_file._sealed", fill_the_disk)
+    monkeypatch.setattr("distfuse.runtime.cache.atomic_file._with_checksum", fill_the_disk)
     with pytest.raises(DistfuseError, match="Cannot write .*saved: No space left"):
         FusionCache.get().serialize(file)
     assert [path.read_text() for path in file.parent.iterdir()] == ["old"]

@@ -12,7 +12,7 @@ from tests.support import define
 
 @pytest.fixture
 def affine(monkeypatch, device):
-    """x * scale + bias, already run once. From then on, planning or launching fails the test."""
+    """Yields x * scale + bias, run once. From then on, planning or launching fails the test."""
     df.FusionCache.reset()
     with df.FusionDefinition() as fd:
         x, bias = fd.define_tensor([-1, 8]), fd.define_tensor([-1, -1])

@@ -1,4 +1,4 @@
-"""The short way for a call that is like the one before."""
+"""The guard that recognises a repeated call, and the fast path that it opens."""
 
 import pytest
 import torch
@@ -31,7 +31,7 @@ def test_numbers_that_shape_the_graph_match_by_value():
 
 
 @pytest.mark.gpu
-def test_a_streak_of_calls_ends_with_the_first_that_differs():
+def test_the_fast_path_ends_with_the_first_call_that_differs():
     x = torch.randn(16, 16, device="cuda")
     fd = define(lambda ops, x, scale: x * scale, [x, 0.5])
     for other in variants(x):

@@ -1,4 +1,4 @@
-"""One definition over many calls."""
+"""One definition over many calls: which share a plan, and what a fusion caches."""
 
 import gc
 import itertools
@@ -39,7 +39,7 @@ def test_scalars_are_kernel_arguments(device):
     assert plans(fd) == 1
 
 
-def test_a_scalar_that_decides_a_shape_is_looked_at(device):
+def test_a_scalar_that_decides_a_shape_is_guarded(device):
     x = torch.arange(12.0, device=device)
     fd = define(lambda ops, x, rows: ops.sum(ops.reshape(x, [rows, -1]), [1]), [x, 2])
     for rows in (2, 3, 1, 4, 12, 2):
@@ -147,7 +147,7 @@ def test_misaligned_rows_between_two_kernels(first, device):
 
 
 @pytest.mark.parametrize("enabled", [True, False])
-def test_planning_leaves_the_collector_as_it_was(enabled):
+def test_planning_leaves_the_garbage_collector_as_it_was(enabled):
     with df.FusionDefinition() as fd:
         fd.add_output(fd.ops.reshape(fd.define_tensor([-1]), [2, 3]))
     if not enabled:

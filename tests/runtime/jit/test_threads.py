@@ -12,14 +12,14 @@ THREADS = 8
 
 
 def block(t, x, weight):
-    """Kernels, a library call, and a reduction with a second step."""
+    """It needs kernels, a library call, and a reduction that is split in two."""
     y = t.tanh(t.matmul(x, weight) * 0.1)
     return y - t.sum(y, [1], True), t.sum(y * y, [0]) * 0.01
 
 
 @pytest.mark.usefixtures("empty_cache", "hasty_threads")
 def test_eight_threads_on_two_streams(device):
-    """They also plan at once. Each has its own data, and stays with a shape for a while."""
+    """The threads also plan at once. Each has its own data, and stays with a shape for a while."""
     is_gpu = device.type == "cuda"
     streams = [torch.cuda.Stream() if is_gpu else None for _ in range(2)]
     weight, start = torch.randn(16, 24, device=device), threading.Barrier(THREADS)
