@@ -10,15 +10,18 @@ from typing import Any
 
 import torch
 
+from distfuse import _torch
 from distfuse.frontend.call import flattened
 from distfuse.frontend.inspect.plans import constants
 from distfuse.ir.errors import ArgumentError
-from distfuse.pytorch.autograd.differentiable import Arguments, Differentiable, Recent
-from distfuse.pytorch.fx.primitives import evaluated
+from distfuse.lru import LruCache
+from distfuse.pytorch.autograd.differentiable import MAX_TRACES, Arguments, Differentiable
+from distfuse.pytorch.fx.primitives import interpret
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.jit.arguments import check_call
 from distfuse.runtime.jit.definition import NumberParameter, TensorParameter
 from distfuse.runtime.jit.fusion import Fusion
+from distfuse.runtime.jit.tensor_spec import CallKey
 from distfuse.runtime.tensor.distributed_tensor import (
     DistributedTensor,
     from_local,
@@ -28,7 +31,7 @@ from distfuse.runtime.tensor.distributed_tensor import (
 )
 
 _NUMBERS = (bool, int, float, complex)  # by category
-_TRACES = weakref.WeakKeyDictionary[Fusion, Recent[Differentiable]]()
+_TRACES = weakref.WeakKeyDictionary[Fusion, LruCache[CallKey, Differentiable]]()
 
 
 def call(fusion: Fusion, inputs: Sequence[Any]) -> list[Any]:
@@ -43,7 +46,7 @@ def _call(fusion: Fusion, inputs: Sequence[Any]) -> list[Any]:
     plain = flattened(arguments)
     wanted = (getattr(local_of(x), "requires_grad", False) for x in arguments)
     if torch.is_grad_enabled() and any(wanted):
-        outputs = _recorded(fusion, arguments, plain)
+        outputs = _call_with_autograd(fusion, arguments, plain)
     else:
         outputs = fusion.execute(plain)
     if (example := next(filter(is_dtensor, arguments), None)) is not None:
@@ -54,18 +57,17 @@ def _call(fusion: Fusion, inputs: Sequence[Any]) -> list[Any]:
     return [*map(local_of, outputs)]
 
 
-def _recorded(fusion: Fusion, given: Sequence[Any], plain: Sequence[Any]) -> list[Any]:
+def _call_with_autograd(fusion: Fusion, given: Sequence[Any], plain: Sequence[Any]) -> list[Any]:
     definition, checked = fusion.definition, check_call(fusion.definition, plain, None)
     if checked.overlapping or any(local_of(given[k]).requires_grad for k in definition.updated):
         raise ArgumentError(
             "To record gradients, an argument that the definition writes to must neither require "
             "them nor share memory with another argument."
         )
-    arguments, numbers = [], []
+    arguments = []
     for parameter, original, x in zip(definition.parameters, given, plain):
         if isinstance(parameter, NumberParameter):
             x = _NUMBERS[parameter.dtype.category](x)
-            numbers += [repr(x)] * parameter.shapes_graph
         elif is_dtensor(original):
             x = original
         elif isinstance(x, torch.Tensor):
@@ -73,16 +75,16 @@ def _recorded(fusion: Fusion, given: Sequence[Any], plain: Sequence[Any]) -> lis
             x = x.to(checked.device)
             x = from_local(x, parameter.sharding) if parameter.sharding else x
         arguments.append(x)
-    passed = Arguments(arguments, checked.device)
+    passed = Arguments(arguments, checked.device, definition.by_value)
 
     def traced() -> Differentiable:
         graph = definition.trace(constants(fusion, plain))
-        run = functools.partial(evaluated, graph, definition.random_ops, checked.device)
-        with torch._C._DisableAutocast():
-            return Differentiable(lambda *tensors: nullcontext(run(tensors)), passed.form)
+        run = functools.partial(interpret, graph, definition.random_ops, checked.device)
+        with _torch.DisableAutocast():
+            return Differentiable(lambda *tensors: nullcontext(run(tensors)), passed.specs)
 
-    step = _TRACES.setdefault(fusion, Recent()).get((passed.form, *numbers), traced)
-    return [*map(_attached_if_empty, step(passed))]
+    function = _TRACES.setdefault(fusion, LruCache(MAX_TRACES)).get_or_make(passed.specs, traced)
+    return [*map(_attached_if_empty, function(passed))]
 
 
 def _attached_if_empty(x: Any) -> Any:

@@ -39,6 +39,6 @@ def parallelize(
 
 def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
     """Whole tensors on the CPU, on every rank; all of them must call this. Tied ones stay one."""
-    from distfuse.pytorch.parallel.parameters import gathered
+    from distfuse.pytorch.parallel import parameters
 
-    return gathered(model)
+    return parameters.full_state_dict(model)

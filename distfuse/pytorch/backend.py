@@ -9,14 +9,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import config
-from torch._higher_order_ops.wrap import tag_activation_checkpoint, wrap_activation_checkpoint
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils.checkpoint import checkpoint
 
+from distfuse import _torch
 from distfuse.ir.calling_convention import Residual
-from distfuse.pytorch.fx import min_cut, overwritten, strides, tangents
+from distfuse.pytorch.fx import min_cut, overwritten, rng, strides, tangents
 from distfuse.pytorch.fx.checks import RefusedByEagerError
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
 from distfuse.pytorch.fx.fx_meta import example, tensors_of, viewed, views_under
@@ -58,12 +56,16 @@ def _compiled(
     visible: int | None = None  # how many outputs reach the user, if there is a backward pass
     depends_on_offsets = False
 
-    def cut(joint: fx.GraphModule, inputs: Any, **facts: Any) -> tuple[fx.GraphModule, ...]:
+    def partition(
+        joint: fx.GraphModule, inputs: Any, **metadata: Any
+    ) -> tuple[fx.GraphModule, ...]:
         nonlocal visible
-        visible, static = facts["num_fwd_outputs"], facts.get("static_lifetime_input_indices")
+        visible, static = metadata["num_fwd_outputs"], metadata.get("static_lifetime_input_indices")
         _prepare(joint.graph)
         free = overwritten.mark(joint.graph, static or (), visible)
-        halves = min_cut.cut(joint, inputs, **facts | {"static_lifetime_input_indices": free})
+        halves = min_cut.partition(
+            joint, inputs, **metadata | {"static_lifetime_input_indices": free}
+        )
         overwritten.save_copies(halves[0], halves[1], visible)
         return halves
 
@@ -71,20 +73,15 @@ def _compiled(
         nonlocal depends_on_offsets
         if visible is None:
             _prepare(graph.graph)
-            min_cut.draw_from_one_generator(graph.graph)
+            rng.functionalise(graph.graph)
         depends_on_offsets = strides.depends_on_input_offsets(graph.graph)
-        run = _planned(graph, visible, explain)
-        run._boxed_call = True  # it takes a list of arguments
-        return run
+        return _torch.boxed(_planned(graph, graph.graph, visible, explain))
 
-    def backward(graph: fx.GraphModule, _: Any) -> Any:
-        return tangents.for_any_absent(graph, lambda x: _planned(x, None, explain))
-
-    with config.patch(_settings(module.graph)), BeforeDispatch():
-        compiled = aot_autograd(
+    with _torch.functorch_config.patch(_settings(module.graph)), BeforeDispatch():
+        compiled = _torch.aot_autograd(
             fw_compiler=forward,
-            bw_compiler=backward,
-            partition_fn=cut,
+            bw_compiler=lambda graph, _: _torch.boxed(_backward(graph, explain)),
+            partition_fn=partition,
             decompositions=DECOMPOSITIONS,
             keep_inference_input_mutations=True,
         )(module, inputs)
@@ -96,12 +93,29 @@ def _compiled(
     return lambda *xs: (compiled if strides.offsets_of(xs) == traced else eager)(*xs)
 
 
+def _backward(module: fx.GraphModule, explain: Explain) -> Callable[[list[Any]], Any]:
+    """Returns the backward pass, which takes None for a tangent that does not arrive."""
+    programs = tangents.BackwardPrograms[Any](module.graph)
+    positions = tangents.positions(module.graph)
+
+    def build(graph: fx.Graph) -> Any:
+        return _planned(module, graph, None, explain)
+
+    def run(arguments: list[Any]) -> Any:
+        absent = [name for name, k in positions.items() if arguments[k] is None]
+        for name in reversed(absent):
+            del arguments[positions[name]]
+        return programs.get(frozenset(absent), build)(arguments)
+
+    return run
+
+
 def _eager(module: fx.GraphModule) -> Callable[..., Any]:
     """Dynamo's checkpoints count on a compiler to repeat their random numbers, so they become
     PyTorch's ordinary ones."""
     for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
         for node in part.graph.nodes:
-            if node.target in (tag_activation_checkpoint, wrap_activation_checkpoint):
+            if node.target in (_torch.tag_activation_checkpoint, _torch.wrap_activation_checkpoint):
                 node.target, node.kwargs = checkpoint, {"use_reentrant": False}
         part.recompile()
     return module.forward
@@ -121,14 +135,14 @@ def _settings(graph: fx.Graph) -> dict[str, Any]:
 def _prepare(graph: fx.Graph) -> None:
     """A plan needs all sizes before it starts, and keeps only the elements of a tensor."""
 
-    def hinders(node: fx.Node) -> bool:
+    def is_unsupported(node: fx.Node) -> bool:
         if isinstance(example(node), SYMBOLIC):
             return has_free_unbacked_symbols(example(node))
         tensors = tensors_of(node)
         is_sparse = any(x.layout is not torch.strided for x in tensors)
         return is_sparse or has_free_unbacked_symbols(tensors)
 
-    if node := next(filter(hinders, graph.nodes), None):
+    if node := next(filter(is_unsupported, graph.nodes), None):
         raise _NoPlanError(
             f"{origin_of(node)} gives a sparse tensor, or a size or number that depends on data."
         )
@@ -137,12 +151,12 @@ def _prepare(graph: fx.Graph) -> None:
         raise _NoPlanError(f"{origin_of(node)} depends on the storage around a tensor's elements.")
 
 
-def _planned(module: fx.GraphModule, visible: int | None, explain: Explain) -> Any:
+def _planned(module: fx.GraphModule, graph: fx.Graph, visible: int | None, explain: Explain) -> Any:
     """The program makes whole buffers. PyTorch takes the views of them that it expects.
 
     Only the first `visible` outputs reach the user.
     """
-    outputs: Any = module.graph.output_node().args[0]
+    outputs: Any = graph.output_node().args[0]
     nodes = [x if isinstance(x, fx.Node) and tensors_of(x) else None for x in outputs]
     owners = {views_under(x)[0] for x in nodes[:visible] if x}
     saved = {
@@ -151,7 +165,7 @@ def _planned(module: fx.GraphModule, visible: int | None, explain: Explain) -> A
 
     epilogue = fx.Graph()
     given, made = epilogue.placeholder("given"), epilogue.placeholder("made")
-    placeholders = {x: k for k, x in enumerate(module.graph.find_nodes(op="placeholder"))}
+    placeholders = {x: k for k, x in enumerate(graph.find_nodes(op="placeholder"))}
     kept: list[int] = []
     results: list[fx.Node] = []
     copies: dict[fx.Node, Any] = {}
@@ -173,6 +187,6 @@ def _planned(module: fx.GraphModule, visible: int | None, explain: Explain) -> A
 
     epilogue.output(fx.map_arg(tuple(outputs), copied))
     finish = fx.GraphModule(module, epilogue).forward
-    carried = dict.fromkeys(saved, Residual.SAVED)
-    program = FxProgram(module, results, carried, on_plan=explain)
+    residuals = dict.fromkeys(saved, Residual.SAVED)
+    program = FxProgram(module, results, residuals, graph=graph, on_plan=explain)
     return lambda arguments: finish([arguments[k] for k in kept], program(arguments))

@@ -97,7 +97,7 @@ def shorter_than_promised(x: torch.Tensor) -> torch.Tensor:
 shorter_than_promised.register_fake(torch.empty_like)
 
 
-def test_other_operators_are_library_calls_in_the_plan(compile, device):
+def test_other_operators_are_fallback_ops_in_the_plan(compile, device):
     def function(x):
         return cubed(x.tanh()).diagonal().sort().values + x.unfold(1, 2, 2).sum()
 

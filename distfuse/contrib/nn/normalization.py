@@ -68,14 +68,14 @@ class _InstanceNorm(torch.autograd.Function):
         fd = _forward(x.ndim, x.dtype, *affine, tuple(r.dtype for r in running), from_input)
         y, mean, invstd = fd.execute([x, *_present(weight, bias), *running, momentum, eps])
         ctx.save_for_backward(x, mean, invstd, weight)
-        ctx.form = (x.ndim, x.dtype, *affine, from_input)
+        ctx.variant = (x.ndim, x.dtype, *affine, from_input)
         return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         wanted = ctx.needs_input_grad[:3]
-        grads = iter(_backward(*ctx.form, wanted).execute([grad, *_present(*ctx.saved_tensors)]))
+        grads = iter(_backward(*ctx.variant, wanted).execute([grad, *_present(*ctx.saved_tensors)]))
         return *(next(grads) if is_wanted else None for is_wanted in wanted), *[None] * 4
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from distfuse import _torch
+from distfuse._torch import DisableTorchFunctionSubclass, pytree
 from distfuse.ir.placement import Mesh
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
@@ -27,39 +28,41 @@ def as_tensor(x: DistributedTensor) -> Tensor:
     is_cut = any(
         mesh.shape[axis] > 1 for d in range(len(x.shape)) for axis in x.sharding.axes_on(d)
     )
-    return _apply(Ungathered, x) if is_cut else x.local
+    return _apply(LazilyGathered, x) if is_cut else x.local
 
 
-def ordinary(x: Tensor) -> Tensor:
-    whole: Tensor = x.whole() if isinstance(x, Ungathered) else x
+def materialised(x: Tensor) -> Tensor:
+    whole: Tensor = x.whole() if isinstance(x, LazilyGathered) else x
     return whole
 
 
-class Ungathered(Tensor):
+class LazilyGathered(Tensor):
     """Reading it is a collective, so all ranks of its mesh must."""
 
-    held: DistributedTensor | Tensor
+    value: DistributedTensor | Tensor
 
-    def __new__(cls, x: DistributedTensor) -> Ungathered:
-        self = Tensor._make_wrapper_subclass(cls, x.shape, dtype=x.dtype, device=x.local.device)
-        self.held = x
+    def __new__(cls, x: DistributedTensor) -> LazilyGathered:
+        self: LazilyGathered = _torch.make_wrapper_subclass(
+            cls, x.shape, dtype=x.dtype, device=x.local.device
+        )
+        self.value = x
         return self
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def whole(self) -> Tensor:
-        if isinstance(self.held, DistributedTensor):
+        if isinstance(self.value, DistributedTensor):
             with torch.inference_mode(False), torch.enable_grad():  # later readers get the same
-                self.held = _apply(_gathered, self.held)
-        return self.held
+                self.value = _apply(_gathered, self.value)
+        return self.value
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function in _NEEDS_NO_DATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return function(*args, **kwargs or {})
-        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map_only(cls, cls.whole, (args, kwargs or {}))
         return function(*args, **kwargs)
 
     @classmethod
@@ -78,11 +81,11 @@ def _gathered(x: DistributedTensor) -> Tensor:
 
 
 def _apply(make: Callable[[DistributedTensor], Tensor], x: DistributedTensor) -> Tensor:
-    result: Tensor = _AsWhole.apply(make, x, x.local)  # type: ignore[no-untyped-call]
+    result: Tensor = _AsFullTensor.apply(make, x, x.local)  # type: ignore[no-untyped-call]
     return result
 
 
-class _AsWhole(torch.autograd.Function):
+class _AsFullTensor(torch.autograd.Function):
     """Even an ungathered tensor has a history, which a user's own `Function` reads directly."""
 
     @staticmethod

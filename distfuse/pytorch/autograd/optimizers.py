@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distfuse.ir.errors import DistfuseError
-from distfuse.pytorch.autograd.accumulation import Unsummed, unsummed_error
+from distfuse.pytorch.autograd.accumulation import PartialGradient, partial_gradient_error
 
 _REPLACED = WeakIdKeyDictionary()  # only while something else still holds them
 
@@ -36,8 +36,8 @@ def watch_steps() -> None:
 def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for group in optimizer.param_groups:
         for x in group["params"]:
-            if isinstance(x.grad, Unsummed):  # before the step has changed anything
-                raise unsummed_error()
+            if isinstance(x.grad, PartialGradient):  # before the step has changed anything
+                raise partial_gradient_error()
             if x.grad is None and x in _REPLACED:
                 raise DistfuseError(
                     f"This optimizer holds {_REPLACED[x]} as it was before parallelize replaced "

@@ -13,18 +13,16 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import no_python_dispatcher
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
 
+from distfuse import _torch
+from distfuse._torch import pytree
+from distfuse.pytorch.fx.fx_meta import aten
 from distfuse.pytorch.fx.sizes import SYMBOLIC
-
-aten: Any = torch.ops.aten
 
 Decompositions: TypeAlias = Mapping[Any, Callable[..., Any]]
 
 # These stay valid when every size becomes 1 and every element 0.
-_REHEARSED = """
+_DRY_RUN = """
     _log_softmax _prelu_kernel _softmax add addcdiv addcmul baddbmm binary_cross_entropy celu clamp
     clamp_max clamp_min constant_pad_nd dot elu embedding fill frac full full_like gather gelu
     hardsigmoid hardswish hardtanh huber_loss index_add index_select leaky_relu lerp
@@ -43,23 +41,25 @@ class RefusedByEagerError(RuntimeError):
 def require(condition: Tensor, message: str) -> None:
     """Fails when the graph runs, unless all elements are true."""
     # A backward pass only meets values that its forward pass has accepted.
-    if torch._C._current_autograd_node() is None:
+    if _torch.current_autograd_node() is None:
         aten._assert_async.msg(condition.all(), message)
 
 
 def with_argument_checks(table: Decompositions) -> Decompositions:
     """The same decompositions. An operator that has none is checked, and then traced as it is."""
-    packets = [getattr(aten, name) for name in _REHEARSED.split()]
+    packets = [getattr(aten, name) for name in _DRY_RUN.split()]
     overloads = (getattr(packet, name) for packet in packets for name in packet.overloads())
-    rehearsed = {op for op in overloads if not op._schema.is_mutable}
-    return {op: _checked(op, table.get(op), op in rehearsed) for op in {*table, *rehearsed}}
+    dry_run_ops = {op for op in overloads if not _torch.schema_of(op).is_mutable}
+    return {op: _checked(op, table.get(op), op in dry_run_ops) for op in {*table, *dry_run_ops}}
 
 
-def _checked(op: Any, decompose: Callable[..., Any] | None, rehearses: bool) -> Callable[..., Any]:
+def _checked(
+    op: Any, decompose: Callable[..., Any] | None, has_dry_run: bool
+) -> Callable[..., Any]:
     def checked(*args: Any, **kwargs: Any) -> Any:
         # Eager never makes the calls inside a decomposition.
-        if rehearses and not _IN_DECOMPOSITION.get():
-            _rehearse(op, args, kwargs)
+        if has_dry_run and not _IN_DECOMPOSITION.get():
+            _dry_run(op, args, kwargs)
         token = _IN_DECOMPOSITION.set(True)
         try:
             return decompose(*args, **kwargs) if decompose else NotImplemented
@@ -69,8 +69,8 @@ def _checked(op: Any, decompose: Callable[..., Any] | None, rehearses: bool) -> 
     return checked
 
 
-def _rehearse(op: Any, args: Any, kwargs: Any) -> None:
-    leaves = tree_leaves((args, kwargs))
+def _dry_run(op: Any, args: Any, kwargs: Any) -> None:
+    leaves = pytree.tree_leaves((args, kwargs))
     dtypes = [kwargs.get("dtype"), *(x.dtype for x in leaves if isinstance(x, Tensor))]
     is_narrow = any(x in _NARROW for x in dtypes)
 
@@ -85,8 +85,8 @@ def _rehearse(op: Any, args: Any, kwargs: Any) -> None:
 
     if any(isinstance(x, Tensor) and x.layout is not torch.strided for x in leaves):
         return
-    with _disable_current_modes(), no_python_dispatcher(), torch._C._DisableAutocast():
-        small = [*map(miniature, args)], tree_map(miniature, kwargs)
+    with _torch.disable_current_modes(), _torch.no_python_dispatcher(), _torch.DisableAutocast():
+        small = [*map(miniature, args)], pytree.tree_map(miniature, kwargs)
         try:
             op(*small[0], **small[1])
         except (RuntimeError, TypeError, ValueError) as error:

@@ -8,15 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._decomp import get_decompositions
-from torch._dispatch.python import no_python_dispatcher
 from torch.overrides import TorchFunctionMode
 
+from distfuse import _torch
 from distfuse.pytorch.fx.checks import RefusedByEagerError, require, with_argument_checks
+from distfuse.pytorch.fx.fx_meta import aten
 
-aten: Any = torch.ops.aten
-
-_BY_PYTORCH = """
+_DECOMPOSED_BY_TORCH = """
     _batch_norm_no_update _batch_norm_with_update_functional _fused_rms_norm
     _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _prelu_kernel
@@ -34,7 +32,9 @@ _BY_PYTORCH = """
     soft_margin_loss soft_margin_loss_backward softplus softplus_backward stack std std_mean
     tanh_backward tril triu unbind xlogy
 """
-_PYTORCHS = get_decompositions([getattr(aten, name) for name in _BY_PYTORCH.split()])
+_TORCH_DECOMPOSITIONS = _torch.get_decompositions(
+    [getattr(aten, name) for name in _DECOMPOSED_BY_TORCH.split()]
+)
 _MEAN = 1  # among ATen's reductions
 
 
@@ -64,7 +64,7 @@ class _Softshrink(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bound: float) -> Any:
         ctx.save_for_backward(x)
         ctx.bound = bound
-        with no_python_dispatcher():
+        with _torch.no_python_dispatcher():
             return aten.softshrink.default(x, bound)
 
     @staticmethod
@@ -121,7 +121,7 @@ def _require_probabilities(x: Tensor, what: str) -> None:
 def _binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **options: Any) -> Any:
     _require_probabilities(x, "input")
     _require_probabilities(target, "target")
-    return _PYTORCHS[aten.binary_cross_entropy.default](x, target, *args, **options)
+    return _TORCH_DECOMPOSITIONS[aten.binary_cross_entropy.default](x, target, *args, **options)
 
 
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Any:
@@ -131,7 +131,7 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, **options: An
     ):
         raise RefusedByEagerError(f"index_add: a source {source.shape} does not fit {x.shape}")
     require(index >= 0, "an index is out of range")
-    return _PYTORCHS[aten.index_add.default](x, dim, index, source, **options)
+    return _TORCH_DECOMPOSITIONS[aten.index_add.default](x, dim, index, source, **options)
 
 
 def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
@@ -182,7 +182,7 @@ def _nll_loss_backward(
     return torch.where(classes == target.unsqueeze(axis), shares, 0.0)
 
 
-_OURS: dict[Any, Callable[..., Any]] = {
+_OWN_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     # The partitioner would not recompute anything that passes through these.
     aten.detach.default: aten.alias.default,
     aten.transpose.int: _transpose,
@@ -201,4 +201,4 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.binary_cross_entropy.default: _binary_cross_entropy,
     aten.index_add.default: _index_add,
 }
-DECOMPOSITIONS = with_argument_checks({**_PYTORCHS, **_OURS})
+DECOMPOSITIONS = with_argument_checks({**_TORCH_DECOMPOSITIONS, **_OWN_DECOMPOSITIONS})

@@ -7,10 +7,13 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
+from distfuse._torch import pytree
 from distfuse.ir.dtypes import DType
 from distfuse.ir.shapes import Dims
+
+aten: Any = torch.ops.aten
+prims: Any = torch.ops.prims
 
 _DTYPES = frozenset(dtype.torch for dtype in DType)
 
@@ -20,7 +23,7 @@ def example(node: fx.Node) -> Any:
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    return [x for x in tree_leaves(example(node)) if isinstance(x, torch.Tensor)]
+    return [x for x in pytree.tree_leaves(example(node)) if isinstance(x, torch.Tensor)]
 
 
 def device_of(graph: fx.Graph) -> torch.device:
@@ -79,7 +82,7 @@ def viewed(node: fx.Node) -> fx.Node | None:
     if not isinstance(call, fx.Node):
         return None
     is_view = getattr(call.target, "is_view", False)
-    is_view = is_view or call.target is torch.ops.aten._unsafe_view.default
+    is_view = is_view or call.target is aten._unsafe_view.default
     return node.args[0] if is_view and isinstance(node.args[0], fx.Node) else None
 
 

@@ -6,27 +6,25 @@ import contextlib
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
-from torch._subclasses import fake_tensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from distfuse import _torch
+from distfuse._torch import TorchDispatchMode, fake_tensor, from_functional, to_functional
 from distfuse.ir.errors import DefinitionError
 from distfuse.ir.graph import Origin
 from distfuse.ir.locations import user_location
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch.fx import markers, min_cut, packed_qkv, strides
+from distfuse.pytorch.fx import markers, min_cut, packed_qkv, rng, strides
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
-from distfuse.pytorch.fx.fx_meta import tensors_of
+from distfuse.pytorch.fx.fx_meta import aten, tensors_of
+from distfuse.runtime.jit.tensor_spec import TensorSpec
 
 _NEED_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
@@ -34,16 +32,8 @@ _NEED_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutpu
 Traceable = Callable[..., contextlib.AbstractContextManager[Sequence[Tensor]]]
 
 
-class StandIn(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    requires_grad: bool
-    sharding: Sharding | None = None
-
-
 @dataclass(frozen=True)
-class Passes:
+class TracedGraphs:
     """The forward pass gives the outputs, the new values of `updated` inputs, and what it saves.
 
     The backward pass takes, by name, what was saved and the `tangents` of some outputs and new
@@ -60,16 +50,21 @@ class Passes:
     addressed: dict[int, bool]  # see `strides.assumed_contiguous`
 
 
-def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
+def trace(function: Traceable, inputs: Sequence[TensorSpec]) -> TracedGraphs:
     joint = _Joint(function, with_gradients=torch.is_grad_enabled())
-    with torch.inference_mode(False), torch.random.fork_rng([]), enable_python_dispatcher():
+    with torch.inference_mode(False), torch.random.fork_rng([]), _torch.enable_python_dispatcher():
         with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True) as mode:
             fakes = [
                 torch.empty(x.shape, dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
                 for x in inputs
             ]
         try:
-            with mode, torch.autograd.set_multithreading_enabled(False), _as_compiling():
+            with (
+                mode,
+                torch.autograd.set_multithreading_enabled(False),
+                _torch.as_compiling(),  # Libraries ask this before they read a tensor's data.
+                _torch.without_mkldnn(),  # oneDNN's RNNs do not trace.
+            ):
                 module = make_fx(joint.run, DECOMPOSITIONS)(*fakes)
         except _NEED_DATA as error:
             *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
@@ -88,30 +83,15 @@ def trace(function: Traceable, inputs: Sequence[StandIn]) -> Passes:
             f"{node.meta['origin']} depends on the storage around a tensor's elements, which a "
             "plan does not keep. Take the view of a contiguous tensor."
         )
-    _move_transients_to_their_readers(module.graph)
+    _sink_fsdp_gathers(module.graph)
     shardings = [x.sharding for x in inputs] + [None] * len(tangents)
     packed = packed_qkv.shard_within_parts(module.graph, shardings)
-    facts = joint.outputs, joint.updated, tangents, packed, _constants(module), addressed
+    metadata = joint.outputs, joint.updated, tangents, packed, _constants(module), addressed
     if not tangents:
-        min_cut.draw_from_one_generator(module.graph)
-        return Passes(module, None, *facts)
-    halves = min_cut.cut(module, None, num_fwd_outputs=joint.outputs + len(joint.updated))
-    return Passes(halves[0], halves[1], *facts)
-
-
-@contextlib.contextmanager
-def _as_compiling() -> Iterator[None]:
-    """Libraries ask `is_compiling()` before they read data. oneDNN's RNNs do not trace."""
-    with contextlib.ExitStack() as stack:
-        if session := getattr(torch.compiler, "_compile_session_context", None):
-            stack.enter_context(session())
-        else:  # PyTorch 2.11 has only the flag, and 2.16 only the context
-            flag = "_is_compiling_flag"
-            stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
-            setattr(torch.compiler, flag, True)
-        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-        torch._C._set_mkldnn_enabled(False)
-        yield
+        rng.functionalise(module.graph)
+        return TracedGraphs(module, None, *metadata)
+    halves = min_cut.partition(module, None, num_fwd_outputs=joint.outputs + len(joint.updated))
+    return TracedGraphs(halves[0], halves[1], *metadata)
 
 
 class _Joint:
@@ -120,22 +100,21 @@ class _Joint:
         self.outputs, self.updated, self.differentiable = 0, tuple[int, ...](), list[int]()
 
     def run(self, *primals: Tensor) -> list[Any]:
-        key = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
-        with torch._C._ExcludeDispatchKeyGuard(key), FunctionalTensorMode():
-            inputs = [*map(to_fun, primals)]
+        with _torch.without_cpp_functionalization(), _torch.FunctionalTensorMode():
+            inputs = [*map(to_functional, primals)]
             # A write moves a tensor to a new place in autograd's graph. These are the old places.
             starts = {k: get_gradient_edge(x) for k, x in enumerate(inputs) if x.requires_grad}
             with (
                 torch.set_grad_enabled(self._with_gradients),
-                _Witness(),
+                _OriginRecorder(),
                 BeforeDispatch(),
                 self._function(*inputs) as outputs,
             ):
                 # Before the backward pass, in which a checkpoint would repeat its writes.
-                latest = [*map(from_fun, inputs)]
+                latest = [*map(from_functional, inputs)]
                 self.outputs = len(outputs)
                 self.updated = tuple(k for k, x in enumerate(latest) if x is not primals[k])
-                results = [*map(from_fun, outputs), *(latest[k] for k in self.updated)]
+                results = [*map(from_functional, outputs), *(latest[k] for k in self.updated)]
                 ends = {k: x for k, x in enumerate(outputs) if x.requires_grad and x.grad_fn}
                 for position, k in enumerate(self.updated, len(outputs)):
                     if k in starts and get_gradient_edge(inputs[k]).node is not starts[k].node:
@@ -143,23 +122,23 @@ class _Joint:
                 self.differentiable = [*ends]
                 found = dict(zip(starts, _gradients([*ends.values()], [*starts.values()])))
             unwritten = (k for k in range(len(inputs)) if k not in self.updated)
-            if any(from_fun(inputs[k]) is not primals[k] for k in unwritten):
+            if any(from_functional(inputs[k]) is not primals[k] for k in unwritten):
                 raise DefinitionError(
                     "The backward pass writes to a parameter, buffer or argument that the forward "
                     "pass does not, which a traced function cannot."
                 )
-            return [*results, *(from_fun(found.get(k)) for k in range(len(inputs)) if ends)]
+            return [*results, *(from_functional(found.get(k)) for k in range(len(inputs)) if ends)]
 
 
 def _gradients(ends: Sequence[Tensor], starts: Sequence[GradientEdge]) -> Sequence[Tensor | None]:
     if not ends:
         return []
-    with torch._C._DisableAutocast():
+    with _torch.DisableAutocast():
         tangents = [markers.TANGENT(x.detach()) for x in ends]
         return torch.autograd.grad(ends, starts, tangents, allow_unused=True)
 
 
-class _Witness(TorchDispatchMode):
+class _OriginRecorder(TorchDispatchMode):
     """Notes on each node the user's line, and for a random one the generator's state."""
 
     supports_higher_order_operators = True
@@ -177,16 +156,16 @@ class _Witness(TorchDispatchMode):
         for _, node in zip(range(len(graph.nodes) - count), reversed(graph.nodes)):
             node.meta["origin"] = origin
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                with _disable_current_modes():
+                with _torch.disable_current_modes():
                     node.meta["state"] = torch.randint(1 << 62, (), device="cpu").item()
         return result
 
     def _origin(self, call: str) -> Origin:
-        if step := torch._C._current_autograd_node():
-            forward = self._origins.get(step._sequence_nr(), Origin(call))
+        if node := _torch.current_autograd_node():
+            forward = self._origins.get(_torch.sequence_nr(node), Origin(call))
             return Origin(f"the backward pass of {forward.call}", forward.location)
         origin = markers.ORIGIN.get() or Origin(call, user_location(sys._getframe()))
-        self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin)
+        self._origins.setdefault(_torch.next_sequence_nr() - 1, origin)
         return origin
 
 
@@ -232,12 +211,12 @@ def _name_inputs(graph: fx.Graph) -> list[str]:
 
 
 def _is_needed(node: fx.Node) -> bool:
-    return node.op in ("placeholder", "output") or node.target is torch.ops.aten._assert_async.msg
+    return node.op in ("placeholder", "output") or node.target is aten._assert_async.msg
 
 
-def _move_transients_to_their_readers(graph: fx.Graph) -> None:
+def _sink_fsdp_gathers(graph: fx.Graph) -> None:
     """So that a weight is gathered when its layer runs, and not when the function starts."""
-    waiting = {node for node in graph.nodes if markers.is_transient(node)}
+    waiting = {node for node in graph.nodes if markers.is_fsdp_gather(node)}
     for node in [*graph.nodes]:
         for operand in node.all_input_nodes:
             if operand in waiting:

@@ -17,37 +17,37 @@ from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import Annotation
 
 
-class Note(NamedTuple):
+class AnnotationSpec(NamedTuple):
     op: Annotation
     origin: Origin
     for_gradient: Annotation | None = None
-    transient: bool = False  # the backward pass makes the result again, rather than have it saved
+    recomputed: bool = False  # the backward pass makes the result again, rather than have it saved
 
 
 ORIGIN = ContextVar[Origin | None]("origin", default=None)
 
-_NUMBERS: dict[Note, int] = {}  # an operator's arguments must be plain
-_NOTES: list[Note] = []
+_IDS: dict[AnnotationSpec, int] = {}  # an operator's arguments must be plain
+_SPECS: list[AnnotationSpec] = []
 
 
-def annotated(x: Tensor, note: Note) -> Tensor:
-    result: Tensor = ANNOTATE(x, number_of(note))
+def annotated(x: Tensor, spec: AnnotationSpec) -> Tensor:
+    result: Tensor = ANNOTATE(x, id_of(spec))
     return result
 
 
-def number_of(note: Note) -> int:
-    if note not in _NUMBERS:
-        _NOTES.append(note)
-        _NUMBERS[note] = _NOTES.index(note)
-    return _NUMBERS[note]
+def id_of(spec: AnnotationSpec) -> int:
+    if spec not in _IDS:
+        _SPECS.append(spec)
+        _IDS[spec] = _SPECS.index(spec)
+    return _IDS[spec]
 
 
-def note_of(number: Any) -> Note:
-    return _NOTES[int(number)]
+def spec_of(number: Any) -> AnnotationSpec:
+    return _SPECS[int(number)]
 
 
-def is_transient(node: fx.Node) -> bool:
-    return node.target is ANNOTATE and note_of(node.args[1]).transient
+def is_fsdp_gather(node: fx.Node) -> bool:
+    return node.target is ANNOTATE and spec_of(node.args[1]).recomputed
 
 
 @contextlib.contextmanager
@@ -66,37 +66,39 @@ def _declare(name: str, schema: str, fake: Any) -> Any:
     return getattr(torch.ops.distfuse, name).default
 
 
-def _words(count: int, *, device: torch.device) -> tuple[Tensor, ...]:
+def _fake_generator(count: int, *, device: torch.device) -> tuple[Tensor, ...]:
     return tuple(torch.empty((), dtype=torch.int64, device=device) for _ in range(2))
 
 
-def _numbers(
+def _fake_draw(
     seed: Tensor, offset: Tensor, step: int, normal: bool, size: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
     return seed.new_empty(size, dtype=dtype)
 
 
-def _remember_note(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
-    ctx.note = note_of(inputs[1])
+def _remember_spec(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+    ctx.spec = spec_of(inputs[1])
 
 
 def _annotate_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-    op, origin = ctx.note.for_gradient, ctx.note.origin
-    return annotated(gradient, Note(op, origin)) if op else gradient, None
+    op, origin = ctx.spec.for_gradient, ctx.spec.origin
+    return annotated(gradient, AnnotationSpec(op, origin)) if op else gradient, None
 
 
-ANNOTATE = _declare("annotate", "(Tensor x, int note) -> Tensor", lambda x, _: torch.empty_like(x))
-torch.library.register_autograd(ANNOTATE, _annotate_gradient, setup_context=_remember_note)
+ANNOTATE = _declare("annotate", "(Tensor x, int spec) -> Tensor", lambda x, _: torch.empty_like(x))
+torch.library.register_autograd(ANNOTATE, _annotate_gradient, setup_context=_remember_spec)
 
 # The gradient that will arrive for an output.
 TANGENT = _declare("tangent", "(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape))
 
 # A seed, and the first of `count` offsets.
-GENERATOR = _declare("generator", "(int count, *, Device device) -> (Tensor, Tensor)", _words)
+GENERATOR = _declare(
+    "generator", "(int count, *, Device device) -> (Tensor, Tensor)", _fake_generator
+)
 
 # Uniform or normal numbers. They are a function of the operands, so they can be drawn again.
 DRAW = _declare(
     "draw",
     "(Tensor seed, Tensor offset, int step, bool normal, SymInt[] size, ScalarType type) -> Tensor",
-    _numbers,
+    _fake_draw,
 )

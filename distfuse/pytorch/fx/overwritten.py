@@ -11,11 +11,9 @@ from collections.abc import Collection
 from typing import Any
 
 from torch import fx
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
-from torch._guards import detect_fake_mode
 
-from distfuse.pytorch.fx.fx_meta import example, tensors_of, viewed, views_under
-from distfuse.pytorch.lower.lowering import aten
+from distfuse import _torch
+from distfuse.pytorch.fx.fx_meta import aten, example, tensors_of, viewed, views_under
 
 _MARK = "may_be_overwritten"
 
@@ -23,7 +21,7 @@ _MARK = "may_be_overwritten"
 def written_by(graph: fx.Graph) -> set[fx.Node]:
     """The inputs that the graph writes to, or that AOTAutograd writes to on its behalf."""
     outputs = map(_without_subclass, graph.output_node().meta.get("desc") or ())
-    afterwards = [x.mutated_input for x in outputs if isinstance(x, InputMutationAOTOutput)]
+    afterwards = [x.mutated_input for x in outputs if isinstance(x, _torch.InputMutationAOTOutput)]
     inputs = graph.find_nodes(op="placeholder")
     return _copied_to(graph) | {
         x for x in inputs if _without_subclass(x.meta.get("desc")) in afterwards
@@ -80,7 +78,7 @@ def save_copies(forward: fx.GraphModule, backward: fx.GraphModule, num_fwd_outpu
         if tensors_of(x) and is_marked(views_under(x)[0]) and x.name not in targets:
             with graph.inserting_before(first_write):
                 results[k] = graph.call_function(aten.clone.default, (x,))
-            with detect_fake_mode(example(x)):  # type: ignore[union-attr]
+            with _torch.detect_fake_mode(example(x)):
                 results[k].meta["val"] = example(x).clone()
     output.args = (tuple(results),)
     forward.recompile()

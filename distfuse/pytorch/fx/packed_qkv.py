@@ -18,11 +18,10 @@ from distfuse.ir.placement import Shard, Sharding
 from distfuse.ir.shapes import Shape
 from distfuse.mesh.shards import fits
 from distfuse.pytorch.fx import markers
-from distfuse.pytorch.fx.fx_meta import example
-from distfuse.pytorch.lower.lowering import aten
+from distfuse.pytorch.fx.fx_meta import aten, example
 
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor)
-_PRODUCTS = (aten.mm.default, aten.addmm.default)
+_MATMULS = (aten.mm.default, aten.addmm.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
@@ -36,26 +35,28 @@ def shard_within_parts(
         if not (packed := _packed_weight(split)):
             continue
         weight, dim = packed
-        note = markers.note_of(weight.args[1]) if weight.target is markers.ANNOTATE else None
-        position = positions.get(weight.all_input_nodes[0] if note else weight)
-        if position is None or not (resting := shardings[position]):
+        spec = markers.spec_of(weight.args[1]) if weight.target is markers.ANNOTATE else None
+        position = positions.get(weight.all_input_nodes[0] if spec else weight)
+        if position is None or not (stored := shardings[position]):
             continue
-        in_use = note.op.sharding if note and isinstance(note.op, Reshard) else resting
-        cut, shape = Shard(dim, len(example(split))), example(weight).shape
-        if within := _with_cut(in_use, cut, shape):
+        in_use = spec.op.sharding if spec and isinstance(spec.op, Reshard) else stored
+        shard, shape = Shard(dim, len(example(split))), example(weight).shape
+        if within := _with_shard(in_use, shard, shape):
             origin = Origin("the packed weight", split.meta["origin"].location)
-            transient = bool(note and note.transient)
-            _annotate(weight, markers.Note(Reshard(within), origin, transient=transient))
-            for_gradients[position] = _with_cut(resting, cut, shape) or within
+            recomputed = bool(spec and spec.recomputed)
+            _annotate(
+                weight, markers.AnnotationSpec(Reshard(within), origin, recomputed=recomputed)
+            )
+            for_gradients[position] = _with_shard(stored, shard, shape) or within
     return for_gradients
 
 
-def _with_cut(sharding: Sharding, cut: Shard, shape: Shape) -> Sharding | None:
+def _with_shard(sharding: Sharding, shard: Shard, shape: Shape) -> Sharding | None:
     """In place of plain blocks along the same axis, if it has those."""
     if any(isinstance(p, Shard) and p.outer != 1 for p in sharding.placements):
         return None
-    placements = tuple(cut if p == Shard(cut.dim) else p for p in sharding.placements)
-    is_possible = cut in placements and fits(sharding.mesh, shape, placements)
+    placements = tuple(shard if p == Shard(shard.dim) else p for p in sharding.placements)
+    is_possible = shard in placements and fits(sharding.mesh, shape, placements)
     return replace(sharding, placements=placements) if is_possible else None
 
 
@@ -67,7 +68,7 @@ def _packed_weight(split: fx.Node) -> tuple[fx.Node, int] | None:
         return None
     while x.target in _RESHAPES:
         (x,) = x.all_input_nodes
-    if x.target not in _PRODUCTS or example(x).shape[-1] != width:
+    if x.target not in _MATMULS or example(x).shape[-1] != width:
         return None
     weight, dim = x.all_input_nodes[-1], 1
     while weight.target in (aten.t.default, aten._to_copy.default):
@@ -76,10 +77,10 @@ def _packed_weight(split: fx.Node) -> tuple[fx.Node, int] | None:
     return weight, dim
 
 
-def _annotate(weight: fx.Node, note: markers.Note) -> None:
+def _annotate(weight: fx.Node, spec: markers.AnnotationSpec) -> None:
     readers = sorted(weight.users)
     with weight.graph.inserting_before(readers[0]):
-        node = weight.graph.call_function(markers.ANNOTATE, (weight, markers.number_of(note)))
+        node = weight.graph.call_function(markers.ANNOTATE, (weight, markers.id_of(spec)))
     node.meta["val"] = example(weight)
     for reader in readers:
         reader.replace_input_with(weight, node)

@@ -40,7 +40,7 @@ _DIFFERENTIABLE: dict[Op, Callable[..., Tensor]] = {
 }
 
 
-def evaluated(
+def interpret(
     graph: Graph, draws: int, device: torch.device, inputs: Sequence[Tensor]
 ) -> list[Tensor]:
     given = dict(enumerate(inputs))
@@ -75,8 +75,8 @@ def _results(node: Node, tensors: dict[Value, Tensor], device: torch.device) -> 
             shape = [*map(specialise, result.shape)]
             return markers.DRAW(seed, offset, 0, isinstance(op, Normal), shape, op.of.torch)
         case Annotation():
-            note = markers.Note(op, node.origin, op if isinstance(op, InChunks) else None)
-            return markers.annotated(args[0], note)
+            spec = markers.AnnotationSpec(op, node.origin, op if isinstance(op, InChunks) else None)
+            return markers.annotated(args[0], spec)
         case fn.Function() if op in _DIFFERENTIABLE and args[0].is_floating_point():
             return replace(op, torch_form=_DIFFERENTIABLE[op]).reference(specialise, *args)
         case Attention() | AttentionBackward():

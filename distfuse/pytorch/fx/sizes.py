@@ -9,8 +9,8 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy import functions
 
+from distfuse._torch import sympy_functions
 from distfuse.ir.expr import Int, maximum, minimum
 from distfuse.ir.guards import specialise
 
@@ -19,22 +19,22 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FOLDS: dict[type, Callable[[Int, Int], Int]] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
-    functions.FloorDiv: operator.floordiv,
-    functions.CleanDiv: operator.floordiv,
-    functions.Mod: operator.mod,
-    functions.PythonMod: operator.mod,
-    functions.Max: maximum,
-    functions.Min: minimum,
+    sympy_functions.FloorDiv: operator.floordiv,
+    sympy_functions.CleanDiv: operator.floordiv,
+    sympy_functions.Mod: operator.mod,
+    sympy_functions.PythonMod: operator.mod,
+    sympy_functions.Max: maximum,
+    sympy_functions.Min: minimum,
 }
 
 
-class Sizes:
+class SymbolicSizes:
     def __init__(self) -> None:
         self._known: dict[sympy.Basic, Any] = {}
 
-    def bind(self, theirs: Any, ours: Any) -> None:
-        if isinstance(theirs, SYMBOLIC):
-            self._known.setdefault(theirs.node.expr, ours)
+    def bind(self, symbolic: Any, value: Any) -> None:
+        if isinstance(symbolic, SYMBOLIC):
+            self._known.setdefault(symbolic.node.expr, value)
 
     def __call__(self, x: Any) -> Any:
         """Anything but a symbolic number stays as it is."""

@@ -14,16 +14,15 @@ import torch
 from torch import Tensor, fx
 
 from distfuse.pytorch.fx import overwritten
-from distfuse.pytorch.fx.fx_meta import example, is_dense, operator_of, views_under
-from distfuse.pytorch.lower.lowering import aten
+from distfuse.pytorch.fx.fx_meta import aten, example, is_dense, operator_of, views_under
 
 _READS = (aten.as_strided, aten.as_strided_copy)
 _FACTORIES = (aten.empty_strided, aten.new_empty_strided)
 
 
 def addresses_storage(node: fx.Node) -> bool:
-    is_kin = operator_of(node) in (*_READS, aten.as_strided_scatter)
-    return is_kin and not is_reshape(node)
+    is_strided_op = operator_of(node) in (*_READS, aten.as_strided_scatter)
+    return is_strided_op and not is_reshape(node)
 
 
 def is_reshape(node: fx.Node) -> bool:

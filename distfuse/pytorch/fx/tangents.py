@@ -1,64 +1,81 @@
-"""Gradients that never arrive, as for the logits beside a loss. Zeros for them are never stored."""
+"""Specialises a backward graph for the tangents (output gradients) that really arrive.
+
+A model often has outputs that the loss ignores, such as the logits. Autograd would fill a tensor
+with zeros for each of their tangents. Instead they arrive as None, and `BackwardPrograms` builds
+one program for each set of absent tangents, in which those zeros are constants and never stored.
+Both backend.py and autograd/gradients.py run their backward passes through it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence, Set
+from typing import Any, Generic, TypeVar
 
-import torch
 from torch import fx
 
-from distfuse.pytorch.fx.fx_meta import example
-from distfuse.pytorch.lower.lowering import aten
+from distfuse import _torch
+from distfuse.pytorch.fx.fx_meta import aten, example
+
+P = TypeVar("P")
 
 
-def replace_by_zeros(node: fx.Node) -> None:
-    """The placeholder stays, unread."""
-    if node.users:
-        with node.graph.inserting_before(min(node.users)):
-            zeros = node.graph.call_function(aten.zeros.default, ([],))  # its example has the shape
-        zeros.meta["val"] = example(node)
-        node.replace_all_uses_with(zeros)
+class BackwardPrograms(Generic[P]):
+    """The programs that have been built from one backward graph, by the tangents that they lack."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._programs: dict[Hashable, P] = {}
+
+    def get(self, absent: frozenset[str], build: Callable[..., P], *options: Hashable) -> P:
+        """Returns the program for a pass without the tangents named in `absent`.
+
+        A new one is `build(graph, *options)`, where `graph` is a private copy of the backward graph
+        with zeros in place of those placeholders.
+        """
+        key = absent, options
+        if key not in self._programs:
+            self._programs[key] = build(_with_zeros_for(absent, self._graph), *options)
+        return self._programs[key]
+
+
+def _with_zeros_for(absent: Set[str], original: fx.Graph) -> fx.Graph:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(original, {}))
+    for node in graph.find_nodes(op="placeholder"):
+        if node.name not in absent:
+            continue
+        if node.users:
+            with graph.inserting_before(min(node.users)):
+                zeros = graph.call_function(aten.zeros.default, ([],))
+            zeros.meta["val"] = example(node)  # Lowering takes the shape from here.
+            node.replace_all_uses_with(zeros)
+        graph.erase_node(node)
+    return graph
+
+
+def positions(graph: fx.Graph) -> dict[str, int]:
+    """Returns the position of each tangent among a backward graph's placeholders, by its name."""
+    placeholders = enumerate(graph.find_nodes(op="placeholder"))
+    return {node.name: k for k, node in placeholders if node.name.startswith("tangents")}
 
 
 def leaving_them_absent(compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
-    """The backward pass of a function of AOTAutograd's then gets None for them."""
+    """Wraps a function from AOTAutograd, so that its backward pass gets None instead of zeros.
+
+    A function of DTensors keeps its zeros, since AOTAutograd cannot take an absent one apart.
+    """
 
     def run(*arguments: Any) -> Sequence[Any]:
-        first = torch._C._autograd._get_sequence_nr()
+        first = _torch.next_sequence_nr()
         outputs = compiled(*arguments)
-        for step in (getattr(x, "grad_fn", None) for x in outputs):
-            if step is not None and step._sequence_nr() >= first and _takes_plain_tensors(step):
-                step.set_materialize_grads(False)
+        for node in (getattr(x, "grad_fn", None) for x in outputs):
+            if (
+                node is not None
+                and _torch.sequence_nr(node) >= first
+                and _torch.is_aot_node_of_plain_tensors(node)
+            ):
+                node.set_materialize_grads(False)
                 break
         return outputs
 
-    return run
-
-
-def _takes_plain_tensors(step: Any) -> bool:
-    """AOTAutograd cannot take an absent DTensor apart."""
-    return getattr(getattr(step, "_forward_cls", None), "maybe_subclass_metadata", True) is None
-
-
-def for_any_absent(module: fx.GraphModule, build: Callable[[fx.GraphModule], Any]) -> Any:
-    """A backward pass that builds a program for each set of tangents that are None."""
-    placeholders = module.graph.find_nodes(op="placeholder")
-    tangents = [k for k, node in enumerate(placeholders) if node.name.startswith("tangents")]
-    programs: dict[tuple[int, ...], Any] = {}
-
-    def without(absent: Sequence[int]) -> fx.GraphModule:
-        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        graph.output(graph.graph_copy(module.graph, copies))
-        for k in absent:
-            replace_by_zeros(copies[placeholders[k]])
-        return fx.GraphModule(module, graph)
-
-    def run(arguments: list[Any]) -> Any:
-        absent = tuple(k for k in tangents if arguments[k] is None)
-        if absent not in programs:
-            programs[absent] = build(without(absent) if absent else module)
-        return programs[absent](arguments)
-
-    run._boxed_call = True  # type: ignore[attr-defined]
     return run

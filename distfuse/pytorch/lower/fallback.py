@@ -10,8 +10,9 @@ from typing import Any, TypeAlias, cast
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
+from distfuse import _torch
+from distfuse._torch import pytree
 from distfuse.ir import compose
 from distfuse.ir.compose import common_seed
 from distfuse.ir.dtypes import DType
@@ -26,9 +27,17 @@ from distfuse.ir.ops.seeds import seeded
 from distfuse.ir.ops.views import Broadcast, Reshape
 from distfuse.ir.shapes import with_entry
 from distfuse.ir.tensor_type import TensorType
-from distfuse.pytorch.fx.fx_meta import example, hint, is_attention, is_dense, is_native, order_of
+from distfuse.pytorch.fx.fx_meta import (
+    aten,
+    example,
+    hint,
+    is_attention,
+    is_dense,
+    is_native,
+    order_of,
+)
 from distfuse.pytorch.lower import fallback_rules as rules
-from distfuse.pytorch.lower.lowering import Lowering, aten
+from distfuse.pytorch.lower.lowering import Lowering
 
 _Function: TypeAlias = Callable[[Sequence[int], Sequence[Any]], list[Any]]
 
@@ -55,7 +64,7 @@ def call(b: Lowering, device: torch.device, args: Any, kwargs: Any) -> Any:
         wanted = list(range(len(examples)))
     results: list[Any] = [None] * len(examples)
     for positions, arguments, combiner in _parts(b, args, wanted):
-        site = _Site(b, device, (arguments, kwargs), {k: examples[k] for k in positions})
+        site = _CallSite(b, device, (arguments, kwargs), {k: examples[k] for k in positions})
         for k, value in zip(positions, site.add(combiner)):
             results[k] = value
     return pytree.tree_unflatten(results, nesting)
@@ -71,7 +80,7 @@ def _parts(
     return [(x, (*args[:-1], [k in x for k in range(3)]), SUM) for x in halves if x]
 
 
-class _Site:
+class _CallSite:
     """One call. Its arguments are numbered as leaves of their pytree, and its results likewise."""
 
     def __init__(
@@ -119,8 +128,8 @@ class _Site:
         made = b.add_all(op, *(value for value, _ in operands))
         if self._target in rules.ATTENTION_BACKWARD and b.meshes:
             made = tuple(
-                _sum_of_repeats(b, x, theirs) if k in _KEY_GRADIENTS else x
-                for x, (k, theirs) in zip(made, self._results.items())
+                _sum_of_repeats(b, x, fake) if k in _KEY_GRADIENTS else x
+                for x, (k, fake) in zip(made, self._results.items())
             )
         return [Object(x) if port is _OBJECT else x for x, port in zip(made, results)]
 
@@ -134,10 +143,10 @@ class _Site:
     def _operand(self, k: int) -> tuple[Value, Port]:
         if isinstance(x := self._leaves[k], Object):
             return x.value, _OBJECT
-        theirs = example(self._nodes[k])
-        if self._names[k] in ("key", "value") and (wide := self._repeated(theirs)) is not theirs:
-            x, theirs = _repeat_heads(self._b, x, hint(wide.shape[1])), wide
-        return x, self._port(theirs, rules.operand_labels(self._b.node, self._names[k], theirs))
+        fake = example(self._nodes[k])
+        if self._names[k] in ("key", "value") and (wide := self._repeated(fake)) is not fake:
+            x, fake = _repeat_heads(self._b, x, hint(wide.shape[1])), wide
+        return x, self._port(fake, rules.operand_labels(self._b.node, self._names[k], fake))
 
     def _result(self, position: int, x: Any) -> Port:
         # What follows attention's output and log-sum-exp varies, and only its backward reads it.
@@ -185,9 +194,9 @@ class _Site:
         axes = tuple(range(seeds.ndim))
         return seeds, Port(seeds.type, axes, axes)
 
-    def _function(self, holes: list[int]) -> _Function:
+    def _function(self, blanks: list[int]) -> _Function:
         target, wanted, finish = self._target, [*self._results], self._finish()
-        leaves = [_Hole(holes.index(k)) if k in holes else x for k, x in enumerate(self._leaves)]
+        leaves = [_Blank(blanks.index(k)) if k in blanks else x for k, x in enumerate(self._leaves)]
         args, kwargs = pytree.tree_unflatten(leaves, self._nesting)
         fill_args, fill_kwargs = _filler(list(args)), _filler(dict(kwargs))
         is_nested = isinstance(example(self._b.node), list | tuple)
@@ -220,7 +229,7 @@ _OBJECT = Port(OBJECT, (0,), (None,))
 
 def _argument_names(node: fx.Node) -> list[str]:
     """For each leaf of the call's arguments, the name in the operator's schema, if it has one."""
-    schema = getattr(node.target, "_schema", None)
+    schema = _torch.schema_of(node.target)
     names = [x.name for x in schema.arguments] if schema else [""] * len(node.args)
     named = [*zip(names, node.args), *node.kwargs.items()]
     return [name for name, x in named for _ in pytree.tree_leaves(x)]
@@ -237,9 +246,9 @@ def _repeat_heads(b: Lowering, x: Value, heads: int) -> Value:
     return b.add(Reshape(with_entry(x.shape, 1, heads)), copies)
 
 
-def _sum_of_repeats(b: Lowering, x: Value, theirs: torch.Tensor) -> Value:
+def _sum_of_repeats(b: Lowering, x: Value, fake: torch.Tensor) -> Value:
     """Undoes `_repeat_heads` for a gradient. Copies on several ranks leave a partial sum."""
-    (batch, heads, *rest), own = x.shape, b.sizes(theirs.shape[1])
+    (batch, heads, *rest), own = x.shape, b.sizes(fake.shape[1])
     if heads == own:
         return x
     return compose.reduce(b, SUM, b.add(Reshape((batch, own, heads // own, *rest)), x), (2,))
@@ -256,15 +265,15 @@ def _under_seeds(function: _Function, stream: int) -> _Function:
 
 
 @dataclass(frozen=True)
-class _Hole:
+class _Blank:
     position: int
 
 
 def _filler(template: Any) -> Callable[[Sequence[Any]], Any]:
     """Far quicker, on each call, than rebuilding a pytree."""
-    if isinstance(template, _Hole):
+    if isinstance(template, _Blank):
         return operator.itemgetter(template.position)
-    if not any(isinstance(x, _Hole) for x in pytree.tree_leaves(template)):
+    if not any(isinstance(x, _Blank) for x in pytree.tree_leaves(template)):
         return lambda given: template
     if isinstance(template, dict):
         named = {name: _filler(x) for name, x in template.items()}

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 import distfuse.pytorch.lower.aten  # noqa: F401  (it fills the table of rules)
+from distfuse._torch import pytree
 from distfuse.ir import compose
 from distfuse.ir.dtypes import DType
 from distfuse.ir.graph import Graph, Origin, Value
@@ -20,6 +20,7 @@ from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh
 from distfuse.pytorch.fx import overwritten, strides
 from distfuse.pytorch.fx.fx_meta import (
+    aten,
     example,
     hint,
     is_dense,
@@ -32,7 +33,7 @@ from distfuse.pytorch.fx.fx_meta import (
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 from distfuse.pytorch.lower import fallback
 from distfuse.pytorch.lower.fallback import Object
-from distfuse.pytorch.lower.lowering import RULES, Lowering, aten
+from distfuse.pytorch.lower.lowering import RULES, Lowering
 from distfuse.runtime.jit.definition import ObjectParameter, Parameter, TraceInputs
 
 _FRAME = re.compile(r'File "(?:.*/)?([^"]*)", line (\d+)')
@@ -49,19 +50,21 @@ def lower(
     device: torch.device,
 ) -> Graph:
     """The `known` nodes are attributes whose values never change."""
-    walk = _Walk(meshes, device)
+    interpreter = _Interpreter(meshes, device)
     for position, (node, parameter) in enumerate(parameters.items()):
-        walk.declare(node, parameter, given.inputs[position], given.numbers.get(position))
+        interpreter.declare(node, parameter, given.inputs[position], given.numbers.get(position))
     for node, constant in known.items():
         is_number = isinstance(constant, torch.Tensor)
-        walk.values[node] = (
-            walk.b.constant(constant.item(), DType(constant.dtype)) if is_number else constant
+        interpreter.values[node] = (
+            interpreter.b.constant(constant.item(), DType(constant.dtype))
+            if is_number
+            else constant
         )
     for node in graph.nodes:
         if node.op == "call_function":
-            walk.take(node)
-    changing = {walk.values[node] for node in parameters if overwritten.is_marked(node)}
-    return walk.b.finish([walk.output(node, changing) for node in results])
+            interpreter.visit(node)
+    changing = {interpreter.values[node] for node in parameters if overwritten.is_marked(node)}
+    return interpreter.b.finish([interpreter.output(node, changing) for node in results])
 
 
 def origin_of(node: fx.Node) -> Origin:
@@ -72,26 +75,26 @@ def origin_of(node: fx.Node) -> Origin:
     return Origin(name, ":".join(frames[-1]) if frames else "")
 
 
-class _Walk:
+class _Interpreter:
     def __init__(self, meshes: tuple[Mesh, ...], device: torch.device) -> None:
         self.b, self._device = Lowering(meshes), device
         self.values: dict[fx.Node, Any] = {}
 
     def declare(self, node: fx.Node, parameter: Parameter, op: Input, number: Any) -> None:
-        b, theirs = self.b, example(node)
+        b, fake = self.b, example(node)
         b.origin = parameter.origin
         value = b.input(op)
         if isinstance(parameter, ObjectParameter):
             self.values[node] = Object(value)
-        elif isinstance(theirs, torch.Tensor):
-            self.values[node] = compose.cast(b, value, DType(theirs.dtype))
-            for pair in zip(theirs.shape, value.shape):
+        elif isinstance(fake, torch.Tensor):
+            self.values[node] = compose.cast(b, value, DType(fake.dtype))
+            for pair in zip(fake.shape, value.shape):
                 b.sizes.bind(*pair)
         else:
             self.values[node] = number
-            b.sizes.bind(theirs, number)
+            b.sizes.bind(fake, number)
 
-    def take(self, node: fx.Node) -> None:
+    def visit(self, node: fx.Node) -> None:
         b = self.b
         b.node, b.origin = node, origin_of(node)
         if isinstance(example(node), (*SYMBOLIC, int, float)):
@@ -100,7 +103,7 @@ class _Walk:
             self.values[node] = self.values[node.args[0]][node.args[1]]  # type: ignore[index]
         elif operator_of(node) not in _CHECKS:  # tracing has made those
             result = self._by_rule(node, self.values)
-            self.values[node] = self._by_pytorch(node) if result is NotImplemented else result
+            self.values[node] = self._by_fallback(node) if result is NotImplemented else result
 
     def output(self, node: fx.Node, changing: Collection[Value]) -> Any:
         """Never a view of an input that is `changing`, which `x.clone()` or `x * 1` might be."""
@@ -125,10 +128,13 @@ class _Walk:
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         if (result := rule(self.b, *args, **kwargs)) is NotImplemented:
             return result
-        typed = [compose.cast(self.b, x, DType(y.dtype)) for x, y in zip(tree_leaves(result), made)]
+        typed = [
+            compose.cast(self.b, x, DType(y.dtype))
+            for x, y in zip(pytree.tree_leaves(result), made)
+        ]
         return typed[0] if isinstance(result, Value) else typed
 
-    def _by_pytorch(self, node: fx.Node) -> Any:
+    def _by_fallback(self, node: fx.Node) -> Any:
         operands = {x: self._as_traced(x) for x in node.all_input_nodes}
         self.b.node = node
         args, kwargs = fx.map_arg((node.args, node.kwargs), operands.__getitem__)

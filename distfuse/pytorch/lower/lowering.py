@@ -19,10 +19,7 @@ from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.ops.reduce import MIN
 from distfuse.ir.placement import Mesh
 from distfuse.ir.shapes import Dims, Shape
-from distfuse.pytorch.fx.sizes import Sizes
-
-aten: Any = torch.ops.aten
-prims: Any = torch.ops.prims
+from distfuse.pytorch.fx.sizes import SymbolicSizes
 
 Operand: TypeAlias = Value | Number | Expr
 # It takes the builder and the operator's arguments. `NotImplemented` leaves the call to PyTorch.
@@ -43,7 +40,7 @@ def lowers(*targets: Any) -> Callable[[R], R]:
 class Lowering(Builder):
     def __init__(self, meshes: tuple[Mesh, ...]) -> None:
         super().__init__()
-        self.meshes, self.sizes = meshes, Sizes()
+        self.meshes, self.sizes = meshes, SymbolicSizes()
         self.node: fx.Node  # that is being lowered
         self._required: set[Value] = set()  # the conditions that are checked already
         self._unrounded: dict[Value, Value] = {}

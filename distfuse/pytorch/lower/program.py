@@ -20,9 +20,8 @@ from distfuse.ir.tensor_type import TensorType
 from distfuse.planner.inspect import report
 from distfuse.planner.inspect.estimates import Estimates
 from distfuse.pytorch.fx import markers
-from distfuse.pytorch.fx.fx_meta import device_of, example, is_native, order_of
+from distfuse.pytorch.fx.fx_meta import aten, device_of, example, is_native, order_of
 from distfuse.pytorch.lower import graphs
-from distfuse.pytorch.lower.lowering import aten
 from distfuse.runtime.jit.definition import (
     Definition,
     NumberParameter,
@@ -119,34 +118,36 @@ class FxProgram:
             )
 
         generators = graph.find_nodes(op="call_function", target=markers.GENERATOR)
-        output_layouts = tuple(self._delivery(node, sharded=bool(meshes)) for node in self._results)
+        output_layouts = tuple(
+            self._output_layout(node, sharded=bool(meshes)) for node in self._results
+        )
         draws = sum(node.args[0] for node in generators)
         convention = CallingConvention(output_layouts, donates_inputs=True)
         return Definition(tuple(parameters.values()), (), meshes, draft, draws, trace, convention)
 
     def _parameter(self, node: fx.Node, argument: Any, *, updated: bool) -> Parameter:
-        origin, theirs = Origin(node.name), example(node)
+        origin, fake = Origin(node.name), example(node)
         is_distributed = isinstance(argument, DistributedTensor)
         local = argument.local if is_distributed else argument
         if isinstance(argument, bool | int | float | complex):
-            shapes_graph = not isinstance(theirs, torch.Tensor)
+            shapes_graph = not isinstance(fake, torch.Tensor)
             return NumberParameter(origin, widest(category_of(argument)), shapes_graph)
-        if not (is_native(theirs, self.device) and is_native(local, self.device)) or (
-            (local.dtype, len(argument.shape)) != (theirs.dtype, theirs.ndim)
+        if not (is_native(fake, self.device) and is_native(local, self.device)) or (
+            (local.dtype, len(argument.shape)) != (fake.dtype, fake.ndim)
         ):
             return ObjectParameter(origin)
-        shape = tuple(n if isinstance(n, int) else Guards().size(None).expr for n in theirs.shape)
+        shape = tuple(n if isinstance(n, int) else Guards().size(None).expr for n in fake.shape)
         sharding = argument.sharding if is_distributed else None
         return TensorParameter(
             origin,
-            DType(theirs.dtype),
+            DType(fake.dtype),
             shape,
             sharding,
             updated=updated,
             same_layout_on_all_ranks=node in self._saved,
         )
 
-    def _delivery(self, node: fx.Node, *, sharded: bool) -> OutputLayout:
+    def _output_layout(self, node: fx.Node, *, sharded: bool) -> OutputLayout:
         if node in self._residuals or not is_native(x := example(node), self.device):
             return self._residuals.get(node, Residual.SAVED)
         return tuple(range(x.ndim)) if sharded else order_of(x)
@@ -161,7 +162,7 @@ def _meshes(graph: fx.Graph, arguments: Sequence[Any]) -> tuple[Mesh, ...]:
     shardings = [x.sharding for x in arguments if isinstance(x, DistributedTensor)]
     for node in graph.nodes:
         if node.target is markers.ANNOTATE and isinstance(
-            op := markers.note_of(node.args[1]).op, Reshard
+            op := markers.spec_of(node.args[1]).op, Reshard
         ):
             shardings.append(op.sharding)
         shardings += (x for x in node.args if isinstance(x, Sharding))

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from distfuse import _torch
 from distfuse.ir.errors import ArgumentError
-from distfuse.pytorch.parallel import trees
+from distfuse.pytorch.parallel import treedef
 
 _PLAIN = (int, float, str, NoneType, FunctionType, torch.dtype, enum.Enum, np.bool_, numbers.Number)
 _CONTAINERS = (tuple, list, dict)
@@ -30,8 +31,7 @@ def settings(modules: Iterable[nn.Module]) -> Hashable:
     """Equal as long as the modules would trace alike. It does not look into other objects."""
     found: list[Any] = []
     for module in modules:
-        found += (module, *module._forward_pre_hooks, *module._forward_hooks)
-        found += (*module._backward_pre_hooks, *module._backward_hooks)
+        found += (module, *_torch.module_hook_ids(module))
         found += (entry for entry in _values(module) if isinstance(entry[1], _PLAIN))
     return tuple(found)
 
@@ -53,12 +53,12 @@ def _values(module: nn.Module) -> list[tuple[Path, Any]]:
     return found
 
 
-class Watch:
+class AssignmentTracker:
     """Finds what a model assigns while it is traced, and then takes the stand-ins out again."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules, self._before = modules, [dict(vars(module)) for module in modules]
-        self._buffers = [dict(module._buffers) for module in modules]
+        self._buffers = [dict(_torch.buffer_table(module)) for module in modules]
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
@@ -68,11 +68,11 @@ class Watch:
             yield
         finally:
             for module, before, buffers in zip(self._modules, self._before, self._buffers):
-                trees.overwrite(vars(module), before)
-                trees.overwrite(module._buffers, buffers)
+                treedef.overwrite(vars(module), before)
+                treedef.overwrite(_torch.buffer_table(module), buffers)
             for name, container, old in containers:
                 if _identities(container) != _identities(old):
-                    trees.overwrite(container, old)
+                    treedef.overwrite(container, old)
                     warnings.warn(
                         f"A parallelised model does not keep what forward puts into self.{name}. "
                         "Return it, or assign it to an attribute.",
@@ -86,15 +86,16 @@ class Watch:
             for name, x in vars(module).items():
                 if x is not self._before[k].get(name, _ABSENT) and _is_copyable(x):
                     found[k, name] = x
-            for name, x in module._buffers.items():
+            for name, x in _torch.buffer_table(module).items():
                 if x is not None and self._buffers[k].get(name) is None:
                     found[k, name] = x
         return found
 
 
 def assign(module: nn.Module, name: str, value: object) -> None:
-    """What `Watch.assigned` found, with real tensors."""
-    table: Any = module._buffers if name in module._buffers else vars(module)
+    """What `AssignmentTracker.assigned` found, with real tensors."""
+    buffers = _torch.buffer_table(module)
+    table = buffers if name in buffers else vars(module)
     table[name] = value
 
 
@@ -105,7 +106,7 @@ def _identities(container: list[Any] | dict[Any, Any]) -> list[int]:
 def _is_copyable(x: object) -> bool:
     """An RNN's weak references to its weights are not, and it makes them again when it must."""
     try:
-        trees.taken_apart(x)
+        treedef.flatten(x)
     except ArgumentError:
         return False
     return True

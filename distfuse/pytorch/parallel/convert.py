@@ -10,9 +10,9 @@ from torch import nn
 
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch.parallel import empty_shards, parameters, patterns
+from distfuse.pytorch.parallel import empty_shards, fsdp, parameters, patterns
 from distfuse.pytorch.parallel.capture import Annotations
-from distfuse.pytorch.parallel.runner import Entry, Runner
+from distfuse.pytorch.parallel.runner import ParallelForward, Runner
 from distfuse.runtime.tensor.device_mesh import DeviceMesh, own_coordinates
 
 
@@ -24,7 +24,7 @@ def convert(
     fully_shard: str | None,
     reduce_dtype: torch.dtype | None,
 ) -> None:
-    if not isinstance(model, nn.Module) or isinstance(model.forward, Entry):
+    if not isinstance(model, nn.Module) or isinstance(model.forward, ParallelForward):
         raise TypeError("parallelize takes an nn.Module that has not been parallelised yet.")
     if reduce_dtype is not None and not getattr(reduce_dtype, "is_floating_point", False):
         raise TypeError(
@@ -37,15 +37,15 @@ def convert(
     activations = _outermost(patterns.matched(activations, modules, "submodule"))
     mesh = _one_mesh([*given.values(), *inputs.values(), *activations.values()], fully_shard)
 
-    in_use = resting = parameters.shardings_in_use(model, given, mesh)
+    in_use = stored = parameters.shardings_in_use(model, given, mesh)
     if fully_shard:
-        resting = {
-            name: parameters.at_rest(x.shape, in_use[name], fully_shard)
+        stored = {
+            name: fsdp.stored_sharding(x.shape, in_use[name], fully_shard)
             for name, x in model.named_parameters()
         }
-    parameters.shard(model, resting, mesh)
+    parameters.shard(model, stored, mesh)
     empty_shards.allow_reductions(model.parameters())
-    gathered = {name: s for name, s in in_use.items() if s != resting[name]}
+    gathered = {name: s for name, s in in_use.items() if s != stored[name]}
     Runner(model, Annotations(mesh, gathered, inputs, activations), reduce_dtype).install()
 
 

@@ -12,12 +12,12 @@ import threading
 from collections.abc import Iterable
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.utils._pytree import tree_map_only
 
-aten: Any = torch.ops.aten
+from distfuse import _torch
+from distfuse._torch import pytree
+from distfuse.pytorch.fx.fx_meta import aten
 
 _NORMS = (aten.linalg_vector_norm.default, aten.norm.Scalar, aten._foreach_norm.Scalar)
 _EXTREMES = (
@@ -49,13 +49,13 @@ def _has_empty_shard(x: DTensor) -> bool:
 
 @functools.cache
 def _install_handlers() -> None:
-    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    handlers = _torch.dtensor_op_handlers(DTensor)
     theirs = dict(handlers)
 
     def handle(op: Any, args: Any, kwargs: Any) -> Any:
         order = args[1] if op in _NORMS and args[1:] else 2
         if op not in _NORMS or not (order is None or 0 <= order < math.inf):
-            args = tree_map_only(DTensor, _without_empty_shards, args)
+            args = pytree.tree_map_only(DTensor, _without_empty_shards, args)
         if op in theirs:
             return theirs[op](op, args, kwargs)
         with _SWAPPING:  # DTensor's own dispatch runs only for an operator without a handler

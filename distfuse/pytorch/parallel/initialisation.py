@@ -10,31 +10,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from distfuse import _torch
+from distfuse._torch import TorchDispatchMode
 from distfuse.ir.errors import DefinitionError
 from distfuse.pytorch.parallel import attributes
-from distfuse.pytorch.parallel.parameter_shards import Holdings
+from distfuse.pytorch.parallel.parameter_shards import ParameterShards
 
 
-def initialise(model: nn.Module, tensors: Holdings) -> None:
+def initialise(model: nn.Module, shards: ParameterShards) -> None:
     """Runs each module's initialisers on whole copies of the tensors that they write, in turn."""
-    blank, touched = {x for x in tensors.names if x.is_meta}, set[Tensor]()
+    blank, touched = {x for x in shards.names if x.is_meta}, set[Tensor]()
     for module, method in _initialisers(model, None):
         own = {*module.parameters(recurse=False), *module.buffers(recurse=False)}
         # Some also write to their children's. A run on the meta device tells which.
-        stand_ins = {x: _like(x, torch.empty_like(x, device="meta")) for x in _held_by(module)}
+        on_meta = {x: _like(x, torch.empty_like(x, device="meta")) for x in _held_by(module)}
         with _Writes() as writes:
-            after = _run(method, tensors, stand_ins)
-        seen = {x for x, y in stand_ins.items() if writes.reached(y) or after[x] is not y}
+            after = _run(method, shards, on_meta)
+        seen = {x for x, y in on_meta.items() if writes.reached(y) or after[x] is not y}
         touched |= seen
-        written = [x for x in stand_ins if x in blank and (x in own or x in seen)]
-        wholes = {x: _like(x, _whole(x, tensors)) for x in written}
-        after = _run(method, tensors, stand_ins | wholes) if wholes else {}
+        written = [x for x in on_meta if x in blank and (x in own or x in seen)]
+        wholes = {x: _like(x, _whole(x, shards)) for x in written}
+        after = _run(method, shards, on_meta | wholes) if wholes else {}
         for x in written:
-            tensors.keep(x, after[x].detach())
+            shards.keep(x, after[x].detach())
     blank -= {x for x in touched if x.dtype is torch.bool}  # which has no value to spare
-    unset = [name for x, name in tensors.names.items() if x in blank and _is_unset(x, tensors)]
+    unset = [name for x, name in shards.names.items() if x in blank and _is_unset(x, shards)]
     prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
     plain = attributes.tensors_in(prefixes)
     unset += (prefixes[module] + name for (module, name, *_), x in plain.items() if _is_lost(x))
@@ -55,7 +56,7 @@ class _Writes(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        if op._schema.is_mutable and isinstance(result, Tensor):
+        if _torch.schema_of(op).is_mutable and isinstance(result, Tensor):
             self._storages.append(result.untyped_storage())
         return result
 
@@ -78,15 +79,15 @@ def _initialisers(
 
 
 def _run(
-    method: Callable[[], object], tensors: Holdings, replacements: Mapping[Tensor, Tensor]
+    method: Callable[[], object], shards: ParameterShards, replacements: Mapping[Tensor, Tensor]
 ) -> dict[Tensor, Tensor]:
-    tensors.install(replacements)
+    shards.install(replacements)
     try:
-        with torch.no_grad(), torch.device(tensors.device):
+        with torch.no_grad(), torch.device(shards.device):
             method()
-        return tensors.installed()
+        return shards.installed()
     finally:
-        tensors.install({})
+        shards.install({})
 
 
 def _held_by(module: nn.Module) -> Iterator[Tensor]:
@@ -104,14 +105,14 @@ def _blank(tensor: Tensor) -> float:
     return 0 if tensor.dtype is torch.bool else torch.iinfo(tensor.dtype).max
 
 
-def _whole(tensor: Tensor, tensors: Holdings) -> Tensor:
-    if tensor in tensors.shards:
-        return tensors.shards[tensor].full_tensor()
-    return torch.full_like(tensor, _blank(tensor), device=tensors.device)
+def _whole(tensor: Tensor, shards: ParameterShards) -> Tensor:
+    if tensor in shards.by_tensor:
+        return shards.by_tensor[tensor].full_tensor()
+    return torch.full_like(tensor, _blank(tensor), device=shards.device)
 
 
-def _is_unset(tensor: Tensor, tensors: Holdings) -> bool:
-    whole = _whole(tensor, tensors)
+def _is_unset(tensor: Tensor, shards: ParameterShards) -> bool:
+    whole = _whole(tensor, shards)
     if math.isnan(_blank(tensor)):
         return bool(whole.isnan().any())
     return bool(whole.numel() and (whole == _blank(tensor)).all())

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from distfuse import _torch
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.runtime.comm.communicator import Communicator
@@ -14,7 +15,7 @@ from distfuse.runtime.tensor.device_mesh import DeviceMesh
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute
 
 
-class Holdings:
+class ParameterShards:
     def __init__(
         self,
         model: nn.Module,
@@ -29,11 +30,11 @@ class Holdings:
         self._slots = [
             (table, key, x)
             for module in model.modules()
-            for table in (module._parameters, module._buffers)
+            for table in (_torch.parameter_table(module), _torch.buffer_table(module))
             for key, x in table.items()
             if x is not None
         ]
-        self.shards: dict[Tensor, DistributedTensor] = {}
+        self.by_tensor: dict[Tensor, DistributedTensor] = {}
         call = Fingerprint.of(
             (self.names[x], f"{x.dtype}{list(x.shape)} in {s}") for x, s in self._shardings.items()
         )
@@ -42,22 +43,23 @@ class Holdings:
     def keep(self, tensor: Tensor, whole: Tensor) -> None:
         what = f"parallelize, for {self.names[tensor]}"
         whole = from_first_rank(whole.to(self.device), self._mesh, what)
-        self.shards[tensor] = distribute(whole, self._shardings[tensor])
+        self.by_tensor[tensor] = distribute(whole, self._shardings[tensor])
 
     def finished(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, nn.Parameter):
-            return self.shards[tensor].local
-        parameter = nn.Parameter(self.shards[tensor].to_dtensor(), tensor.requires_grad)
+            return self.by_tensor[tensor].local
+        parameter = nn.Parameter(self.by_tensor[tensor].to_dtensor(), tensor.requires_grad)
         vars(parameter).update(vars(tensor))  # such as a mark that it takes no weight decay
-        for hook in (tensor._backward_hooks or {}).values():
+        hooks, post_accumulate_hooks = _torch.gradient_hooks(tensor)
+        for hook in hooks:
             parameter.register_hook(hook)
-        for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+        for hook in post_accumulate_hooks:
             parameter.register_post_accumulate_grad_hook(hook)
         return parameter
 
     def install(self, replacements: Mapping[Tensor, Tensor]) -> None:
         for table, key, old in self._slots:
-            table[key] = replacements.get(old, old)  # type: ignore[assignment]
+            table[key] = replacements.get(old, old)
 
     def installed(self) -> dict[Tensor, Tensor]:
         return {old: new for table, key, old in self._slots if (new := table[key]) is not None}

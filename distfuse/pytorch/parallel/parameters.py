@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -13,7 +12,7 @@ from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd import optimizers
 from distfuse.pytorch.parallel.initialisation import initialise
-from distfuse.pytorch.parallel.parameter_shards import Holdings
+from distfuse.pytorch.parallel.parameter_shards import ParameterShards
 from distfuse.pytorch.parallel.patterns import check_axes
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
@@ -47,30 +46,17 @@ def shardings_in_use(
     return chosen
 
 
-def at_rest(shape: torch.Size, sharding: Sharding, axis: str) -> Sharding:
-    """Also cut by a mesh axis, along the first free tensor axis that it divides, or the longest."""
-    mesh, entries = sharding.mesh, [*sharding.entries]
-    assert isinstance(mesh, DeviceMesh)
-    position = mesh.names.index(axis)
-    free = [d for d, entry in enumerate(entries) if entry is None]
-    if not free or sharding.placements[position] != mesh.replicated[position]:
-        return sharding
-    even = (d for d in free if shape[d] % mesh.shape[position] == 0)
-    entries[next(even, max(free, key=shape.__getitem__))] = axis
-    return mesh.sharding(*entries)
-
-
 def shard(model: nn.Module, shardings: Mapping[str, Sharding], mesh: DeviceMesh) -> None:
     """Every rank gets the first one's values. Nothing changes if it fails."""
     named = {x: name for name, x in (*model.named_parameters(), *model.named_buffers())}
     placed = {x: shardings.get(name) or replicated(mesh, x.ndim) for x, name in named.items()}
-    tensors = Holdings(model, named, placed, mesh)
-    for tensor in tensors.names:
+    shards = ParameterShards(model, named, placed, mesh)
+    for tensor in shards.names:
         if not tensor.is_meta:
-            tensors.keep(tensor, tensor.detach())
-    if any(tensor.is_meta for tensor in tensors.names):
-        initialise(model, tensors)
-    tensors.install({old: tensors.finished(old) for old in tensors.names})
+            shards.keep(tensor, tensor.detach())
+    if any(tensor.is_meta for tensor in shards.names):
+        initialise(model, shards)
+    shards.install({old: shards.finished(old) for old in shards.names})
     optimizers.note_replaced(named)
     model.register_load_state_dict_pre_hook(_shard_whole_values)
 
@@ -85,7 +71,7 @@ def _shard_whole_values(model: nn.Module, state: dict[str, Any], prefix: str, *_
             state[name] = shard.to_dtensor(x.device_mesh)
 
 
-def gathered(model: nn.Module) -> dict[str, Tensor]:
+def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     wholes: dict[Any, Any] = {}
     state = model.state_dict(keep_vars=True)
     sharded = (x for x in state.values() if isinstance(x, DTensor))

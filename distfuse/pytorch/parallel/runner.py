@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from distfuse.ir.errors import DistfuseError
-from distfuse.pytorch.autograd.accumulation import GradientSums
-from distfuse.pytorch.autograd.differentiable import Arguments, Recent
-from distfuse.pytorch.autograd.lazy_gather import Ungathered
-from distfuse.pytorch.parallel import attributes, replicas, trees
+from distfuse.lru import LruCache
+from distfuse.pytorch.autograd.accumulation import GradientSync
+from distfuse.pytorch.autograd.differentiable import MAX_TRACES, Arguments
+from distfuse.pytorch.autograd.lazy_gather import LazilyGathered
+from distfuse.pytorch.parallel import attributes, replicas, treedef
 from distfuse.pytorch.parallel.capture import Annotations, Capture, ModuleCall
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.tensor.distributed_tensor import is_dtensor
@@ -28,7 +29,10 @@ class Runner:
         self, model: nn.Module, annotations: Annotations, reduce_dtype: torch.dtype | None
     ) -> None:
         self._model, self._annotations = model, annotations
-        self._sums, self._captures = GradientSums(reduce_dtype), Recent[Capture]()
+        self._sync, self._captures = (
+            GradientSync(reduce_dtype),
+            LruCache[Hashable, Capture](MAX_TRACES),
+        )
         self._latest: Capture | None = None
         self._count = 0  # of the captures so far
         self._added: dict[str, nn.Parameter] = {}  # plain parameters that the ranks agree on
@@ -36,7 +40,7 @@ class Runner:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has no captures. It is made before its model, which refers to it."""
-        return object.__new__, (Runner,), (self._model, self._annotations, self._sums.dtype)
+        return object.__new__, (Runner,), (self._model, self._annotations, self._sync.dtype)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Runner.__init__(self, *state)
@@ -44,9 +48,9 @@ class Runner:
     def install(self) -> None:
         for module in self._model.modules():
             if module is self._model or next(module.parameters(), None) is not None:
-                vars(module)["forward"] = Entry(self, module.forward)
+                vars(module)["forward"] = ParallelForward(self, module.forward)
             if inspect.ismethod(generate := getattr(module, "generate", None)):
-                vars(module)["generate"] = Sampler(self, generate)
+                vars(module)["generate"] = ParallelGenerate(self, generate)
         vars(self._model).update(explain=self.explain, no_sync=self.no_sync)
 
     def explain(self) -> str:
@@ -58,11 +62,11 @@ class Runner:
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Ranks keep their gradients apart. The next backward pass outside it sums them all."""
-        before, self._sums.deferring = self._sums.deferring, True
+        before, self._sync.deferring = self._sync.deferring, True
         try:
             yield
         finally:
-            self._sums.deferring = before
+            self._sync.deferring = before
 
     def sampling(self) -> contextlib.AbstractContextManager[None]:
         if self.is_tracing:
@@ -71,23 +75,24 @@ class Runner:
         return replicas.drawing_as_first_rank(self._annotations.mesh, device)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, forward: ParallelForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with Communicator.instance().sharded_call(tuple(sorted(self._annotations.mesh.ranks))):
-            return self._run(entry, args, kwargs)
+            return self._run(forward, args, kwargs)
 
-    def _run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, forward: ParallelForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model, is_first = self._model, self._latest is None
         parameters = dict(model.named_parameters())
-        held = parameters | dict(model.named_buffers())
-        self._sums.parameters = [*parameters.values()]
-        skeleton, tensors = trees.taken_apart((args, kwargs))
-        tensors = [x.held if isinstance(x, Ungathered) else x for x in tensors]
-        arguments = Arguments([*held.values(), *tensors], Communicator.instance().device)
-        call = ModuleCall(entry.__wrapped__, entry is model.forward, skeleton, arguments.form)
+        state = parameters | dict(model.named_buffers())
+        self._sync.parameters = [*parameters.values()]
+        structure, tensors = treedef.flatten((args, kwargs))
+        tensors = [x.value if isinstance(x, LazilyGathered) else x for x in tensors]
+        arguments = Arguments([*state.values(), *tensors], Communicator.instance().device)
+        call = ModuleCall(forward.__wrapped__, forward is model.forward, structure, arguments.specs)
         key = call, _modes(), attributes.settings(model.modules())
-        self._latest = capture = self._captures.get(
-            key, lambda: self._capture(call, [*held]), Capture.is_current
-        )
+        capture = self._captures.get(key)
+        if capture is None or not capture.is_current():
+            capture = self._captures.put(key, self._capture(call, [*state]))
+        self._latest = capture
         result = capture(arguments, [*args, *kwargs.values()])
         if is_first:  # afterwards, since the ranks have then agreed on shapes
             plain = [x for x in tensors if isinstance(x, Tensor) and not is_dtensor(x)]
@@ -108,12 +113,12 @@ class Runner:
             )
         self.is_tracing = True
         try:
-            return Capture(self._model, self._annotations, names, call, self._sums)
+            return Capture(self._model, self._annotations, names, call, self._sync)
         finally:
             self.is_tracing = False
 
 
-class Entry:
+class ParallelForward:
     """Stands in for a module's `forward`, whose signature `inspect` still finds."""
 
     def __init__(self, runner: Runner, forward: Callable[..., Any]) -> None:
@@ -125,7 +130,7 @@ class Entry:
         return self._runner.run(self, args, kwargs)
 
 
-class Sampler:
+class ParallelGenerate:
     """Stands in for `generate`, between whose calls of `forward` all ranks must pick one token."""
 
     def __init__(self, runner: Runner, generate: Callable[..., Any]) -> None:

@@ -90,7 +90,7 @@ def test_a_cast_that_was_written_rounds(compile, device):
     assert compile(lambda x: (x * 1).bfloat16().float() * 1000)(x).item() == 1000
 
 
-def test_products_of_odd_sizes_are_padded(compile, real_device):
+def test_matmuls_of_odd_sizes_are_padded(compile, real_device):
     x, w, b = (
         torch.randn(s, device=real_device).bfloat16() for s in [(520, 515), (513, 515), (513,)]
     )

@@ -212,7 +212,7 @@ def test_a_layer_that_is_added_later_must_be_equal_on_the_ranks(mesh_of, device)
 def test_a_value_that_pytorchs_own_layer_reads_is_traced_to_the_caller(mesh_of, device):
     mesh, model = mesh_of(dp=2), nn.BatchNorm1d(8, momentum=None, device=device)
     df.parallelize(model, inputs=rows(mesh))
-    with pytest.raises(df.DistfuseError, match=r"test_parallelize_habits\.py:\d+ needs the values"):
+    with pytest.raises(df.DistfuseError, match=r"test_habits\.py:\d+ needs the values"):
         model(torch.randn(4, 8, device=device))
 
 

@@ -81,9 +81,9 @@ def test_sums_overlap_the_backward_pass_and_small_ones_go_together(mesh_of, devi
     df.parallelize(model.to(device), inputs=rows(mesh))
     model(torch.randn(4, 640, device=device)).sum().backward()
     steps = work_in(model.explain().partition("backward:")[2])
-    products = [k for k, step in enumerate(steps) if step in ("Matmul", "Linear")]
+    matmuls = [k for k, step in enumerate(steps) if step in ("Matmul", "Linear")]
     sums = [k for k, step in enumerate(steps) if step in ("AllReduce", "Coalesced")]
-    assert sums[0] < products[2] and len(sums) <= 5, model.explain()
+    assert sums[0] < matmuls[2] and len(sums) <= 5, model.explain()
 
 
 def test_modes_are_traced_apart(mesh_of, device):

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _resolve_process_group
 
+from distfuse import _torch
 from distfuse.ir import compose
 from distfuse.ir.graph import Value
 from distfuse.ir.ops import pointwise as fn
@@ -25,7 +25,7 @@ _COMBINERS = {"sum": SUM, "avg": SUM, "product": PROD, "max": MAX, "min": MIN}
 
 def _mesh(group: Any) -> Mesh:
     check_ranks()
-    group = _resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+    group = _torch.resolve_process_group(group) if isinstance(group, str) else group
     ranks = tuple(dist.get_process_group_ranks(group))
     return Mesh(ranks, (len(ranks),), (f"group {group.group_name}",))
 

@@ -19,7 +19,8 @@ from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.views import Permute, Reshape, Slice
 from distfuse.ir.shapes import Dims, Shape, inverse, pick
-from distfuse.pytorch.lower.lowering import RULES, Lowering, Operand, aten, lowers
+from distfuse.pytorch.fx.fx_meta import aten
+from distfuse.pytorch.lower.lowering import RULES, Lowering, Operand, lowers
 
 
 def _checked(b: Lowering, index: Value, extent: Int, *, wraps: bool = False) -> Value:

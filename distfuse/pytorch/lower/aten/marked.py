@@ -20,7 +20,8 @@ from distfuse.ir.ops.reduce import SUM, Reduce
 from distfuse.ir.placement import Sharding
 from distfuse.ir.tensor_type import TensorType
 from distfuse.pytorch.fx import markers
-from distfuse.pytorch.lower.lowering import Lowering, aten, lowers
+from distfuse.pytorch.fx.fx_meta import aten
+from distfuse.pytorch.lower.lowering import Lowering, lowers
 
 
 @lowers(aten.copy_.default)
@@ -39,9 +40,9 @@ def assertion(b: Lowering, condition: Value, message: str) -> list[Value]:
 
 @lowers(markers.ANNOTATE)
 def annotate(b: Lowering, x: Value, number: int) -> Value:
-    note = markers.note_of(number)
-    b.origin = note.origin
-    return b.add(note.op, x)
+    spec = markers.spec_of(number)
+    b.origin = spec.origin
+    return b.add(spec.op, x)
 
 
 @lowers(markers.GENERATOR)
@@ -57,16 +58,16 @@ def draw(b: Lowering, seed: Value, offset: Value, step: int, normal: bool, *args
     return compose.draw(b, op, b.shape, seed, compose.apply(b, fn.ADD, offset, step))
 
 
-def settle(
+def reduce_gradient(
     b: Lowering,
     addends: list[Value],
     sum_dtype: torch.dtype | None,
-    *route: Sharding | None,
+    *reshards: Sharding | None,
 ) -> Value:
     """A gradient, moved to each sharding in turn. Without any, its sum over the ranks waits."""
     terms = [_terms(b, x, DType(sum_dtype)) if sum_dtype else x for x in addends]
     total = b.add(fn.ADD, *terms) if terms[1:] else terms[0]
-    for sharding in route if b.meshes else ():
+    for sharding in reshards if b.meshes else ():
         total = b.add(Reshard(sharding or _replicated(b, total.ndim)), total)
     return total
 
@@ -75,7 +76,7 @@ def _replicated(b: Lowering, ndim: int) -> Sharding:
     return Sharding(b.meshes[0], b.meshes[0].replicated, ndim)
 
 
-lowers(settle)(settle)
+lowers(reduce_gradient)(reduce_gradient)
 
 
 def _terms(b: Lowering, gradient: Value, dtype: DType) -> Value:

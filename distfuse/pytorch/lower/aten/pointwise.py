@@ -15,8 +15,8 @@ from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Function, Where
 from distfuse.ir.simplify import constant_in
-from distfuse.pytorch.fx.fx_meta import example, operator_of, order_of
-from distfuse.pytorch.lower.lowering import RULES, Lowering, Operand, aten, lowers, prims
+from distfuse.pytorch.fx.fx_meta import aten, example, operator_of, order_of, prims
+from distfuse.pytorch.lower.lowering import RULES, Lowering, Operand, lowers
 
 _ARITHMETIC = """
     acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor cos cosh erf erfc

@@ -17,7 +17,8 @@ from distfuse.ir.ops.reduce import MAX, MIN, PROD, SUM
 from distfuse.ir.ops.scan_sort import CumSum
 from distfuse.ir.ops.views import Permute, Reshape
 from distfuse.ir.shapes import Dims, pick
-from distfuse.pytorch.lower.lowering import RULES, Lowering, aten, lowers, prims
+from distfuse.pytorch.fx.fx_meta import aten, prims
+from distfuse.pytorch.lower.lowering import RULES, Lowering, lowers
 
 Axes: TypeAlias = int | Sequence[int] | None
 

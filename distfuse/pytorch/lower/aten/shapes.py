@@ -14,8 +14,8 @@ from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
 from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.pytorch.fx import strides
-from distfuse.pytorch.fx.fx_meta import example
-from distfuse.pytorch.lower.lowering import Lowering, Operand, aten, lowers, prims
+from distfuse.pytorch.fx.fx_meta import aten, example, prims
+from distfuse.pytorch.lower.lowering import Lowering, Operand, lowers
 
 
 @lowers(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)

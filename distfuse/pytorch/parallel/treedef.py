@@ -21,13 +21,13 @@ _TENSORS = (torch.Tensor, DistributedTensor)
 _SHARED = (torch.nn.Module, FunctionType, MethodType, type)
 
 
-class Skeleton(NamedTuple):
+class TreeDef(NamedTuple):
     """Equal for values that differ in their tensors alone."""
 
     pickled: bytes
     shared: tuple[object, ...]  # what is not copied
 
-    def filled(self, tensors: Sequence[Any]) -> Any:
+    def unflatten(self, tensors: Sequence[Any]) -> Any:
         shared = self.shared
 
         class Unpickler(pickle.Unpickler):
@@ -37,7 +37,7 @@ class Skeleton(NamedTuple):
         return Unpickler(io.BytesIO(self.pickled)).load()
 
 
-def taken_apart(value: object) -> tuple[Skeleton, list[Any]]:
+def flatten(value: object) -> tuple[TreeDef, list[Any]]:
     tensors: list[Any] = []
     shared: list[object] = []
     positions: dict[int, int] = {}
@@ -60,7 +60,7 @@ def taken_apart(value: object) -> tuple[Skeleton, list[Any]]:
         raise ArgumentError(
             f"A parallelised model's arguments and results must be copyable: {error}."
         ) from error
-    return Skeleton(buffer.getvalue(), tuple(shared)), tensors
+    return TreeDef(buffer.getvalue(), tuple(shared)), tensors
 
 
 def contents(x: object) -> list[Any] | dict[Any, Any] | None:
@@ -70,10 +70,10 @@ def contents(x: object) -> list[Any] | dict[Any, Any] | None:
     return None if isinstance(x, _TENSORS) or callable(x) else getattr(x, "__dict__", None)
 
 
-def differs(value: object, skeleton: Skeleton, tensors: Sequence[Any]) -> bool:
-    """From what `taken_apart` made of it earlier."""
-    now, held = taken_apart(value)
-    return now != skeleton or [*map(id, held)] != [*map(id, tensors)]
+def differs(value: object, structure: TreeDef, tensors: Sequence[Any]) -> bool:
+    """From what `flatten` made of it earlier."""
+    now, held = flatten(value)
+    return now != structure or [*map(id, held)] != [*map(id, tensors)]
 
 
 def overwrite(container: Any, source: Any) -> None:
