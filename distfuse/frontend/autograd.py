@@ -1,4 +1,9 @@
-"""`fd(*inputs)`: a definition as a differentiable function."""
+"""Runs `fd(*inputs)`, which is `fd.execute(inputs)` with gradients.
+
+If no input needs a gradient, the fusion just executes. Otherwise its IR graph is replayed as
+PyTorch calls (pytorch/fx/primitives.py), so that autograd can trace its backward pass, and the
+result runs as one autograd node (pytorch/autograd/). Each fusion caches its recent traces.
+"""
 
 from __future__ import annotations
 
@@ -30,11 +35,12 @@ from distfuse.runtime.tensor.distributed_tensor import (
     with_local,
 )
 
-_NUMBERS = (bool, int, float, complex)  # by category
+_NUMBERS = (bool, int, float, complex)  # indexed by a dtype's category
 _TRACES = weakref.WeakKeyDictionary[Fusion, LruCache[CallKey, Differentiable]]()
 
 
 def call(fusion: Fusion, inputs: Sequence[Any]) -> list[Any]:
+    """Returns the outputs as the kind of tensor that came in: DTensor, distributed or plain."""
     if not fusion.definition.meshes:
         return _call(fusion, inputs)
     with Communicator.instance().sharded_call(fusion.definition.ranks):
@@ -58,6 +64,7 @@ def _call(fusion: Fusion, inputs: Sequence[Any]) -> list[Any]:
 
 
 def _call_with_autograd(fusion: Fusion, given: Sequence[Any], plain: Sequence[Any]) -> list[Any]:
+    """Runs the trace for these arguments. `plain` is `given` with DTensors unwrapped."""
     definition, checked = fusion.definition, check_call(fusion.definition, plain, None)
     if checked.overlapping or any(local_of(given[k]).requires_grad for k in definition.updated):
         raise ArgumentError(
@@ -88,7 +95,10 @@ def _call_with_autograd(fusion: Fusion, given: Sequence[Any], plain: Sequence[An
 
 
 def _attached_if_empty(x: Any) -> Any:
-    """An empty result is folded to a constant, but a backward pass may still start from it."""
+    """Makes an empty result require a gradient, so that a backward pass can start from it.
+
+    The simplifier folds such a result to a constant, which has no history.
+    """
     local = local_of(x)
     if 0 in x.shape and not local.requires_grad and local.is_floating_point():
         return with_local(x, local.detach().requires_grad_())

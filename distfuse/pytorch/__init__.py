@@ -1,6 +1,16 @@
-"""PyTorch programs in: gradients, the `torch.compile` backend and `parallelize`.
+"""Runs PyTorch programs on distfuse: `torch.compile`, `parallelize`, and gradients of definitions.
 
-PyTorch's tracing takes seconds to import, so these functions load it when they are first called.
+A module or a function goes in. It is traced to FX graphs of ATen operators, which are lowered to
+the IR and handed to runtime/jit, as a `FusionDefinition` is. PyTorch's autograd derives the
+gradients, so the IR has no rules for them. From the entry points down:
+
+- backend.py: the `torch.compile` backend. Dynamo and AOTAutograd do its tracing and autograd.
+- parallel/: `parallelize`, which shards a module over a mesh. FSDP is in parallel/fsdp.py.
+- autograd/: one autograd node for a traced function, used by `parallelize` and by `fd(*inputs)`.
+- lower/: turns an FX graph into an IR graph, and runs it.
+- fx/: tracing, passes on FX graphs, and the partition into a forward and a backward graph.
+
+PyTorch's tracing takes seconds to import, so the functions here load it when first called.
 """
 
 from __future__ import annotations
@@ -28,8 +38,9 @@ def parallelize(
     """Shards the model in place, and returns it. Every rank of the mesh must call this.
 
     The three mappings give shardings to parameters, to `forward`'s arguments and to submodules'
-    outputs, by name patterns. `fully_shard` names a mesh axis that cuts the parameters further
-    between uses. The ranks sum gradients in `reduce_dtype`.
+    outputs, by name patterns. `fully_shard` turns on FSDP: it names a mesh axis over which
+    parameters are also sharded, and all-gathered just before each use. The ranks sum gradients in
+    `reduce_dtype`.
     """
     from distfuse.pytorch.parallel.convert import convert
 
@@ -38,7 +49,10 @@ def parallelize(
 
 
 def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Whole tensors on the CPU, on every rank; all of them must call this. Tied ones stay one."""
+    """Returns the model's state as whole tensors on the CPU. Every rank must call this.
+
+    Every rank gets the result, in which tied weights are still one tensor.
+    """
     from distfuse.pytorch.parallel import parameters
 
     return parameters.full_state_dict(model)

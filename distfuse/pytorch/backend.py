@@ -1,4 +1,10 @@
-"""`torch.compile(model, backend="distfuse")`."""
+"""The backend of `torch.compile(model, backend="distfuse")`.
+
+Dynamo calls `distfuse` with each graph that it captures, and gets back a function to run in its
+place. AOTAutograd traces the graph into a joint forward and backward graph of ATen operators,
+fx/min_cut.py partitions that, and each half becomes an `FxProgram` (lower/program.py). A graph that
+cannot be planned runs in eager PyTorch, with a warning.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +40,7 @@ def distfuse(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options={"explain": print}` shows each plan as it is made."""
+    """Compiles one of Dynamo's graphs. `options={"explain": print}` shows each new plan."""
     if unknown := sorted((options or {}).keys() - {"explain"}):
         raise ValueError(f'The distfuse backend has the one option "explain", not {unknown}.')
     if mode:
@@ -47,12 +53,13 @@ def distfuse(
 
 
 class _NoPlanError(Exception):
-    """It says why a graph must run in eager PyTorch."""
+    """The graph must run in eager PyTorch, for the reason in the message."""
 
 
 def _compiled(
     module: fx.GraphModule, inputs: Sequence[Any], explain: Explain
 ) -> Callable[..., Any]:
+    """Runs AOTAutograd with our decompositions, partitioner and compilers."""
     visible: int | None = None  # how many outputs reach the user, if there is a backward pass
     depends_on_offsets = False
 
@@ -111,8 +118,11 @@ def _backward(module: fx.GraphModule, explain: Explain) -> Callable[[list[Any]],
 
 
 def _eager(module: fx.GraphModule) -> Callable[..., Any]:
-    """Dynamo's checkpoints count on a compiler to repeat their random numbers, so they become
-    PyTorch's ordinary ones."""
+    """Returns the graph as a function that runs in eager PyTorch.
+
+    Dynamo's checkpoint operators rely on a compiler to replay their random numbers, so they are
+    replaced by `torch.utils.checkpoint`.
+    """
     for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
         for node in part.graph.nodes:
             if node.target in (_torch.tag_activation_checkpoint, _torch.wrap_activation_checkpoint):
@@ -122,7 +132,7 @@ def _eager(module: fx.GraphModule) -> Callable[..., Any]:
 
 
 def _settings(graph: fx.Graph) -> dict[str, Any]:
-    """Of AOTAutograd, for the graph that Dynamo traced."""
+    """Returns AOTAutograd's settings for the graph that Dynamo traced."""
     # Eager's backward pass runs outside autocast, in the types that the forward pass chose.
     settings: dict[str, Any] = {"backward_pass_autocast": "off"}
     outputs = (node.meta.get("example_value") for node in graph.output_node().all_input_nodes)
@@ -133,7 +143,11 @@ def _settings(graph: fx.Graph) -> dict[str, Any]:
 
 
 def _prepare(graph: fx.Graph) -> None:
-    """A plan needs all sizes before it starts, and keeps only the elements of a tensor."""
+    """Rewrites the graph's `as_strided` calls, or raises `_NoPlanError` if no plan can run it.
+
+    A plan needs all sizes before it starts, and keeps a tensor's elements but not the storage
+    around them.
+    """
 
     def is_unsupported(node: fx.Node) -> bool:
         if isinstance(example(node), SYMBOLIC):
@@ -152,9 +166,12 @@ def _prepare(graph: fx.Graph) -> None:
 
 
 def _planned(module: fx.GraphModule, graph: fx.Graph, visible: int | None, explain: Explain) -> Any:
-    """The program makes whole buffers. PyTorch takes the views of them that it expects.
+    """Returns a function that runs the graph on a list of arguments.
 
-    Only the first `visible` outputs reach the user.
+    An `FxProgram` gives each result a buffer of its own, but PyTorch expects outputs to alias each
+    other and the inputs as they do in eager. So the program computes only the base tensors, and a
+    small FX graph, the epilogue, takes the views of them. Only the first `visible` outputs reach
+    the user. The rest are saved for the backward pass, and may have any layout.
     """
     outputs: Any = graph.output_node().args[0]
     nodes = [x if isinstance(x, fx.Node) and tensors_of(x) else None for x in outputs]

@@ -1,4 +1,7 @@
-"""Modules that stand in for those of `torch.nn`."""
+"""Fused replacements for modules of `torch.nn`, under the names that nvFuser gives them.
+
+- normalization.py: instance normalisation.
+"""
 
 from distfuse.contrib.nn.normalization import (
     InstanceNorm1dNVFuser,

@@ -1,4 +1,9 @@
-"""Instance normalisation as two fusions: its forward pass and its gradients."""
+"""Instance normalisation modules, which take and return what `torch.nn`'s do.
+
+The forward and the backward pass are each a hand-written `FusionDefinition`, and a
+`torch.autograd.Function` joins them. A definition has symbolic sizes, so one is recorded for each
+combination of rank, dtypes and mode.
+"""
 
 from __future__ import annotations
 
@@ -80,7 +85,7 @@ class _InstanceNorm(torch.autograd.Function):
 
 
 class _Definition(FusionDefinition):
-    """On tensors of [batch, channel, *spatial]. Arithmetic is in float32 or wider."""
+    """A definition on tensors of [batch, channel, *spatial], computed in float32 or wider."""
 
     def __init__(self, ndim: int, dtype: torch.dtype) -> None:
         super().__init__()
@@ -109,6 +114,7 @@ def _forward(
     running: tuple[torch.dtype, ...],
     from_input: bool,
 ) -> FusionDefinition:
+    """Defines the fusion that returns y, mean and 1/std, and updates the running statistics."""
     with _Definition(ndim, dtype) as fd:
         x = fd.cast(fd.tensor([-1] * ndim, dtype), fd.wide)
         scale = fd.along_channels(fd.tensor([-1], weight)) if weight else None
@@ -142,6 +148,7 @@ def _backward(
     from_input: bool,
     wanted: tuple[bool, ...],
 ) -> FusionDefinition:
+    """Defines the fusion that returns the `wanted` ones of the gradients of x, weight and bias."""
     with _Definition(ndim, dtype) as fd:
         grad, x = (fd.cast(fd.tensor([-1] * ndim, dtype), fd.wide) for _ in range(2))
         statistics = [-1 if from_input else 1, -1, *(1 for _ in fd.spatial)]

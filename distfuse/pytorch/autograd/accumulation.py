@@ -1,4 +1,10 @@
-"""Gradients whose sum over the ranks is put off while micro-batches accumulate."""
+"""Gradient accumulation: `no_sync` defers the sum over the ranks until the last micro-batch.
+
+Before each backward pass, differentiable.py asks the model's `GradientSync` what to do. The answer,
+a `SyncState`, tells gradients.py which gradients to leave as partial sums and which earlier partial
+sums to add in. Between passes, a partial sum waits in its parameter's `.grad` as a
+`PartialGradient`.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +25,13 @@ _CLEARING = (Tensor.zero_, _torch.foreach_zero_)
 
 
 class PartialGradient(Tensor):
-    """A parameter's `.grad` meanwhile. It can be cleared or added to, and any read is an error."""
+    """A parameter's `.grad` while the ranks have not summed it yet.
 
-    terms: DistributedTensor
-    summed: Tensor | None  # the rest of the gradient
+    It can be cleared or added to. Any read is an error, since it would see only this rank's share.
+    """
+
+    terms: DistributedTensor  # this rank's share of the sum
+    summed: Tensor | None  # the part of the gradient that needs no more reduction
     parameter: weakref.ref[Tensor]
 
     def __new__(cls, x: Tensor, terms: DistributedTensor) -> PartialGradient:
@@ -68,14 +77,18 @@ def partial_gradient_error() -> DistfuseError:
 
 
 class SyncState(NamedTuple):
-    """What one backward pass does about the sums, by the parameters' positions."""
+    """Tells one backward pass how to reduce the gradients, by the parameters' positions."""
 
     earlier: dict[int, DistributedTensor]  # this rank's terms from the passes before it
-    deferred: frozenset[int]
+    deferred: frozenset[int]  # the gradients that this pass leaves as partial sums
 
 
 class GradientSync:
-    """How the ranks sum the gradients of the first inputs, which are the `parameters`."""
+    """A model's settings for summing gradients over the ranks, shared by all of its traces.
+
+    `parameters` are the first inputs of each trace, `dtype` is `parallelize`'s `reduce_dtype`, and
+    `deferring` is true inside `no_sync`.
+    """
 
     def __init__(self, dtype: torch.dtype | None = None) -> None:
         self.dtype, self.deferring = dtype, False
@@ -84,7 +97,10 @@ class GradientSync:
     def begin_backward(
         self, edges: Sequence[tuple[Node | None, int]], *, deferring: bool
     ) -> SyncState:
-        """`edges` lead from the running backward pass to its inputs."""
+        """Takes the waiting partial sums out of `.grad`, and decides which gradients to defer.
+
+        `edges` lead from the running autograd node to its inputs.
+        """
         earlier, deferred = {}, set()
         for k, (x, (node, _)) in enumerate(zip(self.parameters, edges)):
             gradient = x.grad
@@ -93,7 +109,7 @@ class GradientSync:
             if isinstance(gradient, PartialGradient):
                 earlier[k], x.grad = gradient.terms, gradient.summed
             if deferring and not any(_torch.gradient_hooks(x)):
-                deferred.add(k)  # a hook needs the sum
+                deferred.add(k)  # A parameter with a hook is not, since the hook needs the sum.
         return SyncState(earlier, frozenset(deferred))
 
     def defer(self, k: int, terms: DistributedTensor) -> None:
@@ -101,8 +117,8 @@ class GradientSync:
 
 
 def _accumulates(node: Node | None) -> bool:
-    """Whether the running pass ends in this leaf's `.grad`, as `autograd.grad` does not."""
+    """Returns whether the running pass writes this leaf's `.grad`. `autograd.grad` does not."""
     try:
         return node is not None and _torch.will_engine_execute_node(node)
-    except RuntimeError:  # its answer for a leaf that autograd.grad was asked about
+    except RuntimeError:  # The engine raises for a leaf that is an input of autograd.grad.
         return False

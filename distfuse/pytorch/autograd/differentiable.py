@@ -1,4 +1,10 @@
-"""A traced function as one node of autograd's graph, on this rank's shards."""
+"""Makes a traced function one node of autograd's graph, which works on this rank's shards.
+
+`Differentiable` takes a function and a `TensorSpec` for each argument, and traces it (fx/joint.py).
+Calling it runs the forward program and saves the residuals; autograd later runs the backward pass
+(gradients.py). Its callers, parallel/runner.py and frontend/autograd.py, cache one for each
+`Arguments.specs`.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +66,12 @@ class Arguments:
 
 
 class Differentiable:
-    """For arguments of one wrapper. `names` and `sync` concern the first ones."""
+    """A function that is traced and compiled, with its gradients, for arguments of these specs.
+
+    The first arguments may be a model's tensors: `names` names them in messages, and `sync` says
+    how their gradients are summed. The forward graph's first `num_visible` results are the outputs
+    and the new values of updated arguments. The others are saved for the backward pass.
+    """
 
     def __init__(
         self,
@@ -83,7 +94,11 @@ class Differentiable:
         self.device = self._forward.device
 
     def __call__(self, arguments: Arguments) -> list[Any]:
-        """Outputs are DistributedTensors if anything is sharded, or else the arguments they are."""
+        """Runs the function, writes to the arguments that it updates, and returns its outputs.
+
+        If anything is sharded they are DistributedTensors, except that an argument which is
+        returned unchanged comes back as the same object.
+        """
         values, count = [*arguments.values], self.graphs.outputs
         for k, from_start in self.graphs.addressed.items():
             _check_storage(values[k], from_start, self.backward.names[k])
@@ -112,6 +127,7 @@ class Differentiable:
         return "\n\n".join(f"{name}:\n{x.explain()}" for name, x in programs.items() if x)
 
     def run(self, values: list[Any]) -> list[Any]:
+        """Returns all results of the forward graph, without recording anything for autograd."""
         results = self._forward([*values])
         for k, position in self.returned_inputs.items():
             results.insert(k, values[position])
@@ -119,7 +135,10 @@ class Differentiable:
 
 
 def _check_storage(x: Any, from_start: bool, name: str) -> None:
-    """The trace saw a contiguous fake tensor at the start of its storage."""
+    """Refuses an operand of `as_strided` that is laid out unlike the traced one.
+
+    The trace saw a contiguous fake tensor at the start of its storage.
+    """
     if isinstance(x, Tensor) and (not x.is_contiguous() or (from_start and x.storage_offset())):
         raise DistfuseError(
             f"as_strided addresses the storage of {name}, which has the strides {x.stride()} and "
@@ -128,7 +147,7 @@ def _check_storage(x: Any, from_start: bool, name: str) -> None:
 
 
 def _write_with_gradient(new: Any, argument: Any, name: str) -> None:
-    """As in eager, the gradients of the argument's later uses flow through the write."""
+    """Updates an argument so that, as in eager, later uses' gradients flow through the write."""
     sharding = getattr(new, "sharding", None)
     if isinstance(argument, DistributedTensor) and argument.sharding == sharding:
         argument.local.copy_(new.local)
@@ -142,7 +161,7 @@ def _write_with_gradient(new: Any, argument: Any, name: str) -> None:
 
 
 def _local_like(value: Any, like: Any) -> Any:
-    """This rank's part of a result that is to replace an argument."""
+    """Returns this rank's shard of `value` in the sharding of `like`, which it is to replace."""
     if isinstance(value, DistributedTensor) and value.sharding != getattr(like, "sharding", None):
         whole = value.full_tensor()
         return distribute(whole, like.sharding).local if hasattr(like, "sharding") else whole
@@ -150,11 +169,19 @@ def _local_like(value: Any, like: Any) -> Any:
 
 
 def _split(x: Any) -> tuple[Any, Tensor | None]:
-    """What autograd cannot hold of a value, and what it can."""
+    """Splits a value into a wrapper without data and the local tensor, which autograd can hold.
+
+    `with_local` joins the two again.
+    """
     return (with_local(x, None), local) if isinstance(local := local_of(x), Tensor) else (x, None)
 
 
 class _AutogradNode(torch.autograd.Function):
+    """Autograd sees only local tensors, so their shardings travel beside them in `wrappers`.
+
+    `forward` fills that list for its caller.
+    """
+
     @staticmethod
     def forward(
         ctx: Any, function: Differentiable, values: list[Any], wrappers: list[Any], *leaves: Any
@@ -205,7 +232,11 @@ class _AutogradNode(torch.autograd.Function):
 
 
 def _versions(leaves: Sequence[Any], values: Sequence[Any], saved: Sequence[Any]) -> _Versions:
-    """Autograd watches the saved shards, but a write to a DTensor counts on the DTensor alone."""
+    """Records the version of each DTensor argument whose shard is saved for the backward pass.
+
+    Autograd checks the saved shards itself, but a write to a DTensor raises only the DTensor's
+    version, and not its shard's.
+    """
     if not (sharded := {k: x for k, x in enumerate(leaves) if isinstance(x, DTensor)}):
         return []
     optimizers.watch_steps()
@@ -227,6 +258,7 @@ def _check_unchanged(function: Differentiable, versions: _Versions) -> None:
 
 
 def _like_leaf(gradient: Any, spec: Any) -> Any:
+    """Returns the gradient as a DTensor if its input was one, and otherwise as a local tensor."""
     if gradient is None or spec is None:
         return local_of(gradient)
     return DTensor(gradient.local, spec, requires_grad=False)

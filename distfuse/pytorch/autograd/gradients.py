@@ -1,4 +1,10 @@
-"""Backward passes for the tangents that really arrive, ending in the shardings of the inputs."""
+"""The backward pass of a `Differentiable`, including the reduction of gradients over the ranks.
+
+The saved values and the tangents go in, and each input's gradient comes out in that input's
+sharding. To get it there, the traced backward graph is extended with a `reduce_gradient` node
+(lower/aten/marked.py) for each gradient. mesh/ turns that into an all-reduce for a replicated
+parameter, or into FSDP's reduce-scatter for a fully sharded one.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +28,16 @@ from distfuse.runtime.jit.tensor_spec import TensorSpec
 
 
 class _Variant(NamedTuple):
+    """The backward program for one set of absent tangents and one `SyncState`."""
+
     program: FxProgram
-    names: list[str]  # of its arguments, which the pending sums follow
+    names: list[str]  # of its first arguments; the earlier passes' partial sums come after them
     positions: list[int]  # of the inputs that it has gradients for
 
 
 class BackwardPass:
+    """Builds the variants of one trace's backward program when first needed, and runs them."""
+
     def __init__(
         self,
         graphs: TracedGraphs,
@@ -44,7 +54,11 @@ class BackwardPass:
         self.latest: FxProgram | None = None
 
     def __call__(self, given: dict[str, Any], state: SyncState) -> list[Any]:
-        """It empties `given`, which has the saved values and the tangents, to free each in turn."""
+        """Returns a gradient or None for each input. Deferred gradients go to `sync` instead.
+
+        `given` holds the saved values and the tangents by name. It is emptied, so that the program
+        can free each one after its last use.
+        """
         (pending, deferred), absent = state, frozenset(self._graphs.tangents.keys() - given)
         shardings = tuple((k, terms.sharding) for k, terms in pending.items())
         self.latest, names, positions = self._programs.get(absent, self._build, shardings, deferred)
@@ -85,7 +99,11 @@ class BackwardPass:
     def _add_reduction(
         self, graph: fx.Graph, k: int, gradient: fx.Node | None, has_earlier: bool, deferred: bool
     ) -> fx.Node:
-        """Right after the gradient, so that its collective overlaps the rest of the pass."""
+        """Adds the node that reduces input k's gradient, with any partial sum of earlier passes.
+
+        The node comes right after the gradient, so that its collective overlaps the rest of the
+        pass.
+        """
         x, is_summed = self._inputs[k], k < len(self.sync.parameters)
         # A rank's terms may overflow float16 where their sum does not.
         waiting = torch.float32 if x.dtype is torch.float16 else x.dtype

@@ -1,4 +1,8 @@
-"""A sharded result that passes for an ordinary tensor, and is gathered when first read."""
+"""Wraps a sharded output so that it passes for a plain tensor, and is gathered when first read.
+
+parallel/capture.py passes each output of a model through `as_tensor`. An output that the script
+never reads, such as the logits beside a loss, then costs no all-gather.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +24,11 @@ _NEEDS_NO_DATA = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
 }
-_READ_ON: set[Mesh] = set()  # only the first read waits for the other ranks to confirm it
+_READ_ON: set[Mesh] = set()  # Only a mesh's first read waits for the desync check.
 
 
 def as_tensor(x: DistributedTensor) -> Tensor:
+    """Returns the local tensor if it is already whole, and otherwise a `LazilyGathered`."""
     mesh = x.sharding.mesh
     is_cut = any(
         mesh.shape[axis] > 1 for d in range(len(x.shape)) for axis in x.sharding.axes_on(d)
@@ -32,12 +37,13 @@ def as_tensor(x: DistributedTensor) -> Tensor:
 
 
 def materialised(x: Tensor) -> Tensor:
+    """Returns a plain tensor, gathering `x` if it is a `LazilyGathered`."""
     whole: Tensor = x.whole() if isinstance(x, LazilyGathered) else x
     return whole
 
 
 class LazilyGathered(Tensor):
-    """Reading it is a collective, so all ranks of its mesh must."""
+    """A tensor whose first read is an all-gather, so all ranks of its mesh must read it or none."""
 
     value: DistributedTensor | Tensor
 
@@ -51,7 +57,7 @@ class LazilyGathered(Tensor):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def whole(self) -> Tensor:
         if isinstance(self.value, DistributedTensor):
-            with torch.inference_mode(False), torch.enable_grad():  # later readers get the same
+            with torch.inference_mode(False), torch.enable_grad():  # Later reads may need grad.
                 self.value = _apply(_gathered, self.value)
         return self.value
 
@@ -73,7 +79,7 @@ class LazilyGathered(Tensor):
 
 
 def _gathered(x: DistributedTensor) -> Tensor:
-    """Announced, so that a read by some ranks alone ends the job instead of stalling it."""
+    """All-gathers after a desync check, so that a read by only some ranks fails and cannot hang."""
     call = Fingerprint.named("a read of a sharded result, which every rank must make")
     Communicator.instance().check_desync(tuple(sorted(x.mesh.ranks)), call, x.mesh not in _READ_ON)
     _READ_ON.add(x.mesh)
@@ -86,7 +92,11 @@ def _apply(make: Callable[[DistributedTensor], Tensor], x: DistributedTensor) ->
 
 
 class _AsFullTensor(torch.autograd.Function):
-    """Even an ungathered tensor has a history, which a user's own `Function` reads directly."""
+    """Links a whole tensor, lazy or gathered, to its shard in autograd's graph.
+
+    Even the lazy one needs a `grad_fn`, since a user's `autograd.Function` takes it without going
+    through `__torch_function__`.
+    """
 
     @staticmethod
     def forward(ctx: Any, make: Any, x: DistributedTensor, local: Tensor) -> Any:

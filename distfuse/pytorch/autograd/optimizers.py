@@ -1,4 +1,9 @@
-"""Keeps an optimiser's step from silently training nothing, or on a wrong gradient."""
+"""Global hooks on `Optimizer.step`, which keep a step from going wrong silently.
+
+Before a step, they refuse partial gradients (accumulation.py), and parameters that `parallelize`
+has replaced, which would never train. After it, they raise the versions of DTensor parameters, so
+that differentiable.py notices a step between a forward and its backward pass.
+"""
 
 from __future__ import annotations
 
@@ -19,16 +24,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 from distfuse.ir.errors import DistfuseError
 from distfuse.pytorch.autograd.accumulation import PartialGradient, partial_gradient_error
 
-_REPLACED = WeakIdKeyDictionary()  # only while something else still holds them
+_REPLACED = WeakIdKeyDictionary()  # the name of each replaced parameter that is still alive
 
 
 def note_replaced(names: Mapping[Tensor, str]) -> None:
+    """Records the tensors that `parallelize` has taken out of a model, with their names."""
     _REPLACED.update(names)
     watch_steps()
 
 
 @functools.cache
 def watch_steps() -> None:
+    """Installs the hooks, once for the process."""
     register_optimizer_step_pre_hook(_check)
     register_optimizer_step_post_hook(_count_writes)
 
@@ -46,6 +53,6 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def _count_writes(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """The foreach and fused kernels leave a DTensor's version as it was."""
+    """Raises the updated DTensors' versions, which the foreach and fused kernels do not."""
     held = (x for group in optimizer.param_groups for x in group["params"])
     increment_version([x for x in held if isinstance(x, DTensor) and x.grad is not None])

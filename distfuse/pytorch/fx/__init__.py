@@ -1,1 +1,26 @@
-"""Traces PyTorch programs into FX graphs, and passes on those graphs."""
+"""Traces PyTorch programs into functional FX graphs of ATen operators, and transforms them.
+
+A function goes in, and a forward and a backward graph come out, which lower/ turns into the IR.
+`parallelize` and `fd(*inputs)` trace with joint.py. Under `torch.compile`, AOTAutograd traces
+instead, and backend.py calls the passes.
+
+While tracing:
+
+- joint.py: traces a function together with its gradients, and runs the passes below.
+- primitives.py: replays an IR graph as PyTorch calls, so that it can be traced too.
+- decompositions.py: the operators that are traced as simpler ones.
+- checks.py: eager's checks of arguments, which fake tensors would skip.
+- markers.py: custom operators that carry shardings and random state through a trace.
+
+Passes, in order:
+
+- strides.py: makes `as_strided` read from a dense tensor.
+- packed_qkv.py: shards a packed qkv weight by heads.
+- overwritten.py: protects the backward pass from inputs that are written to.
+- rng.py: makes random operators functions of a seed.
+- min_cut.py: partitions the joint graph, and decides what the backward pass recomputes: dropout
+  masks and FSDP's all-gathers.
+- tangents.py: specialises the backward graph for the output gradients that arrive.
+
+fx_meta.py reads the fake tensors on nodes, and sizes.py converts their symbolic sizes.
+"""

@@ -1,8 +1,8 @@
 """The checks that eager PyTorch's kernels make, and that tracing on fake tensors would skip.
 
 A kernel refuses some types and numbers, such as a bound of 500 for int8. Rather than restate each
-rule, tracing calls the real kernel once on a single element. Checks on the values in a tensor
-become assertions in the graph.
+rule, tracing makes a dry run of the real kernel on a single element. Checks on the values in a
+tensor become assertions in the graph. decompositions.py wraps its table with these checks.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from distfuse.pytorch.fx.sizes import SYMBOLIC
 
 Decompositions: TypeAlias = Mapping[Any, Callable[..., Any]]
 
-# These stay valid when every size becomes 1 and every element 0.
+# These operators get a dry run. A call stays valid when every size becomes 1 and every element 0.
 _DRY_RUN = """
     _log_softmax _prelu_kernel _softmax add addcdiv addcmul baddbmm binary_cross_entropy celu clamp
     clamp_max clamp_min constant_pad_nd dot elu embedding fill frac full full_like gather gelu
@@ -39,14 +39,17 @@ class RefusedByEagerError(RuntimeError):
 
 
 def require(condition: Tensor, message: str) -> None:
-    """Fails when the graph runs, unless all elements are true."""
+    """Traces an assertion, which fails when the graph runs unless all elements are true."""
     # A backward pass only meets values that its forward pass has accepted.
     if _torch.current_autograd_node() is None:
         aten._assert_async.msg(condition.all(), message)
 
 
 def with_argument_checks(table: Decompositions) -> Decompositions:
-    """The same decompositions. An operator that has none is checked, and then traced as it is."""
+    """Returns the table with a dry run before each operator that needs one.
+
+    If such an operator has no decomposition, it is checked and then traced as it is.
+    """
     packets = [getattr(aten, name) for name in _DRY_RUN.split()]
     overloads = (getattr(packet, name) for packet in packets for name in packet.overloads())
     dry_run_ops = {op for op in overloads if not _torch.schema_of(op).is_mutable}
@@ -70,6 +73,7 @@ def _checked(
 
 
 def _dry_run(op: Any, args: Any, kwargs: Any) -> None:
+    """Calls the real kernel on tensors of one element, and reports its error as eager's."""
     leaves = pytree.tree_leaves((args, kwargs))
     dtypes = [kwargs.get("dtype"), *(x.dtype for x in leaves if isinstance(x, Tensor))]
     is_narrow = any(x in _NARROW for x in dtypes)
@@ -80,7 +84,7 @@ def _dry_run(op: Any, args: Any, kwargs: Any) -> None:
         if isinstance(x, list | tuple):
             return [1] * len(x)
         if isinstance(x, torch.SymInt) and is_narrow and op.overloadpacket not in _ARITHMETIC:
-            return int(x)  # which leaves a guard, so that the next value is checked too
+            return int(x)  # This leaves a guard, so that the next value is checked too.
         return x.node.pytype(1) if isinstance(x, SYMBOLIC) else x
 
     if any(isinstance(x, Tensor) and x.layout is not torch.strided for x in leaves):

@@ -1,4 +1,9 @@
-"""The operators that are traced as simpler ones. Attention and convolution stay whole."""
+"""The table of operators that are traced as simpler ones, so that lower/ needs fewer rules.
+
+joint.py and backend.py hand `DECOMPOSITIONS` to the tracer. Most entries are PyTorch's. Ours
+replace those that differ from eager, or that would compile to slower code. Attention and
+convolution are not decomposed, since they run as fallback ops.
+"""
 
 from __future__ import annotations
 
@@ -35,11 +40,11 @@ _DECOMPOSED_BY_TORCH = """
 _TORCH_DECOMPOSITIONS = _torch.get_decompositions(
     [getattr(aten, name) for name in _DECOMPOSED_BY_TORCH.split()]
 )
-_MEAN = 1  # among ATen's reductions
+_MEAN = 1  # ATen's code for reduction="mean"
 
 
 class BeforeDispatch(TorchFunctionMode):
-    """Mends the calls that tracing takes apart before it looks at any table of decompositions."""
+    """Corrects the calls that PyTorch decomposes before it consults any table of decompositions."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -55,9 +60,10 @@ class BeforeDispatch(TorchFunctionMode):
 
 
 class _Softshrink(torch.autograd.Function):
-    """Eager's kernel, since PyTorch's decomposition rounds the bound to 16 bits.
+    """Traces eager's kernel, since PyTorch's decomposition rounds the bound to 16 bits.
 
-    The gradient's kernel does round it, and does not trace with symbolic sizes.
+    The gradient is written out, because its kernel does not trace with symbolic sizes. That kernel
+    does round the bound.
     """
 
     @staticmethod
@@ -80,14 +86,17 @@ def _transpose(x: Tensor, first: int, second: int) -> Tensor:
 
 
 def _conjugate(x: Tensor | complex) -> Any:
-    """Kernels know no lazy bit. The gradient of `x * 2j` conjugates a Python number."""
+    """Conjugates the data, since generated kernels know nothing of PyTorch's lazy conjugate bit.
+
+    `x` is a Python number in the gradient of an expression such as `x * 2j`.
+    """
     if isinstance(x, Tensor):
         return x.conj_physical()
     return torch.scalar_tensor(x.conjugate(), dtype=torch.complex128, device="cpu")
 
 
 def _is_at_most(x: Tensor, bound: float) -> Tensor:
-    """As `threshold` compares: on a GPU in the type of `x`, and on a CPU in float32 or wider."""
+    """Compares as `threshold` does: on a GPU in the type of `x`, on a CPU in float32 or wider."""
     if not x.is_floating_point():
         return x <= (int(bound) if isinstance(bound, float) else bound)
     is_zero = isinstance(bound, int | float) and bound == 0  # as for relu; all types hold it
@@ -125,7 +134,10 @@ def _binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **options: Any)
 
 
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Any:
-    """PyTorch's goes through `index_put`, which would broadcast, and wrap an index."""
+    """Adds the checks that PyTorch's decomposition loses.
+
+    It goes through `index_put`, which would broadcast the source and wrap a negative index.
+    """
     if x.ndim and any(
         m != n for d, (m, n) in enumerate(zip(x.shape, source.shape)) if d != dim % x.ndim
     ):
@@ -135,7 +147,7 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, **options: An
 
 
 def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
-    """PyTorch's spells the sigmoid out, which is slower."""
+    """Uses `sigmoid` itself. PyTorch's decomposition spells it out, which is slower."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     gate = wide.sigmoid()
     return (grad * gate * (1 + wide * (1 - gate))).to(x.dtype)
@@ -171,7 +183,10 @@ def _nll_loss_backward(
     ignore_index: int,
     total_weight: Tensor,
 ) -> Tensor:
-    """By comparing positions. PyTorch's scatter would put a tensor like `x` in memory."""
+    """Compares each class with the target, which fuses with the gradient's consumers.
+
+    PyTorch's decomposition scatters, which would write a tensor the size of `x` to memory.
+    """
     axis, counts = min(x.ndim - 1, 1), target != ignore_index
     grad = grad / total_weight if reduction == _MEAN else grad
     if weight is not None:

@@ -1,4 +1,7 @@
-"""What the fake tensors on an FX graph's nodes tell."""
+"""Answers questions about FX nodes from the fake tensors that tracing leaves in `meta["val"]`.
+
+The passes here and the rules in lower/ learn shapes, layouts and aliasing through it.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,7 @@ _DTYPES = frozenset(dtype.torch for dtype in DType)
 
 
 def example(node: fx.Node) -> Any:
+    """Returns the node's value during tracing: a fake tensor, a number, or a sequence of them."""
     return node.meta.get("val")
 
 
@@ -32,7 +36,7 @@ def device_of(graph: fx.Graph) -> torch.device:
 
 
 def is_native(x: object, device: torch.device) -> TypeGuard[torch.Tensor]:
-    """Whether kernels on that device can take it."""
+    """Returns whether `x` is a tensor that generated kernels on that device can take."""
     return (
         isinstance(x, torch.Tensor)
         and x.device == device
@@ -42,7 +46,7 @@ def is_native(x: object, device: torch.device) -> TypeGuard[torch.Tensor]:
 
 
 def operator_of(node: fx.Node) -> Any:
-    """Such as `aten.add`, whichever overload the node calls."""
+    """Returns the operator, such as `aten.add`, whichever of its overloads the node calls."""
     return getattr(node.target, "overloadpacket", None)
 
 
@@ -51,12 +55,12 @@ def is_attention(node: fx.Node) -> bool:
 
 
 def hint(size: int | torch.SymInt) -> int:
-    """Its value while PyTorch traced. Looking leaves no guard."""
+    """Returns the value that a size had during tracing, without adding a guard."""
     return size if isinstance(size, int) else int(size.node.hint)
 
 
 def order_of(x: torch.Tensor) -> Dims:
-    """Its axes from slowest to fastest. Those that repeat an element count as slow."""
+    """Returns the axes from outermost to innermost in memory. Broadcast axes count as outermost."""
     if _is_dense_in(x, plain := tuple(range(x.ndim))):
         return plain
     strides = [hint(s) if hint(n) > 1 else 0 for n, s in zip(x.shape, x.stride())]
@@ -64,6 +68,7 @@ def order_of(x: torch.Tensor) -> Dims:
 
 
 def is_dense(x: torch.Tensor) -> bool:
+    """Returns whether the elements fill one block of memory, without gaps or overlap."""
     return _is_dense_in(x, order_of(x))
 
 
@@ -77,7 +82,7 @@ def _is_dense_in(x: torch.Tensor, order: Dims) -> bool:
 
 
 def viewed(node: fx.Node) -> fx.Node | None:
-    """The node whose memory this one's result shares."""
+    """Returns the node that this one is a view of, or None if it has memory of its own."""
     call = node.args[0] if node.target is operator.getitem else node
     if not isinstance(call, fx.Node):
         return None
@@ -87,7 +92,7 @@ def viewed(node: fx.Node) -> fx.Node | None:
 
 
 def views_under(node: fx.Node) -> list[fx.Node]:
-    """The node that owns its memory, and then each view that leads to it."""
+    """Returns the chain of views from the node that owns the memory to `node` itself."""
     chain = [node]
     while base := viewed(chain[-1]):
         chain.append(base)

@@ -1,4 +1,10 @@
-"""Traces a function and its gradients as one graph, on fake tensors of the global shapes."""
+"""Traces a function and its gradients as one joint graph, and partitions it.
+
+A function and a `TensorSpec` for each argument go in, and `TracedGraphs` come out, for
+autograd/differentiable.py to run. Tracing uses fake tensors of the global shapes, so the graph is
+that of one process. mesh/ derives the SPMD program later, from the shardings of the inputs and of
+the `ANNOTATE` nodes.
+"""
 
 from __future__ import annotations
 
@@ -28,24 +34,26 @@ from distfuse.runtime.jit.tensor_spec import TensorSpec
 
 _NEED_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
-# It gives the outputs, and stays entered for the backward pass, in which checkpoints run again.
+# The function to trace returns a context that yields its outputs. The context stays open while the
+# backward pass is traced, since checkpointed regions run again then.
 Traceable = Callable[..., contextlib.AbstractContextManager[Sequence[Tensor]]]
 
 
 @dataclass(frozen=True)
 class TracedGraphs:
-    """The forward pass gives the outputs, the new values of `updated` inputs, and what it saves.
+    """The forward and backward graphs of a function, and how to call them.
 
-    The backward pass takes, by name, what was saved and the `tangents` of some outputs and new
-    values. It gives a gradient or None for each input.
+    The forward graph returns the outputs, the new values of the `updated` inputs, and what it
+    saves. The backward graph takes, by name, what was saved and the tangents. It returns a gradient
+    or None for each input.
     """
 
     forward: fx.GraphModule
     backward: fx.GraphModule | None
     outputs: int
     updated: tuple[int, ...]
-    tangents: dict[str, int]
-    packed: dict[int, Sharding]  # by input: one that its gradient passes through
+    tangents: dict[str, int]  # by name: the position of the forward result that it belongs to
+    packed: dict[int, Sharding]  # see `packed_qkv.shard_within_parts`
     constants: list[Tensor]  # that the function read, though they are not among its inputs
     addressed: dict[int, bool]  # see `strides.assumed_contiguous`
 
@@ -139,7 +147,7 @@ def _gradients(ends: Sequence[Tensor], starts: Sequence[GradientEdge]) -> Sequen
 
 
 class _OriginRecorder(TorchDispatchMode):
-    """Notes on each node the user's line, and for a random one the generator's state."""
+    """Records on each new node the user's line, and on a random one the generator's state."""
 
     supports_higher_order_operators = True
 
@@ -185,10 +193,11 @@ def _constants(module: fx.GraphModule) -> list[Tensor]:
 
 
 def _name_inputs(graph: fx.Graph) -> list[str]:
-    """As the partitioner expects them. Returns the names of the tangents.
+    """Names the inputs as the partitioner expects, and returns the names of the tangents.
 
-    What the backward pass traced stays there, so that checkpointed regions run again. They restore
-    the generator's state first, so a draw from a state that was seen before is that earlier draw.
+    Nodes that the backward pass traced are pinned to it, so that checkpointed regions run again.
+    Such a region first restores the generator's state, so a random node whose state was seen before
+    is replaced by that earlier node.
     """
     for k, node in enumerate(graph.find_nodes(op="placeholder")):
         node.target = f"primals_{k}"
@@ -215,7 +224,7 @@ def _is_needed(node: fx.Node) -> bool:
 
 
 def _sink_fsdp_gathers(graph: fx.Graph) -> None:
-    """So that a weight is gathered when its layer runs, and not when the function starts."""
+    """Moves each of FSDP's all-gathers from the start of the graph to just before its first use."""
     waiting = {node for node in graph.nodes if markers.is_fsdp_gather(node)}
     for node in [*graph.nodes]:
         for operand in node.all_input_nodes:

@@ -1,6 +1,8 @@
-"""Operators of our own, which carry through PyTorch's tracing what ATen has no words for.
+"""Custom operators that carry through PyTorch's tracing what ATen cannot express.
 
-They are only ever traced, and then lowered.
+`ANNOTATE` holds an IR annotation such as `Reshard`, `TANGENT` stands for an output's gradient, and
+`GENERATOR` and `DRAW` are counter-based random numbers. They have no kernels: joint.py turns
+tangents into inputs, and lower/aten/marked.py lowers the others.
 """
 
 from __future__ import annotations
@@ -18,15 +20,17 @@ from distfuse.ir.ops.annotations import Annotation
 
 
 class AnnotationSpec(NamedTuple):
+    """The argument of an `ANNOTATE` node: the IR op to apply to the value, and to its gradient."""
+
     op: Annotation
     origin: Origin
     for_gradient: Annotation | None = None
-    recomputed: bool = False  # the backward pass makes the result again, rather than have it saved
+    recomputed: bool = False  # set for FSDP: the backward pass gathers again, so it is not saved
 
 
 ORIGIN = ContextVar[Origin | None]("origin", default=None)
 
-_IDS: dict[AnnotationSpec, int] = {}  # an operator's arguments must be plain
+_IDS: dict[AnnotationSpec, int] = {}  # An operator cannot take an object, so it takes an index.
 _SPECS: list[AnnotationSpec] = []
 
 
@@ -47,12 +51,13 @@ def spec_of(number: Any) -> AnnotationSpec:
 
 
 def is_fsdp_gather(node: fx.Node) -> bool:
+    """Returns whether the node gathers a fully sharded parameter, or reshards the gathered one."""
     return node.target is ANNOTATE and spec_of(node.args[1]).recomputed
 
 
 @contextlib.contextmanager
 def attributed_to(origin: Origin) -> Iterator[None]:
-    """What is traced meanwhile stems from this call, whichever line is running."""
+    """Attributes the nodes that are traced inside it to `origin`, and not to the running line."""
     token = ORIGIN.set(origin)
     try:
         yield
@@ -88,15 +93,15 @@ def _annotate_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
 ANNOTATE = _declare("annotate", "(Tensor x, int spec) -> Tensor", lambda x, _: torch.empty_like(x))
 torch.library.register_autograd(ANNOTATE, _annotate_gradient, setup_context=_remember_spec)
 
-# The gradient that will arrive for an output.
+# This stands for the gradient that will arrive for an output.
 TANGENT = _declare("tangent", "(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape))
 
-# A seed, and the first of `count` offsets.
+# This returns a seed and the first of `count` offsets, which it reserves from the generator.
 GENERATOR = _declare(
     "generator", "(int count, *, Device device) -> (Tensor, Tensor)", _fake_generator
 )
 
-# Uniform or normal numbers. They are a function of the operands, so they can be drawn again.
+# This returns uniform or normal numbers. They depend on the operands alone, so can be recomputed.
 DRAW = _declare(
     "draw",
     "(Tensor seed, Tensor offset, int step, bool normal, SymInt[] size, ScalarType type) -> Tensor",

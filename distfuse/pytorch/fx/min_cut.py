@@ -1,4 +1,9 @@
-"""Cuts a joint graph into a forward and a backward pass, saving as few bytes as it can."""
+"""Partitions a joint graph into a forward and a backward graph, saving as few bytes as it can.
+
+joint.py and backend.py call it. PyTorch's min-cut partitioner chooses which values are saved and
+which are recomputed. The passes here first constrain it: dropout masks and FSDP's all-gathers must
+be recomputed, and the inputs of selections such as `amax` must be saved.
+"""
 
 from __future__ import annotations
 
@@ -39,20 +44,18 @@ _SELECTIONS = {
 
 
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, ...]:
-    """The forward pass gives `num_fwd_outputs` results, and then what it saves."""
+    """Returns both graphs. The forward one gives `num_fwd_outputs` results, then what it saves."""
     rng.functionalise(joint.graph)
     _mark_recomputation(joint.graph)
     _eliminate_common_subexpressions(joint.graph)
     _save_inputs_of_selections(joint.graph)
     _assert_once(joint.graph)
-    with functorch_config.patch(
-        cse=False
-    ):  # its own way imports all of Inductor, which takes a second
+    with functorch_config.patch(cse=False):  # Its CSE imports Inductor, which takes a second.
         return tuple(min_cut_partition(joint, inputs, **options))
 
 
 def _assert_once(graph: fx.Graph) -> None:
-    """The partitioner would put an assertion into each pass that has its operands."""
+    """Pins each assertion to one pass. The partitioner would copy it to each that has its input."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_async.msg):
         is_late = node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
         node.meta["partitioner_tag"] = "must_be_in_backward" if is_late else "must_be_in_forward"
@@ -60,7 +63,7 @@ def _assert_once(graph: fx.Graph) -> None:
 
 
 def _eliminate_common_subexpressions(graph: fx.Graph) -> None:
-    """So that nothing is saved twice. Outputs keep their own memory."""
+    """Merges equal nodes, so that no value is saved twice. Outputs keep their own memory."""
     returned = {views_under(x)[0] for x in graph.output_node().all_input_nodes}
     first: dict[tuple[object, bool, str], fx.Node] = {}
     for node in [*graph.nodes]:
@@ -72,7 +75,7 @@ def _eliminate_common_subexpressions(graph: fx.Graph) -> None:
                 schema or node.target is operator.getitem
             ):
                 continue
-            # What a checkpoint computes again is a repeat on purpose.
+            # A checkpoint repeats forward nodes on purpose, so the passes are kept apart.
             is_late = node.meta.get("partitioner_tag") == "must_be_in_backward"
             earlier = first.setdefault((node.target, is_late, repr((node.args, node.kwargs))), node)
             if earlier is not node:
@@ -81,8 +84,11 @@ def _eliminate_common_subexpressions(graph: fx.Graph) -> None:
 
 
 def _save_inputs_of_selections(graph: fx.Graph) -> None:
-    """The gradient of `x.amax()` looks for the result in `x`. Computed again, `x` might round
-    otherwise, and hold it nowhere."""
+    """Forces the input of `amax`, `median` and the like to be saved, not recomputed.
+
+    The gradient of `x.amax()` compares `x` with the result. A recomputed `x` might be rounded
+    differently, and then no element would be equal to it.
+    """
 
     def source(node: fx.Node) -> fx.Node:
         while viewed(node) or operator_of(node) in _VALUE_PRESERVING:
@@ -103,7 +109,11 @@ def _save_inputs_of_selections(graph: fx.Graph) -> None:
 
 
 def _mark_recomputation(graph: fx.Graph) -> None:
-    """Masks and gathered weights are made again, as is what follows from them alone and cheaply."""
+    """Makes the backward pass redo FSDP's all-gathers and random draws, instead of saving them.
+
+    The same goes for views, casts and pointwise results of such values alone. Saving one of those
+    would keep a whole weight, or a whole dropout mask, in memory until the backward pass.
+    """
     recomputed: set[fx.Node] = set()
     for node in graph.nodes:
         tags = getattr(node.target, "tags", ())

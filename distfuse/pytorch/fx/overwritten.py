@@ -1,8 +1,9 @@
 """Keeps the backward pass from reading an input that has been overwritten since the forward pass.
 
-To save memory, the partitioner may save an input and compute from it again, where eager PyTorch
-saves a result: `k` in place of `rsqrt(k)`. If `k` then changes, the gradients are wrong. So such an
-input is charged at its size, and saved as a copy.
+To save memory, the partitioner may save an input and recompute from it, where eager PyTorch saves a
+result: `k` in place of `rsqrt(k)`. If `k` then changes, the gradients are wrong. So backend.py
+calls `mark` before the partition, which makes saving such an input cost its size, and `save_copies`
+after it, which saves a copy.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ _MARK = "may_be_overwritten"
 
 
 def written_by(graph: fx.Graph) -> set[fx.Node]:
-    """The inputs that the graph writes to, or that AOTAutograd writes to on its behalf."""
+    """Returns the inputs that the graph writes to, or that AOTAutograd writes to on its behalf."""
     outputs = map(_without_subclass, graph.output_node().meta.get("desc") or ())
     afterwards = [x.mutated_input for x in outputs if isinstance(x, _torch.InputMutationAOTOutput)]
     inputs = graph.find_nodes(op="placeholder")
@@ -34,17 +35,18 @@ def _copied_to(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _without_subclass(description: Any) -> Any:
-    """A DTensor's local tensor is described as an attribute of it."""
+    """Unwraps AOTAutograd's descriptor of a DTensor's local tensor to that of the DTensor."""
     while hasattr(description, "attr"):
         description = description.base
     return description
 
 
 def mark(joint: fx.Graph, static: Collection[int], num_fwd_outputs: int) -> list[int]:
-    """Returns those of the `static` inputs, the parameters and buffers, that stay free to save.
+    """Marks the inputs that may be overwritten, and returns the `static` ones that are not marked.
 
-    A buffer may also be updated after this graph, such as past a graph break. Eager PyTorch allows
-    that unless its own backward pass reads the buffer.
+    The static inputs are the parameters and buffers, which cost nothing to save. A buffer may also
+    be updated after this graph, such as past a graph break. Eager PyTorch allows that unless its
+    own backward pass reads the buffer.
     """
     inputs = joint.find_nodes(op="placeholder")
     outputs: Any = joint.output_node().args[0]
@@ -69,7 +71,10 @@ def is_marked(node: fx.Node) -> bool:
 
 
 def save_copies(forward: fx.GraphModule, backward: fx.GraphModule, num_fwd_outputs: int) -> None:
-    """Of the marked inputs and their views, but for those that the backward pass writes to."""
+    """Makes the forward graph save copies of the marked inputs and of their views.
+
+    An input that the backward pass writes to is still saved as itself.
+    """
     graph, output = forward.graph, forward.graph.output_node()
     targets = {node.name for node in _copied_to(backward.graph)}
     results: list[Any] = [*output.args[0]]  # type: ignore[misc]

@@ -1,8 +1,9 @@
-"""Finds weights that pack several projections side by side, such as GPT-2's qkv.
+"""Shards by heads a weight that packs several projections side by side, such as GPT-2's qkv.
 
-Plain blocks would give one rank all of q. So ranks trade parts of such a weight before they use it,
-and each gets the same share of every projection. The parameter itself stays in plain blocks, which
-checkpoints and optimisers understand.
+Contiguous shards of [q | k | v] would give the first rank all of q and none of v. So this pass,
+which joint.py runs on the joint graph, finds a matmul whose result is split into equal parts, and
+reshards its weight so that each rank has the same share of every part. That costs an all-to-all.
+The parameter itself keeps contiguous shards, which checkpoints and optimisers understand.
 """
 
 from __future__ import annotations
@@ -28,7 +29,11 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 def shard_within_parts(
     graph: fx.Graph, shardings: Sequence[Sharding | None]
 ) -> dict[int, Sharding]:
-    """`shardings` are the inputs'. Returns, by position, how packed ones' gradients are summed."""
+    """Inserts a reshard after each packed weight. `shardings` are those of the graph's inputs.
+
+    Returns, by input position, the sharding in which such a weight's gradient is summed before it
+    goes back to the parameter's own.
+    """
     positions = {node: k for k, node in enumerate(graph.find_nodes(op="placeholder"))}
     for_gradients = {}
     for split in [node for node in graph.nodes if node.target in _SPLITS]:
@@ -52,7 +57,7 @@ def shard_within_parts(
 
 
 def _with_shard(sharding: Sharding, shard: Shard, shape: Shape) -> Sharding | None:
-    """In place of plain blocks along the same axis, if it has those."""
+    """Returns the sharding with `shard` in place of a contiguous one of that axis, if possible."""
     if any(isinstance(p, Shard) and p.outer != 1 for p in sharding.placements):
         return None
     placements = tuple(shard if p == Shard(shard.dim) else p for p in sharding.placements)
@@ -61,7 +66,10 @@ def _with_shard(sharding: Sharding, shard: Shard, shape: Shape) -> Sharding | No
 
 
 def _packed_weight(split: fx.Node) -> tuple[fx.Node, int] | None:
-    """The weight, and its axis, that makes the last axis of what is split into equal parts."""
+    """Matches `split(matmul(x, weight))` into equal parts along the last axis.
+
+    Returns the weight and its axis that is split, or None.
+    """
     (x,), parts = split.all_input_nodes, example(split)
     width = example(x).shape[-1]
     if any(part.shape[-1] * len(parts) != width for part in parts):

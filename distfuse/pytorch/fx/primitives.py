@@ -1,4 +1,9 @@
-"""A graph of primitives as a PyTorch function, so that autograd can derive its gradients."""
+"""Replays an IR graph as PyTorch calls, so that autograd can derive its gradients.
+
+frontend/autograd.py traces `interpret` with joint.py. Most ops run their reference implementation.
+Annotations and random numbers become the custom operators of markers.py, so that they survive the
+round trip to the IR.
+"""
 
 from __future__ import annotations
 
@@ -23,14 +28,17 @@ from distfuse.pytorch.fx import markers
 
 
 def _with_number_bound(clamp: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    """Our bounds are numbers held in tensors. From PyTorch 2.14, an element at a bound gets no
-    gradient if the bound is a number, but half if it is a tensor."""
+    """Gives a clamp by a tensor the gradient of a clamp by a number.
+
+    The IR holds its bounds, which are numbers, in tensors. From PyTorch 2.14, an element at a bound
+    gets no gradient if the bound is a number, but half of it if the bound is a tensor.
+    """
     if torch.__version__ < "2.14":
         return clamp
     return lambda x, bound: torch.where(x == bound, x.detach(), clamp(x, bound))
 
 
-# Where autograd would differentiate a reference's special cases, rather than the function.
+# These ops' references handle special cases in ways that would give autograd the wrong gradient.
 _DIFFERENTIABLE: dict[Op, Callable[..., Tensor]] = {
     fn.MAXIMUM: torch.maximum,
     fn.MINIMUM: torch.minimum,
@@ -43,6 +51,7 @@ _DIFFERENTIABLE: dict[Op, Callable[..., Tensor]] = {
 def interpret(
     graph: Graph, draws: int, device: torch.device, inputs: Sequence[Tensor]
 ) -> list[Tensor]:
+    """Returns the graph's outputs for these inputs. `draws` is its number of random ops."""
     given = dict(enumerate(inputs))
     if draws:
         given[SEED], given[OFFSET] = markers.GENERATOR(draws, device=device)
@@ -85,7 +94,7 @@ def _results(node: Node, tensors: dict[Value, Tensor], device: torch.device) -> 
 
 
 def _accepted(op: Opaque, operand: int, x: Tensor) -> Tensor:
-    """Attention's kernels misread other layouts, and some do so without a word."""
+    """Returns `x` in a layout that attention's kernels take. Some misread others silently."""
     if op.accepts(operand, tuple(x.shape), Layout(x.stride(), int(x.storage_offset()))):
         return x
     order = op.operand_order(operand, x.ndim)

@@ -1,4 +1,8 @@
-"""Turns random operators into pure functions of a seed."""
+"""Turns the random operators of an FX graph into pure functions of a seed and an offset.
+
+It runs before the partition (min_cut.py). The backward pass can then recompute a dropout mask from
+two saved integers, and the numbers do not depend on how a tensor is sharded.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ _IS_NORMAL = {
 
 
 def functionalise(graph: fx.Graph) -> None:
-    """Random numbers become functions of a seed."""
+    """Replaces `rand` and `randn` nodes by `DRAW` nodes that share one `GENERATOR`, in place."""
     device = device_of(graph)
     draws = [node for node in graph.nodes if node.target in _IS_NORMAL and _can_draw(node, device)]
     if not draws:

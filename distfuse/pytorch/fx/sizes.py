@@ -1,4 +1,8 @@
-"""PyTorch's symbolic sizes, as our integer expressions."""
+"""Converts PyTorch's symbolic sizes (SymPy expressions) into the IR's integer expressions.
+
+lower/ binds each input's symbols, and then converts every shape and size argument that it meets, so
+that one plan serves many sizes.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,8 @@ _FOLDS: dict[type, Callable[[Int, Int], Int]] = {
 
 
 class SymbolicSizes:
+    """The conversion for one graph, with the value of each symbol and expression seen so far."""
+
     def __init__(self) -> None:
         self._known: dict[sympy.Basic, Any] = {}
 
@@ -37,7 +43,7 @@ class SymbolicSizes:
             self._known.setdefault(symbolic.node.expr, value)
 
     def __call__(self, x: Any) -> Any:
-        """Anything but a symbolic number stays as it is."""
+        """Converts a symbolic number, and returns anything else as it is."""
         return self._converted(x.node.expr) if isinstance(x, SYMBOLIC) else x
 
     def _converted(self, expr: Any) -> Any:
@@ -53,12 +59,13 @@ class SymbolicSizes:
         return functools.reduce(_FOLDS[type(expr)], map(self._converted, expr.args))
 
     def _fixed(self, expr: Any) -> bool | int | float:
-        """The plan then serves only calls with the same sizes."""
+        """Evaluates an expression that the IR lacks, which guards the plan on its current sizes."""
         values = {s: self._known[s] for s in expr.free_symbols}
         number = expr.subs({s: x if type(x) is float else specialise(x) for s, x in values.items()})
         return bool(number) if number.is_Boolean else (int if expr.is_integer else float)(number)
 
 
 def _is_exact(expr: Any) -> bool:
+    """Returns whether the IR has this expression's outermost operation, on integers."""
     has_form = type(expr) in _FOLDS or (expr.is_Pow and expr.exp.is_Integer and expr.exp > 0)
     return bool(has_form and all(part.is_integer for part in expr.args))

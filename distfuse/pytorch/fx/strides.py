@@ -1,8 +1,9 @@
-"""`as_strided` and its kin, which address a tensor's storage rather than its elements.
+"""Handles `as_strided` and related operators, which address a tensor's storage directly.
 
 A plan keeps values, and lays them out as it likes. It can serve such a call only from a dense
-tensor that holds every element addressed, since a copy of that lies as the original did. So
-`x[:, ::2].as_strided(...)` is rewritten to read from `x`.
+tensor that holds every element addressed, since a copy of that has the original's layout. So before
+the partition, `x[:, ::2].as_strided(...)` is rewritten to read from `x`. If that is impossible,
+backend.py leaves the graph to eager PyTorch, and joint.py raises an error.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ def addresses_storage(node: fx.Node) -> bool:
 
 
 def is_reshape(node: fx.Node) -> bool:
-    """Some of PyTorch's decompositions spell one this way."""
+    """Returns whether an `as_strided` is just a reshape, as in some of PyTorch's decompositions."""
     if node.target is not aten.as_strided.default or offset_of(node) is not None:
         return False
     x, y = example(node.all_input_nodes[0]), example(node)
@@ -37,7 +38,7 @@ def is_reshape(node: fx.Node) -> bool:
 
 
 def offset_of(node: fx.Node) -> Any:
-    """The argument that counts from the start of the storage, or None for the operand's start."""
+    """Returns the call's `storage_offset` argument. None means the operand's own offset."""
     return next(iter(node.args[offset_position(node) :]), node.kwargs.get("storage_offset"))
 
 
@@ -50,7 +51,7 @@ def makes_gaps(node: fx.Node) -> bool:
 
 
 def may_overlap(x: Tensor) -> bool:
-    """Whether two elements may share an address, as in the windows that `unfold` gives."""
+    """Returns whether two elements may share an address, as in the windows of `unfold`."""
     if x.layout is not torch.strided or x.is_nested:
         return False
     if not all(isinstance(n, int) for n in (*x.shape, *x.stride())):
@@ -95,7 +96,10 @@ def read_from_dense_tensors(graph: fx.Graph) -> fx.Node | None:
 
 
 def _holds(x: Tensor, size: Any, stride: Any, start: Any) -> bool:
-    """Comparing symbolic sizes leaves guards, so the answer is good for every call."""
+    """Returns whether `x` is dense and contains every element of this strided view.
+
+    Comparing symbolic sizes leaves guards, so the answer holds for every call of the graph.
+    """
     if math.prod(size) == 0:
         return True
     last = start + sum((n - 1) * step for n, step in zip(size, stride))
@@ -104,20 +108,20 @@ def _holds(x: Tensor, size: Any, stride: Any, start: Any) -> bool:
 
 
 def _inputs_addressed(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
-    """For each call that addresses the storage of an input, that input."""
+    """Maps each call that addresses the storage of an input to that input."""
     calls = filter(addresses_storage, graph.nodes)
     owners = {node: views_under(node.all_input_nodes[0])[0] for node in calls}
     return {node: x for node, x in owners.items() if x.op == "placeholder"}
 
 
 def depends_on_input_offsets(graph: fx.Graph) -> bool:
-    """Whether the graph is right only for inputs that start where the traced ones did."""
+    """Returns whether the graph is right only for inputs with the traced storage offsets."""
     calls = graph.nodes if overwritten.written_by(graph) else _inputs_addressed(graph)
     return any(addresses_storage(node) and offset_of(node) is not None for node in calls)
 
 
 def assumed_contiguous(graph: fx.Graph) -> dict[int, bool]:
-    """The positions of the inputs whose storage is addressed, and whether from its very start."""
+    """Maps the position of each input whose storage is addressed to whether its offset matters."""
     inputs, found = graph.find_nodes(op="placeholder"), dict[int, bool]()
     for node, x in _inputs_addressed(graph).items():
         k = inputs.index(x)

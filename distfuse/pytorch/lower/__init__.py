@@ -1,1 +1,12 @@
-"""Lowers an FX graph of ATen operators to our IR, and runs it."""
+"""Lowers a functional FX graph of ATen operators to the IR, and runs it.
+
+The graphs come from fx/ or from AOTAutograd. The IR graph goes to runtime/jit, which plans and
+executes it like any definition.
+
+- program.py: `FxProgram`, the entry point, which wraps an FX graph as a `Fusion`.
+- graphs.py: walks the graph, and lowers each node by a rule or as a fallback op.
+- lowering.py: the IR builder that rules write to, and the table of rules.
+- aten/: the rules. A new fused operator goes here.
+- fallback.py: turns an operator without a rule into a fallback op, which calls PyTorch.
+- fallback_rules.py: the sharding rules of fallback ops.
+"""

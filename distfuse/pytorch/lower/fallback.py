@@ -1,4 +1,9 @@
-"""Calls that stay PyTorch's. Each gets its operands as they lay when it was traced."""
+"""Lowers an FX node that has no rule to a fallback op, which calls the PyTorch operator.
+
+graphs.py passes the node's arguments as IR values, and gets its results back. The `Fallback` op
+(ir/ops/fallback.py) holds a function that makes the call, and a `Port` for each operand and result:
+the type and layout that it had during tracing, and its factors for sharding (fallback_rules.py).
+"""
 
 from __future__ import annotations
 
@@ -54,7 +59,10 @@ class Object:
 
 
 def call(b: Lowering, device: torch.device, args: Any, kwargs: Any) -> Any:
-    """The node's results, nested as PyTorch has them. Those that nothing reads are None."""
+    """Adds the fallback op for the current node, and returns its results in PyTorch's nesting.
+
+    A result that nothing reads is None.
+    """
     node = b.node
     examples, nesting = pytree.tree_flatten(example(node))
     is_flat = nesting.num_leaves == nesting.num_children and not nesting.is_leaf()
@@ -73,7 +81,11 @@ def call(b: Lowering, device: torch.device, args: Any, kwargs: Any) -> Any:
 def _parts(
     b: Lowering, args: Any, wanted: list[int]
 ) -> list[tuple[list[int], Any, Combiner | None]]:
-    """A sharded convolution's gradients take two calls: one keeps the batch, one sums over it."""
+    """Splits a node into calls, each with its results' positions, arguments and combiner.
+
+    Only a sharded convolution's backward pass takes two: the input's gradient keeps the batch axis,
+    while those of the weight and bias sum over it.
+    """
     if b.node.target is not aten.convolution_backward.default or not b.meshes:
         return [(wanted, args, None)]
     halves = [k for k in wanted if k == 0], [k for k in wanted if k > 0]
@@ -81,7 +93,7 @@ def _parts(
 
 
 class _CallSite:
-    """One call. Its arguments are numbered as leaves of their pytree, and its results likewise."""
+    """Builds one fallback op. Arguments and results are numbered as leaves of their pytrees."""
 
     def __init__(
         self, b: Lowering, device: torch.device, arguments: Any, results: dict[int, Any]
@@ -162,7 +174,7 @@ class _CallSite:
         return Port(type_, order_of(x), labels, not is_dense(x))
 
     def _repeated(self, x: torch.Tensor) -> torch.Tensor:
-        """A stand-in for a key, a value or its gradient, with enough heads to be sharded."""
+        """Returns the example of a key, a value or its gradient, with enough heads to shard."""
         if self._target not in rules.ATTENTION | rules.ATTENTION_BACKWARD:
             return x
         query = example(self._nodes[self._names.index("query")])
@@ -172,7 +184,10 @@ class _CallSite:
         return torch.empty_permuted(shape, order_of(query), dtype=x.dtype, device="meta")
 
     def _has_whole_object(self, slots: list[int], results: list[Port]) -> bool:
-        """A tensor that kernels cannot take is never sharded, so neither are those beside it."""
+        """Returns whether the call has a tensor that kernels cannot take.
+
+        Such a tensor is never sharded, so the call's other tensors cannot be either.
+        """
         objects = [example(self._nodes[k]) for k in slots if isinstance(self._leaves[k], Object)]
         objects += (x for x, port in zip(self._results.values(), results) if port is _OBJECT)
         return not self._is_attention and any(torch.is_tensor(x) and x.ndim for x in objects)
@@ -183,7 +198,11 @@ class _CallSite:
         return torch.Tag.nondeterministic_seeded in getattr(self._target, "tags", ())
 
     def _seeds(self) -> tuple[Value, Port]:
-        """One for each head of each sample in attention. Other random calls are never sharded."""
+        """Returns the operand that seeds a random call on a mesh.
+
+        Attention gets a seed for each head of each sample. Other random calls are never sharded,
+        and get one.
+        """
         b = self._b
         if b not in _SEEDS:
             _SEEDS[b] = common_seed(b, b.meshes[0])
@@ -195,6 +214,7 @@ class _CallSite:
         return seeds, Port(seeds.type, axes, axes)
 
     def _function(self, blanks: list[int]) -> _Function:
+        """Returns the function that makes the call. It gets the leaves in `blanks` at run time."""
         target, wanted, finish = self._target, [*self._results], self._finish()
         leaves = [_Blank(blanks.index(k)) if k in blanks else x for k, x in enumerate(self._leaves)]
         args, kwargs = pytree.tree_unflatten(leaves, self._nesting)
@@ -215,7 +235,7 @@ class _CallSite:
         return attention if self._is_attention else function
 
     def _finish(self) -> Callable[[Any], Any]:
-        """Kernels take results that are ready, and in memory of their own."""
+        """Returns what to apply to a result, which kernels need complete and in its own memory."""
         if self._name == "wait_tensor" or getattr(self._target, "is_view", False):
             return torch.clone
         if self._namespace in _COLLECTIVES:
@@ -228,7 +248,7 @@ _OBJECT = Port(OBJECT, (0,), (None,))
 
 
 def _argument_names(node: fx.Node) -> list[str]:
-    """For each leaf of the call's arguments, the name in the operator's schema, if it has one."""
+    """Returns, for each leaf of the arguments, its name in the operator's schema, if any."""
     schema = _torch.schema_of(node.target)
     names = [x.name for x in schema.arguments] if schema else [""] * len(node.args)
     named = [*zip(names, node.args), *node.kwargs.items()]
@@ -255,7 +275,7 @@ def _sum_of_repeats(b: Lowering, x: Value, fake: torch.Tensor) -> Value:
 
 
 def _under_seeds(function: _Function, stream: int) -> _Function:
-    """The same call with one more operand, which seeds the generators."""
+    """Wraps the function to take one more operand, which seeds PyTorch's generators for it."""
 
     def run(sizes: Sequence[int], operands: Sequence[Any]) -> list[Any]:
         with seeded(operands[-1], stream):
@@ -270,7 +290,10 @@ class _Blank:
 
 
 def _filler(template: Any) -> Callable[[Sequence[Any]], Any]:
-    """Far quicker, on each call, than rebuilding a pytree."""
+    """Compiles a nested template into a function that fills in its blanks.
+
+    That is far quicker, on each call, than unflattening a pytree.
+    """
     if isinstance(template, _Blank):
         return operator.itemgetter(template.position)
     if not any(isinstance(x, _Blank) for x in pytree.tree_leaves(template)):

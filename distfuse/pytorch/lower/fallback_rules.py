@@ -1,7 +1,8 @@
-"""Sharding rules of the fallback ops: which axes of a call PyTorch treats entry by entry.
+"""Sharding rules of the fallback ops: the axes along which a call can run on each shard alone.
 
-A rule labels each axis of an operand or a result with its factor, or with None if the axis must be
-whole. A call that has no rule gathers its operands.
+fallback.py asks for the labels of each operand and result, and mesh/ propagates shardings through
+them. A rule labels each axis with its factor, or with None if the axis must be whole. A call that
+has no rule gathers its operands.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ def is_pointwise(target: Any) -> bool:
 
 
 def operand_labels(node: fx.Node, name: str, x: Tensor) -> Labels:
-    """For the argument called `name`. An axis that only broadcasts is no factor."""
+    """Labels the axes of the argument called `name`. An axis that only broadcasts is no factor."""
     if is_pointwise(node.target) and isinstance(result := example(node), Tensor):
         labels: Labels = tuple(range(result.ndim - x.ndim, result.ndim))
     elif name in ("attn_mask", "attn_bias"):  # these broadcast against the scores
@@ -65,7 +66,7 @@ def result_labels(node: fx.Node, position: int, x: Tensor) -> Labels:
 
 
 def shardable(operands: Iterable[Labels], results: Sequence[Labels], *, sums: bool) -> set[int]:
-    """The factors that every result has, or that none has if the call `sums` over them.
+    """Returns the factors that every result has, or that none has if the call `sums` over them.
 
     The gradient of a broadcast operand lacks a factor that the other gradients have. If that were
     sharded, each rank's term of the gradient would pass for the whole sum.
@@ -83,14 +84,14 @@ def _leading(node: fx.Node, ndim: int) -> Labels:
 
 
 def note_head_ranks(graph: fx.Graph, ranks: int) -> None:
-    """Tells the graph's attention among how many ranks its heads might be divided."""
+    """Records on each attention node the number of ranks over which its heads might be sharded."""
     for node in graph.nodes:
         if node.target in ATTENTION or node.target in ATTENTION_BACKWARD:
             node.meta["head_ranks"] = ranks
 
 
 def key_repeats(node: fx.Node, query: Tensor, key: Tensor) -> int:
-    """How often to repeat each key head, so that the keys can be sharded as the queries are.
+    """Returns how often to repeat each key head, so that keys can be sharded as queries are.
 
     With 8 query heads, 1 key head and 4 ranks, that is 4 times: each rank gets a copy.
     """

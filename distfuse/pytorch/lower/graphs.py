@@ -1,4 +1,13 @@
-"""Turns a functional FX graph of ATen's operators into a graph of primitives."""
+"""Lowers a functional FX graph of ATen operators to an IR graph, one node at a time.
+
+program.py calls `lower` whenever runtime/jit needs the graph for a new plan. A node goes to its
+rule in aten/, or becomes a fallback op (fallback.py) if it has none or the rule declines. For `(x +
+1).sort().values` on bfloat16:
+
+    aten.add.Tensor     by rule: cast x to float32, add the constant 1, cast to bfloat16
+    aten.sort.default   no rule: a fallback op, whose one result is the values
+    operator.getitem    picks that result, and adds nothing to the IR
+"""
 
 from __future__ import annotations
 
@@ -49,7 +58,7 @@ def lower(
     meshes: tuple[Mesh, ...],
     device: torch.device,
 ) -> Graph:
-    """The `known` nodes are attributes whose values never change."""
+    """Returns the IR graph of `results`. The `known` nodes are attributes that never change."""
     interpreter = _Interpreter(meshes, device)
     for position, (node, parameter) in enumerate(parameters.items()):
         interpreter.declare(node, parameter, given.inputs[position], given.numbers.get(position))
@@ -68,6 +77,7 @@ def lower(
 
 
 def origin_of(node: fx.Node) -> Origin:
+    """Returns the operator's name and the user's line, for error messages and `explain`."""
     if "origin" in node.meta:
         return node.meta["origin"]  # type: ignore[no-any-return]
     name = getattr(node.target, "__name__", node.name).partition(".")[0]
@@ -76,6 +86,8 @@ def origin_of(node: fx.Node) -> Origin:
 
 
 class _Interpreter:
+    """Visits the nodes in order, and keeps the IR value, number or object that each became."""
+
     def __init__(self, meshes: tuple[Mesh, ...], device: torch.device) -> None:
         self.b, self._device = Lowering(meshes), device
         self.values: dict[fx.Node, Any] = {}
@@ -101,12 +113,15 @@ class _Interpreter:
             self.values[node] = b.sizes(example(node))
         elif node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]  # type: ignore[index]
-        elif operator_of(node) not in _CHECKS:  # tracing has made those
+        elif operator_of(node) not in _CHECKS:  # Tracing has already made these checks.
             result = self._by_rule(node, self.values)
             self.values[node] = self._by_fallback(node) if result is NotImplemented else result
 
     def output(self, node: fx.Node, changing: Collection[Value]) -> Any:
-        """Never a view of an input that is `changing`, which `x.clone()` or `x * 1` might be."""
+        """Returns an output's value, copied if it would alias an input that is `changing`.
+
+        That can happen because `x.clone()` and `x * 1` are simplified to `x`.
+        """
         value = base = self.values[node]
         if not isinstance(value, Value):
             return value.value if isinstance(value, Object) else value
@@ -143,7 +158,7 @@ class _Interpreter:
         return fallback.call(self.b, self._device, args, kwargs)
 
     def _in_own_storage(self, node: fx.Node, args: Sequence[Any]) -> tuple[Any, ...]:
-        """The arguments of `as_strided` or its kin, for a copy of the dense operand."""
+        """Returns the arguments of an `as_strided`, rebased onto a copy of its dense operand."""
         x, offset = example(node.all_input_nodes[0]), strides.offset_of(node)
         offset = self.values[offset] if isinstance(offset, fx.Node) else offset
         start = 0 if offset is None else offset - hint(x.storage_offset())
@@ -151,7 +166,11 @@ class _Interpreter:
         return copy, *args[1 : strides.offset_position(node)], start
 
     def _as_traced(self, node: fx.Node) -> Any:
-        """A view with gaps or repeats is taken of a buffer, since a library may rely on them."""
+        """Returns a fallback op's operand with the strides that it had during tracing.
+
+        A library may rely on a view's gaps or broadcast axes, so such a view is replayed on its
+        base tensor in memory.
+        """
         value = self.values[node]
         if not isinstance(value, Value) or is_dense(example(node)):
             return value

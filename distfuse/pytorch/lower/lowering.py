@@ -1,4 +1,8 @@
-"""The builder that ATen's operators write to, and the table of those that have a rule."""
+"""The IR builder that lowering rules write to, and the table of those rules.
+
+The modules in aten/ register their rules with `lowers`. graphs.py makes one `Lowering` for each
+graph, and points it at each FX node in turn before it calls the node's rule.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +26,11 @@ from distfuse.ir.shapes import Dims, Shape
 from distfuse.pytorch.fx.sizes import SymbolicSizes
 
 Operand: TypeAlias = Value | Number | Expr
-# It takes the builder and the operator's arguments. `NotImplemented` leaves the call to PyTorch.
+# A rule takes the builder and the operator's arguments. `NotImplemented` asks for a fallback op.
 Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
-RULES: dict[Any, Rule] = {}  # by overload, or for all of an operator's
+RULES: dict[Any, Rule] = {}  # A key is one overload, or an operator with all its overloads.
 
 
 def lowers(*targets: Any) -> Callable[[R], R]:
@@ -38,17 +42,19 @@ def lowers(*targets: Any) -> Callable[[R], R]:
 
 
 class Lowering(Builder):
+    """A `Builder` that also knows the current FX node, and the type of its result in PyTorch."""
+
     def __init__(self, meshes: tuple[Mesh, ...]) -> None:
         super().__init__()
         self.meshes, self.sizes = meshes, SymbolicSizes()
-        self.node: fx.Node  # that is being lowered
+        self.node: fx.Node  # the node that is being lowered
         self._required: set[Value] = set()  # the conditions that are checked already
         self._unrounded: dict[Value, Value] = {}
         self.copy_in = functools.cache(self._copy_in)
 
     @property
     def dtype(self) -> DType:
-        """Of the node's first result."""
+        """The dtype of the current node's first result."""
         return DType(self._example.dtype)
 
     @property
@@ -65,7 +71,7 @@ class Lowering(Builder):
         return tuple(map(self.sizes, example.shape))
 
     def operand(self, x: Operand, dtype: DType) -> Value:
-        """`x` in `dtype`, widened to the type that its arithmetic happens in."""
+        """Converts `x` to `dtype`, and widens it to the type in which its arithmetic is done."""
         if not isinstance(x, Value):
             return compose.full(self, (), x, dtype.arithmetic)
         if x.dtype is dtype and x in self._unrounded:
@@ -74,14 +80,18 @@ class Lowering(Builder):
         return compose.cast(self, x if is_exact else compose.cast(self, x, dtype), dtype.arithmetic)
 
     def rounded(self, x: Value) -> Value:
-        """The node's result. If it has one reader, that may skip a rounding which nobody wrote."""
+        """Casts `x` to the node's dtype.
+
+        If the node has a single user, `operand` gives that user the unrounded value. So a chain of
+        16-bit arithmetic skips the roundings that the program did not write as casts.
+        """
         result = compose.cast(self, x, self.dtype)
         if len(self.node.users) == 1 and x.dtype is self.dtype.arithmetic:
             self._unrounded[result] = x
         return result
 
     def require(self, condition: Value, message: str) -> None:
-        """The program fails unless all elements are true."""
+        """Adds an assertion, which fails the program unless all elements are true."""
         holds = compose.reduce(self, MIN, condition, tuple(range(condition.ndim)))
         if holds not in self._required:
             self._required.add(holds)

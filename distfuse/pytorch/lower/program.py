@@ -1,4 +1,8 @@
-"""Runs an FX graph as one host program."""
+"""Wraps an FX graph as a `Fusion`, so that runtime/jit plans, caches and executes it.
+
+backend.py and autograd/ make an `FxProgram` for each forward and backward graph. Its first call
+describes the arguments in a `Definition`, whose IR graph comes from graphs.py.
+"""
 
 from __future__ import annotations
 
@@ -37,9 +41,11 @@ from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
 
 class FxProgram:
-    """It takes an argument for each placeholder, in a list that it empties.
+    """A callable that computes the `results` of an FX graph, which is the module's by default.
 
-    Results that are not `residuals` have buffers of their own, laid out as PyTorch would.
+    It takes a list with an argument for each placeholder, and empties it, so that each can be freed
+    after its last use. The `residuals`, which only a backward pass reads, may have any layout.
+    Other results have buffers of their own, laid out as PyTorch would.
     """
 
     def __init__(
@@ -54,7 +60,7 @@ class FxProgram:
     ) -> None:
         self._saved = saved  # the placeholders whose values a forward pass computed
         self._graph, self._on_plan = graph or module.graph, on_plan
-        # Those that may share a buffer choose first.
+        # Residuals may share a buffer, so they get theirs before the other results.
         self._results = sorted(dict.fromkeys(results), key=lambda node: node not in residuals)
         places = {node: k for k, node in enumerate(self._results)}
         self._places, self._residuals = [places[node] for node in results], residuals
@@ -84,13 +90,14 @@ class FxProgram:
             self._on_plan(self.explain())
 
     def explain(self) -> str:
-        """The newest plan."""
+        """Returns the text of the newest plan."""
         if (planned := self._planned) is None:
             return "It has not run yet."
         estimates = Estimates(planned.program, planned.evaluate, planned.rank)
         return report.explain(planned.program, estimates)
 
     def _is_fixed(self, node: fx.Node, x: Any) -> bool:
+        """Returns whether an attribute is compiled into the graph, and not passed on each call."""
         if not isinstance(x, torch.Tensor):
             return True
         is_literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)
@@ -154,7 +161,11 @@ class FxProgram:
 
 
 def _is_lazy(x: object) -> bool:
-    """Its memory does not hold its values. A copy would, but a write to that would be lost."""
+    """Returns whether `x` is lazily conjugated or negated, so that its memory lacks its values.
+
+    A call resolves such an input into a copy, unless the graph writes to it: that write would be
+    lost.
+    """
     return isinstance(x, torch.Tensor) and (x.is_conj() or x.is_neg())
 
 

@@ -1,4 +1,8 @@
-"""The plain Python attributes of a model's modules: a trace depends on them, and may write them."""
+"""Tracks the plain Python attributes of a model's modules, which a trace reads and may write.
+
+runner.py makes their values part of a trace's key. capture.py records what `forward` assigns to
+them while it is traced, and repeats those assignments after each call.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,10 @@ Path = tuple[Any, ...]  # a module, the name of an attribute, and the keys that 
 
 
 def settings(modules: Iterable[nn.Module]) -> Hashable:
-    """Equal as long as the modules would trace alike. It does not look into other objects."""
+    """Returns a key that is equal as long as the modules would trace alike.
+
+    It covers hooks and plain values, also in containers, but does not look into other objects.
+    """
     found: list[Any] = []
     for module in modules:
         found += (module, *_torch.module_hook_ids(module))
@@ -37,12 +44,12 @@ def settings(modules: Iterable[nn.Module]) -> Hashable:
 
 
 def tensors_in(modules: Iterable[nn.Module]) -> dict[Path, Tensor]:
-    """Those that are neither parameters nor buffers."""
+    """Returns the tensors among the attributes, other than parameters and buffers."""
     return {path: x for m in modules for path, x in _values(m) if isinstance(x, Tensor)}
 
 
 def _values(module: nn.Module) -> list[tuple[Path, Any]]:
-    """Its attributes, and what is in those that are containers."""
+    """Returns the module's attributes, and the items of those that are containers."""
     found: list[tuple[Path, Any]] = [
         ((module, name), x) for name, x in vars(module).items() if name not in _TABLES
     ]
@@ -54,7 +61,7 @@ def _values(module: nn.Module) -> list[tuple[Path, Any]]:
 
 
 class AssignmentTracker:
-    """Finds what a model assigns while it is traced, and then takes the stand-ins out again."""
+    """Finds what a model assigns while it is traced, and then removes those fake tensors again."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules, self._before = modules, [dict(vars(module)) for module in modules]
@@ -80,7 +87,7 @@ class AssignmentTracker:
                     )
 
     def assigned(self) -> dict[tuple[int, str], Any]:
-        """By the module's position, and name. Buffers count if they had no value before."""
+        """Returns the new values by module position and name, with buffers that had none before."""
         found = {}
         for k, module in enumerate(self._modules):
             for name, x in vars(module).items():
@@ -93,7 +100,7 @@ class AssignmentTracker:
 
 
 def assign(module: nn.Module, name: str, value: object) -> None:
-    """What `AssignmentTracker.assigned` found, with real tensors."""
+    """Repeats an assignment that `AssignmentTracker` found, with real tensors."""
     buffers = _torch.buffer_table(module)
     table = buffers if name in buffers else vars(module)
     table[name] = value
@@ -104,7 +111,10 @@ def _identities(container: list[Any] | dict[Any, Any]) -> list[int]:
 
 
 def _is_copyable(x: object) -> bool:
-    """An RNN's weak references to its weights are not, and it makes them again when it must."""
+    """Returns whether `treedef.flatten` can take the value.
+
+    It cannot take an RNN's weak references to its weights, which the RNN makes again when needed.
+    """
     try:
         treedef.flatten(x)
     except ArgumentError:

@@ -1,4 +1,9 @@
-"""One trace of a parallelised model, for the calls that are like it."""
+"""One trace of a parallelised model, which serves all calls with the same key (runner.py).
+
+`Capture` presents the module as a pure function of its parameters, buffers and arguments, with the
+user's shardings and FSDP's all-gathers (fsdp.py) inserted as annotations. It hands that function to
+autograd/differentiable.py, and rebuilds the module's result from each call's outputs.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +37,8 @@ from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
 @dataclass(frozen=True)
 class Annotations:
+    """The shardings that a trace inserts, by the name of a parameter, argument or submodule."""
+
     mesh: Mesh
     fsdp_gathers: Mapping[str, Sharding]  # by parameter: the sharding that it is gathered to
     inputs: Mapping[str, Sharding]
@@ -46,7 +53,7 @@ class ModuleCall(NamedTuple):
 
 
 class Capture:
-    """Its arguments are the model's tensors, as `names` lists them, and then the call's."""
+    """A traced call. It takes the model's tensors, in the order of `names`, and then the call's."""
 
     def __init__(
         self,
@@ -71,18 +78,21 @@ class Capture:
         self._read = {path: tensors[path] for path, x in wholes.items() if id(x) in constants}
 
     def _ranks_per_sample(self) -> int:
-        """The size of the mesh without its data-parallel axes, which cut the inputs' batch."""
+        """Returns the size of the mesh without its data-parallel axes, which shard the batch."""
         wrapped = (x.sharding for x in self._call.specs[len(self._names) :] if x.sharding)
         by_batch = {a for s in (*self._annotations.inputs.values(), *wrapped) for a in s.axes_on(0)}
         return math.prod(n for a, n in enumerate(self._annotations.mesh.shape) if a not in by_batch)
 
     def is_current(self) -> bool:
-        """Whether the plain tensors that the trace read are still the modules' attributes."""
+        """Returns whether the plain tensors that the trace read are still in their attributes."""
         now = attributes.tensors_in({path[0] for path in self._read})
         return all(now.get(path) is x for path, x in self._read.items())
 
     def __call__(self, arguments: Arguments, originals: Sequence[Any]) -> Any:
-        """`originals` are the call's own arguments, which get what the model wrote to theirs."""
+        """Runs the trace, and repeats the model's writes to attributes and to the `originals`.
+
+        Those are the call's own arguments, such as a key-value cache.
+        """
         for generator in self._generators:  # replicas must draw alike, even if seeded apart
             state, mesh = generator.get_state(), self._annotations.mesh
             generator.set_state(replicas.from_first_rank(state, mesh, "a generator of the model"))
@@ -152,7 +162,7 @@ class Capture:
 
 
 def _own_generators(module: fx.GraphModule) -> list[torch.Generator]:
-    """Those that the model passes to random ops, in place of the default one."""
+    """Returns the generators that the model passes to random ops in place of the default one."""
     nodes = module.graph.find_nodes(op="get_attr")
     found = [operator.attrgetter(str(node.target))(module) for node in nodes]
     found += (node.kwargs.get("generator") for node in module.graph.nodes)

@@ -1,4 +1,8 @@
-"""`parallelize`: an unmodified module, run on a mesh."""
+"""The body of `parallelize`, which converts a module in place.
+
+It resolves the user's patterns to shardings, replaces the parameters by DTensors (parameters.py),
+and installs the `Runner` that takes over `forward` (runner.py).
+"""
 
 from __future__ import annotations
 
@@ -50,14 +54,14 @@ def convert(
 
 
 def _argument_names(model: nn.Module, wanted: Mapping[str, Sharding]) -> list[str]:
-    """A `forward` that names none of its arguments may take any."""
+    """Returns the names of `forward`'s arguments. One that names none may take any keyword."""
     declared = inspect.signature(model.forward).parameters.values()
     named = [p.name for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return named or [*wanted]
 
 
 def _outermost(matches: dict[str, Sharding]) -> dict[str, Sharding]:
-    """`layers.*` means each layer, and not also all that is in one."""
+    """Drops nested matches, so that `layers.*` means each layer and not every module inside one."""
     return {
         name: sharding
         for name, sharding in matches.items()

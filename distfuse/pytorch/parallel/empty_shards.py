@@ -1,7 +1,8 @@
 """Lets scripts take maxima, minima and infinity norms of DTensors that have an empty shard.
 
 DTensor reduces each shard on its own, and these reductions have no value for an empty one. So that
-rank would raise while the others wait for it. Instead, all ranks gather such a tensor first.
+rank would raise while the others wait for it. convert.py installs handlers in DTensor's dispatch,
+through which all ranks gather such a tensor first.
 """
 
 from __future__ import annotations
@@ -29,13 +30,13 @@ _SWAPPING = threading.RLock()
 
 
 def allow_reductions(parameters: Iterable[Tensor]) -> None:
-    """DTensor's dispatch stays as it is, and as quick, unless some parameter needs this."""
+    """Installs the handlers only if some parameter needs them, since they slow DTensor down."""
     if any(isinstance(x, DTensor) and _has_empty_shard(x) for x in parameters):
         _install_handlers()
 
 
 def _has_empty_shard(x: DTensor) -> bool:
-    """On any rank, so that all ranks come to the same answer."""
+    """Returns whether any rank's shard is empty, so that all ranks get the same answer."""
     extents = [{n} for n in x.shape]
     for ranks, placement in zip(x.device_mesh.shape, x.placements, strict=True):
         if isinstance(placement, Shard):

@@ -1,4 +1,16 @@
-"""FSDP, which `parallelize(fully_shard=axis)` turns on."""
+"""FSDP (fully sharded data parallelism), which `parallelize(fully_shard=axis)` turns on.
+
+A parameter has two shardings: the one that the model uses it in, and the one that it is stored in,
+which also splits it over `axis`. No code here calls a collective. They follow from the difference:
+
+- convert.py stores each parameter in its `stored_sharding`.
+- While tracing, capture.py passes it through `all_gather`, which marks a `Reshard` to the sharding
+  in use. mesh/ turns that into the all-gather.
+- fx/joint.py (`_sink_fsdp_gathers`) moves the marker to just before the weight's first use.
+- fx/min_cut.py (`_mark_recomputation`) makes the backward pass gather again, so the whole weight is
+  freed after its use in the forward pass.
+- autograd/gradients.py reshards the gradient to the stored sharding, which is the reduce-scatter.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +25,11 @@ from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 
 def stored_sharding(shape: torch.Size, sharding: Sharding, axis: str) -> Sharding:
-    """Also cut by a mesh axis, along the first free tensor axis that it divides, or the longest."""
+    """Returns `sharding`, further split over the mesh axis `axis`.
+
+    It splits the first unsharded tensor axis that divides evenly, or else the longest. A parameter
+    that has no unsharded axis, or is already sharded over `axis`, keeps its sharding.
+    """
     mesh, entries = sharding.mesh, [*sharding.entries]
     assert isinstance(mesh, DeviceMesh)
     position = mesh.names.index(axis)
@@ -26,5 +42,6 @@ def stored_sharding(shape: torch.Size, sharding: Sharding, axis: str) -> Shardin
 
 
 def all_gather(parameter: Tensor, name: str, in_use: Sharding) -> Tensor:
+    """Traces the all-gather of a stored parameter, marked so that its result is never saved."""
     spec = AnnotationSpec(Reshard(in_use), Origin(f"the parameter {name}"), recomputed=True)
     return annotated(parameter, spec)

@@ -1,4 +1,8 @@
-"""Gives values to a model that is on the meta device, without ever holding it whole."""
+"""Gives values to a model that is on the meta device, without ever holding all of it.
+
+parameters.py calls this while it shards a model. Each module's initialiser runs on whole copies of
+just the tensors that it writes, and only this rank's shards of them are kept.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from distfuse.pytorch.parallel.parameter_shards import ParameterShards
 
 
 def initialise(model: nn.Module, shards: ParameterShards) -> None:
-    """Runs each module's initialisers on whole copies of the tensors that they write, in turn."""
+    """Runs the initialisers in turn, and raises an error that names any tensor left unset."""
     blank, touched = {x for x in shards.names if x.is_meta}, set[Tensor]()
     for module, method in _initialisers(model, None):
         own = {*module.parameters(recurse=False), *module.buffers(recurse=False)}
@@ -34,7 +38,7 @@ def initialise(model: nn.Module, shards: ParameterShards) -> None:
         after = _run(method, shards, on_meta | wholes) if wholes else {}
         for x in written:
             shards.keep(x, after[x].detach())
-    blank -= {x for x in touched if x.dtype is torch.bool}  # which has no value to spare
+    blank -= {x for x in touched if x.dtype is torch.bool}  # Bool has no spare sentinel.
     unset = [name for x, name in shards.names.items() if x in blank and _is_unset(x, shards)]
     prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
     plain = attributes.tensors_in(prefixes)
@@ -48,7 +52,7 @@ def initialise(model: nn.Module, shards: ParameterShards) -> None:
 
 
 class _Writes(TorchDispatchMode):
-    """A tensor's version would miss a write to its `.data`."""
+    """Records the storages that are written to. A version would miss a write to `.data`."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -67,7 +71,10 @@ class _Writes(TorchDispatchMode):
 def _initialisers(
     module: nn.Module, inherited: Any
 ) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
-    """Children first. `_init_weights` is how a `transformers` model initialises its parts."""
+    """Yields each module with its initialisers, children first.
+
+    `_init_weights` is how a `transformers` model initialises its submodules.
+    """
     for_parts = getattr(module, "_init_weights", inherited)
     for child in module.children():
         yield from _initialisers(child, for_parts)
@@ -99,7 +106,7 @@ def _like(tensor: Tensor, data: Tensor) -> Tensor:
 
 
 def _blank(tensor: Tensor) -> float:
-    """A value that no initialiser leaves."""
+    """Returns a sentinel that marks an element as unset, since no initialiser would leave it."""
     if tensor.is_floating_point() or tensor.is_complex():
         return math.nan
     return 0 if tensor.dtype is torch.bool else torch.iinfo(tensor.dtype).max
@@ -119,5 +126,8 @@ def _is_unset(tensor: Tensor, shards: ParameterShards) -> bool:
 
 
 def _is_lost(attribute: Tensor) -> bool:
-    """An RNN lists its parameters again, and renews that list itself."""
+    """Returns whether a plain attribute is left on the meta device.
+
+    Parameters do not count: an RNN keeps a second list of them, and renews that list itself.
+    """
     return attribute.is_meta and not isinstance(attribute, nn.Parameter)

@@ -1,4 +1,8 @@
-"""A model's parameters and buffers while it is being sharded, with this rank's part of each."""
+"""Holds this rank's shards of a model's tensors while the model is being converted.
+
+parameters.py and initialisation.py put whole values in, and take the finished parameters and
+buffers out. The model itself changes only in `install`.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,8 @@ from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distri
 
 
 class ParameterShards:
+    """The shards so far, by original tensor, and the places in the model that refer to each."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -41,11 +47,13 @@ class ParameterShards:
         self._communicator.check_desync(tuple(sorted(mesh.ranks)), call, is_new=True)
 
     def keep(self, tensor: Tensor, whole: Tensor) -> None:
+        """Keeps this rank's shard of the first rank's `whole` as the value of `tensor`."""
         what = f"parallelize, for {self.names[tensor]}"
         whole = from_first_rank(whole.to(self.device), self._mesh, what)
         self.by_tensor[tensor] = distribute(whole, self._shardings[tensor])
 
     def finished(self, tensor: Tensor) -> Tensor:
+        """Returns what replaces `tensor`: a DTensor parameter with its hooks, or a plain buffer."""
         if not isinstance(tensor, nn.Parameter):
             return self.by_tensor[tensor].local
         parameter = nn.Parameter(self.by_tensor[tensor].to_dtensor(), tensor.requires_grad)
@@ -58,6 +66,7 @@ class ParameterShards:
         return parameter
 
     def install(self, replacements: Mapping[Tensor, Tensor]) -> None:
+        """Puts the replacements into the model, and the original tensors everywhere else."""
         for table, key, old in self._slots:
             table[key] = replacements.get(old, old)
 

@@ -1,4 +1,8 @@
-"""Replaces a module's parameters by DTensors, and gathers them again."""
+"""Replaces a module's parameters by DTensors, and converts its state to and from whole tensors.
+
+convert.py calls `shardings_in_use` and then `shard`. `distfuse.full_state_dict` and a hook on
+`load_state_dict` do the conversions afterwards.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,10 @@ def replicated(mesh: DeviceMesh, ndim: int) -> Sharding:
 def shardings_in_use(
     model: nn.Module, given: Mapping[str, Sharding], mesh: DeviceMesh
 ) -> dict[str, Sharding]:
-    """By each parameter's first name. Tied ones need a pattern for only one of their names."""
+    """Returns the sharding that the model computes with, by each parameter's first name.
+
+    A tied parameter needs a pattern for only one of its names. One without any is replicated.
+    """
     aliases: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(parameter, []).append(name)
@@ -47,7 +54,7 @@ def shardings_in_use(
 
 
 def shard(model: nn.Module, shardings: Mapping[str, Sharding], mesh: DeviceMesh) -> None:
-    """Every rank gets the first one's values. Nothing changes if it fails."""
+    """Gives every rank its shards of the first rank's values. A failure changes nothing."""
     named = {x: name for name, x in (*model.named_parameters(), *model.named_buffers())}
     placed = {x: shardings.get(name) or replicated(mesh, x.ndim) for x, name in named.items()}
     shards = ParameterShards(model, named, placed, mesh)
@@ -62,7 +69,7 @@ def shard(model: nn.Module, shardings: Mapping[str, Sharding], mesh: DeviceMesh)
 
 
 def _shard_whole_values(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """So that `load_state_dict` takes what `full_state_dict` gives."""
+    """Shards whole tensors, so that `load_state_dict` takes what `full_state_dict` gives."""
     for name, x in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
         value: Any = state.get(name)
         is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)

@@ -1,4 +1,8 @@
-"""Shardings for names, from shell-style patterns."""
+"""Resolves the shell-style patterns in `parallelize`'s arguments, for convert.py.
+
+Patterns with shardings and a model's names go in, and a sharding for each matched name comes out. A
+pattern that matches nothing is an error that suggests similar names.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from distfuse.ir.placement import Sharding
 def matched(
     patterns: Mapping[str, Sharding], names: Collection[str], kind: str
 ) -> dict[str, Sharding]:
-    """The first pattern that fits a name wins. `*` spans dots."""
+    """Returns the sharding of each name that a pattern fits. The first wins, and `*` spans dots."""
     found: dict[str, Sharding] = {}
     for pattern, sharding in patterns.items():
         if not isinstance(pattern, str) or not isinstance(sharding, Sharding):
@@ -39,7 +43,10 @@ def check_axes(what: str, shape: Collection[int], sharding: Sharding) -> None:
 
 
 def _nearest(pattern: str, names: Collection[str]) -> list[str]:
-    """Layers count as one, and a pattern that starts with `*` is compared with the names' ends."""
+    """Returns the names most like the pattern, with layer numbers replaced by `*`.
+
+    A pattern that starts with `*` is compared with the names' ends.
+    """
     general = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in names)
 
     def likeness(name: str) -> float:

@@ -1,4 +1,8 @@
-"""What the ranks of a parallelised model must have in common, for their replicas to be equal."""
+"""Keeps replicated values equal on the ranks of a parallelised model.
+
+The compiled program assumes that they are. So initial weights and generator states are broadcast
+from the first rank, and runner.py checks the plain tensors that a script passes or adds.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from distfuse.runtime.jit import rng
 
 
 def from_first_rank(x: Tensor, mesh: Mesh, what: str) -> Tensor:
-    """It travels on the rank's own device, so that a GPU job needs no Gloo connections."""
+    """Returns the first rank's `x`. It is sent from the rank's device, so GPU jobs need no Gloo."""
     communicator = Communicator.instance()
     (group,) = communicator.groups([mesh.ranks], communicator.device)
     copy = x.detach().to(communicator.device, memory_format=torch.contiguous_format, copy=True)
@@ -24,7 +28,7 @@ def from_first_rank(x: Tensor, mesh: Mesh, what: str) -> Tensor:
 
 
 def check_whole(tensors: Sequence[Tensor], mesh: Mesh) -> None:
-    """Scripts written for DDP pass each rank's own batch."""
+    """Refuses plain arguments that differ between ranks, as those of a script for DDP would."""
     if (k := _first_unequal(tensors, mesh, "arguments")) is not None:
         raise ArgumentError(
             f"The ranks passed different values for a tensor of shape {list(tensors[k].shape)}. A "
@@ -34,7 +38,7 @@ def check_whole(tensors: Sequence[Tensor], mesh: Mesh) -> None:
 
 
 def check_added(parameters: Mapping[str, Tensor], mesh: Mesh) -> None:
-    """Of those that `parallelize` did not see, each rank has made its own."""
+    """Refuses parameters that were added after `parallelize` and differ between the ranks."""
     if (k := _first_unequal([*parameters.values()], mesh, "added parameters")) is not None:
         raise ArgumentError(
             f"The ranks have different values for {[*parameters][k]}, which was added after "
@@ -43,7 +47,7 @@ def check_added(parameters: Mapping[str, Tensor], mesh: Mesh) -> None:
 
 
 def _first_unequal(tensors: Sequence[Tensor], mesh: Mesh, kind: str) -> int | None:
-    """Every rank gets the same answer."""
+    """Returns, on every rank, the position of the first tensor that differs on any, or None."""
     what = f"the check that the ranks' {kind} are equal"
     differs = torch.zeros(len(tensors), device=Communicator.instance().device)
     for k, x in enumerate(x.detach().cpu() for x in tensors):
@@ -58,7 +62,11 @@ def _first_unequal(tensors: Sequence[Tensor], mesh: Mesh, kind: str) -> int | No
 
 @contextlib.contextmanager
 def drawing_as_first_rank(mesh: Mesh, device: torch.device) -> Iterator[None]:
-    """The draws are those of one process. Ranks that were seeded alike, or apart, stay so."""
+    """Makes every rank draw the first rank's random numbers inside the context.
+
+    Afterwards, ranks that were seeded like the first are still in step with it, and the others get
+    their own state back.
+    """
     with contextlib.ExitStack() as afterwards:
         for g in dict.fromkeys(map(rng.default, (device, torch.device("cpu")))):
             own = g.get_state()

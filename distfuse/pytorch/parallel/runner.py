@@ -1,4 +1,9 @@
-"""Takes over the `forward` of a parallelised model, and of any part of it that is called alone."""
+"""Takes over the `forward` of a parallelised model, and of any submodule that is called alone.
+
+convert.py installs one `Runner` for each model. On each call it builds a key from the arguments'
+specs, the autograd and autocast modes and the modules' attributes, finds or makes the trace for
+that key (capture.py), and runs it. It also provides `model.explain` and `model.no_sync`.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +44,10 @@ class Runner:
         self.is_tracing = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has no captures. It is made before its model, which refers to it."""
+        """Copies the runner without its traces.
+
+        The empty object comes first and its state later, because the model refers back to it.
+        """
         return object.__new__, (Runner,), (self._model, self._annotations, self._sync.dtype)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -54,14 +62,14 @@ class Runner:
         vars(self._model).update(explain=self.explain, no_sync=self.no_sync)
 
     def explain(self) -> str:
-        """The plan of the latest call, and of its backward pass once that has run."""
+        """Returns the plan of the latest call, and of its backward pass once that has run."""
         if self._latest is None:
             raise DistfuseError("explain: call the model first, since a plan depends on shapes.")
         return self._latest.explain()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Ranks keep their gradients apart. The next backward pass outside it sums them all."""
+        """Defers the sum of gradients over the ranks to the next backward pass outside it."""
         before, self._sync.deferring = self._sync.deferring, True
         try:
             yield
@@ -119,7 +127,7 @@ class Runner:
 
 
 class ParallelForward:
-    """Stands in for a module's `forward`, whose signature `inspect` still finds."""
+    """Replaces a module's `forward`. `inspect` still finds the original signature."""
 
     def __init__(self, runner: Runner, forward: Callable[..., Any]) -> None:
         self._runner, self.__wrapped__ = runner, forward
@@ -131,7 +139,7 @@ class ParallelForward:
 
 
 class ParallelGenerate:
-    """Stands in for `generate`, between whose calls of `forward` all ranks must pick one token."""
+    """Replaces `generate`, so that all ranks sample the same token between calls of `forward`."""
 
     def __init__(self, runner: Runner, generate: Callable[..., Any]) -> None:
         self._runner, self.__wrapped__ = runner, generate

@@ -1,7 +1,8 @@
-"""Takes the tensors out of nested values, and puts others in their place.
+"""Flattens a nested value into its tensors and a `TreeDef`, and rebuilds it around other tensors.
 
-Unlike a pytree it reaches into any object that could be copied, such as a key-value cache. The
-pickles are only ever ones that this process has just made.
+runner.py and capture.py use it on a model's arguments and results. Unlike a pytree, it reaches into
+any object that can be pickled, such as a key-value cache. It only ever loads pickles that this
+process has just made.
 """
 
 from __future__ import annotations
@@ -22,10 +23,10 @@ _SHARED = (torch.nn.Module, FunctionType, MethodType, type)
 
 
 class TreeDef(NamedTuple):
-    """Equal for values that differ in their tensors alone."""
+    """The structure of a value. It is equal for values that differ in their tensors alone."""
 
     pickled: bytes
-    shared: tuple[object, ...]  # what is not copied
+    shared: tuple[object, ...]  # modules, functions and classes, which are kept by reference
 
     def unflatten(self, tensors: Sequence[Any]) -> Any:
         shared = self.shared
@@ -64,14 +65,14 @@ def flatten(value: object) -> tuple[TreeDef, list[Any]]:
 
 
 def contents(x: object) -> list[Any] | dict[Any, Any] | None:
-    """What a callee could change of an argument, other than tensors' data."""
+    """Returns the list or dictionary through which a callee could change an argument, if any."""
     if isinstance(x, list | dict):
         return x
     return None if isinstance(x, _TENSORS) or callable(x) else getattr(x, "__dict__", None)
 
 
 def differs(value: object, structure: TreeDef, tensors: Sequence[Any]) -> bool:
-    """From what `flatten` made of it earlier."""
+    """Returns whether the value has changed since `flatten` gave this structure and tensors."""
     now, held = flatten(value)
     return now != structure or [*map(id, held)] != [*map(id, tensors)]
 

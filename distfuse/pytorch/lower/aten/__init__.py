@@ -1,4 +1,16 @@
-"""ATen's operators as functions over primitives, with PyTorch's semantics."""
+"""The lowering rules, which express ATen's operators in IR ops with PyTorch's semantics.
+
+A rule takes the `Lowering` builder and the operator's arguments, with IR values for tensors, and
+returns the result, or `NotImplemented` to ask for a fallback op. Importing this package fills
+`RULES` (lowering.py), in which graphs.py looks up each node.
+
+- pointwise.py: elementwise operators, casts and factories.
+- reductions.py: reductions, scans and matmuls.
+- shapes.py: views, slices, concatenation and padding.
+- indexing.py: gathers, scatters and embeddings.
+- collectives.py: the collectives that DTensor leaves in a graph.
+- marked.py: the custom operators of fx/markers.py, gradient reductions, assertions and writes.
+"""
 
 from distfuse.pytorch.lower.aten import collectives, indexing, marked, pointwise, reductions, shapes
 

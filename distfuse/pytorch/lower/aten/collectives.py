@@ -1,4 +1,9 @@
-"""PyTorch's functional collectives, which DTensor leaves in a graph, as ours."""
+"""Lowering rules for the functional collectives that DTensor leaves in a compiled graph.
+
+Each becomes the IR's collective on a one-axis mesh of its process group, so that the planner
+schedules it with the kernels. `parallelize` does not come through here: mesh/ derives its
+collectives from shardings.
+"""
 
 from __future__ import annotations
 
@@ -76,5 +81,8 @@ def _moved(b: Lowering, x: Value, source: int, target: int) -> Value:
 
 @lowers(functional.wait_tensor.default)
 def wait(b: Lowering, x: Value) -> Any:
-    """The host program awaits what it started. An argument may have been started elsewhere."""
+    """Drops the wait for a collective of this graph, since the host program places its own.
+
+    The wait for an argument stays, since its collective was started elsewhere.
+    """
     return NotImplemented if b.node.all_input_nodes[0].op == "placeholder" else x

@@ -1,4 +1,8 @@
-"""Operators that take positions from tensors. A position out of range is an error."""
+"""Lowering rules for operators that take indices from tensors.
+
+They become the IR's gather and scatter. As in eager, an index out of range is an error, so each
+rule also adds an assertion.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,12 @@ def _checked(b: Lowering, index: Value, extent: Int, *, wraps: bool = False) -> 
 
 @dataclass(frozen=True)
 class _Table:
-    """A tensor seen as rows: its indexed axes come first, and count as one."""
+    """Reduces advanced indexing to a gather or scatter of whole rows of a table.
+
+    The indexed axes `dims` of `x` are moved to the front and flattened into one, and their indices
+    are combined into one row number. For x of [A, B, C], `x[i, :, j]` reads the rows `i * C + j` of
+    a table of [A * C, B].
+    """
 
     b: Lowering
     x: Value
@@ -56,12 +65,16 @@ class _Table:
 
     @property
     def _shape(self) -> Shape:
-        """Of the chosen rows."""
+        """The shape of the selected rows, with the index's axes first."""
         return (*self.rows.shape, *pick(self.x.shape, self._rest))
 
     @property
     def _placement(self) -> Dims:
-        """The index's axes replace neighbouring axes in place, and otherwise stay in front."""
+        """The permutation from `_shape` to PyTorch's result.
+
+        If the indexed axes are adjacent, the index's axes take their place. Otherwise they stay in
+        front.
+        """
         count, first = self.rows.ndim, self.dims[0]
         ahead = first if self.dims[-1] - first < len(self.dims) else 0
         axes = range(len(self._shape))
@@ -72,7 +85,7 @@ class _Table:
         moved = b.add(Permute(self.dims + self._rest), self.x)
         table = b.add(Reshape((product(pick(self.x.shape, self.dims)), *rest)), moved)
         index = b.add(Reshape((product(self.rows.shape),)), self.rows)
-        index = b.copy_in(index, (0,)) if stored else index  # or its broadcast would be
+        index = b.copy_in(index, (0,)) if stored else index  # Or its broadcast is stored.
         return table, compose.broadcast_to(b, index, (*index.shape, *rest), (0,))
 
     def read(self) -> Value:
@@ -90,14 +103,14 @@ class _Table:
 
 
 def _are_positions(indices: Sequence[Value | None]) -> bool:
-    """Rather than masks."""
+    """Returns whether all indices are integers, and none is a mask."""
     return all(
         i.dtype.category is Category.INTEGER and i.dtype is not DType.u8 for i in indices if i
     )
 
 
 def _may_scatter() -> bool:
-    """Ours adds in no fixed order."""
+    """The IR's scatter adds in no fixed order, so deterministic mode needs PyTorch's."""
     return not torch.are_deterministic_algorithms_enabled()
 
 

@@ -1,4 +1,8 @@
-"""Our own markers, assertions, and writes to inputs."""
+"""Lowering rules for what tracing adds to a model's own operators.
+
+These are the custom operators of fx/markers.py, the gradient reductions that autograd/gradients.py
+appends, assertions, and the writes to inputs that functionalisation leaves at the end of a graph.
+"""
 
 from __future__ import annotations
 
@@ -40,6 +44,7 @@ def assertion(b: Lowering, condition: Value, message: str) -> list[Value]:
 
 @lowers(markers.ANNOTATE)
 def annotate(b: Lowering, x: Value, number: int) -> Value:
+    """Emits the annotation's IR op, such as the `Reshard` that becomes FSDP's all-gather."""
     spec = markers.spec_of(number)
     b.origin = spec.origin
     return b.add(spec.op, x)
@@ -47,7 +52,7 @@ def annotate(b: Lowering, x: Value, number: int) -> Value:
 
 @lowers(markers.GENERATOR)
 def generator(b: Lowering, count: int, **options: Any) -> list[Value]:
-    """All ranks agree on it, since the backward pass may draw an element on another rank."""
+    """Replicates the seed and offset, since the backward pass may redraw on another rank."""
     state = [b.input(Input(position, TensorType(DType.i64, ()))) for position in (SEED, OFFSET)]
     return [b.add(Reshard(_replicated(b, 0)), x) for x in state] if b.meshes else state
 
@@ -64,7 +69,11 @@ def reduce_gradient(
     sum_dtype: torch.dtype | None,
     *reshards: Sharding | None,
 ) -> Value:
-    """A gradient, moved to each sharding in turn. Without any, its sum over the ranks waits."""
+    """Adds up a gradient's parts in `sum_dtype`, and reshards the total to each sharding in turn.
+
+    The first reshard is what sums over the ranks. With none, as under `no_sync`, the result stays a
+    partial sum. A sharding of None means replicated.
+    """
     terms = [_terms(b, x, DType(sum_dtype)) if sum_dtype else x for x in addends]
     total = b.add(fn.ADD, *terms) if terms[1:] else terms[0]
     for sharding in reshards if b.meshes else ():
@@ -80,7 +89,11 @@ lowers(reduce_gradient)(reduce_gradient)
 
 
 def _terms(b: Lowering, gradient: Value, dtype: DType) -> Value:
-    """Reaches back past casts and linear steps, any of which might have completed the sum."""
+    """Returns the gradient in `dtype`, cast before its sum over the ranks.
+
+    The cast is pushed up past other casts and linear ops, since sharding propagation might complete
+    the sum at any of them.
+    """
 
     @functools.cache
     def terms(x: Value) -> Value:

@@ -1,4 +1,8 @@
-"""Elementwise operators, casts and factories."""
+"""Lowering rules for elementwise operators, casts and factories.
+
+PyTorch's type promotion is not restated here: a rule takes its result's dtype from the traced node
+(`Lowering.dtype`), and converts the operands to it.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ _ROOTS = {0.5: fn.SQRT, -0.5: fn.RSQRT, -1: fn.RECIPROCAL}
 
 
 def _arithmetic(function: Function, b: Lowering, *operands: Operand) -> Value:
-    """In the type of the result."""
+    """Applies the function after converting the operands to the result's type."""
     return b.rounded(compose.apply(b, function, *(b.operand(x, b.dtype) for x in operands)))
 
 
@@ -138,14 +142,14 @@ def where(b: Lowering, condition: Value, x: Operand, y: Operand) -> Value:
 
 @lowers(aten._to_copy, prims.convert_element_type)
 def convert(b: Lowering, x: Value, *args: Any, **options: Any) -> Any:
-    if b.dtype is DType.f8e4m3:  # our cast saturates
+    if b.dtype is DType.f8e4m3:  # The IR's cast saturates, unlike PyTorch's.
         return NotImplemented
     return clone(b, x) if b.dtype is x.dtype else compose.cast(b, x, b.dtype)
 
 
 @lowers(aten.clone, aten.lift_fresh_copy)
 def clone(b: Lowering, x: Value, **options: Any) -> Value:
-    """One that changes the layout is usually there for the views that follow."""
+    """Copies only if the layout changes, which the views that follow usually rely on."""
     source, result = example(b.node.all_input_nodes[0]), example(b.node)
     return x if order_of(source) == order_of(result) else b.copy_in(x, order_of(result))
 

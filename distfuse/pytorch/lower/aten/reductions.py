@@ -1,4 +1,8 @@
-"""Reductions and matrix products."""
+"""Lowering rules for reductions, `cumsum` and matmuls.
+
+Normalisations and softmax arrive here already decomposed (fx/decompositions.py). Whether a matmul
+runs in a generated kernel or in PyTorch is decided later, by the planner.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 
 def _axes(x: Value, dim: Axes) -> Dims:
-    """None, and an empty list, mean all of them."""
+    """Returns the axes to reduce, in order. None and an empty list both mean all of them."""
     dims = [dim] if isinstance(dim, int) else dim
     return tuple(sorted(d % x.ndim for d in dims)) if dims and x.ndim else tuple(range(x.ndim))
 

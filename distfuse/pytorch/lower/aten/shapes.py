@@ -1,4 +1,8 @@
-"""Views, and operators that only move elements."""
+"""Lowering rules for views, and for operators that only move elements.
+
+They become the IR's `Reshape`, `Permute`, `Slice`, `Broadcast` and `Cat`. Most take their result's
+shape from the traced node (`Lowering.shape`) instead of from their arguments.
+"""
 
 from __future__ import annotations
 
@@ -87,7 +91,10 @@ def cat(b: Lowering, tensors: Sequence[Value], dim: int = 0) -> Value:
 
 
 def _stacks(b: Lowering, shapes: Sequence[Shape]) -> bool:
-    """Equal parts get an axis of their own, so that a packed qkv can be sharded within each."""
+    """Returns whether a split or cat should go through a new axis that numbers its equal parts.
+
+    On a mesh, that lets a packed qkv be sharded within each part (fx/packed_qkv.py).
+    """
     return bool(b.meshes) and len(set(shapes)) == 1
 
 
@@ -159,7 +166,7 @@ def _with_axis(shape: Shape, dim: int, extent: Int) -> Shape:
 
 
 def _clamped(position: Int | None, extent: Int) -> Int:
-    """As Python reads a slice's start."""
+    """Resolves a slice's start as Python does: negative from the end, and within the extent."""
     if position is None:
         return 0
     if less(position, 0):
