@@ -1,4 +1,9 @@
-"""The order of axes in which each value is best laid out and read."""
+"""Propagates the memory order of axes from a graph's inputs to its other values.
+
+A result follows its operands, so that a kernel reads and writes in the same order: the sum of two
+channels-last tensors is channels-last. `layouts` gives buffers these orders, and `split_reductions`
+uses them to tell a reduction of rows from one of columns.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +18,11 @@ from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.ir.ops.views import Permute, Slice
 from distfuse.ir.shapes import Dims
 
-Order: TypeAlias = Dims | None  # slowest axis first; None where nothing speaks for any
+Order: TypeAlias = Dims | None  # slowest axis first; None if there is no preference
 
 
 def orders_of(node: Node, known: Mapping[Value, Order]) -> dict[Value, Order]:
-    """Results follow their operands, so that a kernel reads and writes in one order."""
+    """Returns the orders of the node's results, given the `known` orders of its operands."""
     op, result = node.op, node.results[0]
     if isinstance(op, Opaque):
         return {value: op.result_order(k, value.ndim) for k, value in enumerate(node.results)}

@@ -1,6 +1,8 @@
-"""Orders a host program so that work runs while communications are in flight.
+"""Reorders a rank's host IR so that compute runs while communication is in flight.
 
-No communication passes another, so all ranks still start them in one order.
+The planner emits each communication as a start that is followed at once by its wait. `overlapped`
+sinks the waits and hoists the starts. `pipelined` builds the software-pipelined loop for a
+`ForEachChunk`. No communication passes another, so all ranks still start them in the same order.
 """
 
 from __future__ import annotations
@@ -14,25 +16,24 @@ from distfuse.ir.ops.chunks import ForEachChunk
 from distfuse.ir.ops.copies import Update
 from distfuse.planner import host_ir as h
 
-_IN_FLIGHT = 3  # each keeps its operands alive
+_MAX_IN_FLIGHT = 3  # Each one keeps its operands' buffers alive.
 _STREAMS = 2
 
 
 def overlapped(steps: Sequence[h.Step]) -> list[h.Step]:
-    return _started_early(_awaited_late(steps))
+    return _hoist_starts(_sink_waits(steps))
 
 
-def _awaited_late(steps: Sequence[h.Step]) -> list[h.Step]:
+def _sink_waits(steps: Sequence[h.Step]) -> list[h.Step]:
+    """Delays each wait until its result is used, a barrier comes, or too many are in flight."""
     result: list[h.Step] = []
     waits: list[h.Wait] = []
     for step in steps:
         if isinstance(step, h.Wait):
             waits.append(step)
             continue
-        used, is_full = (
-            set(h.touched(step)),
-            isinstance(step, h.Communicate) and len(waits) >= _IN_FLIGHT,
-        )
+        used = set(h.touched(step))
+        is_full = isinstance(step, h.Communicate) and len(waits) >= _MAX_IN_FLIGHT
         due = [
             wait
             for k, wait in enumerate(waits)
@@ -43,10 +44,11 @@ def _awaited_late(steps: Sequence[h.Step]) -> list[h.Step]:
     return [*result, *waits]
 
 
-def _started_early(steps: Sequence[h.Step]) -> list[h.Step]:
-    """A start moves up to the one before it or the last wait, with the kernels that it needs.
+def _hoist_starts(steps: Sequence[h.Step]) -> list[h.Step]:
+    """Moves each start up, together with the kernels that produce its operands.
 
-    So the next layer's weights are gathered while this one's are in use, but no sooner.
+    It stops at the previous start or wait, at a barrier, or at a library call that it depends on.
+    So the next layer's weights are gathered while this layer's are in use, but no sooner.
     """
     result: list[h.Step] = []
     for step in steps:
@@ -76,14 +78,18 @@ def _written(step: h.Step) -> Sequence[Value]:
 
 
 def _is_barrier(step: h.Step) -> bool:
-    """Whether it changes streams, or writes to an argument, which a collective may be reading."""
+    """Whether the step changes streams, or writes an argument that a collective may be reading."""
     if isinstance(step, h.Launch):
         return any(isinstance(value.node.op, Update) for value in step.segment.outputs)
     return isinstance(step, h.GetStream | h.SetStream | h.Synchronise | h.ChunkLoop)
 
 
 def pipelined(node: Node, body: Sequence[h.Step], shared: Set[Value]) -> Iterator[h.Step]:
-    """The loop that runs each phase of each chunk at its tick. Chunks take the streams in turn."""
+    """Yields the loop for a `ForEachChunk` node, whose body has been planned as `body`.
+
+    The body is cut into phases at its communications, and chunk c runs phase p at tick c + p.
+    Successive chunks alternate between two streams. All values but the `shared` ones are per chunk.
+    """
     op = node.op
     assert isinstance(op, ForEachChunk)
     phases: dict[int, list[h.Step]] = defaultdict(list)
@@ -93,10 +99,8 @@ def pipelined(node: Node, body: Sequence[h.Step], shared: Set[Value]) -> Iterato
         if isinstance(step, h.Communicate):
             del upcoming[0]
     first, last = min(phases, default=0), max(phases, default=0)
-    tick, stream = (
-        Symbol("tick", 0, op.count - 1 + last - first),
-        h.SetStream(op.index.expr % _STREAMS),
-    )
+    tick = Symbol("tick", 0, op.count - 1 + last - first)
+    stream = h.SetStream(op.index.expr % _STREAMS)
     branches = (h.Branch(op.index, tick.expr + first - p, (stream, *phases[p])) for p in phases)
     private = frozenset(value for step in body for value in h.touched(step)) - shared
     yield from (h.GetStream(), h.Synchronise(1, 0))

@@ -1,4 +1,15 @@
-"""The host IR: what one rank does in one call. Its variables are the graph's values."""
+"""The host IR: the steps that one rank's CPU takes in one call.
+
+The planner emits a `Program`, and `runtime.executor` compiles it to a Python function. Its
+variables are the values of the rank's graph. `inspect.report` prints it:
+
+    %0: f32[8, 8] = argument 0
+    %1: f32[8, 8] = Linear(%0, %0)
+    %2: f32[8, 8] = Allocate[strides=[8, 1]]
+    %2: f32[8, 8] = Launch[pointwise_tanh](%1)
+    Free(%1)
+    return %2
+"""
 
 from __future__ import annotations
 
@@ -25,7 +36,7 @@ class Allocate:
 
 @dataclass(frozen=True, slots=True)
 class Alias:
-    """A strided view, which keeps the buffer of `base` alive."""
+    """Defines `value` as a strided view, which keeps the buffer of `base` alive."""
 
     value: Value
     base: Value
@@ -39,7 +50,7 @@ class Free:
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """Fills the segment's outputs, which are allocated."""
+    """Launches a generated kernel, which fills the segment's already allocated outputs."""
 
     segment: Segment
     kernel: GeneratedKernel
@@ -47,18 +58,18 @@ class Launch:
 
 @dataclass(frozen=True, slots=True)
 class LibraryCall:
-    """A library call. Later steps rely on the `layouts` of its results."""
+    """Calls PyTorch. Later steps rely on the results having these `layouts`."""
 
     node: Node
     layouts: tuple[Layout, ...]
-    allocates: bool = True  # or else its result has a buffer already
+    allocates: bool = True  # If not, it writes into a buffer that an earlier step has defined.
 
 
 @dataclass(frozen=True, slots=True)
 class Communicate:
-    """Starts a collective, a coalesced group of them, or a batch of sends and receives.
+    """Starts a collective, a coalesced bucket of them, or a batch of sends and receives.
 
-    Its operands and its allocated results are busy until `Wait`.
+    Its results are already allocated. They and its operands are busy until the matching `Wait`.
     """
 
     node: Node
@@ -71,7 +82,7 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class GetStream:
-    """Names the caller's stream 0. Stream 1 is a side stream. On a CPU there are none."""
+    """Captures the caller's stream as stream 0. Stream 1 is a side stream. A CPU has neither."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +92,7 @@ class SetStream:
 
 @dataclass(frozen=True, slots=True)
 class Synchronise:
-    """One stream waits for the work that another has now. The host does not wait."""
+    """Makes one stream wait for the work queued on another so far. The host does not wait."""
 
     waiter: int
     awaited: int
@@ -89,7 +100,7 @@ class Synchronise:
 
 @dataclass(frozen=True, slots=True)
 class Branch:
-    """Runs its steps with `chunk` at `value`, if a chunk has that number."""
+    """One phase of a `ChunkLoop`. It runs its steps with `chunk` = `value`, if that is in range."""
 
     chunk: Symbol
     value: Int
@@ -98,7 +109,10 @@ class Branch:
 
 @dataclass(frozen=True, slots=True)
 class ChunkLoop:
-    """Each chunk has its own instance of the `private` variables."""
+    """A software-pipelined loop over chunks, which runs all its branches at each `tick`.
+
+    Each chunk has its own instance of the `private` variables.
+    """
 
     tick: Symbol
     branches: tuple[Branch, ...]
@@ -121,7 +135,7 @@ class Output:
     value: Value  # this rank's shard
     shape: Shape  # of the global tensor
     sharding: Sharding | None
-    is_residual: bool = False  # only a later program reads it
+    is_residual: bool = False  # whether only a later program reads it
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,15 +147,15 @@ class Program:
     notes: tuple[str, ...] = ()  # why overlaps were not applied, or inputs are copied
     donates_inputs: bool = False  # as its `CallingConvention` says
     free_layouts: frozenset[int] | None = None  # see `mesh.replicas`
-    made_contiguous: tuple[int, ...] = ()  # the positions of inputs that are, before the first step
+    made_contiguous: tuple[int, ...] = ()  # the positions of inputs to copy before the first step
 
     def written(self) -> Iterator[Step]:
-        """Each step once, those in loops included."""
+        """Yields each step of the program's text once, including the steps inside loops."""
         for step in self.steps:
             yield from step.steps if isinstance(step, ChunkLoop) else [step]
 
     def executed(self) -> Iterator[tuple[Step, int | None]]:
-        """The steps as they run, those in loops with their chunk."""
+        """Yields the steps with loops unrolled, each with its chunk, or None outside a loop."""
         for step in self.steps:
             if not isinstance(step, ChunkLoop):
                 yield step, None
@@ -153,7 +167,7 @@ class Program:
                     yield from ((inner, current(chunk)) for inner in branch.steps)
 
     def numbering(self) -> dict[Value, int]:
-        """A number for each variable, in the order in which they first appear."""
+        """Numbers the variables in the order in which they first appear."""
         values = [*self.inputs, *(value for step in self.written() for value in touched(step))]
         return {value: k for k, value in enumerate(dict.fromkeys(values))}
 
@@ -163,6 +177,7 @@ def count_of(index: Symbol) -> int:
 
 
 def touched(step: Step) -> Collection[Value]:
+    """Returns the variables that a step reads or writes."""
     match step:
         case Allocate(value) | Free(value):
             return (value,)

@@ -1,4 +1,8 @@
-"""The kernels of one plan. A model repeats its layers, so twin segments share the work on them."""
+"""Schedules and generates the kernels of one plan, through `codegen`.
+
+A model repeats its layers, so many segments are structurally equal. The work is done once for each
+`Segment.structural_hash`.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from distfuse.hardware import GpuSpec
 
 
 class Kernels:
-    """It must not outlive its plan, which alone has the guards that the first twin left."""
+    """A cache for one plan. It must not serve another, which would lack the guards of a hit."""
 
     def __init__(self, gpu: GpuSpec) -> None:
         self._gpu = gpu
@@ -21,8 +25,8 @@ class Kernels:
 
     def schedule(self, segment: Segment) -> Schedule:
         if known := self._schedules.get(segment.structural_hash):
-            twin, schedule = known
-            return schedule.renamed(dict(zip(twin.values, segment.values, strict=True)))
+            first, schedule = known
+            return schedule.renamed(dict(zip(first.values, segment.values, strict=True)))
         schedule = choose_schedule(segment, self._gpu)
         self._schedules[segment.structural_hash] = segment, schedule
         return schedule
@@ -30,7 +34,10 @@ class Kernels:
     def generate(
         self, segment: Segment, schedule: Schedule, *, follows: bool = False
     ) -> GeneratedKernel:
-        """A twin gets the first one's kernel, whose schedule names that one's values."""
+        """Equal segments get the same kernel, whose schedule names the first one's values.
+
+        `follows` says that the previous step launches a kernel too, which allows PDL.
+        """
         key = segment.structural_hash, follows
         if (kernel := self._generated.get(key)) is None:
             kernel = self._generated[key] = generate(segment, self._gpu, schedule, follows=follows)

@@ -1,7 +1,9 @@
-"""Decides how each value would lie in memory, and which values must be there.
+"""Layout assignment: decides which values can be stored, with what strides, and which must be.
 
-Library calls, collectives and the caller need whole tensors. Each gets a strided view of a buffer
-where its operand is one, and otherwise a copy, which then fuses with whatever computes it.
+It takes a rank's graph after the passes, and gives the segmenter that graph with some copies added,
+and a `MemoryPlan`. Library calls, collectives and the caller need their tensors in memory. Each
+gets a strided view of a buffer if its operand is one that it accepts. Otherwise it gets a copy,
+which then fuses with whatever computes the operand.
 """
 
 from __future__ import annotations
@@ -31,15 +33,17 @@ from distfuse.ir.shapes import Dims, Layout
 from distfuse.ir.simplify import is_empty
 from distfuse.ir.tensor_type import TensorType
 from distfuse.planner.axis_orders import Order, orders_of
-from distfuse.planner.recompute import MAX_DIVISIONS, Recipes, must_materialise
+from distfuse.planner.recompute import MAX_DIVISIONS, Recomputation, must_materialise
 
 
 @dataclass
 class MemoryPlan:
-    # Numbers have no entry, and nor have values so cheap that each reader computes them again.
+    # The layout that each value has if the segmenter stores it. There is no entry for a number,
+    # or for a value so cheap that each reader recomputes it.
     storage: dict[Value, Storage] = field(default_factory=dict)
-    views: dict[Value, Strided] = field(default_factory=dict)  # needed outside of kernels
-    # In a loop's body, each buffer that is all of an output, with that output's position.
+    # The values that are needed outside kernels, each as a view of a buffer that must be stored.
+    views: dict[Value, Strided] = field(default_factory=dict)
+    # In a loop's body, the buffers that are written straight into a result, with its position.
     loop_outputs: dict[Value, int] = field(default_factory=dict)
 
 
@@ -50,28 +54,33 @@ def lay_out(
     in_loop: bool = False,
     align_matmuls: bool = False,
 ) -> tuple[Graph, MemoryPlan]:
-    """The graph with the copies that it needs. Slots are contiguous buffers that exist already.
+    """Returns the graph with the copies that it needs, and its memory plan.
 
-    If it `align_matmuls`, our own kernels can read the operands of every 16-bit matrix product.
+    If the graph is a loop's body (`in_loop`), its outputs go into contiguous buffers that already
+    exist. With `align_matmuls`, the operands of every 16-bit matmul are made readable by our own
+    kernels.
     """
-    rewrite = _Rewrite(graph, align_matmuls)
+    assignment = _LayoutAssignment(graph, align_matmuls)
     for node in graph.nodes:
-        rewrite.add_node(node)
+        assignment.add_node(node)
     outputs = tuple(
-        rewrite.slot(x) if in_loop else rewrite.output(x, convention.output_layout(k))
+        assignment.loop_output(x) if in_loop else assignment.output(x, convention.output_layout(k))
         for k, x in enumerate(graph.outputs)
     )
-    return Graph(graph.inputs, (*rewrite.nodes, *rewrite.updates), outputs), rewrite.memory
+    return Graph(graph.inputs, (*assignment.nodes, *assignment.updates), outputs), assignment.memory
 
 
 def overwritten_by(value: Value) -> Value | None:
-    """The operand whose buffer this result takes over."""
+    """Returns the operand whose buffer this result is written into, if there is one."""
     node, k = value.node, value.node.results.index(value)
     return node.args[k] if isinstance(node.op, Opaque) and node.op.overwrites(k) else None
 
 
 def _needed_twice(graph: Graph) -> set[Value]:
-    """Values of which several rearrangements must be whole. One buffer can serve them all."""
+    """Returns the values that are needed in memory under several reshapes or permutations.
+
+    Storing such a value itself lets one buffer serve them all.
+    """
 
     def source(value: Value) -> Value:
         while isinstance(value.node.op, Reshape | Permute):
@@ -83,11 +92,17 @@ def _needed_twice(graph: Graph) -> set[Value]:
     return {x for x, count in needs.items() if count > 1 and isinstance(x.node.op, Pointwise)}
 
 
-class _Rewrite:
+class _LayoutAssignment:
+    """Visits the nodes in order, and decides the layout of each as it copies it.
+
+    This is not a rule for `ir.rewrite`, because the memory plan describes exactly these nodes: none
+    may be simplified, merged or dropped afterwards.
+    """
+
     def __init__(self, graph: Graph, align_matmuls: bool) -> None:
-        self.memory, self._aligns = MemoryPlan(), align_matmuls
+        self.memory, self._align_matmuls = MemoryPlan(), align_matmuls
         self.nodes: list[Node] = []
-        self.updates: list[Node] = []  # these go last, after all reads of the old values
+        self.updates: list[Node] = []  # These go last, after all reads of the old values.
         self._inputs = graph.inputs
         self._updated = {
             graph.inputs[n.op.position] for n in graph.nodes if isinstance(n.op, Update)
@@ -96,7 +111,7 @@ class _Rewrite:
         self._new = {value: value for value in graph.inputs}
         self._orders: dict[Value, Order] = {}
         self._numbers: set[Value] = set()  # computed from no tensor
-        self._recipes = Recipes(self.memory.storage)
+        self._recomputation = Recomputation(self.memory.storage)
         self._copies: dict[tuple[Value, Dims], Value] = {}
         self._padded: dict[Value, Value] = {}
         self._returned: set[Value] = set()
@@ -115,20 +130,24 @@ class _Rewrite:
         if isinstance(node.op, Opaque):
             args = [self._operand(node, k) for k in range(len(args))]
         types = [value.type for value in node.results]
-        if self._aligns and suits_tensor_cores(node):
+        if self._align_matmuls and suits_tensor_cores(node):
             laid_out = Node(node.op, args, node.origin, types)
             args[:2] = (self._aligned(laid_out, k) for k in range(2))
-        if args and self._needs_staging(node, args[0]):
+        if args and self._needs_cut_point(node, args[0]):
             args = [*self._add(Copy(), args, node.origin, [args[0].type]).results]
         added = self._add(node.op, args, node.origin, types, stored=node.results[0] in self._stored)
         self._new.update(zip(node.results, added.results))
 
-    def _needs_staging(self, node: Node, operand: Value) -> bool:
-        """A copy in between is a place to cut. It costs nothing if the segmenter need not."""
-        recipe = self._recipes.of(operand)
+    def _needs_cut_point(self, node: Node, operand: Value) -> bool:
+        """Whether to insert a copy of the operand, at which the segmenter can cut if it has to.
+
+        That is so if an update's value is recomputed from an updated input, or if a chain of
+        reshapes grows too long. Where the segmenter does not cut, the copy costs nothing.
+        """
+        cost = self._recomputation.cost_of(operand)
         if isinstance(node.op, Update):
-            return not self._updated.isdisjoint(recipe.sources)
-        return recipe.divisions >= MAX_DIVISIONS and divides_indices(node)
+            return not self._updated.isdisjoint(cost.sources)
+        return cost.divisions >= MAX_DIVISIONS and divides_indices(node)
 
     def output(self, original: Value, output_layout: OutputLayout) -> Value:
         value = self._new[original]
@@ -140,9 +159,8 @@ class _Rewrite:
         elif strided and strided.base in self._returned:
             strided = None
         if isinstance(output_layout, tuple):
-            order = (
-                tuple(range(value.ndim)) if is_empty(value) else output_layout
-            )  # or is elsewhere
+            # An output may also be empty because it lives on another mesh, with a different ndim.
+            order = tuple(range(value.ndim)) if is_empty(value) else output_layout
             strided = strided if strided and _is_all_of_a_buffer(value, strided, order) else None
         if strided is None or strided.base in self._updated:
             return self._copy(value, order, value.node.origin)
@@ -151,12 +169,12 @@ class _Rewrite:
         self.memory.views[value] = strided
         return value
 
-    def slot(self, original: Value) -> Value:
-        value, whole = self._new[original], self.memory.views
+    def loop_output(self, original: Value) -> Value:
+        value, views = self._new[original], self.memory.views
         strided = self._strided(value)
         buffer = strided and strided.base
         while buffer and (operand := overwritten_by(buffer)):
-            buffer = whole[operand].base
+            buffer = views[operand].base
         if (
             strided
             and buffer
@@ -165,13 +183,14 @@ class _Rewrite:
             and buffer not in self.memory.loop_outputs
             and (isinstance(op := buffer.node.op, Gemm) or not isinstance(op, Input | Library))
         ):
-            whole[value] = strided
+            views[value] = strided
         else:
             value = buffer = self._copy(value, tuple(range(value.ndim)), value.node.origin)
         self.memory.loop_outputs[buffer] = len(self.memory.loop_outputs)
         return value
 
     def _operand(self, node: Node, k: int) -> Value:
+        """Returns operand `k` of an opaque node, copied unless the op can use it in place."""
         op, value = node.op, self._new[node.args[k]]
         assert isinstance(op, Opaque)
         order, strided = op.operand_order(k, value.ndim), self._strided(value)
@@ -181,7 +200,7 @@ class _Rewrite:
             and op.accepts(k, value.shape, strided.layout)
         )
         overwrites = op.overwrites(k)
-        if strided and usable and (not overwrites or self._is_spare(node.args[k], strided)):
+        if strided and usable and (not overwrites or self._may_overwrite(node.args[k], strided)):
             self.memory.views[value] = strided
             return value
         if overwrites or (value, order) not in self._copies:
@@ -189,20 +208,20 @@ class _Rewrite:
             return copy if overwrites else self._copies.setdefault((value, order), copy)
         return self._copies[value, order]
 
-    def _aligned(self, product: Node, k: int) -> Value:
-        """The operand, or else a copy of it whose rows start on whole vectors."""
-        value = product.args[k]
-        if as_matrices(self.memory.storage, product, k):
+    def _aligned(self, matmul: Node, k: int) -> Value:
+        """Returns the operand, or if need be a copy of it whose rows are 16-byte aligned."""
+        value = matmul.args[k]
+        if as_matrices(self.memory.storage, matmul, k):
             return value
         if value in self._padded:
             return self._padded[value]
-        copy = self._padded[value] = self._copy(value, None, product.origin)
+        copy = self._padded[value] = self._copy(value, None, matmul.origin)
         padded = Layout.dense((*value.shape[:-1], ceildiv(value.shape[-1], VECTOR) * VECTOR))
         self.memory.storage[copy], self.memory.views[copy] = Storage(padded), Strided(copy, padded)
         return copy
 
-    def _is_spare(self, original: Value, strided: Strided) -> bool:
-        """Whether the buffer is ours, and only one operand ever reads it."""
+    def _may_overwrite(self, original: Value, strided: Strided) -> bool:
+        """Whether the buffer is not an argument's, and nothing but this operand reads it."""
         while len(self._users[original]) == 1 and original not in self._outputs:
             if self._new[original] is strided.base:
                 return strided.layout.offset == 0 and not isinstance(original.node.op, Input)
@@ -229,13 +248,12 @@ class _Rewrite:
         for value in node.results:
             on_numbers = isinstance(op, Pointwise) and self._numbers.issuperset(args)
             if isinstance(op, Update):
-                storage = self.memory.storage[value] = self.memory.storage[
-                    self._inputs[op.position]
-                ]
+                storage = self.memory.storage[self._inputs[op.position]]
+                self.memory.storage[value] = storage
                 self.memory.views[value] = Strided(value, storage.layout)
             elif isinstance(op, Constant) or (on_numbers and not isinstance(op, Copy)):
                 self._numbers.add(value)
-            elif stored or not self._recipes.adopt(node):
+            elif stored or not self._recomputation.try_recompute(node):
                 self.memory.storage[value] = Storage(Layout.dense(value.shape, self._orders[value]))
         return node
 

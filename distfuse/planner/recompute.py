@@ -1,4 +1,9 @@
-"""Which values are cheaper to compute again in each kernel that reads them than to store."""
+"""Decides which values are cheaper to recompute in each kernel that reads them than to store.
+
+`layouts` asks about each node in turn. Views and widening casts are recomputed, and so is a short
+pointwise chain that reads hardly more than its own result would take. `must_materialise` finds the
+exceptions, for which recomputing could change a result.
+"""
 
 from __future__ import annotations
 
@@ -14,60 +19,58 @@ from distfuse.ir.ops.pointwise import EQ, GE, GT, LE, LT, NE, Cast, Copy
 from distfuse.ir.ops.reduce import MAX, MIN, Reduce
 from distfuse.ir.ops.views import divides_indices
 
-MAX_DIVISIONS = 6  # views that divide indices, on one path through one kernel
+MAX_DIVISIONS = 6  # reshapes that merge axes, on one path through one kernel
 _MAX_OPS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
-    """What it takes to compute a value from stored ones."""
+class RecomputeCost:
+    """What it takes to compute a value from the stored values in `sources`."""
 
     sources: frozenset[Value] = frozenset()
     ops: int = 0  # counted once for each path
     divisions: int = 0
 
 
-class Recipes:
+class Recomputation:
     def __init__(self, stored: Container[Value]) -> None:
         self._stored = stored
-        self._recipes: dict[Value, Recipe] = {}
+        self._costs: dict[Value, RecomputeCost] = {}
         self._statistics: set[Value] = set()  # reductions, and what is computed from them alone
 
-    def of(self, value: Value) -> Recipe:
+    def cost_of(self, value: Value) -> RecomputeCost:
         return (
-            Recipe(frozenset([value]))
+            RecomputeCost(frozenset([value]))
             if value in self._stored
-            else self._recipes.get(value, Recipe())
+            else self._costs.get(value, RecomputeCost())
         )
 
-    def adopt(self, node: Node) -> bool:
-        """Whether its result is never stored."""
-        op, result, parts = node.op, node.results[0], [self.of(arg) for arg in node.args]
+    def try_recompute(self, node: Node) -> bool:
+        """Decides whether every reader recomputes the node's result, so that it is never stored."""
+        op, result, parts = node.op, node.results[0], [self.cost_of(arg) for arg in node.args]
         is_free = isinstance(op, Leaf) or _keeps_elements(node)
-        recipe = Recipe(
+        cost = RecomputeCost(
             frozenset().union(*(part.sources for part in parts)),
             sum(part.ops for part in parts) + (not is_free),
             max((part.divisions for part in parts), default=0) + divides_indices(node),
         )
         own = current(result.type.nbytes)
-        sizes = {source: current(source.type.nbytes) for source in recipe.sources}
+        sizes = {source: current(source.type.nbytes) for source in cost.sources}
         # What follows a reduction is small, and best computed once, in that reduction's kernel.
         follows = any(
             source in self._statistics and 2 * size >= own for source, size in sizes.items()
         )
-        # Its sources must take no more reading than it would, small ones aside.
-        is_cheap = (
-            recipe.ops <= _MAX_OPS and 0 < sum(sizes.values()) <= own * 9 // 8 and not follows
-        )
+        # Reading the sources may cost an eighth more than reading the result, to allow for a bias.
+        is_cheap = cost.ops <= _MAX_OPS and 0 < sum(sizes.values()) <= own * 9 // 8 and not follows
         if is_free or (is_cheap and isinstance(op, Pointwise) and not isinstance(op, Copy)):
-            self._recipes[result] = recipe
+            self._costs[result] = cost
         elif follows or isinstance(op, Reduce):
             self._statistics.add(result)
-        return result in self._recipes
+        return result in self._costs
 
 
 def must_materialise(graph: Graph) -> set[Value]:
-    """Floats that are compared, maybe with an element that was picked from them: `x == max(x)`.
+    """Returns the floats that may be compared with one of their own elements: `x == max(x)`.
 
     They must be computed once, since two kernels may round the same expression differently.
     """

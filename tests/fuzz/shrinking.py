@@ -62,7 +62,7 @@ def _simpler(case):
     yield from (replace(case, multiprocessors=None), replace(case, environment={}))
     yield replace(case, outputs=[replace(x, order=None) for x in case.outputs])
     for name, spec in case.named(TensorInput).items():
-        plain = {"strided": False, "static": False, "placed": None, "shares": None}
+        plain = {"strided": False, "static": False, "sharding": None, "shares": None}
         plain |= {} if spec.highs else {"kind": "normal"}
         yield from (_with(case, name, replace(spec, **{k: x})) for k, x in plain.items())
     yield from _with_smaller_sizes(case)

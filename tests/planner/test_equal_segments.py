@@ -1,4 +1,4 @@
-"""Segments of one form share a kernel, and those that only look alike do not."""
+"""Structurally equal segments share a kernel, and those that only look alike do not."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ def test_repeated_layers_share_their_kernel(device):
     assert [other.kernel is first.kernel for other in others] == [True] * 3
 
 
-def test_twins_share_a_schedule_but_not_how_they_start():
+def test_equal_segments_share_a_schedule_but_may_differ_in_pdl():
     inputs = [*torch.empty(3, 64, 64, device="meta")]
     steps = launches(define(lambda t, *xs: [t.sum(x, [1]) for x in xs], inputs), inputs)
     assert len({step.segment.structural_hash for step in steps}) == 1
@@ -86,7 +86,7 @@ def test_a_difference_in_an_input_keeps_segments_apart(device, changed):
     assert first.segment.structural_hash != second.segment.structural_hash
 
 
-def test_an_update_in_place_is_no_twin_of_one_into_another_input():
+def test_an_update_in_place_differs_from_one_into_another_input():
     with FusionDefinition() as fd:
         x, y, z = (fd.define_tensor([16, 16], True, DataType.Float) for _ in range(3))
         fd.add_output(fd.ops.neg(x), alias_input=x)

@@ -12,7 +12,7 @@ import distfuse as df
 INPUTS = [torch.empty(2048, 2048, device="meta")] * 2
 
 
-def product_of_row_split_matrices(ranks=4, name="tp"):
+def matmul_of_row_sharded_matrices(ranks=4, name="tp"):
     rows = df.DeviceMesh(range(ranks), [name]).sharding(name, None)
     with df.FusionDefinition() as fd:
         a, b = (fd.define_tensor([-1, -1], sharding=rows) for _ in range(2))
@@ -26,11 +26,11 @@ def product_of_row_split_matrices(ranks=4, name="tp"):
 def test_each_collective_has_its_size_its_cause_and_its_time(ranks, time):
     """The times are the latency, and the other ranks' shards at the link's rate."""
     line = rf"AllGather\[tp\].*16,777,216 bytes, for matmul at test_explain.py:\d+, {time}"
-    assert re.search(line, product_of_row_split_matrices(ranks).explain(INPUTS))
+    assert re.search(line, matmul_of_row_sharded_matrices(ranks).explain(INPUTS))
 
 
 def test_the_picture_joins_the_steps():
-    picture = product_of_row_split_matrices().explain(INPUTS, format="dot")
+    picture = matmul_of_row_sharded_matrices().explain(INPUTS, format="dot")
     labels = dict(re.findall(r'^ *(n\d+) \[label="(\w+ ?\d?)', picture, re.M))
     edges = {(labels[a], labels[b]) for a, b in re.findall(r"(n\d+) -> (n\d+)", picture)}
     assert edges == {
@@ -43,11 +43,11 @@ def test_the_picture_joins_the_steps():
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 def test_graphviz_draws_it_whatever_the_names():
-    picture = product_of_row_split_matrices(name='a"] \\').explain(INPUTS, format="dot")
+    picture = matmul_of_row_sharded_matrices(name='a"] \\').explain(INPUTS, format="dot")
     drawn = subprocess.run(["dot", "-Tsvg"], input=picture, text=True, capture_output=True)
     assert (drawn.returncode, drawn.stderr, drawn.stdout.count('class="node"')) == (0, "", 5)
 
 
 def test_an_unknown_format_is_refused():
     with pytest.raises(ValueError, match="'text', 'dot'"):
-        product_of_row_split_matrices().explain(INPUTS, format="png")
+        matmul_of_row_sharded_matrices().explain(INPUTS, format="png")

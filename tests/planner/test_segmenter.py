@@ -1,4 +1,4 @@
-"""Where graphs are cut, and what passes between the pieces."""
+"""Where the segmenter cuts a graph into kernels, and which tensors pass between them."""
 
 from unittest.mock import Mock
 
@@ -10,6 +10,7 @@ from distfuse import DataType
 from distfuse.codegen import elements
 from distfuse.codegen.domain import find_domain
 from distfuse.planner import host_ir
+from distfuse.planner.fusion import segmenter
 from distfuse.planner.inspect import report
 from tests.support import assert_matches, check, define, launches, program, work
 
@@ -22,6 +23,30 @@ def test_a_path_through_a_library_call_keeps_its_ends_apart(device):
         [x],
     )
     assert work(fd, [x]) == ["Launch", "Matmul", "Launch"]
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_the_example_in_the_segmenters_docstring(monkeypatch):
+    def function(ops, x, y, w):
+        a = x * y
+        return ops.matmul(a / ops.sum(a, [1], True), w) + a
+
+    def spy(self, *pair):
+        try_merge(self, *pair)
+        names = {"mul": "a", "Reduce": "s", "Copy": "c", "add": "out"}
+        groups = (" ".join(names[str(n.op).split("[")[0]] for n in g.nodes) for g in pair)
+        attempts.append((*groups, pair[0] not in self._groups))
+
+    attempts, try_merge = [], segmenter._Segmenter._try_merge
+    monkeypatch.setattr(segmenter._Segmenter, "_try_merge", spy)
+    inputs = [torch.empty(256, 256, device="meta")] * 3
+    assert work(define(function, inputs), inputs) == ["Launch", "Matmul", "Launch"]
+    assert attempts == [
+        ("s", "c", True),
+        ("a", "out", False),
+        ("a", "s c", True),
+        ("a s c", "out", False),
+    ]
 
 
 def test_crossing_siblings_do_not_merge_into_a_cycle(device):
@@ -132,14 +157,14 @@ def test_segment_set_is_a_boundary(device):
     assert work(fd, [x]) == ["Launch", "Launch"]
 
 
-def test_a_small_kernel_starts_early_and_still_reads_what_the_last_one_wrote(device):
+def test_a_small_kernel_uses_pdl_and_still_reads_what_the_last_one_wrote(device):
     def function(ops, x):
         return ops.sum(ops.segment_set(x * x), [0, 1])
 
     x = torch.randn(256, 1024, device=device)
     fd = check(function, lambda x: (x * x).sum(), [x])
     first, *later = (step.kernel.source.uses_pdl for step in launches(fd, [x]))
-    assert not first  # what runs before a program is not known
+    assert not first  # What runs before a program is not known.
     assert all(later) if device.type == "cpu" or is_hopper() else not any(later)
     inputs = [x * k for k in range(50 if device.type == "cuda" else 2)]
     for y, results in [(y, fd.execute([y])) for y in inputs]:

@@ -1,4 +1,8 @@
-"""Runs small, independent kernels as one: an optimiser's step takes few launches, not hundreds."""
+"""Horizontal fusion: consecutive pointwise kernels that are independent become one launch.
+
+An optimiser's step thus takes a few launches instead of hundreds. It takes the segmenter's output,
+chooses a schedule for each segment, and passes library calls and collectives through.
+"""
 
 from __future__ import annotations
 
@@ -13,34 +17,37 @@ from distfuse.ir.ops.copies import Snapshot, Update
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.simplify import is_empty
 
-Scheduled: TypeAlias = tuple[Segment, Schedule | None]  # None if it has no element to compute
+Scheduled: TypeAlias = tuple[
+    Segment, Schedule | None
+]  # The schedule is None if all outputs are empty.
 
-_MAX_NODES = 1024  # per kernel, so that several compile at once
+_MAX_NODES = 1024  # per kernel, so that a long run makes several that compile in parallel
 
 
 def fuse_horizontally(
     parts: Iterable[Segment | Node], choose: Callable[[Segment], Schedule]
 ) -> Iterator[Scheduled | Node]:
-    batch: list[tuple[Segment, Schedule]] = []
+    group: list[tuple[Segment, Schedule]] = []
     for part in parts:
         step = part if isinstance(part, Node) else _scheduled(part, choose)
-        member = None if isinstance(step, Node) else _as_member(*step)
-        if batch and not (member and _fits([segment for segment, _ in batch], member[0])):
-            yield _joined(batch)
-            batch = []
+        member = None if isinstance(step, Node) else _as_fusible(*step)
+        if group and not (member and _fits([segment for segment, _ in group], member[0])):
+            yield _fused(group)
+            group = []
         if member:
-            batch.append(member)
+            group.append(member)
         else:
             yield step
-    if batch:
-        yield _joined(batch)
+    if group:
+        yield _fused(group)
 
 
 def _scheduled(segment: Segment, choose: Callable[[Segment], Schedule]) -> Scheduled:
     return segment, None if all(map(is_empty, segment.outputs)) else choose(segment)
 
 
-def _as_member(segment: Segment, schedule: Schedule | None) -> tuple[Segment, Schedule] | None:
+def _as_fusible(segment: Segment, schedule: Schedule | None) -> tuple[Segment, Schedule] | None:
+    """Returns the pair if the kernel is pointwise and has no effect whose order matters."""
     in_order = (
         isinstance(op := value.node.op, Snapshot) or (isinstance(op, Update) and op.in_order)
         for value in segment.outputs
@@ -50,26 +57,29 @@ def _as_member(segment: Segment, schedule: Schedule | None) -> tuple[Segment, Sc
     return None
 
 
-def _fits(batch: Sequence[Segment], newcomer: Segment) -> bool:
-    members = [*batch, newcomer]
+def _fits(group: Sequence[Segment], newcomer: Segment) -> bool:
+    members = [*group, newcomer]
     return (
         sum(len(segment.nodes) for segment in members) <= _MAX_NODES
         and len({value for s in members for value in (*s.inputs, *s.outputs)}) <= MAX_PARAMETERS
-        and not any(_touches(newcomer, other) or _touches(other, newcomer) for other in batch)
+        and not any(
+            _reads_output_of(newcomer, other) or _reads_output_of(other, newcomer)
+            for other in group
+        )
     )
 
 
-def _touches(reader: Segment, writer: Segment) -> bool:
+def _reads_output_of(reader: Segment, writer: Segment) -> bool:
     def buffer(value: Value) -> object:
         return value.node.op.position if isinstance(value.node.op, Input | Update) else value
 
     return not set(map(buffer, reader.inputs)).isdisjoint(map(buffer, writer.outputs))
 
 
-def _joined(batch: Sequence[tuple[Segment, Schedule]]) -> Scheduled:
-    if len(batch) == 1:
-        return batch[0]
-    inputs = {value: storage for segment, _ in batch for value, storage in segment.inputs.items()}
-    outputs = {value: storage for segment, _ in batch for value, storage in segment.outputs.items()}
-    stages = tuple(stage for _, schedule in batch for stage in schedule.stages)
-    return Segment(inputs, outputs), Schedule("batch", stages, is_horizontal=True)
+def _fused(group: Sequence[tuple[Segment, Schedule]]) -> Scheduled:
+    if len(group) == 1:
+        return group[0]
+    inputs = {value: storage for segment, _ in group for value, storage in segment.inputs.items()}
+    outputs = {value: storage for segment, _ in group for value, storage in segment.outputs.items()}
+    stages = tuple(stage for _, schedule in group for stage in schedule.stages)
+    return Segment(inputs, outputs), Schedule("horizontal", stages, is_horizontal=True)

@@ -1,4 +1,32 @@
-"""Groups a graph's nodes into kernels, merging first whichever two save the most memory traffic."""
+"""The segmenter: groups a graph's nodes into segments, each of which becomes one kernel.
+
+It takes a graph with its `MemoryPlan`, and returns segments and opaque nodes in execution order.
+Each node whose result could be stored starts as a group of its own. The other nodes are cheap, and
+every group that reads one recomputes it. Merging is greedy. The candidates are a producer with its
+consumer, or two readers of one tensor, and the pair that saves the most memory traffic goes first.
+
+Take this graph, in which every matrix has B bytes:
+
+    a = x * y
+    s = sum(a, axis=1)
+    c = a / s             # cheap, so it joins the copy that stores it for the matmul
+    m = matmul(c, w)      # a library call
+    out = m + a
+
+The groups start as {a}, {s}, {c}, {m} and {out}. The candidates are tried in this order:
+
+1. {s} and {c} merge. They then read `a` once, and `s` is never stored, which saves just over B.
+2. {a} and {out} would save B, but are refused. The path a -> c -> m -> out leaves the merged
+   kernel and comes back to it, so the kernel would have to run both before and after the matmul.
+3. {a} and {s, c} merge, which saves the read of `a`. It is still written, because `out` needs it.
+4. {a, s, c} and {out} are refused, for the same cycle.
+
+The result is one kernel that writes `a` and `c`, the matmul, and a kernel for `out`.
+
+A merge is also refused if it crosses a `Boundary`, if it exceeds one of the limits below, or if no
+scheduler accepts the merged segment, as when a reduction needs all results of another one.
+Matmuls become candidates only after all other merges, and then only if the `MatmulPolicy` agrees.
+"""
 
 from __future__ import annotations
 
@@ -26,86 +54,94 @@ from distfuse.planner.layouts import MemoryPlan
 from distfuse.planner.recompute import MAX_DIVISIONS
 
 _MAX_NODES = 256  # per kernel, so that compiling takes time in proportion to the graph
-_MAX_ROUNDS = 4  # of reductions that wait for each other; each computes its operand afresh
-# A kernel's buffers all exist at once. So it joins only a few large ones from calls and
-# collectives, or for them, which could otherwise have come and gone in turn.
-_MAX_HELD, _LARGE_BYTES = 3, 4 << 20
+_MAX_ROUNDS = 4  # dependent reductions in a kernel; each of them computes its operand afresh
+# All of a kernel's buffers are alive at once. To keep peak memory near eager PyTorch's, a kernel
+# may read only a few large results of library calls and collectives, and write only a few for them.
+_MAX_LARGE_BUFFERS, _LARGE_BYTES = 3, 4 << 20
 _SIBLINGS = 4  # how many earlier readers of a tensor each reader is tried with
 
 
 def segment(
-    graph: Graph, memory: MemoryPlan, gpu: GpuSpec, choice: MatmulPolicy
+    graph: Graph, memory: MemoryPlan, gpu: GpuSpec, policy: MatmulPolicy
 ) -> list[Segment | Node]:
-    """The kernels, library calls and collectives, in an order that they can run in."""
-    return _Segmenter(graph, memory, gpu, choice).run()
+    """Returns the segments, library calls and collectives, in a valid execution order."""
+    return _Segmenter(graph, memory, gpu, policy).run()
 
 
 class _Group(Vertex):
+    """A set of nodes that will share a kernel, or one opaque node."""
+
     def __init__(self, position: int, nodes: list[Node], reads: set[Value], size: int) -> None:
         super().__init__(position)
         self.nodes, self.reads = nodes, reads
         self.size = size  # the most elements that it computes of one value
         self.values = {value for node in nodes for value in node.results}
         self.fusible = not isinstance(nodes[0].op, Opaque | Snapshot)
-        self.multiplies = False  # whether it has a matrix product that we could generate
-        self.segment: Segment | None = None  # if it was made by a merge, or of a product
-        self.neighbours: set[_Group] = set()  # those that merging with might save traffic
+        self.has_matmul = False  # whether it has a matmul that we could generate
+        self.segment: Segment | None = None  # set by a merge, or for a matmul that we generate
+        self.neighbours: set[_Group] = set()  # the candidates for a merge with it
 
 
 class _Segmenter:
     def __init__(
-        self, graph: Graph, memory: MemoryPlan, gpu: GpuSpec, choice: MatmulPolicy
+        self, graph: Graph, memory: MemoryPlan, gpu: GpuSpec, policy: MatmulPolicy
     ) -> None:
-        self._storage, self._gpu, self._choice = memory.storage, gpu, choice
+        self._storage, self._gpu, self._policy = memory.storage, gpu, policy
         self._required = {strided.base for strided in memory.views.values()}
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.results)]
-        self._rank = {value: k for k, value in enumerate(values)}
+        self._index = {value: k for k, value in enumerate(values)}
         self._bytes = {value: current(value.type.nbytes) for value in self._storage}
-        awaited = (v for v in self._storage if isinstance(v.node.op, Opaque))
+        from_calls = (v for v in self._storage if isinstance(v.node.op, Opaque))
         kept = {memory.views[v].base for v in graph.outputs}
-        passing = self._required.union(awaited) - kept
-        self._passing = {v for v in passing if self._bytes[v] >= _LARGE_BYTES}
+        temporaries = self._required.union(from_calls) - kept
+        self._large_temporaries = {v for v in temporaries if self._bytes[v] >= _LARGE_BYTES}
         self._readers: dict[Value, dict[_Group, None]] = defaultdict(dict)
         self._groups: set[_Group] = set()
-        self._offers: list[tuple[int, int, int, _Group, _Group]] = []
-        self._offer_count = itertools.count()
-        self._start(graph)
+        self._candidates: list[tuple[int, int, int, _Group, _Group]] = []
+        self._tiebreak = itertools.count()
+        self._make_groups(graph)
 
     def run(self) -> list[Segment | Node]:
         for group in in_order(self._groups):
-            self._offer(group, (g for g in group.neighbours if g.position < group.position))
-        self._merge_offered()
-        self._offer_products()
-        self._merge_offered()
+            self._queue(group, (g for g in group.neighbours if g.position < group.position))
+        self._merge_queued()
+        self._queue_matmuls()
+        self._merge_queued()
         return [
             g.segment or (g.nodes[0] if isinstance(g.nodes[0].op, Opaque) else self._segment(g, g))
             for g in in_order(self._groups)
         ]
 
-    def _merge_offered(self) -> None:
-        while self._offers:
-            pair = heapq.heappop(self._offers)[-2:]
+    def _merge_queued(self) -> None:
+        while self._candidates:
+            pair = heapq.heappop(self._candidates)[-2:]
             if self._groups.issuperset(pair):
                 self._try_merge(*in_order(pair))
 
-    def _offer_products(self) -> None:
-        """To their readers, last: a kernel that reduces has the first claim to pointwise work."""
+    def _queue_matmuls(self) -> None:
+        """Queues each matmul with its readers, to fuse them as its epilogue.
+
+        This comes last, because a kernel that reduces has the first claim to pointwise work.
+        """
         for group in in_order(self._groups):
-            if not self._choice.considers(group.nodes[0]):
+            if not self._policy.considers(group.nodes[0]):
                 continue
-            if not self._choice.may_join(alone := self._segment(group, group)):
+            if not self._policy.may_join(alone := self._segment(group, group)):
                 continue
-            group.multiplies = True
-            group.segment = alone if self._choice.wins_alone(alone) else None
+            group.has_matmul = True
+            group.segment = alone if self._policy.wins_alone(alone) else None
             group.neighbours = {g for g in self._readers[group.nodes[0].results[0]] if g.fusible}
             for reader in group.neighbours:
                 reader.neighbours.add(group)
-            self._offer(group, group.neighbours)
+            self._queue(group, group.neighbours)
 
-    def _start(self, graph: Graph) -> None:
-        """A group for each node whose result could be stored. The others join every reader."""
+    def _make_groups(self, graph: Graph) -> None:
+        """Makes a group for each node whose result could be stored, with its dependences.
+
+        A node that is recomputed gets no group. Its readers read its stored `sources` instead.
+        """
         sources = {value: {value} for value in graph.inputs}
-        homes: dict[Value, _Group] = {}
+        producer_group: dict[Value, _Group] = {}
         second_steps: dict[Shape, list[_Group]] = defaultdict(list)
         last_effect: _Group | None = None
         for position, node in enumerate(_needed(graph, self._required)):
@@ -118,12 +154,13 @@ class _Segmenter:
             self._groups.add(group)
             for value in reads & self._storage.keys():
                 related = list(itertools.islice(reversed(self._readers[value]), _SIBLINGS))
-                related = related if value.ndim else []  # sharing one number saves nothing
+                related = related if value.ndim else []  # Sharing a scalar saves nothing.
                 self._readers[value][group] = None
-                if value in homes:
-                    group.follow(homes[value])
-                    related.append(homes[value])
-                if isinstance(value.node.op, Partials):  # second steps are small: one launch
+                if value in producer_group:
+                    group.depend_on(producer_group[value])
+                    related.append(producer_group[value])
+                # The second steps of split reductions are small, so sharing a launch pays.
+                if isinstance(value.node.op, Partials):
                     related += second_steps[value.shape][-_SIBLINGS:]
                     second_steps[value.shape].append(group)
                 for other in related:
@@ -132,48 +169,52 @@ class _Segmenter:
                         other.neighbours.add(group)
             if isinstance(node.op, Update):
                 for reader in self._readers[graph.inputs[node.op.position]].keys() - {group}:
-                    group.follow(reader)
+                    group.depend_on(reader)
             if node.op.in_order if isinstance(node.op, Update) else node.op.has_effects:
                 if last_effect:
-                    group.follow(last_effect)
+                    group.depend_on(last_effect)
                 last_effect = group
             for value in node.results:
-                sources[value], homes[value] = {value}, group
+                sources[value], producer_group[value] = {value}, group
 
-    def _offer(self, group: _Group, partners: Iterable[_Group]) -> None:
-        # Of equal savings the smallest go first, so that a long chain merges as a balanced tree.
+    def _queue(self, group: _Group, partners: Iterable[_Group]) -> None:
+        # Ties go to the pair with the fewest nodes, so that a long chain merges as a balanced tree.
         for other in in_order(partners):
             if (size := len(group.nodes) + len(other.nodes)) <= _MAX_NODES:
-                offer = (-self._saving(group, other), size, next(self._offer_count), group, other)
-                heapq.heappush(self._offers, offer)
+                candidate = (-self._saving(group, other), size, next(self._tiebreak), group, other)
+                heapq.heappush(self._candidates, candidate)
 
     def _saving(self, a: _Group, b: _Group) -> int:
+        """Returns the bytes of reads and writes that merging the two groups would avoid."""
         shared = sum(self._bytes.get(value, 0) for value in a.reads & b.reads)
         # A larger reader would compute the value many times over, so that merge comes last.
         passed = [v for x, y in ((a, b), (b, a)) if y.size <= x.size for v in x.values & y.reads]
         return shared + sum(self._bytes[v] * (1 if self._escapes(v, a, b) else 2) for v in passed)
 
     def _escapes(self, value: Value, a: _Group, b: _Group) -> bool:
+        """Whether the value must still be stored after the two groups have merged."""
         return value in self._required or any(g not in (a, b) for g in self._readers[value])
 
     def _segment(self, a: _Group, b: _Group) -> Segment:
         values = a.values | b.values
-        inputs = sorted((a.reads | b.reads) - values, key=self._rank.__getitem__)
-        outputs = sorted((v for v in values if self._escapes(v, a, b)), key=self._rank.__getitem__)
+        inputs = sorted((a.reads | b.reads) - values, key=self._index.__getitem__)
+        outputs = sorted((v for v in values if self._escapes(v, a, b)), key=self._index.__getitem__)
         return Segment(
             {v: self._storage.get(v) for v in inputs}, {v: self._storage[v] for v in outputs}
         )
 
-    def _holds_too_much(self, a: _Group, b: _Group) -> bool:
-        def awaited(group: _Group) -> set[Value]:
-            return {v for v in group.reads if isinstance(v.node.op, Opaque)} & self._passing
+    def _raises_peak_memory(self, a: _Group, b: _Group) -> bool:
+        def from_calls(group: _Group) -> set[Value]:
+            return {
+                v for v in group.reads if isinstance(v.node.op, Opaque)
+            } & self._large_temporaries
 
-        def prepared(group: _Group) -> set[Value]:
-            return group.values & self._passing
+        def for_calls(group: _Group) -> set[Value]:
+            return group.values & self._large_temporaries
 
         return any(
-            len(held(a) | held(b)) > max(_MAX_HELD, len(held(a)), len(held(b)))
-            for held in (awaited, prepared)
+            len(held(a) | held(b)) > max(_MAX_LARGE_BUFFERS, len(held(a)), len(held(b)))
+            for held in (from_calls, for_calls)
         )
 
     def _try_merge(self, first: _Group, second: _Group) -> None:
@@ -182,17 +223,17 @@ class _Segmenter:
             return
         segment = self._segment(first, second)
         is_too_wide = len(segment.inputs) + len(segment.outputs) > MAX_PARAMETERS
-        if is_too_wide or self._holds_too_much(first, second) or _is_too_deep(segment):
+        if is_too_wide or self._raises_peak_memory(first, second) or _is_too_deep(segment):
             return
         if not can_schedule(segment, self._gpu):
             return
-        multiplies = first.multiplies or second.multiplies
+        has_matmul = first.has_matmul or second.has_matmul
         apart = (g.segment or self._segment(g, g) for g in (first, second))
-        if multiplies and not self._choice.gains(segment, apart):
+        if has_matmul and not self._policy.gains(segment, apart):
             return
         parts, size = {first, second}, max(first.size, second.size)
         merged = _Group(0, first.nodes + second.nodes, set(segment.inputs), size)
-        merged.segment, merged.multiplies = segment, multiplies
+        merged.segment, merged.has_matmul = segment, has_matmul
         merged.replace(first, second)
         self._groups -= parts
         self._groups.add(merged)
@@ -205,16 +246,16 @@ class _Segmenter:
         for other in merged.neighbours:
             other.neighbours -= parts
             other.neighbours.add(merged)
-        self._offer(merged, merged.neighbours)
+        self._queue(merged, merged.neighbours)
 
 
 def _operands(node: Node) -> tuple[Value, ...]:
-    """A kernel reads nothing for an empty result."""
+    """Returns the operands that the node reads. A kernel reads none for an empty result."""
     return () if not isinstance(node.op, Opaque) and is_empty(node.results[0]) else node.args
 
 
 def _needed(graph: Graph, required: set[Value]) -> list[Node]:
-    """Without the nodes that only lead to empty results: their kernels would write nothing."""
+    """Drops the nodes that only lead to empty results, since their kernels would write nothing."""
     wanted, nodes = set(required), []
     for node in reversed(graph.nodes):
         is_kept = isinstance(node.op, Opaque) or node.op.has_effects

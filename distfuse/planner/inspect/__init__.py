@@ -1,1 +1,8 @@
-"""Reads host programs, to estimate, print, draw and verify them."""
+"""Analyses of finished host programs, behind `fd.explain` and the other inspection calls.
+
+Nothing here changes a plan, and the package is imported only on first use.
+
+- `estimates`: time and peak memory, by the cost model.
+- `report`, `dot`: a program as text, and as a Graphviz graph.
+- `verify`: a check that the ranks' programs match and cannot deadlock.
+"""

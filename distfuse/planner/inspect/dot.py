@@ -1,4 +1,7 @@
-"""A host program as a Graphviz graph: its work, and the tensors that pass between."""
+"""Draws a host program as a Graphviz graph, for `fd.explain(format="dot")`.
+
+Kernels, library calls and collectives are boxes, and the tensors between them are edges.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +16,17 @@ _COLOURS = {h.Launch: "palegreen", h.LibraryCall: "lightblue", h.Communicate: "o
 
 
 def draw(program: h.Program, estimates: Estimates) -> str:
-    picture = _Picture(estimates)
-    lines = [picture.box([report.argument_name(x)], "white", [], [x]) for x in program.inputs]
-    lines += picture.steps(program.steps)
+    writer = _DotWriter(estimates)
+    lines = [writer.box([report.argument_name(x)], "white", [], [x]) for x in program.inputs]
+    lines += writer.steps(program.steps)
     for k, output in enumerate(program.outputs):
         label = [f"output {k}", *map(str, filter(None, [output.sharding]))]
-        lines.append(picture.box(label, "white", [output.value], []))
+        lines.append(writer.box(label, "white", [output.value], []))
     heading = f"label={_quoted(report.summary(program, estimates))}; node [shape=box, style=filled]"
-    return "\n  ".join(["digraph plan {", heading, *lines, *picture.edges]) + "\n}\n"
+    return "\n  ".join(["digraph plan {", heading, *lines, *writer.edges]) + "\n}\n"
 
 
-class _Picture:
+class _DotWriter:
     def __init__(self, estimates: Estimates) -> None:
         self._estimates, self._count = estimates, 0
         self._bases: dict[Value, Value] = {}
@@ -54,14 +57,13 @@ class _Picture:
         self._count += 1
         for value in reads:
             if writer := self._writers.get(self._bases.get(value, value)):
-                self.edges[f"n{writer} -> n{self._count} [label={_quoted([str(value.type)])}]"] = (
-                    None
-                )
+                edge = f"n{writer} -> n{self._count} [label={_quoted([str(value.type)])}]"
+                self.edges[edge] = None
         self._writers.update((self._bases.get(value, value), self._count) for value in writes)
         return f"n{self._count} [label={_quoted(label)}, fillcolor={colour}]"
 
 
 def _quoted(lines: Iterable[str]) -> str:
-    """Names of files and mesh axes are the user's, and stay text."""
+    """Escapes a label, since names of files and mesh axes come from the user."""
     escaped = (line.replace("\\", "\\\\").replace('"', '\\"') for line in lines)
     return '"' + "\\n".join(escaped) + '"'

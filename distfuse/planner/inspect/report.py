@@ -1,4 +1,4 @@
-"""A host program as text."""
+"""Prints a host program as text, optionally with its estimated costs. `fd.explain` returns this."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from distfuse.planner.inspect.estimates import Estimates
 def show(
     program: h.Program, *, bookkeeping: bool = True, estimates: Estimates | None = None
 ) -> str:
-    """One line per step. `bookkeeping` is allocations, frees, and waits that follow at once."""
+    """Prints one line per step. `bookkeeping` adds allocations, frees and immediate waits."""
     numbers = program.numbering()
 
     def name(value: Value) -> str:

@@ -1,7 +1,8 @@
-"""Checks that the ranks' programs match, and cannot deadlock.
+"""Checks that the host programs of all ranks communicate alike, and cannot deadlock.
 
-It plays them under the strictest rule: a rank stays at each communication until its peers are
-there too. A real rank starts one and goes on, so what ends here ends there.
+It simulates them with blocking communication: a rank stays at each call until its peers have
+reached the matching one. Real calls are asynchronous, so programs that finish here finish there
+too. The check shares no logic with the partitioner, whose output it verifies.
 """
 
 from __future__ import annotations
@@ -18,48 +19,47 @@ from distfuse.ir.tensor_type import TensorType
 from distfuse.planner import host_ir as h
 from distfuse.planner.inspect.report import cause
 
-Meeting = tuple[tuple[int, ...], tuple[int, ...]]  # a group's team, and who of it meets
+# What identifies matching calls: the ranks of a process group, and those of them that take part.
+_Match = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 @dataclass
-class _Stop:
+class _BlockingCall:
     node: Node
-    meetings: dict[Meeting, str]  # each that has yet to happen, with what this rank brings
+    unmatched: dict[_Match, str]  # what this rank contributes to each match that it still waits for
 
 
 def verify(programs: Mapping[int, tuple[h.Program, Evaluate]]) -> None:
-    """Takes each rank's program, with the values of its sizes."""
-    journeys = {rank: _stops(rank, *pair) for rank, pair in programs.items()}
-    standing: dict[int, _Stop] = {}
-    arrived: dict[Meeting, list[int]] = {}
-    ready = deque(journeys)
+    """Raises `CommunicatorError` on a fault. It takes each rank's program and size evaluator."""
+    remaining = {rank: _calls_of(rank, *pair) for rank, pair in programs.items()}
+    blocked: dict[int, _BlockingCall] = {}
+    arrived: dict[_Match, list[int]] = {}
+    ready = deque(remaining)
     while ready:
         rank = ready.popleft()
-        if not (stop := next(journeys[rank], None)):
+        if not (call := next(remaining[rank], None)):
             continue
-        standing[rank] = stop
-        for meeting in list(stop.meetings):
-            arrived.setdefault(meeting, []).append(rank)
-            if len(arrived[meeting]) < len(meeting[1]):
+        blocked[rank] = call
+        for match in list(call.unmatched):
+            arrived.setdefault(match, []).append(rank)
+            if len(arrived[match]) < len(match[1]):
                 continue
-            expected = stop.meetings[meeting]
-            for member in arrived.pop(meeting):
-                if (own := standing[member].meetings.pop(meeting)) != expected:
+            expected = call.unmatched[match]
+            for member in arrived.pop(match):
+                if (own := blocked[member].unmatched.pop(match)) != expected:
                     raise CommunicatorError(
-                        f"Rank {rank} has {expected} for {cause(stop.node)}, where rank {member} "
-                        f"has {own} for {cause(standing[member].node)}."
+                        f"Rank {rank} has {expected} for {cause(call.node)}, where rank {member} "
+                        f"has {own} for {cause(blocked[member].node)}."
                     )
-                if not standing[member].meetings:
-                    del standing[member]
+                if not blocked[member].unmatched:
+                    del blocked[member]
                     ready.append(member)
-    if standing:
-        stuck = [
-            f"rank {r} at {x.node.op} for {cause(x.node)}" for r, x in sorted(standing.items())
-        ]
+    if blocked:
+        stuck = [f"rank {r} at {x.node.op} for {cause(x.node)}" for r, x in sorted(blocked.items())]
         raise CommunicatorError(f"The ranks would wait for ever: {'; '.join(stuck[:8])}.")
 
 
-def _stops(rank: int, program: h.Program, evaluate: Evaluate) -> Iterator[_Stop]:
+def _calls_of(rank: int, program: h.Program, evaluate: Evaluate) -> Iterator[_BlockingCall]:
     def shown(tensor: TensorType) -> str:
         return str(TensorType(tensor.dtype, tuple(map(evaluate, tensor.shape))))
 
@@ -69,15 +69,15 @@ def _stops(rank: int, program: h.Program, evaluate: Evaluate) -> Iterator[_Stop]
         node, op = step.node, step.node.op
         assert isinstance(op, Communication)
         group_ranks, types = op.group_ranks(rank), [x.type for x in node.args]
-        meetings: dict[Meeting, str]
+        unmatched: dict[_Match, str]
         if isinstance(op, SendRecv):
             pairs = [(rank, peer) for peer in op.sends] + [(peer, rank) for peer, _ in op.receives]
             types += (tensor for _, tensor in op.receives)
-            meetings = {
+            unmatched = {
                 (group_ranks, pair): f"a transfer of {shown(x)}" for pair, x in zip(pairs, types)
             }
         else:
             types = types or ([op.type] if isinstance(op, BroadcastFrom) else [])
-            meetings = {(group_ranks, group_ranks): f"{op} of {', '.join(map(shown, types))}"}
-        if meetings:
-            yield _Stop(node, meetings)
+            unmatched = {(group_ranks, group_ranks): f"{op} of {', '.join(map(shown, types))}"}
+        if unmatched:
+            yield _BlockingCall(node, unmatched)

@@ -1,1 +1,8 @@
-"""Rewrites of a rank's graph that run before it is segmented."""
+"""Optimisations of a rank's graph, which run after partitioning and before layout assignment.
+
+Each is a pure function from a graph to a graph, written as a rule for `ir.rewrite`. In order:
+
+- `sink_permutes` moves permutations out from between collectives and matmuls.
+- `pad_matmuls` aligns the operands of large 16-bit matmuls for cuBLAS.
+- `split_reductions` splits reductions that would leave most of the GPU idle.
+"""
