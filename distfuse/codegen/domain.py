@@ -1,4 +1,9 @@
-"""Finds the index space over which one kernel can compute a segment, if there is one."""
+"""Finds a segment's iteration domain: the index space over which one kernel can compute it.
+
+A `Segment` goes in, and a `Domain` comes out, or None if no single kernel can compute the segment.
+The segmenter uses that answer to decide what to fuse, and the schedulers build their loop nests
+over the domain's root axes.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-from distfuse.codegen.elements import Element, fetched_in, walk
+from distfuse.codegen.elements import Element, indirect_indices, walk
 from distfuse.codegen.matmul_operands import Matmuls, find_matmuls
 from distfuse.codegen.schedule import Axis, Target, variable
 from distfuse.codegen.segment import Segment
@@ -18,55 +23,58 @@ from distfuse.ir.ops.library import Gemm
 from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.ir.shapes import Dims, Layout, Shape, flatten, pick
 
-# A stencil over a stencil multiplies the elements to compute; past this, storing is cheaper.
+# Fusing a stencil into a stencil multiplies the elements to recompute. Past this many for each
+# value, storing the intermediate is cheaper.
 _MAX_ELEMENTS_PER_VALUE = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
-    """A reduction or an output."""
+class Computation:
+    """One reduction or output of a segment, and the root axes over which it is computed."""
 
     target: Target
     roots: tuple[Axis, ...]
-    element: Element  # that is stored, or reduced
+    element: Element  # the element that is stored or reduced, indexed by the roots
 
 
 @dataclass(frozen=True)
 class Domain:
-    """Without reductions, one flat root. With them, rows and columns.
+    """The root axes of a kernel's loops, and what is computed over them. There are three kinds.
 
-    Every reduction then runs over the columns and is read only within its own row. Partial results
-    are read by later kernels alone. They run over the columns too if there is no reduction, and
-    otherwise over the rows.
-
-    With matrix products, their batches, rows and columns. Each element is read only in its place.
+    - A pointwise segment has one flat root.
+    - A segment with reductions has two roots, rows and columns. Every reduction runs over the
+      columns and is read only within its own row. Partial results (the first step of a split
+      reduction) are read only by later kernels. They run over the columns too if there is no other
+      reduction, and otherwise over the rows.
+    - A segment with matmuls has three roots: batches, rows and columns. Its epilogue reads a
+      matmul's result only at the index that it is computing.
     """
 
     roots: tuple[Axis, ...]
-    reductions: tuple[Work, ...]  # producers first
-    partials: tuple[Work, ...]
-    outputs: tuple[Work, ...]  # all but the partial results
-    operands: dict[Element, list[Element]]  # of every element that the works take
+    reductions: tuple[Computation, ...]  # producers first
+    partials: tuple[Computation, ...]
+    outputs: tuple[Computation, ...]  # all but the partial results
+    operands: dict[Element, list[Element]]  # of every element that the computations need
     matmuls: Matmuls | None = None
 
     @property
-    def works(self) -> tuple[Work, ...]:
+    def computations(self) -> tuple[Computation, ...]:
         return self.reductions + self.outputs + self.partials
 
     @cached_property
     def elements(self) -> list[Element]:
-        return self.taken_by(self.works)
+        return self.taken_by(self.computations)
 
     @property
     def streamed_inputs(self) -> int:
-        """How many loads from matrices, rather than vectors, each element of a product takes."""
+        """Counts the matrix inputs, as opposed to vectors, that a matmul's epilogue loads."""
         results = self.matmuls.results if self.matmuls else ()
         leaves = (x.value for x in self.elements if not self.operands[x])
         return sum(value not in results and value.ndim > 1 for value in leaves)
 
-    def taken_by(self, works: Iterable[Work]) -> list[Element]:
-        """Each element once, after its operands."""
-        wanted = (work.element for work in works)
+    def taken_by(self, computations: Iterable[Computation]) -> list[Element]:
+        """Lists the elements that these computations need, each once and after its operands."""
+        wanted = (computation.element for computation in computations)
         return [element for element, _ in post_order(wanted, self.operands.__getitem__)]
 
 
@@ -74,14 +82,14 @@ def find_domain(segment: Segment) -> Domain | None:
     search = _Search(segment)
     if search.matmuls:
         is_pointwise = not (search.reductions or search.partials or segment.overwritten)
-        return search.after_products() if is_pointwise else None
+        return search.matmul_epilogue() if is_pointwise else None
     if search.reductions or search.partials:
         return None if segment.overwritten else search.rows_and_columns()
     return search.pointwise((variable("i", product(next(iter(segment.outputs)).shape)),))
 
 
-def over(segment: Segment, extents: Sequence[Int]) -> Domain | None:
-    """The domain of a segment without reductions, its flat root cut into several."""
+def pointwise_domain(segment: Segment, extents: Sequence[Int]) -> Domain | None:
+    """Returns the domain of a pointwise segment, with a root of each extent instead of one."""
     return _Search(segment).pointwise(tuple(variable(f"i{k}_", n) for k, n in enumerate(extents)))
 
 
@@ -91,13 +99,13 @@ def _kept_and_reduced(value: Value) -> tuple[Dims, Dims]:
     return op.kept(value.node.args[0].ndim), op.dims
 
 
-def _alike(shape: Shape, other: Shape, order: Dims) -> Dims:
-    """An order of axes that walks as `order` does, if the one shape is a reshape of the other."""
+def _equivalent_order(shape: Shape, other: Shape, order: Dims) -> Dims:
+    """Maps `order`, of the axes of `other`, to the matching order for its reshape `shape`."""
     if shape == other:
         return order
     strides, others = ([*map(current, Layout.dense(s).strides)] for s in (shape, other))
-    homes = [next((d for d, n in enumerate(others) if n <= stride), 0) for stride in strides]
-    return tuple(sorted(range(len(shape)), key=lambda d: order.index(homes[d]) if order else 0))
+    axis_of = [next((d for d, n in enumerate(others) if n <= stride), 0) for stride in strides]
+    return tuple(sorted(range(len(shape)), key=lambda d: order.index(axis_of[d]) if order else 0))
 
 
 class _Search:
@@ -108,37 +116,37 @@ class _Search:
         self.matmuls = [node.results[0] for node in segment.nodes if isinstance(node.op, Gemm)]
         self.leaves = {*segment.inputs, *self.reductions, *self.partials, *self.matmuls}
         self.limit = _MAX_ELEMENTS_PER_VALUE * (len(segment.nodes) + len(segment.inputs))
-        self.operands: dict[Element, list[Element]] = {}  # works share most of their elements
+        self.operands: dict[Element, list[Element]] = {}  # the computations share most of these
 
     def pointwise(self, roots: tuple[Axis, ...]) -> Domain | None:
         first, storage = next(iter(self.segment.outputs.items()))
         outputs = []
         for value, own in self.segment.outputs.items():
             order = (storage if value.shape == first.shape else own).layout.order()
-            if (work := self._output(Target(value, order), roots)) is None:
+            if (computation := self._output(Target(value, order), roots)) is None:
                 return None
-            outputs.append(work)
+            outputs.append(computation)
         domain = Domain(roots, (), (), tuple(outputs), self.operands)
         return domain if self._writes_what_it_read(domain) else None
 
-    def after_products(self) -> Domain | None:
+    def matmul_epilogue(self) -> Domain | None:
         if (matmuls := find_matmuls(self.segment)) is None:
             return None
         extents = matmuls.batches, matmuls.rows, matmuls.columns
         roots, outputs = tuple(map(variable, ("batch", "row", "col"), extents)), []
         for value in self.segment.outputs:
-            if (work := self._output(Target(value, self._order_of(value)), roots)) is None:
+            if (computation := self._output(Target(value, self._order_of(value)), roots)) is None:
                 return None
-            outputs.append(work)
+            outputs.append(computation)
         return Domain(roots, (), (), tuple(outputs), self.operands, matmuls)
 
     def _order_of(self, output: Value) -> Dims:
-        """The order of its axes that walks through a product as that lies."""
+        """Returns the order of the output's axes that visits the matmul's result row by row."""
         axes = [Axis(f"i{d}", extent) for d, extent in enumerate(output.shape)]
         start = Element(output, tuple(axis.index for axis in axes))
         taken = islice(walk([start], lambda x: x.value in self.leaves), self.limit)
         read = next((x for x, _ in taken if x.value in self.matmuls), None)
-        if read is None or fetched_in(read.at):
+        if read is None or indirect_indices(read.at):
             return self.segment.outputs[output].layout.order()
         origin: dict[Symbol, Int] = dict.fromkeys(axes, 0)
         at = flatten(read.at, read.value.shape)
@@ -156,42 +164,54 @@ class _Search:
             return None
         ((rows, columns),) = splits
         roots = (variable("row", rows), variable("col", columns))
-        works: dict[Value, Work | None] = {}
+        computations: dict[Value, Computation | None] = {}
         for value, (along_rows, along_columns) in sides.items():
-            works[value] = self._work(
+            computations[value] = self._computation(
                 Target(value, along_rows + along_columns), roots, value.node.args[0]
             )
-            if not works[value]:
+            if not computations[value]:
                 return None
         outputs = []
         for value in (v for v in self.segment.outputs if v not in self.partials):
             size = product(value.shape)
             operands = ((v.node.args[0].shape, a + b) for v, (a, b) in sides.items())
-            orders = [_alike(value.shape, s, order) for s, order in operands if product(s) == size]
+            orders = [
+                _equivalent_order(value.shape, s, order)
+                for s, order in operands
+                if product(s) == size
+            ]
             targets = (Target(value, o) for o in dict.fromkeys([*orders, tuple(range(value.ndim))]))
             attempts = (self._output(t, part) for t in targets for part in (roots, roots[:1]))
-            if not (work := next(filter(None, attempts), None)):
+            if not (computation := next(filter(None, attempts), None)):
                 return None
             is_reshaped = all(v.node.args[0].shape != value.shape for v in sides)
-            if is_reshaped and orders and self._reads_apart(work, filter(None, works.values())):
+            if (
+                is_reshaped
+                and orders
+                and self._rereads_in_another_order(computation, filter(None, computations.values()))
+            ):
                 return None
-            outputs.append(work)
+            outputs.append(computation)
         reductions, partials = (
-            tuple(filter(None, map(works.get, x))) for x in (self.reductions, self.partials)
+            tuple(filter(None, map(computations.get, x))) for x in (self.reductions, self.partials)
         )
         return Domain(roots, reductions, partials, tuple(outputs), self.operands)
 
-    def _output(self, target: Target, roots: tuple[Axis, ...]) -> Work | None:
+    def _output(self, target: Target, roots: tuple[Axis, ...]) -> Computation | None:
         if product(target.value.shape) != product(root.extent for root in roots):
             return None
-        return self._work(target, roots, target.value)
+        return self._computation(target, roots, target.value)
 
-    def _reads_apart(self, output: Work, reductions: Iterable[Work]) -> bool:
-        """Whether it would read a whole input of theirs a second time, in another order."""
+    def _rereads_in_another_order(
+        self, output: Computation, reductions: Iterable[Computation]
+    ) -> bool:
+        """Whether the output would reread a full-size input of the reductions in another order."""
         size = product(root.extent for root in output.roots)
 
-        def read(works: Iterable[Work]) -> set[Element]:
-            taken = post_order((work.element for work in works), self.operands.__getitem__)
+        def read(computations: Iterable[Computation]) -> set[Element]:
+            taken = post_order(
+                (computation.element for computation in computations), self.operands.__getitem__
+            )
             inputs = (x for x, _ in taken if x.value in self.segment.inputs)
             return {x for x in inputs if product(x.value.shape) == size}
 
@@ -199,21 +219,23 @@ class _Search:
         common = {x.value for x in ours} & {x.value for x in theirs}
         return bool(common) and ours.isdisjoint(theirs)
 
-    def _work(self, target: Target, roots: tuple[Axis, ...], value: Value) -> Work | None:
+    def _computation(
+        self, target: Target, roots: tuple[Axis, ...], value: Value
+    ) -> Computation | None:
         root = Element(value, target.index(roots, value.shape))
         needed = walk([root], lambda element: element.value in self.leaves, self.operands)
         new = dict(islice(needed, self.limit + 1))
         extents = [root.extent for root in roots]
         own = flatten([root.index for root in roots], extents) if self.matmuls else roots[0].index
-        in_own_place = all(
+        is_local = all(
             value not in self.partials and flatten(at, value.shape) == own
             for value, at, _ in new
             if value in self.leaves and value not in self.segment.inputs
         )
-        if not in_own_place or self._takes_too_many(root, new):
+        if not is_local or self._takes_too_many(root, new):
             return None
         self.operands.update(new)
-        return Work(target, roots, root)
+        return Computation(target, roots, root)
 
     def _takes_too_many(self, root: Element, new: dict[Element, list[Element]]) -> bool:
         if len(new) + len(self.operands) <= self.limit:
@@ -222,8 +244,8 @@ class _Search:
         return len(new) > self.limit or sum(1 for _ in taken) > self.limit
 
     def _writes_what_it_read(self, domain: Domain) -> bool:
-        """Whether an element that is overwritten is read by no other thread than its writer."""
-        targets = {work.target.value: work.target for work in domain.outputs}
+        """Whether each element updated in place is read only by the thread that writes it."""
+        targets = {computation.target.value: computation.target for computation in domain.outputs}
         written = {
             old: targets[new].index(domain.roots, new.shape)
             for new, old in self.segment.overwritten.items()

@@ -1,4 +1,9 @@
-"""Which elements of which values it takes to compute an element."""
+"""Element-level dataflow: which elements of its operands one element of a value needs.
+
+An `Element` is a value at a symbolic index. `walk` follows elements back through pointwise ops,
+views and gathers, which turns views into index arithmetic. `domain.py` uses it to check that a
+segment fuses, and `lowering/values.py` to emit the code.
+"""
 
 from __future__ import annotations
 
@@ -12,19 +17,19 @@ from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.views import sources_of
 from distfuse.ir.shapes import Index, with_entry
 
-Mask = tuple[Int, ...]  # holds where every expression is >= 0
+Mask = tuple[Int, ...]  # a predicate, which holds where every expression is >= 0
 
 
 class Element(NamedTuple):
-    """Outside of `mask` the index may be out of range, and the value does not matter."""
+    """A value at an index. Where `mask` fails, the index may be out of range and is not used."""
 
     value: Value
     at: Index
     mask: Mask = ()
 
 
-class Fetched(Symbol):
-    """A position that an element of an index tensor holds, forced into `low..high`."""
+class IndirectIndex(Symbol):
+    """An index that is loaded from an index tensor at run time, and clamped to `low..high`."""
 
     __slots__ = ("source",)
 
@@ -34,17 +39,20 @@ class Fetched(Symbol):
 
 
 @memoised
-def fetched_in(index: Index) -> tuple[Fetched, ...]:
-    return tuple(s for position in index for s in symbols(position) if isinstance(s, Fetched))
+def indirect_indices(index: Index) -> tuple[IndirectIndex, ...]:
+    return tuple(s for position in index for s in symbols(position) if isinstance(s, IndirectIndex))
 
 
 def operands(element: Element) -> list[Element]:
-    """For a view, the alternatives: each applies where its mask holds and no earlier one does."""
+    """Returns the elements that `element` is computed from.
+
+    For a view they are alternatives: each applies where its mask holds and no earlier one's does.
+    """
     value, index, mask = element
     node = value.node
     if isinstance(node.op, Gather):
         table, position, dim = node.args[0], Element(node.args[1], index, mask), node.op.dim
-        fetched = Fetched(position, 0, table.shape[dim] - 1).expr
+        fetched = IndirectIndex(position, 0, table.shape[dim] - 1).expr
         return [position, Element(table, with_entry(index, dim, fetched), mask)]
     if not isinstance(node.op, View):
         return [Element(arg, index, mask) for arg in node.args]
@@ -63,5 +71,8 @@ def operands(element: Element) -> list[Element]:
 def walk(
     roots: Iterable[Element], stop: Callable[[Element], bool], done: Container[Element] = ()
 ) -> Iterator[tuple[Element, list[Element]]]:
-    """Each element that the roots need, once, after its operands. None are sought past `stop`."""
+    """Yields each element that the roots need, with its operands, in post-order.
+
+    An element for which `stop` holds is a leaf, and those in `done` are skipped.
+    """
     return post_order(roots, lambda element: [] if stop(element) else operands(element), done)

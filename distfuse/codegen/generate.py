@@ -1,4 +1,8 @@
-"""The whole way from a segment to a kernel's source."""
+"""The entry point of code generation: schedules, lowers and prints one segment.
+
+`planner/kernels.py` calls `generate`, and puts the `GeneratedKernel` in a launch step of the host
+IR.
+"""
 
 from __future__ import annotations
 
@@ -15,34 +19,42 @@ from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import Int
 from distfuse.ir.guards import current
 
-_SMALL_BYTES = 16 << 20
+_MAX_PDL_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class GeneratedKernel:
-    """Its arguments are the segment's inputs, its outputs, the `scratch`, `maps` and `sizes`."""
+    """A kernel's source, and what the executor needs to launch it.
+
+    The kernel's arguments are the segment's inputs, its outputs, and then `scratch`, the tensor
+    maps in `maps`, and the symbolic `sizes`.
+    """
 
     source: KernelSource
     grid: tuple[Int, ...]
     sizes: tuple[Int, ...]
     schedule: Schedule
-    scratch: tuple[tuple[Array, bool], ...]  # with whether it must hold zeros
-    maps: tuple[tuple[int, TensorMap], ...]  # with the position of its input
+    scratch: tuple[tuple[Array, bool], ...]  # workspaces, and whether each must start as zeros
+    maps: tuple[tuple[int, TensorMap], ...]  # each with the position of the input that it describes
 
 
 def generate(
     segment: Segment, gpu: GpuSpec, schedule: Schedule | None = None, *, follows: bool = False
 ) -> GeneratedKernel:
-    """A small kernel that `follows` another starts early, which hides part of its launch."""
+    """Generates the segment's kernel, with the heuristics' schedule unless one is given.
+
+    A small kernel that `follows` another one uses programmatic dependent launch (PDL), which hides
+    part of its launch latency.
+    """
     schedule = schedule or choose_schedule(segment, gpu)
     kernel = lower(segment, schedule, gpu)
     if follows and gpu.has_pdl:
         nbytes = sum(current(value.type.nbytes) for value in (*segment.inputs, *segment.outputs))
-        kernel = replace(kernel, uses_pdl=nbytes <= _SMALL_BYTES)
+        kernel = replace(kernel, uses_pdl=nbytes <= _MAX_PDL_BYTES)
     source, sizes = print_kernel(kernel)
     x, y, z = map(kernel.extent, GRID)
     grid = x * source.cluster, y, z
-    maps = tuple((kernel.inputs.index(m.array), m) for m in kernel.maps)
+    maps = tuple((kernel.inputs.index(m.array), m) for m in kernel.tensor_maps)
     return GeneratedKernel(
         source, grid, tuple(s.expr for s in sizes), schedule, kernel.scratch, maps
     )

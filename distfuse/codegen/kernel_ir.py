@@ -1,4 +1,9 @@
-"""Kernel IR: the loops, predicates, buffers and barriers that one thread runs."""
+"""Kernel IR: the loops, predicates, buffers and barriers that one thread runs.
+
+`lowering/` builds a `KernelIR` from a schedule, and `printer.py` prints it as CUDA C++, which is
+its only printed form. A kernel's body is a list of `Statement`s. They compute with typed
+`ScalarExpr`s, while indices and predicates stay symbolic integer expressions (`ir/expr.py`).
+"""
 
 from __future__ import annotations
 
@@ -15,26 +20,28 @@ from distfuse.ir.expr import Int, Symbol
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Array:
+    """A kernel parameter in global memory, a buffer in shared memory, or an array of registers."""
+
     name: str
     dtype: DType
     memory: Memory
-    size: Int  # in elements, or in packs
+    size: Int  # in elements, or in packs if `pack` is set
     alignment: int = 16
-    pack: int | None = None  # registers that keep this many elements as they were loaded
-    skewed: bool = False  # whether the packs are the aligned vectors around misaligned ones
+    pack: int | None = None  # elements per `Pack`, for registers that vector loads fill
+    realigned: bool = False  # whether a pack holds the aligned vectors around a misaligned one
     aliased: bool = False  # whether another parameter, or another block, writes to this memory
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class TensorMap:
-    """An input as the copy engine sees it. Axes go from the fastest up, whose stride is 1."""
+    """A TMA descriptor of an input. Its fastest axis comes first, and has stride 1."""
 
     name: str
     array: Array
     offset: Int
     extents: tuple[Int, ...]
-    strides: tuple[Int, ...]  # of the other axes
-    box: TmaTile
+    strides: tuple[Int, ...]  # of all axes but the fastest
+    tile: TmaTile
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +58,7 @@ class Literal:
 
 @dataclass(frozen=True, slots=True)
 class Position:
-    """An integer expression as a value."""
+    """An index expression used as a scalar value."""
 
     expr: Int
     dtype: DType | None  # None: the kernel's index type
@@ -65,19 +72,21 @@ class Read:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class CudaExpr:
+    """A CUDA C++ expression, as a `str.format` template and its arguments."""
+
     template: str
-    args: tuple[Scalar, ...]
+    args: tuple[ScalarExpr, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Select:
     mask: Mask
-    then: Scalar
-    otherwise: Scalar
+    then: ScalarExpr
+    otherwise: ScalarExpr
 
 
-Scalar: TypeAlias = Variable | Literal | Position | Read | Call | Select
+ScalarExpr: TypeAlias = Variable | Literal | Position | Read | CudaExpr | Select
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,66 +98,70 @@ class Declare:
 @dataclass(frozen=True, slots=True)
 class Let:
     variable: Variable
-    value: Scalar
+    value: ScalarExpr
 
 
 @dataclass(frozen=True, slots=True)
 class LetIndex:
+    """Binds a run-time value to a symbol, so that later index expressions can use it."""
+
     symbol: Symbol
-    value: Scalar
+    value: ScalarExpr
 
 
 @dataclass(frozen=True, slots=True)
 class Write:
     array: Array
     index: Int
-    value: Scalar
-    adds: bool = False  # atomically
+    value: ScalarExpr
+    adds: bool = False  # whether it is an atomic add instead of a store
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
-    """`lanes` adjacent elements of global or shared memory."""
+class VectorAccess:
+    """A vectorised access to `lanes` adjacent elements of global or shared memory."""
 
     array: Array
     index: Int
     lanes: int
     access_bytes: int
-    wanted: tuple[Int, Int] | None = None  # the range of lanes that exist, if not all do
-    inside: bool = True  # whether the other lanes, too, lie within the array
+    wanted: tuple[Int, Int] | None = None  # the range of lanes in bounds, if not all are
+    inside: bool = True  # whether the masked lanes, too, lie within the array
 
 
 @dataclass(frozen=True, slots=True)
 class LoadPack:
+    """A vector load into `packs[index]`, which is skipped where `mask` does not hold."""
+
     packs: Array
     index: Int
-    source: Span
+    source: VectorAccess
     mask: Mask
 
 
 @dataclass(frozen=True, slots=True)
 class StorePack:
-    """Converts the elements if their type is not the target's, in pairs where that is faster."""
+    """A vector store. It converts to the target's type, in pairs where that is faster."""
 
-    target: Span
+    target: VectorAccess
     elements: Array
 
 
 @dataclass(frozen=True, slots=True)
 class CopyAsync:
-    """Zeros where `mask` does not hold."""
+    """A `cp.async` from global to shared memory, which writes zeros where `mask` does not hold."""
 
-    target: Span
-    source: Span
+    target: VectorAccess
+    source: VectorAccess
     mask: Mask
 
 
 @dataclass(frozen=True, slots=True)
 class Primitive:
-    """A call to a function of the headers."""
+    """A call to a device function of the headers in `include/`."""
 
     name: str
-    args: tuple[Array | TensorMap | Scalar | Int, ...] = ()
+    args: tuple[Array | TensorMap | ScalarExpr | Int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,7 +180,7 @@ class If:
 
 @dataclass(frozen=True, slots=True)
 class Barrier:
-    """Of the whole block."""
+    """A barrier of the whole block: `__syncthreads()`."""
 
 
 Statement: TypeAlias = (
@@ -186,19 +199,19 @@ Statement: TypeAlias = (
 
 
 @dataclass(frozen=True, slots=True)
-class Kernel:
+class KernelIR:
     name: str
     inputs: tuple[Array | Variable, ...]
     outputs: tuple[Array, ...]
     parallel: dict[Binding, Axis]  # the block's and the grid's axes
     shared: dict[Array, int]  # with their offsets in bytes
     shared_bytes: int
-    resident: int  # blocks per multiprocessor
+    resident: int  # blocks per SM, for `__launch_bounds__`
     index_type: DType
     body: Sequence[Statement]
     uses_pdl: bool = False
-    scratch: tuple[tuple[Array, bool], ...] = ()  # global memory, and whether it starts as zeros
-    maps: tuple[TensorMap, ...] = ()
+    scratch: tuple[tuple[Array, bool], ...] = ()  # workspaces, and whether each starts as zeros
+    tensor_maps: tuple[TensorMap, ...] = ()
     headers: tuple[str, ...] = ()  # besides the one that all kernels include
     needs_wgmma: bool = False
 
@@ -207,6 +220,7 @@ class Kernel:
 
 
 def when(mask: Mask, *body: Statement) -> Sequence[Statement]:
+    """Wraps `body` in an `If`, unless the mask is empty."""
     return [If(mask, body)] if mask else body
 
 
@@ -216,13 +230,13 @@ def unrolled(axes: Sequence[Axis], body: Sequence[Statement]) -> Sequence[Statem
     return body
 
 
-def accesses(item: Statement | Scalar) -> Iterator[tuple[Array, bool]]:
-    """Each array that `item` touches, and whether it writes to it."""
-    parts: Sequence[Statement | Scalar] = ()
+def accesses(item: Statement | ScalarExpr) -> Iterator[tuple[Array, bool]]:
+    """Yields each array that `item` touches, and whether it writes to it."""
+    parts: Sequence[Statement | ScalarExpr] = ()
     match item:
-        case Read(array) | LoadPack(source=Span(array)):
+        case Read(array) | LoadPack(source=VectorAccess(array)):
             yield array, False
-        case StorePack(Span(array)) | CopyAsync(Span(array)):
+        case StorePack(VectorAccess(array)) | CopyAsync(VectorAccess(array)):
             yield array, True
         case Primitive(args=args):
             yield from ((arg, True) for arg in args if isinstance(arg, Array))
@@ -235,7 +249,7 @@ def accesses(item: Statement | Scalar) -> Iterator[tuple[Array, bool]]:
             parts = (then, otherwise)
         case If(_, body, otherwise):
             parts = (*body, *otherwise)
-        case Call(args=parts) | For(body=parts):
+        case CudaExpr(args=parts) | For(body=parts):
             pass
     for part in parts:
         yield from accesses(part)

@@ -1,4 +1,11 @@
-"""A segment's matrix products, and how their operands lie in memory."""
+"""Finds a segment's matmuls, and describes their operands as strided matrices for TMA.
+
+Matmul and linear nodes go in, with the layouts of the stored inputs. A `Matmuls` comes out, or None
+if our kernel cannot read the operands in place. The planner asks in order to decide which operands
+to copy first; the matmul scheduler and its lowering use the description.
+
+A GEMM's M, N and K are called `rows`, `columns` and `depth`, and its A and B `left` and `right`.
+"""
 
 from __future__ import annotations
 
@@ -16,30 +23,30 @@ from distfuse.ir.ops.library import Gemm, Linear
 from distfuse.ir.shapes import Shape
 
 VECTOR = 8  # elements in 16 bytes, to which the rows of an operand must be aligned
-PANEL = 64  # elements in a row of a tile in shared memory, and so in a step of the summed axis
-_MAX_EXTENT = 2**31 - 2**10  # a box's coordinates have 32 bits
+PANEL = 64  # a tile's K, and the width of a swizzled panel in shared memory (128 bytes)
+_MAX_EXTENT = 2**31 - 2**10  # TMA coordinates have 32 bits
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """An operand as a view of the input `base`. Its kept axis is the result's rows or columns."""
+    """An operand, as a strided view of the input `base`."""
 
     base: Value
     offset: Int
-    transposed: bool  # whether the kept axis is the fastest, and not the summed one
-    pitch: Int  # the stride of the slower one
+    transposed: bool  # whether M or N is the contiguous axis, rather than K
+    pitch: Int  # the leading dimension: the stride of the other axis
     batch_stride: Int  # 0 if all batches share it
 
 
 @dataclass(frozen=True, slots=True)
 class Matmuls:
-    """One product, or two of one left operand. Each is `batches` matrices."""
+    """One batched GEMM, or two that share their left operand (a dual GEMM, as in SwiGLU)."""
 
     results: tuple[Value, ...]
     batches: Int
     rows: Int
     columns: Int
-    depth: Int  # of the summed axis
+    depth: Int  # K
     left: Matrix
     rights: tuple[Matrix, ...]
     biases: tuple[Strided | None, ...]
@@ -62,7 +69,7 @@ def suits_tensor_cores(node: Node) -> bool:
 
 
 def find_matmuls(segment: Segment) -> Matmuls | None:
-    """None unless the tensor cores can compute them together, straight from the inputs."""
+    """Returns the segment's matmuls, if one mainloop can compute them straight from its inputs."""
     nodes = (node for node in segment.nodes if isinstance(node.op, Gemm))
     match [matmul_in(segment.inputs, node) for node in nodes]:
         case [only]:
@@ -74,13 +81,14 @@ def find_matmuls(segment: Segment) -> Matmuls | None:
 
 
 def _is_pair(a: Matmuls, b: Matmuls) -> bool:
-    """One instruction computes both, from their right operands side by side."""
+    """Whether one MMA can compute both, with their right operands concatenated along N."""
     lie_alike = a.rights[0].transposed == b.rights[0].transposed
     round_alike = a.results[0].dtype is b.results[0].dtype
     return a.left == b.left and a.extents == b.extents and lie_alike and round_alike
 
 
 def matmul_in(stored: Mapping[Value, Storage | None], node: Node) -> Matmuls | None:
+    """Describes one matmul node, or returns None if its inputs cannot be read in place."""
     if not suits_tensor_cores(node):
         return None
     left, right = (as_matrices(stored, node, operand) for operand in range(2))
@@ -95,7 +103,7 @@ def matmul_in(stored: Mapping[Value, Storage | None], node: Node) -> Matmuls | N
 
 
 def as_matrices(stored: Mapping[Value, Storage | None], node: Node, operand: int) -> Matrix | None:
-    """None unless the copy engine can read the operand as it lies."""
+    """Describes an operand, or returns None if TMA cannot read it in its present layout."""
     value, strided = node.args[operand], strided_in(stored, node.args[operand])
     storage = stored[strided.base] if strided else None
     if not strided or not storage or storage.alignment < MAX_ACCESS_BYTES:
@@ -116,7 +124,7 @@ def as_matrices(stored: Mapping[Value, Storage | None], node: Node, operand: int
 
 
 def _axes(node: Node, operand: int) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
-    """Those that make up the batch, the kept axis and the summed one."""
+    """Returns the operand's axes that make up the batch, M or N, and K."""
     *leading, column = range(node.args[operand].ndim)
     if operand == 0 and node.args[1].ndim == 2:
         return [], leading, [column]
@@ -132,7 +140,7 @@ def _extents(node: Node, operand: int) -> Shape:
 
 
 def _folded(shape: Shape, strides: Sequence[Int], dims: Sequence[int]) -> Int | None:
-    """The stride of these axes taken as one."""
+    """Returns the stride of these axes merged into one, or None if they cannot be merged."""
     dims = [d for d in dims if shape[d] != 1]
     if all(equal(strides[outer], shape[d] * strides[d]) for outer, d in pairwise(dims)):
         return strides[dims[-1]] if dims else 0

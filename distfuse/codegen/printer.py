@@ -1,4 +1,8 @@
-"""Prints kernel IR as CUDA C++."""
+"""Prints kernel IR as CUDA C++: the last step of code generation.
+
+A `KernelIR` goes in, and a `KernelSource` comes out for a backend to compile. The text calls the
+device functions of `include/`, and compiles both with NVRTC and for the emulator.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +21,8 @@ from distfuse.ir.guards import Size, specialise
 _STRUCT_CODES = {DType.b8: "?", DType.i32: "i", DType.i64: "q", DType.f32: "f", DType.f64: "d"}
 
 
-def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
-    """The source, and the sizes that are its last parameters."""
+def print_kernel(kernel: k.KernelIR) -> tuple[KernelSource, list[Size]]:
+    """Returns the source, and the symbolic sizes that are the kernel's last parameters."""
     printer = _Printer()
     body = [f"using index_t = {kernel.index_type};"]
     cluster = specialise(kernel.extent(Binding.CLUSTER))
@@ -31,13 +35,13 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
         body.append(
             f"{array.dtype}* {array.name} = shared_array<{array.dtype}>({offset}, {array.size});"
         )
-    body += ["await_earlier_kernel();"] * kernel.uses_pdl
+    body += ["pdl_wait();"] * kernel.uses_pdl
     body += printer.lines(kernel.body)
 
     parameters: list[tuple[str, str]] = []
     for p in (*kernel.inputs, *kernel.outputs, *(array for array, _ in kernel.scratch)):
         if isinstance(p, k.Array):
-            # Loads through a restricted pointer may move ahead of the wait for their data.
+            # The compiler may move a load through a `__restrict__` pointer above `pdl_wait`.
             restricted = not (p.aliased or kernel.uses_pdl)
             pointer = "const " * (p in kernel.inputs) + f"{p.dtype}*" + " __restrict__" * restricted
             parameters.append((f"{pointer} {p.name}", "P"))
@@ -46,7 +50,7 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
             body.insert(0, f"const c128 {p.name}({p.name}_real, {p.name}_imag);")
         else:
             parameters.append((f"{p.dtype} {p.name}", _STRUCT_CODES[p.dtype]))
-    parameters += [(f"DF_TENSOR_MAP {x.name}", "T") for x in kernel.maps]
+    parameters += [(f"DF_TENSOR_MAP {x.name}", "T") for x in kernel.tensor_maps]
     parameters += [
         (f"{kernel.index_type} {n}", _STRUCT_CODES[kernel.index_type])
         for n in printer.sizes.values()
@@ -69,7 +73,7 @@ def print_kernel(kernel: k.Kernel) -> tuple[KernelSource, list[Size]]:
     ]
     signature = "".join(code for _, code in parameters)
     launch = (x, y, z), kernel.shared_bytes, cluster, kernel.uses_pdl
-    tma_tiles = tuple(x.box for x in kernel.maps)
+    tma_tiles = tuple(x.tile for x in kernel.tensor_maps)
     source = KernelSource(
         kernel.name, "\n".join(lines), signature, *launch, tma_tiles, kernel.needs_wgmma
     )
@@ -86,7 +90,7 @@ def _register(binding: Binding, cluster: int) -> str:
 
 class _Printer:
     def __init__(self) -> None:
-        # Numbered as they appear, so that equal kernels of different plans print alike.
+        # Sizes are numbered as they appear, so that equal kernels of different plans print alike.
         self.sizes: dict[Size, str] = {}
         self._indices: dict[Symbol, str] = {}
         self._index_numbers = itertools.count()
@@ -118,7 +122,7 @@ class _Printer:
     def _simple(self, statement: k.Statement) -> str:
         match statement:
             case k.Declare(array, zeroed):
-                kind = "SkewedPack" if array.skewed else "Pack"
+                kind = "RealignedPack" if array.realigned else "Pack"
                 element = f"{kind}<{array.dtype}, {array.pack}>" if array.pack else array.dtype
                 return f"{element} {array.name}[{array.size}]" + " = {}" * zeroed
             case k.Let(variable, value):
@@ -142,7 +146,9 @@ class _Printer:
                     self._arguments(target.array, target.index),
                     self._source(span, not span.inside),
                 )
-                return f"copy_pack<{span.lanes}>({self.mask(mask) or 'true'}, {place}, {origin})"
+                return (
+                    f"cp_async_pack<{span.lanes}>({self.mask(mask) or 'true'}, {place}, {origin})"
+                )
             case k.Primitive(name, args):
                 return f"{name}({self._arguments(*args)})"
             case k.Barrier():
@@ -152,21 +158,24 @@ class _Printer:
     def _load_pack(self, load: k.LoadPack) -> str:
         span, wanted = load.source, self.mask(load.mask)
         function = (
-            f"load_skewed<{span.array.alignment}>"
-            if load.packs.skewed
+            f"load_realigned<{span.array.alignment}>"
+            if load.packs.realigned
             else f"load_pack<{span.access_bytes}>"
         )
-        checked = load.packs.skewed or (not span.inside and span.array.memory is Memory.GLOBAL)
+        checked = load.packs.realigned or (not span.inside and span.array.memory is Memory.GLOBAL)
         arguments = f"{load.packs.name}[{self.index(load.index)}], {self._source(span, checked)}"
         if checked:
             return f"{function}({wanted or 'true'}, {arguments})"
         return f"if ({wanted}) " * bool(wanted) + f"{function}({arguments})"
 
-    def _source(self, span: k.Span, checked: bool) -> str:
-        """Lanes that are not wanted may be read all the same, as long as they are in the array."""
+    def _source(self, span: k.VectorAccess, checked: bool) -> str:
+        """Prints a load's operands. A `checked` load also gets the array's size.
+
+        Masked lanes may be read all the same, as long as they are inside the array.
+        """
         return self._arguments(span.array, span.index, *[span.array.size] * checked)
 
-    def _arguments(self, *args: k.Array | k.TensorMap | k.Scalar | Int) -> str:
+    def _arguments(self, *args: k.Array | k.TensorMap | k.ScalarExpr | Int) -> str:
         return ", ".join(
             x.name
             if isinstance(x, k.Array | k.TensorMap)
@@ -176,7 +185,7 @@ class _Printer:
             for x in args
         )
 
-    def scalar(self, scalar: k.Scalar) -> str:
+    def scalar(self, scalar: k.ScalarExpr) -> str:
         match scalar:
             case k.Variable(name):
                 return name
@@ -190,7 +199,7 @@ class _Printer:
                 )
             case k.Read(array, index):
                 return f"load({array.name}, {self.index(index)})"
-            case k.Call(template, args):
+            case k.CudaExpr(template, args):
                 return template.format(*map(self.scalar, args))
             case k.Select(mask, then, otherwise):
                 return f"{self.mask(mask)} ? {self.scalar(then)} : {self.scalar(otherwise)}"
@@ -200,7 +209,7 @@ class _Printer:
         return " && ".join(map(self._condition, mask))
 
     def _condition(self, x: Int) -> str:
-        """x >= 0, with each term on the side where it is positive."""
+        """Prints `x >= 0`, with each term on the side where it is positive."""
         negative = {monomial: -c for monomial, c in terms(x).items() if c < 0 and monomial}
         if not negative:
             constant = terms(x).get((), 0)

@@ -1,4 +1,10 @@
-"""Schedules: frozen data that says which thread computes what, and where results wait."""
+"""Schedules: immutable data that says which thread computes what, and where results are stored.
+
+The schedulers, or a user's `fd.sched` calls, build a `Schedule`, and `lowering/` turns it into
+kernel IR; `lowering/__init__.py` has a worked example. As in Halide and TVM, a schedule is a list
+of stages. Each `Stage` computes some values in a loop `Nest`, which is made from the domain's root
+axes by splitting, merging and reordering, and whose loops are bound to CUDA's parallel dimensions.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +21,19 @@ from distfuse.ir.shapes import Dims, Index, Shape, inverse, pick, reindex
 
 
 class Binding(Enum):
-    """What runs a loop."""
+    """How a loop's iterations run: across a dimension of the launch, or within one thread."""
 
     GRID_X = "bx"
     GRID_Y = "by"
     GRID_Z = "bz"
-    CLUSTER = "cx"  # blocks that run together, and can send each other results
+    CLUSTER = "cx"  # the blocks of a cluster, which can write each other's shared memory
     BLOCK_X = "tx"
     BLOCK_Y = "ty"
     BLOCK_Z = "tz"
     SERIAL = "serial"
-    UNROLL = "unroll"  # and all of its loads are issued before any is used
+    UNROLL = "unroll"  # unrolled, with all of its loads issued before any is used
     VECTOR = "vector"  # unrolled, with one wide access where neighbours are adjacent in memory
-    BULK = "bulk"  # all iterations at once, by the copy engine or the tensor cores
+    BULK = "bulk"  # all iterations at once, by TMA or the tensor cores
 
 
 GRID = (Binding.GRID_X, Binding.GRID_Y, Binding.GRID_Z)
@@ -41,15 +47,15 @@ class Memory(Enum):
 
 
 class AccessKind(Enum):
-    """How a stage must reach global memory. The lowering refuses it if it cannot."""
+    """How a stage must access global memory. The lowering raises a `ScheduleError` if it cannot."""
 
-    VECTORS = "vectors"  # of an input that it copies or an output: as wide as its vector loop
-    ASYNC_COPIES = "cp_async"  # of an input, past the registers
-    TMA_TILES = "tma"  # of an input, whose sides are the bulk loops
+    VECTORS = "vectors"  # its input or output is accessed as wide as its vector loop
+    ASYNC_COPIES = "cp_async"  # its input is copied by cp.async, bypassing the registers
+    TMA_TILES = "tma"  # its input is loaded by TMA, in tiles that the bulk loops span
 
 
 class Axis(Symbol):
-    """A variable that counts from 0 to below `extent`."""
+    """A loop variable, which counts from 0 to `extent - 1`."""
 
     __slots__ = ("extent", "index")
 
@@ -59,13 +65,13 @@ class Axis(Symbol):
         self.index: Int = 0 if extent == 1 else self.expr
 
 
-# Kernels share their variables, so that what is known about one kernel's indices serves the next.
+# Axes are interned, so that the index arithmetic cached for one kernel serves the next.
 variable = memoised(Axis)
 
 
 @dataclass(frozen=True, slots=True)
 class Split:
-    """whole = outer * inner.extent + inner; iterations past the whole's extent do nothing."""
+    """`whole = outer * inner.extent + inner`. Iterations past the whole's extent are masked."""
 
     whole: Axis
     outer: Axis
@@ -74,6 +80,8 @@ class Split:
 
 @dataclass(frozen=True, slots=True)
 class Merge:
+    """`whole = outer * inner.extent + inner`, as one loop that replaces the two."""
+
     whole: Axis
     outer: Axis
     inner: Axis
@@ -81,11 +89,11 @@ class Merge:
 
 @dataclass(frozen=True, slots=True)
 class Shift:
-    """whole = shifted - amount, which lines a row's vectors up with those of memory."""
+    """`whole = shifted - amount`, which aligns the vectors of a row that starts misaligned."""
 
     whole: Axis
     shifted: Axis
-    amount: Int  # over the other roots
+    amount: Int  # an expression in the other roots
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +104,7 @@ class Loop:
 
 @dataclass(frozen=True, slots=True)
 class Nest:
-    """Loops, outermost first, and the steps that made them from the `roots`."""
+    """A loop nest: the loops, outermost first, and the transforms that made them from `roots`."""
 
     roots: tuple[Axis, ...]
     steps: tuple[Split | Merge | Shift, ...]
@@ -107,7 +115,7 @@ class Nest:
         return Nest(roots, (), tuple(map(Loop, roots)))
 
     def split(self, position: int, inner: Int, outer: Int | None = None) -> Nest:
-        """`outer` may fix the outer loop's extent where the whole's is symbolic."""
+        """Splits a loop in two. `outer` may fix the outer extent where the whole's is symbolic."""
         whole = self.loops[position].axis
         outer = ceildiv(whole.extent, inner) if outer is None else outer
         if less(outer * inner, whole.extent):
@@ -130,7 +138,7 @@ class Nest:
         return self._with(step, position, 1, step.shifted)
 
     def tile(self, position: int, *inner: Int, outer: Int | None = None) -> Nest:
-        """Splits a loop into an outer one and loops of these extents."""
+        """Splits a loop into an outer loop, followed by one loop for each extent in `inner`."""
         nest = self.split(position, product(inner), outer)
         for k in range(1, len(inner)):
             nest = nest.split(position + k, product(inner[k:]))
@@ -155,25 +163,26 @@ class Nest:
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """A value, and the order in which a nest's roots run through its axes, slowest first.
+    """A value that a stage computes, and the order in which the roots traverse its axes.
 
-    In the stage that computes a reduction, these are the axes of the reduction's operand.
+    The order lists the slowest axis first. In the stage that computes a reduction, the axes are
+    those of the reduction's operand.
     """
 
     value: Value
     order: Dims
 
     def index(self, roots: tuple[Axis, ...], shape: Shape) -> Index:
-        """The element at which the roots stand."""
+        """Returns the value's index as expressions in the roots."""
         return _index_at(roots, shape, self.order)
 
     def locate(self, roots: tuple[Axis, ...], shape: Shape, index: Index) -> Index:
-        """Where the roots stand at an element."""
+        """Returns the roots' values at an index, which inverts `index`."""
         extents = tuple(root.extent for root in roots)
         return reindex(pick(index, self.order), pick(shape, self.order), extents)
 
 
-@memoised  # the guard of a hit is with its sizes already
+@memoised  # a cache hit loses no guard: the first call left it with the same sizes
 def _index_at(roots: tuple[Axis, ...], shape: Shape, order: Dims) -> Index:
     extents = tuple(root.extent for root in roots)
     if differ(product(extents), product(shape)):
@@ -184,31 +193,31 @@ def _index_at(roots: tuple[Axis, ...], shape: Shape, order: Dims) -> Index:
 
 @dataclass(frozen=True, slots=True)
 class MainloopConfig:
-    """How the operands of a stage's matrix products reach the tensor cores."""
+    """Configures a matmul's mainloop, which streams the operands' K tiles to the tensor cores."""
 
-    num_stages: int  # of the ring in shared memory
-    split_k: int = 1  # how many blocks share the summed axis, each adding to the last one's sums
+    num_stages: int  # the depth of the smem pipeline
+    split_k: int = 1  # how many blocks share a tile's K range (serial split-K)
 
 
 @dataclass(frozen=True, slots=True)
 class Stage:
-    """Computes its targets, from inputs and from what earlier stages keep on the chip.
+    """Computes its targets in one loop nest, from inputs and from earlier stages' on-chip buffers.
 
-    Values that no stage names are computed wherever they are needed. A value that is named again
-    is copied, and later stages read the copy.
+    A value that is no stage's target is inlined wherever it is needed. A value that is a target
+    again is copied, and later stages read the copy.
     """
 
     targets: tuple[Target, ...]
     nest: Nest
     memory: Memory
-    depth: int = 0  # how many of its outer loops it shares with the next stage
+    depth: int = 0  # how many of its outer loops it shares with the next stage (its compute_at)
     prefetch: int = 0  # how many iterations of the shared loop it runs ahead of its readers
-    padding: tuple[int, int] = (1, 0)  # after how many elements how many are left out
-    mainloop: MainloopConfig | None = (
-        None  # then it has warps of its own, and runs a tile ahead of its readers
-    )
+    # (n, gap): a gap after every n elements, against bank conflicts
+    padding: tuple[int, int] = (1, 0)
+    # Only a matmul stage has a mainloop. It runs on its own warps, a tile ahead of the epilogue.
+    mainloop: MainloopConfig | None = None
     access: AccessKind | None = None
-    label: str = ""  # what refusals call it; a user's text, which must never reach the code
+    label: str = ""  # its name in errors; this is a user's text, and must never reach the code
 
     def padded(self, position: Int) -> Int:
         every, gap = self.padding
@@ -219,10 +228,11 @@ class Stage:
 class Schedule:
     scheduler: str
     stages: tuple[Stage, ...]
-    is_horizontal: bool = False  # whether each stage has blocks of its own, along the grid's x
-    resident: int = 1  # how many blocks must fit on a multiprocessor, which limits registers
+    is_horizontal: bool = False  # horizontal fusion: each stage has its own range of blockIdx.x
+    resident: int = 1  # how many blocks must fit on an SM, which limits registers per thread
 
     def renamed(self, values: Mapping[Value, Value]) -> Schedule:
+        """Returns this schedule for a structurally equal segment, given the map of their values."""
         stages = (
             replace(stage, targets=tuple(Target(values[t.value], t.order) for t in stage.targets))
             for stage in self.stages

@@ -1,4 +1,9 @@
-"""The part of a graph that one kernel computes."""
+"""A segment: the part of a graph that one kernel computes, and the input of code generation.
+
+The planner's segmenter cuts a graph into segments, and the planner fixes the memory layout
+(`Storage`) of each one's inputs and outputs. The nodes in between are found by walking back from
+the outputs.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +27,7 @@ from distfuse.ir.simplify import is_empty
 
 @dataclass(frozen=True, slots=True)
 class Storage:
-    """How a tensor lies in global memory."""
+    """The layout and the alignment of a tensor in global memory."""
 
     layout: Layout
     alignment: int = MAX_ACCESS_BYTES  # of the buffer's address, in bytes
@@ -37,6 +42,7 @@ class Strided:
 
 
 def strided_in(stored: Mapping[Value, Storage | None], value: Value) -> Strided | None:
+    """Returns `value` as a strided view of a stored tensor, or None if it is no such view."""
     if storage := stored.get(value):
         return Strided(value, storage.layout)
     if is_empty(value):
@@ -53,7 +59,7 @@ def strided_in(stored: Mapping[Value, Storage | None], value: Value) -> Strided 
 
 
 def _as_layout(address: Int, axes: Sequence[Axis]) -> Layout | None:
-    """None unless the address is linear in the axes."""
+    """Returns the strides and offset of an address, or None if it is not affine in the axes."""
     origin: dict[Symbol, Int] = dict.fromkeys(axes, 0)
     offset = substitute(address, origin)
     layout = Layout(tuple(substitute(address, origin | {a: 1}) - offset for a in axes), offset)
@@ -78,10 +84,10 @@ class Segment:
 
     @cached_property
     def structural_hash(self) -> Hashable:
-        """Equal for *twins*: segments whose `values` pair up, so that one kernel serves both.
+        """A key that is equal for structurally equal segments, so that one kernel serves them all.
 
-        Code generation must therefore not look at what computed an input. The types of the other
-        values follow from their ops.
+        Their `values` then correspond one to one. Code generation must therefore not look at what
+        computed an input. The types of the other values follow from their ops.
         """
         number = {value: k for k, value in enumerate(self.values)}
         # To a kernel all copies are alike: what sets them apart shows in the last two entries.
@@ -95,14 +101,17 @@ class Segment:
 
     @cached_property
     def overwritten(self) -> dict[Value, Value]:
-        """For each output that goes into the buffer of an input, that input."""
+        """Maps each output that is written in place to the input whose buffer it overwrites."""
         arguments = {v.node.op.position: v for v in self.inputs if isinstance(v.node.op, Input)}
         updates = {v: v.node.op.position for v in self.outputs if isinstance(v.node.op, Update)}
         return {v: arguments[position] for v, position in updates.items() if position in arguments}
 
     @cached_property
-    def exposed(self) -> set[Node]:
-        """The nodes whose last bits reach an output, neither summed up nor rounded away."""
+    def precision_sensitive(self) -> set[Node]:
+        """The nodes whose rounding errors can reach an output, and that get no fast approximation.
+
+        A sum or a cast to a narrow float on the way hides the last bits of a result.
+        """
 
         def hides_last_bits(value: Value) -> bool:
             is_sum = isinstance(op := value.node.op, Reduce) and op.combiner == SUM

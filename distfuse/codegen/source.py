@@ -1,4 +1,7 @@
-"""What code generation hands to a backend: one kernel's text, and the headers it includes."""
+"""The output of code generation: one kernel's CUDA text and its launch configuration.
+
+`printer.py` makes a `KernelSource`, and a backend compiles it against the headers in `INCLUDE_DIR`.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +11,11 @@ INCLUDE_DIR = Path(__file__).parent / "include"
 
 @dataclass(frozen=True, slots=True)
 class TmaTile:
-    """What one bulk copy brings."""
+    """The shape of the tile that one TMA load copies, which CUDA's tensor map API calls its box."""
 
     itemsize: int
     extents: tuple[int, ...]  # from the fastest axis up
-    swizzled: bool = False  # as products.cuh says; a row then has 128 bytes
+    swizzled: bool = False  # the 128-byte swizzle of matmul.cuh, which needs rows of 128 bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,6 @@ class KernelSource:
     block: tuple[int, int, int]
     shared_bytes: int  # all shared memory is dynamic
     cluster: int = 1  # how many blocks, consecutive along x, run together
-    uses_pdl: bool = False  # before the stream's last kernel has ended, which it then awaits
-    tma_tiles: tuple[TmaTile, ...] = ()  # of the tensor maps
+    uses_pdl: bool = False  # it may start before the stream's previous kernel ends (PDL)
+    tma_tiles: tuple[TmaTile, ...] = ()  # one for each tensor map parameter
     needs_wgmma: bool = False

@@ -1,4 +1,4 @@
-"""Matrix products as generated kernels, for Hopper and for sm_80."""
+"""Matmuls as generated kernels, for Hopper and for sm_80."""
 
 import itertools
 import random
@@ -59,7 +59,7 @@ def normal(*shape, device, dtype=torch.bfloat16, transposed=False, margin=0):
 
 
 def integers(*shape, device):
-    """Their products are exact, so that what follows them can be compared closely."""
+    """Returns small integers. Their matmuls are exact, so an epilogue can be compared closely."""
     return torch.randint(-1, 2, shape, device=device).bfloat16()
 
 
@@ -101,7 +101,7 @@ def test_the_bias_is_added_before_rounding(arch, device):
     check_alone(lambda ops, *args: ops.linear(*args), F.linear, inputs)
 
 
-def test_any_pointwise_work_follows_in_the_same_kernel(arch, device):
+def test_any_pointwise_epilogue_runs_in_the_same_kernel(arch, device):
     def function(ops, x, w, bias, residual, scale, gain):
         h = ops.linear(x, w, bias)
         y = ops.tanh(h * scale) * ops.broadcast(gain, [True, False, True]) + residual
@@ -119,7 +119,7 @@ def test_any_pointwise_work_follows_in_the_same_kernel(arch, device):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_two_products_feed_one_gate(arch, device, transposed):
+def test_two_matmuls_feed_one_gate(arch, device, transposed):
     def function(ops, x, gate, up, bias):
         g = ops.linear(x, gate)
         return g, ops.silu(ops.cast(g, df.DataType.Float)) * ops.linear(x, up, bias)
@@ -151,7 +151,7 @@ def test_what_reads_another_element_gets_its_own_kernel(function):
 
 @pytest.mark.parametrize("weight", [(24, 16), (2, 24, 16)])
 @pytest.mark.parametrize("shape", [(2, 16, 65), (2, 5, 208), (13, 2, 80), (32, 65)])
-def test_any_reshape_may_follow_a_product(device, weight, shape):
+def test_any_reshape_may_follow_a_matmul(device, weight, shape):
     inputs = [integers(2, 65, 24, device=device), integers(*weight, device=device)]
     check(
         lambda ops, a, b: ops.reshape(ops.abs(ops.matmul(a, b)), shape),
@@ -161,7 +161,7 @@ def test_any_reshape_may_follow_a_product(device, weight, shape):
 
 
 @pytest.mark.parametrize("split_k", [2, 4])
-def test_a_split_sum_repeats_bit_for_bit(arch, device, monkeypatch, split_k):
+def test_split_k_repeats_bit_for_bit(arch, device, monkeypatch, split_k):
     use(monkeypatch, TileParams(64, 32, 2, split_k=split_k, persistent=False))
     inputs = [normal(*shape, device=device) for shape in ((70, 328), (40, 328))]
     inputs.append(normal(1, 40, device=device)[0])
@@ -170,7 +170,7 @@ def test_a_split_sum_repeats_bit_for_bit(arch, device, monkeypatch, split_k):
     assert torch.equal(fd.execute(inputs)[0], fd.execute(inputs)[0])
 
 
-def test_the_compiler_is_not_told_that_a_block_owns_the_scratch_of_a_split_sum(monkeypatch):
+def test_the_compiler_is_not_told_that_a_block_owns_the_scratch_of_split_k(monkeypatch):
     use(monkeypatch, TileParams(64, 32, 2, split_k=2, persistent=False))
     inputs = [torch.empty(n, 328, dtype=torch.bfloat16, device="meta") for n in (70, 40)]
     (launch,) = launches(define(lambda ops, x, w: ops.linear(x, w), inputs), inputs)
@@ -181,7 +181,7 @@ def test_the_compiler_is_not_told_that_a_block_owns_the_scratch_of_a_split_sum(m
 
 
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)])
-def test_a_few_blocks_take_many_tiles_in_turn(device, monkeypatch, cluster):
+def test_a_few_blocks_take_many_tiles_each(device, monkeypatch, cluster):
     monkeypatch.setattr(planning, "gpu_for", lambda device: replace(H100, multiprocessors=4))
     use(monkeypatch, TileParams(64, 64, 3, cluster, band=128))
     transposed = cluster == (1, 2)
@@ -242,7 +242,7 @@ def test_float32_partial_sums_compile_without_spills(monkeypatch, gpu, target):
     assert nvrtc.compile_cubin(source, target).spill_bytes == 0
 
 
-def test_two_products_share_the_copy_of_an_unaligned_operand(device):
+def test_two_matmuls_share_the_copy_of_an_unaligned_operand(device):
     inputs = [integers(9, 13, device=device), *(integers(13, 16, device=device) for _ in range(2))]
     fd = check(
         lambda ops, x, a, b: ops.matmul(x, a) * ops.matmul(x, b),

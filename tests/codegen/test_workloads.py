@@ -16,29 +16,34 @@ from tests.support import assert_matches, check, define, launches, widened
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
-# With two multiprocessors, small tensors get the schedules of large ones.
+# With two SMs, small tensors get the schedules of large ones.
 SMALL = replace(H100, multiprocessors=2)
 ALL = WORKLOADS | {name: workload for name, (workload, _) in TRAINING.items()}
-CLUSTER, PREFETCH, SHIFT, SKEW = "await_mail", "wait_copies<2>", "lanes_between", "load_skewed"
+CLUSTER, PREFETCH, SHIFT, REALIGN = (
+    "dsmem_mbarrier_wait",
+    "cp_async_wait<2>",
+    "lanes_between",
+    "load_realigned",
+)
 
 CASES = [
-    ("bias_gelu", (37, 1001), ["tiles"], [SKEW]),
+    ("bias_gelu", (37, 1001), ["tiles"], [REALIGN]),
     ("rope", (64, 768), ["tiles"], []),
-    ("add_transposed", (200, 131), ["transpose"], [SKEW]),
+    ("add_transposed", (200, 131), ["transpose"], [REALIGN]),
     ("row_sums", (5, 20001), ["rows"], [SHIFT]),
     ("column_sums", (1030, 50), ["columns"] * 2, []),
     ("column_sums", (100, 72), ["columns"], []),
     ("column_sums", (1093, 520), ["columns"], []),
     ("column_sums", (4100, 512), ["columns"] * 2, []),
     ("gelu_backward", (1093, 520), ["columns"] * 2, []),
-    ("gelu_backward", (1025, 131), ["columns"] * 2, [SKEW]),
+    ("gelu_backward", (1025, 131), ["columns"] * 2, [REALIGN]),
     ("sum_of_squares", (601, 501), ["rows"] * 2, []),
     ("softmax", (3, 40001), ["rows"], [CLUSTER, SHIFT]),
     ("softmax", (2, 270_000), ["rows"] * 4 + ["pointwise"], []),
     ("softmax_backward", (3, 16384), ["rows"], [CLUSTER]),
-    ("residual_rms_norm", (9, 2003), ["rows"], [SHIFT, SKEW]),
-    ("layer_norm", (19, 20003), ["rows"], [CLUSTER, SKEW]),
-    ("layer_norm", (35, 20003), ["rows"], [CLUSTER, "wait_copies<1>"]),
+    ("residual_rms_norm", (9, 2003), ["rows"], [SHIFT, REALIGN]),
+    ("layer_norm", (19, 20003), ["rows"], [CLUSTER, REALIGN]),
+    ("layer_norm", (35, 20003), ["rows"], [CLUSTER, "cp_async_wait<1>"]),
     ("layer_norm", (70, 64), ["rows"], []),
     ("rms_norm_backward", (1027, 64), ["rows", "columns"], [PREFETCH]),
     ("layer_norm_backward", (1025, 301), ["rows", "columns"], [PREFETCH, SHIFT]),
@@ -96,7 +101,7 @@ def test_ragged_short_rows_reduced_both_ways(device, monkeypatch):
 
 
 @pytest.mark.parametrize("columns", [300, 20001])
-def test_a_row_that_a_gather_reads_too_is_held_as_it_is(columns, device):
+def test_a_row_that_a_gather_reads_too_is_buffered_in_its_own_type(columns, device):
     fd, inputs, _ = run("cross_entropy", (5, columns), torch.bfloat16, device)
     ((held,),) = (step.kernel.schedule.stages[0].targets for step in launches(fd, inputs))
     assert held.value.dtype.torch is torch.bfloat16

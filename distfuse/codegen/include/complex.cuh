@@ -67,7 +67,7 @@ DF_COMPLEX_CALL sqrt(Complex<T> z) {
 }
 DF_COMPLEX rsqrt(Complex<T> z) { return reciprocal(sqrt(z)); }
 
-// factor * exp(z), which may be finite though exp(z.re) is not.
+// Computes factor * exp(z), which may be finite though exp(z.re) is not.
 DF_COMPLEX_CALL scaled_exp(Complex<T> z, exactly<T> factor) {
   if (isinf(z.re) && !isfinite(z.im)) return z.re < 0 ? 0 : complex(z.re, z.im - z.im);
   bool in_halves = z.re > 80;
@@ -109,7 +109,7 @@ DF_COMPLEX_CALL pow(Complex<T> base, Complex<T> exponent) {
 
 constexpr int FAR = 20;
 
-// A product in which zero wins over infinity and NaN.
+// Multiplies, but lets zero win over infinity and NaN.
 template <class T> DF_INLINE T zero_wins(T a, T b) {
   return (a == 0 || b == 0) && !isfinite(a + b) ? 0 : a * b;
 }
@@ -141,7 +141,7 @@ DF_COMPLEX tan(Complex<T> z) { return over_i(tanh(times_i(z))); }
 
 // Their inverses.
 
-// Whether 1 is lost beside it.
+// Whether z is so large that adding 1 does not change it.
 template <class T> DF_INLINE bool is_huge(Complex<T> z) { return abs(z) > T(1e17); }
 
 DF_COMPLEX_CALL asinh(Complex<T> z) {

@@ -1,4 +1,5 @@
-// The basics that only a GPU can do. The emulator has a twin of this file.
+// The basic GPU instructions: memory accesses, cp.async, clusters, barriers and conversions. The
+// emulator replaces this file with host/hardware.cuh.
 #pragma once
 
 #define DF_INLINE __device__ __forceinline__
@@ -15,7 +16,7 @@ template <> struct Word<4> { using type = unsigned; };
 template <> struct Word<8> { using type = uint2; };
 template <> struct Word<16> { using type = uint4; };
 
-// One access of BYTES bytes, which must be aligned to BYTES, from global or shared memory.
+// Makes one access of BYTES bytes, which must be aligned to BYTES, to global or shared memory.
 template <int BYTES, class T, class I>
 DF_INLINE void load_bytes(void* registers, const T* array, I index) {
   auto word = *reinterpret_cast<const typename Word<BYTES>::type*>(array + index);
@@ -46,13 +47,13 @@ template <class I> DF_INLINE void atomic_add(long long* array, I index, long lon
   atomicAdd(reinterpret_cast<unsigned long long*>(array + index), x);
 }
 
-// `count` elements of the block's shared memory, `offset` bytes in.
+// Returns an array of `count` elements, `offset` bytes into the block's dynamic shared memory.
 template <class T> DF_INLINE T* shared_array(int offset, int count) {
   extern __shared__ __align__(1024) uint4 shared_memory[];
   return reinterpret_cast<T*>(reinterpret_cast<char*>(shared_memory) + offset);
 }
 
-// How many bytes the array starts after a multiple of 16.
+// Returns how many bytes the array starts after a multiple of 16.
 template <class T> DF_INLINE unsigned misalignment(const T* array) {
   return reinterpret_cast<unsigned long long>(array) % 16;
 }
@@ -61,78 +62,80 @@ template <class T> DF_INLINE unsigned shared_address(T* element) {
   return static_cast<unsigned>(__cvta_generic_to_shared(element));
 }
 
-// Asynchronous copies. Until a thread has waited for one, its destination holds anything.
+// cp.async. Until the thread has waited for a copy, the content of its destination is undefined.
 
 // Fills 16 aligned bytes of shared memory: the first `bytes` from global memory, the rest with 0.
 template <class T, class I, class J>
-DF_INLINE void copy_async(T* tile, I place, const T* array, J index, int bytes) {
+DF_INLINE void cp_async(T* tile, I place, const T* array, J index, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"(shared_address(tile + place)), "l"(array + index), "r"(bytes) : "memory");
 }
 
-// Makes a group of the copies that this thread has started since the last group.
-DF_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Commits, as a group, the copies that this thread has started since its last commit.
+DF_INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// For all of this thread's groups but the latest PENDING.
-template <int PENDING> DF_INLINE void wait_copies() {
+// Waits for all of this thread's groups but the latest PENDING.
+template <int PENDING> DF_INLINE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
 }
 
-// Clusters, from sm_90 on. A mailbox is a word of shared memory that counts the bytes which have
-// been sent to its block. A round of it ends once they are as many as `expect_mail` announced.
+// Clusters and distributed shared memory (DSMEM), from sm_90 on. A block stores into another's
+// shared memory asynchronously, and an mbarrier in the receiving block counts the bytes. A phase of
+// it completes once the bytes that `mbarrier_arrive_expect_tx` announced have all arrived.
 
 #if __CUDA_ARCH__ >= 900
 
-// One thread calls it, before `cluster_arrive`.
-DF_INLINE void open_mailboxes(long long* mailboxes, int count) {
-  for (int box = 0; box < count; ++box)
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared_address(mailboxes + box)) : "memory");
+// Initialises mbarriers with an arrival count of 1. One thread calls it, before `cluster_arrive`.
+DF_INLINE void dsmem_mbarrier_init(long long* mbarriers, int count) {
+  for (int which = 0; which < count; ++which)
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared_address(mbarriers + which)) : "memory");
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// The two halves of a barrier among all threads of the cluster.
+// These are the two halves of a barrier among all threads of the cluster.
 DF_INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DF_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// Stores `x`, of 4 or 8 bytes, in the shared memory of block `rank` of the cluster.
+// Stores `x`, of 4 or 8 bytes, in block `rank` of the cluster, and signals that block's mbarrier.
 template <class T, class I>
-DF_INLINE void send(T* array, I index, T x, long long* mailboxes, int box, int rank) {
-  unsigned place, mailbox;
+DF_INLINE void dsmem_store(T* array, I index, T x, long long* mbarriers, int which, int rank) {
+  unsigned place, mbarrier;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(place) : "r"(shared_address(array + index)), "r"(rank));
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mailbox) : "r"(shared_address(mailboxes + box)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mbarrier) : "r"(shared_address(mbarriers + which)), "r"(rank));
   unsigned long long bits = 0;
   memcpy(&bits, &x, sizeof x);
   if constexpr (sizeof(T) == 4)
     asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
-                 :: "r"(place), "r"(unsigned(bits)), "r"(mailbox) : "memory");
+                 :: "r"(place), "r"(unsigned(bits)), "r"(mbarrier) : "memory");
   else
     asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
-                 :: "r"(place), "l"(bits), "r"(mailbox) : "memory");
+                 :: "r"(place), "l"(bits), "r"(mbarrier) : "memory");
 }
 
-// One thread calls it once in each round, before or after the mail comes.
-DF_INLINE void expect_mail(long long* mailboxes, int box, int bytes) {
+// Arrives, and adds `bytes` to what the phase expects. Those bytes may come before or after.
+DF_INLINE void mbarrier_arrive_expect_tx(long long* mbarriers, int which, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-               :: "r"(shared_address(mailboxes + box)), "r"(bytes) : "memory");
+               :: "r"(shared_address(mbarriers + which)), "r"(bytes) : "memory");
 }
 
-// Until the round of this parity has ended, the first being even. Its mail can then be read.
-DF_INLINE void await_mail(long long* mailboxes, int box, int parity) {
+// Waits for the phase of this parity, the first being even. Its DSMEM stores are then visible.
+DF_INLINE void dsmem_mbarrier_wait(long long* mbarriers, int which, int parity) {
   unsigned ended;
   do {
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(ended) : "r"(shared_address(mailboxes + box)), "r"(parity) : "memory");
+                 : "=r"(ended) : "r"(shared_address(mbarriers + which)), "r"(parity) : "memory");
   } while (!ended);
 }
 
-// For a kernel that starts early: until the one before it has ended, and its stores can be read.
-DF_INLINE void await_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Programmatic dependent launch (PDL): waits until the stream's previous kernel has ended, and its
+// stores are visible.
+DF_INLINE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 #endif
 
 // Threads.
 
-// Tells the compiler a fact about the launch, by which it drops the checks that cannot fail.
+// Tells the compiler a fact about the launch, so that it can drop checks that cannot fail.
 DF_INLINE void assume(bool fact) { __builtin_assume(fact); }
 
 DF_INLINE void block_barrier() { __syncthreads(); }
@@ -164,7 +167,7 @@ DF_INLINE float widen_f16(unsigned short bits) {
 
 // Arithmetic. The approximations are within 2 ulp, and flush subnormal numbers to zero.
 
-// The word that starts `bits` bits into `low` and goes on in `high`.
+// Returns the word that starts `bits` bits into `low` and continues in `high`.
 DF_INLINE unsigned funnel_shift(unsigned low, unsigned high, int bits) {
   return __funnelshift_r(low, high, bits);
 }

@@ -1,4 +1,8 @@
-// What every generated kernel includes.
+// The header that every generated kernel includes. A kernel that uses mbarriers or TMA also
+// includes pipelines.cuh, and a matmul includes matmul.cuh.
+//
+// All inline PTX is in hardware.cuh, pipelines.cuh and tensor_cores.cuh. The emulator replaces
+// those three with the host emulation headers of the same names in host/, and shares the rest.
 #pragma once
 
 #include <hardware.cuh>

@@ -56,7 +56,7 @@ template <class T> DF_INLINE T logical_right_shift(T x, T count) {
   return u64(count) < BITS<T> ? T(zero_extended(x) >> count) : 0;
 }
 
-// Floating point, as CUDA has it.
+// Floating point, from CUDA's math library.
 
 #define DF_UNARY(name, cuda)                              \
   DF_INLINE f32 name(f32 x) { return ::cuda##f(x); }      \
@@ -108,7 +108,7 @@ template <class T> DF_INLINE T remainder(T a, T b) {
   return rest != 0 && signbit(rest) != signbit(b) ? rest + b : rest;
 }
 
-// Floating point, where CUDA's f32 would keep a kernel from reaching the speed of memory.
+// Fast approximations, where CUDA's f32 functions would make a memory-bound kernel compute-bound.
 
 constexpr f32 LOG2_E = 1.44269504f;
 

@@ -1,4 +1,4 @@
-// Moving elements between memory, registers and the lanes of a warp.
+// Scalar and vector loads and stores, cp.async copies and shuffles, built on hardware.cuh.
 #pragma once
 
 #include <types.cuh>
@@ -15,8 +15,8 @@ template <class T, class I> DF_INLINE void store(T* array, I index, exactly<T> x
   store_bytes<sizeof(T)>(array, index, &x);
 }
 
-// N elements in the words that they were loaded as. Unpacking only at the point of use means
-// that nothing waits for a load before the next load is issued.
+// A Pack holds N elements in the words that they were loaded as. They are unpacked only where they
+// are used, so that nothing waits for a load before the next load is issued.
 template <class T, int N> struct Pack {
   u32 words[(N * sizeof(T) + 3) / 4];
 
@@ -32,7 +32,7 @@ template <class T, int N> struct Pack {
   }
 };
 
-// In accesses of BYTES bytes each.
+// Loads a pack in accesses of BYTES bytes each.
 template <int BYTES, class T, int N, class I>
 DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index) {
 #pragma unroll
@@ -40,27 +40,29 @@ DF_INLINE void load_pack(Pack<T, N>& pack, const T* array, I index) {
     load_bytes<BYTES>(reinterpret_cast<char*>(pack.words) + at, array, index + at / int(sizeof(T)));
 }
 
-// Of the `left` bytes at `index`, the piece of BYTES that follows all larger pieces, if there is one.
+// Splits the `left` bytes at `index` into powers of two, largest first, and loads the piece of
+// BYTES bytes if there is one.
 template <int BYTES, class T, class I>
 DF_INLINE void load_piece(u32* words, const T* array, I index, int left) {
   if constexpr (BYTES >= sizeof(T))
     if (left & BYTES) load_bytes<BYTES>(words, array, index + (left & -2 * BYTES) / int(sizeof(T)));
 }
 
-// The last `left` bytes of an array, fewer than 16. So rare that a call is better than its code.
+// Loads the last `left` bytes of an array, fewer than 16. This is too rare to be worth inlining.
 template <class T, class I> DF_NOINLINE Pack<u32, 4> load_tail(const T* array, I index, int left) {
   u32 eight[2] = {}, four = 0, two = 0, one = 0;
   load_piece<8>(eight, array, index, left);
   load_piece<4>(&four, array, index, left);
   load_piece<2>(&two, array, index, left);
   load_piece<1>(&one, array, index, left);
-  // Chosen, not shifted, into place: ptxas 13.0 can miscompile a predicated 64-bit shift.
+  // The pieces are selected, not shifted, into place: ptxas 13.0 can miscompile a predicated 64-bit
+  // shift.
   u32 last = left & 2 ? two | one << 16 : one, low = left & 4 ? four : last;
   return {{left & 8 ? eight[0] : low, left & 8 ? eight[1] : last, low, last}};
 }
 
-// An aligned vector that starts inside an array of `size` elements, or lies wholly outside it.
-// What is past the end is not read.
+// Loads an aligned vector that starts inside an array of `size` elements, or lies wholly outside
+// it. Nothing past the end is read.
 template <class T, class I, class J>
 DF_INLINE void load_clipped(bool wanted, u32* words, const T* array, I index, J size) {
   bool starts_inside = wanted && index >= 0 && index < size;
@@ -73,7 +75,7 @@ DF_INLINE void load_clipped(bool wanted, u32* words, const T* array, I index, J 
   load_vector_if(is_whole, words, array, index);
 }
 
-// Near the ends of an array of `size` elements.
+// Loads a pack that may overlap either end of an array of `size` elements.
 template <int BYTES, class T, int N, class I, class J>
 DF_INLINE void load_pack(bool wanted, Pack<T, N>& pack, const T* array, I index, J size) {
   if constexpr (BYTES == 16) {
@@ -91,14 +93,15 @@ DF_INLINE void load_pack(bool wanted, Pack<T, N>& pack, const T* array, I index,
   }
 }
 
-// A bit for each of N lanes, set from `start` to before `end`.
+// Returns a bit for each of N lanes, set from `start` to before `end`.
 template <int N, class I, class J> DF_INLINE u32 lanes_between(I start, J end) {
   int low = start < 0 ? 0 : start > N ? N : start, high = end < 0 ? 0 : end > N ? N : end;
   return ~0u << low & ~(~0u << high);
 }
 
-// N elements that start anywhere, as the aligned vectors around them.
-template <class T, int N> struct SkewedPack {
+// A RealignedPack holds N misaligned elements as the aligned vectors around them, and shifts them
+// into place when they are read.
+template <class T, int N> struct RealignedPack {
   static constexpr int WORDS = N * sizeof(T) / 4, PER_VECTOR = 16 / sizeof(T);
   Pack<T, N + PER_VECTOR> around;
   int skew;  // in bytes
@@ -119,7 +122,7 @@ template <class T, int N> struct SkewedPack {
 
 // ALIGNMENT is that of the array. Below 16, the array starts inside its first vector.
 template <int ALIGNMENT, class T, int N, class I, class J>
-DF_INLINE void load_skewed(bool wanted, SkewedPack<T, N>& pack, const T* array, I index, J size) {
+DF_INLINE void load_realigned(bool wanted, RealignedPack<T, N>& pack, const T* array, I index, J size) {
   constexpr int SIZE = sizeof(T), PER_VECTOR = 16 / SIZE;
   pack.skew = ((ALIGNMENT < 16 ? misalignment(array) : 0) + u32(index) * SIZE) % 16;
 #pragma unroll
@@ -142,17 +145,18 @@ DF_INLINE void load_skewed(bool wanted, SkewedPack<T, N>& pack, const T* array, 
   }
 }
 
-// N elements from global to shared memory, or else zeros. They are there after `wait_copies`.
+// Copies N elements from global to shared memory, or zeros unless `wanted`. They can be read after
+// `cp_async_wait`.
 template <int N, class T, class I, class J>
-DF_INLINE void copy_pack(bool wanted, T* tile, I place, const T* array, J index) {
+DF_INLINE void cp_async_pack(bool wanted, T* tile, I place, const T* array, J index) {
 #pragma unroll
   for (int at = 0; at < N; at += 16 / sizeof(T))
-    copy_async(tile, place + at, array, wanted ? index + at : 0, wanted ? 16 : 0);
+    cp_async(tile, place + at, array, wanted ? index + at : 0, wanted ? 16 : 0);
 }
 
-// At the end of an array of `size` elements, past which nothing is read.
+// The same, for a pack that may overlap the end of an array of `size` elements.
 template <int N, class T, class I, class J, class K>
-DF_INLINE void copy_pack(bool wanted, T* tile, I place, const T* array, J index, K size) {
+DF_INLINE void cp_async_pack(bool wanted, T* tile, I place, const T* array, J index, K size) {
   constexpr int PER_VECTOR = 16 / sizeof(T);
 #pragma unroll
   for (int at = 0; at < N; at += PER_VECTOR) {
@@ -162,7 +166,7 @@ DF_INLINE void copy_pack(bool wanted, T* tile, I place, const T* array, J index,
       Pack<u32, 4> tail = load_tail(array, first, (size - first) * sizeof(T));
       store_bytes<16>(tile, place + at, tail.words);
     } else {
-      copy_pack<PER_VECTOR>(starts_inside, tile, place + at, array, first);
+      cp_async_pack<PER_VECTOR>(starts_inside, tile, place + at, array, first);
     }
   }
 }
@@ -184,7 +188,7 @@ DF_INLINE void store_pack(const From (&elements)[N], T* array, I index) {
     store_bytes<BYTES>(array, index + at / int(sizeof(T)), reinterpret_cast<char*>(pack.words) + at);
 }
 
-// Only the lanes from `start` to before `end`.
+// Stores only the lanes from `start` to before `end`.
 template <int BYTES, class From, int N, class T, class I, class J, class K>
 DF_INLINE void store_pack(const From (&elements)[N], T* array, I index, J start, K end) {
   if (start <= 0 && end >= N) return store_pack<BYTES>(elements, array, index);
@@ -194,7 +198,7 @@ DF_INLINE void store_pack(const From (&elements)[N], T* array, I index, J start,
     if (wanted >> lane & 1) store(array, index + lane, cast<T>(elements[lane]));
 }
 
-// The value of `x` in the lane whose number differs in the bits of `lanes`.
+// Returns `x` from the lane whose number differs in the bits of `lanes`.
 template <class T> DF_INLINE T shuffle_xor(T x, int lanes) {
   u32 words[(sizeof(T) + 3) / 4] = {};
   memcpy(words, &x, sizeof x);

@@ -28,7 +28,7 @@ DF_INLINE f64 fraction(u32 low, u64 high) { return (f64(low ^ (high << 21)) + 0.
 
 template <class T> struct Fractions { T even, odd; };
 
-// For the pair of elements that has `place`, each in (0, 1].
+// Returns two fractions in (0, 1], for the pair of elements that `place` belongs to.
 template <class T> DF_INLINE Fractions<T> fractions(Words x, int place) {
   if constexpr (same<T, f64>) return {fraction(x.a, x.b), fraction(x.c, x.d)};
   else return {fraction(place & 2 ? x.c : x.a), fraction(place & 2 ? x.d : x.b)};

@@ -1,32 +1,32 @@
-// The tensor cores' instructions. The emulator has a twin of this file.
+// The tensor cores' instructions. The emulator replaces this file with host/tensor_cores.cuh.
 //
-// A warp holds 16 rows of sums. Of each 8 columns, lane `l` holds four: columns 2 (l % 4) and the
-// next, in row l / 4 and then in row l / 4 + 8. All 32 lanes must make each call.
+// A warp holds 16 rows of accumulators. Of every 8 columns, lane `l` holds four values: columns 2
+// (l % 4) and the next, in row l / 4 and then in row l / 4 + 8. All 32 lanes must make each call.
 #pragma once
 
 #include <types.cuh>
 
 namespace df {
 
-// Four 8 x 8 matrices. Lane `l` names the 16 bytes of row l % 8 of matrix l / 8, and gets elements
-// 2 (l % 4) and the next of row l / 4 of each matrix, or of its transpose.
-template <bool TRANSPOSED, class T> DF_INLINE void load_matrices(u32 (&words)[4], const T* tile, int place) {
-#define DF_LOAD(variant)                                                                    \
+// Loads four 8 x 8 matrices. Lane `l` passes the address of row l % 8 of matrix l / 8, and gets
+// elements 2 (l % 4) and the next of row l / 4 of each matrix, or of its transpose.
+template <bool TRANSPOSED, class T> DF_INLINE void ldmatrix(u32 (&words)[4], const T* tile, int place) {
+#define DF_LOAD(variant)                                                                     \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" variant ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])             \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])              \
                : "r"(shared_address(tile + place)) : "memory")
   if constexpr (TRANSPOSED) DF_LOAD(".trans");
   else DF_LOAD("");
 #undef DF_LOAD
 }
 
-// mma.sync: adds 16 x 16 times 16 x 8 to four sums.
-template <class T> DF_INLINE void warp_multiply(f32* sums, const u32 (&left)[4], u32 right0, u32 right1) {
-#define DF_MULTIPLY(type)                                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 {%0, %1, %2, %3}, "      \
-      "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                         \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                            \
-      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right0), "r"(right1))
+// Adds A (16 x 16) times B (16 x 8) to the accumulators, of which each lane has four.
+template <class T> DF_INLINE void mma_sync(f32* acc, const u32 (&a)[4], u32 b0, u32 b1) {
+#define DF_MULTIPLY(type)                                                                \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 {%0, %1, %2, %3}, " \
+      "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (same<T, bf16>) DF_MULTIPLY(bf16);
   else DF_MULTIPLY(f16);
 #undef DF_MULTIPLY
@@ -35,54 +35,54 @@ template <class T> DF_INLINE void warp_multiply(f32* sums, const u32 (&left)[4],
 // The rest needs sm_90a. All four warps of a warpgroup must make each call but the first.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// The inverse of `load_matrices`.
-template <class T> DF_INLINE void store_matrices(T* tile, int place, const u32 (&words)[4]) {
+// The inverse of `ldmatrix`.
+template <class T> DF_INLINE void stmatrix(T* tile, int place, const u32 (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :: "r"(shared_address(tile + place)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 
-// An operand in panels of 64 elements' width, swizzled by 128 bytes. See products.cuh.
-template <class T> DF_INLINE u64 describe(const T* tile, int place) {
+// Returns wgmma's descriptor of an operand in swizzled panels, which matmul.cuh describes.
+template <class T> DF_INLINE u64 smem_descriptor(const T* tile, int place) {
   constexpr u64 NEXT_PANEL = 64 * 128, NEXT_EIGHT_ROWS = 8 * 128, SWIZZLE_128 = 1;
   return (shared_address(tile) & 0x3ffff) / 16 + u32(place) / 8 | NEXT_PANEL / 16 << 16 |
          NEXT_EIGHT_ROWS / 16 << 32 | SWIZZLE_128 << 62;
 }
 
 // The instruction names each register, so its text is built up sixteen at a time.
-#define DF_SUMS_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
-#define DF_SUMS_64 DF_SUMS_32 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
-#define DF_SUMS_96 DF_SUMS_64 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50"
-#define DF_SUMS_128 DF_SUMS_96 ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
-#define DF_SUMS_160 DF_SUMS_128 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"
-#define DF_SUMS_192 DF_SUMS_160 ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
-#define DF_SUMS_224 DF_SUMS_192 ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114"
-#define DF_SUMS_256 DF_SUMS_224 ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
-#define DF_FOUR(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
+#define DF_ACC_TEXT_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
+#define DF_ACC_TEXT_64 DF_ACC_TEXT_32 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
+#define DF_ACC_TEXT_96 DF_ACC_TEXT_64 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50"
+#define DF_ACC_TEXT_128 DF_ACC_TEXT_96 ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
+#define DF_ACC_TEXT_160 DF_ACC_TEXT_128 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"
+#define DF_ACC_TEXT_192 DF_ACC_TEXT_160 ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
+#define DF_ACC_TEXT_224 DF_ACC_TEXT_192 ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114"
+#define DF_ACC_TEXT_256 DF_ACC_TEXT_224 ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
+#define DF_FOUR(at) "+f"(acc[at]), "+f"(acc[at + 1]), "+f"(acc[at + 2]), "+f"(acc[at + 3])
 #define DF_SIXTEEN(at) DF_FOUR(at), DF_FOUR(at + 4), DF_FOUR(at + 8), DF_FOUR(at + 12)
-#define DF_HELD_32 DF_SIXTEEN(0)
-#define DF_HELD_64 DF_HELD_32, DF_SIXTEEN(16)
-#define DF_HELD_96 DF_HELD_64, DF_SIXTEEN(32)
-#define DF_HELD_128 DF_HELD_96, DF_SIXTEEN(48)
-#define DF_HELD_160 DF_HELD_128, DF_SIXTEEN(64)
-#define DF_HELD_192 DF_HELD_160, DF_SIXTEEN(80)
-#define DF_HELD_224 DF_HELD_192, DF_SIXTEEN(96)
-#define DF_HELD_256 DF_HELD_224, DF_SIXTEEN(112)
+#define DF_ACC_32 DF_SIXTEEN(0)
+#define DF_ACC_64 DF_ACC_32, DF_SIXTEEN(16)
+#define DF_ACC_96 DF_ACC_64, DF_SIXTEEN(32)
+#define DF_ACC_128 DF_ACC_96, DF_SIXTEEN(48)
+#define DF_ACC_160 DF_ACC_128, DF_SIXTEEN(64)
+#define DF_ACC_192 DF_ACC_160, DF_SIXTEEN(80)
+#define DF_ACC_224 DF_ACC_192, DF_SIXTEEN(96)
+#define DF_ACC_256 DF_ACC_224, DF_SIXTEEN(112)
 
-// wgmma: starts 64 x 16 times 16 x 2 COUNT, and adds it to the sums or else replaces them. An
-// operand is transposed if its summed axis is not the fastest.
-template <bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED, class T, int COUNT>
-DF_INLINE void warpgroup_multiply(f32 (&sums)[COUNT], const T* lefts, int left_place, const T* rights,
-                                  int right_place, int adds) {
-  u64 left = describe(lefts, left_place), right = describe(rights, right_place);
-#define DF_MULTIPLY(n, type, transposes)                                                           \
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                                       \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type                   \
-               " {" DF_SUMS_##n "}, %0, %1, adds, 1, 1, " transposes "; }"                         \
-               : "+l"(left), "+l"(right), "+r"(adds), DF_HELD_##n                                  \
-               : "n"(int(LEFT_TRANSPOSED)), "n"(int(RIGHT_TRANSPOSED)))
-#define DF_SHAPE(n, transposes)                                                                    \
-  if constexpr (2 * COUNT == n && same<T, bf16>) DF_MULTIPLY(n, bf16, transposes);                 \
+// Issues A (64 x 16) times B (16 x 2 COUNT), which is added to the accumulators if `adds`, and
+// otherwise replaces them. An operand is transposed if K is not its contiguous axis.
+template <bool A_TRANSPOSED, bool B_TRANSPOSED, class T, int COUNT>
+DF_INLINE void wgmma(f32 (&acc)[COUNT], const T* a_smem, int a_offset, const T* b_smem,
+                     int b_offset, int adds) {
+  u64 a = smem_descriptor(a_smem, a_offset), b = smem_descriptor(b_smem, b_offset);
+#define DF_MULTIPLY(n, type, transposes)                                         \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                     \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type \
+               " {" DF_ACC_TEXT_##n "}, %0, %1, adds, 1, 1, " transposes "; }"   \
+               : "+l"(a), "+l"(b), "+r"(adds), DF_ACC_##n                        \
+               : "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))
+#define DF_SHAPE(n, transposes)                                                    \
+  if constexpr (2 * COUNT == n && same<T, bf16>) DF_MULTIPLY(n, bf16, transposes); \
   if constexpr (2 * COUNT == n && same<T, f16>) DF_MULTIPLY(n, f16, transposes);
   DF_SHAPE(32, "%19, %20") DF_SHAPE(64, "%35, %36") DF_SHAPE(96, "%51, %52")
   DF_SHAPE(128, "%67, %68") DF_SHAPE(160, "%83, %84") DF_SHAPE(192, "%99, %100")
@@ -91,16 +91,17 @@ DF_INLINE void warpgroup_multiply(f32 (&sums)[COUNT], const T* lefts, int left_p
 #undef DF_MULTIPLY
 }
 
-// These two enclose a group of products.
-DF_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DF_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// These two enclose a group of wgmmas.
+DF_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DF_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// For all groups but the latest PENDING. Their operands are then free, and with 0 the sums are in.
-template <int PENDING, int COUNT> DF_INLINE void wait_products(f32 (&sums)[COUNT]) {
+// Waits for all groups but the latest PENDING, whose operands may then be overwritten. With 0, the
+// accumulators can be read.
+template <int PENDING, int COUNT> DF_INLINE void wgmma_wait(f32 (&acc)[COUNT]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
   if constexpr (PENDING == 0) {
 #pragma unroll
-    for (f32& sum : sums) asm volatile("" : "+f"(sum) :: "memory");  // so that no read moves ahead
+    for (f32& sum : acc) asm volatile("" : "+f"(sum) :: "memory");  // so that no read moves ahead
   }
 }
 

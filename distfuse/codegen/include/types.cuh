@@ -17,7 +17,7 @@ using i64 = long long;
 using f32 = float;
 using f64 = double;
 
-// These only store: arithmetic on them happens in f32.
+// These are storage types: arithmetic on them happens in f32.
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 struct f8e4m3 { u8 bits; };  // has no infinities
@@ -53,8 +53,8 @@ template <class T> DF_INLINE u32 round_pair(f32 low, f32 high) {
   return same<T, bf16> ? round_to_bf16x2(low, high) : round_to_f16x2(low, high);
 }
 
-// To nearest even, in integer arithmetic: sm_80 has no instruction for it. As in PyTorch, what is
-// too large becomes the largest f8e4m3, or the infinite f8e5m2.
+// Rounds to nearest even in integer arithmetic, since sm_80 has no instruction for it. As in
+// PyTorch, what is too large becomes the largest f8e4m3, or the infinite f8e5m2.
 template <class T> DF_INLINE T round_to_f8(f32 x) {
   constexpr u32 FRACTION = same<T, f8e4m3> ? 3 : 2, BIAS = same<T, f8e4m3> ? 7 : 15;
   constexpr u32 TOO_LARGE = same<T, f8e4m3> ? 0x7e : 0x7c, DROPPED = 23 - FRACTION;
@@ -69,14 +69,15 @@ template <class T> DF_INLINE T round_to_f8(f32 x) {
   return T{u8(sign | (x != x ? 0x7f : bits))};
 }
 
-// With its fields moved to those of an f16, it is 256 times too small.
+// Moving the fields to those of an f16 gives a number that is 256 times too small.
 DF_INLINE f32 widen_f8e4m3(u32 bits) {
   u32 size = bits & 0x7f;
   f32 magnitude = widen_f16(size == 0x7f ? 0x7fff : size << 7) * 256;
   return bit_cast<f32>(bit_cast<u32>(magnitude) | (bits & 0x80) << 24);  // a product drops NaN's sign
 }
 
-// C++ leaves the rest undefined: NaN gives 0, and what is too large the nearest limit.
+// Converts a float to an integer. Where C++ leaves that undefined, NaN gives 0 and the rest
+// saturates.
 template <class To, class From> DF_INLINE To truncate(From x) {
   constexpr To HIGHEST = To(~0ull >> (65 - 8 * sizeof(To)));
   constexpr From LIMIT = From(u64(HIGHEST) + 1);

@@ -1,4 +1,8 @@
-"""Places the barriers that stages need in order to read what other threads have kept."""
+"""Inserts the block barriers that let stages read shared memory that other threads wrote.
+
+`kernel.py` passes in a lowered body, and the shared arrays that threads exchange. A barrier goes
+before each statement that has a read-after-write or write-after-read hazard on one of them.
+"""
 
 from __future__ import annotations
 
@@ -12,19 +16,22 @@ Accesses: TypeAlias = set[tuple[k.Array, bool]]  # with True for a write
 
 
 def with_barriers(body: Sequence[k.Statement], exchanged: Set[k.Array]) -> Sequence[k.Statement]:
-    return _guarded(body, exchanged, set())[0] if exchanged else body
+    return _insert_barriers(body, exchanged, set())[0] if exchanged else body
 
 
-def _guarded(
+def _insert_barriers(
     body: Sequence[k.Statement], exchanged: Set[k.Array], pending: Accesses
 ) -> tuple[list[k.Statement], Accesses]:
-    """`pending` holds the accesses since the last barrier, before and after."""
+    """Returns the body with barriers, and the accesses since the last barrier at its end.
+
+    `pending` has the accesses since the last barrier at its start.
+    """
     result: list[k.Statement] = []
     for statement in body:
         own = {(array, writes) for array, writes in k.accesses(statement) if array in exchanged}
         if isinstance(statement, k.For) and _conflict(own, own):
             # Any access of one iteration may still be pending when the next one starts.
-            inner, pending = _guarded(statement.body, exchanged, pending | own)
+            inner, pending = _insert_barriers(statement.body, exchanged, pending | own)
             result.append(replace(statement, body=inner))
             continue
         if _conflict(pending, own):
@@ -37,5 +44,5 @@ def _guarded(
 
 
 def _conflict(earlier: Accesses, later: Accesses) -> bool:
-    """One stage writes each array, each element once: so only a read and a write can clash."""
+    """Whether there is a hazard. Two writes never clash: one stage writes each element once."""
     return any((array, not writes) in earlier for array, writes in later)

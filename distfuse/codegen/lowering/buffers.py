@@ -1,4 +1,9 @@
-"""Where a stage keeps a value on the chip, and how later stages find an element in it."""
+"""On-chip buffers: where a stage stores a value, and how later stages address it.
+
+`Buffer.allocate` sizes an array in registers or shared memory from the producing stage's loops.
+`Buffer.address` maps a consumer's index into it, and raises a `ScheduleError` if the element
+belongs to another thread, block or iteration.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +12,8 @@ from dataclasses import dataclass
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.kernel_ir import Array
-from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops, is_sequential
+from distfuse.codegen.lowering.resources import Resources
 from distfuse.codegen.schedule import BLOCK, AccessKind, Loop, Memory, Stage, Target
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, product
@@ -18,10 +23,10 @@ from distfuse.ir.shapes import Index, flatten
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
-    """It has an entry for each iteration of the `stored` loops.
+    """An array with an entry for each iteration of the `stored` loops.
 
-    The stage's other loops choose the block, thread or iteration that the memory is private to,
-    so a reader must stand at the same place in them.
+    The stage's other loops select the block, thread or iteration to which the memory is private. A
+    consumer must therefore be at the same position as the producer in those loops.
     """
 
     array: Array
@@ -30,11 +35,11 @@ class Buffer:
     loops: Loops
     stored: tuple[Loop, ...]
     reduced: Collection[Loop] | None
-    slots: int  # copies, which the iterations of a prefetching loop use in turn
+    copies: int  # more than 1 if it is a circular buffer for prefetching
 
     @staticmethod
     def allocate(
-        context: Context,
+        resources: Resources,
         stage: Stage,
         target: Target,
         loops: Loops,
@@ -58,25 +63,25 @@ class Buffer:
                 f"{target.value} needs {size} elements of {memory.value} memory, "
                 "which is not a constant"
             )
-        slots = stage.prefetch + 1 if loops.enclosing and memory is Memory.SHARED else 1
-        stem = "total" if reduced is not None else "tile" if memory is Memory.SHARED else "held"
-        array = context.array(
-            stem, target.value.dtype, memory, slots * stage.padded(size), alignment
+        copies = stage.prefetch + 1 if loops.enclosing and memory is Memory.SHARED else 1
+        stem = "total" if reduced is not None else "tile" if memory is Memory.SHARED else "regs"
+        array = resources.array(
+            stem, target.value.dtype, memory, copies * stage.padded(size), alignment
         )
-        buffer = Buffer(array, target, stage, loops, stored, reduced, slots)
+        buffer = Buffer(array, target, stage, loops, stored, reduced, copies)
         bound = {loop.binding for loop in stored}
         if any(
-            b in BLOCK and b not in bound and a.extent != 1 for b, a in context.parallel.items()
+            b in BLOCK and b not in bound and a.extent != 1 for b, a in resources.parallel.items()
         ):
-            buffer._exchange(context)
+            buffer._mark_exchanged(resources)
         return buffer
 
     def own_address(self, loops: Loops) -> Int:
-        """Of the element at which these loops, of the buffer's own nest, stand."""
+        """Returns the address of the element that the producing stage's `loops` are at."""
         return self._address(dict(zip(self.loops.all, loops.place)), loops)
 
-    def address(self, context: Context, reader: Loops, index: Index) -> Int:
-        """Of the element at `index`, which is over the reader's roots."""
+    def address(self, resources: Resources, reader: Loops, index: Index) -> Int:
+        """Returns the address of the element at `index`, an expression in the reader's roots."""
         value, roots = self.target.value, self.loops.nest.roots
         shape = value.shape
         if self.reduced is not None:
@@ -84,7 +89,8 @@ class Buffer:
             shape, kept = value.node.args[0].shape, iter(index)
             index = tuple(0 if d in value.node.op.dims else next(kept) for d in range(len(shape)))
         axes = [loop.axis for loop in self.loops.nest.loops]
-        # Flat, as the domain compares them: after a reshape, single coordinates may not simplify.
+        # Compare flat indices, as the domain does: after a reshape, single coordinates may not
+        # simplify.
         is_at_roots = reader.nest.roots == roots and (
             flatten(index, shape) == flatten(self.target.index(roots, shape), shape)
         )
@@ -98,7 +104,7 @@ class Buffer:
             )
             coordinates = self.loops.coordinates(tuple(map(reader.resolve, located)), reader)
         place = dict(zip(self.loops.all, coordinates, strict=True))
-        # Along a root of extent 1, every thread has computed the same.
+        # Along a root of extent 1, every thread has computed the same value.
         varying = self.loops.made_from(root for root in roots if root.extent != 1)
         for loop, coordinate in place.items():
             if (
@@ -108,14 +114,15 @@ class Buffer:
             ):
                 continue
             if loop in self.stored and loop.binding in BLOCK:
-                self._exchange(context)
+                self._mark_exchanged(resources)
             elif loop not in self.stored and loop in varying:
                 raise ScheduleError(self._out_of_reach(loop))
         return self._address(place, self.loops)
 
-    def _exchange(self, context: Context) -> None:
-        if self.stage.access is not AccessKind.TMA_TILES:  # for which every thread waits at a gate
-            context.exchanged.add(self.array)
+    def _mark_exchanged(self, resources: Resources) -> None:
+        # TMA needs no barrier: every thread waits on its mbarrier
+        if self.stage.access is not AccessKind.TMA_TILES:
+            resources.exchanged.add(self.array)
 
     def _out_of_reach(self, loop: Loop) -> str:
         name, binding = self.stage.label or self.target.value, loop.binding.name.lower()
@@ -133,7 +140,9 @@ class Buffer:
 
     def _address(self, place: Mapping[Loop, Int], loops: Loops) -> Int:
         position = flatten([place[x] for x in self.stored], [x.axis.extent for x in self.stored])
-        slot = (
-            0 if self.slots == 1 else loops.place[loops.all.index(loops.enclosing[0])] % self.slots
+        copy = (
+            0
+            if self.copies == 1
+            else loops.place[loops.all.index(loops.enclosing[0])] % self.copies
         )
-        return slot * (self.array.size // self.slots) + self.stage.padded(position)
+        return copy * (self.array.size // self.copies) + self.stage.padded(position)

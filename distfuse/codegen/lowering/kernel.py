@@ -1,4 +1,9 @@
-"""Lowers a whole schedule: the launch's shape, the loops that stages share, and the limits."""
+"""The driver of the lowering: a segment and its `Schedule` go in, and a `KernelIR` comes out.
+
+It derives the launch dimensions, opens and closes the loops that stages share, and has `stages.py`
+lower each stage inside them. It then adds barriers and warp specialisation, lays out shared memory,
+and checks the hardware's limits.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +13,12 @@ from dataclasses import dataclass, field
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES, MAX_THREADS
 from distfuse.codegen.lowering.barriers import with_barriers
-from distfuse.codegen.lowering.block_reduction import with_open_mailboxes
+from distfuse.codegen.lowering.block_reduction import with_dsmem_init
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops, is_sequential
-from distfuse.codegen.lowering.lowered import Lowered
+from distfuse.codegen.lowering.lowered import LoweredStage
 from distfuse.codegen.lowering.stages import lower_stage
-from distfuse.codegen.lowering.warp_specialisation import with_open_gates, with_roles
+from distfuse.codegen.lowering.warp_specialisation import specialise_warps, with_mbarrier_init
 from distfuse.codegen.schedule import (
     BLOCK,
     GRID,
@@ -42,7 +47,7 @@ _MAX_EXTENTS = dict(zip(GRID + BLOCK, (_MAX_INT32, 65535, 65535, 1024, 1024, 64)
 
 @dataclass
 class _Scope:
-    """A loop that several stages share; the outermost scope has none."""
+    """The body of a loop that several stages share. The outermost scope has no loop."""
 
     loop: Loop | None
     body: list[k.Statement] = field(default_factory=list)
@@ -50,8 +55,8 @@ class _Scope:
     closing: list[k.Statement] = field(default_factory=list)
 
 
-def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
-    context = Context(segment, gpu, _parallel_axes(schedule))
+def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.KernelIR:
+    context = Context(_parallel_axes(schedule), segment=segment, gpu=gpu)
     aliased = {*segment.overwritten, *segment.overwritten.values()}
     for value, storage in segment.inputs.items():
         name = context.name("in")
@@ -69,9 +74,9 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
         raise ScheduleError(f"no stage stores the output {missing[0]}")
 
     body = (
-        _side_by_side(context, schedule)
+        _lower_horizontal(context, schedule)
         if schedule.is_horizontal
-        else _in_turn(context, schedule.stages)
+        else _lower_stages(context, schedule.stages)
     )
     if Binding.CLUSTER in context.parallel and less(
         gpu.max_cluster, context.parallel[Binding.CLUSTER].extent
@@ -88,7 +93,7 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
             f"the schedule needs {shared_bytes} bytes of shared memory; "
             f"the GPU has {gpu.shared_bytes}"
         )
-    return k.Kernel(
+    return k.KernelIR(
         name=_name(segment, schedule),
         inputs=tuple(context.inputs.values()),
         outputs=tuple(context.outputs.values()),
@@ -97,23 +102,24 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.Kernel:
         shared_bytes=shared_bytes,
         resident=schedule.resident,
         index_type=_index_type(context, schedule),
-        body=with_open_gates(context, with_open_mailboxes(context, body)),
+        body=with_mbarrier_init(context, with_dsmem_init(context, body)),
         scratch=tuple(context.scratch.items()),
-        maps=tuple(context.maps),
+        tensor_maps=tuple(context.tensor_maps),
         headers=tuple(dict.fromkeys(context.headers)),
         needs_wgmma=gpu.has_wgmma and any(stage.mainloop for stage in schedule.stages),
     )
 
 
-def _in_turn(context: Context, stages: Sequence[Stage]) -> Sequence[k.Statement]:
+def _lower_stages(context: Context, stages: Sequence[Stage]) -> Sequence[k.Statement]:
     scopes = [_Scope(None)]
     lowered = [_add_stage(context, scopes, stage) for stage in stages]
     body = with_barriers(scopes[0].body, context.exchanged.intersection(context.shared))
-    body = with_roles(context, [role for x in lowered for role in x.roles], body)
+    body = specialise_warps(context, [role for x in lowered for role in x.roles], body)
     return [*(statement for x in lowered for statement in x.prologue), *body]
 
 
-def _side_by_side(context: Context, schedule: Schedule) -> Sequence[k.Statement]:
+def _lower_horizontal(context: Context, schedule: Schedule) -> Sequence[k.Statement]:
+    """Lowers a horizontally fused kernel, in which each stage runs on its own range of blocks."""
     grid = context.parallel[Binding.GRID_X]
     start: Int = 0
     body: list[k.Statement] = []
@@ -122,7 +128,7 @@ def _side_by_side(context: Context, schedule: Schedule) -> Sequence[k.Statement]
         enter = k.LetIndex(own, k.Position(grid.index - start, None))
         end = start + own.extent
         body += k.when(
-            (grid.index - start, end - 1 - grid.index), enter, *_in_turn(context, [stage])
+            (grid.index - start, end - 1 - grid.index), enter, *_lower_stages(context, [stage])
         )
         start = end
     context.parallel[Binding.GRID_X] = grid
@@ -133,8 +139,11 @@ def _blocks(stage: Stage) -> Int:
     return next(x.axis.extent for x in stage.nest.loops if x.binding is Binding.GRID_X)
 
 
-def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> Lowered:
-    """`scopes` has the loops that the last stage left open, and gets those that this one leaves."""
+def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> LoweredStage:
+    """Lowers a stage into the innermost of `scopes`, the loops that the last stage left open.
+
+    It leaves in `scopes` the loops that this stage shares with the next.
+    """
     loops, inherited = stage.nest.loops, len(scopes) - 1
     if max(inherited, stage.depth) > len(loops):
         raise ScheduleError(f"a stage cannot share more loops than it has: {stage.nest}")
@@ -230,6 +239,7 @@ def _array(name: str, value: Value, storage: Storage, aliased: bool) -> k.Array:
 
 
 def _index_type(context: Context, schedule: Schedule) -> DType:
+    """Chooses 32-bit indices unless a size, an address or a loop count could overflow them."""
     arrays = (*context.inputs.values(), *context.outputs.values(), *context.scratch)
     largest: list[Int] = [array.size for array in arrays if isinstance(array, k.Array)]
     largest += (product(x.axis.extent for x in stage.nest.loops) for stage in schedule.stages)
@@ -243,7 +253,7 @@ def _index_type(context: Context, schedule: Schedule) -> DType:
 
 
 def _name(segment: Segment, schedule: Schedule) -> str:
-    """From our own names for the ops, never from a user's text."""
+    """Names the kernel after its scheduler and its ops. A user's text never enters the name."""
     words = [
         node.op.combiner.name if isinstance(node.op, Reduce) else node.op.name
         for node in segment.nodes

@@ -1,4 +1,9 @@
-"""A nest whose loops have become variables of the kernel, and the maps to and from its roots."""
+"""Index maps between a stage's loop variables and its root axes.
+
+`kernel.py` gives each loop of a `Nest` a kernel variable, and wraps them in a `Loops`. By replaying
+the nest's transforms, that rewrites indices from roots to loop variables (`resolve`), derives the
+bounds predicates of uneven splits (`in_range`), and maps back from roots to loops (`coordinates`).
+"""
 
 from __future__ import annotations
 
@@ -12,24 +17,29 @@ from distfuse.ir.shapes import Index
 
 
 class Loops:
+    """A nest with its variables. The first `shared` loops are shared with neighbouring stages.
+
+    Of the loops that run within a thread, `enclosing` lists the shared ones and `own` the others.
+    `lane` is the variable of the vector loop, if there is one.
+    """
+
     def __init__(
         self, nest: Nest, variables: Sequence[Axis], shared: int, place: Index | None = None
     ) -> None:
-        """The first `shared` loops belong to an enclosing scope."""
         self.nest, self._shared = nest, shared
         self.all = [Loop(v, loop.binding) for v, loop in zip(variables, nest.loops, strict=True)]
-        self.place = place or tuple(v.index for v in variables)  # where each loop stands
+        self.place = place or tuple(v.index for v in variables)  # each loop's current iteration
         self.enclosing, self.own = (
             [x for x in part if is_sequential(x) and x.axis.extent != 1]
             for part in (self.all[:shared], self.all[shared:])
         )
         self.lane = next((x.axis for x in self.own if x.binding is Binding.VECTOR), None)
         self.values: dict[Symbol, Int] = {x.axis: at for x, at in zip(nest.loops, self.place)}
-        self.fetched: dict[Symbol, int] = {}  # positions read from memory, each with its level
-        self._limits: dict[Symbol, Mask] = {}  # of the axes that the loops overshoot
+        self.indirect: dict[Symbol, int] = {}  # indirect indices, each with its level
+        self._limits: dict[Symbol, Mask] = {}  # predicates of the axes that the loops overshoot
         for step in reversed(nest.steps):
             self._undo(step)
-        self._resolved: dict[Int, Int] = {}  # most tensors of a stage lie alike
+        self._resolved: dict[Int, Int] = {}  # cached, as most tensors of a stage have one layout
 
     def _undo(self, step: Split | Merge | Shift) -> None:
         values, last = self.values, step.whole.extent - 1
@@ -49,7 +59,7 @@ class Loops:
                 self._limits.pop(shifted, None)
 
     def at(self, variable: Axis, iteration: Int) -> Loops:
-        """The same loops, with one of them at another iteration."""
+        """Returns the same loops, with one of them at another iteration."""
         place = tuple(
             iteration if x.axis is variable else at for x, at in zip(self.all, self.place)
         )
@@ -62,13 +72,13 @@ class Loops:
         return rest
 
     def resolve(self, x: Int) -> Int:
-        """An expression over the roots, as one over the loops."""
+        """Rewrites an expression in the roots as one in the loop variables."""
         if x not in self._resolved:
             self._resolved[x] = substitute(x, self.values)
         return self._resolved[x]
 
     def derived(self, roots: Iterable[Symbol]) -> set[Symbol]:
-        """These roots, and the nest's axes that are made from them."""
+        """Returns these roots, and the nest's axes that are derived from them."""
         axes = set(roots)
         for step in self.nest.steps:
             match step:
@@ -85,7 +95,7 @@ class Loops:
         return [x for x, loop in zip(self.all, self.nest.loops, strict=True) if loop.axis in axes]
 
     def in_range(self, roots: Iterable[Symbol], mask: Mask = ()) -> Mask:
-        """Over the loops: these roots are in range, and `mask` holds."""
+        """Returns the predicate, in loop variables, that `roots` are in range and `mask` holds."""
         axes = self.derived([*roots, *(s for condition in mask for s in symbols(condition))])
         limits = [
             c for axis, conditions in self._limits.items() if axis in axes for c in conditions
@@ -93,7 +103,7 @@ class Loops:
         return self.simplified([*limits, *map(self.resolve, mask)])
 
     def simplified(self, conditions: Iterable[Int]) -> Mask:
-        """Without what always holds, and where possible the same for a whole vector."""
+        """Drops conditions that always hold, and makes others uniform across a vector if it can."""
         mask = []
         for condition in conditions:
             if self.lane in symbols(condition):
@@ -104,7 +114,7 @@ class Loops:
         return tuple(c for c in dict.fromkeys(mask) if not provably_le(0, c))
 
     def _uneven_splits(self) -> dict[tuple[Int, Int], tuple[Int, Int]]:
-        """Quotients and remainders that hold where the loops are in range, though not beyond."""
+        """Returns the quotients and remainders that are valid only where the loops are in range."""
         values, splits = self.values, (x for x in self.nest.steps if isinstance(x, Split))
         return {
             (values[x.whole], x.inner.extent): (values[x.outer], values[x.inner])
@@ -113,7 +123,7 @@ class Loops:
         }
 
     def coordinates(self, roots: Index, reader: Loops) -> Index:
-        """Where each loop stands when the roots stand here, over the reader's loops."""
+        """Returns each loop's iteration at these roots, in the reader's variables."""
         known = reader._uneven_splits()
         values: dict[Symbol, Int] = dict(zip(self.nest.roots, roots, strict=True))
         for step in self.nest.steps:
@@ -128,15 +138,16 @@ class Loops:
         return tuple(values[loop.axis] for loop in self.nest.loops)
 
     def level(self, *exprs: Int) -> int:
-        """How many of the own loops must be open to evaluate these."""
+        """Returns how many of the stage's own loops must be open to evaluate these expressions."""
         used = frozenset().union(*map(symbols, exprs))
         own = (k + 1 for k, loop in enumerate(self.own) if loop.axis in used)
-        return max(self.fetch_level(*exprs), max(own, default=0))
+        return max(self.indirect_level(*exprs), max(own, default=0))
 
-    def fetch_level(self, *exprs: Int) -> int:
-        """How many of them must be open to know the fetched positions in these."""
-        return max((self.fetched.get(s, 0) for x in exprs for s in symbols(x)), default=0)
+    def indirect_level(self, *exprs: Int) -> int:
+        """Returns how many of them must be open to know the indirect indices in these."""
+        return max((self.indirect.get(s, 0) for x in exprs for s in symbols(x)), default=0)
 
 
 def is_sequential(loop: Loop) -> bool:
+    """Whether the loop runs within a thread, rather than across a dimension of the launch."""
     return loop.binding in (Binding.SERIAL, Binding.UNROLL, Binding.VECTOR, Binding.BULK)

@@ -1,4 +1,4 @@
-"""What lowering one stage gives."""
+"""The result of lowering one stage, which `kernel.py` splices into the kernel's body."""
 
 from __future__ import annotations
 
@@ -12,23 +12,24 @@ from distfuse.codegen.schedule import Axis
 
 
 @dataclass(frozen=True, slots=True)
-class Role:
-    """Warps that run beside those of the other stages, through loops of their own."""
+class WarpRole:
+    """The code of a group of specialised warps, which run beside the other stages' threads."""
 
-    warps: Axis  # which one a thread is in
-    alignment: int  # of the first warp's number
+    warps: Axis  # the index of a thread's warp within the role
+    alignment: int  # the role's first warp is a multiple of this, as wgmma needs
     body: Sequence[k.Statement]
 
 
 @dataclass(frozen=True, slots=True)
-class Lowered:
+class LoweredStage:
     statements: Sequence[k.Statement]
     buffers: Sequence[Buffer] = ()  # that it fills for later stages
-    # Around the loops that it shares with earlier stages.
+    # These go before and after the loops that it shares with earlier stages.
     before: Sequence[k.Statement] = ()
     after: Sequence[k.Statement] = ()
-    prologue: Sequence[k.Statement] = ()  # for all threads, as the kernel starts
-    roles: Sequence[Role] = ()
-    # In the loops that it leaves open: where anything is to be done, and what ends that.
+    prologue: Sequence[k.Statement] = ()  # all threads run this when the kernel starts
+    roles: Sequence[WarpRole] = ()
+    # Inside the loops that it leaves open, it and the later stages run only where `guard` holds,
+    # and `closing` follows the last of them.
     guard: Mask = ()
     closing: Sequence[k.Statement] = ()

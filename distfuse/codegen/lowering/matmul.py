@@ -1,7 +1,21 @@
-"""Lowers a stage of matrix products into two roles.
+"""Lowers a matmul stage into a warp-specialised mainloop.
 
-One warp loads the operands' tiles into a ring. Warpgroups multiply them, and leave the rounded
-results in shared memory, where the kernel's other stages read them while the next tile is summed.
+`stages.py` passes in a stage that has a `MainloopConfig`, whose tile sizes `schedulers/matmul.py`
+has chosen. The kernel gets three kinds of warps:
+
+- One producer warp loads the K tiles of A and B into the smem pipeline (`smem_pipeline.py`).
+- A consumer warpgroup for each 64 rows runs the MMAs. It then adds the bias, and stores the rounded
+  accumulators to an output tile in shared memory.
+- The epilogue warps run the schedule's later stages on that tile, while the consumers are already
+  in the next tile's mainloop.
+
+Two mbarriers guard the output tile, as in a pipeline of depth one. For the block's tile number t:
+
+    consumers: mainloop; wait for phase t - 1 of epilogue_empty; store; arrive on epilogue_full
+    epilogue:  wait for phase t of epilogue_full; compute and store; arrive on epilogue_empty
+
+The first of those waits returns at once for t = 0. The device functions are in
+`include/matmul.cuh`.
 """
 
 from __future__ import annotations
@@ -14,8 +28,8 @@ from distfuse.codegen.gpu import WARP, WARPGROUP
 from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
-from distfuse.codegen.lowering.lowered import Lowered, Role
-from distfuse.codegen.lowering.smem_pipeline import Operand, Ring
+from distfuse.codegen.lowering.lowered import LoweredStage, WarpRole
+from distfuse.codegen.lowering.smem_pipeline import OperandTile, SmemPipeline
 from distfuse.codegen.matmul_operands import PANEL, find_matmuls
 from distfuse.codegen.schedule import Axis, Binding, Memory, Stage
 from distfuse.ir.dtypes import DType
@@ -26,163 +40,180 @@ _WARPS = WARPGROUP // WARP
 _ROWS = 64  # of one warpgroup
 
 
-def multiply(context: Context, stage: Stage, loops: Loops) -> Lowered:
-    """The nest is over batches, rows and columns, and its two bulk loops are a tile's."""
-    return _Multiplication(context, stage, loops).lowered()
+def lower_matmul(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
+    """Lowers a stage whose roots are batches, M and N, and whose two bulk loops span a tile."""
+    return _MatmulLowering(context, stage, loops).lowered()
 
 
-class _Multiplication:
+class _MatmulLowering:
     def __init__(self, context: Context, stage: Stage, loops: Loops) -> None:
         matmuls = find_matmuls(context.segment)
         assert matmuls
         assert stage.mainloop
         self._context, self._stage, self._loops, self._matmuls = context, stage, loops, matmuls
-        self._parts, self._is_async = stage.mainloop.split_k, context.gpu.has_wgmma
+        self._split_k, self._uses_wgmma = stage.mainloop.split_k, context.gpu.has_wgmma
         self._rows, self._columns = (specialise(loop.axis.extent) for loop in loops.own)
         self._warps = Axis(context.name("warp"), self._rows // _ROWS * _WARPS)
-        self._steps = ceildiv(matmuls.depth, PANEL * self._parts)
-        self._part = Axis(context.name("part"), self._parts)
-        self._done = Axis(context.name("done"), loops.all[0].axis.extent)  # tiles, by this block
+        self._k_tiles = ceildiv(matmuls.depth, PANEL * self._split_k)
+        self._k_split = Axis(context.name("k_split"), self._split_k)
+        # Each warp counts the output tiles that its block has finished.
+        self._tiles_done = Axis(context.name("tiles_done"), loops.all[0].axis.extent)
 
         corner = loops.at(loops.own[0].axis, 0).at(loops.own[1].axis, 0)
         batch, row, self._column = (corner.resolve(root.index) for root in stage.nest.roots)
-        # The blocks of a cluster load for each other, so each works if the first has work.
+        # The blocks of a cluster multicast to each other, so all run if the first has a tile.
         first = corner.at(context.parallel[Binding.CLUSTER], 0)
         self._has_work = first.in_range(stage.nest.roots)
-        self._ring = Ring(
+        self._pipeline = SmemPipeline(
             context,
-            Operand([matmuls.left], self._rows, matmuls.rows, row),
-            Operand(matmuls.rights, self._columns, matmuls.columns, self._column),
+            OperandTile([matmuls.left], self._rows, matmuls.rows, row),
+            OperandTile(matmuls.rights, self._columns, matmuls.columns, self._column),
             matmuls,
             batch,
             stage.mainloop.num_stages,
-            readers=specialise(self._warps.extent),
+            consumer_warps=specialise(self._warps.extent),
         )
         self._buffers = [Buffer.allocate(context, stage, x, loops, None) for x in stage.targets]
-        readers = specialise(context.parallel[Binding.BLOCK_X].extent)
-        self._kept = context.gate_array("kept", 1, self._rows // _ROWS * WARPGROUP)
-        self._taken = context.gate_array("taken", 1, readers)
+        epilogue_threads = specialise(context.parallel[Binding.BLOCK_X].extent)
+        self._epilogue_full = context.mbarrier_array(
+            "epilogue_full", 1, self._rows // _ROWS * WARPGROUP
+        )
+        self._epilogue_empty = context.mbarrier_array("epilogue_empty", 1, epilogue_threads)
         count = len(stage.targets) * self._columns // 2
-        self._sums = context.array("sums", DType.f32, Memory.REGISTERS, count)
-        self._count = context.array("tiles", DType.i32, Memory.REGISTERS, 1)
-        context.headers.append("products.cuh")
+        self._acc = context.array("acc", DType.f32, Memory.REGISTERS, count)
+        self._tile_count = context.array("tile_count", DType.i32, Memory.REGISTERS, 1)
+        context.headers.append("matmul.cuh")
 
-    def lowered(self) -> Lowered:
-        count = k.Declare(self._count, zeroed=True)
-        prologue, relay = self._shared_sum() if self._parts > 1 else ([], [])
+    def lowered(self) -> LoweredStage:
+        count = k.Declare(self._tile_count, zeroed=True)
+        prologue, reduce_splits = self._serial_split_k() if self._split_k > 1 else ([], [])
         roles = [
-            Role(Axis(self._context.name("warp"), 1), 1, self._loader()),
-            Role(self._warps, _WARPS, self._each_tile(self._multiplier(relay))),
+            WarpRole(Axis(self._context.name("warp"), 1), 1, self._producer()),
+            WarpRole(self._warps, _WARPS, self._each_tile(self._consumer(reduce_splits))),
         ]
-        return Lowered(
-            [self._recall(), k.Primitive("await_gate", (self._kept, 0, self._done.index % 2))],
+        return LoweredStage(
+            [
+                self._load_tile_count(),
+                k.Primitive("mbarrier_wait", (self._epilogue_full, 0, self._tiles_done.index % 2)),
+            ],
             self._buffers,
-            prologue=[count, k.LetIndex(self._ring.lane, k.Call("lane()", ())), *prologue],
+            prologue=[count, k.LetIndex(self._pipeline.lane, k.CudaExpr("lane()", ())), *prologue],
             roles=roles,
-            guard=self._has_work + self._is_last_part,
-            closing=[k.Primitive("arrive", (self._taken, 0)), self._advance()],
+            guard=self._has_work + self._is_last_split,
+            closing=[k.Primitive("mbarrier_arrive", (self._epilogue_empty, 0)), self._count_tile()],
         )
 
     @property
-    def _is_last_part(self) -> Mask:
-        return (self._part.index - (self._parts - 1),) * (self._parts > 1)
+    def _is_last_split(self) -> Mask:
+        return (self._k_split.index - (self._split_k - 1),) * (self._split_k > 1)
 
-    def _recall(self) -> k.Statement:
-        return k.LetIndex(self._done, k.Read(self._count, 0))
+    def _load_tile_count(self) -> k.Statement:
+        return k.LetIndex(self._tiles_done, k.Read(self._tile_count, 0))
 
-    def _advance(self) -> k.Statement:
-        return k.Write(self._count, 0, k.Position(self._done.index + 1, None))
+    def _count_tile(self) -> k.Statement:
+        return k.Write(self._tile_count, 0, k.Position(self._tiles_done.index + 1, None))
 
     def _each_tile(self, statements: Sequence[k.Statement]) -> Sequence[k.Statement]:
-        body = k.when(self._has_work, self._recall(), *statements, self._advance())
+        body = k.when(self._has_work, self._load_tile_count(), *statements, self._count_tile())
         for loop in reversed(self._loops.enclosing):
             body = [k.For(loop.axis, False, body)]
         return body
 
-    def _turn(self, step: Int) -> Int:
-        """How many slots of the ring were filled before this step's."""
-        return self._done.index * self._steps + step
+    def _iteration(self, k_tile: Int) -> Int:
+        """Returns the pipeline iteration of a K tile. The count runs on across output tiles."""
+        return self._tiles_done.index * self._k_tiles + k_tile
 
-    def _loader(self) -> Sequence[k.Statement]:
-        step = Axis(self._context.name("k"), self._steps)
-        depth = (self._part.index * self._steps + step.index) * PANEL
+    def _producer(self) -> Sequence[k.Statement]:
+        k_tile = Axis(self._context.name("k"), self._k_tiles)
+        k_start = (self._k_split.index * self._k_tiles + k_tile.index) * PANEL
         tiles = self._each_tile(
-            [k.For(step, False, self._ring.fill(self._turn(step.index), depth))]
+            [k.For(k_tile, False, self._pipeline.produce(self._iteration(k_tile.index), k_start))]
         )
-        end = Axis(self._context.name("done"), self._done.extent + 1)
-        drain = [
-            k.LetIndex(end, k.Read(self._count, 0)),
-            *self._ring.drain(end.index * self._steps),
+        end = Axis(self._context.name("tiles_done"), self._tiles_done.extent + 1)
+        producer_tail = [
+            k.LetIndex(end, k.Read(self._tile_count, 0)),
+            *self._pipeline.producer_tail(end.index * self._k_tiles),
         ]
-        return self._ring.by_loaders([*tiles, *drain])
+        return self._pipeline.in_producer([*tiles, *producer_tail])
 
-    def _multiplier(self, relay: Sequence[k.Statement]) -> list[k.Statement]:
-        context, sums, group = self._context, self._sums, self._warps.index // _WARPS
-        fetches: list[k.Statement] = []
+    def _consumer(self, reduce_splits: Sequence[k.Statement]) -> list[k.Statement]:
+        context, acc, group = self._context, self._acc, self._warps.index // _WARPS
+        bias_loads: list[k.Statement] = []
         finish: list[k.Statement] = [
-            k.Primitive("await_gate", (self._taken, 0, (self._done.index + 1) % 2))
+            k.Primitive(
+                "mbarrier_wait", (self._epilogue_empty, 0, (self._tiles_done.index + 1) % 2)
+            )
         ]
         pitch = self._stage.padded(self._columns)
         is_narrow = self._matmuls.results[0].dtype.itemsize == 2
-        keep = "keep_by_matrices" if self._is_async and is_narrow else "keep_by_lanes"
+        store = "stmatrix_accumulators" if self._uses_wgmma and is_narrow else "store_accumulators"
         for n, (buffer, bias) in enumerate(zip(self._buffers, self._matmuls.biases)):
             columns = f"{n * self._columns}, {self._columns}"
             if bias:
                 array, size = context.inputs[bias.base], 2 * ceildiv(self._columns, 2 * WARP)
-                held = context.array("bias", bias.base.dtype, Memory.REGISTERS, size)
+                registers = context.array("bias", bias.base.dtype, Memory.REGISTERS, size)
                 span = bias.layout.offset + self._column, self._matmuls.columns - self._column
-                fetches += [k.Declare(held), k.Primitive("load_bias", (held, array, *span))]
-                finish.append(k.Primitive(f"add_bias<{columns}>", (sums, held)))
+                bias_loads += [
+                    k.Declare(registers),
+                    k.Primitive("load_bias", (registers, array, *span)),
+                ]
+                finish.append(k.Primitive(f"add_bias<{columns}>", (acc, registers)))
             place = buffer.array, group * _ROWS * pitch
-            finish.append(k.Primitive(f"{keep}<{columns}, {pitch}>", (sums, *place)))
-        finish.append(k.Primitive("arrive", (self._kept, 0)))
+            finish.append(k.Primitive(f"{store}<{columns}, {pitch}>", (acc, *place)))
+        finish.append(k.Primitive("mbarrier_arrive", (self._epilogue_full, 0)))
         return [
-            k.Declare(sums, zeroed=not self._is_async),
-            *fetches,
-            *self._summation(group),
-            *relay,
-            *k.when(self._is_last_part, *finish),
+            k.Declare(acc, zeroed=not self._uses_wgmma),
+            *bias_loads,
+            *self._mainloop(group),
+            *reduce_splits,
+            *k.when(self._is_last_split, *finish),
         ]
 
-    def _summation(self, group: Int) -> Sequence[k.Statement]:
-        step, ring, sums = Axis(self._context.name("k"), self._steps), self._ring, self._sums
-        turn, matmuls = self._turn(step.index), self._matmuls
-        lefts, left, rights, right = ring.places(turn)
-        operands = sums, lefts, left + group * _ROWS * PANEL, rights, right
-        forms = ", ".join(str(x.transposed).lower() for x in (matmuls.left, matmuls.rights[0]))
-        if not self._is_async:
-            product = k.Primitive(f"multiply_by_warps<{forms}>", operands)
-            return [k.For(step, False, [ring.await_filled(turn), product, *ring.release(turn)])]
-        # One step's products run while the next one's are issued.
+    def _mainloop(self, group: Int) -> Sequence[k.Statement]:
+        k_tile = Axis(self._context.name("k"), self._k_tiles)
+        pipeline, acc = self._pipeline, self._acc
+        iteration, matmuls = self._iteration(k_tile.index), self._matmuls
+        a_smem, left, b_smem, right = pipeline.addresses(iteration)
+        operands = acc, a_smem, left + group * _ROWS * PANEL, b_smem, right
+        transposes = ", ".join(str(x.transposed).lower() for x in (matmuls.left, matmuls.rights[0]))
+        if not self._uses_wgmma:
+            mma = k.Primitive(f"mma_tile<{transposes}>", operands)
+            body = [pipeline.consumer_wait(iteration), mma, *pipeline.consumer_release(iteration)]
+            return [k.For(k_tile, False, body)]
+        # One K tile's wgmmas run while the next one's are issued, so the release lags by one.
         body = [
-            ring.await_filled(turn),
-            k.Primitive(f"start_multiplying<{forms}>", (*operands, step.index)),
-            k.Primitive("wait_products<1>", (sums,)),
-            *k.when((step.index - 1,), *ring.release(turn - 1)),
+            pipeline.consumer_wait(iteration),
+            k.Primitive(f"wgmma_tile<{transposes}>", (*operands, k_tile.index)),
+            k.Primitive("wgmma_wait<1>", (acc,)),
+            *k.when((k_tile.index - 1,), *pipeline.consumer_release(iteration - 1)),
         ]
         last = [
-            k.Primitive("wait_products<0>", (sums,)),
-            *ring.release(self._turn(self._steps - 1)),
+            k.Primitive("wgmma_wait<0>", (acc,)),
+            *pipeline.consumer_release(self._iteration(self._k_tiles - 1)),
         ]
-        return [k.For(step, False, body), *last]
+        return [k.For(k_tile, False, body), *last]
 
-    def _shared_sum(self) -> tuple[list[k.Statement], list[k.Statement]]:
-        """How a block learns its part, and how it joins its sums to the others'.
+    def _serial_split_k(self) -> tuple[list[k.Statement], list[k.Statement]]:
+        """Returns the prologue in which a block claims a K split, and the reduction across splits.
 
-        Parts go to blocks as they start, so that none waits for one that has yet to.
+        Each split adds the previous one's accumulators to its own, and only the last runs the
+        epilogue. Blocks claim splits in the order in which they start, so that none waits for a
+        block that is not yet running.
         """
         context, warps, tiles = self._context, self._warps, self._context.parallel[Binding.GRID_X]
-        assert not self._loops.enclosing, "blocks that share a sum have one tile each"
-        context.parallel[Binding.GRID_Y] = Axis(Binding.GRID_Y.value, self._parts)
-        context.alike.add(Binding.GRID_Y)
-        relays = tiles.extent * warps.extent
-        size = relays * WARP * self._sums.size
+        assert not self._loops.enclosing, "split-K blocks have one tile each"
+        context.parallel[Binding.GRID_Y] = Axis(Binding.GRID_Y.value, self._split_k)
+        context.split_k_bindings.add(Binding.GRID_Y)
+        warp_count = tiles.extent * warps.extent
+        size = warp_count * WARP * self._acc.size
         partials = context.scratch_array("partials", DType.f32, size, zeroed=False)
-        counters = context.scratch_array("counters", DType.i32, relays + tiles.extent, zeroed=True)
-        ticket = context.array("ticket", DType.i32, Memory.SHARED, 1)
-        draw = k.Primitive("draw_ticket", (ticket, counters, relays + tiles.index))
-        own = partials, counters, tiles.index * warps.extent + warps.index, self._part.index
+        semaphores = context.scratch_array(
+            "semaphores", DType.i32, warp_count + tiles.extent, zeroed=True
+        )
+        claimed = context.array("claimed_split", DType.i32, Memory.SHARED, 1)
+        claim = k.Primitive("claim_k_split", (claimed, semaphores, warp_count + tiles.index))
+        own = partials, semaphores, tiles.index * warps.extent + warps.index, self._k_split.index
         return (
-            [draw, k.Barrier(), k.LetIndex(self._part, k.Read(ticket, 0))],
-            [k.Primitive(f"relay_sums<{self._parts}>", (self._sums, *own))],
+            [claim, k.Barrier(), k.LetIndex(self._k_split, k.Read(claimed, 0))],
+            [k.Primitive(f"serial_split_k_reduce<{self._split_k}>", (self._acc, *own))],
         )

@@ -1,4 +1,8 @@
-"""Reductions: each thread accumulates, and then the threads combine their results."""
+"""Lowers the reductions of one stage: each thread accumulates, and then the threads combine.
+
+`stages.py` wraps a stage's loops in an `Accumulation`: `start` goes before them, `add` inside and
+`finish` after. The step across threads is in `block_reduction.py`.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +56,7 @@ class Accumulation:
 
     @property
     def spans_shared_loop(self) -> bool:
-        """Whether it starts ahead of a loop that earlier stages are in, and ends after that."""
+        """Whether it reduces over a loop shared with earlier stages, and so starts outside that."""
         return any(x in self._reduced for x in self._loops.enclosing)
 
     def start(self) -> list[k.Statement]:
@@ -78,7 +82,7 @@ class Accumulation:
         return across_threads(self._context, totals, [x.binding for x in self._reduced], repeats)
 
     def store_partials(self) -> list[k.Statement]:
-        """The first of the threads that combined them stores a block's results."""
+        """Stores a block's partial results, from the first of the threads that reduced each."""
         context, loops = self._context, self._loops.without(self._reduced)
         threads = (x.axis for x in self._reduced if not is_sequential(x) and x.binding not in GRID)
         mask = loops.in_range(self._kept) + loops.simplified(-axis.index for axis in threads)

@@ -1,4 +1,25 @@
-"""The slots in shared memory through which the operands of a product pass, in turn."""
+"""The multi-stage shared-memory pipeline between a matmul's producer warp and its consumer warps.
+
+`matmul.py` asks a `SmemPipeline` for the statements of each side. The producer loads by TMA on
+Hopper, and by `cp.async` elsewhere.
+
+Each pipeline stage holds one K tile of A and of B, and has a "full" and an "empty" mbarrier.
+Iteration i uses pipeline stage s = i % num_stages, for the n-th time, where n = i // num_stages.
+The producer waits for phase n - 1 of empty[s] and then loads, which completes phase n of full[s].
+The consumers wait for that phase, run their MMAs, and arrive on empty[s]. With two pipeline stages:
+
+    i   the producer waits for   its loads complete, and    the consumers' release
+                                 the consumers wait for     completes
+    0   nothing                  full[0], phase 0           empty[0], phase 0
+    1   nothing                  full[1], phase 0           empty[1], phase 0
+    2   empty[0], phase 0        full[0], phase 1           empty[0], phase 1
+    3   empty[1], phase 0        full[1], phase 1           empty[1], phase 1
+    4   empty[0], phase 1        full[0], phase 2           empty[0], phase 2
+
+A wait names only the parity of its phase. On a new mbarrier, a wait for parity 1 returns at once,
+so the first iterations need no special case. Since wgmma is asynchronous, its consumers release
+iteration i only after they have issued the MMAs of i + 1, or at the end of an output tile.
+"""
 
 from __future__ import annotations
 
@@ -14,133 +35,150 @@ from distfuse.codegen.source import TmaTile
 from distfuse.ir.expr import Int, symbols
 from distfuse.ir.guards import specialise
 
-_SWIZZLE_BYTES = 1024  # the pattern repeats after eight rows
+_SWIZZLE_BYTES = 1024  # the swizzle pattern repeats after eight rows
 
 
 @dataclass(frozen=True, slots=True)
-class Operand:
-    """Matrices whose tiles lie one after the other in a slot. The sizes are of the kept axis."""
+class OperandTile:
+    """One operand's part of a pipeline stage. In a dual GEMM, B's has two matrices."""
 
     matrices: Sequence[Matrix]
-    tile: int
-    extent: Int
-    corner: Int
+    tile: int  # the tile's M or N
+    extent: Int  # the matrices' M or N
+    corner: Int  # where along that axis the block's current tile starts
 
     @property
     def size(self) -> int:
         return len(self.matrices) * self.tile * PANEL
 
 
-class Ring:
-    """The `turn` of a slot counts how many were filled before it."""
+class SmemPipeline:
+    """Allocates the pipeline's buffers and mbarriers, and emits the operations on them."""
 
     def __init__(
         self,
         context: Context,
-        left: Operand,
-        right: Operand,
+        left: OperandTile,
+        right: OperandTile,
         matmuls: Matmuls,
         batch: Int,
         num_stages: int,
-        readers: int,  # warps in each block
+        consumer_warps: int,  # in each block
     ) -> None:
-        self._context, self._matmuls, self._batch, self._slots = (
-            context,
-            matmuls,
-            batch,
-            num_stages,
-        )
-        self._by_boxes, self._rank = context.gpu.has_wgmma, context.parallel[Binding.CLUSTER]
+        self._context, self._matmuls = context, matmuls
+        self._batch, self._num_stages = batch, num_stages
+        self._uses_tma, self._rank = context.gpu.has_wgmma, context.parallel[Binding.CLUSTER]
         self._blocks, dtype = specialise(self._rank.extent), matmuls.left.base.dtype
         self._tiles = [
             (x, context.array(stem, dtype, Memory.SHARED, num_stages * x.size, _SWIZZLE_BYTES))
-            for stem, x in (("lefts", left), ("rights", right))
+            for stem, x in (("a_smem", left), ("b_smem", right))
         ]
-        self._filled = context.gate_array("filled", num_stages, 1 if self._by_boxes else 2 * WARP)
-        releases = readers * (self._blocks if self._by_boxes else WARP)
-        self._free = context.gate_array("free", num_stages, releases)
+        self._full = context.mbarrier_array("full", num_stages, 1 if self._uses_tma else 2 * WARP)
+        releases = consumer_warps * (self._blocks if self._uses_tma else WARP)
+        self._empty = context.mbarrier_array("empty", num_stages, releases)
         self.lane = Axis(context.name("lane"), WARP)
 
-    def places(self, turn: Int) -> tuple[k.Array, Int, k.Array, Int]:
-        (left, lefts), (right, rights) = self._tiles
-        return lefts, turn % self._slots * left.size, rights, turn % self._slots * right.size
+    def addresses(self, iteration: Int) -> tuple[k.Array, Int, k.Array, Int]:
+        """Returns A's array and its offset in this iteration, and then B's."""
+        (left, a_smem), (right, b_smem) = self._tiles
+        index = iteration % self._num_stages
+        return a_smem, index * left.size, b_smem, index * right.size
 
-    def by_loaders(self, body: Sequence[k.Statement]) -> Sequence[k.Statement]:
-        """One thread asks for boxes. Without those, the whole warp copies."""
-        return self._by_lanes(1, body) if self._by_boxes else body
+    def in_producer(self, body: Sequence[k.Statement]) -> Sequence[k.Statement]:
+        """Restricts `body` to the lanes that load: one for TMA, and all for `cp.async`."""
+        return self._by_lanes(1, body) if self._uses_tma else body
 
-    def fill(self, turn: Int, depth: Int) -> list[k.Statement]:
-        """With the tiles that start at this place of the summed axis."""
-        slot = turn % self._slots
+    def produce(self, iteration: Int, k_start: Int) -> list[k.Statement]:
+        """Waits for an empty pipeline stage, and loads the K tiles that start at `k_start`."""
+        index = iteration % self._num_stages
         loads = [
             load
             for operand, tile in self._tiles
             for n, matrix in enumerate(operand.matrices)
-            for load in self._loads(operand, matrix, tile, slot, n * operand.tile * PANEL, depth)
+            for load in self._loads(operand, matrix, tile, index, n * operand.tile * PANEL, k_start)
         ]
-        if not self._by_boxes:  # a lane arrives for its stores, and again for its copies
-            kinds = "arrive", "arrive_after_copies"
-            arrivals = [k.Primitive(kind, (self._filled, slot)) for kind in kinds]
-            return [self._await_free(turn), *loads, *arrivals]
+        if not self._uses_tma:  # each lane arrives for its plain stores, and again for cp.async
+            kinds = "mbarrier_arrive", "cp_async_mbarrier_arrive"
+            arrivals = [k.Primitive(kind, (self._full, index)) for kind in kinds]
+            return [self._producer_acquire(iteration), *loads, *arrivals]
         nbytes = sum(operand.size * tile.dtype.itemsize for operand, tile in self._tiles)
-        arrival = k.Primitive("arrive_expecting", (self._filled, slot, nbytes))
-        return [self._await_free(turn), arrival, *loads]
+        arrival = k.Primitive("mbarrier_arrive_expect_tx", (self._full, index, nbytes))
+        return [self._producer_acquire(iteration), arrival, *loads]
 
-    def drain(self, end: Int) -> Sequence[k.Statement]:
-        """A block must outlast its copies, and the arrivals from the others of its cluster."""
-        late = Axis(self._context.name("k"), self._slots)
-        return [k.For(late, False, [self._await_free(end + late.index)])]
+    def producer_tail(self, end: Int) -> Sequence[k.Statement]:
+        """Waits until the pipeline is empty.
 
-    def await_filled(self, turn: Int) -> k.Statement:
+        A block must not exit while its loads, or arrivals from its cluster, are still in flight.
+        """
+        late = Axis(self._context.name("k"), self._num_stages)
+        return [k.For(late, False, [self._producer_acquire(end + late.index)])]
+
+    def consumer_wait(self, iteration: Int) -> k.Statement:
         return k.Primitive(
-            "await_gate", (self._filled, turn % self._slots, turn // self._slots % 2)
+            "mbarrier_wait",
+            (self._full, iteration % self._num_stages, iteration // self._num_stages % 2),
         )
 
-    def release(self, turn: Int) -> Sequence[k.Statement]:
-        """With wgmma a warp reads as one, and tells each block that loads for it."""
-        gate = self._free, turn % self._slots
-        if not self._by_boxes:
-            return [k.Primitive("arrive", gate)]
-        if self._blocks == 1:
-            return self._by_lanes(1, [k.Primitive("arrive", gate)])
-        return self._by_lanes(self._blocks, [k.Primitive("arrive_at", (*gate, self.lane.index))])
+    def consumer_release(self, iteration: Int) -> Sequence[k.Statement]:
+        """Arrives on the "empty" mbarrier of an iteration whose operands have been read.
 
-    def _await_free(self, turn: Int) -> k.Statement:
-        parity = (turn // self._slots + 1) % 2
-        return k.Primitive("await_gate", (self._free, turn % self._slots, parity))
+        With wgmma, each warp arrives once in every block of the cluster, since they multicast into
+        this block. With `mma.sync`, every thread arrives.
+        """
+        mbarrier = self._empty, iteration % self._num_stages
+        if not self._uses_tma:
+            return [k.Primitive("mbarrier_arrive", mbarrier)]
+        if self._blocks == 1:
+            return self._by_lanes(1, [k.Primitive("mbarrier_arrive", mbarrier)])
+        return self._by_lanes(
+            self._blocks, [k.Primitive("mbarrier_arrive_remote", (*mbarrier, self.lane.index))]
+        )
+
+    def _producer_acquire(self, iteration: Int) -> k.Statement:
+        parity = (iteration // self._num_stages + 1) % 2
+        return k.Primitive("mbarrier_wait", (self._empty, iteration % self._num_stages, parity))
 
     def _by_lanes(self, count: int, body: Sequence[k.Statement]) -> Sequence[k.Statement]:
         return k.when((count - 1 - self.lane.index,), *body)
 
     def _loads(
-        self, operand: Operand, matrix: Matrix, tile: k.Array, slot: Int, start: int, depth: Int
+        self,
+        operand: OperandTile,
+        matrix: Matrix,
+        tile: k.Array,
+        index: Int,
+        start: int,
+        k_start: Int,
     ) -> Iterator[k.Statement]:
-        """Blocks that need the same tile each load some rows of every panel, for all of them."""
+        """Yields the loads of one matrix's K tile, one for each swizzled panel.
+
+        Blocks of a cluster that need the same tile each load some of its rows, and multicast them.
+        """
         array = self._context.inputs[matrix.base]
         assert isinstance(array, k.Array)
         sharers = 1 if self._rank in symbols(operand.corner) else self._blocks
         width, height = self._matmuls.depth, operand.extent
-        rows, corners = operand.tile, [(depth, operand.corner)]
+        rows, corners = operand.tile, [(k_start, operand.corner)]
         if matrix.transposed:
             width, height, rows = height, width, PANEL
-            corners = [(operand.corner + n, depth) for n in range(0, operand.tile, PANEL)]
+            corners = [(operand.corner + n, k_start) for n in range(0, operand.tile, PANEL)]
         share, batched = rows // sharers, matrix.batch_stride != 0
         skipped = self._rank.index * share if sharers > 1 else 0
-        if self._by_boxes:
+        if self._uses_tma:
             extents = (width, height, *[self._matmuls.batches] * batched)
             strides = (matrix.pitch, *[matrix.batch_stride] * batched)
-            box = TmaTile(array.dtype.itemsize, (PANEL, share, *[1] * batched), swizzled=True)
-            name = self._context.name("map")
-            mapped = k.TensorMap(name, array, matrix.offset, extents, strides, box)
-            self._context.maps.append(mapped)
+            tma_tile = TmaTile(array.dtype.itemsize, (PANEL, share, *[1] * batched), swizzled=True)
+            name = self._context.name("tensor_map")
+            tensor_map = k.TensorMap(name, array, matrix.offset, extents, strides, tma_tile)
+            self._context.tensor_maps.append(tensor_map)
         for n, (column, row) in enumerate(corners):
-            place = tile, slot * operand.size + start + (n * rows + skipped) * PANEL
-            if self._by_boxes:
+            place = tile, index * operand.size + start + (n * rows + skipped) * PANEL
+            if self._uses_tma:
                 corner = column, row + skipped, *[self._batch] * batched
                 yield k.Primitive(
-                    f"load_box<{sharers}>", (*place, mapped, self._filled, slot, *corner)
+                    f"tma_load<{sharers}>", (*place, tensor_map, self._full, index, *corner)
                 )
             else:
                 first = matrix.offset + self._batch * matrix.batch_stride + row * matrix.pitch
                 source = array, first + column, matrix.pitch, height - row, width - column
-                yield k.Primitive(f"copy_panel<{rows}>", (*place, *source))
+                yield k.Primitive(f"cp_async_panel<{rows}>", (*place, *source))

@@ -1,4 +1,9 @@
-"""Lowers one stage."""
+"""Lowers one stage of a schedule, according to its kind.
+
+`kernel.py` passes in the stage and its `Loops`, and gets a `LoweredStage`. A stage is a matmul, a
+TMA load, a reduction or a scatter; or else it stores outputs, or fills on-chip buffers, possibly by
+prefetching.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +11,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.elements import Element, Fetched, Mask
+from distfuse.codegen.elements import Element, IndirectIndex, Mask
 from distfuse.codegen.lowering.body import Body
 from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
-from distfuse.codegen.lowering.lowered import Lowered
-from distfuse.codegen.lowering.matmul import multiply
+from distfuse.codegen.lowering.lowered import LoweredStage
+from distfuse.codegen.lowering.matmul import lower_matmul
 from distfuse.codegen.lowering.reductions import Accumulation
-from distfuse.codegen.lowering.tma import load_boxes
+from distfuse.codegen.lowering.tma import lower_tma_load
 from distfuse.codegen.lowering.values import compute, in_memory
 from distfuse.codegen.schedule import BLOCK, GRID, AccessKind, Axis, Binding, Memory, Stage, Target
 from distfuse.ir.dtypes import DType
@@ -26,10 +31,10 @@ from distfuse.ir.ops.pointwise import Cast, Copy
 from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.ir.shapes import with_entry
 
-_EVERYONE = (*GRID, Binding.CLUSTER, *BLOCK)
+_ALL_PARALLEL = (*GRID, Binding.CLUSTER, *BLOCK)
 
 
-def lower_stage(context: Context, stage: Stage, loops: Loops) -> Lowered:
+def lower_stage(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
     try:
         return _lowered(context, stage, loops)
     except ScheduleError as error:
@@ -38,49 +43,53 @@ def lower_stage(context: Context, stage: Stage, loops: Loops) -> Lowered:
         raise ScheduleError(f"{stage.label}: {error}") from None
 
 
-def _lowered(context: Context, stage: Stage, loops: Loops) -> Lowered:
+def _lowered(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
     if stage.mainloop:
-        return multiply(context, stage, loops)
+        return lower_matmul(context, stage, loops)
     if stage.access is AccessKind.TMA_TILES:
-        return load_boxes(context, stage, loops)
-    pending = {type(t.value.node.op) for t in stage.targets if not context.holds(t.value)}
+        return lower_tma_load(context, stage, loops)
+    pending = {type(t.value.node.op) for t in stage.targets if not context.is_materialised(t.value)}
     if Reduce in pending:
         return _reduce(context, stage, loops)
     if Scatter in pending:
         return _scatter(context, stage, loops)
     if stage.memory is Memory.GLOBAL:
         return _store_outputs(context, stage, loops)
-    return _prefetch(context, stage, loops) if stage.prefetch else _keep(context, stage, loops)
+    return _prefetch(context, stage, loops) if stage.prefetch else _buffer(context, stage, loops)
 
 
 def _element(stage: Stage, target: Target) -> Element:
     return Element(target.value, target.index(stage.nest.roots, target.value.shape))
 
 
-def _first_of_idle(context: Context, loops: Loops, among: tuple[Binding, ...]) -> Mask:
-    """Of the threads that would all write the same."""
-    bound = {loop.binding for loop in loops.all} | context.alike
+def _one_writer(context: Context, loops: Loops, among: tuple[Binding, ...]) -> Mask:
+    """Returns a predicate that picks one thread along the dimensions that the stage leaves unbound.
+
+    Without it, all of those threads would store the same value.
+    """
+    bound = {loop.binding for loop in loops.all} | context.split_k_bindings
     return loops.simplified(
         -a.index for b, a in context.parallel.items() if b in among and b not in bound
     )
 
 
-def _keep(context: Context, stage: Stage, loops: Loops) -> Lowered:
+def _buffer(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
+    """Lowers a stage that computes its targets into registers or shared memory."""
     buffers = [Buffer.allocate(context, stage, target, loops, None) for target in stage.targets]
     statements, is_async = _fill(context, stage, loops, buffers)
-    waits = [k.Primitive("commit_copies"), k.Primitive("wait_copies<0>")] * is_async
+    waits = [k.Primitive("cp_async_commit"), k.Primitive("cp_async_wait<0>")] * is_async
     declarations = [k.Declare(b.array) for b in buffers if stage.memory is Memory.REGISTERS]
     if any(loop in buffers[0].stored for loop in loops.enclosing):
-        return Lowered([*statements, *waits], buffers, before=declarations)
-    return Lowered([*declarations, *statements, *waits], buffers)
+        return LoweredStage([*statements, *waits], buffers, before=declarations)
+    return LoweredStage([*declarations, *statements, *waits], buffers)
 
 
-def _prefetch(context: Context, stage: Stage, loops: Loops) -> Lowered:
-    """Each iteration of the enclosing loop fills the buffers of a later one."""
+def _prefetch(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
+    """Lowers a stage in which each iteration of the enclosing loop loads for a later one."""
     if len(loops.enclosing) > 1 or (stage.memory is Memory.REGISTERS and stage.prefetch > 1):
         raise ScheduleError("a stage prefetches within one loop, and into registers one step ahead")
     if not loops.enclosing:
-        return _keep(context, stage, loops)
+        return _buffer(context, stage, loops)
     step = loops.enclosing[0].axis
     buffers = [Buffer.allocate(context, stage, target, loops, None) for target in stage.targets]
 
@@ -89,27 +98,29 @@ def _prefetch(context: Context, stage: Stage, loops: Loops) -> Lowered:
         return k.when(loops.simplified([step.extent - 1 - iteration]), *statements)
 
     if stage.memory is Memory.SHARED:
-        lead, commit = Axis(context.name("k"), stage.prefetch), k.Primitive("commit_copies")
-        wait = k.Primitive(f"wait_copies<{stage.prefetch}>")
+        lead, commit = Axis(context.name("k"), stage.prefetch), k.Primitive("cp_async_commit")
+        wait = k.Primitive(f"cp_async_wait<{stage.prefetch}>")
         start = k.unrolled([lead], [*fill(lead.index), commit])
-        return Lowered([*fill(step.index + stage.prefetch), commit, wait], buffers, before=start)
+        return LoweredStage(
+            [*fill(step.index + stage.prefetch), commit, wait], buffers, before=start
+        )
 
-    current = [replace(b, array=replace(b.array, name=context.name("held"))) for b in buffers]
+    current = [replace(b, array=replace(b.array, name=context.name("regs"))) for b in buffers]
     moves: list[k.Statement] = []
     for old, new in zip(buffers, current):
         entry = Axis(context.name("k"), old.array.size)
         move = k.Write(new.array, entry.index, k.Read(old.array, entry.index))
         moves += [k.Declare(new.array), *k.unrolled([entry], [move])]
     start = [*(k.Declare(buffer.array, zeroed=True) for buffer in buffers), *fill(0)]
-    return Lowered([*moves, *fill(step.index + 1)], current, before=start)
+    return LoweredStage([*moves, *fill(step.index + 1)], current, before=start)
 
 
 def _fill(
     context: Context, stage: Stage, loops: Loops, buffers: Sequence[Buffer]
 ) -> tuple[list[k.Statement], bool]:
-    """The statements, and whether some are asynchronous copies."""
+    """Returns the statements that fill the buffers, and whether any of them is a `cp.async`."""
     body = Body(context, loops)
-    mask = _first_of_idle(context, loops, BLOCK) if stage.memory is Memory.SHARED else ()
+    mask = _one_writer(context, loops, BLOCK) if stage.memory is Memory.SHARED else ()
 
     def is_copied(buffer: Buffer) -> bool:
         value, element = buffer.target.value, _element(stage, buffer.target)
@@ -120,7 +131,7 @@ def _fill(
             or not context.segment.inputs.get(value)
         ):
             return False
-        return body.copy_async(buffer.array, buffer.own_address(loops), *in_memory(body, element))
+        return body.try_cp_async(buffer.array, buffer.own_address(loops), *in_memory(body, element))
 
     computed = [buffer for buffer in buffers if not is_copied(buffer)]
     if computed and stage.access is AccessKind.ASYNC_COPIES:
@@ -135,7 +146,7 @@ def _fill(
 
 
 def _check_vectors(stage: Stage, body: Body, value: Value) -> None:
-    """Of a value that `body` has loaded or stored, if it is in global memory."""
+    """Raises if the stage must access `value` in global memory by vectors, and `body` could not."""
     context, lane = body.context, body.loops.lane
     array = context.outputs.get(value) or context.inputs.get(value)
     if stage.access is AccessKind.VECTORS and array in body.narrowed:
@@ -147,69 +158,72 @@ def _check_vectors(stage: Stage, body: Body, value: Value) -> None:
         )
 
 
-def _store_outputs(context: Context, stage: Stage, loops: Loops) -> Lowered:
-    """Partial results accumulate in the same pass."""
+def _store_outputs(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
+    """Lowers a stage that stores outputs. Partial results accumulate in the same pass."""
     if stray := [t.value for t in stage.targets if t.value not in context.outputs]:
         raise ScheduleError(f"{stray[0]} is no output, so it has no place in global memory")
     partials = [t for t in stage.targets if isinstance(t.value.node.op, Partials)]
     elements = [_element(stage, t) for t in stage.targets if t not in partials]
     sources = [e._replace(value=_before_rounding(context, e.value)) for e in elements]
-    sums = Accumulation(context, stage, loops, partials) if partials else None
+    accumulation = Accumulation(context, stage, loops, partials) if partials else None
 
     body = Body(context, loops)
-    computed = compute(body, sources + (sums.operands if sums else []))
-    mask = loops.in_range(stage.nest.roots) + _first_of_idle(context, loops, _EVERYONE)
+    computed = compute(body, sources + (accumulation.operands if accumulation else []))
+    mask = loops.in_range(stage.nest.roots) + _one_writer(context, loops, _ALL_PARALLEL)
     for (value, index, _), source, (scalar, _) in zip(elements, sources, computed):
         address = loops.resolve(context.segment.outputs[value].layout.address(index))
         body.store(context.outputs[value], address, mask, scalar, source.value.dtype)
         _check_vectors(stage, body, value)
-    if sums is None:
-        return Lowered(body.statements())
-    sums.add(body, computed[len(sources) :])
-    return _around(sums, body, sums.finish() + sums.store_partials(), ())
+    if accumulation is None:
+        return LoweredStage(body.statements())
+    accumulation.add(body, computed[len(sources) :])
+    return _place_accumulation(
+        accumulation, body, accumulation.finish() + accumulation.store_partials(), ()
+    )
 
 
-def _reduce(context: Context, stage: Stage, loops: Loops) -> Lowered:
+def _reduce(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
     reduces = (
-        type(t.value.node.op) is Reduce and not context.holds(t.value) for t in stage.targets
+        type(t.value.node.op) is Reduce and not context.is_materialised(t.value)
+        for t in stage.targets
     )
     if not all(reduces) or stage.memory is not Memory.REGISTERS:
         raise ScheduleError(
             "a stage that reduces does nothing else, and keeps its results in registers"
         )
-    sums, body = Accumulation(context, stage, loops, stage.targets), Body(context, loops)
-    sums.add(body, compute(body, sums.operands))
-    return _around(sums, body, sums.finish(), sums.buffers)
+    accumulation, body = Accumulation(context, stage, loops, stage.targets), Body(context, loops)
+    accumulation.add(body, compute(body, accumulation.operands))
+    return _place_accumulation(accumulation, body, accumulation.finish(), accumulation.buffers)
 
 
-def _around(
-    sums: Accumulation, body: Body, finish: list[k.Statement], buffers: Sequence[Buffer]
-) -> Lowered:
-    if sums.spans_shared_loop:
-        return Lowered(body.statements(), buffers, before=sums.start(), after=finish)
-    return Lowered(sums.start() + body.statements() + finish, buffers)
+def _place_accumulation(
+    accumulation: Accumulation, body: Body, finish: list[k.Statement], buffers: Sequence[Buffer]
+) -> LoweredStage:
+    if accumulation.spans_shared_loop:
+        return LoweredStage(body.statements(), buffers, before=accumulation.start(), after=finish)
+    return LoweredStage(accumulation.start() + body.statements() + finish, buffers)
 
 
-def _scatter(context: Context, stage: Stage, loops: Loops) -> Lowered:
-    """The nest runs over the values, and the output already holds what they leave as it is."""
+def _scatter(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
+    """Lowers a scatter. The nest runs over the values; the output already holds the base tensor."""
     body, (target,) = Body(context, loops), stage.targets
     result, op = target.value, target.value.node.op
     assert isinstance(op, Scatter)
     _, index, values = result.node.args
     at, extent = target.index(stage.nest.roots, index.shape), result.shape[op.dim]
     position, value = compute(body, [Element(index, at), Element(values, at)])
-    body.fetch(fetched := Fetched(Element(index, at), -1, extent), position)
-    place = with_entry(at, op.dim, fetched.expr)
+    body.load_index(indirect := IndirectIndex(Element(index, at), -1, extent), position)
+    place = with_entry(at, op.dim, indirect.expr)
     address = loops.resolve(context.segment.outputs[result].layout.address(place))
-    mask = (*loops.in_range(stage.nest.roots), fetched.expr, extent - 1 - fetched.expr)
+    mask = (*loops.in_range(stage.nest.roots), indirect.expr, extent - 1 - indirect.expr)
     body.append(mask, k.Write(context.outputs[result], address, value.scalar, op.adds))
-    return Lowered(body.statements())
+    return LoweredStage(body.statements())
 
 
 def _before_rounding(context: Context, value: Value) -> Value:
-    """A store rounds f32 itself, two elements at a time."""
+    """Skips a final cast from f32 to 16 bits: a vector store does it, two elements at a time."""
     node = value.node
-    if context.holds(value):
+    if context.is_materialised(value):
         return value
     if isinstance(node.op, Copy):
         return _before_rounding(context, node.args[0])

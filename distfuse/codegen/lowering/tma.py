@@ -1,6 +1,9 @@
-"""Lowers a stage that has the copy engine (TMA) bring boxes of an input to shared memory.
+"""Lowers a stage that loads tiles of an input into shared memory by TMA.
 
-The nest's bulk loops are a box. The others say which boxes a buffer has, and who asks for them.
+A user's schedule asks for such a stage; matmul operands go through `smem_pipeline.py` instead. The
+nest's bulk loops span one TMA tile. Its other loops say which tiles the buffer holds, and which
+threads issue the loads. A tensor map is added to the kernel, and a schedule that breaks one of
+TMA's rules raises a `ScheduleError`.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
-from distfuse.codegen.lowering.lowered import Lowered
+from distfuse.codegen.lowering.lowered import LoweredStage
 from distfuse.codegen.schedule import BLOCK, Axis, Binding, Merge, Nest, Stage
 from distfuse.codegen.segment import Storage
 from distfuse.codegen.source import TmaTile
@@ -26,12 +29,12 @@ from distfuse.ir.shapes import flatten, pick
 
 _MAX_AXES, _MAX_SIDE = 5, 256
 _MAX_COORDINATE = 2**31 - 1
-_BOX_ALIGNMENT = 128  # bytes, in shared memory
+_TILE_ALIGNMENT = 128  # bytes, in shared memory
 
 
 @dataclass(frozen=True, slots=True)
-class _Side:
-    """One axis of the tensor as the copy engine sees it, and of the box."""
+class _TmaAxis:
+    """An axis of a tensor map: its extent and stride, and the tile's corner and length."""
 
     extent: int
     stride: int
@@ -39,53 +42,55 @@ class _Side:
     length: int
 
 
-def load_boxes(context: Context, stage: Stage, loops: Loops) -> Lowered:
+def lower_tma_load(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
     (target,) = stage.targets
     storage, array = context.segment.inputs[target.value], context.inputs[target.value]
     assert storage and isinstance(array, k.Array)
     if not context.gpu.has_tma:
         raise ScheduleError("TMA needs a GPU of compute capability 9.0 or later")
     strides = _strides(stage.nest, pick(storage.layout.strides, target.order))
-    sides, itemsize = _sides(loops, strides), array.dtype.itemsize
-    _check(sides, storage, itemsize)
-    extents, lengths = zip(*((x.extent, x.length) for x in sides))
-    pitches, box = tuple(x.stride for x in sides[1:]), TmaTile(itemsize, lengths)
-    mapped = k.TensorMap(context.name("map"), array, storage.layout.offset, extents, pitches, box)
-    context.maps.append(mapped)
+    axes, itemsize = _tma_axes(loops, strides), array.dtype.itemsize
+    _check(axes, storage, itemsize)
+    extents, lengths = zip(*((x.extent, x.length) for x in axes))
+    pitches, tile = tuple(x.stride for x in axes[1:]), TmaTile(itemsize, lengths)
+    tensor_map = k.TensorMap(
+        context.name("tensor_map"), array, storage.layout.offset, extents, pitches, tile
+    )
+    context.tensor_maps.append(tensor_map)
 
     size = math.prod(lengths)
-    spaced = replace(stage, padding=(size, -size % (_BOX_ALIGNMENT // itemsize)))
-    buffer = Buffer.allocate(context, spaced, target, loops, None, _BOX_ALIGNMENT)
-    gate = context.gate_array("landed", 1, arrivals=1)
+    spaced = replace(stage, padding=(size, -size % (_TILE_ALIGNMENT // itemsize)))
+    buffer = Buffer.allocate(context, spaced, target, loops, None, _TILE_ALIGNMENT)
+    mbarrier = context.mbarrier_array("tma_full", 1, arrivals=1)
     place = _at_corner(loops, buffer.own_address(loops))
-    corner = (x.corner for x in sides)
+    corner = (x.corner for x in axes)
     loads: Sequence[k.Statement] = [
-        k.Primitive("load_box<1>", (buffer.array, place, mapped, gate, 0, *corner))
+        k.Primitive("tma_load<1>", (buffer.array, place, tensor_map, mbarrier, 0, *corner))
     ]
     for loop in reversed([x for x in loops.own if x.binding is not Binding.BULK]):
         loads = [k.For(loop.axis, loop.binding is Binding.UNROLL, loads)]
 
-    # Even a box that lies wholly outside the tensor lands, as zeros, so every round is as large.
-    asking = [x for x in loops.all if x.binding in BLOCK]
-    nbytes = product(x.axis.extent for x in (*asking, *loops.own)) * itemsize
+    # TMA fills even a tile wholly outside the tensor, with zeros, so every phase has these bytes.
+    issuing = [x for x in loops.all if x.binding in BLOCK]
+    nbytes = product(x.axis.extent for x in (*issuing, *loops.own)) * itemsize
     threads = [x for binding, x in context.parallel.items() if binding in BLOCK]
-    idle = [x for x in threads if all(x is not loop.axis for loop in asking)]
-    rounds = [x.axis for x in loops.enclosing]
-    parity = flatten([x.index for x in rounds], [x.extent for x in rounds]) % 2
-    # Every thread must be past the last round's wait, and its reads, before the next round starts.
-    reuse: list[k.Statement] = [k.Primitive("fence_boxes"), k.Barrier()] if rounds else []
-    expect = k.Primitive("arrive_expecting", (gate, 0, nbytes))
+    idle = [x for x in threads if all(x is not loop.axis for loop in issuing)]
+    iterations = [x.axis for x in loops.enclosing]
+    parity = flatten([x.index for x in iterations], [x.extent for x in iterations]) % 2
+    # Every thread must be past the last phase's wait, and its reads, before the buffer is refilled.
+    reuse: list[k.Statement] = [k.Primitive("fence_proxy_async"), k.Barrier()] if iterations else []
+    expect = k.Primitive("mbarrier_arrive_expect_tx", (mbarrier, 0, nbytes))
     statements = [
         *reuse,
         *k.when(loops.simplified(-x.index for x in threads), expect),
         *k.when(loops.simplified(-x.index for x in idle), *loads),
-        k.Primitive("await_gate", (gate, 0, parity)),
+        k.Primitive("mbarrier_wait", (mbarrier, 0, parity)),
     ]
-    return Lowered(statements, [buffer])
+    return LoweredStage(statements, [buffer])
 
 
 def _strides(nest: Nest, of_roots: Sequence[Int]) -> dict[Axis, int]:
-    """Of the roots. Merged ones count as one axis if they lie as one."""
+    """Returns the stride of each root. Merged roots count as one axis if they are contiguous."""
     strides = dict(zip(nest.roots, map(specialise, of_roots), strict=True))
     for step in nest.steps:
         if isinstance(step, Merge) and step.outer in strides and step.inner in strides:
@@ -96,8 +101,8 @@ def _strides(nest: Nest, of_roots: Sequence[Int]) -> dict[Axis, int]:
     return {axis: stride for axis, stride in strides.items() if axis.extent != 1}
 
 
-def _sides(loops: Loops, strides: dict[Axis, int]) -> list[_Side]:
-    """From the box's innermost loop outwards, and then the axes along which it has one element."""
+def _tma_axes(loops: Loops, strides: dict[Axis, int]) -> list[_TmaAxis]:
+    """Lists the tensor map's axes: the tile's, innermost first, and then the others."""
     bulk = [x.axis for x in loops.own if x.binding is Binding.BULK]
     if not bulk:
         raise ScheduleError(
@@ -109,32 +114,32 @@ def _sides(loops: Loops, strides: dict[Axis, int]) -> list[_Side]:
         raise ScheduleError("the loops of a TMA tile must be the innermost")
     runs = {axis: [x for x in bulk if x in symbols(loops.values[axis])] for axis in strides}
     order = sorted(strides, key=lambda x: -bulk.index(runs[x][0]) if runs[x] else 1)
-    is_box = [*itertools.chain(*map(runs.__getitem__, reversed(order)))] == bulk
-    sides = []
+    is_tile = [*itertools.chain(*map(runs.__getitem__, reversed(order)))] == bulk
+    axes = []
     for axis in order:
         corner, lengths = _at_corner(loops, loops.values[axis]), [x.extent for x in runs[axis]]
-        is_box &= loops.values[axis] - corner == flatten([x.index for x in runs[axis]], lengths)
+        is_tile &= loops.values[axis] - corner == flatten([x.index for x in runs[axis]], lengths)
         length = specialise(product(lengths))
-        sides.append(_Side(specialise(axis.extent), strides[axis], corner, length))
-    if not is_box:
+        axes.append(_TmaAxis(specialise(axis.extent), strides[axis], corner, length))
+    if not is_tile:
         raise ScheduleError(
             "its TMA loops form no tile: each must run over neighbours along one axis, or along "
             "merged axes that are contiguous"
         )
-    return sides
+    return axes
 
 
 def _at_corner(loops: Loops, x: Int) -> Int:
     return substitute(x, {loop.axis: 0 for loop in loops.all if loop.binding is Binding.BULK})
 
 
-def _check(sides: Sequence[_Side], storage: Storage, itemsize: int) -> None:
+def _check(axes: Sequence[_TmaAxis], storage: Storage, itemsize: int) -> None:
     if itemsize > 8:
         raise ScheduleError("TMA copies elements of 8 bytes at most")
-    (fastest, *others), vector = sides, MAX_ACCESS_BYTES // itemsize
+    (fastest, *others), vector = axes, MAX_ACCESS_BYTES // itemsize
     strides = list(storage.layout.strides)
-    if len(sides) > _MAX_AXES:
-        raise ScheduleError(f"TMA takes {_MAX_AXES} axes at most, not {len(sides)}: merge some")
+    if len(axes) > _MAX_AXES:
+        raise ScheduleError(f"TMA takes {_MAX_AXES} axes at most, not {len(axes)}: merge some")
     if fastest.stride != 1:
         raise ScheduleError(
             f"the innermost loop of a TMA tile must have stride 1, but the strides are {strides}"
@@ -146,11 +151,11 @@ def _check(sides: Sequence[_Side], storage: Storage, itemsize: int) -> None:
             f"TMA needs strides that are positive multiples of 16 bytes, not {strides} elements "
             f"of {itemsize}"
         )
-    if (longest := max(x.length for x in sides)) > _MAX_SIDE:
+    if (longest := max(x.length for x in axes)) > _MAX_SIDE:
         raise ScheduleError(f"a side of a TMA tile has {_MAX_SIDE} elements at most, not {longest}")
     if fastest.length % vector or known_divisor(fastest.corner) % vector:
         raise ScheduleError(
             f"the rows of a TMA tile must start and end at multiples of 16 bytes, {vector} elements"
         )
-    if any(max(x.extent, bounds(x.corner)[1] + x.length) > _MAX_COORDINATE for x in sides):
+    if any(max(x.extent, bounds(x.corner)[1] + x.length) > _MAX_COORDINATE for x in axes):
         raise ScheduleError(f"TMA takes axes of {_MAX_COORDINATE} elements at most")

@@ -1,4 +1,8 @@
-"""Computes elements of values inside one stage."""
+"""Emits the scalar code that computes elements of values inside one stage.
+
+`stages.py` passes in the elements that it wants. `compute` walks back from them to inputs and
+on-chip buffers, inlines every op on the way, and adds the statements to the stage's `Body`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from collections.abc import Sequence
 from itertools import permutations
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.elements import Element, Mask, fetched_in, walk
+from distfuse.codegen.elements import Element, Mask, indirect_indices, walk
 from distfuse.codegen.lowering.body import Body, Computed
 from distfuse.codegen.lowering.context import Context
 from distfuse.ir.dtypes import DType
@@ -24,19 +28,19 @@ def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
     computed: dict[Element, Computed] = {}
 
     def is_on_chip(element: Element) -> bool:
-        """A gather could ask for any thread's element, so it goes back to the inputs."""
-        return element.value in context.buffers and not fetched_in(element.at)
+        """A gather could need any thread's element, so it is computed from the inputs again."""
+        return element.value in context.buffers and not indirect_indices(element.at)
 
     for element, operands in walk(wanted, lambda x: is_on_chip(x) or x.value in context.inputs):
-        for symbol in fetched_in(element.at + element.mask):
-            if symbol not in body.loops.fetched:
-                body.fetch(symbol, computed[symbol.source])
+        for symbol in indirect_indices(element.at + element.mask):
+            if symbol not in body.loops.indirect:
+                body.load_index(symbol, computed[symbol.source])
         if is_on_chip(element):
             computed[element] = _read_buffer(body, element)
         elif element.value in context.inputs:
             computed[element] = _read_input(body, element)
         elif (angle := _under_one_plus_tanh(context, element)) and angle in computed:
-            call = k.Call("one_plus_tanh({0})", (computed[angle].scalar,))
+            call = k.CudaExpr("one_plus_tanh({0})", (computed[angle].scalar,))
             computed[element] = body.let(DType.f32, call, computed[angle].level)
         else:
             computed[element] = _evaluate(body, element, [(e, computed[e]) for e in operands])
@@ -44,12 +48,15 @@ def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
 
 
 def _under_one_plus_tanh(context: Context, element: Element) -> Element | None:
-    """That sum is a sigmoid, which takes a third of the instructions and does not cancel."""
+    """Returns `x` if the element is `1 + tanh(x)`.
+
+    That equals `2 * sigmoid(2 * x)`, which takes a third of the instructions and does not cancel.
+    """
     node = element.value.node
     if node.op != ADD or element.value.dtype is not DType.f32:
         return None
     for one, tanh in permutations(node.args):
-        is_ours = not any(map(context.holds, (one, tanh, *one.node.args)))
+        is_ours = not any(map(context.is_materialised, (one, tanh, *one.node.args)))
         if is_ours and tanh.node.op == TANH and constant_in(one) == 1:
             return element._replace(value=tanh.node.args[0])
     return None
@@ -60,7 +67,7 @@ def _read_buffer(body: Body, element: Element) -> Computed:
     buffer = context.buffers[value]
     address = buffer.address(context, loops, index)
     inside = provably_le(0, address) and provably_le(address, buffer.array.size - 1)
-    if inside:  # stages fill their buffers to the end
+    if inside:  # a stage writes every entry of its buffer, so no predicate is needed
         return body.load(buffer.array, address, ())
     units = (root for root in loops.nest.roots if root.extent == 1)  # no index names these
     roots = frozenset(units).union(*map(symbols, index))
@@ -74,7 +81,7 @@ def _read_input(body: Body, element: Element) -> Computed:
 
 
 def in_memory(body: Body, element: Element) -> tuple[k.Array, Int, Mask]:
-    """An input's array, the element's address in it, and where that is in range."""
+    """Returns an input's array, the element's address, and the predicate that it is in bounds."""
     array, storage = body.context.inputs[element.value], body.context.segment.inputs[element.value]
     assert storage and isinstance(array, k.Array)
     address = storage.layout.address(element.at)
@@ -100,13 +107,15 @@ def _evaluate(body: Body, element: Element, operands: list[tuple[Element, Comput
         case op if (
             op == EXP
             and value.dtype is DType.f32
-            and value.node not in body.context.segment.exposed
+            and value.node not in body.context.segment.precision_sensitive
         ):
-            return body.let(value.dtype, k.Call("fast_exp({0})", (operands[0][1].scalar,)), level)
+            return body.let(
+                value.dtype, k.CudaExpr("fast_exp({0})", (operands[0][1].scalar,)), level
+            )
         case Pointwise() as op:
             template = op.cuda(*(arg.dtype for arg in value.node.args))
             return body.let(
-                value.dtype, k.Call(template, tuple(c.scalar for _, c in operands)), level
+                value.dtype, k.CudaExpr(template, tuple(c.scalar for _, c in operands)), level
             )
         case Gather(dim):
             (_, index), (_, entry) = operands
@@ -114,7 +123,7 @@ def _evaluate(body: Body, element: Element, operands: list[tuple[Element, Comput
                 k.Position(value.node.args[0].shape[dim], DType.i64),
                 k.Literal(0, value.dtype),
             )
-            inside = k.Call(
+            inside = k.CudaExpr(
                 "{0} >= 0 && {0} < {1} ? {2} : {3}", (index.scalar, extent, entry.scalar, zero)
             )
             return body.let(value.dtype, inside, level)

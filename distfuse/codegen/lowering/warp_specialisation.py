@@ -1,4 +1,8 @@
-"""Gives each role its warps, and opens the gates at which they meet."""
+"""Warp specialisation: dispatches each warp to its role, and initialises the mbarriers.
+
+`kernel.py` applies both to a lowered body. Only a matmul has roles: its producer and consumer
+warps.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +11,15 @@ from collections.abc import Sequence
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.gpu import WARP
 from distfuse.codegen.lowering.context import Context
-from distfuse.codegen.lowering.lowered import Role
+from distfuse.codegen.lowering.lowered import WarpRole
 from distfuse.codegen.schedule import BLOCK, Axis, Binding
 from distfuse.ir.expr import ceildiv
 
 
-def with_roles(
-    context: Context, roles: Sequence[Role], body: Sequence[k.Statement]
+def specialise_warps(
+    context: Context, roles: Sequence[WarpRole], body: Sequence[k.Statement]
 ) -> Sequence[k.Statement]:
-    """`body` keeps the block's first threads, and the block grows by the roles' warps."""
+    """Adds the roles' warps to the block. `body` keeps running on the block's first threads."""
     if not roles:
         return body
     own = context.parallel[Binding.BLOCK_X]
@@ -32,20 +36,21 @@ def with_roles(
         enter = k.LetIndex(role.warps, k.Position(warp.index - start, None))
         inside = (warp.index - start, start + role.warps.extent - 1 - warp.index)
         body = [k.If(inside, [enter, *role.body], body)]
-    number = k.Call("uniform({0})", (k.Position(thread.index // WARP, None),))
+    number = k.CudaExpr("warp_uniform({0})", (k.Position(thread.index // WARP, None),))
     return [k.LetIndex(warp, number), *body]
 
 
-def with_open_gates(context: Context, body: Sequence[k.Statement]) -> Sequence[k.Statement]:
-    if not context.gates:
+def with_mbarrier_init(context: Context, body: Sequence[k.Statement]) -> Sequence[k.Statement]:
+    """Starts the kernel with one thread initialising the mbarriers, while the others wait."""
+    if not context.mbarriers:
         return body
     first = tuple(-x.index for b, x in context.parallel.items() if b in BLOCK and x.extent != 1)
-    opening = [
-        *(k.Primitive("prefetch_map", (x,)) for x in context.maps),
-        *(k.Primitive("open_gates", (x, x.size, n)) for x, n in context.gates.items()),
+    inits = [
+        *(k.Primitive("prefetch_tensor_map", (x,)) for x in context.tensor_maps),
+        *(k.Primitive("mbarrier_init", (x, x.size, n)) for x, n in context.mbarriers.items()),
     ]
     cluster = context.parallel.get(Binding.CLUSTER)
-    meeting: list[k.Statement] = [k.Barrier()]
+    sync: list[k.Statement] = [k.Barrier()]
     if cluster and cluster.extent != 1:
-        meeting += [k.Primitive("cluster_arrive"), k.Primitive("cluster_wait")]
-    return [*k.when(first, *opening), *meeting, *body]
+        sync += [k.Primitive("cluster_arrive"), k.Primitive("cluster_wait")]
+    return [*k.when(first, *inits), *sync, *body]

@@ -1,4 +1,17 @@
-"""Schedulers choose schedules, by heuristics alone. They emit no code."""
+"""The schedulers: heuristics that choose a `Schedule` for a segment. They emit no code.
+
+The segmenter asks `can_schedule` before it fuses, and `generate.py` lowers what `choose_schedule`
+returns. That tries the schedulers in this order:
+
+- `scatter`: a single scatter.
+- `matmul`: matmuls with their epilogue. It lists the candidate tile sizes, and `matmul_times` picks
+  the one with the lowest estimated time.
+- `transpose`, and then `pointwise`: segments without reductions.
+- `columns`, and then `rows`: outer and inner reductions.
+
+They share `accesses` (memory access patterns), `common` (the stages of a reduction kernel) and
+`persistent_buffers` (what stays on the chip between passes over a row).
+"""
 
 from distfuse.codegen.domain import Domain, find_domain
 from distfuse.codegen.schedule import Schedule
@@ -22,7 +35,10 @@ def can_schedule(segment: Segment, gpu: GpuSpec) -> bool:
     if domain is None:
         return False
     if (
-        sum(work.target.value.dtype.itemsize for work in domain.reductions + domain.partials)
+        sum(
+            computation.target.value.dtype.itemsize
+            for computation in domain.reductions + domain.partials
+        )
         > MAX_TOTAL_BYTES
     ):
         return False

@@ -1,11 +1,15 @@
-"""How a domain moves through global memory."""
+"""Analyses a domain's accesses to global memory, for the schedulers' heuristics.
+
+A segment and its domain go in. Out come the addresses of its loads and stores as expressions in the
+roots, and from those the vector width and the misalignment.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from distfuse.codegen.domain import Domain
-from distfuse.codegen.elements import Fetched
+from distfuse.codegen.elements import IndirectIndex
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Axis, variable
 from distfuse.codegen.segment import Segment
@@ -18,7 +22,7 @@ from distfuse.ir.guards import at_most, current
 @dataclass(frozen=True, slots=True)
 class Access:
     value: Value
-    address: Int  # over the roots
+    address: Int  # an expression in the roots
 
     @property
     def count(self) -> int:
@@ -34,14 +38,14 @@ class Access:
         return self.moves_along(root) and lane not in symbols(address - lane.index)
 
     def starts_contiguous(self, root: Axis) -> bool:
-        positions = (s for s in symbols(self.address) if isinstance(s, Axis | Fetched))
+        positions = (s for s in symbols(self.address) if isinstance(s, Axis | IndirectIndex))
         others: dict[Symbol, Int] = dict.fromkeys(positions, 0)
         first, second = (substitute(self.address, {**others, root: n}) for n in (0, 1))
         return second - first == 1
 
 
 def stores(segment: Segment, domain: Domain) -> list[Access]:
-    targets = ((work.target, work.roots) for work in domain.outputs)
+    targets = ((computation.target, computation.roots) for computation in domain.outputs)
     return [
         Access(t.value, segment.outputs[t.value].layout.address(t.index(roots, t.value.shape)))
         for t, roots in targets
@@ -58,14 +62,16 @@ def loads(segment: Segment, domain: Domain) -> list[Access]:
 
 
 def streams(segment: Segment, domain: Domain, along: Axis) -> list[Access]:
-    """The accesses to the largest tensors that move along this root, stores first."""
+    """Returns the accesses to the largest tensors that vary along this root, stores first."""
     moved = [x for x in stores(segment, domain) + loads(segment, domain) if x.moves_along(along)]
     largest = max((x.count for x in moved), default=0)
     return [x for x in moved if 4 * x.count >= largest]
 
 
 def vector_width(accesses: list[Access], along: Axis) -> int:
-    """Elements per thread that make full-width accesses, if any of these can be."""
+    """Returns how many elements a thread needs for 16-byte accesses, or fewer if none is
+    contiguous.
+    """
     sizes = [x.value.dtype.itemsize for x in accesses] or [4]
     # A thread's accesses to one tensor are adjacent: more than two would waste cache lines.
     width = MAX_ACCESS_BYTES // max(min(sizes), max(sizes) // 2)
@@ -77,15 +83,15 @@ def vector_width(accesses: list[Access], along: Axis) -> int:
 def misalignment(
     accesses: list[Access], along: Axis, vector: int, period: int | None = None
 ) -> Int:
-    """How far into a vector of memory the first access starts its run along the root.
+    """Returns how many elements past a vector boundary the first access starts along the root.
 
-    With a `period`, 0 unless that repeats every so many steps of the other root.
+    With a `period`, it returns 0 unless that offset repeats every `period` steps of the other root.
     """
     if not accesses:
         return 0
     start = accesses[0].address - along.index
-    others = {s for s in symbols(start) if isinstance(s, Axis | Fetched)}
-    if along in others or any(isinstance(s, Fetched) for s in others):
+    others = {s for s in symbols(start) if isinstance(s, Axis | IndirectIndex)}
+    if along in others or any(isinstance(s, IndirectIndex) for s in others):
         return 0
     if (
         period
@@ -96,7 +102,7 @@ def misalignment(
 
 
 def narrowed(vector: int, elements: Int, gpu: GpuSpec) -> int:
-    """Little work ends sooner on more threads, each with less code to fetch and run."""
+    """Narrows the vectors of a small kernel, which ends sooner with more threads and less code."""
     while vector > 2 and at_most(elements, gpu.multiprocessors * 256 * vector):
         vector //= 2
     return vector

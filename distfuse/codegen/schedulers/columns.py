@@ -1,6 +1,8 @@
-"""Reductions along an axis that is not the fastest in memory.
+"""The scheduler for outer reductions, whose reduced axis is not the fastest in memory.
 
-Neighbouring threads take neighbouring results, so that their accesses coalesce.
+Neighbouring threads take neighbouring results, so that their accesses coalesce. `choose` picks the
+`ColumnParams` for a domain, and `build` turns them into a schedule. The planner asks `parts` how
+far to split a long reduction across blocks.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ _THREADS = 128
 _ROWS_PER_PART = 256  # so that partial results add under 1% to the traffic
 _MIN_ROWS_PER_PART = 32
 _MIN_WAVE = 32  # parts; rounding fewer down to a multiple of 8 would idle much of the GPU
-_RESIDENT = 6  # told nothing, ptxas saves registers by moving each load down to its use
+_RESIDENT = 6  # blocks per SM; without it, ptxas saves registers by sinking loads to their uses
 _MAX_PARTS = 2048
 MIN_RESULTS = 16  # fewer leave most of a warp idle
 MIN_LONG = 1024  # one block does well enough on a shorter column
@@ -41,7 +43,7 @@ class ColumnParams:
     down: int  # threads per result
     unroll: int
     shift: Int
-    resident: int  # blocks per multiprocessor
+    resident: int  # blocks per SM
 
 
 def suits(segment: Segment, domain: Domain) -> bool:
@@ -57,12 +59,15 @@ def suits(segment: Segment, domain: Domain) -> bool:
 
 
 def are_long_and_many(kept: Int, reduced: Int, gpu: GpuSpec) -> bool:
-    """Whether whole columns keep each multiprocessor busy with a block of the widest tile."""
+    """Whether unsplit columns keep every SM busy with a block of the widest tile."""
     return at_most(MIN_LONG, reduced) and at_most(8 * WARP * gpu.multiprocessors, kept)
 
 
 def parts(kept: Int, reduced: Int, gpu: GpuSpec) -> int:
-    """How many blocks should share a column. A multiple of 8, so that each has one alignment."""
+    """Returns how many blocks should share a column.
+
+    It is a multiple of 8, so that all the rows of one block have the same alignment.
+    """
     one_wave = _RESIDENT * gpu.multiprocessors // -(-current(kept) // (8 * WARP)) // 8 * 8
     fits_once = one_wave >= _MIN_WAVE  # then a second, thinly filled wave is what costs most
     count = 8
@@ -77,10 +82,13 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> ColumnParams:
     kept, reduced = domain.roots
     accesses, count = streams(segment, domain, kept), parts_of(domain)
     vector = narrowed(vector_width(accesses, kept), kept.extent * reduced.extent, gpu)
-    totals = sum(work.target.value.dtype.itemsize for work in domain.reductions + domain.partials)
+    totals = sum(
+        computation.target.value.dtype.itemsize
+        for computation in domain.reductions + domain.partials
+    )
     while vector > 1 and vector * totals > 2 * MAX_TOTAL_BYTES:
         vector //= 2
-    has_per_row_output = any(len(work.roots) == 1 for work in domain.outputs)
+    has_per_row_output = any(len(computation.roots) == 1 for computation in domain.outputs)
     can_shift = domain.partials and not has_per_row_output
     shift = misalignment(accesses, kept, vector, period=count) if can_shift else 0
     if (

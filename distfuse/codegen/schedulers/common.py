@@ -1,36 +1,43 @@
-"""What the schedulers of reductions share."""
+"""Builds the stages of a reduction kernel, for the `rows` and `columns` schedulers.
+
+A scheduler supplies the loop nests. `reduction_stages` orders the domain's reductions and outputs
+into passes over the data, and returns their stages.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
 
-from distfuse.codegen.domain import Domain, Work
+from distfuse.codegen.domain import Computation, Domain
 from distfuse.codegen.elements import Element
 from distfuse.codegen.schedule import Memory, Nest, Stage
 from distfuse.ir.ops.reduce import Partials
 
-# Of one result of each of a kernel's reductions. They take registers for each lane of a vector,
-# and shared memory for each thread as well.
+# The limit on the summed item sizes of a kernel's reductions. Their accumulators take registers for
+# each lane of a vector, and shared memory for each thread as well.
 MAX_TOTAL_BYTES = 64
 
 
-def rounds(domain: Domain) -> list[tuple[list[Work], list[Work]]]:
-    """In turn, the reductions that can run together and the outputs that can be stored before."""
-    results = {work.target.value: work.element for work in domain.reductions}
-    first_round: dict[Element, int] = {}
+def reduction_passes(domain: Domain) -> list[tuple[list[Computation], list[Computation]]]:
+    """Groups the reductions into passes, each of which depends only on earlier ones.
+
+    Each pass comes with the outputs that can be stored before it. The last has outputs alone.
+    """
+    results = {computation.target.value: computation.element for computation in domain.reductions}
+    first_pass: dict[Element, int] = {}
     for element in domain.elements:
         if reduced := results.get(element.value):
-            first_round[element] = first_round[reduced] + 1
+            first_pass[element] = first_pass[reduced] + 1
         else:
             operands = domain.operands[element]
-            first_round[element] = max(map(first_round.__getitem__, operands), default=0)
-    reductions: dict[int, list[Work]] = defaultdict(list)
-    outputs: dict[int, list[Work]] = defaultdict(list)
-    for work in domain.reductions:
-        reductions[first_round[work.element]].append(work)
-    for work in domain.outputs:
-        outputs[first_round[work.element]].append(work)
+            first_pass[element] = max(map(first_pass.__getitem__, operands), default=0)
+    reductions: dict[int, list[Computation]] = defaultdict(list)
+    outputs: dict[int, list[Computation]] = defaultdict(list)
+    for computation in domain.reductions:
+        reductions[first_pass[computation.element]].append(computation)
+    for computation in domain.outputs:
+        outputs[first_pass[computation.element]].append(computation)
     outputs[len(reductions)] += domain.partials
     return [(reductions[n], outputs[n]) for n in range(len(reductions) + 1)]
 
@@ -38,24 +45,35 @@ def rounds(domain: Domain) -> list[tuple[list[Work], list[Work]]]:
 def reduction_stages(
     domain: Domain, full: Nest, per_row: Nest, *, store_early: bool, depth: int = 0
 ) -> list[Stage]:
-    """Storing early frees registers, but costs a pass over the row unless that is held there."""
+    """Returns the stages, given the nest over both roots (`full`) and the one over the rows alone.
+
+    `store_early` stores each output as soon as it can. That frees registers, but costs another pass
+    over the row unless the row is in a persistent buffer.
+    """
     stages, waiting = [], []
-    for reductions, outputs in rounds(domain):
+    for reductions, outputs in reduction_passes(domain):
         waiting += outputs
         if store_early or not reductions:
             for nest in (per_row, full):
-                if targets := tuple(work.target for work in waiting if work.roots == nest.roots):
+                if targets := tuple(
+                    computation.target for computation in waiting if computation.roots == nest.roots
+                ):
                     stages.append(Stage(targets, nest, Memory.GLOBAL, depth))
             waiting = []
         if reductions:
             stages.append(
-                Stage(tuple(work.target for work in reductions), full, Memory.REGISTERS, depth)
+                Stage(
+                    tuple(computation.target for computation in reductions),
+                    full,
+                    Memory.REGISTERS,
+                    depth,
+                )
             )
     return [*stages[:-1], replace(stages[-1], depth=0)]
 
 
 def parts_of(domain: Domain) -> int:
-    """How many blocks share each result."""
+    """Returns how many blocks share each result of a split reduction, or 1."""
     op = domain.partials[0].target.value.node.op if domain.partials else None
     return op.parts if isinstance(op, Partials) else 1
 

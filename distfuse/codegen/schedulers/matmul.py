@@ -1,6 +1,12 @@
-"""Matrix products on the tensor cores, with whatever pointwise work follows them.
+"""The scheduler for matmuls on the tensor cores, with a fused pointwise epilogue.
 
-Each block takes tiles in turn. The other warps finish one tile while the next is being summed.
+The tile size is chosen in two steps. `candidates`, below, lists every tile shape, pipeline depth,
+cluster shape and split-K factor that fits the GPU. `matmul_times.fastest` then picks the candidate
+with the lowest estimated time. `build` turns those `TileParams`, or a user's, into a schedule of
+two stages, the mainloop and the epilogue, which `lowering/matmul.py` gives their own warps.
+
+Blocks are normally persistent: each stays on its SM and loops over output tiles, so that one tile's
+epilogue overlaps the next one's mainloop.
 """
 
 from __future__ import annotations
@@ -19,28 +25,29 @@ from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, ceildiv, minimum
 from distfuse.ir.guards import current
 
-_HEIGHTS, _CLUSTERS = (128, 64), ((1, 1), (2, 1), (1, 2))
-_MAX_SLOTS, _MAX_PARTS = 8, 8
-_ITEMSIZE, _GATE_BYTES = 2, 256
+_TILE_ROWS = (128, 64)  # the choices of a tile's M; `_tile_columns` has those of N, and K is PANEL
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_MAX_STAGES, _MAX_SPLIT_K = 8, 8
+_ITEMSIZE, _MBARRIER_BYTES = 2, 256
 _BAND = 2048  # rows or columns whose tiles run together, so that they share operands in L2
 
 
 @dataclass(frozen=True, slots=True)
 class TileParams:
-    rows: int  # of a tile
-    columns: int  # of each product's tile
-    num_stages: int
+    rows: int  # the tile's M
+    columns: int  # the tile's N, for each matmul of a dual GEMM
+    num_stages: int  # of the smem pipeline
     cluster: tuple[int, int] = (1, 1)  # blocks along the rows and the columns
-    split_k: int = 1  # of the summed axis
+    split_k: int = 1  # blocks that share a tile's K range
     persistent: bool = True
-    band: int = _BAND
+    band: int = _BAND  # the grid swizzle, in rows or columns
 
 
 class TileLimits(NamedTuple):
-    """What limits the tiles of a segment's products."""
+    """The properties of a segment's matmuls that restrict their tile sizes."""
 
-    results: int
-    column_step: int
+    results: int  # 2 for a dual GEMM
+    column_step: int  # a tile's N is a multiple of this
     itemsize: int  # of a result
 
 
@@ -49,28 +56,31 @@ def tile_limits(matmuls: Matmuls) -> TileLimits:
     return TileLimits(len(matmuls.results), step, matmuls.results[0].dtype.itemsize)
 
 
-def candidates(form: TileLimits, gpu: GpuSpec) -> Iterator[TileParams]:
+def candidates(limits: TileLimits, gpu: GpuSpec) -> Iterator[TileParams]:
+    """Yields the configurations to choose from, each with the deepest pipeline that fits."""
     clusters = _CLUSTERS if gpu.has_wgmma else _CLUSTERS[:1]
-    for rows, columns in itertools.product(_HEIGHTS, _widths(form, gpu)):
-        results = form.results * rows * (columns + VECTOR) * form.itemsize
-        free = gpu.shared_bytes - _GATE_BYTES - results
-        num_stages = min(free // ((rows + form.results * columns) * PANEL * _ITEMSIZE), _MAX_SLOTS)
+    for rows, columns in itertools.product(_TILE_ROWS, _tile_columns(limits, gpu)):
+        results = limits.results * rows * (columns + VECTOR) * limits.itemsize
+        free = gpu.shared_bytes - _MBARRIER_BYTES - results
+        num_stages = min(
+            free // ((rows + limits.results * columns) * PANEL * _ITEMSIZE), _MAX_STAGES
+        )
         if num_stages >= 2:
             yield from (TileParams(rows, columns, num_stages, cluster) for cluster in clusters)
-            for split_k in range(2, _MAX_PARTS + 1):
+            for split_k in range(2, _MAX_SPLIT_K + 1):
                 yield TileParams(rows, columns, num_stages, split_k=split_k, persistent=False)
 
 
-def check(form: TileLimits, gpu: GpuSpec, params: TileParams) -> None:
-    """Of parameters that are not among the candidates."""
-    if params.rows not in _HEIGHTS or params.columns not in _widths(form, gpu):
+def check(limits: TileLimits, gpu: GpuSpec, params: TileParams) -> None:
+    """Raises a `ScheduleError` if a user's parameters cannot be lowered."""
+    if params.rows not in _TILE_ROWS or params.columns not in _tile_columns(limits, gpu):
         raise ScheduleError(
             f"a tile of {params.rows} x {params.columns} does not suit the tensor cores: it has 64 "
-            f"or 128 rows, and here a multiple of {form.column_step} columns, "
-            f"{_widths(form, gpu)[0]} at most"
+            f"or 128 rows, and here a multiple of {limits.column_step} columns, "
+            f"{_tile_columns(limits, gpu)[0]} at most"
         )
     if params.num_stages < 2:
-        raise ScheduleError("the operands need a ring of at least 2 stages")
+        raise ScheduleError("the smem pipeline needs at least 2 stages")
     if params.cluster not in _CLUSTERS:
         raise ScheduleError(f"a cluster has 2 blocks at most, not {params.cluster}")
     if params.cluster != (1, 1) and not gpu.has_wgmma:
@@ -79,13 +89,13 @@ def check(form: TileLimits, gpu: GpuSpec, params: TileParams) -> None:
         raise ScheduleError("a cluster does not go with split-K")
 
 
-def _widths(form: TileLimits, gpu: GpuSpec) -> range:
-    return range((256 if gpu.has_wgmma else 128) // form.results, 0, -form.column_step)
+def _tile_columns(limits: TileLimits, gpu: GpuSpec) -> range:
+    return range((256 if gpu.has_wgmma else 128) // limits.results, 0, -limits.column_step)
 
 
-def epilogue_threads(form: TileLimits, params: TileParams) -> int:
-    """Threads for the pointwise work. Wide tiles leave registers for only 12 warps in a block."""
-    return (3 if params.rows * params.columns * form.results > 128 * 192 else 7) * WARP
+def epilogue_threads(limits: TileLimits, params: TileParams) -> int:
+    """Returns the epilogue's thread count. Wide tiles leave registers for only 12 warps a block."""
+    return (3 if params.rows * params.columns * limits.results > 128 * 192 else 7) * WARP
 
 
 def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
@@ -93,7 +103,7 @@ def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
     assert matmuls
     tiles = _tiles(domain, gpu, params)
     shared = Binding.SERIAL, Binding.GRID_X, Binding.CLUSTER
-    multiply = Stage(
+    mainloop = Stage(
         tuple(Target(value, tuple(range(value.ndim))) for value in matmuls.results),
         tiles.bind(*shared, Binding.BULK, Binding.BULK),
         Memory.SHARED,
@@ -101,7 +111,7 @@ def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
         padding=(params.columns, VECTOR),
         mainloop=MainloopConfig(params.num_stages, params.split_k),
     )
-    # A thread keeps its columns, and so whatever is the same in each row.
+    # A thread stays in the same columns, so it loads a row vector only once for a tile.
     at_once = min(
         epilogue_threads(tile_limits(matmuls), params) // (params.columns // VECTOR), params.rows
     )
@@ -110,12 +120,14 @@ def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
     unroll = -(-passes // -(-passes // most))
     nest = tiles.split(4, VECTOR).tile(3, unroll, at_once).merge(5)
     nest = nest.bind(*shared, Binding.SERIAL, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)
-    finish = Stage(tuple(work.target for work in domain.outputs), nest, Memory.GLOBAL)
-    return Schedule("matmul", (multiply, finish))
+    epilogue = Stage(
+        tuple(computation.target for computation in domain.outputs), nest, Memory.GLOBAL
+    )
+    return Schedule("matmul", (mainloop, epilogue))
 
 
 def _tiles(domain: Domain, gpu: GpuSpec, params: TileParams) -> Nest:
-    """Loops over a block's turns, the clusters, their blocks, and a tile's rows and columns."""
+    """Returns loops over a block's tiles, clusters, their blocks, and a tile's M and N."""
     down, across = params.cluster
     nest = Nest.over(*domain.roots).tile(2, across, params.columns).tile(1, down, params.rows)
     nest = nest.reorder(0, 1, 4, 2, 5, 3, 6).merge(3)
@@ -129,13 +141,13 @@ def _tiles(domain: Domain, gpu: GpuSpec, params: TileParams) -> Nest:
     if not params.persistent:
         return nest.split(0, count, 1)
     clusters = gpu.multiprocessors // (down * across)
-    if isinstance(count, int):  # fewer blocks may need no more turns
+    if isinstance(count, int):  # use the fewest blocks that need no extra wave
         return nest.split(0, minimum(count, ceildiv(count, ceildiv(count, clusters))))
     return nest.split(0, clusters)
 
 
 def _band(tiles: Int, wanted: int) -> tuple[float, int]:
-    """The best width's merit, and that width. An uneven one leaves some blocks short of work."""
+    """Returns a score and the best band width, in tiles. An uneven one idles some blocks."""
 
     def merit(width: int) -> float:
         nearness = min(width, wanted) / max(width, wanted)

@@ -1,13 +1,18 @@
-"""Which values a kernel that passes over a row several times should keep on the chip."""
+"""Chooses the persistent buffers of a kernel that passes over each row several times.
+
+A persistent buffer keeps a value in registers or shared memory between the passes, as a softmax
+keeps its input, so that global memory is read once. The `rows` scheduler passes in a domain, and
+makes a stage of the targets that it gets back.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 
 from distfuse.codegen.domain import Domain
-from distfuse.codegen.elements import Element, fetched_in
+from distfuse.codegen.elements import Element, indirect_indices
 from distfuse.codegen.schedule import Target
-from distfuse.codegen.schedulers.common import rounds
+from distfuse.codegen.schedulers.common import reduction_passes
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import product, symbols
 from distfuse.ir.graph import Value
@@ -16,22 +21,22 @@ from distfuse.ir.graph import Value
 def persistent_values(
     segment: Segment, domain: Domain, *, eager: bool = False
 ) -> tuple[Target, ...]:
-    """The values nearest to the inputs that span the domain and are needed in several passes.
+    """Returns the values nearest to the inputs that span the domain and that several passes need.
 
-    If `eager`, in any pass, and weights too: all loads then wait for memory together.
+    With `eager`, one pass is enough, and weights count too. All loads are then in flight together.
     """
     column, size = domain.roots[1], product(root.extent for root in domain.roots)
-    # A gather does not read what is held, so it is no reason against holding it.
-    direct = {element.value for element in domain.elements if not fetched_in(element.at)}
-    aside = {x for x in domain.elements if x.value in direct and fetched_in(x.at)}
+    # A gather does not read persistent buffers, so it is no reason against making one.
+    direct = {element.value for element in domain.elements if not indirect_indices(element.at)}
+    gathered = {x for x in domain.elements if x.value in direct and indirect_indices(x.at)}
     uses: dict[Value, set[Element]] = defaultdict(set)
     passes: dict[Value, set[int]] = defaultdict(set)
-    for number, (reductions, outputs) in enumerate(rounds(domain)):
-        for stage, works in enumerate((outputs, reductions), 2 * number):
-            for element in set(domain.taken_by(works)) - aside:
+    for number, (reductions, outputs) in enumerate(reduction_passes(domain)):
+        for stage, computations in enumerate((outputs, reductions), 2 * number):
+            for element in set(domain.taken_by(computations)) - gathered:
                 uses[element.value].add(element)
                 passes[element.value].add(stage)
-    orders = dict.fromkeys(work.target.order for work in domain.works)
+    orders = dict.fromkeys(computation.target.order for computation in domain.computations)
 
     def as_target(element: Element) -> Target | None:
         value = element.value
@@ -46,34 +51,35 @@ def persistent_values(
         )
         return next((t for t in targets if t.index(domain.roots, value.shape) == element.at), None)
 
-    held: dict[Value, Target] = {}
-    streamed: set[Value] = set()  # made from input that varies along the row, and not yet held
-    late = {work.target.value for work in domain.reductions}  # made from a reduction
+    persistent: dict[Value, Target] = {}
+    # derived from input that varies along the row, and not yet buffered
+    streamed: set[Value] = set()
+    after_reduction = {computation.target.value for computation in domain.reductions}
     for element in domain.elements:
         value, sources = element.value, {operand.value for operand in domain.operands[element]}
-        if sources & late:
-            late.add(value)
+        if sources & after_reduction:
+            after_reduction.add(value)
         varies = value in segment.inputs and any(column in symbols(i) for i in element.at)
-        if element in aside or value in late or value in held:
+        if element in gathered or value in after_reduction or value in persistent:
             continue
         if not (varies or sources & streamed):
             continue
         if target := as_target(element):
-            held[value] = target
+            persistent[value] = target
         elif eager or _spans_rows(element, domain) or sources & streamed:
             streamed.add(value)
-    return tuple(held.values())
+    return tuple(persistent.values())
 
 
 def _spans_rows(element: Element, domain: Domain) -> bool:
-    """Weights are the same in each row, and come from the cache."""
+    """Whether the element differs between rows. Weights do not, and so come from the cache."""
     return any(
         s is not domain.roots[1] and s.high is not None for i in element.at for s in symbols(i)
     )
 
 
 def per_row_inputs(segment: Segment, domain: Domain) -> tuple[Target, ...]:
-    """Those with one element for each row, such as saved statistics."""
+    """Returns the inputs with one element for each row, such as saved statistics."""
     row, places = domain.roots[0], defaultdict(set)
     for element in domain.elements:
         if segment.inputs.get(element.value):

@@ -1,12 +1,12 @@
-"""Segments without reductions, in the order of the first output's memory.
+"""The scheduler for segments without reductions. It follows the first output's memory order.
 
-One flat index is best, unless some inputs are the same in each row: then a thread may do better to
-take the same columns of several rows.
+One flat index is usually best. If some inputs are broadcast along the rows, as a bias is, a thread
+may do better to take the same columns of several rows. That schedule is called "tiles".
 """
 
 from __future__ import annotations
 
-from distfuse.codegen.domain import Domain, over
+from distfuse.codegen.domain import Domain, pointwise_domain
 from distfuse.codegen.schedule import Binding, Memory, Nest, Schedule, Stage
 from distfuse.codegen.schedulers.accesses import (
     loads,
@@ -22,10 +22,10 @@ from distfuse.ir.expr import product
 from distfuse.ir.guards import at_most, current, less
 from distfuse.ir.shapes import pick
 
-_THREADS = 128  # in every flat kernel, so that any of them can share a launch
-_BLOCKS_PER_MULTIPROCESSOR = 16  # that many fill it
+_THREADS = 128  # the same in every flat kernel, so that any of them can be fused horizontally
+_BLOCKS_PER_SM = 16  # that many fill it
 _MIN_COLUMNS, _MIN_ROWS = 512, 4
-_RESIDENT = 5  # told nothing, ptxas saves registers by moving each load down to its use
+_RESIDENT = 5  # blocks per SM; without it, ptxas saves registers by sinking loads to their uses
 _ROWS = 4  # per thread
 _CACHED_BYTES = 2 << 20  # what surely stays in L2 while the rows stream through it
 
@@ -33,9 +33,7 @@ _CACHED_BYTES = 2 << 20  # what surely stays in L2 while the rows stream through
 def schedule(segment: Segment, domain: Domain, gpu: GpuSpec) -> Schedule:
     (root,) = domain.roots
     vector = narrowed(vector_width(streams(segment, domain, root), root), root.extent, gpu)
-    fills_gpu = less(
-        gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * _THREADS * vector, root.extent
-    )
+    fills_gpu = less(gpu.multiprocessors * _BLOCKS_PER_SM * _THREADS * vector, root.extent)
     if fills_gpu and (tiled := _by_columns(segment, domain)):
         return tiled
     # One vector a thread: a second one made no kernel faster on an H100, and some 5% slower.
@@ -51,7 +49,11 @@ def _by_columns(segment: Segment, flat: Domain) -> Schedule | None:
     for cut in range(1, len(shape)):
         extents = product(shape[:cut]), product(shape[cut:])
         is_large = at_most(_MIN_ROWS, extents[0]) and at_most(_MIN_COLUMNS, extents[1])
-        if is_large and (domain := over(segment, extents)) and (nest := _tiles(segment, domain)):
+        if (
+            is_large
+            and (domain := pointwise_domain(segment, extents))
+            and (nest := _tiles(segment, domain))
+        ):
             return _one_stage("tiles", domain, nest, _RESIDENT)
     return None
 
@@ -75,7 +77,7 @@ def _tiles(segment: Segment, domain: Domain) -> Nest | None:
     threads = min((128, 96, 64, 160, 192), key=lambda n: max(-vectors % n / vectors, 0.05))
     is_few = shift == 0 and isinstance(row.extent, int) and row.extent < 2 * _ROWS
     rows = row.extent if is_few else _ROWS
-    # A thread's rows lie a vector apart if only then they are aligned alike.
+    # Misaligned rows repeat their alignment every `vector` rows, so a thread's lie that far apart.
     nest = (
         Nest.over(row, column)
         .shift(1, shift)
@@ -88,5 +90,5 @@ def _tiles(segment: Segment, domain: Domain) -> Nest | None:
 
 
 def _one_stage(name: str, domain: Domain, nest: Nest, resident: int = 1) -> Schedule:
-    stage = Stage(tuple(work.target for work in domain.outputs), nest, Memory.GLOBAL)
+    stage = Stage(tuple(computation.target for computation in domain.outputs), nest, Memory.GLOBAL)
     return Schedule(name, (stage,), resident=resident)

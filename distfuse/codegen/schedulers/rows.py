@@ -1,8 +1,11 @@
-"""Reductions and normalisations along rows that lie together in memory.
+"""The scheduler for inner reductions and normalisations, whose rows are contiguous in memory.
 
-Some lanes of a warp, some warps of a block or some blocks of a cluster share a row. They read it
-once and hold it in registers or in shared memory; a longer row is read again for each round.
-Blocks that also accumulate partial results down the columns stay for many rows, and prefetch.
+`choose` picks the `RowParams` for a domain, and `build` turns them into a schedule. Some lanes of a
+warp, some warps of a block or some blocks of a cluster share a row. They read it once into a
+persistent buffer in registers or shared memory; a row that does not fit is read again in each pass.
+
+A kernel that also accumulates partial results down the columns, as a norm's backward pass does, has
+persistent blocks: each loops over many rows, and prefetches the next ones.
 """
 
 from __future__ import annotations
@@ -26,14 +29,14 @@ _THREADS = 256  # for a long row
 _MAX_THREADS = 512  # leaves each 128 registers
 _ACCESSES = 4  # per thread and tensor, in flight together
 _REGISTER_BYTES = 32 << 10  # of a row, in one block
-_SHARED_BYTES = 32 << 10  # likewise; with several blocks on a multiprocessor, some always load
+_SHARED_BYTES = 32 << 10  # likewise; with several blocks on an SM, one is always loading
 _SCRATCH_BYTES = 8 << 10
 _PERSISTENT_COLUMNS = 32  # per thread
 _MAX_ACCUMULATORS = 96  # registers per thread
 _SHARING_ROWS = 16
 _PERIOD = 8  # rows this far apart are aligned alike
 MAX_PERSISTENT_LENGTH = 1 << 17
-MAX_LENGTH = 1 << 18  # past it, few rows are better shared out over the grid
+MAX_LENGTH = 1 << 18  # past it, a few rows are better split across the grid
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,19 +48,19 @@ class RowParams:
     steps: int | None = 1  # None: as many as the row takes
     rows: int = 1  # per block
     cluster: int = 1  # blocks per row
-    persistent_buffer: Memory | None = None  # where the row waits for its reductions
-    persistent: int | None = None  # how many blocks or clusters share out all rows
+    persistent_buffer: Memory | None = None  # where the row stays between passes
+    persistent: int | None = None  # how many persistent blocks or clusters loop over the rows
     prefetch: int = 0  # rows
     eager: bool = False  # whether even what one pass needs is loaded at the start
 
 
 def parts(rows: Int, gpu: GpuSpec) -> int:
-    """How many blocks should share each of a few very long rows."""
+    """Returns how many blocks should share each of a few very long rows."""
     return max(8 * gpu.multiprocessors // current(rows), 2)
 
 
 def persistent_parts(columns: int, gpu: GpuSpec) -> int:
-    """How many blocks or clusters share out the rows: nearly all that fit the GPU at once."""
+    """Returns the number of persistent blocks or clusters: nearly all that fit the GPU at once."""
     threads, cluster = _persistent_shape(columns, gpu)
     blocks = gpu.multiprocessors * _resident(max(threads, _THREADS_PER_BLOCK))
     count = blocks if cluster == 1 else blocks * 7 // 8 // cluster  # clusters do not pack perfectly
@@ -71,7 +74,7 @@ def _resident(threads: int) -> int:
 
 
 def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> RowParams | None:
-    """None if partial results down the columns do not fit on the chip."""
+    """Returns None if partial results down the columns do not fit on the chip."""
     row, column = domain.roots
     accesses, count = streams(segment, domain, column), parts_of(domain)
     down_columns = bool(domain.reductions and domain.partials)
@@ -88,23 +91,28 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> RowParams | None:
         return None if down_columns else streaming
 
     vectors = -(-(capacity + (vector - 1) * (shift != 0)) // vector)
-    held_bytes = vector * sum(t.value.dtype.itemsize for t in persistent_values(segment, domain))
-    if any(work.target.value.dtype.itemsize not in (4, 8) for work in domain.reductions):
+    buffer_bytes = vector * sum(t.value.dtype.itemsize for t in persistent_values(segment, domain))
+    if any(
+        computation.target.value.dtype.itemsize not in (4, 8) for computation in domain.reductions
+    ):
         gpu = replace(gpu, max_cluster=1)
     if down_columns:
-        return _persistent(streaming, domain, capacity, vectors, held_bytes, gpu)
-    params = _one_row_each(streaming, row.extent, vectors, held_bytes, gpu)
+        return _persistent(streaming, domain, capacity, vectors, buffer_bytes, gpu)
+    params = _one_row_each(streaming, row.extent, vectors, buffer_bytes, gpu)
     weights = [
         x for x in loads(segment, domain) if x.moves_along(column) and not x.moves_along(row)
     ]
     weight_bytes = vector * sum(x.value.dtype.itemsize for x in weights)
-    if params.persistent_buffer is Memory.SHARED and shift != 0 and weight_bytes > held_bytes:
-        return _keeping_weights(params, row.extent, vectors, gpu)
+    if params.persistent_buffer is Memory.SHARED and shift != 0 and weight_bytes > buffer_bytes:
+        return _reusing_weights(params, row.extent, vectors, gpu)
     return params
 
 
-def _keeping_weights(base: RowParams, rows: Int, vectors: int, gpu: GpuSpec) -> RowParams:
-    """Realigning the weights would cost more than a row does, so several rows share that work."""
+def _reusing_weights(base: RowParams, rows: Int, vectors: int, gpu: GpuSpec) -> RowParams:
+    """Makes the blocks persistent, so that several rows share one load of misaligned weights.
+
+    Realigning the weights for every row would cost more than the row itself.
+    """
     most = _THREADS_PER_BLOCK * 2 * _ACCESSES  # vectors in one block
     cluster = next_power_of_two(-(-vectors // most))
     if cluster > gpu.max_cluster or less(rows, _SHARING_ROWS * gpu.multiprocessors):
@@ -121,7 +129,7 @@ def _keeping_weights(base: RowParams, rows: Int, vectors: int, gpu: GpuSpec) -> 
 
 
 def _capacity(length: Int) -> int | None:
-    """The row length to build for. One kernel serves a wide bucket of symbolic lengths."""
+    """Returns the row length to compile for. Symbolic lengths share wide buckets."""
     if isinstance(length, int):
         return length if length <= MAX_LENGTH else None
     buckets = [128, 512, 1024, 2048, *(m << n for n in range(10, 18) for m in (3, 4))]
@@ -129,12 +137,17 @@ def _capacity(length: Int) -> int | None:
 
 
 def _one_row_each(
-    base: RowParams, rows: Int, vectors: int, held_bytes: int, gpu: GpuSpec
+    base: RowParams, rows: Int, vectors: int, buffer_bytes: int, gpu: GpuSpec
 ) -> RowParams:
-    """`held_bytes` are per vector."""
+    """Chooses for blocks that are not persistent.
+
+    `buffer_bytes` is the size of the persistent buffers for each of a row's `vectors`.
+    """
     cluster = 1
-    if vectors * held_bytes > _REGISTER_BYTES:
-        cluster = min(next_power_of_two(-(-vectors * held_bytes // _SHARED_BYTES)), gpu.max_cluster)
+    if vectors * buffer_bytes > _REGISTER_BYTES:
+        cluster = min(
+            next_power_of_two(-(-vectors * buffer_bytes // _SHARED_BYTES)), gpu.max_cluster
+        )
     while (
         cluster < gpu.max_cluster
         and vectors >= 2 * cluster * _MAX_THREADS
@@ -145,7 +158,9 @@ def _one_row_each(
     # With few rows, latency is all that counts.
     is_few = at_most(rows * cluster, gpu.multiprocessors)
     accesses = max(_ACCESSES, MAX_ACCESS_BYTES // base.vector)
-    fits_registers = vectors * held_bytes <= _REGISTER_BYTES and vectors <= _MAX_THREADS * accesses
+    fits_registers = (
+        vectors * buffer_bytes <= _REGISTER_BYTES and vectors <= _MAX_THREADS * accesses
+    )
     if fits_registers and (cluster == 1 or is_few):
         threads = next_power_of_two(-(-vectors // (1 if is_few else accesses)))
         threads = min(max(threads, min(WARP, next_power_of_two(vectors // 2))), _MAX_THREADS)
@@ -161,10 +176,13 @@ def _one_row_each(
             eager=is_few and vectors <= threads,
         )
         return _trimmed(params, vectors)
-    threads = _MAX_THREADS if is_few or vectors * held_bytes > 2 * _SHARED_BYTES else _THREADS
+    threads = _MAX_THREADS if is_few or vectors * buffer_bytes > 2 * _SHARED_BYTES else _THREADS
     unroll = 2 if base.shift != 0 else _ACCESSES
     steps = -(-vectors // (threads * unroll))
-    if held_bytes and steps * unroll * threads * held_bytes <= gpu.shared_bytes - _SCRATCH_BYTES:
+    if (
+        buffer_bytes
+        and steps * unroll * threads * buffer_bytes <= gpu.shared_bytes - _SCRATCH_BYTES
+    ):
         params = replace(
             base,
             threads=threads,
@@ -178,7 +196,7 @@ def _one_row_each(
 
 
 def _trimmed(params: RowParams, vectors: int) -> RowParams:
-    """Without the warps that `vectors` in each block leave idle."""
+    """Drops the warps that would be idle with only `vectors` vectors for each block."""
     warps = -(-vectors // (params.unroll * (params.steps or 1) * WARP))
     return (
         replace(params, threads=max(warps, 2) * WARP)
@@ -188,7 +206,7 @@ def _trimmed(params: RowParams, vectors: int) -> RowParams:
 
 
 def _persistent_shape(columns: int, gpu: GpuSpec) -> tuple[int, int]:
-    """The threads per row in a block, and the blocks per row."""
+    """Returns the threads per row in a block, and the blocks per row."""
     wanted = next_power_of_two(-(-columns // _PERSISTENT_COLUMNS))
     wanted = _THREADS if wanted == _THREADS // 2 else wanted  # with half as many accumulators each
     threads = min(max(wanted, min(WARP, next_power_of_two(columns // 8))), _THREADS)
@@ -197,13 +215,13 @@ def _persistent_shape(columns: int, gpu: GpuSpec) -> tuple[int, int]:
 
 
 def _persistent(
-    base: RowParams, domain: Domain, capacity: int, vectors: int, held_bytes: int, gpu: GpuSpec
+    base: RowParams, domain: Domain, capacity: int, vectors: int, buffer_bytes: int, gpu: GpuSpec
 ) -> RowParams | None:
     threads, cluster = _persistent_shape(capacity, gpu)
     unroll, rows = -(-vectors // (threads * cluster)), max(_THREADS_PER_BLOCK // threads, 1)
-    words = sum(-(-work.target.value.dtype.itemsize // 4) for work in domain.partials)
+    words = sum(-(-computation.target.value.dtype.itemsize // 4) for computation in domain.partials)
     accumulators = unroll * base.vector * words
-    row_bytes = unroll * threads * rows * held_bytes
+    row_bytes = unroll * threads * rows * buffer_bytes
     scratch = _SCRATCH_BYTES // 2 + (4 * accumulators * threads * rows if rows > 1 else 0)
     if (
         capacity > MAX_PERSISTENT_LENGTH
@@ -211,7 +229,7 @@ def _persistent(
         or row_bytes + 2 * scratch > gpu.shared_bytes
     ):
         return None
-    # Two rows ahead if that costs no neighbouring block its place, and one even if it does.
+    # Prefetch two rows if that does not lower occupancy, and one even if it does.
     prefetch = 0
     if row_bytes and 2 * row_bytes + 2 * scratch <= gpu.shared_bytes:
         prefetch = (
@@ -236,7 +254,7 @@ def build(segment: Segment, domain: Domain, p: RowParams) -> Schedule:
     across = (Binding.GRID_X, Binding.BLOCK_Y, Binding.SERIAL)
     on_grid = bool(domain.partials) and not p.persistent
 
-    def share_out_rows(nest: Nest) -> Nest:
+    def distribute_rows(nest: Nest) -> Nest:
         if not p.persistent:
             return nest.tile(0, p.rows, 1)
         tiled = nest.tile(0, p.rows, p.persistent)
@@ -250,15 +268,15 @@ def build(segment: Segment, domain: Domain, p: RowParams) -> Schedule:
         .shift(1, p.shift)
         .tile(1, p.unroll, blocks, p.threads, p.vector, outer=p.steps)
     )
-    full = share_out_rows(columns).bind(
+    full = distribute_rows(columns).bind(
         *across, Binding.SERIAL, Binding.UNROLL, binding, Binding.BLOCK_X, Binding.VECTOR
     )
-    per_row, depth = share_out_rows(Nest.over(row)).bind(*across), len(across)
+    per_row, depth = distribute_rows(Nest.over(row)).bind(*across), len(across)
     stages = reduction_stages(
         domain, full, per_row, store_early=p.persistent_buffer is not None, depth=depth
     )
-    if p.persistent_buffer and (held := persistent_values(segment, domain, eager=p.eager)):
-        stages.insert(0, Stage(held, full, p.persistent_buffer, depth, p.prefetch))
+    if p.persistent_buffer and (persistent := persistent_values(segment, domain, eager=p.eager)):
+        stages.insert(0, Stage(persistent, full, p.persistent_buffer, depth, p.prefetch))
     if p.prefetch and (statistics := per_row_inputs(segment, domain)):
         stages.insert(0, Stage(statistics, per_row, Memory.REGISTERS, depth, prefetch=1))
     resident = _resident(p.threads * p.rows) if p.persistent else 1

@@ -1,4 +1,4 @@
-"""A scatter: one thread for each value."""
+"""The scheduler for a scatter, which is always alone in its segment: one thread for each value."""
 
 from __future__ import annotations
 

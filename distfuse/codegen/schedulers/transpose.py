@@ -1,11 +1,13 @@
-"""Segments without reductions whose inputs run along another axis in memory than their outputs.
+"""The scheduler for pointwise segments whose tensors are contiguous along different axes.
 
-A block reads a tile along the one axis, keeps it in shared memory, and writes it along the other.
+A block reads a tile along one axis, stages it in padded shared memory, and writes it along the
+other, so that both sides coalesce. `schedule` returns None where that does not apply or pay, and
+the `pointwise` scheduler takes over.
 """
 
 from __future__ import annotations
 
-from distfuse.codegen.domain import Domain, over
+from distfuse.codegen.domain import Domain, pointwise_domain
 from distfuse.codegen.elements import Element
 from distfuse.codegen.schedule import Axis, Binding, Memory, Nest, Schedule, Stage, Target
 from distfuse.codegen.schedulers.accesses import Access, loads, misalignment, stores, vector_width
@@ -29,7 +31,7 @@ def schedule(segment: Segment, gpu: GpuSpec) -> Schedule | None:
     shape = [n for n in pick(first.shape, storage.layout.order()) if n != 1]
     if len(shape) < 2 or segment.overwritten or not at_most(_MIN_ELEMENTS, product(shape)):
         return None
-    if not at_most(_MIN_EXTENT, shape[-1]) or not (domain := over(segment, shape)):
+    if not at_most(_MIN_EXTENT, shape[-1]) or not (domain := pointwise_domain(segment, shape)):
         return None
     *others, written = domain.roots
     large = [
@@ -38,22 +40,22 @@ def schedule(segment: Segment, gpu: GpuSpec) -> Schedule | None:
         if x.count >= current(product(shape))
     ]
     for read in others:
-        turned = [x for x in large if x.is_contiguous(read) and x.moves_along(written)]
-        if turned and at_most(_MIN_EXTENT, read.extent):
+        crosswise = [x for x in large if x.is_contiguous(read) and x.moves_along(written)]
+        if crosswise and at_most(_MIN_EXTENT, read.extent):
             is_small = at_most(product(shape), gpu.multiprocessors * _TILE * _TILE)
-            return _build(segment, domain, read, turned, _SMALL_TILE if is_small else _TILE)
+            return _build(segment, domain, read, crosswise, _SMALL_TILE if is_small else _TILE)
     return None
 
 
 def _build(
-    segment: Segment, domain: Domain, read: Axis, turned: list[Access], tile: int
+    segment: Segment, domain: Domain, read: Axis, crosswise: list[Access], tile: int
 ) -> Schedule | None:
-    written, sideways = domain.roots[-1], {x.value for x in turned}
-    straight = [x for x in stores(segment, domain) if x.value not in sideways]
-    staged = _to_stage(segment, domain, sideways)
+    written, transposed = domain.roots[-1], {x.value for x in crosswise}
+    straight = [x for x in stores(segment, domain) if x.value not in transposed]
+    staged = _to_stage(segment, domain, transposed)
     if sum(target.value.dtype.itemsize for target in staged) > _MAX_TILE_BYTES:
         return None
-    lanes_in, lanes_out = vector_width(turned, read), vector_width(straight, written)
+    lanes_in, lanes_out = vector_width(crosswise, read), vector_width(straight, written)
     if misalignment(straight, written, lanes_out) != 0:
         lanes_out = 1  # stores of single elements coalesce only across threads
     threads = min(tile * tile // (lanes_in * (_ACCESSES if tile == _TILE else 1)), 256)
@@ -62,12 +64,12 @@ def _build(
         _nest(domain, read, written, read, lanes_in, threads, tile),
         _nest(domain, read, written, written, lanes_out, threads, tile),
     )
-    targets = [work.target for work in domain.outputs]
+    targets = [computation.target for computation in domain.outputs]
     stages = [
-        Stage(tuple(t for t in targets if t.value in sideways), reading, Memory.GLOBAL),
+        Stage(tuple(t for t in targets if t.value in transposed), reading, Memory.GLOBAL),
         # A warp reads rows that lie `lanes_out` apart; the gaps put those in different banks.
         Stage(staged, reading, Memory.SHARED, padding=(tile * lanes_out, lanes_in)),
-        Stage(tuple(t for t in targets if t.value not in sideways), writing, Memory.GLOBAL),
+        Stage(tuple(t for t in targets if t.value not in transposed), writing, Memory.GLOBAL),
     ]
     return Schedule("transpose", tuple(stage for stage in stages if stage.targets))
 
@@ -75,7 +77,7 @@ def _build(
 def _nest(
     domain: Domain, read: Axis, written: Axis, fast: Axis, lanes: int, threads: int, tile: int
 ) -> Nest:
-    """Over tiles, with threads and lanes running along `fast`."""
+    """Returns a nest over tiles, with threads and vector lanes running along `fast`."""
     roots, across = domain.roots, tile // lanes
     down = min(threads // across, tile)
     nest = Nest.over(*roots)
@@ -91,27 +93,29 @@ def _nest(
     return nest.merge(2).bind(Binding.GRID_X, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)
 
 
-def _to_stage(segment: Segment, domain: Domain, sideways: set[Value]) -> tuple[Target, ...]:
-    """The last values that are computed from the sideways inputs alone."""
-    works = [work for work in domain.outputs if work.target.value not in sideways]
-    elements = domain.taken_by(works)
+def _to_stage(segment: Segment, domain: Domain, transposed: set[Value]) -> tuple[Target, ...]:
+    """Returns the values for shared memory: the last that depend only on transposed inputs."""
+    computations = [
+        computation for computation in domain.outputs if computation.target.value not in transposed
+    ]
+    elements = domain.taken_by(computations)
     places: dict[Value, set[Element]] = {}
     for element in elements:
         places.setdefault(element.value, set()).add(element)
     if any(isinstance(node.op, Gather) for node in segment.nodes if node.results[0] in places):
         return ()
 
-    origins: dict[Element, set[bool]] = {}  # for each tensor behind it, whether that is sideways
+    origins: dict[Element, set[bool]] = {}  # whether each input behind it is transposed
     for element in elements:
         is_tensor = bool(segment.inputs.get(element.value)) and any(i != 0 for i in element.at)
         origins[element] = (
-            {element.value in sideways}
+            {element.value in transposed}
             if is_tensor
             else set().union(*map(origins.__getitem__, domain.operands[element]))
         )
 
     staged: dict[Value, Target] = {}
-    pending, seen = [work.element for work in works], set()
+    pending, seen = [computation.element for computation in computations], set()
     while pending:
         if (element := pending.pop()) in seen or True not in origins[element]:
             continue
@@ -129,7 +133,7 @@ def _to_stage(segment: Segment, domain: Domain, sideways: set[Value]) -> tuple[T
 
 
 def _as_target(element: Element, domain: Domain) -> Target | None:
-    """If its index is the roots themselves, in some order."""
+    """Returns the element as a target if its index is just the roots, in some order."""
     value, positions = element.value, {root.index: k for k, root in enumerate(domain.roots)}
     if element.mask or product(value.shape) != product(root.extent for root in domain.roots):
         return None

@@ -1,4 +1,8 @@
-"""Loads kernels onto a GPU and launches them on PyTorch's current stream."""
+"""The CUDA backend: loads kernels through the driver API, and launches on PyTorch's current stream.
+
+`loading.py` passes in a `KernelSource` and a device. The cubin comes from `kernel_cache.py`, and
+the result is a `KernelCallable`, generated for the kernel's signature to keep the launch cheap.
+"""
 
 import contextlib
 import ctypes
@@ -13,11 +17,12 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from distfuse import _torch
 from distfuse.codegen.source import KernelSource, TmaTile
 from distfuse.ir.errors import KernelError
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.backends.kernel_cache import KERNELS
-from distfuse.runtime.backends.kernel_callable import Launcher, Mapped
+from distfuse.runtime.backends.kernel_callable import KernelCallable, TensorMapArgument
 from distfuse.runtime.cache.file_format import Cubin
 
 _DEFAULT_SHARED_LIMIT = 48 * 1024
@@ -25,17 +30,20 @@ _MAP_BYTES = 128
 _PASSED = {"P": "{0}.data_ptr()", "T": "map_{0}({0})"}
 
 
-class _Place(NamedTuple):
+class _LoadKey(NamedTuple):
+    """Identifies a loaded kernel. `key` is its cubin's content hash."""
+
     key: bytes
     shared_bytes: int
     device: int
 
 
 # Each kernel's context and function. None is unloaded, since a CUDA graph may still refer to it.
-_loaded: dict[_Place, tuple[Any, object]] = {}
+_loaded: dict[_LoadKey, tuple[Any, object]] = {}
 _loading = threading.Lock()
 
-# Written out for each signature, since a loop over the arguments would cost as much as the launch.
+# This is specialised for each signature, since a loop over the arguments would cost as much as the
+# launch.
 _LAUNCHER = """
 def launch(grid_x, grid_y, grid_z, {parameters}):
     if not (grid_x and grid_y and grid_z):
@@ -56,7 +64,7 @@ def launch(grid_x, grid_y, grid_z, {parameters}):
 
 
 class _ArgumentBuffer(threading.local):
-    """One per thread, because a launch reads it after releasing the GIL."""
+    """A kernel's packed arguments. Each thread has its own: a launch reads it without the GIL."""
 
     def __init__(self, slots: Sequence[str]) -> None:
         *offsets, size = itertools.accumulate(map(struct.calcsize, slots), initial=0)
@@ -66,17 +74,17 @@ class _ArgumentBuffer(threading.local):
         self.arguments = (buffer, ctypes.addressof(self._pointers))
 
 
-class _EarlyLauncher(threading.local):
-    """Takes `cuLaunchKernel`'s arguments, for a kernel that starts early."""
+class _PdlLauncher(threading.local):
+    """Stands in for `cuLaunchKernel`, and launches with programmatic dependent launch (PDL)."""
 
     def __init__(self, source: KernelSource) -> None:
         driver = _driver()
-        early = driver.CUlaunchAttribute()
-        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
+        pdl = driver.CUlaunchAttribute()
+        pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        pdl.value.programmaticStreamSerializationAllowed = 1
         config = self._config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = source.block
-        config.sharedMemBytes, config.attrs, config.numAttrs = source.shared_bytes, [early], 1
+        config.sharedMemBytes, config.attrs, config.numAttrs = source.shared_bytes, [pdl], 1
         self._launch = driver.cuLaunchKernelEx
 
     def __call__(self, function: object, x: int, y: int, z: int, *rest: object) -> object:
@@ -85,17 +93,17 @@ class _EarlyLauncher(threading.local):
         return self._launch(config, function, pointers, extra)
 
 
-def load(source: KernelSource, device: torch.device) -> Launcher:
+def load(source: KernelSource, device: torch.device) -> KernelCallable:
     """Compiles `source` for `device`, once. Tensors passed to the launcher must live there."""
     if device.type != "cuda":
         raise KernelError(f"kernel {source.name}: {device} is not a CUDA device")
     index = torch.cuda.current_device() if device.index is None else device.index
     key, cubin = KERNELS.get(source, _arch(index) + "a" * source.needs_wgmma)
-    place = _Place(key, source.shared_bytes, index)
+    load_key = _LoadKey(key, source.shared_bytes, index)
     with _loading:
-        if place not in _loaded:
-            _loaded[place] = _load(source, cubin, index)
-        return _launcher(source, place)
+        if load_key not in _loaded:
+            _loaded[load_key] = _load(source, cubin, index)
+        return _kernel_callable(source, load_key)
 
 
 def _arch(device: int) -> str:
@@ -106,7 +114,7 @@ def _arch(device: int) -> str:
 def _load(source: KernelSource, cubin: Cubin, device: int) -> tuple[object, object]:
     _call(source.name, "cuInit", 0)
     (handle,) = _call(source.name, "cuDeviceGet", device)
-    # PyTorch's own context. It is never released, because the kernel is never unloaded.
+    # The primary context is PyTorch's. It is never released, as the kernel is never unloaded.
     (context,) = _call(source.name, "cuDevicePrimaryCtxRetain", handle)
     with _entered(source.name, context):
         return context, _load_function(source, cubin)
@@ -135,14 +143,14 @@ def _load_function(source: KernelSource, cubin: Cubin) -> object:
 
 
 @functools.lru_cache(maxsize=1024)
-def _launcher(source: KernelSource, place: _Place) -> Launcher:
-    driver, (context, function) = _driver(), _loaded[place]
-    launch_kernel = _EarlyLauncher(source) if source.uses_pdl else driver.cuLaunchKernel
+def _kernel_callable(source: KernelSource, load_key: _LoadKey) -> KernelCallable:
+    driver, (context, function) = _driver(), _loaded[load_key]
+    launch_kernel = _PdlLauncher(source) if source.uses_pdl else driver.cuLaunchKernel
 
     def launch_in_context(*arguments: Any) -> object:
-        """For a thread that has another context, which it keeps, or none yet."""
+        """Launches from a thread that has no current context, or another one, which it keeps."""
         (own,) = _call(source.name, "cuCtxGetCurrent")
-        if not int(own) and torch.cuda.current_device() == place.device:  # or cuBLAS would warn
+        if not int(own) and torch.cuda.current_device() == load_key.device:  # or cuBLAS would warn
             _call(source.name, "cuCtxSetCurrent", context)
         with _entered(source.name, context):
             return launch_kernel(*arguments)
@@ -155,14 +163,14 @@ def _launcher(source: KernelSource, place: _Place) -> Launcher:
         ),
         block=", ".join(map(str, source.block)),
         shared_bytes=source.shared_bytes,
-        device=place.device,
+        device=load_key.device,
     )
     slots = [f"{_MAP_BYTES}s" if x == "T" else f"{x}0q" for x in source.signature]  # 0q pads to 8
     mapped = (name for name, code in zip(names, source.signature) if code == "T")
     scope = {
         **{
-            f"map_{x}": _mapper(source.name, box, context)
-            for x, box in zip(mapped, source.tma_tiles)
+            f"map_{x}": _tensor_map_encoder(source.name, tile, context)
+            for x, tile in zip(mapped, source.tma_tiles)
         },
         "name": source.name,
         "function": function,
@@ -170,7 +178,7 @@ def _launcher(source: KernelSource, place: _Place) -> Launcher:
         "per_thread": _ArgumentBuffer(slots),
         "pack_into": struct.Struct("".join(slots)).pack_into,
         "get_context": driver.cuCtxGetCurrent,
-        "get_stream": torch._C._cuda_getCurrentRawStream,
+        "get_stream": _torch.current_raw_stream,
         "launch_kernel": launch_kernel,
         "launch_in_context": launch_in_context,
         "struct_error": struct.error,
@@ -178,36 +186,39 @@ def _launcher(source: KernelSource, place: _Place) -> Launcher:
         "KernelError": KernelError,
     }
     exec(compile(text, f"<launcher of {source.name}>", "exec"), scope)
-    return cast(Launcher, scope["launch"])
+    return cast(KernelCallable, scope["launch"])
 
 
-def _mapper(kernel: str, box: TmaTile, context: object) -> Callable[[Mapped], bytes]:
+def _tensor_map_encoder(
+    kernel: str, tile: TmaTile, context: object
+) -> Callable[[TensorMapArgument], bytes]:
+    """Returns the function that encodes a `TensorMapArgument` as the bytes of a `CUtensorMap`."""
     driver = _driver()
     kinds, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
-    kind = getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * box.itemsize}")
+    kind = getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tile.itemsize}")
     options = (
-        [*map(driver.cuuint32_t, box.extents)],
-        [driver.cuuint32_t(1)] * len(box.extents),
+        [*map(driver.cuuint32_t, tile.extents)],
+        [driver.cuuint32_t(1)] * len(tile.extents),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(swizzles, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if box.swizzled else 'NONE'}"),
+        getattr(swizzles, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if tile.swizzled else 'NONE'}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
 
-    @functools.lru_cache(maxsize=1024)  # the allocator gives a training step the last one's places
+    @functools.lru_cache(maxsize=1024)  # a training step gets the last one's addresses again
     def encode(address: int, extents: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
         sizes = [*map(driver.cuuint64_t, extents)]
-        pitches = [driver.cuuint64_t(n * box.itemsize) for n in strides or (16,)]  # never empty
+        pitches = [driver.cuuint64_t(n * tile.itemsize) for n in strides or (16,)]  # never empty
         tensor = kind, len(sizes), address, sizes, pitches
         with _entered(kernel, context):
             (made,) = _call(kernel, "cuTensorMapEncodeTiled", *tensor, *options)
         return ctypes.string_at(made.getPtr(), _MAP_BYTES)
 
-    def mapper(mapped: Mapped) -> bytes:
+    def encode_argument(mapped: TensorMapArgument) -> bytes:
         tensor, offset, extents, strides = mapped
-        return encode(tensor.data_ptr() + offset * box.itemsize, extents, strides)
+        return encode(tensor.data_ptr() + offset * tile.itemsize, extents, strides)
 
-    return mapper
+    return encode_argument
 
 
 @contextlib.contextmanager

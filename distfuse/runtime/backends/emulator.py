@@ -1,4 +1,10 @@
-"""Runs a kernel's CUDA source on the CPU, and raises where a GPU would silently go wrong."""
+"""The emulator backend: runs a kernel's CUDA source on the CPU, and checks it as it runs.
+
+`loading.py` passes in a `KernelSource`, and gets a `KernelCallable` for CPU tensors. The source is
+built against the host emulation headers in `codegen/include/host/`, whose `launch.h` describes the
+runtime. A launch raises a `KernelError` where a GPU would silently go wrong or hang: on a race in
+shared memory, an out-of-bounds access, or a deadlock.
+"""
 
 import ctypes
 import functools
@@ -13,7 +19,11 @@ import torch
 from distfuse.codegen.source import KernelSource, TmaTile
 from distfuse.ir.errors import KernelError
 from distfuse.runtime.backends.host_compiler import HOST_INCLUDE_DIR, load_library
-from distfuse.runtime.backends.kernel_callable import KernelArgument, Launcher, Mapped
+from distfuse.runtime.backends.kernel_callable import (
+    KernelArgument,
+    KernelCallable,
+    TensorMapArgument,
+)
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -21,7 +31,7 @@ _MAX_THREADS = 1024
 _MAX_CLUSTER = 8
 _MAX_SHARED_BYTES = 227 * 1024  # the most that any GPU gives a block
 _MAX_AXES = 5  # of a tensor map
-_MAX_BOX = 256
+_MAX_TILE_SIDE = 256
 
 _KERNEL_FLAGS = (
     "-O0",
@@ -34,8 +44,8 @@ _KERNEL_FLAGS = (
 _runtime_lock = threading.Lock()  # the runtime library's state is global
 
 
-class _Launch(ctypes.Structure):
-    """`Launch` of launch.h."""
+class _LaunchRequest(ctypes.Structure):
+    """Mirrors `Launch` in launch.h."""
 
     _fields_ = (
         ("kernel", ctypes.c_void_p),
@@ -50,21 +60,21 @@ class _Launch(ctypes.Structure):
     )
 
 
-class _Mapping(ctypes.Structure):
-    """`Mapping` of boxes.cpp."""
+class _EncodedTensorMap(ctypes.Structure):
+    """Mirrors `EncodedTensorMap` in tma.cpp."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("axes", ctypes.c_int),
         ("item_bytes", ctypes.c_int),
         ("swizzled", ctypes.c_bool),
-        ("box", ctypes.c_longlong * _MAX_AXES),
+        ("tile", ctypes.c_longlong * _MAX_AXES),
         ("extents", ctypes.c_longlong * _MAX_AXES),
         ("strides", ctypes.c_longlong * _MAX_AXES),
     )
 
 
-def load(source: KernelSource, *, reverse: bool = False) -> Launcher:
+def load(source: KernelSource, *, reverse: bool = False) -> KernelCallable:
     """Builds `source` for CPU tensors.
 
     Blocks and threads run from last to first if `reverse` is set, or if DISTFUSE_EMULATOR_ORDER
@@ -87,7 +97,8 @@ def load(source: KernelSource, *, reverse: bool = False) -> Launcher:
         _check_arguments(source, arguments)
         tma_tiles = iter(source.tma_tiles)
         encoded = [
-            _map(source, next(tma_tiles), x) if isinstance(x, tuple) else x for x in arguments
+            _encode_tensor_map(source, next(tma_tiles), x) if isinstance(x, tuple) else x
+            for x in arguments
         ]
         values = (ctypes.c_ulonglong * count)()
         try:
@@ -96,7 +107,9 @@ def load(source: KernelSource, *, reverse: bool = False) -> Launcher:
             raise KernelError(f"kernel {source.name}: an argument does not fit: {error}") from None
         spans = (ctypes.c_longlong * count)(*map(_span_bytes, arguments))
         geometry = (grid, source.block, source.cluster)
-        request = _Launch(kernel, values, spans, count, source.shared_bytes, *geometry, reverse)
+        request = _LaunchRequest(
+            kernel, values, spans, count, source.shared_bytes, *geometry, reverse
+        )
         with _runtime_lock:
             failure = run(request)
         if failure is not None:
@@ -113,13 +126,13 @@ def _environment_reverses() -> bool:
 
 
 @functools.cache
-def _load_runtime() -> Callable[[_Launch], bytes | None]:
+def _load_runtime() -> Callable[[_LaunchRequest], bytes | None]:
     parts = sorted(HOST_INCLUDE_DIR.glob("*.cpp"))
     text = "".join(f"#include <{part.name}>\n" for part in parts)
     flags = ("-O2", "-U_FORTIFY_SOURCE", "-fno-semantic-interposition")
-    # Global, so that kernels find its functions when they are loaded.
+    # The library's symbols are global, so that kernels find them when they are loaded.
     run = load_library("the emulator's runtime", text, flags, ctypes.RTLD_GLOBAL).df_emulator_launch
-    run.argtypes = (ctypes.POINTER(_Launch),)
+    run.argtypes = (ctypes.POINTER(_LaunchRequest),)
     run.restype = ctypes.c_char_p
     return run
 
@@ -193,21 +206,25 @@ def _check_arguments(source: KernelSource, arguments: tuple[KernelArgument, ...]
             raise KernelError(f"kernel {source.name}: parameter {position} is {wanted}, not {came}")
 
 
-def _map(source: KernelSource, box: TmaTile, mapped: Mapped) -> _Mapping:
-    """Refuses what `cuTensorMapEncodeTiled` does, and a map that reaches outside its tensor."""
+def _encode_tensor_map(
+    source: KernelSource, tile: TmaTile, mapped: TensorMapArgument
+) -> _EncodedTensorMap:
+    """Encodes a tensor map. It refuses what the driver does, and one that overruns its tensor."""
     tensor, offset, extents, strides = mapped
-    size, axes, steps = box.itemsize, len(box.extents), (1, *strides)
-    address, row_bytes = tensor.data_ptr() + offset * size, math.prod(box.extents[:1]) * size
+    size, axes, steps = tile.itemsize, len(tile.extents), (1, *strides)
+    address, row_bytes = tensor.data_ptr() + offset * size, math.prod(tile.extents[:1]) * size
     end = offset + 1 + sum((extent - 1) * step for extent, step in zip(extents, steps))
     needs = {
         "a cpu tensor": tensor.is_cpu,
         "elements of 1, 2, 4 or 8 bytes": size in (1, 2, 4, 8),
         f"1 to {_MAX_AXES} axes": 1 <= axes <= _MAX_AXES,
-        "as many axes as its box": len(extents) == len(steps) == axes,
-        f"a box with extents of 1 to {_MAX_BOX}": all(1 <= n <= _MAX_BOX for n in box.extents),
-        "a box that fits in shared memory": math.prod(box.extents) * size <= source.shared_bytes,
-        "a box whose rows are a multiple of 16 bytes": row_bytes % 16 == 0,
-        "rows of 128 bytes to swizzle": row_bytes == 128 or not box.swizzled,
+        "as many axes as its tile": len(extents) == len(steps) == axes,
+        f"a tile with extents of 1 to {_MAX_TILE_SIDE}": all(
+            1 <= n <= _MAX_TILE_SIDE for n in tile.extents
+        ),
+        "a tile that fits in shared memory": math.prod(tile.extents) * size <= source.shared_bytes,
+        "a tile whose rows are a multiple of 16 bytes": row_bytes % 16 == 0,
+        "rows of 128 bytes to swizzle": row_bytes == 128 or not tile.swizzled,
         "extents of 1 to 2**32": all(1 <= n <= 2**32 for n in extents),
         "an address aligned to 16 bytes": address % 16 == 0,
         "strides that are multiples of 16 bytes, below 2**40": all(
@@ -219,19 +236,19 @@ def _map(source: KernelSource, box: TmaTile, mapped: Mapped) -> _Mapping:
         if not is_met:
             raise KernelError(
                 f"kernel {source.name}: the tensor map at offset {offset}, with extents {extents}, "
-                f"strides {strides} and {box}, needs {need}"
+                f"strides {strides} and {tile}, needs {need}"
             )
-    return _Mapping(address, axes, size, box.swizzled, box.extents, extents, steps)
+    return _EncodedTensorMap(address, axes, size, tile.swizzled, tile.extents, extents, steps)
 
 
-def _value(argument: torch.Tensor | _Mapping | float) -> float:
-    if isinstance(argument, _Mapping):
+def _value(argument: torch.Tensor | _EncodedTensorMap | float) -> float:
+    if isinstance(argument, _EncodedTensorMap):
         return ctypes.addressof(argument)
     return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
 
 
 def _span_bytes(argument: KernelArgument) -> int:
-    """From a tensor's first element to the end of its last; -1 for anything else."""
+    """Returns the bytes from a tensor's first element to the end of its last, or else -1."""
     if not isinstance(argument, torch.Tensor):
         return -1
     if argument.numel() == 0:

@@ -1,4 +1,7 @@
-"""The headers that kernels include, as part of a cache's key."""
+"""Hashes the headers that kernels include, so that editing one invalidates the compiled code.
+
+`nvrtc.py` and `host_compiler.py` put the digest in their cache keys.
+"""
 
 import functools
 import hashlib

@@ -1,4 +1,8 @@
-"""Builds C++ against the host twin of the headers, and keeps the libraries on disk."""
+"""Compiles C++ for the emulator with the system's compiler, and caches the libraries on disk.
+
+`emulator.py` passes in source text, and gets a loaded shared library. The host emulation headers
+come first on the include path, where they shadow the device headers of the same names.
+"""
 
 import contextlib
 import ctypes
@@ -64,7 +68,7 @@ def _compile(name: str, text: str, command: tuple[str, ...], output: Path) -> No
 
 @functools.cache
 def _describe(compiler: tuple[str, ...]) -> bytes:
-    """The compiler's version, target and configuration."""
+    """Returns the compiler's version, target and configuration, for the cache key."""
     try:
         return subprocess.run([*compiler, "-v"], capture_output=True, check=True).stderr
     except (OSError, subprocess.CalledProcessError) as error:
@@ -75,7 +79,10 @@ def _describe(compiler: tuple[str, ...]) -> bytes:
 
 
 def _load_entry(entry: Path, mode: int) -> ctypes.CDLL:
-    """The loader ignores the checksum at the end, but can crash the process on damaged bytes."""
+    """Loads a cached library once its checksum matches, since damaged bytes can crash the loader.
+
+    The loader itself ignores the checksum at the end of the file.
+    """
     if not atomic_file.is_intact(fetch(entry)):
         raise OSError(f"{entry} is damaged")
     return ctypes.CDLL(str(entry.absolute()), mode)

@@ -1,14 +1,20 @@
-"""Cubins by content hash: in memory, then in the cache directory, and only then from NVRTC."""
+"""Finds cubins by content hash: in memory, then in the cache directory, and only then from NVRTC.
+
+`cuda.py` asks `KERNELS` for a `KernelSource`'s cubin. A saved fusion cache carries a snapshot of
+it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
 from distfuse.codegen.source import KernelSource
+from distfuse.lru import LruCache
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.cache.directory import cache_dir, fetch, store
 from distfuse.runtime.cache.file_format import CacheFileError, Contents, Cubin, pack, unpack
@@ -17,18 +23,18 @@ _FOLDER_BYTES = 8 << 20  # there are 256 folders, so that a write has few files 
 
 
 class KernelCache:
-    """Threads may share it. When it is full, the cubin that was used longest ago goes."""
+    """A thread-safe LRU cache of cubins, bounded by their total size."""
 
     def __init__(self, capacity_bytes: int) -> None:
         self._capacity_bytes, self._bytes = capacity_bytes, 0
-        self._cubins: OrderedDict[bytes, Cubin] = OrderedDict()  # the latest used last
+        self._cubins: LruCache[bytes, Cubin] = LruCache(sys.maxsize)  # bounded by bytes, not count
         self._counts: Counter[str] = Counter()
         self._lock = threading.RLock()
 
     def get(self, source: KernelSource, arch: str) -> tuple[bytes, Cubin]:
-        """The kernel's key and its cubin. Threads compile at once."""
+        """Returns the kernel's key and its cubin. Several threads can compile at once."""
         key = nvrtc.key_of(source, arch)
-        if cubin := self._cubins.get(key):
+        if cubin := self._cubins.peek(key):
             event = "found"
         elif cubin := _read(key):
             event = "read"
@@ -44,19 +50,24 @@ class KernelCache:
     def update(self, cubins: Mapping[bytes, Cubin]) -> None:
         with self._lock:
             for key, cubin in cubins.items():
-                if key not in self._cubins:
-                    self._cubins[key] = cubin
-                    self._bytes += len(cubin.image)
-                self._cubins.move_to_end(key)
-            while self._bytes > self._capacity_bytes:
-                self._bytes -= len(self._cubins.popitem(last=False)[1].image)
+                if self._cubins.get(key) is None:
+                    self._bytes += len(self._cubins.put(key, cubin).image)
+            if self._bytes > self._capacity_bytes:
+                self._evict()
+
+    def _evict(self) -> None:
+        for key, cubin in self._cubins.items():  # the least recently used first
+            if self._bytes <= self._capacity_bytes:
+                break
+            self._cubins.pop(key)
+            self._bytes -= len(cubin.image)
 
     def snapshot(self) -> dict[bytes, Cubin]:
         with self._lock:
-            return dict(self._cubins)
+            return dict(self._cubins.items())
 
     def clear(self) -> None:
-        """Leaves the cache directory alone."""
+        """Empties the memory, and leaves the cache directory alone."""
         with self._lock:
             self._cubins.clear()
             self._counts.clear()

@@ -1,16 +1,19 @@
-"""What a backend makes of a kernel."""
+"""The calling convention of a loaded kernel, which the CUDA and emulator backends both follow.
+
+A backend's `load` returns a `KernelCallable`, and the executor's generated Python calls it.
+"""
 
 from typing import Protocol
 
 import torch
 
-# For a tensor map: the tensor, an offset in it, the extents from the fastest axis up, and the
-# strides of all but that one. All count elements.
-Mapped = tuple[torch.Tensor, int, tuple[int, ...], tuple[int, ...]]
-KernelArgument = torch.Tensor | int | float | bool | Mapped
+# A tensor map is passed as the tensor, an offset in it, the extents from the fastest axis up, and
+# the strides of all but that axis. All of them count elements.
+TensorMapArgument = tuple[torch.Tensor, int, tuple[int, ...], tuple[int, ...]]
+KernelArgument = torch.Tensor | int | float | bool | TensorMapArgument
 
 
-class Launcher(Protocol):
+class KernelCallable(Protocol):
     """Runs one kernel on a grid. A grid with a 0 in it does nothing.
 
     There is one argument for each code of the kernel's signature. A tensor stands for its

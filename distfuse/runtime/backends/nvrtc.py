@@ -1,4 +1,7 @@
-"""Compiles a kernel for a GPU. It needs NVRTC alone: no GPU, no driver and no toolkit."""
+"""Compiles a `KernelSource` to a cubin. It needs NVRTC alone: no GPU, no driver and no toolkit.
+
+`kernel_cache.py` calls it on a miss, and keeps the result under `key_of`.
+"""
 
 import contextlib
 import ctypes
@@ -20,13 +23,13 @@ from distfuse.version import VERSION
 
 @functools.cache
 def version() -> tuple[int, int]:
-    """NVRTC's major and minor version."""
+    """Returns NVRTC's major and minor version."""
     major, minor = _call("nvrtcVersion")
     return major, minor
 
 
 def key_of(source: KernelSource, arch: str) -> bytes:
-    """A digest of all that `compile_cubin` depends on, which is not where distfuse is installed."""
+    """Hashes all that `compile_cubin` depends on, which excludes where distfuse is installed."""
     recipe = (source.name, source.text, headers_digest(), _options(arch), version(), VERSION)
     return hashlib.sha256(ascii(recipe).encode()).digest()
 
@@ -99,7 +102,7 @@ def _bindings() -> ModuleType:
 
 
 def _how_to_install() -> str:
-    """The packages of CUDA 12 have other names."""
+    """Returns the advice for PyTorch's CUDA version, since CUDA 12's packages have other names."""
     if (torch.version.cuda or "").startswith("12."):
         return "Run `pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12`, to match PyTorch."
     return "Run `pip install cuda-bindings nvidia-cuda-nvrtc`, both in the same major version."

@@ -1,4 +1,8 @@
-"""Runs a segment by its primitives' PyTorch references, with no generated code."""
+"""The `torch` backend: runs a segment by its primitives' PyTorch references, with no generated
+code.
+
+It is the default for CPU tensors. The executor calls the result of `load` in place of a kernel.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from distfuse.ir.op import Evaluate
 
 
 def load(segment: Segment) -> Callable[..., None]:
-    """Its arguments are an `Evaluate`, the segment's inputs, and the outputs to fill."""
+    """Returns a function of an `Evaluate`, the segment's inputs, and the outputs to fill."""
 
     def run(evaluate: Evaluate, *arguments: Any) -> None:
         inputs, outputs = arguments[: len(segment.inputs)], arguments[len(segment.inputs) :]

@@ -61,7 +61,7 @@ def test_a_normalisation_reads_its_row_once(load, device):
 
     source = kernel_of(check(SOFTMAX, matrix_and_row(device), hook)).source
     assert sum("in0," in line for line in source.text.splitlines()[6:]) == 1
-    assert ("copy_pack" in source.text) == (load is df.LoadStoreOpType.cp_async)
+    assert ("cp_async_pack" in source.text) == (load is df.LoadStoreOpType.cp_async)
     for arch in ("sm_80", "sm_90"):
         assert nvrtc.compile_cubin(source, arch).spill_bytes == 0
 

@@ -33,7 +33,7 @@ def kernel(parameters, signature, body, block=(64, 1, 1), shared_bytes=0, cluste
 
 
 def one_of(cases):
-    """The code of the case that the parameter `fault` numbers, so that all share one build."""
+    """Returns code that runs the case numbered by the parameter `fault`, so all share one build."""
     return "\n".join(
         f"if (fault == {n}) {{ {body} }}" for n, (body, _) in enumerate(cases.values())
     )

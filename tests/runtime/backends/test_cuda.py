@@ -1,3 +1,5 @@
+"""Loading and launching hand-written kernels on a GPU: arguments, streams, threads and contexts."""
+
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -159,7 +161,7 @@ def test_parameters_may_take_more_than_4_kb():
     assert out.tolist() == [sum(range(0, 1000, 111))] * 32
 
 
-def test_the_emulators_twin_agrees_with_the_hardware():
+def test_the_host_emulation_header_agrees_with_the_hardware():
     body = """
     float x;
     unsigned short half;

@@ -1,3 +1,5 @@
+"""The emulator's basics: launches, bounds and race checks, arithmetic, and its build cache."""
+
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +16,7 @@ from tests.runtime.backends.probe import either_order, kernel, one_of
 
 
 def apply(expression, x, ctype, out_dtype, out_ctype):
-    """`expression` of `x`, for each element."""
+    """Evaluates the C++ `expression` for each element `x`."""
     parameters = f"const {ctype}* in, {out_ctype}* out, int n"
     body = f"if (i < n) {{ auto x = get(in, i); put(out, i, {expression}); }}"
     out = torch.empty(len(x), dtype=out_dtype)
@@ -76,14 +78,14 @@ def test_every_thread_of_a_3d_grid_runs_once_in_the_chosen_order(reverse, variab
     body = """
     int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
     int thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + t;
-    put(turns, block * 105 + thread, get(clock, 0));
+    put(order, block * 105 + thread, get(clock, 0));
     put(clock, 0, get(clock, 0) + 1);
     """
     monkeypatch.setenv("DISTFUSE_EMULATOR_ORDER", variable)
-    source = kernel("long long* turns, long long* clock", "PP", body, block=(7, 5, 3))
-    turns, expected = torch.empty(24 * 105).long(), torch.arange(24 * 105)
-    emulator.load(source, reverse=reverse)(2, 3, 4, turns, torch.tensor(0))
-    assert torch.equal(turns, expected.flip(0) if reverse or variable == "reverse" else expected)
+    source = kernel("long long* order, long long* clock", "PP", body, block=(7, 5, 3))
+    order, expected = torch.empty(24 * 105).long(), torch.arange(24 * 105)
+    emulator.load(source, reverse=reverse)(2, 3, 4, order, torch.tensor(0))
+    assert torch.equal(order, expected.flip(0) if reverse or variable == "reverse" else expected)
 
 
 def test_numbers_of_every_type_arrive():

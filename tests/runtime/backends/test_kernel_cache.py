@@ -89,7 +89,7 @@ def test_the_key_covers_all_that_a_cubin_depends_on(monkeypatch):
         lambda own, other: b"someone else's notes",
         lambda own, other: other,
     ],
-    ids=["empty", "truncated", "flipped", "foreign", "for another GPU"],
+    ids=["empty", "truncated", "flipped", "not a cache file", "for another GPU"],
 )
 def test_a_bad_entry_is_rebuilt(damage, compiled, empty_cache):
     check_from_disk(1)

@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.training_kernels import TRAINING
 from benchmarks.workloads import WORKLOADS
+from distfuse import _torch
 from distfuse.codegen.source import KernelSource
 from distfuse.runtime.backends import choice, cuda, nvrtc
 from distfuse.runtime.jit import planning
@@ -58,7 +59,7 @@ def test_large_reductions_fit_each_architecture(name, size, capability):
         assert_launchable(step.kernel, capability)
 
 
-def test_a_large_product_fits_each_architecture(capability, monkeypatch):
+def test_a_large_matmul_fits_each_architecture(capability, monkeypatch):
     monkeypatch.setenv("DISTFUSE_MATMUL", "fused")
     inputs = [torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta") for _ in range(2)]
     (step,) = launches(define(lambda ops, x, w: ops.tanh(ops.linear(x, w)), inputs), inputs)
@@ -87,11 +88,11 @@ def test_only_a_thread_without_a_context_keeps_ours(before, current_device, afte
         cuCtxPopCurrent=succeeding(stack.pop),
         cuLaunchKernel=succeeding(lambda *_: launched_in.append(stack[-1])),
     )
-    place = cuda._Place(b"", 0, 0)
+    key = cuda._LoadKey(b"", 0, 0)
     monkeypatch.setattr(cuda, "_driver", lambda: driver)
-    monkeypatch.setattr(cuda, "_loaded", {place: (handles["primary"], None)})
+    monkeypatch.setattr(cuda, "_loaded", {key: (handles["primary"], None)})
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current_device)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
-    cuda._launcher.__wrapped__(KernelSource("probe", "", "i", (1, 1, 1), 0), place)(1, 1, 1, 7)
+    monkeypatch.setitem(vars(_torch), "current_raw_stream", lambda device: 0)
+    cuda._kernel_callable.__wrapped__(KernelSource("probe", "", "i", (1, 1, 1), 0), key)(1, 1, 1, 7)
     assert launched_in == [handles["primary"]]
     assert stack == [handles[name] for name in after]

@@ -1,3 +1,5 @@
+"""Compiling with NVRTC, and the errors when it or the driver refuses. No GPU is needed."""
+
 import subprocess
 import sys
 

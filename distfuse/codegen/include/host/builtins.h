@@ -1,4 +1,5 @@
-// What NVRTC declares before it reads a kernel. <cmath> alone would cost more than a whole build.
+// Declares, for the host compiler, what NVRTC has built in: CUDA's keywords, thread indices and
+// math functions. Including <cmath> instead would cost more than the rest of a kernel's build.
 #pragma once
 
 #include "runtime.h"
@@ -8,7 +9,7 @@
 #define __host__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __cluster_dims__(...)  // the launch says how many
+#define __cluster_dims__(...)  // the launch gives the cluster size
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 using df::emulator::blockDim;

@@ -1,5 +1,5 @@
-// The barrier among all threads of a cluster that have not returned. Its arrival is relaxed: it
-// shows that mailboxes are open, and orders no other access.
+// Emulates the barrier among all threads of a cluster that have not returned. Its arrival is
+// relaxed: it makes the initialisation of mbarriers visible, and orders no other access.
 
 #include "launch.h"
 

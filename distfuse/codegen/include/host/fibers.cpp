@@ -1,6 +1,6 @@
-// Stacks, and switching between them. `setcontext` makes a system call, so it only enters each
-// stack once; every later switch is a `_longjmp`, which makes none. Build it without
-// _FORTIFY_SOURCE, whose `_longjmp` refuses to change stacks.
+// Fibers: a stack for each GPU thread, and switching between them. `setcontext` makes a system
+// call, so it only enters each stack once; every later switch is a `_longjmp`, which makes none.
+// Build this without _FORTIFY_SOURCE, whose `_longjmp` refuses to change stacks.
 
 #include <setjmp.h>
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-// The emulator's twin of ../hardware.cuh, which says what each function means.
+// The host emulation of ../hardware.cuh, which documents each function.
 #pragma once
 
 #include "builtins.h"
@@ -49,44 +49,44 @@ template <class T> DF_INLINE unsigned misalignment(const T* array) {
   return reinterpret_cast<unsigned long long>(array) % 16;
 }
 
-// Asynchronous copies.
+// cp.async.
 
 template <class T, class I, class J>
-DF_INLINE void copy_async(T* tile, I place, const T* array, J index, int bytes) {
-  emulator::start_copy(tile, place, array, index, sizeof(T), bytes);
+DF_INLINE void cp_async(T* tile, I place, const T* array, J index, int bytes) {
+  emulator::cp_async(tile, place, array, index, sizeof(T), bytes);
 }
 
-DF_INLINE void commit_copies() { emulator::commit_copies(); }
+DF_INLINE void cp_async_commit() { emulator::cp_async_commit(); }
 
-template <int PENDING> DF_INLINE void wait_copies() {
+template <int PENDING> DF_INLINE void cp_async_wait() {
   static_assert(PENDING >= 0);
-  emulator::wait_copies(PENDING);
+  emulator::cp_async_wait(PENDING);
 }
 
-// Clusters.
+// Clusters and DSMEM.
 
-DF_INLINE void open_mailboxes(long long* mailboxes, int count) {
-  for (int box = 0; box < count; ++box) emulator::open_gate(mailboxes, box, 1);
+DF_INLINE void dsmem_mbarrier_init(long long* mbarriers, int count) {
+  for (int which = 0; which < count; ++which) emulator::mbarrier_init(mbarriers, which, 1);
 }
 
 DF_INLINE void cluster_arrive() { emulator::cluster_arrive(); }
 DF_INLINE void cluster_wait() { emulator::cluster_wait(); }
 
 template <class T, class I>
-DF_INLINE void send(T* array, I index, T x, long long* mailboxes, int box, int rank) {
+DF_INLINE void dsmem_store(T* array, I index, T x, long long* mbarriers, int which, int rank) {
   static_assert(sizeof(T) == 4 || sizeof(T) == 8);
-  emulator::send(array, index, &x, sizeof x, mailboxes, box, rank);
+  emulator::dsmem_store(array, index, &x, sizeof x, mbarriers, which, rank);
 }
 
-DF_INLINE void expect_mail(long long* mailboxes, int box, int bytes) {
-  emulator::arrive(mailboxes, box, emulator::running_rank(), bytes);
+DF_INLINE void mbarrier_arrive_expect_tx(long long* mbarriers, int which, int bytes) {
+  emulator::mbarrier_arrive(mbarriers, which, emulator::running_rank(), bytes);
 }
 
-DF_INLINE void await_mail(long long* mailboxes, int box, int parity) {
-  emulator::await_gate(mailboxes, box, parity);
+DF_INLINE void dsmem_mbarrier_wait(long long* mbarriers, int which, int parity) {
+  emulator::mbarrier_wait(mbarriers, which, parity);
 }
 
-DF_INLINE void await_earlier_kernel() {}
+DF_INLINE void pdl_wait() {}
 
 // Threads.
 

@@ -1,4 +1,11 @@
-// What the parts of the runtime share. It runs one launch at a time: the caller holds a lock.
+// The internal interface of the emulator's runtime. runtime/backends/emulator.py passes a `Launch`
+// to `df_emulator_launch`, and gets back null or the first error. Only one launch runs at a time,
+// since the caller holds a lock.
+//
+// Each GPU thread is a fiber (fibers.cpp), which threads.cpp runs until it has to wait. memory.cpp
+// checks the bounds and alignment of every access. races.cpp detects races in shared memory, using
+// the happens-before order that vector_clocks.cpp tracks. The other files each emulate one feature
+// of the hardware.
 #pragma once
 
 #include <limits.h>
@@ -12,15 +19,16 @@
 namespace df::emulator {
 
 constexpr int warp_size = 32;
-constexpr int max_threads = 1024, max_gates = 128;  // in a block
+constexpr int max_threads = 1024, max_mbarriers = 128;  // in a block
 constexpr int max_cluster = 8;
 constexpr int vector_bytes = 16;
 
-// Whoever touches shared memory is an agent. The threads of a cluster come first, then its gates.
-constexpr int first_gate = max_cluster * max_threads;
-constexpr int max_agents = first_gate + max_cluster * max_gates;
+// An agent is whatever accesses shared memory. The threads of a cluster are numbered first, and
+// then its mbarriers, to which asynchronous writes are attributed.
+constexpr int first_mbarrier = max_cluster * max_threads;
+constexpr int max_agents = first_mbarrier + max_cluster * max_mbarriers;
 
-// Where the 128-byte swizzle puts a byte of shared memory.
+// Returns where the 128-byte swizzle puts a byte of shared memory.
 constexpr int swizzle(int offset) { return offset ^ (offset >> 7 & 7) << 4; }
 
 // emulator.py mirrors this record.
@@ -43,12 +51,12 @@ void yield_fiber();
 
 // threads.cpp.
 struct Name { char text[80]; };
-using Offer = unsigned[6];
+using LaneData = unsigned[6];
 int cluster_size();
 int running_thread();  // within its block
 int running_agent();
 Name thread_name(int thread);
-const Offer* gather_in_warp(const char* meeting, const void* offer, int bytes);  // one per lane
+const LaneData* gather_in_warp(const char* collective, const void* data, int bytes);  // one per lane
 bool wait_for_change(const unsigned& counter);  // false if no thread is left that could change it
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
@@ -63,38 +71,38 @@ struct Request {
   int offset;  // in the shared memory of the whole cluster; -1 in global memory
 };
 bool bind_arrays(const Launch& launch);  // replaces the tensors' addresses with handles
-void forget_shared_memory();
+void reset_shared_memory();
 Request check_global(const void* array, long long index, int item_bytes, int bytes, int alignment);
 Request check_shared(const void* array, long long index, int item_bytes, int bytes, int rank,
                      int alignment = 0, Access access = Access::write);
 [[noreturn]] void refuse(const Request& request, const char* fault, const char* detail = "");
 
-// clocks.cpp. The knowledge is the running thread's.
+// vector_clocks.cpp. These act on the running thread's clock, unless they are given an agent.
 using Time = int;
 using Clock = std::vector<Time>;
 struct Stamp { int agent; Time time; };
 void reset_clocks();
-void forget_knowledge();
+void reset_thread_clock();
 Time current_time();
-Stamp stamp_of(int agent);  // for what it does now
-bool knows(Stamp stamp);
-void record_deeds(Clock& clock, int agent);  // all that it has done so far
-void record_knowledge(Clock& clock);
-void learn(const Clock& clock);
-void share_in_warp(int first);  // at a barrier: each thread learns what all have done and know
-void share_in_block(int threads);
+Stamp stamp_of(int agent);  // for an access that it makes now
+bool is_ordered_after(Stamp stamp);  // whether that access happens before the thread's next
+void release_accesses(Clock& clock, int agent);  // publishes the agent's accesses so far
+void release_clock(Clock& clock);  // publishes all that the thread is ordered after
+void acquire_clock(const Clock& clock);
+void sync_warp_clocks(int first);  // at a barrier, each thread acquires from all the others
+void sync_block_clocks(int threads);
 
-// races.cpp. The running thread must know earlier accesses to be over; the write is `agent`'s.
-enum class Content { nothing, data, copy_in_flight, gate };
-void forget_accesses(int bytes);
-void track_read(const Request& request, Time started = INT_MAX);  // if it has gone on since then
+// races.cpp. The running thread must be ordered after earlier accesses; the write is `agent`'s.
+enum class Content { nothing, data, copy_in_flight, mbarrier };
+void reset_shadows(int bytes);
+void track_read(const Request& request, Time started = INT_MAX);  // for an asynchronous read
 void track_write(const Request& request, Content content, int agent);
-void track_landing(int offset, int bytes, int agent);
+void track_cp_async_write(int offset, int bytes, int agent);
 
-// copies.cpp and tensor_cores.cpp. Of the running thread.
-void forget_copies();
-void land_all_copies(int agent);
-void forget_products();
+// cp_async.cpp and tensor_cores.cpp. These act on the running thread's queues.
+void reset_cp_async();
+void complete_all_cp_async(int agent);
+void reset_wgmma();
 
 // cluster_barrier.cpp. The counts are the running thread's.
 void reset_cluster_barrier(int threads);
@@ -103,11 +111,11 @@ void leave_cluster_barrier();
 unsigned cluster_arrivals();
 unsigned cluster_waits();
 
-// gates.cpp.
-struct Gate;
-void forget_gates();
-Gate& find_gate(void* gates, int index, int rank, const char* deed);
-void deliver(Gate& gate, const Request& request, const void* bytes);
-void close_gates();  // of the running block
+// mbarriers.cpp.
+struct Mbarrier;
+void reset_mbarriers();
+Mbarrier& find_mbarrier(void* mbarriers, int index, int rank, const char* action);
+void complete_tx(Mbarrier& mbarrier, const Request& request, const void* bytes);
+void retire_mbarriers();  // of the running block
 
 }  // namespace df::emulator

@@ -1,4 +1,4 @@
-// The arrays of a launch. Checks the bounds and the alignment of every access.
+// Tracks the arrays of a launch, and checks the bounds and the alignment of every access.
 
 #include <stdint.h>
 #include <stdio.h>
@@ -78,9 +78,9 @@ bool bind_arrays(const Launch& launch) {
   return reserve_shared_memory(launch.cluster * shared_stride);
 }
 
-void forget_shared_memory() {
+void reset_shared_memory() {
   array_count = first_shared_array;
-  forget_accesses(cluster_size() * shared_stride);
+  reset_shadows(cluster_size() * shared_stride);
 }
 
 void* declare_shared(long long offset, long long count, int item_bytes) {
@@ -103,14 +103,15 @@ void* locate(const void* array, long long index, int item_bytes, int bytes, Acce
   return request.address;
 }
 
-// A read that only global memory can serve.
+// Checks a read that must come from global memory.
 Request check_global(const void* array, long long index, int item_bytes, int bytes, int alignment) {
   Request request = check(array, index, item_bytes, bytes, alignment, Access::read, 0);
   if (request.offset >= 0) refuse(request, "misplaced", ": it must be in global memory");
   return request;
 }
 
-// An access that only shared memory can take, in block `rank`. By default, its size aligns it.
+// Checks an access that must go to block `rank`'s shared memory. Its alignment defaults to its
+// size.
 Request check_shared(const void* array, long long index, int item_bytes, int bytes, int rank,
                      int alignment, Access access) {
   Request request =

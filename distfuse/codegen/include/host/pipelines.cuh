@@ -1,56 +1,63 @@
-// The emulator's twin of ../pipelines.cuh, which says what each function means.
+// The host emulation of ../pipelines.cuh, which documents each function.
 #pragma once
 
 #include <hardware.cuh>
 
 namespace df {
 
-// Gates.
+// Mbarriers.
 
-DF_INLINE void open_gates(long long* gates, int count, int arrivals) {
-  for (int gate = 0; gate < count; ++gate) emulator::open_gate(gates, gate, arrivals);
+DF_INLINE void mbarrier_init(long long* mbarriers, int count, int arrivals) {
+  for (int which = 0; which < count; ++which) emulator::mbarrier_init(mbarriers, which, arrivals);
 }
 
-DF_INLINE void arrive_at(long long* gates, int gate, int rank) { emulator::arrive(gates, gate, rank, 0); }
+DF_INLINE void mbarrier_arrive_remote(long long* mbarriers, int which, int rank) {
+  emulator::mbarrier_arrive(mbarriers, which, rank, 0);
+}
 
-DF_INLINE void arrive(long long* gates, int gate) { arrive_at(gates, gate, emulator::running_rank()); }
+DF_INLINE void mbarrier_arrive(long long* mbarriers, int which) {
+  mbarrier_arrive_remote(mbarriers, which, emulator::running_rank());
+}
 
-DF_INLINE void arrive_expecting(long long* gates, int gate, int bytes) { expect_mail(gates, gate, bytes); }
+DF_INLINE void cp_async_mbarrier_arrive(long long* mbarriers, int which) {
+  emulator::cp_async_mbarrier_arrive(mbarriers, which);
+}
 
-DF_INLINE void arrive_after_copies(long long* gates, int gate) { emulator::arrive_after_copies(gates, gate); }
+DF_INLINE void mbarrier_wait(long long* mbarriers, int which, int parity) {
+  emulator::mbarrier_wait(mbarriers, which, parity);
+}
 
-DF_INLINE void await_gate(long long* gates, int gate, int parity) { emulator::await_gate(gates, gate, parity); }
-
-// Bulk copies.
+// TMA.
 
 using emulator::TensorMap;
 #define DF_TENSOR_MAP const TensorMap
 
-DF_INLINE void prefetch_map(const TensorMap&) {}
+DF_INLINE void prefetch_tensor_map(const TensorMap&) {}
 
-DF_INLINE void fence_boxes() {}
+DF_INLINE void fence_proxy_async() {}
 
 template <int BLOCKS, class T, class... I>
-DF_INLINE void load_box(T* tile, int place, const TensorMap& map, long long* gates, int gate, I... corner) {
-  const int at[5] = {int(corner)...};
-  emulator::load_box(tile, place, sizeof(T), map, gates, gate, BLOCKS, at, sizeof...(I));
+DF_INLINE void tma_load(T* tile, int place, const TensorMap& map, long long* mbarriers, int which,
+                        I... coords) {
+  const int at[5] = {int(coords)...};
+  emulator::tma_load(tile, place, sizeof(T), map, mbarriers, which, BLOCKS, at, sizeof...(I));
 }
 
-// Counters.
+// Semaphores.
 
-template <class I> DF_INLINE int take_ticket(int* counters, I index) {
+template <class I> DF_INLINE int atomic_increment(int* semaphores, I index) {
   int count;
-  load_bytes<sizeof count>(&count, counters, index);
-  atomic_add(counters, index, 1);
+  load_bytes<sizeof count>(&count, semaphores, index);
+  atomic_add(semaphores, index, 1);
   return count;
 }
 
-template <class I> DF_INLINE void publish_count(int* counters, I index, int count) {
-  store_bytes<sizeof count>(counters, index, &count);
+template <class I> DF_INLINE void semaphore_release(int* semaphores, I index, int count) {
+  store_bytes<sizeof count>(semaphores, index, &count);
 }
 
-template <class I> DF_INLINE void await_count(int* counters, I index, int count) {
-  emulator::await_count(counters, index, count);
+template <class I> DF_INLINE void semaphore_wait(int* semaphores, I index, int count) {
+  emulator::semaphore_wait(semaphores, index, count);
 }
 
 // Warps.

@@ -1,4 +1,5 @@
-// Remembers who touched each byte of shared memory, and refuses accesses that nothing orders.
+// The race detector. It keeps a shadow record of the accesses to each byte of shared memory, and
+// reports an access that is not ordered after a conflicting one.
 
 #include <stdio.h>
 #include <string.h>
@@ -25,23 +26,23 @@ std::vector<Read> reads;
 
 template <class T> bool equal(const T& a, const T& b) { return !memcmp(&a, &b, sizeof a); }
 
-[[noreturn]] void refuse_race(const Request& request, int rival, const char* deed) {
+[[noreturn]] void refuse_race(const Request& request, int rival, const char* action) {
   char detail[192], block[32] = "";
   int rank = rival / max_threads;
   if (rank != running_rank()) snprintf(block, sizeof block, " of the block of rank %d", rank);
-  snprintf(detail, sizeof detail, ": %s%s %s", thread_name(rival % max_threads).text, block, deed);
+  snprintf(detail, sizeof detail, ": %s%s %s", thread_name(rival % max_threads).text, block, action);
   refuse(request, "race on a", detail);
 }
 
-// That the latest write to the byte, if there is one, is over for the running thread.
+// Checks that the running thread is ordered after the byte's latest write, if there is one.
 void check_settled(const Request& request, const Shadow& byte) {
-  if (byte.content == Content::gate) refuse(request, "stray", ": a gate is open there");
+  if (byte.content == Content::mbarrier) refuse(request, "stray", ": an mbarrier lives there");
   if (byte.content == Content::copy_in_flight)
-    refuse_race(request, byte.write.agent, "has started a copy to there, and not waited for it");
-  if (byte.content == Content::nothing || knows(byte.write)) return;
-  if (byte.write.agent >= first_gate)
-    refuse(request, "race on a", ": bytes land there in a round that this thread has not awaited");
-  refuse_race(request, byte.write.agent, "wrote there, with no barrier or gate between");
+    refuse_race(request, byte.write.agent, "has started a cp.async to there, and not waited for it");
+  if (byte.content == Content::nothing || is_ordered_after(byte.write)) return;
+  if (byte.write.agent >= first_mbarrier)
+    refuse(request, "race on a", ": bytes land there in a phase that this thread has not waited for");
+  refuse_race(request, byte.write.agent, "wrote there, with no barrier or mbarrier between");
 }
 
 // Calls `change` only once for a run of equal shadows.
@@ -54,7 +55,7 @@ template <class Change> void change_shadows(int offset, int bytes, Change change
 
 }  // namespace
 
-void forget_accesses(int bytes) {
+void reset_shadows(int bytes) {
   shadows.assign(bytes, {});
   reads.assign(1, {});
 }
@@ -63,14 +64,14 @@ void track_read(const Request& request, Time started) {
   change_shadows(request.offset, request.bytes, [&](Shadow byte) {
     if (byte.content == Content::nothing)
       refuse(request, "uninitialised",
-             ": nothing wrote there, a barrier is missing, or bytes land there in a round that "
-             "this thread has not awaited");
+             ": nothing wrote there, a barrier is missing, or bytes land there in a phase that "
+             "this thread has not waited for");
     check_settled(request, byte);
     if (byte.write.time > started)
       refuse(request, "race on a", ": it was overwritten before this thread waited for the read");
-    // Whoever learns of this read learns of those that its thread knows of.
+    // Drop the earlier reads that happen before this one: whatever follows it follows them too.
     Read read{stamp_of(running_agent()), byte.reads};
-    while (read.earlier && knows(reads[read.earlier].stamp))
+    while (read.earlier && is_ordered_after(reads[read.earlier].stamp))
       read.earlier = reads[read.earlier].earlier;
     if (!equal(read, reads.back())) reads.push_back(read);
     byte.reads = reads.size() - 1;
@@ -81,15 +82,15 @@ void track_read(const Request& request, Time started) {
 void track_write(const Request& request, Content content, int agent) {
   change_shadows(request.offset, request.bytes, [&](Shadow byte) {
     for (int read = byte.reads; read; read = reads[read].earlier)
-      if (!knows(reads[read].stamp))
+      if (!is_ordered_after(reads[read].stamp))
         refuse_race(request, reads[read].stamp.agent,
-                    "read there, with no barrier or gate between");
+                    "read there, with no barrier or mbarrier between");
     check_settled(request, byte);
     return Shadow{content, stamp_of(agent)};
   });
 }
 
-void track_landing(int offset, int bytes, int agent) {
+void track_cp_async_write(int offset, int bytes, int agent) {
   change_shadows(offset, bytes, [&](Shadow) { return Shadow{Content::data, stamp_of(agent)}; });
 }
 

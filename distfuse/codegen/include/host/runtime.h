@@ -1,5 +1,6 @@
-// What kernels call in the emulator's runtime, which is the .cpp files here, built as one library.
-// Every kernel's build reads this file, so it includes nothing.
+// The interface of the emulator's runtime, which the host emulation headers call. The runtime is
+// the .cpp files here, built as one library; launch.h gives an overview. Every kernel's build reads
+// this file, so it includes nothing.
 #pragma once
 
 namespace df::emulator {
@@ -13,41 +14,41 @@ enum class Access { read, write };
 void* locate(const void* array, long long index, int item_bytes, int bytes, Access access);
 void* declare_shared(long long offset, long long count, int item_bytes);
 
-void start_copy(void* tile, long long place, const void* array, long long index, int item_bytes,
-                int bytes);
-void commit_copies();
-void wait_copies(int pending);
+void cp_async(void* tile, long long place, const void* array, long long index, int item_bytes,
+              int bytes);
+void cp_async_commit();
+void cp_async_wait(int pending);
 
 int running_rank();
 void cluster_arrive();
 void cluster_wait();
 
-void open_gate(void* gates, int gate, int arrivals);
-void arrive(void* gates, int gate, int rank, int bytes);
-void arrive_after_copies(void* gates, int gate);
-void await_gate(void* gates, int gate, int parity);
-void send(void* array, long long index, const void* value, int bytes, void* mailboxes, int box,
-          int rank);
+void mbarrier_init(void* mbarriers, int which, int arrivals);
+void mbarrier_arrive(void* mbarriers, int which, int rank, int bytes);
+void cp_async_mbarrier_arrive(void* mbarriers, int which);
+void mbarrier_wait(void* mbarriers, int which, int parity);
+void dsmem_store(void* array, long long index, const void* value, int bytes, void* mbarriers,
+                 int which, int rank);
 
-struct TensorMap { const struct Mapping* mapping; };
-void load_box(void* tile, int place, int item_bytes, TensorMap map, void* gates, int gate,
-              int blocks, const int* corner, int axes);
+struct TensorMap { const struct EncodedTensorMap* mapping; };
+void tma_load(void* tile, int place, int item_bytes, TensorMap map, void* mbarriers, int which,
+              int blocks, const int* coords, int axes);
 
-void await_count(const int* counters, long long index, int count);
+void semaphore_wait(const int* semaphores, long long index, int count);
 void wait_at_barrier(int line);
 void warp_barrier();
 unsigned shuffle(unsigned word, int lane);
 unsigned shuffle_xor(unsigned word, int lanes);
 
 struct Operand { const void* tile; int place; bool transposed; };
-void load_matrices(unsigned* words, const void* tile, int place, bool transposed);
-void store_matrices(void* tile, int place, const unsigned* words);
-void warp_multiply(float* sums, const unsigned* left, unsigned right0, unsigned right1,
-                   bool is_bf16);
-void begin_products();
-void start_product(float* sums, int count, Operand left, Operand right, bool is_bf16, bool adds);
-void commit_products();
-void wait_products(int pending);
+void ldmatrix(unsigned* words, const void* tile, int place, bool transposed);
+void stmatrix(void* tile, int place, const unsigned* words);
+void mma_sync(float* acc, const unsigned* a, unsigned b0, unsigned b1,
+              bool is_bf16);
+void wgmma_fence();
+void wgmma(float* acc, int count, Operand a, Operand b, bool is_bf16, bool adds);
+void wgmma_commit();
+void wgmma_wait(int pending);
 
 unsigned narrow_to_bf16(float x);
 unsigned narrow_to_f16(float x);
@@ -68,7 +69,7 @@ template <> constexpr char code_of<float> = 'f';
 template <> constexpr char code_of<double> = 'd';
 template <> constexpr char code_of<bool> = '?';
 
-// Becomes the parameter that it is passed to, and like a GPU launch converts nothing.
+// An Argument converts to the type of its parameter, which must match exactly, as in a GPU launch.
 template <char CODE> struct Argument {
   const Slot* slot;
 

@@ -1,5 +1,5 @@
-// The tensor cores. A warpgroup's product reads its operands both as early as it may and as late:
-// when it starts, and at the wait. Only then do the sums change.
+// Emulates ldmatrix, stmatrix, mma.sync and wgmma. To expose races, a wgmma counts as reading its
+// operands both when it is issued and at the wait. Only at the wait do the accumulators change.
 
 #include <string.h>
 
@@ -8,27 +8,27 @@
 namespace df::emulator {
 namespace {
 
-constexpr int depth = 16;  // of the summed axis in one instruction
+constexpr int depth = 16;  // the K of one instruction
 constexpr int half_bytes = 2, per_vector = vector_bytes / half_bytes;
 
-struct Product {
-  float* sums;
+struct Wgmma {
+  float* acc;
   int count;
-  Operand left, right;
+  Operand a, b;
   bool is_bf16, adds;
   long long group;
   Time started;
 };
 
-struct Products {
-  std::vector<Product> started;  // the oldest first
+struct WgmmaQueue {
+  std::vector<Wgmma> started;  // the oldest first
   long long groups;              // committed so far
-  bool has_begun;                // the next group
+  bool is_fenced;                // whether wgmma_fence has opened the next group
 };
 
-Products products[max_cluster * max_threads];
+WgmmaQueue wgmma_queues[max_cluster * max_threads];
 
-Products& own_products() { return products[running_agent()]; }
+WgmmaQueue& own_wgmmas() { return wgmma_queues[running_agent()]; }
 
 int own_lane() { return running_thread() % warp_size; }
 int first_row() { return running_thread() / warp_size % 4 * 16; }
@@ -47,16 +47,16 @@ Request check_vector(const void* tile, int place, Access access) {
   return check_shared(tile, place, half_bytes, vector_bytes, running_rank(), vector_bytes, access);
 }
 
-// An operand as its descriptor has it. The swizzle is one of addresses, not of places.
-struct Panels : Operand {
+// An operand as its wgmma descriptor sees it. The swizzle applies to addresses, not to indices.
+struct SmemOperand : Operand {
   Request start = check_vector(tile, place, Access::read);
 
-  int distance(int kept, int summed) const {  // from the start, in bytes
-    int at = transposed ? kept / 64 * 4096 + summed * 64 + kept % 64 : kept * 64 + summed;
+  int distance(int mn, int k) const {  // from the start, in bytes
+    int at = transposed ? mn / 64 * 4096 + k * 64 + mn % 64 : mn * 64 + k;
     return swizzle(start.offset + at * half_bytes) - start.offset;
   }
 
-  // The lanes share out the vectors that their warp reads.
+  // Each lane records the reads of a share of the vectors that its warp reads.
   void track(int first, int count, Time started) const {
     if (start.offset % 1024 >= 128)
       refuse(start, "misaligned", ": an operand starts in the first of 8 swizzled rows");
@@ -67,44 +67,44 @@ struct Panels : Operand {
     }
   }
 
-  void read(float (&line)[depth], int kept, bool is_bf16) const {
+  void read(float (&line)[depth], int mn, bool is_bf16) const {
     auto* halves = reinterpret_cast<const unsigned short*>(start.address);
-    for (int k = 0; k < depth; ++k) line[k] = widen(halves[distance(kept, k) >> 1], is_bf16);
+    for (int k = 0; k < depth; ++k) line[k] = widen(halves[distance(mn, k) >> 1], is_bf16);
   }
 };
 
-void track_operands(const Product& product) {
-  Panels{product.left}.track(first_row(), 16, product.started);
-  Panels{product.right}.track(0, 2 * product.count, product.started);
+void track_operands(const Wgmma& op) {
+  SmemOperand{op.a}.track(first_row(), 16, op.started);
+  SmemOperand{op.b}.track(0, 2 * op.count, op.started);
 }
 
-float dot(const float (&left)[depth], const float (&right)[depth]) {
+float dot(const float (&a)[depth], const float (&b)[depth]) {
   float sum = 0;
-  for (int k = 0; k < depth; ++k) sum += left[k] * right[k];
+  for (int k = 0; k < depth; ++k) sum += a[k] * b[k];
   return sum;
 }
 
-void finish(const Product& product) {
-  track_operands(product);
-  Panels left{product.left}, right{product.right};
+void finish(const Wgmma& op) {
+  track_operands(op);
+  SmemOperand a{op.a}, b{op.b};
   float rows[2][depth], column[depth];
   for (int n = 0; n < 2; ++n)
-    left.read(rows[n], first_row() + own_lane() / 4 + 8 * n, product.is_bf16);
-  for (int k = 0; k < product.count / 2; ++k) {
-    right.read(column, k / 2 * 8 + own_lane() % 4 * 2 + k % 2, product.is_bf16);
+    a.read(rows[n], first_row() + own_lane() / 4 + 8 * n, op.is_bf16);
+  for (int k = 0; k < op.count / 2; ++k) {
+    b.read(column, k / 2 * 8 + own_lane() % 4 * 2 + k % 2, op.is_bf16);
     for (int n = 0; n < 2; ++n) {
-      float& sum = product.sums[k / 2 * 4 + 2 * n + k % 2];
-      sum = (product.adds ? sum : 0) + dot(rows[n], column);
+      float& sum = op.acc[k / 2 * 4 + 2 * n + k % 2];
+      sum = (op.adds ? sum : 0) + dot(rows[n], column);
     }
   }
 }
 
 }  // namespace
 
-void load_matrices(unsigned* words, const void* tile, int place, bool transposed) {
+void ldmatrix(unsigned* words, const void* tile, int place, bool transposed) {
   Request row = check_vector(tile, place, Access::read);
   track_read(row);
-  const Offer* rows = gather_in_warp("load_matrices", row.address, vector_bytes);
+  const LaneData* rows = gather_in_warp("ldmatrix", row.address, vector_bytes);
   int line = own_lane() / 4, pair = own_lane() % 4;
   for (int matrix = 0; matrix < 4; ++matrix, rows += 8) {
     auto element = [&](int k) -> unsigned { return half_of(rows[k][line / 2], line % 2); };
@@ -112,18 +112,18 @@ void load_matrices(unsigned* words, const void* tile, int place, bool transposed
   }
 }
 
-void store_matrices(void* tile, int place, const unsigned* words) {
-  const Offer* lanes = gather_in_warp("store_matrices", words, vector_bytes);
+void stmatrix(void* tile, int place, const unsigned* words) {
+  const LaneData* lanes = gather_in_warp("stmatrix", words, vector_bytes);
   Request row = check_vector(tile, place, Access::write);
   track_write(row, Content::data, running_agent());
   for (int pair = 0; pair < 4; ++pair)
     memcpy(row.address + 4 * pair, &lanes[own_lane() % 8 * 4 + pair][own_lane() / 8], 4);
 }
 
-void warp_multiply(float* sums, const unsigned* left, unsigned right0, unsigned right1,
-                   bool is_bf16) {
-  Offer own = {left[0], left[2], left[1], left[3], right0, right1};
-  const Offer* lanes = gather_in_warp("warp_multiply", own, sizeof own);
+void mma_sync(float* acc, const unsigned* a, unsigned b0, unsigned b1,
+              bool is_bf16) {
+  LaneData own = {a[0], a[2], a[1], a[3], b0, b1};
+  const LaneData* lanes = gather_in_warp("mma_sync", own, sizeof own);
   // Four lanes hold a row or a column, in two words each.
   auto read = [&](float (&line)[depth], int which, int word) {
     for (int k = 0; k < depth; ++k)
@@ -134,31 +134,31 @@ void warp_multiply(float* sums, const unsigned* left, unsigned right0, unsigned 
     read(rows[n], own_lane() / 4, 2 * n);
     read(columns[n], own_lane() % 4 * 2 + n, 4);
   }
-  for (int k = 0; k < 4; ++k) sums[k] += dot(rows[k / 2], columns[k % 2]);
+  for (int k = 0; k < 4; ++k) acc[k] += dot(rows[k / 2], columns[k % 2]);
 }
 
-void forget_products() { own_products() = {}; }
+void reset_wgmma() { own_wgmmas() = {}; }
 
-void begin_products() { own_products().has_begun = true; }
+void wgmma_fence() { own_wgmmas().is_fenced = true; }
 
-void start_product(float* sums, int count, Operand left, Operand right, bool is_bf16, bool adds) {
-  auto& [started, groups, has_begun] = own_products();
-  if (!has_begun) fail("a product with no begin_products before it");
-  started.push_back({sums, count, left, right, is_bf16, adds, groups, current_time()});
+void wgmma(float* acc, int count, Operand a, Operand b, bool is_bf16, bool adds) {
+  auto& [started, groups, is_fenced] = own_wgmmas();
+  if (!is_fenced) fail("a wgmma with no wgmma_fence before it");
+  started.push_back({acc, count, a, b, is_bf16, adds, groups, current_time()});
   track_operands(started.back());
 }
 
-void commit_products() {
-  ++own_products().groups;
-  own_products().has_begun = false;
+void wgmma_commit() {
+  ++own_wgmmas().groups;
+  own_wgmmas().is_fenced = false;
 }
 
-void wait_products(int pending) {
-  gather_in_warp("wait_products", &pending, sizeof pending);  // each lane has checked its bounds
-  auto& [started, groups, has_begun] = own_products();
-  auto product = started.begin();
-  for (; product != started.end() && product->group < groups - pending; ++product) finish(*product);
-  started.erase(started.begin(), product);
+void wgmma_wait(int pending) {
+  gather_in_warp("wgmma_wait", &pending, sizeof pending);  // each lane has checked its bounds
+  auto& [started, groups, is_fenced] = own_wgmmas();
+  auto op = started.begin();
+  for (; op != started.end() && op->group < groups - pending; ++op) finish(*op);
+  started.erase(started.begin(), op);
   warp_barrier();  // any lane can now free the operands
 }
 

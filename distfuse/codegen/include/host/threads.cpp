@@ -1,5 +1,5 @@
-// Runs a grid, cluster by cluster. So that races show, a block runs as far ahead of the others as
-// it can, and so does a warp within its block.
+// The emulator's scheduler, which runs a grid cluster by cluster. To expose races, a block runs as
+// far ahead of the others as it can, and so does a warp within its block.
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -20,7 +20,7 @@ enum class State { unstarted, ready, in_warp, at_barrier, blocked, finished };
 struct Thread {
   State state;
   int barrier_line;
-  const char* meeting;  // of its warp
+  const char* collective;  // the warp-collective operation that it waits in
   const unsigned* counter;  // it is blocked while this equals `seen`
   unsigned seen;
 };
@@ -31,8 +31,8 @@ int thread_count;  // in a block
 
 Dim3 first_block;  // of the cluster
 Thread cluster_threads[max_cluster][max_threads];
-// A lane may make its next offer while others still read the last ones.
-Offer offers[max_cluster][max_threads], gathered[max_cluster][max_threads];
+// There are two buffers, since a lane may post its next data while others still read the last.
+LaneData posted[max_cluster][max_threads], gathered[max_cluster][max_threads];
 int unfinished[max_cluster];
 unsigned long long switches;  // to a thread; while they grow, there is no deadlock
 
@@ -52,17 +52,18 @@ void record_failure(int thread, const char* what) {
            blockIdx.z, thread_name(thread).text, what);
 }
 
-// Always false, for the caller to return.
+// Reports a thread that never reaches a barrier or collective. Returns false, for the caller to
+// pass on.
 bool report_absence(int waiting, int absent) {
   const Thread& thread = threads[waiting];
-  const char* meeting = thread.state == State::in_warp ? thread.meeting : "barrier";
+  const char* collective = thread.state == State::in_warp ? thread.collective : "barrier";
   char what[256];
   if (absent >= thread_count) {
-    snprintf(what, sizeof what, "a %s needs %d lanes, and this warp has %d", meeting, warp_size,
+    snprintf(what, sizeof what, "a %s needs %d lanes, and this warp has %d", collective, warp_size,
              thread_count % warp_size);
   } else {
     bool finished = threads[absent].state == State::finished;
-    snprintf(what, sizeof what, "waits at a %s that %s never reaches: it %s", meeting,
+    snprintf(what, sizeof what, "waits at a %s that %s never reaches: it %s", collective,
              thread_name(absent).text, finished ? "has returned" : "waits elsewhere");
   }
   record_failure(waiting, what);
@@ -75,13 +76,13 @@ void pause_as(State state) {
 }
 
 void run_kernel() {
-  forget_knowledge();
-  forget_copies();
-  forget_products();
+  reset_thread_clock();
+  reset_cp_async();
+  reset_wgmma();
   join_cluster_barrier();
   launch.kernel(launch.arguments);
   leave_cluster_barrier();
-  if (--unfinished[block_rank] == 0) close_gates();
+  if (--unfinished[block_rank] == 0) retire_mbarriers();
   pause_as(State::finished);
 }
 
@@ -106,19 +107,19 @@ bool run_thread(int thread) {
   return !failure[0];
 }
 
-bool pass_meeting(int first, int waiting) {
-  const char* meeting = threads[waiting].meeting;
+bool complete_warp_collective(int first, int waiting) {
+  const char* collective = threads[waiting].collective;
   for (int other = first; other < first + warp_size; ++other)
     if (other >= thread_count || threads[other].state != State::in_warp ||
-        threads[other].meeting != meeting)
+        threads[other].collective != collective)
       return report_absence(waiting, other);
   for (int lane = 0; lane < warp_size; ++lane) threads[first + lane].state = State::ready;
-  memcpy(gathered[block_rank] + first, offers[block_rank] + first, warp_size * sizeof(Offer));
-  if (meeting == warp_barrier_name) share_in_warp(first);
+  memcpy(gathered[block_rank] + first, posted[block_rank] + first, warp_size * sizeof(LaneData));
+  if (collective == warp_barrier_name) sync_warp_clocks(first);
   return true;
 }
 
-// Until each of its threads has returned or waits for one of another warp.
+// Runs a warp until each of its threads has returned or waits for another warp.
 bool run_warp(int first) {
   int lanes = thread_count - first < warp_size ? thread_count - first : warp_size;
   while (true) {
@@ -134,11 +135,11 @@ bool run_warp(int first) {
     if (blocked && switches != before) continue;  // a later lane may have freed an earlier one
     if (blocked || waiting < 0) return true;
 
-    if (!pass_meeting(first, waiting)) return false;
+    if (!complete_warp_collective(first, waiting)) return false;
   }
 }
 
-// The first thread of the running block that is in this state, or -1.
+// Returns the first thread of the running block that is in this state, or -1.
 int find_thread(State state) {
   for (int thread = 0; thread < thread_count; ++thread)
     if (threads[thread].state == state) return thread;
@@ -153,11 +154,11 @@ bool pass_barrier() {
       return report_absence(waiting, other);
     thread.state = State::ready;
   }
-  share_in_block(thread_count);
+  sync_block_clocks(thread_count);
   return true;
 }
 
-// Until it has exited or waits for another block.
+// Runs the block until it has exited or waits for another block.
 bool run_block() {
   int warps = (thread_count + warp_size - 1) / warp_size;
   while (true) {
@@ -175,8 +176,8 @@ bool run_block() {
 }
 
 void reset_cluster() {
-  forget_shared_memory();
-  forget_gates();
+  reset_shared_memory();
+  reset_mbarriers();
   reset_clocks();
   reset_cluster_barrier(launch.cluster * thread_count);
   for (int rank = 0; rank < launch.cluster; ++rank) {
@@ -199,7 +200,7 @@ bool run_cluster() {
     if (stuck < 0) return true;
     if (switches == before) {
       enter_block(stuck);
-      return run_thread(find_thread(State::blocked));  // woken in vain, it says what it waits for
+      return run_thread(find_thread(State::blocked));  // woken in vain, it reports the deadlock
     }
   }
 }
@@ -246,18 +247,18 @@ void wait_at_barrier(int line) {
 }
 
 // Clusters run one by one, so only an earlier one or this one can have set the count.
-void await_count(const int* counters, long long index, int count) {
-  Request request = check_global(counters, index, sizeof count, sizeof count, sizeof count);
+void semaphore_wait(const int* semaphores, long long index, int count) {
+  Request request = check_global(semaphores, index, sizeof count, sizeof count, sizeof count);
   const unsigned& counter = *reinterpret_cast<unsigned*>(request.address);
   while (int(counter) != count)
     if (!wait_for_change(counter))
-      fail("deadlock: awaits a count of %d, and the blocks that have started leave it at %d", count,
-           counter);
+      fail("deadlock: waits for a semaphore value of %d, and the blocks that have started "
+           "leave it at %d", count, counter);
 }
 
-const Offer* gather_in_warp(const char* meeting, const void* offer, int bytes) {
-  memcpy(offers[block_rank][running], offer, bytes);
-  threads[running].meeting = meeting;
+const LaneData* gather_in_warp(const char* collective, const void* data, int bytes) {
+  memcpy(posted[block_rank][running], data, bytes);
+  threads[running].collective = collective;
   pause_as(State::in_warp);
   return gathered[block_rank] + running / warp_size * warp_size;
 }

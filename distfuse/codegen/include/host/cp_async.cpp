@@ -1,5 +1,5 @@
-// Asynchronous copies. Each lands as late as it may: at its thread's wait, and then counts as
-// that thread's store, or in the round of a gate.
+// Emulates cp.async. To expose races, each copy completes as late as it may: at its thread's wait,
+// where it counts as that thread's store, or in the phase of an mbarrier.
 
 #include <string.h>
 
@@ -27,20 +27,20 @@ Queue queues[max_cluster][max_threads];
 
 Queue& own_queue() { return queues[running_rank()][running_thread()]; }
 
-void land(const Copy& copy, int agent) {
+void complete(const Copy& copy, int agent) {
   memset(copy.to, 0, vector_bytes);
   if (copy.bytes > 0) memcpy(copy.to, copy.from, copy.bytes);
-  track_landing(copy.offset, vector_bytes, agent);
+  track_cp_async_write(copy.offset, vector_bytes, agent);
 }
 
 }  // namespace
 
-void forget_copies() { own_queue().copies.clear(); }
+void reset_cp_async() { own_queue().copies.clear(); }
 
-void start_copy(void* tile, long long place, const void* array, long long index, int item_bytes,
-                int bytes) {
+void cp_async(void* tile, long long place, const void* array, long long index, int item_bytes,
+              int bytes) {
   if (bytes < 0 || bytes > vector_bytes)
-    fail("a copy reads 0 to %d bytes, not %d", vector_bytes, bytes);
+    fail("a cp.async reads 0 to %d bytes, not %d", vector_bytes, bytes);
   const char* from = nullptr;
   if (bytes > 0) from = check_global(array, index, item_bytes, bytes, vector_bytes).address;
   Request to = check_shared(tile, place, item_bytes, vector_bytes, running_rank());
@@ -50,18 +50,18 @@ void start_copy(void* tile, long long place, const void* array, long long index,
   queue.copies.push_back({to.address, from, to.offset, bytes, queue.groups});
 }
 
-void land_all_copies(int agent) {
-  for (const Copy& copy : own_queue().copies) land(copy, agent);
-  forget_copies();
+void complete_all_cp_async(int agent) {
+  for (const Copy& copy : own_queue().copies) complete(copy, agent);
+  reset_cp_async();
 }
 
-void commit_copies() { ++own_queue().groups; }
+void cp_async_commit() { ++own_queue().groups; }
 
-void wait_copies(int pending) {
+void cp_async_wait(int pending) {
   auto& [copies, groups] = own_queue();
   auto copy = copies.begin();
   for (; copy != copies.end() && copy->group < groups - pending; ++copy)
-    land(*copy, running_agent());
+    complete(*copy, running_agent());
   copies.erase(copies.begin(), copy);
 }
 

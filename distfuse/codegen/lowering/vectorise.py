@@ -1,4 +1,9 @@
-"""Finds the wide access that serves all lanes of a vector loop."""
+"""Vectorises a memory access: finds one wide access that serves all lanes of a vector loop.
+
+`body.py` passes in an address and a predicate. It gets a `VectorAccess` with the widest alignment
+that can be proved, or None if the lanes are not adjacent in memory. A lane is an iteration of the
+vector loop here, not a thread of a warp.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +19,15 @@ from distfuse.ir.expr import Int, known_divisor, maximum, minimum, provably_le, 
 
 
 class Lanes(NamedTuple):
-    """A mask, for a whole vector."""
+    """A predicate, analysed for a whole vector."""
 
-    whole: Mask  # holds for all lanes or for none
-    wanted: tuple[Int, Int] | None  # the range of lanes that the rest of it holds for
-    some: Mask  # holds if it does for any lane
+    whole: Mask  # the conditions that are the same for all lanes
+    wanted: tuple[Int, Int] | None  # the range of lanes that meet the other conditions
+    some: Mask  # holds if the predicate holds for any lane
 
 
 def lanes_of(mask: Mask, lane: Axis) -> Lanes | None:
-    """None unless the wanted lanes are evidently a range."""
+    """Analyses `mask`, or returns None unless the lanes that meet it are provably one range."""
     whole = tuple(condition for condition in mask if lane not in symbols(condition))
     starts: list[Int] = []
     ends: list[Int] = []
@@ -43,10 +48,10 @@ def lanes_of(mask: Mask, lane: Axis) -> Lanes | None:
     return Lanes(whole, wanted, whole + tuple(c for c in some if not provably_le(0, c)))
 
 
-def find_span(
+def find_vector_access(
     array: k.Array, address: Int, mask: Mask, lane: Axis | None
-) -> tuple[k.Span, Mask] | None:
-    """The span, and the mask under which any of its lanes is wanted."""
+) -> tuple[k.VectorAccess, Mask] | None:
+    """Returns the access, and the predicate under which any of its lanes is needed."""
     if (
         lane is None
         or lane in symbols(first := address - lane.index)
@@ -56,6 +61,6 @@ def find_span(
     assert isinstance(lane.extent, int)
     aligned = math.gcd(lane.extent, known_divisor(first))
     access = math.gcd(aligned * array.dtype.itemsize, array.alignment, MAX_ACCESS_BYTES)
-    # An aligned span with one lane in an array of whole spans has all of them in it.
+    # If the array is a whole number of aligned vectors, one lane inside it means that all are.
     inside = not lanes.wanted or math.gcd(aligned, known_divisor(array.size)) == lane.extent
-    return k.Span(array, first, lane.extent, access, lanes.wanted, inside), lanes.some
+    return k.VectorAccess(array, first, lane.extent, access, lanes.wanted, inside), lanes.some

@@ -1,3 +1,5 @@
+"""The emulator's `cp.async`: correct kernels run, and each misuse is reported."""
+
 import pytest
 import torch
 
@@ -14,9 +16,9 @@ PIPELINE = kernel(
     int sum = 0;
     for (int step = -2; step < steps; ++step) {
       int ahead = step + 2;
-      if (ahead < steps) copy_async(tile, ahead % 3 * 256 + 4 * t, in, ahead * 256 + 4 * t, 16);
-      commit_copies();
-      wait_copies<2>();
+      if (ahead < steps) cp_async(tile, ahead % 3 * 256 + 4 * t, in, ahead * 256 + 4 * t, 16);
+      cp_async_commit();
+      cp_async_wait<2>();
       for (int k = 0; k < 4 && step >= 0; ++k) sum += get(tile, step % 3 * 256 + 4 * t + k);
     }
     put(out, t, sum);
@@ -30,9 +32,9 @@ PAD_AND_FLIP = kernel(
     """
     int* tile = shared_array<int>(0, 256);
     int left = n - 4 * t;
-    copy_async(tile, 4 * t, in, 4 * t, left < 0 ? 0 : left < 4 ? 4 * left : 16);
-    commit_copies();
-    wait_copies<0>();
+    cp_async(tile, 4 * t, in, 4 * t, left < 0 ? 0 : left < 4 ? 4 * left : 16);
+    cp_async_commit();
+    cp_async_wait<0>();
     block_barrier();
     for (int k = t; k < 256; k += 64) put(out, k, get(tile, 255 - k));
     """,
@@ -74,31 +76,34 @@ def test_the_correct_kernels_compile_for_a_gpu(source):
     assert nvrtc.compile_cubin(source, "sm_90").image
 
 
-COPY = "copy_async(tile, 4 * t, in, 0, 16);"
-LAND = "commit_copies(); wait_copies<0>();"
-IN_FLIGHT = "has started a copy to there, and not waited for it"
+COPY = "cp_async(tile, 4 * t, in, 0, 16);"
+LAND = "cp_async_commit(); cp_async_wait<0>();"
+IN_FLIGHT = "has started a cp.async to there, and not waited for it"
 FAULTS = {
-    "read in flight": (f"{COPY} commit_copies(); get(tile, 4 * t);", f"a read .* {IN_FLIGHT}"),
+    "read in flight": (f"{COPY} cp_async_commit(); get(tile, 4 * t);", f"a read .* {IN_FLIGHT}"),
     "store in flight": (f"{COPY} put(tile, 4 * t + 3, 1);", f"a write .* {IN_FLIGHT}"),
     "copy in flight": (COPY + COPY, f"a write .* {IN_FLIGHT}"),
-    "barrier for a wait": (f"{COPY} commit_copies(); block_barrier(); get(tile, 0);", IN_FLIGHT),
-    "no commit": (f"{COPY} wait_copies<0>(); get(tile, 4 * t);", IN_FLIGHT),
-    "pending group": (f"{COPY} commit_copies(); wait_copies<1>(); get(tile, 4 * t);", IN_FLIGHT),
+    "barrier for a wait": (f"{COPY} cp_async_commit(); block_barrier(); get(tile, 0);", IN_FLIGHT),
+    "no commit": (f"{COPY} cp_async_wait<0>(); get(tile, 4 * t);", IN_FLIGHT),
+    "pending group": (
+        f"{COPY} cp_async_commit(); cp_async_wait<1>(); get(tile, 4 * t);",
+        IN_FLIGHT,
+    ),
     "barrier before the wait": (
         f"{COPY} block_barrier(); {LAND} shuffle_xor_word(0, 1); get(tile, 4 * (t ^ 1));",
-        "race on a read .* wrote there, with no barrier or gate between",
+        "race on a read .* wrote there, with no barrier or mbarrier between",
     ),
     "refill under a reader": (
         f"{COPY} {LAND} block_barrier(); get(tile, 4 * (t ^ 1)); shuffle_xor_word(0, 1); {COPY}",
-        "race on a write .* read there, with no barrier or gate between",
+        "race on a write .* read there, with no barrier or mbarrier between",
     ),
-    "past the source": ("copy_async(tile, 4 * t, in, 4, 12);", "out-of-bounds read of 12 bytes"),
-    "past the tile": ("copy_async(tile, 256, in, 0, 0);", "out-of-bounds write of 16 bytes"),
-    "misaligned source": ("copy_async(tile, 4 * t, in, 1, 4);", "misaligned read"),
-    "misaligned tile": ("copy_async(tile, 2, in, 0, 4);", "misaligned write"),
-    "too many bytes": ("copy_async(tile, 4 * t, in, 0, 20);", "0 to 16 bytes, not 20"),
-    "from shared memory": ("copy_async(tile, 0, tile, 4, 16);", "must be in global memory"),
-    "to global memory": ("copy_async(in, 0, in, 0, 16);", "must be in shared memory"),
+    "past the source": ("cp_async(tile, 4 * t, in, 4, 12);", "out-of-bounds read of 12 bytes"),
+    "past the tile": ("cp_async(tile, 256, in, 0, 0);", "out-of-bounds write of 16 bytes"),
+    "misaligned source": ("cp_async(tile, 4 * t, in, 1, 4);", "misaligned read"),
+    "misaligned tile": ("cp_async(tile, 2, in, 0, 4);", "misaligned write"),
+    "too many bytes": ("cp_async(tile, 4 * t, in, 0, 20);", "0 to 16 bytes, not 20"),
+    "from shared memory": ("cp_async(tile, 0, tile, 4, 16);", "must be in global memory"),
+    "to global memory": ("cp_async(in, 0, in, 0, 16);", "must be in shared memory"),
 }
 FAULTY = kernel(
     "int* in, int fault",

@@ -1,0 +1,166 @@
+// The building blocks of the matmul mainloop that lowering/matmul.py emits. A warpgroup, of four
+// warps, computes 64 rows of the output tile.
+//
+// An operand's tile spans 64 elements of K. In shared memory it is made of panels, whose rows are
+// 64 elements (128 bytes) along the operand's contiguous axis. A K-major tile is one panel; a
+// transposed one has a panel for each 64 of M or N. Panels have the 128-byte swizzle: 16-byte
+// vector `v` of row `r` is stored at `v ^ r % 8`, so that a column's vectors fall in different
+// banks.
+#pragma once
+
+#include <memory.cuh>
+#include <pipelines.cuh>
+#include <tensor_cores.cuh>
+
+namespace df {
+
+// Returns lane 0's `x`, so that the compiler knows the value to be warp-uniform.
+DF_INLINE int warp_uniform(int x) { return shuffle_word(x, 0); }
+
+DF_INLINE int lane() { return threadIdx.x % 32; }
+DF_INLINE int first_row() { return threadIdx.x / 32 % 4 * 16; }  // of this warp's accumulators
+
+DF_INLINE int swizzled(int row, int column) { return row * 64 + (column ^ row % 8 * 8); }
+
+// Loads a panel with one warp, where there is no TMA. `rows` and `columns` are what is left of the
+// matrix from `index` on; the rest of the panel is filled with zeros.
+template <int ROWS, class T, class I, class J, class K, class L>
+DF_INLINE void cp_async_panel(T* tile, int place, const T* array, I index, J pitch, K rows, L columns) {
+  int column = threadIdx.x % 8 * 8;
+  bool is_ragged = column < columns && columns < column + 8;
+#pragma unroll 4
+  for (int row = lane() / 8; row < ROWS; row += 4) {
+    int at = place + swizzled(row, column);
+    i64 first = index + i64(row) * pitch + column;
+    if (is_ragged && row < rows)  // a vector would reach past the array's end
+      for (int k = 0; k < 8; ++k) store(tile, at + k, column + k < columns ? load(array, first + k) : T{});
+    else
+      cp_async_pack<8>(column < columns && row < rows, tile, at, array, first);
+  }
+}
+
+// Returns the offset of the row that this lane passes to `ldmatrix`, for the 8 x 8 matrix at `mn`
+// along M or N and `k` along K.
+template <bool TRANSPOSED> DF_INLINE int matrix_row(int mn, int k) {
+  int row = threadIdx.x % 8;
+  return TRANSPOSED ? mn / 64 * 4096 + swizzled(k + row, mn % 64) : swizzled(mn + row, k);
+}
+
+// Accumulates one K tile with `mma.sync`, for 64 rows of A.
+template <bool A_TRANSPOSED, bool B_TRANSPOSED, class T, int COUNT>
+DF_INLINE void mma_tile(f32 (&acc)[COUNT], const T* a_smem, int a_offset, const T* b_smem, int b_offset) {
+  int row = first_row(), odd = threadIdx.x / 8 % 2 * 8, late = threadIdx.x / 16 % 2 * 8;
+#pragma unroll 1
+  for (int step = 0; step < 64; step += 16) {
+    u32 a[4], b[4];
+    ldmatrix<A_TRANSPOSED>(a, a_smem, a_offset + matrix_row<A_TRANSPOSED>(row + odd, step + late));
+#pragma unroll
+    for (int at = 0; at < COUNT; at += 8) {
+      ldmatrix<B_TRANSPOSED>(b, b_smem, b_offset + matrix_row<B_TRANSPOSED>(2 * at + late, step + odd));
+      mma_sync<T>(acc + at, a, b[0], b[1]);
+      mma_sync<T>(acc + at + 4, a, b[2], b[3]);
+    }
+  }
+}
+
+// Rounds the accumulators of COLUMNS columns, from FIRST on, and stores them in 64 rows of a tile.
+template <int FIRST, int COLUMNS, int PITCH, class T, int COUNT>
+DF_INLINE void store_accumulators(const f32 (&acc)[COUNT], T* tile, int place) {
+  place += (first_row() + lane() / 4) * PITCH + threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int pair = 0; pair < COLUMNS / 4; ++pair) {
+    const f32* own = acc + FIRST / 2 + 2 * pair;
+    int at = place + pair % 2 * 8 * PITCH + pair / 2 * 8;
+    if constexpr (same<T, f32>) {
+      store_bytes<8>(tile, at, own);
+    } else {
+      u32 word = round_pair<T>(own[0], own[1]);
+      store_bytes<4>(tile, at, &word);
+    }
+  }
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// Like `mma_tile`, but only issues the asynchronous wgmmas. The first K tile overwrites the
+// accumulators, so they need no zeroing.
+template <bool A_TRANSPOSED, bool B_TRANSPOSED, class T, int COUNT>
+DF_INLINE void wgmma_tile(f32 (&acc)[COUNT], const T* a_smem, int a_offset, const T* b_smem, int b_offset,
+                          int k_tile) {
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < 64; step += 16)
+    wgmma<A_TRANSPOSED, B_TRANSPOSED>(
+        acc, a_smem, a_offset + step * (A_TRANSPOSED ? 64 : 1), b_smem,
+        b_offset + step * (B_TRANSPOSED ? 64 : 1), step > 0 || k_tile > 0);
+  wgmma_commit();
+}
+
+// Like `store_accumulators`, but with `stmatrix`, for 16-bit types.
+template <int FIRST, int COLUMNS, int PITCH, class T, int COUNT>
+DF_INLINE void stmatrix_accumulators(const f32 (&acc)[COUNT], T* tile, int place) {
+  place += (first_row() + threadIdx.x % 16) * PITCH + threadIdx.x / 16 % 2 * 8;
+#pragma unroll
+  for (int column = 0; column < COLUMNS; column += 16) {
+    const f32* own = acc + (FIRST + column) / 2;
+    u32 words[4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) words[k] = round_pair<T>(own[2 * k], own[2 * k + 1]);
+    stmatrix(tile, place + column, words);
+  }
+}
+
+#endif
+
+// The bias is loaded before the mainloop, spread over the warp: each lane holds 2 of every 64
+// columns.
+template <class T, int COUNT, class I, class J>
+DF_INLINE void load_bias(T (&bias)[COUNT], const T* array, I index, J columns) {
+#pragma unroll
+  for (int k = 0; k < COUNT; ++k) {
+    int column = k / 2 * 64 + lane() * 2 + k % 2;
+    bias[k] = column < columns ? load(array, index + column) : T{};
+  }
+}
+
+template <int FIRST, int COLUMNS, class T, int COUNT, int BIAS_COUNT>
+DF_INLINE void add_bias(f32 (&acc)[COUNT], const T (&bias)[BIAS_COUNT]) {
+#pragma unroll
+  for (int column = 0; column < COLUMNS; column += 8) {
+    u32 word = bias[column / 64 * 2].bits | u32(bias[column / 64 * 2 + 1].bits) << 16;
+    Pack<T, 2> pair{{shuffle_word(word, column % 64 / 2 + threadIdx.x % 4)}};
+#pragma unroll
+    for (int k = 0; k < 4; ++k) acc[(FIRST + column) / 2 + k] += cast<f32>(pair[k % 2]);
+  }
+}
+
+// Gives the block the next unclaimed K split of its tile, through a word of shared memory.
+template <class I> DF_INLINE void claim_k_split(i32* k_split, i32* semaphores, I index) {
+  if (threadIdx.x == 0) store(k_split, 0, atomic_increment(semaphores, index));
+}
+
+// Serial split-K: adds the earlier splits' total to the accumulators, and passes the sum on to the
+// next split, if there is one. Each consumer warp of each tile has its own semaphore and part of
+// `partials`, both indexed by `warp_id`.
+template <int SPLITS, int COUNT, class I>
+DF_INLINE void serial_split_k_reduce(f32 (&acc)[COUNT], f32* partials, i32* semaphores, I warp_id, int k_split) {
+  I first = (warp_id * (COUNT / 4) * 32 + lane()) * 4;
+  if (k_split > 0) {
+    semaphore_wait(semaphores, warp_id, k_split);
+#pragma unroll
+    for (int at = 0; at < COUNT; at += 4) {
+      f32 earlier[4];
+      load_bytes<16>(earlier, partials, first + at * 32);
+#pragma unroll
+      for (int k = 0; k < 4; ++k) acc[at + k] += earlier[k];
+    }
+  }
+  if (k_split < SPLITS - 1) {
+#pragma unroll
+    for (int at = 0; at < COUNT; at += 4) store_bytes<16>(partials, first + at * 32, acc + at);
+    warp_barrier();
+    if (lane() == 0) semaphore_release(semaphores, warp_id, k_split + 1);
+  }
+}
+
+}  // namespace df
