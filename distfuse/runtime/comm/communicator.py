@@ -37,7 +37,8 @@ class Communicator:
     def __init__(self, transport: Transport) -> None:
         self.transport, self._job = transport, transport.job
         self._groups: dict[tuple[str, GroupRanks], Group] = {}
-        self._calling, self._depth = threading.RLock(), 0  # the depth of nested sharded calls
+        self._calling = threading.RLock()
+        self._last_checked: GroupRanks | None = None  # since the outermost sharded call began
 
     @staticmethod
     def instance() -> Communicator:
@@ -82,6 +83,7 @@ class Communicator:
         """
         if is_new:
             self._check_ranks(ranks)
+        self._last_checked = ranks
         self.transport.check_desync(ranks, call, is_new)
 
     def groups(self, rank_groups: Sequence[GroupRanks], device: torch.device) -> list[Group]:
@@ -148,16 +150,19 @@ class _ShardedCall:
                 "might pair with the wrong ones of other ranks. Make them one at a time, in the "
                 "same order on every rank."
             )
-        c._depth += 1
+        if not c.transport.call_depth:
+            c._last_checked = None
+        c.transport.call_depth += 1
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
         c, ranks = self._communicator, self._ranks
         try:
             # The program may catch the error and go on, which is right only if all ranks do.
-            if error is not None and c._depth == 1 and c.rank() in ranks and ranks[-1] < c.size():
-                c.check_desync(ranks, Fingerprint.raising(error), is_new=False)
+            is_outermost = c.transport.call_depth == 1
+            if error is not None and is_outermost and c.rank() in ranks and ranks[-1] < c.size():
+                c.transport.log_error(ranks, Fingerprint.raising(error), c._last_checked == ranks)
         finally:
-            c._depth -= 1
+            c.transport.call_depth -= 1
             c._calling.release()
 
 

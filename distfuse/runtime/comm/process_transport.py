@@ -27,7 +27,7 @@ _CLOSING_SECONDS = 10.0
 class ProcessTransport(Transport):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.watchdog = Watchdog(job) if job.size > 1 else None
+        self.watchdog = Watchdog(job, lambda: self.call_depth > 0) if job.size > 1 else None
         self._pid, self._everyone = os.getpid(), tuple(range(job.size))
         self._groups: dict[tuple[str, GroupRanks], TorchGroup] = {}
 
@@ -39,6 +39,10 @@ class ProcessTransport(Transport):
     def check_desync(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
         if self.watchdog is not None and len(ranks) > 1:
             self.watchdog.desync.check_desync(ranks, call, is_new)
+
+    def log_error(self, ranks: GroupRanks, error: Fingerprint, has_started: bool) -> None:
+        assert self.watchdog is not None
+        self.watchdog.desync.log_error(ranks, error, has_started)
 
     def connect(self, group_ranks: GroupRanks, device: torch.device) -> Group:
         assert self.watchdog is not None

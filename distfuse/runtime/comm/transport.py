@@ -19,6 +19,7 @@ from distfuse.runtime.comm.groups import Group, GroupRanks
 class Transport(ABC):
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.call_depth = 0  # of the nested sharded calls that this rank is in
 
     @abstractmethod
     def barrier(self) -> None:
@@ -27,6 +28,10 @@ class Transport(ABC):
     @abstractmethod
     def check_desync(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
         """See `Communicator.check_desync`."""
+
+    @abstractmethod
+    def log_error(self, ranks: GroupRanks, error: Fingerprint, has_started: bool) -> None:
+        """Logs an error in a sharded call. If the call `has_started`, it is in the log already."""
 
     @abstractmethod
     def connect(self, group_ranks: GroupRanks, device: torch.device) -> Group:

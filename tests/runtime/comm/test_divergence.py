@@ -158,6 +158,28 @@ def test_a_caught_error_on_one_rank_ends_the_job_before_the_next_step(run, warm_
     outcome.assert_ended("rank 1 raised an error in a sharded call where rank 0 went on")
 
 
+@pytest.mark.parametrize("warm_up", ["attempt(1)", "pass"])
+def test_a_caught_error_ends_the_job_although_the_others_make_no_further_call(run, warm_up):
+    """The call has no collective of its own, and the other rank waits in one of PyTorch's."""
+    script = f"""
+        rows = df.DeviceMesh(everyone).sharding("x")
+        model = df.parallelize(torch.nn.Embedding(4, 2), {{}}, inputs={{"input": rows}})
+
+        def attempt(token):
+            try:
+                model(torch.tensor([1, token]))
+                dist.all_reduce(torch.ones(1))
+            except (IndexError, RuntimeError):
+                time.sleep(60)
+
+        {warm_up}
+        begin()
+        attempt(4)
+    """
+    outcome = run(script, ranks=2, CUDA_VISIBLE_DEVICES="")
+    outcome.assert_ended("rank 1 raised an error in a sharded call where rank 0 went on")
+
+
 def test_errors_that_all_ranks_catch_leave_later_sums_right(run):
     script = """
         begin()

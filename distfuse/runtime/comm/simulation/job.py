@@ -81,11 +81,12 @@ class SimulatedTransport(Transport):
 
     def check_desync(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
         """Compares every call, as the later ranks reach it, so that no rank has to wait."""
-        if call.error:  # only once the script has caught it, since `simulate` raises any other
-            self._errors.append((ranks, call))
-        else:
-            self.check_caught_errors()
-            self._matcher.join(ranks, ranks, self._rank, call, f"a call on {name_ranks(ranks)}")
+        self.check_caught_errors()
+        self._matcher.join(ranks, ranks, self._rank, call, f"a call on {name_ranks(ranks)}")
+
+    def log_error(self, ranks: GroupRanks, error: Fingerprint, has_started: bool) -> None:
+        """It is compared only once the script has caught it, since `simulate` raises any other."""
+        self._errors.append((ranks, error))
 
     def check_caught_errors(self) -> None:
         while self._errors:

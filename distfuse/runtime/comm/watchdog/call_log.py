@@ -38,7 +38,12 @@ class CallLog:
     _origin: CallLog | None = None  # the log of the ranks that made the latest call
     _entries: dict[int, LoggedCall] = field(default_factory=dict)
 
-    def append(self, call: Fingerprint, origin: CallLog, is_polled: bool) -> None:
+    def record(self, call: Fingerprint, is_polled: bool) -> None:
+        for subset in self.subsets:
+            subset._append(call, self, False)
+        self._append(call, self, is_polled)
+
+    def _append(self, call: Fingerprint, origin: CallLog, is_polled: bool) -> None:
         self.digest = (self.digest * _MULTIPLIER + call.digest + origin.counter.id) % _MODULUS
         number = self.counter.count + 1
         self._entries[number % REMEMBERED_CALLS] = LoggedCall(number, self.digest, call, is_polled)

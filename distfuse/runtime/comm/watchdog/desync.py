@@ -25,7 +25,7 @@ from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from distfuse.ir.locations import user_location
-from distfuse.runtime.comm.fingerprint import Fingerprint, difference, name_ranks
+from distfuse.runtime.comm.fingerprint import Fingerprint, difference, name_ranks, partial_error
 from distfuse.runtime.comm.groups import GroupRanks
 from distfuse.runtime.comm.watchdog.call_log import REMEMBERED_CALLS, CallLog, CallLogs
 from distfuse.runtime.comm.watchdog.in_flight import (
@@ -42,7 +42,8 @@ _CATCH_UP_SECONDS = 0.2  # for a rank to reach a call that it was asked about
 _EXPLAINING_SECONDS = 1.0  # for the other rank to say which call differs
 _MAX_PENDING = 4096  # queries per log, about calls that this rank has yet to reach
 
-POLL, SAMPLE, REPLY, FINAL, DIGESTS, CALL = "poll", "sample", "reply", "final", "digests", "call"
+POLL, SAMPLE, REPLY, FINAL, ERROR = "poll", "sample", "reply", "final", "error"  # kinds of query
+DIGESTS, CALL = "digests", "call"
 
 
 class DigestQuery(NamedTuple):
@@ -53,15 +54,20 @@ class DigestQuery(NamedTuple):
     counter: str
     number: int
     digest: int
-    ranks: str = ""  # of a poll, in words
+    text: str = ""  # a poll's ranks in words, or the error that the asker raised in this call
     counts: Counts | None = None  # the asker's, while it waits for votes
 
 
 class DesyncCheck:
     def __init__(
-        self, store: StoreClient, in_flight: InFlightLog, fail: Callable[[str], NoReturn]
+        self,
+        store: StoreClient,
+        in_flight: InFlightLog,
+        fail: Callable[[str], NoReturn],
+        is_in_call: Callable[[], bool],
     ) -> None:
         self._store, self._in_flight, self._fail = store, in_flight, fail
+        self._is_in_call = is_in_call
         self._checks_all = os.environ.get("DISTFUSE_CHECK", "") not in ("", "0")
         self._logs = CallLogs(in_flight)
         # By log. Each query has the time at which this rank replies if it is still behind.
@@ -74,17 +80,22 @@ class DesyncCheck:
     def check_desync(self, ranks: GroupRanks, call: Fingerprint, is_new: bool) -> None:
         log = self._logs.of(ranks)
         is_new = is_new or not log.counter.count  # the others may not even have this log
-        is_polled = not call.error and (is_new or self._checks_all or log.needs_poll)
-        for subset in log.subsets:
-            subset.append(call, log, False)
-        log.append(call, log, is_polled)
+        is_polled = is_new or self._checks_all or log.needs_poll
+        log.record(call, is_polled)
         if is_polled:
             self._poll(log, call)
             log.needs_poll = False
-        elif call.error:
-            # The error is not held up. But no later call may run until the others confirm it.
-            for other in self._logs.logs():
-                other.needs_poll = True
+
+    def log_error(self, ranks: GroupRanks, error: Fingerprint, has_started: bool) -> None:
+        """The error is not held up. But no later call may run until the others confirm it."""
+        log = self._logs.of(ranks)
+        if has_started:
+            # A rank that returns from this call might make no other, and wait in PyTorch instead.
+            place = self._store.rank, log.counter.name, log.counter.count, log.digest
+            self._store.send([self._neighbour(log, -1)], DigestQuery(ERROR, *place, error.error))
+        log.record(error, is_polled=False)
+        for other in self._logs.logs():
+            other.needs_poll = True
 
     def barrier(self, seq_num: SeqNum) -> None:
         """Wait until all of a counter's ranks have called this."""
@@ -155,18 +166,23 @@ class DesyncCheck:
             self._check_none_follows(query)
 
     def _answer(self, query: DigestQuery) -> bool:
-        skipped = self._skipped_by_asker(query)  # first, since this rank keeps moving
+        # These are read first, since this rank keeps moving.
+        skipped, is_in_call = self._skipped_by_asker(query), self._is_in_call()
         log = self._logs.named(query.counter)
         if log is None or log.counter.count < query.number:
             if skipped is not None:
                 label = "the ranks of their next call together"
-                theirs = Fingerprint.of([(label, query.ranks)])
+                theirs = Fingerprint.of([(label, query.text)])
                 ours = Fingerprint.of([(label, name_ranks(skipped.ranks))])
                 self._fail(str(difference(query.asker, theirs, self._store.rank, ours)))
             return False
         entry = log.entry(query.number)  # if it is forgotten, a later digest will cover it
         if entry and entry.digest != query.digest:
             self._start_diagnosis(log, query)
+        elif query.kind == ERROR and log.counter.count == query.number:
+            if not is_in_call:  # had it raised too, it would have logged that
+                self._fail(partial_error(query.asker, query.text, self._store.rank))
+            return False
         elif query.kind == POLL and not (entry and entry.is_polled):
             self._store.vote(_poll_name(query.counter, query.number))
         return True
@@ -197,7 +213,7 @@ class DesyncCheck:
             return
         entry, rank = log.entry(final.number + 1), self._store.rank
         if entry and entry.call.error:
-            self._fail(str(difference(rank, entry.call, final.asker, Fingerprint.named("none"))))
+            self._fail(partial_error(rank, entry.call.error, final.asker))
         if not (entry and entry.is_polled):  # or it waits, and `Watchdog` can say where
             self._fail(
                 f"rank {final.asker} exited while rank {rank} went on to "

@@ -35,14 +35,14 @@ _HANG_UP_SECONDS = 20.0
 class Watchdog:
     """One rank's watchdog. Every rank of a job must make its own at about the same time."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, is_in_call: Callable[[], bool]) -> None:
         assert isinstance(job.store, dist.TCPStore)
         self._rank, self._timeout = job.rank, timeout().total_seconds()
         self._status_seconds = 1.5 + job.size / 1000
         self._store = StoreClient(job.store, job.rank, job.size)
         self._liveness = LivenessRing(self._store, job.store.host, job.on_one_host)
         self.in_flight = InFlightLog()
-        self.desync = DesyncCheck(self._store, self.in_flight, self.fail)
+        self.desync = DesyncCheck(self._store, self.in_flight, self.fail, is_in_call)
         self.errors = PartialErrors(self._store, self.in_flight, self.fail)
         self._messages: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
         self._flushed = threading.Event()
