@@ -7,9 +7,8 @@ from types import TracebackType
 from typing import Any, Self
 
 import torch
-from torch._compile import _disable_dynamo
-from torch.autograd import profiler as torch_profiler
 
+from distfuse import _torch
 from distfuse.frontend.call import check_options, flattened
 from distfuse.frontend.data_type import DataType
 from distfuse.frontend.descriptors import compute_tensor_descriptor
@@ -164,14 +163,14 @@ class FusionDefinition(Inspection):
                 check_options(_enable_options, _disable_options)
             if self.schedule or self.multidevice_schedule:
                 entry = self._scheduled = self._hooks.run(
-                    self, entry, arguments, device, override=override_user_schedule, again=profile
+                    self, entry, arguments, device, override=override_user_schedule, rerun=profile
                 )
             if print_repro:
                 print(repro.repro_script(entry.records, entry.id, repro.describe(inputs, device)))
             if save_repro_inputs:
                 self._saved_call = (entry, repro.describe(inputs, device))
-            watched = torch_profiler._is_profiler_enabled or ranges.NVTX_TOOL_ATTACHED
-            if watched or profile or capture_debug_output or self._segmented:
+            is_traced = _torch.is_profiling() or ranges.NVTX_TOOL_ATTACHED
+            if is_traced or profile or capture_debug_output or self._segmented:
                 return self._observe(entry, arguments, device, profile, capture_debug_output)
             return entry.fusion.execute(arguments, device)
         except RuntimeError:
@@ -179,7 +178,7 @@ class FusionDefinition(Inspection):
             repro.logger.error(repro.failure("executing", entry.records, entry.id, call))
             raise
 
-    @_disable_dynamo  # unlike torch.compiler.disable, it imports nothing until called
+    @_torch.disable_dynamo  # Unlike torch.compiler.disable, it imports nothing until it is called.
     def __call__(self, *inputs: Any) -> list[Any]:
         """The outputs, differentiable, and of the inputs' kind: DTensors, or local tensors."""
         from distfuse.frontend import autograd  # PyTorch's tracing takes seconds to import

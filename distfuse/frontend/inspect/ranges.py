@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import torch
 
+from distfuse import _torch
+
 # A tool that listens to NVTX, as Nsight Systems and Compute do, starts the process with this set.
 NVTX_TOOL_ATTACHED = "NVTX_INJECTION64_PATH" in os.environ and torch.version.cuda is not None
 
@@ -17,6 +19,6 @@ def named_range(name: str) -> Iterator[None]:
     with contextlib.ExitStack() as ranges:
         if NVTX_TOOL_ATTACHED:
             ranges.enter_context(torch.cuda.nvtx.range(name))
-        if torch.autograd.profiler._is_profiler_enabled:
+        if _torch.is_profiling():
             ranges.enter_context(torch.profiler.record_function(name))
         yield

@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 
@@ -15,22 +15,14 @@ from distfuse.frontend.handles import HandleOwner
 from distfuse.frontend.record.cache import entry_of
 from distfuse.frontend.record.fusion_table import FusionEntry
 from distfuse.ir.errors import ScheduleError
-from distfuse.runtime.jit.aliasing import overlapping
-from distfuse.runtime.jit.definition import NumberParameter
+from distfuse.lru import LruCache
 from distfuse.runtime.jit.fusion import Fusion
-from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, local_of
+from distfuse.runtime.jit.tensor_spec import call_key
 
-if TYPE_CHECKING:  # few definitions have a hook, so what serves one is imported when it first runs
-    from distfuse.frontend.nvfuser.multidevice.annotator import ShardingAnnotator
-    from distfuse.frontend.nvfuser.scheduling.scheduler import UserScheduler
+if TYPE_CHECKING:
     from distfuse.frontend.nvfuser.unsimplified import UnsimplifiedGraph
 
-_MAX_SIGNATURES = 1024
-
-_ANNOTATOR: ContextVar[ShardingAnnotator | UserScheduler | None] = ContextVar(
-    "annotator", default=None
-)
-_ABSTRACT_GRAPHS: weakref.WeakKeyDictionary[Fusion, UnsimplifiedGraph] = weakref.WeakKeyDictionary()
+_MAX_CACHED_CALLS = 1024
 
 
 class HookOwner(HandleOwner, Protocol):
@@ -40,29 +32,38 @@ class HookOwner(HandleOwner, Protocol):
     multidevice_schedule: Callable[[], None] | None
 
 
+class _SchedTarget(Protocol):
+    """The object to which `fd.sched` forwards its calls while a hook runs."""
+
+    HOOK: ClassVar[str]  # the hook's name
+    METHODS: ClassVar[tuple[str, ...]]  # what that hook may call
+
+
+_SCHED_TARGET: ContextVar[_SchedTarget | None] = ContextVar("sched_target", default=None)
+_ABSTRACT_GRAPHS: weakref.WeakKeyDictionary[Fusion, UnsimplifiedGraph] = weakref.WeakKeyDictionary()
+
+
 class SchedOperators:
     """`fd.sched`. It refuses what the running hook cannot do, so that nothing is ignored."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("__"):
             raise AttributeError(name)
-        if (annotator := _ANNOTATOR.get()) is None:
+        if (target := _SCHED_TARGET.get()) is None:
             raise ScheduleError(
                 f"fd.sched.{name} works only in schedule() and multidevice_schedule()."
             )
-        if name not in annotator.METHODS:
+        if name not in target.METHODS:
             raise ScheduleError(
-                f"fd.sched.{name} is not available in {annotator.HOOK}(), which may use "
-                f"{', '.join(annotator.METHODS)}."
+                f"fd.sched.{name} is not available in {target.HOOK}(), which may use "
+                f"{', '.join(target.METHODS)}."
             )
-        return functools.partial(_call, annotator, name)
+        return functools.partial(_call, target, name)
 
 
-def _call(
-    annotator: ShardingAnnotator | UserScheduler, name: str, /, *args: Any, **kwargs: Any
-) -> Any:
+def _call(target: _SchedTarget, name: str, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        return getattr(annotator, name)(*args, **kwargs)
+        return getattr(target, name)(*args, **kwargs)
     except ScheduleError as error:
         raise ScheduleError(f"fd.sched.{name}: {error}.") from None
     except TypeError as error:
@@ -73,7 +74,7 @@ class Hooks:
     """Calls a definition's hook once for each device and each layout of its inputs."""
 
     def __init__(self) -> None:
-        self._seen: dict[Hashable, FusionEntry] = {}
+        self._entries: LruCache[Hashable, FusionEntry] = LruCache(_MAX_CACHED_CALLS)
 
     def run(
         self,
@@ -83,7 +84,7 @@ class Hooks:
         device: torch.device | None,
         *,
         override: bool,
-        again: bool = False,
+        rerun: bool = False,
     ) -> FusionEntry:
         """What to run in place of `entry`."""
         schedule, multidevice = fd.schedule, fd.multidevice_schedule
@@ -93,17 +94,14 @@ class Hooks:
         hook = multidevice or (None if override else schedule)
         if hook is None:
             return entry
-        signature = _signature(hook, entry, arguments, device)
-        if not again and (known := self._seen.get(signature)):
+        key = _key(hook, entry, arguments, device)
+        if not rerun and (known := self._entries.get(key)):
             return known
         if multidevice:
             entry = _run_multidevice_schedule(fd, hook, entry)
         else:
             entry = _run_schedule(fd, hook, entry, arguments, device)
-        if len(self._seen) >= _MAX_SIGNATURES:
-            self._seen.clear()
-        self._seen[signature] = entry
-        return entry
+        return self._entries.put(key, entry)
 
     def has_run(
         self,
@@ -112,19 +110,15 @@ class Hooks:
         arguments: Sequence[Any],
         device: torch.device | None,
     ) -> bool:
-        return _signature(fd.schedule, entry, arguments, device) in self._seen
+        return self._entries.get(_key(fd.schedule, entry, arguments, device)) is not None
 
 
-def _signature(
-    hook: Any, entry: FusionEntry, arguments: Sequence[Any], device: torch.device | None
+def _key(
+    hook: object, entry: FusionEntry, arguments: Sequence[Any], device: torch.device | None
 ) -> Hashable:
     """With all else that a graph depends on, since a schedule is made for one graph."""
-    pairs = zip(entry.fusion.definition.parameters, arguments)
-    numbers = (repr(x) for p, x in pairs if isinstance(p, NumberParameter) and p.shapes_graph)
-    updated = entry.fusion.definition.updated
-    layouts = [*map(_layout, arguments)]
-    strided = (local_of(x) if layout else None for x, layout in zip(arguments, layouts))
-    return hook, device, updated and overlapping([*strided], updated), *layouts, *numbers
+    definition = entry.fusion.definition
+    return hook, device, call_key(arguments, definition.by_value, definition.updated)
 
 
 def _run_schedule(
@@ -138,7 +132,7 @@ def _run_schedule(
     from distfuse.frontend.nvfuser.scheduling.scheduled_call import ScheduledCall
     from distfuse.frontend.nvfuser.scheduling.scheduler import UserScheduler
 
-    with _answering(scheduler := UserScheduler(fd, ScheduledCall(entry, arguments, device))):
+    with _forwarding_to(scheduler := UserScheduler(fd, ScheduledCall(entry, arguments, device))):
         hook()
     try:
         return scheduled(scheduler)
@@ -147,12 +141,12 @@ def _run_schedule(
 
 
 @contextlib.contextmanager
-def _answering(annotator: ShardingAnnotator | UserScheduler) -> Iterator[None]:
-    token = _ANNOTATOR.set(annotator)
+def _forwarding_to(target: _SchedTarget) -> Iterator[None]:
+    token = _SCHED_TARGET.set(target)
     try:
         yield
     finally:
-        _ANNOTATOR.reset(token)
+        _SCHED_TARGET.reset(token)
 
 
 def _run_multidevice_schedule(
@@ -165,14 +159,6 @@ def _run_multidevice_schedule(
     if entry.fusion not in _ABSTRACT_GRAPHS:
         _ABSTRACT_GRAPHS[entry.fusion] = UnsimplifiedGraph(entry.records)
     annotator = ShardingAnnotator(fd, graph := _ABSTRACT_GRAPHS[entry.fusion])
-    with _answering(annotator):
+    with _forwarding_to(annotator):
         hook()
     return entry_of(translate(graph, annotator.annotations)) if annotator.annotations else entry
-
-
-def _layout(x: Any) -> Hashable:
-    if type(x) is DistributedTensor:
-        x = x.local
-    if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
-        return None
-    return x.device, x.shape, x.stride(), x.data_ptr() % 16

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from distfuse.frontend.record.trie import Trie, TrieNode
 from distfuse.frontend.trace.records import Record
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.graph import Origin
+from distfuse.lru import LruCache
 from distfuse.runtime.cache.file_format import PackedDefinition
 from distfuse.runtime.jit.definition import Definition
 from distfuse.runtime.jit.fusion import Fusion
@@ -70,13 +71,16 @@ class FusionTable:
 
     def __init__(self, capacity: int) -> None:
         self.trie = Trie()
-        self.capacity = capacity
-        self._slots: OrderedDict[int, _Slot] = OrderedDict()  # by id, the latest used last
+        self._slots: LruCache[int, _Slot] = LruCache(capacity, self._evicted)  # by id
         self._by_key: dict[bytes, _Slot] = {}
-        self._failures: OrderedDict[bytes, CachedFailure] = OrderedDict()
+        self._failures: LruCache[bytes, CachedFailure] = LruCache(_MAX_FAILURES)
         self._next_id = 0
         self._counts: Counter[str] = Counter()
         self._lock = threading.RLock()
+
+    @property
+    def capacity(self) -> int:
+        return self._slots.capacity
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -107,12 +111,11 @@ class FusionTable:
                 self._counts["misses"] += 1
             else:
                 self._hit(slot)
-            self._evict()
             return slot.entry or slot.fill(traced)
 
     def packed(self, pack_records: Callable[[Sequence[Record]], bytes]) -> list[PackedDefinition]:
         with self._lock:
-            return [slot.pack(pack_records) for slot in self._slots.values()]
+            return [slot.pack(pack_records) for _, slot in self._slots.items()]
 
     def merge(self, definitions: Sequence[PackedDefinition]) -> None:
         """Adds those that are new. Each keeps its id, unless that one has been given out."""
@@ -123,25 +126,23 @@ class FusionTable:
             for stored_id, key, records in new:
                 fusion_id = stored_id if stored_id >= first_free else self._next_id
                 self._insert(_Slot(fusion_id, key, records))
-            self._evict()
 
     def failure(self, key: bytes) -> CachedFailure | None:
         with self._lock:
             if failure := self._failures.get(key):
-                self._failures.move_to_end(key)
                 self._counts["repeats"] += 1
             return failure
 
     def add_failure(self, key: bytes, failure: CachedFailure) -> None:
         with self._lock:
-            self._failures[key] = failure
-            if len(self._failures) > _MAX_FAILURES:
-                self._failures.popitem(last=False)
+            self._failures.put(key, failure)
 
     def resize(self, capacity: int) -> None:
         with self._lock:
-            self.capacity = capacity
-            self._evict()
+            if capacity != self.capacity:
+                old, self._slots = self._slots, LruCache(capacity, self._evicted)
+                for fusion_id, slot in old.items():
+                    self._slots.put(fusion_id, slot)
 
     def clear(self) -> None:
         with self._lock:
@@ -161,20 +162,19 @@ class FusionTable:
             ]
 
     def _hit(self, slot: _Slot) -> FusionEntry | None:
-        self._slots.move_to_end(slot.id)
+        self._slots.get(slot.id)  # This makes it the most recently used.
         slot.hits += 1
         self._counts["hits"] += 1
         return slot.entry
 
     def _insert(self, slot: _Slot) -> _Slot:
-        self._slots[slot.id] = self._by_key[slot.key] = slot
+        self._by_key[slot.key] = self._slots.put(slot.id, slot)
         self._next_id = max(self._next_id, slot.id + 1)
         return slot
 
-    def _evict(self) -> None:
-        while len(self._slots) > self.capacity:
-            self._forget_key(self._slots.popitem(last=False)[1])
-            self._counts["evictions"] += 1
+    def _evicted(self, fusion_id: int, slot: _Slot) -> None:
+        self._forget_key(slot)
+        self._counts["evictions"] += 1
 
     def _forget_key(self, slot: _Slot) -> None:
         if self._by_key.get(slot.key) is slot:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from distfuse.frontend.handles import HandleOwner, Tensor
 from distfuse.frontend.nvfuser.multidevice.annotated_tensor import AnnotatedTensor, unannotated
@@ -16,8 +17,8 @@ from distfuse.runtime.tensor.device_mesh import DeviceMesh
 class ShardingAnnotator:
     """Takes notes, and leaves the definition, which equal ones share, as it is."""
 
-    HOOK = "multidevice_schedule"
-    METHODS = (
+    HOOK: ClassVar[str] = "multidevice_schedule"
+    METHODS: ClassVar[tuple[str, ...]] = (
         *("_set_device_mesh", "parallelize", "split", "merge", "reorder", "rfactor"),
         *("reduction_factor", "set_allocation_as_loop", "tensors", "is_reduction", "to_string"),
     )
@@ -55,7 +56,7 @@ class ShardingAnnotator:
         self._annotated(arg).reorder(old2new)
 
     def rfactor(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
-        ref, annotated = Ref("T", self._graph.count + len(self._added)), self._annotated(arg)
+        ref, annotated = Ref("T", self._graph.next_index + len(self._added)), self._annotated(arg)
         self.annotations[ref] = annotated.rfactor(dims, f"{ref}, the rfactor of {annotated.name}")
         self._added.append(ref)
         return self._handle(ref)

@@ -66,7 +66,7 @@ def _inherited(
     sharding = sharding_of[leader]
     if sharding.axis is None or sharding.by_split:
         return TensorSharding(sharding.mesh)
-    return TensorSharding(sharding.mesh, graph.follow(leader, sharding.axis, tensor))
+    return TensorSharding(sharding.mesh, graph.result_axis(leader, sharding.axis, tensor))
 
 
 def _annotated(

@@ -126,7 +126,7 @@ class _Translation:
             return self._current(operand)
         axes = range(len(self._graph.shape(operand)) if sharding.axis is not None else 0)
         axis = next(
-            (a for a in axes if self._graph.follow(operand, a, result) == sharding.axis), None
+            (a for a in axes if self._graph.result_axis(operand, a, result) == sharding.axis), None
         )
         return self._reshard(operand, TensorSharding(sharding.mesh, axis), origin)
 

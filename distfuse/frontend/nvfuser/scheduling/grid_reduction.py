@@ -19,7 +19,7 @@ from distfuse.planner import host_ir as h
 
 def split_grid_reductions(graph: ScheduledGraph, outputs: Iterable[Value]) -> list[Value]:
     """Each such tensor then reduces to partial results, which are returned."""
-    found = (graph.named(node.results[0]) for node in upstream(outputs))
+    found = (graph.tensor_of(node.results[0]) for node in upstream(outputs))
     tensors = [x for x in found if x and x.reduction and _on_grid(x)]
     partials = [_split(x) for x in tensors]
     for tensor, value in zip(tensors, partials):

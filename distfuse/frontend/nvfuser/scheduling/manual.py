@@ -48,7 +48,7 @@ class ManualScheduling:
 
     @functools.cached_property
     def graph(self) -> ScheduledGraph:
-        return ScheduledGraph(self._call.entry.records, self._call.given)
+        return ScheduledGraph(self._call.entry.records, self._call.trace_inputs)
 
     def split(self, arg: Tensor, dim: int, factor: int, inner_split: bool = True) -> None:
         self._own(arg).split(dim, factor, bool(inner_split))

@@ -5,15 +5,14 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from distfuse.frontend.nvfuser.axis_map import AxisMap
 from distfuse.frontend.nvfuser.scheduling.iter_domain import RootAxis
 from distfuse.frontend.nvfuser.scheduling.scheduled_graph import ScheduledGraph
 from distfuse.frontend.nvfuser.scheduling.tensor_view import TensorView
-from distfuse.ir.graph import Node, Value, upstream
 
 RootPairs = dict[RootAxis, RootAxis]
-_Labels = Sequence[RootAxis | None]
 
 
 class RootDomainMap:
@@ -43,26 +42,16 @@ class RootDomainMap:
 
 def _operands(graph: ScheduledGraph, reader: TensorView) -> Iterator[tuple[TensorView, RootPairs]]:
     """Each, with the reader's roots for its own."""
-    end = (reader.reduction or reader.value).node.args[0]
-    labels: dict[Value, _Labels] = {end: reader.roots}
-    for node in reversed(upstream([end], lambda x: bool(graph.named(x)))):
-        for result in (x for x in node.results if x in labels):
-            for k, operand in enumerate(node.args):
-                labels.setdefault(operand, _back(node, result, k, labels[result]))
-    for value, own in labels.items():
-        if tensor := graph.named(value):
-            pairs = {x: y for x, y in zip(tensor.kept, own) if y}
-            aligned = dict(zip(reversed(tensor.kept), reversed(reader.roots)))
-            if pairs.items() <= aligned.items():  # the graph drops an axis to stretch it
-                pairs |= {x: y for x, y in aligned.items() if x.extent == 1}
-            yield tensor, pairs
-
-
-def _back(node: Node, result: Value, operand: int, labels: _Labels) -> _Labels:
-    """A reshape gives several axes one factor, and those correspond to nothing."""
-    rule = node.op.factors(*(x.shape for x in node.args))
-    made, read = rule.results[node.results.index(result)], rule.operands[operand]
-    return [
-        labels[made.index(f)] if f is not None and made.count(f) == read.count(f) == 1 else None
-        for f in read
-    ]
+    computed = (reader.reduction or reader.value).node.args[0]
+    axis_map = AxisMap(computed, lambda x: bool(graph.tensor_of(x)))
+    for value in axis_map.operands:
+        tensor = graph.tensor_of(value)
+        assert tensor
+        axes = ((x, axis_map.result_axis(value, d)) for d, x in enumerate(tensor.kept))
+        pairs = {x: reader.roots[d] for x, d in axes if d is not None}
+        # The graph stretches an axis of extent 1 by dropping it and broadcasting a new one. Such
+        # an axis is mapped as NumPy aligns it, from the right, if the other axes agree with that.
+        aligned = dict(zip(reversed(tensor.kept), reversed(reader.roots)))
+        if pairs.items() <= aligned.items():
+            pairs |= {x: y for x, y in aligned.items() if x.extent == 1}
+        yield tensor, pairs

@@ -35,12 +35,12 @@ class ScheduledCall:
         return gpu_for(self._checked.device)
 
     @functools.cached_property
-    def given(self) -> TraceInputs:
+    def trace_inputs(self) -> TraceInputs:
         return constants_in(self.entry.fusion, self._checked)
 
     @functools.cached_property
     def graph(self) -> Graph:
-        return self.definition.trace(self.given)
+        return self.definition.trace(self.trace_inputs)
 
     @functools.cached_property
     def _checked(self) -> CheckedCall:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from distfuse.frontend.handles import HandleOwner
 from distfuse.frontend.nvfuser.scheduling.automatic import AutomaticScheduling
@@ -11,8 +11,8 @@ from distfuse.frontend.nvfuser.scheduling.scheduled_call import ScheduledCall
 
 
 class UserScheduler:
-    HOOK = "schedule"
-    METHODS = (*ManualScheduling.METHODS, *AutomaticScheduling.METHODS)
+    HOOK: ClassVar[str] = "schedule"
+    METHODS: ClassVar[tuple[str, ...]] = (*ManualScheduling.METHODS, *AutomaticScheduling.METHODS)
 
     def __init__(self, fd: HandleOwner, call: ScheduledCall) -> None:
         self.call, self.is_manual = call, False

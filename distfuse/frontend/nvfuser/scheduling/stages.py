@@ -57,7 +57,7 @@ def schedule_of(graph: ScheduledGraph, segment: Segment) -> Schedule:
     root_map = RootDomainMap(graph)
     partial = {x.reduction: x for x in graph.tensors.values() if _is_partial(x)}
     values = (node.results[0] for node in segment.nodes)
-    found = (graph.named(value) or partial.get(value) for value in values)
+    found = (graph.tensor_of(value) or partial.get(value) for value in values)
     tensors = [x for x in found if x and x not in graph.inputs]
     steps: list[_PendingStage] = []
     for tensor in tensors:
