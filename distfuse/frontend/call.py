@@ -1,4 +1,8 @@
-"""What `execute` is given: inputs, which may be nested, and nvFuser's compiler options."""
+"""Normalises what `execute` is given: nested inputs, and nvFuser's compiler options.
+
+The user's list of inputs goes in. A flat sequence comes out, which the runtime checks against the
+definition's parameters (`runtime/jit/arguments.py`).
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,11 @@ _CAN_DISABLE = """
 
 
 def flattened(inputs: Sequence[Any]) -> Sequence[Any]:
-    """One argument for each parameter: a vector's entries stand in a row. None is a DTensor."""
+    """Returns one argument for each parameter of the definition.
+
+    A vector's entries are spliced in, NumPy scalars become Python numbers, and DTensors become
+    `DistributedTensor`s. Inputs that need none of this are returned without a copy.
+    """
     if not isinstance(inputs, _SEQUENCES):
         raise ArgumentError(f"The inputs must be a list or a tuple, not a {type(inputs).__name__}.")
     for argument in inputs:

@@ -1,4 +1,7 @@
-"""Element types, by nvFuser's names."""
+"""The public `DataType` enum: nvFuser's name for each of the IR's element types.
+
+The recorder turns a member into its `DType`, and printed scripts turn that back.
+"""
 
 from enum import Enum
 

@@ -1,4 +1,7 @@
-"""nvFuser's description of a layout: contiguity flags and a stride order."""
+"""Converts sizes and strides to nvFuser's form of a layout: contiguity flags and a stride order.
+
+Both functions are public, and `define_tensor` uses them when it is given an example's strides.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,10 @@ from distfuse.ir.errors import DefinitionError
 
 
 def compute_contiguity(sizes: Sequence[int], strides: Sequence[int]) -> list[bool | None]:
-    """For each axis, whether it follows the next without a gap. None marks a broadcast axis."""
+    """Says for each axis whether its stride is dense, given the axes after it.
+
+    A broadcast axis, which has size 1 or stride 0, gets None.
+    """
     _check(sizes, strides)
     flags: list[bool | None] = []
     dense = 1
@@ -22,7 +28,11 @@ def compute_contiguity(sizes: Sequence[int], strides: Sequence[int]) -> list[boo
 def compute_tensor_descriptor(
     sizes: Sequence[int], strides: Sequence[int]
 ) -> tuple[list[bool | None], list[int]]:
-    """The contiguity in memory order, slowest axis first, and each axis's rank from the fastest."""
+    """Returns the contiguity flags and the stride order.
+
+    The flags are in memory order, with the slowest axis first. The stride order gives each axis its
+    place in memory, where 0 is the fastest.
+    """
     _check(sizes, strides)
     axes = range(len(sizes))
     by_stride = iter(sorted((d for d in axes if strides[d]), key=lambda d: -strides[d]))

@@ -1,4 +1,4 @@
-"""The devices that users name."""
+"""Checks the `device` that a user passes to `execute` or `explain`, and asks a GPU's bandwidth."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ Device: TypeAlias = int | str | torch.device
 
 
 def checked_device(device: Device | None) -> torch.device | None:
+    """Returns the CPU, or an existing GPU with its index. An int names a GPU."""
     if device is None:
         return None
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -28,6 +29,6 @@ def checked_device(device: Device | None) -> torch.device | None:
 
 
 def peak_bandwidth_gbs(gpu: torch.device) -> float:
-    """Two transfers per cycle of the memory clock, each as wide as the bus."""
+    """The nominal memory bandwidth: two transfers per clock cycle, each as wide as the bus."""
     properties: Any = torch.cuda.get_device_properties(gpu)
     return float(2 * properties.memory_clock_rate * 1e3 * properties.memory_bus_width / 8 / 1e9)

@@ -1,4 +1,9 @@
-"""`FusionDefinition`: records a program, then runs it."""
+"""`FusionDefinition`, the class on which users record a program and then run it.
+
+Inside its `with` block, every call goes to a `Recorder`. Leaving the block yields a `FusionEntry`
+from the process's cache. `execute` runs a scheduling hook if there is one, and hands the arguments
+to the entry's runtime `Fusion`. The methods that only report are in `inspect/inspection.py`.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +35,10 @@ from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, from_d
 
 
 class FusionDefinition(Inspection):
-    """Record in a `with` block, or override `definition`. Equal definitions share their kernels."""
+    """A program of tensor ops, recorded in a `with` block or by overriding `definition`.
+
+    Equal definitions share their plans and kernels.
+    """
 
     Operators = Operators
     SchedOperators = SchedOperators
@@ -40,7 +48,7 @@ class FusionDefinition(Inspection):
     multidevice_schedule: Callable[[], None] | None = None
 
     def __init__(self, id: int | None = None, max_length: int = script.MAX_LENGTH) -> None:
-        """With an `id`, it is the definition that the `FusionCache` holds under it."""
+        """Starts a blank definition, or with an `id` takes that one from the `FusionCache`."""
         self.ops, self.sched = Operators(self), SchedOperators()
         self.segments: list[FusionDefinition] = []
         self._max_length, self._hooks = max_length, Hooks()
@@ -76,11 +84,11 @@ class FusionDefinition(Inspection):
         )
 
     def define_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
-        """The next input, a tensor.
+        """Declares the next input, which is a tensor. There are two forms.
 
         `(shape, contiguity=False, dtype=Float, is_cpu=False, stride_order=[], sharding=None)`,
         where the shape is global and -1 leaves a size free; or `(sizes, strides, dtype=Float,
-        static_sizes=False, is_cpu=False, sharding=None)`, after an example.
+        static_sizes=False, is_cpu=False, sharding=None)`, from an example's layout.
         """
         second = args[1] if len(args) > 1 and isinstance(args[1], list | tuple) else ()
         if "strides" in kwargs or any(type(entry) is int for entry in second):
@@ -104,7 +112,7 @@ class FusionDefinition(Inspection):
     def from_pytorch(
         self, tensor: torch.Tensor | DistributedTensor, static_sizes: bool = False
     ) -> Tensor:
-        """The next input, a tensor like this one. A DTensor gives it a sharding too."""
+        """Declares the next input as a tensor like this one. A DTensor gives it a sharding too."""
         if is_dtensor(tensor):
             tensor = from_dtensor(tensor)
         if not isinstance(tensor, torch.Tensor | DistributedTensor):
@@ -113,7 +121,7 @@ class FusionDefinition(Inspection):
             raise DefinitionError(f"from_pytorch: {tensor.dtype} is not supported.")
         dtype = DataType(DType(tensor.dtype))
         if isinstance(tensor, DistributedTensor):
-            # Every rank must record the same, whatever the strides of its shard.
+            # Every rank must record the same definition, whatever the strides of its shard.
             strides = torch.empty(tensor.shape, device="meta").stride()
             return self._define_like(
                 tensor.shape, strides, dtype, static_sizes, sharding=tensor.sharding
@@ -122,7 +130,7 @@ class FusionDefinition(Inspection):
         return self._define_like(tensor.shape, tensor.stride(), dtype, static_sizes, is_cpu)
 
     def define_scalar(self, *args: Any, **kwargs: Any) -> Scalar:
-        """`(dtype=Double)` is the next input, a number; `(value, dtype=None)` is a constant."""
+        """`(dtype=Double)` declares a number as the next input. `(value, dtype)` is a constant."""
         scalar: Scalar = self._record("define_scalar", args, kwargs)
         return scalar
 
@@ -131,12 +139,12 @@ class FusionDefinition(Inspection):
         return self.define_scalar(value, dtype)
 
     def define_vector(self, *args: Any, **kwargs: Any) -> Vector:
-        """`(size)` is the next `size` inputs, all ints; `(values)` collects ints and scalars."""
+        """`(size)` declares the next `size` inputs as ints. `(values)` groups ints and scalars."""
         vector: Vector = self._record("define_vector", args, kwargs)
         return vector
 
     def add_output(self, *args: Any, **kwargs: Any) -> None:
-        """`(output, stride_order=[])` is returned next; `(output, alias_input)` fills an input."""
+        """`(output, stride_order=[])` adds an output. `(output, alias_input)` updates an input."""
         self._record("add_output", args, kwargs)
 
     def execute(
@@ -152,7 +160,7 @@ class FusionDefinition(Inspection):
         _enable_options: Collection[str] = (),
         _disable_options: Collection[str] = (),
     ) -> list[Any]:
-        """The outputs: tensors, or `DistributedTensor`s if the definition has a sharding."""
+        """Runs the definition. The outputs are `DistributedTensor`s if it has a sharding."""
         entry = self._entry or self._built()
         self._captured = None
         try:
@@ -180,7 +188,10 @@ class FusionDefinition(Inspection):
 
     @_torch.disable_dynamo  # Unlike torch.compiler.disable, it imports nothing until it is called.
     def __call__(self, *inputs: Any) -> list[Any]:
-        """The outputs, differentiable, and of the inputs' kind: DTensors, or local tensors."""
+        """Runs the definition under autograd.
+
+        The outputs are of the inputs' kind: DTensors, `DistributedTensor`s or plain local tensors.
+        """
         from distfuse.frontend import autograd  # PyTorch's tracing takes seconds to import
 
         return autograd.call(self._entry_for(inputs).fusion, inputs)
@@ -193,7 +204,7 @@ class FusionDefinition(Inspection):
         profile: bool,
         capture: bool,
     ) -> list[Any]:
-        """All that an ordinary call must not pay for."""
+        """The slow path of `execute`: profiling, captured output, and running in segments."""
         profiler = None
         if profile:
             from distfuse.frontend.inspect.profile import Profiler
@@ -234,9 +245,9 @@ class FusionDefinition(Inspection):
         checking.check(self._entry_for(arguments), arguments)
 
     def segment(self, inputs: Sequence[Any]) -> list[FusionDefinition]:
-        """A definition for each step of the plan, or none if it has just one.
+        """Returns a definition for each step of the plan, or none if the plan has just one step.
 
-        From now on `execute` runs them in turn.
+        From now on `execute` runs those definitions one after another.
         """
         from distfuse.frontend.nvfuser.segments import segment_fusion
 
@@ -262,6 +273,7 @@ class FusionDefinition(Inspection):
         return self._hooks.run(self, self._built(), flattened(inputs), device, override=override)
 
     def _built(self) -> FusionEntry:
+        """Returns the cache entry, after recording `definition()` if that has not happened yet."""
         if self._recorder:
             raise DefinitionError(
                 "The definition is not complete yet: leave its `with` block first."
@@ -273,6 +285,7 @@ class FusionDefinition(Inspection):
         return self._entry
 
     def _record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Records the call `fd.<name>`. If it is refused, a repro script is logged."""
         if self._recorder is None:
             state = "is complete" if self._entry else "is not being recorded"
             raise DefinitionError(

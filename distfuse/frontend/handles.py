@@ -1,4 +1,8 @@
-"""What a definition's calls return: names for the values that it will compute."""
+"""`Tensor`, `Scalar` and `Vector`: the symbolic values that a definition's calls return.
+
+A handle holds no data. It names the result of one record, and the recorder turns it back into that
+`Ref` when it is passed to a later call. Python operators on a handle record the matching op.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ class Handle:
         return self._ref.index
 
     def _get_fusion_definition(self) -> HandleOwner:
-        """As in nvFuser, for programs that call it."""
+        """nvFuser has this method, and its programs call it."""
         return self._fd
 
     def _op(self, name: str, *args: object) -> Any:
@@ -75,7 +79,7 @@ class _Arithmetic(Handle):
         return self._op("abs", self)
 
     def __eq__(self, other: object) -> Any:
-        """Two tensors, or two scalars, compare as handles. Anything else records `eq`."""
+        """Two tensors, or two scalars, compare as handles. Mixed kinds and numbers record `eq`."""
         return self._op("eq", self, other) if self._is_comparable(other) else super().__eq__(other)
 
     def __ne__(self, other: object) -> Any:

@@ -1,4 +1,9 @@
-"""`fd.check`: runs a definition sharded and unsharded, and finds where they part."""
+"""`fd.check`: runs a definition sharded and unsharded, and finds the first op where they differ.
+
+Every rank of the meshes calls it with its own arguments. Each gathers the whole arguments, runs a
+copy of the definition without shardings, and compares its shards with that. The ranks exchange
+their errors, so they all raise the same `MismatchError`, or none.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,7 @@ from distfuse.runtime.jit.fusion import Fusion
 from distfuse.runtime.tensor.device_mesh import coordinates_in
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute, local_of
 
-_PLACING = ("ops.reshard", "ops.in_chunks")  # these only say where and when their operand is made
+_PLACING = ("ops.reshard", "ops.in_chunks")  # They change no value, only where it is made.
 
 
 class MismatchError(DistfuseError, AssertionError):
@@ -38,7 +43,7 @@ class MismatchError(DistfuseError, AssertionError):
 @dataclass(frozen=True, slots=True)
 class _Difference:
     error: float  # the largest, over elements and ranks
-    rank: int  # that has it
+    rank: int  # the rank that has that error
     peak: float  # the largest magnitude in the unsharded tensor
     tolerance: float  # for magnitudes of about 1
 
@@ -60,7 +65,7 @@ def check(entry: FusionEntry, arguments: Sequence[Any]) -> None:
 
 
 class _ShardingCheck:
-    """Each rank of the meshes runs the whole on its own, and compares its shards with that."""
+    """One run of `fd.check` on one rank."""
 
     def __init__(self, entry: FusionEntry, arguments: Sequence[Any]) -> None:
         self._records, self._arguments = entry.records, arguments
@@ -70,7 +75,7 @@ class _ShardingCheck:
         self._wholes: list[Any] = []
 
     def run(self) -> None:
-        """Further outputs change the plan, so the definition is first judged as it is."""
+        """Compares the definition as it is first, because extra outputs would change its plan."""
         results = self._compare(self._records)
         if not any(difference.exceeds(0) for _, difference in results):
             return
@@ -83,7 +88,10 @@ class _ShardingCheck:
                 )
 
     def _blame_an_op(self) -> float:
-        """Raises for the first that differs. Otherwise, the error that cancellation has left."""
+        """Makes every tensor an output, and raises for the first that differs.
+
+        If none does, it returns the absolute error that cancellation explains.
+        """
         made = [(r, ref) for r in self._records for ref, _ in r.results if ref.kind == "T"]
         kept = [record for record in self._records if record.name != "add_output"]
         kept += (
@@ -103,7 +111,7 @@ class _ShardingCheck:
         return slack
 
     def _compare(self, records: Sequence[Record]) -> list[tuple[Origin, _Difference]]:
-        """For each output, and then each input that is written to."""
+        """Runs both versions, and compares each output and then each input that is written to."""
         # This run comes first, since it makes sure that the ranks agree on shapes.
         actual = self._execute(entry_of(records).fusion, self._arguments)
         self._wholes = self._wholes or self._gather_arguments()
@@ -123,7 +131,7 @@ class _ShardingCheck:
         ]
 
     def _execute(self, fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
-        """The outputs, and then the copies that were written to in place of inputs."""
+        """Returns the outputs, and then the updated inputs. Those are copies of the caller's."""
         device, updated = self._call.device, fusion.definition.updated
         passed = [_copy(x) if k in updated else x for k, x in enumerate(arguments)]
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -131,7 +139,7 @@ class _ShardingCheck:
             return [*fusion.execute(passed), *(passed[k] for k in sorted(updated))]
 
     def _gather_arguments(self) -> list[Any]:
-        """Whole, on every rank. Raises if the ranks' copies of one are not the same."""
+        """Gathers each argument whole on every rank. Raises if the replicas of one differ."""
         wholes, verdicts = [], []
         for position, argument in enumerate(self._arguments):
             x = self._distributed(position, argument)
@@ -149,7 +157,7 @@ class _ShardingCheck:
         return wholes
 
     def _distributed(self, position: int, argument: Any) -> DistributedTensor | torch.Tensor:
-        """A plain tensor, on the call's device, if every rank has all of it."""
+        """Wraps an argument with its sharding. One without a sharding becomes a plain tensor."""
         parameter, checked = self._definition.parameters[position], self._call.arguments[position]
         if not isinstance(checked, TensorArgument):
             return torch.as_tensor(checked, dtype=parameter.dtype.widest.torch).to(
@@ -162,7 +170,7 @@ class _ShardingCheck:
         return DistributedTensor(local, parameter.sharding, checked.shape)
 
     def _whole(self, x: DistributedTensor | torch.Tensor) -> torch.Tensor:
-        """As the first rank that has it sees it."""
+        """Returns the whole tensor, as the first rank of its mesh sees it."""
         if isinstance(x, torch.Tensor):
             root, whole = self._ranks[0], x.detach()
         elif coordinates_in(x.mesh) is None:
@@ -175,7 +183,7 @@ class _ShardingCheck:
         return whole
 
     def _from_all(self, numbers: Sequence[Any]) -> torch.Tensor:
-        """Every rank's, along a new first axis, so that all come to one verdict."""
+        """All-gathers the numbers along a new first axis, so that all ranks reach one verdict."""
         own = torch.tensor(numbers, dtype=torch.float64, device=self._call.device)
         stack = own.new_empty((len(self._ranks), *own.shape))
         (group,) = Communicator.instance().groups([self._ranks], own.device)
@@ -187,7 +195,7 @@ def _unsharded(records: Sequence[Record]) -> Sequence[Record]:
     writer = RecordWriter()
     for record in records:
         if record.name in _PLACING:
-            # A copy, since an input that is returned itself would show a later update.
+            # It must be a copy: an input that is returned itself would show a later update.
             copy = resolve("ops.set", [next(operands(record))], {})
             writer.copy(replace(record, name="ops.set", arguments=copy))
         elif record.name == "define_tensor":
@@ -222,7 +230,7 @@ def _copy(x: Any) -> Any:
 def _shards(
     x: DistributedTensor | torch.Tensor, whole: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """This rank's part of each."""
+    """Returns this rank's shard of `x`, and the same part of `whole`."""
     if isinstance(x, torch.Tensor):
         return x, whole
     wanted = distribute(whole, x.sharding).local
@@ -234,7 +242,7 @@ def _bytes(x: torch.Tensor) -> torch.Tensor:
 
 
 def _error(x: DistributedTensor | torch.Tensor, whole: torch.Tensor) -> float:
-    """Equal infinities, and two NaNs, count as the same."""
+    """The largest difference on this rank. Equal infinities, and two NaNs, count as the same."""
     own, wanted = _shards(x, whole)
     if own.shape != wanted.shape:
         return math.inf

@@ -1,6 +1,7 @@
-"""The members of `FusionDefinition` that tell about a definition, its plans and its last call.
+"""The methods of `FusionDefinition` that report on a definition, its plans and its last call.
 
-Each imports what only it needs, which keeps that out of `import distfuse`.
+They form a base class, which finds the plan and leaves the work to the other modules here. Each
+method imports its own module, which keeps `import distfuse` quick.
 """
 
 from __future__ import annotations
@@ -29,18 +30,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class CapturedOutput:
-    """What the last call was asked to keep."""
+    """What the last call was asked to keep, by `capture_debug_output` or `profile`."""
 
     debug_output: str | None
     profile: FusionProfile | None
 
 
 class Inspection:
+    """The reporting half of `FusionDefinition`, which sets the attributes below."""
+
     _entry: FusionEntry | None
     _recorder: Recorder | None
     _segmented: SegmentedFusion | None
     _captured: CapturedOutput | None
-    _scheduled: FusionEntry | None  # what the last call ran, if a hook had a say
+    _scheduled: FusionEntry | None  # what the last call ran, if the definition has a hook
     _saved_call: tuple[FusionEntry, str] | None
 
     @abstractmethod
@@ -52,7 +55,7 @@ class Inspection:
     ) -> FusionEntry: ...
 
     def id(self) -> int | None:
-        """The same for equal definitions. None until this one is complete."""
+        """The id that equal definitions share. It is None until this one is complete."""
         return self._entry.id if self._entry else None
 
     def inputs(self) -> list[int]:
@@ -66,7 +69,7 @@ class Inspection:
         return [ref.index for ref in returned if isinstance(ref, Ref)]
 
     def extents(self) -> list[int]:
-        """-1, -2 and so on: an id for each axis of each input."""
+        """An id for each axis of each input: -1, -2 and so on."""
         axes = sum(r.results[0].size for r in self._built().records if r.name == "define_tensor")
         return [-1 - axis for axis in range(axes)]
 
@@ -99,7 +102,7 @@ class Inspection:
         rank: int | None = None,
         format: str = "text",
     ) -> str:
-        """What `execute` would run on this rank or on another, as "text" or as Graphviz "dot".
+        """Shows what `execute` would run on this rank or another, as "text" or Graphviz "dot".
 
         It runs nothing. Given global tensors on the meta device, it needs no other ranks.
         """
@@ -138,7 +141,7 @@ class Inspection:
         *,
         override_user_schedule: bool = False,
     ) -> str:
-        """The kernels that `execute` would launch. `intrinsic_code` adds their headers."""
+        """The source of the kernels that `execute` would launch. `intrinsic_code` adds headers."""
         from distfuse.frontend.inspect import listing
 
         program = self._program_for(inputs, None, override=override_user_schedule)
@@ -158,7 +161,7 @@ class Inspection:
         *,
         override_user_schedule: bool = False,
     ) -> str:
-        """The steps, and each kernel's loops. `tensor_transforms` adds their splits and merges."""
+        """The plan's steps and each kernel's loops. `tensor_transforms` adds splits and merges."""
         from distfuse.frontend.inspect import listing
 
         program = self._program_for(inputs, None, override=override_user_schedule)
@@ -189,7 +192,7 @@ class Inspection:
         return tolerances(fusion.definition.trace(constants(fusion, flattened(inputs))))
 
     def _repro_error_str(self, doing: str, inputs: Sequence[Any] | None = None) -> str:
-        """As in nvFuser, for programs that call it."""
+        """nvFuser has this method, and its programs call it."""
         call = None if inputs is None else repro.describe(inputs)
         return repro.failure(doing, self._records(), self.id(), call)
 

@@ -1,4 +1,4 @@
-"""The CUDA source and the schedules of plans, as text."""
+"""Prints the CUDA source and the schedules of host programs, for `last_cuda_code` and its kin."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def cuda_code(programs: Sequence[h.Program], *, with_headers: bool) -> str:
 
 
 def schedules(programs: Sequence[h.Program], *, with_transforms: bool) -> str:
-    """Each program's steps, then each of its kernels' stages."""
+    """Prints each program's steps, and then the stages of each of its kernels."""
     sections = []
     for program in programs:
         sections.append(report.show(program, bookkeeping=False))
@@ -60,6 +60,8 @@ def _kernels(programs: Iterable[h.Program]) -> list[GeneratedKernel]:
 
 
 def _with_headers(text: str, seen: set[str]) -> str:
+    """Replaces each `#include` of one of our headers by its text, the first time only."""
+
     def expand(include: re.Match[str]) -> str:
         if include[1] in seen:
             return ""

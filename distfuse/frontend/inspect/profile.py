@@ -1,4 +1,7 @@
-"""Measures one call of a fusion. Whatever was not measured is NaN, or -1 for a count."""
+"""`execute(profile=True)`: runs one call under torch.profiler, and returns a `FusionProfile`.
+
+The classes have nvFuser's fields. Whatever was not measured is NaN, or -1 for a count.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from typing import Any
 
 import torch
 
+from distfuse import _torch
 from distfuse.frontend.devices import peak_bandwidth_gbs
 from distfuse.frontend.inspect import timeline
 from distfuse.frontend.inspect.repro import logger
@@ -23,7 +27,7 @@ from distfuse.runtime.tensor.distributed_tensor import local_of
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class KernelProfile:
-    """One step: a generated kernel, a library call or a collective."""
+    """The measurements of one step: a generated kernel, a library call or a collective."""
 
     name: str
     segment_id: int
@@ -61,10 +65,10 @@ class FusionProfile:
 
 
 class Profiler:
-    """Adds up the fusions that run through it: one, or the segments of one."""
+    """Runs fusions and adds up their measurements. A segmented definition runs several."""
 
     def __init__(self) -> None:
-        if torch.autograd.profiler._is_profiler_enabled:
+        if _torch.is_profiling():
             raise DistfuseError(
                 "profile=True needs torch.profiler, which is running already. "
                 "Its own trace shows the fusion and its kernels."
@@ -134,7 +138,7 @@ class Profiler:
         kinds = torch.profiler.ProfilerActivity
         stream = torch.cuda.current_stream(gpu)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda.synchronize(gpu)  # earlier work must stay out of the trace
+        torch.cuda.synchronize(gpu)  # Earlier work must stay out of the trace.
         with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA], acc_events=True) as trace:
             start.record(stream)
             outputs = self._run_timed(fusion, arguments, device)
@@ -146,7 +150,7 @@ class Profiler:
     def _describe(
         self, step: h.Work, work: list[timeline.Event], plan: BoundCall, device: torch.device
     ) -> KernelProfile:
-        """Of a library call's several kernels, the longest gives the launch's details."""
+        """If a library call launches several kernels, the longest one gives the grid and so on."""
 
         def size(values: Iterable[Value]) -> int:
             return sum(plan.evaluate(value.type.nbytes) for value in values)
@@ -172,7 +176,7 @@ class Profiler:
             device=-1 if device.index is None else device.index,
             stream=details.get("stream", -1),
             correlation_id=details.get("correlation", -1),
-            compile_time_ms=math.nan,  # only the whole plan's is known
+            compile_time_ms=math.nan,  # Only the whole plan's time is known.
             time_ms=time_ms,
             effective_bandwidth_gbs=bandwidth,
             percentage_peak_bandwidth=100 * bandwidth / self._peak,

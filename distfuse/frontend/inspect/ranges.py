@@ -1,4 +1,7 @@
-"""Names each call of a fusion on the timelines of torch.profiler and Nsight."""
+"""Names each call of a fusion on the timelines of torch.profiler and Nsight.
+
+`execute` opens a range only while such a tool is attached, so that other calls pay nothing.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Standalone scripts that make a call again, on random data. Errors log one."""
+"""Writes standalone scripts that reproduce a call on random data.
+
+Records and the call's inputs go in, and Python source comes out. `FusionDefinition` logs such a
+script when recording or executing fails.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,11 @@ _MAX_LOGGED_RECORDS = 2000
 def repro_script(
     records: Sequence[Record], fusion_id: int | None, call: str | None, refused: str | None = None
 ) -> str:
-    """`call` comes from `describe`. `refused`, from `statement`, follows the last record."""
+    """Returns a script that records the definition, and then runs `call`, which `describe` made.
+
+    `refused` is a call that failed to record. It comes from `statement`, and follows the last
+    record.
+    """
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     options = f"max_length={len(records)}" if len(records) > script.MAX_LENGTH else ""
     lines = [
@@ -44,7 +52,7 @@ def repro_script(
 
 
 def describe(inputs: object, device: object = None) -> str:
-    """The statements that make inputs like these, and execute on them. It keeps no tensor alive."""
+    """Returns statements that make inputs like these and execute on them. No tensor is kept."""
     if isinstance(inputs, list | tuple):
         listed = "[\n" + "".join(f"    {_expression(x)},\n" for x in inputs) + "]"
     else:
@@ -58,7 +66,7 @@ def describe(inputs: object, device: object = None) -> str:
 
 
 def statement(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    """A call that never became a record."""
+    """Prints a call that was refused, and so never became a record."""
     keywords = (f"{keyword}={_expression(x)}" for keyword, x in kwargs.items())
     return f"fd.{name}({', '.join([*map(_expression, args), *keywords])})"
 
@@ -77,7 +85,7 @@ def failure(
 
 
 def _expression(x: Any) -> str:
-    """Anything may come here, since a wrong argument is the commonest error."""
+    """Prints any object at all, because a wrong argument is the commonest error."""
     match x:
         case list() | tuple() | range():
             return f"[{', '.join(map(_expression, x))}]"
@@ -102,7 +110,7 @@ def _expression(x: Any) -> str:
 
 def _tensor(x: torch.Tensor) -> str:
     shape, strides, device = tuple(x.shape), x.stride(), f'"{x.device}"'
-    offset = x.storage_offset() % math.ceil(16 / x.itemsize)  # alignment decides the kernel too
+    offset = x.storage_offset() % math.ceil(16 / x.itemsize)  # Alignment affects the kernel too.
     if strides == torch.empty(shape, device="meta").stride() and not offset:
         return _random(shape, x.dtype, device)
     span = offset + 1 + sum((n - 1) * s for n, s in zip(shape, strides)) if x.numel() else 0

@@ -1,4 +1,7 @@
-"""Reads from a trace of torch.profiler what the GPU did for each step of a host program."""
+"""Attributes the GPU events in a torch.profiler trace to the steps of a host program.
+
+`profile.py` records the trace, and turns each step's events into a `KernelProfile`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ Event: TypeAlias = dict[str, Any]  # in Chrome's trace format; times are in micr
 
 
 def events_of(profiler: torch.profiler.profile) -> list[Event]:
-    """Only the exported trace has each kernel's grid, registers and shared memory."""
+    """Exports the trace and reads it, since only that form has each launch's details."""
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(path := os.path.join(folder, "trace.json"))
         with open(path, encoding="utf-8", errors="replace") as file:
@@ -24,9 +27,11 @@ def events_of(profiler: torch.profiler.profile) -> list[Event]:
 
 
 def work_by_step(events: Sequence[Event], kernels: Sequence[str | None]) -> list[list[Event]]:
-    """`kernels` has a name for each step that launches one of ours, and None for the others.
+    """Returns the GPU events of each step.
 
-    The others take one outermost PyTorch op each, and the last of them in a row takes the rest.
+    `kernels` has a name for each step that launches a generated kernel, and None for any other
+    step. Each of those takes the events of one outermost PyTorch op. If ops are left over before
+    the next generated kernel, the last such step takes them too.
     """
     work: list[list[Event]] = [[] for _ in kernels]
     step = 0

@@ -1,4 +1,8 @@
-"""How far a fusion's outputs may be from a reference, and whether they are."""
+"""Estimates how far a fusion's outputs may be from a reference, and compares them with one.
+
+A graph with constant sizes goes in, and a tolerance for each output comes out. `fd.validate`,
+`fd.getValTolerances` and `fd.check` use it.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ _ULPS = 128  # for a few dozen roundings, or for one of the fast transcendental 
 
 @dataclass(frozen=True, slots=True)
 class _ErrorSources:
-    """The worst that a value has been through."""
+    """The worst sources of rounding error on any path to a value."""
 
     rounding: float = 0.0  # the epsilon of the coarsest type that it was held in
     arithmetic: float = 0.0  # and of the coarsest that it was computed in
@@ -53,7 +57,7 @@ def assert_close(
         )
     for k, (output, reference, (atol, rtol)) in enumerate(zip(outputs, references, allowed)):
         if isinstance(output, DistributedTensor) and coordinates_in(output.mesh) is None:
-            continue  # another stage's
+            continue  # This rank is not in the output's mesh.
         torch.testing.assert_close(
             _comparable(output),
             _comparable(reference),
@@ -67,13 +71,13 @@ def assert_close(
 
 
 def _tolerance(sources: _ErrorSources) -> tuple[float, float]:
-    """The errors of a sum add up as a random walk, and stay when its terms cancel."""
+    """A sum's errors grow like a random walk, and count in `atol` since its terms may cancel."""
     rounding, arithmetic = 2 * sources.rounding, _ULPS * sources.arithmetic
     return rounding + arithmetic * math.sqrt(sources.terms), rounding + arithmetic
 
 
 def _terms(node: Node) -> int:
-    """The product of the factors that the node's operands have and its results lack."""
+    """How many terms a node reduces: the product of the factors that its results lack."""
     rule = node.op.factors(*(arg.shape for arg in node.args))
     if rule.combiner is None or rule.indexed is not None:
         return 1

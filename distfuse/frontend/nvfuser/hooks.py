@@ -1,4 +1,8 @@
-"""The `schedule` and `multidevice_schedule` hooks of a definition."""
+"""Runs the `schedule` or `multidevice_schedule` hook of a definition.
+
+`FusionDefinition` passes in its entry and a call's arguments, and gets back the entry to run. Few
+definitions have a hook, so `scheduling/` and `multidevice/` are imported when one first runs.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +48,7 @@ _ABSTRACT_GRAPHS: weakref.WeakKeyDictionary[Fusion, UnsimplifiedGraph] = weakref
 
 
 class SchedOperators:
-    """`fd.sched`. It refuses what the running hook cannot do, so that nothing is ignored."""
+    """`fd.sched`. It refuses a call that the running hook does not support, so none is ignored."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("__"):
@@ -86,7 +90,10 @@ class Hooks:
         override: bool,
         rerun: bool = False,
     ) -> FusionEntry:
-        """What to run in place of `entry`."""
+        """Returns the entry to run in place of `entry`.
+
+        `override` skips a `schedule` hook. `rerun` calls the hook even if its result is cached.
+        """
         schedule, multidevice = fd.schedule, fd.multidevice_schedule
         if schedule and multidevice:
             raise AssertionError("A definition has schedule or multidevice_schedule, never both.")
@@ -116,7 +123,7 @@ class Hooks:
 def _key(
     hook: object, entry: FusionEntry, arguments: Sequence[Any], device: torch.device | None
 ) -> Hashable:
-    """With all else that a graph depends on, since a schedule is made for one graph."""
+    """A schedule is made for one graph, so the key has everything that a graph depends on."""
     definition = entry.fusion.definition
     return hook, device, call_key(arguments, definition.by_value, definition.updated)
 

@@ -1,4 +1,8 @@
-"""What the axis numbers in `fd.sched` calls mean, in both hooks."""
+"""Interprets and checks the axis numbers in `fd.sched` calls, for both hooks.
+
+A number counts a tensor's *loop domain*: its axes after the splits, merges and reorders so far.
+`TensorView` in `scheduling/` and `AnnotatedTensor` in `multidevice/` apply those transforms.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ AxisT = TypeVar("Loop")
 
 
 class LoopDomain(Generic[AxisT]):
-    """A tensor's loops as they are now. Refusals show the tensor by its `__str__`."""
+    """A tensor's current loop axes. Error messages show the tensor by its subclass's `__str__`."""
 
     loops: list[AxisT]
 
@@ -19,7 +23,7 @@ class LoopDomain(Generic[AxisT]):
         raise NotImplementedError
 
     def _mutable_position(self, axis: int) -> int:
-        """The position of a loop, if it may still change."""
+        """Like `position`, but raises if that loop may no longer be split or merged."""
         raise NotImplementedError
 
     def position(self, axis: int) -> int:
@@ -49,6 +53,7 @@ class LoopDomain(Generic[AxisT]):
         return [moved[k] if k in moved else next(others) for k in range(len(self.loops))]
 
     def _to_rfactor(self, axes: Sequence[int]) -> set[AxisT]:
+        """Checks an rfactor's axes, and returns the loops that are to be reduced first."""
         first = {self.loops[self.position(axis)] for axis in axes}
         if not first or not first < set(filter(self.reduces, self.loops)):
             raise ScheduleError(f"{list(axes)} must be some, not all, reduced axes of {self}")

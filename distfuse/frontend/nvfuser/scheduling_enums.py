@@ -1,6 +1,7 @@
-"""The names that nvFuser's programs use in their schedules.
+"""The public enums that nvFuser's programs pass to `fd.sched` and set in scheduler parameters.
 
-`global` is a keyword, so these take their members as text, and programs reach it with `getattr`.
+Some have a member `global`, which is a keyword. So the members are listed as text, and programs
+reach that one with `getattr`.
 """
 
 from enum import Enum
@@ -14,7 +15,7 @@ SchedulerType = Enum(
     "none expr_eval no_op matmul reduction resize transpose pointwise "
     "inner_persistent outer_persistent inner_outer_persistent",
 )
-# pybind11's table of members, which programs read.
+# nvFuser's programs read this table of members, which pybind11 gives its enums.
 setattr(SchedulerType, "__entries", {x.name: (x, None) for x in SchedulerType})
 MemoryType = Enum("MemoryType", "local shared global")
 CacheOp = Enum("CacheOp", "unspecified all_levels streaming global")

@@ -1,4 +1,8 @@
-"""Cuts a definition's records into smaller definitions, where its plan passes tensors in memory."""
+"""`fd.segment`: splits a definition into smaller ones, where its plan passes tensors in memory.
+
+The planner's segmenter has already chosen the kernels. This module maps that choice back to the
+records, and writes a definition for each step. `FusionDefinition` then runs them in order.
+"""
 
 from __future__ import annotations
 
@@ -34,8 +38,8 @@ Run = Callable[[Fusion, Sequence[Any], torch.device | None], list[Any]]
 @dataclass(frozen=True, slots=True)
 class SegmentDefinition:
     entry: FusionEntry
-    reads: tuple[int | Ref, ...]  # positions of the whole's arguments, or earlier pieces' results
-    writes: tuple[Ref, ...]  # the last piece returns the whole's outputs instead
+    reads: tuple[int | Ref, ...]  # positions of the call's arguments, or earlier segments' results
+    writes: tuple[Ref, ...]  # The last segment returns the definition's outputs instead.
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +65,10 @@ def segment_fusion(entry: FusionEntry, arguments: Sequence[Any]) -> SegmentedFus
 
 
 class _RecordSegmenter:
-    """Records go by their position. One whose results are stored belongs to one piece, its home.
+    """Assigns records, by their positions, to segments, which are numbered by the plan's steps.
 
-    Any other is repeated by each piece that needs it, as the planner repeats views and scalars.
+    A record whose results the plan stores belongs to one segment. Any other record is repeated in
+    each segment that needs it, just as the planner recomputes views and scalars.
     """
 
     def __init__(self, entry: FusionEntry, arguments: Sequence[Any]) -> None:
@@ -72,8 +77,8 @@ class _RecordSegmenter:
         self._abstract = Replay(Tracer())
         self._concrete = Replay(Tracer(constants(entry.fusion, arguments)))
         self._concrete.catch_up(records)
-        self._parameters: list[range] = []  # that each record declares
-        # Updates in place and random draws keep their order by sharing the last piece.
+        self._parameters: list[range] = []  # the parameters that each record declares
+        # Updates in place and random draws keep their order by sharing the last segment.
         self._first_effect = len(records)
         effects = {
             id(n.origin) for n in entry.fusion.definition.abstract_graph.nodes if n.op.has_effects
@@ -93,7 +98,7 @@ class _RecordSegmenter:
         self._segment_of = self._assign_segments(entry.fusion.program_for(arguments))
 
     def segments(self) -> tuple[SegmentDefinition, ...]:
-        """Made last first, so that each knows what the later ones want of it."""
+        """Builds them from last to first, so that each knows what the later ones read of it."""
         *earlier, last = sorted({0, *self._segment_of.values()})
         segments = [
             self._segment(last, [], [k for k, index in self._segment_of.items() if index == last])
@@ -111,14 +116,14 @@ class _RecordSegmenter:
 
     def _assign_segments(self, program: h.Program) -> dict[int, int]:
         work = [step for step in program.steps if isinstance(step, h.Launch | h.LibraryCall)]
-        # By identity: two calls on one line have equal origins.
+        # Origins are matched by identity, because two calls on one line have equal origins.
         made = [(v.node, k) for k, step in enumerate(work) for v in _results(step)]
-        # The copy that a library call gets has that call's origin, but stores another's result.
+        # A copy for a library call has that call's origin, but stores another record's result.
         copied = [(node.args[0].node, k) for node, k in made if type(node.op) is Copy]
         stored = {id(node.origin): k for node, k in [*reversed(copied), *made]}
         last = max(len(work) - 1, 0)
         segment_of: dict[int, int] = {}
-        earliest: list[int] = []  # the first piece in which each record's operands exist
+        earliest: list[int] = []  # the first segment in which each record's operands exist
         for k, record in enumerate(self._records):
             step = max((earliest[self._producer[ref]] for ref in operands(record)), default=0)
             if not record.results or (k >= self._first_effect and not self._parameters[k]):
@@ -129,6 +134,7 @@ class _RecordSegmenter:
         return segment_of
 
     def _can_pass(self, k: int) -> bool:
+        """Whether the results of record `k` can be passed to a later segment as tensors."""
         states = [self._concrete.states[result.ref.index] for result in self._records[k].results]
         return not self._parameters[k] and all(
             isinstance(x, Value) and _is_worth_storing(x) for x in states
@@ -156,6 +162,7 @@ class _RecordSegmenter:
         return SegmentDefinition(entry_of(writer.records), tuple(reads), tuple(writes))
 
     def _receive(self, writer: RecordWriter, ref: Ref) -> None:
+        """Declares an earlier segment's result as an input of the segment being written."""
         abstract, concrete = self._abstract.states[ref.index], self._concrete.states[ref.index]
         assert isinstance(abstract, Value)
         assert isinstance(concrete, Value)
@@ -172,7 +179,7 @@ class _RecordSegmenter:
         writer.renamed[ref] = tensor
 
     def _extent(self, abstract: Int, concrete: Int) -> int:
-        """A computed extent broadcasts in those calls where it is 1."""
+        """The size to declare. A computed extent must broadcast if it is 1 in this call."""
         if isinstance(abstract, int):
             return abstract
         return 1 if concrete == 1 and abstract not in self._declared else -1
@@ -187,7 +194,10 @@ def _results(step: h.Launch | h.LibraryCall) -> Sequence[Value]:
 
 
 def _is_worth_storing(x: Value) -> bool:
-    """A stored expansion would no longer broadcast, and an input's view would see its updates."""
+    """False for an expanded tensor and for a view of an input, which segments recompute.
+
+    Once stored, an expanded tensor would no longer broadcast. A view would see its input's updates.
+    """
     while isinstance(op := x.node.op, View) and len(x.node.args) == 1:
         if isinstance(op, Broadcast) and any(
             n != 1 for d, n in enumerate(x.shape) if d not in op.dims

@@ -1,4 +1,7 @@
-"""Scaled dot-product attention and its gradients, on [..., heads, length, width]."""
+"""Scaled dot-product attention and its gradients, on tensors [..., heads, length, width].
+
+Each op becomes one library call, with reshapes around it that leave it a single batch axis.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ def sdpfa_fwd(
     is_causal: ScalarLike | None = None,
     scale: ScalarLike | None = None,
 ) -> tuple[Value, Value, Value, Value]:
-    """The output, its log-sum-exp, and the dropout's seed and offset, which are 0 without one."""
+    """Returns the output, its log-sum-exp, and the dropout's seed and offset (or zeros)."""
     _check_operands(b, query, key, value)
     op, rows = Attention(*_options(b, dropout_p, is_causal, scale)), query.shape[:-1]
     operands = [_batched(b, x) for x in (query, key, value)]
@@ -53,7 +56,7 @@ def sdpfa_bwd(
     philox_offset: Value | ScalarLike | None = None,
     scale: ScalarLike | None = None,
 ) -> tuple[Value, Value, Value]:
-    """The gradients of query, key and value, from `sdpfa_fwd`'s arguments and results."""
+    """Returns the gradients of query, key and value, from `sdpfa_fwd`'s arguments and results."""
     _check_operands(b, query, key, value)
     b.require_same_dtype(query, output, grad_output)
     b.require_category(log_sumexp.dtype, Category.FLOAT)
@@ -109,13 +112,13 @@ def _options(b: Tracer, *options: ScalarLike | None) -> tuple[float, bool, float
 
 
 def _batched(b: Tracer, x: Value) -> Value:
-    """With one batch axis."""
+    """Merges the leading axes into one batch axis, and casts to a type that the library takes."""
     x = compose.cast(b, x, compose.library_dtype(x.dtype))
     return b.add(Reshape((product(x.shape[:-3]), *x.shape[-3:])), x)
 
 
 def _heads(b: Tracer, query: Value) -> Value:
-    """Each head's global position, which tells a shard what part of the mask is its own."""
+    """Each head's global position, which tells a shard its own part of the dropout mask."""
     return compose.positions(b, query.shape[:2])
 
 

@@ -1,4 +1,7 @@
-"""Inputs, constants, outputs and shardings."""
+"""The calls that declare a definition's inputs, constants and outputs, and its shardings.
+
+They become the graph's inputs and outputs, and the copies and annotations that guide the planner.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ def define_tensor(
     stride_order: Sequence[int] = (),
     sharding: Sharding | None = None,
 ) -> Value:
-    """The layout is only checked for sense: plans follow the strides that each call really has."""
+    """Declares a tensor input. Its layout is only validated: plans follow each call's strides."""
     if any(size < -1 for size in shape):
         raise b.error(f"each size is -1 (free) or not negative, unlike those in {list(shape)}")
     if isinstance(contiguity, Sequence) and len(contiguity) != len(shape):
@@ -80,7 +83,7 @@ def add_output(b: Tracer, output: Value | ScalarValue, stride_order: Sequence[in
 
 @recorded("add_output")
 def update_input(b: Tracer, output: Value, alias_input: Value | None) -> None:
-    """The value goes into the buffer of an input, or of the input behind a cast."""
+    """Writes the value into the buffer of an input, or of the input behind a cast."""
     if alias_input is None:
         add_output(b, output)
     elif isinstance(alias_input.node.op, Cast) and not b.is_input(alias_input):
@@ -91,7 +94,7 @@ def update_input(b: Tracer, output: Value, alias_input: Value | None) -> None:
 
 @operator
 def stride_order_(b: Tracer, arg: Value, stride_order: Sequence[int]) -> Value:
-    """The same values, with each axis at this rank in memory: 0 is the fastest."""
+    """Copies the tensor to a layout that has each axis at this place: 0 is the fastest."""
     if not stride_order:
         return arg
     return b.add(Copy(inverse(b.permutation(stride_order, arg.ndim))[::-1]), arg)
@@ -105,13 +108,13 @@ def set_(b: Tracer, arg: TensorOrScalar, /) -> Value | ScalarValue:
 
 @operator
 def segment_set(b: Tracer, arg: TensorOrScalar, /) -> Value | ScalarValue:
-    """A copy that is stored, and that only later kernels read."""
+    """Copies the tensor to memory, so that only later kernels read it."""
     return b.add(Boundary(), arg) if isinstance(arg, Value) else ScalarValue(b.value(arg))
 
 
 @operator
 def reshard(b: Tracer, arg: Value, sharding: Sharding) -> Value:
-    """The same global tensor in this sharding, by whichever collectives that takes."""
+    """Gives the same global tensor this sharding, by whichever collectives that takes."""
     _check_sharding(b, sharding, arg.ndim)
     result = b.add(Reshard(sharding), arg)
     if arg in b.reduced:
@@ -121,7 +124,7 @@ def reshard(b: Tracer, arg: Value, sharding: Sharding) -> Value:
 
 @operator
 def in_chunks(b: Tracer, arg: Value, dim: int, count: int) -> Value:
-    """The same tensor. What follows from it runs in `count` chunks along `dim`, overlapped."""
+    """Returns the same tensor. The ops after it run in `count` overlapped chunks along `dim`."""
     if not 1 <= count <= MAX_CHUNKS:
         raise b.error(f"the count is {count}, but must be from 1 to {MAX_CHUNKS}")
     return b.add(InChunks(b.axis(dim, arg.ndim), count), arg)

@@ -1,4 +1,4 @@
-"""Ops that make tensors from scalars."""
+"""Ops that make tensors from scalars. They become broadcasts and index arithmetic, which fuse."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Ops that take positions from a tensor. Out of range, reads give zero and writes do nothing."""
+"""Ops that take positions from a tensor. They become gathers and scatters, or a slice.
+
+A gather at an index that is out of range reads zero, and a scatter there writes nothing.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from distfuse.ir.shapes import Shape, with_entry
 
 @operator
 def gather(b: Tracer, arg1: Value, index: Value, dim: int) -> Value:
-    """The result has the shape of `index`, which may be the smaller on the other axes."""
+    """As `torch.gather`: the result has the shape of `index`, which may be smaller than `arg1`."""
     axis = _indexed_axis(b, arg1, index, dim)
     return compose.gather(
         b, _cropped(b, arg1, with_entry(index.shape, axis, arg1.shape[axis])), index, axis
@@ -29,7 +32,7 @@ def gather(b: Tracer, arg1: Value, index: Value, dim: int) -> Value:
 
 @operator
 def take_along_axis(b: Tracer, arg1: Value, index: Value, dim: int) -> Value:
-    """On the other axes, the operands broadcast."""
+    """Gathers along `dim`, and broadcasts the two operands along the other axes."""
     axis = _indexed_axis(b, arg1, index, dim)
     rest = compose.common_shape(b, [with_entry(x.shape, axis, 1) for x in (arg1, index)])
     table, index = (
@@ -55,7 +58,7 @@ def index_select(b: Tracer, arg: Value, index: Value, dim: int) -> Value:
 
 @operator
 def select(b: Tracer, arg: Value, index: ScalarLike, dim: int) -> Value:
-    """Drops the axis. A negative index counts from its end."""
+    """Takes one entry of an axis, and drops the axis. A negative index counts from its end."""
     axis = b.axis(dim, arg.ndim)
     b.require_category(b.value(index).dtype, Category.INTEGER)
     position, extent = b.integer(index), arg.shape[axis]
@@ -88,7 +91,7 @@ def embedding_fwd(
     scale_grad_by_freq: ScalarLike | None = None,
     sparse: ScalarLike | None = None,
 ) -> Value:
-    """The rows of `weight`, scaled down to `max_norm`. The other options concern gradients."""
+    """Looks up rows of `weight`, scaled down to `max_norm`. The other options concern gradients."""
     if weight.ndim != 2:
         raise b.error(f"the weight must have 2 axes, not {weight.ndim}")
     rows = index_select(b, weight, b.add(Reshape((product(input.shape),)), input), 0)
@@ -137,7 +140,7 @@ def _indexed_axis(b: Tracer, x: Value, index: Value, dim: int) -> int:
 
 
 def _cropped(b: Tracer, x: Value, shape: Shape) -> Value:
-    """To the part that an index of this shape covers."""
+    """Slices `x` to the part that an index of this shape covers."""
     for axis, extent in enumerate(shape):
         if less(x.shape[axis], extent):
             raise b.error(

@@ -1,4 +1,7 @@
-"""Matrix products, which PyTorch runs. Their results keep the operands' dtype, however narrow."""
+"""`matmul` and `linear`. Their results keep the operands' dtype, however narrow it is.
+
+Each becomes one primitive, which the planner runs as a library call or fuses into a matmul kernel.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from distfuse.ir.ops.views import Permute, Reshape
 
 @operator
 def matmul(b: Tracer, left: Value, right: Value, /) -> Value:
-    """With `torch.matmul`'s rules for vectors and for leading axes."""
+    """Multiplies by `torch.matmul`'s rules for vectors and for leading axes."""
     if not left.ndim or not right.ndim:
         raise b.error("each operand needs at least one axis")
     return compose.cast(b, compose.matmul(b, *_operands(b, left, right)), left.dtype)

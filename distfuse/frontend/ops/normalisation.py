@@ -1,4 +1,4 @@
-"""Batch normalisation."""
+"""Batch normalisation, as reductions and pointwise ops, with updates of the running statistics."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def batch_norm(
     training: bool,
     channels_last: bool = False,
 ) -> tuple[Value, Value, Value]:
-    """The result, the mean and 1 / sqrt(variance + eps). Training updates the running pair."""
+    """Returns the result, the mean and 1 / sqrt(variance + eps).
+
+    In training it also updates `running_mean` and `running_var` in place.
+    """
     b.require_category(arg.dtype, Category.FLOAT)
     if arg.ndim < 2:
         raise b.error(f"it takes a batch axis and a channel axis, not the shape {list(arg.shape)}")
@@ -68,7 +71,7 @@ def _per_channel(b: Tracer, function: Function, x: Value, vector: Value, channel
 
 
 def _blended(b: Tracer, running: Value, batch: Value, momentum: ScalarLike) -> tuple[Value, Value]:
-    """The input behind a running statistic, and its next value."""
+    """Returns the input behind a running statistic, and that input's next value."""
     target = running.node.args[0] if isinstance(running.node.op, Cast) else running
     if not b.is_input(target):
         raise b.error("to be updated, a running statistic must be an input or a cast of one")

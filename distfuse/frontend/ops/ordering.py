@@ -1,4 +1,7 @@
-"""Ops that rank the elements along an axis. NaN counts as the largest, except in `argmin`."""
+"""Ops that rank the elements along an axis. NaN counts as the largest, except in `argmin`.
+
+`argmax` and `argmin` become two reductions, which fuse. `topk` and `argsort` are library calls.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +58,7 @@ def _position_of(
 def topk(
     b: Tracer, arg: Value, k: ScalarLike, dim: int = -1, largest: bool = True, sorted: bool = False
 ) -> tuple[Value, Value]:
-    """The values and their indices."""
+    """Returns the `k` largest or smallest values along `dim`, and their indices."""
     x, (count,) = _sortable(b, arg), b.shape([k])
     axis = b.axis(dim, x.ndim)
     if less(x.shape[axis], count):
@@ -77,7 +80,7 @@ def argsort(
 
 
 def _sortable(b: Tracer, x: Value) -> Value:
-    """With an axis, and in a type that PyTorch sorts."""
+    """Gives `x` at least one axis, and a type that PyTorch can sort."""
     _require_order(b, x)
     dtype = DType.u8 if x.dtype is DType.b8 else compose.library_dtype(x.dtype)
     return compose.cast(b, b.add(Reshape(x.shape or (1,)), x), dtype)

@@ -1,4 +1,8 @@
-"""Ops that compute each element from the operands' elements at the same index."""
+"""Ops that compute each element from the operands' elements at the same index.
+
+Most are declared in the tables below, by a promotion rule, the type categories that they take, and
+a formula. `_apply` casts the operands by the rule, and adds the formula's primitives to the graph.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +20,8 @@ from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.pointwise import Copy, Function, Where
 from distfuse.ir.simplify import constant_in
 
-PromotionRule = Callable[
-    [Tracer, Sequence[TensorOrScalar]], DType
-]  # gives the type to convert operands to
+# A promotion rule gives the type to which the operands are cast.
+PromotionRule = Callable[[Tracer, Sequence[TensorOrScalar]], DType]
 Formula = Function | Callable[..., Value]  # the latter takes the tracer and converted operands
 Result = Value | ScalarValue
 
@@ -165,7 +168,10 @@ def _with_scaled_term(
     factors: Sequence[TensorOrScalar],
     scale: ScalarLike,
 ) -> Result:
-    """`function(start, product)`. The scale has no say in the result's type, yet counts in full."""
+    """Computes `function(start, product(factors) * scale)`.
+
+    The scale does not affect the result's type, but it is not rounded to that type before use.
+    """
     dtype, operands = promoted(b, [start, *factors]), [start, *factors, scale]
     if dtype.category in ORDERED:
         b.require_category(b.value(scale).dtype, *ORDERED)
@@ -232,7 +238,7 @@ def where(
 
 
 def _for_comparing(b: Tracer, arg: TensorOrScalar, *bounds: ScalarLike) -> list[Value]:
-    """In a type in which no bound wraps around."""
+    """Casts the operand and its bounds to a type in which no bound wraps around."""
     for operand in (arg, *bounds):
         b.require_category(b.value(operand).dtype, *ORDERED)
     dtype = b.value(arg).dtype

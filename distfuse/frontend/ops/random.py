@@ -1,4 +1,7 @@
-"""Ops that draw random numbers, from PyTorch's generator unless given a seed and an offset."""
+"""Ops that draw random numbers. They become a Philox draw for each element, which fuses.
+
+The seed and the offset come from PyTorch's generator, unless the call gives its own.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ def uniform(
     rng_offset: ScalarLike | None = None,
     dtype: DType = DType.f32,
 ) -> Value:
-    """On [minval, maxval)."""
+    """Draws uniformly from [minval, maxval)."""
     unit = _draw(b, Uniform, b.shape(shape), dtype, rng_seed, rng_offset)
     low, high = converted(b, [minval, maxval], unit.dtype)
     return _rounded(b, _scaled(b, unit, b.add(fn.SUB, high, low), low), low, high, dtype)
@@ -77,7 +80,7 @@ def _draw(
     seed: ScalarLike | None,
     offset: ScalarLike | None,
 ) -> Value:
-    """In the type that `dtype` computes in."""
+    """Draws from the standard distribution, in the type that `dtype` computes in."""
     b.require_category(dtype, Category.FLOAT)
     given = [b.value(x) for x in (seed, offset) if x is not None]
     if len(given) == 1 or any(x.dtype.category is not Category.INTEGER for x in given):
@@ -91,6 +94,6 @@ def _scaled(b: Tracer, x: Value, factor: Value, shift: Value) -> Value:
 
 
 def _rounded(b: Tracer, x: Value, low: Value | int, high: Value | int, dtype: DType) -> Value:
-    """What rounds up to the open end wraps around to the closed one, as in PyTorch."""
+    """Rounds to `dtype`. As in PyTorch, a value that rounds up to `high` becomes `low`."""
     x, low, high = converted(b, [x, low, high], dtype)
     return compose.apply(b, Where(), compose.apply(b, fn.EQ, x, high), low, x)

@@ -1,4 +1,4 @@
-"""Reductions, statistics and running sums."""
+"""Reductions and statistics, which become `Reduce` primitives, and `cumsum`, a library call."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def var_mean(
 
 @operator
 def welford(b: Tracer, arg: Value, dims: Sequence[int]) -> tuple[Value, Value, Value]:
-    """The mean, the sum of squared deviations from it, and the number of elements."""
+    """Returns the mean, the sum of squared deviations from it, and the number of elements."""
     x, axes = _sample(b, arg, dims)
     mean, squares = compose.mean_and_deviation(b, x, axes)
     if arg.dtype.category is Category.FLOAT:
@@ -86,7 +86,7 @@ def welford(b: Tracer, arg: Value, dims: Sequence[int]) -> tuple[Value, Value, V
 
 @operator
 def cumsum(b: Tracer, arg: Value, dim: int, init: ScalarLike | None = None) -> Value:
-    """Running sums that start from `init`, in the type that `sum` gives."""
+    """Returns running sums that start from `init`, in the type that `sum` gives."""
     dtype = _total_dtype(arg)
     x = compose.cast(b, b.add(Reshape(arg.shape or (1,)), arg), dtype.arithmetic)
     sums = b.add(Reshape(arg.shape), b.add(CumSum(b.axis(dim, x.ndim)), x))
@@ -102,7 +102,7 @@ def _total_dtype(x: Value) -> DType:
 
 
 def _sample(b: Tracer, x: Value, dims: Sequence[int]) -> tuple[Value, Dims]:
-    """In the type that its statistics have. A tensor without axes is a sample of one."""
+    """Casts `x` to the type of its statistics. A tensor without axes is a sample of one."""
     dtype = x.dtype.arithmetic if x.dtype.category >= Category.FLOAT else DType.f64
     return compose.cast(b, x, dtype), _axes(b, x, dims) if x.ndim else ()
 

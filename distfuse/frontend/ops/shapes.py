@@ -1,4 +1,7 @@
-"""Sizes, and ops that move elements without changing them."""
+"""Ops that query sizes, and ops that move elements without changing them.
+
+The latter become views, which are index arithmetic inside whichever kernel reads them.
+"""
 
 from __future__ import annotations
 
@@ -102,7 +105,7 @@ def squeeze(b: Tracer, arg: Value, dims: Sequence[int], squeeze_expanded: bool =
 
 
 def _is_expanded(x: Value, axis: int) -> bool:
-    """Whether it has elements along the axis, and they evidently all come from the same ones."""
+    """Whether the axis is not empty, and `x` provably reads the same elements all along it."""
     axes = [Axis(f"i{d}", extent) for d, extent in enumerate(x.shape)]
 
     def is_source(element: Element) -> bool:
@@ -119,7 +122,7 @@ def _is_expanded(x: Value, axis: int) -> bool:
 
 @operator
 def reshape(b: Tracer, arg: Value, new_shape: Extents) -> Value:
-    """One size may be -1, and is then inferred."""
+    """Gives the tensor a new shape, in which one size may be -1 and is then inferred."""
     target, count = list(b.shape(new_shape, lowest=-1)), product(arg.shape)
     problem = f"cannot reshape {list(arg.shape)} to {target}"
     if -1 in target:
@@ -147,7 +150,10 @@ def slice_(
     strides: Extents | None = None,
     manual_normalization: bool = False,
 ) -> Value:
-    """Negative indices that come at run time count from the end, and all are cut to the axis."""
+    """Slices each axis, with the bounds clamped to it.
+
+    A negative bound counts from the end of the axis, but only if it is not a constant.
+    """
     steps = (1,) * arg.ndim if strides is None else strides
     if not len(start_indices) == len(end_indices) == len(steps) == arg.ndim:
         raise b.error(
@@ -181,7 +187,7 @@ def _clamped(index: Int, low: Int, extent: Int) -> Int:
 
 @operator
 def pad(b: Tracer, arg: Value, pad_widths: Extents, value: ScalarLike | None = None) -> Value:
-    """Pairs of widths, before and after, from the last axis backwards. Negative ones crop."""
+    """Pads by (before, after) widths, from the last axis backwards. Negative widths crop."""
     if len(pad_widths) % 2 or len(pad_widths) > 2 * arg.ndim:
         raise b.error(f"{len(pad_widths)} widths are not pairs for at most {arg.ndim} axes")
     fill = b.value(False if value is None else value)
@@ -211,7 +217,7 @@ def _positive(width: Int) -> Int:
 
 @operator
 def cat(b: Tracer, tensors: Sequence[Value], dim: int = 0, manual_padding: bool = False) -> Value:
-    """With `manual_padding`, each tensor is already padded with zeros to the result's shape."""
+    """Concatenates. With `manual_padding`, each tensor is already zero-padded to the result."""
     if not tensors:
         raise b.error("there are no tensors to join")
     if len({x.ndim for x in tensors}) > 1:

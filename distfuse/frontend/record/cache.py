@@ -1,4 +1,8 @@
-"""`FusionCache`: the definitions that this process has recorded, and the files that keep them."""
+"""`FusionCache`: the definitions that this process has recorded, and the files that keep them.
+
+It is the public face of the one `FusionTable`, and of the runtime's kernel cache. The file format
+is in `runtime/cache/file_format.py`, and that of the records inside it in `serialization.py`.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from distfuse.runtime.cache import atomic_file
 from distfuse.runtime.cache.directory import cache_dir, make_folder, require_trusted
 from distfuse.runtime.cache.file_format import CacheFileError, Contents, decoding, pack, read
 
-# Read from the environment, since asking the communicator would wait for every other rank.
+# The local rank comes from the environment, because the communicator would wait for other ranks.
 _LOCAL_RANK_VARIABLES = (
     "LOCAL_RANK",
     "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -48,7 +52,7 @@ class FusionCache:
         selected_device: int | None = None,
         load_from_default_workspace: bool = True,
     ) -> FusionCache:
-        """The cache, which loads the default file when the process first uses it.
+        """Returns the cache, which loads the default file when the process first uses it.
 
         `selected_device` numbers that file in place of the local rank. It lasts until another
         call sets it, as does `max_fusions`, which starts at 16,384.
@@ -77,7 +81,7 @@ class FusionCache:
         return len(_TABLE)
 
     def stats(self) -> str:
-        """Totals, and each fusion's hits, as text for people."""
+        """Returns the totals, and each fusion's hits, as readable text."""
         return "\n".join([*_TABLE.statistics(), KERNELS.statistics()])
 
     def serialize(self, filename: str | os.PathLike[str]) -> None:
@@ -136,7 +140,7 @@ def entry_by_id(fusion_id: int) -> FusionEntry:
 
 
 def entry_of(records: Sequence[Record]) -> FusionEntry:
-    """The entry of the definition that these records make, which is added if it is new."""
+    """Returns the entry of the definition that these records make, and adds it if it is new."""
     cursor = TrieCursor(fusion_table())
     for record in records:
         cursor.step(record.name, record.arguments, record.origin.location)
@@ -154,7 +158,7 @@ def _load(path: Path, *, with_kernels: bool) -> None:
 
 
 def _load_default_file(path: Path) -> None:
-    """Definitions are data, so they are loaded even from a place whose machine code is not."""
+    """Loads the kernels only if the file is trusted. Definitions are data, and always load."""
     is_trusted = False
     with contextlib.suppress(OSError):
         require_trusted(path)
@@ -177,7 +181,7 @@ def _packed(records: Sequence[Record]) -> bytes:
 
 def _trace_packed(records: bytes) -> TracedDefinition:
     cursor = TrieCursor(_TABLE)
-    with decoding():  # a record may also refer to a result that there is not
+    with decoding():  # A damaged record may also refer to a result that does not exist.
         for name, arguments, location in unpack_records(records):
             cursor.step(name, rebound(name, arguments), location)
     return cursor.traced()

@@ -1,4 +1,8 @@
-"""The table through which equal definitions share one fusion."""
+"""The table through which equal definitions share one fusion.
+
+A finished definition goes in, keyed by its last trie node, and its `FusionEntry` comes out. The
+table also caches the errors of definitions that failed. `cache.py` holds the process's one table.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,8 @@ _MAX_FAILURES = 256
 
 @dataclass(frozen=True, slots=True)
 class FusionEntry:
+    """A finished definition, with the runtime `Fusion` that holds its plans."""
+
     id: int
     records: tuple[Record, ...]
     fusion: Fusion
@@ -35,7 +41,7 @@ class TracedDefinition(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CachedFailure:
-    """Not the error itself, whose traceback would keep the caller's tensors alive."""
+    """An error from tracing. The exception is not kept: its traceback would keep tensors alive."""
 
     kind: type[DistfuseError]
     message: str
@@ -45,7 +51,7 @@ class CachedFailure:
 
 @dataclass(slots=True, eq=False)
 class _Slot:
-    """One that comes from a file has only `packed` until it is used."""
+    """A place in the table. A definition from a file has only `packed` until it is first used."""
 
     id: int
     key: bytes
@@ -67,7 +73,7 @@ class _Slot:
 
 
 class FusionTable:
-    """Threads may share it. When it is full, the fusion that was used longest ago goes."""
+    """A thread-safe table that evicts the least recently used fusion when it is full."""
 
     def __init__(self, capacity: int) -> None:
         self.trie = Trie()
@@ -93,12 +99,13 @@ class FusionTable:
     def by_id(
         self, fusion_id: int, trace: Callable[[bytes], TracedDefinition]
     ) -> FusionEntry | None:
+        """Looks an entry up. If it is still packed, `trace` builds it from its stored records."""
         with self._lock:
             slot = self._slots.get(fusion_id)
             if slot and slot.entry is None:
                 assert slot.packed is not None
                 traced = trace(slot.packed)
-                self._forget_key(slot)  # the file's key is wrong if a default has changed since
+                self._forget_key(slot)  # The file's key is stale if a default has changed.
                 slot.fill(traced)
                 self._by_key.setdefault(slot.key, slot)
             return self._hit(slot) if slot else None
@@ -118,7 +125,7 @@ class FusionTable:
             return [slot.pack(pack_records) for _, slot in self._slots.items()]
 
     def merge(self, definitions: Sequence[PackedDefinition]) -> None:
-        """Adds those that are new. Each keeps its id, unless that one has been given out."""
+        """Adds a file's new definitions. Each keeps its id, unless that id has been given out."""
         with self._lock:
             first_free = self._next_id
             new = [packed for packed in definitions if packed.key not in self._by_key]

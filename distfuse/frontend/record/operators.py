@@ -1,4 +1,7 @@
-"""`fd.ops`: a method for each op in the registry."""
+"""`fd.ops`, which has a method for each op in the registry.
+
+A method only passes its name and arguments to the definition, whose `Recorder` checks them.
+"""
 
 from __future__ import annotations
 

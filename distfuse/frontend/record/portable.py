@@ -1,4 +1,8 @@
-"""Calls in a form that outlives this version: ops may gain parameters, and files must not care."""
+"""Puts calls in a form that later versions can read, even if their ops have gained parameters.
+
+A record's bound arguments go in. Out come the labelled arguments that cache files store, and the
+canonical text from which the trie makes its keys.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +16,16 @@ from distfuse.ir.errors import DefinitionError
 
 
 def labelled(name: str, arguments: Mapping[str, Argument]) -> dict[str, Argument]:
-    """By keyword, or by position where there is none: such a parameter's name is not promised."""
+    """Labels each argument by its keyword, or by its position if it is positional-only.
+
+    The name of a positional-only parameter may change between versions.
+    """
     parameters = overload_of(name, arguments).signature.parameters.values()
     return {_label(k, p): arguments[p.name] for k, p in enumerate(parameters)}
 
 
 def rebound(name: str, stored: Mapping[str, Argument]) -> dict[str, Argument]:
-    """Undoes `labelled`. Parameters that it did not know get their defaults."""
+    """Undoes `labelled`. Parameters that have been added since get their defaults."""
     args = [argument for label, argument in stored.items() if label.isdecimal()]
     kwargs = {label: argument for label, argument in stored.items() if not label.isdecimal()}
     for overload in sorted(OVERLOADS.get(name, ()), key=lambda o: len(o.signature.parameters)):
@@ -28,7 +35,10 @@ def rebound(name: str, stored: Mapping[str, Argument]) -> dict[str, Argument]:
 
 
 def canonical_call(name: str, arguments: Mapping[str, Argument]) -> str:
-    """Files hold keys made of this. It leaves out defaults, so a new parameter changes no key."""
+    """The text of a call, from which the keys in cache files are made.
+
+    It leaves out default arguments, so that a new parameter changes no key.
+    """
     parameters = list(overload_of(name, arguments).signature.parameters.values())
     given = {
         _label(k, p): arguments[p.name]
@@ -38,7 +48,7 @@ def canonical_call(name: str, arguments: Mapping[str, Argument]) -> str:
         or canonical(arguments[p.name]) != canonical(p.default)
     }
     if len(OVERLOADS[name]) > 1 and list(rebound(name, given)) != list(arguments):
-        given = labelled(name, arguments)  # the defaults are all that tells the overloads apart
+        given = labelled(name, arguments)  # Only the defaults tell the overloads apart.
     return f"{name}({_spelt(given)})"
 
 

@@ -1,4 +1,8 @@
-"""Turns a user's calls into records, and their results into handles."""
+"""Turns a user's calls into records, and their results into handles.
+
+`FusionDefinition` keeps a `Recorder` while its `with` block is open. The recorder converts Python
+arguments to plain data, and moves a `TrieCursor` one step for each call.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,11 @@ class Recorder:
         self.records: list[Record] = self._cursor.records
 
     def record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A call that is spelt as it was before is not even bound to its parameters."""
+        """Records a call, and returns the handles of its results.
+
+        The trie is first searched for the call's spelling, the text of its arguments as they were
+        passed. If it is there, the call is neither bound to its parameters nor traced.
+        """
         spelling = name + self._spell(name, args)
         if kwargs:
             spelling += f" {' '.join(kwargs)} {self._spell(name, kwargs.values())}"
@@ -66,12 +74,13 @@ class Recorder:
                 words.append(repr(argument))
             elif isinstance(argument, (list, tuple)):
                 words.append(self._spell(name, argument))
-            else:  # another type's repr may leave digits out
+            else:  # Another type's repr may leave digits out.
                 words.append(canonical(_to_argument(name, argument)))
         return f"[{','.join(words)}]"
 
 
 def _to_argument(name: str, argument: Any) -> Argument:
+    """Converts a Python argument to the immutable data that a record holds."""
     match argument:
         case Handle():
             return argument._ref

@@ -1,4 +1,7 @@
-"""Turns records into a graph."""
+"""Traces records, by calling each one's function from `ops/` on a `Tracer`, which builds the graph.
+
+The trie cursor replays records for the abstract trace, and the runtime does so again for each plan.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,12 @@ from distfuse.runtime.jit.definition import Definition
 
 
 class Replay:
+    """A trace in progress, with the value that each `Ref` stands for."""
+
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
-        self.length = 0  # in records
-        self.states: list[Value | ScalarValue | VectorValue] = []  # by index
+        self.length = 0  # how many records have been applied
+        self.states: list[Value | ScalarValue | VectorValue] = []  # by `Ref.index`
 
     def apply(
         self, name: str, arguments: Mapping[str, Argument], origin: Origin
@@ -41,6 +46,7 @@ class Replay:
         )
 
     def catch_up(self, records: Sequence[Record]) -> None:
+        """Applies those of the records that have not been applied yet."""
         for record in records[self.length :]:
             self.apply(record.name, record.arguments, record.origin)
 
@@ -54,6 +60,8 @@ class Replay:
 
 
 def definition_of(records: Sequence[Record], abstract: Replay) -> Definition:
+    """Finishes an abstract trace of the records, and returns what the runtime needs of them."""
+
     def trace(tracer: Tracer) -> None:
         Replay(tracer).catch_up(records)
 

@@ -1,4 +1,8 @@
-"""Makes the records of one definition from those of another."""
+"""Builds the records of a new definition from those of an existing one.
+
+`fd.segment`, `fd.check` and the hooks copy records through a `RecordWriter`, and pass the result to
+`cache.entry_of`.
+"""
 
 from __future__ import annotations
 
@@ -12,22 +16,22 @@ from distfuse.ir.graph import Origin
 
 
 class RecordWriter:
-    """The new records, whose results are numbered afresh."""
+    """Collects the new records, and numbers their results afresh."""
 
     def __init__(self) -> None:
         self.records: list[Record] = []
-        self.renamed: dict[Ref, Ref] = {}
+        self.renamed: dict[Ref, Ref] = {}  # from old refs to new ones
         self._indices = itertools.count()
 
     def copy(self, record: Record, instead: Mapping[Ref, Ref] | None = None) -> None:
-        """`instead` has other new names for some of its operands."""
+        """Appends a copy of an old record. `instead` overrides the new refs of some operands."""
         arguments = {name: self._rename(x, instead or {}) for name, x in record.arguments.items()}
         self.renamed.update((r.ref, Ref(r.ref.kind, next(self._indices))) for r in record.results)
         results = tuple(RecordResult(self.renamed[r.ref], r.size) for r in record.results)
         self.records.append(Record(record.name, arguments, results, record.origin))
 
     def add(self, name: str, origin: Origin, *args: Argument, ndim: int | None = None) -> Any:
-        """The call's result is a tensor of `ndim` axes, if that is given."""
+        """Appends a new call. With `ndim`, it has one tensor result, whose ref is returned."""
         results = () if ndim is None else (RecordResult(Ref("T", next(self._indices)), ndim),)
         self.records.append(Record(name, resolve(name, args, {}), results, origin))
         return results[0].ref if results else None

@@ -1,4 +1,7 @@
-"""Records as the Python that makes them."""
+"""Prints records as the Python function that would record them again.
+
+That is a definition's `repr`, and the body of a repro script (`inspect/repro.py`).
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ def statement(record: Record) -> str:
 
 
 def call(name: str, arguments: Mapping[str, Argument]) -> str:
-    """Leading handles go by position, and the rest by keyword."""
+    """Prints a call with its leading handles by position, and its other arguments by keyword."""
     parameters = overload_of(name, arguments).signature.parameters
     parts: list[str] = []
     by_position = True

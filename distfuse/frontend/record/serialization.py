@@ -1,4 +1,8 @@
-"""A definition's records in a cache file. Ops, parameters and dtypes go by name."""
+"""Converts a definition's calls to and from the FlatBuffers bytes that a cache file holds.
+
+`cache.py` passes calls here in the form that `portable.py` gives them. Ops, parameters and dtypes
+are stored by name, so that a file outlives a change in their order.
+"""
 
 from __future__ import annotations
 

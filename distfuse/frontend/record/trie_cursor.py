@@ -1,4 +1,8 @@
-"""One definition's way down the trie. Only calls that are not found there are traced."""
+"""Follows one definition's calls down the trie, and traces only those that are not in it.
+
+Calls go in, from the recorder or from stored records, and a `FusionEntry` comes out. The abstract
+trace is lazy: it starts at the first new call, by catching up on the records before it.
+"""
 
 from __future__ import annotations
 
@@ -30,11 +34,12 @@ class TrieCursor:
         self.node = ROOT
         self.records: list[Record] = []
         self._table, self._max_length = table, max_length
-        self._locations: list[str] = []  # a record in the trie has that of its first definition
+        # A record in the trie has the source line of the first definition that made it.
+        self._locations: list[str] = []
         self._abstract: Replay | None = None
 
     def follow(self, child: TrieNode, location: str) -> Record:
-        """Takes a call that is in the trie."""
+        """Moves to a child that is in the trie already."""
         assert child.record
         if child.length > self._max_length:
             raise self._too_long(_origin(child.record.name, location))
@@ -44,7 +49,7 @@ class TrieCursor:
         return child.record
 
     def step(self, name: str, arguments: dict[str, Argument], location: str) -> Record:
-        """Takes any call, given an argument for each of its parameters."""
+        """Moves on by a call whose arguments are all bound, and traces the call if it is new."""
         spelling, trie = canonical_call(name, arguments), self._table.trie
         child = trie.child(self.node, spelling) or trie.link(
             self.node, spelling, self._trace(name, arguments, location, spelling)
@@ -74,7 +79,10 @@ class TrieCursor:
         return TrieNode(self.node, Record(name, arguments, results, origin), key, length)
 
     def _take_abstract_replay(self) -> Replay:
-        """It is handed back only if no error interrupts an op, which would leave it half done."""
+        """Returns the abstract trace, brought up to date, and forgets it.
+
+        The caller puts it back only on success, because an error leaves an op half traced.
+        """
         abstract, self._abstract = self._abstract or Replay(Tracer()), None
         for k in range(abstract.length, len(self.records)):
             record, location = self.records[k], self._locations[k]
@@ -85,6 +93,7 @@ class TrieCursor:
 
     @contextlib.contextmanager
     def _remembering_failure(self, key: bytes, origin: Origin) -> Iterator[None]:
+        """Raises the error that is cached for this key, or else caches any that the body raises."""
         if known := self._table.failure(key):
             raise known.kind(known.message.replace(str(known.origin), str(origin)))
         try:
@@ -105,7 +114,10 @@ def _origin(name: str, location: str) -> Origin:
 
 
 def _length(name: str, arguments: Mapping[str, Argument]) -> int:
-    """As in nvFuser, each int in a shape, where a scalar could stand, counts as a record."""
+    """How much a call counts towards `max_length`.
+
+    As in nvFuser, each int in a shape, where a scalar could stand, counts as one more record.
+    """
     parameters = overload_of(name, arguments).signature.parameters
     return 1 + sum(
         isinstance(entry, int)

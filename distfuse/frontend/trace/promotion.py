@@ -1,4 +1,7 @@
-"""nvFuser's rules for the type that an op computes in."""
+"""nvFuser's type promotion: an op's operands go in, and the type that it computes in comes out.
+
+Primitives never promote, so the functions in `ops/` pick a rule here and cast their operands.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,11 @@ from distfuse.ir.graph import Value
 
 
 def common(b: Tracer, operands: Sequence[TensorOrScalar]) -> DType:
-    """Tensors with axes outrank those without, and both outrank scalars, within a category."""
+    """The operands' common type, as in `torch.result_type`.
+
+    There are three tiers: tensors with axes, tensors without, and scalars. A lower tier changes the
+    result only if its category (bool, integer, float, complex) is higher.
+    """
     tiers: tuple[list[DType], ...] = ([], [], [])
     for x in operands:
         tier = 2 if not isinstance(x, Value) else 0 if x.ndim or x in b.reduced else 1
@@ -25,11 +32,12 @@ def common(b: Tracer, operands: Sequence[TensorOrScalar]) -> DType:
 
 
 def promoted(b: Tracer, operands: Sequence[TensorOrScalar]) -> DType:
-    """The common type, but never narrower than f32 if it is a float."""
+    """The common type, widened to f32 if it is a narrower float."""
     return common(b, operands).arithmetic
 
 
 def floating(b: Tracer, operands: Sequence[TensorOrScalar]) -> DType:
+    """The promoted type, or f32 if that is an integer or bool."""
     dtype = promoted(b, operands)
     return dtype if dtype.category >= Category.FLOAT else DType.f32
 
@@ -39,12 +47,12 @@ def converted(b: Tracer, operands: Sequence[TensorOrScalar], dtype: DType) -> li
 
 
 def like(result: Value, operands: Sequence[TensorOrScalar]) -> Value | ScalarValue:
-    """Scalars alone give a scalar."""
+    """Wraps the result as a scalar if none of the operands is a tensor."""
     return result if any(isinstance(x, Value) for x in operands) else ScalarValue(result)
 
 
 def _promote(a: DType, b: DType) -> DType:
-    """As in PyTorch, which however refuses the 8-bit floats."""
+    """Promotes two types as PyTorch does, and also the 8-bit floats, which PyTorch refuses."""
     low, high = sorted((a, b), key=lambda dtype: (dtype.category, dtype.itemsize))
     if high.category is Category.COMPLEX:
         return _promote(low.real, high.real).as_complex

@@ -1,4 +1,8 @@
-"""A definition as plain data: the calls that made it, in order."""
+"""A definition as plain data: one `Record` for each call, in order.
+
+The recorder makes records. They are traced into graphs, printed as Python, and saved in cache
+files.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from distfuse.ir.placement import Sharding
 
 @dataclass(frozen=True, slots=True)
 class Ref:
-    """The result of an earlier record."""
+    """Refers to a result of an earlier record. Results of all kinds share one numbering."""
 
     kind: str  # "T" for a tensor, "S" for a scalar, "V" for a vector of scalars
     index: int
@@ -30,11 +34,13 @@ Argument: TypeAlias = "Ref | Number | DType | Sharding | tuple[Argument, ...] | 
 
 class RecordResult(NamedTuple):
     ref: Ref
-    size: int  # a tensor's axes, or a vector's entries
+    size: int  # the number of a tensor's axes, or of a vector's entries
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Record:
+    """One call, such as "ops.add", with an argument for each parameter, defaults included."""
+
     name: str
     arguments: dict[str, Argument]
     results: tuple[RecordResult, ...]
@@ -42,7 +48,10 @@ class Record:
 
 
 def canonical(argument: Argument) -> str:
-    """Text that is equal for equal arguments alone. Files hold keys made of it, so it is fixed."""
+    """Returns text that is equal only for equal arguments.
+
+    Cache files hold keys that are made from it, so it must never change.
+    """
     match argument:
         case tuple():
             return f"[{','.join(map(canonical, argument))}]"

@@ -1,4 +1,8 @@
-"""Everything that can be recorded. An op is a function, and its signature is its API."""
+"""The table of every call that can be recorded, from its name to the functions that trace it.
+
+The modules in `ops/` fill it with `@operator` and `@recorded`. A function's annotated signature is
+the op's API: `resolve` checks a user's arguments against it, and words the `TypeError` from it.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ KINDS = {Value: "T", ScalarValue: "S", VectorValue: "V"}
 
 
 class Overload:
-    """A function whose first parameter is the tracer."""
+    """One function that traces a call. Its first parameter, the tracer, is hidden from users."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
@@ -31,12 +35,12 @@ class Overload:
 
     @functools.cached_property
     def packing(self) -> Any:
-        """`tuple` or `list` if it returns several results."""
+        """`tuple` or `list` if the function returns several results, and otherwise None."""
         container = typing.get_origin(self.signature.return_annotation)
         return container if container in (tuple, list) else None
 
     def bind(self, args: Sequence[Argument], kwargs: Mapping[str, Argument]) -> dict[str, Argument]:
-        """Every parameter's argument. Raises TypeError if they do not fit."""
+        """Returns an argument for every parameter. Raises TypeError if the call does not fit."""
         bound = self.signature.bind(*args, **kwargs)
         for name, argument in bound.arguments.items():
             if not _fits(argument, hint := self.signature.parameters[name].annotation):
@@ -70,6 +74,7 @@ def operator(function: F) -> F:
 def resolve(
     name: str, args: Sequence[Argument], kwargs: Mapping[str, Argument]
 ) -> dict[str, Argument]:
+    """Binds a call's arguments to the first overload that takes them."""
     problems = []
     for overload in OVERLOADS[name]:
         try:
@@ -80,7 +85,7 @@ def resolve(
 
 
 def overload_of(name: str, arguments: Mapping[str, Argument]) -> Overload:
-    """Overloads differ in the names of their parameters."""
+    """Finds the overload that bound these arguments. No two have the same parameter names."""
     return next(o for o in OVERLOADS[name] if list(o.signature.parameters) == list(arguments))
 
 

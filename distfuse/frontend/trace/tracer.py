@@ -1,7 +1,9 @@
-"""The builder that `fd.ops` write to.
+"""The graph builder that the functions in `ops/` write to.
 
-A definition is traced once as it is recorded, as a draft whose free sizes have no values: that
-finds its parameters, and the errors that every call would have. Each plan then traces it again.
+A definition is traced in two ways. The *abstract trace* runs once, while the definition is being
+recorded. Its free sizes have no values, so it finds the parameters, and the errors that every call
+would have. It ends in a `Definition` for the runtime. Each plan then traces the records again, with
+the `TraceInputs` of a real call.
 """
 
 from __future__ import annotations
@@ -40,7 +42,7 @@ from distfuse.runtime.jit.definition import (
 
 @dataclass(frozen=True, slots=True)
 class ScalarValue:
-    """In the graph it is a tensor without axes, but it promotes as a number."""
+    """A scalar. In the graph it is a tensor without axes, but it promotes as a number."""
 
     value: Value
 
@@ -50,24 +52,27 @@ class VectorValue:
     entries: tuple[ScalarLike, ...]
 
 
-# The kinds of operand that ops declare. A tensor is a `Value`.
+# Ops annotate their parameters with these. A tensor is a `Value`.
 ScalarLike: TypeAlias = ScalarValue | Number
 TensorOrScalar: TypeAlias = Value | ScalarLike
-Extents: TypeAlias = Sequence[ScalarValue | int]  # or a vector
+Extents: TypeAlias = Sequence[ScalarValue | int]  # A vector passes for this too.
 
 
 class Tracer(Builder):
-    def __init__(self, given: TraceInputs | None = None, meshes: tuple[Mesh, ...] = ()) -> None:
-        """With nothing `given`, a draft, which cannot know the definition's `meshes` yet."""
+    """A `Builder` that also tracks a definition's parameters, outputs and writes to inputs."""
+
+    def __init__(self, inputs: TraceInputs | None = None, meshes: tuple[Mesh, ...] = ()) -> None:
+        """Without `inputs` the trace is abstract, and the `meshes` are not known yet."""
         super().__init__()
         self.meshes = meshes
-        self.is_abstract = given is None
+        self.is_abstract = inputs is None
         self.parameters: list[Parameter] = []
         self.outputs: list[Value] = []
         self.handles = HandleUses()
-        self.reduced: set[Value] = set()  # these promote as tensors with axes, even with none left
-        self._given = given or TraceInputs((), {}, frozenset())
-        self._updates = Updates(self, self._given.overlapping)
+        # The results of reductions promote as tensors with axes, even if they have none left.
+        self.reduced: set[Value] = set()
+        self._trace_inputs = inputs or TraceInputs((), {}, frozenset())
+        self._updates = Updates(self, self._trace_inputs.overlapping)
         self._unknowns = Guards()
         self._generator: list[Value] = []
         self._random_ops = 0
@@ -80,7 +85,7 @@ class Tracer(Builder):
         value = self._input(
             parameter, Input(len(self.parameters), TensorType(dtype, shape), sharding=sharding)
         )
-        value = compose.cast(self, value, dtype)  # one that stays on the CPU comes as a number
+        value = compose.cast(self, value, dtype)  # A CPU scalar arrives as a wide number.
         self._updates.add_input(value, len(self.parameters) - 1)
         return value
 
@@ -89,16 +94,20 @@ class Tracer(Builder):
         value = self._input(
             NumberParameter(self.origin, dtype), Input(position, TensorType(dtype.widest, ()))
         )
-        if position in self._given.numbers:
-            value = self.constant(self._given.numbers[position], dtype.widest)
+        if position in self._trace_inputs.numbers:
+            value = self.constant(self._trace_inputs.numbers[position], dtype.widest)
         return ScalarValue(compose.cast(self, value, dtype))
 
-    def _input(self, parameter: Parameter, abstract: Input) -> Value:
+    def _input(self, parameter: Parameter, abstract_input: Input) -> Value:
         self.parameters.append(parameter)
-        return self.input(abstract if self.is_abstract else self._given.inputs[abstract.position])
+        return self.input(
+            abstract_input
+            if self.is_abstract
+            else self._trace_inputs.inputs[abstract_input.position]
+        )
 
     def read(self, tensor: Value) -> Value:
-        """What a handle to `tensor` stands for by now."""
+        """The value that a handle to `tensor` has now, after writes to overlapping arguments."""
         return self._updates.read(tensor)
 
     def is_input(self, tensor: Value) -> bool:
@@ -118,7 +127,7 @@ class Tracer(Builder):
         )
 
     def generator_state(self) -> tuple[Value, Value]:
-        """The seed of PyTorch's generator in this call, and an offset for one random op."""
+        """Returns the seed of PyTorch's generator in this call, and a new offset for one op."""
         word = TensorType(DType.i64, ())
         self._generator = self._generator or [self.input(Input(p, word)) for p in (SEED, OFFSET)]
         seed, first = self._generator
@@ -126,10 +135,10 @@ class Tracer(Builder):
         return seed, compose.apply(self, ADD, first, self._random_ops - 1)
 
     def definition(self, replay: Callable[[Tracer], None]) -> Definition:
-        """Of a finished draft. `replay` makes the same calls on another tracer."""
+        """Finishes an abstract trace. `replay` must make the same calls on any other tracer."""
 
-        def trace(given: TraceInputs) -> Graph:
-            replay(tracer := Tracer(given, meshes))
+        def trace(inputs: TraceInputs) -> Graph:
+            replay(tracer := Tracer(inputs, meshes))
             if not tracer.outputs and not tracer._updates.written:
                 raise DefinitionError("The definition has no outputs: name them with fd.add_output")
             return tracer._graph()
@@ -149,7 +158,7 @@ class Tracer(Builder):
         return self.finish(self._updates.finish(self.outputs, self.handles))
 
     def _requirements(self) -> tuple[Requirement, ...]:
-        """The equalities that can be checked on the arguments alone."""
+        """The equalities of sizes that ops assumed and that a call's arguments alone can check."""
         free = {n for p in self.parameters if isinstance(p, TensorParameter) for n in p.shape}
         found: dict[frozenset[Int], Requirement] = {}
         for a, b, origin in self.assumed_equal:
@@ -170,7 +179,11 @@ class Tracer(Builder):
         return ScalarValue(self.constant(extent, DType.i64))
 
     def number(self, scalar: ScalarLike) -> Number | None:
-        """Its value, on which the plan then depends. In a draft, None unless it is a constant."""
+        """Returns the scalar's value, on which the plan then depends.
+
+        An abstract trace knows only constants. For anything else it returns None, and marks the
+        scalar inputs involved as shaping the graph.
+        """
         if not isinstance(scalar, ScalarValue):
             return scalar
         if (constant := constant_in(scalar.value)) is not None and not isinstance(constant, Expr):
@@ -189,7 +202,7 @@ class Tracer(Builder):
         return result
 
     def integer(self, scalar: ScalarLike) -> Int:
-        """Like `number`, but one that is computed from sizes stays symbolic."""
+        """Like `number`, but an integer that is computed from sizes stays symbolic."""
         if not self.is_abstract and isinstance(size := constant_in(self.value(scalar)), Expr):
             return size
         number = self.number(scalar)
@@ -206,11 +219,14 @@ class Tracer(Builder):
         return shape
 
     def computed(self, extent: Int) -> Int:
-        """A draft must assume nothing about it: in a call where it is 1, it may broadcast."""
+        """Makes a computed extent unknown to an abstract trace.
+
+        That trace must assume nothing about it, because in a call where it is 1 it may broadcast.
+        """
         return self.unknown() if self.is_abstract and isinstance(extent, Expr) else extent
 
     def unknown(self) -> Expr:
-        """An extent that only a call can tell."""
+        """Returns a new symbol for an extent that only a call can determine."""
         return self._unknowns.size(None).expr
 
     def axis(self, dim: int, ndim: int) -> int:

@@ -1,4 +1,8 @@
-"""A definition's writes to its own inputs."""
+"""Traces a definition's writes to its own inputs, as `add_output(value, alias_input)` makes them.
+
+The tracer reports each write here. `Update` nodes come out, and `Snapshot` nodes where arguments
+share memory. The planner orders each update after the readers of the old values.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,10 @@ from distfuse.ir.ops.copies import Snapshot, Update
 
 
 class HandleUses:
-    """What the user named. Values cannot tell, since `x ** 1` simplifies to `x`."""
+    """The handles that the user declared as inputs, wrote to inputs, and returned.
+
+    Graph values cannot tell these apart, because `x ** 1` simplifies to `x`.
+    """
 
     def __init__(self) -> None:
         self.inputs: set[Hashable] = set()
@@ -19,7 +26,13 @@ class HandleUses:
 
 
 class Updates:
-    """A handle keeps its old values after a write. Other arguments on that memory see the write."""
+    """Tracks the writes of one trace.
+
+    An input's handle keeps its old values after a write, so writes normally wait until the trace
+    ends. But another argument on the same memory must see the write, as in PyTorch. So the
+    `overlapping` arguments are written at once, and are read through snapshots that are taken again
+    after each write.
+    """
 
     def __init__(self, builder: Builder, overlapping: Set[int]) -> None:
         self._b, self._overlapping = builder, overlapping
@@ -48,7 +61,11 @@ class Updates:
             self._take_snapshot(other)
 
     def finish(self, outputs: list[Value], handles: HandleUses) -> list[Value]:
-        """An output that is written to an input, or is an input's own handle, is its storage."""
+        """Emits the pending writes, and returns the graph's outputs.
+
+        An output that is also written to an input, or is an input's own handle, is returned as that
+        input's storage.
+        """
         for position, (value, origin) in self._pending.items():
             self._b.origin = origin
             self._store(Update(position=position), value)

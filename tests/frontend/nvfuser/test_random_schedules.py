@@ -99,8 +99,8 @@ def arbitrary(rng):
     return hook
 
 
-def by_boxes(rng):
-    """Tiles of the matrix, whose loops around a box may be on the grid, on threads or serial."""
+def by_tma_tiles(rng):
+    """TMA tiles of the matrix. The loops around them may be on the grid, on threads or serial."""
 
     def hook(sched, x, bias, *outputs):
         tile = sched.cache_after(x, df.LoadStoreOpType.tma)
@@ -122,12 +122,12 @@ def by_boxes(rng):
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
-def test_boxes_give_the_same_values(seed, device):
+def test_tma_tiles_give_the_same_values(seed, device):
     schedules.require_tma(device)
     rng = random.Random(seed)
     case = rng.choice([schedules.BIASED, schedules.TWO_OUTPUTS, *BY_ROW])
     inputs = schedules.matrix_and_row(device, rng.choice([2, 5]), rng.choice([16, 36, 44]))
-    check(case, inputs, by_boxes(rng))
+    check(case, inputs, by_tma_tiles(rng))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

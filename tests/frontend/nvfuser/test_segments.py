@@ -26,8 +26,8 @@ def test_each_step_becomes_a_definition_that_serves_other_sizes(device):
     w = torch.randn(6, 4).to(device)
     inputs = [torch.randn(3, 6).to(device), w, 0.5]
     fd = segmented(define(layer, inputs), inputs)
-    assert ["tanh" in repr(piece) for piece in fd.segments] == [True, False, False]
-    assert ["matmul" in repr(piece) for piece in fd.segments] == [False, True, False]
+    assert ["tanh" in repr(segment) for segment in fd.segments] == [True, False, False]
+    assert ["matmul" in repr(segment) for segment in fd.segments] == [False, True, False]
     for rows in (3, 1):
         x = torch.randn(rows, 6).to(device)
         scaled = (x.double() * 2).tanh()

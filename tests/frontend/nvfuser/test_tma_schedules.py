@@ -1,4 +1,4 @@
-"""A `schedule` hook has the copy engine load boxes of an input, or is refused with the reason."""
+"""A `schedule` hook has TMA load tiles of an input, or is refused with the reason."""
 
 import pytest
 import torch
@@ -35,8 +35,8 @@ def bind(sched, tensor, *types):
         sched.parallelize(tensor, axis, kind)
 
 
-def in_boxes(*sides):
-    """One block takes the boxes in turn, through one buffer."""
+def in_tiles(*sides):
+    """One block takes the tiles in turn, through one buffer."""
 
     def hook(sched, x, y):
         tile, n = loaded(sched, x), len(sides)
@@ -59,15 +59,15 @@ def in_boxes(*sides):
         ((3, 2, 3, 5, 6), (2, 2, 2, 3, 4), torch.int64),
     ],
 )
-def test_ragged_boxes_pass_through_one_buffer(shape, sides, dtype, device):
+def test_ragged_tiles_pass_through_one_buffer(shape, sides, dtype, device):
     x = (100 * torch.randn(shape, device=device)).to(dtype)
-    source = kernel_of(check(NEGATED, [x], in_boxes(*sides))).source
-    assert [box.extents for box in source.tma_tiles] == [sides[::-1]]
-    assert source.shared_bytes == torch.Size(sides).numel() * dtype.itemsize + 16  # and a gate
+    source = kernel_of(check(NEGATED, [x], in_tiles(*sides))).source
+    assert [tile.extents for tile in source.tma_tiles] == [sides[::-1]]
+    assert source.shared_bytes == torch.Size(sides).numel() * dtype.itemsize + 16  # and an mbarrier
 
 
 @pytest.mark.parametrize(("side", "asker"), [(128, P.serial), (20, P.block_x)])
-def test_a_row_comes_in_several_boxes(side, asker, device):
+def test_a_row_comes_in_several_tiles(side, asker, device):
     """Those of 80 bytes lie 128 apart."""
 
     def hook(sched, x, bias, y):
@@ -84,7 +84,7 @@ def test_a_row_comes_in_several_boxes(side, asker, device):
         sched.inline_most()
 
     source = kernel_of(check(SOFTMAX, matrix_and_row(device, 3, 500), hook)).source
-    assert [box.extents for box in source.tma_tiles] == [(side, 1), (side,)]
+    assert [tile.extents for tile in source.tma_tiles] == [(side, 1), (side,)]
     assert nvrtc.compile_cubin(source, "sm_90").spill_bytes == 0
 
 
@@ -102,7 +102,7 @@ def test_merged_axes_that_are_contiguous_make_one_side(device):
     assert kernel.grid == (4, 1, 1) and kernel.source.tma_tiles[0].extents == (64,)
 
 
-def test_a_box_follows_the_order_of_memory(device):
+def test_a_tile_follows_the_order_of_memory(device):
     def hook(sched, x, y):
         sched.reorder(tile := loaded(sched, x), {0: 1})
         bind(sched, tile, P.tma, P.tma)
@@ -126,7 +126,7 @@ def bound(*types):
         (torch.ones(8, 10)[:, :8], bound(P.tma, P.tma), "positive multiples of 16 bytes"),
         (torch.ones(8, 12)[:, :10], flat, "form no tile"),
         (torch.ones(512), bound(P.tma), "256 elements at most"),
-        (torch.ones(24), in_boxes(6), "start and end at multiples of 16 bytes"),
+        (torch.ones(24), in_tiles(6), "start and end at multiples of 16 bytes"),
         (torch.ones(2, 2, 2, 2, 2, 4), bound(*[P.tma] * 6), "5 axes at most"),
         (torch.ones(8, dtype=torch.complex128), bound(P.tma), "8 bytes at most"),
         (torch.ones(8), lambda s, x, y: s.cache_after(x, df.LoadStoreOpType.tma), "must be shared"),

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""`matmul` and `linear`."""
 
 import pytest
 import torch
@@ -31,7 +31,7 @@ def test_linear_with_a_stack_of_weights(device):
     )
 
 
-def test_float8_products_round_once(device):
+def test_float8_matmuls_round_once(device):
     x, w = (torch.randint(-4, 5, (n, 5), device=device).to(torch.float8_e4m3fn) for n in (3, 4))
     fd = define(lambda ops, x, w: [ops.linear(x, w), ops.matmul(x, ops.permute(w, [1, 0]))], [x, w])
     for result in fd.execute([x, w]):
@@ -40,7 +40,7 @@ def test_float8_products_round_once(device):
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(0, 3, 2), (2, 0, 3), (2, 3, 0), (1, 1, 1)])
-def test_products_of_empty_and_single_elements(m, k, n, device):
+def test_matmuls_of_empty_and_single_elements(m, k, n, device):
     shapes = [(m, k), (n, k), (n,)]
     check(
         lambda ops, x, w, b: [ops.linear(x, w, b), ops.matmul(x, ops.permute(w, [1, 0]))],

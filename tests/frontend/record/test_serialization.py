@@ -140,7 +140,7 @@ def test_files_of_other_kinds_are_refused(file, monkeypatch):
 
 
 def test_a_failed_write_raises_and_spares_the_old_file(file, monkeypatch):
-    def fill_the_disk(body):  # once the draft is open
+    def fill_the_disk(body):  # once the temporary file is open
         raise OSError(28, "No space left on device")
 
     file.write_text("old")

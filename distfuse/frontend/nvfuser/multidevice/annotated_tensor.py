@@ -1,4 +1,7 @@
-"""A tensor's loop axes, which are what the numbers in `fd.sched` calls count."""
+"""One tensor as `multidevice_schedule` sees it: its loop axes, its mesh and its sharded axis.
+
+The annotator applies the hook's calls to it, and `shardings.py` reads the outcome.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class LoopAxis:
 
 @dataclass
 class AnnotatedTensor(LoopDomain[LoopAxis]):
-    """What a hook has said of one tensor."""
+    """What the hook has said about one tensor."""
 
     name: str
     loops: list[LoopAxis]
@@ -75,7 +78,7 @@ class AnnotatedTensor(LoopDomain[LoopAxis]):
         self.sharded = loop
 
     def rfactor(self, axes: Sequence[int], name: str) -> AnnotatedTensor:
-        """The producer that reduces `axes`, and leaves the other reduced axes to this tensor."""
+        """Returns a new producer that reduces `axes`. This tensor keeps the other reduced axes."""
         if not self.can_rfactor:
             raise ScheduleError(f"{self} is not from sum, prod, max, min, matmul or linear")
         first = self._to_rfactor(axes)
@@ -87,14 +90,14 @@ class AnnotatedTensor(LoopDomain[LoopAxis]):
         return self.producers[-1]
 
     def rfactor_chain(self) -> list[AnnotatedTensor]:
-        """The steps that compute the tensor, in order. The last is this one."""
+        """The rfactors that compute this tensor, in order, and last the tensor itself."""
         return [*(link for producer in self.producers for link in producer.rfactor_chain()), self]
 
     def memory_order(self) -> Dims | None:
-        """Of a shard's axes, the slowest first. None if the hook has left it open."""
+        """A shard's axes in memory, the slowest first. None if the hook has not set an order."""
         if self.allocation is None:
             return None
-        # What remains of a sharded axis says where that axis lies.
+        # If the sharded axis is split, its inner part says where it lies in a shard.
         local = [x for x in self.allocation if x.dims and not (x is self.sharded and x.path)]
         order = tuple(dict.fromkeys(dim for loop in local for dim in loop.dims))
         if local != sorted(local, key=lambda loop: (order.index(loop.dims[0]), loop.path)):
@@ -120,7 +123,11 @@ class AnnotatedTensor(LoopDomain[LoopAxis]):
 
 
 def unannotated(graph: UnsimplifiedGraph, tensor: Ref) -> AnnotatedTensor:
-    """A reduced axis stays among the loops of the tensor that reduces it, unless it has size 1."""
+    """The tensor before any call of the hook.
+
+    As in nvFuser, a reduced axis stays among the loops of the tensor that reduces it, unless it has
+    size 1.
+    """
     record = graph.producers[tensor]
     loops = [LoopAxis(extent, (dim,)) for dim, extent in enumerate(graph.shape(tensor))]
     if record.name in _MATMULS:
@@ -134,7 +141,10 @@ def unannotated(graph: UnsimplifiedGraph, tensor: Ref) -> AnnotatedTensor:
 
 
 def _is_reduced(record: Record, tensor: Ref) -> bool:
-    """A variance, like a result with keepdim, is one step further on."""
+    """Whether the tensor is a reduction's direct result in nvFuser, and so has reduced axes.
+
+    A variance, and a result with `keepdim`, are computed from that direct result.
+    """
     is_mean = record.name == "ops.var_mean" and tensor == record.results[1].ref
     reduces = is_mean or record.name in (*_REDUCTIONS, "ops.welford")
     return reduces and not record.arguments.get("keepdim")

@@ -1,4 +1,8 @@
-"""What `fd.sched` is inside `multidevice_schedule`."""
+"""What `fd.sched` is inside `multidevice_schedule`.
+
+The hook's calls go in, and an `AnnotatedTensor` for each tensor that they name comes out, for
+`translate.py`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 
 class ShardingAnnotator:
-    """Takes notes, and leaves the definition, which equal ones share, as it is."""
+    """Collects annotations. It never changes the definition, which equal definitions share."""
 
     HOOK: ClassVar[str] = "multidevice_schedule"
     METHODS: ClassVar[tuple[str, ...]] = (

@@ -1,4 +1,8 @@
-"""Where each tensor lives, by nvFuser's rules. They decide what the caller passes and gets."""
+"""Derives each tensor's mesh and sharded axis from the hook's annotations, by nvFuser's rules.
+
+These rules decide which shards the caller passes and gets back, so they must be nvFuser's rather
+than those of `mesh/`. `translate.py` then writes the shardings into the definition.
+"""
 
 from __future__ import annotations
 
@@ -17,16 +21,19 @@ from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 @dataclass(frozen=True, slots=True)
 class TensorSharding:
+    """A mesh of one axis, and at most one tensor axis that is sharded over it."""
+
     mesh: DeviceMesh
-    axis: int | None = None  # that is sharded
-    by_split: bool = False  # splits are not replayed, so consumers do not inherit it
-    stored: bool = True  # a split shards storage only through set_allocation_as_loop
+    axis: int | None = None  # None if the tensor is replicated
+    by_split: bool = False  # If so, consumers do not inherit the axis: splits are not replayed.
+    stored: bool = True  # A split shards the storage only through set_allocation_as_loop.
 
     def sharding(self, ndim: int) -> Sharding:
         (name,) = self.mesh.names
         return self.mesh.sharding(*(name if d == self.axis else None for d in range(ndim)))
 
     def in_memory(self) -> TensorSharding:
+        """The sharding in which an input is passed, or an output returned."""
         return self if self.stored else TensorSharding(self.mesh)
 
 
@@ -41,7 +48,10 @@ def is_cpu_scalar(record: Record) -> bool:
 def propagate_shardings(
     graph: UnsimplifiedGraph, annotations: Mapping[Ref, AnnotatedTensor]
 ) -> dict[Ref, TensorSharding]:
-    """Forward from the operand that is most sharded; then backward, replicated."""
+    """Propagates forward from each op's first sharded operand, or else its first with a mesh.
+
+    A backward pass then replicates each tensor that has no mesh on the mesh of its last consumer.
+    """
     sharding_of: dict[Ref, TensorSharding] = {}
     for tensor in graph.producers:
         sharding = _inherited(graph, sharding_of, tensor)
@@ -87,11 +97,11 @@ def _annotated(
             f"{annotated} is split in {loop.extent}, but its mesh has size {mesh.size}."
         )
     if not loop.dims:
-        return TensorSharding(mesh)  # a sum over the shards is replicated
+        return TensorSharding(mesh)  # A sum over the shards is replicated.
     (axis,) = loop.dims
     extent = graph.shape(tensor)[axis]
     if extent == 1 and mesh.size > 1 and not loop.path:
-        return TensorSharding(mesh)  # and so is a broadcast
+        return TensorSharding(mesh)  # So is a broadcast.
     if differ(extent % mesh.size, 0):
         raise ScheduleError(
             f"{annotated}: {mesh.size} ranks cannot share {extent} elements evenly. "

@@ -1,7 +1,7 @@
-"""Writes a definition again, with its annotations as shardings.
+"""Rewrites a definition's records, with the hook's annotations as shardings and `reshard` ops.
 
-Only inputs, outputs, annotated tensors and moves between meshes are pinned. The planner derives the
-rest, as for any definition.
+Only inputs, outputs, annotated tensors and transfers between meshes are pinned. Sharding
+propagation in `mesh/` derives the rest, as it does for any definition.
 """
 
 from __future__ import annotations
@@ -45,7 +45,10 @@ def translate(
 
 
 def _widened(record: Record, annotations: Mapping[Ref, AnnotatedTensor]) -> Record:
-    """`from_pytorch` sees a shard of extent 1 as a broadcast, which on mesh_x it is not."""
+    """Gives an input's axis of extent 1 the mesh's size, if the hook has put it on mesh_x.
+
+    `from_pytorch` saw only one shard, and took that axis for a broadcast.
+    """
     annotation = annotations.get(record.results[0].ref) if record.name == "define_tensor" else None
     if not (
         annotation
@@ -116,7 +119,7 @@ class _Translation:
                 self._pinned[tensor] = self._reshard(tensor, sharding, record.origin)
 
     def _brought(self, operand: Ref, result: Ref, origin: Origin) -> Ref:
-        """The operand on the mesh where the result is computed, and sharded to match it."""
+        """Moves an operand to the mesh where the result is computed, sharded to match it."""
         sharding = self._sharding_of[result]
         if result in self._annotations and (
             mesh := self._annotations[result].rfactor_chain()[0].mesh
@@ -153,7 +156,7 @@ class _Translation:
         self._writer.copy(record, {tensor: value})
 
     def _needs_mesh(self, tensor: Ref) -> bool:
-        """What is computed from CPU scalars alone does not."""
+        """Whether an output needs a mesh, as all do but those computed from CPU scalars alone."""
         sources, leaves = {tensor}, []
         for ref, record in reversed(self._graph.producers.items()):
             if ref in sources:
@@ -162,7 +165,7 @@ class _Translation:
         return not all(map(is_cpu_scalar, leaves))
 
     def _stride_order(self, tensor: Ref) -> tuple[int, ...]:
-        """As `add_output` takes it: empty where the layout is the planner's choice."""
+        """The output's `stride_order` for `add_output`. It is empty if the planner may choose."""
         producer, annotation = self._graph.producers[tensor], self._annotations.get(tensor)
         if annotation and (order := annotation.memory_order()) is not None:
             return inverse(order[::-1])

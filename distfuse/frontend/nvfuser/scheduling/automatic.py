@@ -1,4 +1,8 @@
-"""The calls of `fd.sched` that ask about the automatic schedulers, and apply them."""
+"""The calls of `fd.sched` that ask about the automatic schedulers, and apply them.
+
+If a hook edits a scheduler's parameters, the call is planned here and its main kernel is generated
+again with the edits. `planning.py` takes that program.
+"""
 
 from __future__ import annotations
 
@@ -45,11 +49,11 @@ class AutomaticScheduling:
     def __init__(self, call: ScheduledCall) -> None:
         self._recorded = call
         self._hyper = SchedulerHyperParameters()
-        self._followed: dict[str, int] = {}  # the hyperparameters that have had their effect
+        self._followed: dict[str, int] = {}  # the hyperparameters that have been applied
         self._computed: tuple[h.Program, KernelHeuristics | MatmulHeuristics] | None = None
         self._has_computed = self.is_applied = False
         self._as_applied = ""  # the computed parameters, as `schedule` found them
-        self.program: h.Program | None = None  # unless it is planned as usual
+        self.program: h.Program | None = None  # None leaves the call to the usual planner.
 
     @functools.cached_property
     def call(self) -> ScheduledCall:
@@ -65,7 +69,7 @@ class AutomaticScheduling:
         return not reason, reason and f"{scheduler_type} does not apply: {reason}"
 
     def find_compatible_schedulers(self) -> list[SchedulerType]:
-        """As in nvFuser, a product that has nothing to fuse is listed only as a library call."""
+        """As in nvFuser, a matmul that has nothing to fuse is listed only as a library call."""
         kind, _ = scheduler_type_of(self.call.graph)
         if kind is not SchedulerType.none:
             return [kind]
@@ -84,7 +88,7 @@ class AutomaticScheduling:
         return self._parameters(SchedulerType.matmul, MatmulParams)
 
     def schedule(self, heuristic: SchedulerType | None = None) -> None:
-        """Without a `heuristic`, by the parameters that were computed before."""
+        """Applies a scheduler, or without a `heuristic` the parameters computed before."""
         if (heuristic is not None) == self._has_computed:
             raise ScheduleError("it takes a SchedulerType or computed heuristics, and not both")
         if heuristic is not None and self._applies(heuristic):
@@ -96,7 +100,7 @@ class AutomaticScheduling:
         self.is_applied = True
 
     def finish(self) -> None:
-        """Once the hook has returned."""
+        """Runs after the hook, and raises or warns about settings that were never applied."""
         if self._has_computed and not self.is_applied:
             raise ScheduleError(
                 "the hook computed heuristics, but no fd.sched.schedule() applied them"
@@ -121,7 +125,10 @@ class AutomaticScheduling:
         return why_no_matmul(self.call.graph, lambda: self._fused)
 
     def _applies(self, kind: SchedulerType) -> bool:
-        """An empty input folds the fusion into another kind, which is no fault of the hook's."""
+        """Raises if the scheduler does not apply, except in a call with an empty input.
+
+        An empty input can fold the fusion into another kind, which is no fault of the hook's.
+        """
         applies, reason = self.can_schedule(kind)
         if not applies and not any(map(is_empty, self.call.graph.inputs)):
             raise ScheduleError(reason)
@@ -169,7 +176,7 @@ class AutomaticScheduling:
 
 
 def _returning_statistics(entry: FusionEntry) -> FusionEntry:
-    """As in nvFuser, the running statistics that a batch norm updates come first."""
+    """Makes the running statistics that batch norms update the first outputs, as in nvFuser."""
     writer, records = RecordWriter(), entry.records
     norms = [r for r in records if r.name == "ops.batch_norm" and r.arguments["training"]]
     running = [r.arguments[name] for r in norms for name in ("running_mean", "running_var")]

@@ -1,4 +1,8 @@
-"""A reduction across the grid: each block stores its part, and a second kernel combines them."""
+"""Splits a reduction that a schedule binds to the grid into two kernels.
+
+No kernel waits for the whole grid. So each block of the user's kernel stores a partial result, and
+a second kernel combines them. `planning.py` calls this before it makes the stages.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from distfuse.planner import host_ir as h
 
 
 def split_grid_reductions(graph: ScheduledGraph, outputs: Iterable[Value]) -> list[Value]:
-    """Each such tensor then reduces to partial results, which are returned."""
+    """Rewrites each grid reduction to go through partial results, and returns those."""
     found = (graph.tensor_of(node.results[0]) for node in upstream(outputs))
     tensors = [x for x in found if x and x.reduction and _on_grid(x)]
     partials = [_split(x) for x in tensors]
@@ -33,7 +37,7 @@ def follows_partials(value: Value) -> bool:
 
 
 def combine_kernel(segment: Segment, gpu: GpuSpec) -> h.Launch:
-    """The second kernel, which is scheduled automatically."""
+    """Generates the second kernel, which is scheduled automatically."""
     reductions = [node for node in segment.nodes if isinstance(node.op, Reduce)]
     only_combines = all(isinstance(node.args[0].node.op, Partials) for node in reductions)
     if not only_combines or not can_schedule(segment, gpu):

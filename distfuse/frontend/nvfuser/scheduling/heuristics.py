@@ -1,4 +1,8 @@
-"""The choices of the pointwise and reduction schedulers, under nvFuser's names."""
+"""Presents the choices of the pointwise and reduction schedulers under nvFuser's names.
+
+A planned kernel goes in, and `automatic.py` hands its parameters to the hook. If the hook edits
+them, a new `Schedule` comes out.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ from distfuse.planner import host_ir as h
 
 
 class KernelHeuristics:
-    """Of one kernel."""
+    """The editable parameters of one pointwise or reduction kernel."""
 
     def __init__(self, launch: h.Launch, domain: Domain, gpu: GpuSpec) -> None:
         self.launch, self._domain, self._gpu = launch, domain, gpu
@@ -51,13 +55,17 @@ class KernelHeuristics:
 
     @staticmethod
     def of_main_kernel(program: h.Program, gpu: GpuSpec) -> KernelHeuristics | None:
-        """The first that reduces, or else the first. A later one only adds up partial results."""
+        """Takes the first kernel that reduces, or else the first kernel.
+
+        A later reduction only combines partial results.
+        """
         launches = (step for step in program.steps if isinstance(step, h.Launch))
         found = [(x, domain) for x in launches if (domain := find_domain(x.segment))]
         main = max(found, key=lambda x: len(x[1].roots), default=None)
         return main and KernelHeuristics(*main, gpu)
 
     def follow(self, hyper: SchedulerHyperParameters) -> None:
+        """Applies the hyperparameters that the hook has set."""
         given = edits(hyper)
         for theirs, ours in zip(("vectorize_factor", "unroll_factor"), self._names):
             if theirs in given:
@@ -73,7 +81,7 @@ class KernelHeuristics:
             report(self.parameters.lparams, bdimx=x, **{"bdimy": threads // x} if y > 1 else {})
 
     def schedule(self) -> Schedule | None:
-        """None if nothing has changed."""
+        """Returns the schedule for the edited parameters, or None if nothing has changed."""
         if self._choices() == self._defaults:
             return None
         segment, domain, (vector, unroll, x, y) = self.launch.segment, self._domain, self._choices()
@@ -95,7 +103,7 @@ class KernelHeuristics:
         return *factors, launch.bdimx, launch.bdimy if len(self._domain.roots) > 1 else 1
 
     def _by_rows(self) -> rows.RowParams:
-        """A row that the default holds on the chip stays there."""
+        """The row scheduler's parameters. A row that is a persistent buffer stays one."""
         segment, domain, (vector, unroll, x, y) = self.launch.segment, self._domain, self._choices()
         base = rows.choose(segment, domain, self._gpu)
         assert base

@@ -1,4 +1,8 @@
-"""A loop axis, as the splits and merges that made it. Axes that were made alike are equal."""
+"""A loop axis (nvFuser's `IterDomain`), represented by the splits and merges that made it.
+
+Axes that were made in the same way compare equal, which is how the loops of two tensors are
+matched. `TensorView` holds them, and `nests.py` converts them for lowering.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,8 @@ from typing import TypeAlias
 
 @dataclass(frozen=True)
 class RootAxis:
+    """An axis that the tensor has before any transform."""
+
     dim: int
     extent: int
     reduced: bool = False
@@ -16,9 +22,11 @@ class RootAxis:
 
 @dataclass(frozen=True)
 class SplitAxis:
+    """The outer or the inner half of a split of `whole`."""
+
     whole: IterDomain
     factor: int
-    inner_split: bool  # whether the factor is the extent of the inner piece
+    inner_split: bool  # whether the factor is the extent of the inner half
     is_inner: bool
 
     @property
@@ -49,7 +57,7 @@ IterDomain: TypeAlias = RootAxis | SplitAxis | MergedAxis
 
 
 def ancestors(axis: IterDomain) -> Iterator[IterDomain]:
-    """All that it was made from, earliest first, and then itself."""
+    """Yields every axis that this one was made from, the earliest first, and then itself."""
     if isinstance(axis, SplitAxis):
         yield from ancestors(axis.whole)
     elif isinstance(axis, MergedAxis):
@@ -66,7 +74,11 @@ def is_broadcast(axis: IterDomain) -> bool:
 
 
 def replay_on(axis: IterDomain, roots: Mapping[RootAxis, RootAxis]) -> IterDomain | None:
-    """Its counterpart in another tensor. A merge with an axis which that lacks is left out."""
+    """Returns the axis's counterpart in another tensor, whose roots correspond as in `roots`.
+
+    A merge with an axis that the other tensor lacks is left out. The result is None if that tensor
+    has none of the roots, or if a reduced axis would be merged with one that is not.
+    """
     if isinstance(axis, RootAxis):
         return roots.get(axis)
     if isinstance(axis, SplitAxis):

@@ -1,4 +1,8 @@
-"""The calls of `fd.sched` that schedule tensors by hand."""
+"""The calls of `fd.sched` that schedule tensors by hand.
+
+Each call looks up the `TensorView` behind a handle, and edits it or the `ScheduledGraph`. When the
+hook returns, `stages.py` turns that graph into a schedule.
+"""
 
 from __future__ import annotations
 
@@ -51,20 +55,20 @@ class ManualScheduling:
         return ScheduledGraph(self._call.entry.records, self._call.trace_inputs)
 
     def split(self, arg: Tensor, dim: int, factor: int, inner_split: bool = True) -> None:
-        self._own(arg).split(dim, factor, bool(inner_split))
+        self._view(arg).split(dim, factor, bool(inner_split))
 
     def merge(self, arg: Tensor, dim: int) -> None:
-        self._own(arg).merge(dim)
+        self._view(arg).merge(dim)
 
     def reorder(self, arg: Tensor, old2new: Mapping[int, int]) -> None:
-        self._own(arg).reorder(dict(old2new))
+        self._view(arg).reorder(dict(old2new))
 
     def parallelize(self, tensor: Tensor, axis: int, parallel_type: ParallelType) -> None:
-        own = self._own(tensor)
+        own = self._view(tensor)
         own.bind(own.loops[own.position(axis)], _binding(parallel_type))
 
     def rfactor(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
-        own = self._own(arg)
+        own = self._view(arg)
         return self._handle(self.graph.add(own.rfactor(dims, f"an rfactor of {own.name}")))
 
     reduction_factor = rfactor
@@ -93,7 +97,7 @@ class ManualScheduling:
         return self._handle(self.graph.cache_fork(self._cacheable(tensor)))
 
     def set_memory_type(self, tensor: Tensor, memory_type: MemoryType) -> None:
-        own, memory = self._own(tensor), _MEMORIES.get(memory_type)
+        own, memory = self._view(tensor), _MEMORIES.get(memory_type)
         if memory is None:
             raise TypeError(f"fd.sched.set_memory_type takes a MemoryType, not {memory_type!r}")
         if (own.memory is Memory.GLOBAL) != (memory is Memory.GLOBAL):
@@ -103,14 +107,14 @@ class ManualScheduling:
         own.memory = memory
 
     def set_allocation_as_loop(self, arg: Tensor) -> None:
-        """What is on the chip always lies in the order of its loops."""
-        if (own := self._own(arg)) in self.graph.outputs:
+        """Sets an output's strides. Registers and shared memory always follow the loop order."""
+        if (own := self._view(arg)) in self.graph.outputs:
             own.order = own.order_of_loops()
         elif own in self.graph.inputs:
-            raise ScheduleError(f"{own} is an input, which lies as the caller has it")
+            raise ScheduleError(f"{own} is an input, whose layout the caller decides")
 
     def transform_like(self, tensor: Tensor, selected_tensors: Sequence[Tensor] = ()) -> None:
-        loops = [*((own := self._own(tensor)).owner or own).whole_nest()]
+        loops = [*((own := self._view(tensor)).owner or own).whole_nest()]
         for other, pairs in self._others(own, selected_tensors):
             if not other.owner and not other.rfactors:
                 other.replace_loops(_replayed(loops, other, pairs))
@@ -123,7 +127,7 @@ class ManualScheduling:
         selected_parallel_types: Collection[ParallelType] = (),
         propagate_padding: bool = True,
     ) -> None:
-        own, wanted = self._own(tensor), {*map(_binding, selected_parallel_types)} or {*Binding}
+        own, wanted = self._view(tensor), {*map(_binding, selected_parallel_types)} or {*Binding}
         loops = [x for x in own.loops[: _count(own, pos)] if own.binding(x) in wanted]
         for other, pairs in self._others(own, selected_tensors):
             for loop in loops if other not in self.graph.inputs else ():
@@ -132,7 +136,7 @@ class ManualScheduling:
                     other.bind(theirs, binding)
 
     def inline_most(self, selected_tensors: Sequence[Tensor] = ()) -> None:
-        for own in [*map(self._own, selected_tensors)] or self.graph.tensors.values():
+        for own in [*map(self._view, selected_tensors)] or self.graph.tensors.values():
             own.inlined = _deepest(own)
 
     def inline_at(
@@ -142,7 +146,7 @@ class ManualScheduling:
         best_effort: bool = False,
         selected_tensors: Sequence[Tensor] = (),
     ) -> None:
-        own = self._own(tensor)
+        own = self._view(tensor)
         loops = own.loops[: _count(own, pos)]
         for other, pairs in self._others(own, selected_tensors, with_own=True):
             theirs = [x for loop in loops if (x := replay_on(loop, pairs))]
@@ -161,19 +165,19 @@ class ManualScheduling:
         return [Tensor(self._fd, RecordResult(ref, len(x.loops))) for ref, x in by_index]
 
     def is_reduction(self, tensor: Tensor) -> bool:
-        own = self._own(tensor)
+        own = self._view(tensor)
         return any(map(own.reduces, own.loops))
 
     def to_string(self, tensor: Tensor) -> str:
-        return str(self._own(tensor))
+        return str(self._view(tensor))
 
     def user_schedule_ir(self) -> str:
         return "".join(
             f"{x} in {x.memory.value}{f', inlined at {x.inlined}' * bool(x.inlined)}\n"
-            for x in map(self._own, self.tensors())
+            for x in map(self._view, self.tensors())
         )
 
-    def _own(self, tensor: Tensor) -> TensorView:
+    def _view(self, tensor: Tensor) -> TensorView:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"fd.sched takes a Tensor of the definition, not {tensor!r}")
         if tensor._fd is not self._fd or tensor._ref not in self.graph.tensors:
@@ -183,7 +187,7 @@ class ManualScheduling:
     def _cacheable(self, tensor: Tensor) -> TensorView:
         if any(x.inlined for x in self.graph.tensors.values()):
             raise ScheduleError("all caching must come before any inlining")
-        if (own := self._own(tensor)).owner:
+        if (own := self._view(tensor)).owner:
             raise ScheduleError(f"{own} is a step inside a reduction, and cannot be cached")
         return own
 
@@ -194,7 +198,8 @@ class ManualScheduling:
     def _others(
         self, own: TensorView, selected: Sequence[Tensor], *, with_own: bool = False
     ) -> list[tuple[TensorView, RootPairs]]:
-        chosen = {*map(self._own, selected)} or {*self.graph.tensors.values()}
+        """The selected tensors (or all) that connect to `own`, each with its map of roots."""
+        chosen = {*map(self._view, selected)} or {*self.graph.tensors.values()}
         mapped = RootDomainMap(self.graph).mapped(own).items()
         return [(x, pairs) for x, pairs in mapped if x in chosen and (with_own or x is not own)]
 
@@ -207,27 +212,31 @@ def _binding(parallel_type: ParallelType) -> Binding:
 
 
 def _takes_over(tensor: TensorView, loop: IterDomain, binding: Binding) -> bool:
-    """A box passes only to other tensors that TMA loads, and these keep their boxes."""
+    """Whether `parallelize_like` may give this binding to the loop.
+
+    A TMA binding passes only to other tensors that TMA loads. These take no vector binding, and
+    keep the loops of their own TMA tile.
+    """
     if tensor.load is not AccessKind.TMA_TILES:
         return binding is not Binding.BULK
     return binding is not Binding.VECTOR and tensor.binding(loop) is not Binding.BULK
 
 
 def _count(tensor: TensorView, pos: int) -> int:
-    """Of loops, where -1 means all."""
+    """The number of outer loops that a position stands for, where -1 means all."""
     if not isinstance(pos, int) or not -len(tensor.loops) - 1 <= pos <= len(tensor.loops):
         raise ScheduleError(f"{tensor} has no position {pos!r}")
     return pos % (len(tensor.loops) + 1)
 
 
 def _deepest(tensor: TensorView) -> int:
-    """The most that it alone allows. Its readers may allow less."""
+    """The deepest position at which the tensor can be inlined. Its readers may allow less."""
     own = (tensor.reduces(x) or tensor.binding(x) in NOT_INLINABLE for x in tensor.loops)
     return next((k for k, is_own in enumerate(own) if is_own), len(tensor.loops))
 
 
 def _replayed(loops: Sequence[IterDomain], other: TensorView, pairs: RootPairs) -> list[IterDomain]:
-    """Axes that the loops do not reach go last."""
+    """Replays the loops' splits and merges on `other`. Its axes that they do not reach go last."""
     reaching = [loop for loop in loops if not pairs.keys().isdisjoint(roots_of(loop))]
     replayed = [x for loop in reaching if (x := replay_on(loop, pairs))]
     if len(replayed) < len(reaching):

@@ -1,4 +1,8 @@
-"""The choices of the matmul scheduler, under nvFuser's names, for a hook to edit."""
+"""Presents the choices of the matmul scheduler under nvFuser's names.
+
+A planned matmul kernel goes in, and `automatic.py` hands its `MatmulParams` to the hook. If the
+hook edits them, a new `Schedule` comes out.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ _MMA_ROWS = 16  # of one warp
 
 
 class MatmulHeuristics:
-    """A parameter that the hook has not set gives way to those that it has."""
+    """A matmul kernel's editable parameters. Those that the hook leaves adapt to those it sets."""
 
     def __init__(self, launch: h.Launch, gpu: GpuSpec) -> None:
         domain = find_domain(launch.segment)
@@ -38,7 +42,7 @@ class MatmulHeuristics:
         self._report(self._default)
 
     def schedule(self) -> Schedule | None:
-        """None if nothing has changed."""
+        """Returns the schedule for the edited parameters, or None if nothing has changed."""
         if (chosen := self._chosen()) == self._default:
             return None
         matmul.check(matmul.tile_limits(self._matmuls), self._gpu, chosen)
@@ -101,7 +105,7 @@ class MatmulHeuristics:
                 f"the k of cta_tile is always {PANEL}, not {p.tile_sizes.cta_tile.k}"
             )
         if p.cluster_dims.z != 1:
-            raise ScheduleError("a cluster lies along a product's rows (x) or columns (y), not z")
+            raise ScheduleError("a cluster lies along a matmul's rows (x) or columns (y), not z")
         if p.tiling_strategy not in _STRATEGIES.values():
             raise ScheduleError(f"{p.tiling_strategy.name} is not supported: use splitk_factor")
         if "splitk_factor" in edited(p) and p.splitk_factor > steps:

@@ -1,4 +1,4 @@
-"""nvFuser's parameter classes for a matrix product."""
+"""nvFuser's public parameter classes for a matmul, which `matmul_heuristics.py` fills and reads."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A tensor's loops, as a nest for the lowering."""
+"""Converts a tensor's loop axes and their bindings to the `Nest` of one stage, for `stages.py`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,11 @@ from distfuse.frontend.nvfuser.scheduling.iter_domain import (
 def nest_of(
     roots: Sequence[RootAxis], loops: Mapping[IterDomain, Binding], launch: Mapping[Binding, int]
 ) -> Nest:
-    """Its loops keep their positions. A loop with fewer iterations than `launch` has is padded."""
+    """Builds the nest, with the loops in their given order.
+
+    `launch` has the extent of each grid and block dimension. A loop with fewer iterations is
+    padded.
+    """
     axes: dict[IterDomain, Axis] = {root: Axis(f"i{root.dim}", root.extent) for root in roots}
     steps: list[Split | Merge] = []
     made = dict.fromkeys(domain for loop in loops for domain in ancestors(loop))
@@ -28,7 +32,7 @@ def nest_of(
     own, idle = [], [Loop(axes[root]) for root in roots if root not in made]
     for domain, binding in loops.items():
         axis = axes[domain]
-        if is_broadcast(domain):  # every thread computes it, and one stores it
+        if is_broadcast(domain):  # Every thread computes it, and one stores it.
             binding = Binding.SERIAL
         elif launch.get(binding, domain.extent) != domain.extent:
             steps.append(pad := Split(axis, Axis(f"{axis}o", 1), Axis(f"{axis}p", launch[binding])))

@@ -1,4 +1,8 @@
-"""nvFuser's parameter classes. Each says which of its fields can shape a kernel here."""
+"""nvFuser's public parameter classes, which `heuristics.py` fills in and a hook edits.
+
+They also have fields that mean nothing here, so that nvFuser's programs run. Each class lists in
+`_effective` the fields that can shape a kernel.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +16,15 @@ from distfuse.frontend.data_type import DataType
 from distfuse.frontend.nvfuser.scheduling_enums import ParallelType
 from distfuse.ir.errors import ScheduleError
 
-_UNSET = -1  # of a launch's extent
+_UNSET = -1  # a launch dimension that has not been given
 
 
 @dataclass
 class Parameters:
-    """Setting a field that has no effect warns. A group that is assigned gives its values."""
+    """A base class that tracks which fields the user sets, and warns if one has no effect.
+
+    Assigning a nested group, such as `lparams`, copies its values into the existing group.
+    """
 
     _effective: ClassVar[Collection[str]] = ()
 
@@ -31,7 +38,7 @@ class Parameters:
             warnings.warn(f"{type(self).__name__}: {names} {verb} no effect here.", stacklevel=2)
 
     def _assign(self, name: str, value: Any) -> list[str]:
-        """Returns the fields that changed to no effect."""
+        """Sets a field, and returns the names of the fields whose change has no effect."""
         old = getattr(self, name)
         if isinstance(old, Parameters):
             if type(value) is not type(old):
@@ -64,17 +71,17 @@ def edited(parameters: Parameters) -> Collection[str]:
 
 
 def edits(parameters: Parameters) -> dict[str, int]:
-    """Those fields, with their values."""
+    """The effective fields that the user has set, with their values."""
     return {name: getattr(parameters, name) for name in edited(parameters)}
 
 
 def report(parameters: Parameters, **values: Any) -> None:
-    """Fills in a scheduler's own choices."""
+    """Fills in a scheduler's own choices, which do not count as edits."""
     vars(parameters).update(values)
 
 
 def offer(parameters: Parameters, **values: int) -> None:
-    """Likewise, and only these will have an effect."""
+    """Like `report`, and also makes these the only fields that have an effect."""
     report(parameters, **values, _effective=tuple(values))
 
 
@@ -100,7 +107,7 @@ class CompileParams(Parameters):
 
 @dataclass
 class SchedulerHyperParameters(Parameters):
-    """Only the fields that a hook sets count."""
+    """Overrides for the automatic schedulers. Only the fields that a hook sets count."""
 
     _effective = (
         *("vectorize_factor", "unroll_factor"),

@@ -1,4 +1,8 @@
-"""What runs in place of a definition, once its hook has scheduled it."""
+"""Builds what runs in place of a definition once its `schedule` hook has returned.
+
+The hook's `UserScheduler` goes in. A `FusionEntry` comes out, whose planner always returns the
+scheduled program. `hooks.py` caches that entry for calls with the same layouts.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ from distfuse.runtime.jit.signature import CallMetadata
 
 
 def scheduled(scheduler: UserScheduler) -> FusionEntry:
-    """A hook that decided nothing leaves the definition to the automatic schedulers."""
+    """Returns the entry to run. A hook that decided nothing leaves it to the usual planner."""
     automatic = scheduler.automatic
     call = automatic.call if automatic.is_applied else scheduler.call
     entry, definition = call.entry, call.definition
@@ -49,7 +53,7 @@ def scheduled(scheduler: UserScheduler) -> FusionEntry:
 
 
 class _FixedPlanner(Planner):
-    """For the calls that are like the one that was scheduled."""
+    """Gives every call one program. `Hooks` sends it only calls like the scheduled one."""
 
     def __init__(self, definition: Definition, program: h.Program) -> None:
         super().__init__(definition)
@@ -60,7 +64,11 @@ class _FixedPlanner(Planner):
 
 
 def _program(graph: ScheduledGraph, definition: Definition, gpu: GpuSpec) -> h.Program | None:
-    """None if elements come from an empty tensor, as a sum of nothing does: it has no loops."""
+    """Builds the host program of a hand-written schedule.
+
+    It returns None if an output's elements come from an empty tensor, as in a sum of nothing. There
+    are then no loops to schedule.
+    """
     if definition.updated:
         raise ScheduleError("a hand-written schedule cannot update an input: return the new value")
     if definition.meshes:

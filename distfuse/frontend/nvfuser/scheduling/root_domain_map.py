@@ -1,4 +1,9 @@
-"""Which axes of a workpiece's tensors correspond, by the ops' factor rules."""
+"""Finds which root axes of any two tensors in a `ScheduledGraph` correspond.
+
+`AxisMap` relates an op's operands to its result, and this module composes those maps along paths.
+`transform_like` and its kin use it to replay loops, and `stages.py` to find the loops that two
+tensors share.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +32,10 @@ class RootDomainMap:
                 self.readers[other] += [] if same else [(reader, pairs)]
 
     def mapped(self, start: TensorView) -> dict[TensorView, RootPairs]:
-        """From its roots to those of each other tensor, by the way that keeps most of them."""
+        """Maps the roots of `start` to those of each connected tensor.
+
+        Of several paths to a tensor, the one that keeps the most roots wins.
+        """
         found: dict[TensorView, RootPairs] = {}
         count = itertools.count(1)
         queue = [(0, 0, start, {x: x for x in start.roots})]
@@ -41,7 +49,7 @@ class RootDomainMap:
 
 
 def _operands(graph: ScheduledGraph, reader: TensorView) -> Iterator[tuple[TensorView, RootPairs]]:
-    """Each, with the reader's roots for its own."""
+    """Yields each tensor that `reader` reads, with a map from its roots to the reader's."""
     computed = (reader.reduction or reader.value).node.args[0]
     axis_map = AxisMap(computed, lambda x: bool(graph.tensor_of(x)))
     for value in axis_map.operands:

@@ -1,4 +1,7 @@
-"""The call that a `schedule` hook runs for."""
+"""The call that a `schedule` hook runs for: its arguments, its GPU and its graph.
+
+`hooks.py` makes it, and both manual and automatic scheduling read it. All its sizes are constants.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from distfuse.runtime.jit.definition import Definition, TraceInputs
 
 @dataclass(frozen=True)
 class ScheduledCall:
-    """Nothing is checked or traced until the hook needs it."""
+    """The arguments are checked, and the graph is traced, only when the hook needs them."""
 
     entry: FusionEntry
     arguments: Sequence[Any]

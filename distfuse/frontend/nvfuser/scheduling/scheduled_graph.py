@@ -1,4 +1,8 @@
-"""A private graph of one call, which a schedule may add copies to."""
+"""The graph that a hand-written schedule edits, with a `TensorView` for each of its tensors.
+
+It is the unsimplified graph of one call, and is private to one run of the hook. So `cache_after`
+and its kin may rewire nodes in place. `planning.py` makes the kernels from it afterwards.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from distfuse.runtime.jit.definition import TraceInputs
 
 
 class ScheduledGraph:
-    """Each recorded tensor is a copy in it, so that nothing is simplified across two records."""
+    """The tensors that a hook can name: the recorded ones, and those that scheduling adds."""
 
     def __init__(self, records: Sequence[Record], inputs: TraceInputs) -> None:
         self.tensors: dict[Ref, TensorView] = {}
@@ -40,7 +44,7 @@ class ScheduledGraph:
         return upstream(x.value for x in self.outputs)
 
     def add(self, tensor: TensorView) -> TensorView:
-        """One that no record made, which takes the next index."""
+        """Adds a tensor that no record made, under the next free index."""
         ref, self._next_index = Ref("T", self._next_index), self._next_index + 1
         tensor.name, self.tensors[ref] = f"{ref} ({tensor.name})", tensor
         self._tensor_of.setdefault(tensor.value, tensor)
@@ -87,6 +91,7 @@ class ScheduledGraph:
         return self.add(TensorView(name, value, None, tensor.kept, [*tensor.kept]))
 
     def _add_recorded(self, ref: Ref, record: Record, copy: Value) -> None:
+        """Adds a record's result, and a tensor for each further reduction inside its op."""
         (value,) = copy.node.args
         source = value.node.args[0] if isinstance(value.node.op, Cast) else value
         inner = upstream([value], self._tensor_of.__contains__)

@@ -1,4 +1,8 @@
-"""What `fd.sched` is inside `schedule`."""
+"""What `fd.sched` is inside `schedule`.
+
+It forwards each call to `manual.py` or `automatic.py`, and notes for `planning.py` whether the hook
+has transformed any tensor by hand.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Names a fusion as nvFuser's automatic schedulers would."""
+"""Classifies a graph by the `SchedulerType` that nvFuser would give it.
+
+This only answers `can_schedule` and its kin in `automatic.py`. It does not choose our own
+scheduler.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from distfuse.planner import host_ir as h
 
 
 def scheduler_type_of(graph: Graph) -> tuple[SchedulerType, str]:
-    """Also the reason, which is why the others do not apply."""
+    """Returns the type and the reason for it, which also explains why the others do not apply."""
     ops = [node.op for node in graph.nodes]
     if all(isinstance(op, View) for op in ops) or (
         graph.outputs and all(map(is_empty, graph.outputs))
@@ -42,16 +46,19 @@ def scheduler_type_of(graph: Graph) -> tuple[SchedulerType, str]:
 
 
 def why_no_matmul(graph: Graph, fused: Callable[[], h.Program]) -> str:
-    """Empty if the program that is `fused` has one kernel that multiplies, and no library call."""
+    """Returns why the matmul scheduler does not apply, or "" if it does.
+
+    It applies if the `fused` program has exactly one matmul kernel, and no library call.
+    """
     if not any(isinstance(node.op, Gemm) for node in graph.nodes):
         return "the fusion has no matmul or linear"
     for node in graph.nodes:
         if isinstance(node.op, Opaque | Reduce) and not suits_tensor_cores(node):
-            return f"{node.origin} is neither pointwise nor a product of fp16 or bf16 matrices"
+            return f"{node.origin} is neither pointwise nor a matmul of fp16 or bf16 matrices"
     if call := next((step for step in fused().steps if isinstance(step, h.LibraryCall)), None):
-        return f"the tensor cores cannot read the operands of {call.node.origin} as they lie"
+        return f"the tensor cores cannot read the operands of {call.node.origin} in their layouts"
     if len(matmul_launches(fused())) != 1:
-        return "its products need several kernels"
+        return "its matmuls need several kernels"
     return ""
 
 
@@ -61,7 +68,7 @@ def matmul_launches(program: h.Program) -> list[h.Launch]:
 
 
 def _is_in_a_variance(value: Value) -> bool:
-    """To nvFuser its two passes are one reduction."""
+    """Whether it is one of a variance's two passes, which to nvFuser are a single reduction."""
     node = value.node
     return isinstance(node.op, Reduce) and node.origin.call in ("var", "var_mean", "welford")
 

@@ -1,6 +1,7 @@
-"""Chooses the tensors that get a stage, and how many loops each stage shares with the next.
+"""Turns a `ScheduledGraph` into the `Schedule` that `codegen/` lowers.
 
-A local tensor has none unless it reduces or caches: its readers compute it.
+It chooses the tensors that get a stage, and how many outer loops each stage shares with the next. A
+tensor in registers gets none unless it reduces or is a cache: its readers recompute it.
 """
 
 from __future__ import annotations
@@ -41,12 +42,14 @@ MAX_THREAD_ELEMENTS = 4096  # elements of one tensor, in one thread
 
 @dataclass(eq=False)
 class _PendingStage:
+    """A stage whose depth, the number of loops that it shares with the next, is not settled."""
+
     tensor: TensorView
     value: Value
     memory: Memory
     roots: Sequence[RootAxis]
     loops: dict[IterDomain, Binding]
-    depth: int  # at first, the most that it may be
+    depth: int  # an upper bound until `_settle_depths` has run
 
     @property
     def reduces(self) -> bool:
@@ -94,7 +97,11 @@ def _is_partial(tensor: TensorView) -> bool:
 
 
 def _is_exact(tensor: TensorView, root_map: RootDomainMap) -> bool:
-    """Not if a later tensor merges one of its axes with one that it is broadcast along."""
+    """Whether a cache can be held in registers, indexed by the loops of the tensors after it.
+
+    It cannot if one of those merges an axis of the cache with an axis that the cache is broadcast
+    along.
+    """
     later = [tensor]
     for x in later:
         later += (reader for reader, _ in root_map.readers[x] if reader not in later)
@@ -108,7 +115,10 @@ def _is_exact(tensor: TensorView, root_map: RootDomainMap) -> bool:
 
 
 def _check_threads(tensor: TensorView, root_map: RootDomainMap) -> None:
-    """Computing it again would hide that the schedule reads another thread's registers."""
+    """Refuses a schedule in which a reader needs this tensor from another thread's registers.
+
+    The tensor has no stage, so recomputing it would hide the mistake from lowering.
+    """
     for reader, pairs in root_map.readers[tensor]:
         if reader.memory is Memory.REGISTERS and reader.is_untouched:
             continue
@@ -124,7 +134,10 @@ def _check_threads(tensor: TensorView, root_map: RootDomainMap) -> None:
 
 
 def _settle_depths(steps: Sequence[_PendingStage], root_map: RootDomainMap) -> None:
-    """A buffer must last until its last reader, so the stages on the way share its loops too."""
+    """Decides how many loops each stage shares with the next.
+
+    A buffer must last until its last reader, so the stages in between share its loops too.
+    """
     held = {step.value: k for k, step in enumerate(steps) if step.memory is not Memory.GLOBAL}
     last_reader: dict[int, int] = {}
     for k, step in enumerate(steps):
@@ -146,9 +159,11 @@ def _settle_depths(steps: Sequence[_PendingStage], root_map: RootDomainMap) -> N
 
 
 def _shared(step: _PendingStage, following: _PendingStage, pairs: RootPairs | None) -> int:
+    """Counts the outer loops that two consecutive stages have in common and can share."""
+
     def is_common(k: int, loop: IterDomain, other: IterDomain) -> bool:
         binding, theirs = step.loops[loop], following.loops[other]
-        # A reduction keeps a total for each iteration only of loops that are its own.
+        # A reduction has an accumulator for each iteration only of the loops that are its own.
         is_own = following.reduces and k >= following.depth and not other.reduced
         return (
             replay_on(loop, pairs or {}) == other
@@ -174,7 +189,7 @@ def _stage(step: _PendingStage, launch: Mapping[Binding, int]) -> Stage:
             f"the limit is {MAX_THREAD_ELEMENTS}. Inline it, or spread it over threads"
         )
     _check_bindings(step.tensor, [loop.binding for loop in nest.loops])
-    if step.tensor.load:  # only an input that a stage names itself can go past the registers
+    if step.tensor.load:  # cp.async and TMA need a stage whose target is the input itself.
         value = value.node.args[0].node.args[0]
     targets = (Target(value, tuple(range(len(step.roots)))),)
     access = step.tensor.load or AccessKind.VECTORS

@@ -1,4 +1,7 @@
-"""What a schedule says of one tensor."""
+"""A tensor with its schedule, as in nvFuser: its loop axes, their bindings and its memory.
+
+The calls in `manual.py` edit a `TensorView`, and `stages.py` reads it.
+"""
 
 from __future__ import annotations
 
@@ -21,15 +24,18 @@ from distfuse.ir.graph import Value
 from distfuse.ir.guards import current
 from distfuse.ir.shapes import Dims
 
-NOT_INLINABLE = (Binding.VECTOR, Binding.BULK)  # loops that a tensor cannot share with its readers
+NOT_INLINABLE = (Binding.VECTOR, Binding.BULK)  # A tensor cannot share these loops with a reader.
 _SHOWN = {Binding.BULK: "tma"}
 
 
 @dataclass(eq=False)
 class TensorView(LoopDomain[IterDomain]):
+    """`roots` are the axes that the tensor starts with, and `loops` what transforms made of them."""
+
     name: str
     value: Value
-    reduction: Value | None  # the result that `value` copies, whose operand's axes are the roots
+    # If it reduces, this is the `Reduce` result behind `value`, whose operand's axes are the roots.
+    reduction: Value | None
     roots: list[RootAxis]
     loops: list[IterDomain]
     bindings: dict[IterDomain, Binding] = field(default_factory=dict)  # the other loops are serial
@@ -37,7 +43,7 @@ class TensorView(LoopDomain[IterDomain]):
     order: Dims | None = None  # of an output's axes in memory
     inlined: int = 0  # how many outer loops it shares with its readers
     is_cache: bool = False
-    load: AccessKind | None = None  # of a cache that is filled past the registers
+    load: AccessKind | None = None  # cp.async or TMA, for a cache that bypasses registers
     # An rfactor is a step of its owner's reduction. It leaves some reduced loops to later steps.
     owner: TensorView | None = None
     rfactors: list[TensorView] = field(default_factory=list)
@@ -52,7 +58,7 @@ class TensorView(LoopDomain[IterDomain]):
 
     @property
     def kept(self) -> list[RootAxis]:
-        """One for each axis of its value."""
+        """The roots that are not reduced, one for each axis of its value."""
         return [root for root in self.roots if not root.reduced]
 
     @property
@@ -90,6 +96,7 @@ class TensorView(LoopDomain[IterDomain]):
         self.bindings = {x: binding for x, binding in self.bindings.items() if x in loops}
 
     def rfactor(self, axes: Sequence[int], name: str) -> TensorView:
+        """Returns a new producer that reduces `axes`. This tensor keeps the other reduced axes."""
         first, reduced = self._to_rfactor(axes), set(filter(self.reduces, self.loops))
         owner, passed_on = self.owner or self, self.passed_on | (reduced - first)
         producer = TensorView(name, self.value, None, self.roots, [*self.loops], {**self.bindings})
@@ -99,7 +106,7 @@ class TensorView(LoopDomain[IterDomain]):
         return producer
 
     def whole_nest(self) -> dict[IterDomain, Binding]:
-        """Its loops in order, with those that its rfactors reduce."""
+        """Its loops in order with their bindings, including those that its rfactors reduce."""
         nest = {loop: self.binding(loop) for loop in self.loops}
         for factor in self.rfactors:
             nest |= {loop: factor.binding(loop) for loop in factor.loops if factor.reduces(loop)}
@@ -113,7 +120,7 @@ class TensorView(LoopDomain[IterDomain]):
         return nest
 
     def order_of_loops(self) -> Dims:
-        """Of its value's axes, if memory that follows the loops has strides."""
+        """The order in memory of its value's axes, if strides can follow the loop order."""
         axes = [loop for loop in self.loops if not loop.reduced]
         while (k := _rejoinable(axes)) is not None:
             half = axes[k]
@@ -140,7 +147,7 @@ class TensorView(LoopDomain[IterDomain]):
 
 
 def _rejoinable(loops: Sequence[IterDomain]) -> int | None:
-    """The position of the outer piece of a split whose inner piece follows it."""
+    """The position of the outer half of a split whose inner half comes right after it."""
     for k, (x, following) in enumerate(itertools.pairwise(loops)):
         if isinstance(x, SplitAxis) and following == SplitAxis(
             x.whole, x.factor, x.inner_split, True
