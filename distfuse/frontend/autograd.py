@@ -17,7 +17,7 @@ import torch
 
 from distfuse import _torch
 from distfuse.frontend.call import flattened
-from distfuse.frontend.inspect.plans import constants
+from distfuse.frontend.trace.concrete import concrete_inputs
 from distfuse.ir.errors import ArgumentError
 from distfuse.lru import LruCache
 from distfuse.pytorch.autograd.differentiable import MAX_TRACES, Arguments, Differentiable
@@ -85,7 +85,7 @@ def _call_with_autograd(fusion: Fusion, given: Sequence[Any], plain: Sequence[An
     passed = Arguments(arguments, checked.device, definition.by_value)
 
     def traced() -> Differentiable:
-        graph = definition.trace(constants(fusion, plain))
+        graph = definition.trace(concrete_inputs(fusion, plain))
         run = functools.partial(interpret, graph, definition.random_ops, checked.device)
         with _torch.DisableAutocast():
             return Differentiable(lambda *tensors: nullcontext(run(tensors)), passed.specs)

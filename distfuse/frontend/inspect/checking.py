@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from distfuse.frontend.inspect.plans import constants
 from distfuse.frontend.inspect.validation import tolerances
 from distfuse.frontend.record.cache import entry_of
 from distfuse.frontend.record.fusion_table import FusionEntry
 from distfuse.frontend.record.rewriting import RecordWriter, operands
+from distfuse.frontend.trace.concrete import concrete_inputs
 from distfuse.frontend.trace.records import Record, Ref
 from distfuse.frontend.trace.registry import resolve
 from distfuse.ir.errors import DistfuseError, ShardingError
@@ -116,7 +116,7 @@ class _ShardingCheck:
         actual = self._execute(entry_of(records).fusion, self._arguments)
         self._wholes = self._wholes or self._gather_arguments()
         unsharded = entry_of(_unsharded(records)).fusion
-        graph = _with_updates(unsharded.definition.trace(constants(unsharded, self._wholes)))
+        graph = _with_updates(unsharded.definition.trace(concrete_inputs(unsharded, self._wholes)))
         _refuse_dropout(graph)
         updated = sorted(unsharded.definition.updated)
         for k, position in enumerate(updated, len(actual) - len(updated)):

@@ -185,11 +185,11 @@ class Inspection:
 
     def getValTolerances(self, inputs: Sequence[Any]) -> list[tuple[float, float]]:
         """`(atol, rtol)` for each output, from its precision and its longest reduction."""
-        from distfuse.frontend.inspect.plans import constants
         from distfuse.frontend.inspect.validation import tolerances
+        from distfuse.frontend.trace.concrete import concrete_inputs
 
         fusion = self._entry_for(inputs).fusion
-        return tolerances(fusion.definition.trace(constants(fusion, flattened(inputs))))
+        return tolerances(fusion.definition.trace(concrete_inputs(fusion, flattened(inputs))))
 
     def _repro_error_str(self, doing: str, inputs: Sequence[Any] | None = None) -> str:
         """nvFuser has this method, and its programs call it."""

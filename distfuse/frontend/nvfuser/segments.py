@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from distfuse.frontend.inspect.plans import constants
 from distfuse.frontend.record.cache import entry_of
 from distfuse.frontend.record.fusion_table import FusionEntry
 from distfuse.frontend.record.replay import Replay
 from distfuse.frontend.record.rewriting import RecordWriter, operands
+from distfuse.frontend.trace.concrete import concrete_inputs
 from distfuse.frontend.trace.records import Ref
 from distfuse.frontend.trace.tracer import Tracer
 from distfuse.ir.dtypes import Category
@@ -59,7 +59,7 @@ class SegmentedFusion:
 def segment_fusion(entry: FusionEntry, arguments: Sequence[Any]) -> SegmentedFusion:
     if entry.fusion.definition.meshes:
         raise ShardingError(
-            "fd.segment cannot cut a sharded definition. fd.explain shows its steps."
+            "fd.segment cannot split a sharded definition. fd.explain shows its steps."
         )
     return SegmentedFusion(entry, _RecordSegmenter(entry, arguments).segments())
 
@@ -75,7 +75,7 @@ class _RecordSegmenter:
         self._records = records = entry.records
         self._producer = {r.ref: k for k, record in enumerate(records) for r in record.results}
         self._abstract = Replay(Tracer())
-        self._concrete = Replay(Tracer(constants(entry.fusion, arguments)))
+        self._concrete = Replay(Tracer(concrete_inputs(entry.fusion, arguments)))
         self._concrete.catch_up(records)
         self._parameters: list[range] = []  # the parameters that each record declares
         # Updates in place and random draws keep their order by sharing the last segment.

@@ -7,4 +7,5 @@
 - `tracer`: the graph builder that those functions write to.
 - `promotion`: nvFuser's rules for the type that an op computes in.
 - `updates`: writes to the definition's own inputs.
+- `concrete`: the inputs for a trace of one call, with constant sizes.
 """

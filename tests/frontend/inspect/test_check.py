@@ -1,4 +1,4 @@
-"""`fd.check`."""
+"""`fd.check` passes sound sharded runs, and names the op or the argument at fault in others."""
 
 import pytest
 import torch

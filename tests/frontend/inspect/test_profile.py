@@ -75,7 +75,7 @@ def test_torch_profiler_sees_the_fusion_by_name(device):
     assert device.type == "cpu" or "pointwise_tanh" in " ".join(names)
 
 
-def test_nvtx_ranges_are_made_only_for_a_tool_that_listens(monkeypatch):
+def test_nvtx_ranges_are_made_only_while_a_tool_is_attached(monkeypatch):
     names = []
     monkeypatch.setattr(torch.cuda.nvtx, "range", lambda x: contextlib.nullcontext(names.append(x)))
     fd = define(lambda ops, x: -x, [x := torch.ones(4)])

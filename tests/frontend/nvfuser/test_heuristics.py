@@ -141,7 +141,7 @@ def test_edits_that_come_too_late_warn():
     assert len(caught) == 2
 
 
-def product(ops, x, w):
+def bare_linear(ops, x, w):
     return [ops.linear(x, w)]
 
 
@@ -168,7 +168,7 @@ def multiplied(inputs, edits):
 @pytest.mark.parametrize(
     ("function", "dtype", "listed", "reason"),
     [
-        (product, torch.float16, [KIND.expr_eval], ""),
+        (bare_linear, torch.float16, [KIND.expr_eval], ""),
         (rectified, torch.bfloat16, [KIND.matmul], ""),
         (rectified, torch.float32, [], "linear at .* fp16 or bf16"),
         (lambda ops, x, w: [ops.sum(ops.linear(x, w), [1])], torch.float16, [], "sum at"),

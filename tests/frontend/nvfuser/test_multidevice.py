@@ -45,7 +45,7 @@ def shard(whole, mesh, axis):
 
 
 def assert_holds(output, whole, mesh, axis):
-    """By plain chunks, so that nothing of ours is the reference."""
+    """Checks this rank's shard against `torch.chunk`, so that no code of ours is the reference."""
     rank = df.Communicator.instance().rank()
     assert (output.mesh, output.shape) == (mesh, whole.shape)
     assert output.axis_sharded_on(MESH_X) == (-1 if axis is None else axis)
@@ -205,7 +205,7 @@ def test_rfactor_of_a_linear_counts_the_bias_once():
     df.simulate(script, 2)
 
 
-def test_an_output_lies_in_the_order_of_its_loops():
+def test_an_outputs_layout_follows_its_loop_order():
     x = torch.randn(3, 4, 5)
 
     def hook(sched, x, result):

@@ -41,7 +41,7 @@ def inline(rng, sched, reference):
 
 
 def legal(rng, case, columns):
-    """Tiles. A reduced axis is on the grid only where nothing needs the result back."""
+    """A tiling hook. It puts a reduced axis on the grid only if the result is not broadcast back."""
 
     def hook(sched, x, bias, *outputs):
         merges = case in POINTWISE and rng.random() < 0.5
@@ -138,7 +138,7 @@ def test_a_legal_schedule_gives_the_same_values(seed, device):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_any_other_is_right_too_or_is_refused(seed, device):
+def test_an_arbitrary_schedule_is_right_or_is_refused(seed, device):
     rng = random.Random(seed)
     case = rng.choice([*POINTWISE, *BY_ROW, schedules.COLUMN_SUMS])
     try:

@@ -68,7 +68,7 @@ def composite_that_spans_steps(ops, x, n):
         composite_that_spans_steps,
     ],
 )
-def test_a_cut_changes_no_meaning(function):
+def test_segmenting_changes_no_meaning(function):
     inputs = [torch.randn(64, 48), 1]
     whole = define(function, inputs)
     fd = segmented(whole, inputs)
@@ -91,7 +91,7 @@ def test_earlier_segments_read_an_input_before_it_is_updated():
 def test_a_sharded_definition_is_refused():
     with FusionDefinition() as fd:
         fd.add_output(-fd.define_tensor([4], sharding=df.DeviceMesh([0]).sharding(None)))
-    with pytest.raises(RuntimeError, match="cannot cut a sharded definition"):
+    with pytest.raises(RuntimeError, match="cannot split a sharded definition"):
         fd.segment([torch.ones(4)])
 
 

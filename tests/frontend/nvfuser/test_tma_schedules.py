@@ -67,8 +67,8 @@ def test_ragged_tiles_pass_through_one_buffer(shape, sides, dtype, device):
 
 
 @pytest.mark.parametrize(("side", "asker"), [(128, P.serial), (20, P.block_x)])
-def test_a_row_comes_in_several_tiles(side, asker, device):
-    """Those of 80 bytes lie 128 apart."""
+def test_a_row_comes_in_several_tiles(side, issuer, device):
+    """Tiles of 80 bytes are padded to 128 bytes apart in shared memory."""
 
     def hook(sched, x, bias, y):
         caches = [loaded(sched, x), loaded(sched, bias)]
@@ -79,7 +79,7 @@ def test_a_row_comes_in_several_tiles(side, asker, device):
         sched.parallelize_like(y)
         for cache in caches:
             sched.split(cache, -1, side)
-            sched.parallelize(cache, -2, asker)
+            sched.parallelize(cache, -2, issuer)
             sched.parallelize(cache, -1, P.tma)
         sched.inline_most()
 

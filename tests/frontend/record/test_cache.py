@@ -89,7 +89,7 @@ def test_reset_empties_the_cache_and_spares_held_definitions():
     assert held.execute([torch.ones(1)])[0].item() == 2
 
 
-def test_the_fusion_used_longest_ago_is_evicted():
+def test_the_least_recently_used_fusion_is_evicted():
     cache = FusionCache.get(max_fusions=2)
     kept, evicted = scaled(2), scaled(3)
     scaled(2)

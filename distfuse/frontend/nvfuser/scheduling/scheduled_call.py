@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from distfuse.frontend.inspect.plans import constants_in
 from distfuse.frontend.record.fusion_table import FusionEntry
+from distfuse.frontend.trace.concrete import concrete_inputs_of
 from distfuse.hardware import GpuSpec
 from distfuse.ir.graph import Graph
 from distfuse.runtime.backends.choice import gpu_for
@@ -39,7 +39,7 @@ class ScheduledCall:
 
     @functools.cached_property
     def trace_inputs(self) -> TraceInputs:
-        return constants_in(self.entry.fusion, self._checked)
+        return concrete_inputs_of(self.entry.fusion, self._checked)
 
     @functools.cached_property
     def graph(self) -> Graph:

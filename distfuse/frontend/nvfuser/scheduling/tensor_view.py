@@ -43,7 +43,7 @@ class TensorView(LoopDomain[IterDomain]):
     order: Dims | None = None  # of an output's axes in memory
     inlined: int = 0  # how many outer loops it shares with its readers
     is_cache: bool = False
-    load: AccessKind | None = None  # cp.async or TMA, for a cache that bypasses registers
+    load: AccessKind | None = None  # cp.async or TMA, if it bypasses registers
     # An rfactor is a step of its owner's reduction. It leaves some reduced loops to later steps.
     owner: TensorView | None = None
     rfactors: list[TensorView] = field(default_factory=list)
