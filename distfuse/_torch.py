@@ -7,6 +7,7 @@ seconds to import (Dynamo, AOTAutograd) and others exist only in CUDA builds.
 from __future__ import annotations
 
 import contextlib
+import functools
 import pkgutil
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -72,8 +73,10 @@ def __getattr__(name: str) -> Any:
     return globals().setdefault(name, pkgutil.resolve_name(_NAMES[name]))
 
 
-def is_profiling() -> bool:
-    return bool(torch.autograd.profiler._is_profiler_enabled)
+# Every call of a fusion asks this, so it is a C callable rather than a Python function.
+is_profiling: Callable[[], bool] = functools.partial(
+    getattr, torch.autograd.profiler, "_is_profiler_enabled"
+)
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
