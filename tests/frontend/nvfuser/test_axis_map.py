@@ -21,7 +21,7 @@ def graph_of(function, *shapes):
         (lambda ops, x: ops.reshape(x, [8, 6]), [None, None, 1], [None, None, 1]),
         (lambda ops, x: ops.slice(x, [0, 1, 0], [2, 3, 6]), [0, None, 2], [0, None, 2]),
         # The weight's axes are merged for the matmul, and then split again.
-        (lambda ops, x: ops.linear(ops.sum(x, [0]), x), [None, None, None], [0, None, None]),
+        (lambda ops, x: ops.linear(ops.sum(x, [0]), x), [None, None, None], [0, 2, None]),
     ],
 )
 def test_axes_are_followed_through_an_ops_primitives(function, exact, permissive):

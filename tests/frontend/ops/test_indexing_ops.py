@@ -102,7 +102,7 @@ def test_scatters(dtype, device):
 
 @pytest.mark.parametrize("joins", [False, True])
 def test_a_gather_decides_whether_another_is_needed(joins, device):
-    """The inner one's position is read only where the outer one's falls short of the padding."""
+    """The inner gather reads its index only where the outer gather misses the padding."""
 
     def function(ops, table, rows, index):
         picked = ops.embedding_fwd(rows, table)

@@ -434,7 +434,7 @@ def test_floats_beyond_an_integer_type_give_its_limits(source, device):
 
 
 def test_dropping_an_imaginary_part_warns():
-    df.FusionCache.reset()  # a call that it knows is not looked at again
+    df.FusionCache.reset()  # A call that is in the cache is not traced again.
     with pytest.warns(UserWarning, match=r"cast at test_pointwise_ops.py:\d+: .* imaginary part"):
         cast_to([torch.float32], torch.ones(3, dtype=torch.complex64), "cpu")
 

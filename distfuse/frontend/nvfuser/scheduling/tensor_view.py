@@ -24,7 +24,7 @@ from distfuse.ir.graph import Value
 from distfuse.ir.guards import current
 from distfuse.ir.shapes import Dims
 
-NOT_INLINABLE = (Binding.VECTOR, Binding.BULK)  # A tensor cannot share these loops with a reader.
+NOT_INLINABLE = (Binding.VECTOR, Binding.BULK)  # loops that readers cannot share
 _SHOWN = {Binding.BULK: "tma"}
 
 
