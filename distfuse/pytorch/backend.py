@@ -85,7 +85,7 @@ def _compiled(
         return _torch.boxed(_planned(graph, graph.graph, visible, explain))
 
     with _torch.functorch_config.patch(_settings(module.graph)), BeforeDispatch():
-        compiled = _torch.aot_autograd(
+        compiled: Callable[..., Any] = _torch.aot_autograd(
             fw_compiler=forward,
             bw_compiler=lambda graph, _: _torch.boxed(_backward(graph, explain)),
             partition_fn=partition,

@@ -51,18 +51,12 @@ class Arguments:
         self.given, self.leaves = given, [*map(local_of, given)]
         self.values = [from_dtensor(x) if isinstance(x, DTensor) else x for x in given]
         # Unwrapping is slow, so it is done once. It loses `requires_grad`, which is put back here.
-        specs, is_recording = (
-            call_key(self.values, by_value, trace_on=device),
-            torch.is_grad_enabled(),
-        )
-        self.specs = tuple(
-            [
-                spec
-                if x is value
-                else TensorSpec(*spec[:3], is_recording and x.requires_grad, spec.sharding)
-                for x, value, spec in zip(given, self.values, specs)
-            ]
-        )
+        specs = [*call_key(self.values, by_value, trace_on=device)]
+        for k, x in enumerate(given if torch.is_grad_enabled() else ()):
+            if x is not self.values[k]:
+                shape, dtype, on, _, sharding, _, _ = specs[k]
+                specs[k] = TensorSpec(shape, dtype, on, x.requires_grad, sharding)
+        self.specs = tuple(specs)
 
 
 class Differentiable:
