@@ -21,7 +21,7 @@ KERNELS = [*_BACKENDS]
 
 
 def marked(kernel, *values):
-    """As a parameter of a test."""
+    """Returns a test's parameter, marked `gpu` if the kernel needs one."""
     return pytest.param(kernel, *values, marks=[] if kernel in _ON_CPUS else [pytest.mark.gpu])
 
 

@@ -10,7 +10,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 @pytest.fixture(params=DEVICES)
 def real_device(request, monkeypatch):
-    """For what has too many kernels to emulate. Float32 stays float32 in convolutions."""
+    """The CPU or a GPU, for tests with too many kernels to emulate. It turns TF32 off in cuDNN."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return df.Communicator.instance().device if request.param == "cuda" else torch.device("cpu")
 

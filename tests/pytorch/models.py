@@ -66,7 +66,7 @@ def batch_for(model, device, rows=4, length=10, masked=False):
 
 
 def in_float64(model, batch):
-    """A copy of the model that has taken the step, and its loss."""
+    """Returns a float64 copy of the model that has run both passes, and its loss."""
     reference = copy.deepcopy(model).cpu().double()
     loss = reference(**{name: widened(x) for name, x in batch.items()}).loss
     loss.backward()

@@ -1,4 +1,4 @@
-"""Small modules under `parallelize`, beside a copy in one process in float64."""
+"""Compares small modules under `parallelize` with a copy in one process in float64."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""A function's outputs and gradients, beside those of eager PyTorch in float64."""
+"""Compares a function's outputs and gradients with those of eager PyTorch in float64."""
 
 import torch
 
@@ -20,3 +20,18 @@ def step(function, inputs):
 
 def check_step(function, reference, inputs, scale=None):
     assert_matches(step(function, inputs), step(reference, [*map(widened, inputs)]), scale)
+
+
+def check_step_is_as_accurate_as_eager(function, reference, inputs):
+    """Bounds each result's error against float64 by eager's own, on the same device and dtype.
+
+    The largest error gets more slack than the root mean square, since one rounding decides it.
+    """
+    exact = step(reference, [*map(widened, inputs)])
+    for ours, eager, wanted in zip(
+        step(function, inputs), step(reference, inputs), exact, strict=True
+    ):
+        assert (ours.dtype, ours.shape) == (eager.dtype, eager.shape)
+        error, eager_error = ((widened(x) - wanted).abs() for x in (ours, eager))
+        assert error.norm() <= 1.25 * eager_error.norm()
+        assert error.max() <= 2 * eager_error.max()

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distfuse as df
 from tests.pytorch import models
-from tests.pytorch.steps import check_step, step
+from tests.pytorch.steps import check_step, check_step_is_as_accurate_as_eager, step
 from tests.support import assert_matches, define, widened, work_in
 
 
@@ -65,7 +65,10 @@ def test_attention_stays_whole(form, dtype, compile, real_device):
         torch.randn(s, device=real_device, dtype=dtype) for s in [(2, 13, 192), (2, 1, 13, 13)]
     ]
     compiled = compile(attend)
-    check_step(compiled, attend, inputs, scale=1 if dtype is torch.float32 else 3)
+    if dtype is torch.float32:
+        check_step(compiled, attend, inputs, scale=1)
+    else:
+        check_step_is_as_accurate_as_eager(compiled, attend, inputs)
     # PyTorch itself has no fused kernel for grouped heads in float32 on a GPU.
     if not (form == "grouped" and dtype is torch.float32 and real_device.type == "cuda"):
         forward, backward = sorted(left_to_pytorch(compiled))
@@ -181,7 +184,7 @@ def test_a_lazily_conjugated_input(compile, device):
         compile(lambda a: a.mul_(2j))(z.conj())
 
 
-def test_outputs_lie_and_alias_as_in_eager(compile, device):
+def test_outputs_have_eagers_strides_and_aliases(compile, device):
     def function(x):
         y = (x * 2).t()
         return y, y[1:], x * 2, x.clone(), x[:, 1], (x @ x.t()).view(-1), x.t().contiguous()
@@ -232,7 +235,7 @@ def test_checkpointing_saves_less_and_draws_the_same(compile, real_device):
     assert_matches(results, expected)
 
 
-def test_a_dropout_mask_is_drawn_again_and_alike(compile, device):
+def test_a_dropout_mask_is_recomputed_identically(compile, device):
     x, saved = torch.ones(33, 64, device=device).t().requires_grad_(), []
     compiled = compile(lambda x: F.dropout(x, 0.5))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
@@ -384,7 +387,9 @@ def test_what_is_computed_twice_is_saved_once_but_returned_twice(compile, real_d
         lambda x: x[0].scatter_reduce(0, torch.zeros_like(x[1], dtype=torch.int64), x[1], "amax"),
     ],
 )
-def test_a_picked_element_is_found_again_by_its_gradient(pick, checkpointed, compile, device):
+def test_the_gradient_of_a_selection_finds_the_selected_element(
+    pick, checkpointed, compile, device
+):
     def function(x):
         terms = x.exp()
         return terms + x, pick(terms.sum(1))
@@ -408,7 +413,7 @@ def test_a_picked_element_is_found_again_by_its_gradient(pick, checkpointed, com
         lambda x: torch.var_mean(x, 0)[0].amin(),
     ],
 )
-def test_a_checkpoint_may_search_one_of_several_results(function, compile, device):
+def test_a_checkpoint_may_select_from_one_of_several_results(function, compile, device):
     wide = torch.randn(9, 33).double().requires_grad_()
     x = wide.detach().to(device, torch.float32).requires_grad_()
     result = compile(lambda x: checkpoint(function, x, use_reentrant=False))(x)

@@ -45,7 +45,7 @@ def test_gradients_accumulate_without_sums(fully_shard, mesh_of, device):
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_zero_grad_drops_them(set_to_none, options, models, device):
+def test_zero_grad_drops_partial_gradients(set_to_none, options, models, device):
     model, reference = models
     model[0].bias.register_hook(lambda gradient: gradient)  # so that one is an ordinary DTensor
     accumulate(model, reference, torch.randn(4, 8, device=device))
@@ -65,7 +65,7 @@ def test_a_penalty_and_a_hook_add_their_part(models, device):
     check_step(model, reference, x)
 
 
-def test_autograd_grad_leaves_them_alone(models, device):
+def test_autograd_grad_leaves_partial_gradients_alone(models, device):
     model, reference = models
     accumulate(model, reference, x := torch.randn(4, 8, device=device))
     leaf = x.clone().requires_grad_()
@@ -77,7 +77,7 @@ def test_autograd_grad_leaves_them_alone(models, device):
     check_step(model, reference, x)
 
 
-def test_reading_them_early_is_refused_and_loses_nothing(models, device):
+def test_reading_a_partial_gradient_is_refused_and_loses_nothing(models, device):
     model, reference = models
     accumulate(model, reference, x := torch.randn(4, 8, device=device))
     for read in (

@@ -97,7 +97,7 @@ def test_gradients_use_the_values_from_before_an_update(function, compile, real_
 
 @pytest.mark.parametrize("function", [x for x in UPDATES if x is not update_a_parameter])
 @pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.mpi)])
-def test_a_parallelised_model_uses_them_too(function, tp, mesh_of, communicator):
+def test_a_parallelised_model_also_uses_the_values_from_before(function, tp, mesh_of, communicator):
     model, x = Stateful(function).to(communicator.device), torch.randn(3, 4).to(communicator.device)
     eager = copy.deepcopy(model)
     df.parallelize(model, {"linear.weight": mesh_of(tp=tp).sharding("tp", None)})

@@ -63,7 +63,7 @@ def mesh(request, communicator):
 
 
 def sharding(mesh, ndim, dims):
-    """Each mesh axis cuts the tensor axis that `dims` gives for it, if there is one."""
+    """Each mesh axis shards the tensor axis that `dims` gives for it, if there is one."""
     return mesh.sharding(*([a for a, d in zip(mesh.names, dims) if d == k] for k in range(ndim)))
 
 
@@ -185,7 +185,7 @@ def pointwise_fallbacks():
 
 
 def call_pointwise(op, x, y):
-    """With arguments that suit its schema, made from floats in (0.1, 0.9)."""
+    """Calls the operator with arguments that suit its schema, made from floats in (0.1, 0.9)."""
     name = op.overloadpacket.__name__
     if "shift" in name or name == "lcm":
         x, y = (x * 8).long(), (y * 8).long()

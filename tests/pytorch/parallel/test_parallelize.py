@@ -76,7 +76,7 @@ def test_gradients_are_summed_in_the_type_that_is_asked_for(mesh_of, device):
     assert model.w.grad.dtype is torch.bfloat16
 
 
-def test_sums_overlap_the_backward_pass_and_small_ones_go_together(mesh_of, device):
+def test_sums_overlap_the_backward_pass_and_small_ones_are_bucketed(mesh_of, device):
     mesh, model = mesh_of(dp=2), nn.Sequential(*(nn.Linear(640, 640) for _ in range(4)))
     df.parallelize(model.to(device), inputs=rows(mesh))
     model(torch.randn(4, 640, device=device)).sum().backward()
