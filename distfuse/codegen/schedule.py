@@ -212,7 +212,7 @@ class Stage:
     memory: Memory
     depth: int = 0  # how many of its outer loops it shares with the next stage (its compute_at)
     prefetch: int = 0  # how many iterations of the shared loop it runs ahead of its readers
-    # (n, gap): a gap after every n elements, against bank conflicts
+    # With (n, gap), `gap` unused elements follow every n, which avoids bank conflicts.
     padding: tuple[int, int] = (1, 0)
     # Only a matmul stage has a mainloop. It runs on its own warps, a tile ahead of the epilogue.
     mainloop: MainloopConfig | None = None

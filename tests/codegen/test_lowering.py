@@ -1,14 +1,17 @@
 """Schedules built by hand, which no scheduler would make, through the one lowering."""
 
 import dataclasses
+import inspect
 
 import pytest
 import torch
 
+from distfuse.codegen import lowering
 from distfuse.codegen.generate import generate
 from distfuse.codegen.schedule import Axis, Binding, Memory, Nest, Schedule, Stage, Target
 from distfuse.hardware import H100
 from distfuse.ir.errors import KernelError, ScheduleError
+from distfuse.ir.ops.reduce import Reduce
 from distfuse.runtime.backends import cuda, emulator, nvrtc
 from tests.support import define, launches
 
@@ -106,3 +109,22 @@ def test_a_block_that_no_gpu_runs_is_refused():
     stage = Stage((Target(*segment.outputs, (0,)),), nest, Memory.GLOBAL)
     with pytest.raises(ScheduleError, match="2048 threads"):
         generate(segment, H100, Schedule("wide", (stage,)))
+
+
+def test_the_worked_example_is_what_the_lowering_makes():
+    x = torch.empty(1000, 64, device="meta")
+    (launch,) = launches(define(lambda ops, x: ops.sqrt(ops.sum(x, [1])), [x]), [x])
+    (total,) = (node.results[0] for node in launch.segment.nodes if isinstance(node.op, Reduce))
+    row, column = Axis("row", 1000), Axis("col", 64)
+    full = Nest.over(row, column).split(1, 32).bind(B.GRID_X, B.SERIAL, B.BLOCK_X)
+    stages = (
+        Stage((Target(total, (0, 1)),), full, Memory.REGISTERS, depth=1),
+        Stage(
+            (Target(*launch.segment.outputs, (0,)),), Nest.over(row).bind(B.GRID_X), Memory.GLOBAL
+        ),
+    )
+    schedule = Schedule("example", stages)
+    printed = str(schedule) + generate(launch.segment, H100, schedule).source.text
+    shown = [line for line in inspect.getdoc(lowering).splitlines() if line.startswith("    ")]
+    assert shown
+    assert [line for line in shown if line.partition("//")[0].strip() not in printed] == []

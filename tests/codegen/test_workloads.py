@@ -103,8 +103,8 @@ def test_ragged_short_rows_reduced_both_ways(device, monkeypatch):
 @pytest.mark.parametrize("columns", [300, 20001])
 def test_a_row_that_a_gather_reads_too_is_buffered_in_its_own_type(columns, device):
     fd, inputs, _ = run("cross_entropy", (5, columns), torch.bfloat16, device)
-    ((held,),) = (step.kernel.schedule.stages[0].targets for step in launches(fd, inputs))
-    assert held.value.dtype.torch is torch.bfloat16
+    ((buffered,),) = (step.kernel.schedule.stages[0].targets for step in launches(fd, inputs))
+    assert buffered.value.dtype.torch is torch.bfloat16
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 3), (11, 0), (9, 10)])

@@ -34,6 +34,8 @@ class Computed(NamedTuple):
 
 
 class Body:
+    """The statements of one stage, collected by loop level."""
+
     def __init__(self, context: Context, loops: Loops) -> None:
         self.context, self.loops = context, loops
         self.innermost = len(loops.own)

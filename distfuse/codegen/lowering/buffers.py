@@ -120,7 +120,7 @@ class Buffer:
         return self._address(place, self.loops)
 
     def _mark_exchanged(self, resources: Resources) -> None:
-        # TMA needs no barrier: every thread waits on its mbarrier
+        # A buffer that TMA fills needs no barrier, since every thread waits on its mbarrier.
         if self.stage.access is not AccessKind.TMA_TILES:
             resources.exchanged.add(self.array)
 
@@ -140,9 +140,7 @@ class Buffer:
 
     def _address(self, place: Mapping[Loop, Int], loops: Loops) -> Int:
         position = flatten([place[x] for x in self.stored], [x.axis.extent for x in self.stored])
-        copy = (
-            0
-            if self.copies == 1
-            else loops.place[loops.all.index(loops.enclosing[0])] % self.copies
-        )
+        copy: Int = 0
+        if self.copies > 1:
+            copy = loops.place[loops.all.index(loops.enclosing[0])] % self.copies
         return copy * (self.array.size // self.copies) + self.stage.padded(position)

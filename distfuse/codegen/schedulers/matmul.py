@@ -60,11 +60,10 @@ def candidates(limits: TileLimits, gpu: GpuSpec) -> Iterator[TileParams]:
     """Yields the configurations to choose from, each with the deepest pipeline that fits."""
     clusters = _CLUSTERS if gpu.has_wgmma else _CLUSTERS[:1]
     for rows, columns in itertools.product(_TILE_ROWS, _tile_columns(limits, gpu)):
-        results = limits.results * rows * (columns + VECTOR) * limits.itemsize
-        free = gpu.shared_bytes - _MBARRIER_BYTES - results
-        num_stages = min(
-            free // ((rows + limits.results * columns) * PANEL * _ITEMSIZE), _MAX_STAGES
-        )
+        output_bytes = limits.results * rows * (columns + VECTOR) * limits.itemsize
+        free = gpu.shared_bytes - _MBARRIER_BYTES - output_bytes
+        stage_bytes = (rows + limits.results * columns) * PANEL * _ITEMSIZE
+        num_stages = min(free // stage_bytes, _MAX_STAGES)
         if num_stages >= 2:
             yield from (TileParams(rows, columns, num_stages, cluster) for cluster in clusters)
             for split_k in range(2, _MAX_SPLIT_K + 1):

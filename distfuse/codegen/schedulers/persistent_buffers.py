@@ -52,7 +52,7 @@ def persistent_values(
         return next((t for t in targets if t.index(domain.roots, value.shape) == element.at), None)
 
     persistent: dict[Value, Target] = {}
-    # derived from input that varies along the row, and not yet buffered
+    # These are derived from input that varies along the row, and are not yet buffered.
     streamed: set[Value] = set()
     after_reduction = {computation.target.value for computation in domain.reductions}
     for element in domain.elements:

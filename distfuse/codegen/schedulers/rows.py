@@ -30,10 +30,10 @@ _MAX_THREADS = 512  # leaves each 128 registers
 _ACCESSES = 4  # per thread and tensor, in flight together
 _REGISTER_BYTES = 32 << 10  # of a row, in one block
 _SHARED_BYTES = 32 << 10  # likewise; with several blocks on an SM, one is always loading
-_SCRATCH_BYTES = 8 << 10
+_SCRATCH_BYTES = 8 << 10  # of shared memory, set aside for the block's reductions
 _PERSISTENT_COLUMNS = 32  # per thread
 _MAX_ACCUMULATORS = 96  # registers per thread
-_SHARING_ROWS = 16
+_SHARING_ROWS = 16  # that share one load of misaligned weights
 _PERIOD = 8  # rows this far apart are aligned alike
 MAX_PERSISTENT_LENGTH = 1 << 17
 MAX_LENGTH = 1 << 18  # past it, a few rows are better split across the grid
@@ -50,7 +50,7 @@ class RowParams:
     cluster: int = 1  # blocks per row
     persistent_buffer: Memory | None = None  # where the row stays between passes
     persistent: int | None = None  # how many persistent blocks or clusters loop over the rows
-    prefetch: int = 0  # rows
+    prefetch: int = 0  # how many rows ahead a persistent block loads
     eager: bool = False  # whether even what one pass needs is loaded at the start
 
 
