@@ -26,7 +26,7 @@ from benchmarks.dtensor_block import parallel_block
 from benchmarks.traffic import watch
 from examples.transformer_block import TOLERANCES, Config, define_block, distributed, make_inputs
 
-Step = Callable[[], Any]  # returns what has a `full_tensor`
+Step = Callable[[], Any]  # returns a DistributedTensor or a DTensor
 
 DEFAULTS = {
     "cuda": Config(2, 512, 16, 128, 5632, torch.bfloat16),
@@ -61,7 +61,7 @@ def from_all(x: Any) -> list[Any]:
 
 
 def host_seconds(step: Step, steps: int, communicator: df.Communicator) -> float:
-    """Steps follow each other as in a training loop, but too few to fill the GPU's queue."""
+    """Returns the host's time per step. A batch is too short to fill the GPU's queue."""
     times = []
     for _ in range(steps):
         communicator.barrier()
@@ -83,7 +83,7 @@ def step_seconds(step: Step, steps: int, communicator: df.Communicator) -> float
 
 
 def largest_difference(steps: dict[str, Step]) -> float:
-    """Between any two engines, relative to the output's norm. It is NaN if any output is."""
+    """Returns the largest relative difference between two engines, or NaN if an output has one."""
     outputs = [step().full_tensor().cpu().double() for step in steps.values()]
     pairs = itertools.combinations(outputs, 2)
     return torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
@@ -99,7 +99,7 @@ def describe_machine(device: torch.device) -> str:
     gpus = from_all(str(properties.uuid))
     text = f"{len(set(gpus))} x {properties.name}, over NCCL."
     if len(set(gpus)) < len(gpus):
-        text += " Ranks take turns on a GPU, so the step times mean nothing."
+        text += " Ranks share a GPU, so the step times mean nothing."
     return text
 
 
@@ -108,7 +108,7 @@ def parse(communicator: df.Communicator) -> tuple[Config, argparse.Namespace]:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in SIZES:
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=getattr(default, name))
-    parser.add_argument("--steps", type=int, default=15, help="that each time is taken over")
+    parser.add_argument("--steps", type=int, default=15, help="how many samples to time")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     arguments = parser.parse_args()
     c = dataclasses.replace(default, **{name: getattr(arguments, name) for name in SIZES})
@@ -133,7 +133,7 @@ def main() -> None:
         communicator.barrier()  # the engines' collectives go through different communicators
     difference = largest_difference(steps)
 
-    # Once a profiler has been attached, launches cost more: so the times come first.
+    # Once a profiler has been attached, launches cost more, so the timing comes first.
     host, wall = (
         {
             name: max(from_all(timer(step, arguments.steps, communicator)))

@@ -31,7 +31,7 @@ def norm(weight: torch.Tensor) -> nn.RMSNorm:
 
 
 class Attention(nn.Module):
-    """Between the projections it sees plain tensors, which hold this rank's heads."""
+    """Between its projections, attention works on plain tensors that hold this rank's heads."""
 
     def __init__(self, c: Config, t: Tensors) -> None:
         super().__init__()
@@ -74,7 +74,7 @@ class Block(nn.Module):
 
 
 def parallel_block(c: Config, inputs: Tensors, mesh: DeviceMesh) -> nn.Module:
-    """Megatron's plan: one all-gather into each half, and one reduce-scatter out of it."""
+    """Shards as Megatron does: attention and MLP each all-gather, and then reduce-scatter."""
     gather = PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
     scatter = RowwiseParallel(output_layouts=Shard(1), use_local_output=False)
     plan = {

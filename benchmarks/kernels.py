@@ -36,7 +36,7 @@ OTHER_SIZES = [  # no heuristic was tuned on these
     (786433, 64),
     (393241, 128),
 ]
-# A result may differ from eager PyTorch's by one rounding, and by a little of the typical value.
+# A result may differ from eager PyTorch's by one rounding, plus 1e-4 of its mean magnitude.
 RELATIVE_ERRORS = {torch.bfloat16: 2**-7, torch.float32: 1e-4}
 
 
@@ -61,7 +61,7 @@ SUITES = {
 
 @dataclass(frozen=True)
 class Timing:
-    """In seconds."""
+    """One case's times in seconds. `peer` is torch.compile's, if the suite runs it."""
 
     workload: str
     size: str
@@ -82,7 +82,7 @@ def check(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> 
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    torch.compiler.reset()  # every workload goes through the same function
+    torch.compiler.reset()  # or the workloads, which share a function, hit Dynamo's recompile limit
     return torch.compile(function, dynamic=False)
 
 
@@ -95,7 +95,7 @@ def with_first_call(call: Callable[[], Any]) -> tuple[Any, float]:
 def time_workload(
     timer: DeviceTimer, name: str, workload: Workload, size: Size, suite: Suite
 ) -> Timing:
-    FusionCache.reset()  # or the sizes that changed would be symbolic
+    FusionCache.reset()  # Otherwise sizes that differ from the last case's would become symbolic.
     inputs = workload.make_inputs(*size, suite.dtype, "cuda")
     fd = workload.define(inputs)
     if suite.symbolic_rows:

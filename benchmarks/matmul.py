@@ -24,7 +24,7 @@ from benchmarks.timing import DeviceTimer
 from benchmarks.workloads import GELU_CUBIC, GELU_SCALE
 from distfuse import DataType, FusionCache, FusionDefinition, Tensor
 
-# The hidden width, that of queries, keys and values together, and the MLP's.
+# Each model's hidden width, packed QKV width and MLP width.
 MODELS = {
     "gpt2": (768, 2304, 3072),
     "llama8b": (4096, 6144, 14336),
@@ -32,7 +32,7 @@ MODELS = {
 }
 TOKENS = (2048, 4096, 8192, 16384)
 CHECKED_ROWS = 256
-ERROR = 0.006  # of the norm; each rounding to bfloat16 gives 0.002
+ERROR = 0.006  # relative to the result's norm; each rounding to bfloat16 gives 0.002
 
 
 def gelu(ops: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def swiglu(ops: Any, x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
     return result
 
 
-# For distfuse, and for PyTorch.
+# Each kind of layer, written for distfuse and for PyTorch.
 KINDS: dict[str, tuple[Callable[..., Tensor], Callable[..., torch.Tensor]]] = {
     "plain": (lambda ops, x, weight: ops.linear(x, weight), F.linear),
     "gelu": (gelu, lambda *args: F.gelu(F.linear(*args), approximate="tanh")),
@@ -92,7 +92,7 @@ def define(case: Case, inputs: Sequence[torch.Tensor]) -> FusionDefinition:
 
 
 def planned(case: Case, inputs: list[torch.Tensor], choice: str) -> Callable[[], torch.Tensor]:
-    """A plan keeps the choice that held when it was made."""
+    """Returns a call that is planned under `choice`, which its plan keeps from then on."""
     os.environ["DISTFUSE_MATMUL"] = choice
     FusionCache.reset()
     fd = define(case, inputs)
@@ -137,7 +137,8 @@ def main() -> None:
         return f"{statistics.geometric_mean(chosen):.3f}"
 
     print(
-        "| Model | tp | Plain, over cuBLAS | Bias + GELU, over torch.compile | SwiGLU, likewise |"
+        "| Model | tp | GEMM, over cuBLAS | With bias + GELU, over torch.compile "
+        "| SwiGLU, over torch.compile |"
     )
     print("| --- | --: | --: | --: | --: |")
     for model in arguments.models:

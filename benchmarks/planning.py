@@ -26,7 +26,7 @@ def norms(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
     return x * ops.rsqrt(ops.sum(x * x, [1], keepdim=True)) + y, 5
 
 
-def unlike(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
+def distinct_norms(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
     """Each norm has its own epsilon, so that no two kernels are the same."""
     return x * ops.rsqrt(ops.sum(x * x, [1], keepdim=True) + 1e-9 * x.index) + y, 6
 
@@ -36,20 +36,20 @@ def layers(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
     return ops.tanh(h - ops.max(h, [1], keepdim=True)) + x, 6
 
 
-def new_tangle() -> Step:
-    """Random pointwise ops, whose second operand is any earlier value."""
+def new_random_dag() -> Step:
+    """Makes a step of random pointwise ops, whose second operand is any earlier value."""
     choose, values = random.Random(0).choice, list[Tensor]()
 
-    def tangle(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
+    def random_dag(ops: Any, x: Tensor, y: Tensor) -> tuple[Tensor, int]:
         values.append(x)
         joined = choose([ops.add, ops.mul, ops.sub, ops.maximum])(x, choose(values))
         return choose([ops.tanh, ops.exp, ops.abs, ops.sin])(joined), 2
 
-    return tangle
+    return random_dag
 
 
 def plan_seconds(step: Step, length: int) -> tuple[float, float]:
-    """To record about `length` ops, and then to plan them down to CUDA source."""
+    """Returns the times to record about `length` ops, and to plan them down to CUDA source."""
     start = time.process_time()
     with FusionDefinition() as fd:
         x, y = fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1])
@@ -63,7 +63,7 @@ def plan_seconds(step: Step, length: int) -> tuple[float, float]:
 
 
 def layer_seconds(dp: int, tp: int = 8) -> float:
-    """To make the mesh, and to record and plan a layer of Llama-70B's sizes on it."""
+    """Returns the time to make the mesh, and to record and plan a Llama-70B layer on it."""
     c = block.Config(dp, 8192, heads=64, head_width=128, mlp_width=28672, dtype=torch.bfloat16)
     with torch.device("meta"):
         inputs = [*block.make_inputs(c).values()]
@@ -91,10 +91,10 @@ def new_length_seconds(device: str) -> float:
 
 def main() -> None:
     for length in (1000, 10_000):
-        for step in (chain, norms, unlike, layers, new_tangle()):
+        for step in (chain, norms, distinct_norms, layers, new_random_dag()):
             recording, planning = plan_seconds(step, length)
             times = f"recorded in {recording:.2f} s, planned in {planning:.2f} s"
-            print(f"{step.__name__:<7}{length:>6} ops: {times}")
+            print(f"{step.__name__:<15}{length:>6} ops: {times}")
     for dp in (1, 512):
         print(f"A Llama-70B layer on {8 * dp} ranks: planned in {layer_seconds(dp):.2f} s")
     if torch.cuda.is_available():

@@ -15,7 +15,7 @@ ENGINES = {"distfuse": "distfuse", "peer": "torch.compile"}
 
 
 def shares(timing: Timing) -> dict[str, float]:
-    """Of copy speed, for each engine that ran."""
+    """Returns the share of copy speed of each engine that ran."""
     return {name: timing["copy"] / timing[key] for key, name in ENGINES.items() if timing[key]}
 
 
@@ -48,7 +48,7 @@ def plot(timings: Sequence[Timing], machine: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("--plot", type=Path, help="where to save it; needs matplotlib")
+    parser.add_argument("--plot", type=Path, help="where to save the plot; needs matplotlib")
     arguments = parser.parse_args()
     suites = json.loads(arguments.results.read_text())
     machine = suites.pop("machine")

@@ -47,7 +47,11 @@ def training(options: argparse.Namespace, device: torch.device) -> Step:
 
 
 def definitions(options: argparse.Namespace, device: torch.device) -> Step:
-    """Each differs in an unused input's size, and `--kernels` of them in a kernel's constant."""
+    """Records and runs a new definition at each step, so that the fusion cache keeps evicting.
+
+    Each has an unused input of another size. They share `--kernels` kernels, which differ in a
+    constant.
+    """
     df.FusionCache.get(max_fusions=100, load_from_default_workspace=False)
     x = torch.ones(4, 64, device=device)
 
@@ -64,7 +68,7 @@ def definitions(options: argparse.Namespace, device: torch.device) -> Step:
 
 
 def memory(device: torch.device) -> dict[str, float]:
-    """In MiB. The GPU's total also counts loaded kernels, NCCL's buffers and other processes."""
+    """Returns MiB in use. "whole GPU" also counts loaded kernels, NCCL and other processes."""
     gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     used = {"host": pages * os.sysconf("SC_PAGE_SIZE")}

@@ -1,4 +1,4 @@
-"""How the benchmarks measure."""
+"""Timers that the benchmarks share: device time by CUDA events, host time, and a reference copy."""
 
 import statistics
 import time
@@ -20,14 +20,14 @@ class DeviceTimer:
     def seconds(
         self, *works: Callable[[], object], lead: int = 1, repeats: int = REPEATS
     ) -> list[float]:
-        """The median of each one's runs. They take turns, so that drift falls on all alike."""
+        """Returns each work's median time. Runs are interleaved, so drift affects all alike."""
         for work in works:
             work()
         rounds = [[self._once(work, lead) for work in works] for _ in range(repeats)]
         return [statistics.median(times) for times in zip(*rounds)]
 
     def _once(self, work: Callable[[], object], lead: int) -> float:
-        """The host gets a start of about `lead` milliseconds."""
+        """The GPU first sleeps about `lead` ms, so that the host's launch time is hidden."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self._flush.max()  # a read, which leaves nothing to write back
         torch.cuda._sleep(lead * SLEEP_CYCLES)
@@ -39,14 +39,14 @@ class DeviceTimer:
 
 
 def copier(nbytes: int) -> Callable[[], object]:
-    """A copy that reads and writes `nbytes` in all."""
+    """Returns a device copy whose reads and writes add up to `nbytes`."""
     source = torch.randint(256, (nbytes // 32 * 16,), dtype=torch.uint8, device="cuda")
     target = torch.empty_like(source)
     return lambda: target.copy_(source)
 
 
 def host_seconds(work: Callable[[], object], calls: int = 500) -> float:
-    """The host's time for one call of work so small that the GPU keeps up."""
+    """Returns the host's time per call. The work must be so small that the GPU keeps up."""
     times = []
     for _ in range(REPEATS):
         torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""Watches one step of a sharded program: the bytes that it sends, and what it launches."""
+"""Counts the collectives, bytes sent and GPU launches in one step of a sharded program."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from distfuse.runtime.comm.torch_group import TorchGroup
 
-# What a rank sends on a ring of n, for each byte of its operand.
+# The bytes that a rank sends in a ring collective of n ranks, for each byte of its operand.
 SENT = {
     "all_gather": lambda n: n - 1,
     "reduce_scatter": lambda n: (n - 1) / n,
@@ -48,7 +48,7 @@ class Traffic:
 
 
 def watch(step: Callable[[], object], device: torch.device, ranks: int) -> Traffic:
-    """DTensor's collectives are ops, which the profiler sees. Ours are calls on a group."""
+    """Counts DTensor's collectives through the profiler, and distfuse's by patching its groups."""
     on_gpu = device.type == "cuda"
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]
     with group_calls() as operands, profile(activities=activities, record_shapes=True) as profiler:
@@ -68,7 +68,7 @@ def watch(step: Callable[[], object], device: torch.device, ranks: int) -> Traff
 
 @contextlib.contextmanager
 def group_calls() -> Iterator[list[tuple[str, int]]]:
-    """The kind of each of our collectives, and the bytes of its operand."""
+    """Collects the kind and the operand's bytes of each collective that distfuse starts."""
     calls: list[tuple[str, int]] = []
 
     def counting(kind: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -86,7 +86,7 @@ def group_calls() -> Iterator[list[tuple[str, int]]]:
 
 
 def functional_calls(events: list[Event]) -> Iterator[tuple[str, int]]:
-    """An op that is dispatched again, or that calls another, counts once."""
+    """Yields the same for PyTorch's functional collectives. Nested ops count once."""
     end = -math.inf
     for event in sorted((e for e in events if e.get("cat") == "cpu_op"), key=lambda e: e["ts"]):
         if event["name"] in FUNCTIONAL and event["ts"] >= end:

@@ -31,7 +31,7 @@ def gpt2() -> tuple[Any, tuple[int, int]]:
 
 
 def llama() -> tuple[Any, tuple[int, int]]:
-    """Llama 3.2 1B's widths."""
+    """Four layers with the widths of Llama 3.2 1B."""
     config = transformers.LlamaConfig(
         vocab_size=128256,
         hidden_size=2048,
@@ -73,7 +73,7 @@ def measure(name: str, engine: str) -> dict[str, Any]:
         model, shape = MODELS[name]()
         tokens = torch.randint(model.config.vocab_size, shape)
     model.bfloat16()
-    model.loss_type = "ForCausalLM"  # or GPT-2 logs that it assumes so, which breaks the graph
+    model.loss_type = "ForCausalLM"  # Otherwise GPT-2 logs a warning, which is a graph break.
     forward = model if engine == "eager" else torch.compile(model, backend=engine)
 
     def step() -> torch.Tensor:

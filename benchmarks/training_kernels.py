@@ -1,4 +1,4 @@
-"""Further workloads of a training step, each at its own sizes."""
+"""The `training` suite of kernels.py: cross-entropy, dropout, group norm and AdamW."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -90,7 +90,7 @@ TRAINING = {
 
 
 def adamw_inputs(count: int, device: str, width: int = 768) -> list[torch.Tensor]:
-    """The step size, then a transformer's weights, each with its gradient and two moments."""
+    """Returns the learning rate, then `count` weights, each with its gradient and two moments."""
     layer = [(width,), (width,), (3 * width, width), (3 * width,), (width, width), (width,)]
     layer += [(4 * width, width), (4 * width,), (width, 4 * width), (width,)]
     shapes = [layer[k % len(layer)] for k in range(count)]
@@ -118,7 +118,7 @@ def define_adamw(inputs: Sequence[torch.Tensor]) -> FusionDefinition:
 
 
 def eager_adamw(rate: torch.Tensor, *state: torch.Tensor) -> None:
-    """With the list operations of `torch.optim`, which torch.compile fuses across tensors."""
+    """Uses the foreach ops of `torch.optim`, which torch.compile fuses horizontally."""
     weights, grads, means, squares = (list(state[k::4]) for k in range(4))
     torch._foreach_lerp_(means, grads, 1 - BETAS[0])
     torch._foreach_mul_(squares, BETAS[1])

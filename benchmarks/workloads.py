@@ -27,7 +27,7 @@ class Workload:
     outputs: str  # a letter each: "n" is narrowed to the inputs' type, "f" stays as it is
     pytorch: Callable[..., Sequence[torch.Tensor]]
     distfuse: Callable[..., Sequence[Tensor]]
-    # For one that draws random numbers: the right results, given the inputs and then its mask.
+    # For a workload with dropout: the reference, which takes the inputs and the mask it drew.
     given_mask: Callable[..., Sequence[torch.Tensor]] | None = None
 
     def make_inputs(
@@ -44,7 +44,7 @@ class Workload:
             "l": lambda: torch.randint(columns, (rows, 1), device=device),  # labels
             "i": lambda: normal(rows, CHANNELS, columns),  # images
             "c": lambda: normal(CHANNELS, 1),  # a weight or a bias for each channel
-            "a": lambda: normal(rows, HEAD),  # a function of the angles
+            "a": lambda: normal(rows, HEAD),  # RoPE's cosines or sines
         }
         return [makers[kind]() for kind in self.inputs]
 

@@ -25,16 +25,17 @@ from tqdm import tqdm
 
 import distfuse as df
 
-# Any choice gives the same numbers. To cut a layer's outputs and the next one's inputs sends least.
-CUT_OUTPUTS = "q_proj k_proj v_proj gate_proj up_proj c_attn c_fc fc1 query_key_value dense_h_to_4h"
-CUT_INPUTS = "o_proj out_proj down_proj c_proj fc2 dense dense_4h_to_h"
+# Any sharding gives the same numbers. Megatron's communicates least: a column-parallel layer, whose
+# outputs are sharded, feeds a row-parallel one, whose inputs are.
+COLWISE = "q_proj k_proj v_proj gate_proj up_proj c_attn c_fc fc1 query_key_value dense_h_to_4h"
+ROWWISE = "o_proj out_proj down_proj c_proj fc2 dense dense_4h_to_h"
 
 # Checkpoints are compared by their loss on a few fixed batches, in nats per token.
 FIXED_BATCHES = 4
 WORSE = 0.01  # after such a rise, the best checkpoint is kept beside the newest
 DIVERGED = 1.0  # after such a rise, the run stops without saving
 
-# Files of our own: one in --out, and one in each checkpoint.
+# This script writes the first into --out, and the second into each checkpoint.
 STARTED_FROM, RECORD = "started-from.txt", "record.json"
 
 
@@ -59,7 +60,7 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
     add("--model", help="a name or a folder (default: a small random Llama that reads bytes)")
     add("--dp", type=positive, help="ranks that split the batch (default: all that are left)")
     add("--tp", type=positive, default=1, help="ranks that split the weights (default: 1)")
-    add("--fully-shard", action="store_true", help="also cut the weights over the --dp ranks")
+    add("--fully-shard", action="store_true", help="also shard the weights over --dp (FSDP)")
     add("--steps", type=positive, default=100)
     add("--batch", type=positive, default=8, help="sequences in a step, over all ranks")
     add("--length", type=positive, default=128, help="tokens in a sequence")
@@ -77,12 +78,12 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
 
 
 def load(name: str | None) -> tuple[Any, Any]:
-    """The model and its tokenizer."""
+    """Returns the model and its tokenizer."""
     torch.manual_seed(0)
     if name:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what a folder without one gives
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # a folder without one gives this
             raise ValueError("it has no tokenizer.")
         return model, tokenizer
     tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
@@ -111,7 +112,7 @@ def tokens_in(path: Path, tokenizer: Any, length: int) -> torch.Tensor:
 
 
 def batch_at(step: int, tokens: torch.Tensor, rows: int, length: int) -> torch.Tensor:
-    """It depends on the step alone, as dropout then does, so a resumed run draws the same."""
+    """The batch and the dropout seed depend on the step alone, so a resumed run draws the same."""
     torch.manual_seed(step)
     windows = tokens.unfold(0, length, 1)
     return windows[torch.randint(len(windows), (rows,))]
@@ -121,15 +122,15 @@ def tensor_parallel(model: Any, mesh: df.DeviceMesh) -> dict[str, Any]:
     shardings = {}
     for name, module in model.named_modules():
         layer = name.rpartition(".")[2]
-        if layer not in (CUT_OUTPUTS + " " + CUT_INPUTS).split():
+        if layer not in (COLWISE + " " + ROWWISE).split():
             continue
-        axes = ("tp", None) if layer in CUT_OUTPUTS.split() else (None, "tp")
+        axes = ("tp", None) if layer in COLWISE.split() else (None, "tp")
         is_transposed = isinstance(module, transformers.pytorch_utils.Conv1D)
         shardings[f"{name}.weight"] = mesh.sharding(*axes[:: -1 if is_transposed else 1])
         if module.bias is not None:
             shardings[f"{name}.bias"] = mesh.sharding(axes[0])
     if not shardings:
-        sys.exit(f"--tp knows no layer of {type(model).__name__}. Add its names to CUT_OUTPUTS.")
+        sys.exit(f"--tp knows no layer of {type(model).__name__}. Add its names to COLWISE.")
     return shardings
 
 
@@ -144,7 +145,7 @@ def parallelize(model: Any, dp: int, tp: int, *, fully_shard: bool = False) -> A
 
 
 def checkpoints(out: Path) -> dict[int, Path]:
-    """The complete ones, by step. A checkpoint's metadata is written last."""
+    """Returns the complete checkpoints by step: those with metadata, which is written last."""
     folders = (file.parent for file in out.glob("step-*/.metadata"))
     return {int(step): f for f in folders if (step := f.name.removeprefix("step-")).isdecimal()}
 
@@ -155,7 +156,7 @@ def state_of(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 def record_of(checkpoint: Path) -> dict[str, Any]:
-    """Its text's digest, its options and its loss. Older checkpoints have no record."""
+    """Returns a checkpoint's text digest, options and loss. Older checkpoints have no record."""
     try:
         return json.loads((checkpoint / RECORD).read_text("utf-8"))
     except FileNotFoundError:
@@ -246,7 +247,7 @@ def prune(out: Path, losses: dict[int, float]) -> None:
 
 
 def resume(model: Any, optimizer: torch.optim.Optimizer, out: Path) -> int:
-    """The number of steps that were taken before."""
+    """Loads the newest checkpoint, if any, and returns the number of steps already taken."""
     if not (found := checkpoints(out)):
         return 0
     state, rates = state_of(model, optimizer), [group["lr"] for group in optimizer.param_groups]
@@ -303,9 +304,9 @@ def main() -> None:
             return model(input_ids=batch, labels=batch, use_cache=False).loss
 
     def measure() -> tuple[float, float]:
-        """The loss and the gradient's norm on the fixed batches.
+        """Returns the loss and the gradient's norm on the fixed batches.
 
-        A step's own would not do: they are noisy, and precede the update that is saved.
+        The training step's own are noisy, and precede the update that is saved.
         """
         total = 0.0
         for k in range(FIXED_BATCHES):

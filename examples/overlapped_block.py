@@ -19,7 +19,7 @@ from examples import transformer_block as block
 
 
 def trace(c: block.Config, mesh: df.DeviceMesh, path: Path) -> None:
-    """Profiles a step on every rank. The first saves its trace, and says what overlapped."""
+    """Profiles a step on every rank. Rank 0 saves its trace, and prints what overlapped."""
     communicator, fd = df.Communicator.instance(), block.define_block(c, mesh)
     shards = block.distributed(block.make_inputs(c), mesh, communicator.device)
     with torch.profiler.profile() as profile:
@@ -43,8 +43,8 @@ def trace(c: block.Config, mesh: df.DeviceMesh, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dp", type=int, help="how many ranks share out the batch")
-    parser.add_argument("--chunks", type=int, default=2, help="of each rank's part of the batch")
+    parser.add_argument("--dp", type=int, help="the data-parallel size")
+    parser.add_argument("--chunks", type=int, default=2, help="chunks per rank's batch")
     parser.add_argument("--trace", type=Path, help="where to save a profile; needs GPUs")
     arguments = parser.parse_args()
 

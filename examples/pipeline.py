@@ -22,21 +22,21 @@ def make_stages(ranks: int, tp: int) -> Stages:
 
 
 def define_pipeline(stages: Stages, microbatches: int) -> df.FusionDefinition:
-    """One definition for all ranks. Each runs only the ops on its own mesh."""
+    """All ranks record the same definition, and each runs only the ops on its own mesh."""
     with df.FusionDefinition() as fd:
         x = fd.define_tensor([-1, WIDTH], sharding=stages[0].sharding(None, None))
         x = fd.ops.in_chunks(x, 0, microbatches)
         for mesh in stages:
             up = fd.define_tensor([HIDDEN, WIDTH], sharding=mesh.sharding("tp", None))
             down = fd.define_tensor([WIDTH, HIDDEN], sharding=mesh.sharding(None, "tp"))
-            x = fd.ops.reshard(x, mesh.sharding(None, None))  # a send, from the stage before
+            x = fd.ops.reshard(x, mesh.sharding(None, None))  # a send/recv from the previous stage
             x = x + fd.ops.linear(fd.ops.silu(fd.ops.linear(x, up)), down)
         fd.add_output(x)
     return fd
 
 
 def run(stages: Stages, microbatches: int, device: torch.device) -> tuple[str, float]:
-    """This rank's plan, and the relative error of its output: 0 unless it is in the last stage."""
+    """Returns this rank's plan, and its output's relative error (0 outside the last stage)."""
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(ROWS, WIDTH, generator=generator)
     inputs, expected = [df.distribute(x.to(device), stages[0].sharding(None, None))], x.double()
@@ -56,7 +56,7 @@ def run(stages: Stages, microbatches: int, device: torch.device) -> tuple[str, f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tp", type=int, default=1, help="how many ranks a stage has")
+    parser.add_argument("--tp", type=int, default=1, help="the ranks in each pipeline stage")
     parser.add_argument("--microbatches", type=int, default=4)
     arguments = parser.parse_args()
 

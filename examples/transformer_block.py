@@ -18,9 +18,9 @@ EPSILON = 1e-5
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 DATA_TYPES = {torch.float32: DataType.Float, torch.bfloat16: DataType.BFloat16}
 
-# For each input, the mesh axis that cuts each of its axes.
+# For each axis of each input, the mesh axis that shards it.
 LAYOUT = {
-    "x": ("dp", "tp", None),  # outside of the matmuls, ranks share out the sequence
+    "x": ("dp", "tp", None),  # sequence parallelism: outside the matmuls, tp shards the sequence
     "cos": (None, None),
     "sin": (None, None),
     "attention_norm": (None,),
@@ -43,7 +43,7 @@ class Config:
     head_width: int = 32
     mlp_width: int = 704
     dtype: torch.dtype = torch.float32
-    chunks: int = 1  # of the batch: one communicates while another computes
+    chunks: int = 1  # of the batch, so that one chunk communicates while another computes
 
     @property
     def width(self) -> int:
@@ -51,7 +51,7 @@ class Config:
 
 
 def make_inputs(c: Config) -> dict[str, torch.Tensor]:
-    """The same on every rank."""
+    """Returns the global tensors, which are the same on every rank."""
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> torch.Tensor:
@@ -97,8 +97,8 @@ def define_block(c: Config, mesh: df.DeviceMesh) -> FusionDefinition:
         *rows, end = x.shape()
         low = ops.slice(x, [0, 0, 0, 0], [*rows, c.head_width // 2])
         high = ops.slice(x, [0, 0, 0, c.head_width // 2], [*rows, end])
-        turned = ops.cat([-high, ops.cast(low, DataType.Float)], 3)
-        return ops.cast(x * t["cos"] + turned * t["sin"], dtype)
+        rotated = ops.cat([-high, ops.cast(low, DataType.Float)], 3)
+        return ops.cast(x * t["cos"] + rotated * t["sin"], dtype)
 
     with FusionDefinition() as fd:
         ops = fd.ops
@@ -121,7 +121,7 @@ def define_block(c: Config, mesh: df.DeviceMesh) -> FusionDefinition:
 
 
 def reference_block(c: Config, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-    """Unsharded, and in float64."""
+    """Computes the block in eager PyTorch, unsharded and in float64."""
     t = {name: tensor.double() for name, tensor in inputs.items()}
 
     def split_heads(x: torch.Tensor) -> torch.Tensor:
@@ -141,7 +141,7 @@ def reference_block(c: Config, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
 
 
 def run(c: Config, mesh: df.DeviceMesh, device: torch.device) -> tuple[str, float]:
-    """This rank's plan, and the relative error of the whole output."""
+    """Returns this rank's plan, and the relative error of the whole output."""
     inputs = make_inputs(c)
     fd, shards = define_block(c, mesh), distributed(inputs, mesh, device)
     (output,) = fd.execute(shards)
@@ -164,7 +164,7 @@ def run_and_report(c: Config, mesh: df.DeviceMesh) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--dp", type=int, default=1, help="how many ranks share out the batch")
+    parser.add_argument("--dp", type=int, default=1, help="the data-parallel size")
     arguments = parser.parse_args()
 
     communicator = df.Communicator.instance()
