@@ -77,6 +77,8 @@ def call_key(
     if trace_on is not None:
         return tuple([_traced(x, is_static, trace_on) for x, is_static in pairs])
     key: list[Any] = []
+    whole: tuple[int, ...] | None
+    sharding: Sharding | None
     for x, is_static in pairs:
         if type(x) is DistributedTensor:
             whole, sharding, x = x.shape, x.sharding, x.local
