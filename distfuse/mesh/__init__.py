@@ -1,1 +1,17 @@
-"""Meshes, and the passes that turn a graph of global tensors into each rank's graph."""
+"""The SPMD partitioner: from a graph of global tensors to the graph that one rank runs.
+
+`planner/planner.py` calls `partition.partition` before any other pass. Nothing here touches a
+device or another rank. In pipeline order:
+
+- `mesh_assignment` gives each node its mesh.
+- `propagate` gives each node one of its `strategies`, and so decides what is resharded.
+- `reshard` chooses the collectives for a change of sharding, and prices them.
+- `insert_reshards` builds the SPMD program (`spmd`), which all ranks share.
+- `replicas` finds the inputs whose memory layout may differ between ranks.
+- `overlap/` chunks and buckets the communication.
+- `partition` lowers the program for one rank, with `local_reshard` for each collective,
+  `send_recv` between meshes, and `accumulate` for float16 partial sums.
+
+`shards` has the geometry that all of them use, and `partition_types` the partitioner's argument and
+result.
+"""

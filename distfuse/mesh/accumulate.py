@@ -3,6 +3,8 @@
 A rank's part of a sum may lie far outside float16's range though the whole does not. So the part is
 computed and communicated in float32, and rounded once the sum is complete. bfloat16 has float32's
 range, so its parts stay narrow. Reductions and scatters compute in float32 in any case.
+
+The SPMD program takes its types from `local_dtype`, and the partitioner widens the calls.
 """
 
 from __future__ import annotations
@@ -38,18 +40,17 @@ def local_dtype(value: Value, mesh: Mesh, placements: Placements) -> DType:
 
 
 def call_in_float32(b: Builder, op: Library, args: Sequence[Value]) -> Sequence[Value]:
-    """The results of a float16 library call, not rounded if the library can do without."""
+    """Adds a float16 library call, with float32 results if the library can give them."""
     if isinstance(op, Gemm):
-        return [_wide_product(b, op, *args)]
-    # Attention's fused kernels take only 16-bit operands.
-    if not isinstance(op, Fallback) or op.name.startswith("_scaled_dot_product_"):
+        return [_wide_matmul(b, op, *args)]
+    if not isinstance(op, Fallback):
         return b.add_all(op, *args)
     operands, results = (tuple(map(_widened, ports)) for ports in (op.operands, op.results))
     wide = (compose.cast(b, x, port.type.dtype) for x, port in zip(args, operands, strict=True))
     return b.add_all(replace(op, operands=operands, results=results), *wide)
 
 
-def _wide_product(b: Builder, op: Gemm, x: Value, y: Value, bias: Value | None = None) -> Value:
+def _wide_matmul(b: Builder, op: Gemm, x: Value, y: Value, bias: Value | None = None) -> Value:
     if isinstance(op, Linear):
         y = b.add(Permute((1, 0)), y)
     rows = b.add(Reshape((1, *x.shape)), x) if x.ndim == 1 else x

@@ -1,4 +1,9 @@
-"""What one rank does with its shard when a tensor's placement changes along one mesh axis."""
+"""Builds one rank's part of a reshard along one mesh axis, for the partitioner.
+
+Collectives take equal shapes, and split or join along their first axis. So the rank's shard is
+padded and permuted before the collective, and permuted back and sliced after it. Those are views,
+which fuse into the neighbouring kernels.
+"""
 
 from __future__ import annotations
 
@@ -16,27 +21,27 @@ from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.views import Permute, Reshape, Slice
 from distfuse.ir.placement import Mesh, Partial, Shard
 from distfuse.ir.shapes import Shape, with_entry
-from distfuse.mesh.reshard import Step
+from distfuse.mesh.reshard import Transition
 from distfuse.mesh.shards import block, digits, is_even, local_shape
 
 
 @dataclass(frozen=True)
-class LocalMove:
-    """A collective takes what `pack` gives, and `unpack` takes its result."""
+class LocalReshard:
+    """One transition on one rank. The collective runs between `pack` and `unpack`."""
 
     b: Builder
     mesh: Mesh
     coordinates: Sequence[Int]
     shape: Shape  # global
-    step: Step
+    transition: Transition
 
-    def alone(self, x: Value) -> Value:
-        """The step, if it takes no collective."""
-        b, axis, local = self.b, self.step.axis, self._local
-        match self.step.after[axis]:
+    def without_collective(self, x: Value) -> Value:
+        """Applies a transition that needs no communication."""
+        b, axis, local = self.b, self.transition.axis, self._local
+        match self.transition.after[axis]:
             case _ if self._ranks == 1:
                 return x
-            case Shard(dim) if is_even(self.mesh, self.shape, self.step.after, dim):
+            case Shard(dim) if is_even(self.mesh, self.shape, self.transition.after, dim):
                 mine = b.add(Slice(0, self.coordinates[axis], 1), self.pack(x))
                 return b.add(Reshape(local), mine)
             case Shard(dim):
@@ -45,12 +50,18 @@ class LocalMove:
             case Partial(combiner):
                 first = compose.apply(b, fn.EQ, b.constant(self.coordinates[axis], DType.i64), 0)
                 return compose.apply(b, Where(), first, x, combiner.identity(x.dtype))
-        raise AssertionError(self.step)
+        raise AssertionError(self.transition)
 
     def pack(self, x: Value) -> Value:
-        """Padded to the largest shard; and if it is to be cut, its parts along a new first axis."""
-        b, old, new = self.b, self.step.before[self.step.axis], self.step.after[self.step.axis]
-        if isinstance(old, Shard) and not is_even(self.mesh, self.shape, self.step.before, old.dim):
+        """Pads `x` to the largest shard. To shard it, stacks its parts on a new axis 0."""
+        b, old, new = (
+            self.b,
+            self.transition.before[self.transition.axis],
+            self.transition.after[self.transition.axis],
+        )
+        if isinstance(old, Shard) and not is_even(
+            self.mesh, self.shape, self.transition.before, old.dim
+        ):
             x = self._resized(x, old.dim, self._digits(old, self._local[old.dim])[1])
         if not isinstance(new, Shard):
             return x
@@ -62,8 +73,8 @@ class LocalMove:
         return b.add(Reshape(stack), b.add(Permute(order), split))
 
     def unpack(self, x: Value) -> Value:
-        """If it was cut, `x` has its parts along the first axis."""
-        b, old, local = self.b, self.step.before[self.step.axis], self._local
+        """The inverse of `pack`. If the value was sharded, `x` has its parts along axis 0."""
+        b, old, local = self.b, self.transition.before[self.transition.axis], self._local
         if isinstance(old, Shard):
             dim, part = old.dim, x.shape[1:]
             outer, length = self._digits(old, local[dim])
@@ -77,21 +88,21 @@ class LocalMove:
 
     @property
     def _ranks(self) -> int:
-        return self.mesh.shape[self.step.axis]
+        return self.mesh.shape[self.transition.axis]
 
     @property
     def _local(self) -> Shape:
-        return local_shape(self.mesh, self.shape, self.step.after, self.coordinates)
+        return local_shape(self.mesh, self.shape, self.transition.after, self.coordinates)
 
     def _digits(self, shard: Shard, extent: Int) -> tuple[Int, Int]:
-        """Of the old or the new shard, in a tensor that the other one cuts as well."""
-        before, axis = self.step.before, self.step.axis
-        both = (*before, self.step.after[axis])
+        """The digits of the old or the new shard, in a tensor that the other shards as well."""
+        before, axis = self.transition.before, self.transition.axis
+        both = (*before, self.transition.after[axis])
         which = axis if shard == before[axis] else len(before)
         return digits(self.mesh.with_axis(self._ranks), self.shape, both, which, extent)
 
     def _resized(self, x: Value, dim: int, extent: Int) -> Value:
-        """Cut or padded: collectives take equal shapes, and the padding is never looked at."""
+        """Slices or pads an axis to `extent`. The padding is never read."""
         if at_most(extent, x.shape[dim]):
             return self.b.add(Slice(dim, 0, extent), x)
         return compose.pad(self.b, x, dim, 0, extent - x.shape[dim], self.b.constant(0, x.dtype))

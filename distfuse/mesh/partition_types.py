@@ -1,4 +1,7 @@
-"""What partitioning takes and gives, which an unsharded plan can name without loading it."""
+"""The argument and the result of `partition.partition`.
+
+They are apart from it so that planning an unsharded program need not import the partitioner.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +15,18 @@ from distfuse.ir.placement import Mesh, Sharding
 
 @dataclass(frozen=True)
 class MeshCoordinates:
-    """Where a rank stands. With a single mesh, its coordinates may be symbols."""
+    """A rank's position in each mesh. With one mesh, the coordinates may be symbols."""
 
     meshes: tuple[Mesh, ...]
-    coordinates: Mapping[Mesh, Sequence[Int]]  # in those that it belongs to
+    coordinates: Mapping[Mesh, Sequence[Int]]  # only in the meshes that the rank belongs to
 
 
 @dataclass(frozen=True)
 class Partitioned:
+    """One rank's graph, with what the host program records of the SPMD program."""
+
     graph: Graph
     shardings: Sequence[Sharding | None]  # of the outputs
     communications: tuple[str, ...] = ()  # of all ranks together, in order
     notes: tuple[str, ...] = ()  # why overlaps were not applied
-    free_layouts: frozenset[int] | None = None  # see `mesh.replicas`
+    free_layouts: frozenset[int] | None = None  # see `replicas.py`

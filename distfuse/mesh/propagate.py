@@ -1,11 +1,30 @@
-"""Chooses a strategy for every node, from the shardings of the inputs and of each `Reshard`.
+"""Sharding propagation: chooses how each node is sharded, and so which collectives a program has.
 
-A forward sweep gives each node the strategy that moves the fewest bytes. A backward sweep carries
-what consumers then asked for up to their producers, as wishes. The second forward sweep grants a
-wish where that is no dearer: so a sum that is needed in shards is scattered, not replicated.
+It takes a graph whose nodes have their meshes, and in which only the inputs and each `Reshard` have
+shardings. It gives a `Strategy` for every node, from which `insert_reshards.py` builds the SPMD
+program. It knows an op by its factor rule (`strategies.py`), and makes three sweeps:
 
-Gathering a product's weight is often the cheapest next step, and then costs more further on. So a
-plan that does it has a rival, whose first sweep leaves weights where they are.
+1. Forward, each node greedily takes the strategy with the least transfer time: that of resharding
+   its operands, and of reducing its result if it is partial.
+2. Backward, the shardings that consumers need travel up to their producers as *preferences*.
+3. Forward again, where the cost of a strategy includes resharding its result as is preferred.
+
+For example, take `reshard(tanh(linear(x, w)), Shard(0))` with x and w in Shard(1), that is, along
+the contracted axis:
+
+              first sweep                    preference    second sweep
+    linear    Partial                        Shard(0)      Partial
+    tanh      all-reduce, then Replicate     Shard(0)      reduce-scatter, then Shard(0)
+    reshard   a local slice, to Shard(0)                   nothing to do
+
+The first sweep finds that tanh cannot run on a partial sum, and all-reduces it. The second knows
+that only a shard of the result is wanted, and reduce-scatters, which moves half as much.
+
+Gathering a matmul's weight is often the cheapest next step, and then costs more further on. So if
+the result does that, the sweeps run again from a weight-stationary start, and the cheaper whole
+program wins. Latency counts only in that comparison (see `ReshardCost`). A greedy step that saves a
+collective tends to replicate a tensor that then grows: on small Llama and GPT-2 steps, counting
+latency at each node moved several times the bytes.
 
 Costs are compared exactly, under guards, so a plan is the one that any call it serves would get.
 """
@@ -16,10 +35,11 @@ import itertools
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention, Residual
+from distfuse.cost_model import Time
+from distfuse.hardware import Hardware
+from distfuse.ir.calling_convention import CallingConvention, Residual
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Node, Value
-from distfuse.ir.guards import less
 from distfuse.ir.ops.annotations import InChunks, Relocate, Reshard
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
@@ -27,14 +47,16 @@ from distfuse.ir.ops.library import Gemm, Library
 from distfuse.ir.ops.pointwise import CastTerms
 from distfuse.ir.ops.views import Reshape
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
-from distfuse.mesh.mesh_assignment import Stages
-from distfuse.mesh.reshard import cost
-from distfuse.mesh.send_recv import departure
+from distfuse.mesh.mesh_assignment import MeshAssignment
+from distfuse.mesh.reshard import ReshardCost, reshard_cost
+from distfuse.mesh.send_recv import send_placements
 from distfuse.mesh.shards import as_blocks, block_counts, fits
-from distfuse.mesh.strategies import Choice, Rule, Strategy
+from distfuse.mesh.strategies import AxisChoice, ShardingRule, Strategy
 
-Wish: TypeAlias = tuple[Placement | None, ...]
-_SHARES = 12  # a resharded copy may serve several users, who each bear a share of its cost
+# The placements in which a value's consumers want it. None stands for no preference, or several.
+Preference: TypeAlias = tuple[Placement | None, ...]
+# For each value, its own placements and then those of its resharded copies.
+Copies: TypeAlias = dict[Value, list[Placements]]
 
 
 def input_placements(mesh: Mesh, value: Value) -> Placements:
@@ -44,145 +66,161 @@ def input_placements(mesh: Mesh, value: Value) -> Placements:
 
 
 def propagate(
-    stages: Stages, convention: CallingConvention = DEFAULT_CONVENTION
+    assignment: MeshAssignment, convention: CallingConvention, hardware: Hardware
 ) -> dict[Node, Strategy]:
-    sweeps = _Sweeps(stages, convention)
-    plan = sweeps.forward(sweeps.backward(sweeps.forward({})))
-    if not any(sweeps.moves_weight(node, plan) for node in stages.graph.nodes):
-        return plan
-    rival = sweeps.forward(sweeps.backward(sweeps.forward({}, weights_stay=True)))
-    return rival if less(sweeps.total_cost(rival), sweeps.total_cost(plan)) else plan
+    sweeps = _Sweeps(assignment, convention, hardware)
+    greedy = sweeps.forward(sweeps.backward(sweeps.forward({})))
+    if not any(sweeps.moves_weight(node, greedy) for node in assignment.graph.nodes):
+        return greedy
+    stationary = sweeps.forward(sweeps.backward(sweeps.forward({}, weight_stationary=True)))
+    return stationary if sweeps.total_cost(stationary) < sweeps.total_cost(greedy) else greedy
 
 
 class _Sweeps:
-    def __init__(self, stages: Stages, convention: CallingConvention) -> None:
-        outputs = [(x, convention.output_layout(k)) for k, x in enumerate(stages.graph.outputs)]
+    def __init__(
+        self, assignment: MeshAssignment, convention: CallingConvention, hardware: Hardware
+    ) -> None:
+        self._hardware = hardware
+        outputs = [(x, convention.output_layout(k)) for k, x in enumerate(assignment.graph.outputs)]
         self.returned = [
             x for x, output_layout in outputs if not isinstance(output_layout, Residual)
         ]
         self.saved = {x for x, output_layout in outputs if output_layout is Residual.SAVED}
-        self.stages, self.graph, self.users = stages, stages.graph, stages.graph.users()
-        outers: list[Int] = [*sorted({n for mesh in stages.meshes for n in block_counts(mesh)})]
-        self.rules = {node: Rule(stages.homes[node], node, outers) for node in self.graph.nodes}
-        self._held_before: dict[Value, list[Placements]] = {}  # by the sweep that led to the wishes
+        self.assignment, self.graph, self.users = (
+            assignment,
+            assignment.graph,
+            assignment.graph.users(),
+        )
+        outers: list[Int] = [*sorted({n for mesh in assignment.meshes for n in block_counts(mesh)})]
+        self.rules = {
+            node: ShardingRule(assignment.mesh_of[node], node, outers) for node in self.graph.nodes
+        }
+        self._first_copies: Copies = {}  # of the forward sweep that led to the preferences
 
     def moves_weight(self, node: Node, strategies: dict[Node, Strategy]) -> bool:
-        """Which is what a product's second operand usually is."""
+        """Whether the node is a matmul that reshards its second operand, usually the weight."""
         if not isinstance(node.op, Gemm):
             return False
         own, used = self._own(node.args[1], strategies), strategies[node].operands[1]
         return any(isinstance(p, Shard) and p != q for p, q in zip(own, used))
 
-    def total_cost(self, strategies: dict[Node, Strategy]) -> Int:
-        homes = self.stages.homes
-        copies = {
+    def total_cost(self, strategies: dict[Node, Strategy]) -> ReshardCost:
+        needed = {
             (arg, wanted)
             for node, strategy in strategies.items()
             for arg, wanted in zip(node.args, strategy.operands)
         }
-        moving = (cost(homes[x.node], x.type, self._own(x, strategies), p) for x, p in copies)
-        finishing = (
-            self._cost_to_finish(x, self._own(x, strategies), self._no_wish(x.node))
+        operands = (self._cost(x, self._own(x, strategies), wanted) for x, wanted in needed)
+        outputs = (
+            self._cost_to_finish(x, self._own(x, strategies), self._no_preference(x.node))
             for x in self.returned
             if x.node in strategies
         )
-        return sum(moving) + sum(finishing)
+        return sum((*operands, *outputs), ReshardCost())
 
     def forward(
-        self, wishes: dict[Value, Wish], *, weights_stay: bool = False
+        self, preferences: dict[Value, Preference], *, weight_stationary: bool = False
     ) -> dict[Node, Strategy]:
-        # For each value, its own placements and then those of its resharded copies.
-        homes = self.stages.homes
-        held = {
-            v: [input_placements(homes[v.node], v)] for v in self.graph.inputs if v.node in homes
+        """With `weight_stationary`, a matmul keeps the shards of its weight if it can."""
+        mesh_of = self.assignment.mesh_of
+        copies = {
+            v: [input_placements(mesh_of[v.node], v)]
+            for v in self.graph.inputs
+            if v.node in mesh_of
         }
         strategies: dict[Node, Strategy] = {}
         for node in self.graph.nodes:
-            strategy = self._pinned(node, held) or self._cheapest(node, held, wishes, weights_stay)
+            strategy = self._pinned(node, copies) or self._cheapest(
+                node, copies, preferences, weight_stationary
+            )
             for arg, placements in zip(node.args, strategy.operands):
-                if placements not in held[arg]:
-                    held[arg].append(placements)
-            held.update((v, [p]) for v, p in zip(node.results, strategy.results, strict=True))
+                if placements not in copies[arg]:
+                    copies[arg].append(placements)
+            copies.update((v, [p]) for v, p in zip(node.results, strategy.results, strict=True))
             strategies[node] = strategy
-        self._held_before = {} if wishes else held
+        self._first_copies = {} if preferences else copies
         return strategies
 
-    def backward(self, strategies: dict[Node, Strategy]) -> dict[Value, Wish]:
-        wishes = {value: self._no_wish(value.node) for value in self.returned}
+    def backward(self, strategies: dict[Node, Strategy]) -> dict[Value, Preference]:
+        """A node that is replicated along an axis passes its consumers' preference on."""
+        preferences = {value: self._no_preference(value.node) for value in self.returned}
         for node in reversed(self.graph.nodes):
             strategy, rule = strategies[node], self.rules[node]
             if strategy.choices:
-                wish = wishes.get(node.results[0], self._no_wish(node))
+                preference = preferences.get(node.results[0], self._no_preference(node))
                 choices = [
-                    choice if choice != Replicate() else rule.split_for(len(node.args), p) or choice
-                    for choice, p in zip(strategy.choices, wish, strict=True)
+                    choice
+                    if choice != Replicate()
+                    else rule.choice_for(len(node.args), p) or choice
+                    for choice, p in zip(strategy.choices, preference, strict=True)
                 ]
                 strategy = rule.strategy(choices) or strategy
             for arg, placements in zip(node.args, strategy.operands):
-                others = wishes.get(arg, placements)
-                wishes[arg] = tuple(
+                others = preferences.get(arg, placements)
+                preferences[arg] = tuple(
                     p if p == q else None for p, q in zip(placements, others, strict=True)
                 )
-        return wishes
+        return preferences
 
     def _own(self, value: Value, strategies: dict[Node, Strategy]) -> Placements:
+        """The placements in which the value is produced."""
         if isinstance(value.node.op, Input):
-            return input_placements(self.stages.homes[value.node], value)
+            return input_placements(self.assignment.mesh_of[value.node], value)
         return strategies[value.node].results[value.node.results.index(value)]
 
-    def _no_wish(self, node: Node) -> Wish:
-        return (None,) * len(self.stages.homes[node].shape)
+    def _no_preference(self, node: Node) -> Preference:
+        return (None,) * len(self.assignment.mesh_of[node].shape)
 
-    def _pinned(self, node: Node, held: dict[Value, list[Placements]]) -> Strategy | None:
-        mesh = self.stages.homes[node]
+    def _pinned(self, node: Node, copies: Copies) -> Strategy | None:
+        """The strategy of a node that has no choice, such as an annotation. Otherwise None."""
+        mesh = self.assignment.mesh_of[node]
         match node.op:
             case Update(position=position):
                 target = input_placements(mesh, self.graph.inputs[position])
             case InChunks() | CastTerms():
-                target = held[node.args[0]][0]
+                target = copies[node.args[0]][0]
             case Reshard(sharding):
                 target = sharding.placements
             case Relocate():
-                source = self.stages.homes.get(node.args[0].node)
+                source = self.assignment.mesh_of.get(node.args[0].node)
                 is_alike = source and source.shape == mesh.shape
-                target = as_blocks(mesh, held[node.args[0]][0]) if is_alike else mesh.replicated
+                target = as_blocks(mesh, copies[node.args[0]][0]) if is_alike else mesh.replicated
             case _:
                 return None
-        source = self.stages.homes.get(node.args[0].node)
-        if source is None:  # every rank has it
+        source = self.assignment.mesh_of.get(node.args[0].node)
+        if source is None:  # an input that belongs to no mesh, which every rank has whole
             return Strategy((), (), (target,))
         if source != mesh:
             return Strategy(
-                (), (departure(source, held[node.args[0]][0], mesh, target),), (target,)
+                (), (send_placements(source, copies[node.args[0]][0], mesh, target),), (target,)
             )
         return Strategy((), (target,), (target,))
 
     def _cheapest(
         self,
         node: Node,
-        held: dict[Value, list[Placements]],
-        wishes: dict[Value, Wish],
-        weights_stay: bool,
+        copies: Copies,
+        preferences: dict[Value, Preference],
+        weight_stationary: bool,
     ) -> Strategy:
-        wish = wishes.get(node.results[0], self._no_wish(node))
-        options = [self._options(node, held, axis, p) for axis, p in enumerate(wish)]
-        if weights_stay and isinstance(node.op, Gemm):
-            splits = [self.rules[node].split_for(1, p) for p in held[node.args[1]][0]]
-            options = [[x, Replicate()] if x else others for x, others in zip(splits, options)]
-        best: tuple[Int, Strategy] | None = None
+        preference = preferences.get(node.results[0], self._no_preference(node))
+        options = [self._options(node, copies, axis, p) for axis, p in enumerate(preference)]
+        if weight_stationary and isinstance(node.op, Gemm):
+            own_choices = [self.rules[node].choice_for(1, p) for p in copies[node.args[1]][0]]
+            options = [[x, Replicate()] if x else others for x, others in zip(own_choices, options)]
+        best: tuple[Time, Strategy] | None = None
         for strategy in self._candidates(node, options):
-            price = self._cost_of_operands(node, strategy, held) + _SHARES * self._cost_to_finish(
-                node.results[0], strategy.results[0], wish
-            )
-            if best is None or less(price, best[0]):
-                best = (price, strategy)
-            if price == 0:
+            finish = self._cost_to_finish(node.results[0], strategy.results[0], preference)
+            time = self._time_for_operands(node, strategy, copies) + finish.transfer
+            if best is None or time < best[0]:
+                best = (time, strategy)
+            if time.is_zero:
                 break
         assert best is not None, "replicating everything always works"
         return best[1]
 
-    def _candidates(self, node: Node, options: list[list[Choice]]) -> Iterable[Strategy]:
-        """No saving of bytes pays for every rank doing all of a library call's arithmetic."""
+    def _candidates(self, node: Node, options: list[list[AxisChoice]]) -> Iterable[Strategy]:
+        """A library call is replicated along as few mesh axes as can be, whatever that moves."""
         possible = filter(None, map(self.rules[node].strategy, itertools.product(*options)))
         if not isinstance(node.op, Library):
             return possible
@@ -191,56 +229,69 @@ class _Sweeps:
         return [strategy for strategy, n in repeats.items() if n == fewest]
 
     def _options(
-        self, node: Node, held: dict[Value, list[Placements]], axis: int, wish: Placement | None
-    ) -> list[Choice]:
-        """What the node might do with a mesh axis; of equally cheap ones, the first wins."""
-        rule, operands = self.rules[node], [held[arg][0][axis] for arg in node.args]
+        self, node: Node, copies: Copies, axis: int, preference: Placement | None
+    ) -> list[AxisChoice]:
+        """What the node might do with one mesh axis. Of equally cheap options, the first wins."""
+        rule, operands = self.rules[node], [copies[arg][0][axis] for arg in node.args]
         if rule.leader is not None:
-            return [rule.split_for(rule.leader, operands[rule.leader]) or Replicate()]
-        options: list[Choice | None] = []
-        if operands and isinstance(pending := operands[0], Partial):
-            alone = all(len(self.users[arg]) == 1 and arg not in self.saved for arg in node.args)
-            if alone and set(operands) == {pending} and node.op.commutes_with(pending.combiner):
-                options.append(pending)
-        kept = [rule.split_for(k, placement) for k, placement in enumerate(operands)]
-        wished = rule.split_for(len(operands), wish)
-        # Operands that are cut alike stay so: a row-parallel weight is not gathered for a wish.
+            return [rule.choice_for(rule.leader, operands[rule.leader]) or Replicate()]
+        options: list[AxisChoice | None] = []
+        if operands and isinstance(partial := operands[0], Partial):
+            is_sole_user = all(
+                len(self.users[arg]) == 1 and arg not in self.saved for arg in node.args
+            )
+            if (
+                is_sole_user
+                and set(operands) == {partial}
+                and node.op.commutes_with(partial.combiner)
+            ):
+                options.append(partial)
+        kept = [rule.choice_for(k, placement) for k, placement in enumerate(operands)]
+        preferred = rule.choice_for(len(operands), preference)
+        # Operands that are sharded alike stay so. A row-parallel weight is not gathered merely
+        # because a consumer prefers another sharding.
         are_alike = len(kept) > 1 and kept[0] is not None and kept[0] == kept[1]
-        options += [*kept, None if are_alike else wished]
-        # A sum that is scattered for one reader need not be replicated for another.
+        options += [*kept, None if are_alike else preferred]
+        # A partial that is reduce-scattered for one reader need not be all-reduced for another.
         for k, arg in enumerate(node.args):
             if isinstance(operands[k], Partial):
-                copies = (*held[arg], *self._held_before.get(arg, ()))
-                options += (rule.split_for(k, copy[axis]) for copy in copies)
+                known = (*copies[arg], *self._first_copies.get(arg, ()))
+                options += (rule.choice_for(k, copy[axis]) for copy in known)
         options.append(Replicate())
-        # An all-to-all or two move less than a gather, or than a product's all-reduce.
-        is_stuck = isinstance(wish, Shard) and not wished and not any(kept)
-        may_misalign = isinstance(node.op, Reshape) and wish != Replicate()
+        # One or two all-to-alls move less than an all-gather, or than a matmul's all-reduce.
+        is_stuck = isinstance(preference, Shard) and not preferred and not any(kept)
+        may_misalign = isinstance(node.op, Reshape) and preference != Replicate()
         if (is_stuck or may_misalign) and any(isinstance(p, Shard) for p in operands):
-            options += (rule.split_for(0, Shard(dim)) for dim in range(node.args[0].ndim))
+            options += (rule.choice_for(0, Shard(dim)) for dim in range(node.args[0].ndim))
         if isinstance(node.op, Gemm) and kept[0] and not any(kept[1:]):
-            options.append(rule.split_for(0, Shard(0)))
+            options.append(rule.choice_for(0, Shard(0)))
         return [option for option in dict.fromkeys(options) if option is not None]
 
-    def _cost_of_operands(
-        self, node: Node, strategy: Strategy, held: dict[Value, list[Placements]]
-    ) -> Int:
-        return sum(
-            cost(self.stages.homes[node], arg.type, held[arg][0], wanted)
-            * (_SHARES // min(len(self.users[arg]), 4))
+    def _time_for_operands(self, node: Node, strategy: Strategy, copies: Copies) -> Time:
+        """A copy that exists is free. A new one may serve all users of its value, who share it."""
+        shares = (
+            self._cost(arg, copies[arg][0], wanted).transfer / len(self.users[arg])
             for arg, wanted in dict.fromkeys(zip(node.args, strategy.operands, strict=True))
-            if wanted not in held[arg]
+            if wanted not in copies[arg]
         )
+        return sum(shares, Time())
 
-    def _cost_to_finish(self, result: Value, placements: Placements, wish: Wish) -> Int:
-        """Of granting the wish, and of completing what is partial."""
+    def _cost_to_finish(
+        self, result: Value, placements: Placements, preference: Preference
+    ) -> ReshardCost:
+        """The cost of resharding a result as preferred, and of reducing it if it is partial."""
         if all(
-            w is None and not isinstance(p, Partial) for p, w in zip(placements, wish, strict=True)
+            w is None and not isinstance(p, Partial)
+            for p, w in zip(placements, preference, strict=True)
         ):
-            return 0
-        mesh = self.stages.homes[result.node]
+            return ReshardCost()
+        mesh = self.assignment.mesh_of[result.node]
         kept = (p if isinstance(p, Shard) else Replicate() for p in placements)
-        target = tuple(w or p for p, w in zip(kept, wish, strict=True))
+        target = tuple(w or p for p, w in zip(kept, preference, strict=True))
         if not fits(mesh, result.shape, target):
             target = as_blocks(mesh, target)
-        return cost(mesh, result.type, placements, target)
+        return self._cost(result, placements, target)
+
+    def _cost(self, value: Value, source: Placements, target: Placements) -> ReshardCost:
+        mesh = self.assignment.mesh_of[value.node]
+        return reshard_cost(self._hardware, mesh, value.type, source, target)

@@ -1,4 +1,8 @@
-"""Takes a tensor from one mesh to another. Each rank is sent just the pieces that it lacks."""
+"""Reshards a tensor from one mesh to another, as between the stages of a pipeline.
+
+The partitioner calls it for each `SendRecvStep`. It adds to one rank's graph the slices, the
+send/recv and the concatenation by which each rank receives just the pieces that it lacks.
+"""
 
 from __future__ import annotations
 
@@ -22,35 +26,35 @@ from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.shards import as_blocks, shards_on, span
 
 Span: TypeAlias = tuple[Int, Int]  # a start and a length
-Box: TypeAlias = tuple[Span, ...]
+Block: TypeAlias = tuple[Span, ...]
 
 
-def departure(source: Mesh, held: Placements, target: Mesh, wanted: Placements) -> Placements:
-    """The placements in which a tensor leaves its mesh: plain blocks, or sums for a single rank."""
-    blocks = as_blocks(source, held)
+def send_placements(source: Mesh, own: Placements, target: Mesh, wanted: Placements) -> Placements:
+    """The placements in which a tensor leaves: plain blocks, or partials for a single rank."""
+    blocks = as_blocks(source, own)
     if len(target.ranks) == 1:
-        return tuple(p if isinstance(p, Partial) else q for p, q in zip(held, blocks))
-    is_settled = all(p == q or isinstance(p, Partial) for p, q in zip(held, wanted))
+        return tuple(p if isinstance(p, Partial) else q for p, q in zip(own, blocks))
+    is_settled = all(p == q or isinstance(p, Partial) for p, q in zip(own, wanted))
     return wanted if source.shape == target.shape and is_settled else blocks
 
 
 @dataclass(frozen=True)
-class Side:
+class BlockLayout:
     """A tensor of this global shape, in plain blocks on a mesh."""
 
     mesh: Mesh
     placements: Placements
     shape: Shape
 
-    def box(self, coordinates: Sequence[int]) -> Box:
+    def block_at(self, coordinates: Sequence[int]) -> Block:
         dims = range(len(self.shape))
         return tuple(span(self.mesh, self.shape, self.placements, d, coordinates) for d in dims)
 
     def blocks(self, dim: int) -> Iterator[tuple[dict[int, int], Span]]:
-        """In order along a tensor axis, each with its coordinates on the mesh axes that cut it."""
+        """The blocks of a tensor axis in order, each with its coordinates on the mesh axes."""
         axes = [axis for axis, _ in shards_on(self.mesh, self.placements, dim)]
-        for place in itertools.product(*(range(self.mesh.shape[axis]) for axis in axes)):
-            at = dict(zip(axes, place))
+        for position in itertools.product(*(range(self.mesh.shape[axis]) for axis in axes)):
+            at = dict(zip(axes, position))
             coordinates = [at.get(axis, 0) for axis in range(len(self.placements))]
             yield at, span(self.mesh, self.shape, self.placements, dim, coordinates)
 
@@ -59,20 +63,20 @@ class Side:
         return math.prod(n for n, p in zip(self.mesh.shape, self.placements) if isinstance(p, kind))
 
 
-class Crossing:
-    """Senders and receivers decide by the same functions of global sizes, and so agree."""
+class CrossMeshReshard:
+    """One transfer. Senders and receivers agree, since both decide by global sizes alone."""
 
-    def __init__(self, source: Side, target: Side) -> None:
+    def __init__(self, source: BlockLayout, target: BlockLayout) -> None:
         self._source, self._target = source, target
         self._positions = {rank: k for k, rank in enumerate(source.mesh.ranks)}
-        self._newcomers = [rank for rank in target.mesh.ranks if rank not in self._positions]
+        self._target_only = [rank for rank in target.mesh.ranks if rank not in self._positions]
 
     def build(self, b: Builder, rank: int, x: Value | None, tensor: TensorType) -> Value | None:
-        """From this rank's shard on the source mesh, if it has one, the same on the target."""
+        """Takes this rank's source shard and gives its target shard. Either may be None."""
         source, target = self._source, self._target
         is_whole = source.count(Shard) == target.count(Shard) == source.count(Partial) == 1
-        if is_whole and len(self._newcomers) > len(source.mesh.ranks):
-            spread = BroadcastFrom((source.mesh.ranks[0], *self._newcomers), tensor)
+        if is_whole and len(self._target_only) > len(source.mesh.ranks):
+            spread = BroadcastFrom((source.mesh.ranks[0], *self._target_only), tensor)
             if rank in spread.ranks:
                 received = b.add(spread, *filter(None, [x]))
                 x = x or received
@@ -91,25 +95,29 @@ class Crossing:
         counts: list[int] = []
         if is_target := rank in target.mesh.ranks:
             position = target.mesh.ranks.index(rank)
-            box = target.box(target.mesh.coordinates_at(position))
+            target_block = target.block_at(target.mesh.coordinates_at(position))
             overlaps = [
-                [(at, part[1]) for at, block in source.blocks(d) if (part := _common(block, mine))]
-                for d, mine in enumerate(box)
+                [
+                    (at, part[1])
+                    for at, block in source.blocks(d)
+                    if (part := _intersection(block, mine))
+                ]
+                for d, mine in enumerate(target_block)
             ]
             counts = [*map(len, overlaps)]
             for piece in itertools.product(*overlaps):
-                holder = self._holder(position, {a: c for at, _ in piece for a, c in at.items()})
-                wanted[holder] = TensorType(tensor.dtype, tuple(length for _, length in piece))
+                sender = self._sender(position, {a: c for at, _ in piece for a, c in at.items()})
+                wanted[sender] = TensorType(tensor.dtype, tuple(length for _, length in piece))
 
         receives = tuple((peer, type_) for peer, type_ in wanted.items() if peer != rank)
         pieces: dict[int, Value] = {rank: own} if own else {}
-        if self._newcomers or source.count(Shard) > 1:
+        if self._target_only or source.count(Shard) > 1:
             group_ranks = tuple(sorted({*source.mesh.ranks, *target.mesh.ranks}))
             op = SendRecv(self._pattern(), group_ranks, tuple(sent), receives)
             pieces.update(zip((peer for peer, _ in receives), b.add_all(op, *sent.values())))
         if not is_target:
             return None
-        shape = tuple(length for _, length in box)
+        shape = tuple(length for _, length in target_block)
         if not wanted:
             return compose.full(b, shape, 0, tensor.dtype)
         parts = [pieces[peer] for peer in wanted]
@@ -120,27 +128,32 @@ class Crossing:
     def _pieces_to_send(self, b: Builder, rank: int, x: Value) -> Iterator[tuple[int, Value]]:
         source, target = self._source, self._target
         coordinates = source.mesh.coordinates(rank)
-        cut = {a: c for a, c in enumerate(coordinates) if isinstance(source.placements[a], Shard)}
-        mine, common = source.box(coordinates), functools.cache(_common)
+        sharded_at = {
+            a: c for a, c in enumerate(coordinates) if isinstance(source.placements[a], Shard)
+        }
+        mine, common = source.block_at(coordinates), functools.cache(_intersection)
         for position, peer in enumerate(target.mesh.ranks):
-            if self._holder(position, cut) != rank:
+            if self._sender(position, sharded_at) != rank:
                 continue
-            box = target.box(target.mesh.coordinates_at(position))
-            parts = [*filter(None, map(common, mine, box))]
-            if len(parts) == len(box):
+            theirs = target.block_at(target.mesh.coordinates_at(position))
+            parts = [*filter(None, map(common, mine, theirs))]
+            if len(parts) == len(theirs):
                 piece = x
                 for dim, ((start, length), (offset, _)) in enumerate(zip(parts, mine)):
                     piece = b.add(Slice(dim, start - offset, length), piece)
                 yield peer, piece
 
-    def _holder(self, position: int, block: dict[int, int]) -> int:
-        """Who sends the block at these coordinates to the target mesh's rank at `position`."""
+    def _sender(self, position: int, block: dict[int, int]) -> int:
+        """The rank that sends this block to the target mesh's rank at `position`."""
         return self._source.mesh.rank_at(
             [block.get(axis, c) for axis, c in enumerate(self._replica(position))]
         )
 
     def _replica(self, position: int) -> Sequence[int]:
-        """A rank uses its own replica if it has one; the others share them out."""
+        """The source coordinates from which the target mesh's rank at `position` reads.
+
+        A rank uses its own replica if it has one. The others are spread over the replicas.
+        """
         source, rank = self._source, self._target.mesh.ranks[position]
         if rank in self._positions:
             return source.mesh.coordinates_at(self._positions[rank])
@@ -149,11 +162,11 @@ class Crossing:
         return [*map(current, unflatten(position % math.prod(replicas), replicas))]
 
     def _pattern(self) -> str:
-        is_cut = (self._source.count(Shard) > 1, self._target.count(Shard) > 1)
-        return {(False, True): "Scatter", (True, False): "Gather"}.get(is_cut, "SendReceive")
+        is_sharded = (self._source.count(Shard) > 1, self._target.count(Shard) > 1)
+        return {(False, True): "Scatter", (True, False): "Gather"}.get(is_sharded, "SendReceive")
 
 
-def _common(a: Span, b: Span) -> Span | None:
+def _intersection(a: Span, b: Span) -> Span | None:
     start = b[0] if at_most(a[0], b[0]) else a[0]
     end = sum(a) if at_most(sum(a), sum(b)) else sum(b)
     return (start, end - start) if less(start, end) else None

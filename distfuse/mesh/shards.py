@@ -1,4 +1,14 @@
-"""The geometry of shards: which placements fit a shape, and what each rank then holds."""
+"""The geometry of shards: which placements fit a shape, and what each rank then holds.
+
+`Shard(dim, outer)` views a tensor axis as [outer, ranks, rest], and gives each rank one slice of
+the middle. That middle is called a *digit*, as of an index written in mixed radix. Digits let a
+sharding survive a reshape: [2, 8] in `Shard(1)` flattens to [16] in `Shard(0, outer=2)`, where the
+first of two ranks holds elements 0 to 3 and 8 to 11.
+
+*Plain blocks* are the case in which each rank holds one contiguous range, as `torch.chunk` gives.
+Only they may be uneven, and only they are seen by users. The passes of this package, and the
+runtime's distributed tensors, all take their shard shapes from here.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +48,7 @@ def is_even(mesh: Mesh, shape: Shape, placements: Placements, dim: int) -> bool:
 
 
 def block_axes(mesh: Mesh, placements: Placements, dim: int) -> list[int]:
-    """The leading mesh axes on `dim` that cut it into blocks, and those into blocks again."""
+    """The outermost mesh axes on `dim` that shard it into plain blocks, each within the last."""
     axes: list[int] = []
     for axis, outer in shards_on(mesh, placements, dim):
         if not equal(outer, math.prod(mesh.shape[a] for a in axes)):
@@ -48,7 +58,7 @@ def block_axes(mesh: Mesh, placements: Placements, dim: int) -> list[int]:
 
 
 def block_counts(mesh: Mesh) -> set[int]:
-    """Into how many blocks the mesh's axes can cut a tensor axis."""
+    """The numbers of blocks into which the mesh's axes can shard a tensor axis."""
     return set(map(math.prod, itertools.product(*((1, ranks) for ranks in mesh.shape))))
 
 
@@ -57,7 +67,7 @@ def in_blocks(mesh: Mesh, placements: Placements, dim: int) -> bool:
 
 
 def fits(mesh: Mesh, shape: Shape, placements: Placements) -> bool:
-    """Only plain blocks may be uneven."""
+    """Whether the placements are valid for the shape. Only plain blocks may be uneven."""
     return all(
         in_blocks(mesh, placements, dim) or is_even(mesh, shape, placements, dim)
         for dim in {p.dim for p in placements if isinstance(p, Shard)}
@@ -65,7 +75,7 @@ def fits(mesh: Mesh, shape: Shape, placements: Placements) -> bool:
 
 
 def as_blocks(mesh: Mesh, placements: Placements) -> Placements:
-    """The nearest placements that a user can hold: whole sums, in plain blocks."""
+    """The nearest placements that a user can hold: plain blocks, and otherwise replicated."""
     result = list(placements)
     for axis, p in enumerate(placements):
         if isinstance(p, Shard) and mesh.shape[axis] == 1:
@@ -78,8 +88,11 @@ def as_blocks(mesh: Mesh, placements: Placements) -> Placements:
 
 
 def reblocked(mesh: Mesh, shape: Shape, placements: Placements) -> Iterator[Placements]:
-    """Plain blocks without the gathers of `as_blocks`: on the same tensor axes, or a free one."""
-    blocks, cut = as_blocks(mesh, placements), {p.dim for p in placements if isinstance(p, Shard)}
+    """Plain blocks that avoid the all-gathers of `as_blocks`, on the same or a free axis."""
+    blocks, sharded = (
+        as_blocks(mesh, placements),
+        {p.dim for p in placements if isinstance(p, Shard)},
+    )
     pairs = enumerate(zip(placements, blocks))
     gathered = [axis for axis, (p, q) in pairs if isinstance(p, Shard) and q == Replicate()]
     if not gathered:
@@ -93,8 +106,8 @@ def reblocked(mesh: Mesh, shape: Shape, placements: Placements) -> Iterator[Plac
                 result[axis], outer = Shard(dim, outer), outer * mesh.shape[axis]
         return tuple(result)
 
-    yield nested({dim: [axis for axis, _ in shards_on(mesh, placements, dim)] for dim in cut})
-    for dim in (d for d in range(len(shape)) if d not in cut):
+    yield nested({dim: [axis for axis, _ in shards_on(mesh, placements, dim)] for dim in sharded})
+    for dim in (d for d in range(len(shape)) if d not in sharded):
         if at_most(math.prod(mesh.shape[axis] for axis in gathered), shape[dim]):
             yield nested({dim: gathered})
 
@@ -124,9 +137,9 @@ def span(
 def local_shape(
     mesh: Mesh, shape: Shape, placements: Placements, coordinates: Sequence[Int]
 ) -> Shape:
-    cut = {p.dim for p in placements if isinstance(p, Shard)}
+    sharded = {p.dim for p in placements if isinstance(p, Shard)}
     return tuple(
-        span(mesh, shape, placements, d, coordinates)[1] if d in cut else extent
+        span(mesh, shape, placements, d, coordinates)[1] if d in sharded else extent
         for d, extent in enumerate(shape)
     )
 
@@ -134,7 +147,7 @@ def local_shape(
 def digits(
     mesh: Mesh, shape: Shape, placements: Placements, axis: int, extent: Int
 ) -> tuple[Int, Int]:
-    """(outer, length): before `axis` shards it, a local `extent` is [outer, ranks, length]."""
+    """(outer, length), such that a local `extent` is [outer, ranks, length] to mesh `axis`."""
     shard = placements[axis]
     assert isinstance(shard, Shard)
     axes = [a for a, _ in shards_on(mesh, placements, shard.dim)]

@@ -1,36 +1,38 @@
-"""What all ranks do together, in the one order that each of them follows.
+"""The SPMD program: the steps that all ranks take together, in one order.
 
-An itinerary speaks of global tensors alone. So whatever is decided on it is the same on every rank,
-and since each rank communicates in its order, none can wait for another in a circle.
+`insert_reshards.py` builds it, the passes of `overlap/` rewrite it, and `partition.py` turns it
+into one rank's graph. Its values are global tensors with a placement for each mesh axis, and
+nothing in it depends on the rank. So every rank decides alike, and since all communicate in the
+program's order, they cannot deadlock. A row-parallel linear layer prints as:
+
+    %0: f32[4, 16] {tp: Shard(1)} = argument 0
+    %1: f32[8, 16] {tp: Shard(1)} = argument 1
+    %2: f32[4, 8] {tp: Partial(sum)} = Linear(%0, %1)
+    %3: f32[4, 8] {tp: Replicate} = AllReduce[tp, sum](%2)
+    return %3
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from distfuse.ir.calling_convention import CallingConvention, OutputLayout, Residual
 from distfuse.ir.dtypes import DType
 from distfuse.ir.graph import Node, Origin, Value
-from distfuse.ir.guards import less
-from distfuse.ir.ops.annotations import Relocate, Reshard
-from distfuse.ir.ops.collectives import Collective
+from distfuse.ir.ops.annotations import Reshard
+from distfuse.ir.ops.collectives import Collective, Combining
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
-from distfuse.ir.ops.random import Random
-from distfuse.ir.ops.reduce import MAX
-from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate
+from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Shard
+from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.accumulate import local_dtype
-from distfuse.mesh.mesh_assignment import Stages
-from distfuse.mesh.propagate import input_placements, propagate
-from distfuse.mesh.reshard import Step, cost, route
-from distfuse.mesh.shards import as_blocks, reblocked
-from distfuse.mesh.strategies import Choice, Strategy
+from distfuse.mesh.reshard import Transition
+from distfuse.mesh.shards import local_shape
+from distfuse.mesh.strategies import AxisChoice
 
 
 class ShardedValue(NamedTuple):
-    """One copy of a global tensor."""
+    """A global tensor in one sharding. Resharding makes another copy of the same `value`."""
 
     value: Value
     mesh: Mesh
@@ -40,153 +42,133 @@ class ShardedValue(NamedTuple):
     def dtype(self) -> DType:
         return local_dtype(*self)
 
+    @property
+    def largest_shard(self) -> TensorType:
+        first = (0,) * len(self.placements)
+        shape = local_shape(self.mesh, self.value.shape, self.placements, first)
+        return TensorType(self.dtype, shape)
+
 
 @dataclass(frozen=True, eq=False)
-class Leg:
+class SpmdStep:
     reads: tuple[ShardedValue, ...]
     writes: tuple[ShardedValue, ...]
     origin: Origin
 
 
 @dataclass(frozen=True, eq=False)
-class Compute(Leg):
+class ComputeStep(SpmdStep):
+    """Every rank of a mesh runs the node on its own shards, without communicating."""
+
     node: Node
-    choices: tuple[Choice, ...]
+    choices: tuple[AxisChoice, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Move(Leg):
-    """Within a mesh."""
+class ReshardStep(SpmdStep):
+    """A value changes its placement along one mesh axis, by a collective or locally."""
 
-    step: Step
+    transition: Transition
     collective: type[Collective] | None
 
-
-@dataclass(frozen=True, eq=False)
-class Cross(Leg):
-    """To another mesh."""
-
-
-@dataclass(frozen=True, eq=False)
-class Bundle(Leg):
-    """Collectives that start as one."""
-
-    moves: tuple[Move, ...]
+    def collective_op(self) -> Collective:
+        assert self.collective
+        mesh, axis = self.reads[0].mesh, self.transition.axis
+        if isinstance(partial := self.transition.before[axis], Partial):
+            assert issubclass(self.collective, Combining)
+            return self.collective(mesh, axis, partial.combiner)
+        return self.collective(mesh, axis)
 
 
 @dataclass(frozen=True, eq=False)
-class Chunked(Leg):
-    """Legs that run once for each chunk, each with the cuts of its reads and then its writes."""
+class SendRecvStep(SpmdStep):
+    """A value goes to another mesh."""
+
+
+@dataclass(frozen=True, eq=False)
+class BucketStep(SpmdStep):
+    """Several collectives of one group are launched as one."""
+
+    reshards: tuple[ReshardStep, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class LoopStep(SpmdStep):
+    """These steps run once for each of `count` chunks.
+
+    The chunks act as one more mesh axis. Each step maps to its *chunkings*: the placements along
+    that axis of its reads, and then of its writes.
+    """
 
     count: int
-    legs: dict[Leg, tuple[Placement, ...]]
+    steps: dict[SpmdStep, tuple[Placement, ...]]
 
 
 @dataclass(frozen=True)
 class SpmdProgram:
-    inputs: dict[Value, ShardedValue]  # those that are on one mesh
-    legs: list[Leg]
+    inputs: dict[Value, ShardedValue]  # without those that belong to no mesh
+    steps: list[SpmdStep]
     outputs: tuple[ShardedValue, ...]
+    notes: tuple[str, ...] = ()  # for `explain`, on overlaps that were not applied
+    free_layouts: frozenset[int] | None = None  # see `replicas.py`
 
+    def __str__(self) -> str:
+        """One line per step, with global shapes. Meshes are named only if there are several."""
+        values = [*self.inputs.values(), *(x for step in self.steps for x in step.writes)]
+        has_several_meshes = len({x.mesh for x in values}) > 1
+        numbers: dict[ShardedValue, int] = {}
 
-def communicates(leg: Leg) -> bool:
-    return not isinstance(leg, Compute) and not (isinstance(leg, Move) and not leg.collective)
+        def names(values: Iterable[ShardedValue]) -> str:
+            return ", ".join(f"%{numbers[x]}" for x in values)
 
+        def declare(x: ShardedValue) -> str:
+            axes = ", ".join(f"{n}: {_show(p)}" for n, p in zip(x.mesh.names, x.placements))
+            type_, mesh = TensorType(x.dtype, x.value.shape), f" on {x.mesh}" * has_several_meshes
+            return f"%{numbers.setdefault(x, len(numbers))}: {type_} {{{axes}}}{mesh}"
 
-def itinerary_of(stages: Stages, convention: CallingConvention) -> SpmdProgram:
-    """A pending sum is completed as soon as it exists; other copies are made when needed."""
-    graph, homes, strategies = stages.graph, stages.homes, propagate(stages, convention)
-    own = {v: input_placements(homes[v.node], v) for v in graph.inputs if v.node in homes}
-    for node in graph.nodes:
-        own.update(zip(node.results, strategies[node].results, strict=True))
-    own.update(_unequal_generators(stages, strategies))
-
-    def held(value: Value, placements: Placements | None = None) -> ShardedValue:
-        return ShardedValue(value, homes[value.node], placements or own[value])
-
-    made: set[ShardedValue] = set(map(held, own))
-    eager = set(made)  # those that exist right after their value does
-    early: dict[Value, list[Leg]] = defaultdict(list)
-
-    def moves_to(wanted: ShardedValue, origin: Origin) -> Iterable[Leg]:
-        value, mesh, target = wanted
-        for step in () if wanted in made else route(mesh, value.shape, own[value], target):
-            if (after := held(value, step.after)) not in made:
-                made.add(after)
-                before = held(value, step.before)
-                move = Move((before,), (after,), origin, step, step.collective(mesh))
-                if before in eager and any(isinstance(p, Partial) for p in step.before):
-                    eager.add(after)
-                    early[value].append(move)
+        def lines(steps: Iterable[SpmdStep]) -> Iterator[str]:
+            for step in steps:
+                if isinstance(step, BucketStep):
+                    yield from ("bucket:", *(f"  {line}" for line in lines(step.reshards)))
+                elif isinstance(step, LoopStep):
+                    yield f"for chunk in range({step.count}):"
+                    yield from (f"  {line}" for line in lines(step.steps))
                 else:
-                    yield move
+                    results = ", ".join(map(declare, step.writes))
+                    yield f"{results} = {_operation(step, names(step.reads))}"
 
-    lazy: list[Leg] = []
-    for node in graph.nodes:
-        strategy = strategies[node]
-        reads, writes = (
-            tuple(map(held, node.args, strategy.operands)),
-            tuple(map(held, node.results)),
-        )
-        for operand in reads:
-            lazy += moves_to(operand, node.origin)
-        if reads and reads[0].mesh != homes[node]:
-            lazy.append(Cross(reads, writes, node.origin))
-        else:
-            lazy.append(Compute(reads, writes, node.origin, node, strategy.choices))
-    read = {(x.value, x.mesh): x for leg in lazy if isinstance(leg, Compute) for x in leg.reads}
-
-    def delivered(x: ShardedValue, output_layout: OutputLayout) -> ShardedValue:
-        """What is saved goes as it was last read, so that no collective runs for it again."""
-        if not isinstance(output_layout, Residual):
-            return _returned(x)
-        if output_layout is Residual.PENDING:
-            return x
-        x = read.get((x.value, x.mesh), x)
-        whole = (Replicate() if isinstance(p, Partial) else p for p in x.placements)
-        return x._replace(placements=tuple(whole))
-
-    outputs = tuple(
-        delivered(held(x), convention.output_layout(k)) for k, x in enumerate(graph.outputs)
-    )
-    for output in outputs:
-        lazy += moves_to(output, output.value.node.origin)
-
-    legs = [move for value in graph.inputs for move in early.pop(value, ())]
-    for leg in lazy:
-        legs += [leg, *(move for x in leg.writes for move in early.pop(x.value, ()))]
-    return SpmdProgram({v: held(v) for v in graph.inputs if v in own}, legs, outputs)
+        inputs = [f"{declare(x)} = {_argument(x.value)}" for x in self.inputs.values()]
+        return "\n".join([*inputs, *lines(self.steps), f"return {names(self.outputs)}"])
 
 
-def _returned(output: ShardedValue) -> ShardedValue:
-    """Users hold whole sums, in plain blocks."""
-    value, mesh, placements = output
-    best = as_blocks(mesh, placements)
-    for other in reblocked(mesh, value.shape, placements):
-        if less(*(cost(mesh, value.type, placements, target) for target in (other, best))):
-            best = other
-    return ShardedValue(value, mesh, best)
+def communicates(step: SpmdStep) -> bool:
+    if isinstance(step, ReshardStep):
+        return step.collective is not None
+    return not isinstance(step, ComputeStep)
 
 
-def _unequal_generators(
-    stages: Stages, strategies: dict[Node, Strategy]
-) -> dict[Value, Placements]:
-    """Ranks may be seeded apart, so replicas draw from their largest seed and offset."""
+def _operation(step: SpmdStep, operands: str) -> str:
+    if isinstance(step, ReshardStep):
+        return f"{step.collective_op() if step.collective else 'LocalReshard'}({operands})"
+    if not isinstance(step, ComputeStep):
+        return f"SendRecv({operands})"
+    if len(step.reads) < len(step.node.args):  # it reads an input that belongs to no mesh
+        return _argument(step.node.args[0])
+    # The result's type already shows the sharding that a `Reshard` asks for.
+    return f"{'Reshard' if isinstance(step.node.op, Reshard) else step.node.op}({operands})"
 
-    def is_state(node: Node) -> bool:
-        op = node.args[0].node.op if isinstance(node.op, Relocate) else node.op
-        return isinstance(op, Input) and op.position in (SEED, OFFSET)
 
-    shared: dict[Mesh, set[int]] = defaultdict(set)
-    for node, strategy in strategies.items():
-        is_replica = isinstance(node.op, Reshard) and is_state(node.args[0].node)
-        if is_replica or isinstance(node.op, Random):
-            axes = (axis for axis, p in enumerate(strategy.results[0]) if p == Replicate())
-            shared[stages.homes[node]].update(axes)
-    return {
-        node.results[0]: tuple(
-            Partial(MAX) if axis in shared[mesh] else Replicate() for axis in range(len(mesh.shape))
-        )
-        for node, mesh in stages.homes.items()
-        if is_state(node)
-    }
+def _argument(value: Value) -> str:
+    op = value.node.op
+    assert isinstance(op, Input)
+    special = {SEED: "random seed", OFFSET: "random offset"}
+    return special.get(op.position, f"argument {op.position}")
+
+
+def _show(placement: Placement) -> str:
+    match placement:
+        case Shard(dim, outer):
+            return f"Shard({dim})" if outer == 1 else f"Shard({dim}, outer={outer})"
+        case Partial(combiner):
+            return f"Partial({combiner})"
+    return "Replicate"

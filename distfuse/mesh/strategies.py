@@ -1,4 +1,10 @@
-"""The ways in which one node can run on a mesh, read off its factor rule."""
+"""The ways in which one node can run on a mesh, derived from its op's factor rule.
+
+For each mesh axis, a node shards one of its factors, is replicated, or passes a partial value on.
+`ShardingRule` turns such choices into the placements of the operands and results. For a matmul, (i,
+k), (k, j) -> (i, j), sharding k gives Shard(1), Shard(0) -> Partial. Propagation picks among the
+strategies, and chunking uses the same rules for its extra axis.
+"""
 
 from __future__ import annotations
 
@@ -15,25 +21,27 @@ from distfuse.mesh.shards import fits, in_blocks, is_even
 
 
 @dataclass(frozen=True, slots=True)
-class Split:
-    """A mesh axis takes the digit of `factor` that has `outer` values in front of it."""
+class ShardFactor:
+    """A mesh axis shards `factor`, seen as [outer, ranks, rest], along the middle."""
 
     factor: int
     outer: Int
 
 
-Choice: TypeAlias = Split | Replicate | Partial  # what a node does with one mesh axis
+AxisChoice: TypeAlias = ShardFactor | Replicate | Partial  # what a node does with one mesh axis
 
 
 @dataclass(frozen=True, slots=True)
 class Strategy:
-    choices: tuple[Choice, ...]
+    """A node's choice for each mesh axis, and the placements that follow from them."""
+
+    choices: tuple[AxisChoice, ...]
     operands: tuple[Placements, ...]
     results: tuple[Placements, ...]
 
 
-class Rule:
-    """A node's factor rule. Its tensors are numbered operands first, then results."""
+class ShardingRule:
+    """A node's factor rule on a mesh. Its tensors are numbered operands first, then results."""
 
     def __init__(self, mesh: Mesh, node: Node, outers: list[Int]) -> None:
         """The rules of a graph share `outers`, so that equal placements have one spelling."""
@@ -44,16 +52,16 @@ class Rule:
         self.leader = self._factors.leader
         self._labels: tuple[Labels, ...] = self._factors.operands + self._factors.results
 
-    def split_for(self, tensor: int, placement: Placement | None) -> Split | None:
-        """The split that gives a tensor this placement, if there is one."""
+    def choice_for(self, tensor: int, placement: Placement | None) -> ShardFactor | None:
+        """The choice that gives a tensor this placement, if there is one."""
         labels, shape = self._labels[tensor], self._shapes[tensor]
         if not isinstance(placement, Shard) or (factor := labels[placement.dim]) is None:
             return None
         ahead = product(shape[d] for d in range(placement.dim) if labels[d] == factor)
-        return Split(factor, ahead * placement.outer)
+        return ShardFactor(factor, ahead * placement.outer)
 
-    def strategy(self, choices: Sequence[Choice]) -> Strategy | None:
-        """None if some tensor cannot be placed as these choices demand."""
+    def strategy(self, choices: Sequence[AxisChoice]) -> Strategy | None:
+        """The strategy with these choices, or None if some tensor cannot be placed so."""
         tensors = []
         for tensor, shape in enumerate(self._shapes):
             located = (
@@ -75,8 +83,8 @@ class Rule:
             tuple(choices), tuple(tensors[: self._arity]), tuple(tensors[self._arity :])
         )
 
-    def _place(self, tensor: int, choice: Choice, ranks: int) -> Placement | None:
-        if not isinstance(choice, Split):
+    def _place(self, tensor: int, choice: AxisChoice, ranks: int) -> Placement | None:
+        if not isinstance(choice, ShardFactor):
             return choice
         dims = [d for d, label in enumerate(self._labels[tensor]) if label == choice.factor]
         if not dims:

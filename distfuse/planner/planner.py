@@ -1,4 +1,13 @@
-"""Plans one rank's program: partition, split, lay out, segment, generate kernels, order, free."""
+"""The planner's driver: from a graph of global tensors to one rank's host program.
+
+`runtime/jit/planning.py` calls `plan`, and the executor runs the result. The passes, in order:
+
+1. `mesh/partition.py` gives the rank's graph, if anything is sharded.
+2. `passes/` rewrite that graph, and `layouts.py` gives its tensors their strides.
+3. `fusion/` groups the nodes into segments, and `kernels.py` generates a kernel for each.
+4. The host steps are emitted, and `comm_schedule.py` moves communication to overlap them.
+5. Each buffer is freed after its last use.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +17,7 @@ from dataclasses import replace
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.segment import Segment, Storage
-from distfuse.hardware import GpuSpec
+from distfuse.hardware import H100_CLUSTER, GpuSpec, Hardware
 from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention, Residual
 from distfuse.ir.expr import Int, Symbol, known_divisor
 from distfuse.ir.graph import Graph, Node, Value
@@ -26,7 +35,7 @@ from distfuse.mesh.partition_types import MeshCoordinates, Partitioned
 from distfuse.planner import host_ir as h
 from distfuse.planner.comm_schedule import overlapped, pipelined
 from distfuse.planner.fusion.horizontal import Scheduled, fuse_horizontally
-from distfuse.planner.fusion.matmul_policy import MatmulMode, MatmulPolicy, in_flight
+from distfuse.planner.fusion.matmul_policy import MatmulMode, MatmulPolicy, beside_communication
 from distfuse.planner.fusion.segmenter import segment
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out, overwritten_by
@@ -42,22 +51,25 @@ def plan(
     fixed: Mapping[Symbol, Int] | None = None,
     convention: CallingConvention = DEFAULT_CONVENTION,
     *,
+    hardware: Hardware = H100_CLUSTER,
     overlap_unasked: bool = True,
     matmuls: MatmulMode = MatmulMode.AUTO,
 ) -> h.Program:
-    """The program of the rank at `place`, for a graph of global tensors.
+    """The host program of the rank at `place`, which is None if nothing is sharded.
 
-    The `fixed` sizes become constants only once the collectives are chosen.
+    Kernels are scheduled for the local `gpu`. Collectives are chosen for `hardware`, which must be
+    the same on all ranks. For the same reason, the `fixed` sizes become constants only once the
+    collectives are chosen.
     """
     if place:
         from distfuse.mesh.partition import partition  # making a `DeviceMesh` has loaded it
 
-        part = partition(graph, place, convention, overlap_unasked=overlap_unasked)
+        part = partition(graph, place, hardware, convention, overlap_unasked=overlap_unasked)
         # A collective or a loop may now come after the copy that gave an output its order.
         orders = (op.order if isinstance(op := x.node.op, Copy) else None for x in graph.outputs)
         convention = replace(convention, output_layouts=convention.output_layouts or tuple(orders))
     else:
-        part = _whole(graph)
+        part = _unsharded(graph)
     sized = with_sizes(part.graph, fixed) if fixed else part.graph
     emitter = _Emitter(sized, gpu, convention, matmuls)
     local, shapes = emitter.graph, (value.shape for value in graph.outputs)
@@ -79,13 +91,18 @@ def plan(
     )
 
 
-def _whole(graph: Graph) -> Partitioned:
+def _unsharded(graph: Graph) -> Partitioned:
     requests = (node.origin for node in graph.nodes if isinstance(node.op, InChunks))
     notes = tuple(f"{origin} is not applied: nothing is sharded." for origin in requests)
     return Partitioned(graph, [None] * len(graph.outputs), notes=notes)
 
 
 class _Emitter:
+    """Emits the host steps for a rank's graph, or for the body of a `loop` in it.
+
+    A loop's body writes its outputs straight into that node's results.
+    """
+
     def __init__(
         self,
         graph: Graph,
@@ -94,7 +111,6 @@ class _Emitter:
         matmuls: MatmulMode,
         loop: Node | None = None,
     ) -> None:
-        """The body of a `loop` writes its outputs straight into that node's results."""
         graph = sink_permutes(graph)
         graph = split_reductions(graph if matmuls is MatmulMode.FUSED else pad_matmuls(graph), gpu)
         self.graph, self._memory = lay_out(
@@ -105,18 +121,21 @@ class _Emitter:
         self._aliased: set[Value] = set()
 
     def steps(self) -> list[h.Step]:
-        """Our products count on every multiprocessor, so those beside a collective give way."""
+        """Plans again until no matmul kernel of ours runs beside a communication.
+
+        Those kernels count on every multiprocessor, and a collective holds some.
+        """
         exposed: set[Node] = set()
         while True:
-            steps = self._steps(self._matmuls.choice(self._gpu, exposed))
-            if self._matmuls is not MatmulMode.AUTO or not (more := in_flight(steps)):
+            steps = self._steps(self._matmuls.policy(self._gpu, exposed))
+            if self._matmuls is not MatmulMode.AUTO or not (more := beside_communication(steps)):
                 return steps
             exposed |= more
 
-    def _steps(self, choice: MatmulPolicy) -> list[h.Step]:
+    def _steps(self, policy: MatmulPolicy) -> list[h.Step]:
         self._aliased.clear()
         steps: list[h.Step] = []
-        parts = segment(self.graph, self._memory, self._gpu, choice)
+        parts = segment(self.graph, self._memory, self._gpu, policy)
         for part in fuse_horizontally(parts, self._kernels.schedule):
             if isinstance(part, Node):
                 steps += self._opaque(part)
@@ -130,21 +149,24 @@ class _Emitter:
     def _kernel(self, part: Scheduled, *, follows: bool) -> Iterator[h.Step]:
         fused, schedule = part
         buffers = [*map(self._buffer, fused.outputs)]
-        blanks = [x for x in buffers if isinstance(x, h.Allocate) and self._is_blank(x.value)]
-        if len(blanks) == len(buffers):
-            yield from (replace(blank, zeroed=True) for blank in blanks)
+        zero_fills = [
+            x for x in buffers if isinstance(x, h.Allocate) and self._is_zero_fill(x.value)
+        ]
+        if len(zero_fills) == len(buffers):
+            yield from (replace(fill, zeroed=True) for fill in zero_fills)
             return
         yield from buffers
         if schedule:
             yield h.Launch(fused, self._kernels.generate(fused, schedule, follows=follows))
 
-    def _is_blank(self, value: Value) -> bool:
-        """Zeros for a scatter or a collective to start from, which are not worth compiling."""
+    def _is_zero_fill(self, value: Value) -> bool:
+        """Whether the value is a buffer of zeros, which a memset makes without a kernel."""
         if type(value.node.op) is not Copy or value in self.graph.outputs or is_empty(value):
             return False
         return repr(constant_in(value.node.args[0])) in ("0", "0.0")
 
     def _opaque(self, node: Node) -> Iterator[h.Step]:
+        """The steps for a node that fuses with nothing."""
         op, storage = node.op, self._memory.storage
         yield from self._aliases(node.args)
         allocates = isinstance(op, Library) and node.results[0] not in self._memory.loop_outputs
@@ -173,7 +195,7 @@ class _Emitter:
             skipped = known_divisor(layout.offset) * operand.dtype.itemsize
             alignment = math.gcd(MAX_ACCESS_BYTES, skipped)
             inputs.append(Input(position, operand.type, Layout(layout.strides), alignment))
-        # Each chunk's products run beside another's collectives.
+        # Each chunk's matmuls run beside another chunk's collectives, so cuBLAS runs them.
         matmuls = MatmulMode.LIBRARY if self._matmuls is MatmulMode.AUTO else self._matmuls
         body = _Emitter(with_inputs(op.body, inputs), self._gpu, DEFAULT_CONVENTION, matmuls, node)
         for inner, outer, declared in zip(body.graph.inputs, node.args, inputs):
@@ -197,6 +219,7 @@ class _Emitter:
         return h.Allocate(value, layout)
 
     def _aliases(self, values: Iterable[Value]) -> Iterator[h.Alias]:
+        """Names the strided views among `values` that have no step yet."""
         for value in values:
             strided = self._memory.views[value]
             if strided.base is not value and value not in self._aliased:
@@ -205,7 +228,7 @@ class _Emitter:
 
 
 def _with_frees(steps: Sequence[h.Step], kept: set[Value]) -> tuple[h.Step, ...]:
-    """Each buffer goes right after its last use."""
+    """Frees each buffer that is not `kept` right after its last use."""
     backwards: list[h.Step] = []
     for step in reversed(steps):
         last_used = [value for value in dict.fromkeys(h.touched(step)) if value not in kept]

@@ -1,4 +1,4 @@
-"""A job for the tests of sharded definitions."""
+"""The `tp` fixture, which runs a test on every rank of a simulated or a real job."""
 
 import pytest
 

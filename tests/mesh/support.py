@@ -1,4 +1,4 @@
-"""What the tests of sharded definitions share."""
+"""Helpers for the tests of sharded definitions."""
 
 import torch
 
@@ -24,7 +24,7 @@ def run(function, *inputs):
 
 
 def communications(fd, inputs):
-    """The kind of each, with the elements that this rank brings to it."""
+    """Each communication's kind, and how many elements this rank contributes to it."""
     planned = fd._built().fusion.planned(inputs)
     nodes = (s.node for s, _ in planned.program.executed() if isinstance(s, Communicate))
     return [

@@ -56,7 +56,7 @@ def test_one_plan_in_chunks_serves_other_sizes_or_gives_way(tp):
         assert_matches(fd.execute(inputs), reference(*map(widened, inputs))[0])
 
 
-def test_a_large_product_overlaps_unasked(monkeypatch):
+def test_a_large_matmul_overlaps_unasked(monkeypatch):
     assert re.search(r"for tick in .*AllGather.*Linear.*ReduceScatter", explained(32768), re.S)
     df.FusionCache.reset()
     monkeypatch.setenv("DISTFUSE_OVERLAP", "0")
@@ -76,7 +76,7 @@ def test_the_estimate_counts_what_chunks_hide():
     ("rows", "chunks", "note"),
     [
         (64, None, r"AllGather for reshard at test_overlap.py:\d+ .* too short to be worth hiding"),
-        (32771, None, "no axis of the product divides into equal chunks"),
+        (32771, None, "no axis of the matmul divides into equal chunks"),
         (48, 4, "runs in 3 chunks, not 4"),
         (56, 4, "is not applied: the shards of axis 0 do not divide"),
     ],

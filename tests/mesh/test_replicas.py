@@ -26,7 +26,7 @@ def normal(*shape):
 
 
 def placed(x, device, *entries, layout=None, mesh=PAIR):
-    """The odd ranks hold it in `layout`."""
+    """Distributes `x`, with the odd ranks' shards in `layout`."""
     x = df.distribute(x.to(device), mesh.sharding(*entries))
     local = LAYOUTS[layout](x.local) if layout and rank() % 2 else x.local.contiguous()
     return df.DistributedTensor(local, x.sharding, x.shape)
@@ -41,7 +41,7 @@ def locals_of(fd, inputs):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_whatever_the_layouts(layout, device):
+def test_replicas_are_equal_whatever_the_layouts(layout, device):
     x, w = normal(9, 1000), normal(5, 1000)
 
     def script():
@@ -84,7 +84,7 @@ def test_an_input_that_is_copied_is_still_updated(device):
 
 
 @pytest.mark.parametrize("activation", [None, "tanh"])
-def test_the_operands_of_a_sharded_product_are_read_in_place(activation, device):
+def test_the_operands_of_a_sharded_matmul_are_read_in_place(activation, device):
     def function(ops, x, w):
         return getattr(ops, activation)(ops.linear(x, w)) if activation else ops.linear(x, w)
 
@@ -128,7 +128,7 @@ def empty_the_cache(fd, x):
 
 
 @pytest.mark.parametrize("disturb", [transpose_at_times, inspect_another_size, empty_the_cache])
-def test_whatever_the_earlier_calls(disturb, tp):
+def test_replicas_are_equal_whatever_the_earlier_calls(disturb, tp):
     """On a CPU different plans often round alike, so it compares the kernels too."""
     results = []
     for shape in ((2048, 40), (2048, 36), (2304, 44), (2048, 40), (2304, 36)):

@@ -32,7 +32,7 @@ def test_empty_shards_join_each_collective(rows, tp):
     assert_matches(totals, [x.sum(0), x.amax(0), x.prod(0)] if rows else [x.sum(0)])
 
 
-def test_a_pending_sum_is_finished_before_it_is_used(tp):
+def test_a_partial_sum_is_reduced_before_it_is_used(tp):
     def function(ops, x):
         total = ops.sum(x)
         return [total + 1, abs(total), total, total * 2 + total]
@@ -220,7 +220,7 @@ def test_changing_the_sharded_axis_takes_one_all_to_all(tp):
     assert found == [("AllToAll", 96 // tp.size)]
 
 
-def test_small_sums_start_together(tp):
+def test_small_all_reduces_share_a_bucket(tp):
     inputs = [shard(torch.randn(8, n), tp, "tp", None) for n in (1, 2, 3)]
     found = check_shards(
         lambda ops, *xs: [ops.sum(x, [0]) for x in xs], lambda *xs: [x.sum(0) for x in xs], *inputs

@@ -1,4 +1,4 @@
-"""The choice between our matrix products and cuBLAS's."""
+"""The choice between our matmul kernels and cuBLAS."""
 
 import pytest
 import torch
@@ -26,11 +26,11 @@ def plan(function, *shapes, dtype=torch.bfloat16):
     return work(define(function, inputs), inputs)
 
 
-def test_a_large_product_takes_its_activation():
+def test_a_large_matmul_takes_its_activation():
     assert plan(activated, (8192, 768), (3072, 768)) == ["Launch"]
 
 
-def test_a_gate_takes_both_its_products():
+def test_a_gate_takes_both_its_matmuls():
     def swiglu(ops, x, gate, up):
         return ops.cast(ops.silu(ops.linear(x, gate)) * ops.linear(x, up), df.DataType.BFloat16)
 
@@ -46,7 +46,7 @@ def test_a_gate_takes_both_its_products():
         pytest.param((1152, 65536), (2048, 65536), torch.bfloat16, id="idle multiprocessors"),
     ],
 )
-def test_other_products_stay_with_the_library(x, w, dtype):
+def test_other_matmuls_stay_with_the_library(x, w, dtype):
     assert plan(activated, x, w, dtype=dtype) == ["Linear", "Launch"]
 
 
@@ -106,7 +106,7 @@ def test_a_plan_serves_only_similar_sizes():
     assert large >= 128 * 192
 
 
-def test_a_product_beside_a_collective_stays_with_the_library():
+def test_a_matmul_beside_a_collective_stays_with_the_library():
     mesh = df.DeviceMesh(range(8), names=["tp"])
     shapes = [(8192, 768), (3072, 768), (768, 3072)]
     inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
@@ -125,13 +125,13 @@ def test_a_product_beside_a_collective_stays_with_the_library():
     assert steps(gathers=True) == ["AllGather", "Linear", "Launch"]
 
 
-def test_a_forced_product_keeps_its_epilogue_at_ragged_sizes(monkeypatch):
+def test_a_forced_matmul_keeps_its_epilogue_at_ragged_sizes(monkeypatch):
     monkeypatch.setenv("DISTFUSE_MATMUL", "fused")
     assert plan(activated, (512, 512), (515, 512)) == ["Launch"]
     assert plan(activated, (512,), (515, 512)) == ["Launch"]
 
 
-def test_a_definition_is_cut_between_fused_products(monkeypatch):
+def test_a_definition_is_cut_between_fused_matmuls(monkeypatch):
     monkeypatch.setenv("DISTFUSE_MATMUL", "fused")
     inputs = [torch.randint(-1, 2, s).bfloat16() for s in [(70, 16), (40, 16), (40, 16)]]
     fd = define(lambda ops, x, a, b: ops.matmul(activated(ops, x, a), b), inputs)

@@ -1,6 +1,11 @@
-"""How long a matrix product would take, with each choice of tiles and by cuBLAS.
+"""Estimates a matmul's time for each choice of tiles, and for cuBLAS. This picks the tile size.
 
-Times are in microseconds. The constants are fitted to an H100; `benchmarks/matmul.py` checks them.
+`fastest` takes a kernel's domain, and gives the best of `matmul.candidates`, from which the matmul
+scheduler builds its schedule. `planner/fusion/matmul_policy.py` compares that time with
+`library_time` to decide whether to use our kernel at all.
+
+Times are in microseconds, as in `cost_model.py`, but are floats for the present call's sizes. The
+constants are fitted to an H100, and `benchmarks/matmul.py` checks them.
 """
 
 from __future__ import annotations
@@ -25,26 +30,35 @@ from distfuse.ir.op import Op, View
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Leaf
 
-_TILE = 128 * 256  # elements, of which the next constants speak
-_MULTIPLY, _READ_SHARED = 0.53, 0.473  # a step
-_KEEP, _INSTRUCTION = 1.77, 0.243  # finishing, by seven warps
-_RELAY = 4.8  # sums, to the next part
-_LOAD, _MULTICAST = 0.261 / 256, 0.379 / 256  # a row of an operand's tile, with all blocks at it
-_STRADDLING = 2  # times as long, if rows do not start on half a cache line
-_ROUND_TRIP, _ACROSS_CLUSTER = 0.9, 0.33  # of a slot
-_START, _ZERO_COUNTERS = 4.6, 7.5
-_SPARE_TURNS = 1.5
-_BYTES_RATE = 3.7e6
-# A long kernel meets the power limit. It then loses by a ring of three, and by loading unshared.
-_LONG, _SHORT_RING, _UNSHARED = 2000, 0.07, 0.02
-_VERY_LONG, _LAG = 10000, 0.07  # ours then falls behind cuBLAS, whatever its tiles
-_LIBRARY_START, _LIBRARY_RATE, _LIBRARY_STORE_RATE = 5.3, 835e6 / 132, 6.5e6
+# Rates, as multiples of the GPU's nominal ones. Some exceed 1: the boost clock is above the data
+# sheet's, and the L2 cache takes part of the traffic.
+_MMA_EFFICIENCY, _MEMORY_EFFICIENCY = 1.05624, 1.10448
+_LIBRARY_MMA_EFFICIENCY, _LIBRARY_STORE_EFFICIENCY = 0.84429, 1.9403
+# Fixed costs, as multiples of its launch latency. Split-K must first zero its counters.
+_START, _LIBRARY_START, _ZERO_COUNTERS = 0.92, 1.06, 1.5
 
+# Times inside a multiprocessor, for which `GpuSpec` has no rates. They are for a tile of this size.
+_TILE = 128 * 256
+_READ_SHARED = 0.473  # a mainloop step's reads of shared memory
+_EPILOGUE, _INSTRUCTION = 1.77, 0.243  # on seven warps: the base, and each instruction per element
+_SPLIT_K_REDUCTION = 4.8  # passing the partial sums on to the next block
+# Times to load one row of an operand's tile while all blocks are loading.
+_LOAD, _MULTICAST = 0.261 / 256, 0.379 / 256
+_STRADDLING = 2  # A load takes this many times as long if rows do not start on half a cache line.
+# The latency of refilling a pipeline stage, and what a cluster adds to it.
+_ROUND_TRIP, _ACROSS_CLUSTER = 0.9, 0.33
+_SPARE_WAVES = 1.5
+# A kernel this long meets the power limit. It then loses these fractions if it has fewer than four
+# pipeline stages, and if it does not multicast.
+_LONG, _FEW_STAGES, _NO_MULTICAST = 2000, 0.07, 0.02
+_VERY_LONG, _LAG = 10000, 0.07  # Ours then falls behind cuBLAS, whatever its tiles.
+
+# The cost of an epilogue's ops, in instructions per element.
 _INSTRUCTIONS = dict.fromkeys([fn.SIGMOID, fn.TANH, fn.EXP], 4)
 _INSTRUCTIONS |= dict.fromkeys([fn.ADD, fn.SUB, fn.MUL, fn.NEG, fn.MAXIMUM, fn.MINIMUM], 1)
 _INSTRUCTIONS |= dict.fromkeys([fn.RELU, fn.CLAMP_MIN, fn.CLAMP_MAX], 1)
 _INSTRUCTIONS |= dict.fromkeys([fn.LT, fn.LE, fn.GT, fn.GE, fn.EQ, fn.NE], 1)
-_OTHER, _ACCESS = 20, 3  # instructions' worth
+_OTHER, _ACCESS = 20, 3  # any other function, and a load or a store
 
 
 class Estimate(NamedTuple):
@@ -57,7 +71,7 @@ class _Problem(NamedTuple):
     rows: int
     columns: int
     depth: int
-    form: TileLimits
+    limits: TileLimits
     straddles: bool
     is_fixed: bool
 
@@ -67,11 +81,11 @@ class _Problem(NamedTuple):
         straddles = any(current(x.pitch) % (PANEL // 2) for x in (p.left, *p.rights))
         return _Problem(batches, rows, columns, depth, tile_limits(p), straddles, p.is_fixed)
 
-    @property
-    def memory_time(self) -> float:
-        columns = self.form.results * self.columns
+    def memory_time(self, gpu: GpuSpec) -> float:
+        columns = self.limits.results * self.columns
         read, written = (self.rows + columns) * self.depth, self.rows * self.columns
-        return self.batches * (2 * read + self.form.itemsize * written) / _BYTES_RATE
+        nbytes = self.batches * (2 * read + self.limits.itemsize * written)
+        return nbytes / (_MEMORY_EFFICIENCY * gpu.memory_bandwidth)
 
 
 def fastest(domain: Domain, gpu: GpuSpec) -> Estimate:
@@ -83,11 +97,12 @@ def fastest(domain: Domain, gpu: GpuSpec) -> Estimate:
 
 
 def library_time(matmuls: Matmuls, gpu: GpuSpec) -> float:
-    """At its best, as if every tile were full and every multiprocessor busy."""
+    """cuBLAS's time at its best, as if every tile were full and every multiprocessor busy."""
     p = _Problem.of(matmuls)
     results = p.batches * p.rows * p.columns
-    work = 2 * results * (p.depth / (_LIBRARY_RATE * gpu.multiprocessors) + 1 / _LIBRARY_STORE_RATE)
-    return _LIBRARY_START + max(work, p.memory_time)
+    flops = _LIBRARY_MMA_EFFICIENCY * gpu.tensor_core_flops * gpu.multiprocessors
+    work = 2 * results * (p.depth / flops + 1 / (_LIBRARY_STORE_EFFICIENCY * gpu.memory_bandwidth))
+    return _LIBRARY_START * gpu.launch_latency + max(work, p.memory_time(gpu))
 
 
 def _instructions(op: Op) -> int:
@@ -98,41 +113,44 @@ def _instructions(op: Op) -> int:
 
 @functools.lru_cache(maxsize=1024)  # a model repeats its layers
 def _fastest(problem: _Problem, instructions: int, gpu: GpuSpec) -> Estimate:
-    choices = candidates(problem.form, gpu)
+    choices = candidates(problem.limits, gpu)
     estimates = (Estimate(_time(problem, instructions, gpu, x), x) for x in choices)
     return min(estimates, key=lambda estimate: estimate.time)
 
 
 def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> float:
-    (down, across), rows, width = params.cluster, params.rows, params.columns * p.form.results
+    (down, across), rows, width = params.cluster, params.rows, params.columns * p.limits.results
     clusters = -(-p.rows // (rows * down)) * -(-p.columns // (params.columns * across))
     blocks = p.batches * clusters * down * across * params.split_k
-    if params.split_k > 1 and blocks > gpu.multiprocessors:  # such blocks overlap nothing
+    if params.split_k > 1 and blocks > gpu.multiprocessors:  # split-K only helps idle SMs
         return math.inf
-    if across > 1 and width > rows > PANEL:  # sharing the smaller operand measured up to 10% slower
+    if across > 1 and width > rows > PANEL:
+        # Multicasting the smaller operand measured up to 10% slower.
         return math.inf
     steps = -(-p.depth // (PANEL * params.split_k))
-    turns: float = -(-blocks // gpu.multiprocessors)
-    if not p.is_fixed:  # the plan's other sizes may leave a last turn nearly empty
-        turns = blocks / gpu.multiprocessors + _SPARE_TURNS
+    waves: float = -(-blocks // gpu.multiprocessors)
+    if not p.is_fixed:  # the plan's other sizes may leave the last wave nearly empty
+        waves = blocks / gpu.multiprocessors + _SPARE_WAVES
     load = _LOAD * (_STRADDLING if p.straddles else 1)
+    # A mainloop step is bound by the tensor cores, shared memory, loads, multicast or latency.
     step = _overlapped(
         6,
-        rows * width / _TILE * _MULTIPLY,
+        2 * rows * width * PANEL / (_MMA_EFFICIENCY * gpu.tensor_core_flops),
         rows * (PANEL + width) / _TILE * _READ_SHARED,
-        (rows / across + width / down) * load * blocks / (turns * gpu.multiprocessors),
+        (rows / across + width / down) * load * blocks / (waves * gpu.multiprocessors),
         (rows * (across > 1) + width * (down > 1)) * _MULTICAST,
         (_ROUND_TRIP + _ACROSS_CLUSTER * (down * across > 1)) / params.num_stages,
     )
-    finish = rows * params.columns / _TILE * (_KEEP + _INSTRUCTION * instructions)
-    finish *= math.sqrt(7 * WARP / epilogue_threads(p.form, params))
-    work = _overlapped(4, turns * _overlapped(2, steps * step, finish), p.memory_time)
-    loss = _SHORT_RING * (params.num_stages < 4) + _UNSHARED * (down * across == 1)
+    epilogue = rows * params.columns / _TILE * (_EPILOGUE + _INSTRUCTION * instructions)
+    epilogue *= math.sqrt(7 * WARP / epilogue_threads(p.limits, params))
+    work = _overlapped(4, waves * _overlapped(2, steps * step, epilogue), p.memory_time(gpu))
+    loss = _FEW_STAGES * (params.num_stages < 4) + _NO_MULTICAST * (down * across == 1)
     work *= 1 + loss * min(work / _LONG, 1) + _LAG * min(work / _VERY_LONG, 1)
-    relays = (params.split_k - 1) * rows * width / _TILE * _RELAY
-    return _START + work + finish + relays + _ZERO_COUNTERS * (params.split_k > 1)
+    reduction = (params.split_k - 1) * rows * width / _TILE * _SPLIT_K_REDUCTION
+    start = (_START + _ZERO_COUNTERS * (params.split_k > 1)) * gpu.launch_latency
+    return start + work + epilogue + reduction
 
 
 def _overlapped(sharpness: int, *times: float) -> float:
-    """Somewhat more than the longest."""
+    """The time of concurrent activities: a p-norm, so somewhat more than the longest."""
     return float(sum(time**sharpness for time in times) ** (1 / sharpness))

@@ -1,4 +1,8 @@
-"""Starts small collectives of one team together, since each would cost mostly its latency."""
+"""Buckets the small collectives of one group, since each alone would cost mostly its latency.
+
+It takes the steps of an SPMD program after chunking, and gives them in a new order, with
+`BucketStep`s. The partitioner launches a bucket as one coalesced collective.
+"""
 
 from __future__ import annotations
 
@@ -7,51 +11,57 @@ from collections.abc import Sequence
 from itertools import islice
 
 from distfuse.ir.guards import at_most
-from distfuse.mesh.costs import shard_bytes
-from distfuse.mesh.spmd import Bundle, Leg, Move, ShardedValue
+from distfuse.mesh.spmd import BucketStep, ReshardStep, ShardedValue, SpmdStep
 
 _SMALL_BYTES = 1 << 20
-_WINDOW = 256  # how many legs ahead a collective looks for partners
+_WINDOW = 256  # how many steps ahead a bucket looks for members
 
 
-def coalesced(legs: Sequence[Leg]) -> list[Leg]:
-    """A collective waits for later ones that do not depend on it. What does goes after them all."""
-    result: list[Leg] = []
-    queue = deque(legs)
+def bucket_collectives(steps: Sequence[SpmdStep]) -> list[SpmdStep]:
+    """Delays each small collective to join later ones that do not depend on it.
+
+    Of the steps in between, those that need a result of the bucket move behind it.
+    """
+    result: list[SpmdStep] = []
+    queue = deque(steps)
     while queue:
         first = queue.popleft()
-        if not isinstance(first, Move) or not _is_small(first):
+        if not isinstance(first, ReshardStep) or not _is_small(first):
             result.append(first)
             continue
-        moves, pending, passed = [first], set[ShardedValue](first.writes), 0
-        ahead: list[Leg] = []
-        behind: list[Leg] = []
-        kept = (0, 0)  # how many of each precede the last partner
-        for count, leg in enumerate(islice(queue, _WINDOW), 1):
-            if not pending.isdisjoint(leg.reads):
-                behind.append(leg)
-            elif isinstance(leg, Move) and _team(leg) == _team(first) and _is_small(leg):
-                moves.append(leg)
+        reshards, pending, passed = [first], set[ShardedValue](first.writes), 0
+        ahead: list[SpmdStep] = []
+        behind: list[SpmdStep] = []
+        kept = (0, 0)  # how many of `ahead` and of `behind` precede the bucket's last member
+        for count, step in enumerate(islice(queue, _WINDOW), 1):
+            if not pending.isdisjoint(step.reads):
+                behind.append(step)
+            elif (
+                isinstance(step, ReshardStep) and _group(step) == _group(first) and _is_small(step)
+            ):
+                reshards.append(step)
                 passed, kept = count, (len(ahead), len(behind))
             else:
-                ahead.append(leg)
+                ahead.append(step)
                 continue
-            pending.update(leg.writes)
+            pending.update(step.writes)
         if not passed:
             result.append(first)
             continue
         for _ in range(passed):
             queue.popleft()
-        reads, writes = zip(*((*move.reads, *move.writes) for move in moves))
-        bundle = Bundle(reads, writes, first.origin, tuple(moves))
-        queue.extendleft(reversed([*ahead[: kept[0]], bundle, *behind[: kept[1]]]))
+        reads, writes = zip(*((*reshard.reads, *reshard.writes) for reshard in reshards))
+        bucket = BucketStep(reads, writes, first.origin, tuple(reshards))
+        queue.extendleft(reversed([*ahead[: kept[0]], bucket, *behind[: kept[1]]]))
     return result
 
 
-def _team(move: Move) -> tuple[object, int]:
-    return move.reads[0].mesh, move.step.axis
+def _group(reshard: ReshardStep) -> tuple[object, int]:
+    return reshard.reads[0].mesh, reshard.transition.axis
 
 
-def _is_small(move: Move) -> bool:
-    copies = (*move.reads, *move.writes)
-    return bool(move.collective) and all(at_most(shard_bytes(x), _SMALL_BYTES) for x in copies)
+def _is_small(reshard: ReshardStep) -> bool:
+    copies = (*reshard.reads, *reshard.writes)
+    return bool(reshard.collective) and all(
+        at_most(x.largest_shard.nbytes, _SMALL_BYTES) for x in copies
+    )

@@ -1,4 +1,7 @@
-"""How the body of a loop gets at values from outside it."""
+"""Gives the body of a loop over chunks access to the values of the graph around it.
+
+The partitioner uses it while it builds the body. `Captures.operands` become the loop's operands.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,9 @@ from distfuse.ir.shapes import Layout
 
 
 class Captures:
-    """Views, and what is computed from positions and scalars alone, are built again in the body.
+    """Rebuilds views, and values computed from indices and scalars alone, inside the body.
 
-    So a broadcast or a dropout mask is never stored whole. All else becomes an input.
+    So a broadcast or a dropout mask is never stored whole. Any other value becomes an input.
     """
 
     def __init__(self, body: Builder) -> None:
@@ -22,13 +25,15 @@ class Captures:
         self._inner: dict[Value, Value] = {}
 
     def inside(self, value: Value) -> Value:
+        """The body's value for an outer one."""
+
         def ends_search(x: Value) -> bool:
             is_cheap = isinstance(op := x.node.op, View | Pointwise | Iota) and not isinstance(
                 op, Copy
             )
             return not isinstance(op, Constant) and not (is_cheap and x.ndim)
 
-        light: set[Value] = set()  # made from no tensor that has axes
+        light: set[Value] = set()  # computed from indices and scalars alone
         for node in upstream([value], ends_search):
             if all(arg in light or not arg.ndim for arg in node.args):
                 light.add(node.results[0])

@@ -1,7 +1,8 @@
-"""Decides what runs in chunks, so that communication and computation overlap.
+"""Puts steps of the SPMD program into loops over chunks, to overlap communication and computation.
 
-That is where `in_chunks` asks for it, and around a matrix product that a collective feeds or
-completes, if the cost model finds that it pays. Whatever is not done gets a note of the reason.
+A loop is made where `fd.ops.in_chunks` asks for one. It is also made around a matmul that an
+all-gather feeds or a reduction completes, if the cost model predicts a gain. `regions.py` finds how
+far a loop reaches. An overlap that is not applied leaves a note for `explain`.
 """
 
 from __future__ import annotations
@@ -10,53 +11,70 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
 
-from distfuse.ir.expr import Int
-from distfuse.ir.guards import equal, less
+from distfuse.cost_model import (
+    Time,
+    arithmetic_time,
+    launch_time,
+    link_along,
+    memory_time,
+    transfer_time,
+)
+from distfuse.hardware import Hardware, Link
+from distfuse.ir.guards import equal
 from distfuse.ir.op import View
 from distfuse.ir.ops.annotations import Annotation, InChunks
 from distfuse.ir.ops.collectives import AllGather
 from distfuse.ir.ops.library import Gemm, Library
 from distfuse.ir.placement import Mesh, Shard
-from distfuse.mesh import costs
-from distfuse.mesh.overlap.regions import Region, can_cut, completes_sum, grow
+from distfuse.mesh.overlap.regions import Region, can_chunk, completes_sum, grow
 from distfuse.mesh.shards import block_counts, digits
-from distfuse.mesh.spmd import Compute, Leg, Move, ShardedValue, SpmdProgram, communicates
+from distfuse.mesh.spmd import (
+    ComputeStep,
+    ReshardStep,
+    ShardedValue,
+    SpmdProgram,
+    SpmdStep,
+    communicates,
+)
 
-_COUNTS = (4, 2)  # of chunks, when nobody asked
-_WINDOW = 256  # legs that such a region may span
-_WORTH_HIDING = 100 * costs.MICROSECOND
-_SLOWDOWN = 20  # products in chunks are taken to be slower by one part in so many
-_MARGIN = 20  # and an overlap must save one part in so many
+_COUNTS = (4, 2)  # the numbers of chunks that are tried without a request
+_WINDOW = 256  # how many steps such a loop may span
+_WORTH_HIDING = Time(100)
+_SLOWDOWN = Fraction(1, 20)  # by which a matmul in chunks is taken to be slower
+_MARGIN = Fraction(1, 20)  # of its time, which a loop must save
 
 
-def in_chunks(
-    itinerary: SpmdProgram, meshes: Sequence[Mesh], *, unasked: bool
-) -> tuple[SpmdProgram, list[str]]:
-    chunker = _Chunker(itinerary, meshes)
-    for leg in itinerary.legs:
-        if isinstance(leg, Compute) and isinstance(leg.node.op, InChunks):
-            chunker.as_asked(leg, leg.node.op)
-    for first, move in _beside_products(chunker.legs):
-        if move not in chunker.settled:
-            chunker.if_it_pays(first, move, allowed=unasked)
-    return replace(itinerary, legs=chunker.legs), [*dict.fromkeys(chunker.notes)]
+def chunk_for_overlap(
+    program: SpmdProgram, meshes: Sequence[Mesh], hardware: Hardware, *, unasked: bool
+) -> SpmdProgram:
+    chunker = _Chunker(program, meshes, hardware)
+    for step in program.steps:
+        if isinstance(step, ComputeStep) and isinstance(step.node.op, InChunks):
+            chunker.as_requested(step, step.node.op)
+    for first, reshard in _beside_matmuls(chunker.steps):
+        if reshard not in chunker.settled:
+            chunker.if_profitable(first, reshard, allowed=unasked)
+    return replace(program, steps=chunker.steps, notes=tuple(dict.fromkeys(chunker.notes)))
 
 
 class _Chunker:
-    def __init__(self, itinerary: SpmdProgram, meshes: Sequence[Mesh]) -> None:
-        self.legs, self._outputs = itinerary.legs, itinerary.outputs
+    def __init__(self, program: SpmdProgram, meshes: Sequence[Mesh], hardware: Hardware) -> None:
+        self._hardware = hardware
+        self.steps, self._outputs = program.steps, program.outputs
         self.notes: list[str] = []
-        self.settled: set[Leg] = set()
-        # A chunk takes the same part of every block that any mesh may cut.
+        self.settled: set[SpmdStep] = set()  # the steps that a loop already holds or serves
+        # A chunk takes the same part of every block that any mesh may shard an axis into.
         counts = {n for mesh in meshes for n in block_counts(mesh)}
         self._outers = sorted({*counts, math.lcm(*counts)})
 
-    def as_asked(self, request: Compute, op: InChunks) -> None:
+    def as_requested(self, request: ComputeStep, op: InChunks) -> None:
+        """Uses the largest count, up to the requested one, whose loop communicates."""
         if request in self.settled:
             return
-        start, (seed,) = self.legs.index(request) + 1, request.writes
-        best, rest = None, self.legs[start:]
+        start, (seed,) = self.steps.index(request) + 1, request.writes
+        best, rest = None, self.steps[start:]
         for count in range(op.count, 1, -1):
             for region in self._regions(rest, seed, op.dim, count, to_first_sum=False):
                 if best is None or _communications(region) > _communications(best):
@@ -84,79 +102,88 @@ class _Chunker:
             reason = "no communication follows from it"
         self.notes.append(f"{request.origin} is not applied: {reason}.")
 
-    def if_it_pays(self, first: Leg, move: Move, *, allowed: bool) -> None:
-        """`first` is the gather ahead of a product, or the product ahead of a sum."""
-        assert move.collective
+    def if_profitable(self, first: SpmdStep, reshard: ReshardStep, *, allowed: bool) -> None:
+        """`first` is the all-gather before a matmul, or the matmul before a reduction."""
+        assert reshard.collective
         reason = "it is too short to be worth hiding"
         if not allowed:
             reason = "DISTFUSE_OVERLAP is 0"
         elif first in self.settled:
-            reason = "that product already runs in other chunks"
-        elif less(_WORTH_HIDING, _time_of(move)):
-            start, seed = self.legs.index(first), first.reads[0]
-            window, best = self.legs[start : start + _WINDOW], None
-            reason = "no axis of the product divides into equal chunks"
+            reason = "that matmul already runs in other chunks"
+        elif _time_of(self._hardware, reshard) > _WORTH_HIDING:
+            start, seed = self.steps.index(first), first.reads[0]
+            window, best = self.steps[start : start + _WINDOW], None
+            reason = "no axis of the matmul divides into equal chunks"
             for count, dim in ((n, d) for n in _COUNTS for d in range(seed.value.ndim - 1)):
                 for region in self._regions(window, seed, dim, count, to_first_sum=True):
-                    if move in region.inside:
+                    if reshard in region.inside:
                         reason = "by the cost model, chunks would cost more than they hide"
-                        gain = _gain(region, region.leaving(self.legs[start:], self._outputs))
-                        best = (gain, region) if less(best[0] if best else 0, gain) else best
+                        live_out = region.live_out(self.steps[start:], self._outputs)
+                        gain = _gain(self._hardware, region, live_out)
+                        best = (gain, region) if (best[0] if best else Time()) < gain else best
             if best:
-                self._apply(best[1], move, start)
+                self._apply(best[1], reshard, start)
                 return
         self.notes.append(
-            f"{move.collective.__name__} for {move.origin} does not overlap its matrix product: "
+            f"{reshard.collective.__name__} for {reshard.origin} does not overlap its matmul: "
             f"{reason}."
         )
 
     def _regions(
-        self, legs: Sequence[Leg], seed: ShardedValue, dim: int, count: int, *, to_first_sum: bool
+        self,
+        steps: Sequence[SpmdStep],
+        seed: ShardedValue,
+        dim: int,
+        count: int,
+        *,
+        to_first_sum: bool,
     ) -> Iterator[Region]:
-        for cut in (Shard(dim, outer) for outer in self._outers):
-            if can_cut(seed, cut, count):
-                yield grow(legs, seed, cut, count, to_first_sum=to_first_sum)
+        for chunking in (Shard(dim, outer) for outer in self._outers):
+            if can_chunk(seed, chunking, count):
+                yield grow(steps, seed, chunking, count, to_first_sum=to_first_sum)
 
-    def _apply(self, region: Region, cause: Leg, start: int) -> None:
+    def _apply(self, region: Region, cause: SpmdStep, start: int) -> None:
         self.settled.update(region.inside, region.requests)
         self.notes += (
-            f"{request.origin} runs in {region.count} chunks along axis {cut.dim}, not as it asks: "
-            f"it lies in the loop for {cause.origin}."
-            for request, cut in region.requests.items()
-            if request.node.op != InChunks(cut.dim, region.count)
+            f"{request.origin} runs in {region.count} chunks along axis {chunking.dim}, "
+            f"not as it asks: it lies in the loop for {cause.origin}."
+            for request, chunking in region.requests.items()
+            if request.node.op != InChunks(chunking.dim, region.count)
         )
-        self.legs = self.legs[:start] + region.enclosed(cause, self.legs[start:], self._outputs)
+        self.steps = self.steps[:start] + region.enclosed(cause, self.steps[start:], self._outputs)
 
 
-def _beside_products(legs: Sequence[Leg]) -> list[tuple[Leg, Move]]:
-    """The collectives that feed a product's rows or complete its sums, each after its first leg."""
-    products: dict[
-        ShardedValue, Leg
-    ] = {}  # by what they write, and by what annotations make of that
-    readers: dict[ShardedValue, list[Compute]] = defaultdict(list)
-    for leg in legs:
-        if isinstance(leg, Compute) and leg.reads:
-            readers[leg.reads[0]].append(leg)
-            if isinstance(leg.node.op, Gemm):
-                products[leg.writes[0]] = leg
-            elif isinstance(leg.node.op, Annotation | View) and leg.reads[0] in products:
-                products[leg.writes[0]] = products[leg.reads[0]]
+def _beside_matmuls(steps: Sequence[SpmdStep]) -> list[tuple[SpmdStep, ReshardStep]]:
+    """The collectives that feed a matmul's rows or reduce its partial result.
 
-    def feeds_product(x: ShardedValue) -> bool:
+    Each is paired with the step at which its loop would start.
+    """
+    # Each matmul, by its result and by the views and annotations of that result.
+    matmuls: dict[ShardedValue, SpmdStep] = {}
+    readers: dict[ShardedValue, list[ComputeStep]] = defaultdict(list)
+    for step in steps:
+        if isinstance(step, ComputeStep) and step.reads:
+            readers[step.reads[0]].append(step)
+            if isinstance(step.node.op, Gemm):
+                matmuls[step.writes[0]] = step
+            elif isinstance(step.node.op, Annotation | View) and step.reads[0] in matmuls:
+                matmuls[step.writes[0]] = matmuls[step.reads[0]]
+
+    def feeds_matmul(x: ShardedValue) -> bool:
         pending = [x]
         while pending:
-            for leg in readers[pending.pop()]:
-                if isinstance(leg.node.op, Gemm):
+            for step in readers[pending.pop()]:
+                if isinstance(step.node.op, Gemm):
                     return True
-                pending += leg.writes if isinstance(leg.node.op, Annotation | View) else ()
+                pending += step.writes if isinstance(step.node.op, Annotation | View) else ()
         return False
 
-    pairs: list[tuple[Leg, Move]] = []
-    for move in (leg for leg in legs if isinstance(leg, Move)):
-        if move.collective is AllGather and feeds_product(move.writes[0]):
-            pairs.append((move, move))
-        elif completes_sum(move) and move.reads[0] in products:
-            pairs.append((products[move.reads[0]], move))
+    pairs: list[tuple[SpmdStep, ReshardStep]] = []
+    for reshard in (step for step in steps if isinstance(step, ReshardStep)):
+        if reshard.collective is AllGather and feeds_matmul(reshard.writes[0]):
+            pairs.append((reshard, reshard))
+        elif completes_sum(reshard) and reshard.reads[0] in matmuls:
+            pairs.append((matmuls[reshard.reads[0]], reshard))
     return pairs
 
 
@@ -164,34 +191,40 @@ def _communications(region: Region) -> int:
     return sum(map(communicates, region.inside))
 
 
-def _time_of(move: Move) -> Int:
-    assert move.collective
-    (x,), axis = move.reads, move.step.axis
-    received = costs.received_bytes(move.collective, x.mesh.shape[axis], costs.shard_bytes(x))
-    return costs.link_along(x.mesh, axis).time(received)
+def _link_of(hardware: Hardware, reshard: ReshardStep) -> Link:
+    return link_along(hardware, reshard.reads[0].mesh, reshard.transition.axis)
 
 
-def _gain(region: Region, leaving: Sequence[ShardedValue]) -> Int:
+def _time_of(hardware: Hardware, reshard: ReshardStep) -> Time:
+    assert reshard.collective
+    (x,), link = reshard.reads, _link_of(hardware, reshard)
+    ranks, nbytes = x.mesh.shape[reshard.transition.axis], x.largest_shard.nbytes
+    return Time(link.latency) + transfer_time(link, reshard.collective, ranks, nbytes)
+
+
+def _gain(hardware: Hardware, region: Region, live_out: Sequence[ShardedValue]) -> Time:
     """The time that the chunks hide, less what they add and less a margin."""
-    count = region.count
-    moves = [leg for leg in region.inside if isinstance(leg, Move) and leg.collective]
+    count, gpu = region.count, hardware.gpu
+    reshards = [x for x in region.inside if isinstance(x, ReshardStep) and x.collective]
     calls = [
-        costs.arithmetic_time(leg.node.op, [*map(costs.largest_shard, leg.reads)])
-        for leg in region.inside
-        if isinstance(leg, Compute) and isinstance(leg.node.op, Library)
+        arithmetic_time(gpu, step.node.op, [x.largest_shard for x in step.reads])
+        for step in region.inside
+        if isinstance(step, ComputeStep) and isinstance(step.node.op, Library)
     ]
-    talking, working = sum(map(_time_of, moves)), sum(calls)
-    hidden = (talking if less(talking, working) else working) * (count - 1) // count
-    latencies = sum(costs.link_along(m.reads[0].mesh, m.step.axis).latency for m in moves)
-    repeated = (count - 1) * (latencies + 2 * costs.LAUNCH * (len(calls) + len(moves)))
-    scattered = (x for x in leaving if not _is_contiguous(x, region.made[x], count))
-    copies = costs.memory_time(2 * sum(map(costs.shard_bytes, scattered)))
-    return hidden - repeated - copies - working // _SLOWDOWN - (talking + working) // _MARGIN
+    communication = sum((_time_of(hardware, x) for x in reshards), Time())
+    computation = sum(calls, Time())
+    hidden = min(computation, communication) * Fraction(count - 1, count)
+    latencies = Time(sum(_link_of(hardware, x).latency for x in reshards))
+    repeated = (latencies + launch_time(gpu) * 2 * (len(calls) + len(reshards))) * (count - 1)
+    scattered = (x for x in live_out if not _is_contiguous(x, region.made[x], count))
+    copies = memory_time(gpu, 2 * sum(x.largest_shard.nbytes for x in scattered))
+    added = repeated + copies + computation * _SLOWDOWN
+    return hidden - added - (communication + computation) * _MARGIN
 
 
-def _is_contiguous(x: ShardedValue, cut: Shard, count: int) -> bool:
-    """Whether the chunks of a shard lie one after the other."""
-    shape, placements = costs.largest_shard(x).shape, (*x.placements, cut)
+def _is_contiguous(x: ShardedValue, chunking: Shard, count: int) -> bool:
+    """Whether a shard's chunks lie one after the other, so that joining them is no copy."""
+    shape, placements = x.largest_shard.shape, (*x.placements, chunking)
     mesh = x.mesh.with_axis(count)
-    outer, _ = digits(mesh, x.value.shape, placements, len(x.placements), shape[cut.dim])
-    return all(equal(extent, 1) for extent in (outer, *shape[: cut.dim]))
+    outer, _ = digits(mesh, x.value.shape, placements, len(x.placements), shape[chunking.dim])
+    return all(equal(extent, 1) for extent in (outer, *shape[: chunking.dim]))

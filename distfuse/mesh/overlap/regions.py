@@ -1,6 +1,7 @@
-"""Finds the legs that can run chunk by chunk, once some tensor is cut into chunks.
+"""Finds the steps of an SPMD program that can run chunk by chunk, once one tensor is chunked.
 
 The chunks act as one more mesh axis, so the factor rules tell which ops keep them apart.
+`chunking.py` grows a `Region` for each way to chunk the tensor, and makes the best one a loop.
 """
 
 from __future__ import annotations
@@ -12,107 +13,130 @@ from distfuse.ir.ops.annotations import Annotation, InChunks
 from distfuse.ir.ops.collectives import AllReduce, ReduceScatter
 from distfuse.ir.placement import Placement, Shard
 from distfuse.mesh.shards import is_even
-from distfuse.mesh.spmd import Chunked, Compute, Cross, Leg, Move, ShardedValue, communicates
-from distfuse.mesh.strategies import Rule
+from distfuse.mesh.spmd import (
+    ComputeStep,
+    LoopStep,
+    ReshardStep,
+    SendRecvStep,
+    ShardedValue,
+    SpmdStep,
+    communicates,
+)
+from distfuse.mesh.strategies import ShardingRule
 
 
 @dataclass
 class Region:
-    count: int
-    inside: dict[Leg, tuple[Placement, ...]] = field(default_factory=dict)  # as in `Chunked`
-    made: dict[ShardedValue, Shard] = field(default_factory=dict)  # cut as by one more mesh axis
-    requests: dict[Compute, Shard] = field(default_factory=dict)  # other `InChunks` that it serves
-    obstacle: Leg | None = None  # the first reader that needs more than a chunk
-    end: Leg | None = None  # the first such reader that a communication has to wait for
+    """The steps that one loop would hold."""
 
-    def leaving(
-        self, legs: Sequence[Leg], outputs: Sequence[ShardedValue]
+    count: int
+    # Each step with its chunkings, as in `LoopStep`, and the chunking of each value that they make.
+    inside: dict[SpmdStep, tuple[Placement, ...]] = field(default_factory=dict)
+    made: dict[ShardedValue, Shard] = field(default_factory=dict)
+    requests: dict[ComputeStep, Shard] = field(default_factory=dict)  # other `InChunks` it serves
+    obstacle: SpmdStep | None = None  # the first reader that needs more than a chunk
+    end: SpmdStep | None = None  # the first such reader that a communication has to wait for
+
+    def live_out(
+        self, steps: Sequence[SpmdStep], outputs: Sequence[ShardedValue]
     ) -> tuple[ShardedValue, ...]:
-        wanted = {*outputs, *(x for leg in legs if leg not in self.inside for x in leg.reads)}
+        """The values made in the region that are read after it."""
+        wanted = {*outputs, *(x for step in steps if step not in self.inside for x in step.reads)}
         return tuple(x for x in self.made if x in wanted)
 
     def enclosed(
-        self, first: Leg, legs: Sequence[Leg], outputs: Sequence[ShardedValue]
-    ) -> list[Leg]:
-        """The legs again: what the region needs, the region as one leg, and the rest."""
-        reads = dict.fromkeys(x for leg in self.inside for x in leg.reads if x not in self.made)
-        loop = Chunked(
-            tuple(reads), self.leaving(legs, outputs), first.origin, self.count, self.inside
+        self, first: SpmdStep, steps: Sequence[SpmdStep], outputs: Sequence[ShardedValue]
+    ) -> list[SpmdStep]:
+        """Reorders the steps: those that the region needs, the region as a loop, and the rest."""
+        reads = dict.fromkeys(x for step in self.inside for x in step.reads if x not in self.made)
+        loop = LoopStep(
+            tuple(reads), self.live_out(steps, outputs), first.origin, self.count, self.inside
         )
-        needed, before, after = set(reads), list[Leg](), list[Leg]()
-        for leg in reversed(legs):
-            if leg in self.inside:
+        needed, before, after = set(reads), list[SpmdStep](), list[SpmdStep]()
+        for step in reversed(steps):
+            if step in self.inside:
                 continue
-            if needed.isdisjoint(leg.writes):
-                after.append(leg)
+            if needed.isdisjoint(step.writes):
+                after.append(step)
             else:
-                needed.update(leg.reads)
-                before.append(leg)
+                needed.update(step.reads)
+                before.append(step)
         return [*reversed(before), loop, *reversed(after)]
 
 
-def can_cut(x: ShardedValue, cut: Shard, count: int) -> bool:
-    return is_even(x.mesh.with_axis(count), x.value.shape, (*x.placements, cut), cut.dim)
+def can_chunk(x: ShardedValue, chunking: Shard, count: int) -> bool:
+    return is_even(x.mesh.with_axis(count), x.value.shape, (*x.placements, chunking), chunking.dim)
 
 
 def grow(
-    legs: Sequence[Leg], seed: ShardedValue, cut: Shard, count: int, *, to_first_sum: bool
+    steps: Sequence[SpmdStep],
+    seed: ShardedValue,
+    chunking: Shard,
+    count: int,
+    *,
+    to_first_sum: bool,
 ) -> Region:
-    """Follows the readers of `seed`, which also exists whole, as far as they keep its chunks."""
-    region, seeds, requests = Region(count), {seed: cut}, list[Compute]()
-    late: dict[
-        ShardedValue, Leg
-    ] = {}  # what only the loop's end gives, with the leg that makes it so
-    for leg in legs:
-        if cause := next(filter(None, map(late.get, leg.reads)), None):
-            late.update(dict.fromkeys(leg.writes, cause))
-            region.end = region.end or (cause if communicates(leg) else None)
+    """Follows the readers of `seed`, which also exists whole, as far as they keep its chunks.
+
+    With `to_first_sum`, the region ends after an all-reduce or a reduce-scatter.
+    """
+    region, seeds, requests = Region(count), {seed: chunking}, list[ComputeStep]()
+    # The values that are available only after the loop, each with the step that is the cause.
+    late: dict[ShardedValue, SpmdStep] = {}
+    for step in steps:
+        if cause := next(filter(None, map(late.get, step.reads)), None):
+            late.update(dict.fromkeys(step.writes, cause))
+            region.end = region.end or (cause if communicates(step) else None)
             continue
-        if isinstance(leg, Compute) and isinstance(leg.node.op, InChunks):
-            requests.append(leg)
-        known = [region.made.get(x) or seeds.get(x) for x in leg.reads]
+        if isinstance(step, ComputeStep) and isinstance(step.node.op, InChunks):
+            requests.append(step)
+        known = [region.made.get(x) or seeds.get(x) for x in step.reads]
         if not any(known):
             continue
-        cuts = _cuts_of(leg, known, count)
-        if cuts and all(region.made.get(x, p) == p for x, p in zip(leg.reads, cuts)):
-            region.inside[leg] = cuts
-            made = zip(leg.writes, cuts[len(leg.reads) :])
+        chunkings = _chunkings_of(step, known, count)
+        if chunkings and all(region.made.get(x, p) == p for x, p in zip(step.reads, chunkings)):
+            region.inside[step] = chunkings
+            made = zip(step.writes, chunkings[len(step.reads) :])
             region.made.update((x, p) for x, p in made if isinstance(p, Shard))
-            if to_first_sum and completes_sum(leg):
-                late.update(dict.fromkeys(leg.writes, leg))
+            if to_first_sum and completes_sum(step):
+                late.update(dict.fromkeys(step.writes, step))
             continue
-        region.obstacle = region.obstacle or leg
-        if any(x in region.made for x in leg.reads):
-            late.update(dict.fromkeys(leg.writes, leg))
+        region.obstacle = region.obstacle or step
+        if any(x in region.made for x in step.reads):
+            late.update(dict.fromkeys(step.writes, step))
 
     # A request is served if its tensor is read in chunks.
-    cut_up = {
+    chunked = {
         x: p
-        for leg, cuts in region.inside.items()
-        for x, p in zip(leg.reads, cuts)
+        for step, chunkings in region.inside.items()
+        for x, p in zip(step.reads, chunkings)
         if isinstance(p, Shard)
     }
-    region.requests = {leg: cut_up[leg.writes[0]] for leg in requests if leg.writes[0] in cut_up}
+    region.requests = {
+        step: chunked[step.writes[0]] for step in requests if step.writes[0] in chunked
+    }
     return region
 
 
-def completes_sum(leg: Leg) -> bool:
-    return isinstance(leg, Move) and leg.collective in (AllReduce, ReduceScatter)
+def completes_sum(step: SpmdStep) -> bool:
+    return isinstance(step, ReshardStep) and step.collective in (AllReduce, ReduceScatter)
 
 
-def _cuts_of(leg: Leg, known: Sequence[Shard | None], count: int) -> tuple[Placement, ...] | None:
-    """Of the leg's reads and writes, if each chunk that it writes needs just one that it reads."""
-    k, cut = next((k, cut) for k, cut in enumerate(known) if cut)
-    cuts: tuple[Placement, ...] = (cut, cut)
-    if isinstance(leg, Compute) and not isinstance(leg.node.op, Annotation):
-        rule = Rule(leg.writes[0].mesh.with_axis(count), leg.node, [])
-        split = None if leg.node.op.has_effects else rule.split_for(k, cut)
-        if not (strategy := split and rule.strategy((*leg.choices, split))):
+def _chunkings_of(
+    step: SpmdStep, known: Sequence[Shard | None], count: int
+) -> tuple[Placement, ...] | None:
+    """The step's chunkings, or None if a chunk of its result needs several of an operand."""
+    k, chunking = next((k, chunking) for k, chunking in enumerate(known) if chunking)
+    chunkings: tuple[Placement, ...] = (chunking, chunking)
+    if isinstance(step, ComputeStep) and not isinstance(step.node.op, Annotation):
+        rule = ShardingRule(step.writes[0].mesh.with_axis(count), step.node, [])
+        split = None if step.node.op.has_effects else rule.choice_for(k, chunking)
+        if not (strategy := split and rule.strategy((*step.choices, split))):
             return None
-        cuts = tuple(placements[-1] for placements in (*strategy.operands, *strategy.results))
-    elif not isinstance(leg, Compute | Move | Cross):
+        chunkings = tuple(placements[-1] for placements in (*strategy.operands, *strategy.results))
+    elif not isinstance(step, ComputeStep | ReshardStep | SendRecvStep):
         return None
-    is_kept = all(isinstance(p, Shard) for p in cuts[len(leg.reads) :])
-    pairs = zip((*leg.reads, *leg.writes), cuts, strict=True)
-    are_even = all(can_cut(x, p, count) for x, p in pairs if isinstance(p, Shard))
-    return cuts if is_kept and are_even else None
+    is_kept = all(isinstance(p, Shard) for p in chunkings[len(step.reads) :])
+    pairs = zip((*step.reads, *step.writes), chunkings, strict=True)
+    are_even = all(can_chunk(x, p, count) for x, p in pairs if isinstance(p, Shard))
+    return chunkings if is_kept and are_even else None

@@ -1,4 +1,9 @@
-"""Which matrix products become kernels of our own, and which stay calls to cuBLAS."""
+"""Decides which matmuls become generated kernels, and which stay calls to cuBLAS.
+
+The segmenter asks a `MatmulPolicy` about each matmul, and about each merge that would give it an
+epilogue. `DISTFUSE_MATMUL` selects the policy. The default one compares the estimates of
+`codegen/schedulers/matmul_times.py`, in microseconds.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +21,7 @@ from distfuse.codegen.matmul_operands import (
 from distfuse.codegen.schedulers import matmul_times
 from distfuse.codegen.schedulers.accesses import misalignment, streams
 from distfuse.codegen.segment import Segment
+from distfuse.cost_model import launch_time, memory_time
 from distfuse.hardware import GpuSpec
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.expr import Int, product
@@ -24,10 +30,10 @@ from distfuse.ir.guards import at_most, current, within_octave
 from distfuse.ir.ops.library import Gemm
 from distfuse.planner import host_ir as h
 
-# Below these, cuBLAS has kernels of other kinds, and little could be gained.
+# Below these sizes cuBLAS has specialised kernels, and little could be gained.
 _MIN_FLOPS, _MIN_EXTENT = 10**9, 256
-_LAUNCH, _MEMORY_RATE = 2.0, 3.2e6  # of a kernel that follows another, in microseconds
-# Alone, ours only hides its stores, which counts where sums are short. The estimates must be clear.
+# Without an epilogue, our kernel gains only by hiding its stores, which matters where K is short.
+# It must then win by a clear margin.
 _MAX_DEPTH, _MARGIN = 1024, 1.035
 # In this range of times a tie is enough, since our launch saves the host about 10 microseconds.
 # Below it the estimates are too rough.
@@ -46,26 +52,31 @@ class MatmulMode(Enum):
             raise DistfuseError(f"DISTFUSE_MATMUL is {name!r}. Set it to auto, fused or library.")
         return MatmulMode(name)
 
-    def choice(self, gpu: GpuSpec, left_alone: Container[Node] = ()) -> MatmulPolicy:
+    def policy(self, gpu: GpuSpec, excluded: Container[Node] = ()) -> MatmulPolicy:
+        """The policy for this mode. The `excluded` matmuls stay with cuBLAS in any case."""
         kinds = {
             MatmulMode.AUTO: ByEstimates,
             MatmulMode.FUSED: MatmulPolicy,
-            MatmulMode.LIBRARY: NoProducts,
+            MatmulMode.LIBRARY: LibraryOnly,
         }
-        return kinds[self](gpu, left_alone)
+        return kinds[self](gpu, excluded)
 
 
 class MatmulPolicy:
-    """Answers the segmenter's questions about products. This one takes all that it can."""
+    """Answers the segmenter's questions. This base class fuses every matmul that it can."""
 
-    def __init__(self, gpu: GpuSpec, left_alone: Container[Node] = ()) -> None:
-        self._gpu, self._left_alone = gpu, left_alone
+    def __init__(self, gpu: GpuSpec, excluded: Container[Node] = ()) -> None:
+        self._gpu, self._excluded = gpu, excluded
 
     def considers(self, node: Node) -> bool:
-        return node not in self._left_alone and suits_tensor_cores(node)
+        """Whether the node is a matmul that might become a kernel."""
+        return node not in self._excluded and suits_tensor_cores(node)
 
     def may_join(self, alone: Segment) -> bool:
-        """Tiles and estimates are for the present sizes, so the plan serves only similar ones."""
+        """Whether our kernel can read the matmul's operands in their layouts.
+
+        Tiles and estimates are for the present sizes, so this guards the plan to similar ones.
+        """
         matmuls = matmul_in(alone.inputs, node := next(iter(alone.outputs)).node)
         if matmuls and at_most(_MIN_FLOPS, _flops(node)):
             for extent in matmuls.extents:
@@ -73,18 +84,22 @@ class MatmulPolicy:
         return matmuls is not None
 
     def wins_alone(self, alone: Segment) -> bool:
+        """Whether to use our kernel even if nothing fuses with the matmul."""
         return True
 
     def gains(self, merged: Segment, parts: Iterable[Segment]) -> bool:
+        """Whether one kernel for `merged` is better than running its `parts` apart."""
         return True
 
 
-class NoProducts(MatmulPolicy):
+class LibraryOnly(MatmulPolicy):
     def considers(self, node: Node) -> bool:
         return False
 
 
 class ByEstimates(MatmulPolicy):
+    """Fuses large 16-bit matmuls on GPUs with wgmma, where that is estimated to be faster."""
+
     def considers(self, node: Node) -> bool:
         if not self._gpu.has_wgmma or not is_16_bit_matmul(node):
             return False
@@ -94,7 +109,7 @@ class ByEstimates(MatmulPolicy):
         return is_large and at_most(_MIN_EXTENT, product(rows)) and super().considers(node)
 
     def wins_alone(self, alone: Segment) -> bool:
-        """Only at fixed sizes: the next ones might fill our tiles badly."""
+        """It needs fixed sizes, since another call's might fill our tiles badly."""
         domain = find_domain(alone)
         assert domain and domain.matmuls
         if not domain.matmuls.is_fixed or not _is_coalesced(alone, domain):
@@ -115,7 +130,8 @@ class ByEstimates(MatmulPolicy):
         domain = find_domain(segment)
         if domain is None or domain.matmuls is None:
             tensors = [*(x for x, storage in segment.inputs.items() if storage), *segment.outputs]
-            return _LAUNCH + sum(current(x.type.nbytes) for x in tensors) / _MEMORY_RATE
+            memory = memory_time(self._gpu, sum(current(x.type.nbytes) for x in tensors))
+            return (launch_time(self._gpu, queued=True) + memory).microseconds(current)
         ours = matmul_times.fastest(domain, self._gpu).time
         if tuple(segment.outputs) == domain.matmuls.results:
             return min(ours, matmul_times.library_time(domain.matmuls, self._gpu))
@@ -136,8 +152,8 @@ def _is_coalesced(segment: Segment, domain: Domain) -> bool:
     )
 
 
-def in_flight(steps: Iterable[h.Step]) -> set[Node]:
-    """Our products that run beside a communication, which holds some of the multiprocessors."""
+def beside_communication(steps: Iterable[h.Step]) -> set[Node]:
+    """The matmuls of our kernels that run while a communication is in flight."""
     pending, exposed = 0, set[Node]()
     for step in steps:
         pending += isinstance(step, h.Communicate) - isinstance(step, h.Wait)

@@ -1,68 +1,75 @@
-"""What a host program would cost one rank, by the cost model."""
+"""Estimates the time and memory that a host program takes on one rank, for `explain`.
+
+It takes a finished program and one call's sizes, and prices each step by `cost_model.py`.
+`report.py` and `dot.py` print the figures. No decision depends on them.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from distfuse.cost_model import Time, arithmetic_time, launch_time, memory_time, transfer_time
+from distfuse.hardware import H100_CLUSTER, Hardware, Link
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.op import Evaluate
 from distfuse.ir.ops.collectives import Coalesced, Collective, Communication
 from distfuse.ir.ops.library import Library
-from distfuse.mesh import costs
 from distfuse.planner import host_ir as h
 
-_Variable = tuple[Value, int | None]  # with its chunk
-
-
-@dataclass(frozen=True, slots=True)
-class Traffic:
-    nbytes: int  # that the rank sends or receives, whichever is more
-    link: costs.Link
+_Variable = tuple[Value, int | None]  # a value, and in a loop its chunk
 
 
 class Estimates:
-    """Times are in femtoseconds. Waiting for a peer that is late is not counted."""
+    """Times are in microseconds. Waiting for a peer that is late is not counted."""
 
-    def __init__(self, program: h.Program, evaluate: Evaluate, rank: int) -> None:
+    def __init__(
+        self, program: h.Program, evaluate: Evaluate, rank: int, hardware: Hardware = H100_CLUSTER
+    ) -> None:
         self._program, self._evaluate, self._rank = program, evaluate, rank
+        self.hardware = hardware
 
     def size(self, values: Iterable[Value]) -> int:
         return sum(self._evaluate(value.type.nbytes) for value in values)
 
     def payload(self, node: Node) -> int:
-        """The larger of what goes in and what comes out."""
+        """The bytes of a communication's operands or of its results, whichever are more."""
         return max(map(self.size, (node.args, node.results)))
 
-    def traffic(self, node: Node) -> Traffic:
-        op = node.op
-        assert isinstance(op, Communication)
-        link = costs.link_among(group_ranks := op.group_ranks(self._rank))
-        members = op.members if isinstance(op, Coalesced) else [op]
-        received = [
-            self._evaluate(costs.received_bytes(type(member), len(group_ranks), x.type.nbytes))
-            for member, x in zip(members, node.args)
-            if isinstance(member, Collective)
-        ]
-        return Traffic(sum(received or [self.payload(node)]), link)
+    def link(self, node: Node) -> Link:
+        assert isinstance(node.op, Communication)
+        return self.hardware.link_among(node.op.group_ranks(self._rank))
 
-    def time(self, step: h.Work) -> int:
+    def time(self, step: h.Work) -> float:
         if isinstance(step, h.Communicate):
-            traffic = self.traffic(step.node)
-            return self._evaluate(traffic.link.time(traffic.nbytes))
-        memory = costs.memory_time(self.size(h.touched(step)))
-        arithmetic = sum(
-            costs.arithmetic_time(node.op, [x.type for x in node.args])
+            return self._communication_time(step.node).microseconds(self._evaluate)
+        gpu = self.hardware.gpu
+        calls = (
+            arithmetic_time(gpu, node.op, [x.type for x in node.args])
             for node in ([step.node] if isinstance(step, h.LibraryCall) else step.segment.nodes)
             if isinstance(node.op, Library)
         )
-        return costs.LAUNCH + max(map(self._evaluate, (memory, arithmetic)))
+        bounds = memory_time(gpu, self.size(h.touched(step))), sum(calls, Time())
+        return max((launch_time(gpu) + x).microseconds(self._evaluate) for x in bounds)
 
-    def durations(self) -> tuple[int, int]:
-        """Of the whole, and of its waits. One thing computes at a time, and one communicates."""
-        clock = network = waited = 0
-        ends: dict[tuple[Node, int | None], int] = {}
+    def _communication_time(self, node: Node) -> Time:
+        op, link = node.op, self.link(node)
+        assert isinstance(op, Communication)
+        members = op.members if isinstance(op, Coalesced) else [op]
+        transfers = [
+            transfer_time(link, type(member), len(op.group_ranks(self._rank)), x.type.nbytes)
+            for member, x in zip(members, node.args)
+            if isinstance(member, Collective)
+        ]
+        return sum(transfers or [Time(self.payload(node), link.bandwidth)], Time(link.latency))
+
+    def durations(self) -> tuple[float, float]:
+        """The program's time, and the part of it spent waiting for communication.
+
+        It assumes one queue for computation and one for communication.
+        """
+        clock = network = waited = 0.0
+        ends: dict[tuple[Node, int | None], float] = {}
         for step, chunk in self._program.executed():
             if isinstance(step, h.Communicate):
                 network = ends[step.node, chunk] = max(clock, network) + self.time(step)
@@ -74,8 +81,9 @@ class Estimates:
         return clock, waited
 
     def peak_bytes(self) -> int:
-        """Of the buffers that the program makes, outputs included."""
-        buffers: dict[_Variable, _Variable] = {}  # each variable's, named by the one that made it
+        """The most memory that the program's own buffers hold at once, outputs included."""
+        # Each variable's buffer, which is named by the variable that allocated it.
+        buffers: dict[_Variable, _Variable] = {}
         holders = Counter[_Variable]()
         held = peak = 0
         for step, chunk in self._program.executed():

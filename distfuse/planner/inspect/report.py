@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from distfuse.ir.graph import Node, Value, show_node
 from distfuse.ir.ops.collectives import Coalesced
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
-from distfuse.mesh import costs
 from distfuse.planner import host_ir as h
 from distfuse.planner.inspect.estimates import Estimates
 
@@ -56,7 +55,8 @@ def summary(program: h.Program, estimates: Estimates) -> list[str]:
     payload = sum(estimates.payload(s.node) for s in steps if isinstance(s, h.Communicate))
     return [
         *(f"note: {note}" for note in program.notes),
-        f"estimate for H100s: {_time(whole)}, of which {_time(waited)} waiting; "
+        f"estimate for {estimates.hardware.gpu.name}s: {_time(whole)}, "
+        f"of which {_time(waited)} waiting; "
         f"peak memory {estimates.peak_bytes():,} bytes beyond the inputs",
         f"kernels: {kinds[h.Launch]}, library calls: {kinds[h.LibraryCall]}, "
         f"collectives: {kinds[h.Communicate]} on {payload:,} bytes",
@@ -65,7 +65,7 @@ def summary(program: h.Program, estimates: Estimates) -> list[str]:
 
 def details(step: h.Step, estimates: Estimates) -> list[str]:
     if isinstance(step, h.Communicate):
-        node, link = step.node, estimates.traffic(step.node).link
+        node, link = step.node, estimates.link(step.node)
         size = f"{estimates.payload(node):,} bytes"
         return [size, f"for {cause(node)}", f"{_time(estimates.time(step))} over {link.name}"]
     return [_time(estimates.time(step))] if isinstance(step, h.Work) else []
@@ -115,5 +115,5 @@ def _declared(values: Iterable[Value], name: Callable[[Value], str]) -> str:
     return ", ".join(f"{name(value)}: {value.type}" for value in values) + " = "
 
 
-def _time(femtoseconds: int) -> str:
-    return f"{femtoseconds / costs.MICROSECOND:,.1f} us"
+def _time(microseconds: float) -> str:
+    return f"{microseconds:,.1f} us"

@@ -1,4 +1,7 @@
-"""Which backend runs a call, and the GPU that its kernels are planned for."""
+"""Chooses the backend that runs a call, and describes the GPU that its kernels are planned for.
+
+`runtime/jit` asks both questions of a call's device, before it plans and before it compiles.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,10 @@ def backend_for(device: torch.device) -> Backend:
 
 
 def gpu_for(device: torch.device) -> GpuSpec:
-    """Without a GPU, kernels are those that an H100 would get."""
+    """The device's own limits, with the nominal rates of its generation.
+
+    Without a GPU, kernels are those that an H100 would get.
+    """
     if device.type != "cuda":
         return H100
     properties: Any = torch.cuda.get_device_properties(device)

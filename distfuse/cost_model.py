@@ -1,0 +1,103 @@
+"""The cost model: how long memory traffic, arithmetic and collectives take on given hardware.
+
+Sharding propagation, chunking, the matmul policy and `explain` all take their times from here.
+`codegen/schedulers/matmul_times.py` refines it for the tiles of a matmul, from the same `GpuSpec`.
+Every time is in microseconds. A collective takes its link's latency, plus the bytes that a rank
+receives on a ring divided by the link's bandwidth.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from distfuse.hardware import GpuSpec, Hardware, Link
+from distfuse.ir.expr import Int
+from distfuse.ir.guards import less
+from distfuse.ir.op import Evaluate
+from distfuse.ir.ops.collectives import Collective
+from distfuse.ir.ops.library import Library
+from distfuse.ir.placement import Mesh
+from distfuse.ir.tensor_type import TensorType
+
+# The fractions of a GPU's peak rates that a memory-bound kernel and a typical library call reach.
+_MEMORY_EFFICIENCY = Fraction("0.955")
+_TENSOR_CORE_EFFICIENCY, _FLOAT32_EFFICIENCY = Fraction("0.708"), Fraction("0.746")
+# The part of the launch latency that remains if a kernel is queued while another one runs.
+_QUEUED_LAUNCH = Fraction("0.4")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Time:
+    """An exact number of microseconds, which may depend on symbolic sizes.
+
+    It is never rounded, so equal costs tie exactly, and sizes that two costs share cancel. A
+    comparison that still depends on the sizes leaves a guard, so every rank decides alike for
+    every call that its plan serves.
+    """
+
+    numerator: Int = 0
+    denominator: int = 1
+
+    def __add__(self, other: Time) -> Time:
+        if self.is_zero or other.is_zero:
+            return other if self.is_zero else self
+        common = math.lcm(self.denominator, other.denominator)
+        ours, theirs = (x.numerator * (common // x.denominator) for x in (self, other))
+        return Time(ours + theirs, common)
+
+    def __sub__(self, other: Time) -> Time:
+        return self + other * -1
+
+    def __mul__(self, factor: int | Fraction) -> Time:
+        return Time(self.numerator * factor.numerator, self.denominator * factor.denominator)
+
+    def __truediv__(self, divisor: int | Fraction) -> Time:
+        return Time(self.numerator * divisor.denominator, self.denominator * divisor.numerator)
+
+    def __lt__(self, other: Time) -> bool:
+        return less(0, (other - self).numerator)
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether it is zero for all sizes. This leaves no guard."""
+        return self.numerator == 0
+
+    def microseconds(self, evaluate: Evaluate) -> float:
+        return evaluate(self.numerator) / self.denominator
+
+
+def launch_time(gpu: GpuSpec, *, queued: bool = False) -> Time:
+    return Time(gpu.launch_latency) * (_QUEUED_LAUNCH if queued else 1)
+
+
+def memory_time(gpu: GpuSpec, nbytes: Int) -> Time:
+    return Time(nbytes, gpu.memory_bandwidth) / _MEMORY_EFFICIENCY
+
+
+def arithmetic_time(gpu: GpuSpec, op: Library, operands: Sequence[TensorType]) -> Time:
+    flops = op.flops(*(x.shape for x in operands))
+    if operands and operands[0].dtype.itemsize <= 2:
+        return Time(flops, gpu.tensor_core_flops * gpu.multiprocessors) / _TENSOR_CORE_EFFICIENCY
+    return Time(flops, gpu.float32_flops * gpu.multiprocessors) / _FLOAT32_EFFICIENCY
+
+
+def transfer_time(link: Link, kind: type[Collective], ranks: int, operand_bytes: Int) -> Time:
+    """The time of a collective among `ranks` ranks, without the link's latency."""
+    return Time(operand_bytes, link.bandwidth) * kind.traffic(ranks)
+
+
+@functools.lru_cache(maxsize=256)
+def link_along(hardware: Hardware, mesh: Mesh, axis: int) -> Link:
+    """The link for collectives along a mesh axis: between nodes, if any of its groups spans two."""
+    stride = mesh.stride(axis)
+    neighbours = (
+        (rank, mesh.ranks[k - stride])
+        for k, rank in enumerate(mesh.ranks)
+        if k // stride % mesh.shape[axis]
+    )
+    spans_nodes = hardware.inter_node in map(hardware.link_among, neighbours)
+    return hardware.inter_node if spans_nodes else hardware.intra_node
