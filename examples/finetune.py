@@ -32,7 +32,6 @@ ROWWISE = "o_proj out_proj down_proj c_proj fc2 dense dense_4h_to_h"
 
 # Checkpoints are compared by their loss on a few fixed batches, in nats per token.
 FIXED_BATCHES = 4
-WORSE = 0.01  # after such a rise, the best checkpoint is kept beside the newest
 DIVERGED = 1.0  # after such a rise, the run stops without saving
 
 # This script writes the first into --out, and the second into each checkpoint.
@@ -232,18 +231,21 @@ def save(
     dcp.save(state_of(model, optimizer), checkpoint_id=folder)
 
 
-def prune(out: Path, losses: dict[int, float]) -> None:
-    """Deletes all checkpoints but the newest, and the best if the newest is worse."""
-    found = checkpoints(out)
-    losses = {k: record_of(folder).get("loss", math.inf) for k, folder in found.items()} | losses
-    newest, best = max(found), min(found, key=losses.__getitem__)
-    del found[newest]
-    if losses[newest] > losses[best] + WORSE:
-        if not record_of(kept := found.pop(best)):  # or the next run would not know its loss
-            (kept / RECORD).write_text(json.dumps({"loss": losses[best]}), "utf-8")
-        tqdm.write(f"Step {newest} is worse than step {best}, so {kept} is kept too.")
-    for folder in found.values():
-        shutil.rmtree(folder)
+def prune(out: Path, losses: dict[int, float], options: dict[str, Any]) -> None:
+    """Deletes all checkpoints but the newest and the best. `losses` are those of this run."""
+    found, recorded = checkpoints(out), {}
+    for step in found.keys() - losses.keys():
+        record = record_of(found[step])
+        if all(record.get("options", {}).get(x) == options[x] for x in options.keys() - {"lr"}):
+            recorded[step] = record["loss"]
+        else:  # its loss was measured in another way, so nothing shows that it is worse
+            del found[step]
+    losses = recorded | losses
+    newest, best = max(found), min(found, key=lambda step: (losses[step], -step))
+    if best != newest:
+        tqdm.write(f"Step {newest} is worse than step {best}, so {found[best]} is kept too.")
+    for step in found.keys() - {newest, best}:
+        shutil.rmtree(found[step])
 
 
 def resume(model: Any, optimizer: torch.optim.Optimizer, out: Path) -> int:
@@ -333,7 +335,7 @@ def main() -> None:
             check_progress(step, losses, norm)
             save(model, optimizer, out, step, record | {"loss": losses[step]})
             if is_first:
-                prune(out, losses)
+                prune(out, losses, record["options"])
 
     if out:
         weights = df.full_state_dict(model)

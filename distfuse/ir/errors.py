@@ -31,3 +31,13 @@ class KernelError(DistfuseError):
 
 class CommunicatorError(DistfuseError):
     """The ranks of a job cannot be connected."""
+
+
+class CapturedRandomError(DistfuseError):
+    """A random op was called while a CUDA graph was being captured."""
+
+    def __str__(self) -> str:
+        return (
+            "Random ops, such as dropout, cannot be captured in a CUDA graph: every replay would "
+            "repeat the same numbers. Run this call outside the graph."
+        )

@@ -130,6 +130,16 @@ def test_the_best_checkpoint_outlives_worse_ones(project, monkeypatch):
     assert best.items() <= contents("run/step-2").items()
 
 
+def test_a_slow_decline_does_not_wear_the_best_checkpoint_away(tmp_path):
+    options, losses = {"length": 8, "lr": 1}, {}
+    for step in range(1, 6):
+        (folder := tmp_path / f"step-{step}").mkdir()
+        (folder / ".metadata").touch()
+        losses[step] = 2 + step / 1000
+        finetune.prune(tmp_path, losses, options)
+    assert sorted(finetune.checkpoints(tmp_path)) == [1, 5]
+
+
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_the_base_model_is_not_overwritten_through_links_to_its_files(link, project):
     shutil.copytree(Path("run/model").absolute(), "new/model", copy_function=link)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from distfuse.ir.errors import CapturedRandomError
 from distfuse.ir.op import Evaluate, Factors
 from distfuse.ir.ops.library import Library
 from distfuse.ir.shapes import Shape
@@ -49,6 +50,8 @@ def seeded(seeds: Tensor, stream: int = 0) -> Iterator[None]:
 
     Calls that share their seeds draw independently if each names its own `stream`.
     """
+    if seeds.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise CapturedRandomError
     if seeds not in _ON_HOST:
         _ON_HOST[seeds] = int(seeds.flatten()[0]) if seeds.numel() else 0
     generators = [torch.default_generator]

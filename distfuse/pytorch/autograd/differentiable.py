@@ -8,7 +8,7 @@ Calling it runs the forward program and saves the residuals; autograd later runs
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -73,7 +73,9 @@ class Differentiable:
         specs: Sequence[TensorSpec],
         names: Sequence[str] = (),
         sync: GradientSync | None = None,
+        on_backward: Callable[[], None] = lambda: None,
     ) -> None:
+        self.on_backward = on_backward
         self.graphs = graphs = trace(function, specs)
         self.backward = BackwardPass(graphs, specs, names, sync or GradientSync())
         graph, self.num_visible = graphs.forward.graph, graphs.outputs + len(graphs.updated)
@@ -208,6 +210,7 @@ class _AutogradNode(torch.autograd.Function):
                 "distfuse has no second derivatives, so create_graph must be False."
             )
         function: Differentiable = ctx.function
+        function.on_backward()
         _check_unchanged(function, ctx.versions)  # before autograd's own check, which has no names
         given = {
             name: wrapper if x is None else with_local(wrapper, x)

@@ -44,14 +44,14 @@ def _without_subclass(description: Any) -> Any:
 def mark(joint: fx.Graph, static: Collection[int], num_fwd_outputs: int) -> list[int]:
     """Marks the inputs that may be overwritten, and returns the `static` ones that are not marked.
 
-    The static inputs are the parameters and buffers, which cost nothing to save. A buffer may also
-    be updated after this graph, such as past a graph break. Eager PyTorch allows that unless its
-    own backward pass reads the buffer.
+    The static inputs are the parameters and buffers, which cost nothing to save. An input that has
+    no gradient, such as a running statistic, may also be updated after this graph. Eager PyTorch
+    allows that unless its own backward pass reads the input.
     """
     inputs = joint.find_nodes(op="placeholder")
     outputs: Any = joint.output_node().args[0]
     gradients = outputs[num_fwd_outputs:]
-    buffers = [inputs[k] for k in static if k < len(gradients) and gradients[k] is None]
+    buffers = [x for x, gradient in zip(inputs, gradients) if gradient is None and tensors_of(x)]
     for node in written_by(joint).union(x for x in buffers if not _eager_reads_again(x)):
         node.meta[_MARK] = True
     return [k for k in static if not is_marked(inputs[k])]

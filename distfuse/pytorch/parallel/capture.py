@@ -62,13 +62,14 @@ class Capture:
         names: Sequence[str],
         call: ModuleCall,
         sync: GradientSync,
+        on_backward: Callable[[], None],
     ) -> None:
         self._model, self._annotations, self._names, self._call = model, annotations, names, call
         self._modules = [*model.modules()]
         # A trace cannot gather an earlier result that was left in an attribute.
         tensors = attributes.tensors_in(self._modules)
         wholes = {path: materialised(x) for path, x in tensors.items()}
-        self._function = Differentiable(self._run, call.specs, names, sync)
+        self._function = Differentiable(self._run, call.specs, names, sync, on_backward)
         self.explain, graphs = self._function.explain, self._function.graphs
         halves = [*filter(None, (graphs.forward, graphs.backward))]
         for half in halves:

@@ -8,8 +8,11 @@ that key (capture.py), and runs it. It also provides `model.explain` and `model.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import warnings
+import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -24,9 +27,11 @@ from distfuse.pytorch.autograd.lazy_gather import LazilyGathered
 from distfuse.pytorch.parallel import attributes, replicas, treedef
 from distfuse.pytorch.parallel.capture import Annotations, Capture, ModuleCall
 from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.tensor.distributed_tensor import is_dtensor
 
 _MANY_CAPTURES = 32
+_MODEL_COUNTS = weakref.WeakKeyDictionary[Communicator, Counter[tuple[int, ...]]]()  # by ranks
 
 
 class Runner:
@@ -39,6 +44,9 @@ class Runner:
             LruCache[Hashable, Capture](MAX_TRACES),
         )
         self._latest: Capture | None = None
+        self._ranks = tuple(sorted(annotations.mesh.ranks))
+        self._number: int | None = None  # among the models on these ranks
+        self._has_checked_inputs = False
         self._count = 0  # of the captures so far
         self._added: dict[str, nn.Parameter] = {}  # plain parameters that the ranks agree on
         self.is_tracing = False
@@ -53,7 +61,20 @@ class Runner:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Runner.__init__(self, *state)
 
+    def _check_desync(self, direction: str) -> None:
+        """Logs which model a pass belongs to, since equal architectures have equal programs."""
+        call = Fingerprint.named(f"the {direction} pass of parallelised model {self._numbered()}")
+        Communicator.instance().check_desync(self._ranks, call, is_new=False)
+
+    def _numbered(self) -> int:
+        """A model is numbered by `parallelize`, and a copy by its first call: all ranks do both."""
+        if self._number is None:
+            counts = _MODEL_COUNTS.setdefault(Communicator.instance(), Counter())
+            self._number = counts[self._ranks] = counts[self._ranks] + 1
+        return self._number
+
     def install(self) -> None:
+        self._numbered()
         for module in self._model.modules():
             if module is self._model or next(module.parameters(), None) is not None:
                 vars(module)["forward"] = ParallelForward(self, module.forward)
@@ -84,11 +105,11 @@ class Runner:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, forward: ParallelForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with Communicator.instance().sharded_call(tuple(sorted(self._annotations.mesh.ranks))):
+        with Communicator.instance().sharded_call(self._ranks):
             return self._run(forward, args, kwargs)
 
     def _run(self, forward: ParallelForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        model, is_first = self._model, self._latest is None
+        model = self._model
         parameters = dict(model.named_parameters())
         state = parameters | dict(model.named_buffers())
         self._sync.parameters = [*parameters.values()]
@@ -101,10 +122,12 @@ class Runner:
         if capture is None or not capture.is_current():
             capture = self._captures.put(key, self._capture(call, [*state]))
         self._latest = capture
+        self._check_desync("forward")
         result = capture(arguments, [*args, *kwargs.values()])
-        if is_first:  # afterwards, since the ranks have then agreed on shapes
+        if not self._has_checked_inputs:  # afterwards, since the ranks have then agreed on shapes
             plain = [x for x in tensors if isinstance(x, Tensor) and not is_dtensor(x)]
             replicas.check_whole(plain, self._annotations.mesh)
+            self._has_checked_inputs = True
         added = {name: x for name, x in parameters.items() if not is_dtensor(x)}
         if any(self._added.get(name) is not x for name, x in added.items()):
             replicas.check_added(added, self._annotations.mesh)
@@ -121,7 +144,8 @@ class Runner:
             )
         self.is_tracing = True
         try:
-            return Capture(self._model, self._annotations, names, call, self._sync)
+            on_backward = functools.partial(self._check_desync, "backward")
+            return Capture(self._model, self._annotations, names, call, self._sync, on_backward)
         finally:
             self.is_tracing = False
 

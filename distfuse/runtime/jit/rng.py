@@ -10,7 +10,7 @@ import functools
 
 import torch
 
-from distfuse.ir.errors import DistfuseError
+from distfuse.ir.errors import CapturedRandomError
 
 _COUNTED_DRAWS = 4096
 
@@ -43,10 +43,7 @@ def _offset(generator: torch.Generator) -> int:
     except RuntimeError:
         if not torch.cuda.is_current_stream_capturing():
             raise
-    raise DistfuseError(
-        "Random ops, such as dropout, cannot be captured in a CUDA graph: every replay would "
-        "repeat the same numbers. Run this call outside the graph."
-    )
+    raise CapturedRandomError
 
 
 def _draws(generator: torch.Generator, count: int) -> list[int]:

@@ -75,6 +75,14 @@ UPDATES = [
 ]
 
 
+def test_an_argument_without_a_gradient_may_change_before_the_backward_pass(compile):
+    x, k = torch.ones(4, requires_grad=True), torch.full((4,), 4.0)
+    y = compile(lambda x, k: (x * k.rsqrt()).sum())(x, k)
+    k.data.mul_(4)
+    y.backward()
+    assert x.grad.tolist() == [0.5] * 4
+
+
 def after_two_calls(model, run, x):
     """Each call's backward pass needs the values of its own time."""
     x = x.clone().requires_grad_()

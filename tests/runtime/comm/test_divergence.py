@@ -27,6 +27,26 @@ def test_two_warm_calls_in_another_order_end_the_job(run, afterwards):
     run(TOTALS + script).assert_ended("Ranks [01] and 2 disagree on the definition")
 
 
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_two_models_of_one_architecture_must_keep_their_order(run, direction):
+    script = f"""
+        columns = df.DeviceMesh(everyone).sharding(None, "x")
+        models = [df.parallelize(torch.nn.Linear(4, 4), {{"weight": columns}}) for _ in range(2)]
+
+        def step(swapped=None):
+            order = lambda xs, direction: xs[:: -1 if rank and direction == swapped else 1]
+            losses = [model(torch.ones(4)).sum() for model in order(models, "forward")]
+            for loss in order(losses, "backward"):
+                loss.backward()
+
+        step()
+        begin()
+        step("{direction}")
+    """
+    outcome = run(script, ranks=2, CUDA_VISIBLE_DEVICES="")
+    outcome.assert_ended(f"rank 0: the {direction} pass of parallelised model 1\n.* model 2")
+
+
 def test_calls_on_two_meshes_that_share_a_group_must_keep_their_order(run):
     script = """
         grid = total_over(df.DeviceMesh([[0, 1], [2, 3]]), 1.0)
