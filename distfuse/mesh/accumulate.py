@@ -32,11 +32,21 @@ def local_dtype(value: Value, mesh: Mesh, placements: Placements) -> DType:
         p == Partial(SUM) and ranks > 1 for p, ranks in zip(placements, mesh.shape)
     ):
         return value.dtype
-    node = value.node
-    while isinstance(node.op, Annotation) or (len(node.args) == 1 and node.op.commutes_with(SUM)):
-        node = node.args[0].node
-    # The parts of a sharded embedding are all zero but one, so their sum is exact.
-    return DType.f32 if isinstance(node.op, Library) else DType.f16
+    # The parts of a sharded embedding are all zero but one, so their sum is exact in float16.
+    return DType.f32 if _may_come_from_library(value) else DType.f16
+
+
+def _may_come_from_library(value: Value) -> bool:
+    """Whether a library call's partial result could reach `value` without having been summed."""
+    seen, stack = {value}, [value]
+    while stack:
+        node = stack.pop().node
+        if isinstance(node.op, Annotation) or (node.args and node.op.commutes_with(SUM)):
+            stack += (x for x in node.args if x not in seen)
+            seen.update(node.args)
+        elif isinstance(node.op, Library):
+            return True
+    return False
 
 
 def call_in_float32(b: Builder, op: Library, args: Sequence[Value]) -> Sequence[Value]:

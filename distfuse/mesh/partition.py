@@ -182,8 +182,10 @@ class _RankBuilder:
             )
             if start != 0:
                 args[1] = compose.apply(b, fn.SUB, compose.cast(b, args[1], DType.i64), start)
-        if isinstance(op, Library) and any(x.dtype is not x.value.dtype for x in step.writes):
-            return call_in_float32(b, op, args)
+        if any(x.dtype is not x.value.dtype for x in step.writes):  # a float16 partial sum
+            if isinstance(op, Library):
+                return call_in_float32(b, op, args)
+            args = [compose.cast(b, x, DType.f32) if x.dtype is DType.f16 else x for x in args]
         return b.add_all(op.localised(shape), *args)
 
     def _communicate(

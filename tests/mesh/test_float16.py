@@ -50,6 +50,19 @@ def test_a_matmul_whose_sum_waits_for_a_view(left, right, tp):
     assert_exact(y, (x.double() @ w.double()).flatten()[1:4])
 
 
+@pytest.mark.parametrize("with_lookup", [False, True])
+def test_parts_that_are_concatenated_before_their_sum(with_lookup, tp):
+    (x, w), table = cancelling(4, 4), torch.arange(32).view(8, 4).half()
+
+    def function(ops, x, w, table):
+        y = ops.linear(x, w)
+        return ops.cat([ops.index_select(table, ops.iota(4), 0) if with_lookup else y, y], 0)
+
+    (y,) = run(function, shard(x, tp, *COLUMNS), shard(w, tp, *COLUMNS), shard(table, tp, *ROWS))
+    whole = F.linear(x.double(), w.double())
+    assert_exact(y, torch.cat([table[:4].double() if with_lookup else whole, whole]))
+
+
 def test_a_vector_with_empty_shards_and_a_bias_that_is_a_sum_too(tp):
     x, w = torch.tensor([400, 400]).half(), torch.tensor([[400, -399]]).half()
     inputs = shard(x, tp, "tp"), shard(w, tp, *COLUMNS)
