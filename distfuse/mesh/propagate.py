@@ -22,9 +22,9 @@ that only a shard of the result is wanted, and reduce-scatters, which moves half
 
 Gathering a matmul's weight is often the cheapest next step, and then costs more further on. So if
 the result does that, the sweeps run again from a weight-stationary start, and the cheaper whole
-program wins. Latency counts only in that comparison (see `ReshardCost`). A greedy step that saves a
-collective tends to replicate a tensor that then grows: on small Llama and GPT-2 steps, counting
-latency at each node moved several times the bytes.
+program wins. Latency counts in that comparison (see `ReshardCost`), but not at each node. A greedy
+step that saves a collective tends to replicate a tensor that then grows: training steps of small
+Llama and GPT-2 models moved up to five times the bytes that way.
 
 Costs are compared exactly, under guards, so a plan is the one that any call it serves would get.
 """
@@ -80,21 +80,13 @@ class _Sweeps:
     def __init__(
         self, assignment: MeshAssignment, convention: CallingConvention, hardware: Hardware
     ) -> None:
-        self._hardware = hardware
-        outputs = [(x, convention.output_layout(k)) for k, x in enumerate(assignment.graph.outputs)]
-        self.returned = [
-            x for x, output_layout in outputs if not isinstance(output_layout, Residual)
-        ]
-        self.saved = {x for x, output_layout in outputs if output_layout is Residual.SAVED}
-        self.assignment, self.graph, self.users = (
-            assignment,
-            assignment.graph,
-            assignment.graph.users(),
-        )
+        self.graph, self.mesh_of, self._hardware = assignment.graph, assignment.mesh_of, hardware
+        self.users = self.graph.users()
+        outputs = [(x, convention.output_layout(k)) for k, x in enumerate(self.graph.outputs)]
+        self.returned = [x for x, layout in outputs if not isinstance(layout, Residual)]
+        self.saved = {x for x, layout in outputs if layout is Residual.SAVED}
         outers: list[Int] = [*sorted({n for mesh in assignment.meshes for n in block_counts(mesh)})]
-        self.rules = {
-            node: ShardingRule(assignment.mesh_of[node], node, outers) for node in self.graph.nodes
-        }
+        self.rules = {x: ShardingRule(self.mesh_of[x], x, outers) for x in self.graph.nodes}
         self._first_copies: Copies = {}  # of the forward sweep that led to the preferences
 
     def moves_weight(self, node: Node, strategies: dict[Node, Strategy]) -> bool:
@@ -122,7 +114,7 @@ class _Sweeps:
         self, preferences: dict[Value, Preference], *, weight_stationary: bool = False
     ) -> dict[Node, Strategy]:
         """With `weight_stationary`, a matmul keeps the shards of its weight if it can."""
-        mesh_of = self.assignment.mesh_of
+        mesh_of = self.mesh_of
         copies = {
             v: [input_placements(mesh_of[v.node], v)]
             for v in self.graph.inputs
@@ -165,15 +157,15 @@ class _Sweeps:
     def _own(self, value: Value, strategies: dict[Node, Strategy]) -> Placements:
         """The placements in which the value is produced."""
         if isinstance(value.node.op, Input):
-            return input_placements(self.assignment.mesh_of[value.node], value)
+            return input_placements(self.mesh_of[value.node], value)
         return strategies[value.node].results[value.node.results.index(value)]
 
     def _no_preference(self, node: Node) -> Preference:
-        return (None,) * len(self.assignment.mesh_of[node].shape)
+        return (None,) * len(self.mesh_of[node].shape)
 
     def _pinned(self, node: Node, copies: Copies) -> Strategy | None:
         """The strategy of a node that has no choice, such as an annotation. Otherwise None."""
-        mesh = self.assignment.mesh_of[node]
+        mesh = self.mesh_of[node]
         match node.op:
             case Update(position=position):
                 target = input_placements(mesh, self.graph.inputs[position])
@@ -182,12 +174,12 @@ class _Sweeps:
             case Reshard(sharding):
                 target = sharding.placements
             case Relocate():
-                source = self.assignment.mesh_of.get(node.args[0].node)
+                source = self.mesh_of.get(node.args[0].node)
                 is_alike = source and source.shape == mesh.shape
                 target = as_blocks(mesh, copies[node.args[0]][0]) if is_alike else mesh.replicated
             case _:
                 return None
-        source = self.assignment.mesh_of.get(node.args[0].node)
+        source = self.mesh_of.get(node.args[0].node)
         if source is None:  # an input that belongs to no mesh, which every rank has whole
             return Strategy((), (), (target,))
         if source != mesh:
@@ -237,14 +229,10 @@ class _Sweeps:
             return [rule.choice_for(rule.leader, operands[rule.leader]) or Replicate()]
         options: list[AxisChoice | None] = []
         if operands and isinstance(partial := operands[0], Partial):
-            is_sole_user = all(
-                len(self.users[arg]) == 1 and arg not in self.saved for arg in node.args
-            )
-            if (
-                is_sole_user
-                and set(operands) == {partial}
-                and node.op.commutes_with(partial.combiner)
-            ):
+            # A partial that something else reads is reduced anyway, so it does not pass through.
+            is_sole_user = all(len(self.users[x]) == 1 and x not in self.saved for x in node.args)
+            are_all_partial = set(operands) == {partial}
+            if is_sole_user and are_all_partial and node.op.commutes_with(partial.combiner):
                 options.append(partial)
         kept = [rule.choice_for(k, placement) for k, placement in enumerate(operands)]
         preferred = rule.choice_for(len(operands), preference)
@@ -285,7 +273,7 @@ class _Sweeps:
             for p, w in zip(placements, preference, strict=True)
         ):
             return ReshardCost()
-        mesh = self.assignment.mesh_of[result.node]
+        mesh = self.mesh_of[result.node]
         kept = (p if isinstance(p, Shard) else Replicate() for p in placements)
         target = tuple(w or p for p, w in zip(kept, preference, strict=True))
         if not fits(mesh, result.shape, target):
@@ -293,5 +281,5 @@ class _Sweeps:
         return self._cost(result, placements, target)
 
     def _cost(self, value: Value, source: Placements, target: Placements) -> ReshardCost:
-        mesh = self.assignment.mesh_of[value.node]
+        mesh = self.mesh_of[value.node]
         return reshard_cost(self._hardware, mesh, value.type, source, target)

@@ -64,6 +64,7 @@ def reshard_plan(
     while source != target:
         wrong = [axis for axis in range(len(source)) if source[axis] != target[axis]]
         candidates = [(axis, _toward(source[axis], target[axis])) for axis in wrong]
+        # Steps to a shard come first, and then all-reduces ahead of all-gathers.
         candidates.sort(
             key=lambda x: (not isinstance(x[1], Shard), isinstance(source[x[0]], Shard))
         )
