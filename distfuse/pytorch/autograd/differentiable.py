@@ -9,6 +9,7 @@ Calling it runs the forward program and saves the residuals; autograd later runs
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -50,13 +51,19 @@ class Arguments:
     ) -> None:
         self.given, self.leaves = given, [*map(local_of, given)]
         self.values = [from_dtensor(x) if isinstance(x, DTensor) else x for x in given]
-        # Unwrapping is slow, so it is done once. It loses `requires_grad`, which is put back here.
-        specs = [*call_key(self.values, by_value, trace_on=device)]
-        for k, x in enumerate(given if torch.is_grad_enabled() else ()):
-            if x is not self.values[k]:
-                shape, dtype, on, _, sharding, _, _ = specs[k]
-                specs[k] = TensorSpec(shape, dtype, on, x.requires_grad, sharding)
-        self.specs = tuple(specs)
+        # `call_key` would unwrap each DTensor again, which is slow for a model's many parameters.
+        is_other = [x is value for x, value in zip(given, self.values)]
+        others, by_value = [*compress(given, is_other)], [*compress(by_value, is_other)]
+        other_specs = iter(call_key(others, by_value, trace_on=device))
+        records = torch.is_grad_enabled()
+        self.specs = tuple(
+            next(other_specs)
+            if x is v
+            else TensorSpec(
+                v.shape, v.local.dtype, v.local.device, records and x.requires_grad, v.sharding
+            )
+            for x, v in zip(given, self.values)
+        )
 
 
 class Differentiable:

@@ -117,7 +117,7 @@ class FxProgram:
                 graph, parameters, self._known, self._results, given, meshes, self.device
             )
 
-        def draft() -> Graph:
+        def trace_abstract() -> Graph:
             return trace(
                 TraceInputs(
                     [*map(_declared, range(len(nodes)), parameters.values())], {}, frozenset()
@@ -130,7 +130,9 @@ class FxProgram:
         )
         draws = sum(node.args[0] for node in generators)
         convention = CallingConvention(output_layouts, donates_inputs=True)
-        return Definition(tuple(parameters.values()), (), meshes, draft, draws, trace, convention)
+        return Definition(
+            tuple(parameters.values()), (), meshes, trace_abstract, draws, trace, convention
+        )
 
     def _parameter(self, node: fx.Node, argument: Any, *, updated: bool) -> Parameter:
         origin, fake = Origin(node.name), example(node)

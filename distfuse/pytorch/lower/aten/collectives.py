@@ -66,11 +66,13 @@ def all_gather(b: Lowering, x: Value, size: int, group: Any) -> Value:
 
 
 @lowers(torch.ops._dtensor.shard_dim_alltoall.default)
-def move_shards(b: Lowering, x: Value, gathered: int, cut: int, group: Any) -> Any:
+def move_shards(b: Lowering, x: Value, gathered: int, sharded: int, group: Any) -> Any:
     mesh = _mesh(group)
     (ranks,), shape = mesh.shape, x.shape
-    split = b.add(Reshape((*shape[:cut], ranks, shape[cut] // ranks, *shape[cut + 1 :])), x)
-    parts = b.add(AllToAll(mesh, 0), _moved(b, split, cut, 0))
+    split = b.add(
+        Reshape((*shape[:sharded], ranks, shape[sharded] // ranks, *shape[sharded + 1 :])), x
+    )
+    parts = b.add(AllToAll(mesh, 0), _moved(b, split, sharded, 0))
     return b.add(Reshape(b.shape), _moved(b, parts, 0, gathered))
 
 
