@@ -6,9 +6,10 @@ them. Which elements a shard has is decided in `mesh.shards`.
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
@@ -146,9 +147,15 @@ def from_dtensor(tensor: DTensor) -> DistributedTensor:
     """Wraps the shard of a DTensor in Shard and Replicate placements, without a copy."""
     if not is_dtensor(tensor):
         raise TypeError(f"from_dtensor takes a DTensor, not a {type(tensor).__name__}.")
+    return DistributedTensor(*_unwrapper()(tensor), tuple(tensor.shape))
+
+
+@functools.cache
+def _unwrapper() -> Callable[[DTensor], tuple[torch.Tensor, Sharding]]:
+    """Imports once, since an import statement would cost a microsecond for each parameter."""
     from distfuse.runtime.tensor import dtensor
 
-    return DistributedTensor(*dtensor.unwrap(tensor), tuple(tensor.shape))
+    return dtensor.unwrap
 
 
 def is_dtensor(x: object) -> TypeGuard[DTensor]:
