@@ -41,7 +41,7 @@ def inline(rng, sched, reference):
 
 
 def legal(rng, case, columns):
-    """A tiling hook. It puts a reduced axis on the grid only if the result is not broadcast back."""
+    """A tiling hook. A reduced axis goes on the grid only if no result is broadcast back."""
 
     def hook(sched, x, bias, *outputs):
         merges = case in POINTWISE and rng.random() < 0.5

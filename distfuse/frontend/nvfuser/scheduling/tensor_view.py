@@ -30,7 +30,7 @@ _SHOWN = {Binding.BULK: "tma"}
 
 @dataclass(eq=False)
 class TensorView(LoopDomain[IterDomain]):
-    """`roots` are the axes that the tensor starts with, and `loops` what transforms made of them."""
+    """`roots` are the axes that the tensor starts with, and `loops` what transforms left."""
 
     name: str
     value: Value
