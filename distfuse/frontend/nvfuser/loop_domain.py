@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from distfuse.ir.errors import ScheduleError
 
-AxisT = TypeVar("Loop")
+AxisT = TypeVar("AxisT")
 
 
 class LoopDomain(Generic[AxisT]):
