@@ -15,10 +15,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._compile import _disable_dynamo
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-pytree = _pytree  # These two come with `import torch`, so they cost nothing and keep their types.
+# These come with `import torch`, so they cost nothing and keep their types.
+pytree = _pytree
+disable_dynamo = _disable_dynamo  # It imports Dynamo only when the decorated function is called.
 
 # By our name: the module, and the attribute in it.
 _NAMES = {
@@ -31,7 +34,6 @@ _NAMES = {
     "TensorGuards": "torch._C:_dynamo.guards.TensorGuards",
     "DisableAutocast": "torch._C:_DisableAutocast",
     "assert_async": "torch:_assert_async",
-    "disable_dynamo": "torch._compile:_disable_dynamo",  # which imports nothing until it is called
     # torch.distributed.
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "AsyncCollectiveTensor": "torch.distributed._functional_collectives:AsyncCollectiveTensor",
