@@ -66,7 +66,7 @@ def test_ragged_tiles_pass_through_one_buffer(shape, sides, dtype, device):
     assert source.shared_bytes == torch.Size(sides).numel() * dtype.itemsize + 16  # and an mbarrier
 
 
-@pytest.mark.parametrize(("side", "asker"), [(128, P.serial), (20, P.block_x)])
+@pytest.mark.parametrize(("side", "issuer"), [(128, P.serial), (20, P.block_x)])
 def test_a_row_comes_in_several_tiles(side, issuer, device):
     """Tiles of 80 bytes are padded to 128 bytes apart in shared memory."""
 
