@@ -50,7 +50,7 @@ def test_replicas_are_equal_whatever_the_layouts(layout, device):
         assert ("argument 0 is copied" in fd.explain(inputs)) == (rank() == 1)
         return locals_of(fd, inputs)
 
-    first, second = df.simulate(script, ranks=2)
+    first, second = df.simulate(script, ranks=2, device=device)
     assert_identical(first, second)
     assert_matches(second, [x.double().sum(1), x.double() @ w.double().T])
 
@@ -62,7 +62,7 @@ def test_shards_that_are_replicated_along_another_axis(device):
         inputs = [placed(x, device, *ROWS, layout="transposed", mesh=mesh)]
         return locals_of(define(lambda ops, x: ops.sum(x, [1]), inputs), inputs)[0]
 
-    results = df.simulate(script, ranks=4)
+    results = df.simulate(script, ranks=4, device=device)
     assert_identical(results[::2], results[1::2])
     assert_matches([torch.cat(results[1::2])], x.double().sum(1))
 
@@ -78,7 +78,7 @@ def test_an_input_that_is_copied_is_still_updated(device):
         fd.execute([given])
         return given.local
 
-    first, second = df.simulate(script, ranks=2)
+    first, second = df.simulate(script, ranks=2, device=device)
     assert_identical(first, second)
     assert_matches([second], x.double() / x.double().square().sum(1, True))
 
@@ -99,7 +99,7 @@ def test_the_operands_of_a_sharded_matmul_are_read_in_place(activation, device):
             assert not program(fd, inputs).made_contiguous
         return results
 
-    assert_identical(*df.simulate(script, ranks=2))
+    assert_identical(*df.simulate(script, ranks=2, device=device))
 
 
 @pytest.mark.mpi

@@ -142,7 +142,8 @@ def test_a_launch_on_another_device_leaves_the_current_one_alone():
 def test_a_launch_leaves_a_context_that_the_program_made_current():
     launch, x = cuda.load(SCALE, GPU), ramp()
     (handle,) = cuda._call("test", "cuDeviceGet", GPU.index)
-    (own,) = cuda._call("test", "cuCtxCreate", None, 0, handle)
+    parameters = [None] if cuda._driver().CUDA_VERSION >= 13000 else []
+    (own,) = cuda._call("test", "cuCtxCreate", *parameters, 0, handle)
     try:
         launch(2, 1, 1, x, x, 2.0)
         (current,) = cuda._call("test", "cuCtxGetCurrent")
