@@ -1,7 +1,7 @@
 """The cost model: how long memory traffic, arithmetic and collectives take on given hardware.
 
 Sharding propagation, chunking, the matmul policy and `explain` all take their times from here.
-`codegen/schedulers/matmul_times.py` refines it for the tiles of a matmul, from the same `GpuSpec`.
+`codegen/schedulers/matmul_times.py` builds on it to rank the tile sizes of our own matmul.
 Every time is in microseconds. A collective takes its link's latency, plus the bytes that a rank
 receives on a ring divided by the link's bandwidth.
 """
@@ -28,6 +28,12 @@ _MEMORY_EFFICIENCY = Fraction("0.955")
 _TENSOR_CORE_EFFICIENCY, _FLOAT32_EFFICIENCY = Fraction("0.708"), Fraction("0.746")
 # The part of the launch latency that remains if a kernel is queued while another one runs.
 _QUEUED_LAUNCH = Fraction("0.4")
+
+# A large 16-bit matmul does better than a typical call. These are fitted to an H100, and some
+# exceed 1: the boost clock is above the data sheet's, and the L2 cache takes part of the traffic.
+_MMA_EFFICIENCY, _MATMUL_MEMORY_EFFICIENCY = 1.05624, 1.10448
+_CUBLAS_MMA_EFFICIENCY, _CUBLAS_STORE_EFFICIENCY = 0.84429, 1.9403
+_CUBLAS_START = 1.06  # as a multiple of the launch latency
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -83,6 +89,25 @@ def arithmetic_time(gpu: GpuSpec, op: Library, operands: Sequence[TensorType]) -
     if operands and operands[0].dtype.itemsize <= 2:
         return Time(flops, gpu.tensor_core_flops * gpu.multiprocessors) / _TENSOR_CORE_EFFICIENCY
     return Time(flops, gpu.float32_flops * gpu.multiprocessors) / _FLOAT32_EFFICIENCY
+
+
+# These three choose among kernels for the present call's sizes, so they are plain floats.
+
+
+def mma_time(gpu: GpuSpec, flops: int) -> float:
+    """The time of one multiprocessor's tensor cores, while they are kept busy."""
+    return flops / (_MMA_EFFICIENCY * gpu.tensor_core_flops)
+
+
+def matmul_memory_time(gpu: GpuSpec, nbytes: int) -> float:
+    return nbytes / (_MATMUL_MEMORY_EFFICIENCY * gpu.memory_bandwidth)
+
+
+def best_cublas_time(gpu: GpuSpec, results: int, depth: int, nbytes: int) -> float:
+    """A 16-bit matmul by cuBLAS, as if every tile were full and every multiprocessor busy."""
+    flops = _CUBLAS_MMA_EFFICIENCY * gpu.tensor_core_flops * gpu.multiprocessors
+    work = 2 * results * (depth / flops + 1 / (_CUBLAS_STORE_EFFICIENCY * gpu.memory_bandwidth))
+    return _CUBLAS_START * gpu.launch_latency + max(work, matmul_memory_time(gpu, nbytes))
 
 
 def transfer_time(link: Link, kind: type[Collective], ranks: int, operand_bytes: Int) -> Time:

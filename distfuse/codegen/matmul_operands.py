@@ -23,7 +23,9 @@ from distfuse.ir.ops.library import Gemm, Linear
 from distfuse.ir.shapes import Shape
 
 VECTOR = 8  # elements in 16 bytes, to which the rows of an operand must be aligned
-PANEL = 64  # a tile's K, and the width of a swizzled panel in shared memory (128 bytes)
+# A tile's K, and the width of a swizzled panel in shared memory (128 bytes). It cannot be tuned,
+# since include/matmul.cuh assumes it.
+PANEL = 64
 _MAX_EXTENT = 2**31 - 2**10  # TMA coordinates have 32 bits
 
 

@@ -31,6 +31,10 @@ class Mesh:
     def __hash__(self) -> int:
         return self._hash
 
+    @property
+    def sorted_ranks(self) -> tuple[int, ...]:
+        return tuple(sorted(self.ranks))
+
     def coordinates(self, rank: int) -> tuple[int, ...]:
         return self.coordinates_at(self.ranks.index(rank))
 

@@ -12,12 +12,12 @@ program. It knows an op by its factor rule (`strategies.py`), and makes three sw
 For example, take `reshard(tanh(linear(x, w)), Shard(0))` with x and w in Shard(1), that is, along
 the contracted axis:
 
-              first sweep                    preference    second sweep
+              sweep 1                        sweep 2       sweep 3
     linear    Partial                        Shard(0)      Partial
     tanh      all-reduce, then Replicate     Shard(0)      reduce-scatter, then Shard(0)
     reshard   a local slice, to Shard(0)                   nothing to do
 
-The first sweep finds that tanh cannot run on a partial sum, and all-reduces it. The second knows
+Sweep 1 finds that tanh cannot run on a partial sum, and all-reduces it. Sweep 3 knows
 that only a shard of the result is wanted, and reduce-scatters, which moves half as much.
 
 Gathering a matmul's weight is often the cheapest next step, and then costs more further on. So if
@@ -68,6 +68,7 @@ def input_placements(mesh: Mesh, value: Value) -> Placements:
 def propagate(
     assignment: MeshAssignment, convention: CallingConvention, hardware: Hardware
 ) -> dict[Node, Strategy]:
+    """Chooses a strategy for every node, by the sweeps that the module's docstring describes."""
     sweeps = _Sweeps(assignment, convention, hardware)
     greedy = sweeps.forward(sweeps.backward(sweeps.forward({})))
     if not any(sweeps.moves_weight(node, greedy) for node in assignment.graph.nodes):
@@ -212,7 +213,7 @@ class _Sweeps:
         return best[1]
 
     def _candidates(self, node: Node, options: list[list[AxisChoice]]) -> Iterable[Strategy]:
-        """A library call is replicated along as few mesh axes as can be, whatever that moves."""
+        """The valid strategies. A library call gets only those that replicate it least."""
         possible = filter(None, map(self.rules[node].strategy, itertools.product(*options)))
         if not isinstance(node.op, Library):
             return possible
@@ -256,7 +257,10 @@ class _Sweeps:
         return [option for option in dict.fromkeys(options) if option is not None]
 
     def _time_for_operands(self, node: Node, strategy: Strategy, copies: Copies) -> Time:
-        """A copy that exists is free. A new one may serve all users of its value, who share it."""
+        """The time to reshard the operands.
+
+        An existing copy is free, and a new one's cost is divided among the users of its value.
+        """
         shares = (
             self._cost(arg, copies[arg][0], wanted).transfer / len(self.users[arg])
             for arg, wanted in dict.fromkeys(zip(node.args, strategy.operands, strict=True))

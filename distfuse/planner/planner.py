@@ -47,7 +47,7 @@ from distfuse.planner.passes.split_reductions import split_reductions
 def plan(
     graph: Graph,
     gpu: GpuSpec,
-    place: MeshCoordinates | None = None,
+    coordinates: MeshCoordinates | None = None,
     fixed: Mapping[Symbol, Int] | None = None,
     convention: CallingConvention = DEFAULT_CONVENTION,
     *,
@@ -55,16 +55,16 @@ def plan(
     overlap_unasked: bool = True,
     matmuls: MatmulMode = MatmulMode.AUTO,
 ) -> h.Program:
-    """The host program of the rank at `place`, which is None if nothing is sharded.
+    """The host program of the rank at `coordinates`, which is None if nothing is sharded.
 
     Kernels are scheduled for the local `gpu`. Collectives are chosen for `hardware`, which must be
     the same on all ranks. For the same reason, the `fixed` sizes become constants only once the
     collectives are chosen.
     """
-    if place:
+    if coordinates:
         from distfuse.mesh.partition import partition  # making a `DeviceMesh` has loaded it
 
-        part = partition(graph, place, hardware, convention, overlap_unasked=overlap_unasked)
+        part = partition(graph, coordinates, hardware, convention, overlap_unasked=overlap_unasked)
         # A collective or a loop may now come after the copy that gave an output its order.
         orders = (op.order if isinstance(op := x.node.op, Copy) else None for x in graph.outputs)
         convention = replace(convention, output_layouts=convention.output_layouts or tuple(orders))

@@ -21,7 +21,7 @@ def plans(length=8):
             fd.add_output(fd.ops.reshard(x, ours.sharding(None)))
             fd.add_output(fd.ops.reshard(x, theirs.sharding("x")))
     inputs = [torch.empty(length, device="meta")] * 2
-    planned = fd._built().fusion.planner.for_ranks(inputs, range(4))
+    planned = fd._built().fusion.specialiser.for_ranks(inputs, range(4))
     return {p.rank: (p.program, p.evaluate) for p in planned}
 
 

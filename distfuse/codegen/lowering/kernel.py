@@ -175,9 +175,9 @@ def _add_stage(context: Context, scopes: list[_Scope], stage: Stage) -> LoweredS
 
     resolved = Loops(stage.nest, variables, len(scopes) - 1)
     lowered = lower_stage(context, stage, resolved)
-    if lowered.guard:
+    if lowered.predicate:
         outside, scopes[-1].body = scopes[-1].body, []
-        outside.append(k.If(lowered.guard, scopes[-1].body))
+        outside.append(k.If(lowered.predicate, scopes[-1].body))
     scopes[-1].body += lowered.statements
     scopes[-1].closing += lowered.closing
     if before := [*context.ahead_of_loop, *lowered.before]:

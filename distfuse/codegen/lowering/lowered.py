@@ -29,7 +29,7 @@ class LoweredStage:
     after: Sequence[k.Statement] = ()
     prologue: Sequence[k.Statement] = ()  # all threads run this when the kernel starts
     roles: Sequence[WarpRole] = ()
-    # Inside the loops that it leaves open, it and the later stages run only where `guard` holds,
-    # and `closing` follows the last of them.
-    guard: Mask = ()
+    # Inside the loops that it leaves open, it and the later stages run only where `predicate`
+    # holds, and `closing` follows the last of them.
+    predicate: Mask = ()
     closing: Sequence[k.Statement] = ()

@@ -99,7 +99,7 @@ class _MatmulLowering:
             self._buffers,
             prologue=[count, k.LetIndex(self._pipeline.lane, k.CudaExpr("lane()", ())), *prologue],
             roles=roles,
-            guard=self._has_work + self._is_last_split,
+            predicate=self._has_work + self._is_last_split,
             closing=[k.Primitive("mbarrier_arrive", (self._epilogue_empty, 0)), self._count_tile()],
         )
 
@@ -173,8 +173,8 @@ class _MatmulLowering:
         k_tile = Axis(self._context.name("k"), self._k_tiles)
         pipeline, acc = self._pipeline, self._acc
         iteration, matmuls = self._iteration(k_tile.index), self._matmuls
-        a_smem, left, b_smem, right = pipeline.addresses(iteration)
-        operands = acc, a_smem, left + group * _ROWS * PANEL, b_smem, right
+        a_smem, a_offset, b_smem, b_offset = pipeline.addresses(iteration)
+        operands = acc, a_smem, a_offset + group * _ROWS * PANEL, b_smem, b_offset
         transposes = ", ".join(str(x.transposed).lower() for x in (matmuls.left, matmuls.rights[0]))
         if not self._uses_wgmma:
             mma = k.Primitive(f"mma_tile<{transposes}>", operands)

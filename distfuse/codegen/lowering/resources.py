@@ -40,7 +40,7 @@ class Resources:
         return mbarriers
 
     def scratch_array(self, stem: str, dtype: DType, size: Int, *, zeroed: bool) -> Array:
-        """Allocates a workspace in global memory, through which blocks communicate."""
+        """Allocates scratch in global memory, through which blocks communicate."""
         array = Array(self.name(stem), dtype, Memory.GLOBAL, size, aliased=True)
         self.scratch[array] = zeroed
         return array

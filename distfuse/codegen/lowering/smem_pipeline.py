@@ -67,8 +67,11 @@ class SmemPipeline:
     ) -> None:
         self._context, self._matmuls = context, matmuls
         self._batch, self._num_stages = batch, num_stages
-        self._uses_tma, self._rank = context.gpu.has_wgmma, context.parallel[Binding.CLUSTER]
-        self._blocks, dtype = specialise(self._rank.extent), matmuls.left.base.dtype
+        self._uses_tma, self._block_in_cluster = (
+            context.gpu.has_wgmma,
+            context.parallel[Binding.CLUSTER],
+        )
+        self._blocks, dtype = specialise(self._block_in_cluster.extent), matmuls.left.base.dtype
         self._tiles = [
             (x, context.array(stem, dtype, Memory.SHARED, num_stages * x.size, _SWIZZLE_BYTES))
             for stem, x in (("a_smem", left), ("b_smem", right))
@@ -156,14 +159,14 @@ class SmemPipeline:
         """
         array = self._context.inputs[matrix.base]
         assert isinstance(array, k.Array)
-        sharers = 1 if self._rank in symbols(operand.corner) else self._blocks
+        sharers = 1 if self._block_in_cluster in symbols(operand.corner) else self._blocks
         width, height = self._matmuls.depth, operand.extent
         rows, corners = operand.tile, [(k_start, operand.corner)]
         if matrix.transposed:
             width, height, rows = height, width, PANEL
             corners = [(operand.corner + n, k_start) for n in range(0, operand.tile, PANEL)]
         share, batched = rows // sharers, matrix.batch_stride != 0
-        skipped = self._rank.index * share if sharers > 1 else 0
+        skipped = self._block_in_cluster.index * share if sharers > 1 else 0
         if self._uses_tma:
             extents = (width, height, *[self._matmuls.batches] * batched)
             strides = (matrix.pitch, *[matrix.batch_stride] * batched)

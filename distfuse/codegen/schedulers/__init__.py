@@ -34,13 +34,8 @@ def can_schedule(segment: Segment, gpu: GpuSpec) -> bool:
     domain = find_domain(segment)
     if domain is None:
         return False
-    if (
-        sum(
-            computation.target.value.dtype.itemsize
-            for computation in domain.reductions + domain.partials
-        )
-        > MAX_TOTAL_BYTES
-    ):
+    totals = (x.target.value for x in domain.reductions + domain.partials)
+    if sum(total.dtype.itemsize for total in totals) > MAX_TOTAL_BYTES:
         return False
     return (
         not (domain.reductions and domain.partials) or rows.choose(segment, domain, gpu) is not None
@@ -54,7 +49,7 @@ def choose_schedule(segment: Segment, gpu: GpuSpec) -> Schedule:
     domain = find_domain(segment)
     assert domain, "the segmenter makes only segments that can be scheduled"
     if domain.matmuls:
-        return matmul.build(domain, gpu, matmul_times.fastest(domain, gpu)[1])
+        return matmul.build(domain, gpu, matmul_times.fastest(domain, gpu).params)
     if len(domain.roots) == 1:
         return transpose.schedule(segment, gpu) or pointwise.schedule(segment, domain, gpu)
     return _reduction(segment, domain, gpu)

@@ -98,6 +98,7 @@ def epilogue_threads(limits: TileLimits, params: TileParams) -> int:
 
 
 def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
+    """The schedule of a matmul kernel with the tile size and pipeline in `params`."""
     matmuls = domain.matmuls
     assert matmuls
     tiles = _tiles(domain, gpu, params)

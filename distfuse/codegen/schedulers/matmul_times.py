@@ -4,8 +4,8 @@
 scheduler builds its schedule. `planner/fusion/matmul_policy.py` compares that time with
 `library_time` to decide whether to use our kernel at all.
 
-Times are in microseconds, as in `cost_model.py`, but are floats for the present call's sizes. The
-constants are fitted to an H100, and `benchmarks/matmul.py` checks them.
+The GPU's rates come from `cost_model.py`. This adds what depends on our tiles and pipeline.
+The constants are fitted to an H100, and `benchmarks/matmul.py` checks them.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from distfuse import cost_model
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.gpu import WARP
 from distfuse.codegen.matmul_operands import PANEL, Matmuls
@@ -30,12 +31,8 @@ from distfuse.ir.op import Op, View
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Leaf
 
-# Rates, as multiples of the GPU's nominal ones. Some exceed 1: the boost clock is above the data
-# sheet's, and the L2 cache takes part of the traffic.
-_MMA_EFFICIENCY, _MEMORY_EFFICIENCY = 1.05624, 1.10448
-_LIBRARY_MMA_EFFICIENCY, _LIBRARY_STORE_EFFICIENCY = 0.84429, 1.9403
-# Fixed costs, as multiples of its launch latency. Split-K must first zero its counters.
-_START, _LIBRARY_START, _ZERO_COUNTERS = 0.92, 1.06, 1.5
+# Fixed costs, as multiples of the GPU's launch latency. Split-K must first zero its counters.
+_START, _ZERO_COUNTERS = 0.92, 1.5
 
 # Times inside a multiprocessor, for which `GpuSpec` has no rates. They are for a tile of this size.
 _TILE = 128 * 256
@@ -76,16 +73,17 @@ class _Problem(NamedTuple):
     is_fixed: bool
 
     @staticmethod
-    def of(p: Matmuls) -> _Problem:
-        batches, rows, columns, depth = map(current, p.extents)
-        straddles = any(current(x.pitch) % (PANEL // 2) for x in (p.left, *p.rights))
-        return _Problem(batches, rows, columns, depth, tile_limits(p), straddles, p.is_fixed)
+    def of(matmuls: Matmuls) -> _Problem:
+        batches, rows, columns, depth = map(current, matmuls.extents)
+        straddles = any(current(x.pitch) % (PANEL // 2) for x in (matmuls.left, *matmuls.rights))
+        limits = tile_limits(matmuls)
+        return _Problem(batches, rows, columns, depth, limits, straddles, matmuls.is_fixed)
 
-    def memory_time(self, gpu: GpuSpec) -> float:
+    @property
+    def nbytes(self) -> int:
         columns = self.limits.results * self.columns
         read, written = (self.rows + columns) * self.depth, self.rows * self.columns
-        nbytes = self.batches * (2 * read + self.limits.itemsize * written)
-        return nbytes / (_MEMORY_EFFICIENCY * gpu.memory_bandwidth)
+        return self.batches * (2 * read + self.limits.itemsize * written)
 
 
 def fastest(domain: Domain, gpu: GpuSpec) -> Estimate:
@@ -97,12 +95,8 @@ def fastest(domain: Domain, gpu: GpuSpec) -> Estimate:
 
 
 def library_time(matmuls: Matmuls, gpu: GpuSpec) -> float:
-    """cuBLAS's time at its best, as if every tile were full and every multiprocessor busy."""
     p = _Problem.of(matmuls)
-    results = p.batches * p.rows * p.columns
-    flops = _LIBRARY_MMA_EFFICIENCY * gpu.tensor_core_flops * gpu.multiprocessors
-    work = 2 * results * (p.depth / flops + 1 / (_LIBRARY_STORE_EFFICIENCY * gpu.memory_bandwidth))
-    return _LIBRARY_START * gpu.launch_latency + max(work, p.memory_time(gpu))
+    return cost_model.best_cublas_time(gpu, p.batches * p.rows * p.columns, p.depth, p.nbytes)
 
 
 def _instructions(op: Op) -> int:
@@ -135,7 +129,7 @@ def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> f
     # A mainloop step is bound by the tensor cores, shared memory, loads, multicast or latency.
     step = _overlapped(
         6,
-        2 * rows * width * PANEL / (_MMA_EFFICIENCY * gpu.tensor_core_flops),
+        cost_model.mma_time(gpu, 2 * rows * width * PANEL),
         rows * (PANEL + width) / _TILE * _READ_SHARED,
         (rows / across + width / down) * load * blocks / (waves * gpu.multiprocessors),
         (rows * (across > 1) + width * (down > 1)) * _MULTICAST,
@@ -143,7 +137,8 @@ def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> f
     )
     epilogue = rows * params.columns / _TILE * (_EPILOGUE + _INSTRUCTION * instructions)
     epilogue *= math.sqrt(7 * WARP / epilogue_threads(p.limits, params))
-    work = _overlapped(4, waves * _overlapped(2, steps * step, epilogue), p.memory_time(gpu))
+    memory = cost_model.matmul_memory_time(gpu, p.nbytes)
+    work = _overlapped(4, waves * _overlapped(2, steps * step, epilogue), memory)
     loss = _FEW_STAGES * (params.num_stages < 4) + _NO_MULTICAST * (down * across == 1)
     work *= 1 + loss * min(work / _LONG, 1) + _LAG * min(work / _VERY_LONG, 1)
     reduction = (params.split_k - 1) * rows * width / _TILE * _SPLIT_K_REDUCTION

@@ -117,7 +117,7 @@ class Inspection:
         if rank is None:
             planned = fusion.planned(arguments, device)
         elif rank in (fusion.definition.ranks or [0]):
-            (planned,) = fusion.planner.for_ranks(arguments, [rank])
+            (planned,) = fusion.specialiser.for_ranks(arguments, [rank])
         else:
             raise ValueError(f"explain: rank {rank!r} is in none of the definition's meshes.")
         estimates = Estimates(planned.program, planned.evaluate, planned.rank)
@@ -131,7 +131,7 @@ class Inspection:
         from distfuse.planner.inspect.verify import verify
 
         fusion = self._entry_for(inputs, None, override=False).fusion
-        plans = fusion.planner.for_ranks(flattened(inputs), fusion.definition.ranks)
+        plans = fusion.specialiser.for_ranks(flattened(inputs), fusion.definition.ranks)
         verify({planned.rank: (planned.program, planned.evaluate) for planned in plans})
 
     def cuda_code_for(

@@ -44,7 +44,9 @@ class _SchedTarget(Protocol):
 
 
 _SCHED_TARGET: ContextVar[_SchedTarget | None] = ContextVar("sched_target", default=None)
-_ABSTRACT_GRAPHS: weakref.WeakKeyDictionary[Fusion, UnsimplifiedGraph] = weakref.WeakKeyDictionary()
+_UNSIMPLIFIED_GRAPHS: weakref.WeakKeyDictionary[Fusion, UnsimplifiedGraph] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class SchedOperators:
@@ -163,9 +165,9 @@ def _run_multidevice_schedule(
     from distfuse.frontend.nvfuser.multidevice.translate import translate
     from distfuse.frontend.nvfuser.unsimplified import UnsimplifiedGraph
 
-    if entry.fusion not in _ABSTRACT_GRAPHS:
-        _ABSTRACT_GRAPHS[entry.fusion] = UnsimplifiedGraph(entry.records)
-    annotator = ShardingAnnotator(fd, graph := _ABSTRACT_GRAPHS[entry.fusion])
+    if entry.fusion not in _UNSIMPLIFIED_GRAPHS:
+        _UNSIMPLIFIED_GRAPHS[entry.fusion] = UnsimplifiedGraph(entry.records)
+    annotator = ShardingAnnotator(fd, graph := _UNSIMPLIFIED_GRAPHS[entry.fusion])
     with _forwarding_to(annotator):
         hook()
     return entry_of(translate(graph, annotator.annotations)) if annotator.annotations else entry

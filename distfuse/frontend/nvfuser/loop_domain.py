@@ -37,10 +37,8 @@ class LoopDomain(Generic[AxisT]):
         return self._mutable_position(axis)
 
     def _to_merge(self, axis: int) -> int:
-        outer, inner = (
-            self.loops[k := self._mutable_position(axis)],
-            self.loops[self._mutable_position(k + 1)],
-        )
+        k = self._mutable_position(axis)
+        outer, inner = self.loops[k], self.loops[self._mutable_position(k + 1)]
         if self.reduces(outer) != self.reduces(inner):
             raise ScheduleError(f"of axes {k} and {k + 1} of {self}, only one is reduced")
         return k

@@ -166,10 +166,8 @@ class _RecordSegmenter:
         abstract, concrete = self._abstract.states[ref.index], self._concrete.states[ref.index]
         assert isinstance(abstract, Value)
         assert isinstance(concrete, Value)
-        shape, origin = (
-            tuple(map(self._extent, abstract.shape, concrete.shape)),
-            self._origin(ref),
-        )
+        shape = tuple(map(self._extent, abstract.shape, concrete.shape))
+        origin = self._origin(ref)
         tensor = writer.add("define_tensor", origin, shape, False, abstract.dtype, ndim=len(shape))
         if not shape and abstract in self._abstract.tracer.reduced:
             # The result of a full reduction outranks other 0-d tensors in promotion: make it one.

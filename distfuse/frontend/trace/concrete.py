@@ -22,5 +22,5 @@ def concrete_inputs(fusion: Fusion, arguments: Sequence[Any]) -> TraceInputs:
 
 def concrete_inputs_of(fusion: Fusion, call: CheckedCall) -> TraceInputs:
     """The same for a call that has been checked already."""
-    metadata = fusion.planner.measure(call)
+    metadata = fusion.specialiser.measure(call)
     return Signature(fusion.definition, call, metadata, (), sharded=False).trace_inputs

@@ -109,7 +109,10 @@ class ByEstimates(MatmulPolicy):
         return is_large and at_most(_MIN_EXTENT, product(rows)) and super().considers(node)
 
     def wins_alone(self, alone: Segment) -> bool:
-        """It needs fixed sizes, since another call's might fill our tiles badly."""
+        """Whether our kernel beats cuBLAS with no epilogue to fuse.
+
+        That needs fixed sizes, since another call's might fill our tiles badly.
+        """
         domain = find_domain(alone)
         assert domain and domain.matmuls
         if not domain.matmuls.is_fixed or not _is_coalesced(alone, domain):

@@ -81,7 +81,7 @@ class LazilyGathered(Tensor):
 def _gathered(x: DistributedTensor) -> Tensor:
     """All-gathers after a desync check, so that a read by only some ranks fails and cannot hang."""
     call = Fingerprint.named("a read of a sharded result, which every rank must make")
-    Communicator.instance().check_desync(tuple(sorted(x.mesh.ranks)), call, x.mesh not in _READ_ON)
+    Communicator.instance().check_desync(x.mesh.sorted_ranks, call, x.mesh not in _READ_ON)
     _READ_ON.add(x.mesh)
     return x.full_tensor().detach()
 

@@ -25,7 +25,7 @@ class AnnotationSpec(NamedTuple):
     op: Annotation
     origin: Origin
     for_gradient: Annotation | None = None
-    recomputed: bool = False  # set for FSDP: the backward pass gathers again, so it is not saved
+    is_fsdp_gather: bool = False  # the backward pass gathers again, so the result is not saved
 
 
 ORIGIN = ContextVar[Origin | None]("origin", default=None)
@@ -52,7 +52,7 @@ def spec_of(number: Any) -> AnnotationSpec:
 
 def is_fsdp_gather(node: fx.Node) -> bool:
     """Returns whether the node gathers a fully sharded parameter, or reshards the gathered one."""
-    return node.target is ANNOTATE and spec_of(node.args[1]).recomputed
+    return node.target is ANNOTATE and spec_of(node.args[1]).is_fsdp_gather
 
 
 @contextlib.contextmanager

@@ -48,9 +48,10 @@ def shard_within_parts(
         shard, shape = Shard(dim, len(example(split))), example(weight).shape
         if within := _with_shard(in_use, shard, shape):
             origin = Origin("the packed weight", split.meta["origin"].location)
-            recomputed = bool(spec and spec.recomputed)
+            is_fsdp_gather = bool(spec and spec.is_fsdp_gather)
             _annotate(
-                weight, markers.AnnotationSpec(Reshard(within), origin, recomputed=recomputed)
+                weight,
+                markers.AnnotationSpec(Reshard(within), origin, is_fsdp_gather=is_fsdp_gather),
             )
             for_gradients[position] = _with_shard(stored, shard, shape) or within
     return for_gradients

@@ -1,8 +1,8 @@
 """One trace of a parallelised model, which serves all calls with the same key (runner.py).
 
-`Capture` presents the module as a pure function of its parameters, buffers and arguments, with the
-user's shardings and FSDP's all-gathers (fsdp.py) inserted as annotations. It hands that function to
-autograd/differentiable.py, and rebuilds the module's result from each call's outputs.
+`ModelTrace` presents the module as a pure function of its parameters, buffers and arguments, with
+the user's shardings and FSDP's all-gathers (fsdp.py) inserted as annotations. It hands that
+function to autograd/differentiable.py, and rebuilds the module's result from each call's outputs.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class ModuleCall(NamedTuple):
     specs: Sequence[TensorSpec]
 
 
-class Capture:
+class ModelTrace:
     """A traced call. It takes the model's tensors, in the order of `names`, and then the call's."""
 
     def __init__(

@@ -7,6 +7,7 @@ which also splits it over `axis`. No code here calls a collective. They follow f
 - While tracing, capture.py passes it through `all_gather`, which marks a `Reshard` to the sharding
   in use. mesh/ turns that into the all-gather.
 - fx/joint.py (`_sink_fsdp_gathers`) moves the marker to just before the weight's first use.
+- fx/packed_qkv.py passes the marker on when it reshards a packed weight.
 - fx/min_cut.py (`_mark_recomputation`) makes the backward pass gather again, so the whole weight is
   freed after its use in the forward pass.
 - autograd/gradients.py reshards the gradient to the stored sharding, which is the reduce-scatter.
@@ -43,5 +44,5 @@ def stored_sharding(shape: torch.Size, sharding: Sharding, axis: str) -> Shardin
 
 def all_gather(parameter: Tensor, name: str, in_use: Sharding) -> Tensor:
     """Traces the all-gather of a stored parameter, marked so that its result is never saved."""
-    spec = AnnotationSpec(Reshard(in_use), Origin(f"the parameter {name}"), recomputed=True)
+    spec = AnnotationSpec(Reshard(in_use), Origin(f"the parameter {name}"), is_fsdp_gather=True)
     return annotated(parameter, spec)

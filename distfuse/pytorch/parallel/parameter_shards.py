@@ -44,7 +44,7 @@ class ParameterShards:
         call = Fingerprint.of(
             (self.names[x], f"{x.dtype}{list(x.shape)} in {s}") for x, s in self._shardings.items()
         )
-        self._communicator.check_desync(tuple(sorted(mesh.ranks)), call, is_new=True)
+        self._communicator.check_desync(mesh.sorted_ranks, call, is_new=True)
 
     def keep(self, tensor: Tensor, whole: Tensor) -> None:
         """Keeps this rank's shard of the first rank's `whole` as the value of `tensor`."""

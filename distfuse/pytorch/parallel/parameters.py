@@ -84,7 +84,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     sharded = (x for x in state.values() if isinstance(x, DTensor))
     for mesh in dict.fromkeys(from_dtensor(x).mesh for x in sharded):
         call = Fingerprint.named("full_state_dict, which every rank must call")
-        Communicator.instance().check_desync(tuple(sorted(mesh.ranks)), call, is_new=True)
+        Communicator.instance().check_desync(mesh.sorted_ranks, call, is_new=True)
     for x in state.values():
         if isinstance(x, Tensor) and x not in wholes:
             whole = from_dtensor(x).full_tensor() if isinstance(x, DTensor) else x

@@ -22,7 +22,7 @@ from distfuse.runtime.jit import rng
 def from_first_rank(x: Tensor, mesh: Mesh, what: str) -> Tensor:
     """Returns the first rank's `x`. It is sent from the rank's device, so GPU jobs need no Gloo."""
     communicator = Communicator.instance()
-    communicator.check_desync(tuple(sorted(mesh.ranks)), Fingerprint.named(what), is_new=False)
+    communicator.check_desync(mesh.sorted_ranks, Fingerprint.named(what), is_new=False)
     (group,) = communicator.groups([mesh.ranks], communicator.device)
     copy = x.detach().to(communicator.device, memory_format=torch.contiguous_format, copy=True)
     group.broadcast(copy, mesh.ranks[0], what).wait()

@@ -25,12 +25,12 @@ from distfuse.pytorch.autograd.accumulation import GradientSync
 from distfuse.pytorch.autograd.differentiable import MAX_TRACES, Arguments
 from distfuse.pytorch.autograd.lazy_gather import LazilyGathered
 from distfuse.pytorch.parallel import attributes, replicas, treedef
-from distfuse.pytorch.parallel.capture import Annotations, Capture, ModuleCall
+from distfuse.pytorch.parallel.capture import Annotations, ModelTrace, ModuleCall
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.tensor.distributed_tensor import is_dtensor
 
-_MANY_CAPTURES = 32
+_MANY_TRACES = 32
 _MODEL_COUNTS = weakref.WeakKeyDictionary[Communicator, Counter[tuple[int, ...]]]()  # by ranks
 
 
@@ -39,12 +39,10 @@ class Runner:
         self, model: nn.Module, annotations: Annotations, reduce_dtype: torch.dtype | None
     ) -> None:
         self._model, self._annotations = model, annotations
-        self._sync, self._captures = (
-            GradientSync(reduce_dtype),
-            LruCache[Hashable, Capture](MAX_TRACES),
-        )
-        self._latest: Capture | None = None
-        self._ranks = tuple(sorted(annotations.mesh.ranks))
+        self._sync = GradientSync(reduce_dtype)
+        self._traces = LruCache[Hashable, ModelTrace](MAX_TRACES)
+        self._latest: ModelTrace | None = None
+        self._ranks = annotations.mesh.sorted_ranks
         self._number: int | None = None  # among the models on these ranks
         self._has_checked_inputs = False
         self._count = 0  # of the captures so far
@@ -61,13 +59,8 @@ class Runner:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Runner.__init__(self, *state)
 
-    def _check_desync(self, direction: str) -> None:
-        """Logs which model a pass belongs to, since equal architectures have equal programs."""
-        call = Fingerprint.named(f"the {direction} pass of parallelised model {self._numbered()}")
-        Communicator.instance().check_desync(self._ranks, call, is_new=False)
-
     def _numbered(self) -> int:
-        """A model is numbered by `parallelize`, and a copy by its first call: all ranks do both."""
+        """The model's number on its ranks, given by `parallelize` or by a copy's first call."""
         if self._number is None:
             counts = _MODEL_COUNTS.setdefault(Communicator.instance(), Counter())
             self._number = counts[self._ranks] = counts[self._ranks] + 1
@@ -118,11 +111,11 @@ class Runner:
         arguments = Arguments([*state.values(), *tensors], Communicator.instance().device)
         call = ModuleCall(forward.__wrapped__, forward is model.forward, structure, arguments.specs)
         key = call, _modes(), attributes.settings(model.modules())
-        capture = self._captures.get(key)
+        capture = self._traces.get(key)
         if capture is None or not capture.is_current():
-            capture = self._captures.put(key, self._capture(call, [*state]))
+            capture = self._traces.put(key, self._capture(call, [*state]))
         self._latest = capture
-        self._check_desync("forward")
+        _log_pass(self._ranks, self._numbered(), "forward")
         result = capture(arguments, [*args, *kwargs.values()])
         if not self._has_checked_inputs:  # afterwards, since the ranks have then agreed on shapes
             plain = [x for x in tensors if isinstance(x, Tensor) and not is_dtensor(x)]
@@ -134,9 +127,9 @@ class Runner:
         self._added = added
         return result
 
-    def _capture(self, call: ModuleCall, names: list[str]) -> Capture:
+    def _capture(self, call: ModuleCall, names: list[str]) -> ModelTrace:
         self._count += 1
-        if self._count == _MANY_CAPTURES:
+        if self._count == _MANY_TRACES:
             warnings.warn(
                 f"A parallelised model has been traced {self._count} times. Each new shape, Python "
                 "number or string costs a trace: pad to a few shapes, and pass numbers as tensors.",
@@ -144,8 +137,9 @@ class Runner:
             )
         self.is_tracing = True
         try:
-            on_backward = functools.partial(self._check_desync, "backward")
-            return Capture(self._model, self._annotations, names, call, self._sync, on_backward)
+            # Autograd's nodes hold this, so it must not refer to the model, which may hold a loss.
+            on_backward = functools.partial(_log_pass, self._ranks, self._numbered(), "backward")
+            return ModelTrace(self._model, self._annotations, names, call, self._sync, on_backward)
         finally:
             self.is_tracing = False
 
@@ -171,6 +165,12 @@ class ParallelGenerate:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._runner.sampling():
             return self.__wrapped__(*args, **kwargs)
+
+
+def _log_pass(ranks: tuple[int, ...], model: int, direction: str) -> None:
+    """Logs which model a pass belongs to, since equal architectures have equal programs."""
+    call = Fingerprint.named(f"the {direction} pass of parallelised model {model}")
+    Communicator.instance().check_desync(ranks, call, is_new=False)
 
 
 def _modes() -> Hashable:

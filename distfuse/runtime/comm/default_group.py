@@ -45,7 +45,7 @@ def ensure_default_group(job: Job) -> None:
 
 
 def destroy_default_group() -> None:
-    """Only if we made it."""
+    """Destroys the default process group, if we made it."""
     if dist.is_initialized() and dist.group.WORLD in _OURS:
         dist.destroy_process_group()
 
@@ -88,5 +88,5 @@ def _list_ranks(group: dist.ProcessGroup) -> None:
 
 
 def _backends(group: dist.ProcessGroup, *classes: str) -> list[Any]:
-    """Classes go by name, since a build may lack one."""
+    """The group's backends of the named classes. They go by name, since a build may lack one."""
     return [x for x in _torch.backends_of(group) if type(x).__name__ in classes]

@@ -136,8 +136,8 @@ class TorchGroup(Group):
             parts = [start() for start in starts]
         finally:
             self._batch = None
-            what = what or " and ".join(dict.fromkeys(wait.what for wait in batch))
-            seq_nums = [seq_num for wait in batch for seq_num in wait.seq_nums]
+            what = what or " and ".join(dict.fromkeys(op.what for op in batch))
+            seq_nums = [seq_num for op in batch for seq_num in op.seq_nums]
             whole = self._launch(
                 InFlightOp(self._in_flight, what, seq_nums), self._private.end_coalescing
             )
@@ -154,19 +154,18 @@ class TorchGroup(Group):
         if x.numel() == 0:
             return DONE
         with self._lock:
-            wait = InFlightOp(
-                self._in_flight, what or "a collective", [self._collectives.advance()]
-            )
-            return self._launch(wait, launch, *arguments)
+            op = InFlightOp(self._in_flight, what or "a collective", [self._collectives.advance()])
+            return self._launch(op, launch, *arguments)
 
     def _transfer(self, what: str, move: Any, x: Tensor, peer: int, is_send: bool) -> Work:
         ends = (self._rank, peer) if is_send else (peer, self._rank)
         if ends not in self._links:
             self._links[ends] = self._in_flight.counter(self._collectives.name, ends)
-        wait = InFlightOp(self._in_flight, what or "a transfer", [self._links[ends].advance()])
-        return self._launch(wait, move, [as_bytes(x)], self._positions[peer], 0)
+        op = InFlightOp(self._in_flight, what or "a transfer", [self._links[ends].advance()])
+        return self._launch(op, move, [as_bytes(x)], self._positions[peer], 0)
 
-    def _launch(self, wait: InFlightOp, launch: Any, *arguments: object) -> Work:
+    def _launch(self, op: InFlightOp, launch: Any, *arguments: object) -> Work:
+        """Starts an operation on the backend, and keeps it in the in-flight log until it ends."""
         is_captured = self._is_nccl and _torch.is_stream_capturing()
         ordering: contextlib.AbstractContextManager[None] = _UNORDERED
         if self._needs_ordering and not is_captured:
@@ -174,24 +173,24 @@ class TorchGroup(Group):
         if self._batch is not None:
             with ordering:
                 launch(*arguments)
-            self._batch.append(wait)
+            self._batch.append(op)
             return DONE
-        with wait, ordering:  # NCCL blocks here whenever it first needs a connection
+        with op, ordering:  # NCCL blocks here whenever it first needs a connection
             work = launch(*arguments)
         if work is None:  # an empty batch
             return DONE
         if is_captured:
             if self._needs_ordering:
                 work.wait()  # in a graph, all later nodes wait for this one instead
-            what = f"a CUDA graph that holds {wait.what}"
-            for counter, _ in wait.seq_nums:
+            what = f"a CUDA graph that holds {op.what}"
+            for counter, _ in op.seq_nums:
                 self._in_flight.captured[counter] = InFlightOp(
                     self._in_flight, what, [(counter, 0)]
                 )
         elif self._runs_ahead:
-            wait.follow(work.get_future_result())
+            op.follow(work.get_future_result())
         else:
-            return _BlockingWork(work, wait)
+            return _BlockingWork(work, op)
         pending: Work = work
         return pending
 

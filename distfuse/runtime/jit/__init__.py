@@ -11,7 +11,7 @@ with `fusion`, which walks through a cold and a warm call. In the order in which
     arguments         the checks of a new call
     aliasing          which arguments share memory
     signature         which sizes are symbolic, and the guards on them
-    planning          `Planner`: traces and plans for one call and rank
+    planning          `Specialiser`: traces and plans for one call and rank
     replica_planning  the planner that gives all ranks the same plan
     gc_pause          turns off garbage collection while planning
     plan              `Plan`, `Executable` and `BoundCall`

@@ -5,9 +5,9 @@ Both frontends call `Fusion.execute`, which plans and compiles on demand.
 A *cold* call, the first of its kind, goes through `prepare`:
 
 1. `arguments.check_call` checks the arguments against the definition.
-2. `Planner.select` reduces them to the metadata that plans depend on.
+2. `Specialiser.select` reduces them to the metadata that plans depend on.
 3. The fusion looks for an `Executable` whose plan's guards accept that metadata. If it has none,
-   `Planner.plan` traces and plans the definition, and the executor compiles the resulting `Plan`.
+   `Specialiser.plan` traces and plans the definition, and the executor compiles that `Plan`.
 4. The executable, the call's sizes and the call's `Peers` make a `BoundCall`, which is cached under
    the arguments' `call_key`.
 5. The executable's host function runs. In a sharded call, `Peers.run` first compares fingerprints
@@ -45,8 +45,8 @@ from distfuse.runtime.jit.definition import Definition, TensorParameter
 from distfuse.runtime.jit.fast_path import Guard, guard_for
 from distfuse.runtime.jit.peers import Peers
 from distfuse.runtime.jit.plan import BoundCall, Executable
-from distfuse.runtime.jit.planning import Planner
-from distfuse.runtime.jit.replica_planning import planner_for
+from distfuse.runtime.jit.planning import Specialiser
+from distfuse.runtime.jit.replica_planning import specialiser_for
 from distfuse.runtime.jit.signature import CallMetadata
 from distfuse.runtime.jit.tensor_spec import call_key
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
@@ -71,9 +71,9 @@ class Fusion:
         self,
         definition: Definition,
         on_plan: Callable[[BoundCall], object] | None = None,
-        planner: Planner | None = None,
+        specialiser: Specialiser | None = None,
     ) -> None:
-        self.definition, self.planner = definition, planner or planner_for(definition)
+        self.definition, self.specialiser = definition, specialiser or specialiser_for(definition)
         self.last_program: Program | None = None
         self._on_plan, self._by_value = on_plan, definition.by_value
         self._updated = definition.updated
@@ -126,7 +126,7 @@ class Fusion:
     def _fast_path_for(
         self, bound: BoundCall, arguments: Sequence[Any], device: torch.device | None
     ) -> _FastPath | None:
-        """The guard checks neither shardings nor overlap, so calls that need those get none."""
+        """A fast path for this call, unless it needs its shardings or its overlap checked."""
         definition, executable = self.definition, bound.executable
         assert executable
         if executable.backend is not _CUDA:
@@ -169,11 +169,13 @@ class Fusion:
     def planned(self, arguments: Sequence[Any], device: torch.device | None = None) -> BoundCall:
         """Returns what `execute` would run, without compiling it or affecting later plans."""
         call = check_call(self.definition, arguments, device)
-        metadata = self.planner.select(call)
+        metadata = self.specialiser.select(call)
         with self._lock:
             found = self._find(call, metadata)
-            plan, sizes = (found[0].plan, found[1]) if found else self.planner.plan(call, metadata)
-        return BoundCall(plan, sizes, self.planner.rank(call.device))
+            plan, sizes = (
+                (found[0].plan, found[1]) if found else self.specialiser.plan(call, metadata)
+            )
+        return BoundCall(plan, sizes, self.specialiser.rank(call.device))
 
     def prepare(
         self, arguments: Sequence[Any], device: torch.device | None, key: Hashable = None
@@ -191,7 +193,7 @@ class Fusion:
                 f"Argument {position}: expected a CUDA or CPU tensor, but got one on meta, which "
                 "has no data. Only explain takes those."
             )
-        metadata, rank = self.planner.select(call), self.planner.rank(call.device)
+        metadata, rank = self.specialiser.select(call), self.specialiser.rank(call.device)
         distributed = tuple(k for k, x in enumerate(arguments) if type(x) is DistributedTensor)
         with self._lock:
             executable, sizes = self._find(call, metadata) or self._compile(call, metadata)
@@ -201,7 +203,7 @@ class Fusion:
             peers = Peers(self.definition, call, executable.plan.program) if has_peers else None
             bound = BoundCall(executable.plan, sizes, rank, executable, peers, distributed)
             if key is not None:
-                self.planner.record_run(metadata)
+                self.specialiser.record_run(metadata)
                 self._calls.put(key, bound)
         return bound
 
@@ -221,9 +223,9 @@ class Fusion:
         self, call: CheckedCall, metadata: CallMetadata
     ) -> tuple[Executable, tuple[int, ...]]:
         start, backend = time.perf_counter(), backend_for(call.device)
-        plan, sizes = self.planner.plan(call, metadata)
+        plan, sizes = self.specialiser.plan(call, metadata)
         run = compile_host_function(plan.program, plan.symbols, backend, call.device)
-        self.planner.record_compile(metadata)
+        self.specialiser.record_compile(metadata)
         cpu_scalars = tuple(
             k
             for k, (parameter, argument) in enumerate(
@@ -236,7 +238,7 @@ class Fusion:
         executable = Executable(plan, run, backend, call.device, cpu_scalars, seconds, communicates)
         self._executables.put(executable, None)
         if self._on_plan:
-            self._on_plan(BoundCall(plan, sizes, self.planner.rank(call.device)))
+            self._on_plan(BoundCall(plan, sizes, self.specialiser.rank(call.device)))
         return executable, sizes
 
 

@@ -1,6 +1,6 @@
 """The three records that lead from a definition to a running call.
 
-    Plan        a host program with guards on the sizes that it serves; made by a `Planner`
+    Plan        a host program with guards on the sizes that it serves; made by a `Specialiser`
     Executable  a plan whose kernels are compiled and loaded for one backend and device
     BoundCall   a plan with the sizes of one call on one rank, and all else needed to run it
 

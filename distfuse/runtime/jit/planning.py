@@ -1,4 +1,4 @@
-"""`Planner` turns a checked call into a `Plan`. It compiles nothing and runs nothing.
+"""`Specialiser` turns a checked call into a `Plan`. It compiles nothing and runs nothing.
 
 It makes the call's `Signature`, traces the definition for it, and hands the graph to
 `distfuse.planner`. A `Fusion` calls it when no cached plan serves a call, and inspection calls it
@@ -26,7 +26,7 @@ from distfuse.runtime.jit.signature import CallMetadata, Signature, Slot, measur
 from distfuse.runtime.tensor.device_mesh import coordinates_in
 
 
-class Planner:
+class Specialiser:
     """Plans one definition, with each size as a constant until it is seen to change.
 
     From then on the size is a symbol, as with automatic dynamic shapes in `torch.compile`.

@@ -1,8 +1,8 @@
 """Gives all ranks the same plan, so that their replicas of a value are equal bit for bit.
 
-A `Fusion` uses `ReplicaPlanner` in place of `Planner` when its definition spans several ranks. Each
-rank computes its own replica, and the rounding depends on the plan. A rank could get another plan
-than its peers in two ways, and both are closed without any communication:
+A `Fusion` uses `ReplicaSpecialiser` in place of `Specialiser` when its definition spans several
+ranks. Each rank computes its own replica, and the rounding depends on the plan. A rank could get
+another plan than its peers in two ways, and both are closed without any communication:
 
 - By its inputs' strides and alignment. So plans are made for contiguous, aligned inputs, and any
   other input is copied first, unless its layout cannot affect a replica (see `mesh.replicas`).
@@ -28,7 +28,7 @@ from distfuse.runtime.executor.intrinsics import contiguous_strides
 from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument
 from distfuse.runtime.jit.definition import Definition, ObjectParameter, TensorParameter
 from distfuse.runtime.jit.plan import Plan
-from distfuse.runtime.jit.planning import Planner, on_meta
+from distfuse.runtime.jit.planning import Specialiser, on_meta
 from distfuse.runtime.jit.signature import CallMetadata, Slot
 
 _MAX_EXAMPLES, _MAX_DEFINITIONS = 256, 1024
@@ -61,11 +61,11 @@ class _Selection(CallMetadata):
 _examples = weakref.WeakKeyDictionary[Communicator, LruCache[Hashable, list[_Example]]]()
 
 
-def planner_for(definition: Definition) -> Planner:
-    return ReplicaPlanner(definition) if len(definition.ranks) > 1 else Planner(definition)
+def specialiser_for(definition: Definition) -> Specialiser:
+    return ReplicaSpecialiser(definition) if len(definition.ranks) > 1 else Specialiser(definition)
 
 
-class ReplicaPlanner(Planner):
+class ReplicaSpecialiser(Specialiser):
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition)
         # An example has several plans if its shards are uneven. One example may be unlisted.

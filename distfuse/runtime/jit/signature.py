@@ -221,7 +221,7 @@ class Signature:
         return Layout(tuple(self._exprs[slot] for slot in slots))
 
     def _integer(self, slot: Slot, *, free: bool = True) -> Int:
-        """The values -1, 0 and 1 stay constants, because they change what a graph means."""
+        """A slot's constant or symbol. -1, 0 and 1 stay constants, as they change the graph."""
         value = self._integers[slot]
         self._exprs[slot] = value
         if free and (self._sharded or slot in self._vary) and abs(value) > 1:

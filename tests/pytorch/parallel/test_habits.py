@@ -1,6 +1,8 @@
 """What scripts do with a module works on a parallelised one, or is refused with the reason."""
 
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -221,3 +223,14 @@ def test_a_plan_with_a_factory_is_explained(mesh_of, device):
     model, reference = with_reference(model, device)
     check_step(by_row(model, mesh_of(dp=2)), reference, torch.randn(4, 8, device=device))
     assert "AllReduce" in model.explain()
+
+
+def test_a_model_that_holds_its_loss_is_freed(mesh):
+    model = torch.nn.Linear(4, 4).to(df.Communicator.instance().device)
+    df.parallelize(model, {"weight": mesh.sharding(None, "x")})
+    model.last_loss = model(torch.ones(4, device=model.weight.device)).sum()
+    model.last_loss.backward()
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None

@@ -40,9 +40,8 @@ class AnnotatedTensor(LoopDomain[LoopAxis]):
     mesh: DeviceMesh | None = None
     sharded: LoopAxis | None = None
     allocation: tuple[LoopAxis, ...] | None = None
-    producers: list[AnnotatedTensor] = field(
-        default_factory=list
-    )  # made by rfactor, the earliest first
+    # The tensors that rfactor has made, the earliest first.
+    producers: list[AnnotatedTensor] = field(default_factory=list)
 
     def reduces(self, loop: LoopAxis) -> bool:
         return loop.reduced

@@ -1,4 +1,4 @@
-"""What `fd.sched` is inside `multidevice_schedule`.
+"""`ShardingAnnotator`, which receives the `fd.sched` calls of a `multidevice_schedule` hook.
 
 The hook's calls go in, and an `AnnotatedTensor` for each tensor that they name comes out, for
 `translate.py`.

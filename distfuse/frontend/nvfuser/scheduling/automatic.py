@@ -47,7 +47,7 @@ class AutomaticScheduling:
     )
 
     def __init__(self, call: ScheduledCall) -> None:
-        self._recorded = call
+        self._original_call = call
         self._hyper = SchedulerHyperParameters()
         self._followed: dict[str, int] = {}  # the hyperparameters that have been applied
         self._computed: tuple[h.Program, KernelHeuristics | MatmulHeuristics] | None = None
@@ -57,7 +57,7 @@ class AutomaticScheduling:
 
     @functools.cached_property
     def call(self) -> ScheduledCall:
-        recorded, entry = self._recorded, _returning_statistics(self._recorded.entry)
+        recorded, entry = self._original_call, _returning_statistics(self._original_call.entry)
         return recorded if entry is recorded.entry else replace(recorded, entry=entry)
 
     def can_schedule(self, scheduler_type: SchedulerType) -> tuple[bool, str]:

@@ -1,7 +1,8 @@
 """Builds what runs in place of a definition once its `schedule` hook has returned.
 
-The hook's `UserScheduler` goes in. A `FusionEntry` comes out, whose planner always returns the
-scheduled program. `hooks.py` caches that entry for calls with the same layouts.
+The hook's `UserScheduler` goes in. A `FusionEntry` comes out, whose specialiser always returns the
+scheduled program. `hooks.py` caches that entry for calls with the same layouts. The host steps are
+emitted here, since `planner/` would segment and lay out the graph again, against the schedule.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from distfuse.runtime.jit.arguments import CheckedCall
 from distfuse.runtime.jit.definition import Definition
 from distfuse.runtime.jit.fusion import Fusion
 from distfuse.runtime.jit.plan import Plan
-from distfuse.runtime.jit.planning import Planner
+from distfuse.runtime.jit.planning import Specialiser
 from distfuse.runtime.jit.signature import CallMetadata
 
 
@@ -49,10 +50,12 @@ def scheduled(scheduler: UserScheduler) -> FusionEntry:
         program = automatic.program
     if program is None:
         return entry
-    return replace(entry, fusion=Fusion(definition, planner=_FixedPlanner(definition, program)))
+    return replace(
+        entry, fusion=Fusion(definition, specialiser=_FixedSpecialiser(definition, program))
+    )
 
 
-class _FixedPlanner(Planner):
+class _FixedSpecialiser(Specialiser):
     """Gives every call one program. `Hooks` sends it only calls like the scheduled one."""
 
     def __init__(self, definition: Definition, program: h.Program) -> None:

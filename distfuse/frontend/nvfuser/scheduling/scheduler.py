@@ -1,4 +1,4 @@
-"""What `fd.sched` is inside `schedule`.
+"""`UserScheduler`, which receives the `fd.sched` calls of a `schedule` hook.
 
 It forwards each call to `manual.py` or `automatic.py`, and notes for `planning.py` whether the hook
 has transformed any tensor by hand.

@@ -1,8 +1,9 @@
 """The rendezvous: the ranks' first exchange of messages, through whatever their launcher provides.
 
-`find_rendezvous` picks MPI, the store of an existing process group, or a TCP store at MASTER_ADDR.
-Through it, each rank sends rank 0 one string and gets one back; `job` decides what they say. To
-support another way of meeting, subclass `Rendezvous`, and detect it in `launcher_detection`.
+`find_rendezvous` tries an existing process group's store, then a TCP store at MASTER_ADDR, then
+MPI. Through it, each rank sends rank 0 one string and gets one back; `job` decides what they say.
+To add a kind, subclass `Rendezvous`, detect it in `launcher_detection`, and return it from
+`find_rendezvous`. `serve_store` starts the TCP stores, with enough open files for all ranks.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""`simulate`, which starts a thread for each rank, and the transport that connects those ranks."""
+"""`simulate` takes a script, runs it on a thread for each rank, and returns the ranks' results.
+
+Each thread gets a `Communicator` on a `SimulatedTransport`, and uses the runtime as a rank does.
+"""
 
 from __future__ import annotations
 
@@ -85,7 +88,7 @@ class SimulatedTransport(Transport):
         self._matcher.join(ranks, ranks, self._rank, call, f"a call on {name_ranks(ranks)}")
 
     def log_error(self, ranks: GroupRanks, error: Fingerprint, has_started: bool) -> None:
-        """It is compared only once the script has caught it, since `simulate` raises any other."""
+        """Queues an error, to be compared if the script catches it. `simulate` raises any other."""
         self._errors.append((ranks, error))
 
     def check_caught_errors(self) -> None:

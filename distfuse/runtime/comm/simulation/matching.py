@@ -64,11 +64,7 @@ class GroupLaunch:
         return all(collective.is_done() for collective in self.collectives)
 
     def __str__(self) -> str:
-        return str(
-            next(
-                collective for collective in self.stream[0].collectives if not collective.is_done()
-            )
-        )
+        return str(next(x for x in self.stream[0].collectives if not x.is_done()))
 
 
 class CollectiveMatcher:

@@ -87,7 +87,7 @@ class DesyncCheck:
             log.needs_poll = False
 
     def log_error(self, ranks: GroupRanks, error: Fingerprint, has_started: bool) -> None:
-        """The error is not held up. But no later call may run until the others confirm it."""
+        """Logs an error without blocking. No later call runs until the other ranks confirm it."""
         log = self._logs.of(ranks)
         if has_started:
             # A rank that returns from this call might make no other, and wait in PyTorch instead.
@@ -166,8 +166,7 @@ class DesyncCheck:
             self._check_none_follows(query)
 
     def _answer(self, query: DigestQuery) -> bool:
-        # These are read first, since this rank keeps moving.
-        skipped, is_in_call = self._skipped_by_asker(query), self._is_in_call()
+        skipped = self._skipped_by_asker(query)  # first, since this rank keeps moving
         log = self._logs.named(query.counter)
         if log is None or log.counter.count < query.number:
             if skipped is not None:
@@ -180,7 +179,8 @@ class DesyncCheck:
         if entry and entry.digest != query.digest:
             self._start_diagnosis(log, query)
         elif query.kind == ERROR and log.counter.count == query.number:
-            if not is_in_call:  # had it raised too, it would have logged that
+            # The count is read again, since a rank that raises logs that before it leaves the call.
+            if not self._is_in_call() and log.counter.count == query.number:
                 self._fail(partial_error(query.asker, query.text, self._store.rank))
             return False
         elif query.kind == POLL and not (entry and entry.is_polled):

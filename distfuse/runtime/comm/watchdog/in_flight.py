@@ -112,11 +112,11 @@ class InFlightLog:
         """The unfinished operations, each timed from the end of those queued before it."""
         remaining: list[InFlightOp] = []
         has_advanced = False
-        for wait in list(self.open):
-            if wait.is_over():
-                self.open.pop(wait, None)
+        for op in list(self.open):
+            if op.is_over():
+                self.open.pop(op, None)
                 has_advanced = True
             else:
-                wait.since = time.monotonic() if has_advanced else wait.since
-                remaining.append(wait)
+                op.since = time.monotonic() if has_advanced else op.since
+                remaining.append(op)
         return remaining

@@ -176,53 +176,53 @@ class Watchdog:
         waits += list(self.in_flight.captured.values())
         try:
             departed = self._store.departed() - self._final_counts.keys() if waits else set()
-            for rank in departed and departed & set().union(*(wait.ranks() for wait in waits)):
+            for rank in departed and departed & set().union(*(op.ranks() for op in waits)):
                 self._final_counts[rank] = self._store.final_counts(rank)
         except StoreLost:
             self._final_counts |= dict.fromkeys([0, *self._ended])
-        for wait in waits if self._final_counts else ():
+        for op in waits if self._final_counts else ():
             final_counts = {
-                rank: self._final_counts[rank] for rank in wait.ranks() & self._final_counts.keys()
+                rank: self._final_counts[rank] for rank in op.ranks() & self._final_counts.keys()
             }
             died = [rank for rank, counts in final_counts.items() if counts is None]
             exited = [
                 r
                 for r, counts in final_counts.items()
-                if counts is not None and wait.lacks(r, counts)
+                if counts is not None and op.lacks(r, counts)
             ]
             if died or exited:
                 self.fail(
                     f"{name_ranks(died or exited)} {'died' if died else 'exited'} while rank "
-                    f"{self._rank} was waiting in {wait.what}."
+                    f"{self._rank} was waiting in {op.what}."
                 )
 
     def _overdue(self, by: float) -> InFlightOp | None:
         oldest = next(iter(self.in_flight.waits()), None)
         return oldest if oldest and time.monotonic() - oldest.since > self._timeout + by else None
 
-    def _time_out(self, wait: InFlightOp) -> None:
+    def _time_out(self, op: InFlightOp) -> None:
         """Ends the job, naming the absent ranks. Only the first rank to time out asks for them."""
         if self._store.set_once(_STATUS_REQUEST, str(self._rank)) != str(self._rank):
             return
-        silent = wait.ranks() - {self._rank}
+        silent = op.ranks() - {self._rank}
         absent: dict[str, list[int]] = {}
         self._store.send(silent, [_STATUS_REQUEST])
         for waited in self._store.backoff():
             for rank in sorted(silent):
                 if report := self._store.report(rank):
                     silent.remove(rank)
-                    if wait.lacks(rank, report[0]):
+                    if op.lacks(rank, report[0]):
                         absent.setdefault(report[1], []).append(rank)
             if not silent or waited > self._status_seconds:
                 break
         if silent:
             absent["not answering"] = sorted(silent)
         lines = [f"  absent: {name_ranks(ranks)}, {doing}" for doing, ranks in absent.items()]
-        stuck = f"  {name_ranks(wait.ranks())} have started it, but a GPU or the network is stuck"
-        self.fail("\n".join([self._waited(wait), *(lines or [stuck])]))
+        stuck = f"  {name_ranks(op.ranks())} have started it, but a GPU or the network is stuck"
+        self.fail("\n".join([self._waited(op), *(lines or [stuck])]))
 
-    def _waited(self, wait: InFlightOp) -> str:
-        return f"rank {self._rank} waited {self._timeout:g} s (DISTFUSE_TIMEOUT) in {wait.what}."
+    def _waited(self, op: InFlightOp) -> str:
+        return f"rank {self._rank} waited {self._timeout:g} s (DISTFUSE_TIMEOUT) in {op.what}."
 
     def _broadcast_abort(self, reason: str) -> None:
         """Sends the reason through the store, and along the ring in case the store has gone."""
@@ -234,12 +234,13 @@ class Watchdog:
 
         if not self._is_reason_known:
             self.run_with_timeout(post, seconds=1)
+        self._store.is_lost = True  # it may go at any moment, and using it then would log an error
         self._liveness.send_reason(reason)
 
     def _follow_abort(self, reason: str) -> NoReturn:
         """Ends this process, because another rank has aborted the job."""
         self._failing.acquire()
-        self._is_reason_known = True
+        self._is_reason_known = self._store.is_lost = True
         self._liveness.send_reason(reason)
         time.sleep(0.4)  # a launcher should blame that rank, and spare the user our repetition
         launcher_detection.end_job(reason)
