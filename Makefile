@@ -13,7 +13,7 @@ MPIRUN_SHARING_GPUS := DISTFUSE_SHARE_GPU=1 launch/mpirun.sh
 # The mpich wheel stands in where the system has no MPI.
 EXTRAS := dev$(shell command -v mpirun >/dev/null || echo ,mpich)
 
-.PHONY: demo test lint test-single test-mpi schema
+.PHONY: demo test test-quick lint test-single test-mpi schema
 .NOTPARALLEL:
 
 demo: $(ENVIRONMENT)
@@ -30,6 +30,14 @@ lint: $(ENVIRONMENT)
 
 test-single: $(ENVIRONMENT)
 	$(PYTEST) -n auto --maxprocesses 8 -m 'not mpi' $(PYTEST_ARGS)
+
+# It leaves out the tests that start jobs, train whole models or fuzz.
+SLOW := doctor examples fuzz pytest_plugin test_docs.py test_module.py \
+	codegen/test_workloads.py mesh/test_random_shardings.py runtime/jit/test_fusion.py \
+	pytorch/fx pytorch/test_backend.py \
+	$(patsubst %,runtime/comm/test_%.py,clusters divergence exits failures launcher)
+test-quick: $(ENVIRONMENT)
+	$(PYTEST) -n auto --maxprocesses 8 -m 'not mpi' $(SLOW:%=--ignore tests/%) $(PYTEST_ARGS)
 
 test-mpi: $(ENVIRONMENT)
 	$(MPIRUN_SHARING_GPUS) -np 2 $(PYTEST) --only-mpi -m mpi $(PYTEST_ARGS)

@@ -74,15 +74,15 @@ def test_the_watchdogs_traffic_does_not_grow_with_the_calls(run):
     run(script, ranks=2, CUDA_VISIBLE_DEVICES="").assert_clean()
 
 
-def test_a_default_group_made_after_ours_can_be_split(run, tmp_path):
+def test_a_default_group_made_after_ours_can_be_split(run):
     script = f"""
         from torch.distributed.device_mesh import init_device_mesh
         begin()
         device, is_gpu = communicator.device, communicator.device.type == "cuda"
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group(
-            "nccl" if is_gpu else "gloo", "file://{tmp_path}/store", rank=rank, world_size=2,
-            device_id=device if is_gpu else None,
+            "nccl" if is_gpu else "gloo", "tcp://127.0.0.1:{jobs.free_port()}",
+            rank=rank, world_size=2, device_id=device if is_gpu else None,
         )
         x = torch.ones(1, device=device)
         mesh = init_device_mesh(device.type, (2, 1), mesh_dim_names=("dp", "tp"))
