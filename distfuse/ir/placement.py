@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import torch
+
 from distfuse.ir.expr import Int
 from distfuse.ir.op import Combiner
 
@@ -23,17 +25,20 @@ class Mesh:
     ranks: tuple[int, ...]
     shape: tuple[int, ...]
     names: tuple[str, ...]
+    # The desync check finds a set of ranks quickly if it is always given the same tuple.
+    sorted_ranks: tuple[int, ...] = field(init=False, repr=False, compare=False)
     _hash: int = field(init=False, repr=False, compare=False)  # Every call hashes its meshes.
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "sorted_ranks", tuple(sorted(self.ranks)))
         object.__setattr__(self, "_hash", hash((self.ranks, self.shape)))
 
     def __hash__(self) -> int:
         return self._hash
 
-    @property
-    def sorted_ranks(self) -> tuple[int, ...]:
-        return tuple(sorted(self.ranks))
+    def grid(self) -> torch.Tensor:
+        """The ranks as a CPU tensor of the mesh's shape."""
+        return torch.tensor(self.ranks, device="cpu").view(self.shape)
 
     def coordinates(self, rank: int) -> tuple[int, ...]:
         return self.coordinates_at(self.ranks.index(rank))

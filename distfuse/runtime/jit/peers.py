@@ -53,8 +53,9 @@ class Peers:
             try:
                 return launch(self._groups)
             except BaseException as error:
+                peers = self._send_recv_peers()
                 for group in dict.fromkeys(self._groups):
-                    group.abandon(error, self._send_recv_peers() & {*group.group_ranks})
+                    group.abandon(error, peers & {*group.group_ranks})
                 raise
 
     def _send_recv_peers(self) -> set[int]:

@@ -110,8 +110,7 @@ class DeviceMesh(Mesh):
         return self.names.index(name)
 
     def __repr__(self) -> str:
-        ranks = torch.tensor(self.ranks, device="cpu").reshape(self.shape).tolist()
-        return f"DeviceMesh({ranks}, names={self.names})"
+        return f"DeviceMesh({self.grid().tolist()}, names={self.names})"
 
 
 def same_grid(a: Mesh, b: Mesh) -> bool:
@@ -145,7 +144,7 @@ def absent_shape(ndim: int) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _with_default_names(mesh: DeviceMesh) -> DeviceMesh:
-    return DeviceMesh(torch.tensor(mesh.ranks, device="cpu").view(mesh.shape))
+    return DeviceMesh(mesh.grid())
 
 
 def _as_grid(ranks: Sequence[Any] | torch.Tensor) -> torch.Tensor:

@@ -82,7 +82,7 @@ def _placements(sharding: Sharding) -> tuple[Placement, ...]:
 
 
 def _check_order(mesh: Mesh, axis: int) -> None:
-    if (torch_mesh.grid_of(mesh).diff(dim=axis) < 0).any():
+    if (mesh.grid().diff(dim=axis) < 0).any():
         raise ShardingError(
             f"PyTorch's process groups sort their ranks, so DTensor would misplace the shards "
             f"along {mesh.names[axis]!r} of the {mesh}. Use a mesh whose ranks rise along it."

@@ -50,12 +50,8 @@ def to_torch(mesh: Mesh, unnamed: Mesh, device_type: str) -> TorchMesh:
     check_ranks()
     names = None if mesh == unnamed else mesh.names
     with making_groups(transport.job):
-        known[mesh, device_type] = TorchMesh(device_type, grid_of(mesh), mesh_dim_names=names)
+        known[mesh, device_type] = TorchMesh(device_type, mesh.grid(), mesh_dim_names=names)
     return known[mesh, device_type]
-
-
-def grid_of(mesh: Mesh) -> torch.Tensor:
-    return torch.tensor(mesh.ranks, device="cpu").view(mesh.shape)
 
 
 def check_ranks() -> None:
