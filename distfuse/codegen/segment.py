@@ -7,21 +7,20 @@ the outputs.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Axis
-from distfuse.ir.expr import Int, Symbol, substitute
+from distfuse.ir.expr import Int, Symbol, memoised, substitute
 from distfuse.ir.graph import Node, Value, upstream
 from distfuse.ir.op import View
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.ops.reduce import SUM, Reduce
-from distfuse.ir.ops.views import sources_of
-from distfuse.ir.shapes import Index, Layout
+from distfuse.ir.shapes import Index, Layout, Shape
 from distfuse.ir.simplify import is_empty
 
 
@@ -47,15 +46,26 @@ def strided_in(stored: Mapping[Value, Storage | None], value: Value) -> Strided 
         return Strided(value, storage.layout)
     if is_empty(value):
         return None
-    axes = [Axis(f"i{d}", extent) for d, extent in enumerate(value.shape)]
-    index: Index = tuple(axis.index for axis in axes)
-    base = value
+    base, views = value, []
     while not (storage := stored.get(base)):
-        if not isinstance(base.node.op, View) or len(sources := sources_of(base.node, index)) > 1:
+        if not isinstance(op := base.node.op, View) or len(base.node.args) > 1:
             return None
-        base, index = base.node.args[0], sources[0].index
-    layout = _as_layout(storage.layout.address(index), axes)
+        (base,) = base.node.args
+        views.append((op, base.shape))
+    layout = _layout_through(value.shape, tuple(views), storage.layout)
     return Strided(base, layout) if layout else None
+
+
+@memoised
+def _layout_through(
+    shape: Shape, views: Iterable[tuple[View, Shape]], stored: Layout
+) -> Layout | None:
+    """`views` lead from a value of this `shape` to a stored one, each with its operand's shape."""
+    axes = [Axis(f"i{d}", extent) for d, extent in enumerate(shape)]
+    index: Index = tuple(axis.index for axis in axes)
+    for op, operand in views:
+        index = op.sources(index, operand)[0].index
+    return _as_layout(stored.address(index), axes)
 
 
 def _as_layout(address: Int, axes: Sequence[Axis]) -> Layout | None:

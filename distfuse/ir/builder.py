@@ -7,12 +7,12 @@ elimination). `finish` removes dead nodes.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.errors import DefinitionError
 from distfuse.ir.expr import Expr, Int
-from distfuse.ir.graph import Graph, Node, Origin, Value, upstream
+from distfuse.ir.graph import Graph, Node, Origin, Value
 from distfuse.ir.guards import differ, equal, is_known
 from distfuse.ir.op import Op, Pointwise
 from distfuse.ir.ops.leaves import Constant, Input
@@ -30,6 +30,8 @@ class Builder:
         self._inputs: list[Value] = []
         self._nodes: list[Node] = []
         self._known: dict[tuple[Op, tuple[Value, ...]], tuple[Value, ...]] = {}
+        # For an op and its operands' types, the op as nodes hold it and its results' types.
+        self._inferred: dict[Hashable, tuple[Op, list[TensorType]]] = {}
 
     def input(self, op: Input) -> Value:
         self._inputs += self._node(op, ()).results
@@ -46,25 +48,33 @@ class Builder:
         """Returns the results of `op`, which may be existing values that equal them."""
         if (results := self._known.get((op, args))) is not None:
             return results
-        if len(args) > 1:
-            self._check_factors(op, [arg.shape for arg in args])
-        node = self._node(op, args)
+        if inferred := self._inferred.get(key := (op, *[arg.type for arg in args])):
+            node = Node(inferred[0], args, self.origin, inferred[1])
+        else:
+            if len(args) > 1:
+                self._check_factors(op, [arg.shape for arg in args])
+            node = self._node(op, args)
+            self._inferred[key] = node.op, [result.type for result in node.results]
         if (simpler := simplify(self, node)) is not None:
             results = (simpler,)
         else:
             self._nodes.append(node)
             results = node.results
-        if not op.has_effects:
+        if op.has_effects:
+            self.effects += 1
+        else:
             self._known[op, args] = results
-        self.effects += op.has_effects
         return results
 
     def finish(self, outputs: Sequence[Value]) -> Graph:
         """Returns the graph, without the nodes that neither feed `outputs` nor have effects."""
-        effects = [node.results[0] for node in self._nodes if node.op.has_effects]
-        live = set(upstream([*outputs, *effects]))
+        read, live = set(outputs), []
+        for node in reversed(self._nodes):
+            if not read.isdisjoint(node.results) or node.op.has_effects:
+                read.update(node.args)
+                live.append(node)
         inputs = sorted(self._inputs, key=_input_order)
-        return Graph(tuple(inputs), tuple(n for n in self._nodes if n in live), tuple(outputs))
+        return Graph(tuple(inputs), tuple(reversed(live)), tuple(outputs))
 
     def error(self, problem: str) -> DefinitionError:
         return DefinitionError(f"{self.origin}: {problem}")

@@ -39,7 +39,7 @@ class Node:
         self, op: Op, args: Sequence[Value], origin: Origin, types: Iterable[TensorType]
     ) -> None:
         self.op, self.args, self.origin = op, tuple(args), origin
-        self.results = tuple(Value(self, type_) for type_ in types)
+        self.results = tuple([Value(self, type_) for type_ in types])
 
 
 class Value:
@@ -49,7 +49,7 @@ class Value:
 
     def __init__(self, node: Node, type_: TensorType) -> None:
         self.node, self.type = node, type_
-        self.dtype, self.shape = type_.dtype, type_.shape
+        self.dtype, self.shape = type_
 
     @property
     def ndim(self) -> int:
@@ -71,7 +71,8 @@ class Graph:
         for node in self.nodes:
             for arg in node.args:
                 users[arg].append(node)
-            users.update((result, []) for result in node.results)
+            for result in node.results:
+                users[result] = []
         return users
 
     def __str__(self) -> str:
@@ -92,11 +93,21 @@ def upstream(values: Iterable[Value], stop: Callable[[Value], bool] | None = Non
 
     The search does not enter the producer of a value for which `stop` is true.
     """
-
-    def producers(values: Iterable[Value]) -> list[Node]:
-        return [value.node for value in values if not (stop and stop(value))]
-
-    return [node for node, _ in post_order(producers(values), lambda n: producers(n.args))]
+    # This is `post_order` without its generality, since the segmenter calls it for every merge.
+    found: dict[Node, None] = {}
+    path: list[tuple[Node, Iterator[Value]]] = []
+    pending = iter(values)
+    while True:
+        for value in pending:
+            if (node := value.node) not in found and not (stop and stop(value)):
+                path.append((node, pending))
+                pending = iter(node.args)
+                break
+        else:
+            if not path:
+                return [*found]
+            node, pending = path.pop()
+            found[node] = None
 
 
 def post_order(

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import torch
 
-from distfuse.ir.expr import Int
+from distfuse.ir.expr import Int, memoised
 from distfuse.ir.op import Combiner
 
 
@@ -49,6 +49,7 @@ class Mesh:
     def rank_at(self, coordinates: Sequence[int]) -> int:
         return self.ranks[sum(c * self.stride(a) for a, c in enumerate(coordinates))]
 
+    @memoised
     def with_axis(self, extent: int) -> Mesh:
         """Appends an axis that divides tensors further but has no ranks, as chunks do.
 

@@ -94,6 +94,7 @@ class Layout:
     offset: Int = 0
 
     @staticmethod
+    @memoised
     def dense(shape: Shape, order: Dims | None = None) -> Layout:
         """Returns a layout without gaps. `order` has the slowest axis first; None is row-major."""
         order = tuple(range(len(shape))) if order is None else order

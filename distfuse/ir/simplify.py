@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from distfuse.ir.dtypes import Category, DType, Number
-from distfuse.ir.expr import Expr, Int, maximum, minimum, product
+from distfuse.ir.expr import Expr, Int, maximum, memoised, minimum, product
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.guards import at_most, equal, less, specialise
 from distfuse.ir.op import Op, Pointwise, View
@@ -20,6 +20,7 @@ from distfuse.ir.ops.leaves import Constant, Iota
 from distfuse.ir.ops.pointwise import Cast, Copy, Where
 from distfuse.ir.ops.reduce import PROD, SUM, Reduce
 from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
+from distfuse.ir.shapes import Shape
 
 
 class NodeFactory(Protocol):
@@ -51,7 +52,12 @@ def constant_in(value: Value) -> Number | Expr | None:
 
 
 def is_empty(value: Value) -> bool:
-    return any(equal(extent, 0) for extent in value.shape)
+    return _has_no_elements(value.shape)
+
+
+@memoised
+def _has_no_elements(shape: Shape) -> bool:
+    return any(equal(extent, 0) for extent in shape)
 
 
 def _filled(b: NodeFactory, like: Value, number: Number | Expr) -> Value:

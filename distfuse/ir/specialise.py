@@ -5,6 +5,7 @@ The planner calls these after partitioning, and for the body of each loop over c
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -22,7 +23,9 @@ def with_sizes(graph: Graph, values: Mapping[Symbol, Int]) -> Graph:
     """Substitutes `values` for symbolic sizes in every op, including those in loop bodies."""
 
     def fixed(x: Any) -> Any:
-        if isinstance(x, Op | TensorType | Layout):
+        if isinstance(x, TensorType):
+            return TensorType(x.dtype, fixed(x.shape))
+        if isinstance(x, Op | Layout):
             return replace(x, **{field.name: fixed(getattr(x, field.name)) for field in fields(x)})
         if isinstance(x, Graph):
             return with_sizes(x, values)
@@ -30,7 +33,8 @@ def with_sizes(graph: Graph, values: Mapping[Symbol, Int]) -> Graph:
             return tuple(map(fixed, x))
         return substitute(x, values) if isinstance(x, Expr) else x
 
-    return rewrite(graph, lambda b, node: b.with_op(node, fixed(node.op)))
+    fixed_op = functools.cache(fixed)
+    return rewrite(graph, lambda b, node: b.with_op(node, fixed_op(node.op)))
 
 
 def with_inputs(graph: Graph, inputs: Sequence[Input]) -> Graph:

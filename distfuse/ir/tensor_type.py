@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import Int, product
+from distfuse.ir.expr import Int, memoised, product
 from distfuse.ir.shapes import Shape
 
 
-@dataclass(frozen=True, slots=True)
-class TensorType:
-    """Scalars are tensors without axes."""
+class TensorType(NamedTuple):
+    """Scalars are tensors without axes. It is a tuple so that it is quick to hash."""
 
     dtype: DType
     shape: Shape
 
     @property
+    @memoised
     def nbytes(self) -> Int:
         return product(self.shape) * self.dtype.itemsize
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from distfuse.ir.expr import Int
+from distfuse.ir.expr import Int, memoised
 from distfuse.ir.graph import Node
 from distfuse.ir.op import Combiner, Evaluate, Factors, Op, Source, View
 from distfuse.ir.shapes import (
@@ -40,11 +40,12 @@ class _ToShape(View):
         return (TensorType(operands[0].dtype, self.shape),)
 
     def localised(self, shape: Shape) -> Op:
-        return replace(self, shape=shape)
+        return self if shape == self.shape else replace(self, shape=shape)
 
 
 @dataclass(frozen=True)
 class Reshape(_ToShape):
+    @memoised
     def factors(self, *shapes: Shape) -> Factors:
         groups = reshape_groups(shapes[0], self.shape)
         labels = [
@@ -69,9 +70,12 @@ def divides_indices(node: Node) -> bool:
 
     Each such view on a path may double the length of an index expression.
     """
-    if not isinstance(node.op, Reshape):
-        return False
-    return any(len(dims) > 1 for dims, _ in reshape_groups(node.args[0].shape, node.op.shape))
+    return isinstance(node.op, Reshape) and _merges_axes(node.args[0].shape, node.op.shape)
+
+
+@memoised
+def _merges_axes(source: Shape, target: Shape) -> bool:
+    return any(len(dims) > 1 for dims, _ in reshape_groups(source, target))
 
 
 @dataclass(frozen=True)
