@@ -19,7 +19,7 @@ from distfuse.ir import compose
 from distfuse.ir.builder import Builder
 from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention
 from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import Int, product
+from distfuse.ir.expr import Int, memoised, product
 from distfuse.ir.graph import Graph, Value
 from distfuse.ir.guards import Guards, Size, current
 from distfuse.ir.ops import pointwise as fn
@@ -57,6 +57,8 @@ from distfuse.mesh.spmd import (
     SpmdStep,
     communicates,
 )
+
+_local_shape = memoised(local_shape)
 
 
 def spmd_program(
@@ -119,6 +121,7 @@ class _RankBuilder:
         self.b, self._position, self._count, self._chunk = Builder(), position, count, chunk
         self.shards: dict[ShardedValue, Value] = {}
         self._unsharded_inputs: dict[Value, Value] = {}  # the inputs that belong to no mesh
+        self._indices: dict[int, Size] = {}  # by count, so that equal loops share their kernels
 
     def add_input(self, value: Value, sharded: ShardedValue | None) -> None:
         op, self.b.origin = value.node.op, value.node.origin
@@ -217,6 +220,7 @@ class _RankBuilder:
 
     def _loop(self, loop: LoopStep) -> None:
         index = Size("chunk", None, Guards(), 0, loop.count - 1)
+        index = self._indices.setdefault(loop.count, index)
         body = _RankBuilder(self._position, loop.count, index.expr)
         captures, made = Captures(body.b), dict[ShardedValue, Placement]()
 
@@ -249,12 +253,12 @@ class _RankBuilder:
             stack = self.b.add(Reshape((loop.count, *chunk.shape)), filled)
             self.shards[x] = body._along_chunks(x, made[x], Replicate(), self.b).unpack(stack)
 
-    def _geometry(self, mesh: Mesh) -> tuple[Mesh, Sequence[Int]]:
+    def _geometry(self, mesh: Mesh) -> tuple[Mesh, tuple[Int, ...]]:
         return mesh.with_axis(self._count), (*self._position.coordinates[mesh], self._chunk)
 
     def _shape(self, x: ShardedValue, chunking: Placement | None = None) -> Shape:
         mesh, coordinates = self._geometry(x.mesh)
-        return local_shape(
+        return _local_shape(
             mesh, x.value.shape, (*x.placements, chunking or Replicate()), coordinates
         )
 

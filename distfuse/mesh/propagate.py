@@ -27,12 +27,15 @@ step that saves a collective tends to replicate a tensor that then grows: traini
 Llama and GPT-2 models moved up to five times the bytes that way.
 
 Costs are compared exactly, under guards, so a plan is the one that any call it serves would get.
+
+A model repeats its layers. Nodes that are alike share one `ShardingRule`, and the choice among its
+strategies is made once for each way in which their operands arrive and their result is wanted.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
 from distfuse.cost_model import Time
@@ -42,9 +45,10 @@ from distfuse.ir.expr import Int
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.ops.annotations import InChunks, Relocate, Reshard
 from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.fallback import Fallback
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import Gemm, Library
-from distfuse.ir.ops.pointwise import CastTerms
+from distfuse.ir.ops.pointwise import CastTerms, Copy
 from distfuse.ir.ops.views import Reshape
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
 from distfuse.mesh.mesh_assignment import MeshAssignment
@@ -56,7 +60,7 @@ from distfuse.mesh.strategies import AxisChoice, ShardingRule, Strategy
 # The placements in which a value's consumers want it. None stands for no preference, or several.
 Preference: TypeAlias = tuple[Placement | None, ...]
 # For each value, its own placements and then those of its resharded copies.
-Copies: TypeAlias = dict[Value, list[Placements]]
+Copies: TypeAlias = dict[Value, tuple[Placements, ...]]
 
 
 def input_placements(mesh: Mesh, value: Value) -> Placements:
@@ -87,8 +91,28 @@ class _Sweeps:
         self.returned = [x for x, layout in outputs if not isinstance(layout, Residual)]
         self.saved = {x for x, layout in outputs if layout is Residual.SAVED}
         outers: list[Int] = [*sorted({n for mesh in assignment.meshes for n in block_counts(mesh)})]
-        self.rules = {x: ShardingRule(self.mesh_of[x], x, outers) for x in self.graph.nodes}
+        self.rules: dict[Node, ShardingRule] = {}
+        shared: dict[Hashable, ShardingRule] = {}
+        for node in self.graph.nodes:
+            if (rule := shared.get(key := self._likeness(node))) is None:
+                rule = shared[key] = ShardingRule(self.mesh_of[node], node, outers)
+            self.rules[node] = rule
         self._first_copies: Copies = {}  # of the forward sweep that led to the preferences
+        self._chosen: dict[Hashable, Strategy] = {}
+
+    def _likeness(self, node: Node) -> Hashable:
+        """All that `_cheapest` reads of a node and of its place in the graph.
+
+        A fallback op or a copy equals no other, but only its factor rule matters here.
+        """
+        op, args = node.op, node.args
+        is_unique = isinstance(op, Fallback | Copy)
+        return (
+            self.mesh_of[node],
+            (type(op), op.factors(*[x.shape for x in args])) if is_unique else op,
+            *[(x.type, args.index(x), len(self.users[x]), x in self.saved) for x in args],
+            *[x.type for x in node.results],
+        )
 
     def moves_weight(self, node: Node, strategies: dict[Node, Strategy]) -> bool:
         """Whether the node is a matmul that reshards its second operand, usually the weight."""
@@ -102,6 +126,7 @@ class _Sweeps:
             (arg, wanted)
             for node, strategy in strategies.items()
             for arg, wanted in zip(node.args, strategy.operands)
+            if wanted != self._own(arg, strategies)
         }
         operands = (self._cost(x, self._own(x, strategies), wanted) for x, wanted in needed)
         outputs = (
@@ -116,20 +141,21 @@ class _Sweeps:
     ) -> dict[Node, Strategy]:
         """With `weight_stationary`, a matmul keeps the shards of its weight if it can."""
         mesh_of = self.mesh_of
-        copies = {
-            v: [input_placements(mesh_of[v.node], v)]
+        copies: Copies = {
+            v: (input_placements(mesh_of[v.node], v),)
             for v in self.graph.inputs
             if v.node in mesh_of
         }
         strategies: dict[Node, Strategy] = {}
         for node in self.graph.nodes:
-            strategy = self._pinned(node, copies) or self._cheapest(
-                node, copies, preferences, weight_stationary
+            strategy = self._choose(
+                node, copies, preferences.get(node.results[0]), weight_stationary
             )
             for arg, placements in zip(node.args, strategy.operands):
                 if placements not in copies[arg]:
-                    copies[arg].append(placements)
-            copies.update((v, [p]) for v, p in zip(node.results, strategy.results, strict=True))
+                    copies[arg] += (placements,)
+            for value, placements in zip(node.results, strategy.results):
+                copies[value] = (placements,)
             strategies[node] = strategy
         self._first_copies = {} if preferences else copies
         return strategies
@@ -139,20 +165,18 @@ class _Sweeps:
         preferences = {value: self._no_preference(value.node) for value in self.returned}
         for node in reversed(self.graph.nodes):
             strategy, rule = strategies[node], self.rules[node]
-            if strategy.choices:
-                preference = preferences.get(node.results[0], self._no_preference(node))
-                choices = [
-                    choice
-                    if choice != Replicate()
-                    else rule.choice_for(len(node.args), p) or choice
+            if Replicate in map(type, strategy.choices):
+                preference = preferences.get(node.results[0]) or self._no_preference(node)
+                choices = tuple(
+                    (isinstance(choice, Replicate) and rule.choice_for(len(node.args), p)) or choice
                     for choice, p in zip(strategy.choices, preference, strict=True)
-                ]
+                )
                 strategy = rule.strategy(choices) or strategy
             for arg, placements in zip(node.args, strategy.operands):
-                others = preferences.get(arg, placements)
-                preferences[arg] = tuple(
-                    p if p == q else None for p, q in zip(placements, others, strict=True)
-                )
+                if (others := preferences.setdefault(arg, placements)) != placements:
+                    preferences[arg] = tuple(
+                        p if p == q else None for p, q in zip(placements, others, strict=True)
+                    )
         return preferences
 
     def _own(self, value: Value, strategies: dict[Node, Strategy]) -> Placements:
@@ -163,6 +187,22 @@ class _Sweeps:
 
     def _no_preference(self, node: Node) -> Preference:
         return (None,) * len(self.mesh_of[node].shape)
+
+    def _choose(
+        self, node: Node, copies: Copies, preference: Preference | None, weight_stationary: bool
+    ) -> Strategy:
+        key = (
+            self.rules[node],
+            preference,
+            weight_stationary,
+            *map(copies.get, node.args),
+            *map(self._first_copies.get, node.args),
+        )
+        if strategy := self._chosen.get(key) or self._pinned(node, copies):
+            return strategy
+        preference = preference or self._no_preference(node)
+        self._chosen[key] = strategy = self._cheapest(node, copies, preference, weight_stationary)
+        return strategy
 
     def _pinned(self, node: Node, copies: Copies) -> Strategy | None:
         """The strategy of a node that has no choice, such as an annotation. Otherwise None."""
@@ -190,13 +230,8 @@ class _Sweeps:
         return Strategy((), (target,), (target,))
 
     def _cheapest(
-        self,
-        node: Node,
-        copies: Copies,
-        preferences: dict[Value, Preference],
-        weight_stationary: bool,
+        self, node: Node, copies: Copies, preference: Preference, weight_stationary: bool
     ) -> Strategy:
-        preference = preferences.get(node.results[0], self._no_preference(node))
         options = [self._options(node, copies, axis, p) for axis, p in enumerate(preference)]
         if weight_stationary and isinstance(node.op, Gemm):
             own_choices = [self.rules[node].choice_for(1, p) for p in copies[node.args[1]][0]]

@@ -25,6 +25,7 @@ from dataclasses import dataclass, field
 
 from distfuse.cost_model import Time, link_along, transfer_time
 from distfuse.hardware import Hardware
+from distfuse.ir.expr import memoised
 from distfuse.ir.guards import divides
 from distfuse.ir.ops.collectives import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
@@ -52,9 +53,10 @@ class Transition:
         return None
 
 
+@memoised
 def reshard_plan(
     mesh: Mesh, shape: Shape, source: Placements, target: Placements
-) -> list[Transition]:
+) -> tuple[Transition, ...]:
     """The transitions from `source` to `target`, chosen greedily.
 
     Those that shrink the local tensor come first and all-gathers last, so that each moves as little
@@ -86,7 +88,7 @@ def reshard_plan(
                 break
         else:
             raise AssertionError(f"no way from {source} to {target}")
-    return transitions
+    return tuple(transitions)
 
 
 def _toward(current: Placement, target: Placement) -> Placement:
@@ -148,6 +150,7 @@ class ReshardCost:
         return self.transfer < other.transfer
 
 
+@memoised
 def reshard_cost(
     hardware: Hardware, mesh: Mesh, tensor: TensorType, source: Placements, target: Placements
 ) -> ReshardCost:

@@ -17,7 +17,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cmp_to_key
 
-from distfuse.ir.expr import Int, ceildiv, maximum, minimum
+from distfuse.ir.expr import Int, ceildiv, maximum, memoised, minimum
 from distfuse.ir.guards import at_most, divides, equal, less
 from distfuse.ir.placement import Mesh, Placements, Replicate, Shard
 from distfuse.ir.shapes import Shape
@@ -37,6 +37,7 @@ def _by_outer(a: tuple[int, Int], b: tuple[int, Int]) -> int:
     return -1 if less(a[1], b[1]) else 1
 
 
+@memoised
 def is_even(mesh: Mesh, shape: Shape, placements: Placements, dim: int) -> bool:
     """Whether the mesh axes on `dim` take separate digits of it, so that all shards are alike."""
     covered: Int = 1
@@ -66,6 +67,7 @@ def in_blocks(mesh: Mesh, placements: Placements, dim: int) -> bool:
     return len(block_axes(mesh, placements, dim)) == len(shards_on(mesh, placements, dim))
 
 
+@memoised
 def fits(mesh: Mesh, shape: Shape, placements: Placements) -> bool:
     """Whether the placements are valid for the shape. Only plain blocks may be uneven."""
     return all(
@@ -144,6 +146,7 @@ def local_shape(
     )
 
 
+@memoised
 def digits(
     mesh: Mesh, shape: Shape, placements: Placements, axis: int, extent: Int
 ) -> tuple[Int, Int]:

@@ -19,11 +19,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distfuse.ir.dtypes import DType
+from distfuse.ir.expr import memoised
 from distfuse.ir.graph import Node, Origin, Value
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.ops.collectives import Collective, Combining
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Shard
+from distfuse.ir.shapes import Shape
 from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.accumulate import local_dtype
 from distfuse.mesh.reshard import Transition
@@ -38,15 +40,21 @@ class ShardedValue(NamedTuple):
     mesh: Mesh
     placements: Placements
 
+    def __hash__(self) -> int:
+        return hash(self.value)  # A value has few copies, and placements are slow to hash.
+
     @property
     def dtype(self) -> DType:
         return local_dtype(*self)
 
     @property
     def largest_shard(self) -> TensorType:
-        first = (0,) * len(self.placements)
-        shape = local_shape(self.mesh, self.value.shape, self.placements, first)
-        return TensorType(self.dtype, shape)
+        return TensorType(self.dtype, _first_shard(self.mesh, self.value.shape, self.placements))
+
+
+@memoised
+def _first_shard(mesh: Mesh, shape: Shape, placements: Placements) -> Shape:
+    return local_shape(mesh, shape, placements, (0,) * len(placements))
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,6 @@ strategies, and chunking uses the same rules for its extra axis.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -31,7 +30,7 @@ class ShardFactor:
 AxisChoice: TypeAlias = ShardFactor | Replicate | Partial  # what a node does with one mesh axis
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Strategy:
     """A node's choice for each mesh axis, and the placements that follow from them."""
 
@@ -51,6 +50,7 @@ class ShardingRule:
         self._factors = node.op.factors(*self._shapes[: self._arity])
         self.leader = self._factors.leader
         self._labels: tuple[Labels, ...] = self._factors.operands + self._factors.results
+        self._strategies: dict[tuple[AxisChoice, ...], Strategy | None] = {}
 
     def choice_for(self, tensor: int, placement: Placement | None) -> ShardFactor | None:
         """The choice that gives a tensor this placement, if there is one."""
@@ -60,8 +60,13 @@ class ShardingRule:
         ahead = product(shape[d] for d in range(placement.dim) if labels[d] == factor)
         return ShardFactor(factor, ahead * placement.outer)
 
-    def strategy(self, choices: Sequence[AxisChoice]) -> Strategy | None:
+    def strategy(self, choices: tuple[AxisChoice, ...]) -> Strategy | None:
         """The strategy with these choices, or None if some tensor cannot be placed so."""
+        if choices not in self._strategies:
+            self._strategies[choices] = self._strategy(choices)
+        return self._strategies[choices]
+
+    def _strategy(self, choices: tuple[AxisChoice, ...]) -> Strategy | None:
         tensors = []
         for tensor, shape in enumerate(self._shapes):
             located = (
@@ -79,9 +84,7 @@ class ShardingRule:
             self._mesh, tensors[0], dim
         ):
             return None
-        return Strategy(
-            tuple(choices), tuple(tensors[: self._arity]), tuple(tensors[self._arity :])
-        )
+        return Strategy(choices, tuple(tensors[: self._arity]), tuple(tensors[self._arity :]))
 
     def _place(self, tensor: int, choice: AxisChoice, ranks: int) -> Placement | None:
         if not isinstance(choice, ShardFactor):

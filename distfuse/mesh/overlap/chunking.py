@@ -62,7 +62,12 @@ def chunk_for_overlap(
 class _Chunker:
     def __init__(self, program: SpmdProgram, meshes: Sequence[Mesh], hardware: Hardware) -> None:
         self._hardware = hardware
-        self.steps, self._outputs = program.steps, program.outputs
+        self.steps = [*program.steps]
+        self._readers: dict[ShardedValue, list[SpmdStep | None]] = defaultdict(list)
+        self._readers.update((x, [None]) for x in program.outputs)
+        for step in program.steps:
+            for x in step.reads:
+                self._readers[x].append(step)
         self.notes: list[str] = []
         self.settled: set[SpmdStep] = set()  # the steps that a loop already holds or serves
         # A chunk takes the same part of every block that any mesh may shard an axis into.
@@ -90,7 +95,7 @@ class _Chunker:
                         f"{request.origin} ends at {best.end.origin}, which needs more than a "
                         "chunk: the communication that follows from that is outside the loop."
                     )
-                self._apply(best, request, start)
+                self._apply(best, request, slice(start, None))
                 return
         if op.count == 1:
             reason = "it asks for one chunk"
@@ -112,17 +117,17 @@ class _Chunker:
             reason = "that matmul already runs in other chunks"
         elif _time_of(self._hardware, reshard) > _WORTH_HIDING:
             start, seed = self.steps.index(first), first.reads[0]
-            window, best = self.steps[start : start + _WINDOW], None
+            window, best = slice(start, start + _WINDOW), None
+            steps = self.steps[window]
             reason = "no axis of the matmul divides into equal chunks"
             for count, dim in ((n, d) for n in _COUNTS for d in range(seed.value.ndim - 1)):
-                for region in self._regions(window, seed, dim, count, to_first_sum=True):
+                for region in self._regions(steps, seed, dim, count, to_first_sum=True):
                     if reshard in region.inside:
                         reason = "by the cost model, chunks would cost more than they hide"
-                        live_out = region.live_out(self.steps[start:], self._outputs)
-                        gain = _gain(self._hardware, region, live_out)
+                        gain = _gain(self._hardware, region, region.live_out(self._readers))
                         best = (gain, region) if (best[0] if best else Time()) < gain else best
             if best:
-                self._apply(best[1], reshard, start)
+                self._apply(best[1], reshard, window)
                 return
         self.notes.append(
             f"{reshard.collective.__name__} for {reshard.origin} does not overlap its matmul: "
@@ -142,7 +147,7 @@ class _Chunker:
             if can_chunk(seed, chunking, count):
                 yield grow(steps, seed, chunking, count, to_first_sum=to_first_sum)
 
-    def _apply(self, region: Region, cause: SpmdStep, start: int) -> None:
+    def _apply(self, region: Region, cause: SpmdStep, window: slice) -> None:
         self.settled.update(region.inside, region.requests)
         self.notes += (
             f"{request.origin} runs in {region.count} chunks along axis {chunking.dim}, "
@@ -150,7 +155,7 @@ class _Chunker:
             for request, chunking in region.requests.items()
             if request.node.op != InChunks(chunking.dim, region.count)
         )
-        self.steps = self.steps[:start] + region.enclosed(cause, self.steps[start:], self._outputs)
+        self.steps[window] = region.enclosed(cause, self.steps[window], self._readers)
 
 
 def _beside_matmuls(steps: Sequence[SpmdStep]) -> list[tuple[SpmdStep, ReshardStep]]:

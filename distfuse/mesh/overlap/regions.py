@@ -6,8 +6,9 @@ The chunks act as one more mesh axis, so the factor rules tell which ops keep th
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from distfuse.ir.ops.annotations import Annotation, InChunks
 from distfuse.ir.ops.collectives import AllReduce, ReduceScatter
@@ -24,6 +25,9 @@ from distfuse.mesh.spmd import (
 )
 from distfuse.mesh.strategies import ShardingRule
 
+# The steps that read each value. None stands for the caller, who reads the outputs.
+Readers: TypeAlias = Mapping[ShardedValue, Sequence[SpmdStep | None]]
+
 
 @dataclass
 class Region:
@@ -37,21 +41,16 @@ class Region:
     obstacle: SpmdStep | None = None  # the first reader that needs more than a chunk
     end: SpmdStep | None = None  # the first such reader that a communication has to wait for
 
-    def live_out(
-        self, steps: Sequence[SpmdStep], outputs: Sequence[ShardedValue]
-    ) -> tuple[ShardedValue, ...]:
+    def live_out(self, readers: Readers) -> tuple[ShardedValue, ...]:
         """The values made in the region that are read after it."""
-        wanted = {*outputs, *(x for step in steps if step not in self.inside for x in step.reads)}
-        return tuple(x for x in self.made if x in wanted)
+        return tuple(x for x in self.made if any(y not in self.inside for y in readers[x]))
 
     def enclosed(
-        self, first: SpmdStep, steps: Sequence[SpmdStep], outputs: Sequence[ShardedValue]
+        self, first: SpmdStep, steps: Sequence[SpmdStep], readers: Readers
     ) -> list[SpmdStep]:
         """Reorders the steps: those that the region needs, the region as a loop, and the rest."""
         reads = dict.fromkeys(x for step in self.inside for x in step.reads if x not in self.made)
-        loop = LoopStep(
-            tuple(reads), self.live_out(steps, outputs), first.origin, self.count, self.inside
-        )
+        loop = LoopStep(tuple(reads), self.live_out(readers), first.origin, self.count, self.inside)
         needed, before, after = set(reads), list[SpmdStep](), list[SpmdStep]()
         for step in reversed(steps):
             if step in self.inside:
@@ -83,13 +82,17 @@ def grow(
     region, seeds, requests = Region(count), {seed: chunking}, list[ComputeStep]()
     # The values that are available only after the loop, each with the step that is the cause.
     late: dict[ShardedValue, SpmdStep] = {}
+    reached = {seed.value}  # Most steps read none of these, and are passed over quickly.
     for step in steps:
+        if isinstance(step, ComputeStep) and isinstance(step.node.op, InChunks):
+            requests.append(step)
+        if reached.isdisjoint([x.value for x in step.reads]):
+            continue
+        reached.update([x.value for x in step.writes])
         if cause := next(filter(None, map(late.get, step.reads)), None):
             late.update(dict.fromkeys(step.writes, cause))
             region.end = region.end or (cause if communicates(step) else None)
             continue
-        if isinstance(step, ComputeStep) and isinstance(step.node.op, InChunks):
-            requests.append(step)
         known = [region.made.get(x) or seeds.get(x) for x in step.reads]
         if not any(known):
             continue
