@@ -71,7 +71,7 @@ def plan(
     else:
         part = _unsharded(graph)
     sized = with_sizes(part.graph, fixed) if fixed else part.graph
-    emitter = _Emitter(sized, gpu, convention, matmuls)
+    emitter = _Emitter(sized, Kernels(gpu), convention, matmuls)
     local, shapes = emitter.graph, (value.shape for value in graph.outputs)
     updated = (local.inputs[n.op.position] for n in local.nodes if isinstance(n.op, Update))
     kept = {*(updated if convention.donates_inputs else local.inputs), *local.outputs}
@@ -106,19 +106,19 @@ class _Emitter:
     def __init__(
         self,
         graph: Graph,
-        gpu: GpuSpec,
+        kernels: Kernels,
         convention: CallingConvention,
         matmuls: MatmulMode,
         loop: Node | None = None,
     ) -> None:
-        graph = sink_permutes(graph)
+        graph, gpu = sink_permutes(graph), kernels.gpu
         graph = split_reductions(graph if matmuls is MatmulMode.FUSED else pad_matmuls(graph), gpu)
         self.graph, self._memory = lay_out(
             graph, convention, in_loop=bool(loop), align_matmuls=matmuls is MatmulMode.FUSED
         )
-        self._matmuls = matmuls
-        self._gpu, self._loop, self._kernels = gpu, loop, Kernels(gpu)
+        self._matmuls, self._loop, self._kernels = matmuls, loop, kernels
         self._aliased: set[Value] = set()
+        self._loops: dict[Node, list[h.Step]] = {}  # `steps` does not plan them again
 
     def steps(self) -> list[h.Step]:
         """Plans again until no matmul kernel of ours runs beside a communication.
@@ -126,8 +126,9 @@ class _Emitter:
         Those kernels count on every multiprocessor, and a collective holds some.
         """
         exposed: set[Node] = set()
+        policy = self._matmuls.policy(self._kernels.gpu, exposed)
         while True:
-            steps = self._steps(self._matmuls.policy(self._gpu, exposed))
+            steps = self._steps(policy)
             if self._matmuls is not MatmulMode.AUTO or not (more := beside_communication(steps)):
                 return steps
             exposed |= more
@@ -135,7 +136,7 @@ class _Emitter:
     def _steps(self, policy: MatmulPolicy) -> list[h.Step]:
         self._aliased.clear()
         steps: list[h.Step] = []
-        parts = segment(self.graph, self._memory, self._gpu, policy)
+        parts = segment(self.graph, self._memory, self._kernels, policy)
         for part in fuse_horizontally(parts, self._kernels.schedule):
             if isinstance(part, Node):
                 steps += self._opaque(part)
@@ -179,7 +180,9 @@ class _Emitter:
         elif isinstance(op, Communication):
             yield from (h.Communicate(node), h.Wait(node))
         elif isinstance(op, ForEachChunk):
-            yield from self._chunks(node, op)
+            if node not in self._loops:
+                self._loops[node] = [*self._chunks(node, op)]
+            yield from self._loops[node]
         elif not any(map(is_empty, node.args)):
             inputs: dict[Value, Storage | None] = {
                 x: Storage(Layout(self._memory.views[x].layout.strides), x.dtype.itemsize)
@@ -197,7 +200,8 @@ class _Emitter:
             inputs.append(Input(position, operand.type, Layout(layout.strides), alignment))
         # Each chunk's matmuls run beside another chunk's collectives, so cuBLAS runs them.
         matmuls = MatmulMode.LIBRARY if self._matmuls is MatmulMode.AUTO else self._matmuls
-        body = _Emitter(with_inputs(op.body, inputs), self._gpu, DEFAULT_CONVENTION, matmuls, node)
+        graph = with_inputs(op.body, inputs)
+        body = _Emitter(graph, self._kernels, DEFAULT_CONVENTION, matmuls, node)
         for inner, outer, declared in zip(body.graph.inputs, node.args, inputs):
             assert declared.layout
             yield h.Alias(inner, outer, declared.layout)

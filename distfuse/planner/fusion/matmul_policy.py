@@ -87,7 +87,7 @@ class MatmulPolicy:
         """Whether to use our kernel even if nothing fuses with the matmul."""
         return True
 
-    def gains(self, merged: Segment, parts: Iterable[Segment]) -> bool:
+    def gains(self, merged: Segment, *parts: Segment) -> bool:
         """Whether one kernel for `merged` is better than running its `parts` apart."""
         return True
 
@@ -123,7 +123,7 @@ class ByEstimates(MatmulPolicy):
             return ours < _TIE * theirs
         return current(domain.matmuls.depth) <= _MAX_DEPTH and _MARGIN * ours < theirs
 
-    def gains(self, merged: Segment, parts: Iterable[Segment]) -> bool:
+    def gains(self, merged: Segment, *parts: Segment) -> bool:
         domain = find_domain(merged)
         assert domain
         ours = matmul_times.fastest(domain, self._gpu).time

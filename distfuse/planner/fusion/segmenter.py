@@ -36,9 +36,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from distfuse.codegen.gpu import MAX_PARAMETERS
-from distfuse.codegen.schedulers import can_schedule
 from distfuse.codegen.segment import Segment
-from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
@@ -50,6 +48,7 @@ from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.planner.fusion.dag import Vertex, in_order
 from distfuse.planner.fusion.matmul_policy import MatmulPolicy
+from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import MemoryPlan
 from distfuse.planner.recompute import MAX_DIVISIONS
 
@@ -62,10 +61,10 @@ _SIBLINGS = 4  # how many earlier readers of a tensor each reader is tried with
 
 
 def segment(
-    graph: Graph, memory: MemoryPlan, gpu: GpuSpec, policy: MatmulPolicy
+    graph: Graph, memory: MemoryPlan, kernels: Kernels, policy: MatmulPolicy
 ) -> list[Segment | Node]:
     """Returns the segments, library calls and collectives, in a valid execution order."""
-    return _Segmenter(graph, memory, gpu, policy).run()
+    return _Segmenter(graph, memory, kernels, policy).run()
 
 
 class _Group(Vertex):
@@ -84,9 +83,10 @@ class _Group(Vertex):
 
 class _Segmenter:
     def __init__(
-        self, graph: Graph, memory: MemoryPlan, gpu: GpuSpec, policy: MatmulPolicy
+        self, graph: Graph, memory: MemoryPlan, kernels: Kernels, policy: MatmulPolicy
     ) -> None:
-        self._storage, self._gpu, self._policy = memory.storage, gpu, policy
+        self._storage, self._ask, self._policy = memory.storage, kernels.ask, policy
+        self._can_schedule = kernels.can_schedule
         self._required = {strided.base for strided in memory.views.values()}
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.results)]
         self._index = {value: k for k, value in enumerate(values)}
@@ -126,10 +126,10 @@ class _Segmenter:
         for group in in_order(self._groups):
             if not self._policy.considers(group.nodes[0]):
                 continue
-            if not self._policy.may_join(alone := self._segment(group, group)):
+            if not self._ask(self._policy.may_join, alone := self._segment(group, group)):
                 continue
             group.has_matmul = True
-            group.segment = alone if self._policy.wins_alone(alone) else None
+            group.segment = alone if self._ask(self._policy.wins_alone, alone) else None
             group.neighbours = {g for g in self._readers[group.nodes[0].results[0]] if g.fusible}
             for reader in group.neighbours:
                 reader.neighbours.add(group)
@@ -223,13 +223,13 @@ class _Segmenter:
             return
         segment = self._segment(first, second)
         is_too_wide = len(segment.inputs) + len(segment.outputs) > MAX_PARAMETERS
-        if is_too_wide or self._raises_peak_memory(first, second) or _is_too_deep(segment):
+        if is_too_wide or self._raises_peak_memory(first, second):
             return
-        if not can_schedule(segment, self._gpu):
+        if self._ask(_is_too_deep, segment) or not self._ask(self._can_schedule, segment):
             return
         has_matmul = first.has_matmul or second.has_matmul
         apart = (g.segment or self._segment(g, g) for g in (first, second))
-        if has_matmul and not self._policy.gains(segment, apart):
+        if has_matmul and not self._ask(self._policy.gains, segment, *apart):
             return
         parts, size = {first, second}, max(first.size, second.size)
         merged = _Group(0, first.nodes + second.nodes, set(segment.inputs), size)

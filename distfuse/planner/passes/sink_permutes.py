@@ -23,10 +23,10 @@ from distfuse.ir.rewrite import Rewriter, rewrite
 def sink_permutes(graph: Graph) -> Graph:
     if not any(isinstance(node.op, Communication) for node in graph.nodes):
         return graph
-    users = graph.users()
+    users, outputs = graph.users(), set(graph.outputs)
 
     def feeds_only_a_collective(value: Value) -> bool:
-        while len(readers := users[value]) == 1 and value not in graph.outputs:
+        while len(readers := users[value]) == 1 and value not in outputs:
             if not isinstance(readers[0].op, Reshape | Permute):
                 return isinstance(readers[0].op, Communication)
             value = readers[0].results[0]
