@@ -18,5 +18,6 @@ When the model is called:
 - runner.py: replaces `forward`, and finds or makes the trace for a call.
 - capture.py: one trace of the model.
 - treedef.py, attributes.py: carry arguments, results and module attributes through a trace.
-- replicas.py: keeps the ranks' copies of replicated values equal.
+- replicas.py: gives every rank the first one's weights and random numbers.
+- replica_check.py, replica_rota.py, sketch.py: check that arguments and replicas are equal.
 """

@@ -8,5 +8,6 @@ The rest of the runtime comes in through `communicator`, and gets `Group`s for t
 - `simulation`: the transport of `df.simulate`, whose ranks are threads.
 - `groups`: the collectives that every transport offers, and what they mean.
 - `fingerprint`: the description of a call that ranks compare.
+- `deferred_checks`: checks on a GPU's results that do not make the host wait.
 - `default_group`: `torch.distributed`'s default process group, for DTensor.
 """

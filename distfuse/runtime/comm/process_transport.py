@@ -13,6 +13,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from distfuse.ir.errors import DistfuseError
 from distfuse.runtime.comm.bootstrap.job import Job
 from distfuse.runtime.comm.default_group import destroy_default_group
 from distfuse.runtime.comm.fingerprint import BARRIER, Fingerprint
@@ -61,6 +62,10 @@ class ProcessTransport(Transport):
         if self.watchdog is None:
             self._close_groups()
             return
+        try:
+            self.deferred.run_all()
+        except DistfuseError as error:  # An exit handler's error would not change the status.
+            self.fail(str(error))
         self.watchdog.wait_for_all_ranks()
         # A CUDA graph that is not PyTorch's cannot be reset, and would keep NCCL from closing.
         self.watchdog.run_with_timeout(self._close_groups, _CLOSING_SECONDS)

@@ -12,6 +12,7 @@ from typing import NoReturn
 import torch
 
 from distfuse.runtime.comm.bootstrap.job import Job
+from distfuse.runtime.comm.deferred_checks import DeferredChecks
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.comm.groups import Group, GroupRanks
 
@@ -20,6 +21,7 @@ class Transport(ABC):
     def __init__(self, job: Job) -> None:
         self.job = job
         self.call_depth = 0  # of the nested sharded calls that this rank is in
+        self.deferred = DeferredChecks()
 
     @abstractmethod
     def barrier(self) -> None:

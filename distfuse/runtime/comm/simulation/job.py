@@ -52,6 +52,7 @@ def simulate(script: Callable[[], T], ranks: int, device: torch.device | str = "
         with torch.autograd.set_multithreading_enabled(False):
             results[rank] = script()
         transport.check_caught_errors()
+        transport.deferred.run_all()
 
     scheduler.run([functools.partial(run, rank) for rank in range(ranks)])
     matcher.check_none_open()

@@ -1,0 +1,179 @@
+"""Checks that the ranks of a parallelised model agree on what its programs take to be replicated.
+
+That is every plain tensor among a call's arguments, and the model's parameters and buffers along
+the mesh axes that do not shard them. Each call all-gathers sketches (sketch.py) of its arguments,
+and every second call those of some pieces of the model (replica_rota.py). All ranks then hold all
+sketches, so they raise the same error. A GPU is not waited for: its result is read by a later call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from distfuse import _torch
+from distfuse.ir.errors import ArgumentError
+from distfuse.ir.placement import Mesh
+from distfuse.pytorch.parallel import sketch
+from distfuse.pytorch.parallel.replica_rota import Replica, Rota, is_readable
+from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.comm.fingerprint import Fingerprint, name_ranks
+
+_CALLS_PER_TURN = 2
+_WHAT = "the check that the ranks' arguments and replicas are equal"
+
+# Where gradients are summed with atomics, each step adds its rounding to the replicas' distance.
+_GPU_DRIFT = 1e-2
+
+_WHOLE_BATCH = (
+    "A plain tensor is the whole batch, so every rank must pass the same one. Wrap a rank's own "
+    "rows in distfuse.from_local(batch, sharding); if the values are random, as sampled tokens "
+    "are, give every rank the same seed"
+)
+_ADDED = "It was added after parallelize: add it before, or make it from one seed on every rank"
+_DRIFTED = (
+    "It is replicated, and its copies have drifted apart. Whatever changes a parameter, a gradient "
+    "or a buffer, such as load_state_dict or an optimiser's step, must run alike on every rank"
+)
+
+
+class _Expectation(NamedTuple):
+    """What one sketch in an exchange must satisfy, and what to say if it does not."""
+
+    name: str
+    axes: tuple[int, ...]  # of the mesh, along which the sketches should be equal
+    tolerance: float  # as a fraction of the sketch's norm
+    remedy: str
+    least_norm: float = 0.0  # A smaller norm counts as this one.
+
+
+class ReplicaCheck:
+    """The checks of one model's calls."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._axes = mesh, tuple(range(len(mesh.shape)))
+        self._rota = Rota(mesh)
+        self._calls = 0
+        self._known: set[object] = set()  # the kinds of exchange that the ranks have agreed on
+        self._added: dict[str, Tensor] = {}  # plain parameters that the ranks agree on
+
+    @contextlib.contextmanager
+    def around_call(
+        self, arguments: Mapping[str, Tensor], state: Callable[[], Mapping[str, Tensor]]
+    ) -> Iterator[None]:
+        """Checks a call of the model, which the body makes. Raises if this or an earlier one fails.
+
+        `arguments` are its plain tensors, by the user's names. They are read first, since the call
+        may overwrite them. The rest waits until the call has launched its kernels. `state` gives
+        the model's parameters and buffers.
+        """
+        communicator = Communicator.instance()
+        device = communicator.device
+        if len(self._mesh.ranks) == 1 or (device.type == "cuda" and _torch.is_stream_capturing()):
+            yield
+            return
+        communicator.transport.deferred.run_ready()
+        given = {name: x for name, x in arguments.items() if is_readable(x)}
+        self._agree(_call_with(tuple((k, x.dtype, x.shape) for k, x in given.items())), (*given,))
+        rows = [sketch.sketches([*given.values()], device)] if given else []
+        expected = [
+            _Expectation(name, self._axes, sketch.tolerance(x.dtype), _WHOLE_BATCH)
+            for name, x in given.items()
+        ]
+        yield
+        tensors = state()
+        added = {name: x for name, x in tensors.items() if type(x) is nn.Parameter}
+        new = [
+            Replica(name, x, self._axes)
+            for name, x in added.items()
+            if self._added.get(name) is not x and is_readable(x)
+        ]
+        turn = [] if self._calls % _CALLS_PER_TURN else self._rota.next_turn(tensors)
+        if replicas := new + turn:
+            self._agree(_comparison_of(tuple(x.name for x in replicas)), len(replicas))
+            rows.append(sketch.sketches([x.local for x in replicas], device))
+            expected += (_Expectation(n, a, sketch.tolerance(x.dtype), _ADDED) for n, x, a in new)
+            expected += (_no_drift(x, tensors[x.name]) for x in turn)
+        # What is new costs a wait, so that the error comes from the call that is at fault.
+        must_wait = not self._calls or bool(new)
+        self._calls += 1
+        if rows:
+            self._exchange(torch.cat(rows) if len(rows) > 1 else rows[0], expected, must_wait)
+        self._added = added
+
+    def _agree(self, call: Fingerprint, kind: object) -> None:
+        """Logs what will be exchanged, since a collective of unequal sizes would hang."""
+        Communicator.instance().check_desync(self._mesh.sorted_ranks, call, kind not in self._known)
+        self._known.add(kind)
+
+    def _exchange(self, rows: Tensor, expected: Sequence[_Expectation], must_wait: bool) -> None:
+        communicator, mesh = Communicator.instance(), self._mesh
+        (group,) = communicator.groups([mesh.ranks], rows.device)
+        gathered = rows.new_empty((len(mesh.ranks), *rows.shape))
+        group.all_gather(gathered, rows, _WHAT).wait()
+        communicator.transport.deferred.add(gathered, functools.partial(_compare, mesh, expected))
+        if must_wait:
+            communicator.transport.deferred.run_all()
+
+
+def _no_drift(replica: Replica, whole: Tensor) -> _Expectation:
+    name, x, axes = replica
+    tolerance, least_norm = sketch.tolerance(x.dtype), 0.0
+    if isinstance(whole, nn.Parameter) and x.dtype.to_real().is_floating_point:
+        tolerance = max(tolerance, _GPU_DRIFT * x.is_cuda)
+        # A bias that has no effect, like that of attention's keys, holds nothing but rounding.
+        least_norm = math.sqrt(whole.numel()) * (whole.ndim <= 1)
+    return _Expectation(name, axes, tolerance, _DRIFTED, least_norm)
+
+
+def _compare(mesh: Mesh, expected: Sequence[_Expectation], sketches: Tensor) -> None:
+    """Takes the sketches by rank and by tensor, and raises about the first tensor that differs."""
+    firsts = _first_replicas(mesh, tuple(x.axes for x in expected))
+    references = sketches.gather(0, firsts)
+    if torch.equal(sketches, references):
+        return
+    scales = references.abs().amax(2, keepdim=True).clamp_min(1e-300)  # or squares may overflow
+    gaps, norms = (
+        (x / scales).norm(dim=2) * scales[..., 0] for x in (sketches - references, references)
+    )
+    for k, (name, _, tolerance, remedy, least_norm) in enumerate(expected):
+        differs = gaps[:, k] > tolerance * norms[:, k].clamp_min(least_norm)
+        if differs.any():
+            first = int(firsts[differs, k, 0][0])
+            others = (differs & (firsts[:, k, 0] == first)).nonzero()[:, 0].tolist()
+            raise ArgumentError(
+                f"The ranks have different values for {name}: rank {mesh.ranks[first]} against "
+                f"{name_ranks(mesh.ranks[position] for position in others)}. {remedy}."
+            )
+
+
+@functools.lru_cache(maxsize=64)
+def _first_replicas(mesh: Mesh, axes_by_tensor: tuple[tuple[int, ...], ...]) -> Tensor:
+    """Returns, for each number in the gathered sketches, the first rank that should share it."""
+    positions = torch.arange(len(mesh.ranks), device="cpu").view(mesh.shape)
+    firsts = [positions.amin(axes, True).expand(mesh.shape).flatten() for axes in axes_by_tensor]
+    return torch.stack(firsts, 1)[..., None].expand(-1, -1, sketch.WIDTH)
+
+
+@functools.lru_cache(maxsize=1024)
+def _call_with(arguments: tuple[tuple[str, torch.dtype, torch.Size], ...]) -> Fingerprint:
+    names = ", ".join(name for name, _, _ in arguments) or "none"
+    types = (
+        (f"the type or shape of {name}. {_WHOLE_BATCH}", f"{dtype}{list(shape)}")
+        for name, dtype, shape in arguments
+    )
+    call = "the call", "a call of a parallelised model"
+    return Fingerprint.of([call, ("which arguments are plain tensors", names), *types])
+
+
+@functools.lru_cache(maxsize=1024)
+def _comparison_of(names: tuple[str, ...]) -> Fingerprint:
+    return Fingerprint.of(
+        [("the call", _WHAT), *(("the model's parameters and buffers", name) for name in names)]
+    )
