@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfuse._torch import pytree
 from distfuse.ir.errors import DistfuseError
 from distfuse.lru import LruCache
 from distfuse.pytorch.autograd.accumulation import GradientSync
@@ -26,6 +27,7 @@ from distfuse.pytorch.autograd.differentiable import MAX_TRACES, Arguments
 from distfuse.pytorch.autograd.lazy_gather import LazilyGathered
 from distfuse.pytorch.parallel import attributes, replicas, treedef
 from distfuse.pytorch.parallel.capture import Annotations, ModelTrace, ModuleCall
+from distfuse.pytorch.parallel.replica_check import ReplicaCheck
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.tensor.distributed_tensor import is_dtensor
@@ -44,9 +46,8 @@ class Runner:
         self._latest: ModelTrace | None = None
         self._ranks = annotations.mesh.sorted_ranks
         self._number: int | None = None  # among the models on these ranks
-        self._has_checked_inputs = False
+        self._check = ReplicaCheck(annotations.mesh)
         self._count = 0  # of the captures so far
-        self._added: dict[str, nn.Parameter] = {}  # plain parameters that the ranks agree on
         self.is_tracing = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -116,16 +117,8 @@ class Runner:
             capture = self._traces.put(key, self._capture(call, [*state]))
         self._latest = capture
         _log_pass(self._ranks, self._numbered(), "forward")
-        result = capture(arguments, [*args, *kwargs.values()])
-        if not self._has_checked_inputs:  # afterwards, since the ranks have then agreed on shapes
-            plain = [x for x in tensors if isinstance(x, Tensor) and not is_dtensor(x)]
-            replicas.check_whole(plain, self._annotations.mesh)
-            self._has_checked_inputs = True
-        added = {name: x for name, x in parameters.items() if not is_dtensor(x)}
-        if any(self._added.get(name) is not x for name, x in added.items()):
-            replicas.check_added(added, self._annotations.mesh)
-        self._added = added
-        return result
+        with self._check.around_call(_by_name(forward, args, kwargs, tensors), lambda: state):
+            return capture(arguments, [*args, *kwargs.values()])
 
     def _capture(self, call: ModuleCall, names: list[str]) -> ModelTrace:
         self._count += 1
@@ -149,6 +142,8 @@ class ParallelForward:
 
     def __init__(self, runner: Runner, forward: Callable[..., Any]) -> None:
         self._runner, self.__wrapped__ = runner, forward
+        declared = inspect.signature(forward).parameters.values()
+        self.positional = [p.name for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._runner.is_tracing:
@@ -165,6 +160,23 @@ class ParallelGenerate:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._runner.sampling():
             return self.__wrapped__(*args, **kwargs)
+
+
+def _by_name(
+    forward: ParallelForward, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any]
+) -> dict[str, Tensor]:
+    """Names the plain ones among a call's tensors as the user would, such as `batch['x']`."""
+    given = dict(zip(forward.positional, args)) | kwargs
+    names = {
+        id(x): name + pytree.keystr(path)
+        for name, value in reversed(given.items())
+        for path, x in pytree.tree_leaves_with_path(value)
+    }
+    return {
+        names.get(id(x), f"tensor {k} of the arguments"): x
+        for k, x in enumerate(tensors)
+        if isinstance(x, Tensor) and not is_dtensor(x)
+    }
 
 
 def _log_pass(ranks: tuple[int, ...], model: int, direction: str) -> None:
