@@ -56,10 +56,18 @@ _NAMES = {
     "no_python_dispatcher": "torch._dispatch.python:no_python_dispatcher",
     "get_decompositions": "torch._decomp:get_decompositions",
     "sympy_functions": "torch.utils._sympy.functions",
+    "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
     "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
     "to_functional": "torch._functorch._aot_autograd.functional_utils:to_fun",
     "from_functional": "torch._functorch._aot_autograd.functional_utils:from_fun",
+    "are_transforms_active": "torch._C:_are_functorch_transforms_active",
+    "keep_source_lines_in_backward": (
+        "torch._functorch._aot_autograd.logging_utils:setup_stacktrace_preservation_hooks"
+    ),
     # Dynamo and AOTAutograd.
+    "log_usage": "torch._C:_log_api_usage_once",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "autograd_function_apply": "torch._functorch.autograd_function:autograd_function_apply",
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
     "functorch_config": "torch._functorch.config",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
@@ -134,6 +142,31 @@ def process_groups() -> set[dist.ProcessGroup]:
 def version_of(x: torch.Tensor) -> int:
     """The counter that autograd raises at each in-place write."""
     return x._version
+
+
+def is_view(x: torch.Tensor) -> bool:
+    return x._is_view()
+
+
+def was_restrided(functional: torch.Tensor, original: torch.Tensor) -> bool:
+    """Whether a traced input has got new sizes, strides or storage, as from `t_` or `set_`."""
+    from torch._functorch._aot_autograd.functional_utils import has_metadata_mutation
+
+    return has_metadata_mutation(functional, original, check_only_storage_mutation=False)
+
+
+@functools.cache
+def grad_and_autocast_switches() -> tuple[Any, ...]:
+    """What Dynamo's graphs call for `torch.no_grad`, `torch.autocast` and the like."""
+    return torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._exit_autocast
+
+
+@functools.cache
+def ops_that_reach_into_autograd() -> tuple[Any, ...]:
+    """What Dynamo's graphs call to differentiate, or to write behind autograd's back."""
+    differentiate = torch.autograd.grad, torch.autograd.backward, torch._C._enter_dual_level
+    autograd = torch._C._autograd
+    return *differentiate, autograd._get_data_attr, torch.Tensor.set_  # type: ignore[attr-defined]
 
 
 def gradient_hooks(x: torch.Tensor) -> tuple[list[Any], list[Any]]:

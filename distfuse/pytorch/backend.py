@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from distfuse import _torch
 from distfuse.ir.calling_convention import Residual
-from distfuse.pytorch.fx import min_cut, overwritten, rng, strides, tangents
+from distfuse.pytorch.fx import layers, min_cut, overwritten, rng, strides, tangents
 from distfuse.pytorch.fx.checks import RefusedByEagerError
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
 from distfuse.pytorch.fx.fx_meta import example, tensors_of, viewed, views_under
@@ -68,6 +68,7 @@ def _compiled(
     ) -> tuple[fx.GraphModule, ...]:
         nonlocal visible
         visible, static = metadata["num_fwd_outputs"], metadata.get("static_lifetime_input_indices")
+        layers.inline(joint)
         _prepare(joint.graph)
         free = overwritten.mark(joint.graph, static or (), visible)
         halves = min_cut.partition(
@@ -79,11 +80,13 @@ def _compiled(
     def forward(graph: fx.GraphModule, _: Any) -> Any:
         nonlocal depends_on_offsets
         if visible is None:
+            layers.inline(graph)
             _prepare(graph.graph)
             rng.functionalise(graph.graph)
         depends_on_offsets = strides.depends_on_input_offsets(graph.graph)
         return _torch.boxed(_planned(graph, graph.graph, visible, explain))
 
+    layers.outline(module)
     with _torch.functorch_config.patch(_settings(module.graph)), BeforeDispatch():
         compiled: Callable[..., Any] = _torch.aot_autograd(
             fw_compiler=forward,

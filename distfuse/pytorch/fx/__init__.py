@@ -10,6 +10,7 @@ While tracing:
 - primitives.py: replays an IR graph as PyTorch calls, so that it can be traced too.
 - decompositions.py: the operators that are traced as simpler ones.
 - checks.py: eager's checks of arguments, which fake tensors would skip.
+- layers/: traces equal layers once, and copies their nodes.
 - markers.py: custom operators that carry shardings and random state through a trace.
 
 Passes, in order:
