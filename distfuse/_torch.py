@@ -38,6 +38,7 @@ _NAMES = {
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "AsyncCollectiveTensor": "torch.distributed._functional_collectives:AsyncCollectiveTensor",
     "resolve_process_group": "torch._C:_distributed_c10d._resolve_process_group",
+    "no_redistribution": "torch.distributed.tensor._utils:ExplicitRedistributionContext",
     # Tensor subclasses and modules.
     "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
@@ -177,6 +178,31 @@ def gradient_hooks(x: torch.Tensor) -> tuple[list[Any], list[Any]]:
 
 def dtensor_spec(x: Any) -> Any:
     return x._spec
+
+
+def new_dtensor_spec(mesh: Any, placements: Any, layout: torch.Tensor) -> Any:
+    """The spec of a DTensor that has the global shape, strides and dtype of `layout`."""
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(layout.shape, layout.stride(), layout.dtype)
+    return DTensorSpec(mesh, tuple(placements), meta)
+
+
+def set_dtensor_spec(x: Any, spec: Any) -> None:
+    x._spec = spec
+
+
+def set_local_tensor(dtensor: Any, local: torch.Tensor) -> None:
+    dtensor._local_tensor = local
+
+
+def aten_operators() -> Iterator[Any]:
+    """The overloads that reach `__torch_dispatch__`, rather than being decomposed before it."""
+    for name in torch._C._dispatch_get_all_op_names():
+        decomposes = torch._C._dispatch_has_kernel_for_dispatch_key
+        if name.startswith("aten::") and not decomposes(name, "CompositeImplicitAutograd"):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            yield getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
 def dtensor_op_handlers(dtensor_type: Any) -> dict[Any, Callable[..., Any]]:

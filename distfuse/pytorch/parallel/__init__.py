@@ -11,7 +11,8 @@ When `parallelize` is called:
 - fsdp.py: FSDP (`fully_shard`): how a parameter is stored, and the all-gather before its use.
 - parameters.py, parameter_shards.py: replace the parameters by DTensors.
 - initialisation.py: gives values to a model on the meta device.
-- empty_shards.py: repairs DTensor's reductions for parameters that have an empty shard.
+- eager/: makes what scripts do to those DTensors between steps act as in eager PyTorch.
+- writes.py: tells which operands an operator writes to.
 
 When the model is called:
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch.parallel import empty_shards, fsdp, parameters, patterns
+from distfuse.pytorch.parallel import fsdp, parameters, patterns
 from distfuse.pytorch.parallel.capture import Annotations
 from distfuse.pytorch.parallel.runner import ParallelForward, Runner
 from distfuse.runtime.tensor.device_mesh import DeviceMesh, own_coordinates
@@ -48,7 +48,6 @@ def convert(
             for name, x in model.named_parameters()
         }
     parameters.shard(model, stored, mesh)
-    empty_shards.allow_reductions(model.parameters())
     gathered = {name: s for name, s in in_use.items() if s != stored[name]}
     Runner(model, Annotations(mesh, gathered, inputs, activations), reduce_dtype).install()
 

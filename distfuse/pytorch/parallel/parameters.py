@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd import optimizers
+from distfuse.pytorch.parallel.eager import dispatch
 from distfuse.pytorch.parallel.initialisation import initialise
 from distfuse.pytorch.parallel.parameter_shards import ParameterShards
 from distfuse.pytorch.parallel.patterns import check_axes
@@ -64,6 +65,7 @@ def shard(model: nn.Module, shardings: Mapping[str, Sharding], mesh: DeviceMesh)
     if any(tensor.is_meta for tensor in shards.names):
         initialise(model, shards)
     shards.install({old: shards.finished(old) for old in shards.names})
+    dispatch.serve(model.parameters())
     optimizers.note_replaced(named)
     model.register_load_state_dict_pre_hook(_shard_whole_values)
 

@@ -21,7 +21,7 @@ from distfuse.runtime.tensor.device_mesh import DeviceMesh, absent_shape, same_g
 
 def unwrap(x: DTensor) -> tuple[torch.Tensor, Sharding]:
     """This rank's shard of `x`, and its sharding."""
-    sharding = _sharding(torch_mesh.from_torch(x.device_mesh, DeviceMesh), x.placements, x.ndim)
+    sharding = sharding_of(torch_mesh.from_torch(x.device_mesh, DeviceMesh), x.placements, x.ndim)
     local = local_tensor(x)
     if isinstance(local, AsyncCollectiveTensor):
         local = local.wait()
@@ -51,7 +51,7 @@ def wrap(
 
 
 @functools.lru_cache(maxsize=1024)
-def _sharding(mesh: DeviceMesh, placements: Sequence[Placement], ndim: int) -> Sharding:
+def sharding_of(mesh: DeviceMesh, placements: Sequence[Placement], ndim: int) -> Sharding:
     entries: list[list[str]] = [[] for _ in range(ndim)]
     for axis, placement in enumerate(placements):
         if type(placement) is Shard:

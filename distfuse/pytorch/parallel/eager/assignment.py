@@ -1,0 +1,61 @@
+"""Makes `p.data = x` and `p.grad = x` work on DTensors, whatever kind of tensor `x` is.
+
+PyTorch's own `.data =` changes a DTensor's shape and dtype, but leaves its shard as it was. Here
+the shard is replaced too. It is not overwritten, since `backup = p.data` must keep the old values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from distfuse import _torch
+from distfuse.pytorch.parallel.eager import wholes
+from distfuse.pytorch.parallel.eager.shard_views import ShardView
+
+_DATA: Any = Tensor.data
+_GRAD: Any = Tensor.grad
+_KNOWN = (*wholes.PLAIN, DTensor, ShardView)
+
+
+def install(after_resize: Callable[[DTensor], None]) -> None:
+    """Replaces the two setters. The getters stay PyTorch's own, and as quick."""
+
+    def set_data(x: DTensor, value: Any) -> None:
+        if not isinstance(value, Tensor) or not wholes.is_served(x):
+            _DATA.__set__(x, value)
+            return
+        shape = x.shape
+        rebind(x, conformed(value, x))
+        if x.shape != shape:
+            after_resize(x)
+
+    DTensor.data = property(_DATA.__get__, set_data)  # type: ignore[assignment]
+    DTensor.grad = property(_GRAD.__get__, _set_grad, _GRAD.__delete__)  # type: ignore[assignment]
+
+
+def _set_grad(x: DTensor, value: Any) -> None:
+    if type(value) in _KNOWN and value.shape == x.shape and wholes.is_served(x):
+        value = conformed(value, x)
+    _GRAD.__set__(x, value)
+
+
+def conformed(value: Tensor, like: DTensor) -> DTensor:
+    """Returns `value` in the sharding of `like`: itself if it has that, and otherwise a copy."""
+    mesh = like.device_mesh
+    if type(value) is DTensor and value.device_mesh == mesh:
+        has_other_axes = value.ndim != like.ndim and wholes.is_in_blocks(value)
+        if has_other_axes or value.placements == like.placements:
+            return value
+    return wholes.sharded_like(wholes.whole_of(value, mesh).to(like.device), like)
+
+
+def rebind(x: DTensor, value: DTensor) -> None:
+    """Makes `x` an alias of `value`. It keeps its identity, its gradient and its hooks."""
+    _DATA.__set__(x, value)
+    x.__class__ = DTensor  # If it was a view, it is one no longer.
+    _torch.set_local_tensor(x, _torch.local_tensor(value).detach())
+    _torch.set_dtensor_spec(x, _torch.dtensor_spec(value))
