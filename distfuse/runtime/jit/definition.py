@@ -74,14 +74,17 @@ class Definition:
     parameters: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...]
     meshes: tuple[Mesh, ...]
-    trace_abstract: Callable[[], Graph]  # traces with symbolic sizes, without any call
+    # The graph with symbolic sizes, traced without any call. A frontend that has none gives a
+    # function instead, which prints the program alike on all ranks.
+    abstract: Graph | Callable[[], str]
     random_ops: int  # how many Philox offsets a call needs
     trace: Callable[[TraceInputs], Graph]
     convention: CallingConvention = DEFAULT_CONVENTION
 
-    @functools.cached_property
+    @property
     def abstract_graph(self) -> Graph:
-        return self.trace_abstract()
+        assert isinstance(self.abstract, Graph)
+        return self.abstract
 
     @functools.cached_property
     def ranks(self) -> tuple[int, ...]:
@@ -91,7 +94,8 @@ class Definition:
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the graph. It ignores source lines, so ranks can compare their definitions."""
-        return hashlib.sha256(str(self.abstract_graph).encode()).hexdigest()[:12]
+        text = str(self.abstract) if isinstance(self.abstract, Graph) else self.abstract()
+        return hashlib.sha256(text.encode()).hexdigest()[:12]
 
     @functools.cached_property
     def by_value(self) -> tuple[bool, ...]:
