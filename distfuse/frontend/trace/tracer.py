@@ -151,7 +151,7 @@ class Tracer(Builder):
         meshes = meshes_of(abstract)
         check_updates(abstract, meshes)
         return Definition(
-            parameters, self._requirements(), meshes, abstract, self._random_ops, trace
+            parameters, self._requirements(), meshes, lambda: abstract, self._random_ops, trace
         )
 
     def _graph(self) -> Graph:

@@ -4,7 +4,6 @@ The graphs come from fx/ or from AOTAutograd. The IR graph goes to runtime/jit, 
 executes it like any definition.
 
 - program.py: `FxProgram`, the entry point, which wraps an FX graph as a `Fusion`.
-- listing.py: prints the graph for the digest that ranks compare.
 - graphs.py: walks the graph, and lowers each node by a rule or as a fallback op.
 - lowering.py: the IR builder that rules write to, and the table of rules.
 - aten/: the rules. A new fused operator goes here.

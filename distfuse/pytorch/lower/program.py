@@ -18,13 +18,14 @@ from distfuse.ir.dtypes import DType, category_of, widest
 from distfuse.ir.graph import Graph, Origin
 from distfuse.ir.guards import Guards
 from distfuse.ir.ops.annotations import Reshard
+from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh, Sharding
+from distfuse.ir.tensor_type import TensorType
 from distfuse.planner.inspect import report
 from distfuse.planner.inspect.estimates import Estimates
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.fx_meta import aten, device_of, example, is_native, order_of
 from distfuse.pytorch.lower import graphs
-from distfuse.pytorch.lower.listing import listing
 from distfuse.runtime.jit.definition import (
     Definition,
     NumberParameter,
@@ -35,6 +36,7 @@ from distfuse.runtime.jit.definition import (
 )
 from distfuse.runtime.jit.fusion import Fusion
 from distfuse.runtime.jit.plan import BoundCall
+from distfuse.runtime.jit.signature import plain_input
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
 
@@ -115,10 +117,12 @@ class FxProgram:
                 graph, parameters, self._known, self._results, given, meshes, self.device
             )
 
-        def printed() -> str:
-            tensors = (p for p in parameters.values() if isinstance(p, TensorParameter))
-            types = [f"{p.dtype}{p.shape} in {p.sharding}" for p in tensors]
-            return f"{types}\n{listing(graph, self._known, self._results)}"
+        def trace_abstract() -> Graph:
+            return trace(
+                TraceInputs(
+                    [*map(_declared, range(len(nodes)), parameters.values())], {}, frozenset()
+                )
+            )
 
         generators = graph.find_nodes(op="call_function", target=markers.GENERATOR)
         output_layouts = tuple(
@@ -126,7 +130,9 @@ class FxProgram:
         )
         draws = sum(node.args[0] for node in generators)
         convention = CallingConvention(output_layouts, donates_inputs=True)
-        return Definition(tuple(parameters.values()), (), meshes, printed, draws, trace, convention)
+        return Definition(
+            tuple(parameters.values()), (), meshes, trace_abstract, draws, trace, convention
+        )
 
     def _parameter(self, node: fx.Node, argument: Any, *, updated: bool) -> Parameter:
         origin, fake = Origin(node.name), example(node)
@@ -174,3 +180,11 @@ def _meshes(graph: fx.Graph, arguments: Sequence[Any]) -> tuple[Mesh, ...]:
             shardings.append(op.sharding)
         shardings += (x for x in node.args if isinstance(x, Sharding))
     return tuple(dict.fromkeys(sharding.mesh for sharding in shardings))
+
+
+def _declared(position: int, parameter: Parameter) -> Input:
+    if not isinstance(parameter, TensorParameter):
+        return plain_input(position, parameter)
+    return Input(
+        position, TensorType(parameter.dtype, parameter.shape), sharding=parameter.sharding
+    )

@@ -74,17 +74,14 @@ class Definition:
     parameters: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...]
     meshes: tuple[Mesh, ...]
-    # The graph with symbolic sizes, traced without any call. A frontend that has none gives a
-    # function instead, which prints the program alike on all ranks.
-    abstract: Graph | Callable[[], str]
+    trace_abstract: Callable[[], Graph]  # traces with symbolic sizes, without any call
     random_ops: int  # how many Philox offsets a call needs
     trace: Callable[[TraceInputs], Graph]
     convention: CallingConvention = DEFAULT_CONVENTION
 
-    @property
+    @functools.cached_property
     def abstract_graph(self) -> Graph:
-        assert isinstance(self.abstract, Graph)
-        return self.abstract
+        return self.trace_abstract()
 
     @functools.cached_property
     def ranks(self) -> tuple[int, ...]:
@@ -94,8 +91,7 @@ class Definition:
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the graph. It ignores source lines, so ranks can compare their definitions."""
-        text = str(self.abstract) if isinstance(self.abstract, Graph) else self.abstract()
-        return hashlib.sha256(text.encode()).hexdigest()[:12]
+        return hashlib.sha256(str(self.abstract_graph).encode()).hexdigest()[:12]
 
     @functools.cached_property
     def by_value(self) -> tuple[bool, ...]:

@@ -81,4 +81,7 @@ def _fingerprint_fields(
     yield "the kind of device", call.device.type
     # The text is interned because it can be 100 KB, and the log of calls keeps it for each shape.
     yield "the communication", sys.intern(", ".join(program.communications))
-    yield "the definition", f"ops with the digest {definition.digest}"
+    yield (
+        "the definition",
+        f"{len(definition.abstract_graph.nodes)} ops with the digest {definition.digest}",
+    )

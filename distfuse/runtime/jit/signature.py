@@ -126,7 +126,7 @@ class Signature:
         for position, (parameter, argument) in tensors.items():
             self._note_multiples(position, parameter, argument)
         inputs = [
-            self._tensor(k, *tensors[k]) if k in tensors else _plain_input(k, p)
+            self._tensor(k, *tensors[k]) if k in tensors else plain_input(k, p)
             for k, (p, _) in pairs
         ]
         numbers: dict[int, Number | Expr] = {
@@ -245,7 +245,7 @@ class Signature:
         return size.expr * divisor
 
 
-def _plain_input(position: int, parameter: Parameter) -> Input:
+def plain_input(position: int, parameter: Parameter) -> Input:
     """Returns the graph's input for a number or an object."""
     if isinstance(parameter, ObjectParameter):
         return Input(position, OBJECT, Layout((1,)))
