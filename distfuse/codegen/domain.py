@@ -19,6 +19,7 @@ from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int, Symbol, product, substitute
 from distfuse.ir.graph import Value, post_order
 from distfuse.ir.guards import current
+from distfuse.ir.ops.copies import PartialUpdate
 from distfuse.ir.ops.library import Gemm
 from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.ir.shapes import Dims, Layout, Shape, flatten, pick
@@ -79,12 +80,12 @@ class Domain:
 
 
 def find_domain(segment: Segment) -> Domain | None:
-    search = _Search(segment)
+    search, is_in_place = _Search(segment), segment.overwritten or segment.partial_updates
     if search.matmuls:
-        is_pointwise = not (search.reductions or search.partials or segment.overwritten)
+        is_pointwise = not (search.reductions or search.partials or is_in_place)
         return search.matmul_epilogue() if is_pointwise else None
     if search.reductions or search.partials:
-        return None if segment.overwritten else search.rows_and_columns()
+        return None if is_in_place else search.rows_and_columns()
     return search.pointwise((variable("i", product(next(iter(segment.outputs)).shape)),))
 
 
@@ -246,8 +247,14 @@ class _Search:
     def _writes_what_it_read(self, domain: Domain) -> bool:
         """Whether each element updated in place is read only by the thread that writes it."""
         targets = {computation.target.value: computation.target for computation in domain.outputs}
-        written = {
-            old: targets[new].index(domain.roots, new.shape)
-            for new, old in self.segment.overwritten.items()
-        }
-        return not written or all(written.get(value, at) == at for value, at, _ in domain.operands)
+        for new, old in self.segment.overwritten.items():
+            index, op = targets[new].index(domain.roots, new.shape), new.node.op
+            read = {at for value, at, _ in domain.operands if value is old}
+            if isinstance(op, PartialUpdate):
+                storage, own = self.segment.inputs[old], self.segment.outputs[new].layout
+                assert storage
+                if op.dims or any(storage.layout.address(at) != own.address(index) for at in read):
+                    return False
+            elif read - {index}:
+                return False
+        return True

@@ -15,9 +15,8 @@ from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Axis
 from distfuse.ir.expr import Int, Symbol, memoised, substitute
 from distfuse.ir.graph import Node, Value, upstream
-from distfuse.ir.op import View
-from distfuse.ir.ops.copies import Update
-from distfuse.ir.ops.leaves import Input
+from distfuse.ir.op import Op, View
+from distfuse.ir.ops.copies import PartialUpdate, Update, argument_of
 from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.ops.reduce import SUM, Reduce
 from distfuse.ir.shapes import Index, Layout, Shape
@@ -100,8 +99,7 @@ class Segment:
         computed an input. The types of the other values follow from their ops.
         """
         number = {value: k for k, value in enumerate(self.values)}
-        # To a kernel all copies are alike: what sets them apart shows in the last two entries.
-        ops = [Copy if isinstance(node.op, Copy) else node.op for node in self.nodes]
+        ops = [_as_generated(node.op) for node in self.nodes]
         return (
             tuple([(value.type, storage) for value, storage in self.inputs.items()]),
             tuple([(op, *map(number.__getitem__, n.args)) for op, n in zip(ops, self.nodes)]),
@@ -112,9 +110,13 @@ class Segment:
     @cached_property
     def overwritten(self) -> dict[Value, Value]:
         """Maps each output that is written in place to the input whose buffer it overwrites."""
-        arguments = {v.node.op.position: v for v in self.inputs if isinstance(v.node.op, Input)}
+        arguments = {argument_of(v): v for v in self.inputs}
         updates = {v: v.node.op.position for v in self.outputs if isinstance(v.node.op, Update)}
         return {v: arguments[position] for v, position in updates.items() if position in arguments}
+
+    @cached_property
+    def partial_updates(self) -> list[Value]:
+        return [value for value in self.outputs if isinstance(value.node.op, PartialUpdate)]
 
     @cached_property
     def precision_sensitive(self) -> set[Node]:
@@ -128,3 +130,10 @@ class Segment:
             return is_sum or value in self.inputs or value.dtype.arithmetic is not value.dtype
 
         return set(upstream(self.outputs, hides_last_bits))
+
+
+def _as_generated(op: Op) -> Hashable:
+    """To a kernel all copies are alike, apart from their storage and from where they scatter to."""
+    if isinstance(op, PartialUpdate):
+        return op.shape, op.dims, op.adds
+    return Copy if isinstance(op, Copy) else op

@@ -162,7 +162,7 @@ def scatter(
     if is_empty(base) or is_empty(index):
         return base
     if not adds:
-        return b.add(Scatter(axis, adds=False), base, index, values)
+        return b.add(Scatter((axis,), adds=False), base, index, values)
     if base.dtype.category is Category.COMPLEX:
         parts = (
             scatter(b, b.add(f, base), index, b.add(f, values), axis, adds=True)
@@ -170,7 +170,7 @@ def scatter(
         )
         return b.add(fn.COMPLEX, *parts)
     wide = base.dtype.arithmetic if base.dtype.arithmetic.itemsize >= 4 else DType.i32
-    total = b.add(Scatter(axis, adds=True), cast(b, base, wide), index, cast(b, values, wide))
+    total = b.add(Scatter((axis,), adds=True), cast(b, base, wide), index, cast(b, values, wide))
     return cast(b, total, base.dtype)
 
 

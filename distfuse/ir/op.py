@@ -54,7 +54,7 @@ class Factors:
     results lack leaves them partial, until `combiner` reduces them across the ranks. An operand
     that lacks that factor too, such as a bias, is counted only once.
 
-    If `indexed` is set, operand 1 holds indices into that axis of operand 0. When the axis is
+    Operands 1, 2, ... hold indices into the `indexed` axes of operand 0. When such an axis is
     sharded, each rank sees all the indices, relative to the start of its own shard.
 
     If the rule is `proportional`, the axes of one factor may differ in extent, as the query heads
@@ -66,7 +66,7 @@ class Factors:
     operands: tuple[Labels, ...]
     results: tuple[Labels, ...]
     combiner: Combiner | None = None
-    indexed: int | None = None
+    indexed: Dims = ()
     proportional: bool = False
     leader: int | None = None
 

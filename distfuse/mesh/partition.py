@@ -175,7 +175,7 @@ class _RankBuilder:
         b, op, shape = self.b, step.node.op, self._shape(step.writes[0], chunkings[len(step.reads)])
         if isinstance(op, Annotation):
             return args or [self._unsharded_inputs[step.node.args[0]]]
-        if (dim := op.factors(*(arg.shape for arg in step.node.args)).indexed) is not None:
+        for k, dim in enumerate(op.factors(*(arg.shape for arg in step.node.args)).indexed, 1):
             if isinstance(op, Gather) and is_empty(args[0]):
                 return [compose.full(b, shape, 0, args[0].dtype)]
             table = step.reads[0]
@@ -184,7 +184,7 @@ class _RankBuilder:
                 mesh, table.value.shape, (*table.placements, chunkings[0]), dim, coordinates
             )
             if start != 0:
-                args[1] = compose.apply(b, fn.SUB, compose.cast(b, args[1], DType.i64), start)
+                args[k] = compose.apply(b, fn.SUB, compose.cast(b, args[k], DType.i64), start)
         if any(x.dtype is not x.value.dtype for x in step.writes):  # a float16 partial sum
             if isinstance(op, Library):
                 return call_in_float32(b, op, args)

@@ -80,9 +80,7 @@ class ShardingRule:
             ):
                 return None
             tensors.append(placements)
-        if (dim := self._factors.indexed) is not None and not in_blocks(
-            self._mesh, tensors[0], dim
-        ):
+        if not all(in_blocks(self._mesh, tensors[0], dim) for dim in self._factors.indexed):
             return None
         return Strategy(choices, tuple(tensors[: self._arity]), tuple(tensors[self._arity :]))
 
@@ -93,7 +91,7 @@ class ShardingRule:
         if not dims:
             combiner = self._factors.combiner
             reduced = all(choice.factor not in labels for labels in self._factors.results)
-            holds_positions = tensor == 1 and self._factors.indexed is not None
+            holds_positions = 1 <= tensor <= len(self._factors.indexed)
             return (
                 Partial(combiner) if reduced and combiner and not holds_positions else Replicate()
             )

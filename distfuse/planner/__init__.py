@@ -5,7 +5,8 @@ device and no other rank. After `mesh` has partitioned the graph, the steps are:
 
 1. `passes/` rewrite the rank's graph.
 2. `layouts` decides which values are stored and with what strides, and inserts copies. It asks
-   `axis_orders` for each value's memory order, and `recompute` what is not worth storing.
+   `axis_orders` for each value's memory order, `recompute` what is not worth storing, and
+   `in_place` which scatters write straight into an argument.
 3. `fusion/` groups the nodes into segments, each of which becomes one kernel.
 4. `kernels` has `codegen` schedule and generate each distinct segment.
 5. `planner`, which drives all these steps, emits the `host_ir`.

@@ -4,6 +4,9 @@ It takes a rank's graph after the passes, and gives the segmenter that graph wit
 and a `MemoryPlan`. Library calls, collectives and the caller need their tensors in memory. Each
 gets a strided view of a buffer if its operand is one that it accepts. Otherwise it gets a copy,
 which then fuses with whatever computes the operand.
+
+A scatter into an argument (`in_place.py`) overwrites it at once. Whatever would read the old values
+later is copied first, and nothing else.
 """
 
 from __future__ import annotations
@@ -24,7 +27,8 @@ from distfuse.ir.calling_convention import (
 from distfuse.ir.expr import ceildiv
 from distfuse.ir.graph import Graph, Node, Origin, Value
 from distfuse.ir.op import Op, Opaque, Pointwise
-from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.copies import PartialUpdate, Update, Updated, argument_of
+from distfuse.ir.ops.indexing import Scatter
 from distfuse.ir.ops.leaves import Constant, Input
 from distfuse.ir.ops.library import Gemm, Library
 from distfuse.ir.ops.pointwise import Copy
@@ -33,6 +37,7 @@ from distfuse.ir.shapes import Dims, Layout
 from distfuse.ir.simplify import is_empty
 from distfuse.ir.tensor_type import TensorType
 from distfuse.planner.axis_orders import Order, orders_of
+from distfuse.planner.in_place import as_slice, in_place_scatters
 from distfuse.planner.recompute import MAX_DIVISIONS, Recomputation, must_materialise
 
 
@@ -104,11 +109,13 @@ class _LayoutAssignment:
         self.nodes: list[Node] = []
         self.updates: list[Node] = []  # These go last, after all reads of the old values.
         self._inputs = graph.inputs
-        self._updated = {
+        self._in_place = in_place_scatters(graph)
+        self._updated = {  # the arguments that are written to, and later their `Updated` values
             graph.inputs[n.op.position] for n in graph.nodes if isinstance(n.op, Update)
         }
         self._users, self._outputs = graph.users(), set(graph.outputs)
         self._new = {value: value for value in graph.inputs}
+        self._contents: dict[int, Value] = {}  # of the arguments that are scattered into
         self._orders: dict[Value, Order] = {}
         self._numbers: set[Value] = set()  # computed from no tensor
         self._recomputation = Recomputation(self.memory.storage)
@@ -126,6 +133,15 @@ class _LayoutAssignment:
                 self._orders.update(orders_of(value.node, {}))
 
     def add_node(self, node: Node) -> None:
+        if node in self._in_place:
+            self._new[node.results[0]] = self._scatter_in_place(node)
+            return
+        if (
+            isinstance(node.op, Update)
+            and self._in_place.get(node.args[0].node) == node.op.position
+        ):
+            self._new[node.results[0]] = self._contents[node.op.position]
+            return
         args = [self._new[arg] for arg in node.args]
         if isinstance(node.op, Opaque):
             args = [self._operand(node, k) for k in range(len(args))]
@@ -137,6 +153,58 @@ class _LayoutAssignment:
             args = [*self._add(Copy(), args, node.origin, [args[0].type]).results]
         added = self._add(node.op, args, node.origin, types, stored=node.results[0] in self._stored)
         self._new.update(zip(node.results, added.results))
+
+    def _scatter_in_place(self, node: Node) -> Value:
+        """Adds the scatter as a `PartialUpdate`, and returns the argument's new contents."""
+        op, position, (base, *indices, values) = node.op, self._in_place[node], node.args
+        assert isinstance(op, Scatter)
+        old = self._contents.setdefault(position, self._inputs[position])
+        if is_empty(base) or is_empty(values):
+            return old
+        self._keep_old_values(node)
+        storage = self.memory.storage[old]
+        strides, offset, shape = [*storage.layout.strides], storage.layout.offset, [*values.shape]
+        indexed: dict[int, Value] = {}
+        for dim, index in zip(op.dims, indices):
+            if window := as_slice(index, dim, base.shape[dim]):
+                offset += window[0] * strides[dim]
+                strides[dim] *= window[1]
+            else:
+                indexed[dim], shape[dim] = self._new[index], base.shape[dim]
+        update = PartialUpdate(
+            position=position, shape=tuple(shape), dims=tuple(indexed), adds=op.adds
+        )
+        write = Node(update, [self._new[values], *indexed.values()], node.origin, [values.type])
+        after = Node(Updated(position), write.results, node.origin, [base.type])
+        self.nodes += [write, after]
+        (part,), (new,) = write.results, after.results
+        self.memory.storage[part] = Storage(Layout(tuple(strides), offset), storage.alignment)
+        self.memory.storage[new], self._orders[new] = storage, self._orders[old]
+        self.memory.views.update(
+            (x, Strided(x, self.memory.storage[x].layout)) for x in (part, new)
+        )
+        self._updated.add(new)
+        self._contents[position] = new
+        return new
+
+    def _keep_old_values(self, scatter: Node) -> None:
+        """Copies what is still to be read, and would be recomputed from the scatter's base.
+
+        That includes the scatter's own operands. The segmenter fuses their copies with the write
+        only if each thread reads just the element that it writes.
+        """
+        base, *operands = scatter.args
+        stack, seen = [base], {base}
+        while stack:
+            value = stack.pop()
+            readers = [x for x in self._users[value] if x is not scatter]
+            done = [x.results[0] for x in readers if x.results[0] in self._new]
+            recomputed = [x for x in done if self._new[x] not in self.memory.storage]
+            stack += (x for x in dict.fromkeys(recomputed) if x not in seen)
+            seen.update(recomputed)
+            if len(done) < len(readers) or value in self._outputs or value in operands:
+                copy = self._add(Copy(), [self._new[value]], scatter.origin, [value.type])
+                self._new[value] = copy.results[0]
 
     def _needs_cut_point(self, node: Node, operand: Value) -> bool:
         """Whether to insert a copy of the operand, at which the segmenter can cut if it has to.
@@ -151,6 +219,9 @@ class _LayoutAssignment:
 
     def output(self, original: Value, output_layout: OutputLayout) -> Value:
         value = self._new[original]
+        if isinstance(original.node.op, Update) and value in self._updated:
+            self.memory.views[value] = Strided(value, self.memory.storage[value].layout)
+            return value
         strided = self._strided(value)
         order = value.node.op.order if isinstance(value.node.op, Copy) else None
         if isinstance(output_layout, Residual):
@@ -164,7 +235,7 @@ class _LayoutAssignment:
             strided = strided if strided and _is_all_of_a_buffer(value, strided, order) else None
         if strided is None or strided.base in self._updated:
             return self._copy(value, order, value.node.origin)
-        if not isinstance(strided.base.node.op, Input | Update):
+        if argument_of(strided.base) is None:
             self._returned.add(strided.base)
         self.memory.views[value] = strided
         return value
@@ -224,7 +295,7 @@ class _LayoutAssignment:
         """Whether the buffer is not an argument's, and nothing but this operand reads it."""
         while len(self._users[original]) == 1 and original not in self._outputs:
             if self._new[original] is strided.base:
-                return strided.layout.offset == 0 and not isinstance(original.node.op, Input)
+                return strided.layout.offset == 0 and argument_of(strided.base) is None
             (original,) = original.node.args
         return False
 
@@ -263,7 +334,7 @@ class _LayoutAssignment:
 
 def _is_all_of_a_buffer(value: Value, strided: Strided, order: Dims) -> bool:
     return (
-        not isinstance(strided.base.node.op, Input)
+        not isinstance(strided.base.node.op, Input | Updated)
         and strided.base.type.nbytes == value.type.nbytes
         and strided.layout.is_dense(value.shape, order)
     )

@@ -24,7 +24,7 @@ from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.ops.annotations import InChunks
 from distfuse.ir.ops.chunks import ForEachChunk
 from distfuse.ir.ops.collectives import Communication
-from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.copies import Update, Updated
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.pointwise import Copy
@@ -37,6 +37,7 @@ from distfuse.planner.comm_schedule import overlapped, pipelined
 from distfuse.planner.fusion.horizontal import Scheduled, fuse_horizontally
 from distfuse.planner.fusion.matmul_policy import MatmulMode, MatmulPolicy, beside_communication
 from distfuse.planner.fusion.segmenter import segment
+from distfuse.planner.in_place import mark_in_place
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out, overwritten_by
 from distfuse.planner.passes.pad_matmuls import pad_matmuls
@@ -64,6 +65,7 @@ def plan(
     if coordinates:
         from distfuse.mesh.partition import partition  # making a `DeviceMesh` has loaded it
 
+        graph = mark_in_place(graph)
         part = partition(graph, coordinates, hardware, convention, overlap_unasked=overlap_unasked)
         # A collective or a loop may now come after the copy that gave an output its order.
         orders = (op.order if isinstance(op := x.node.op, Copy) else None for x in graph.outputs)
@@ -183,7 +185,7 @@ class _Emitter:
             if node not in self._loops:
                 self._loops[node] = [*self._chunks(node, op)]
             yield from self._loops[node]
-        elif not any(map(is_empty, node.args)):
+        elif not isinstance(op, Updated) and not any(map(is_empty, node.args)):
             inputs: dict[Value, Storage | None] = {
                 x: Storage(Layout(self._memory.views[x].layout.strides), x.dtype.itemsize)
                 for x in node.args
@@ -210,7 +212,7 @@ class _Emitter:
 
     def _buffer(self, value: Value) -> h.Step:
         op, layout = value.node.op, self._memory.storage[value].layout
-        if isinstance(op, Update):
+        if isinstance(op, Update | Updated):
             return h.Alias(value, self.graph.inputs[op.position], layout)
         if operand := overwritten_by(value):
             return h.Alias(value, operand, layout)

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from distfuse import _torch
 from distfuse.ir.calling_convention import Residual
-from distfuse.pytorch.fx import layers, min_cut, overwritten, rng, strides, tangents
+from distfuse.pytorch.fx import input_views, layers, min_cut, overwritten, rng, strides, tangents
 from distfuse.pytorch.fx.checks import RefusedByEagerError
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
 from distfuse.pytorch.fx.fx_meta import example, tensors_of, viewed, views_under
@@ -82,6 +82,7 @@ def _compiled(
         if visible is None:
             layers.inline(graph)
             _prepare(graph.graph)
+            input_views.restore(graph.graph)
             rng.functionalise(graph.graph)
         depends_on_offsets = strides.depends_on_input_offsets(graph.graph)
         return _torch.boxed(_planned(graph, graph.graph, visible, explain))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import distfuse as df
 from benchmarks.workloads import WORKLOADS
 from distfuse.hardware import A100, H100
 from distfuse.runtime.backends import nvrtc
@@ -44,3 +45,16 @@ def test_it_compiles(scheduler, gpu, arch, monkeypatch):
     kernels = [step.kernel for step in CASES[scheduler]()]
     assert scheduler in [kernel.schedule.scheduler for kernel in kernels]
     assert all(nvrtc.compile_cubin(kernel.source, arch).image for kernel in kernels)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_a_write_to_rows_of_an_input_compiles_with_vector_stores(arch):
+    cache, rows = (torch.empty(n, 4096, dtype=torch.bfloat16, device="meta") for n in (512, 128))
+    inputs = [cache, rows, torch.empty(128, dtype=torch.int64, device="meta")]
+    with df.FusionDefinition() as fd:
+        x, y, at = (fd.from_pytorch(x, True) for x in inputs)
+        index = fd.ops.broadcast_in_dim(at, rows.shape, [0])
+        fd.add_output(fd.ops.scatter(x, index, fd.ops.cast(-y, df.DataType.BFloat16), 0), x)
+    (launch,) = launches(fd, inputs)
+    assert "store_pack<16>" in fd.cuda_code_for(inputs)
+    assert nvrtc.compile_cubin(launch.kernel.source, arch).image

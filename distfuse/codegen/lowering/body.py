@@ -190,7 +190,9 @@ class Body:
         self, array: k.Array, address: Int, mask: Mask, value: k.ScalarExpr, dtype: DType
     ) -> None:
         """Stores `value`, of type `dtype`, as the array's type."""
-        vector = find_vector_access(array, address, mask, self.loops.lane)
+        # If each lane has loaded an index of its own, their addresses need not be adjacent.
+        lane = self.loops.lane if self.loops.indirect_level(address) < self.innermost else None
+        vector = find_vector_access(array, address, mask, lane)
         self._note_width(array, vector[0] if vector else None)
         if vector is None or array.memory is Memory.REGISTERS:
             cast = k.CudaExpr(f"cast<{array.dtype}>({{0}})", (value,))

@@ -37,6 +37,7 @@ from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Expr, Int, product, symbols
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import at_most, less, specialise
+from distfuse.ir.ops.copies import PartialUpdate
 from distfuse.ir.ops.leaves import Constant
 from distfuse.ir.ops.pointwise import Function
 from distfuse.ir.ops.reduce import Reduce
@@ -234,7 +235,8 @@ def _parallel_axes(schedule: Schedule) -> dict[Binding, Axis]:
 
 
 def _array(name: str, value: Value, storage: Storage, aliased: bool) -> k.Array:
-    size = storage.layout.address(tuple(extent - 1 for extent in value.shape)) + 1
+    shape = op.shape if isinstance(op := value.node.op, PartialUpdate) else value.shape
+    size = storage.layout.address(tuple(extent - 1 for extent in shape)) + 1
     return k.Array(name, value.dtype, Memory.GLOBAL, size, storage.alignment, aliased=aliased)
 
 

@@ -7,12 +7,12 @@ prefetching.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Element, IndirectIndex, Mask
-from distfuse.codegen.lowering.body import Body
+from distfuse.codegen.lowering.body import Body, Computed
 from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
@@ -26,10 +26,11 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Value
+from distfuse.ir.ops.copies import PartialUpdate
 from distfuse.ir.ops.indexing import Scatter
 from distfuse.ir.ops.pointwise import Cast, Copy
 from distfuse.ir.ops.reduce import Partials, Reduce
-from distfuse.ir.shapes import with_entry
+from distfuse.ir.shapes import Dims, Index, Shape, with_entry
 
 _ALL_PARALLEL = (*GRID, Binding.CLUSTER, *BLOCK)
 
@@ -168,11 +169,26 @@ def _store_outputs(context: Context, stage: Stage, loops: Loops) -> LoweredStage
     accumulation = Accumulation(context, stage, loops, partials) if partials else None
 
     body = Body(context, loops)
-    computed = compute(body, sources + (accumulation.operands if accumulation else []))
+    indices = [
+        Element(index, at)
+        for value, at, _ in elements
+        if isinstance(value.node.op, PartialUpdate)
+        for index in value.node.args[1:]
+    ]
+    computed = compute(body, indices + sources + (accumulation.operands if accumulation else []))
+    positions, computed = dict(zip(indices, computed)), computed[len(indices) :]
     mask = loops.in_range(stage.nest.roots) + _one_writer(context, loops, _ALL_PARALLEL)
     for (value, index, _), source, (scalar, _) in zip(elements, sources, computed):
-        address = loops.resolve(context.segment.outputs[value].layout.address(index))
-        body.store(context.outputs[value], address, mask, scalar, source.value.dtype)
+        inside: Mask = ()
+        if isinstance(op := value.node.op, PartialUpdate):
+            own = [Element(x, index) for x in value.node.args[1:]]
+            index, inside = _indirect(body, index, op.shape, op.dims, own, positions)
+        array, layout = context.outputs[value], context.segment.outputs[value].layout
+        address = loops.resolve(layout.address(index))
+        if isinstance(op, PartialUpdate) and op.adds:
+            body.append(mask + inside, k.Write(array, address, scalar, op.adds))
+        else:
+            body.store(array, address, mask + inside, scalar, source.value.dtype)
         _check_vectors(stage, body, value)
     if accumulation is None:
         return LoweredStage(body.statements())
@@ -209,15 +225,31 @@ def _scatter(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
     body, (target,) = Body(context, loops), stage.targets
     result, op = target.value, target.value.node.op
     assert isinstance(op, Scatter)
-    _, index, values = result.node.args
-    at, extent = target.index(stage.nest.roots, index.shape), result.shape[op.dim]
-    position, value = compute(body, [Element(index, at), Element(values, at)])
-    body.load_index(indirect := IndirectIndex(Element(index, at), -1, extent), position)
-    place = with_entry(at, op.dim, indirect.expr)
+    at = target.index(stage.nest.roots, result.node.args[-1].shape)
+    *indices, values = elements = [Element(x, at) for x in result.node.args[1:]]
+    computed = dict(zip(elements, compute(body, elements)))
+    place, inside = _indirect(body, at, result.shape, op.dims, indices, computed)
     address = loops.resolve(context.segment.outputs[result].layout.address(place))
-    mask = (*loops.in_range(stage.nest.roots), indirect.expr, extent - 1 - indirect.expr)
-    body.append(mask, k.Write(context.outputs[result], address, value.scalar, op.adds))
+    write = k.Write(context.outputs[result], address, computed[values].scalar, op.adds)
+    body.append(loops.in_range(stage.nest.roots) + inside, write)
     return LoweredStage(body.statements())
+
+
+def _indirect(
+    body: Body,
+    at: Index,
+    shape: Shape,
+    dims: Dims,
+    indices: Sequence[Element],
+    computed: Mapping[Element, Computed],
+) -> tuple[Index, Mask]:
+    """Returns `at` with the indices along `dims`, and the predicate that they lie in `shape`."""
+    inside: Mask = ()
+    for dim, index in zip(dims, indices, strict=True):
+        body.load_index(symbol := IndirectIndex(index, -1, shape[dim]), computed[index])
+        at = with_entry(at, dim, symbol.expr)
+        inside += (symbol.expr, shape[dim] - 1 - symbol.expr)
+    return at, inside
 
 
 def _before_rounding(context: Context, value: Value) -> Value:

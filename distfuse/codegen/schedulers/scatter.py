@@ -10,8 +10,7 @@ _THREADS = 256
 
 
 def build(result: Value) -> Schedule:
-    _, index, _ = result.node.args
-    nest = Nest.over(Axis("i", product(index.shape))).split(0, _THREADS)
+    nest = Nest.over(Axis("i", product(result.node.args[-1].shape))).split(0, _THREADS)
     target = Target(result, tuple(range(result.ndim)))
     return Schedule(
         "scatter", (Stage((target,), nest.bind(Binding.GRID_X, Binding.BLOCK_X), Memory.GLOBAL),)

@@ -79,7 +79,7 @@ def _tolerance(sources: _ErrorSources) -> tuple[float, float]:
 def _terms(node: Node) -> int:
     """How many terms a node reduces: the product of the factors that its results lack."""
     rule = node.op.factors(*(arg.shape for arg in node.args))
-    if rule.combiner is None or rule.indexed is not None:
+    if rule.combiner is None or rule.indexed:
         return 1
     kept = {None, *(label for labels in rule.results for label in labels)}
     return max(

@@ -13,8 +13,7 @@ from distfuse.codegen.gpu import MAX_PARAMETERS
 from distfuse.codegen.schedule import Schedule
 from distfuse.codegen.segment import Segment
 from distfuse.ir.graph import Node, Value
-from distfuse.ir.ops.copies import Snapshot, Update
-from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.copies import Snapshot, Update, Updated, argument_of
 from distfuse.ir.simplify import is_empty
 
 Scheduled: TypeAlias = tuple[
@@ -29,6 +28,9 @@ def fuse_horizontally(
 ) -> Iterator[Scheduled | Node]:
     group: list[tuple[Segment, Schedule]] = []
     for part in parts:
+        if isinstance(part, Node) and isinstance(part.op, Updated):
+            yield part  # It only names an argument, so it need not end the group.
+            continue
         step = part if isinstance(part, Node) else _scheduled(part, choose)
         member = None if isinstance(step, Node) else _as_fusible(*step)
         if group and not (member and _fits([segment for segment, _ in group], member[0])):
@@ -63,17 +65,17 @@ def _fits(group: Sequence[Segment], newcomer: Segment) -> bool:
         sum(len(segment.nodes) for segment in members) <= _MAX_NODES
         and len({value for s in members for value in (*s.inputs, *s.outputs)}) <= MAX_PARAMETERS
         and not any(
-            _reads_output_of(newcomer, other) or _reads_output_of(other, newcomer)
-            for other in group
+            _uses_output_of(newcomer, other) or _uses_output_of(other, newcomer) for other in group
         )
     )
 
 
-def _reads_output_of(reader: Segment, writer: Segment) -> bool:
+def _uses_output_of(user: Segment, writer: Segment) -> bool:
     def buffer(value: Value) -> object:
-        return value.node.op.position if isinstance(value.node.op, Input | Update) else value
+        return value if (position := argument_of(value)) is None else position
 
-    return not set(map(buffer, reader.inputs)).isdisjoint(map(buffer, writer.outputs))
+    used = {*map(buffer, user.inputs), *map(buffer, user.outputs)}
+    return not used.isdisjoint(map(buffer, writer.outputs))
 
 
 def _fused(group: Sequence[tuple[Segment, Schedule]]) -> Scheduled:

@@ -41,7 +41,7 @@ from distfuse.ir.expr import product
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
 from distfuse.ir.op import Opaque
-from distfuse.ir.ops.copies import Boundary, Snapshot, Update
+from distfuse.ir.ops.copies import Boundary, PartialUpdate, Snapshot, Update, Updated
 from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.ir.ops.views import divides_indices
 from distfuse.ir.shapes import Shape
@@ -144,6 +144,7 @@ class _Segmenter:
         producer_group: dict[Value, _Group] = {}
         second_steps: dict[Shape, list[_Group]] = defaultdict(list)
         last_effect: _Group | None = None
+        contents = dict(enumerate(graph.inputs))  # the latest value of each argument
         for position, node in enumerate(_needed(graph, self._required)):
             reads = set().union(*(sources[arg] for arg in _operands(node)))
             if node.results[0] not in self._storage:
@@ -168,8 +169,15 @@ class _Segmenter:
                         group.neighbours.add(other)
                         other.neighbours.add(group)
             if isinstance(node.op, Update):
-                for reader in self._readers[graph.inputs[node.op.position]].keys() - {group}:
+                old = contents[node.op.position]
+                for reader in self._readers[old].keys() - {group}:
                     group.depend_on(reader)
+                # A partial update also follows the one before it, and the check of its indices.
+                if isinstance(node.op, PartialUpdate):
+                    for earlier in filter(None, (producer_group.get(old), last_effect)):
+                        group.depend_on(earlier)
+            elif isinstance(node.op, Updated):
+                contents[node.op.position] = node.results[0]
             if node.op.in_order if isinstance(node.op, Update) else node.op.has_effects:
                 if last_effect:
                     group.depend_on(last_effect)

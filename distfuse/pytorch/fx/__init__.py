@@ -18,6 +18,7 @@ Passes, in order:
 - strides.py: makes `as_strided` read from a dense tensor.
 - packed_qkv.py: shards a packed qkv weight by heads.
 - overwritten.py: protects the backward pass from inputs that are written to.
+- input_views.py: returns a view of an input that is written to as a view of that input.
 - rng.py: makes random operators functions of a seed.
 - min_cut.py: partitions the joint graph, and decides what the backward pass recomputes: dropout
   masks and FSDP's all-gathers.

@@ -25,7 +25,7 @@ Decompositions: TypeAlias = Mapping[Any, Callable[..., Any]]
 _DRY_RUN = """
     _log_softmax _prelu_kernel _softmax add addcdiv addcmul baddbmm binary_cross_entropy celu clamp
     clamp_max clamp_min constant_pad_nd dot elu embedding fill frac full full_like gather gelu
-    hardsigmoid hardswish hardtanh huber_loss index_add index_select leaky_relu lerp
+    hardsigmoid hardswish hardtanh huber_loss index_add index_fill index_select leaky_relu lerp
     log_sigmoid_forward masked_fill mish mse_loss mv new_full nll_loss2d_forward nll_loss_forward
     pow relu rsub scalar_tensor scatter silu smooth_l1_loss soft_margin_loss softplus sub threshold
 """

@@ -158,7 +158,10 @@ class _CallSite:
         fake = example(self._nodes[k])
         if self._names[k] in ("key", "value") and (wide := self._repeated(fake)) is not fake:
             x, fake = _repeat_heads(self._b, x, hint(wide.shape[1])), wide
-        return x, self._port(fake, rules.operand_labels(self._b.node, self._names[k], fake))
+        port = self._port(fake, rules.operand_labels(self._b.node, self._names[k], fake))
+        if self._target in rules.ATTENTION and x in self._b.written_through:
+            port = replace(port, has_gaps=True)  # A rank reads its heads of a whole cache in place.
+        return x, port
 
     def _result(self, position: int, x: Any) -> Port:
         # What follows attention's output and log-sum-exp varies, and only its backward reads it.

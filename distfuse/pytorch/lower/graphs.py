@@ -25,6 +25,7 @@ from distfuse.ir import compose
 from distfuse.ir.dtypes import DType
 from distfuse.ir.graph import Graph, Origin, Value
 from distfuse.ir.op import Opaque, View
+from distfuse.ir.ops.copies import Snapshot
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh
 from distfuse.pytorch.fx import overwritten, strides
@@ -43,7 +44,7 @@ from distfuse.pytorch.fx.sizes import SYMBOLIC
 from distfuse.pytorch.lower import fallback
 from distfuse.pytorch.lower.fallback import Object
 from distfuse.pytorch.lower.lowering import RULES, Lowering
-from distfuse.runtime.jit.definition import ObjectParameter, Parameter, TraceInputs
+from distfuse.runtime.jit.definition import ObjectParameter, Parameter, TensorParameter, TraceInputs
 
 _FRAME = re.compile(r'File "(?:.*/)?([^"]*)", line (\d+)')
 _CHECKS = (aten._assert_tensor_metadata, aten._assert_scalar, aten.sym_constrain_range_for_size)
@@ -62,6 +63,10 @@ def lower(
     interpreter = _Interpreter(meshes, device)
     for position, (node, parameter) in enumerate(parameters.items()):
         interpreter.declare(node, parameter, given.inputs[position], given.numbers.get(position))
+        # Dynamo does not guard against an argument that shares memory with one that is written to.
+        is_only_read = isinstance(parameter, TensorParameter) and not parameter.updated
+        if is_only_read and position in given.overlapping:
+            interpreter.values[node] = interpreter.b.add(Snapshot(), interpreter.values[node])
     for node, constant in known.items():
         is_number = isinstance(constant, torch.Tensor)
         interpreter.values[node] = (

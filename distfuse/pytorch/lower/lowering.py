@@ -48,6 +48,8 @@ class Lowering(Builder):
         super().__init__()
         self.meshes, self.sizes = meshes, SymbolicSizes()
         self.node: fx.Node  # the node that is being lowered
+        # Each scatter into an input, with the views through which it was made (aten/writes.py).
+        self.written_through: dict[Value, list[Value]] = {}
         self._required: set[Value] = set()  # the conditions that are checked already
         self._unrounded: dict[Value, Value] = {}
         self.copy_in = functools.cache(self._copy_in)

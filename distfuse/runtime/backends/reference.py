@@ -13,6 +13,8 @@ import torch
 
 from distfuse.codegen.segment import Segment
 from distfuse.ir.op import Evaluate
+from distfuse.ir.ops.copies import PartialUpdate
+from distfuse.ir.ops.indexing import scatter_into
 
 
 def load(segment: Segment) -> Callable[..., None]:
@@ -27,10 +29,20 @@ def load(segment: Segment) -> Callable[..., None]:
         for node in segment.nodes:
             operands: Sequence[torch.Tensor] = [tensors[arg] for arg in node.args]
             tensors[node.results[0]] = node.op.reference(evaluate, *operands)
-        results = [tensors[value] for value in segment.outputs]
+        writes = dict(zip(segment.outputs, outputs))
+        parts = {x: writes.pop(x) for x in segment.partial_updates}
+        needed = [*writes, *(arg for part in parts for arg in part.node.args)]
         if segment.overwritten:  # a result may be a view of what another replaces
-            results = [result.clone() for result in results]
-        for output, result in zip(outputs, results):
-            output.copy_(result)
+            tensors = {value: tensors[value].clone() for value in needed}
+        for value, output in writes.items():
+            output.copy_(tensors[value])
+        for value, argument in parts.items():
+            op, layout = value.node.op, segment.outputs[value].layout
+            assert isinstance(op, PartialUpdate)
+            shape, strides = ([*map(evaluate, x)] for x in (op.shape, layout.strides))
+            start = argument.storage_offset() + evaluate(layout.offset)
+            values, *indices = (tensors[arg] for arg in value.node.args)
+            target = argument.detach().as_strided(shape, strides, start)
+            scatter_into(target, op.dims, indices, values, op.adds)
 
     return run

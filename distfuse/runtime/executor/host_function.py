@@ -38,7 +38,7 @@ from distfuse.ir.ops.collectives import (
     ReduceTo,
     SendRecv,
 )
-from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.copies import Update, Updated
 from distfuse.ir.ops.fallback import OBJECT, Fallback
 from distfuse.ir.ops.library import Gemm
 from distfuse.ir.shapes import Layout
@@ -157,7 +157,7 @@ class _Writer:
             case h.Allocate(value, layout, zeroed):
                 empty = f"empty({_geometry(value, layout)}, {value.dtype.torch})"
                 return [f"{name(value)} = {empty}{'.zero_()' * zeroed}"]
-            case h.Alias(value, base) if isinstance(value.node.op, Update):
+            case h.Alias(value, base) if isinstance(value.node.op, Update | Updated):
                 return [f"{name(value)} = {name(base)}"]
             case h.Alias(value, base, layout) if value not in self._views:
                 geometry = _geometry(value, layout)

@@ -8,6 +8,7 @@ returns the result, or `NotImplemented` to ask for a fallback op. Importing this
 - reductions.py: reductions, scans and matmuls.
 - shapes.py: views, slices, concatenation and padding.
 - indexing.py: gathers, scatters and embeddings.
+- writes.py: no rules, but how the two above write to a part of an input.
 - collectives.py: the collectives that DTensor leaves in a graph.
 - marked.py: the custom operators of fx/markers.py, gradient reductions, assertions and writes.
 """

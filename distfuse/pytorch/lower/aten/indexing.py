@@ -17,13 +17,14 @@ from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Value
-from distfuse.ir.guards import less
+from distfuse.ir.guards import equal, less
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.views import Permute, Reshape, Slice
-from distfuse.ir.shapes import Dims, Shape, inverse, pick
+from distfuse.ir.shapes import Dims, Shape, inverse, pick, with_entry
 from distfuse.pytorch.fx.fx_meta import aten
+from distfuse.pytorch.lower.aten import writes
 from distfuse.pytorch.lower.lowering import RULES, Lowering, Operand, lowers
 
 
@@ -50,6 +51,7 @@ class _Table:
     x: Value
     dims: Dims
     rows: Value  # the index, of any shape
+    indices: tuple[Value, ...] = ()  # for each of `dims`, if `x` may be written in place
 
     @staticmethod
     def of(b: Lowering, x: Value, indices: Sequence[Value | None], *, wraps: bool) -> _Table:
@@ -57,7 +59,7 @@ class _Table:
         rows, *others = given.values()
         for extent, index in zip(pick(x.shape, tuple(given)[1:]), others):
             rows = compose.apply(b, fn.ADD, compose.apply(b, fn.MUL, rows, extent), index)
-        return _Table(b, x, tuple(given), rows)
+        return _Table(b, x, tuple(given), rows, tuple(given.values()))
 
     @property
     def _rest(self) -> Dims:
@@ -88,17 +90,31 @@ class _Table:
         index = b.copy_in(index, (0,)) if stored else index  # Or its broadcast is stored.
         return table, compose.broadcast_to(b, index, (*index.shape, *rest), (0,))
 
+    def _coordinates(self) -> list[writes.Coordinate]:
+        """Returns where the elements of `_shape` lie along each axis of `x`."""
+        at: dict[int, writes.Coordinate] = {
+            d: writes.Window(axis) for axis, d in enumerate(self._rest, self.rows.ndim)
+        }
+        for d, index in zip(self.dims, self.indices):
+            at[d] = self.b.add(Reshape((*index.shape, *[1] * len(self._rest))), index)
+        return [at[d] for d in range(self.x.ndim)]
+
     def read(self) -> Value:
         rows = compose.gather(self.b, *self._flat(), 0)
         return self.b.add(Permute(self._placement), self.b.add(Reshape(self._shape), rows))
 
     def written(self, values: Value, *, adds: bool) -> Value:
-        b, order, (table, index) = self.b, self.dims + self._rest, self._flat(stored=True)
+        b, order = self.b, self.dims + self._rest
         shape = pick(self._shape, self._placement)
         values = b.add(Reshape(values.shape[max(values.ndim - len(shape), 0) :]), values)
-        spread = compose.broadcast_to(b, compose.cast(b, values, table.dtype), shape)
-        rows = b.add(Reshape(index.shape), b.add(Permute(inverse(self._placement)), spread))
-        table = compose.scatter(b, table, index, rows, 0, adds=adds)
+        spread = compose.broadcast_to(b, compose.cast(b, values, self.x.dtype), shape)
+        rows = b.add(Permute(inverse(self._placement)), spread)
+        if self.indices and (
+            result := writes.write(b, self.x, self._coordinates(), rows, adds=adds)
+        ):
+            return result
+        table, index = self._flat(stored=True)
+        table = compose.scatter(b, table, index, b.add(Reshape(index.shape), rows), 0, adds=adds)
         return b.add(Permute(inverse(order)), b.add(Reshape(pick(self.x.shape, order)), table))
 
 
@@ -136,6 +152,23 @@ def index_select(b: Lowering, x: Value, dim: int, index: Value) -> Any:
         return NotImplemented
     rows = b.add(Reshape((product(index.shape),)), index)
     return _Table.of(b, x, [*[None] * (dim % x.ndim), rows], wraps=False).read()
+
+
+@lowers(aten.index_copy.default, aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_copy(b: Lowering, x: Value, dim: int, index: Value, source: Operand) -> Any:
+    """Also lowers `index_fill`. What eager refuses goes to a fallback op, for eager's error."""
+    if not (x.ndim and index.ndim <= 1 and index.dtype is DType.i64 and _may_scatter()):
+        return NotImplemented
+    dim, rows = dim % x.ndim, b.add(Reshape((product(index.shape),)), index)
+    fills = b.node.target is not aten.index_copy.default
+    shape = () if fills else with_entry(x.shape, dim, *rows.shape)
+    if not isinstance(source, Value):
+        source = compose.full(b, (), source, x.dtype)
+    if source.dtype is not x.dtype or source.ndim != len(shape):
+        return NotImplemented
+    if not all(map(equal, source.shape, shape)):
+        return NotImplemented
+    return _Table.of(b, x, [*[None] * dim, rows], wraps=fills).written(source, adds=False)
 
 
 @lowers(aten.embedding.default)
@@ -190,7 +223,10 @@ def _scatter(b: Lowering, x: Value, dim: int, index: Value, source: Operand, *, 
         values = _cropped(b, source, index.shape)
     else:
         values = compose.full(b, index.shape, source, x.dtype)
-    return compose.scatter(b, x, _checked(b, index, x.shape[dim]), values, dim % x.ndim, adds=adds)
+    dim, index = dim % x.ndim, _checked(b, index, x.shape[dim])
+    at = [index if d == dim else writes.Window(d) for d in range(x.ndim)]
+    in_place = writes.write(b, x, at, values, adds=adds)
+    return in_place or compose.scatter(b, x, index, values, dim, adds=adds)
 
 
 RULES[aten.scatter_add.default] = functools.partial(_scatter, adds=True)

@@ -32,7 +32,8 @@ from distfuse.pytorch.lower.lowering import Lowering, lowers
 def update(b: Lowering, target: Value, source: Value, non_blocking: bool = False) -> Value:
     assert isinstance(target.node.op, Input), "a functional graph writes to its inputs alone"
     new = compose.broadcast_to(b, compose.cast(b, source, target.dtype), target.shape)
-    b.add(Update(position=target.node.op.position), new)
+    if new is not target:
+        b.add(Update(position=target.node.op.position), new)
     return new
 
 

@@ -13,12 +13,13 @@ from typing import Any
 from distfuse.ir import compose
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Value
-from distfuse.ir.guards import at_most, less
+from distfuse.ir.guards import at_most, equal, less
 from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
 from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.pytorch.fx import strides
 from distfuse.pytorch.fx.fx_meta import aten, example, prims
+from distfuse.pytorch.lower.aten import writes
 from distfuse.pytorch.lower.lowering import Lowering, Operand, lowers
 
 
@@ -123,6 +124,14 @@ def slice_scatter(
         return NotImplemented
     dim, extent, part = dim % base.ndim, base.shape[dim], compose.cast(b, part, base.dtype)
     start = _clamped(start, extent)
+    if is_empty(part):
+        return base
+    if not equal(part.shape[dim], extent):
+        place = Slice(dim, start, part.shape[dim], step)
+        at = [writes.Window(d) for d in range(base.ndim)]
+        at[dim] = writes.Window(dim, start, step)
+        if result := writes.put_back(b, base, place, part) or writes.write(b, base, at, part):
+            return result
     if step > 1 and less(1, count := part.shape[dim]):
         # Each entry but the last is followed by those of the base that it steps over.
         rows = _with_axis((*part.shape[:dim], step, *part.shape[dim + 1 :]), dim, count - 1)
