@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch._compile import _disable_dynamo
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # These come with `import torch`, so they cost nothing and keep their types.
@@ -41,6 +42,7 @@ _NAMES = {
     "no_redistribution": "torch.distributed.tensor._utils:ExplicitRedistributionContext",
     # Tensor subclasses and modules.
     "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
+    "is_functorch_wrapper": "torch._C:_functorch.is_functorch_wrapped_tensor",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "foreach_zero_": "torch:_foreach_zero_",
     "reparametrize_module": "torch.nn.utils.stateless:_reparametrize_module",

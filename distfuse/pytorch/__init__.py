@@ -22,8 +22,11 @@ import torch
 from torch import nn
 
 from distfuse.ir.placement import Sharding
+from distfuse.pytorch.parallel.meta import recording
 
 M = TypeVar("M", bound=nn.Module)
+
+recording.install()  # A meta model is built before `parallelize` is called.
 
 
 def parallelize(

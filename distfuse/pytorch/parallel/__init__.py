@@ -10,7 +10,7 @@ When `parallelize` is called:
 - patterns.py: matches name patterns to parameters, arguments and submodules.
 - fsdp.py: FSDP (`fully_shard`): how a parameter is stored, and the all-gather before its use.
 - parameters.py, parameter_shards.py: replace the parameters by DTensors.
-- initialisation.py: gives values to a model on the meta device.
+- meta/: gives values to a model on the meta device.
 - eager/: makes what scripts do to those DTensors between steps act as in eager PyTorch.
 - writes.py: tells which operands an operator writes to.
 

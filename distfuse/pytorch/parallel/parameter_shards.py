@@ -1,6 +1,6 @@
 """Holds this rank's shards of a model's tensors while the model is being converted.
 
-parameters.py and initialisation.py put whole values in, and take the finished parameters and
+parameters.py and meta/ put whole values in, and take the finished parameters and
 buffers out. The model itself changes only in `install`.
 """
 
@@ -29,7 +29,7 @@ class ParameterShards:
         shardings: Mapping[Tensor, Sharding],
         mesh: DeviceMesh,
     ) -> None:
-        self._mesh, self._communicator = mesh, Communicator.instance()
+        self.mesh, self._communicator = mesh, Communicator.instance()
         self.names, self._shardings = names, shardings
         real = (x.device for x in self.names if not x.is_meta)
         self.device = next(real, self._communicator.device)
@@ -46,11 +46,12 @@ class ParameterShards:
         )
         self._communicator.check_desync(mesh.sorted_ranks, call, is_new=True)
 
-    def keep(self, tensor: Tensor, whole: Tensor) -> None:
-        """Keeps this rank's shard of the first rank's `whole` as the value of `tensor`."""
+    def keep(self, tensor: Tensor, whole: Tensor) -> Tensor:
+        """Returns the first rank's `whole`, and keeps this rank's shard of it for `tensor`."""
         what = f"parallelize, for {self.names[tensor]}"
-        whole = from_first_rank(whole.to(self.device), self._mesh, what)
+        whole = from_first_rank(whole.to(self.device), self.mesh, what)
         self.by_tensor[tensor] = distribute(whole, self._shardings[tensor])
+        return whole
 
     def finished(self, tensor: Tensor) -> Tensor:
         """Returns what replaces `tensor`: a DTensor parameter with its hooks, or a plain buffer."""

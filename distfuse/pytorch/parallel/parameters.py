@@ -16,7 +16,7 @@ from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd import optimizers
 from distfuse.pytorch.parallel.eager import dispatch
-from distfuse.pytorch.parallel.initialisation import initialise
+from distfuse.pytorch.parallel.meta.initialisation import initialise
 from distfuse.pytorch.parallel.parameter_shards import ParameterShards
 from distfuse.pytorch.parallel.patterns import check_axes
 from distfuse.runtime.comm.communicator import Communicator

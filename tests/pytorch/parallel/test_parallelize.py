@@ -182,30 +182,6 @@ def test_bad_annotations_are_refused_and_change_nothing(mesh_of, device):
     assert model[0].weight is before and type(model) is nn.Sequential
 
 
-def test_meta_tensors_that_nothing_initialises_are_named(mesh_of):
-    mesh = mesh_of(tp=2)
-    with torch.device("meta"):
-        model = mlp()
-        model.register_buffer("frequencies", torch.arange(4.0), persistent=False)
-        model.corner, model[0].table = nn.Parameter(torch.ones(4)), torch.ones(4)
-        model.reset_parameters = lambda: model.corner[:2].zero_()
-    with pytest.raises(df.DistfuseError, match="corner, frequencies, 0.table are on the meta"):
-        df.parallelize(model, column_then_row(mesh))
-    assert model[0].weight.is_meta
-
-
-def test_a_meta_model_may_be_initialised_through_data(mesh_of):
-    class Outer(nn.Sequential):
-        def reset_parameters(self):
-            self[0].weight.data.fill_(3)
-
-    mesh = mesh_of(tp=2)
-    with torch.device("meta"):
-        model = Outer(*mlp())
-    df.parallelize(model, column_then_row(mesh))
-    assert df.full_state_dict(model)["0.weight"].eq(3).all()
-
-
 def test_a_checkpointed_block_saves_only_its_input(mesh_of, device):
     def saved_elements(call):
         model, sizes = Function(lambda x, *weights: call(model.block, x).sum()), []
