@@ -72,7 +72,9 @@ def _transformer(rng):
     options = {name: rng.choice(values) for name, values in family.choices.items()}
     options |= {"padded": rng.random() < 0.5, "checkpoints": rng.random() < 0.15}
     modes = [x for x in MODES if x not in family.excludes]
-    modes += ["generate"] * 8 * families.generates(model)
+    if families.generates(model) and rng.random() < 0.25:
+        step = Step(rng.randint(1, 4), rng.randint(3, 7))
+        return model, options, (), (step, replace(step, mode="generate"))
     changes = rng.random() < 0.3
     return model, options, (), _steps(rng, modes, changes, int(not changes))
 
