@@ -5,6 +5,9 @@ a size, it asks `equal`, `less`, `at_most` or `divides`. If the symbols' bounds 
 question, the current values do, and the outcome is recorded as a guard: with s0 = 64, `divides(8,
 s0)` is True and leaves `(s0 % 8) == 0`. `runtime.jit` reuses the plan for every later call that
 passes all its guards.
+
+A choice that affects only speed asks `roughly_at_most` or `roughly_less` instead. Near a threshold
+both choices are about as fast, so its guard fails only once a size is `Guards.slack` times past it.
 """
 
 from __future__ import annotations
@@ -42,7 +45,8 @@ class Size(Symbol):
 class Guards:
     """The symbolic sizes of one plan, and the conditions on them under which the plan is valid."""
 
-    def __init__(self) -> None:
+    def __init__(self, slack: int = 1) -> None:
+        self.slack = slack
         self.sizes: list[Size] = []
         self.conditions: dict[Condition, None] = {}
 
@@ -66,10 +70,15 @@ def specialise(x: Int) -> int:
 
 
 def within_octave(x: Int) -> None:
-    """Guards that `x` rounds up to the same power of two in later calls as in this one."""
+    """Guards that `x` rounds up to roughly the same power of two in later calls."""
     limit = 1 << (current(x) - 1).bit_length()
-    less(limit // 2, x)
-    at_most(x, limit)
+    roughly_less(limit // 2, x)
+    roughly_at_most(x, limit)
+
+
+def with_headroom(x: Int) -> int:
+    """The value to reserve room for. In a plan with slack, that is half again the current one."""
+    return current(x) if _slack(x) == 1 else current(x) * 3 // 2
 
 
 def is_known(x: Int) -> bool:
@@ -98,8 +107,25 @@ def at_most(a: Int, b: Int) -> bool:
     return _guard(b - a, equality=False) is True
 
 
+def roughly_less(a: Int, b: Int) -> bool:
+    return roughly_at_most(a + 1, b)
+
+
+def roughly_at_most(a: Int, b: Int) -> bool:
+    """`at_most` for two sizes, where either answer would give a correct plan."""
+    if (slack := _slack(a - b)) == 1:
+        return at_most(a, b)
+    holds = current(a) <= current(b)
+    at_most(*((a, b * slack) if holds else (b + 1, a * slack)))
+    return holds
+
+
 def divides(divisor: Int, x: Int) -> bool:
     return less(0, divisor) and equal(x % divisor, 0)
+
+
+def _slack(x: Int) -> int:
+    return min((s.guards.slack for s in symbols(x) if isinstance(s, Size)), default=1)
 
 
 @memoised  # On a hit, the first call has already recorded the guard with these sizes.

@@ -16,7 +16,7 @@ from distfuse.codegen.segment import Segment
 from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import Int, Symbol, product, substitute, symbols
 from distfuse.ir.graph import Value
-from distfuse.ir.guards import at_most, current
+from distfuse.ir.guards import current, roughly_at_most
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +103,6 @@ def misalignment(
 
 def narrowed(vector: int, elements: Int, gpu: GpuSpec) -> int:
     """Narrows the vectors of a small kernel, which ends sooner with more threads and less code."""
-    while vector > 2 and at_most(elements, gpu.multiprocessors * 256 * vector):
+    while vector > 2 and roughly_at_most(elements, gpu.multiprocessors * 256 * vector):
         vector //= 2
     return vector

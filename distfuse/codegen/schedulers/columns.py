@@ -24,7 +24,7 @@ from distfuse.codegen.schedulers.common import MAX_TOTAL_BYTES, parts_of, reduct
 from distfuse.codegen.segment import Segment
 from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import Int
-from distfuse.ir.guards import at_most, current, less
+from distfuse.ir.guards import current, roughly_at_most, roughly_less
 
 _THREADS = 128
 _ROWS_PER_PART = 256  # so that partial results add under 1% to the traffic
@@ -55,12 +55,14 @@ def suits(segment: Segment, domain: Domain) -> bool:
         x.count * (x.starts_contiguous(kept) - x.starts_contiguous(reduced))
         for x in loads(segment, domain)
     )
-    return balance > 0 and at_most(MIN_RESULTS, kept.extent)
+    return balance > 0 and roughly_at_most(MIN_RESULTS, kept.extent)
 
 
 def are_long_and_many(kept: Int, reduced: Int, gpu: GpuSpec) -> bool:
     """Whether unsplit columns keep every SM busy with a block of the widest tile."""
-    return at_most(MIN_LONG, reduced) and at_most(8 * WARP * gpu.multiprocessors, kept)
+    return roughly_at_most(MIN_LONG, reduced) and roughly_at_most(
+        8 * WARP * gpu.multiprocessors, kept
+    )
 
 
 def parts(kept: Int, reduced: Int, gpu: GpuSpec) -> int:
@@ -71,7 +73,7 @@ def parts(kept: Int, reduced: Int, gpu: GpuSpec) -> int:
     one_wave = _RESIDENT * gpu.multiprocessors // -(-current(kept) // (8 * WARP)) // 8 * 8
     fits_once = one_wave >= _MIN_WAVE  # then a second, thinly filled wave is what costs most
     count = 8
-    while count < (one_wave if fits_once else _MAX_PARTS) and at_most(
+    while count < (one_wave if fits_once else _MAX_PARTS) and roughly_at_most(
         2 * count * (_MIN_ROWS_PER_PART if fits_once else _ROWS_PER_PART), reduced
     ):
         count *= 2
@@ -102,21 +104,21 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> ColumnParams:
     # Narrow tiles make more blocks, down to one 32-byte sector for each row.
     across, narrowest = WARP, max(16 // vector, 2)
     while across > narrowest and (
-        at_most(2 * kept.extent, across * vector)
+        roughly_at_most(2 * kept.extent, across * vector)
         or (
-            less(kept.extent * count, across * vector * gpu.multiprocessors)
-            and less(count * 4 * _THREADS // across, reduced.extent)
+            roughly_less(kept.extent * count, across * vector * gpu.multiprocessors)
+            and roughly_less(count * 4 * _THREADS // across, reduced.extent)
         )
     ):
         across //= 2
     down = (_THREADS if domain.partials else 2 * _THREADS) // across
-    while down > 1 and less(reduced.extent, count * down * 2):
+    while down > 1 and roughly_less(reduced.extent, count * down * 2):
         down //= 2
     across = max(across, 128 // down) if down < 8 else across
     if not domain.partials and are_long_and_many(kept.extent, reduced.extent, gpu):
         # So few threads keep the memory busy only if each has many loads in flight.
         return ColumnParams(vector, across, down, unroll=8, shift=shift, resident=2)
-    unroll = 4 if less(count * down * 2, reduced.extent) else 2
+    unroll = 4 if roughly_less(count * down * 2, reduced.extent) else 2
     return ColumnParams(vector, across, down, unroll, shift, _RESIDENT if domain.partials else 1)
 
 

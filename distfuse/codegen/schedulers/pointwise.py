@@ -19,7 +19,7 @@ from distfuse.codegen.schedulers.accesses import (
 from distfuse.codegen.segment import Segment
 from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import product
-from distfuse.ir.guards import at_most, current, less
+from distfuse.ir.guards import current, roughly_at_most, roughly_less
 from distfuse.ir.shapes import pick
 
 _THREADS = 128  # the same in every flat kernel, so that any of them can be fused horizontally
@@ -33,7 +33,7 @@ _CACHED_BYTES = 2 << 20  # what surely stays in L2 while the rows stream through
 def schedule(segment: Segment, domain: Domain, gpu: GpuSpec) -> Schedule:
     (root,) = domain.roots
     vector = narrowed(vector_width(streams(segment, domain, root), root), root.extent, gpu)
-    fills_gpu = less(gpu.multiprocessors * _BLOCKS_PER_SM * _THREADS * vector, root.extent)
+    fills_gpu = roughly_less(gpu.multiprocessors * _BLOCKS_PER_SM * _THREADS * vector, root.extent)
     if fills_gpu and (tiled := _by_columns(segment, domain)):
         return tiled
     # One vector a thread: a second one made no kernel faster on an H100, and some 5% slower.
@@ -48,7 +48,9 @@ def _by_columns(segment: Segment, flat: Domain) -> Schedule | None:
     shape = pick(first.value.shape, first.order)
     for cut in range(1, len(shape)):
         extents = product(shape[:cut]), product(shape[cut:])
-        is_large = at_most(_MIN_ROWS, extents[0]) and at_most(_MIN_COLUMNS, extents[1])
+        is_large = roughly_at_most(_MIN_ROWS, extents[0]) and roughly_at_most(
+            _MIN_COLUMNS, extents[1]
+        )
         if (
             is_large
             and (domain := pointwise_domain(segment, extents))

@@ -22,7 +22,7 @@ from distfuse.codegen.schedulers.persistent_buffers import per_row_inputs, persi
 from distfuse.codegen.segment import Segment
 from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import Int, known_divisor
-from distfuse.ir.guards import at_most, current, less
+from distfuse.ir.guards import at_most, current, roughly_at_most, roughly_less, with_headroom
 
 _THREADS_PER_BLOCK = 128  # short rows share a block
 _THREADS = 256  # for a long row
@@ -80,7 +80,7 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> RowParams | None:
     down_columns = bool(domain.reductions and domain.partials)
     vector = vector_width(accesses, column)
     shift: Int = 0
-    if less(256 if isinstance(column.extent, int) else 512, column.extent):
+    if roughly_less(256 if isinstance(column.extent, int) else 512, column.extent):
         shift = misalignment(accesses, column, vector, period=count if down_columns else None)
     else:
         vector = math.gcd(vector, known_divisor(column.extent))
@@ -115,7 +115,7 @@ def _reusing_weights(base: RowParams, rows: Int, vectors: int, gpu: GpuSpec) -> 
     """
     most = _THREADS_PER_BLOCK * 2 * _ACCESSES  # vectors in one block
     cluster = next_power_of_two(-(-vectors // most))
-    if cluster > gpu.max_cluster or less(rows, _SHARING_ROWS * gpu.multiprocessors):
+    if cluster > gpu.max_cluster or roughly_less(rows, _SHARING_ROWS * gpu.multiprocessors):
         return base
     return replace(
         base,
@@ -133,7 +133,11 @@ def _capacity(length: Int) -> int | None:
     if isinstance(length, int):
         return length if length <= MAX_LENGTH else None
     buckets = [128, 512, 1024, 2048, *(m << n for n in range(10, 18) for m in (3, 4))]
-    return next((b for b in buckets if b <= MAX_LENGTH and at_most(length, b)), None)
+    wanted = min(with_headroom(length), MAX_LENGTH)
+    for bucket in (b for b in buckets if b <= MAX_LENGTH):
+        if roughly_at_most(length, bucket) and bucket >= wanted and at_most(length, bucket):
+            return bucket
+    return None
 
 
 def _one_row_each(
@@ -151,12 +155,12 @@ def _one_row_each(
     while (
         cluster < gpu.max_cluster
         and vectors >= 2 * cluster * _MAX_THREADS
-        and at_most(2 * cluster * rows, gpu.multiprocessors)
+        and roughly_at_most(2 * cluster * rows, gpu.multiprocessors)
     ):
         cluster *= 2
     vectors = -(-vectors // cluster)
     # With few rows, latency is all that counts.
-    is_few = at_most(rows * cluster, gpu.multiprocessors)
+    is_few = roughly_at_most(rows * cluster, gpu.multiprocessors)
     accesses = max(_ACCESSES, MAX_ACCESS_BYTES // base.vector)
     fits_registers = (
         vectors * buffer_bytes <= _REGISTER_BYTES and vectors <= _MAX_THREADS * accesses

@@ -15,7 +15,7 @@ from distfuse.codegen.segment import Segment
 from distfuse.hardware import GpuSpec
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
-from distfuse.ir.guards import at_most, current
+from distfuse.ir.guards import current, roughly_at_most
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.shapes import pick
 
@@ -29,9 +29,11 @@ _MAX_TILE_BYTES = 16  # per element, over all tiles
 def schedule(segment: Segment, gpu: GpuSpec) -> Schedule | None:
     first, storage = next(iter(segment.outputs.items()))
     shape = [n for n in pick(first.shape, storage.layout.order()) if n != 1]
-    if len(shape) < 2 or segment.overwritten or not at_most(_MIN_ELEMENTS, product(shape)):
+    if len(shape) < 2 or segment.overwritten or not roughly_at_most(_MIN_ELEMENTS, product(shape)):
         return None
-    if not at_most(_MIN_EXTENT, shape[-1]) or not (domain := pointwise_domain(segment, shape)):
+    if not roughly_at_most(_MIN_EXTENT, shape[-1]) or not (
+        domain := pointwise_domain(segment, shape)
+    ):
         return None
     *others, written = domain.roots
     large = [
@@ -41,8 +43,8 @@ def schedule(segment: Segment, gpu: GpuSpec) -> Schedule | None:
     ]
     for read in others:
         crosswise = [x for x in large if x.is_contiguous(read) and x.moves_along(written)]
-        if crosswise and at_most(_MIN_EXTENT, read.extent):
-            is_small = at_most(product(shape), gpu.multiprocessors * _TILE * _TILE)
+        if crosswise and roughly_at_most(_MIN_EXTENT, read.extent):
+            is_small = roughly_at_most(product(shape), gpu.multiprocessors * _TILE * _TILE)
             return _build(segment, domain, read, crosswise, _SMALL_TILE if is_small else _TILE)
     return None
 

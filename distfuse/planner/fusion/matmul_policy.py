@@ -26,7 +26,7 @@ from distfuse.hardware import GpuSpec
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node
-from distfuse.ir.guards import at_most, current, within_octave
+from distfuse.ir.guards import current, roughly_at_most, within_octave
 from distfuse.ir.ops.library import Gemm
 from distfuse.planner import host_ir as h
 
@@ -78,7 +78,7 @@ class MatmulPolicy:
         Tiles and estimates are for the present sizes, so this guards the plan to similar ones.
         """
         matmuls = matmul_in(alone.inputs, node := next(iter(alone.outputs)).node)
-        if matmuls and at_most(_MIN_FLOPS, _flops(node)):
+        if matmuls and roughly_at_most(_MIN_FLOPS, _flops(node)):
             for extent in matmuls.extents:
                 within_octave(extent)
         return matmuls is not None
@@ -104,9 +104,11 @@ class ByEstimates(MatmulPolicy):
         if not self._gpu.has_wgmma or not is_16_bit_matmul(node):
             return False
         *rows, columns = node.results[0].shape
-        is_large = at_most(_MIN_FLOPS, _flops(node)) and at_most(_MIN_EXTENT, columns)
+        is_large = roughly_at_most(_MIN_FLOPS, _flops(node)) and roughly_at_most(
+            _MIN_EXTENT, columns
+        )
         rows = rows[-1:] if node.args[1].ndim > 2 else rows
-        return is_large and at_most(_MIN_EXTENT, product(rows)) and super().considers(node)
+        return is_large and roughly_at_most(_MIN_EXTENT, product(rows)) and super().considers(node)
 
     def wins_alone(self, alone: Segment) -> bool:
         """Whether our kernel beats cuBLAS with no epilogue to fuse.

@@ -20,7 +20,7 @@ from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import Category
 from distfuse.ir.expr import Int, ceildiv, known_divisor, product
 from distfuse.ir.graph import Graph, Node, Value
-from distfuse.ir.guards import at_most, current, less
+from distfuse.ir.guards import at_most, current, roughly_at_most, roughly_less
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.pointwise import Cast, Where
 from distfuse.ir.ops.reduce import SUM, Partials, Reduce
@@ -80,16 +80,20 @@ class _SplitPolicy:
     def parts(self, op: Reduce, shape: Shape, order: Order) -> int:
         """Returns how many partial results to compute for each result. 1 means no split."""
         kept, (results, length) = op.kept(len(shape)), _extents(op, shape)
-        if _fastest(shape, order) in kept and at_most(columns.MIN_RESULTS, results):
+        if _fastest(shape, order) in kept and roughly_at_most(columns.MIN_RESULTS, results):
             # If the graph also reduces the rows of such a matrix, one persistent kernel does both.
             both_ways = (length, results) in self.along_rows
             if both_ways and at_most(results, rows.MAX_PERSISTENT_LENGTH):
                 count = rows.persistent_parts(current(results), self.gpu)
-                if at_most(2 * count, length):
+                if roughly_at_most(2 * count, length):
                     return count
             # Rows of an odd length differ in alignment, which only a split kernel can adapt to.
-            is_ragged = known_divisor(results) % 8 != 0 and less(_MANY_ELEMENTS, results * length)
-            if not at_most(columns.MIN_LONG // 8 if is_ragged else columns.MIN_LONG, length):
+            is_ragged = known_divisor(results) % 8 != 0 and roughly_less(
+                _MANY_ELEMENTS, results * length
+            )
+            if not roughly_at_most(
+                columns.MIN_LONG // 8 if is_ragged else columns.MIN_LONG, length
+            ):
                 return 1
             # Hiding arithmetic takes the extra threads of a split, but plain reading does not.
             only_reads = shape not in self.computed and not is_ragged
@@ -97,7 +101,9 @@ class _SplitPolicy:
             if may_stay_whole and columns.are_long_and_many(results, length, self.gpu):
                 return 1
             return columns.parts(results, length, self.gpu)
-        is_few = less(rows.MAX_LENGTH, length) and less(results, 2 * self.gpu.multiprocessors)
+        is_few = roughly_less(rows.MAX_LENGTH, length) and roughly_less(
+            results, 2 * self.gpu.multiprocessors
+        )
         return rows.parts(results, self.gpu) if is_few else 1
 
 

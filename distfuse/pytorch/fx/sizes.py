@@ -46,6 +46,15 @@ class SymbolicSizes:
         """Converts a symbolic number, and returns anything else as it is."""
         return self._converted(x.node.expr) if isinstance(x, SYMBOLIC) else x
 
+    def can_express(self, x: torch.SymInt) -> bool:
+        """Whether `x` converts without a guard, from the sizes that are bound so far."""
+
+        def converts(expr: Any) -> bool:
+            is_known = expr.is_Integer or expr in self._known
+            return bool(is_known or (_is_exact(expr) and all(map(converts, expr.args))))
+
+        return converts(x.node.expr)
+
     def _converted(self, expr: Any) -> Any:
         if expr.is_Integer:
             return int(expr)

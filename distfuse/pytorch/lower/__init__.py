@@ -5,6 +5,7 @@ executes it like any definition.
 
 - program.py: `FxProgram`, the entry point, which wraps an FX graph as a `Fusion`.
 - graphs.py: walks the graph, and lowers each node by a rule or as a fallback op.
+- dynamic.py: relates the symbolic sizes of the graph's inputs.
 - lowering.py: the IR builder that rules write to, and the table of rules.
 - aten/: the rules. A new fused operator goes here.
 - fallback.py: turns an operator without a rule into a fallback op, which calls PyTorch.

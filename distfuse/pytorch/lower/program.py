@@ -26,6 +26,7 @@ from distfuse.planner.inspect.estimates import Estimates
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.fx_meta import aten, device_of, example, is_native, order_of
 from distfuse.pytorch.lower import graphs
+from distfuse.pytorch.lower.dynamic import dynamic_sizes
 from distfuse.runtime.jit.definition import (
     Definition,
     NumberParameter,
@@ -130,8 +131,9 @@ class FxProgram:
         )
         draws = sum(node.args[0] for node in generators)
         convention = CallingConvention(output_layouts, donates_inputs=True)
+        sizes = dynamic_sizes(graph, nodes)
         return Definition(
-            tuple(parameters.values()), (), meshes, trace_abstract, draws, trace, convention
+            tuple(parameters.values()), (), meshes, trace_abstract, draws, trace, convention, sizes
         )
 
     def _parameter(self, node: fx.Node, argument: Any, *, updated: bool) -> Parameter:

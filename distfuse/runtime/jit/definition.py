@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention
 from distfuse.ir.dtypes import DType, Number
@@ -78,6 +78,9 @@ class Definition:
     random_ops: int  # how many Philox offsets a call needs
     trace: Callable[[TraceInputs], Graph]
     convention: CallingConvention = DEFAULT_CONVENTION
+    # The sizes that are known to change from call to call, by position and axis (0 for a number).
+    # Each is a symbol, or an expression of others. Such a definition's plans are made to last.
+    dynamic_sizes: Mapping[tuple[int, int], Int] = field(default_factory=dict)
 
     @functools.cached_property
     def abstract_graph(self) -> Graph:

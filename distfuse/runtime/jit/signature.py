@@ -7,19 +7,22 @@ have been seen to change. After planning, its `matcher` is the plan's guard.
 
 For example, after a contiguous float32 [8, 64] tensor, a [12, 64] one is traced as [s0, 64]. Unless
 planning adds conditions, the guard then accepts any contiguous [n, 64] with n >= 2.
+
+A definition with `dynamic_sizes`, such as a model on batches of many lengths, takes seconds to
+plan. Those sizes are symbols from the first call on, and its guards have slack (`ir/guards.py`).
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.ir.dtypes import Category, Number
-from distfuse.ir.expr import Expr, Int, Symbol, symbols
+from distfuse.ir.expr import Expr, Int, Symbol, as_atom, substitute, symbols
 from distfuse.ir.guards import Guards, Size, current, differ, divides, specialise
 from distfuse.ir.ops.fallback import OBJECT
 from distfuse.ir.ops.leaves import Input
@@ -46,6 +49,7 @@ Coordinates: TypeAlias = tuple[tuple[int, ...] | None, ...]  # in each mesh, or 
 Matcher: TypeAlias = Callable[..., tuple[int, ...] | None]
 
 _MAX_VECTOR = 8  # elements
+_SLACK = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +104,7 @@ class Signature:
         *,
         sharded: bool,
     ) -> None:
-        self.guards = Guards()
+        self.guards = Guards(_SLACK if definition.dynamic_sizes else 1)
         self._integers, self._vary, self._sharded = metadata.integers, vary, sharded
         self._exprs: dict[Slot, Int] = {}
         self._sources: dict[Size, tuple[Slot, int]] = {}  # each is a slot's value over a divisor
@@ -122,9 +126,13 @@ class Signature:
             for k, (p, x) in pairs
             if isinstance(x, TensorArgument) and isinstance(p, TensorParameter)
         }
+        # By value, the divisors that a size would best have, and those for even shards alone.
         self._multiples: dict[int, set[int]] = {}
+        self._shard_counts: dict[int, set[int]] = {}
         for position, (parameter, argument) in tensors.items():
             self._note_multiples(position, parameter, argument)
+        self._add_dynamic_sizes(definition.dynamic_sizes)
+        self._dynamic = {s for x in self._exprs.values() for s in symbols(x)}
         inputs = [
             self._tensor(k, *tensors[k]) if k in tensors else plain_input(k, p)
             for k, (p, _) in pairs
@@ -179,13 +187,38 @@ class Signature:
             if not isinstance(parameter.shape[axis], int):
                 vector = _vector(parameter) if is_row else 1
                 self._multiples.setdefault(size, set()).update((count, count * vector))
+                self._shard_counts.setdefault(size, set()).add(count)
+
+    def _add_dynamic_sizes(self, declared: Mapping[tuple[int, int], Int]) -> None:
+        """Makes a symbol for each of the definition's, and derives the other sizes from them."""
+        slots = {
+            slot: x
+            for place, x in declared.items()
+            for slot in (("size", *place), ("number", *place))
+            if abs(self._integers.get(slot, 0)) > 1
+        }
+        ours: dict[Symbol, Int] = {}
+        for slot, x in slots.items():
+            if isinstance(symbol := as_atom(x), Symbol):
+                value = self._integers[slot]
+                # A length that looks padded is planned as such. Any other plan serves those too.
+                is_padded = value % _MAX_VECTOR == 0 and not self._sharded
+                divisors = self._multiples if is_padded else self._shard_counts
+                ours.setdefault(symbol, self._shared_symbol(slot, divisors.get(value, ())))
+        for slot, x in slots.items():
+            if symbols(x) <= ours.keys() and current(substitute(x, ours)) == self._integers[slot]:
+                self._exprs[slot] = substitute(x, ours)
 
     def _fix_sizes(self) -> dict[Symbol, Int]:
         for first, second in itertools.combinations(self._shared.values(), 2):
             # A call in which they are equal would be traced with one symbol, so it must not match.
             differ(first, second)
         varying = {self._exprs[slot] for slot in self._vary if slot in self._exprs}
-        steady = (expr for expr in self._shared.values() if expr not in varying)
+        steady = (
+            expr
+            for expr in self._shared.values()
+            if not (expr in varying or self._is_dynamic(expr))
+        )
         return {size: specialise(size.expr) for expr in steady for size in symbols(expr)}
 
     def _tensor(self, position: int, parameter: TensorParameter, argument: TensorArgument) -> Input:
@@ -213,22 +246,30 @@ class Signature:
             stride = self._integers[slot]
             if stride and stride == current(dense):
                 self._exprs[slot] = dense
-            elif stride < 2 or slot not in self._vary:
+            elif stride < 2 or not (slot in self._vary or self._is_dynamic(dense)):
                 self._exprs[slot] = stride
             else:
-                self._exprs[slot] = self._multiple(slot, {vector})
+                is_ragged = self.guards.slack > 1 and stride % vector
+                self._exprs[slot] = self._multiple(slot, () if is_ragged else {vector})
             dense = self._exprs[slot] * shape[slot[2]] if stride else dense
         return Layout(tuple(self._exprs[slot] for slot in slots))
 
+    def _is_dynamic(self, x: Int) -> bool:
+        return not self._dynamic.isdisjoint(symbols(x))
+
     def _integer(self, slot: Slot, *, free: bool = True) -> Int:
         """A slot's constant or symbol. -1, 0 and 1 stay constants, as they change the graph."""
-        value = self._integers[slot]
-        self._exprs[slot] = value
+        if slot in self._exprs:
+            return self._exprs[slot]
+        self._exprs[slot] = value = self._integers[slot]
         if free and (self._sharded or slot in self._vary) and abs(value) > 1:
-            if value not in self._shared:
-                self._shared[value] = self._multiple(slot, self._multiples.get(value, ()))
-            self._exprs[slot] = self._shared[value]
+            self._exprs[slot] = self._shared_symbol(slot, self._multiples.get(value, ()))
         return self._exprs[slot]
+
+    def _shared_symbol(self, slot: Slot, wanted: Collection[int]) -> Int:
+        if (value := self._integers[slot]) not in self._shared:
+            self._shared[value] = self._multiple(slot, wanted)
+        return self._shared[value]
 
     def _multiple(self, slot: Slot, wanted: Collection[int]) -> Int:
         """Returns a new symbol times those of the `wanted` divisors that this call's value has."""
