@@ -199,12 +199,15 @@ def set_local_tensor(dtensor: Any, local: torch.Tensor) -> None:
 
 
 def aten_operators() -> Iterator[Any]:
-    """The overloads that reach `__torch_dispatch__`, rather than being decomposed before it."""
     for name in torch._C._dispatch_get_all_op_names():
-        decomposes = torch._C._dispatch_has_kernel_for_dispatch_key
-        if name.startswith("aten::") and not decomposes(name, "CompositeImplicitAutograd"):
+        if name.startswith("aten::"):
             packet, _, overload = name.removeprefix("aten::").partition(".")
             yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def is_composite(op: Any) -> bool:
+    """Whether the operator is decomposed before `__torch_dispatch__`, outside inference mode."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
 
 def dtensor_op_handlers(dtensor_type: Any) -> dict[Any, Callable[..., Any]]:

@@ -79,7 +79,26 @@ def rebound_view(p):
     return row.mul_(2)
 
 
+@torch.inference_mode()
+def in_inference_mode(p):
+    p[:3].zero_(), p.chunk(2, 1)[1][0].fill_(2), p.narrow(1, 1, 1).add_(3), p.T[-1].neg_()
+    p.reshape(-1)[1], p[:, :2].T.reshape(-1)[0] = 9, 7  # The second writes to a copy, or to a row.
+    return p[-1].to(torch.float64)
+
+
+def into_a_plain_parameter(p):
+    q = nn.Parameter(plain(p))
+    q.data = p.data[-1:].clone()
+    return q
+
+
 HABITS = [
+    in_inference_mode,
+    into_a_plain_parameter,
+    lambda p: [p.sum() + 1, p.sum().add_(1), p.norm().pow_(2), p.mean().clamp_(min=0.1)],
+    lambda p: [p.norm() * -2, p.norm() + p.grad.norm(), p.max().neg(), p.sum(0).fill_(1)],
+    lambda p: [(x := p.sum(0), x.data.clamp_(0, 1))[0], p.mean(0).cumsum_(0)],
+    lambda p: p.fill_(p.sum()).copy_(p.grad.sum(0)),
     lambda p: assign(p, "data", p.data - 0.5 * p.grad),
     lambda p: assign(p, "data", plain(p)),
     lambda p: assign(p, "data", plain(p, torch.float64)),
@@ -244,6 +263,14 @@ def test_a_transformers_model_is_initialised_again_and_resized(tied, mesh_of, de
     with torch.no_grad():
         torch.testing.assert_close(model(tokens).logits.clone(), reference(tokens).logits)
     torch.testing.assert_close(df.full_state_dict(model), reference.cpu().state_dict())
+
+
+def test_replicated_parameters_may_be_views_of_one_buffer(grid, device):
+    model = df.parallelize(nn.Linear(3, 2, device=device), {"bias": grid.sharding(None)})
+    vector_to_parameters(buffer := torch.ones(8, device=device), model.parameters())
+    buffer.mul_(2), model.bias.data.add_(1)
+    assert whole(parameters_to_vector(model.parameters())).tolist() == buffer.tolist()
+    assert buffer.tolist() == [2] * 6 + [3] * 2
 
 
 def test_a_penalty_on_a_slice_has_eagers_gradient(grid, device):

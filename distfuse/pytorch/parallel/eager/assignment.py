@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from distfuse import _torch
@@ -22,7 +22,7 @@ _KNOWN = (*wholes.PLAIN, DTensor, ShardView)
 
 
 def install(after_resize: Callable[[DTensor], None]) -> None:
-    """Replaces the two setters. The getters stay PyTorch's own, and as quick."""
+    """Replaces the setters. The getters stay PyTorch's own, and as quick."""
 
     def set_data(x: DTensor, value: Any) -> None:
         if not isinstance(value, Tensor) or not wholes.is_served(x):
@@ -35,6 +35,14 @@ def install(after_resize: Callable[[DTensor], None]) -> None:
 
     DTensor.data = property(_DATA.__get__, set_data)  # type: ignore[assignment]
     DTensor.grad = property(_GRAD.__get__, _set_grad, _GRAD.__delete__)  # type: ignore[assignment]
+    nn.Parameter.data = property(_DATA.__get__, _set_plain_data)  # type: ignore[assignment]
+
+
+def _set_plain_data(x: nn.Parameter, value: Any) -> None:
+    """A plain parameter would take a DTensor's null pointer, and crash on its next use."""
+    if isinstance(value, DTensor) and wholes.is_served(value):
+        value = wholes.whole_of(value, value.device_mesh)
+    _DATA.__set__(x, value)
 
 
 def _set_grad(x: DTensor, value: Any) -> None:
@@ -44,13 +52,20 @@ def _set_grad(x: DTensor, value: Any) -> None:
 
 
 def conformed(value: Tensor, like: DTensor) -> DTensor:
-    """Returns `value` in the sharding of `like`: itself if it has that, and otherwise a copy."""
+    """Returns `value` in the sharding of `like`: an alias where it can, and otherwise a copy."""
     mesh = like.device_mesh
     if type(value) is DTensor and value.device_mesh == mesh:
         has_other_axes = value.ndim != like.ndim and wholes.is_in_blocks(value)
         if has_other_axes or value.placements == like.placements:
             return value
-    return wholes.sharded_like(wholes.whole_of(value, mesh).to(like.device), like)
+    whole = wholes.whole_of(value, mesh).to(like.device)
+    result = wholes.sharded_like(whole, like)
+    can_alias = (
+        type(value) in wholes.PLAIN and value.device == like.device and value.is_contiguous()
+    )
+    if can_alias and wholes.is_replicated(result):  # as where parameters are views of one buffer
+        return wholes.replicated(value.data.copy_(whole), mesh)
+    return result
 
 
 def rebind(x: DTensor, value: DTensor) -> None:

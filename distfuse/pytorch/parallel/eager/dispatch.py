@@ -39,6 +39,7 @@ _ELEMENTWISE = {
     *(aten.copy_, aten.fill_, aten.zero_, aten.masked_fill_, aten.abs_, aten._to_copy),
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
 }
+_FILLS = {aten.fill_, aten.masked_fill_}  # DTensor would fill each term of a partial sum.
 # DTensor gets these views right even where the shards are uneven.
 _AXIS_VIEWS = {
     *(aten.alias, aten.detach, aten.t, aten.transpose, aten.permute, aten.unsqueeze),
@@ -83,9 +84,13 @@ def _expect_views() -> None:
 
 
 def _is_left_alone(op: Any) -> bool:
-    """Returns whether the operator is one that optimisers call, and that DTensor gets right."""
+    """Returns whether the operator needs no handler, which would only slow optimisers down."""
     if op.__name__.startswith(("_foreach_", "_fused_", "_amp_", "detach")):
         return True
+    if _torch.is_composite(op):  # Its parts have handlers, but DTensor's own `reshape` may copy.
+        return not op.is_view
+    if _torch.schema_of(op).is_mutable:
+        return False
     operands = sum("Tensor" in str(x.type) for x in _torch.schema_of(op).arguments)
     return operands == 1 and Tag.pointwise in op.tags and not _is_random(op)
 
@@ -96,7 +101,8 @@ def _intercept(operators: Iterable[Any]) -> None:
         if op not in _THEIR_HANDLERS:
             _THEIR_HANDLERS[op] = handlers.get(op)
             has_out = any(x.is_out for x in _torch.schema_of(op).arguments)
-            is_simple = _is_elementwise(op) and not has_out and not _is_random(op)
+            needs_care = has_out or _is_random(op) or op.overloadpacket in _FILLS
+            is_simple = _is_elementwise(op) and not needs_care
             handlers[op] = _handle_elementwise if is_simple else _handle
 
 
@@ -137,6 +143,8 @@ def _handle(op: Any, args: Any, kwargs: Any) -> Any:
 
 @functools.cache
 def _rule_for(op: Any) -> Callable[[Any, Any, Any, list[Tensor]], Any]:
+    if _torch.is_composite(op):
+        return lambda op, args, kwargs, _: op.decompose(*args, **kwargs)
     if is_strided_view(op):
         return _view
     if Tag.inplace_view in op.tags and op is not aten.detach_.default:
@@ -164,7 +172,9 @@ def _view(op: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
     x = args[0]
     if not isinstance(x, DTensor) or not wholes.is_in_blocks(x):
         return _theirs(op, args, kwargs)
-    if op.overloadpacket in _AXIS_VIEWS or not wholes.is_uneven(x):
+    is_trusted = op.overloadpacket in _AXIS_VIEWS or not wholes.is_uneven(x)
+    # DTensor cannot make a view of an ordinary tensor in inference mode.
+    if is_trusted and x.is_inference() == torch.is_inference_mode_enabled():
         try:
             with _torch.no_redistribution(strict=True):
                 views = _theirs(op, args, kwargs)
@@ -199,6 +209,8 @@ def _write(op: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
     """Leaves only elementwise writes to DTensor, which may write others to a gathered copy."""
     written = written_by(op, args, kwargs)
     if _is_elementwise(op) and len(written) == 1 and isinstance(x := written[0], DTensor):
+        if op.overloadpacket in _FILLS and not wholes.is_in_blocks(x):
+            return run_on_wholes(op, args, kwargs)
         # DTensor would give an `out=` argument the sharding of the other operands.
         is_in_place = op.overloadpacket.__name__.endswith("_")
         if is_in_place or all(_is_sharded_alike(y, x) for y in operands):

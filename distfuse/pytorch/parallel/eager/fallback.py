@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from distfuse import _torch
 from distfuse._torch import pytree
@@ -33,7 +33,7 @@ def run_on_wholes(op: Any, args: Any, kwargs: Any) -> Any:
     for key, x in written.items():
         if isinstance(x, DTensor):
             # The ranks' values differ if they are random, or if atomics have added them up.
-            _store(wholes.sharded_like(wholes.whole_of(values[key], mesh), x), x)
+            _store(wholes.whole_of(values[key], mesh), x)
     originals = {id(values[key]): x for key, x in written.items()}
 
     def wrapped(y: Tensor) -> Tensor:
@@ -48,8 +48,17 @@ def run_on_wholes(op: Any, args: Any, kwargs: Any) -> Any:
     return pytree.tree_map_only(Tensor, wrapped, result)
 
 
-def _store(value: DTensor, x: DTensor) -> None:
-    if value.shape == x.shape and value.placements == x.placements:
-        _torch.local_tensor(x).copy_(_torch.local_tensor(value))
-    else:  # `x` was a partial sum, or an `out=` argument that has been resized.
-        assignment.rebind(x, value)
+def _store(whole: Tensor, x: DTensor) -> None:
+    """Writes in place where it can, so that the aliases of `x` see the new values too."""
+    value, shard = wholes.sharded_like(whole, x), _torch.local_tensor(x)
+    pending = {k: p for k, p in enumerate(x.placements) if type(p) not in (Shard, Replicate)}
+    if whole.shape != x.shape or not all(map(_is_sum, pending.values())):
+        assignment.rebind(x, value)  # `x` is a resized `out=` argument, or such as a partial norm.
+    elif any(map(x.device_mesh.get_local_rank, pending)):
+        shard.zero_()  # The first term of a partial sum gets the whole value.
+    else:
+        shard.copy_(_torch.local_tensor(value))
+
+
+def _is_sum(placement: Placement) -> bool:
+    return type(placement) is Partial and placement.reduce_op == "sum"

@@ -50,7 +50,8 @@ def view_of(x: DTensor, op: Any, args: Any, kwargs: Any) -> Any:
         args = shape, strides, layout.storage_offset() + shift
         _check_is_inside(source.layout, *args)
     views = op(layout, *args, **kwargs)
-    return pytree.tree_map_only(Tensor, lambda view: ShardView(source, view), views)
+    with torch.inference_mode(x.is_inference()):  # A view shares its base's version, if any.
+        return pytree.tree_map_only(Tensor, lambda view: ShardView(source, view), views)
 
 
 def _check_is_inside(source: Tensor, shape: Any, strides: Any, offset: int) -> None:
@@ -177,6 +178,8 @@ class ShardView(DTensor):
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if _torch.is_composite(op):
+            return op.decompose(*args, **kwargs)
         if is_strided_view(op):
             return view_of(args[0], op, args[1:], kwargs)
         written = [x for x in written_by(op, args, kwargs) if isinstance(x, cls)]

@@ -74,8 +74,8 @@ def replicated(whole: Tensor, mesh: TorchMesh) -> DTensor:
 
 def sharded_like(whole: Tensor, like: DTensor) -> DTensor:
     """Copies this rank's part of `whole`, which is cut along the same axes as `like` if it can."""
-    mesh, can = like.device_mesh, whole.ndim == like.ndim and is_in_blocks(like)
-    placements = like.placements if can else _replicate(mesh)
+    mesh, can = like.device_mesh, whole.ndim == like.ndim
+    placements = tuple(p if can and type(p) is Shard else Replicate() for p in like.placements)
     sharding = sharding_of(DeviceMesh.from_torch(mesh), placements, whole.ndim)
     layout = torch.empty(whole.shape, dtype=whole.dtype, device="meta")
     return _wrapped(distribute(whole, sharding).local, mesh, placements, layout)
