@@ -7,7 +7,8 @@ import math
 import pytest
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor, parallel
 from torch.nn import init
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -146,6 +147,7 @@ HABITS = [
     lambda p: p[-1].view(torch.int16)[1::2].zero_(),
     lambda p: p[None].expand(2, -1, -1)[1, -1] * 1,
     lambda p: p.data.t_()[0].zero_(),
+    lambda p: p.data.as_strided_((2,), (1,), 1).zero_(),
     lambda p: p.data.unsqueeze_(0)[0, -1].zero_(),
     lambda p: torch._foreach_mul_([p[:, 0], p[:, 1]], 2.0),
     views_that_outlive_a_write,
@@ -271,6 +273,34 @@ def test_replicated_parameters_may_be_views_of_one_buffer(grid, device):
     buffer.mul_(2), model.bias.data.add_(1)
     assert whole(parameters_to_vector(model.parameters())).tolist() == buffer.tolist()
     assert buffer.tolist() == [2] * 6 + [3] * 2
+
+
+def test_dynamo_still_traces_data_and_gradients(grid, device):
+    def step(p):
+        p.data.sub_(p.grad)
+        return p.data * 2
+
+    model = Function(None, w=torch.ones(4, 3, device=device))
+    ours = df.parallelize(model, {"w": grid.sharding("a", None)}).w
+    for p in (ours, nn.Parameter(torch.ones(4, 3, device=device))):
+        p.grad = torch.full_like(p, 3)
+        assert whole(torch.compile(step, backend="eager", fullgraph=True)(p)).eq(-4).all()
+
+
+def test_fsdp2_and_tensor_parallelism_on_the_same_mesh_keep_their_results(grid, device):
+    ours = df.parallelize(nn.Linear(2, 2, device=device), {"bias": grid.sharding(None)})
+    mesh, x = ours.bias.device_mesh, torch.randn(4, 3, device=device)
+    model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 5)).to(device)
+    reference = copy.deepcopy(model)
+    styles = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    fsdp.fully_shard(parallel.parallelize_module(model, mesh["b"], styles), mesh=mesh["a"])
+    for m in (model, reference):
+        optimizer = torch.optim.SGD(m.parameters(), lr=0.1, momentum=0.9)
+        for _ in range(2):
+            m(x).square().sum().backward()
+            nn.utils.clip_grad_norm_(m.parameters(), 1.0)
+            optimizer.step()
+    torch.testing.assert_close([*map(whole, model.parameters())], [*reference.parameters()])
 
 
 def test_a_penalty_on_a_slice_has_eagers_gradient(grid, device):

@@ -71,6 +71,9 @@ def conformed(value: Tensor, like: DTensor) -> DTensor:
 def rebind(x: DTensor, value: DTensor) -> None:
     """Makes `x` an alias of `value`. It keeps its identity, its gradient and its hooks."""
     _DATA.__set__(x, value)
-    x.__class__ = DTensor  # If it was a view, it is one no longer.
-    _torch.set_local_tensor(x, _torch.local_tensor(value).detach())
     _torch.set_dtensor_spec(x, _torch.dtensor_spec(value))
+    x.__class__ = type(value)
+    if isinstance(value, ShardView):
+        vars(x).update(source=value.source, layout_in_source=value.layout_in_source)
+    else:
+        _torch.set_local_tensor(x, _torch.local_tensor(value).detach())

@@ -196,7 +196,7 @@ def _change_layout(op: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> A
         value = getattr(getattr(aten, name.removesuffix("_")), overload)(*args, **kwargs)
     elif op.overloadpacket in (aten.resize_, aten.resize_as_):
         value = x if x.shape == tuple(getattr(args[1], "shape", args[1])) else None
-    if type(value) is not DTensor:
+    if value is None:
         raise ShardingError(
             f"{op} cannot change the shape or the storage of a sharded tensor. Assign the new "
             "value to its .data instead."

@@ -140,7 +140,7 @@ class _Source:
 class ShardView(DTensor):
     """`layout_in_source` is the same view of a meta tensor, which gives its strides and offset."""
 
-    __slots__ = ()  # so that `.data =` can turn one into a plain DTensor
+    __slots__ = ()  # so that assignment.py can change a tensor's class to or from this one
     source: _Source
     layout_in_source: Tensor
 

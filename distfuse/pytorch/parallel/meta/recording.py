@@ -38,7 +38,8 @@ def install() -> None:
     def initialise_and_record(self: Any, device: Any) -> None:
         initialise(self, device)
         if self.device.type == "meta" and type(self) is DeviceContext:
-            self.__class__, self.modules = _Recorder, weakref.WeakValueDictionary()
+            self.__class__ = _Recorder
+            vars(self).update(modules=weakref.WeakValueDictionary())
 
     DeviceContext.__init__ = initialise_and_record  # type: ignore[method-assign]
 
@@ -49,7 +50,7 @@ class _Recorder(DeviceContext):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        run = super().__torch_function__
+        run: Any = super().__torch_function__
         if torch.compiler.is_compiling() or getattr(_THREAD, "is_recording", False):
             return run(function, types, args, kwargs)
         _THREAD.is_recording = True  # An outer context sees the call too.
