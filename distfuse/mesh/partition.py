@@ -21,7 +21,7 @@ from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, memoised, product
 from distfuse.ir.graph import Graph, Value
-from distfuse.ir.guards import Guards, Size, current
+from distfuse.ir.guards import Guards, Size, current, specialise
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Annotation
 from distfuse.ir.ops.chunks import ForEachChunk
@@ -92,9 +92,20 @@ def partition(
     for step in program.steps:
         rank.add_step(step)
     local = rank.b.finish([rank.output(x) for x in program.outputs])
-    shardings = [Sharding(x.mesh, x.placements, x.value.ndim) for x in program.outputs]
+    shardings = [*map(_sharding_of_output, program.outputs)]
     communications = tuple(_described(program.steps))
     return Partitioned(local, shardings, communications, program.notes, program.free_layouts)
+
+
+def _sharding_of_output(x: ShardedValue) -> Sharding:
+    """A saved value may be a strided shard. The plan that reads it knows none of our symbols."""
+
+    def constant(p: Placement, ranks: int) -> Placement:
+        if not isinstance(p, Shard) or isinstance(p.outer, int):
+            return p
+        return Shard(p.dim, specialise(p.outer) if ranks > 1 else 1)
+
+    return Sharding(x.mesh, tuple(map(constant, x.placements, x.mesh.shape)), x.value.ndim)
 
 
 def _described(steps: Sequence[SpmdStep]) -> Iterator[str]:
