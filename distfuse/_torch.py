@@ -74,6 +74,7 @@ _NAMES = {
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
     "functorch_config": "torch._functorch.config",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "partitioner_op_kinds": "torch._functorch.partitioners:get_default_op_list",
     "InputMutationAOTOutput": "torch._functorch._aot_autograd.descriptors:InputMutationAOTOutput",
     "tag_activation_checkpoint": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
     "wrap_activation_checkpoint": "torch._higher_order_ops.wrap:wrap_activation_checkpoint",
@@ -250,6 +251,22 @@ def boxed(function: Any) -> Any:
     """Tells AOTAutograd to pass the arguments as one list, which the function may empty."""
     function._boxed_call = True
     return function
+
+
+def module_without_code(root: torch.nn.Module, graph: torch.fx.Graph) -> torch.fx.GraphModule:
+    """A `GraphModule` that writes its Python code only if that is run or logged."""
+    from torch._logging._internal import trace_log
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
+    module: Any = _LazyGraphModule(root, graph)
+    printed = module.print_readable
+
+    def print_readable(print_output: bool = True, **options: Any) -> Any:
+        """AOTAutograd asks for the text of each graph, in case TORCH_TRACE is set."""
+        return printed(print_output, **options) if print_output or trace_log.handlers else ""
+
+    module.print_readable = print_readable
+    return module  # type: ignore[no-any-return]
 
 
 def without_cpp_functionalization() -> Any:

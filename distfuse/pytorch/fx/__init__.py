@@ -21,7 +21,7 @@ Passes, in order:
 - input_views.py: returns a view of an input that is written to as a view of that input.
 - rng.py: makes random operators functions of a seed.
 - min_cut.py: partitions the joint graph, and decides what the backward pass recomputes: dropout
-  masks and FSDP's all-gathers.
+  masks and FSDP's all-gathers. saved_values.py finds the cut, and halves.py builds both graphs.
 - tangents.py: specialises the backward graph for the output gradients that arrive.
 
 fx_meta.py reads the fake tensors on nodes, and sizes.py converts their symbolic sizes.

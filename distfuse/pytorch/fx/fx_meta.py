@@ -27,7 +27,9 @@ def example(node: fx.Node) -> Any:
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    return [x for x in pytree.tree_leaves(example(node)) if isinstance(x, torch.Tensor)]
+    if isinstance(value := example(node), torch.Tensor):
+        return [value]
+    return [x for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
 
 
 def device_of(graph: fx.Graph) -> torch.device:
@@ -89,6 +91,13 @@ def viewed(node: fx.Node) -> fx.Node | None:
     is_view = getattr(call.target, "is_view", False)
     is_view = is_view or call.target is aten._unsafe_view.default
     return node.args[0] if is_view and isinstance(node.args[0], fx.Node) else None
+
+
+def erase_unused(graph: fx.Graph) -> None:
+    """Does what `Graph.eliminate_dead_code` does, without its slow checks of every node."""
+    for node in reversed(graph.nodes):
+        if not node.users and not node.is_impure():
+            graph.erase_node(node)
 
 
 def views_under(node: fx.Node) -> list[fx.Node]:

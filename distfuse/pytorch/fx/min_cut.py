@@ -1,8 +1,9 @@
 """Partitions a joint graph into a forward and a backward graph, saving as few bytes as it can.
 
-joint.py and backend.py call it. PyTorch's min-cut partitioner chooses which values are saved and
-which are recomputed. The passes here first constrain it: dropout masks and FSDP's all-gathers must
-be recomputed, and the inputs of selections such as `amax` must be saved.
+joint.py and backend.py call it. saved_values.py chooses which values are saved and which are
+recomputed, and halves.py builds the graphs. The passes here first constrain that choice: dropout
+masks and FSDP's all-gathers must be recomputed, and the inputs of selections such as `amax` must be
+saved.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterable
+from types import NoneType
 from typing import Any
 
 import torch
@@ -18,16 +20,19 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from distfuse import _torch
 from distfuse._torch import functorch_config, min_cut_partition
-from distfuse.pytorch.fx import markers, rng
+from distfuse.pytorch.fx import halves, markers, rng, saved_values
 from distfuse.pytorch.fx.fx_meta import (
     aten,
+    erase_unused,
     example,
     operator_of,
     tensors_of,
     viewed,
     views_under,
 )
+from distfuse.pytorch.fx.sizes import SYMBOLIC
 
+_IN_BACKWARD = ("is_backward", "must_be_in_backward")
 _COMPARISONS = {op.Tensor for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)}
 # Each element of the result is one of the first operand's, but for its type or sign.
 _VALUE_PRESERVING = {
@@ -46,18 +51,51 @@ _SELECTIONS = {
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, ...]:
     """Returns both graphs. The forward one gives `num_fwd_outputs` results, then what it saves."""
     rng.functionalise(joint.graph)
+    _save_between_checkpoints(joint.graph)
     _mark_recomputation(joint.graph)
     _eliminate_common_subexpressions(joint.graph)
     _save_inputs_of_selections(joint.graph)
     _assert_once(joint.graph)
-    with functorch_config.patch(cse=False):  # Its CSE imports Inductor, which takes a second.
-        return tuple(min_cut_partition(joint, inputs, **options))
+    if _needs_pytorchs_partitioner(joint.graph):
+        with functorch_config.patch(cse=False):  # Its CSE imports Inductor, which takes a second.
+            return tuple(min_cut_partition(joint, inputs, **options))
+    erase_unused(joint.graph)
+    passes = halves.Passes(joint.graph, options["num_fwd_outputs"])
+    free = {passes.primals[k] for k in options.get("static_lifetime_input_indices") or ()}
+    return halves.split(joint, passes, saved_values.choose(passes, free))
+
+
+def _needs_pytorchs_partitioner(graph: fx.Graph) -> bool:
+    """Returns whether the user set a memory budget, or the graph is more than tensors' arithmetic.
+
+    Ours knows nothing of objects, effect tokens, subgraphs or writes in the backward pass.
+    """
+
+    def is_special(node: fx.Node) -> bool:
+        if node.op == "placeholder":
+            return not isinstance(example(node), (torch.Tensor, int, NoneType, *SYMBOLIC))
+        if node.target is aten.copy_.default:
+            return node.meta.get("partitioner_tag") in _IN_BACKWARD
+        is_annotated = "custom" in node.meta or "memory_budget" in node.meta
+        return is_annotated or isinstance(node.target, _torch.HigherOrderOperator)
+
+    return functorch_config.activation_memory_budget != 1 or any(map(is_special, graph.nodes))
+
+
+def _save_between_checkpoints(graph: fx.Graph) -> None:
+    """Saves what one checkpoint hands to a later one, which would otherwise recompute both."""
+    numbers = {x: x.meta["ac_graph_id"] for x in graph.nodes if "ac_graph_id" in x.meta}
+    recomputed = {x for x in numbers if saved_values.is_recomputed(x)}
+    for node, number in numbers.items():
+        if node in recomputed and any(x in recomputed and numbers[x] > number for x in node.users):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        node.meta["ac_graph_id"] = 0  # Or PyTorch would do the same to FSDP's all-gathers.
 
 
 def _assert_once(graph: fx.Graph) -> None:
     """Pins each assertion to one pass. The partitioner would copy it to each that has its input."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_async.msg):
-        is_late = node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+        is_late = node.meta.get("partitioner_tag") in _IN_BACKWARD
         node.meta["partitioner_tag"] = "must_be_in_backward" if is_late else "must_be_in_forward"
         node.meta.pop("recompute", None)
 
@@ -128,7 +166,7 @@ def _mark_recomputation(graph: fx.Graph) -> None:
         ):
             recomputed.add(node)
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-            node.meta.setdefault("ac_graph_id", 0)
+            node.meta["ac_graph_id"] = 0
         elif torch.Tag.nondeterministic_seeded in tags and "recompute" in node.meta:
             # PyTorch's own draws cannot be repeated from our seed.
             for result in (node, *(x for x in node.users if x.target is operator.getitem)):

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from distfuse.pytorch.fx.fx_meta import aten, example
+from distfuse.pytorch.fx.fx_meta import aten, erase_unused, example
+from distfuse.pytorch.fx.halves import UNCHECKED
 from distfuse.pytorch.fx.layers.layer import Backward, Forward
 from distfuse.pytorch.fx.layers.opaque import OPAQUE, meaning_of, operands_of
 
@@ -25,7 +26,7 @@ def inline(module: fx.GraphModule) -> None:
     graph = module.graph
     if graph.find_nodes(op="call_function", target=OPAQUE):
         _Inliner(module).run()
-        graph.eliminate_dead_code()
+        erase_unused(graph)
 
 
 class _Inliner:
@@ -60,6 +61,9 @@ class _Inliner:
         assert isinstance(call, Forward)
         trace = call.trace
         self._copies[call] = dict(zip(trace.inputs, operands_of(node), strict=True))
+        for traced, given in self._copies[call].items():
+            if traced.meta.get(UNCHECKED):
+                given.meta[UNCHECKED] = True
         return self._copy(call, trace.forward, trace.results)
 
     def _copy(
