@@ -67,6 +67,11 @@ def through_views(c, k, pos):
     c.view(B, H, 8, 8, D)[:, :, pos % 8, 1:3] = k[:, :, :, None]
 
 
+def in_halves(c, k, pos):
+    for half, new in zip(c.chunk(2, -1), k.chunk(2, -1)):
+        half[:, :, pos] = new
+
+
 def by_sequence(c, k, pos):
     c[torch.arange(B, device=c.device), :, pos] = k[:, :, 0]
     c[:, :, 7].zero_()
@@ -118,7 +123,7 @@ def writes_whole_and_part(c, k, pos):
 
 IN_PLACE = [
     *(static_cache, by_index, by_slice, layer_by_layer, through_views, by_sequence, scatters),
-    *(reads_the_old_rows_late, moves_rows, swaps_with_another_input, returns_a_view),
+    *(reads_the_old_rows_late, moves_rows, swaps_with_another_input, returns_a_view, in_halves),
 ]
 COPYING = [keeps_the_old_cache, writes_whole_and_part]
 
@@ -148,13 +153,36 @@ def test_a_strided_cache_of_any_type(compile, device, dtype):
     def write(c, k, pos):
         c[:, :, pos] = k
         c[:, :, 1:3] += k
-        c.index_add_(2, pos, k)
+        c.index_add_(2, pos * 0, k)
 
     whole, k = (torch.randint(9, (B, H, n, 2 * D), device=device).to(dtype) for n in (S, 2))
     expected, pos = whole.clone(), torch.tensor([3, 0], device=device)
     write(expected[..., 1 : D + 1], k[..., :D], pos)
-    compile(write)(whole[..., 1 : D + 1], k[..., :D], pos)
+    (compiled := compile(write))(whole[..., 1 : D + 1], k[..., :D], pos)
     assert torch.equal(whole, expected)
+    assert peak_bytes(compiled.plans[0]) < whole.nbytes / 4, compiled.plans[0]
+
+
+def transposed(c, x, pos):
+    c[1:, 3:-2] = x.T
+    c[pos, 1:-4] += x.T[: len(pos)]
+    c[:, pos * 2] = x[: len(pos), :1].T
+
+
+def with_a_bias(c, x, pos):
+    c[1:, 3:-2] = x.view(len(c) - 1, -1) + x.view(-1)[: len(x)].cos()
+    c[pos, 5:] = x.view(len(c) - 1, -1) * x.view(-1)[: len(x)].sin()
+
+
+@pytest.mark.parametrize(
+    ("function", "rows", "scheduler"),
+    [(transposed, 130, "transpose"), (with_a_bias, 1100, "tiles")],
+)
+def test_large_writes_at_misaligned_places(compile, device, function, rows, scheduler):
+    cache, x = torch.randn(rows + 1, 1029, device=device), torch.randn(1024, rows, device=device)
+    pos = torch.randperm(rows, device=device)
+    matches_eager(compiled := compile(function), function, (cache, x, pos))
+    assert f"Launch[{scheduler}" in compiled.plans[0]
 
 
 def test_a_source_may_be_another_argument_on_the_same_memory(compile, device):
@@ -243,7 +271,7 @@ def bytes_sent(plan):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("function", [static_cache, by_index])
+@pytest.mark.parametrize("function", [static_cache, by_index, in_halves])
 def test_a_cache_sharded_by_batch_or_heads_is_written_locally(function, axis):
     for plan in on_a_mesh(function, 2, axis, axis):
         assert bytes_sent(plan) == 0, plan

@@ -103,6 +103,26 @@ class _Table:
         rows = compose.gather(self.b, *self._flat(), 0)
         return self.b.add(Permute(self._placement), self.b.add(Reshape(self._shape), rows))
 
+    def has_few_rows(self) -> bool:
+        """Whether `summed` pays. It is unsafe on a mesh, whose ranks may choose other places."""
+        count = product(pick(self.x.shape, self.dims))
+        return not self.b.meshes and less(2 * product(self.rows.shape), count)
+
+    def summed(self, values: Value) -> tuple[Value, Value, Value]:
+        """Sums the values for each row in a small table, at the place of one of the row's indices.
+
+        It returns that table, each index's place in it, and each row's place or else -1.
+        """
+        b, count = self.b, product(self.rows.shape)
+        flat = b.add(Reshape((count,)), self.rows)
+        nowhere = compose.full(b, (product(pick(self.x.shape, self.dims)),), 0, DType.i64)
+        places = compose.apply(b, fn.ADD, b.add(Iota(count)), 1)
+        of_row = compose.scatter(b, nowhere, flat, places, 0, adds=False)
+        of_index = b.add(Reshape(self.rows.shape), compose.gather(b, of_row, flat, 0))
+        of_index, of_row = (compose.apply(b, fn.SUB, x, 1) for x in (of_index, of_row))
+        zeros = compose.full(b, (count, *pick(self.x.shape, self._rest)), 0, values.dtype)
+        return _Table(b, zeros, (0,), of_index).written(values, adds=True), of_index, of_row
+
     def written(self, values: Value, *, adds: bool) -> Value:
         b, order = self.b, self.dims + self._rest
         shape = pick(self._shape, self._placement)
@@ -113,6 +133,13 @@ class _Table:
             result := writes.write(b, self.x, self._coordinates(), rows, adds=adds)
         ):
             return result
+        if adds and self.indices and writes.is_to_input(b, self.x) and self.has_few_rows():
+            # No atomic adds in this type, so each row's sum is found first, and then assigned.
+            wide = rows.dtype.arithmetic
+            sums, place, _ = self.summed(compose.cast(b, rows, wide))
+            added = b.add(Permute(self._placement), _Table(b, sums, (0,), place).read())
+            total = b.add(fn.ADD, compose.cast(b, self.read(), wide), added)
+            return self.written(total, adds=False)
         table, index = self._flat(stored=True)
         table = compose.scatter(b, table, index, b.add(Reshape(index.shape), rows), 0, adds=adds)
         return b.add(Permute(inverse(order)), b.add(Reshape(pick(self.x.shape, order)), table))
@@ -185,19 +212,11 @@ def embedding_backward(
     index = compose.cast(b, index, DType.i64)
     if padding != -1:  # a scatter skips what is out of range
         index = compose.apply(b, Where(), compose.apply(b, fn.EQ, index, padding), -1, index)
-    tokens = product(index.shape)
-    if b.meshes or not less(2 * tokens, count):
-        return _Table(b, compose.full(b, b.shape, 0, b.dtype), (0,), index).written(
-            gradient, adds=True
-        )
-    # Most rows stay zero. The others are summed in a small table, at one of their tokens' places.
-    flat, nowhere = b.add(Reshape((tokens,)), index), compose.full(b, (count,), 0, DType.i64)
-    places = compose.apply(b, fn.ADD, b.add(Iota(tokens)), 1)
-    place_of_row = compose.scatter(b, nowhere, flat, places, 0, adds=False)
-    place = b.add(Reshape(index.shape), compose.gather(b, place_of_row, flat, 0))
-    zeros = compose.full(b, (tokens, *b.shape[1:]), 0, b.dtype)
-    sums = _Table(b, zeros, (0,), compose.apply(b, fn.SUB, place, 1)).written(gradient, adds=True)
-    return _Table(b, sums, (0,), compose.apply(b, fn.SUB, place_of_row, 1)).read()
+    table = _Table(b, compose.full(b, b.shape, 0, b.dtype), (0,), index)
+    if not table.has_few_rows():
+        return table.written(gradient, adds=True)
+    sums, _, place_of_row = table.summed(compose.cast(b, gradient, b.dtype))  # Most rows stay zero.
+    return _Table(b, sums, (0,), place_of_row).read()
 
 
 def _cropped(b: Lowering, x: Value, shape: Shape, whole: int | None = None) -> Value:

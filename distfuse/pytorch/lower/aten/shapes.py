@@ -73,7 +73,7 @@ def select(b: Lowering, x: Value, dim: int, index: Int) -> Value:
 def split(b: Lowering, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
     dim %= x.ndim
     shapes = [*map(b.shape_of, example(b.node))]
-    if _stacks(b, shapes):
+    if _stacks(b, shapes) and not writes.is_to_input(b, x):
         stack = b.add(Reshape(_with_axis(shapes[0], dim, len(shapes))), x)
         return [b.add(Reshape(s), b.add(Slice(dim, k, 1), stack)) for k, s in enumerate(shapes)]
     starts = itertools.accumulate((shape[dim] for shape in shapes), initial=0)

@@ -56,13 +56,21 @@ class Window:
 Coordinate: TypeAlias = Window | Value
 
 
+def is_to_input(b: Lowering, x: Value) -> bool:
+    """Returns whether `x` lies in an input, which ends up holding the current node's result."""
+    root = _path(x)[-1]
+    if not (isinstance(root.node.op, Input) or root in b.written_through):
+        return False
+    return any(node.target is aten.copy_.default for node, _ in post_order([b.node], _carriers))
+
+
 def write(
     b: Lowering, x: Value, at: Sequence[Coordinate], values: Value, *, adds: bool = False
 ) -> Value | None:
     """Returns `x` with `values` at these coordinates, or None to ask for an ordinary scatter."""
     if is_empty(x) or is_empty(values) or (adds and x.dtype not in _ATOMIC):
         return None
-    if not _is_to_input(b, x):
+    if not is_to_input(b, x):
         return None
     *views, root = _path(x)
     for view in views:
@@ -80,14 +88,6 @@ def put_back(b: Lowering, base: Value, place: Slice, part: Value) -> Value | Non
         return None
     result = _replayed(b, views, new)[0]
     return result if b.add(place, result) is part else None
-
-
-def _is_to_input(b: Lowering, x: Value) -> bool:
-    """Returns whether the current node's write to `x` is one that an input ends up holding."""
-    root = _path(x)[-1]
-    if not (isinstance(root.node.op, Input) or root in b.written_through):
-        return False
-    return any(node.target is aten.copy_.default for node, _ in post_order([b.node], _carriers))
 
 
 def _carriers(node: fx.Node) -> list[fx.Node]:
