@@ -121,7 +121,7 @@ class _OpaqueFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> Any:
-        given = {k: x.to_dense() for k, x in enumerate(tangents) if x is not None}
+        given = {k: aten.to_dense(x) for k, x in enumerate(tangents) if x is not None}
         gradients = {}
         if given:
             ctx.call.trace = ctx.traces.for_tangents(given)
