@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
+import operator
 import pkgutil
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -44,8 +46,8 @@ _NAMES = {
     "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
     "is_functorch_wrapper": "torch._C:_functorch.is_functorch_wrapped_tensor",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "no_torch_function": "torch._C:_disabled_torch_function_impl",
     "foreach_zero_": "torch:_foreach_zero_",
-    "reparametrize_module": "torch.nn.utils.stateless:_reparametrize_module",
     # The autograd engine.
     "current_autograd_node": "torch._C:_current_autograd_node",
     "next_sequence_nr": "torch._C:_autograd._get_sequence_nr",
@@ -71,6 +73,10 @@ _NAMES = {
     "log_usage": "torch._C:_log_api_usage_once",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "autograd_function_apply": "torch._functorch.autograd_function:autograd_function_apply",
+    "optimize": "torch._dynamo:optimize",
+    "skip_code": "torch._dynamo.eval_frame:skip_code",
+    "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "RandomValueSource": "torch._dynamo.source:RandomValueSource",
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
     "functorch_config": "torch._functorch.config",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
@@ -211,6 +217,56 @@ def is_composite(op: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
 
+# What a stand-in for a DTensor depends on. Each part is replaced when it changes.
+dtensor_state = operator.attrgetter("_local_tensor", "_spec", "requires_grad")
+
+
+def has_own_dispatch(x: torch.Tensor) -> bool:
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def symbol_values(shape_env: Any) -> Any:
+    """The value that each symbol had during tracing."""
+    return shape_env.backed_var_to_val
+
+
+def without_specialising_on_one() -> Any:
+    """A context in which a symbolic size may be 1, where it would otherwise become a constant."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def capture_again_specialising_on_one() -> None:
+    """Makes Dynamo start its capture again, if it is inside `without_specialising_on_one`."""
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+    from torch.fx.experimental import _config
+
+    if _config.backed_size_oblivious:
+        _config.backed_size_oblivious = False
+        raise TensorifyScalarRestartAnalysis  # the only restart that a backend may ask for
+
+
+@contextlib.contextmanager
+def marked(x: torch.Tensor, dynamic: set[int], static: set[int]) -> Iterator[None]:
+    """Does what `maybe_mark_dynamic` and `mark_static` do to axes, but only inside the context."""
+    before = vars(x)
+    x.__dict__ = before | {
+        "_dynamo_weak_dynamic_indices": dynamic,
+        "_dynamo_static_indices": static,
+    }
+    try:
+        yield
+    finally:
+        x.__dict__ = before
+
+
+def patched_dynamo_config(settings: dict[str, Any]) -> Any:
+    from torch._dynamo import config
+
+    return config.patch(settings)
+
+
 def dtensor_op_handlers(dtensor_type: Any) -> dict[Any, Callable[..., Any]]:
     """The live table of the operators that bypass DTensor's own dispatch."""
     return dtensor_type._op_dispatcher._custom_op_handlers  # type: ignore[no-any-return]
@@ -226,9 +282,130 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def module_hook_ids(module: torch.nn.Module) -> tuple[int, ...]:
-    forward = *module._forward_pre_hooks, *module._forward_hooks
-    return *forward, *module._backward_pre_hooks, *module._backward_hooks
+def module_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The live dictionary of the module's children."""
+    return module._modules
+
+
+def call_with_hooks(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Does what calling the module does when it has no attribute `CALL_OVERRIDE`."""
+    return module._call_impl(*args, **kwargs)
+
+
+CALL_OVERRIDE = "_compiled_call_impl"  # Copies of a module lack it.
+TENSOR_TRACING_LOG = "torch._dynamo.variables.tensor"
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that autograd takes `x` for a view of."""
+    return x._base
+
+
+def restride(x: torch.Tensor, like: torch.Tensor) -> None:
+    """Gives a wrapper subclass the sizes and strides of `like`, without dispatching to it."""
+    with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        torch.ops.aten.as_strided_(x, like.shape, like.stride(), like.storage_offset())
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def outside_dispatch() -> Any:
+    """A context that undoes what `__torch_dispatch__` switches off, but for autocast."""
+    keys, key = torch._C.DispatchKeySet, torch._C.DispatchKey
+    included = keys(key.BackendSelect) | keys(key.ADInplaceOrView)
+    excluded = keys(key.AutocastCPU) | keys(key.AutocastCUDA)
+    return torch._C._ForceDispatchKeyGuard(included, excluded)
+
+
+def aot_metadata() -> Any:
+    """What AOTAutograd has found out about the inputs and outputs of the graph being compiled."""
+    return torch._guards.TracingContext.get().fw_metadata
+
+
+def written_and_aliased_inputs(metadata: Any) -> tuple[set[int], set[int]]:
+    """The positions of the inputs that the graph writes to, and of those that outputs alias."""
+    inputs, kinds = enumerate(metadata.input_info), ("alias_of_input", "is_input")
+    written = {k for k, x in inputs if x.mutates_data or x.mutates_metadata}
+    return written, {x.base_idx for x in metadata.output_info if x.output_type.name in kinds}
+
+
+def source_of(placeholder: torch.fx.Node) -> Any:
+    """Where in Python's frame Dynamo finds an input of its graph."""
+    return placeholder.meta["grapharg"].source
+
+
+def _override_tracing(kind: type, wrap: Callable[..., Any], backend: Callable[..., Any]) -> None:
+    """Has Dynamo trace each `x` of this type as `wrap(builder, x)`, for `backend` only."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def dispatch(builder: Any, x: Any) -> Any:
+        if getattr(builder.tx.output.compiler_fn, "__name__", None) == backend.__name__:
+            return wrap(builder, x)
+        table = builder._type_dispatch()
+        del table[kind]
+        try:
+            return builder._wrap(x)
+        finally:
+            table[kind] = dispatch
+
+    for traces_numpy in (False, True):
+        VariableBuilder._type_dispatch_impl(traces_numpy)[kind] = dispatch
+
+
+def trace_as_plain_tensor(
+    kind: type, plain: Callable[[Any], torch.Tensor], backend: Callable[..., Any]
+) -> None:
+    """Makes Dynamo, when it compiles for `backend`, trace `plain(x)` for each `x` of this type.
+
+    It still guards on `x` itself, with its type, and passes `x` to the compiled graph.
+    """
+    from torch._dynamo.guards import GuardBuilder
+
+    def wrap(builder: Any, x: Any) -> Any:
+        builder.install_guards(GuardBuilder.TENSOR_MATCH)
+        builder.install_guards = lambda *guards: None  # They would be on the plain tensor's type.
+        # Dynamo refers to its examples weakly.
+        vars(builder.tx.output).setdefault("plain_tensors", []).append(twin := plain(x))
+        try:
+            return builder.wrap_tensor(twin)
+        finally:
+            del builder.install_guards
+
+    _override_tracing(kind, wrap, backend)
+
+
+def trace_as_any_object(kind: type, backend: Callable[..., Any]) -> None:
+    """Makes Dynamo, when it compiles for `backend`, forget what it knows about this type."""
+    _override_tracing(kind, lambda builder, x: builder.wrap_user_defined(x), backend)
+
+
+def log_once_while_tracing(backend: Callable[..., Any]) -> None:
+    """Makes Dynamo call a logger's cached methods, such as `warning_once`, without a break."""
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.variables import ConstantVariable
+    from torch._dynamo.variables.misc import LoggingLoggerVariable
+
+    class Logger(LoggingLoggerVariable):
+        def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+            method: Any = getattr(self.value, name, None)
+            is_constant = all(x.is_python_constant() for x in args) and not kwargs
+            if not (hasattr(method, "cache_info") and is_constant):
+                return super().call_method(tx, name, args, kwargs)
+            method(*(x.as_python_constant() for x in args))
+            return ConstantVariable.create(None)
+
+    def wrap(builder: Any, x: Any) -> Any:
+        builder.install_guards(GuardBuilder.TYPE_MATCH)
+        return Logger(x, source=builder.source)
+
+    _override_tracing(logging.Logger, wrap, backend)
 
 
 def schema_of(op: Any) -> Any:

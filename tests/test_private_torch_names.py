@@ -97,8 +97,7 @@ def test_accessors_of_modules():
     module = torch.nn.BatchNorm1d(2)
     assert _torch.parameter_table(module)["weight"] is module.weight
     assert _torch.buffer_table(module)["running_mean"] is module.running_mean
-    hook = module.register_forward_hook(print)
-    assert _torch.module_hook_ids(module) == (hook.id,)
+    assert _torch.module_table(torch.nn.Sequential(module)) == {"0": module}
 
 
 def test_contexts_restore_what_they_change():

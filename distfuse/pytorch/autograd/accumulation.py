@@ -1,7 +1,7 @@
 """Gradient accumulation: `no_sync` defers the sum over the ranks until the last micro-batch.
 
-Before each backward pass, differentiable.py asks the model's `GradientSync` what to do. The answer,
-a `SyncState`, tells gradients.py which gradients to leave as partial sums and which earlier partial
+Before each backward pass, sharded_graph.py asks the model's `GradientSync` what to do. The answer,
+a `SyncState`, tells backward.py which gradients to leave as partial sums and which earlier partial
 sums to add in. Between passes, a partial sum waits in its parameter's `.grad` as a
 `PartialGradient`.
 """
@@ -9,17 +9,19 @@ sums to add in. Between passes, a partial sum waits in its parameter's `.grad` a
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import get_gradient_edge
+from torch.distributed.tensor import DTensor
 
 from distfuse import _torch
 from distfuse._torch import DisableTorchFunctionSubclass, pytree
 from distfuse.ir.errors import DistfuseError
-from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
+from distfuse.pytorch.stand_ins.tensor import resharded
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, from_dtensor
 
 _CLEARING = (Tensor.zero_, _torch.foreach_zero_)
 
@@ -84,41 +86,50 @@ class SyncState(NamedTuple):
 
 
 class GradientSync:
-    """A model's settings for summing gradients over the ranks, shared by all of its traces.
+    """A model's settings for summing gradients over the ranks, and the sums that are waiting.
 
-    `parameters` are the first inputs of each trace, `dtype` is `parallelize`'s `reduce_dtype`, and
-    `deferring` is true inside `no_sync`.
+    `dtype` is `parallelize`'s `reduce_dtype`, and `deferring` is true inside `no_sync`.
     """
 
     def __init__(self, dtype: torch.dtype | None = None) -> None:
         self.dtype, self.deferring = dtype, False
-        self.parameters: Sequence[Tensor] = ()
+        self._waiting: dict[int, Tensor] = {}  # the parameters with a partial sum, by id
 
-    def begin_backward(
-        self, edges: Sequence[tuple[Node | None, int]], *, deferring: bool
-    ) -> SyncState:
-        """Takes the waiting partial sums out of `.grad`, and decides which gradients to defer.
-
-        `edges` lead from the running autograd node to its inputs.
-        """
-        earlier, deferred = {}, set()
-        for k, (x, (node, _)) in enumerate(zip(self.parameters, edges)):
-            gradient = x.grad
-            if not (deferring or isinstance(gradient, PartialGradient)) or not _accumulates(node):
-                continue
-            if isinstance(gradient, PartialGradient):
+    def begin_backward(self, parameters: Mapping[int, Tensor], *, deferring: bool) -> SyncState:
+        """Takes the waiting partial sums out of `.grad`, and decides which gradients to defer."""
+        earlier: dict[int, DistributedTensor] = {}
+        deferred = set()
+        if not (deferring or self._waiting):
+            return SyncState(earlier, frozenset())
+        reached = {k: x for k, x in parameters.items() if _accumulates(x)}
+        for k, x in reached.items():
+            if isinstance(gradient := x.grad, PartialGradient):
                 earlier[k], x.grad = gradient.terms, gradient.summed
+            self._waiting.pop(id(x), None)
             if deferring and not any(_torch.gradient_hooks(x)):
                 deferred.add(k)  # A parameter with a hook is not, since the hook needs the sum.
+        if reached and self._waiting and not deferring:
+            _torch.after_backward_pass(self._sum_the_rest)
         return SyncState(earlier, frozenset(deferred))
 
-    def defer(self, k: int, terms: DistributedTensor) -> None:
-        self.parameters[k].grad = PartialGradient(self.parameters[k], terms)
+    def defer(self, parameter: Tensor, terms: DistributedTensor) -> None:
+        parameter.grad = PartialGradient(parameter, terms)
+        self._waiting[id(parameter)] = parameter
+
+    def _sum_the_rest(self) -> None:
+        """Sums the gradients that the last pass has not reached, such as a skipped layer's."""
+        waiting, self._waiting = self._waiting, {}
+        for x in waiting.values():
+            if isinstance(gradient := x.grad, PartialGradient):
+                assert isinstance(x, DTensor)
+                local = resharded(gradient.terms, from_dtensor(x).sharding).to(x.dtype)
+                total = DTensor(local, _torch.dtensor_spec(x), requires_grad=False)
+                x.grad = total if gradient.summed is None else total + gradient.summed
 
 
-def _accumulates(node: Node | None) -> bool:
+def _accumulates(x: Tensor) -> bool:
     """Returns whether the running pass writes this leaf's `.grad`. `autograd.grad` does not."""
     try:
-        return node is not None and _torch.will_engine_execute_node(node)
+        return x.requires_grad and _torch.will_engine_execute_node(get_gradient_edge(x).node)
     except RuntimeError:  # The engine raises for a leaf that is an input of autograd.grad.
         return False

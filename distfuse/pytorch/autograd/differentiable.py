@@ -230,7 +230,7 @@ class _AutogradNode(torch.autograd.Function):
             if (x := arriving[k]) is not None:
                 given[name] = with_local(ctx.wrappers[k], x.resolve_conj().resolve_neg())
         sync = function.backward.sync
-        state = sync.begin_backward(ctx.next_functions, deferring=ctx.deferring or sync.deferring)
+        state = sync.begin_backward({}, deferring=ctx.deferring or sync.deferring)
         gradients = function.backward(given, state)
         return None, None, None, *map(_like_leaf, gradients, ctx.dtensor_specs)
 

@@ -64,8 +64,6 @@ class BackwardPass:
         self.latest, names, positions = self._programs.get(absent, self._build, shardings, deferred)
         arguments = [*map(given.pop, names), *map(pending.pop, [*pending])]
         found = dict(zip(positions, self.latest(arguments) if positions else ()))
-        for k in deferred & found.keys():
-            self.sync.defer(k, found.pop(k))
         return [found.get(k) for k in range(len(self._inputs))]
 
     def _build(
@@ -104,7 +102,7 @@ class BackwardPass:
         The node comes right after the gradient, so that its collective overlaps the rest of the
         pass.
         """
-        x, is_summed = self._inputs[k], k < len(self.sync.parameters)
+        x, is_summed = self._inputs[k], False
         # A rank's terms may overflow float16 where their sum does not.
         waiting = torch.float32 if x.dtype is torch.float16 else x.dtype
         dtype = (is_summed and self.sync.dtype) or (waiting if deferred or has_earlier else None)

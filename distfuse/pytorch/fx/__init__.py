@@ -24,5 +24,6 @@ Passes, in order:
   masks and FSDP's all-gathers. saved_values.py finds the cut, and halves.py builds both graphs.
 - tangents.py: specialises the backward graph for the output gradients that arrive.
 
+writes.py tells which operands an operator writes to.
 fx_meta.py reads the fake tensors on nodes, and sizes.py converts their symbolic sizes.
 """

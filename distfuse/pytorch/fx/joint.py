@@ -92,7 +92,7 @@ def trace(function: Traceable, inputs: Sequence[TensorSpec]) -> TracedGraphs:
             "plan does not keep. Take the view of a contiguous tensor."
         )
     _sink_fsdp_gathers(module.graph)
-    shardings = [x.sharding for x in inputs] + [None] * len(tangents)
+    shardings = {k: x.sharding for k, x in enumerate(inputs)}
     packed = packed_qkv.shard_within_parts(module.graph, shardings)
     metadata = joint.outputs, joint.updated, tangents, packed, _constants(module), addressed
     if not tangents:

@@ -8,7 +8,7 @@ tangents into inputs, and lower/aten/marked.py lowers the others.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from torch import Tensor, fx
 
 from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import Annotation
+from distfuse.pytorch.fx.fx_meta import aten
 
 
 class AnnotationSpec(NamedTuple):
@@ -39,10 +40,30 @@ def annotated(x: Tensor, spec: AnnotationSpec) -> Tensor:
     return result
 
 
+def annotate_readers(
+    x: fx.Node, spec: AnnotationSpec, position: Callable[[fx.Node], Any] | None = None
+) -> None:
+    """Makes the nodes that read `x` read its annotation, which comes just before the first."""
+    readers = [
+        user
+        for user in x.users
+        if user.op != "output" and not (user.target is aten.copy_.default and user.args[0] is x)
+    ]
+    if not readers:
+        return
+    first = min(readers, key=position)
+    with x.graph.inserting_before(first):
+        node = x.graph.call_function(ANNOTATE, (x, id_of(spec)))
+    node.meta["val"] = x.meta["val"]
+    node.meta.update({k: first.meta[k] for k in first.meta.keys() & {"partitioner_tag"}})
+    for reader in readers:
+        reader.replace_input_with(x, node)
+
+
 def id_of(spec: AnnotationSpec) -> int:
     if spec not in _IDS:
+        _IDS[spec] = len(_SPECS)
         _SPECS.append(spec)
-        _IDS[spec] = _SPECS.index(spec)
     return _IDS[spec]
 
 
@@ -92,6 +113,8 @@ def _annotate_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
 
 ANNOTATE = _declare("annotate", "(Tensor x, int spec) -> Tensor", lambda x, _: torch.empty_like(x))
 torch.library.register_autograd(ANNOTATE, _annotate_gradient, setup_context=_remember_spec)
+# Python outside a graph may annotate a plain tensor, which every rank has whole.
+torch.library.impl("distfuse::annotate", ["cpu", "cuda"], lambda x, _: x.clone())
 
 # This stands for the gradient that will arrive for an output.
 TANGENT = _declare("tangent", "(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape))

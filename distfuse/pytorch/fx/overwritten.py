@@ -41,18 +41,22 @@ def _without_subclass(description: Any) -> Any:
     return description
 
 
-def mark(joint: fx.Graph, static: Collection[int], num_fwd_outputs: int) -> list[int]:
+def mark(
+    joint: fx.Graph, static: Collection[int], num_fwd_outputs: int, checked: Collection[int] = ()
+) -> list[int]:
     """Marks the inputs that may be overwritten, and returns the `static` ones that are not marked.
 
     The static inputs are the parameters and buffers, which cost nothing to save. An input that has
     no gradient, such as a running statistic, may also be updated after this graph. Eager PyTorch
-    allows that unless its own backward pass reads the input.
+    allows that unless its own backward pass reads the input. The `checked` inputs are exempt from
+    that, because a later write to them is an error.
     """
     inputs = joint.find_nodes(op="placeholder")
     outputs: Any = joint.output_node().args[0]
     gradients = outputs[num_fwd_outputs:]
     buffers = [x for x, gradient in zip(inputs, gradients) if gradient is None and tensors_of(x)]
-    for node in written_by(joint).union(x for x in buffers if not _eager_reads_again(x)):
+    exposed = {*buffers} - {inputs[k] for k in checked}
+    for node in written_by(joint).union(x for x in exposed if not _eager_reads_again(x)):
         node.meta[_MARK] = True
     return [k for k in static if not is_marked(inputs[k])]
 

@@ -1,14 +1,14 @@
 """Shards by heads a weight that packs several projections side by side, such as GPT-2's qkv.
 
 Contiguous shards of [q | k | v] would give the first rank all of q and none of v. So this pass,
-which joint.py runs on the joint graph, finds a matmul whose result is split into equal parts, and
+which runs on the joint graph, finds a matmul whose result is split into equal parts, and
 reshards its weight so that each rank has the same share of every part. That costs an all-to-all.
 The parameter itself keeps contiguous shards, which checkpoints and optimisers understand.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import fx
@@ -27,7 +27,7 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
 def shard_within_parts(
-    graph: fx.Graph, shardings: Sequence[Sharding | None]
+    graph: fx.Graph, shardings: Mapping[int, Sharding | None]
 ) -> dict[int, Sharding]:
     """Inserts a reshard after each packed weight. `shardings` are those of the graph's inputs.
 
@@ -42,14 +42,14 @@ def shard_within_parts(
         weight, dim = packed
         spec = markers.spec_of(weight.args[1]) if weight.target is markers.ANNOTATE else None
         position = positions.get(weight.all_input_nodes[0] if spec else weight)
-        if position is None or not (stored := shardings[position]):
+        if position is None or not (stored := shardings.get(position)):
             continue
         in_use = spec.op.sharding if spec and isinstance(spec.op, Reshard) else stored
         shard, shape = Shard(dim, len(example(split))), example(weight).shape
         if within := _with_shard(in_use, shard, shape):
-            origin = Origin("the packed weight", split.meta["origin"].location)
+            origin = Origin("the packed weight", split.meta.get("origin", Origin("")).location)
             is_fsdp_gather = bool(spec and spec.is_fsdp_gather)
-            _annotate(
+            markers.annotate_readers(
                 weight,
                 markers.AnnotationSpec(Reshard(within), origin, is_fsdp_gather=is_fsdp_gather),
             )
@@ -71,12 +71,12 @@ def _packed_weight(split: fx.Node) -> tuple[fx.Node, int] | None:
 
     Returns the weight and its axis that is split, or None.
     """
-    (x,), parts = split.all_input_nodes, example(split)
+    x, parts = split.all_input_nodes[0], example(split)
     width = example(x).shape[-1]
-    if any(part.shape[-1] * len(parts) != width for part in parts):
+    if not isinstance(width, int) or any(part.shape[-1] * len(parts) != width for part in parts):
         return None
     while x.target in _RESHAPES:
-        (x,) = x.all_input_nodes
+        x = x.all_input_nodes[0]
     if x.target not in _MATMULS or example(x).shape[-1] != width:
         return None
     weight, dim = x.all_input_nodes[-1], 1
@@ -84,12 +84,3 @@ def _packed_weight(split: fx.Node) -> tuple[fx.Node, int] | None:
         dim = 1 - dim if weight.target is aten.t.default else dim
         (weight,) = weight.all_input_nodes
     return weight, dim
-
-
-def _annotate(weight: fx.Node, spec: markers.AnnotationSpec) -> None:
-    readers = sorted(weight.users)
-    with weight.graph.inserting_before(readers[0]):
-        node = weight.graph.call_function(markers.ANNOTATE, (weight, markers.id_of(spec)))
-    node.meta["val"] = example(weight)
-    for reader in readers:
-        reader.replace_input_with(weight, node)

@@ -3,12 +3,12 @@
 A model often has outputs that the loss ignores, such as the logits. Autograd would fill a tensor
 with zeros for each of their tangents. Instead they arrive as None, and `BackwardPrograms` builds
 one program for each set of absent tangents, in which those zeros are constants and never stored.
-Both backend.py and autograd/gradients.py run their backward passes through it.
+Both backend.py and autograd/backward.py run their backward passes through it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, Generic, TypeVar
 
 from torch import fx
@@ -59,23 +59,37 @@ def positions(graph: fx.Graph) -> dict[str, int]:
     return {node.name: k for k, node in placeholders if node.name.startswith("tangents")}
 
 
-def leaving_them_absent(compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
-    """Wraps a function from AOTAutograd, so that its backward pass gets None instead of zeros.
+def remove_absent(arguments: list[Any], tangents: Mapping[str, int]) -> frozenset[str]:
+    """Takes the tangents that are None out of the arguments, and returns their names."""
+    absent = [name for name, k in tangents.items() if arguments[k] is None]
+    for name in reversed(absent):
+        del arguments[tangents[name]]
+    return frozenset(absent)
 
-    A function of DTensors keeps its zeros, since AOTAutograd cannot take an absent one apart.
-    """
+
+def leaving_them_absent(compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    """Wraps a function from AOTAutograd, so that its backward pass gets None instead of zeros."""
 
     def run(*arguments: Any) -> Sequence[Any]:
         first = _torch.next_sequence_nr()
         outputs = compiled(*arguments)
-        for node in (getattr(x, "grad_fn", None) for x in outputs):
-            if (
-                node is not None
-                and _torch.sequence_nr(node) >= first
-                and _torch.is_aot_node_of_plain_tensors(node)
-            ):
-                node.set_materialize_grads(False)
-                break
+        if (node := node_behind(outputs, first)) is not None:
+            node.set_materialize_grads(False)
         return outputs
 
     return run
+
+
+def node_behind(outputs: Iterable[Any], first: int) -> Any:
+    """Returns AOTAutograd's node, from among those whose sequence numbers start at `first`.
+
+    An output that is a view has nodes of its own before that. A function of DTensors gives None,
+    since AOTAutograd cannot take an absent tangent apart.
+    """
+    nodes = [getattr(x, "grad_fn", None) for x in outputs]
+    for node in nodes:
+        if node is not None and _torch.sequence_nr(node) >= first:
+            if _torch.is_aot_node_of_plain_tensors(node):
+                return node
+            nodes += (earlier for earlier, _ in node.next_functions)
+    return None

@@ -18,14 +18,12 @@ from distfuse.ir.dtypes import DType, category_of, widest
 from distfuse.ir.graph import Graph, Origin
 from distfuse.ir.guards import Guards
 from distfuse.ir.ops.annotations import Reshard
-from distfuse.ir.ops.leaves import Input
 from distfuse.ir.placement import Mesh, Sharding
-from distfuse.ir.tensor_type import TensorType
 from distfuse.planner.inspect import report
 from distfuse.planner.inspect.estimates import Estimates
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.fx_meta import aten, device_of, example, is_native, order_of
-from distfuse.pytorch.lower import graphs
+from distfuse.pytorch.lower import graphs, listing
 from distfuse.pytorch.lower.dynamic import dynamic_sizes
 from distfuse.runtime.jit.definition import (
     Definition,
@@ -37,7 +35,6 @@ from distfuse.runtime.jit.definition import (
 )
 from distfuse.runtime.jit.fusion import Fusion
 from distfuse.runtime.jit.plan import BoundCall
-from distfuse.runtime.jit.signature import plain_input
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
 
@@ -46,7 +43,8 @@ class FxProgram:
 
     It takes a list with an argument for each placeholder, and empties it, so that each can be freed
     after its last use. The `residuals`, which only a backward pass reads, may have any layout.
-    Other results have buffers of their own, laid out as PyTorch would.
+    Other results have buffers of their own, laid out as PyTorch would. On a mesh they are
+    contiguous, unless `in_traced_order` is set.
     """
 
     def __init__(
@@ -58,7 +56,9 @@ class FxProgram:
         graph: fx.Graph | None = None,
         on_plan: Callable[[str], object] | None = None,
         saved: Container[fx.Node] = (),
+        in_traced_order: bool = False,
     ) -> None:
+        self._in_traced_order = in_traced_order
         self._saved = saved  # the placeholders whose values a forward pass computed
         self._graph, self._on_plan = graph or module.graph, on_plan
         # Residuals may share a buffer, so they get theirs before the other results.
@@ -74,15 +74,21 @@ class FxProgram:
         self._updated = {node.args[0] for node in copies}
         inputs = enumerate(self._graph.find_nodes(op="placeholder"))
         self._lazy = [k for k, x in inputs if _is_lazy(example(x)) and x not in self._updated]
-        self._fusion: Fusion | None = None
+        # A definition fixes its arguments' shardings, which the plans that made them have chosen.
+        self._fusions: dict[tuple[Sharding | None, ...], Fusion] = {}
+        self._latest: tuple[list[Sharding | None], Fusion] | None = None
         self._planned: BoundCall | None = None
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         for k in self._lazy:
             arguments[k] = arguments[k].resolve_conj().resolve_neg()
         arguments += self._constants.values()
-        self._fusion = self._fusion or Fusion(self._definition(arguments), self._note_plan)
-        outputs = self._fusion.execute(arguments, self.device)
+        shardings = [x.sharding if type(x) is DistributedTensor else None for x in arguments]
+        if (latest := self._latest) is None or latest[0] != shardings:
+            if (key := tuple(shardings)) not in self._fusions:
+                self._fusions[key] = Fusion(self._definition(arguments), self._note_plan)
+            latest = self._latest = shardings, self._fusions[key]
+        outputs = latest[1].execute(arguments, self.device)
         return [outputs[k] for k in self._places]
 
     def _note_plan(self, planned: BoundCall) -> None:
@@ -118,12 +124,8 @@ class FxProgram:
                 graph, parameters, self._known, self._results, given, meshes, self.device
             )
 
-        def trace_abstract() -> Graph:
-            return trace(
-                TraceInputs(
-                    [*map(_declared, range(len(nodes)), parameters.values())], {}, frozenset()
-                )
-            )
+        def trace_abstract() -> list[str]:
+            return [*listing.of(graph, parameters, self._known, self._results), str(output_layouts)]
 
         generators = graph.find_nodes(op="call_function", target=markers.GENERATOR)
         output_layouts = tuple(
@@ -161,7 +163,7 @@ class FxProgram:
     def _output_layout(self, node: fx.Node, *, sharded: bool) -> OutputLayout:
         if node in self._residuals or not is_native(x := example(node), self.device):
             return self._residuals.get(node, Residual.SAVED)
-        return tuple(range(x.ndim)) if sharded else order_of(x)
+        return tuple(range(x.ndim)) if sharded and not self._in_traced_order else order_of(x)
 
 
 def _is_lazy(x: object) -> bool:
@@ -182,11 +184,3 @@ def _meshes(graph: fx.Graph, arguments: Sequence[Any]) -> tuple[Mesh, ...]:
             shardings.append(op.sharding)
         shardings += (x for x in node.args if isinstance(x, Sharding))
     return tuple(dict.fromkeys(sharding.mesh for sharding in shardings))
-
-
-def _declared(position: int, parameter: Parameter) -> Input:
-    if not isinstance(parameter, TensorParameter):
-        return plain_input(position, parameter)
-    return Input(
-        position, TensorType(parameter.dtype, parameter.shape), sharding=parameter.sharding
-    )

@@ -1,7 +1,7 @@
 """`parallelize`: runs an unmodified `nn.Module` on a mesh.
 
 A module and shardings by name go in. The module comes out with DTensor parameters, and with a
-`forward` that traces the whole model and runs it through autograd/. This package only states
+`forward` that Dynamo captures, and whose graphs go to backend.py. This package only states
 shardings. mesh/ derives the collectives of data, tensor and sequence parallelism and of FSDP.
 
 When `parallelize` is called:
@@ -12,13 +12,15 @@ When `parallelize` is called:
 - parameters.py, parameter_shards.py: replace the parameters by DTensors.
 - meta/: gives values to a model on the meta device.
 - eager/: makes what scripts do to those DTensors between steps act as in eager PyTorch.
-- writes.py: tells which operands an operator writes to.
 
 When the model is called:
 
-- runner.py: replaces `forward`, and finds or makes the trace for a call.
-- capture.py: one trace of the model.
-- treedef.py, attributes.py: carry arguments, results and module attributes through a trace.
-- replicas.py: gives every rank the first one's weights and random numbers.
+- runner.py: takes over the calls of the model and its submodules.
+- swap.py, arguments.py: put stand-ins in place of sharded parameters and arguments.
+- capture.py: calls the module under Dynamo, and is its backend.
+- activations.py: the hook that annotates a submodule's output.
+- decoding.py: symbolic sizes from the start, for `generate`.
+- generators.py, coins.py: random numbers that Python code draws or branches on.
+- replicas.py: gives every rank the first one's values.
 - replica_check.py, replica_rota.py, sketch.py: check that arguments and replicas are equal.
 """

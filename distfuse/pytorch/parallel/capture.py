@@ -1,194 +1,206 @@
-"""One trace of a parallelised model, which serves all calls with the same key (runner.py).
+"""Captures a parallelised model with Dynamo, which follows the Python and leaves us the tensors.
 
-`ModelTrace` presents the module as a pure function of its parameters, buffers and arguments, with
-the user's shardings and FSDP's all-gathers (fsdp.py) inserted as annotations. It hands that
-function to autograd/differentiable.py, and rebuilds the module's result from each call's outputs.
+Dynamo guards what the model reads, replays what it writes, and makes sizes symbolic once they
+change. It takes stand-ins for plain tensors of the global shapes, so all ranks capture the same
+graphs. Each goes through backend.py, as under `torch.compile`, and runs as a `ShardedGraph`.
 """
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-import math
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import functools
+import itertools
+import logging
+import random
+import re
+from collections.abc import Callable, Container, Sequence
+from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from distfuse import _torch
-from distfuse._torch import pytree
-from distfuse.ir.errors import DefinitionError
-from distfuse.ir.graph import Origin
-from distfuse.ir.ops.annotations import Reshard
-from distfuse.ir.placement import Mesh, Sharding
-from distfuse.pytorch.autograd.accumulation import GradientSync
-from distfuse.pytorch.autograd.differentiable import Arguments, Differentiable
-from distfuse.pytorch.autograd.lazy_gather import as_tensor, materialised
-from distfuse.pytorch.fx.markers import AnnotationSpec, annotated
-from distfuse.pytorch.lower import fallback_rules
-from distfuse.pytorch.parallel import attributes, fsdp, replicas, treedef
-from distfuse.pytorch.parallel.patterns import check_axes
-from distfuse.runtime.jit.tensor_spec import TensorSpec
-from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
+from distfuse._torch import DisableTorchFunctionSubclass
+from distfuse.pytorch.autograd.sharded_graph import ShardedGraph
+from distfuse.pytorch.backend import Function, compile_graph, in_eager
+from distfuse.pytorch.parallel import coins, decoding
+from distfuse.pytorch.parallel.replica_check import note_equal
+from distfuse.pytorch.parallel.replicas import from_first_rank
+from distfuse.pytorch.stand_ins.call import ModelCall, current
+from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn, plain_twin
+
+MAX_CAPTURES = 64  # of one function. Past that, its parts are captured or run one by one.
+
+_SETTINGS = {
+    # By default, Dynamo saves time by not guarding against these changes.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "allow_unspec_int_on_nn_module": True,  # A step counter must not cost a capture in each step.
+    "allow_rnn": True,
+    "use_numpy_random_stream": True,
+    # A plan needs its sizes before it starts, so a size that depends on data is a graph break.
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "recompile_limit": MAX_CAPTURES,
+    "accumulated_recompile_limit": 4 * MAX_CAPTURES,
+    # What Dynamo cannot trace runs as Python, which gives eager's result or eager's error.
+    "suppress_errors": True,
+}
+_STAND_INS = WeakIdKeyDictionary()  # by the plain tensor that Dynamo traces in its place
+_MODEL_STATE = re.compile(r"\._(?:buffers|parameters)\['\w+'\]$")
+_NUMBERS = itertools.count()
+
+# Dynamo advises `capture_scalar_outputs` when a model reads a number, which does not apply here.
+logging.getLogger(_torch.TENSOR_TRACING_LOG).addFilter(lambda record: current() is None)
 
 
-@dataclass(frozen=True)
-class Annotations:
-    """The shardings that a trace inserts, by the name of a parameter, argument or submodule."""
-
-    mesh: Mesh
-    fsdp_gathers: Mapping[str, Sharding]  # by parameter: the sharding that it is gathered to
-    inputs: Mapping[str, Sharding]
-    activations: Mapping[str, Sharding]
+def settings() -> Any:
+    """Returns the context in which the functions from `capturing` are called."""
+    return _torch.patched_dynamo_config(_SETTINGS)
 
 
-class ModuleCall(NamedTuple):
-    forward: Callable[..., Any]
-    is_whole_model: bool
-    arguments: treedef.TreeDef
-    specs: Sequence[TensorSpec]
+def capturing() -> Callable[..., Any]:
+    """Returns a function that calls a module, or only its `forward`, under Dynamo.
+
+    Dynamo keeps its graphs with a function's code, and the sizes that have changed by the code's
+    name. So each such function has its own code, whose graphs are freed with it.
+    """
+    code = _call.__code__.replace(co_name=f"parallelised_call_{next(_NUMBERS)}")
+    return _torch.optimize(parallelize)(FunctionType(code, globals()))  # type: ignore[no-any-return]
 
 
-class ModelTrace:
-    """A traced call. It takes the model's tensors, in the order of `names`, and then the call's."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        annotations: Annotations,
-        names: Sequence[str],
-        call: ModuleCall,
-        sync: GradientSync,
-        on_backward: Callable[[], None],
-    ) -> None:
-        self._model, self._annotations, self._names, self._call = model, annotations, names, call
-        self._modules = [*model.modules()]
-        # A trace cannot gather an earlier result that was left in an attribute.
-        tensors = attributes.tensors_in(self._modules)
-        wholes = {path: materialised(x) for path, x in tensors.items()}
-        self._function = Differentiable(self._run, call.specs, names, sync, on_backward)
-        self.explain, graphs = self._function.explain, self._function.graphs
-        halves = [*filter(None, (graphs.forward, graphs.backward))]
-        for half in halves:
-            fallback_rules.note_head_ranks(half.graph, self._ranks_per_sample())
-        self._generators = [x for half in halves for x in _own_generators(half)]
-        constants = {*map(id, graphs.constants)}
-        self._read = {path: tensors[path] for path, x in wholes.items() if id(x) in constants}
-
-    def _ranks_per_sample(self) -> int:
-        """Returns the size of the mesh without its data-parallel axes, which shard the batch."""
-        wrapped = (x.sharding for x in self._call.specs[len(self._names) :] if x.sharding)
-        by_batch = {a for s in (*self._annotations.inputs.values(), *wrapped) for a in s.axes_on(0)}
-        return math.prod(n for a, n in enumerate(self._annotations.mesh.shape) if a not in by_batch)
-
-    def is_current(self) -> bool:
-        """Returns whether the plain tensors that the trace read are still in their attributes."""
-        now = attributes.tensors_in({path[0] for path in self._read})
-        return all(now.get(path) is x for path, x in self._read.items())
-
-    def __call__(self, arguments: Arguments, originals: Sequence[Any]) -> Any:
-        """Runs the trace, and repeats the model's writes to attributes and to the `originals`.
-
-        Those are the call's own arguments, such as a key-value cache.
-        """
-        for generator in self._generators:  # replicas must draw alike, even if seeded apart
-            state, mesh = generator.get_state(), self._annotations.mesh
-            generator.set_state(replicas.from_first_rank(state, mesh, "a generator of the model"))
-        outputs = self._function(arguments)
-        result, written, assigned = self._result.unflatten(
-            [as_tensor(x) if isinstance(x, DistributedTensor) else x for x in outputs]
-        )
-        for position, contents in written.items():
-            treedef.overwrite(treedef.contents(originals[position]), contents)
-        for (position, name), value in assigned.items():
-            attributes.assign(self._modules[position], name, value)
-        return result
-
-    @contextlib.contextmanager
-    def _run(self, *tensors: Tensor) -> Iterator[list[Tensor]]:
-        model_tensors = dict(zip(self._names, tensors))
-        for name, sharding in self._annotations.fsdp_gathers.items():
-            model_tensors[name] = fsdp.all_gather(model_tensors[name], name, sharding)
-        args, kwargs = self._call.arguments.unflatten(tensors[len(model_tensors) :])
-        given = enumerate(map(treedef.contents, [*args, *kwargs.values()]))
-        writable = {k: x for k, x in given if x is not None}
-        before = {k: treedef.flatten(x) for k, x in writable.items()}
-        tracker = attributes.AssignmentTracker(self._modules)
-        with (
-            tracker.restoring(),
-            _torch.reparametrize_module(self._model, dict(model_tensors), tie_weights=True),
-            self._hooks(),
-        ):
-            result = self._forward(args, kwargs)
-            self._write_replaced_buffers(model_tensors)
-            written = {k: x for k, x in writable.items() if treedef.differs(x, *before[k])}
-            self._result, outputs = treedef.flatten((result, written, tracker.assigned()))
-            yield outputs
-
-    def _forward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        bound = inspect.signature(self._call.forward).bind(*args, **kwargs)
-        copies = []
-        for name, sharding in self._annotations.inputs.items() if self._call.is_whole_model else ():
-            place = bound.arguments if name in bound.arguments else _keywords(bound)
-            if isinstance(x := place.get(name), Tensor):
-                place[name] = _resharded(x, sharding, f"the input {name}")
-                copies.append((x, place[name], _torch.version_of(place[name])))
-        result = self._call.forward(*bound.args, **bound.kwargs)
-        for x, copy, version in copies:
-            if _torch.version_of(copy) != version:
-                x.copy_(copy)
-        return result
-
-    def _write_replaced_buffers(self, model_tensors: Mapping[str, Tensor]) -> None:
-        for name, new in self._model.named_buffers():
-            if new is model_tensors.get(name, new):
-                continue
-            if (new.shape, new.dtype) != (model_tensors[name].shape, model_tensors[name].dtype):
-                raise DefinitionError(
-                    f"The model replaces its buffer {name} by one of another shape or dtype, which "
-                    "a parallelised model cannot."
-                )
-            model_tensors[name].copy_(new.detach())
-
-    @contextlib.contextmanager
-    def _hooks(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for name, sharding in self._annotations.activations.items():
-                hook = _resharding_hook(sharding, f"the output of {name}")
-                hooks.enter_context(self._model.get_submodule(name).register_forward_hook(hook))
-            yield
+def _call(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+    return _in_one_graph_or_not(module, forward, args, kwargs)
 
 
-def _own_generators(module: fx.GraphModule) -> list[torch.Generator]:
-    """Returns the generators that the model passes to random ops in place of the default one."""
-    nodes = module.graph.find_nodes(op="get_attr")
-    found = [operator.attrgetter(str(node.target))(module) for node in nodes]
-    found += (node.kwargs.get("generator") for node in module.graph.nodes)
-    return [x for x in found if isinstance(x, torch.Generator)]
+def _in_one_graph_or_not(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo inlines this if the call is one graph. Otherwise it runs, before any of the parts."""
+    if not torch.compiler.is_dynamo_compiling():
+        _expect_python()
+    if forward is None:
+        return _torch.call_with_hooks(module, *args, **kwargs)
+    return forward(*args, **kwargs)
 
 
-def _keywords(bound: inspect.BoundArguments) -> dict[str, Any]:
-    parameters = bound.signature.parameters.values()
-    return next(
-        (bound.arguments.get(p.name, {}) for p in parameters if p.kind is p.VAR_KEYWORD), {}
-    )
+_torch.skip_code(_torch.call_with_hooks.__code__)
+_torch.skip_code(_in_one_graph_or_not.__code__)
 
 
-def _resharded(x: Tensor, sharding: Sharding, what: str) -> Tensor:
-    check_axes(what, x.shape, sharding)
-    return annotated(
-        x, AnnotationSpec(Reshard(sharding), Origin(what), for_gradient=Reshard(sharding))
-    )
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _expect_python() -> None:
+    _running().expect_python()
 
 
-def _resharding_hook(sharding: Sharding, what: str) -> Callable[..., Any]:
-    def hook(module: nn.Module, args: Any, output: Any) -> Any:
-        leaves, nesting = pytree.tree_flatten(output)
-        for k in [k for k, x in enumerate(leaves) if isinstance(x, Tensor)][:1]:
-            leaves[k] = _resharded(leaves[k], sharding, what)
-        return pytree.tree_unflatten(leaves, nesting)
+def _running() -> ModelCall:
+    call = current()
+    assert call, "the runner has opened a call"
+    return call
 
-    return hook
+
+@functools.cache
+def allow(kind: type[StandIn]) -> None:
+    """Lets Dynamo take the stand-ins of this class for plain tensors."""
+
+    def twin(x: StandIn) -> Tensor:
+        _STAND_INS[made := plain_twin(x)] = x
+        return made
+
+    _torch.trace_as_plain_tensor(kind, twin, parallelize)
+
+
+def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
+    """The backend. Its name is what Dynamo's logs show."""
+    decoding.guard_squeezes(module)
+    nodes = module.graph.find_nodes(op="placeholder")
+    inputs = [_STAND_INS.pop(x, x) if isinstance(x, Tensor) else x for x in examples]
+    sources = [*map(_torch.source_of, nodes)]
+    names = [*map(_name_of, inputs, sources)]
+    drawn = [k for k, x in enumerate(sources) if isinstance(x, _torch.RandomValueSource)]
+    # Parameters and buffers have a check of their own.
+    unchecked = [k for k, x in enumerate(sources) if not _MODEL_STATE.search(x.name)]
+    plain = [k for k in unchecked if _is_plain(inputs[k]) and k not in drawn]
+    written: Container[int] = range(len(inputs))
+    if ending := _describe_break(module):
+        coins.leave_to_pytorch(module)
+    if why := _needs_python(module, inputs):
+        compiled = _op_by_op(module, why)
+    else:
+        with DisableTorchFunctionSubclass():
+            graph = ShardedGraph(module, inputs, names, _running().ranks_per_sample())
+        compiled = compile_graph(module, examples, graph, _op_by_op)
+        written = graph.written
+
+    read = [k for k in plain if k not in written]  # A buffer to be filled may hold anything.
+
+    def run(*arguments: Any) -> Any:
+        call = _running()
+        if drawn:  # Dynamo has just drawn these with Python's `random`.
+            given = [*arguments]
+            for k in drawn:
+                given[k] = from_first_rank(given[k], call.mesh, "a random number of Python's")
+            arguments = (*given,)
+        outputs = compiled(*arguments)
+        call.check_plain({names[k]: arguments[k] for k in read})
+        note_equal([*filter(_is_plain, outputs), *(arguments[k] for k in plain)])
+        if ending:
+            call.log.add(ending)
+        return outputs
+
+    return run
+
+
+_torch.log_once_while_tracing(parallelize)
+# Dynamo would replay the draws of such an object from the state that it had during the capture.
+_torch.trace_as_any_object(random.Random, parallelize)
+
+
+def _is_plain(x: Any) -> bool:
+    return isinstance(x, Tensor) and not isinstance(x, StandIn)
+
+
+def _needs_python(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
+    """Returns why the graph cannot be compiled, if it cannot."""
+    parts = (x for x in module.modules() if isinstance(x, fx.GraphModule))
+    if any(node.target is Tensor.set_ for part in parts for node in part.graph.nodes):
+        return "it assigns to a tensor's .data"
+    if any(isinstance(x, torch.Generator) for x in inputs):
+        return "it draws from a generator of the model's own"
+    if any(_is_plain(x) and _torch.has_own_dispatch(x) for x in inputs):
+        return "it reads a tensor subclass"
+    return None
+
+
+def _op_by_op(module: fx.GraphModule, why: str = "no plan can serve this call") -> Function:
+    """Returns a function that runs the graph's operators one by one, each on the shards."""
+    function = in_eager(module)
+
+    def run(*arguments: Any) -> Any:
+        call = _running()
+        call.expect_python()
+        call.log.add(f"A graph runs one operator at a time, since {why}.")
+        return function(*arguments)
+
+    return run
+
+
+def _name_of(x: Any, source: Any) -> str:
+    """Returns the user's name for an input of a graph."""
+    if isinstance(x, ParameterStandIn):
+        return x.alias.storage.name
+    if argument := _running().arguments.get(id(x)):
+        return argument[1]
+    name = re.sub(r"\._(?:modules|buffers|parameters)\['(\w+)'\]", r".\1", source.name)
+    name = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", name).replace("forward.__self__", "module")
+    return "a tensor from before a graph break" if "___stack" in name else name
+
+
+def _describe_break(module: fx.GraphModule) -> str:
+    reason: Any = module.compile_subgraph_reason
+    if not reason.graph_break:
+        return ""
+    line = reason.user_stack[-1]
+    cause = reason.reason.strip().partition("\n")[0]
+    return f"graph break at {line.filename.rpartition('/')[2]}:{line.lineno}: {cause}"

@@ -15,8 +15,8 @@ from torch import nn
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel import fsdp, parameters, patterns
-from distfuse.pytorch.parallel.capture import Annotations
-from distfuse.pytorch.parallel.runner import ParallelForward, Runner
+from distfuse.pytorch.parallel.activations import ReshardingHook
+from distfuse.pytorch.parallel.runner import Annotations, ParallelForward, Runner
 from distfuse.runtime.tensor.device_mesh import DeviceMesh, own_coordinates
 
 
@@ -48,8 +48,10 @@ def convert(
             for name, x in model.named_parameters()
         }
     parameters.shard(model, stored, mesh)
-    gathered = {name: s for name, s in in_use.items() if s != stored[name]}
-    Runner(model, Annotations(mesh, gathered, inputs, activations), reduce_dtype).install()
+    for name, sharding in activations.items():
+        model.get_submodule(name).register_forward_hook(ReshardingHook(name, sharding))
+    kept = frozenset(name for name, s in in_use.items() if s == stored[name])
+    Runner(model, Annotations(mesh, inputs, fully_shard, kept), reduce_dtype).install()
 
 
 def _argument_names(model: nn.Module, wanted: Mapping[str, Sharding]) -> list[str]:

@@ -4,24 +4,20 @@ A parameter has two shardings: the one that the model uses it in, and the one th
 which also splits it over `axis`. No code here calls a collective. They follow from the difference:
 
 - convert.py stores each parameter in its `stored_sharding`.
-- While tracing, capture.py passes it through `all_gather`, which marks a `Reshard` to the sharding
-  in use. mesh/ turns that into the all-gather.
-- fx/joint.py (`_sink_fsdp_gathers`) moves the marker to just before the weight's first use.
+- swap.py gives its stand-in the `sharding_in_use`.
+- fx/fsdp_gathers.py marks a `Reshard` to that sharding just before the weight's first use. mesh/
+  turns it into the all-gather.
 - fx/packed_qkv.py passes the marker on when it reshards a packed weight.
 - fx/min_cut.py (`_mark_recomputation`) makes the backward pass gather again, so the whole weight is
   freed after its use in the forward pass.
-- autograd/gradients.py reshards the gradient to the stored sharding, which is the reduce-scatter.
+- autograd/backward.py reshards the gradient to the stored sharding, which is the reduce-scatter.
 """
 
 from __future__ import annotations
 
 import torch
-from torch import Tensor
 
-from distfuse.ir.graph import Origin
-from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch.fx.markers import AnnotationSpec, annotated
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 
@@ -42,7 +38,7 @@ def stored_sharding(shape: torch.Size, sharding: Sharding, axis: str) -> Shardin
     return mesh.sharding(*entries)
 
 
-def all_gather(parameter: Tensor, name: str, in_use: Sharding) -> Tensor:
-    """Traces the all-gather of a stored parameter, marked so that its result is never saved."""
-    spec = AnnotationSpec(Reshard(in_use), Origin(f"the parameter {name}"), is_fsdp_gather=True)
-    return annotated(parameter, spec)
+def sharding_in_use(stored: Sharding, axis: str) -> Sharding:
+    """Undoes `stored_sharding`."""
+    assert isinstance(stored.mesh, DeviceMesh)
+    return stored.mesh.sharding(*(None if entry == axis else entry for entry in stored.entries))

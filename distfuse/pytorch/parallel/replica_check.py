@@ -11,11 +11,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from distfuse import _torch
 from distfuse.ir.errors import ArgumentError
@@ -26,6 +27,7 @@ from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint, name_ranks
 
 _CALLS_PER_TURN = 2
+_EQUAL = WeakIdKeyDictionary()  # by tensor: the version that is checked, or equal by construction
 _WHAT = "the check that the ranks' arguments and replicas are equal"
 
 # Where gradients are summed with atomics, each step adds its rounding to the replicas' distance.
@@ -35,6 +37,10 @@ _WHOLE_BATCH = (
     "A plain tensor is the whole batch, so every rank must pass the same one. Wrap a rank's own "
     "rows in distfuse.from_local(batch, sharding); if the values are random, as sampled tokens "
     "are, give every rank the same seed"
+)
+_READ = (
+    "The model reads it as a plain tensor, which must be the same on every rank. Make it a buffer "
+    "before parallelize, or from one seed; wrap a rank's own rows in distfuse.from_local"
 )
 _ADDED = "It was added after parallelize: add it before, or make it from one seed on every rank"
 _DRIFTED = (
@@ -66,17 +72,18 @@ class ReplicaCheck:
     @contextlib.contextmanager
     def around_call(
         self, arguments: Mapping[str, Tensor], state: Callable[[], Mapping[str, Tensor]]
-    ) -> Iterator[None]:
+    ) -> Iterator[Callable[[Mapping[str, Tensor]], None]]:
         """Checks a call of the model, which the body makes. Raises if this or an earlier one fails.
 
         `arguments` are its plain tensors, by the user's names. They are read first, since the call
         may overwrite them. The rest waits until the call has launched its kernels. `state` gives
-        the model's parameters and buffers.
+        the model's parameters and buffers. The body gets a function that takes the other plain
+        tensors that its programs read: attributes, globals, and what Python made between graphs.
         """
         communicator = Communicator.instance()
         device = communicator.device
         if len(self._mesh.ranks) == 1 or (device.type == "cuda" and _torch.is_stream_capturing()):
-            yield
+            yield lambda tensors: None
             return
         communicator.transport.deferred.run_ready()
         given = {name: x for name, x in arguments.items() if is_readable(x)}
@@ -86,9 +93,28 @@ class ReplicaCheck:
             _Expectation(name, self._axes, sketch.tolerance(x.dtype), _WHOLE_BATCH)
             for name, x in given.items()
         ]
-        yield
+        note_equal(given.values())
+        others: list[str] = []
+
+        def add(tensors: Mapping[str, Tensor]) -> None:
+            if new := {k: x for k, x in tensors.items() if not _is_known(x) and is_readable(x)}:
+                others.extend(new)
+                rows.append(sketch.sketches([*new.values()], device))
+                tolerances = ((k, sketch.tolerance(x.dtype)) for k, x in new.items())
+                expected.extend(_Expectation(k, self._axes, t, _READ) for k, t in tolerances)
+                note_equal(new.values())
+
+        try:
+            yield add
+        except BaseException:
+            _EQUAL.clear()  # The sketches are not compared.
+            raise
+        if others:
+            self._agree(_comparison_of((*others,)), (*others,))
         tensors = state()
-        added = {name: x for name, x in tensors.items() if type(x) is nn.Parameter}
+        added: dict[str, Tensor] = {
+            name: x for name, x in tensors.items() if type(x) is nn.Parameter
+        }
         new = [
             Replica(name, x, self._axes)
             for name, x in added.items()
@@ -120,6 +146,20 @@ class ReplicaCheck:
         communicator.transport.deferred.add(gathered, functools.partial(_compare, mesh, expected))
         if must_wait:
             communicator.transport.deferred.run_all()
+
+
+def note_equal(tensors: Iterable[Tensor]) -> None:
+    """Exempts tensors from the check until they are written to, such as a program's results."""
+    for x in tensors:
+        _EQUAL[x] = _version(x)
+
+
+def _is_known(x: Tensor) -> bool:
+    return bool(_EQUAL.get(x) == _version(x))
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else _torch.version_of(x)
 
 
 def _no_drift(replica: Replica, whole: Tensor) -> _Expectation:

@@ -74,7 +74,8 @@ class Definition:
     parameters: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...]
     meshes: tuple[Mesh, ...]
-    trace_abstract: Callable[[], Graph]  # traces with symbolic sizes, without any call
+    # Traces with symbolic sizes, without any call. An FX graph lists its ops instead.
+    trace_abstract: Callable[[], Graph | Sequence[str]]
     random_ops: int  # how many Philox offsets a call needs
     trace: Callable[[TraceInputs], Graph]
     convention: CallingConvention = DEFAULT_CONVENTION
@@ -83,8 +84,17 @@ class Definition:
     dynamic_sizes: Mapping[tuple[int, int], Int] = field(default_factory=dict)
 
     @functools.cached_property
-    def abstract_graph(self) -> Graph:
+    def _abstract(self) -> Graph | Sequence[str]:
         return self.trace_abstract()
+
+    @property
+    def abstract_graph(self) -> Graph:
+        assert isinstance(self._abstract, Graph)
+        return self._abstract
+
+    @property
+    def op_count(self) -> int:
+        return len(self._abstract.nodes if isinstance(self._abstract, Graph) else self._abstract)
 
     @functools.cached_property
     def ranks(self) -> tuple[int, ...]:
@@ -94,7 +104,7 @@ class Definition:
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the graph. It ignores source lines, so ranks can compare their definitions."""
-        return hashlib.sha256(str(self.abstract_graph).encode()).hexdigest()[:12]
+        return hashlib.sha256(str(self._abstract).encode()).hexdigest()[:12]
 
     @functools.cached_property
     def by_value(self) -> tuple[bool, ...]:

@@ -83,5 +83,5 @@ def _fingerprint_fields(
     yield "the communication", sys.intern(", ".join(program.communications))
     yield (
         "the definition",
-        f"{len(definition.abstract_graph.nodes)} ops with the digest {definition.digest}",
+        f"{definition.op_count} ops with the digest {definition.digest}",
     )

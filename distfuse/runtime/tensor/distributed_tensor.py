@@ -97,8 +97,8 @@ class DistributedTensor:
         return f"DistributedTensor({list(self.shape)} in {self.sharding}, local={self.local})"
 
 
-def distribute(tensor: torch.Tensor, sharding: Sharding) -> DistributedTensor:
-    """Keeps a copy of this rank's shard of a tensor that every rank has whole."""
+def distribute(tensor: torch.Tensor, sharding: Sharding, *, copy: bool = True) -> DistributedTensor:
+    """Keeps this rank's shard of a tensor that every rank has whole, by default as a copy."""
     _check_types("distribute", tensor, sharding)
     _check_axes("distribute", tensor, sharding)
     mesh, local = sharding.mesh, tensor.detach()
@@ -109,7 +109,7 @@ def distribute(tensor: torch.Tensor, sharding: Sharding) -> DistributedTensor:
     for dim in range(tensor.ndim):
         start, length = span(mesh, tuple(tensor.shape), sharding.placements, dim, coordinates)
         local = local.narrow(dim, current(start), current(length))
-    shard = local.clone(memory_format=torch.contiguous_format)
+    shard = local.clone(memory_format=torch.contiguous_format) if copy else local
     return DistributedTensor(shard, sharding, tuple(tensor.shape))
 
 

@@ -117,7 +117,7 @@ def test_state_that_a_call_leaves_for_the_next(as_buffer, mesh_of, device):
         check_step(model, reference, x)
 
 
-def test_a_cache_in_a_dictionary_keeps_no_stand_in(mesh_of, device):
+def test_a_cache_in_a_dictionary_is_kept(mesh_of, device):
     class Caching(nn.Linear):
         def forward(self, x):
             return super().forward(x + self._cache.setdefault("ones", torch.ones_like(x[0])))
@@ -125,9 +125,8 @@ def test_a_cache_in_a_dictionary_keeps_no_stand_in(mesh_of, device):
     model = Caching(8, 8)
     model._cache = {}
     model, reference = with_reference(model, device)
-    with pytest.warns(UserWarning, match="self._cache"):
-        check_step(by_row(model, mesh_of(dp=2)), reference, torch.randn(4, 8, device=device))
-    assert not model._cache
+    check_step(by_row(model, mesh_of(dp=2)), reference, torch.randn(4, 8, device=device))
+    assert model._cache["ones"].tolist() == [1] * 8
 
 
 def test_hooks_on_parameters_are_kept(mesh_of, device):
@@ -193,7 +192,7 @@ def test_only_a_write_to_what_the_backward_pass_reads_is_refused(mesh_of, device
     loss.backward(retain_graph=True)
     assert model.w.grad.full_tensor().tolist() == [1] * 4
     x.mul_(2)
-    with pytest.raises(df.DistfuseError, match="argument 0, which was modified"):
+    with pytest.raises(df.DistfuseError, match="of x, which was modified"):
         loss.backward()
 
 
@@ -211,11 +210,12 @@ def test_a_layer_that_is_added_later_must_be_equal_on_the_ranks(mesh_of, device)
     check_step(model, reference, x)
 
 
-def test_a_value_that_pytorchs_own_layer_reads_is_traced_to_the_caller(mesh_of, device):
-    mesh, model = mesh_of(dp=2), nn.BatchNorm1d(8, momentum=None, device=device)
-    df.parallelize(model, inputs=rows(mesh))
-    with pytest.raises(df.DistfuseError, match=r"test_habits\.py:\d+ needs the values"):
-        model(torch.randn(4, 8, device=device))
+def test_a_value_that_pytorchs_own_layer_reads(mesh_of, device):
+    model, reference = with_reference(nn.BatchNorm1d(8, momentum=None), device)
+    df.parallelize(model, inputs=rows(mesh_of(dp=2)))
+    for x in torch.randn(2, 4, 8, device=device):
+        assert_matches([model(x).detach()], reference(widened(x)).detach())
+    assert_matches([*model.buffers()], [*reference.buffers()])
 
 
 def test_a_plan_with_a_factory_is_explained(mesh_of, device):

@@ -155,12 +155,14 @@ def test_frozen_parameters_and_gradients_of_inputs(mesh_of, device):
     assert_matches([x.grad], wide.grad)
 
 
-def test_a_branch_on_data_names_its_line(mesh_of, device):
-    model = Function(lambda x, w: x * w if x.sum() > 0 else x, w=torch.ones(4))
+def test_a_branch_on_data_is_a_graph_break(mesh_of, device):
+    model = Function(lambda x, w: x * w if (x * w).sum() > 0 else x - w, w=torch.ones(4))
     line = inspect.currentframe().f_lineno - 1
-    df.parallelize(model.to(device), {"w": mesh_of(tp=2).sharding("tp")})
-    with pytest.raises(df.DistfuseError, match=f"test_parallelize.py:{line} needs the values"):
-        model(torch.ones(4, device=device))
+    model, reference = with_reference(model, device)
+    df.parallelize(model, {"w": mesh_of(tp=2).sharding("tp")})
+    for sign in (1, -1):
+        check_step(model, reference, torch.full((4,), 2.0 * sign, device=device))
+    assert f"graph break at test_parallelize.py:{line}" in model.explain()
 
 
 def test_bad_annotations_are_refused_and_change_nothing(mesh_of, device):

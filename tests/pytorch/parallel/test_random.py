@@ -106,13 +106,13 @@ def test_other_draws_agree_in_both_passes_though_seeded_apart(mesh, device):
     assert torch.pdist(torch.cat([draws, later])).min() > 1 and model.w.grad.to_local().std() > 100
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch cannot trace a generator yet")
 def test_a_generator_of_the_models_own_draws_as_on_the_first_rank(mesh, device):
     generator = torch.Generator(device).manual_seed(df.Communicator.instance().rank())
     first = torch.Generator(device).manual_seed(0)
     model = Function(
         lambda _, w: w * torch.rand(8, generator=generator, device=device), w=torch.ones(8)
     )
+    model.generator = generator
     df.parallelize(model.to(device), {"w": mesh.sharding(None)})
     for _ in range(2):
         assert torch.equal(model(None), torch.rand(8, generator=first, device=device))

@@ -27,10 +27,10 @@ from distfuse import _torch
 from distfuse._torch import pytree
 from distfuse.ir.errors import DistfuseError, ShardingError
 from distfuse.pytorch.fx.fx_meta import aten
+from distfuse.pytorch.fx.writes import tensors_among, written_by
 from distfuse.pytorch.parallel.eager import assignment, wholes
 from distfuse.pytorch.parallel.eager.fallback import run_on_wholes
 from distfuse.pytorch.parallel.eager.shard_views import ShardView, is_strided_view, view_of
-from distfuse.pytorch.parallel.writes import tensors_among, written_by
 
 Handler = Callable[[Any, Any, Any], Any]
 

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from distfuse import _torch
 from distfuse._torch import pytree
+from distfuse.pytorch.fx.writes import tensors_among, written_by
 from distfuse.pytorch.parallel.eager import assignment, wholes
-from distfuse.pytorch.parallel.writes import tensors_among, written_by
 
 
 def run_on_wholes(op: Any, args: Any, kwargs: Any) -> Any:

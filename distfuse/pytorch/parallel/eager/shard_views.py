@@ -23,8 +23,8 @@ from distfuse.ir.guards import current
 from distfuse.ir.placement import Shard
 from distfuse.mesh.shards import span
 from distfuse.pytorch.fx.fx_meta import aten
+from distfuse.pytorch.fx.writes import written_by
 from distfuse.pytorch.parallel.eager import wholes
-from distfuse.pytorch.parallel.writes import written_by
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.tensor.device_mesh import own_coordinates

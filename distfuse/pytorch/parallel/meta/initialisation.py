@@ -25,10 +25,10 @@ from torch import Tensor, nn
 from distfuse import _torch
 from distfuse._torch import TorchDispatchMode
 from distfuse.ir.errors import DefinitionError
+from distfuse.pytorch.fx.writes import written_by
 from distfuse.pytorch.parallel.meta.history import Call, History, Notes, View, ancestry
 from distfuse.pytorch.parallel.meta.replay import Replay, blank
 from distfuse.pytorch.parallel.parameter_shards import ParameterShards
-from distfuse.pytorch.parallel.writes import written_by
 
 _NOT_RECORDED = (
     "distfuse sees what is done to a meta model only under `with torch.device('meta')`. Build and "

@@ -1,0 +1,135 @@
+"""The backward pass of a sharded graph, including the reduction of gradients over the ranks.
+
+The saved values and the tangents go in, and each input's gradient comes out in that input's
+sharding. To get it there, the traced backward graph is extended with a `reduce_gradient` node
+(lower/aten/marked.py) for each gradient. mesh/ turns that into an all-reduce for a replicated
+parameter, or into FSDP's reduce-scatter for a fully sharded one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from distfuse import _torch
+from distfuse.ir.calling_convention import Residual
+from distfuse.ir.graph import Origin
+from distfuse.ir.placement import Sharding
+from distfuse.pytorch.autograd.accumulation import SyncState
+from distfuse.pytorch.fx import tangents
+from distfuse.pytorch.fx.fx_meta import aten, example, tensors_of
+from distfuse.pytorch.lower.aten.marked import reduce_gradient
+from distfuse.pytorch.lower.program import FxProgram
+
+
+class Primal(NamedTuple):
+    """An input of the forward graph."""
+
+    name: str
+    example: Any
+    is_parameter: bool
+    packed: Sharding | None  # see `packed_qkv.shard_within_parts`
+
+
+class _Reductions(NamedTuple):
+    """How one pass ends each gradient, by the position of its input."""
+
+    shardings: tuple[Sharding | None, ...]
+    dtype: torch.dtype | None  # in which the parameters' gradients are summed
+    earlier: tuple[int, ...]  # those that have a partial sum from earlier passes
+    deferred: Set[int]
+
+
+class _Variant(NamedTuple):
+    program: FxProgram  # It takes the earlier partial sums after the graph's own arguments.
+    positions: list[int]  # of the inputs that it has gradients for
+
+
+class BackwardPass:
+    """Builds the variants of a graph's backward program when first needed, and runs them."""
+
+    def __init__(self, module: fx.GraphModule, primals: Sequence[Primal]) -> None:
+        self._module, self._primals = module, primals
+        self._programs = tangents.BackwardPrograms[_Variant](module.graph)
+        self.tangents = tangents.positions(module.graph)
+        inputs = enumerate(module.graph.find_nodes(op="placeholder"))
+        self.saved = [k for k, x in inputs if tensors_of(x) and x.name not in self.tangents]
+
+    def __call__(
+        self,
+        arguments: list[Any],
+        shardings: tuple[Sharding | None, ...],
+        dtype: torch.dtype | None,
+        state: SyncState,
+    ) -> tuple[Mapping[int, Any], FxProgram]:
+        """Returns the gradients by their inputs' positions, and the program that it ran.
+
+        `arguments` has None for a tangent that does not arrive. It is emptied, so that the program
+        can free each value after its last use.
+        """
+        absent = tangents.remove_absent(arguments, self.tangents)
+        reductions = _Reductions(shardings, dtype, (*state.earlier,), state.deferred)
+        program, positions = self._programs.get(absent, self._build, reductions)
+        arguments += map(state.earlier.pop, reductions.earlier)
+        return dict(zip(positions, program(arguments) if positions else ())), program
+
+    def _build(self, graph: fx.Graph, reductions: _Reductions) -> _Variant:
+        """Ends each gradient in its reduction. One that no tangent reaches is None, as in eager."""
+        gradients: Any = graph.output_node().args[0]
+        graph.erase_node(graph.output_node())
+        given = graph.find_nodes(op="placeholder")
+        reached = {x for x in given if x.name in self.tangents}
+        for node in graph.nodes:
+            if not reached.isdisjoint(node.all_input_nodes):
+                reached.add(node)
+        with _torch.detect_fake_mode([x.example for x in self._primals]):
+            results = {
+                k: self._add_reduction(graph, k, x if x in reached else None, reductions)
+                for k, x in enumerate(gradients)
+                if x in reached or k in reductions.earlier
+            }
+        pending = {x: Residual.PENDING for k, x in results.items() if k in reductions.deferred}
+        graph.output(tuple(results.values()))
+        graph.eliminate_dead_code(_has_effect)
+        saved = {x for x in given if not x.name.startswith(("primals", "tangents"))}
+        program = FxProgram(self._module, [*results.values()], pending, graph=graph, saved=saved)
+        return _Variant(program, [*results])
+
+    def _add_reduction(
+        self, graph: fx.Graph, k: int, gradient: fx.Node | None, reductions: _Reductions
+    ) -> fx.Node:
+        """Adds the node that reduces input k's gradient, with any partial sum of earlier passes.
+
+        The node comes right after the gradient, so that its collective overlaps the rest of the
+        pass.
+        """
+        primal = self._primals[k]
+        x: Tensor = example(gradient) if gradient else primal.example
+        has_earlier, is_deferred = k in reductions.earlier, k in reductions.deferred
+        # A rank's terms may overflow float16 where their sum does not.
+        waiting = torch.float32 if x.dtype is torch.float16 else x.dtype
+        dtype = (primal.is_parameter and reductions.dtype) or (
+            waiting if is_deferred or has_earlier else None
+        )
+        terms = torch.empty(x.shape, dtype=dtype or x.dtype, device=x.device)
+        addends = [gradient] if gradient else []
+        first = next((n for n in graph.nodes if n.op != "placeholder"), None)
+        if has_earlier:
+            with graph.inserting_before(first):
+                addends.append(graph.placeholder(f"earlier_{k}"))
+            addends[-1].meta["val"] = terms
+        reshards = () if is_deferred else (*filter(None, [primal.packed]), reductions.shardings[k])
+        node = graph.call_function(reduce_gradient, (addends, dtype, *reshards))  # type: ignore[arg-type]
+        node.meta["val"] = terms if is_deferred else terms.to(x.dtype)
+        node.meta["origin"] = Origin(f"the gradient of {primal.name}")
+        if gradient and gradient.op != "placeholder":
+            gradient.append(node)
+        return node
+
+
+def _has_effect(node: fx.Node) -> bool:
+    effects = (aten.copy_.default, aten._assert_async.msg)
+    return node.op in ("placeholder", "output") or node.target in effects

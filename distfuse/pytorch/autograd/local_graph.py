@@ -1,0 +1,87 @@
+"""Runs the graphs that AOTAutograd makes under `torch.compile`, whose tensors are all plain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, fx
+
+from distfuse import _torch
+from distfuse.ir.calling_convention import Residual
+from distfuse.pytorch.fx import tangents
+from distfuse.pytorch.fx.fx_meta import tensors_of, views_under
+from distfuse.pytorch.lower.outputs import Epilogue
+from distfuse.pytorch.lower.program import FxProgram
+from distfuse.runtime.jit.aliasing import overlapping
+
+
+class LocalGraph:
+    """The functions of one graph. `explain` gets the text of each new plan."""
+
+    def __init__(self, explain: Callable[[str], object] | None) -> None:
+        self.parameters: list[int] = []
+        self._explain, self._has_backward = explain, False
+
+    def prepare(self, graph: fx.Graph) -> None:
+        """Does nothing, since nothing is sharded."""
+
+    def forward(self, module: fx.GraphModule, visible: int | None) -> Callable[[list[Any]], Any]:
+        self._has_backward, traced = visible is not None, _torch.aot_metadata()
+        self._count, self._written = (
+            len(traced.input_info),
+            _torch.written_and_aliased_inputs(traced)[0],
+        )
+        self._arguments = sorted({*range(self._count)} - {*traced.static_input_indices})
+        return self._planned(module, module.graph, visible)
+
+    def backward(self, module: fx.GraphModule) -> Callable[[list[Any]], Any]:
+        """Returns the backward pass, which takes None for a tangent that does not arrive."""
+        programs = tangents.BackwardPrograms[Any](module.graph)
+        positions = tangents.positions(module.graph)
+
+        def build(graph: fx.Graph) -> Any:
+            return self._planned(module, graph, None)
+
+        def run(arguments: list[Any]) -> Any:
+            return programs.get(tangents.remove_absent(arguments, positions), build)(arguments)
+
+        return run
+
+    def callable(
+        self, compiled: Callable[..., Any], op_by_op: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """Adds the guard, which Dynamo lacks, against arguments that overlap in a later call."""
+        if self._has_backward:
+            compiled = tangents.leaving_them_absent(compiled)
+        written = {j for j, k in enumerate(self._arguments) if k in self._written}
+
+        def run(*xs: Any) -> Any:
+            if len(xs) != self._count:  # AOTAutograd has seen the overlap, and guards it.
+                return compiled(*xs)
+            plain = [xs[k] if type(xs[k]) is Tensor else None for k in self._arguments]
+            return (op_by_op if overlapping(plain, written) else compiled)(*xs)
+
+        return run if written and len(self._arguments) > 1 else compiled
+
+    def _planned(
+        self, module: fx.GraphModule, graph: fx.Graph, visible: int | None
+    ) -> Callable[[list[Any]], Any]:
+        """Returns a function that runs the graph on a list of arguments.
+
+        Only the first `visible` outputs reach the user. The rest are saved for the backward pass,
+        and may have any layout.
+        """
+        outputs: Any = graph.output_node().args[0]
+        nodes = [x if isinstance(x, fx.Node) and tensors_of(x) else None for x in outputs]
+        owners = {views_under(x)[0] for x in nodes[:visible] if x}
+        saved = {
+            x
+            for x in nodes
+            if x and (y := views_under(x)[0]) not in owners and y.op != "placeholder"
+        }
+        epilogue = Epilogue(module, graph, outputs, saved)
+        residuals = dict.fromkeys(saved, Residual.SAVED)
+        program = FxProgram(module, epilogue.results, residuals, graph=graph, on_plan=self._explain)
+        finish, kept = epilogue.finish, epilogue.kept
+        return lambda arguments: finish([arguments[k] for k in kept], program(arguments))

@@ -1,0 +1,309 @@
+"""Runs the graphs that AOTAutograd makes of a parallelised model, on this rank's shards.
+
+backend.py traces every graph on global shapes, as if for one process. `ShardedGraph` adds what is
+left: FSDP's all-gathers in the joint graph, and functions for both passes that unwrap stand-ins
+(stand_ins/) on the way in and wrap sharded results on the way out.
+
+Autograd saves only local tensors. Their shardings reach the backward pass in a `_Pass`, which hangs
+on AOTAutograd's node.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, fx
+from torch.distributed.tensor import DTensor
+
+from distfuse import _torch
+from distfuse._torch import DisableTorchFunctionSubclass
+from distfuse.ir.calling_convention import Residual
+from distfuse.ir.placement import Sharding
+from distfuse.pytorch.autograd import optimizers
+from distfuse.pytorch.autograd.accumulation import GradientSync
+from distfuse.pytorch.autograd.backward import BackwardPass, Primal
+from distfuse.pytorch.fx import fsdp_gathers, packed_qkv, tangents
+from distfuse.pytorch.fx.fx_meta import example, order_of, tensors_of, views_under
+from distfuse.pytorch.fx.interior import interior_outputs
+from distfuse.pytorch.lower import fallback_rules
+from distfuse.pytorch.lower.outputs import Epilogue
+from distfuse.pytorch.lower.program import FxProgram
+from distfuse.pytorch.stand_ins import eager
+from distfuse.pytorch.stand_ins import tensor as stand_ins
+from distfuse.pytorch.stand_ins.call import Log, current
+from distfuse.pytorch.stand_ins.storage import Storage
+from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn
+from distfuse.runtime.jit.aliasing import overlapping
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, local_of, with_local
+
+Function = Callable[..., Sequence[Any]]
+
+
+@dataclass(eq=False)
+class _Pass:
+    """What one forward pass hands to its backward pass."""
+
+    sync: GradientSync
+    is_deferring: bool
+    on_backward: Callable[[], None]
+    log: Log
+    values: list[Any]  # the forward program's arguments, until it takes them
+    owners: dict[int, Tensor]  # the parameters, by position
+    watched: list[tuple[str, Tensor, Any]]  # the user's tensors, with their names and values
+    shardings: tuple[Sharding | None, ...] = ()  # of the inputs
+    wrappers: list[Any] = field(default_factory=list)  # of the saved tensors, without their data
+    versions: list[tuple[str, Tensor, int]] = field(default_factory=list)
+
+
+class _Starting(threading.local):
+    """Carries a new `_Pass` through AOTAutograd's runtime to the forward function."""
+
+    record: _Pass
+
+
+_STARTING = _Starting()
+
+
+class ShardedGraph:
+    """One graph of stand-ins and plain tensors. `names` name its `inputs` in messages.
+
+    Only the kinds of the inputs count here, and the shardings of the parameters. Other stand-ins
+    may have another sharding in each call.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        names: Sequence[str],
+        ranks_per_sample: int = 1,
+    ) -> None:
+        self._names, self._ranks_per_sample = names, ranks_per_sample
+        kinds = [*enumerate(inputs)]
+        storages = {k: x.alias.storage for k, x in kinds if isinstance(x, ParameterStandIn)}
+        self.parameters = [*storages]
+        self._stored = {k: getattr(x.value, "sharding", None) for k, x in storages.items()}
+        self._in_use = {k: x.in_use for k, x in storages.items() if x.in_use}
+        self._others = [k for k, x in kinds if isinstance(x, Tensor) and k not in storages]
+        self._interior = interior_outputs(module.graph)
+        self._packed: dict[int, Sharding] = {}
+        self.written: set[int] = set()
+        self._direct: list[int] = []  # the parameters that autograd sees as DTensors
+        self._is_supported, self._has_backward = True, False
+
+    def prepare(self, graph: fx.Graph) -> None:
+        """Adds the reshards of parameters to the joint graph, or to an inference graph."""
+        fsdp_gathers.insert(graph, {k: (self._names[k], s) for k, s in self._in_use.items()})
+        self._packed = packed_qkv.shard_within_parts(graph, self._stored)
+        fallback_rules.note_head_ranks(graph, self._ranks_per_sample)
+
+    def forward(self, module: fx.GraphModule, visible: int | None) -> Callable[[list[Any]], Any]:
+        """Returns the forward pass. The outputs after the first `visible` ones are saved."""
+        graph, traced = module.graph, _torch.aot_metadata()
+        inputs = graph.find_nodes(op="placeholder")
+        # AOTAutograd merges inputs that overlap and are written to, and adds some of its own.
+        self._is_supported = len(inputs) == len(traced.input_info) == len(self._names)
+        self.written, aliased = _torch.written_and_aliased_inputs(traced)
+        self._direct = [k for k in self.parameters if k not in self.written | aliased]
+        self._primals = [
+            Primal(name, example(x), k in self._stored, self._packed.get(k))
+            for k, (name, x) in enumerate(zip(self._names, inputs))
+        ]
+        self._has_backward, first = visible is not None, traced.num_mutated_inp_runtime_indices
+        interior = {first + k for k in self._interior} if self._has_backward else set()
+        return _Forward(module, visible, interior)
+
+    def backward(self, module: fx.GraphModule) -> Callable[[list[Any]], Any]:
+        return functools.partial(_run_backward, BackwardPass(module, self._primals))
+
+    def callable(self, compiled: Function, op_by_op: Function) -> Function:
+        """Wraps AOTAutograd's function. `op_by_op` serves the calls that it would get wrong."""
+        if not self._is_supported:
+            return op_by_op
+        optimizers.watch_steps()
+
+        def run(*given: Any) -> Sequence[Any]:
+            with DisableTorchFunctionSubclass():
+                arguments = [*given]
+                for k in self._others:
+                    arguments[k] = stand_ins.operand(given[k])
+                if not (self.written and self._writes_to_an_alias(arguments)):
+                    return self._run(compiled, arguments)
+            return op_by_op(*given)
+
+        return run
+
+    def _writes_to_an_alias(self, arguments: Sequence[Any]) -> bool:
+        """Returns whether a write would reach another input, or a view of a sharded value."""
+        if any(isinstance(x := arguments[k], StandIn) and x.alias.views for k in self.written):
+            return True
+        storages = [x.alias.storage if isinstance(x, StandIn) else None for x in arguments]
+        if any(storages[k] and storages.count(storages[k]) > 1 for k in self.written):
+            return True
+        # Shards are left out, since an empty one overlaps nothing and all ranks must decide alike.
+        return bool(
+            overlapping([s.value if s else x for s, x in zip(storages, arguments)], self.written)
+        )
+
+    def _run(self, compiled: Function, arguments: list[Any]) -> Sequence[Any]:
+        record = _STARTING.record = self._begin(arguments)
+        first = _torch.next_sequence_nr()
+        try:
+            outputs = compiled(*arguments)
+        finally:
+            del _STARTING.record
+        if self._has_backward:
+            ends = (*outputs, *(arguments[k] for k in self.written))
+            if (node := tangents.node_behind(ends, first)) is not None:
+                node.set_materialize_grads(False)
+                node.distfuse_pass = record
+                node.register_prehook(functools.partial(_before_backward, record))
+        return outputs
+
+    def _begin(self, arguments: list[Any]) -> _Pass:
+        """Unwraps the arguments, and puts the parameters themselves among them for autograd."""
+        call, values, owners = current(), [*arguments], {}
+        for k in self.written:
+            if isinstance(x := arguments[k], StandIn):
+                x.alias.storage.before_write()
+        for k in self.parameters:
+            values[k] = arguments[k].alias.storage.value
+        shardings = [x.sharding if type(x) is DistributedTensor else None for x in values]
+        watched = [
+            (self._names[k], arguments[k].alias.storage.owner, values[k]) for k in self.parameters
+        ]
+        for k in self._direct:
+            arguments[k] = owners[k] = arguments[k].alias.storage.owner
+        for k in self._others:
+            if isinstance(x := arguments[k], StandIn):
+                values[k], storage = stand_ins.value_of(x), x.alias.storage
+                shardings[k] = getattr(values[k], "sharding", None)
+                if storage.owner is not None:
+                    watched.append((storage.name, storage.owner, values[k]))
+                storage.is_saved |= self._has_backward
+            else:
+                watched.append((self._names[k], x, x))
+                values[k] = call.sharded(x) if call and k not in self.written else x
+        sync = call.sync if call else GradientSync()
+        hooks = (call.on_backward, call.log) if call else (lambda: None, Log())
+        return _Pass(sync, sync.deferring, *hooks, values, owners, watched, tuple(shardings))
+
+
+class _Forward:
+    """The function that AOTAutograd calls for the forward pass."""
+
+    def __init__(self, module: fx.GraphModule, visible: int | None, interior: set[int]) -> None:
+        outputs: Any = module.graph.output_node().args[0]
+        is_tensor = [isinstance(x, fx.Node) and bool(tensors_of(x)) for x in outputs]
+        count = len(outputs) if visible is None else visible
+        self._saved_at = [k for k in range(count, len(outputs)) if is_tensor[k]]
+        shown = [x for k, x in enumerate(outputs[:count]) if is_tensor[k]]
+        # A view that is alone in reaching its base is computed as it is, in a sharding of its own.
+        owners = Counter(views_under(x)[0] for x in dict.fromkeys(shown))
+        direct = {x for x in shown if owners[y := views_under(x)[0]] == 1 and y.op != "placeholder"}
+        returned = [None if k in self._saved_at else x for k, x in enumerate(outputs)]
+        self._epilogue = epilogue = Epilogue(module, module.graph, returned, direct)
+        self._orders = [order_of(example(x)) for x in epilogue.results]
+        behind = {y for k in interior for y in views_under(outputs[k])}
+        self._interior = [x in behind for x in epilogue.results]
+
+        positions = {x: k for k, x in enumerate(module.graph.find_nodes(op="placeholder"))}
+        saved = [outputs[k] for k in self._saved_at]
+        self._saved_inputs = {j: positions[x] for j, x in enumerate(saved) if x in positions}
+        computed = [x for x in saved if x not in positions]
+        residuals = dict.fromkeys({*computed} - {*epilogue.results}, Residual.SAVED)
+        self._program = FxProgram(
+            module, [*epilogue.results, *computed], residuals, in_traced_order=True
+        )
+        self._has_backward = visible is not None
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        record, count = _STARTING.record, len(self._orders)
+        values, record.values = record.values, []
+        inputs = {j: values[k] for j, k in self._saved_inputs.items()}
+        results = self._program(values)
+        record.log.add("forward:", self._program.explain)
+        made = [*map(self._wrapped, results[:count], self._orders, self._interior)]
+        outputs = [*self._epilogue.finish([arguments[k] for k in self._epilogue.kept], made)]
+        if self._has_backward:
+            computed = iter(results[count:])
+            saved = [
+                inputs[j] if j in inputs else next(computed) for j in range(len(self._saved_at))
+            ]
+            for k, x in zip(self._saved_at, saved):
+                outputs[k] = local_of(x)
+            record.wrappers = [with_local(x, None) for x in saved]
+            shown = (("a result", x.detach(), x) for x in made if type(x) is Tensor)
+            record.versions = _versions([*record.watched, *shown], saved)
+        record.watched = []
+        return outputs
+
+    def _wrapped(self, x: Any, order: Any, is_interior: bool) -> Any:
+        made = eager.result(x, order)
+        if is_interior and not isinstance(made, Storage):
+            made = Storage(made, order)  # Only a stand-in can refuse to give its gradient.
+        if isinstance(made, Storage):
+            made.is_saved, made.is_interior = self._has_backward, is_interior
+        return stand_ins.of(made)
+
+
+def _versions(
+    watched: Sequence[tuple[str, Tensor, Any]], saved: Sequence[Any]
+) -> list[tuple[str, Tensor, int]]:
+    """Records the version of each of the user's tensors whose memory the backward pass reads.
+
+    Autograd checks the saved tensors itself, but a write to a DTensor does not raise its shard's
+    version, nor does a write to a tensor raise that of a view which a program has made.
+    """
+    tensors = [x for x in map(local_of, saved) if isinstance(x, Tensor)]
+    kept = {x.untyped_storage() for x in tensors}
+    checked = {*map(id, tensors)}
+    return [
+        (name, x, _torch.version_of(x))
+        for name, x, value in watched
+        if id(value) not in checked and local_of(value).untyped_storage() in kept
+    ]
+
+
+def _before_backward(record: _Pass, gradients: Any) -> tuple[Any, ...]:
+    """Runs before AOTAutograd's node, and so before autograd's own checks, which have no names."""
+    stand_ins.refuse_second_derivatives()
+    record.on_backward()
+    for name, x, version in record.versions:
+        if _torch.version_of(x) != version:
+            raise stand_ins.modified_error(name)
+    if not _torch.retains_graph():
+        record.versions = []
+    return (*map(stand_ins.plain_gradient, gradients),)
+
+
+def _run_backward(backward: BackwardPass, arguments: list[Any]) -> list[Any]:
+    record: _Pass = _torch.current_autograd_node().distfuse_pass
+    with DisableTorchFunctionSubclass():
+        for k, wrapper in zip(backward.saved, record.wrappers, strict=True):
+            arguments[k] = with_local(wrapper, arguments[k])
+        for k in backward.tangents.values():
+            if isinstance(x := arguments[k], StandIn):
+                arguments[k] = stand_ins.value_of(x)
+            elif x is not None:
+                arguments[k] = x.resolve_conj().resolve_neg()
+        x = None  # The program frees a tangent only if it holds the last reference.
+        sync = record.sync
+        state = sync.begin_backward(record.owners, deferring=record.is_deferring or sync.deferring)
+        found, program = backward(arguments, record.shardings, sync.dtype, state)
+        record.log.add("backward:", program.explain)
+        gradients: list[Any] = [None] * len(record.shardings)
+        for k, gradient in found.items():
+            if k in state.deferred:
+                sync.defer(record.owners[k], gradient)
+            elif k in record.owners:
+                spec = _torch.dtensor_spec(record.owners[k])
+                gradients[k] = DTensor(gradient.local, spec, requires_grad=False)
+            else:
+                gradients[k] = stand_ins.of(eager.result(gradient, (*range(len(gradient.shape)),)))
+        return gradients

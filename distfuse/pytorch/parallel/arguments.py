@@ -1,0 +1,114 @@
+"""Prepares the arguments of a call of a parallelised model.
+
+A sharded argument becomes a stand-in. A plain one stays as it is, and the `ModelCall` notes its
+name and the sharding from `parallelize(inputs=)`, which each graph that reads it then applies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import operator
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from distfuse._torch import DisableTorchFunctionSubclass
+from distfuse.ir.errors import DistfuseError
+from distfuse.ir.placement import Sharding
+from distfuse.pytorch.parallel.patterns import check_axes
+from distfuse.pytorch.stand_ins import tensor as stand_ins
+from distfuse.pytorch.stand_ins.call import ModelCall
+from distfuse.pytorch.stand_ins.tensor import StandIn
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
+
+_MAX_DEPTH = 8  # A container may contain itself.
+
+
+def positional_names(forward: Callable[..., Any]) -> list[str]:
+    declared = inspect.signature(forward).parameters.values()
+    return [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+class Arguments:
+    """One call's arguments. A container gets stand-ins in place, until `undo` is closed."""
+
+    def __init__(
+        self, call: ModelCall, undo: contextlib.ExitStack, shardings: Mapping[str, Sharding]
+    ) -> None:
+        self._call, self._undo, self._shardings = call, undo, shardings
+        self.plain: dict[str, Tensor] = {}  # by the user's names
+        self._made: dict[int, StandIn] = {}
+
+    def prepared(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        names: Sequence[str],
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def prepared(name: str, x: Any) -> Any:
+            return self._prepared(x, name, self._shardings.get(name), 0)
+
+        names = [*names, *(f"argument {k}" for k in range(len(names), len(args)))]
+        with DisableTorchFunctionSubclass():
+            return (*map(prepared, names, args),), {k: prepared(k, x) for k, x in kwargs.items()}
+
+    def _prepared(self, x: Any, name: str, sharding: Sharding | None, depth: int) -> Any:
+        if isinstance(x, Tensor | DistributedTensor):
+            return self._tensor(x, name, sharding)
+        if depth == _MAX_DEPTH:
+            return x
+        if isinstance(x, tuple):
+            items = [self._prepared(y, f"{name}[{k}]", None, depth + 1) for k, y in enumerate(x)]
+            if all(map(operator.is_, items, x)):
+                return x
+            return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
+        if isinstance(x, list | MutableMapping):
+            self._in_place(x, lambda key: f"{name}[{key!r}]", depth)
+        elif isinstance(x, SimpleNamespace) or dataclasses.is_dataclass(type(x)):
+            self._in_place(getattr(x, "__dict__", {}), lambda key: f"{name}.{key}", depth)
+        return x
+
+    def _in_place(self, container: Any, name: Callable[[Any], str], depth: int) -> None:
+        def restore(key: Any, old: Any, new: Any) -> None:
+            with contextlib.suppress(LookupError):
+                if container[key] is new:
+                    container[key] = old
+
+        for key, old in [
+            *(enumerate(container) if isinstance(container, list) else container.items())
+        ]:
+            if (new := self._prepared(old, name(key), None, depth + 1)) is not old:
+                container[key] = new
+                self._undo.callback(restore, key, old, new)
+
+    def _tensor(self, x: Tensor | DistributedTensor, name: str, sharding: Sharding | None) -> Any:
+        call = self._call
+        if sharding:
+            check_axes(f"the input {name}", x.shape, sharding)
+            call.note_batch(x.shape, sharding)
+        if isinstance(x, DTensor | DistributedTensor):
+            if id(x) not in self._made:
+                made = self._made[id(x)] = stand_ins.linked(x, name, is_argument=True)
+                self._undo.callback(_check_history, made, made.grad_fn)
+                call.note_batch(x.shape, made.alias.storage.value.sharding)  # type: ignore[union-attr]
+            x = self._made[id(x)]
+        if not isinstance(x, StandIn) and id(x) not in call.arguments:
+            self.plain[name] = x
+        if sharding or id(x) not in call.arguments:
+            call.arguments[id(x)] = x, name, sharding
+        return x
+
+
+def _check_history(x: StandIn, link: Any) -> None:
+    """Refuses a write whose gradient would have to flow through the user's sharded argument."""
+    with DisableTorchFunctionSubclass():
+        if x.grad_fn is not link and link is not None:
+            raise DistfuseError(
+                f"The model writes to {x.alias.storage.name}, which is sharded and requires a "
+                "gradient. Write to a clone of it, or under torch.no_grad()."
+            )

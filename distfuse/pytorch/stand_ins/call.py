@@ -1,0 +1,103 @@
+"""The state of the running call of a parallelised model.
+
+Dynamo's graphs are shared by all models with the same code, so what is particular to one model or
+one call cannot be compiled into them. parallel/runner.py opens a `ModelCall`, and graphs and eager
+operators find it through `current`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from distfuse.ir.placement import Sharding
+from distfuse.runtime.tensor.device_mesh import DeviceMesh
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute
+
+_MAX_STEPS = 10_000  # A retained graph may run its backward pass any number of times.
+
+
+@dataclass(eq=False)
+class Log:
+    """What a call ran, for `explain`: each step's heading, and a function that describes it."""
+
+    steps: list[tuple[str, Callable[[], str]]] = field(default_factory=list)
+
+    def add(self, heading: str, describe: Callable[[], str] = str) -> None:
+        if len(self.steps) < _MAX_STEPS:
+            self.steps.append((heading, describe))
+
+    def __str__(self) -> str:
+        parts = (f"{heading}\n{describe()}".rstrip() for heading, describe in self.steps)
+        return "\n\n".join(dict.fromkeys(parts))
+
+
+@dataclass(eq=False)
+class ModelCall:
+    """Autograd's nodes outlive the call, so they keep only `sync`, `on_backward` and `log`."""
+
+    mesh: DeviceMesh
+    sync: Any  # the model's `GradientSync`
+    on_backward: Callable[[], None]
+    modules: Container[nn.Module]  # whose parameters are stand-ins
+    capturing: Callable[[nn.Module], Any]  # gives the function that calls one under Dynamo
+    on_python: Callable[[], object]  # runs once, before any Python code outside a graph
+    log: Log = field(default_factory=Log)
+    has_breaks: bool = False  # whether the call is more than one graph
+    # By id: an argument, its name, and the sharding that the user gave it, if any.
+    arguments: dict[int, tuple[Tensor, str, Sharding | None]] = field(default_factory=dict)
+    batch: dict[int, Any] = field(default_factory=dict)  # by size: the mesh axes that shard it
+    # Takes the plain tensors that a program reads, by name. They must be equal on all ranks.
+    check_plain: Callable[[Mapping[str, Tensor]], None] = lambda tensors: None
+
+    def expect_python(self) -> None:
+        if not self.has_breaks:
+            self.has_breaks = True
+            self.on_python()
+
+    def ranks_per_sample(self) -> int:
+        """Returns the size of the mesh without its data-parallel axes, which shard the batch."""
+        by_batch = {a for x in self.batch.values() for a in self.mesh.sharding(x).axes_on(0)}
+        return math.prod(n for a, n in enumerate(self.mesh.shape) if a not in by_batch)
+
+    def note_batch(self, shape: tuple[int, ...], sharding: Sharding) -> None:
+        if shape and sharding.entries[0] and sharding.mesh == self.mesh:
+            self.batch[shape[0]] = sharding.entries[0]
+
+    def sharded(self, x: Tensor) -> Tensor | DistributedTensor:
+        """Returns the shard of a plain tensor that a program should start from, or else `x`.
+
+        Python code between graphs makes plain tensors, which have lost the arguments' shardings.
+        One that is as long as the batch is sharded like it again. That sends nothing, and the
+        result is right with any sharding.
+        """
+        sharding = self.arguments[id(x)][2] if id(x) in self.arguments else None
+        if sharding is None and self.has_breaks and x.ndim > 1 and x.shape[0] in self.batch:
+            sharding = self.mesh.sharding(self.batch[x.shape[0]], *[None] * (x.ndim - 1))
+        return distribute(x, sharding, copy=False) if sharding else x
+
+
+class _Running(threading.local):
+    call: ModelCall | None = None
+
+
+_RUNNING = _Running()
+
+
+def current() -> ModelCall | None:
+    return _RUNNING.call
+
+
+@contextlib.contextmanager
+def running(call: ModelCall) -> Iterator[None]:
+    outer, _RUNNING.call = _RUNNING.call, call
+    try:
+        yield
+    finally:
+        _RUNNING.call = outer
