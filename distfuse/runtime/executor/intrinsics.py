@@ -14,7 +14,7 @@ import torch
 from distfuse import _torch
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.ir.errors import DistfuseError
-from distfuse.ir.expr import Int, Symbol, substitute
+from distfuse.ir.expr import Int, Symbol, memoised, substitute
 
 # This takes half the time of `torch.empty_strided`, but allocates only on the current device.
 quick_empty = _torch.empty_strided_cuda
@@ -67,7 +67,8 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+@memoised
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
 
 

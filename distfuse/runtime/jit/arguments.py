@@ -7,18 +7,23 @@ planner reads next, or raises an `ArgumentError` that names the argument and wha
 
 from __future__ import annotations
 
+import itertools
+import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import torch
 
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.ir.dtypes import Category
 from distfuse.ir.errors import ArgumentError
 from distfuse.ir.expr import Int
 from distfuse.ir.placement import Sharding
 from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.executor.intrinsics import contiguous_strides
 from distfuse.runtime.jit.aliasing import overlapping, overlaps_itself
 from distfuse.runtime.jit.definition import (
     Definition,
@@ -27,7 +32,12 @@ from distfuse.runtime.jit.definition import (
     TensorParameter,
 )
 from distfuse.runtime.tensor.device_mesh import coordinates_in, same_grid
-from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, even_shape, own_shape
+from distfuse.runtime.tensor.distributed_tensor import (
+    DistributedTensor,
+    even_shape,
+    local_of,
+    own_shape,
+)
 
 _NUMBERS = {
     Category.BOOL: (bool, "a bool"),
@@ -36,15 +46,52 @@ _NUMBERS = {
     Category.COMPLEX: (numbers.Complex, "a complex number"),
 }
 INT64_RANGE = range(-(2**63), 2**63)
+_META = torch.device("meta")
 
 
-@dataclass(frozen=True, slots=True)
+# Names one integer of a call: its kind ("size", "stride", "number" or "coordinate"), the argument's
+# position, and the axis.
+Slot: TypeAlias = tuple[str, int, int]
+
+
+@dataclass(frozen=True, eq=False)
 class TensorArgument:
-    """A tensor argument, as this rank's shard and its global shape."""
+    """A checked tensor argument. It holds no memory, so later calls with an equal one reuse it."""
 
-    # On the meta device this is the global tensor. A rank outside the tensor's mesh never reads it.
-    local: torch.Tensor
+    position: int
     shape: tuple[int, ...]  # global
+    device: torch.device
+    # The rest is of this rank's shard, which on the meta device is the global tensor.
+    local_shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    alignment: int = MAX_ACCESS_BYTES  # of its address
+
+    @cached_property
+    def integers(self) -> dict[Slot, int]:
+        """Its sizes and strides. A stride that leads to no other element counts as 0."""
+        integers, is_empty = {}, 0 in self.local_shape
+        for axis, (whole, n, stride) in enumerate(zip(self.shape, self.local_shape, self.strides)):
+            integers["size", self.position, axis] = whole
+            integers["stride", self.position, axis] = 0 if n == 1 or is_empty else stride
+        return integers
+
+    @cached_property
+    def on_meta(self) -> TensorArgument:
+        """A contiguous meta tensor of the global shape."""
+        strides = contiguous_strides(self.shape)
+        return TensorArgument(self.position, self.shape, _META, self.shape, strides)
+
+    @cached_property
+    def has_contiguous_strides(self) -> bool:
+        """Whether it is empty, or has exactly the strides of a new tensor."""
+        return 0 in self.local_shape or self.strides == contiguous_strides(self.local_shape)
+
+    @cached_property
+    def is_contiguous_and_aligned(self) -> bool:
+        axes = zip(self.local_shape, self.strides, contiguous_strides(self.local_shape))
+        return 0 in self.local_shape or (
+            self.alignment == MAX_ACCESS_BYTES and all(n == 1 or a == b for n, a, b in axes)
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,26 +104,33 @@ class CheckedCall:
 
 
 def check_call(
-    definition: Definition, arguments: Sequence[Any], device: torch.device | None
+    definition: Definition,
+    arguments: Sequence[Any],
+    device: torch.device | None,
+    known: Sequence[TensorArgument | None] = (),
 ) -> CheckedCall:
+    """`known` has the earlier result for each tensor whose `call_key` has not changed since."""
     if len(arguments) != len(definition.parameters):
         raise ArgumentError(
             f"The definition takes {len(definition.parameters)} arguments, "
             f"but got {len(arguments)}."
         )
     checker = _Checker(definition)
-    checked = tuple(checker.argument(k, argument) for k, argument in enumerate(arguments))
-    checker.check_requirements()
+    pairs = enumerate(itertools.zip_longest(arguments, known))
+    checked = [earlier or checker.argument(k, argument) for k, (argument, earlier) in pairs]
+    checker.check_requirements(checked)
     device = checker.device(checked, device)
-    passed = tuple(checker.passed(k, argument, device) for k, argument in enumerate(checked))
-    return CheckedCall(passed, device, checker.overlapping(passed))
+    for k, x in enumerate(checked):
+        if type(x) is TensorArgument and x.device != device:
+            checked[k] = local_of(arguments[k]).item()  # A scalar on the CPU is passed as a number.
+    return CheckedCall(tuple(checked), device, checker.overlapping(arguments, checked))
 
 
 class _Checker:
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
-        # For each symbolic extent: the argument's position, the axis, and the shape in this call.
-        self._extents: dict[Int, tuple[int, int, tuple[int, ...]]] = {}
+        # A model's arguments have few distinct shapes and shardings.
+        self._accepted: set[Hashable] = set()
 
     def argument(self, position: int, argument: Any) -> Any:
         parameter = self._definition.parameters[position]
@@ -91,9 +145,7 @@ class _Checker:
             return argument
         tensor = self._tensor(position, parameter, argument)
         for axis, (declared, extent) in enumerate(zip(parameter.shape, tensor.shape)):
-            if not isinstance(declared, int):
-                self._extents[declared] = (position, axis, tensor.shape)
-            elif declared != extent:
+            if isinstance(declared, int) and declared != extent:
                 got = _show_extent(axis, tensor.shape)
                 if (
                     parameter.sharding
@@ -102,22 +154,17 @@ class _Checker:
                 ):
                     got += f", of which the bare tensor {list(argument.shape)} is this rank's shard"
                 raise self._error(position, f"size {declared} on axis {axis}", got)
-        if parameter.updated and overlaps_itself(tensor.local):
+        if parameter.updated and overlaps_itself(local_of(argument)):
             wanted = "a tensor whose elements have an address each, since it is written to"
-            raise self._error(position, wanted, f"the strides {list(tensor.local.stride())}")
+            raise self._error(position, wanted, f"the strides {list(tensor.strides)}")
         return tensor
 
-    def passed(self, position: int, argument: Any, device: torch.device) -> Any:
-        """Returns what the kernels get. A scalar tensor that stays on the CPU becomes a number."""
-        is_elsewhere = isinstance(argument, TensorArgument) and argument.local.device != device
-        return argument.local.item() if is_elsewhere else argument
-
-    def overlapping(self, arguments: Sequence[Any]) -> frozenset[int]:
+    def overlapping(self, arguments: Sequence[Any], checked: Sequence[Any]) -> frozenset[int]:
         if not (updated := self._definition.updated):
             return frozenset()
         tensors = [
-            x.local if isinstance(x, TensorArgument) and not x.local.is_meta else None
-            for x in arguments
+            local_of(given) if type(x) is TensorArgument and x.device != _META else None
+            for given, x in zip(arguments, checked)
         ]
         found = overlapping(tensors, updated)
         if found and self._definition.meshes:
@@ -147,7 +194,17 @@ class _Checker:
                 if parameter.sharding and is_shard
                 else local.shape
             )
-            return TensorArgument(local, tuple(shape))
+            return _described(position, tuple(shape), local)
+        key = argument.sharding, parameter.sharding, tuple(argument.shape), local.shape
+        if key not in self._accepted:
+            self._check_shard(position, parameter, argument)
+            self._accepted.add(key)
+        return _described(position, tuple(argument.shape), local)
+
+    def _check_shard(
+        self, position: int, parameter: TensorParameter, argument: DistributedTensor
+    ) -> None:
+        local = argument.local
         if not _holds_the_same(argument.sharding, parameter.sharding):
             raise self._error(
                 position, parameter.sharding or "a tensor that is not sharded", argument.sharding
@@ -156,19 +213,26 @@ class _Checker:
             raise self._error(position, "a tensor that this rank has", f"one on {argument.mesh}")
         if (shard := own_shape(argument.shape, argument.sharding)) != local.shape:
             raise self._error(position, f"a local shard of shape {list(shard)}", list(local.shape))
-        return TensorArgument(local, tuple(argument.shape))
 
     def _is_read_here(self, parameter: TensorParameter) -> bool:
         meshes = (parameter.sharding.mesh,) if parameter.sharding else self._definition.meshes
         return not meshes or any(coordinates_in(mesh) is not None for mesh in meshes)
 
-    def check_requirements(self) -> None:
+    def check_requirements(self, arguments: Sequence[Any]) -> None:
         """Checks the extents that ops need to be equal, such as those of an addition's operands."""
+        if not self._definition.requirements:
+            return
+        # For each symbolic extent: the argument's position, the axis, and the shape in this call.
+        extents: dict[Int, tuple[int, int, tuple[int, ...]]] = {
+            declared: (position, axis, x.shape)
+            for position, (parameter, x) in enumerate(zip(self._definition.parameters, arguments))
+            if isinstance(parameter, TensorParameter)
+            for axis, declared in enumerate(parameter.shape)
+            if not isinstance(declared, int)
+        }
         for requirement in self._definition.requirements:
             sides = (requirement.first, requirement.second)
-            *others, (position, axis, shape) = sorted(
-                self._extents[x] for x in sides if x in self._extents
-            )
+            *others, (position, axis, shape) = sorted(extents[x] for x in sides if x in extents)
             if others:
                 ((other, other_axis, other_shape),) = others
                 size, reason = (
@@ -183,11 +247,13 @@ class _Checker:
 
     def device(self, arguments: Sequence[Any], requested: torch.device | None) -> torch.device:
         """Returns the one device of the tensors, not counting scalars that may stay on the CPU."""
-        device, reason = requested, "as requested"
+        device, reason, accepted = requested, "as requested", None
         for position, argument in enumerate(arguments):
             if not isinstance(argument, TensorArgument):
                 continue
-            own, parameter = argument.local.device, self._definition.parameters[position]
+            if (own := argument.device) == accepted:
+                continue
+            parameter = self._definition.parameters[position]
             assert isinstance(parameter, TensorParameter)
             if parameter.on_cpu and own.type == "cpu" and not parameter.updated:
                 continue
@@ -203,11 +269,17 @@ class _Checker:
                 and own != (ours := Communicator.instance().device)
             ):
                 raise self._error(position, f"device {ours}, which is this rank's", own)
+            accepted = own
         return device or _default_device()
 
     def _error(self, position: int, wanted: object, got: object) -> ArgumentError:
         origin = self._definition.parameters[position].origin
         return ArgumentError(f"Argument {position} ({origin}): expected {wanted}, but got {got}.")
+
+
+def _described(position: int, shape: tuple[int, ...], local: torch.Tensor) -> TensorArgument:
+    alignment = math.gcd(local.data_ptr(), MAX_ACCESS_BYTES)
+    return TensorArgument(position, shape, local.device, (*local.shape,), local.stride(), alignment)
 
 
 def _default_device() -> torch.device:

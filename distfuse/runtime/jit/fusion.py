@@ -36,19 +36,18 @@ from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.groups import Group
 from distfuse.runtime.executor.host_function import (
     HostFunction,
-    communications_by_group,
     compile_host_function,
 )
 from distfuse.runtime.jit import rng
 from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument, check_call
 from distfuse.runtime.jit.definition import Definition, TensorParameter
 from distfuse.runtime.jit.fast_path import Guard, guard_for
-from distfuse.runtime.jit.peers import Peers
+from distfuse.runtime.jit.peers import Peers, Traffic
 from distfuse.runtime.jit.plan import BoundCall, Executable
 from distfuse.runtime.jit.planning import Specialiser
 from distfuse.runtime.jit.replica_planning import specialiser_for
 from distfuse.runtime.jit.signature import CallMetadata
-from distfuse.runtime.jit.tensor_spec import call_key
+from distfuse.runtime.jit.tensor_spec import CallKey, call_key
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
 _MAX_EXECUTABLES = 64
@@ -56,6 +55,7 @@ _MAX_BOUND_CALLS = 1024
 _REPEATS_BEFORE_FAST_PATH = 8  # After so many equal calls in a row, more of them are likely.
 _CUDA = Backend.CUDA  # Reading an enum's member takes long enough to show in a warm call.
 
+_Key: TypeAlias = tuple[torch.device | None, Communicator | None, CallKey]
 # A guard, the `device` that the repeated call passes, and the call. Last comes the host function,
 # if it takes the arguments as they are.
 _FastPath: TypeAlias = tuple[Guard, torch.device | None, BoundCall, HostFunction | None]
@@ -83,6 +83,7 @@ class Fusion:
         self._executables = LruCache[Executable, None](_MAX_EXECUTABLES, forget)
         self._latest: tuple[BoundCall | None, int] = (None, 0)  # and how often it came in a row
         self._fast_path: _FastPath | None = None
+        self._checked: tuple[_Key, list[TensorArgument | None]] | None = None  # the last cold call
         self._lock = threading.RLock()
 
     def execute(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[Any]:
@@ -104,8 +105,8 @@ class Fusion:
         communicator: Communicator | None,
     ) -> BoundCall:
         # The communicator is in the key because simulated ranks share one fusion.
-        key = device, communicator, call_key(arguments, self._by_value, self._updated)
-        bound = self._calls.get(key)
+        specs = call_key(arguments, self._by_value, self._updated)
+        bound = self._calls.get((device, communicator, specs))
         if (
             bound is None
             or (executable := bound.executable) is None
@@ -114,7 +115,7 @@ class Fusion:
                 executable.backend is _CUDA or executable.backend is backend_for(executable.device)
             )
         ):
-            bound = self.prepare(arguments, device, key)
+            bound = self.prepare(arguments, device, (device, communicator, specs))
         latest, repeats = self._latest
         repeats = repeats + 1 if latest is bound else 1
         self._latest, self._fast_path = (bound, repeats), None
@@ -178,13 +179,14 @@ class Fusion:
         return BoundCall(plan, sizes, self.specialiser.rank(call.device))
 
     def prepare(
-        self, arguments: Sequence[Any], device: torch.device | None, key: Hashable = None
+        self, arguments: Sequence[Any], device: torch.device | None, key: _Key | None = None
     ) -> BoundCall:
         """Checks a call, and plans and compiles it if need be. No other rank takes part.
 
         Only a call that is about to run has a `key`, under which the result is cached.
         """
-        call = check_call(self.definition, arguments, device)
+        key, known = self._with_unchanged(key) if key else (None, ())
+        call = check_call(self.definition, arguments, device, known)
         if call.device.type == "meta":
             position = next(
                 k for k, x in enumerate(call.arguments) if isinstance(x, TensorArgument)
@@ -199,13 +201,31 @@ class Fusion:
             executable, sizes = self._find(call, metadata) or self._compile(call, metadata)
             # Even a plan without communication has peers: one that was given other shapes may wait.
             is_among_ranks = len(self.definition.ranks) > 1 and any(metadata.coordinates)
-            has_peers = is_among_ranks or executable.communicates
-            peers = Peers(self.definition, call, executable.plan.program) if has_peers else None
+            has_peers = is_among_ranks or bool(executable.traffic.groups)
+            peers = Peers(self.definition, call, executable.traffic) if has_peers else None
             bound = BoundCall(executable.plan, sizes, rank, executable, peers, distributed)
             if key is not None:
                 self.specialiser.record_run(metadata)
                 self._calls.put(key, bound)
+                self._checked = (
+                    key,
+                    [x if type(x) is TensorArgument else None for x in call.arguments],
+                )
         return bound
+
+    def _with_unchanged(self, key: _Key) -> tuple[_Key, list[TensorArgument | None]]:
+        """Finds the tensors that are as in the last cold call, and need no second check.
+
+        In a model, most arguments are weights, which never change. The key that it returns shares
+        their specs with the earlier one, to save memory.
+        """
+        if (checked := self._checked) is None:
+            return key, []
+        (_, communicator, old), tensors = checked
+        if communicator is not key[1] or len(old) != len(key[2]):
+            return key, []
+        specs = tuple([a if a == b else b for a, b in zip(old, key[2])])
+        return (*key[:2], specs), [x if a is b else None for x, a, b in zip(tensors, old, specs)]
 
     def _find(
         self, call: CheckedCall, metadata: CallMetadata
@@ -234,8 +254,8 @@ class Fusion:
             if isinstance(parameter, TensorParameter) and not isinstance(argument, TensorArgument)
         )
         seconds = time.perf_counter() - start
-        communicates = bool(communications_by_group(plan.program))
-        executable = Executable(plan, run, backend, call.device, cpu_scalars, seconds, communicates)
+        traffic = Traffic.of(plan.program)
+        executable = Executable(plan, run, backend, call.device, cpu_scalars, seconds, traffic)
         self._executables.put(executable, None)
         if self._on_plan:
             self._on_plan(BoundCall(plan, sizes, self.specialiser.rank(call.device)))

@@ -6,35 +6,48 @@ the communicator the call's fingerprint for the desync check, and the host funct
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from distfuse.ir.ops.collectives import SendRecv
+from distfuse.ir.dtypes import DType
+from distfuse.ir.expr import memoised
+from distfuse.ir.ops.collectives import Communication, SendRecv
+from distfuse.ir.placement import Sharding
 from distfuse.planner.host_ir import Communicate, Program
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.comm.groups import Group
 from distfuse.runtime.executor.host_function import communications_by_group
-from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument
+from distfuse.runtime.jit.arguments import CheckedCall
 from distfuse.runtime.jit.definition import Definition, NumberParameter, TensorParameter
 
 T = TypeVar("T")
 
 
+class Traffic(NamedTuple):
+    """What all the calls of one program need to know of its communication."""
+
+    program: Program
+    groups: tuple[Communication, ...]  # one for each group that the host function takes
+    text: str  # for the fingerprint. It can be 100 KB, so the log of calls keeps only this copy.
+
+    @staticmethod
+    def of(program: Program) -> Traffic:
+        groups = tuple(communications_by_group(program).values())
+        return Traffic(program, groups, ", ".join(program.communications))
+
+
 class Peers:
-    def __init__(self, definition: Definition, call: CheckedCall, program: Program) -> None:
+    def __init__(self, definition: Definition, call: CheckedCall, traffic: Traffic) -> None:
         self._communicator, self._device = Communicator.instance(), call.device
         # A definition without a mesh gets no desync check: its collectives were written by the
         # caller, and ranks may rightly run different graphs.
-        self._ranks, self._program = definition.ranks, program
+        self._ranks, self._program = definition.ranks, traffic.program
         self._fingerprint = Fingerprint.of(
-            _fingerprint_fields(definition, call, program) if self._ranks else ()
+            _fingerprint_fields(definition, call, traffic) if self._ranks else ()
         )
         rank = self._communicator.rank()
-        self._rank_groups = [
-            op.group_ranks(rank) for op in communications_by_group(program).values()
-        ]
+        self._rank_groups = [op.group_ranks(rank) for op in traffic.groups]
         self._groups: list[Group] | None = None
 
     def run(self, launch: Callable[[list[Group]], T]) -> T:
@@ -64,23 +77,32 @@ class Peers:
         return {peer for op in transfers for peer in (*op.sends, *(x for x, _ in op.receives))}
 
 
+@memoised
+def _tensor_field(
+    position: int, dtype: DType, shape: tuple[int, ...], sharding: Sharding | None
+) -> tuple[str, str]:
+    return f"argument {position}", f"{dtype}{list(shape)}{_place(sharding)}"
+
+
+@memoised
+def _place(sharding: Sharding | None) -> str:
+    return f" in {sharding}" if sharding else ""
+
+
 def _fingerprint_fields(
-    definition: Definition, call: CheckedCall, program: Program
+    definition: Definition, call: CheckedCall, traffic: Traffic
 ) -> Iterator[tuple[str, str]]:
     """Yields the fingerprint's labelled fields, the likeliest causes of a desync first."""
     yield "the number of arguments", str(len(call.arguments))
     for k, (parameter, argument) in enumerate(zip(definition.parameters, call.arguments)):
-        text = f"a scalar of {parameter.dtype}"
         if isinstance(parameter, TensorParameter) and parameter.shape:
-            assert isinstance(argument, TensorArgument)
-            place = f" in {parameter.sharding}" if parameter.sharding else ""
-            text = f"{parameter.dtype}{list(argument.shape)}{place}"
+            yield _tensor_field(k, parameter.dtype, argument.shape, parameter.sharding)
         elif isinstance(parameter, NumberParameter) and parameter.shapes_graph:
-            text = f"the number {argument}"
-        yield f"argument {k}", text
+            yield f"argument {k}", f"the number {argument}"
+        else:
+            yield f"argument {k}", f"a scalar of {parameter.dtype}"
     yield "the kind of device", call.device.type
-    # The text is interned because it can be 100 KB, and the log of calls keeps it for each shape.
-    yield "the communication", sys.intern(", ".join(program.communications))
+    yield "the communication", traffic.text
     yield (
         "the definition",
         f"{definition.op_count} ops with the digest {definition.digest}",

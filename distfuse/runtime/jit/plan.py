@@ -20,7 +20,7 @@ from distfuse.ir.guards import current
 from distfuse.planner.host_ir import Program
 from distfuse.runtime.backends.choice import Backend
 from distfuse.runtime.executor.host_function import HostFunction
-from distfuse.runtime.jit.peers import Peers
+from distfuse.runtime.jit.peers import Peers, Traffic
 from distfuse.runtime.jit.signature import CallMetadata, Matcher
 
 
@@ -32,6 +32,7 @@ class Plan:
     match: Matcher
     program: Program
     symbols: Sequence[Symbol]  # the sizes that the program takes at run time
+    guards_coordinates: bool = False  # If not, all ranks of its mesh pass its guards alike.
 
     def sizes_for(self, metadata: CallMetadata) -> tuple[int, ...] | None:
         """Returns the values of `symbols` in a call, or None if the plan does not serve it."""
@@ -56,7 +57,7 @@ class Executable:
     device: torch.device
     cpu_scalars: tuple[int, ...]  # the positions of CPU tensors that kernels take as numbers
     compile_seconds: float  # planning included
-    communicates: bool
+    traffic: Traffic
 
 
 @dataclass(frozen=True, slots=True, eq=False)

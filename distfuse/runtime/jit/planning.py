@@ -19,10 +19,10 @@ from distfuse.planner.planner import plan
 from distfuse.runtime.backends.choice import gpu_for
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.jit import gc_pause
-from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument, check_call
+from distfuse.runtime.jit.arguments import CheckedCall, Slot, TensorArgument, check_call
 from distfuse.runtime.jit.definition import Definition
 from distfuse.runtime.jit.plan import BoundCall, Plan
-from distfuse.runtime.jit.signature import CallMetadata, Signature, Slot, measure
+from distfuse.runtime.jit.signature import CallMetadata, Signature, measure
 from distfuse.runtime.tensor.device_mesh import coordinates_in
 
 
@@ -73,7 +73,8 @@ class Specialiser:
         program = plan(
             graph, gpu, *terms, overlap_unasked=overlaps, matmuls=MatmulMode.from_environment()
         )
-        return Plan(metadata.static_key, signature.matcher(), program, signature.guards.sizes)
+        match, sizes = signature.matcher(), signature.guards.sizes
+        return Plan(metadata.static_key, match, program, sizes, signature.guards_coordinates)
 
     def record_run(self, metadata: CallMetadata) -> None:
         """Notes a call that is about to run. Unlike an inspected one, all its ranks make it."""
@@ -117,10 +118,5 @@ class Specialiser:
 
 def on_meta(call: CheckedCall) -> CheckedCall:
     """Returns the call with each tensor replaced by a meta tensor of its global shape."""
-
-    def to_meta(x: Any) -> Any:
-        if not isinstance(x, TensorArgument):
-            return x
-        return TensorArgument(torch.empty(x.shape, dtype=x.local.dtype, device="meta"), x.shape)
-
-    return CheckedCall(tuple(map(to_meta, call.arguments)), torch.device("meta"), call.overlapping)
+    arguments = [x.on_meta if type(x) is TensorArgument else x for x in call.arguments]
+    return CheckedCall(tuple(arguments), torch.device("meta"), call.overlapping)

@@ -8,28 +8,26 @@ another plan than its peers in two ways, and both are closed without any communi
   other input is copied first, unless its layout cannot affect a replica (see `mesh.replicas`).
 - By its earlier calls, which decide which sizes are symbols, and for which values the heuristics
   chose. So a plan is always made for an *example*: the global shapes of a call that the ranks ran
-  together. Every rank has the same list of examples, and takes the oldest whose plan serves.
+  together, and the layouts of its residuals, which a forward pass made alike on all ranks. Every
+  rank has the same list of examples, and takes the oldest whose plan serves.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Collection, Container, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
-from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.ir.calling_convention import Residual
 from distfuse.lru import LruCache
 from distfuse.runtime.comm.communicator import Communicator
-from distfuse.runtime.executor.intrinsics import contiguous_strides
-from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument
+from distfuse.runtime.jit.arguments import CheckedCall, Slot, TensorArgument
 from distfuse.runtime.jit.definition import Definition, ObjectParameter, TensorParameter
 from distfuse.runtime.jit.plan import Plan
 from distfuse.runtime.jit.planning import Specialiser, on_meta
-from distfuse.runtime.jit.signature import CallMetadata, Slot
+from distfuse.runtime.jit.signature import CallMetadata
+from distfuse.runtime.tensor.distributed_tensor import even_shape
 
 _MAX_EXAMPLES, _MAX_DEFINITIONS = 256, 1024
 
@@ -39,9 +37,10 @@ class _Example:
     """The global shapes for which all ranks make a plan."""
 
     static_key: Hashable
-    sizes: tuple[tuple[Slot, int], ...]
+    integers: tuple[int, ...]
     vary: frozenset[Slot]  # the sizes that its plan takes as symbols
-    call: CheckedCall = field(compare=False)  # of meta tensors
+    call: CheckedCall = field(compare=False)  # of meta tensors, and residuals' layouts
+    metadata: CallMetadata = field(compare=False)  # of that call, on this rank
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,11 +82,12 @@ class ReplicaSpecialiser(Specialiser):
     def select(self, call: CheckedCall) -> CallMetadata:
         if call.device.type == "meta":
             return self.measure(call)
-        example = self._example_for(call)
-        tensors = {
-            k: x.local for k, x in enumerate(call.arguments) if isinstance(x, TensorArgument)
-        }
-        strided = {k for k, x in tensors.items() if not _is_contiguous_and_aligned(x)}
+        tensors = [x for x in call.arguments if type(x) is TensorArgument]
+        strided = {x.position for x in tensors if not x.is_contiguous_and_aligned}
+        common = {k for k in strided & self._same_layout if self._is_even(call.arguments[k])}
+        strided -= common
+        meta_call = _with_layouts(self._meta_call(call), call, common)
+        example = self._example_for(meta_call, metadata := self.measure(meta_call))
         free: Container[int] | None = self._same_layout
         if strided and not self._is_training:
             free = self._plan_of(example).program.free_layouts
@@ -96,12 +96,10 @@ class ReplicaSpecialiser(Specialiser):
             return _Selection(own.static_key, own.integers, own.coordinates, example, None)
         kept = frozenset(k for k in strided if k in free)
         copied = frozenset(strided - kept)
-        restrided = frozenset(
-            k
-            for k in tensors.keys() - strided - self._same_layout
-            if tensors[k].numel() and tensors[k].stride() != contiguous_strides(tensors[k].shape)
-        )
-        metadata = self.measure(_with_layouts(self._meta_call(call), call, kept))
+        unusual = frozenset(x.position for x in tensors if not x.has_contiguous_strides)
+        restrided = unusual - strided - self._same_layout
+        if kept:
+            metadata = self.measure(_with_layouts(meta_call, call, kept))
         static_key = metadata.static_key, example, kept, copied, restrided
         return _Selection(
             static_key, metadata.integers, metadata.coordinates, example, kept, copied, restrided
@@ -140,44 +138,54 @@ class ReplicaSpecialiser(Specialiser):
     def _key(self) -> Hashable:
         return self._definition.meshes, self._definition.digest
 
-    def _example_for(self, call: CheckedCall) -> _Example:
+    def _is_even(self, x: TensorArgument) -> bool:
+        """Whether all shards are equally large, so that one layout gives them the same strides."""
+        parameter = self._definition.parameters[x.position]
+        assert isinstance(parameter, TensorParameter)
+        return not parameter.sharding or even_shape(x.local_shape, parameter.sharding) == x.shape
+
+    def _example_for(self, call: CheckedCall, metadata: CallMetadata) -> _Example:
         """Returns the listed example whose plan serves the call, or else a new one.
 
         The list only grows, so a call gets the same example whenever a rank looks it up.
         """
         table = _examples.get(Communicator.instance())
         examples = (table.peek(self._key) if table else None) or []
-        metadata = self.measure(call := self._meta_call(call))
-        sizes = tuple(x for x in metadata.integers.items() if x[0][0] in ("size", "number"))
+        integers = tuple(metadata.integers.values())
         similar = [x for x in examples if x.static_key == metadata.static_key]
-        found = next((x for x in similar if x.sizes == sizes), None)
+        found = next((x for x in similar if x.integers == integers), None)
         found = found or next((x for x in similar if self._serves(x, metadata)), None)
         if found:
             return found
         vary = frozenset[Slot]()
         # An example that does not fit in the list has no symbols, as it must serve no other sizes.
         if 0 < len(examples) < _MAX_EXAMPLES:
-            vary = examples[-1].vary | {slot for slot, _ in {*sizes} - {*examples[0].sizes}}
-        return _Example(metadata.static_key, sizes, vary, call)
+            changed = metadata.integers.items() - examples[0].metadata.integers.items()
+            vary = examples[-1].vary | {slot for slot, _ in changed}
+        return _Example(metadata.static_key, integers, vary, call, metadata)
 
     def _serves(self, example: _Example, metadata: CallMetadata) -> bool:
         """Tells whether the example's plans serve the call on every rank.
 
         Otherwise a rank with a shorter shard could take a new example alone.
         """
+        if not (first := next(self._plans_of(example))).guards_coordinates:
+            return first.sizes_for(metadata) is not None
         pairs = zip(self._plans_of(example), self._on_each_rank(metadata))
         return all(made.sizes_for(theirs) is not None for made, theirs in pairs)
 
     def _plan_of(self, example: _Example) -> Plan:
-        """Returns this rank's plan for the example, with contiguous, aligned inputs."""
-        own = self.measure(example.call)
+        """Returns this rank's plan for the example, whose layouts are the same on all ranks."""
+        if not (first := next(self._plans_of(example))).guards_coordinates:
+            return first
+        own = example.metadata
         pairs = zip(self._plans_of(example), self._on_each_rank(own))
         return next(made for made, theirs in pairs if theirs.coordinates == own.coordinates)
 
     def _plans_of(self, example: _Example) -> Iterator[Plan]:
         """Yields each rank's plan. It reuses an earlier rank's if it can, even on short shards."""
         plans = self._plans.get_or_make(example, list)
-        for metadata in self._on_each_rank(self.measure(example.call)):
+        for metadata in self._on_each_rank(example.metadata):
             made = next((x for x in plans if x.sizes_for(metadata) is not None), None)
             if made is None:
                 plans.append(made := self._plan(example.call, metadata, example.vary))
@@ -197,22 +205,20 @@ class ReplicaSpecialiser(Specialiser):
             yield CallMetadata(metadata.static_key, metadata.integers | coordinates, (at,))
 
     def _meta_call(self, call: CheckedCall) -> CheckedCall:
-        """Returns the call on meta tensors, so that an example keeps no real memory alive."""
+        """Returns the call on meta tensors, without objects that an example would keep alive."""
         pairs = zip(self._definition.parameters, on_meta(call).arguments)
-        arguments = tuple(None if isinstance(p, ObjectParameter) else x for p, x in pairs)
-        return replace(call, arguments=arguments)
+        arguments = [None if type(p) is ObjectParameter else x for p, x in pairs]
+        return replace(call, arguments=tuple(arguments))
 
 
 def _with_layouts(
-    meta_call: CheckedCall, call: CheckedCall, positions: Container[int]
+    meta_call: CheckedCall, call: CheckedCall, positions: Collection[int]
 ) -> CheckedCall:
     """Returns `meta_call`, but with the strides and alignment of `call` at `positions`."""
+    if not positions:
+        return meta_call
     arguments: list[Any] = [
-        TensorArgument(real.local, x.shape) if k in positions else x
+        (real if real.shape == x.shape else replace(real, shape=x.shape)) if k in positions else x
         for k, (x, real) in enumerate(zip(meta_call.arguments, call.arguments))
     ]
     return replace(meta_call, arguments=tuple(arguments))
-
-
-def _is_contiguous_and_aligned(x: torch.Tensor) -> bool:
-    return not x.numel() or (x.is_contiguous() and x.data_ptr() % MAX_ACCESS_BYTES == 0)

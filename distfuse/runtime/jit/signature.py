@@ -31,7 +31,7 @@ from distfuse.ir.shapes import Layout, Shape
 from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.partition_types import MeshCoordinates
 from distfuse.mesh.shards import local_shape
-from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument
+from distfuse.runtime.jit.arguments import CheckedCall, Slot, TensorArgument
 from distfuse.runtime.jit.definition import (
     Definition,
     NumberParameter,
@@ -42,9 +42,6 @@ from distfuse.runtime.jit.definition import (
 )
 from distfuse.runtime.tensor.distributed_tensor import even_shape
 
-# Names one integer of a call: its kind ("size", "stride", "number" or "coordinate"), the argument's
-# position, and the axis.
-Slot: TypeAlias = tuple[str, int, int]
 Coordinates: TypeAlias = tuple[tuple[int, ...] | None, ...]  # in each mesh, or None outside it
 Matcher: TypeAlias = Callable[..., tuple[int, ...] | None]
 
@@ -70,13 +67,8 @@ def measure(definition: Definition, call: CheckedCall, coordinates: Coordinates)
     integers = {("coordinate", 0, axis): c for axis, c in enumerate(own or ())}
     for position, (parameter, argument) in enumerate(zip(definition.parameters, call.arguments)):
         if isinstance(argument, TensorArgument):
-            local = argument.local
-            static_key.append(_alignment(argument))
-            for axis, (whole, size, stride) in enumerate(
-                zip(argument.shape, local.shape, local.stride())
-            ):
-                integers["size", position, axis] = whole
-                integers["stride", position, axis] = stride if size > 1 and local.numel() else 0
+            static_key.append(argument.alignment)
+            integers.update(argument.integers)
         elif _is_size(parameter):
             integers["number", position, 0] = int(argument)
         elif isinstance(parameter, NumberParameter) and parameter.shapes_graph:
@@ -164,6 +156,13 @@ class Signature:
         exec(compile("\n".join(lines), "<guards>", "exec"), scope)
         return cast(Matcher, scope["match"])
 
+    @property
+    def guards_coordinates(self) -> bool:
+        """Whether any guard depends on the rank. Like `matcher`, it is for after planning."""
+        guarded = (*self._exprs.values(), *(x.expr for x in self.guards.conditions))
+        ours = {size for size, ((kind, _, _), _) in self._sources.items() if kind == "coordinate"}
+        return any(not ours.isdisjoint(symbols(x)) for x in guarded)
+
     def _coordinate(self, axis: int, ranks: int) -> Int:
         slot = ("coordinate", 0, axis)
         return 0 if ranks == 1 else self._symbol(slot, 1, 0, ranks - 1)
@@ -231,11 +230,11 @@ class Signature:
             local = local_shape(sharding.mesh, shape, sharding.placements, coordinates)
         layout = (
             Layout.dense(local)
-            if argument.local.is_meta
+            if argument.device.type == "meta"
             else self._layout(position, local, _vector(parameter))
         )
         return Input(
-            position, TensorType(parameter.dtype, shape), layout, _alignment(argument), sharding
+            position, TensorType(parameter.dtype, shape), layout, argument.alignment, sharding
         )
 
     def _layout(self, position: int, shape: Shape, vector: int) -> Layout:
@@ -300,7 +299,3 @@ def _is_size(parameter: Parameter) -> bool:
 
 def _vector(parameter: TensorParameter) -> int:
     return min(MAX_ACCESS_BYTES // parameter.dtype.itemsize, _MAX_VECTOR)
-
-
-def _alignment(argument: TensorArgument) -> int:
-    return math.gcd(argument.local.data_ptr(), MAX_ACCESS_BYTES)

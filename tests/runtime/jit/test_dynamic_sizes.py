@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from distfuse.ir.errors import ArgumentError
 from distfuse.ir.guards import Guards
-from distfuse.runtime.jit import signature
+from distfuse.runtime.jit import arguments, signature
 from distfuse.runtime.jit.fusion import Fusion
 from tests.support import assert_matches, define, widened
 
@@ -79,3 +80,23 @@ def test_a_model_on_many_lengths_gets_few_plans():
         expected = torch.autograd.grad(model(widened(x), *wide), wide)
         assert_matches(torch.autograd.grad(compiled(x, *weights), weights), expected)
     assert len(plans) == 3  # One for each pass, and one more when the mean outgrows its kernel.
+
+
+def test_a_new_length_checks_only_the_arguments_that_changed(monkeypatch):
+    w, checked, check = torch.randn(4, 4), [], arguments._Checker.argument
+    fd = define(lambda t, x, w: t.matmul(x, w), [w, w])
+    fd.execute([w, w])
+
+    def spy(self, position, argument):
+        checked.append(position)
+        return check(self, position, argument)
+
+    monkeypatch.setattr(arguments._Checker, "argument", spy)
+    x = torch.randn(6, 4)
+    assert_matches(fd.execute([x, w]), widened(x) @ widened(w))
+    assert_matches(fd.execute([x, w.T]), widened(x) @ widened(w).T)
+    assert checked == [0, 1]
+    with pytest.raises(ArgumentError, match=r"Argument 1 .*dtype"):
+        fd.execute([x, w.T.double()])
+    with pytest.raises(ArgumentError, match=r"Argument 1 .*size 5 on axis 0"):
+        fd.execute([torch.randn(6, 5), w.T])
