@@ -324,6 +324,17 @@ def outside_dispatch() -> Any:
     return torch._C._ForceDispatchKeyGuard(included, excluded)
 
 
+@contextlib.contextmanager
+def compiling_without_dynamo(fake_mode: Any) -> Iterator[None]:
+    """Lets AOTAutograd take inputs of this mode, and makes it compile both passes at once."""
+    config = __getattr__("functorch_config")
+    with (
+        torch._guards.tracing(torch._guards.TracingContext(fake_mode)),
+        config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield
+
+
 def aot_metadata() -> Any:
     """What AOTAutograd has found out about the inputs and outputs of the graph being compiled."""
     return torch._guards.TracingContext.get().fw_metadata
@@ -450,27 +461,3 @@ def without_cpp_functionalization() -> Any:
     """A context that leaves functionalisation to `FunctionalTensorMode` alone."""
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
     return torch._C._ExcludeDispatchKeyGuard(keys)
-
-
-@contextlib.contextmanager
-def as_compiling() -> Iterator[None]:
-    """Makes `torch.compiler.is_compiling()` true."""
-    with contextlib.ExitStack() as stack:
-        if session := getattr(torch.compiler, "_compile_session_context", None):
-            stack.enter_context(session())
-        else:  # PyTorch 2.11 has only the flag, and 2.16 only the context.
-            flag = "_is_compiling_flag"
-            stack.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag))
-            setattr(torch.compiler, flag, True)
-        yield
-
-
-@contextlib.contextmanager
-def without_mkldnn() -> Iterator[None]:
-    """Unlike `torch.backends.mkldnn.flags`, this leaves oneDNN's other settings alone."""
-    before = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_mkldnn_enabled(before)

@@ -102,9 +102,9 @@ def test_accessors_of_modules():
 
 def test_contexts_restore_what_they_change():
     def flags():
-        return torch.compiler.is_compiling(), torch.backends.mkldnn.enabled
+        return _torch.functorch_config.force_non_lazy_backward_lowering
 
     before = flags()
-    with _torch.as_compiling(), _torch.without_mkldnn(), _torch.without_cpp_functionalization():
-        assert flags() == (True, False)
+    with _torch.compiling_without_dynamo(None), _torch.without_cpp_functionalization():
+        assert flags() and _torch.aot_metadata() is None
     assert flags() == before

@@ -13,8 +13,10 @@ In the order of a definition's life:
 - `trace/`: the tracer that the ops write to, their registry, and type promotion.
 - `nvfuser/`: the scheduling hooks and `fd.segment`.
 - `autograd`: `fd(*inputs)`, a definition as a differentiable function.
+- `gradient_traces`: traces and caches its gradients, with symbols for the sizes that change.
 - `inspect/`: `explain`, profiles, checks and repro scripts.
 
 `call`, `devices`, `data_type` and `descriptors` normalise what users pass. Imports run down the
-order `fusion_definition`, `autograd`, `inspect`, `nvfuser`, `record`, `ops`, `trace`.
+order `fusion_definition`, `autograd`, `gradient_traces`, `inspect`, `nvfuser`, `record`, `ops`,
+`trace`.
 """

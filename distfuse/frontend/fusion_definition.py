@@ -194,7 +194,7 @@ class FusionDefinition(Inspection):
         """
         from distfuse.frontend import autograd  # PyTorch's tracing takes seconds to import
 
-        return autograd.call(self._entry_for(inputs).fusion, inputs)
+        return autograd.call(self._entry_for(inputs), inputs)
 
     def _observe(
         self,

@@ -48,7 +48,7 @@ def distfuse(
 
 
 class Runtime(Protocol):
-    """What turns the graphs from AOTAutograd into functions: `LocalGraph`, or a `ShardedGraph`."""
+    """What turns the graphs from AOTAutograd into functions: autograd/ has one for each entry."""
 
     parameters: list[int]  # the inputs for which it reports a write before the backward pass
 

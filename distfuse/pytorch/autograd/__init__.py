@@ -1,12 +1,16 @@
-"""Runs a traced function's forward and backward programs as one node of autograd's graph.
+"""Runs a traced graph's forward and backward programs as one node of autograd's graph.
 
-This does for `parallelize` and `fd(*inputs)` what AOTAutograd's runtime does for `torch.compile`,
-but on sharded tensors. A Python function goes in, and a callable that records gradients comes out.
-It traces with fx/ and runs the graphs with lower/.
+backend.py hands the two graphs that AOTAutograd has traced to one of three runtimes, which run them
+with lower/:
 
-- differentiable.py: traces the function, and runs it as a `torch.autograd.Function`.
-- gradients.py: the backward pass, with each gradient's all-reduce, or reduce-scatter under FSDP.
+- local_graph.py: for `torch.compile`, on plain tensors.
+- sharded_graph.py: for `parallelize`, on stand-ins.
+- definition_graph.py: for `fd(*inputs)`, on shards.
+
+The last two share:
+
+- backward.py: the backward pass, with each gradient's all-reduce, or reduce-scatter under FSDP.
 - accumulation.py: `no_sync`, which defers those reductions across micro-batches.
-- lazy_gather.py: sharded outputs that pass for plain tensors.
+- versions.py: notices a write to a tensor that a backward pass still needs.
 - optimizers.py: hooks that catch an optimiser's step on stale parameters or partial gradients.
 """

@@ -2,7 +2,7 @@
 
 Before a step, they refuse partial gradients (accumulation.py), and parameters that `parallelize`
 has replaced, which would never train. After it, they raise the versions of DTensor parameters, so
-that differentiable.py notices a step between a forward and its backward pass.
+that versions.py notices a step between a forward and its backward pass.
 """
 
 from __future__ import annotations

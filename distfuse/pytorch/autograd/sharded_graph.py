@@ -24,9 +24,10 @@ from distfuse import _torch
 from distfuse._torch import DisableTorchFunctionSubclass
 from distfuse.ir.calling_convention import Residual
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch.autograd import optimizers
+from distfuse.pytorch.autograd import optimizers, versions
 from distfuse.pytorch.autograd.accumulation import GradientSync
 from distfuse.pytorch.autograd.backward import BackwardPass, Primal
+from distfuse.pytorch.autograd.versions import Versions
 from distfuse.pytorch.fx import fsdp_gathers, packed_qkv, tangents
 from distfuse.pytorch.fx.fx_meta import example, order_of, tensors_of, views_under
 from distfuse.pytorch.fx.interior import interior_outputs
@@ -57,7 +58,7 @@ class _Pass:
     watched: list[tuple[str, Tensor, Any]]  # the user's tensors, with their names and values
     shardings: tuple[Sharding | None, ...] = ()  # of the inputs
     wrappers: list[Any] = field(default_factory=list)  # of the saved tensors, without their data
-    versions: list[tuple[str, Tensor, int]] = field(default_factory=list)
+    versions: Versions = field(default_factory=list)
 
 
 class _Starting(threading.local):
@@ -239,7 +240,7 @@ class _Forward:
                 outputs[k] = local_of(x)
             record.wrappers = [with_local(x, None) for x in saved]
             shown = (("a result", x.detach(), x) for x in made if type(x) is Tensor)
-            record.versions = _versions([*record.watched, *shown], saved)
+            record.versions = versions.of_saved([*record.watched, *shown], saved)
         record.watched = []
         return outputs
 
@@ -252,33 +253,11 @@ class _Forward:
         return stand_ins.of(made)
 
 
-def _versions(
-    watched: Sequence[tuple[str, Tensor, Any]], saved: Sequence[Any]
-) -> list[tuple[str, Tensor, int]]:
-    """Records the version of each of the user's tensors whose memory the backward pass reads.
-
-    Autograd checks the saved tensors itself, but a write to a DTensor does not raise its shard's
-    version, nor does a write to a tensor raise that of a view which a program has made.
-    """
-    tensors = [x for x in map(local_of, saved) if isinstance(x, Tensor)]
-    kept = {x.untyped_storage() for x in tensors}
-    checked = {*map(id, tensors)}
-    return [
-        (name, x, _torch.version_of(x))
-        for name, x, value in watched
-        if id(value) not in checked and local_of(value).untyped_storage() in kept
-    ]
-
-
 def _before_backward(record: _Pass, gradients: Any) -> tuple[Any, ...]:
     """Runs before AOTAutograd's node, and so before autograd's own checks, which have no names."""
     stand_ins.refuse_second_derivatives()
     record.on_backward()
-    for name, x, version in record.versions:
-        if _torch.version_of(x) != version:
-            raise stand_ins.modified_error(name)
-    if not _torch.retains_graph():
-        record.versions = []
+    versions.check(record.versions)
     return (*map(stand_ins.plain_gradient, gradients),)
 
 

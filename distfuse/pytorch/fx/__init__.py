@@ -1,12 +1,10 @@
 """Traces PyTorch programs into functional FX graphs of ATen operators, and transforms them.
 
 A function goes in, and a forward and a backward graph come out, which lower/ turns into the IR.
-`parallelize` and `fd(*inputs)` trace with joint.py. Under `torch.compile`, AOTAutograd traces
-instead, and backend.py calls the passes.
+AOTAutograd does the tracing, and backend.py calls the passes.
 
 While tracing:
 
-- joint.py: traces a function together with its gradients, and runs the passes below.
 - primitives.py: replays an IR graph as PyTorch calls, so that it can be traced too.
 - decompositions.py: the operators that are traced as simpler ones.
 - checks.py: eager's checks of arguments, which fake tensors would skip.

@@ -1,6 +1,6 @@
 """The table of operators that are traced as simpler ones, so that lower/ needs fewer rules.
 
-joint.py and backend.py hand `DECOMPOSITIONS` to the tracer. Most entries are PyTorch's. Ours
+backend.py hands `DECOMPOSITIONS` to the tracer. Most entries are PyTorch's. Ours
 replace those that differ from eager, or that would compile to slower code. Attention and
 convolution are not decomposed, since they run as fallback ops.
 """

@@ -1,15 +1,12 @@
 """Custom operators that carry through PyTorch's tracing what ATen cannot express.
 
-`ANNOTATE` holds an IR annotation such as `Reshard`, `TANGENT` stands for an output's gradient, and
-`GENERATOR` and `DRAW` are counter-based random numbers. They have no kernels: joint.py turns
-tangents into inputs, and lower/aten/marked.py lowers the others.
+`ANNOTATE` holds an IR annotation such as `Reshard`, and `GENERATOR` and `DRAW` are counter-based
+random numbers. lower/aten/marked.py lowers them.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,8 +25,6 @@ class AnnotationSpec(NamedTuple):
     for_gradient: Annotation | None = None
     is_fsdp_gather: bool = False  # the backward pass gathers again, so the result is not saved
 
-
-ORIGIN = ContextVar[Origin | None]("origin", default=None)
 
 _IDS: dict[AnnotationSpec, int] = {}  # An operator cannot take an object, so it takes an index.
 _SPECS: list[AnnotationSpec] = []
@@ -76,16 +71,6 @@ def is_fsdp_gather(node: fx.Node) -> bool:
     return node.target is ANNOTATE and spec_of(node.args[1]).is_fsdp_gather
 
 
-@contextlib.contextmanager
-def attributed_to(origin: Origin) -> Iterator[None]:
-    """Attributes the nodes that are traced inside it to `origin`, and not to the running line."""
-    token = ORIGIN.set(origin)
-    try:
-        yield
-    finally:
-        ORIGIN.reset(token)
-
-
 def _declare(name: str, schema: str, fake: Any) -> Any:
     torch.library.define(f"distfuse::{name}", schema)
     torch.library.register_fake(f"distfuse::{name}", fake)
@@ -115,9 +100,6 @@ ANNOTATE = _declare("annotate", "(Tensor x, int spec) -> Tensor", lambda x, _: t
 torch.library.register_autograd(ANNOTATE, _annotate_gradient, setup_context=_remember_spec)
 # Python outside a graph may annotate a plain tensor, which every rank has whole.
 torch.library.impl("distfuse::annotate", ["cpu", "cuda"], lambda x, _: x.clone())
-
-# This stands for the gradient that will arrive for an output.
-TANGENT = _declare("tangent", "(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape))
 
 # This returns a seed and the first of `count` offsets, which it reserves from the generator.
 GENERATOR = _declare(

@@ -1,6 +1,6 @@
 """Partitions a joint graph into a forward and a backward graph, saving as few bytes as it can.
 
-joint.py and backend.py call it. saved_values.py chooses which values are saved and which are
+backend.py calls it. saved_values.py chooses which values are saved and which are
 recomputed, and halves.py builds the graphs. The passes here first constrain that choice: dropout
 masks and FSDP's all-gathers must be recomputed, and the inputs of selections such as `amax` must be
 saved.

@@ -3,7 +3,7 @@
 A plan keeps values, and lays them out as it likes. It can serve such a call only from a dense
 tensor that holds every element addressed, since a copy of that has the original's layout. So before
 the partition, `x[:, ::2].as_strided(...)` is rewritten to read from `x`. If that is impossible,
-backend.py leaves the graph to eager PyTorch, and joint.py raises an error.
+backend.py leaves the graph to eager PyTorch.
 """
 
 from __future__ import annotations
@@ -118,15 +118,6 @@ def depends_on_input_offsets(graph: fx.Graph) -> bool:
     """Returns whether the graph is right only for inputs with the traced storage offsets."""
     calls = graph.nodes if overwritten.written_by(graph) else _inputs_addressed(graph)
     return any(addresses_storage(node) and offset_of(node) is not None for node in calls)
-
-
-def assumed_contiguous(graph: fx.Graph) -> dict[int, bool]:
-    """Maps the position of each input whose storage is addressed to whether its offset matters."""
-    inputs, found = graph.find_nodes(op="placeholder"), dict[int, bool]()
-    for node, x in _inputs_addressed(graph).items():
-        k = inputs.index(x)
-        found[k] = found.get(k, False) or offset_of(node) is not None
-    return found
 
 
 def offsets_of(arguments: Any) -> list[int | torch.SymInt]:

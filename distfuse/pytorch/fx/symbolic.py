@@ -44,7 +44,8 @@ class SymbolicTraces(Generic[T]):
         fixed = [(k, n) for k, n in enumerate(sizes) if k not in free]
 
         def serves(sizes: Sequence[int]) -> bool:
-            if any(sizes[k] != n for k, n in fixed):
+            # The guards state these bounds too, but only after they have divided by the sizes.
+            if any(sizes[k] != n for k, n in fixed) or any(sizes[k] < 2 for k in free):
                 return False
             values = {f"t{j}": sizes[k] for j, k in enumerate(free)}
             return bool(eval(code, SYMPY_INTERP, {"L": values}))

@@ -26,7 +26,7 @@ class DeferredChecks:
         if result.is_cpu:
             check(result)
             return
-        copy, copied = result.to("cpu", non_blocking=True), torch.cuda.Event()  # type: ignore[no-untyped-call]
+        copy, copied = result.to("cpu", non_blocking=True), torch.cuda.Event()
         copied.record(torch.cuda.current_stream(result.device))
         self._queue.append((copied, copy, check))
 

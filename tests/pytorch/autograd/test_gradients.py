@@ -242,3 +242,20 @@ def test_an_extreme_is_found_again_by_its_gradient(name, device):
     _, extreme = define(function, [x])(x)
     expected = getattr(wide.exp().sum(1, True), f"a{name}")(0)
     assert_matches(torch.autograd.grad(extreme.sum(), x), torch.autograd.grad(expected.sum(), wide))
+
+
+def test_a_definition_whose_results_have_no_gradient(device):
+    x, state = torch.ones(4, device=device, requires_grad=True), torch.ones(4, device=device)
+    with df.FusionDefinition() as fd:
+        a, b = fd.from_pytorch(x), fd.from_pytorch(state)
+        fd.add_output(b + a, b)
+    assert fd(x, state) == [] and state.tolist() == [2] * 4
+    (positive,) = define(lambda ops, x: x > 0, [x])(x)
+    assert positive.all() and not positive.requires_grad
+
+
+def test_outputs_that_are_an_input_a_view_or_each_other(device):
+    x = torch.randn(3, 3, device=device, requires_grad=True)
+    fd = define(lambda ops, x: [x, y := ops.exp(x), ops.permute(y, [1, 0]), y], [x])
+    sum(k * y.sum() for k, y in enumerate(fd(x), 1)).backward()
+    assert_matches([x.grad], [1 + 9 * x.detach().double().exp()])

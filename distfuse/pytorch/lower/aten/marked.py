@@ -1,6 +1,6 @@
 """Lowering rules for what tracing adds to a model's own operators.
 
-These are the custom operators of fx/markers.py, the gradient reductions that autograd/gradients.py
+These are the custom operators of fx/markers.py, the gradient reductions that autograd/backward.py
 appends, assertions, and the writes to inputs that functionalisation leaves at the end of a graph.
 """
 
