@@ -51,6 +51,7 @@ _NAMES = {
     # The autograd engine.
     "current_autograd_node": "torch._C:_current_autograd_node",
     "next_sequence_nr": "torch._C:_autograd._get_sequence_nr",
+    "preserve_version": "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "retains_graph": "torch._C:_autograd._get_current_graph_task_keep_graph",
     "will_engine_execute_node": "torch._C:_will_engine_execute_node",
     # Tracing on fake tensors.

@@ -10,7 +10,9 @@ import transformers as hf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from distfuse.pytorch.fx import layers
+from distfuse.ir.graph import Origin
+from distfuse.ir.ops.annotations import InChunks
+from distfuse.pytorch.fx import layers, markers, min_cut
 from distfuse.pytorch.fx.layers import tracing
 from tests.pytorch import models
 from tests.support import as_list, assert_matches, widened
@@ -39,6 +41,7 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
         self.gate = nn.Parameter(torch.randn(WIDTH))
         self.register_buffer("total", torch.zeros(WIDTH))
+        self.register_buffer("variance", torch.ones(WIDTH))
         self.finish, self.scale = finish, scale
 
     def forward(self, x):
@@ -112,6 +115,32 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
+def sliced(block, y):
+    return (y * block.gate)[1:, 2:]
+
+
+def second_outputs(use, make=lambda block, y: y * block.gate):
+    def run(blocks, x):
+        outputs = []
+        for k, block in enumerate(blocks):
+            x, extra = block(x)
+            outputs.append(use(k, extra))
+        return x, *outputs
+
+    return {"finish": lambda block, x, y: (x + y, make(block, y)), "run": run}
+
+
+def both_outputs(blocks, x):
+    for block in blocks:
+        x, same = block(x)
+        same.mul_(2)
+    return x
+
+
+def normalised(block, x, y):
+    return x + y * F.batch_norm(x, block.total, block.variance, training=True)
+
+
 SHARED = {
     "plain": {},
     "checkpoint around": {"run": checkpointed},
@@ -121,6 +150,10 @@ SHARED = {
     "no_grad inside": {"finish": under_no_grad},
     "constant": {"finish": with_constant},
     "written buffer": {"finish": counting},
+    "batch norm": {"finish": normalised},
+    "slice as output": second_outputs(lambda k, x: x.sin(), sliced),
+    "input as output": second_outputs(lambda k, x: x * k, lambda block, y: block.total.add_(1)),
+    "output twice": {"finish": lambda _, x, y: (z := x + y, z.to(x.dtype)), "run": both_outputs},
     "custom gradient": {"finish": lambda _, x, y: x + Reversed.apply(y)},
     "view as output": {"finish": lambda _, x, y: (x + y).flatten().view(-1, WIDTH)},
     "shared weights": {"run": lambda blocks, x: in_turn([blocks[0]] * 3, x)},
@@ -154,17 +187,6 @@ def first_frozen(blocks, x):
     return in_turn(blocks[1:], x)
 
 
-def second_outputs(use):
-    def run(blocks, x):
-        outputs = []
-        for k, block in enumerate(blocks):
-            x, extra = block(x)
-            outputs.append(use(k, extra))
-        return x, *outputs
-
-    return {"finish": lambda block, x, y: (x + y, y * block.gate), "run": run}
-
-
 def written_through_alias(blocks, x):
     for block in blocks:
         x, view = block(x)
@@ -196,12 +218,17 @@ DIFFERING = {
         "finish": lambda _, x, y: x.add_(y.detach()),
         "run": lambda blocks, x: in_turn(blocks, x.detach() * 2) * blocks[0].gate,
     },
-    "output with gaps": {"finish": lambda _, x, y: torch.cat([x, y], 1)[:, ::2]},
+    "output with gaps": {"finish": lambda _, x, y: torch.cat([x, y], 1)[:, 1::2]},
+    "write to an output with gaps": second_outputs(lambda k, x: x.mul_(k + 2), sliced),
+    "storage around an output": second_outputs(
+        lambda k, x: x.detach().as_strided((9,), (1,), 0) * x[0, 0], sliced
+    ),
     "shared buffer": {"finish": counting, "run": shared_buffer},
     "data written later": {"run": data_written_later},
 }
 
 
+@pytest.mark.filterwarnings("error:distfuse leaves a graph")
 @pytest.mark.parametrize("case", DIFFERING)
 def test_what_differs_between_layers_is_kept(compile, case):
     check(compile, Stack(**DIFFERING[case]))
@@ -243,6 +270,32 @@ def test_each_layer_draws_its_own_mask_and_keeps_it_for_the_gradient(compile, tr
 def test_an_output_that_is_a_view_can_be_written_to(compile):
     model, x = Stack(**SHARED["view as output"]), torch.randn(4, WIDTH)
     torch.testing.assert_close(compile(model)(x).mul_(2), model(x) * 2)
+
+
+def test_layers_that_annotate_alike_share_a_trace_and_gather_again(compile, traces, monkeypatch):
+    """As with FSDP, the backward pass redoes a gather, even of a weight that a checkpoint reads."""
+    gather = markers.AnnotationSpec(InChunks(0, 1), Origin("gather"), is_fsdp_gather=True)
+    number, halves = markers.id_of(gather), []
+
+    def run(blocks, x):
+        gate = markers.ANNOTATE(blocks[0].gate, number)
+        for block in blocks:
+            x = checkpoint(lambda x, f=block: f(x) * gate, x, use_reentrant=False)
+        return x
+
+    model = Stack(lambda block, x, y: x + y * markers.ANNOTATE(block.gate, number), run)
+    partition = min_cut.partition
+
+    def recording(*arguments, **options):
+        halves.extend(partition(*arguments, **options))
+        raise InterruptedError
+
+    monkeypatch.setattr(min_cut, "partition", recording)
+    with pytest.raises(Exception, match="InterruptedError"):
+        compile(model)(torch.randn(4, WIDTH, requires_grad=True))
+    assert len(traces) == 1
+    counts = [sum(x.target is markers.ANNOTATE for x in half.graph.nodes) for half in halves]
+    assert counts == [3, 3]  # one for each block's gate
 
 
 def test_an_assertion_in_a_layer_is_kept(compile):

@@ -7,6 +7,7 @@ traced alike. A layer that cannot be opaque is interpreted like any other part o
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -35,8 +36,7 @@ class Layer(torch.nn.Module):
         if not all(map(tracing.is_plain, tensors)) or _torch.are_transforms_active():
             return None
         requires_grad, modes = tuple(x.requires_grad for x in tensors), Modes.current()
-        offsets = tuple(_expression(x.storage_offset()) for x in tensors)
-        key = tuple(map(kind_of, inputs)), offsets, requires_grad, modes
+        key = tuple(map(kind_of, inputs)), requires_grad, modes
         if key not in self._traces:
             signature = Signature([*map(_torch.from_functional, inputs)], requires_grad, modes)
             try:
@@ -54,7 +54,7 @@ def kind_of(x: Any) -> Hashable:
     """Returns a key for a tensor's type and layout, or for a size. It adds no guards."""
     if not isinstance(x, Tensor):
         return _expression(x)
-    return x.dtype, x.device, *map(_expression, (*x.shape, *x.stride()))
+    return x.dtype, x.device, *map(_expression, (*x.shape, *x.stride(), x.storage_offset()))
 
 
 def _expression(size: Any) -> Hashable:
@@ -102,10 +102,13 @@ def call(layer: Layer, *inputs: Any) -> Sequence[Any]:
     # Autograd must connect the outputs only to the inputs that their gradients can reach.
     reached = [inputs[k] for k in trace.gradients]
     results = [*_OpaqueFunction.apply(layer, traces, inputs, *reached)]  # type: ignore[no-untyped-call]
-    for k in reversed(trace.written):
-        inputs[k].copy_(results.pop())
+    for k, is_seen in reversed(trace.written.items()):
+        with contextlib.nullcontext() if is_seen else _torch.preserve_version(inputs[k]):
+            inputs[k].copy_(results.pop())
     # AOTAutograd has to know if an output of its graph is a view.
-    return [aten.alias.default(x) if k in trace.views else x for k, x in enumerate(results)]
+    outputs = (aten.alias.default(x) if k in trace.views else x for k, x in enumerate(results))
+    values = [*inputs, *outputs]
+    return [values[k] for k in trace.returned]
 
 
 class _OpaqueFunction(torch.autograd.Function):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 torch.library.define("distfuse::opaque", "(int id, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
 OPAQUE = torch.ops.distfuse.opaque.default
@@ -47,7 +48,11 @@ def operands_of(node: fx.Node) -> list[Any]:
 
 @torch.library.register_fake(OPAQUE)
 def _like_examples(id: int, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-    return [
-        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-        for x in _BY_ID[id].examples
-    ]
+    return [*map(_new_like, _BY_ID[id].examples)]
+
+
+def _new_like(x: Tensor) -> Tensor:
+    if statically_known_true(x.storage_offset() == 0):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    storage = x.new_empty(x.untyped_storage().nbytes() // x.element_size())
+    return storage.as_strided(x.shape, x.stride(), x.storage_offset())

@@ -16,8 +16,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from distfuse import _torch
+from distfuse.pytorch.fx.fx_meta import is_dense
 from distfuse.pytorch.fx.layers.layer import Layer, call, kind_of
 
 _MIN_NODES = 6  # Fewer are traced as quickly as an opaque call.
@@ -27,7 +29,8 @@ _LITERALS = (bool, int, float, complex, str, NoneType, EllipsisType, torch.dtype
 def outline(module: fx.GraphModule) -> None:
     """Changes the module in place. It can still be run in eager PyTorch."""
     graph = module.graph
-    if any(node.target in _torch.ops_that_reach_into_autograd() for node in graph.nodes):
+    graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
+    if any(_sees_into_layers(node) for x in graphs for node in x.nodes):
         return
     groups = [group for nodes in _stretches(graph) for group in _equal_runs(module, nodes)]
     for number, runs in enumerate(groups):
@@ -37,6 +40,13 @@ def outline(module: fx.GraphModule) -> None:
             _Run(module, nodes).replace_by_call(name)
     if groups:
         module.recompile()
+
+
+def _sees_into_layers(node: fx.Node) -> bool:
+    """Returns whether the call depends on how its operands were made, or on memory around them."""
+    name = getattr(node.target, "__name__", node.target)
+    is_strided = node.op.startswith("call") and "as_strided" in str(name)
+    return is_strided or node.target in _torch.ops_that_reach_into_autograd()
 
 
 def _value(node: fx.Node) -> Any:
@@ -105,8 +115,11 @@ class _Run:
             size < _MIN_NODES
             or not any(map(_is_strided, inputs))
             or not all(_is_strided(x) or isinstance(x, torch.SymInt) for x in inputs)
-            or not all(_is_strided(_value(x)) for x in self._outputs)
             or not self._outputs
+            or has_free_unbacked_symbols(
+                [*inputs, *filter(_is_strided, map(_value, self._outputs))]
+            )
+            or not all(map(_can_be_output, self._outputs))
         ):
             return None
         code = _code(self._module, [*self._inputs, *self._bodies, *self._nodes], len(inputs))
@@ -138,6 +151,15 @@ def _is_sequence(node: fx.Node) -> bool:
 
 def _is_strided(x: object) -> bool:
     return isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
+
+
+def _can_be_output(node: fx.Node) -> bool:
+    """Returns whether later nodes trace alike if they get a new tensor with the same strides."""
+    if not _is_strided(x := _value(node)):
+        return False
+    if getattr(x, "constant", None) is not None:  # They may read the number while tracing.
+        return all(user.op == "output" for user in node.users)
+    return is_dense(x) or not _torch.version_of(x)  # A write's gradient needs a dense base.
 
 
 def _body(module: fx.GraphModule, node: fx.Node) -> fx.GraphModule | None:
@@ -181,5 +203,4 @@ def _can_be_hidden(node: fx.Node) -> bool:
         return False
     if isinstance(node.target, _torch.HigherOrderOperator):
         return node.target in (_torch.tag_activation_checkpoint, _torch.autograd_function_apply)
-    is_from_data = "unbacked_bindings" in node.meta or isinstance(_value(node), torch.SymFloat)
-    return not is_from_data and node.target not in _torch.ops_that_reach_into_autograd()
+    return not ("unbacked_bindings" in node.meta or isinstance(_value(node), torch.SymFloat))

@@ -20,14 +20,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from distfuse import _torch
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
-from distfuse.pytorch.fx.fx_meta import hint, is_dense
 from distfuse.pytorch.fx.layers.opaque import OPAQUE, Opaque
 
 _DEVICES = ("cpu", "cuda")
 
 
 class NotOpaqueError(Exception):
-    """The layer does something that AOTAutograd must see, such as returning an input."""
+    """The layer does something that AOTAutograd must see, such as slicing an input."""
 
 
 class Modes(NamedTuple):
@@ -63,8 +62,11 @@ class Trace:
     module: fx.GraphModule
     inputs: list[fx.Node]
     forward: list[fx.Node]
-    results: list[fx.Node]  # the outputs, then the new values of the `written` inputs
-    written: list[int]
+    results: list[
+        fx.Node
+    ]  # the new tensors (the outputs), then the new values of the `written` inputs
+    written: dict[int, bool]  # whether autograd sees the write, as it does not in batch norm
+    returned: list[int]  # what the layer returns, as positions in its inputs and then its outputs
     views: list[int]  # the outputs that are views of the layer's own tensors
     differentiable: list[int]  # the outputs that require a gradient
     tangents: list[fx.Node]
@@ -77,7 +79,7 @@ def trace(
 ) -> Trace:
     """Traces the layer for tangents like these, which are given by their outputs' positions.
 
-    By default, each differentiable output gets a tangent with its own strides.
+    By default, each differentiable output gets a dense tangent with its own order of axes.
     """
     joint = _Joint(layer, signature, tangents)
     with _apart_from_outer_trace(signature):
@@ -99,6 +101,7 @@ def trace(
         forward,
         results,
         joint.written,
+        joint.returned,
         joint.views,
         joint.differentiable,
         given,
@@ -140,15 +143,23 @@ class _Joint:
         with _torch.FunctionalTensorMode(), BeforeDispatch():
             inputs = [*map(_torch.to_functional, fakes)]
             tensors = [x.requires_grad_(y) for x, y in zip(inputs, self._signature.requires_grad)]
-            outputs = fx.Interpreter(self._layer).run(*inputs)
+            returned = fx.Interpreter(self._layer).run(*inputs)
+            # Several nodes have one tensor if an operator, such as `to` or `add_`, returns its own.
+            given = {*map(id, tensors)}
+            outputs = [*{id(x): x for x in returned if id(x) not in given}.values()]
+            places = {id(x): k for k, x in enumerate((*inputs, *outputs))}
+            self.returned = [places[id(x)] for x in returned]
             latest = [*map(_torch.from_functional, tensors)]
-            self.written = [k for k, x in enumerate(latest) if x is not fakes[k]]
+            changed = (k for k, x in enumerate(latest) if x is not fakes[k])
+            self.written = {k: _torch.version_of(tensors[k]) > 0 for k in changed}
             self._check(tensors, fakes, outputs)
             results = [*map(_torch.from_functional, outputs), *(latest[k] for k in self.written)]
             self.views = [k for k, x in enumerate(outputs) if _torch.is_view(x)]
             self.differentiable = [k for k, x in enumerate(outputs) if x.requires_grad]
 
-            like = self._tangents or {k: results[k] for k in self.differentiable}
+            like = self._tangents or {
+                k: _torch.from_functional(torch.empty_like(outputs[k])) for k in self.differentiable
+            }
             tangents = Opaque([*like.values()])([x.detach() for x in tensors[:1]])
             found = _gradients([outputs[k] for k in like], tensors, tangents)
             self.reached = [*found]
@@ -167,13 +178,12 @@ class _Joint:
         if [x.requires_grad for x in inputs] != [*self._signature.requires_grad]:
             raise NotOpaqueError("It changes whether an input requires a gradient.")
         for k in self.written:
-            x = inputs[k]
-            if x.requires_grad or not _torch.version_of(x) or _torch.was_restrided(x, fakes[k]):
+            if inputs[k].requires_grad or _torch.was_restrided(inputs[k], fakes[k]):
                 raise NotOpaqueError("It changes an input in a way that `copy_` would not.")
-        if not all(map(_is_like_new, outputs)):
-            raise NotOpaqueError("An output is not a plain tensor that fills its storage.")
-        if shares_storage(outputs, inputs):
-            raise NotOpaqueError("An output aliases an input or another output.")
+        if not all(map(is_plain, outputs)) or any(x.requires_grad and x.is_leaf for x in outputs):
+            raise NotOpaqueError("An output is not a plain result of a computation.")
+        if not outputs or shares_storage(outputs, inputs):
+            raise NotOpaqueError("An output is a view of an input or of another output.")
 
 
 def _gradients(
@@ -196,15 +206,6 @@ def is_plain(x: object) -> bool:
         and x.layout is torch.strided
         and not (x.is_nested or x.is_conj() or x.is_neg())
     )
-
-
-def _is_like_new(x: Any) -> bool:
-    """Returns whether `empty_strided` gives a tensor that later code cannot tell from `x`."""
-    if not is_plain(x) or (x.requires_grad and x.grad_fn is None):
-        return False
-    fake = _torch.from_functional(x)
-    fills_storage = hint(fake.untyped_storage().nbytes()) == hint(fake.numel()) * x.element_size()
-    return is_dense(fake) and fills_storage and fake.constant is None
 
 
 def shares_storage(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
