@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Axis
@@ -23,8 +24,7 @@ from distfuse.ir.shapes import Index, Layout, Shape
 from distfuse.ir.simplify import is_empty
 
 
-@dataclass(frozen=True, slots=True)
-class Storage:
+class Storage(NamedTuple):
     """The layout and the alignment of a tensor in global memory."""
 
     layout: Layout

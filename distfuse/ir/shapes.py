@@ -7,8 +7,7 @@ addresses.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from distfuse.ir.expr import Int, memoised, product, total
 from distfuse.ir.guards import current, equal, less
@@ -86,8 +85,7 @@ def inverse(permutation: Dims) -> Dims:
     return tuple(map(permutation.index, range(len(permutation))))
 
 
-@dataclass(frozen=True, slots=True)
-class Layout:
+class Layout(NamedTuple):
     """The strides and the offset of a tensor within a buffer, counted in elements."""
 
     strides: tuple[Int, ...]

@@ -23,9 +23,9 @@ def with_sizes(graph: Graph, values: Mapping[Symbol, Int]) -> Graph:
     """Substitutes `values` for symbolic sizes in every op, including those in loop bodies."""
 
     def fixed(x: Any) -> Any:
-        if isinstance(x, TensorType):
-            return TensorType(x.dtype, fixed(x.shape))
-        if isinstance(x, Op | Layout):
+        if isinstance(x, TensorType | Layout):
+            return type(x)(*map(fixed, x))
+        if isinstance(x, Op):
             return replace(x, **{field.name: fixed(getattr(x, field.name)) for field in fields(x)})
         if isinstance(x, Graph):
             return with_sizes(x, values)

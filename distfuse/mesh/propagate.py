@@ -92,7 +92,7 @@ class _Sweeps:
         self.saved = {x for x, layout in outputs if layout is Residual.SAVED}
         outers: list[Int] = [*sorted({n for mesh in assignment.meshes for n in block_counts(mesh)})]
         self.rules: dict[Node, ShardingRule] = {}
-        shared: dict[Hashable, ShardingRule] = {}
+        shared: dict[tuple[object, ...], ShardingRule] = {}
         for node in self.graph.nodes:
             if (rule := shared.get(key := self._likeness(node))) is None:
                 rule = shared[key] = ShardingRule(self.mesh_of[node], node, outers)
@@ -100,7 +100,7 @@ class _Sweeps:
         self._first_copies: Copies = {}  # of the forward sweep that led to the preferences
         self._chosen: dict[Hashable, Strategy] = {}
 
-    def _likeness(self, node: Node) -> Hashable:
+    def _likeness(self, node: Node) -> tuple[object, ...]:
         """All that `_cheapest` reads of a node and of its place in the graph.
 
         A fallback op or a copy equals no other, but only its factor rule matters here.

@@ -35,8 +35,8 @@ from distfuse.mesh.partition_types import MeshCoordinates, Partitioned
 from distfuse.planner import host_ir as h
 from distfuse.planner.comm_schedule import overlapped, pipelined
 from distfuse.planner.fusion.horizontal import Scheduled, fuse_horizontally
-from distfuse.planner.fusion.matmul_policy import MatmulMode, MatmulPolicy, beside_communication
-from distfuse.planner.fusion.segmenter import segment
+from distfuse.planner.fusion.matmul_policy import MatmulMode, beside_communication
+from distfuse.planner.fusion.segmenter import Segmenter
 from distfuse.planner.in_place import mark_in_place
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out, overwritten_by
@@ -129,16 +129,16 @@ class _Emitter:
         """
         exposed: set[Node] = set()
         policy = self._matmuls.policy(self._kernels.gpu, exposed)
+        segmenter = Segmenter(self.graph, self._memory, self._kernels, policy)
         while True:
-            steps = self._steps(policy)
+            steps = self._steps(segmenter.parts())
             if self._matmuls is not MatmulMode.AUTO or not (more := beside_communication(steps)):
                 return steps
             exposed |= more
 
-    def _steps(self, policy: MatmulPolicy) -> list[h.Step]:
+    def _steps(self, parts: Iterable[Segment | Node]) -> list[h.Step]:
         self._aliased.clear()
         steps: list[h.Step] = []
-        parts = segment(self.graph, self._memory, self._kernels, policy)
         for part in fuse_horizontally(parts, self._kernels.schedule):
             if isinstance(part, Node):
                 steps += self._opaque(part)

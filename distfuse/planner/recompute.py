@@ -8,7 +8,7 @@ exceptions, for which recomputing could change a result.
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from distfuse.ir.dtypes import Category
 from distfuse.ir.graph import Graph, Node, Value
@@ -23,8 +23,7 @@ MAX_DIVISIONS = 6  # reshapes that merge axes, on one path through one kernel
 _MAX_OPS = 8
 
 
-@dataclass(frozen=True, slots=True)
-class RecomputeCost:
+class RecomputeCost(NamedTuple):
     """What it takes to compute a value from the stored values in `sources`."""
 
     sources: frozenset[Value] = frozenset()

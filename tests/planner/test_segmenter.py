@@ -37,8 +37,8 @@ def test_the_example_in_the_segmenters_docstring(monkeypatch):
         groups = (" ".join(names[str(n.op).split("[")[0]] for n in g.nodes) for g in pair)
         attempts.append((*groups, pair[0] not in self._groups))
 
-    attempts, try_merge = [], segmenter._Segmenter._try_merge
-    monkeypatch.setattr(segmenter._Segmenter, "_try_merge", spy)
+    attempts, try_merge = [], segmenter.Segmenter._try_merge
+    monkeypatch.setattr(segmenter.Segmenter, "_try_merge", spy)
     inputs = [torch.empty(256, 256, device="meta")] * 3
     assert work(define(function, inputs), inputs) == ["Launch", "Matmul", "Launch"]
     assert attempts == [

@@ -30,6 +30,7 @@ Matmuls become candidates only after all other merges, and then only if the `Mat
 
 from __future__ import annotations
 
+import copy
 import heapq
 import itertools
 from collections import defaultdict
@@ -60,13 +61,6 @@ _MAX_LARGE_BUFFERS, _LARGE_BYTES = 3, 4 << 20
 _SIBLINGS = 4  # how many earlier readers of a tensor each reader is tried with
 
 
-def segment(
-    graph: Graph, memory: MemoryPlan, kernels: Kernels, policy: MatmulPolicy
-) -> list[Segment | Node]:
-    """Returns the segments, library calls and collectives, in a valid execution order."""
-    return _Segmenter(graph, memory, kernels, policy).run()
-
-
 class _Group(Vertex):
     """A set of nodes that will share a kernel, or one opaque node."""
 
@@ -81,7 +75,9 @@ class _Group(Vertex):
         self.neighbours: set[_Group] = set()  # the candidates for a merge with it
 
 
-class _Segmenter:
+class Segmenter:
+    """Makes the merges that involve no matmul at once, since they are the same for any policy."""
+
     def __init__(
         self, graph: Graph, memory: MemoryPlan, kernels: Kernels, policy: MatmulPolicy
     ) -> None:
@@ -100,11 +96,29 @@ class _Segmenter:
         self._candidates: list[tuple[int, int, int, _Group, _Group]] = []
         self._tiebreak = itertools.count()
         self._make_groups(graph)
-
-    def run(self) -> list[Segment | Node]:
         for group in in_order(self._groups):
             self._queue(group, (g for g in group.neighbours if g.position < group.position))
         self._merge_queued()
+
+    def parts(self) -> list[Segment | Node]:
+        """Returns the segments, library calls and collectives, in a valid execution order.
+
+        It may be called again once the policy excludes more matmuls.
+        """
+        twins = {group: copy.copy(group) for group in self._groups}
+        for twin in twins.values():
+            edges = twin.predecessors, twin.successors, twin.neighbours
+            twin.predecessors, twin.successors, twin.neighbours = [
+                {twins[other] for other in groups} for groups in edges
+            ]
+        fork = copy.copy(self)
+        fork._groups, fork._readers = set(twins.values()), defaultdict(dict)
+        for twin in fork._groups:
+            for value in twin.reads:
+                fork._readers[value][twin] = None
+        return fork._with_matmuls()
+
+    def _with_matmuls(self) -> list[Segment | Node]:
         self._queue_matmuls()
         self._merge_queued()
         return [
