@@ -11,7 +11,7 @@ import functools
 import logging
 import operator
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -34,7 +34,6 @@ _NAMES = {
     "is_stream_capturing": "torch._C:_cuda_isCurrentStreamCapturing",
     "empty_strided_cuda": "torch._C:_dynamo.guards._empty_strided_cuda",
     "reinterpret_tensor": "torch._C:_dynamo.guards._reinterpret_tensor",
-    "TensorGuards": "torch._C:_dynamo.guards.TensorGuards",
     "DisableAutocast": "torch._C:_DisableAutocast",
     "assert_async": "torch:_assert_async",
     # torch.distributed.
@@ -218,8 +217,18 @@ def is_composite(op: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
 
-# What a stand-in for a DTensor depends on. Each part is replaced when it changes.
-dtensor_state = operator.attrgetter("_local_tensor", "_spec", "requires_grad")
+# These two are read for every parameter in every call, so they are C callables.
+local_tensors = functools.partial(map, operator.attrgetter("_local_tensor"))
+dtensor_specs = functools.partial(map, operator.attrgetter("_spec"))
+
+
+def tensor_guards(tensors: Sequence[torch.Tensor]) -> Any:
+    """An object whose `check(*tensors)` compares their metadata with that of these, in C++."""
+    return torch._C._dynamo.guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(x.shape) for x in tensors],
+        dynamic_dims_strides=[list(x.stride()) for x in tensors],
+    )
 
 
 def has_own_dispatch(x: torch.Tensor) -> bool:
@@ -262,10 +271,34 @@ def marked(x: torch.Tensor, dynamic: set[int], static: set[int]) -> Iterator[Non
         x.__dict__ = before
 
 
-def patched_dynamo_config(settings: dict[str, Any]) -> Any:
+def dynamo_config_patcher(settings: dict[str, Any]) -> Callable[[], Callable[[], None]]:
+    """A function that applies the settings, and returns one that undoes that."""
     from torch._dynamo import config
 
-    return config.patch(settings)
+    return config._make_closure_patcher(**settings)  # type: ignore[attr-defined, no-any-return]
+
+
+def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> None:
+    """Has both kinds of `checkpoint` recompute with `wrap(function)`, from now on."""
+    from torch.utils import checkpoint
+
+    module: Any = checkpoint
+    generator = module._checkpoint_without_reentrant_generator
+    forward = module.CheckpointFunction.forward
+    module._checkpoint_without_reentrant_generator = lambda fn, *args, **kwargs: generator(
+        wrap(fn), *args, **kwargs
+    )
+    module.CheckpointFunction.forward = staticmethod(
+        lambda ctx, fn, *args: forward(ctx, wrap(fn), *args)
+    )
+
+
+def break_at_checkpoints_that_write(applies: Callable[[], bool]) -> None:
+    """Makes a checkpointed region that writes to its inputs a graph break, whenever `applies`."""
+    from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+
+    supported: Any = property(lambda self: not applies())
+    CheckpointHigherOrderVariable.supports_input_mutation = supported
 
 
 def dtensor_op_handlers(dtensor_type: Any) -> dict[Any, Callable[..., Any]]:

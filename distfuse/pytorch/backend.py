@@ -111,6 +111,8 @@ def _compiled(
             input_views.restore(graph.graph)
             runtime.prepare(graph.graph)
             rng.functionalise(graph.graph)
+        # Plans overwrite no saved value, so a later pass may retain the graph.
+        _torch.aot_metadata().bw_donated_idxs = []
         depends_on_offsets = strides.depends_on_input_offsets(graph.graph)
         return _torch.boxed(runtime.forward(graph, visible))
 
@@ -148,7 +150,6 @@ def _settings(graph: fx.Graph) -> dict[str, Any]:
     """Returns AOTAutograd's settings for the graph that Dynamo traced."""
     # Eager's backward pass runs outside autocast, in the types that the forward pass chose.
     settings: dict[str, Any] = {"backward_pass_autocast": "off"}
-    settings["donated_buffer"] = False  # It would forbid retain_graph, and plans do not use it.
     outputs = (node.meta.get("example_value") for node in graph.output_node().all_input_nodes)
     if any(isinstance(x, torch.Tensor) and strides.may_overlap(x) for x in outputs):
         # With such an output's strides, a tangent could not hold all of its elements.

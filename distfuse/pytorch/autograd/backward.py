@@ -52,7 +52,7 @@ class BackwardPass:
     """Builds the variants of a graph's backward program when first needed, and runs them."""
 
     def __init__(self, module: fx.GraphModule, primals: Sequence[Primal]) -> None:
-        self._module, self._primals = module, primals
+        self._module, self._primals, self.count = module, primals, len(primals)
         self._programs = tangents.BackwardPrograms[_Variant](module.graph)
         self.tangents = tangents.positions(module.graph)
         inputs = enumerate(module.graph.find_nodes(op="placeholder"))

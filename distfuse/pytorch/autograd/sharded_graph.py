@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +40,8 @@ from distfuse.pytorch.stand_ins.call import Log, current
 from distfuse.pytorch.stand_ins.storage import Storage
 from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn
 from distfuse.runtime.jit.aliasing import overlapping
-from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, local_of, with_local
+from distfuse.runtime.jit.weights import Weights
+from distfuse.runtime.tensor.distributed_tensor import from_dtensor, local_of, with_local
 
 Function = Callable[..., Sequence[Any]]
 
@@ -54,9 +55,10 @@ class _Pass:
     on_backward: Callable[[], None]
     log: Log
     values: list[Any]  # the forward program's arguments, until it takes them
-    owners: dict[int, Tensor]  # the parameters, by position
-    watched: list[tuple[str, Tensor, Any]]  # the user's tensors, with their names and values
-    shardings: tuple[Sharding | None, ...] = ()  # of the inputs
+    weights: Weights | None
+    owners: dict[int, Tensor]  # the parameters that the weights are, by position
+    watched: dict[int, tuple[Tensor, Any]]  # the user's other tensors, with their values
+    shardings: dict[int, Sharding | None]  # of the inputs that are no weights
     wrappers: list[Any] = field(default_factory=list)  # of the saved tensors, without their data
     versions: Versions = field(default_factory=list)
 
@@ -95,6 +97,7 @@ class ShardedGraph:
         self._packed: dict[int, Sharding] = {}
         self.written: set[int] = set()
         self._direct: list[int] = []  # the parameters that autograd sees as DTensors
+        self._known: tuple[list[Any], Weights | None] = [], None  # with their DTensors' specs
         self._is_supported, self._has_backward = True, False
 
     def prepare(self, graph: fx.Graph) -> None:
@@ -111,13 +114,14 @@ class ShardedGraph:
         self._is_supported = len(inputs) == len(traced.input_info) == len(self._names)
         self.written, aliased = _torch.written_and_aliased_inputs(traced)
         self._direct = [k for k in self.parameters if k not in self.written | aliased]
+        self._others += sorted({*self.parameters} - {*self._direct})
         self._primals = [
             Primal(name, example(x), k in self._stored, self._packed.get(k))
             for k, (name, x) in enumerate(zip(self._names, inputs))
         ]
         self._has_backward, first = visible is not None, traced.num_mutated_inp_runtime_indices
         interior = {first + k for k in self._interior} if self._has_backward else set()
-        return _Forward(module, visible, interior)
+        return _Forward(module, visible, interior, self._names)
 
     def backward(self, module: fx.GraphModule) -> Callable[[list[Any]], Any]:
         return functools.partial(_run_backward, BackwardPass(module, self._primals))
@@ -143,12 +147,15 @@ class ShardedGraph:
         """Returns whether a write would reach another input, or a view of a sharded value."""
         if any(isinstance(x := arguments[k], StandIn) and x.alias.views for k in self.written):
             return True
-        storages = [x.alias.storage if isinstance(x, StandIn) else None for x in arguments]
-        if any(storages[k] and storages.count(storages[k]) > 1 for k in self.written):
+        owners = [_identity(x) for x in arguments]
+        if any(
+            isinstance(arguments[k], StandIn) and owners.count(owners[k]) > 1 for k in self.written
+        ):
             return True
         # Shards are left out, since an empty one overlaps nothing and all ranks must decide alike.
+        held = [x.alias.storage.held if isinstance(x, StandIn) else x for x in arguments]
         return bool(
-            overlapping([s.value if s else x for s, x in zip(storages, arguments)], self.written)
+            overlapping([None if isinstance(x, DTensor) else x for x in held], self.written)
         )
 
     def _run(self, compiled: Function, arguments: list[Any]) -> Sequence[Any]:
@@ -168,37 +175,62 @@ class ShardedGraph:
 
     def _begin(self, arguments: list[Any]) -> _Pass:
         """Unwraps the arguments, and puts the parameters themselves among them for autograd."""
-        call, values, owners = current(), [*arguments], {}
-        for k in self.written:
-            if isinstance(x := arguments[k], StandIn):
-                x.alias.storage.before_write()
-        for k in self.parameters:
-            values[k] = arguments[k].alias.storage.value
-        shardings = [x.sharding if type(x) is DistributedTensor else None for x in values]
-        watched = [
-            (self._names[k], arguments[k].alias.storage.owner, values[k]) for k in self.parameters
-        ]
-        for k in self._direct:
-            arguments[k] = owners[k] = arguments[k].alias.storage.owner
+        call, parameters = current(), [*map(arguments.__getitem__, self._direct)]
+        if parameters and not {*map(type, parameters)} <= {DTensor}:
+            parameters = [
+                x.alias.storage.owner if isinstance(x, StandIn) else x for x in parameters
+            ]
+            _assign(arguments, self._direct, parameters)
+        values, shardings, watched = [*arguments], {}, dict[int, tuple[Tensor, Any]]()
+        _assign(values, self._direct, _torch.local_tensors(parameters))
         for k in self._others:
             if isinstance(x := arguments[k], StandIn):
-                values[k], storage = stand_ins.value_of(x), x.alias.storage
+                storage = x.alias.storage
+                if k in self.written:
+                    storage.before_write()
+                values[k] = stand_ins.value_of(x)
                 shardings[k] = getattr(values[k], "sharding", None)
                 if storage.owner is not None:
-                    watched.append((storage.name, storage.owner, values[k]))
+                    watched[k] = storage.owner, values[k]
                 storage.is_saved |= self._has_backward
             else:
-                watched.append((self._names[k], x, x))
+                watched[k] = x, x
                 values[k] = call.sharded(x) if call and k not in self.written else x
         sync = call.sync if call else GradientSync()
         hooks = (call.on_backward, call.log) if call else (lambda: None, Log())
-        return _Pass(sync, sync.deferring, *hooks, values, owners, watched, tuple(shardings))
+        weights, owners = self._weights(parameters), dict(zip(self._direct, parameters))
+        return _Pass(sync, sync.deferring, *hooks, values, weights, owners, watched, shardings)
+
+    def _weights(self, parameters: Sequence[DTensor]) -> Weights | None:
+        """Describes the parameters. A script may give one another sharding between calls."""
+        (known, weights), specs = self._known, [*_torch.dtensor_specs(parameters)]
+        if specs != known:
+            values = zip(self._direct, map(from_dtensor, parameters))
+            weights = Weights({k: (x.sharding, x.shape) for k, x in values})
+            self._known = specs, weights
+        return weights
+
+
+def _identity(x: Any) -> int:
+    """Returns a number that two inputs share if they have the same sharded elements."""
+    if not isinstance(x, StandIn):
+        return id(x)
+    storage = x.alias.storage
+    return id(storage if storage.owner is None else storage.owner)
+
+
+def _assign(values: list[Any], positions: Iterable[int], new: Iterable[Any]) -> None:
+    """Does `values[k] = x` for each pair, several times as quickly as a loop."""
+    deque(map(values.__setitem__, positions, new), 0)
 
 
 class _Forward:
     """The function that AOTAutograd calls for the forward pass."""
 
-    def __init__(self, module: fx.GraphModule, visible: int | None, interior: set[int]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, visible: int | None, interior: set[int], names: Sequence[str]
+    ) -> None:
+        self._names = names
         outputs: Any = module.graph.output_node().args[0]
         is_tensor = [isinstance(x, fx.Node) and bool(tensors_of(x)) for x in outputs]
         count = len(outputs) if visible is None else visible
@@ -226,22 +258,26 @@ class _Forward:
     def __call__(self, arguments: list[Any]) -> list[Any]:
         record, count = _STARTING.record, len(self._orders)
         values, record.values = record.values, []
-        inputs = {j: values[k] for j, k in self._saved_inputs.items()}
-        results = self._program(values)
+        given = [*values] if self._has_backward else []
+        results = self._program(values, record.weights)
         record.log.add("forward:", self._program.explain)
         made = [*map(self._wrapped, results[:count], self._orders, self._interior)]
         outputs = [*self._epilogue.finish([arguments[k] for k in self._epilogue.kept], made)]
         if self._has_backward:
-            computed = iter(results[count:])
+            computed, inputs = iter(results[count:]), self._saved_inputs
+            given = record.weights.wrapped(given) if record.weights else given
             saved = [
-                inputs[j] if j in inputs else next(computed) for j in range(len(self._saved_at))
+                given[inputs[j]] if j in inputs else next(computed)
+                for j in range(len(self._saved_at))
             ]
             for k, x in zip(self._saved_at, saved):
                 outputs[k] = local_of(x)
             record.wrappers = [with_local(x, None) for x in saved]
-            shown = (("a result", x.detach(), x) for x in made if type(x) is Tensor)
-            record.versions = versions.of_saved([*record.watched, *shown], saved)
-        record.watched = []
+            watched = record.watched | {k: (x, given[k]) for k, x in record.owners.items()}
+            named = [(self._names[k], *pair) for k, pair in watched.items()]
+            named += (("a result", x.detach(), x) for x in made if type(x) is Tensor)
+            record.versions = versions.of_saved(named, saved)
+        record.watched = {}
         return outputs
 
     def _wrapped(self, x: Any, order: Any, is_interior: bool) -> Any:
@@ -274,9 +310,14 @@ def _run_backward(backward: BackwardPass, arguments: list[Any]) -> list[Any]:
         x = None  # The program frees a tangent only if it holds the last reference.
         sync = record.sync
         state = sync.begin_backward(record.owners, deferring=record.is_deferring or sync.deferring)
-        found, program = backward(arguments, record.shardings, sync.dtype, state)
+        layouts = record.weights.layouts if record.weights else {}
+        shardings = tuple(
+            layouts[k][0] if k in layouts else record.shardings.get(k)
+            for k in range(backward.count)
+        )
+        found, program = backward(arguments, shardings, sync.dtype, state)
         record.log.add("backward:", program.explain)
-        gradients: list[Any] = [None] * len(record.shardings)
+        gradients: list[Any] = [None] * backward.count
         for k, gradient in found.items():
             if k in state.deferred:
                 sync.defer(record.owners[k], gradient)

@@ -35,6 +35,7 @@ from distfuse.runtime.jit.definition import (
 )
 from distfuse.runtime.jit.fusion import Fusion
 from distfuse.runtime.jit.plan import BoundCall
+from distfuse.runtime.jit.weights import Weights
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
 
@@ -76,19 +77,26 @@ class FxProgram:
         self._lazy = [k for k, x in inputs if _is_lazy(example(x)) and x not in self._updated]
         # A definition fixes its arguments' shardings, which the plans that made them have chosen.
         self._fusions: dict[tuple[Sharding | None, ...], Fusion] = {}
-        self._latest: tuple[list[Sharding | None], Fusion] | None = None
+        self._latest: tuple[list[Sharding | None], Weights | None, Fusion] | None = None
         self._planned: BoundCall | None = None
 
-    def __call__(self, arguments: list[Any]) -> list[Any]:
+    def __call__(self, arguments: list[Any], weights: Weights | None = None) -> list[Any]:
+        """Runs the program. The arguments that `weights` describes are given as local tensors."""
         for k in self._lazy:
             arguments[k] = arguments[k].resolve_conj().resolve_neg()
         arguments += self._constants.values()
         shardings = [x.sharding if type(x) is DistributedTensor else None for x in arguments]
-        if (latest := self._latest) is None or latest[0] != shardings:
-            if (key := tuple(shardings)) not in self._fusions:
-                self._fusions[key] = Fusion(self._definition(arguments), self._note_plan)
-            latest = self._latest = shardings, self._fusions[key]
-        outputs = latest[1].execute(arguments, self.device)
+        if (latest := self._latest) is None or latest[0] != shardings or latest[1] is not weights:
+            wrapped = weights.wrapped(arguments) if weights else arguments
+            key = tuple(x.sharding if type(x) is DistributedTensor else None for x in wrapped)
+            if key not in self._fusions:
+                self._fusions[key] = Fusion(self._definition(wrapped), self._note_plan)
+            latest = self._latest = shardings, weights, self._fusions[key]
+            del wrapped
+        if weights:
+            outputs = latest[2].execute_with(weights, arguments, self.device)
+        else:
+            outputs = latest[2].execute(arguments, self.device)
         return [outputs[k] for k in self._places]
 
     def _note_plan(self, planned: BoundCall) -> None:

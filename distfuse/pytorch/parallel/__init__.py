@@ -15,8 +15,8 @@ When `parallelize` is called:
 
 When the model is called:
 
-- runner.py: takes over the calls of the model and its submodules.
-- swap.py, arguments.py: put stand-ins in place of sharded parameters and arguments.
+- entries.py, runner.py: take over the calls of the model and its submodules.
+- arguments.py, model_index.py: put stand-ins in place of sharded arguments and parameters.
 - capture.py: calls the module under Dynamo, and is its backend.
 - activations.py: the hook that annotates a submodule's output.
 - decoding.py: symbolic sizes from the start, for `generate`.

@@ -1,8 +1,8 @@
 """Captures a parallelised model with Dynamo, which follows the Python and leaves us the tensors.
 
 Dynamo guards what the model reads, replays what it writes, and makes sizes symbolic once they
-change. It takes stand-ins for plain tensors of the global shapes, so all ranks capture the same
-graphs. Each goes through backend.py, as under `torch.compile`, and runs as a `ShardedGraph`.
+change. It takes DTensors and stand-ins for plain tensors of the global shapes, so all ranks capture
+the same graphs. Each goes through backend.py, as under `torch.compile`, to a `ShardedGraph`.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distfuse import _torch
@@ -57,9 +58,34 @@ _NUMBERS = itertools.count()
 logging.getLogger(_torch.TENSOR_TRACING_LOG).addFilter(lambda record: current() is None)
 
 
-def settings() -> Any:
-    """Returns the context in which the functions from `capturing` are called."""
-    return _torch.patched_dynamo_config(_SETTINGS)
+@functools.cache
+def _settings() -> Callable[[], Callable[[], None]]:
+    allow(StandIn)
+    allow(DTensor)
+    _torch.log_once_while_tracing(parallelize)
+    # Dynamo would replay the draws of such an object from the state that it had during the capture.
+    _torch.trace_as_any_object(random.Random, parallelize)
+    # Eager PyTorch repeats such a write in the backward pass, and a graph would not.
+    _torch.break_at_checkpoints_that_write(lambda: current() is not None)
+    _torch.wrap_checkpointed_functions(_recomputed_in_its_call)
+    return _torch.dynamo_config_patcher(_SETTINGS)
+
+
+def _recomputed_in_its_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a checkpoint that is outside any graph save the same shards in both passes."""
+    if (call := current()) is None:
+        return function
+
+    def recompute(*args: Any, **kwargs: Any) -> Any:
+        with call.model.resuming(call):
+            return function(*args, **kwargs)
+
+    return recompute
+
+
+def apply_settings() -> Callable[[], None]:
+    """Sets Dynamo up for the functions from `capturing`. The result undoes that."""
+    return _settings()()
 
 
 def capturing() -> Callable[..., Any]:
@@ -101,10 +127,10 @@ def _running() -> ModelCall:
 
 
 @functools.cache
-def allow(kind: type[StandIn]) -> None:
-    """Lets Dynamo take the stand-ins of this class for plain tensors."""
+def allow(kind: type[Tensor]) -> None:
+    """Lets Dynamo take this class of sharded tensors for plain ones."""
 
-    def twin(x: StandIn) -> Tensor:
+    def twin(x: Tensor) -> Tensor:
         _STAND_INS[made := plain_twin(x)] = x
         return made
 
@@ -116,6 +142,7 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
     decoding.guard_squeezes(module)
     nodes = module.graph.find_nodes(op="placeholder")
     inputs = [_STAND_INS.pop(x, x) if isinstance(x, Tensor) else x for x in examples]
+    inputs = (call := _running()).model.stand_ins(call.called, inputs)
     sources = [*map(_torch.source_of, nodes)]
     names = [*map(_name_of, inputs, sources)]
     drawn = [k for k, x in enumerate(sources) if isinstance(x, _torch.RandomValueSource)]
@@ -129,7 +156,7 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
         compiled = _op_by_op(module, why)
     else:
         with DisableTorchFunctionSubclass():
-            graph = ShardedGraph(module, inputs, names, _running().ranks_per_sample())
+            graph = ShardedGraph(module, inputs, names, call.ranks_per_sample())
         compiled = compile_graph(module, examples, graph, _op_by_op)
         written = graph.written
 
@@ -152,13 +179,8 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
     return run
 
 
-_torch.log_once_while_tracing(parallelize)
-# Dynamo would replay the draws of such an object from the state that it had during the capture.
-_torch.trace_as_any_object(random.Random, parallelize)
-
-
 def _is_plain(x: Any) -> bool:
-    return isinstance(x, Tensor) and not isinstance(x, StandIn)
+    return isinstance(x, Tensor) and not isinstance(x, StandIn | DTensor)
 
 
 def _needs_python(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
@@ -181,7 +203,7 @@ def _op_by_op(module: fx.GraphModule, why: str = "no plan can serve this call") 
         call = _running()
         call.expect_python()
         call.log.add(f"A graph runs one operator at a time, since {why}.")
-        return function(*arguments)
+        return function(*call.model.stand_ins(call.called, arguments))
 
     return run
 

@@ -16,7 +16,8 @@ from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel import fsdp, parameters, patterns
 from distfuse.pytorch.parallel.activations import ReshardingHook
-from distfuse.pytorch.parallel.runner import Annotations, ParallelForward, Runner
+from distfuse.pytorch.parallel.entries import ParallelForward
+from distfuse.pytorch.parallel.runner import Annotations, Runner
 from distfuse.runtime.tensor.device_mesh import DeviceMesh, own_coordinates
 
 

@@ -4,7 +4,7 @@ A parameter has two shardings: the one that the model uses it in, and the one th
 which also splits it over `axis`. No code here calls a collective. They follow from the difference:
 
 - convert.py stores each parameter in its `stored_sharding`.
-- swap.py gives its stand-in the `sharding_in_use`.
+- runner.py gives its stand-in the `sharding_in_use`.
 - fx/fsdp_gathers.py marks a `Reshard` to that sharding just before the weight's first use. mesh/
   turns it into the all-gather.
 - fx/packed_qkv.py passes the marker on when it reshards a packed weight.

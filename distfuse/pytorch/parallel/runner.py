@@ -1,8 +1,8 @@
-"""Takes over the calls of a parallelised model, and of any submodule that is called alone.
+"""Runs the calls of a parallelised model, and of any submodule that is called alone.
 
-convert.py installs one `Runner` for each model. For each call it opens a `ModelCall`, swaps the
-parameters for stand-ins (swap.py), prepares the arguments (arguments.py), and calls the module
-under Dynamo (capture.py). It also provides `model.explain` and `model.no_sync`.
+convert.py makes one `Runner` for each model. For each call it opens a `ModelCall`, prepares the
+arguments (arguments.py), and calls the module under Dynamo (capture.py). It also provides
+`model.explain` and `model.no_sync`.
 """
 
 from __future__ import annotations
@@ -10,33 +10,35 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distfuse import _torch
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd.accumulation import GradientSync
 from distfuse.pytorch.parallel import capture, decoding, fsdp
 from distfuse.pytorch.parallel.arguments import Arguments, positional_names
+from distfuse.pytorch.parallel.entries import ParallelCall, ParallelForward, ParallelGenerate
 from distfuse.pytorch.parallel.generators import drawing_as_first_rank
+from distfuse.pytorch.parallel.model_index import ModelIndex
 from distfuse.pytorch.parallel.replica_check import ReplicaCheck
-from distfuse.pytorch.parallel.swap import ParameterSwap
 from distfuse.pytorch.stand_ins import call as calls
 from distfuse.pytorch.stand_ins.call import Log, ModelCall
-from distfuse.pytorch.stand_ins.tensor import StandIn, parameter_type
+from distfuse.pytorch.stand_ins.tensor import parameter_type
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 from distfuse.runtime.tensor.distributed_tensor import from_dtensor
 
+_NAMES = itertools.count()
 _MODEL_COUNTS = weakref.WeakKeyDictionary[Communicator, Counter[tuple[int, ...]]]()  # by ranks
 
 
@@ -56,8 +58,9 @@ class Runner:
     ) -> None:
         self._model, self._annotations = model, annotations
         self._sync = GradientSync(reduce_dtype)
-        self._swap = ParameterSwap(model, ParallelForward, self._in_use, self._override_call)
-        self._capturing: dict[tuple[type, bool, bool], Callable[..., Any]] = {}
+        self.name = f"model {next(_NAMES)}"
+        self._index = ModelIndex(model, self._in_use, self._take_over)
+        self._captured: dict[tuple[type, bool, bool], Callable[..., Any]] = {}
         self._names = weakref.WeakKeyDictionary[nn.Module, list[str]]()  # of `forward`'s arguments
         self._check = ReplicaCheck(annotations.mesh)
         self._is_generating = False
@@ -85,20 +88,18 @@ class Runner:
     def install(self) -> None:
         self._numbered()
         for module in self._model.modules():
-            if self._is_entry(module):
-                vars(module)["forward"] = ParallelForward(self, module)
-                self._override_call(module)
+            self._take_over(module)
             if inspect.ismethod(generate := getattr(module, "generate", None)):
                 vars(module)["generate"] = ParallelGenerate(self, generate)
-        vars(self._model).update(explain=self.explain, no_sync=self.no_sync)
+        forward = ParallelForward(self, self._model)
+        vars(self._model).update(forward=forward, explain=self.explain, no_sync=self.no_sync)
 
-    def _is_entry(self, module: nn.Module) -> bool:
-        return module is self._model or next(module.parameters(), None) is not None
-
-    def _override_call(self, module: nn.Module) -> None:
-        """Brings the module's hooks inside the call, and has it captured after a graph break."""
-        if self._is_entry(module) and vars(module).get(_torch.CALL_OVERRIDE) is None:
-            vars(module)[_torch.CALL_OVERRIDE] = functools.partial(_call_with_hooks, self, module)
+    def _take_over(self, module: nn.Module) -> None:
+        """Lets the module be called alone, and be captured as a whole after a graph break."""
+        is_entry = module is self._model or next(module.parameters(), None) is not None
+        is_other_model = module is not self._model and "no_sync" in vars(module)
+        if is_entry and not is_other_model and not ParallelCall.is_installed(self, module):
+            ParallelCall(self, module)
 
     def _in_use(self, name: str, parameter: DTensor) -> Sharding | None:
         stored, axis = from_dtensor(parameter).sharding, self._annotations.fully_shard
@@ -136,25 +137,27 @@ class Runner:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls the module with its hooks, or else only its `forward`."""
-        call = calls.current()
-        if call and module in call.modules and module is not self._model:
-            return call.capturing(module)(module, forward, args, kwargs)
+        call, captured = calls.current(), self._capturing(module)
+        is_outermost = not (call and call.model is self)
+        if not is_outermost and module is not self._model:
+            return captured(module, forward, args, kwargs)
         with contextlib.ExitStack() as stack:
-            is_outermost = not (call and module in call.modules)
             if not call or is_outermost:
                 call = self._open(module, stack)
             if module not in self._names:
                 self._names[module] = positional_names(module.forward)
-            names, inputs = self._names[module], self._annotations.inputs
-            given = Arguments(call, stack, inputs if module is self._model else {})
-            args, kwargs = given.prepared(args, kwargs, names)
-            if is_outermost and not _torch.is_in_backward():  # A checkpoint calls a module again.
+            inputs = self._annotations.inputs if module is self._model else {}
+            given = Arguments(call, stack, inputs)
+            args, kwargs = given.prepared(args, kwargs, self._names[module])
+            if is_outermost:
                 self._log = call.log
-                checking = self._check.around_call(given.plain, self._swap.tensors)
-                call.check_plain = stack.enter_context(checking)
+                tensors = functools.partial(self._tensors, module)
+                call.check_plain = stack.enter_context(
+                    self._check.around_call(given.plain, tensors)
+                )
             if self._is_generating:
                 stack.enter_context(decoding.symbolic_from_the_start(given.plain.values()))
-            return call.capturing(module)(module, forward, args, kwargs)
+            return captured(module, forward, args, kwargs)
 
     def _open(self, module: nn.Module, stack: contextlib.ExitStack) -> ModelCall:
         mesh = self._annotations.mesh
@@ -162,64 +165,43 @@ class Runner:
         # Autograd's nodes hold this, so it must not refer to the model, which may hold a loss.
         log_pass = functools.partial(_log_pass, mesh.sorted_ranks, self._numbered())
         log_pass("forward")
-        capture.allow(StandIn)
-        self._swap.enter(module)
-        stack.callback(self._swap.exit)
-        what = "a call of a parallelised model that has a graph break"
-        call = ModelCall(
-            mesh,
-            self._sync,
-            functools.partial(log_pass, "backward"),
-            self._swap.modules,
-            self._capturing_for,
-            on_python=lambda: stack.enter_context(
-                drawing_as_first_rank(mesh, what, self._swap.generators)
-            ),
-        )
+
+        def on_python() -> None:
+            self._index.refresh(module)
+            what = "a call of a parallelised model that has a graph break"
+            stack.enter_context(drawing_as_first_rank(mesh, what, self._index.generators))
+            stack.enter_context(self._index.swapped())
+
+        on_backward = functools.partial(log_pass, "backward")
+        call = ModelCall(self, module, mesh, self._sync, on_backward, on_python)
         stack.enter_context(calls.running(call))
-        stack.enter_context(capture.settings())
+        stack.callback(capture.apply_settings())
         return call
 
-    def _capturing_for(self, module: nn.Module) -> Callable[..., Any]:
+    @contextlib.contextmanager
+    def resuming(self, call: ModelCall) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if calls.current() is not call:
+                stack.enter_context(calls.running(replace(call, check_plain=lambda tensors: None)))
+                stack.callback(capture.apply_settings())
+                self._index.refresh(call.called)
+                stack.enter_context(self._index.swapped())
+            yield
+
+    def _tensors(self, called: nn.Module) -> dict[str, Tensor]:
+        self._index.refresh(called)
+        return self._index.tensors()
+
+    def stand_ins(self, called: nn.Module, values: Sequence[Any]) -> list[Any]:
+        self._index.refresh(called)
+        return [self._index.stand_in(x) if isinstance(x, DTensor) else x for x in values]
+
+    def _capturing(self, module: nn.Module) -> Callable[..., Any]:
         """Modules of one class share their graphs, so that equal layers are captured once."""
-        if (
-            key := (type(module), module is self._model, self._is_generating)
-        ) not in self._capturing:
-            self._capturing[key] = capture.capturing()
-        return self._capturing[key]
-
-
-class ParallelForward:
-    """Replaces a module's `forward`. `inspect` still finds the original signature."""
-
-    def __init__(self, runner: Runner, module: nn.Module) -> None:
-        self._runner, self._module, self.__wrapped__ = runner, module, module.forward
-        self.is_attribute = "forward" in vars(module)  # or else a method of its class
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._runner.run(self._module, self.__wrapped__, *args, **kwargs)
-
-
-class ParallelGenerate:
-    """Replaces `generate`, so that all ranks sample the same token between calls of `forward`."""
-
-    def __init__(self, runner: Runner, generate: Callable[..., Any]) -> None:
-        self._runner, self.__wrapped__ = runner, generate
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._runner.generating():
-            return self.__wrapped__(*args, **kwargs)
-
-
-def _call_with_hooks(runner: Runner, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling():
-        return _torch.call_with_hooks(module, *args, **kwargs)
-    return runner.run(module, None, *args, **kwargs)
-
-
-# These only pass a call on, so they are not worth a capture of their own.
-_torch.skip_code(_call_with_hooks.__code__)
-_torch.skip_code(ParallelForward.__call__.__code__)
+        key = type(module), module is self._model, self._is_generating
+        if key not in self._captured:
+            self._captured[key] = capture.capturing()
+        return self._captured[key]
 
 
 def _log_pass(ranks: tuple[int, ...], model: int, direction: str) -> None:

@@ -10,9 +10,9 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -38,15 +38,25 @@ class Log:
         return "\n\n".join(dict.fromkeys(parts))
 
 
+class Model(Protocol):
+    name: str  # which no other model in this process has
+
+    def stand_ins(self, called: nn.Module, values: Sequence[Any]) -> list[Any]:
+        """Returns the values with a stand-in for each DTensor, named as the model names it."""
+
+    def resuming(self, call: ModelCall) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which Python code runs as it did in that call."""
+
+
 @dataclass(eq=False)
 class ModelCall:
     """Autograd's nodes outlive the call, so they keep only `sync`, `on_backward` and `log`."""
 
+    model: Model
+    called: nn.Module  # the model, or a submodule of it
     mesh: DeviceMesh
     sync: Any  # the model's `GradientSync`
     on_backward: Callable[[], None]
-    modules: Container[nn.Module]  # whose parameters are stand-ins
-    capturing: Callable[[nn.Module], Any]  # gives the function that calls one under Dynamo
     on_python: Callable[[], object]  # runs once, before any Python code outside a graph
     log: Log = field(default_factory=Log)
     has_breaks: bool = False  # whether the call is more than one graph

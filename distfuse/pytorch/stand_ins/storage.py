@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.distributed.tensor import DTensor
 
 from distfuse import _torch
 from distfuse.ir.placement import Mesh, Sharding
@@ -22,6 +23,7 @@ from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.tensor.distributed_tensor import (
     DistributedTensor,
     distribute,
+    from_dtensor,
     local_of,
     with_local,
 )
@@ -33,7 +35,7 @@ _READ_ON: set[Mesh] = set()  # Only a mesh's first read waits for the desync che
 class Storage:
     """A dense tensor's elements. Whatever their layout, they pass for having the axis `order`."""
 
-    value: DistributedTensor | Tensor
+    held: DistributedTensor | Tensor | None  # None for a DTensor owner, whose shard may be replaced
     order: Dims
     owner: Tensor | None = None  # the user's parameter or argument, whose memory this is
     name: str = ""  # of the owner
@@ -41,6 +43,10 @@ class Storage:
     is_saved: bool = False  # whether a backward pass may read `value`
     is_interior: bool = False  # whether other results of its graph were computed from it
     own_writes: int = 0
+
+    @property
+    def value(self) -> DistributedTensor | Tensor:
+        return from_dtensor(cast(DTensor, self.owner)) if self.held is None else self.held
 
     def whole(self) -> Tensor:
         """Returns all elements, in `order`. They are a copy unless `value` is already that."""
@@ -67,7 +73,7 @@ class Storage:
             increment_version(self.owner)
             self.own_writes += 1
         elif self.is_saved:
-            self.value = with_local(self.value, local_of(self.value).clone())
+            self.held = with_local(self.value, local_of(self.value).clone())
             self.is_saved = False
         else:
             increment_version(local_of(self.value))

@@ -32,8 +32,8 @@ from distfuse.pytorch.stand_ins.storage import Alias, Storage, View, replay
 from distfuse.runtime.tensor.distributed_tensor import (
     DistributedTensor,
     distribute,
-    from_dtensor,
     local_of,
+    with_local,
 )
 
 
@@ -154,11 +154,11 @@ def linked(
     is_argument: bool = False,
 ) -> StandIn:
     """Returns a stand-in for a parameter or argument. Writes and gradients go back to that."""
-    owner, value = (x, from_dtensor(x)) if isinstance(x, DTensor) else (x.local, x)
-    value = DistributedTensor(value.local.detach(), value.sharding, value.shape)
-    storage = Storage(value, tuple(range(len(value.shape))), owner, name, in_use)
+    owner = x if isinstance(x, DTensor) else x.local
+    value = None if isinstance(x, DTensor) else with_local(x, owner.detach())
+    storage = Storage(value, tuple(range(len(x.shape))), owner, name, in_use)
     is_parameter = isinstance(x, nn.Parameter) and not is_argument
-    kind = parameter_type(value.sharding, in_use) if is_parameter else StandIn
+    kind = parameter_type(storage.value.sharding, in_use) if is_parameter else StandIn  # type: ignore[union-attr]
     with torch.inference_mode(False), torch.enable_grad():
         made: StandIn = _Link.apply(owner, storage, kind)  # type: ignore[no-untyped-call]
     if is_parameter:
@@ -188,7 +188,7 @@ class _Twin(Tensor):
         return NotImplemented
 
 
-def plain_twin(x: StandIn) -> Tensor:
+def plain_twin(x: Tensor) -> Tensor:
     """Returns a plain tensor with the metadata and attributes of `x`, but no data."""
     with DisableTorchFunctionSubclass():
         layout = {"strides": x.stride(), "storage_offset": x.storage_offset()}
@@ -320,7 +320,7 @@ def _set_data(x: Tensor, new: Tensor) -> Tensor:
 
 def _alias_of(x: StandIn | DTensor) -> Alias:
     if isinstance(x, DTensor):
-        return Alias(Storage(from_dtensor(x), tuple(range(x.ndim)), x))
+        return Alias(Storage(None, tuple(range(x.ndim)), x))
     storage = x.alias.storage
     if storage.outside_writes() != x.outside_writes and _torch.is_in_backward():
         raise modified_error(storage.name)
@@ -409,7 +409,7 @@ class _Read(torch.autograd.Function):
         if storage.owner is None:
             is_copy = made is not local_of(storage.value)
             made = made.clone() if storage.is_saved and not is_copy else made
-            storage.value, storage.is_saved = made, False
+            storage.held, storage.is_saved = made, False
         return replay(views, made).detach()
 
     @staticmethod

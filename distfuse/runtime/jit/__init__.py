@@ -8,6 +8,7 @@ with `fusion`, which walks through a cold and a warm call. In the order in which
     fusion            `Fusion`, with its caches of executables and bound calls
     fast_path         a generated guard that recognises a repeated call
     tensor_spec       `TensorSpec` and `call_key`: the arguments as a cache key
+    weights           a model's unchanging arguments, which need no key of their own
     arguments         the checks of a new call
     aliasing          which arguments share memory
     signature         which sizes are symbolic, and the guards on them

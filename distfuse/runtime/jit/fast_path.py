@@ -28,11 +28,7 @@ def guard_for(arguments: Sequence[Any], by_value: Sequence[bool]) -> Guard | Non
     tensors = {f"x{k}": x for k, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
     if not tensors:
         return None
-    guards = _torch.TensorGuards(
-        *tensors.values(),
-        dynamic_dims_sizes=[list(x.shape) for x in tensors.values()],
-        dynamic_dims_strides=[list(x.stride()) for x in tensors.values()],
-    )
+    guards = _torch.tensor_guards([*tensors.values()])
     scope: dict[str, Any] = {"check": guards.check, "int64": INT64_RANGE}
     tests = [f"check({', '.join(tensors)})"]
     for k, x in enumerate(arguments):

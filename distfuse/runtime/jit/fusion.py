@@ -24,7 +24,8 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -48,6 +49,7 @@ from distfuse.runtime.jit.planning import Specialiser
 from distfuse.runtime.jit.replica_planning import specialiser_for
 from distfuse.runtime.jit.signature import CallMetadata
 from distfuse.runtime.jit.tensor_spec import CallKey, call_key
+from distfuse.runtime.jit.weights import Weights
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
 _MAX_EXECUTABLES = 64
@@ -59,6 +61,14 @@ _Key: TypeAlias = tuple[torch.device | None, Communicator | None, CallKey]
 # A guard, the `device` that the repeated call passes, and the call. Last comes the host function,
 # if it takes the arguments as they are.
 _FastPath: TypeAlias = tuple[Guard, torch.device | None, BoundCall, HostFunction | None]
+
+
+class _Others(NamedTuple):
+    """The arguments that are no weights, with what `call_key` needs to know of them."""
+
+    positions: list[int]
+    by_value: list[bool]
+    updated: set[int]
 
 
 class Fusion:
@@ -84,6 +94,7 @@ class Fusion:
         self._latest: tuple[BoundCall | None, int] = (None, 0)  # and how often it came in a row
         self._fast_path: _FastPath | None = None
         self._checked: tuple[_Key, list[TensorArgument | None]] | None = None  # the last cold call
+        self._others: tuple[Weights, _Others] | None = None
         self._lock = threading.RLock()
 
     def execute(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[Any]:
@@ -98,6 +109,31 @@ class Fusion:
         with communicator.sharded_call(self.definition.ranks):
             return self._run(self._look_up(arguments, device, communicator), arguments)
 
+    def execute_with(
+        self, weights: Weights, arguments: list[Any], device: torch.device
+    ) -> list[Any]:
+        """Does what `execute` does, for a model that passes its `weights` as local tensors."""
+        communicator, others = Communicator.instance(), self._others_than(weights)
+        with communicator.sharded_call(self.definition.ranks):
+            specs = call_key([*map(arguments.__getitem__, others.positions)], *others[1:])
+            key = device, communicator, weights.key(arguments), specs
+            bound = self._calls.get(key)
+            if bound is None or not _is_current(bound):
+                bound = self._look_up(weights.wrapped(arguments), device, communicator)
+                distributed = tuple(k for k in bound.distributed if k not in weights.layouts)
+                bound = self._calls.put(key, replace(bound, distributed=distributed))
+            return self._run(bound, arguments)
+
+    def _others_than(self, weights: Weights) -> _Others:
+        if self._others is None or self._others[0] is not weights:
+            positions = [k for k in range(len(self._by_value)) if k not in weights.layouts]
+            updated = {j for j, k in enumerate(positions) if k in self._updated}
+            self._others = (
+                weights,
+                _Others(positions, [self._by_value[k] for k in positions], updated),
+            )
+        return self._others[1]
+
     def _look_up(
         self,
         arguments: Sequence[Any],
@@ -107,14 +143,7 @@ class Fusion:
         # The communicator is in the key because simulated ranks share one fusion.
         specs = call_key(arguments, self._by_value, self._updated)
         bound = self._calls.get((device, communicator, specs))
-        if (
-            bound is None
-            or (executable := bound.executable) is None
-            # On the CPU, DISTFUSE_BACKEND may have changed since the call was bound.
-            or not (
-                executable.backend is _CUDA or executable.backend is backend_for(executable.device)
-            )
-        ):
+        if bound is None or not _is_current(bound):
             bound = self.prepare(arguments, device, (device, communicator, specs))
         latest, repeats = self._latest
         repeats = repeats + 1 if latest is bound else 1
@@ -260,6 +289,14 @@ class Fusion:
         if self._on_plan:
             self._on_plan(BoundCall(plan, sizes, self.specialiser.rank(call.device)))
         return executable, sizes
+
+
+def _is_current(bound: BoundCall) -> bool:
+    """On the CPU, DISTFUSE_BACKEND may have changed since the call was bound."""
+    executable = bound.executable
+    return executable is not None and (
+        executable.backend is _CUDA or executable.backend is backend_for(executable.device)
+    )
 
 
 def _forget_calls(calls: LruCache[Hashable, BoundCall], evicted: Executable, _: None) -> None:
