@@ -20,7 +20,9 @@ from typing import Any
 import torch
 import transformers
 
-ENGINES = ("eager", "inductor", "distfuse")
+import distfuse as df
+
+ENGINES = ("eager", "inductor", "distfuse", "parallelize")
 STEPS, BATCHES = 10, 7
 LOSS_ERROR, NORM_ERROR = 0.005, 0.05  # relative to eager's, in bfloat16
 
@@ -30,13 +32,13 @@ def gpt2() -> tuple[Any, tuple[int, int]]:
     return transformers.GPT2LMHeadModel(config), (8, 1024)
 
 
-def llama() -> tuple[Any, tuple[int, int]]:
-    """Four layers with the widths of Llama 3.2 1B."""
+def llama(layers: int = 4) -> tuple[Any, tuple[int, int]]:
+    """A few layers with the widths of Llama 3.2 1B."""
     config = transformers.LlamaConfig(
         vocab_size=128256,
         hidden_size=2048,
         intermediate_size=8192,
-        num_hidden_layers=4,
+        num_hidden_layers=layers,
         num_attention_heads=32,
         num_key_value_heads=8,
         tie_word_embeddings=True,
@@ -46,6 +48,12 @@ def llama() -> tuple[Any, tuple[int, int]]:
 
 
 MODELS = {"gpt2": gpt2, "llama": llama}
+
+
+def parallelised(model: Any) -> Any:
+    """Returns the model on a mesh of one GPU, so that it does the work of the other engines."""
+    rows = df.DeviceMesh([0], names=["dp"]).sharding("dp", None)
+    return df.parallelize(model, inputs={"input_ids": rows, "labels": rows})
 
 
 def timed(step: Callable[[], object], count: int) -> float:
@@ -74,7 +82,10 @@ def measure(name: str, engine: str) -> dict[str, Any]:
         tokens = torch.randint(model.config.vocab_size, shape)
     model.bfloat16()
     model.loss_type = "ForCausalLM"  # Otherwise GPT-2 logs a warning, which is a graph break.
-    forward = model if engine == "eager" else torch.compile(model, backend=engine)
+    if engine == "parallelize":
+        parallelised(model)
+    is_compiled = engine not in ("eager", "parallelize")
+    forward = torch.compile(model, backend=engine) if is_compiled else model
 
     def step() -> torch.Tensor:
         model.zero_grad()
@@ -96,11 +107,11 @@ def measure(name: str, engine: str) -> dict[str, Any]:
     }
 
 
-def in_new_process(name: str, engine: str) -> Any:
+def in_new_process(script: str, *arguments: str) -> Any:
     with tempfile.TemporaryDirectory() as empty:
         caches = ("DISTFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
         output = subprocess.check_output(
-            [sys.executable, __file__, "--measure", name, engine],
+            [sys.executable, script, "--measure", *arguments],
             env=os.environ | dict.fromkeys(caches, empty),
         )
     return json.loads(output.splitlines()[-1])
@@ -137,7 +148,7 @@ def main() -> None:
     for name in arguments.models:
         results: list[Any] = []
         for engine in arguments.engines:
-            results.append(result := in_new_process(name, engine))
+            results.append(result := in_new_process(__file__, name, engine))
             print(row(name, engine, result), flush=True)
             slowest = collections.Counter(result["kernels"]).most_common(arguments.kernels)
             for kernel, seconds in slowest:

@@ -150,8 +150,8 @@ def process_groups() -> set[dist.ProcessGroup]:
 
 
 def version_of(x: torch.Tensor) -> int:
-    """The counter that autograd raises at each in-place write."""
-    return x._version
+    """The counter that autograd raises at each in-place write. Inference tensors have none."""
+    return 0 if x.is_inference() else x._version
 
 
 def is_view(x: torch.Tensor) -> bool:
@@ -183,6 +183,11 @@ def gradient_hooks(x: torch.Tensor) -> tuple[list[Any], list[Any]]:
     """The hooks of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
     before, after = x._backward_hooks or {}, x._post_accumulate_grad_hooks or {}
     return [*before.values()], [*after.values()]
+
+
+def identity_of(x: torch.Tensor) -> int:
+    """A number that changes when `torch.utils.swap_tensors` gives `x` another tensor's contents."""
+    return x._cdata
 
 
 def dtensor_spec(x: Any) -> Any:

@@ -99,7 +99,10 @@ class ModelIndex:
         """Makes new stand-ins if a parameter's metadata has changed, or the CUDA stream."""
         sharded = [x for x in self._parameters if isinstance(x, DTensor)]
         streams = [_torch.current_raw_stream(x.get_device()) for x in sharded[:1] if x.is_cuda]
-        state = [*streams, *((_torch.dtensor_spec(x), x.requires_grad) for x in sharded)]
+        state = [
+            *streams,
+            *((_torch.identity_of(x), _torch.dtensor_spec(x), x.requires_grad) for x in sharded),
+        ]
         if state != self._linked_for:
             self._stand_ins = {}  # They hold the parameters' autograd nodes, which are outdated.
             self._stand_ins, self._linked_for = {x: self.stand_in(x) for x in sharded}, state

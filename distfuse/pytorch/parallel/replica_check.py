@@ -151,15 +151,11 @@ class ReplicaCheck:
 def note_equal(tensors: Iterable[Tensor]) -> None:
     """Exempts tensors from the check until they are written to, such as a program's results."""
     for x in tensors:
-        _EQUAL[x] = _version(x)
+        _EQUAL[x] = _torch.version_of(x)
 
 
 def _is_known(x: Tensor) -> bool:
-    return bool(_EQUAL.get(x) == _version(x))
-
-
-def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else _torch.version_of(x)
+    return bool(_EQUAL.get(x) == _torch.version_of(x))
 
 
 def _no_drift(replica: Replica, whole: Tensor) -> _Expectation:
