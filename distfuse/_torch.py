@@ -168,7 +168,8 @@ def was_restrided(functional: torch.Tensor, original: torch.Tensor) -> bool:
 @functools.cache
 def grad_and_autocast_switches() -> tuple[Any, ...]:
     """What Dynamo's graphs call for `torch.no_grad`, `torch.autocast` and the like."""
-    return torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._exit_autocast
+    autocast = torch.amp.autocast_mode
+    return torch._C._set_grad_enabled, autocast._enter_autocast, autocast._exit_autocast
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import transformers as hf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import distfuse as df
 from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import InChunks
 from distfuse.pytorch.fx import layers, markers, min_cut
@@ -346,6 +347,8 @@ def _plans(compile, model, **batch):
     return [re.sub(r"%\d+|_\d+", "", plan) for plan in compiled.plans], loss
 
 
+# Otherwise Dynamo would not trace a checkpoint in which a library sets a context variable.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 @pytest.mark.parametrize("use", ["checkpoints", "static cache"])
 def test_llama_gets_the_plans_that_it_gets_when_each_layer_is_traced(
     compile, traces, monkeypatch, use
@@ -354,9 +357,6 @@ def test_llama_gets_the_plans_that_it_gets_when_each_layer_is_traced(
     batch = models.batch_for(model, "cpu")
     if use == "checkpoints":
         model.gradient_checkpointing_enable()
-        # Dynamo would not trace a checkpoint in which a library sets a context variable.
-        option = "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint"
-        monkeypatch.setattr(option, True)
     if use == "static cache":
         batch["past_key_values"] = cache = hf.StaticCache(model.config, max_cache_len=16)
         cache.early_initialization(4, 2, 8, torch.float32, "cpu")
@@ -366,3 +366,24 @@ def test_llama_gets_the_plans_that_it_gets_when_each_layer_is_traced(
         monkeypatch.setattr(layers, "outline", lambda module: None)
         assert plans == _plans(compile, model, **batch)[0]
         torch.testing.assert_close(loss, model(**batch).loss)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize(("dp", "tp"), [(2, 1), (1, 2)])
+def test_sharded_layers_share_a_trace(traces, mesh_of, communicator, dp, tp):
+    mesh, device = mesh_of(dp, tp), communicator.device
+    torch.manual_seed(0)
+    model, x = Stack().to(device), torch.randn(4, WIDTH).to(device).requires_grad_()
+    reference = copy.deepcopy(model).cpu().double()
+    df.parallelize(
+        model,
+        models.column_then_row(mesh, "blocks.*.up", "blocks.*.down"),
+        activations={"blocks.*": mesh.sharding("tp" if tp > 1 else "dp", None)},
+        fully_shard="dp",
+    )
+    ours, theirs = model(x).sin().sum(), reference(widened(x.detach())).sin().sum()
+    assert len(traces) == 1
+    for loss in (ours, theirs):
+        loss.backward()
+    assert_matches([ours.detach()], theirs.detach())
+    models.assert_same_gradients(model, reference)

@@ -46,7 +46,6 @@ def operands_of(node: fx.Node) -> list[Any]:
     return [*node.args[1], *node.args[2]]  # type: ignore[misc]
 
 
-@torch.library.register_fake(OPAQUE)
 def _like_examples(id: int, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
     return [*map(_new_like, _BY_ID[id].examples)]
 
@@ -56,3 +55,6 @@ def _new_like(x: Tensor) -> Tensor:
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
     storage = x.new_empty(x.untyped_storage().nbytes() // x.element_size())
     return storage.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+torch.library.register_fake(OPAQUE, _like_examples)
