@@ -11,9 +11,11 @@ import functools
 import logging
 import operator
 import pkgutil
+import random
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -186,11 +188,6 @@ def gradient_hooks(x: torch.Tensor) -> tuple[list[Any], list[Any]]:
     return [*before.values()], [*after.values()]
 
 
-def identity_of(x: torch.Tensor) -> int:
-    """A number that changes when `torch.utils.swap_tensors` gives `x` another tensor's contents."""
-    return x._cdata
-
-
 def dtensor_spec(x: Any) -> Any:
     return x._spec
 
@@ -241,36 +238,11 @@ def has_own_dispatch(x: torch.Tensor) -> bool:
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def symbol_values(shape_env: Any) -> Any:
-    """The value that each symbol had during tracing."""
-    return shape_env.backed_var_to_val
-
-
-def without_specialising_on_one() -> Any:
-    """A context in which a symbolic size may be 1, where it would otherwise become a constant."""
-    from torch.fx.experimental import _config
-
-    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-
-
-def capture_again_specialising_on_one() -> None:
-    """Makes Dynamo start its capture again, if it is inside `without_specialising_on_one`."""
-    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-    from torch.fx.experimental import _config
-
-    if _config.backed_size_oblivious:
-        _config.backed_size_oblivious = False
-        raise TensorifyScalarRestartAnalysis  # the only restart that a backend may ask for
-
-
 @contextlib.contextmanager
-def marked(x: torch.Tensor, dynamic: set[int], static: set[int]) -> Iterator[None]:
-    """Does what `maybe_mark_dynamic` and `mark_static` do to axes, but only inside the context."""
+def marked_dynamic(x: torch.Tensor, axes: set[int]) -> Iterator[None]:
+    """Does what `maybe_mark_dynamic` does to axes, but only inside the context."""
     before = vars(x)
-    x.__dict__ = before | {
-        "_dynamo_weak_dynamic_indices": dynamic,
-        "_dynamo_static_indices": static,
-    }
+    x.__dict__ = before | {"_dynamo_weak_dynamic_indices": axes}
     try:
         yield
     finally:
@@ -299,12 +271,68 @@ def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> None:
     )
 
 
-def break_at_checkpoints_that_write(applies: Callable[[], bool]) -> None:
-    """Makes a checkpointed region that writes to its inputs a graph break, whenever `applies`."""
+def never_capture(*functions: Callable[..., Any]) -> None:
+    """Does what `torch.compiler.disable` does, at no cost to a call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def trace_checkpoints_as_in_eager(applies: Callable[[], bool]) -> None:
+    """Whenever `applies`, a checkpoint is a graph break exactly if its writes outlast it.
+
+    Dynamo itself would let writes to tensors pass, and refuse an attribute that is set and reset.
+    """
     from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
-    supported: Any = property(lambda self: not applies())
-    CheckpointHigherOrderVariable.supports_input_mutation = supported
+    kind: Any = CheckpointHigherOrderVariable
+    call = kind.call_function
+
+    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        with _allowing_undone_assignments(tx) if applies() else contextlib.nullcontext():
+            return call(self, tx, args, kwargs)
+
+    kind.call_function = call_function
+    kind.supports_input_mutation = property(lambda self: not applies())
+
+
+@contextlib.contextmanager
+def _allowing_undone_assignments(tx: Any) -> Iterator[None]:
+    from torch._dynamo.variables import ConstantVariable, VariableTracker
+    from torch._dynamo.variables.base import is_side_effect_safe
+
+    effects = tx.output.side_effects
+    store_attr, assigned = effects.store_attr, dict[tuple[Any, str], list[Any]]()
+
+    def store(item: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        if is_side_effect_safe(item.mutation_type) or name not in getattr(
+            getattr(item, "value", None), "__dict__", ()
+        ):
+            store_attr(item, name, value, *args, **kwargs)
+            return
+        read = VariableTracker.build(tx, getattr).call_function
+        old = read(tx, [item, ConstantVariable.create(name)], {})
+        assigned.setdefault((item, name), [old]).append(value)
+        with mock.patch.object(effects, "should_allow_side_effects_in_hop", lambda: True):
+            store_attr(item, name, value, *args, **kwargs)
+
+    with mock.patch.object(effects, "store_attr", store):
+        yield
+    for (item, _), (first, *_, last) in assigned.items():
+        values = [x.as_python_constant() for x in (first, last) if x.is_python_constant()]
+        if first.realize() is not last.realize() and not (
+            len(values) == 2 and values[0] == values[1]
+        ):
+            _break_graph(
+                f"A checkpointed function assigns to an attribute of {type(item.value).__name__}"
+            )
+
+
+def _break_graph(reason: str) -> None:
+    from torch._dynamo.exc import unimplemented
+
+    unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
 
 
 def dtensor_op_handlers(dtensor_type: Any) -> dict[Any, Callable[..., Any]]:
@@ -339,6 +367,11 @@ TENSOR_TRACING_LOG = "torch._dynamo.variables.tensor"
 def base_of(x: torch.Tensor) -> torch.Tensor | None:
     """The tensor that autograd takes `x` for a view of."""
     return x._base
+
+
+def forbid_memory_access(x: torch.Tensor) -> None:
+    """Makes a wrapper subclass raise an error where it would hand out its null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(x)
 
 
 def restride(x: torch.Tensor, like: torch.Tensor) -> None:
@@ -393,12 +426,13 @@ def source_of(placeholder: torch.fx.Node) -> Any:
 
 
 def _override_tracing(kind: type, wrap: Callable[..., Any], backend: Callable[..., Any]) -> None:
-    """Has Dynamo trace each `x` of this type as `wrap(builder, x)`, for `backend` only."""
+    """Has Dynamo trace each `x` of this type, for `backend`, as any result of `wrap`."""
     from torch._dynamo.variables.builder import VariableBuilder
 
     def dispatch(builder: Any, x: Any) -> Any:
-        if getattr(builder.tx.output.compiler_fn, "__name__", None) == backend.__name__:
-            return wrap(builder, x)
+        is_ours = getattr(builder.tx.output.compiler_fn, "__name__", None) == backend.__name__
+        if is_ours and (traced := wrap(builder, x)) is not None:
+            return traced
         table = builder._type_dispatch()
         del table[kind]
         try:
@@ -432,9 +466,13 @@ def trace_as_plain_tensor(
     _override_tracing(kind, wrap, backend)
 
 
-def trace_as_any_object(kind: type, backend: Callable[..., Any]) -> None:
-    """Makes Dynamo, when it compiles for `backend`, forget what it knows about this type."""
-    _override_tracing(kind, lambda builder, x: builder.wrap_user_defined(x), backend)
+def trace_own_python_generators_as_objects(backend: Callable[..., Any]) -> None:
+    """Makes a draw from a `random.Random`, other than the global one, a graph break."""
+
+    def wrap(builder: Any, x: Any) -> Any:
+        return None if x is random._inst else builder.wrap_user_defined(x)
+
+    _override_tracing(random.Random, wrap, backend)
 
 
 def log_once_while_tracing(backend: Callable[..., Any]) -> None:

@@ -4,9 +4,10 @@ A module or a function goes in. It is traced to FX graphs of ATen operators, whi
 the IR and handed to runtime/jit, as a `FusionDefinition` is. PyTorch's autograd derives the
 gradients, so the IR has no rules for them. From the entry points down:
 
-- backend.py: the `torch.compile` backend. Dynamo and AOTAutograd do its tracing and autograd.
 - parallel/: `parallelize`, which shards a module over a mesh. FSDP is in parallel/fsdp.py.
-- autograd/: one autograd node for a traced function, used by `parallelize` and by `fd(*inputs)`.
+- backend.py: compiles a graph with AOTAutograd, and is the `torch.compile` backend.
+- autograd/: runs the forward and backward programs of such a graph.
+- stand_ins/: tensors of the global shapes, for Python code that meets a sharded value.
 - lower/: turns an FX graph into an IR graph, and runs it.
 - fx/: tracing, passes on FX graphs, and the partition into a forward and a backward graph.
 

@@ -14,6 +14,7 @@ While tracing:
 Passes, in order:
 
 - strides.py: makes `as_strided` read from a dense tensor.
+- fsdp_gathers.py: all-gathers fully sharded parameters.
 - packed_qkv.py: shards a packed qkv weight by heads.
 - overwritten.py: protects the backward pass from inputs that are written to.
 - input_views.py: returns a view of an input that is written to as a view of that input.
@@ -22,6 +23,7 @@ Passes, in order:
   masks and FSDP's all-gathers. saved_values.py finds the cut, and halves.py builds both graphs.
 - tangents.py: specialises the backward graph for the output gradients that arrive.
 
-writes.py tells which operands an operator writes to.
-fx_meta.py reads the fake tensors on nodes, and sizes.py converts their symbolic sizes.
+fx_meta.py reads the fake tensors on nodes, and sizes.py converts their symbolic sizes. writes.py
+tells which operands an operator writes to, and interior.py which outputs lead to others.
+symbolic.py caches the traces of code that Dynamo does not capture.
 """

@@ -11,7 +11,6 @@ from typing import Any, TypeGuard
 import torch
 from torch import fx
 
-from distfuse import _torch
 from distfuse._torch import pytree
 from distfuse.ir.dtypes import DType
 from distfuse.ir.shapes import Dims
@@ -62,21 +61,11 @@ def hint(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else int(size.node.hint)
 
 
-def typical(size: int | torch.SymInt) -> int:
-    """Returns the hint with symbols that were 1 taken as 2, so that strides tell axes apart."""
-    if isinstance(size, int):
-        return size
-    expr, values = size.node.expr, _torch.symbol_values(size.node.shape_env)
-    if all(values.get(s) != 1 for s in expr.free_symbols):
-        return hint(size)
-    return int(expr.subs({s: max(values[s], 2) for s in expr.free_symbols}))
-
-
 def order_of(x: torch.Tensor) -> Dims:
     """Returns the axes from outermost to innermost in memory. Broadcast axes count as outermost."""
     if _is_dense_in(x, plain := tuple(range(x.ndim))):
         return plain
-    strides = [typical(s) if typical(n) > 1 else 0 for n, s in zip(x.shape, x.stride())]
+    strides = [hint(s) if hint(n) > 1 else 0 for n, s in zip(x.shape, x.stride())]
     return tuple(sorted(plain, key=lambda d: (strides[d] != 0, -strides[d])))
 
 
@@ -88,9 +77,9 @@ def is_dense(x: torch.Tensor) -> bool:
 def _is_dense_in(x: torch.Tensor, order: Dims) -> bool:
     expected, strides = 1, x.stride()
     for d in reversed(order):
-        if typical(x.shape[d]) > 1 and typical(strides[d]) != expected:
+        if hint(x.shape[d]) > 1 and hint(strides[d]) != expected:
             return False
-        expected *= typical(x.shape[d])
+        expected *= hint(x.shape[d])
     return True
 
 

@@ -6,6 +6,9 @@ executes it like any definition.
 - program.py: `FxProgram`, the entry point, which wraps an FX graph as a `Fusion`.
 - graphs.py: walks the graph, and lowers each node by a rule or as a fallback op.
 - dynamic.py: relates the symbolic sizes of the graph's inputs.
+- scalars.py: finds the symbolic floats that kernels take as arguments.
+- outputs.py: takes the outputs that are views, after the program has run.
+- listing.py: the graph as text, for the digest that ranks compare.
 - lowering.py: the IR builder that rules write to, and the table of rules.
 - aten/: the rules. A new fused operator goes here.
 - fallback.py: turns an operator without a rule into a fallback op, which calls PyTorch.

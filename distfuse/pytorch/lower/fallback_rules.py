@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from distfuse.ir.op import Labels
-from distfuse.pytorch.fx.fx_meta import example, hint, typical
+from distfuse.pytorch.fx.fx_meta import example, hint
 
 _BATCH, _HEADS = 0, 1
 _KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
@@ -56,7 +56,7 @@ def operand_labels(node: fx.Node, name: str, x: Tensor) -> Labels:
         labels = (None,) * x.ndim
     else:
         labels = _leading(node, x.ndim)
-    return tuple(f if typical(n) > 1 else None for f, n in zip(labels, x.shape, strict=True))
+    return tuple(f if hint(n) > 1 else None for f, n in zip(labels, x.shape, strict=True))
 
 
 def result_labels(node: fx.Node, position: int, x: Tensor) -> Labels:

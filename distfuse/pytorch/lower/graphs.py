@@ -44,7 +44,13 @@ from distfuse.pytorch.fx.sizes import SYMBOLIC
 from distfuse.pytorch.lower import fallback
 from distfuse.pytorch.lower.fallback import Object
 from distfuse.pytorch.lower.lowering import RULES, Lowering
-from distfuse.runtime.jit.definition import ObjectParameter, Parameter, TensorParameter, TraceInputs
+from distfuse.runtime.jit.definition import (
+    NumberParameter,
+    ObjectParameter,
+    Parameter,
+    TensorParameter,
+    TraceInputs,
+)
 
 _FRAME = re.compile(r'File "(?:.*/)?([^"]*)", line (\d+)')
 _CHECKS = (aten._assert_tensor_metadata, aten._assert_scalar, aten.sym_constrain_range_for_size)
@@ -75,7 +81,7 @@ def lower(
             else constant
         )
     for node in graph.nodes:
-        if node.op == "call_function":
+        if node.op == "call_function" and node not in parameters:
             interpreter.visit(node)
     changing = {interpreter.values[node] for node in parameters if overwritten.is_marked(node)}
     return interpreter.b.finish([interpreter.output(node, changing) for node in results])
@@ -107,6 +113,8 @@ class _Interpreter:
             self.values[node] = compose.cast(b, value, DType(fake.dtype))
             for pair in zip(fake.shape, value.shape):
                 b.sizes.bind(*pair)
+        elif isinstance(parameter, NumberParameter) and not parameter.shapes_graph:
+            self.values[node] = value
         else:
             self.values[node] = number
             b.sizes.bind(fake, number)
@@ -115,7 +123,9 @@ class _Interpreter:
         b = self.b
         b.node, b.origin = node, origin_of(node)
         if isinstance(example(node), (*SYMBOLIC, int, float)):
-            self.values[node] = b.sizes(example(node))
+            # Converting a float fixes its value, so one that only leads to others is left out.
+            if not isinstance(example(node), torch.SymFloat) or any(map(tensors_of, node.users)):
+                self.values[node] = b.sizes(example(node))
         elif node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]  # type: ignore[index]
         elif operator_of(node) not in _CHECKS:  # Tracing has already made these checks.

@@ -22,9 +22,10 @@ from distfuse.ir.placement import Mesh, Sharding
 from distfuse.planner.inspect import report
 from distfuse.planner.inspect.estimates import Estimates
 from distfuse.pytorch.fx import markers
-from distfuse.pytorch.fx.fx_meta import aten, device_of, example, is_native, order_of
-from distfuse.pytorch.lower import graphs, listing
+from distfuse.pytorch.fx.fx_meta import aten, device_of, example, is_native, order_of, tensors_of
+from distfuse.pytorch.lower import graphs, listing, scalars
 from distfuse.pytorch.lower.dynamic import dynamic_sizes
+from distfuse.pytorch.lower.outputs import Epilogue
 from distfuse.runtime.jit.definition import (
     Definition,
     NumberParameter,
@@ -72,18 +73,21 @@ class FxProgram:
         self._known = {node: x for node, x in attributes.items() if self._is_fixed(node, x)}
         self._constants = {node: x for node, x in attributes.items() if node not in self._known}
         copies = self._graph.find_nodes(op="call_function", target=aten.copy_.default)
+        self._scalars = scalars.computed_on_host(self._graph)
+        self._evaluate = self._scalars and Epilogue(module, self._graph, self._scalars, ())
         self._updated = {node.args[0] for node in copies}
         inputs = enumerate(self._graph.find_nodes(op="placeholder"))
         self._lazy = [k for k, x in inputs if _is_lazy(example(x)) and x not in self._updated]
         # A definition fixes its arguments' shardings, which the plans that made them have chosen.
         self._fusions: dict[tuple[Sharding | None, ...], Fusion] = {}
         self._latest: tuple[list[Sharding | None], Weights | None, Fusion] | None = None
-        self._planned: BoundCall | None = None
 
     def __call__(self, arguments: list[Any], weights: Weights | None = None) -> list[Any]:
         """Runs the program. The arguments that `weights` describes are given as local tensors."""
         for k in self._lazy:
             arguments[k] = arguments[k].resolve_conj().resolve_neg()
+        if evaluate := self._evaluate:
+            arguments += evaluate.finish([arguments[k] for k in evaluate.kept], ())
         arguments += self._constants.values()
         shardings = [x.sharding if type(x) is DistributedTensor else None for x in arguments]
         if (latest := self._latest) is None or latest[0] != shardings or latest[1] is not weights:
@@ -100,16 +104,13 @@ class FxProgram:
         return [outputs[k] for k in self._places]
 
     def _note_plan(self, planned: BoundCall) -> None:
-        self._planned = planned
         if self._on_plan:
-            self._on_plan(self.explain())
+            self._on_plan(_explained(planned))
 
     def explain(self) -> str:
-        """Returns the text of the newest plan."""
-        if (planned := self._planned) is None:
-            return "It has not run yet."
-        estimates = Estimates(planned.program, planned.evaluate, planned.rank)
-        return report.explain(planned.program, estimates)
+        """Returns the text of the plan that ran last."""
+        latest = self._latest and self._latest[2].last_call
+        return _explained(latest) if latest else "It has not run yet."
 
     def _is_fixed(self, node: fx.Node, x: Any) -> bool:
         """Returns whether an attribute is compiled into the graph, and not passed on each call."""
@@ -120,7 +121,7 @@ class FxProgram:
 
     def _definition(self, arguments: Sequence[Any]) -> Definition:
         graph = self._graph
-        nodes = [*graph.find_nodes(op="placeholder"), *self._constants]
+        nodes = [*graph.find_nodes(op="placeholder"), *self._scalars, *self._constants]
         parameters = {
             node: self._parameter(node, x, updated=node in self._updated)
             for node, x in zip(nodes, arguments, strict=True)
@@ -151,7 +152,9 @@ class FxProgram:
         is_distributed = isinstance(argument, DistributedTensor)
         local = argument.local if is_distributed else argument
         if isinstance(argument, bool | int | float | complex):
-            shapes_graph = not isinstance(fake, torch.Tensor)
+            is_needed = node not in self._scalars and any(not tensors_of(x) for x in node.users)
+            is_operand = scalars.is_operand_only(node) and not is_needed
+            shapes_graph = not (isinstance(fake, torch.Tensor) or is_operand)
             return NumberParameter(origin, widest(category_of(argument)), shapes_graph)
         if not (is_native(fake, self.device) and is_native(local, self.device)) or (
             (local.dtype, len(argument.shape)) != (fake.dtype, fake.ndim)
@@ -172,6 +175,10 @@ class FxProgram:
         if node in self._residuals or not is_native(x := example(node), self.device):
             return self._residuals.get(node, Residual.SAVED)
         return tuple(range(x.ndim)) if sharded and not self._in_traced_order else order_of(x)
+
+
+def _explained(call: BoundCall) -> str:
+    return report.explain(call.program, Estimates(call.program, call.evaluate, call.rank))
 
 
 def _is_lazy(x: object) -> bool:

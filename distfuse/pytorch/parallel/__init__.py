@@ -19,7 +19,6 @@ When the model is called:
 - arguments.py, model_index.py: put stand-ins in place of sharded arguments and parameters.
 - capture.py: calls the module under Dynamo, and is its backend.
 - activations.py: the hook that annotates a submodule's output.
-- decoding.py: symbolic sizes from the start, for `generate`.
 - generators.py, coins.py: random numbers that Python code draws or branches on.
 - replicas.py: gives every rank the first one's values.
 - replica_check.py, replica_rota.py, sketch.py: check that arguments and replicas are equal.

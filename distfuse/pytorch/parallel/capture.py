@@ -7,12 +7,12 @@ the same graphs. Each goes through backend.py, as under `torch.compile`, to a `S
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import logging
-import random
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -25,7 +25,7 @@ from distfuse import _torch
 from distfuse._torch import DisableTorchFunctionSubclass
 from distfuse.pytorch.autograd.sharded_graph import ShardedGraph
 from distfuse.pytorch.backend import Function, compile_graph, in_eager
-from distfuse.pytorch.parallel import coins, decoding
+from distfuse.pytorch.parallel import coins
 from distfuse.pytorch.parallel.replica_check import note_equal
 from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.pytorch.stand_ins.call import ModelCall, current
@@ -63,10 +63,10 @@ def _settings() -> Callable[[], Callable[[], None]]:
     allow(StandIn)
     allow(DTensor)
     _torch.log_once_while_tracing(parallelize)
-    # Dynamo would replay the draws of such an object from the state that it had during the capture.
-    _torch.trace_as_any_object(random.Random, parallelize)
-    # Eager PyTorch repeats such a write in the backward pass, and a graph would not.
-    _torch.break_at_checkpoints_that_write(lambda: current() is not None)
+    # Dynamo would replay the draws of such a generator from its state during the capture.
+    _torch.trace_own_python_generators_as_objects(parallelize)
+    # Eager PyTorch repeats a checkpoint's writes in the backward pass, and a graph would not.
+    _torch.trace_checkpoints_as_in_eager(lambda: current() is not None)
     _torch.wrap_checkpointed_functions(_recomputed_in_its_call)
     return _torch.dynamo_config_patcher(_SETTINGS)
 
@@ -86,6 +86,16 @@ def _recomputed_in_its_call(function: Callable[..., Any]) -> Callable[..., Any]:
 def apply_settings() -> Callable[[], None]:
     """Sets Dynamo up for the functions from `capturing`. The result undoes that."""
     return _settings()()
+
+
+@contextlib.contextmanager
+def symbolic_from_the_start(arguments: Iterable[Tensor]) -> Iterator[None]:
+    """Spares `generate` the first captures, whose batch and sequence sizes are constants."""
+    with contextlib.ExitStack() as stack:
+        for x in arguments:
+            axes = {d for d in range(x.ndim if x.ndim <= 2 else 1) if x.shape[d] > 1}
+            stack.enter_context(_torch.marked_dynamic(x, axes))
+        yield
 
 
 def capturing() -> Callable[..., Any]:
@@ -139,7 +149,6 @@ def allow(kind: type[Tensor]) -> None:
 
 def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
     """The backend. Its name is what Dynamo's logs show."""
-    decoding.guard_squeezes(module)
     nodes = module.graph.find_nodes(op="placeholder")
     inputs = [_STAND_INS.pop(x, x) if isinstance(x, Tensor) else x for x in examples]
     inputs = (call := _running()).model.stand_ins(call.called, inputs)

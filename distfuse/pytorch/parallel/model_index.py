@@ -19,8 +19,8 @@ from torch.distributed.tensor import DTensor
 from distfuse import _torch
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel import generators
-from distfuse.pytorch.parallel.eager import dispatch
-from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn, linked
+from distfuse.pytorch.parallel.eager import assignment, dispatch
+from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn, linked, renewed
 
 
 class ModelIndex:
@@ -38,8 +38,8 @@ class ModelIndex:
         self._tables: list[dict[str, Any]] = []  # of children and of parameters
         self._entries: list[Any] = []  # of those tables, when the model was last walked
         self._parameters: dict[Tensor, str] = {}
-        self._stand_ins: dict[Tensor, StandIn] = {}
-        self._linked_for: list[Any] = []
+        self._stand_ins = assignment.Linked()
+        self._linked_for: dict[Tensor, object] = {}
 
     def refresh(self, called: nn.Module) -> None:
         """Walks the model again if it has changed. The `called` module may have left it."""
@@ -52,8 +52,8 @@ class ModelIndex:
             self.modules = {x: name and f"{name}." for name, x in named.items()}
             tables = (_torch.module_table, _torch.parameter_table)
             self._tables = [table(x) for table in tables for x in self.modules]
-            self._entries, self._parameters, self._linked_for = self._now(), {}, []
-            self._stand_ins = {}
+            self._entries, self._parameters, self._linked_for = self._now(), {}, {}
+            self._stand_ins.clear()
             for module, prefix in self.modules.items():
                 self._prepare(module)
                 for key, x in _torch.parameter_table(module).items():
@@ -96,16 +96,15 @@ class ModelIndex:
                     self._replace(ParameterStandIn, lambda x: x.alias.storage.owner)
 
     def _link(self) -> None:
-        """Makes new stand-ins if a parameter's metadata has changed, or the CUDA stream."""
+        """Makes a new stand-in for a parameter that has changed, and for all on a new stream."""
         sharded = [x for x in self._parameters if isinstance(x, DTensor)]
-        streams = [_torch.current_raw_stream(x.get_device()) for x in sharded[:1] if x.is_cuda]
-        state = [
-            *streams,
-            *((_torch.identity_of(x), _torch.dtensor_spec(x), x.requires_grad) for x in sharded),
-        ]
-        if state != self._linked_for:
-            self._stand_ins = {}  # They hold the parameters' autograd nodes, which are outdated.
-            self._stand_ins, self._linked_for = {x: self.stand_in(x) for x in sharded}, state
+        stream = [_torch.current_raw_stream(x.get_device()) for x in sharded[:1] if x.is_cuda]
+        for x in sharded:
+            state = stream, _torch.dtensor_spec(x), x.requires_grad
+            is_known = x in self._stand_ins and state == self._linked_for[x]
+            if not (is_known and renewed(self._stand_ins[x])):
+                self._stand_ins.pop(x, None)  # It holds an autograd node, which may be outdated.
+                self._stand_ins[x], self._linked_for[x] = self.stand_in(x), state
 
     def _replace(self, kind: type, replacement: Callable[[Any], Any]) -> None:
         for table in self._tables[len(self.modules) :]:

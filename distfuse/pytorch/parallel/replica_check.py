@@ -181,6 +181,7 @@ def _compare(mesh: Mesh, expected: Sequence[_Expectation], sketches: Tensor) -> 
     for k, (name, _, tolerance, remedy, least_norm) in enumerate(expected):
         differs = gaps[:, k] > tolerance * norms[:, k].clamp_min(least_norm)
         if differs.any():
+            _EQUAL.clear()  # A script that catches the error must meet it again.
             first = int(firsts[differs, k, 0][0])
             others = (differs & (firsts[:, k, 0] == first)).nonzero()[:, 0].tolist()
             raise ArgumentError(

@@ -24,7 +24,7 @@ from torch.distributed.tensor import DTensor
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd.accumulation import GradientSync
-from distfuse.pytorch.parallel import capture, decoding, fsdp
+from distfuse.pytorch.parallel import capture, fsdp
 from distfuse.pytorch.parallel.arguments import Arguments, positional_names
 from distfuse.pytorch.parallel.entries import ParallelCall, ParallelForward, ParallelGenerate
 from distfuse.pytorch.parallel.generators import drawing_as_first_rank
@@ -156,7 +156,7 @@ class Runner:
                     self._check.around_call(given.plain, tensors)
                 )
             if self._is_generating:
-                stack.enter_context(decoding.symbolic_from_the_start(given.plain.values()))
+                stack.enter_context(capture.symbolic_from_the_start(given.plain.values()))
             return captured(module, forward, args, kwargs)
 
     def _open(self, module: nn.Module, stack: contextlib.ExitStack) -> ModelCall:

@@ -151,12 +151,14 @@ class _Call:
                 used = [self._in_use(k, x) for k, x in enumerate(tensors)]
                 results, nesting = pytree.tree_flatten(self._apply(integers, used))
                 nestings.append(nesting)
-                latest = {k: _torch.from_functional(tensors[k]) for k in self._written}
+                latest = [*map(_torch.from_functional, tensors)]
+                changed = {k for k, x in enumerate(latest) if x is not primals[k]}
+                assert changed <= self._written, "the schema declares every write"
                 is_argument = [x.alias_info for x in _torch.schema_of(self._op).returns]
                 if self._written and all(is_argument):
                     results = [None] * len(results)
                 results = [*map(_torch.from_functional, results)]
-            for k in sorted(latest):
+            for k in sorted(changed):
                 primals[k].copy_(latest[k])
             return results
 

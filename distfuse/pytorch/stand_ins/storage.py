@@ -42,6 +42,7 @@ class Storage:
     in_use: Sharding | None = None  # what FSDP gathers it to
     is_saved: bool = False  # whether a backward pass may read `value`
     is_interior: bool = False  # whether other results of its graph were computed from it
+    is_read: bool = False  # whether an operator outside a graph has read it
     own_writes: int = 0
 
     @property

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from distfuse import _torch
 from distfuse._torch import DisableTorchFunctionSubclass, pytree
@@ -56,7 +56,6 @@ _AUTOGRAD = _WATCH_GRADIENT | {
     *(Tensor.register_post_accumulate_grad_hook, Tensor.grad.__set__, Tensor.requires_grad.__set__),  # type: ignore[attr-defined, union-attr]
 }
 _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 # These read memory without calling an operator.
 _NEED_MEMORY = _functions(
     """tolist numpy data_ptr untyped_storage storage __array__ __repr__ __format__ __deepcopy__
@@ -81,6 +80,7 @@ class StandIn(Tensor):
             dtype=like.dtype,
             device=local_of(alias.storage.value).device,
         )
+        _torch.forbid_memory_access(self)
         self.alias, self.outside_writes, self.read = alias, alias.storage.outside_writes(), None
         return self
 
@@ -100,7 +100,7 @@ class StandIn(Tensor):
             if function in _AUTOGRAD:
                 x = _in_autograd(args[0], is_watched=function in _WATCH_GRADIENT)
                 return function(x, *args[1:], **kwargs)
-            if function == _SET_DATA:
+            if function == Tensor.data.__set__:  # type: ignore[attr-defined]
                 return _set_data(*args)
             if function in _BACKWARD:
                 args, kwargs = _with_edges(function, args, kwargs)
@@ -154,6 +154,8 @@ def linked(
     is_argument: bool = False,
 ) -> StandIn:
     """Returns a stand-in for a parameter or argument. Writes and gradients go back to that."""
+    if isinstance(x, DTensor) and any(p.is_partial() for p in x.placements):
+        x = x.redistribute(placements=[Replicate() if p.is_partial() else p for p in x.placements])
     owner = x if isinstance(x, DTensor) else x.local
     value = None if isinstance(x, DTensor) else with_local(x, owner.detach())
     storage = Storage(value, tuple(range(len(x.shape))), owner, name, in_use)
@@ -164,6 +166,17 @@ def linked(
     if is_parameter:
         made.__dict__ = x.__dict__  # A model may keep attributes on its parameters.
     return made
+
+
+def renewed(x: StandIn) -> bool:
+    """Lets a parameter's stand-in serve another call, unless an operator may have saved it.
+
+    That operator's backward pass must still notice that the parameter has changed since.
+    """
+    storage = x.alias.storage
+    if not storage.is_read:
+        x.outside_writes = storage.outside_writes()
+    return x.outside_writes == storage.outside_writes()
 
 
 class ParameterStandIn(StandIn):
@@ -322,6 +335,7 @@ def _alias_of(x: StandIn | DTensor) -> Alias:
     if isinstance(x, DTensor):
         return Alias(Storage(None, tuple(range(x.ndim)), x))
     storage = x.alias.storage
+    storage.is_read = True
     if storage.outside_writes() != x.outside_writes and _torch.is_in_backward():
         raise modified_error(storage.name)
     return x.alias

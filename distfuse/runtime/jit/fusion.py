@@ -84,7 +84,7 @@ class Fusion:
         specialiser: Specialiser | None = None,
     ) -> None:
         self.definition, self.specialiser = definition, specialiser or specialiser_for(definition)
-        self.last_program: Program | None = None
+        self.last_call: BoundCall | None = None
         self._on_plan, self._by_value = on_plan, definition.by_value
         self._updated = definition.updated
         self._calls = LruCache[Hashable, BoundCall](_MAX_BOUND_CALLS)
@@ -96,6 +96,10 @@ class Fusion:
         self._checked: tuple[_Key, list[TensorArgument | None]] | None = None  # the last cold call
         self._others: tuple[Weights, _Others] | None = None
         self._lock = threading.RLock()
+
+    @property
+    def last_program(self) -> Program | None:
+        return self.last_call.program if self.last_call else None
 
     def execute(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[Any]:
         """Runs the definition. If its calling convention donates inputs, it empties `arguments`."""
@@ -122,6 +126,7 @@ class Fusion:
                 bound = self._look_up(weights.wrapped(arguments), device, communicator)
                 distributed = tuple(k for k in bound.distributed if k not in weights.layouts)
                 bound = self._calls.put(key, replace(bound, distributed=distributed))
+            self.last_call = bound
             return self._run(bound, arguments)
 
     def _others_than(self, weights: Weights) -> _Others:
@@ -150,7 +155,7 @@ class Fusion:
         self._latest, self._fast_path = (bound, repeats), None
         if repeats == _REPEATS_BEFORE_FAST_PATH:
             self._fast_path = self._fast_path_for(bound, arguments, device)
-        self.last_program = bound.plan.program
+        self.last_call = bound
         return bound
 
     def _fast_path_for(

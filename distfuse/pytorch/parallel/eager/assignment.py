@@ -6,19 +6,35 @@ the shard is replaced too. It is not overwritten, since `backup = p.data` must k
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from distfuse import _torch
 from distfuse.pytorch.parallel.eager import wholes
 from distfuse.pytorch.parallel.eager.shard_views import ShardView
+from distfuse.pytorch.stand_ins.tensor import StandIn, whole
 
 _DATA: Any = Tensor.data
 _GRAD: Any = Tensor.grad
 _KNOWN = (*wholes.PLAIN, DTensor, ShardView)
+
+
+class Linked(dict[Tensor, StandIn]):
+    """Stand-ins by their parameters. `model.to()` drops one, since it keeps the old shard alive."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+    def __init__(self) -> None:
+        _LINKED.add(self)
+
+
+_LINKED = weakref.WeakSet[Linked]()
 
 
 def install(after_resize: Callable[[DTensor], None]) -> None:
@@ -33,16 +49,30 @@ def install(after_resize: Callable[[DTensor], None]) -> None:
         if x.shape != shape:
             after_resize(x)
 
+    def swap_tensors(first: Tensor, second: Tensor) -> None:
+        """A new parametrization swaps a DTensor with itself, which would break its gradient."""
+        if first is not second:
+            for table in _LINKED:
+                table.pop(first, None)
+            swap(first, second)
+
+    swap, torch.utils.swap_tensors = torch.utils.swap_tensors, swap_tensors  # type: ignore[assignment]
     DTensor.data = property(_DATA.__get__, set_data)  # type: ignore[assignment]
     DTensor.grad = property(_GRAD.__get__, _set_grad, _GRAD.__delete__)  # type: ignore[assignment]
-    nn.Parameter.data = property(_DATA.__get__, _set_plain_data)  # type: ignore[assignment]
+    Tensor.data = property(_DATA.__get__, _set_plain_data)  # type: ignore[assignment]
 
 
-def _set_plain_data(x: nn.Parameter, value: Any) -> None:
-    """A plain parameter would take a DTensor's null pointer, and crash on its next use."""
+def _set_plain_data(x: Tensor, value: Any) -> None:
+    """A plain tensor would take a sharded one's null pointer, and crash on its next use."""
     if isinstance(value, DTensor) and wholes.is_served(value):
         value = wholes.whole_of(value, value.device_mesh)
+    elif isinstance(value, StandIn) and not isinstance(x, StandIn):
+        with _torch.DisableTorchFunctionSubclass():
+            value = whole(value)
     _DATA.__set__(x, value)
+
+
+_torch.never_capture(_set_plain_data)
 
 
 def _set_grad(x: DTensor, value: Any) -> None:
@@ -58,13 +88,13 @@ def conformed(value: Tensor, like: DTensor) -> DTensor:
         has_other_axes = value.ndim != like.ndim and wholes.is_in_blocks(value)
         if has_other_axes or value.placements == like.placements:
             return value
-    whole = wholes.whole_of(value, mesh).to(like.device)
-    result = wholes.sharded_like(whole, like)
+    full = wholes.whole_of(value, mesh).to(like.device)
+    result = wholes.sharded_like(full, like)
     can_alias = (
         type(value) in wholes.PLAIN and value.device == like.device and value.is_contiguous()
     )
     if can_alias and wholes.is_replicated(result):  # as where parameters are views of one buffer
-        return wholes.replicated(value.data.copy_(whole), mesh)
+        return wholes.replicated(value.data.copy_(full), mesh)
     return result
 
 

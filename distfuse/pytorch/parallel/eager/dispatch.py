@@ -67,6 +67,8 @@ def serve(parameters: Iterable[Tensor]) -> None:
             wholes.SERVED_MESHES.add(x.device_mesh)
             if wholes.has_empty_shard(x):  # Otherwise, clipping need not pay for a handler.
                 _intercept([aten._foreach_norm.Scalar, aten._foreach_max.default])
+        else:
+            _expect_plain_parameters()
 
 
 @functools.cache
@@ -81,6 +83,34 @@ def _expect_views() -> None:
     if torch.__version__ < "2.13":
         operators = _torch.aten_operators()
         _intercept(op for op in operators if op.is_view or _torch.schema_of(op).is_mutable)
+
+
+@functools.cache
+def _expect_plain_parameters() -> None:
+    """Lets optimisers and clipping take lists in which a layer added later has plain tensors."""
+    _intercept(filter(_takes_lists, _torch.aten_operators()))
+
+
+def _takes_lists(op: Any) -> bool:
+    return bool(op.__name__.startswith(("_foreach_", "_fused_ada", "_fused_sgd", "_amp_")))
+
+
+def _handle_lists(op: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps the plain tensors as replicas. Those share their memory, so writes reach them."""
+    first = next(x for x in tensors_among([*args, *kwargs.values()]) if isinstance(x, DTensor))
+
+    def prepared(xs: Any) -> Any:
+        if not isinstance(xs, list) or not any(type(x) in wholes.PLAIN for x in xs):
+            return xs
+        if all(type(x) in wholes.PLAIN and not x.ndim for x in xs) and xs is not args[0]:
+            return xs  # an optimiser's step counts
+        mesh = first.device_mesh
+        return [x if isinstance(x, DTensor) else wholes.replicated(x.detach(), mesh) for x in xs]
+
+    if not wholes.is_served(first):
+        return _theirs(op, args, kwargs)
+    is_reduction = op.overloadpacket in _NORMS | _EXTREMES
+    return (_handle if is_reduction else _theirs)(op, (*map(prepared, args),), kwargs)
 
 
 def _is_left_alone(op: Any) -> bool:
@@ -103,7 +133,8 @@ def _intercept(operators: Iterable[Any]) -> None:
             has_out = any(x.is_out for x in _torch.schema_of(op).arguments)
             needs_care = has_out or _is_random(op) or op.overloadpacket in _FILLS
             is_simple = _is_elementwise(op) and not needs_care
-            handlers[op] = _handle_elementwise if is_simple else _handle
+            handler = _handle_elementwise if is_simple else _handle
+            handlers[op] = _handle_lists if _takes_lists(op) else handler
 
 
 def _theirs(op: Any, args: Any, kwargs: Any) -> Any:
@@ -139,6 +170,10 @@ def _handle(op: Any, args: Any, kwargs: Any) -> Any:
     if first is None or not kinds <= {DTensor, *wholes.PLAIN} or not wholes.is_served(first):
         return _theirs(op, args, kwargs)
     return _rule_for(op)(op, args, kwargs, operands)
+
+
+# A model's Python may call an operator on a DTensor, and Dynamo must not capture how that runs.
+_torch.never_capture(_handle, _handle_elementwise, _handle_lists)
 
 
 @functools.cache
