@@ -171,7 +171,10 @@ def _prepare(graph: fx.Graph) -> None:
         is_sparse = any(x.layout is not torch.strided for x in tensors)
         return is_sparse or has_free_unbacked_symbols(tensors)
 
-    if node := next(filter(is_unsupported, graph.nodes), None):
+    # Equal layers share their fake tensors, so each is checked once.
+    distinct = {id(example(x)): x for x in graph.nodes}
+    unsupported = {key for key, x in distinct.items() if is_unsupported(x)}
+    if node := next((x for x in graph.nodes if id(example(x)) in unsupported), None):
         raise _NoPlanError(
             f"{origin_of(node)} gives a sparse tensor, or a size or number that depends on data."
         )

@@ -6,6 +6,7 @@ The passes here and the rules in lower/ learn shapes, layouts and aliasing throu
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 import torch
@@ -91,6 +92,16 @@ def viewed(node: fx.Node) -> fx.Node | None:
     is_view = getattr(call.target, "is_view", False)
     is_view = is_view or call.target is aten._unsafe_view.default
     return node.args[0] if is_view and isinstance(node.args[0], fx.Node) else None
+
+
+def copy_into(graph: fx.Graph, node: fx.Node, copies: Mapping[fx.Node, Any]) -> fx.Node:
+    """Does what `Graph.node_copy` does, without its slow check of every argument."""
+    copy = graph.create_node(node.op, node.target, name=node.name, type_expr=node.type)
+    copy.args = fx.map_arg(node.args, copies.__getitem__)
+    if node.kwargs:
+        copy.kwargs = fx.map_arg(node.kwargs, copies.__getitem__)
+    copy.meta = node.meta.copy()
+    return copy
 
 
 def erase_unused(graph: fx.Graph) -> None:

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes, 
 
 from distfuse import _torch
 from distfuse._torch import pytree
-from distfuse.pytorch.fx.fx_meta import example
+from distfuse.pytorch.fx.fx_meta import copy_into, example
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 
 # This marks a tensor that an `autograd.Function` keeps without `save_for_backward`.
@@ -114,6 +114,6 @@ def _module(
     for node, copy in copies.items():
         copy.meta = node.meta
     for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node] = copy_into(graph, node, copies)
     graph.output(fx.map_arg(tuple(outputs), copies.__getitem__)).meta["desc"] = descriptions
     return _torch.module_without_code(joint, graph)

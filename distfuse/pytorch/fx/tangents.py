@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 from torch import fx
 
 from distfuse import _torch
-from distfuse.pytorch.fx.fx_meta import aten, example
+from distfuse.pytorch.fx.fx_meta import aten, copy_into, example
 
 P = TypeVar("P")
 
@@ -39,8 +39,9 @@ class BackwardPrograms(Generic[P]):
 
 
 def _with_zeros_for(absent: Set[str], original: fx.Graph) -> fx.Graph:
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(original, {}))
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in original.nodes:
+        copies[node] = copy_into(graph, node, copies)
     for node in graph.find_nodes(op="placeholder"):
         if node.name not in absent:
             continue

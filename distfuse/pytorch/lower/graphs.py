@@ -11,6 +11,7 @@ rule in aten/, or becomes a fallback op (fallback.py) if it has none or the rule
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -92,8 +93,13 @@ def origin_of(node: fx.Node) -> Origin:
     if "origin" in node.meta:
         return node.meta["origin"]  # type: ignore[no-any-return]
     name = getattr(node.target, "__name__", node.name).partition(".")[0]
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return Origin(name, ":".join(frames[-1]) if frames else "")
+    return Origin(name, _last_line(node.meta.get("stack_trace") or ""))
+
+
+@functools.lru_cache(maxsize=1024)
+def _last_line(stack_trace: str) -> str:
+    frames = _FRAME.findall(stack_trace)
+    return ":".join(frames[-1]) if frames else ""
 
 
 class _Interpreter:

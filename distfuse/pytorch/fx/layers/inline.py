@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from distfuse.pytorch.fx.fx_meta import aten, erase_unused, example
+from distfuse.pytorch.fx.fx_meta import aten, copy_into, erase_unused, example
 from distfuse.pytorch.fx.halves import UNCHECKED
 from distfuse.pytorch.fx.layers.layer import Backward, Forward
 from distfuse.pytorch.fx.layers.opaque import OPAQUE, meaning_of, operands_of
@@ -75,7 +75,7 @@ class _Inliner:
             if is_size and size.node.expr in self._sizes:
                 copies[node] = self._sizes[size.node.expr]
                 continue
-            copies[node] = copy = self._graph.node_copy(node, copies.__getitem__)
+            copies[node] = copy = copy_into(self._graph, node, copies)
             if is_size:
                 self._sizes[size.node.expr] = copy
             elif node.op == "get_attr":
