@@ -256,6 +256,110 @@ def dynamo_config_patcher(settings: dict[str, Any]) -> Callable[[], Callable[[],
     return config._make_closure_patcher(**settings)  # type: ignore[attr-defined, no-any-return]
 
 
+def around_captures(context: Callable[[], Any]) -> None:
+    """Has Dynamo trace, compile and guard each frame inside `context()`, from now on."""
+    from torch._dynamo import convert_frame
+
+    compile_frame = convert_frame._compile
+
+    @functools.wraps(compile_frame)
+    def in_context(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return compile_frame(*args, **kwargs)
+
+    convert_frame._compile = in_context
+
+
+@contextlib.contextmanager
+def _wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replaces a function by `wrap(function)` for a while, if this release has the function."""
+    if function := vars(owner).get(name):
+        setattr(owner, name, wrap(function))
+    try:
+        yield
+    finally:
+        if function:
+            setattr(owner, name, function)
+
+
+@contextlib.contextmanager
+def dynamo_settings_read_once(names: Sequence[str]) -> Iterator[None]:
+    """Makes plain attributes of these settings. Otherwise each read runs three Python calls."""
+    from torch._dynamo import config
+
+    values = {x: getattr(config, x) for x in names if hasattr(config, x) and x not in vars(config)}
+    vars(config).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(config)[name]
+
+
+def stack_traces_formatted_once() -> Any:
+    """A context in which the nodes that Dynamo makes at one place in the code share their trace."""
+    from torch._dynamo.output_graph import SubgraphTracer
+
+    first: dict[tuple[Any, ...], torch.fx.Node] = {}
+
+    def places(frame: Any) -> Iterator[Any]:
+        while frame:
+            code, columns = frame.f_code, frame.current_instruction.positions
+            yield code.co_filename, code.co_name, frame.lineno, columns
+            frame = getattr(frame, "parent", None)
+
+    def wrap(annotate: Callable[..., None]) -> Callable[..., None]:
+        def and_share(tracer: Any, frame: Any, node: torch.fx.Node) -> None:
+            annotate(tracer, frame, node)
+            is_due = node.op != "output" and not node.stack_trace  # Dynamo will format one next.
+            if is_due and (text := first.setdefault((*places(frame),), node).stack_trace):
+                node.stack_trace = text
+
+        return and_share
+
+    return _wrapped(SubgraphTracer, "_maybe_preserve_original_meta", wrap)
+
+
+def guard_locations_formatted_once() -> Any:
+    """A context in which the guards that come from one line of code share its description."""
+    from torch._dynamo import guards
+
+    texts: dict[tuple[Any, ...], str] = {}
+
+    def wrap(describe: Callable[..., str]) -> Callable[..., str]:
+        def once(frame: Any, **options: Any) -> str:
+            if (key := (frame.filename, frame.lineno, frame.name, *options.items())) not in texts:
+                texts[key] = describe(frame, **options)
+            return texts[key]
+
+        return once
+
+    return _wrapped(guards, "format_frame", wrap)
+
+
+def without_guards_on_options_of_absent_hooks() -> Any:
+    """A context in which a guard that a module has no hooks stands for one on their options.
+
+    A call reads `_forward_hooks_with_kwargs` only for the entries of `_forward_hooks`, and the same
+    goes for pre-hooks. Dynamo builds its guards in the order of their names' lengths.
+    """
+    from torch._dynamo.guards import GuardBuilder
+
+    guarded: set[str] = set()
+
+    def wrap(guard_empty: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(guard_empty)
+        def unless_implied(builder: Any, guard: Any) -> None:
+            hooks = guard.name.removesuffix("_with_kwargs")
+            if hooks == guard.name or hooks not in guarded:
+                guarded.add(guard.name)
+                guard_empty(builder, guard)
+
+        return unless_implied
+
+    return _wrapped(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", wrap)
+
+
 def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> None:
     """Has both kinds of `checkpoint` recompute with `wrap(function)`, from now on."""
     from torch.utils import checkpoint

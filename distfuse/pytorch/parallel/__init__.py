@@ -18,6 +18,7 @@ When the model is called:
 - entries.py, runner.py: take over the calls of the model and its submodules.
 - arguments.py, model_index.py: put stand-ins in place of sharded arguments and parameters.
 - capture.py: calls the module under Dynamo, and is its backend.
+- capture_time.py: spares Dynamo the bookkeeping that it would repeat for each layer.
 - activations.py: the hook that annotates a submodule's output.
 - generators.py, coins.py: random numbers that Python code draws or branches on.
 - replicas.py: gives every rank the first one's values.

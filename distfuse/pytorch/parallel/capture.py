@@ -25,7 +25,7 @@ from distfuse import _torch
 from distfuse._torch import DisableTorchFunctionSubclass
 from distfuse.pytorch.autograd.sharded_graph import ShardedGraph
 from distfuse.pytorch.backend import Function, compile_graph, in_eager
-from distfuse.pytorch.parallel import coins
+from distfuse.pytorch.parallel import capture_time, coins
 from distfuse.pytorch.parallel.replica_check import note_equal
 from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.pytorch.stand_ins.call import ModelCall, current
@@ -39,6 +39,7 @@ _SETTINGS = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     "skip_guards_on_constant_func_defaults": False,
     "use_recursive_dict_tags_for_guards": False,
+    "use_lamba_guard_for_object_aliasing": False,  # The same check is quicker in C++.
     "allow_unspec_int_on_nn_module": True,  # A step counter must not cost a capture in each step.
     "allow_rnn": True,
     "use_numpy_random_stream": True,
@@ -68,6 +69,9 @@ def _settings() -> Callable[[], Callable[[], None]]:
     # Eager PyTorch repeats a checkpoint's writes in the backward pass, and a graph would not.
     _torch.trace_checkpoints_as_in_eager(lambda: current() is not None)
     _torch.wrap_checkpointed_functions(_recomputed_in_its_call)
+    _torch.around_captures(
+        lambda: capture_time.shortened() if current() else contextlib.nullcontext()
+    )
     return _torch.dynamo_config_patcher(_SETTINGS)
 
 

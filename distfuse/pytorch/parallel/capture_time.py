@@ -1,0 +1,39 @@
+"""Shortens Dynamo's capture of a deep model, without changing what it captures or notices.
+
+Dynamo follows every layer's Python anew. Much of that time goes to bookkeeping whose result is the
+same for all layers, such as the text of a stack trace. capture.py installs `shortened` around each
+capture, so a call that captures nothing pays nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from distfuse import _torch
+from distfuse.runtime.jit import gc_pause
+
+# Dynamo reads these for each instruction, node or guard. None changes during a capture.
+_OFTEN_READ = (
+    "verbose",
+    "dynamo_profiler",
+    "issue_3_13_0_warning",
+    "use_graph_deduplication",
+    "track_nodes_for_deduplication",
+    "skip_nnmodule_hook_guards",
+    "skip_tensor_guards_with_matching_dict_tags",
+    "max_saved_pointers_for_recursive_dict_tags_check",
+)
+
+
+@contextlib.contextmanager
+def shortened() -> Iterator[None]:
+    """Dynamo holds its lock during a capture, so no other capture sees these changes."""
+    with (
+        gc_pause.paused(),
+        _torch.dynamo_settings_read_once(_OFTEN_READ),
+        _torch.stack_traces_formatted_once(),
+        _torch.guard_locations_formatted_once(),
+        _torch.without_guards_on_options_of_absent_hooks(),
+    ):
+        yield

@@ -1,0 +1,89 @@
+"""What shortens a capture changes neither its graph, nor what it notices, nor the process."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo import config, guards
+
+import distfuse as df
+from distfuse.pytorch.parallel import capture, capture_time
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.linear(x).tanh()
+        return self.linear(x).sin() + x.cos()
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer() for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return self.layers[0](x)
+
+
+def parallelised(model):
+    df.parallelize(model, inputs={"x": df.DeviceMesh([0], ["dp"]).sharding("dp", None)})
+    return model
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """The stack traces of each captured graph, and whether the collector was on."""
+    seen, describe = [], capture._describe_break
+
+    def record(module):
+        calls = [x for x in module.graph.nodes if x.op.startswith("call")]
+        seen.append(([x.stack_trace.partition("in forward")[2] for x in calls], gc.isenabled()))
+        return describe(module)
+
+    monkeypatch.setattr(capture, "_describe_break", record)
+    return seen
+
+
+def test_nodes_have_the_stack_traces_that_dynamo_would_give_them(device, captures, monkeypatch):
+    x = torch.randn(2, 4, device=device)
+    parallelised(Model().to(device))(x)
+    monkeypatch.setattr(capture_time, "shortened", contextlib.nullcontext)
+    parallelised(Model().to(device))(x)
+    (shared, _), (own, _) = captures
+    assert shared == own
+    assert 1 < len({*own}) < len(own)
+
+
+def test_the_process_is_left_as_it_was(device, captures):
+    before = guards.format_frame, dict(vars(guards.GuardBuilder))
+    parallelised(Model().to(device))(torch.randn(2, 4, device=device))
+    assert [was_collecting for _, was_collecting in captures] == [False]
+    assert gc.isenabled()
+    assert before == (guards.format_frame, dict(vars(guards.GuardBuilder)))
+    with config.patch(verbose=True):
+        assert config.verbose
+    assert not config.verbose
+
+
+@pytest.mark.parametrize("is_pre_hook", [False, True])
+def test_a_later_hook_with_keyword_arguments_runs(device, is_pre_hook):
+    reference, x = Model().to(device), torch.randn(2, 4, device=device)
+    model = parallelised(copy.deepcopy(reference))
+    model(x)
+    for linear in (model.layers[2].linear, reference.layers[2].linear):
+        if is_pre_hook:
+            linear.register_forward_pre_hook(lambda _, xs, kw: ((-xs[0],), kw), with_kwargs=True)
+        else:
+            linear.register_forward_hook(lambda _, xs, kw, y: -y, with_kwargs=True)
+    torch.testing.assert_close(model(x), reference(x))
