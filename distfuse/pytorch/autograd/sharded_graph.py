@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
@@ -54,17 +55,18 @@ class _Pass:
     is_deferring: bool
     on_backward: Callable[[], None]
     log: Log
-    values: list[Any]  # the forward program's arguments, until it takes them
+    values: list[Any]  # the forward program's arguments. They and its results are dropped after it
     weights: Weights | None
-    owners: dict[int, Tensor]  # the parameters that the weights are, by position
     watched: dict[int, tuple[Tensor, Any]]  # the user's other tensors, with their values
     shardings: dict[int, Sharding | None]  # of the inputs that are no weights
+    owners: dict[int, Tensor] = field(default_factory=dict)  # the weights' parameters, by position
+    results: list[Any] = field(default_factory=list)  # of the forward program
     wrappers: list[Any] = field(default_factory=list)  # of the saved tensors, without their data
     versions: Versions = field(default_factory=list)
 
 
 class _Starting(threading.local):
-    """Carries a new `_Pass` through AOTAutograd's runtime to the forward function."""
+    """Carries a launched `_Pass` through AOTAutograd's runtime to the forward function."""
 
     record: _Pass
 
@@ -121,7 +123,8 @@ class ShardedGraph:
         ]
         self._has_backward, first = visible is not None, traced.num_mutated_inp_runtime_indices
         interior = {first + k for k in self._interior} if self._has_backward else set()
-        return _Forward(module, visible, interior, self._names)
+        self._forward = _Forward(module, visible, interior, self._names)
+        return self._forward
 
     def backward(self, module: fx.GraphModule) -> Callable[[list[Any]], Any]:
         return functools.partial(_run_backward, BackwardPass(module, self._primals))
@@ -159,7 +162,10 @@ class ShardedGraph:
         )
 
     def _run(self, compiled: Function, arguments: list[Any]) -> Sequence[Any]:
-        record = _STARTING.record = self._begin(arguments)
+        record = self._begin(arguments)
+        self._forward.launch(record)  # AOTAutograd's own work can then overlap the kernels.
+        record.owners = dict(zip(self._direct, map(arguments.__getitem__, self._direct)))
+        _STARTING.record = record
         first = _torch.next_sequence_nr()
         try:
             outputs = compiled(*arguments)
@@ -198,8 +204,8 @@ class ShardedGraph:
                 values[k] = call.sharded(x) if call and k not in self.written else x
         sync = call.sync if call else GradientSync()
         hooks = (call.on_backward, call.log) if call else (lambda: None, Log())
-        weights, owners = self._weights(parameters), dict(zip(self._direct, parameters))
-        return _Pass(sync, sync.deferring, *hooks, values, weights, owners, watched, shardings)
+        weights = self._weights(parameters)
+        return _Pass(sync, sync.deferring, *hooks, values, weights, watched, shardings)
 
     def _weights(self, parameters: Sequence[DTensor]) -> Weights | None:
         """Describes the parameters. A script may give one another sharding between calls."""
@@ -225,7 +231,7 @@ def _assign(values: list[Any], positions: Iterable[int], new: Iterable[Any]) -> 
 
 
 class _Forward:
-    """The function that AOTAutograd calls for the forward pass."""
+    """Launches the forward program, and is the function through which AOTAutograd takes over."""
 
     def __init__(
         self, module: fx.GraphModule, visible: int | None, interior: set[int], names: Sequence[str]
@@ -255,12 +261,15 @@ class _Forward:
         )
         self._has_backward = visible is not None
 
+    def launch(self, record: _Pass) -> None:
+        values = [*record.values] if self._has_backward else record.values
+        with torch.no_grad(), _torch.DisableAutocast():
+            record.results = self._program(values, record.weights)
+        record.log.add("forward:", self._program.explain)
+
     def __call__(self, arguments: list[Any]) -> list[Any]:
         record, count = _STARTING.record, len(self._orders)
-        values, record.values = record.values, []
-        given = [*values] if self._has_backward else []
-        results = self._program(values, record.weights)
-        record.log.add("forward:", self._program.explain)
+        given, results, record.values, record.results = record.values, record.results, [], []
         made = [*map(self._wrapped, results[:count], self._orders, self._interior)]
         outputs = [*self._epilogue.finish([arguments[k] for k in self._epilogue.kept], made)]
         if self._has_backward:

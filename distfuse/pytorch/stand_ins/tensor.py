@@ -61,6 +61,7 @@ _NEED_MEMORY = _functions(
     """tolist numpy data_ptr untyped_storage storage __array__ __repr__ __format__ __deepcopy__
     __reduce_ex__ __dlpack__ __cuda_array_interface__ apply_ map_ record_stream"""
 )
+_NOT_SPARSE = "A sharded tensor or its gradient cannot be sparse. Give an Embedding sparse=False."
 
 
 class StandIn(Tensor):
@@ -130,6 +131,8 @@ class StandIn(Tensor):
                 return _set_data(*args)
             if torch.Tag.inplace_view in op.tags:
                 return _view_in_place(op, args[0], args[1:], kwargs)
+            if kwargs.get("layout") not in (None, torch.strided):
+                raise DistfuseError(_NOT_SPARSE)
             written = written_by(op, args, kwargs)
             operands = tensors_among((*args, *kwargs.values()))
             aliases = {id(x): _alias_of(x) for x in operands if isinstance(x, StandIn | DTensor)}
@@ -406,6 +409,8 @@ class _Link(torch.autograd.Function):
         if gradient is None:
             return None, None, None
         refuse_second_derivatives()
+        if gradient.is_sparse:
+            raise DistfuseError(_NOT_SPARSE)
         with DisableTorchFunctionSubclass():
             local = resharded(gradient, ctx.sharding).clone()  # Others may hold the gradient too.
         return DTensor(local, ctx.spec, requires_grad=False) if ctx.spec else local, None, None

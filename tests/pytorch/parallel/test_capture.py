@@ -301,3 +301,11 @@ def test_a_plain_tensor_takes_a_sharded_result_as_its_data(mesh_of, device):
     expected = reference(widened(x)).detach()
     x.data = model(x)
     assert_matches([x], expected)
+
+
+@pytest.mark.filterwarnings("ignore:distfuse leaves a graph")
+def test_a_sparse_gradient_is_refused(mesh_of, device):
+    model = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Linear(4, 4)).to(device)
+    df.parallelize(model, inputs=rows(mesh_of(dp=2)))
+    with pytest.raises(df.DistfuseError, match="sparse=False"):
+        model(torch.ones(4, 2, dtype=torch.long, device=device)).sum().backward()
