@@ -227,7 +227,8 @@ dtensor_specs = functools.partial(map, operator.attrgetter("_spec"))
 
 def tensor_guards(tensors: Sequence[torch.Tensor]) -> Any:
     """An object whose `check(*tensors)` compares their metadata with that of these, in C++."""
-    return torch._C._dynamo.guards.TensorGuards(
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(
         *tensors,
         dynamic_dims_sizes=[list(x.shape) for x in tensors],
         dynamic_dims_strides=[list(x.stride()) for x in tensors],
@@ -253,7 +254,7 @@ def dynamo_config_patcher(settings: dict[str, Any]) -> Callable[[], Callable[[],
     """A function that applies the settings, and returns one that undoes that."""
     from torch._dynamo import config
 
-    return config._make_closure_patcher(**settings)  # type: ignore[attr-defined, no-any-return]
+    return config._make_closure_patcher(**settings)  # type: ignore[no-any-return]
 
 
 def around_captures(context: Callable[[], Any]) -> None:

@@ -1,5 +1,6 @@
 """Fixtures for every test."""
 
+import logging
 import os
 import sys
 import tempfile
@@ -11,6 +12,9 @@ from distfuse import FusionCache
 from distfuse.runtime.comm.communicator import Communicator
 
 pytest_plugins = ["distfuse.pytest_plugin"]
+
+# Otherwise pytest gives this logger a handler, and Dynamo spends time describing each step to it.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)
