@@ -116,8 +116,8 @@ class BackwardPass:
         )
         terms = torch.empty(x.shape, dtype=dtype or x.dtype, device=x.device)
         addends = [gradient] if gradient else []
-        first = next((n for n in graph.nodes if n.op != "placeholder"), None)
         if has_earlier:
+            first = next((n for n in graph.nodes if n.op != "placeholder"), None)
             with graph.inserting_before(first):
                 addends.append(graph.placeholder(f"earlier_{k}"))
             addends[-1].meta["val"] = terms
