@@ -57,7 +57,7 @@ def install(after_resize: Callable[[DTensor], None]) -> None:
             swap(first, second)
 
     swap: Any = torch.utils.swap_tensors
-    torch.utils.swap_tensors = swap_tensors  # type: ignore[assignment]
+    torch.utils.swap_tensors = swap_tensors
     DTensor.data = property(_DATA.__get__, set_data)  # type: ignore[assignment]
     DTensor.grad = property(_GRAD.__get__, _set_grad, _GRAD.__delete__)  # type: ignore[assignment]
     Tensor.data = property(_DATA.__get__, _set_plain_data)  # type: ignore[assignment]
