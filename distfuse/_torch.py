@@ -486,6 +486,23 @@ def restride(x: torch.Tensor, like: torch.Tensor) -> None:
         torch.ops.aten.as_strided_(x, like.shape, like.stride(), like.storage_offset())
 
 
+def is_writable_view(x: torch.Tensor) -> bool:
+    """False for a view from a custom `Function`, among others that autograd cannot make again."""
+    autograd: Any = torch._C._autograd
+    return bool(autograd._get_creation_meta(x) == autograd.CreationMeta.DEFAULT)
+
+
+@contextlib.contextmanager
+def without_mkldnn() -> Iterator[None]:
+    """Unlike `torch.backends.mkldnn.flags`, this leaves oneDNN's other settings alone."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

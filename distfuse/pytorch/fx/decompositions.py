@@ -51,6 +51,10 @@ class BeforeDispatch(TorchFunctionMode):
         if func is F.softshrink and args and args[0].dtype.itemsize == 2:
             bound = args[1] if args[1:] else kwargs.get("lambd", 0.5)
             return _Softshrink.apply(args[0], bound)  # type: ignore[no-untyped-call]
+        # oneDNN's kernel returns its workspace only in grad mode, which is off in a forward pass.
+        if func is torch.lstm and torch.is_grad_enabled():
+            with _torch.without_mkldnn():
+                return func(*args, **kwargs)
         # PyTorch 2.11 has no decomposition in Python, and checks nothing while it traces.
         if func is F.one_hot and args and not aten.one_hot.default.py_kernels:
             count = args[1] if args[1:] else kwargs.get("num_classes", -1)

@@ -12,12 +12,12 @@ from distfuse import _torch
 from distfuse.pytorch.fx.fx_meta import aten
 
 # Their schemas declare no write.
-_BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default}
+BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default}
 
 
 def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     places = _written_arguments(op)
-    if op in _BATCH_NORMS and args[5]:  # In training, they update the running statistics.
+    if op in BATCH_NORMS and args[5]:  # In training, they update the running statistics.
         places = [(3, "running_mean"), (4, "running_var")]
     return tensors_among([args[k] if k < len(args) else kwargs.get(name) for k, name in places])
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
+from distfuse import _torch
 from distfuse._torch import pytree
 from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import Reshard
@@ -41,3 +42,30 @@ class ReshardingHook:
         if x.ndim != self._ndim:
             check_axes(f"the output of {self._name}", x.shape, self._sharding)
         return markers.ANNOTATE(x, self._spec)
+
+
+def keep_aliases(module: fx.GraphModule) -> None:
+    """Drops an annotation from Dynamo's graph where the copy that it makes would hide a write."""
+    graph = module.graph
+    annotations = graph.find_nodes(op="call_function", target=markers.ANNOTATE)
+    for node in annotations:
+        x: Any = node.args[0]
+        if not (_is_written(node) or _is_written(x)):
+            continue
+        aliases = [y for y in graph.nodes if _storage_of(y) is _storage_of(x)]
+        is_input = any(y.op == "placeholder" for y in aliases)
+        if is_input or any(user > node for y in aliases for user in y.users):
+            node.replace_all_uses_with(x)
+            graph.erase_node(node)
+    if annotations:
+        module.recompile()
+
+
+def _is_written(node: fx.Node) -> bool:
+    x = node.meta["example_value"]
+    return x.is_inference() or _torch.version_of(x) > 0
+
+
+def _storage_of(node: fx.Node) -> object:
+    x = node.meta.get("example_value")
+    return x.untyped_storage() if isinstance(x, Tensor) and not x.is_sparse else None

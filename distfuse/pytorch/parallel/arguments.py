@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import gc
 import inspect
 import operator
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from types import SimpleNamespace
+from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -32,6 +34,30 @@ _MAX_DEPTH = 8  # A container may contain itself.
 def positional_names(forward: Callable[..., Any]) -> list[str]:
     declared = inspect.signature(forward).parameters.values()
     return [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _is_data(x: Any) -> bool:
+    return not (callable(x) or isinstance(x, Tensor | ModuleType))
+
+
+def _holds_shards(x: Any) -> bool:
+    """Looks for a `DistributedTensor` in an object. This is quick enough for a key-value cache."""
+    level, seen = [x], set[int]()
+    for _ in range(_MAX_DEPTH):
+        new = {id(y): y for y in filter(gc.is_tracked, level) if id(y) not in seen and _is_data(y)}
+        seen.update(new)
+        if not (level := gc.get_referents(*new.values())):
+            break
+        if DistributedTensor in map(type, level):
+            return True
+    return False
+
+
+def _attributes(x: Any) -> list[tuple[str, Any]]:
+    members = (item for kind in type(x).__mro__ for item in vars(kind).items())
+    slots = [k for k, y in members if isinstance(y, MemberDescriptorType) and hasattr(x, k)]
+    named = [(k, getattr(x, k)) for k in slots if not k.startswith("__")]
+    return [*getattr(x, "__dict__", {}).items(), *named]
 
 
 class Arguments:
@@ -60,7 +86,7 @@ class Arguments:
     def _prepared(self, x: Any, name: str, sharding: Sharding | None, depth: int) -> Any:
         if isinstance(x, Tensor | DistributedTensor):
             return self._tensor(x, name, sharding)
-        if depth == _MAX_DEPTH:
+        if depth == _MAX_DEPTH or x is None:
             return x
         if isinstance(x, tuple):
             items = [self._prepared(y, f"{name}[{k}]", None, depth + 1) for k, y in enumerate(x)]
@@ -68,23 +94,28 @@ class Arguments:
                 return x
             return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
         if isinstance(x, list | MutableMapping):
-            self._in_place(x, lambda key: f"{name}[{key!r}]", depth)
-        elif isinstance(x, SimpleNamespace) or dataclasses.is_dataclass(type(x)):
-            self._in_place(getattr(x, "__dict__", {}), lambda key: f"{name}.{key}", depth)
+            for key, old in [*(enumerate(x) if isinstance(x, list) else x.items())]:
+                if (new := self._prepared(old, f"{name}[{key!r}]", None, depth + 1)) is not old:
+                    self._swap(x.__getitem__, x.__setitem__, key, old, new)
+        elif (
+            isinstance(x, SimpleNamespace) or dataclasses.is_dataclass(type(x)) or _holds_shards(x)
+        ):
+            put = functools.partial(object.__setattr__, x)  # A dataclass may be frozen.
+            for key, old in _attributes(x):
+                if (new := self._prepared(old, f"{name}.{key}", None, depth + 1)) is not old:
+                    self._swap(functools.partial(getattr, x), put, key, old, new)
         return x
 
-    def _in_place(self, container: Any, name: Callable[[Any], str], depth: int) -> None:
-        def restore(key: Any, old: Any, new: Any) -> None:
-            with contextlib.suppress(LookupError):
-                if container[key] is new:
-                    container[key] = old
+    def _swap(
+        self, get: Callable[..., Any], put: Callable[..., None], key: Any, old: Any, new: Any
+    ) -> None:
+        def restore() -> None:
+            with contextlib.suppress(LookupError, AttributeError):
+                if get(key) is new:
+                    put(key, old)
 
-        for key, old in [
-            *(enumerate(container) if isinstance(container, list) else container.items())
-        ]:
-            if (new := self._prepared(old, name(key), None, depth + 1)) is not old:
-                container[key] = new
-                self._undo.callback(restore, key, old, new)
+        put(key, new)
+        self._undo.callback(restore)
 
     def _tensor(self, x: Tensor | DistributedTensor, name: str, sharding: Sharding | None) -> Any:
         call = self._call

@@ -25,7 +25,7 @@ from distfuse import _torch
 from distfuse._torch import DisableTorchFunctionSubclass
 from distfuse.pytorch.autograd.sharded_graph import ShardedGraph
 from distfuse.pytorch.backend import Function, compile_graph, in_eager
-from distfuse.pytorch.parallel import capture_time, coins
+from distfuse.pytorch.parallel import activations, capture_time, coins
 from distfuse.pytorch.parallel.replica_check import note_equal
 from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.pytorch.stand_ins.call import ModelCall, current
@@ -163,6 +163,7 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
     unchecked = [k for k, x in enumerate(sources) if not _MODEL_STATE.search(x.name)]
     plain = [k for k in unchecked if _is_plain(inputs[k]) and k not in drawn]
     written: Container[int] = range(len(inputs))
+    activations.keep_aliases(module)
     if ending := _describe_break(module):
         coins.leave_to_pytorch(module)
     if why := _needs_python(module, inputs):

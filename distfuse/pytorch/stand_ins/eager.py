@@ -163,7 +163,8 @@ class _Call:
             return results
 
         try:
-            with _torch.outside_dispatch(), torch.no_grad(), mode:
+            # A script's own mode, such as a FLOP counter, would hide operators from the tracer.
+            with _torch.disable_current_modes(), _torch.outside_dispatch(), torch.no_grad(), mode:
                 fakes = [
                     torch.empty_permuted(
                         [next(extents) for _ in _order(x)],

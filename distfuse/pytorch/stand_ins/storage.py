@@ -43,6 +43,7 @@ class Storage:
     is_saved: bool = False  # whether a backward pass may read `value`
     is_interior: bool = False  # whether other results of its graph were computed from it
     is_read: bool = False  # whether an operator outside a graph has read it
+    is_watched: bool = False  # whether a view of it has a gradient hook, or retains its gradient
     own_writes: int = 0
 
     @property

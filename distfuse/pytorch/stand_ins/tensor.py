@@ -25,7 +25,7 @@ from distfuse._torch import DisableTorchFunctionSubclass, pytree
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.fx.fx_meta import aten, order_of
-from distfuse.pytorch.fx.writes import tensors_among, written_by
+from distfuse.pytorch.fx.writes import BATCH_NORMS, tensors_among, written_by
 from distfuse.pytorch.stand_ins import eager
 from distfuse.pytorch.stand_ins.call import current
 from distfuse.pytorch.stand_ins.storage import Alias, Storage, View, replay
@@ -44,7 +44,7 @@ def _functions(names: str) -> frozenset[Any]:
 
 
 _METADATA = _functions(
-    """shape ndim dtype device layout requires_grad is_cuda is_cpu is_meta is_sparse is_nested
+    """shape ndim dtype device layout is_cuda is_cpu is_meta is_sparse is_nested
     is_mkldnn is_quantized itemsize nbytes size stride storage_offset dim ndimension numel nelement
     element_size is_contiguous is_floating_point is_complex is_conj is_neg is_inference get_device
     __len__ __hash__ _version _base _is_view"""
@@ -55,7 +55,11 @@ _AUTOGRAD = _WATCH_GRADIENT | {
     *_functions("grad grad_fn is_leaf retains_grad requires_grad_ detach_"),
     *(Tensor.register_post_accumulate_grad_hook, Tensor.grad.__set__, Tensor.requires_grad.__set__),  # type: ignore[attr-defined, union-attr]
 }
+_REQUIRES_GRAD = _functions("requires_grad")  # A write to the gathered copy may change it.
 _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_RESHAPE_IN_PLACE = _functions(
+    "squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ as_strided_ resize_ resize_as_"
+)
 # These read memory without calling an operator.
 _NEED_MEMORY = _functions(
     """tolist numpy data_ptr untyped_storage storage __array__ __repr__ __format__ __deepcopy__
@@ -65,9 +69,10 @@ _NOT_SPARSE = "A sharded tensor or its gradient cannot be sparse. Give an Embedd
 
 
 class StandIn(Tensor):
-    __slots__ = ("alias", "outside_writes", "read")
+    __slots__ = ("alias", "is_link", "outside_writes", "read")
 
     alias: Alias
+    is_link: bool  # whether it stands for its owner itself, and not for `owner.detach()` or a view
     outside_writes: int  # to its owner, when it was made
     # The gathered tensor, and the autograd nodes that it and the stand-in had at first.
     read: tuple[Tensor, Any, Any] | None
@@ -83,6 +88,7 @@ class StandIn(Tensor):
         )
         _torch.forbid_memory_access(self)
         self.alias, self.outside_writes, self.read = alias, alias.storage.outside_writes(), None
+        self.is_link = False
         return self
 
     def __coerce_same_metadata_as_tangent__(self, *expected: Any) -> StandIn:
@@ -98,11 +104,15 @@ class StandIn(Tensor):
         with DisableTorchFunctionSubclass():
             if function in _METADATA:
                 return function(*args, **kwargs)
+            if function in _REQUIRES_GRAD:
+                return operand(args[0]).requires_grad
             if function in _AUTOGRAD:
                 x = _in_autograd(args[0], is_watched=function in _WATCH_GRADIENT)
                 return function(x, *args[1:], **kwargs)
             if function == Tensor.data.__set__:  # type: ignore[attr-defined]
                 return _set_data(*args)
+            if function in _RESHAPE_IN_PLACE and isinstance(args[0], StandIn):
+                return _reshaped(function, args[0], args[1:], kwargs)
             if function in _BACKWARD:
                 args, kwargs = _with_edges(function, args, kwargs)
             elif function in _NEED_MEMORY:
@@ -112,10 +122,13 @@ class StandIn(Tensor):
             elif current() or _torch.is_in_backward():
                 args, kwargs = pytree.tree_map_only(Tensor, operand, (args, kwargs))
                 return function(*args, **kwargs)
+            first = args[0] if args else None
+            is_trained = isinstance(first, StandIn) and first.is_leaf and first.requires_grad
             args, kwargs = pytree.tree_map_only(StandIn, _for_script, (args, kwargs))
             if any(isinstance(x, StandIn) for x in pytree.tree_leaves((args, kwargs))):
                 return function(*args, **kwargs)
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return first if is_trained and result is args[0] else result  # as in `x -= x.grad`
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -137,7 +150,9 @@ class StandIn(Tensor):
             operands = tensors_among((*args, *kwargs.values()))
             aliases = {id(x): _alias_of(x) for x in operands if isinstance(x, StandIn | DTensor)}
             given = pytree.tree_map(lambda x: aliases.get(id(x), x), (args, kwargs, written))
-            results = pytree.tree_map_only(Storage, of, eager.run(op, *given))
+            # Autograd has saved the running statistics, and does not expect their versions to rise.
+            with _torch.preserve_version((*written,) if op in BATCH_NORMS else ()):
+                results = pytree.tree_map_only(Storage, of, eager.run(op, *given))
             return _with_written_arguments(op, written, results)
 
 
@@ -166,6 +181,7 @@ def linked(
     kind = parameter_type(storage.value.sharding, in_use) if is_parameter else StandIn  # type: ignore[union-attr]
     with torch.inference_mode(False), torch.enable_grad():
         made: StandIn = _Link.apply(owner, storage, kind)  # type: ignore[no-untyped-call]
+    made.is_link = True
     if is_parameter:
         made.__dict__ = x.__dict__  # A model may keep attributes on its parameters.
     return made
@@ -268,7 +284,7 @@ def whole(x: StandIn) -> Tensor:
         return x.read[0]
     with torch.inference_mode(False), torch.enable_grad():  # Later reads may need a gradient.
         base = _torch.base_of(x)
-        if x.requires_grad and isinstance(base, StandIn) and base.requires_grad:
+        if isinstance(base, StandIn) and _is_read_through(base, x):
             made = replay(x.alias.views[len(base.alias.views) :], whole(base))
         else:
             made = _Read.apply(x)  # type: ignore[no-untyped-call]
@@ -277,17 +293,40 @@ def whole(x: StandIn) -> Tensor:
     return made
 
 
+def _is_read_through(base: StandIn, view: StandIn) -> bool:
+    """Returns whether to take the view of the gathered base, which a write's gradient must reach.
+
+    That bypasses the view's own autograd node, so the node must do no more than undo the view.
+    """
+    if not (view.requires_grad and base.requires_grad and _torch.is_writable_view(view)):
+        return False
+    return operand(base) is not base or not view.alias.storage.is_watched
+
+
+def _reshaped(function: Any, x: StandIn, args: Any, kwargs: dict[str, Any]) -> StandIn:
+    """Runs a method such as `squeeze_` on the stand-in itself, which answers for the shape."""
+    if (written := operand(x)) is x:
+        function(x, *args, **kwargs)
+        return x
+    read = x.read
+    function(written, *args, **kwargs)
+    with torch.no_grad():
+        function(x, *args, **kwargs)
+    x.read = read
+    return x
+
+
 def _for_script(x: StandIn) -> Tensor:
     """Returns what a script gets for a stand-in that has outlived the model's call."""
-    storage, views = x.alias
-    if not isinstance(storage.owner, DTensor):
+    owner = x.alias.storage.owner
+    if not isinstance(owner, DTensor):
         return whole(x)
-    return x if views else storage.owner
+    return owner if x.is_link and not x.alias.views else x
 
 
 def _in_autograd(x: StandIn, *, is_watched: bool) -> Tensor:
     storage = x.alias.storage
-    if isinstance(storage.owner, DTensor) and not x.alias.views:
+    if isinstance(storage.owner, DTensor) and x.is_link and not x.alias.views:
         return storage.owner
     if is_watched and storage.is_interior and not x.is_leaf:
         raise DistfuseError(
@@ -297,6 +336,10 @@ def _in_autograd(x: StandIn, *, is_watched: bool) -> Tensor:
         )
     if x.is_leaf:
         x.read = None  # It may come to require a gradient.
+    elif is_watched and isinstance(base := _torch.base_of(x), StandIn):
+        if x.read and _is_read_through(base, x):
+            return x.read[0]
+        storage.is_watched = True
     return operand(x)
 
 
