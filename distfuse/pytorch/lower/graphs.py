@@ -27,7 +27,7 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.graph import Graph, Origin, Value
 from distfuse.ir.op import Opaque, View
 from distfuse.ir.ops.copies import Snapshot
-from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.leaves import Constant, Input
 from distfuse.ir.placement import Mesh
 from distfuse.pytorch.fx import overwritten, strides
 from distfuse.pytorch.fx.fx_meta import (
@@ -102,6 +102,10 @@ def _last_line(stack_trace: str) -> str:
     return ":".join(frames[-1]) if frames else ""
 
 
+def _is_constant(x: Any) -> bool:
+    return isinstance(x, Value) and isinstance(x.node.op, Constant)
+
+
 class _Interpreter:
     """Visits the nodes in order, and keeps the IR value, number or object that each became."""
 
@@ -132,6 +136,10 @@ class _Interpreter:
             # Converting a float fixes its value, so one that only leads to others is left out.
             if not isinstance(example(node), torch.SymFloat) or any(map(tensors_of, node.users)):
                 self.values[node] = b.sizes(example(node))
+        elif node.target is aten.lift_fresh_copy.default and _is_constant(
+            self.values[node.all_input_nodes[0]]
+        ):
+            self.values[node] = self.values[node.all_input_nodes[0]]
         elif node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]  # type: ignore[index]
         elif operator_of(node) not in _CHECKS:  # Tracing has already made these checks.

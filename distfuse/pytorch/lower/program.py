@@ -117,7 +117,10 @@ class FxProgram:
         if not isinstance(x, torch.Tensor):
             return True
         is_literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)
-        return is_literal and x.ndim == 0 and is_native(x, self.device)
+        # The number in `x[index] = 7` is traced as a tensor on the CPU, wherever `x` is.
+        readers = {reader.target for user in node.users for reader in user.users}
+        device = x.device if readers == {aten.index_put.default} else self.device
+        return is_literal and x.ndim == 0 and is_native(x, device)
 
     def _definition(self, arguments: Sequence[Any]) -> Definition:
         graph = self._graph

@@ -48,13 +48,16 @@ def keep_aliases(module: fx.GraphModule) -> None:
     """Drops an annotation from Dynamo's graph where the copy that it makes would hide a write."""
     graph = module.graph
     annotations = graph.find_nodes(op="call_function", target=markers.ANNOTATE)
+    returned = {*map(_storage_of, graph.output_node().all_input_nodes)}
+    held = returned | {*map(_storage_of, graph.find_nodes(op="placeholder"))}
     for node in annotations:
         x: Any = node.args[0]
-        if not (_is_written(node) or _is_written(x)):
-            continue
-        aliases = [y for y in graph.nodes if _storage_of(y) is _storage_of(x)]
-        is_input = any(y.op == "placeholder" for y in aliases)
-        if is_input or any(user > node for y in aliases for user in y.users):
+        is_hidden = _storage_of(node) in returned and _storage_of(x) in held  # Python may write.
+        if not is_hidden and (_is_written(node) or _is_written(x)):
+            aliases = [y for y in graph.nodes if _storage_of(y) is _storage_of(x)]
+            is_input = any(y.op == "placeholder" for y in aliases)
+            is_hidden = is_input or any(user > node for y in aliases for user in y.users)
+        if is_hidden:
             node.replace_all_uses_with(x)
             graph.erase_node(node)
     if annotations:

@@ -106,7 +106,7 @@ def capturing() -> Callable[..., Any]:
     """Returns a function that calls a module, or only its `forward`, under Dynamo.
 
     Dynamo keeps its graphs with a function's code, and the sizes that have changed by the code's
-    name. So each such function has its own code, whose graphs are freed with it.
+    name. So each such function has its own code, and one model's captures never count for another.
     """
     code = _call.__code__.replace(co_name=f"parallelised_call_{next(_NUMBERS)}")
     return _torch.optimize(parallelize)(FunctionType(code, globals()))  # type: ignore[no-any-return]

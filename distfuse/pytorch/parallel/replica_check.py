@@ -29,6 +29,7 @@ from distfuse.runtime.comm.fingerprint import Fingerprint, name_ranks
 _CALLS_PER_TURN = 2
 _EQUAL = WeakIdKeyDictionary()  # by tensor: the version that is checked, or equal by construction
 _WHAT = "the check that the ranks' arguments and replicas are equal"
+_EXCHANGE = Fingerprint.named(_WHAT)
 
 # Where gradients are summed with atomics, each step adds its rounding to the replicas' distance.
 _GPU_DRIFT = 1e-2
@@ -140,6 +141,8 @@ class ReplicaCheck:
 
     def _exchange(self, rows: Tensor, expected: Sequence[_Expectation], must_wait: bool) -> None:
         communicator, mesh = Communicator.instance(), self._mesh
+        # A rank that has raised an error skips the exchange, which its log then shows.
+        communicator.check_desync(mesh.sorted_ranks, _EXCHANGE, is_new=False)
         (group,) = communicator.groups([mesh.ranks], rows.device)
         gathered = rows.new_empty((len(mesh.ranks), *rows.shape))
         group.all_gather(gathered, rows, _WHAT).wait()

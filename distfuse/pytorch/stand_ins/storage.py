@@ -41,6 +41,7 @@ class Storage:
     name: str = ""  # of the owner
     in_use: Sharding | None = None  # what FSDP gathers it to
     is_saved: bool = False  # whether a backward pass may read `value`
+    is_gathered: bool = False  # whether the script may hold `value`, or views of it
     is_interior: bool = False  # whether other results of its graph were computed from it
     is_read: bool = False  # whether an operator outside a graph has read it
     is_watched: bool = False  # whether a view of it has a gradient hook, or retains its gradient
@@ -69,12 +70,12 @@ class Storage:
     def before_write(self) -> None:
         """Protects backward passes, which may have saved a value where eager PyTorch would not.
 
-        A result is copied. The user's own tensor cannot be, so its version rises.
+        A result is copied. A tensor that the user holds cannot be, so its version rises.
         """
         if self.owner is not None:
             increment_version(self.owner)
             self.own_writes += 1
-        elif self.is_saved:
+        elif self.is_saved and not self.is_gathered:
             self.held = with_local(self.value, local_of(self.value).clone())
             self.is_saved = False
         else:

@@ -471,7 +471,7 @@ class _Read(torch.autograd.Function):
         if storage.owner is None:
             is_copy = made is not local_of(storage.value)
             made = made.clone() if storage.is_saved and not is_copy else made
-            storage.held, storage.is_saved = made, False
+            storage.held, storage.is_saved, storage.is_gathered = made, False, True
         return replay(views, made).detach()
 
     @staticmethod

@@ -112,23 +112,22 @@ def test_a_parallelised_model_also_uses_the_values_from_before(function, tp, mes
     assert_same_steps(model, model, eager, x)
 
 
-def test_a_parallelised_checkpoint_updates_its_buffers_once(mesh_of, communicator):
+def test_a_parallelised_checkpoint_updates_its_buffers_as_eager_does(mesh_of, communicator):
     model = Stateful(lambda m, x: checkpoint(m.norm, m.linear(x), use_reentrant=False).sin())
     model.norm, x = nn.BatchNorm1d(4), torch.randn(8, 4, device=communicator.device)
     eager = copy.deepcopy(model.to(x.device))
-    eager.function = lambda m, x: m.norm(m.linear(x)).sin()
     df.parallelize(model, {"linear.weight": mesh_of().sharding("tp", None)})
     assert_same_steps(model, model, eager, x)
 
 
-def test_a_parallelised_model_refuses_storage_that_it_did_not_trace(mesh_of, communicator):
+@pytest.mark.filterwarnings("ignore:distfuse leaves a graph")
+def test_a_parallelised_model_follows_its_arguments_storage(mesh_of, communicator):
     function = PLANNED["a slice of an input"]
     model = Stateful(lambda m, x: function(x)).to(communicator.device)
     df.parallelize(model, {"linear.weight": mesh_of().sharding("tp", None)})
     x = torch.randn(6, 6, device=communicator.device)
     assert_close(model(x[2:]), function(x[2:]))
-    with pytest.raises(df.DistfuseError, match="pass a contiguous copy"):
-        model(x.t()[2:])
+    assert_close(model(x.t()[2:]), function(x.t()[2:]))
 
 
 def test_a_buffer_that_eager_saves_is_not_copied(compile):

@@ -309,3 +309,28 @@ def test_a_sparse_gradient_is_refused(mesh_of, device):
     df.parallelize(model, inputs=rows(mesh_of(dp=2)))
     with pytest.raises(df.DistfuseError, match="sparse=False"):
         model(torch.ones(4, 2, dtype=torch.long, device=device)).sum().backward()
+
+
+def test_a_scripts_view_of_a_result_sees_a_later_write(mesh_of, device):
+    def step(m, x):
+        return m.a(x) if x.is_leaf else x.add_(m.b.bias).sum()
+
+    x, views = torch.randn(4, 8, device=device), []
+    for m, argument in zip(by_row(step, mesh_of(dp=2), device), (x, widened(x))):
+        views.append((h := m(argument))[0].detach())
+        m(h)
+    assert_matches(views[:1], views[1])
+
+
+def test_an_annotated_alias_is_written_after_a_break(mesh_of, device):
+    def step(m, x):
+        z = m.same(y := m.a(x))
+        torch._dynamo.graph_break()
+        z.mul_(2)
+        return m.b(y)
+
+    mesh, model = mesh_of(tp=2), Net(step)
+    model.same = nn.Identity()
+    model, reference = with_reference(model, device)
+    df.parallelize(model, activations={"same": mesh.sharding("tp", None)})
+    check_step(model, reference, torch.randn(4, 8, device=device))

@@ -34,4 +34,5 @@ def test_later_lengths_reuse_the_plans_of_earlier_ones(
             models.assert_same_gradients(model, wide)
         return len(plans)
 
-    assert steps(18, 20, 30, 19, 29, 21) == steps(22, 25, 28, 27)
+    # On a GPU, lengths that are a whole number of vectors get plans of their own.
+    assert steps(18, 20, 30, 19, 29, 21, 22, 24, 28, 25) == steps(26, 27, 23, 20)

@@ -148,7 +148,7 @@ LOOKUP = """
 
         class Lookup(torch.nn.Embedding):
             def forward(self, tokens):
-                if tokens.is_floating_point():  # raised while tracing, before any collective
+                if tokens.is_floating_point():  # raised before any collective
                     raise IndexError("tokens are integers")
                 return super().forward(tokens).sum()
 
@@ -175,7 +175,9 @@ def test_a_caught_error_on_one_rank_ends_the_job_before_the_next_step(run, warm_
         say("wrongly went on")
     """
     outcome = run(LOOKUP + script, ranks=2, CUDA_VISIBLE_DEVICES="")
-    outcome.assert_ended("rank 1 raised an error in a sharded call where rank 0 went on")
+    # Dynamo breaks the graph at a `raise`, and the ranks differ in that first.
+    raised = "rank 1 raised an error in a sharded call where rank 0 went on"
+    outcome.assert_ended("rank 1: .* has a graph break" if token == "1.5" else raised)
 
 
 @pytest.mark.parametrize("warm_up", ["attempt(1)", "pass"])

@@ -97,7 +97,10 @@ def _takes_lists(op: Any) -> bool:
 
 def _handle_lists(op: Any, args: Any, kwargs: Any) -> Any:
     """Wraps the plain tensors as replicas. Those share their memory, so writes reach them."""
-    first = next(x for x in tensors_among([*args, *kwargs.values()]) if isinstance(x, DTensor))
+    operands = tensors_among([*args, *kwargs.values()])
+    if ShardView in map(type, operands):
+        return _handle(op, args, kwargs)
+    first = next(x for x in operands if isinstance(x, DTensor))
 
     def prepared(xs: Any) -> Any:
         if not isinstance(xs, list) or not any(type(x) in wholes.PLAIN for x in xs):
