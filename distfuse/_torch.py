@@ -376,6 +376,12 @@ def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> None:
     )
 
 
+def prefer_oldest_captures() -> None:
+    """Makes Dynamo try a function's graphs in the order of their capture, and not of their use."""
+    frames: Any = torch._C._dynamo.eval_frame
+    frames._set_lru_cache(False)
+
+
 def never_capture(*functions: Callable[..., Any]) -> None:
     """Does what `torch.compiler.disable` does, at no cost to a call."""
     frames: Any = torch._C._dynamo.eval_frame
@@ -533,6 +539,16 @@ def compiling_without_dynamo(fake_mode: Any) -> Iterator[None]:
 def aot_metadata() -> Any:
     """What AOTAutograd has found out about the inputs and outputs of the graph being compiled."""
     return torch._guards.TracingContext.get().fw_metadata
+
+
+def misplaces_an_output(metadata: Any) -> bool:
+    """Whether AOTAutograd has misplaced an input that the graph writes to and returns.
+
+    It forgets that the new values of inputs that are written to after the graph come first.
+    """
+    returned = (x.base_idx for x in metadata.output_info if x.output_type.name == "is_input")
+    kinds = {metadata.input_info[k].mutation_type.name for k in returned}
+    return "MUTATED_IN_GRAPH" in kinds and bool(metadata.num_mutated_inp_runtime_indices)
 
 
 def written_and_aliased_inputs(metadata: Any) -> tuple[set[int], set[int]]:

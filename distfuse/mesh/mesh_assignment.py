@@ -93,7 +93,7 @@ def _meshes_by_node(graph: Graph, meshes: tuple[Mesh, ...]) -> dict[Node, list[M
     for node in _all_nodes(graph):
         around = (bound[arg.node] for arg in node.args if arg.node in bound)
         if isinstance(node.op, Update):
-            bound[node] = bound[graph.inputs[node.op.position].node]
+            bound[node] = bound.get(graph.inputs[node.op.position].node, meshes[0])
         elif mesh := _named_mesh(node) or max(around, key=meshes.index, default=None):
             bound[node] = mesh
 

@@ -81,6 +81,10 @@ class _NoPlanError(Exception):
     """The graph must run in eager PyTorch, for the reason in the message."""
 
 
+class _MisplacedOutputError(Exception):
+    """AOTAutograd must make all writes to inputs after the graph, to get its outputs right."""
+
+
 def _compiled(
     module: fx.GraphModule, inputs: Sequence[Any], runtime: Runtime, eager: Function
 ) -> Function:
@@ -105,6 +109,8 @@ def _compiled(
 
     def forward(graph: fx.GraphModule, _: Any) -> Any:
         nonlocal depends_on_offsets
+        if _torch.misplaces_an_output(_torch.aot_metadata()):
+            raise _MisplacedOutputError
         if visible is None:
             layers.inline(graph)
             _prepare(graph.graph)
@@ -116,15 +122,21 @@ def _compiled(
         depends_on_offsets = strides.depends_on_input_offsets(graph.graph)
         return _torch.boxed(runtime.forward(graph, visible))
 
-    layers.outline(module)
-    with _torch.functorch_config.patch(_settings(module.graph)), BeforeDispatch():
-        compiled: Callable[..., Any] = _torch.aot_autograd(
+    def through_aot(*, writes_in_graph: bool) -> Any:
+        return _torch.aot_autograd(
             fw_compiler=forward,
             bw_compiler=lambda graph, _: _torch.boxed(runtime.backward(graph)),
             partition_fn=partition,
             decompositions=DECOMPOSITIONS,
-            keep_inference_input_mutations=True,
+            keep_inference_input_mutations=writes_in_graph,
         )(module, inputs)
+
+    layers.outline(module)
+    with _torch.functorch_config.patch(_settings(module.graph)), BeforeDispatch():
+        try:
+            compiled: Function = through_aot(writes_in_graph=True)
+        except _MisplacedOutputError:
+            compiled = through_aot(writes_in_graph=False)
     compiled = runtime.callable(compiled, eager)
     if not depends_on_offsets:
         return compiled

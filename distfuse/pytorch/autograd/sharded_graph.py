@@ -194,14 +194,16 @@ class ShardedGraph:
                 storage = x.alias.storage
                 if k in self.written:
                     storage.before_write()
-                values[k] = stand_ins.value_of(x)
+                values[k] = storage.value if k in self.written else stand_ins.value_of(x)
                 shardings[k] = getattr(values[k], "sharding", None)
                 if storage.owner is not None:
                     watched[k] = storage.owner, values[k]
                 storage.is_saved |= self._has_backward
             else:
                 watched[k] = x, x
-                values[k] = call.sharded(x) if call and k not in self.written else x
+                values[k] = (
+                    call.sharded(x, self._forward.device) if call and k not in self.written else x
+                )
         sync = call.sync if call else GradientSync()
         hooks = (call.on_backward, call.log) if call else (lambda: None, Log())
         weights = self._weights(parameters)
@@ -259,7 +261,7 @@ class _Forward:
         self._program = FxProgram(
             module, [*epilogue.results, *computed], residuals, in_traced_order=True
         )
-        self._has_backward = visible is not None
+        self._has_backward, self.device = visible is not None, self._program.device
 
     def launch(self, record: _Pass) -> None:
         values = [*record.values] if self._has_backward else record.values

@@ -79,6 +79,8 @@ def _recomputed_in_its_call(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a checkpoint that is outside any graph save the same shards in both passes."""
     if (call := current()) is None:
         return function
+    # Otherwise a later, more general capture could serve the recomputation, and save other tensors.
+    _torch.prefer_oldest_captures()
 
     def recompute(*args: Any, **kwargs: Any) -> Any:
         with call.model.resuming(call):

@@ -15,6 +15,7 @@ from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
+from distfuse.runtime.tensor import torch_mesh
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute
 
@@ -57,7 +58,8 @@ class ParameterShards:
         """Returns what replaces `tensor`: a DTensor parameter with its hooks, or a plain buffer."""
         if not isinstance(tensor, nn.Parameter):
             return self.by_tensor[tensor].local
-        parameter = nn.Parameter(self.by_tensor[tensor].to_dtensor(), tensor.requires_grad)
+        named = torch_mesh.to_torch(self.mesh, None, self.by_tensor[tensor].local.device.type)
+        parameter = nn.Parameter(self.by_tensor[tensor].to_dtensor(named), tensor.requires_grad)
         vars(parameter).update(vars(tensor))  # such as a mark that it takes no weight decay
         hooks, post_accumulate_hooks = _torch.gradient_hooks(tensor)
         for hook in hooks:

@@ -49,9 +49,17 @@ def shardings_in_use(
                 f"parallelize: {' and '.join(names)} are one parameter, but have different "
                 f"shardings: {' and '.join(map(str, options))}."
             )
-        chosen[names[0]] = next(iter(options), replicated(mesh, parameter.ndim))
+        chosen[names[0]] = _in_mesh_order(
+            next(iter(options), replicated(mesh, parameter.ndim)), mesh
+        )
         check_axes(names[0], parameter.shape, chosen[names[0]])
     return chosen
+
+
+def _in_mesh_order(sharding: Sharding, mesh: DeviceMesh) -> Sharding:
+    """A DTensor can split an axis over several mesh axes only in their own order."""
+    axes = (sorted(sharding.axes_on(d)) for d in range(sharding.ndim))
+    return mesh.sharding(*([mesh.names[a] for a in cuts] for cuts in axes))
 
 
 def shard(model: nn.Module, shardings: Mapping[str, Sharding], mesh: DeviceMesh) -> None:

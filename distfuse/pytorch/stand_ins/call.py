@@ -14,9 +14,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from distfuse.ir.placement import Sharding
+from distfuse.pytorch.fx.fx_meta import is_native
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute
 
@@ -80,13 +82,15 @@ class ModelCall:
         if shape and sharding.entries[0] and sharding.mesh == self.mesh:
             self.batch[shape[0]] = sharding.entries[0]
 
-    def sharded(self, x: Tensor) -> Tensor | DistributedTensor:
-        """Returns the shard of a plain tensor that a program should start from, or else `x`.
+    def sharded(self, x: Tensor, device: torch.device) -> Tensor | DistributedTensor:
+        """Returns the shard of a plain tensor that a program on `device` should start from.
 
         Python code between graphs makes plain tensors, which have lost the arguments' shardings.
         One that is as long as the batch is sharded like it again. That sends nothing, and the
         result is right with any sharding.
         """
+        if not is_native(x, device):  # Only fallback ops read it, and they take it whole.
+            return x
         sharding = self.arguments[id(x)][2] if id(x) in self.arguments else None
         if sharding is None and self.has_breaks and x.ndim > 1 and x.shape[0] in self.batch:
             sharding = self.mesh.sharding(self.batch[x.shape[0]], *[None] * (x.ndim - 1))

@@ -120,15 +120,24 @@ class _Call:
         args, kwargs = arguments(self._template)
         return self._op(*args, **kwargs)
 
+    def _values(self) -> list[Any]:
+        return [
+            x.for_reading() if isinstance(x, Storage) and k not in self._written else _value(x)
+            for k, x in enumerate(self._operands)
+        ]
+
     def trace(self) -> _Trace | None:
         """Returns the trace that serves the call, or None if it must run on whole tensors."""
-        values = [*map(_value, self._operands)]
+        values = self._values()
         locals_ = [*map(local_of, values)]
         if (
             not any(isinstance(x, DistributedTensor) for x in values)
             or any(x.layout is not torch.strided or x.is_conj() or x.is_neg() for x in locals_)
             or any(isinstance(x, torch.Generator) for _, x in self._template[1])
-            or (self._written and overlapping(locals_, self._written))
+            or (
+                self._written
+                and overlapping([local_of(_value(x)) for x in self._operands], self._written)
+            )
         ):
             return None
         types = tuple(
@@ -208,12 +217,12 @@ class _Call:
 
     def on_shards(self, trace: _Trace) -> Any:
         self._before_writes()
-        call, values = current(), [*map(_value, self._operands)]
+        call, values = current(), self._values()
         if call:
             for k, x in enumerate(self._operands):
                 if isinstance(x, Tensor) and k not in self._written:
                     call.check_plain({f"an operand of {self._origin}": x})
-                    values[k] = call.sharded(x)
+                    values[k] = call.sharded(x, trace.program.device)
             call.log.add(f"{self._origin}, outside any graph:", trace.program.explain)
         made = iter(trace.program([*(self._integers[k] for k in trace.symbols), *values]))
         results = [order if order is None else result(next(made), order) for order in trace.orders]

@@ -42,6 +42,7 @@ class Storage:
     in_use: Sharding | None = None  # what FSDP gathers it to
     is_saved: bool = False  # whether a backward pass may read `value`
     is_gathered: bool = False  # whether the script may hold `value`, or views of it
+    gathered_from: Sharding | None = None
     is_interior: bool = False  # whether other results of its graph were computed from it
     is_read: bool = False  # whether an operator outside a graph has read it
     is_watched: bool = False  # whether a view of it has a gradient hook, or retains its gradient
@@ -50,6 +51,16 @@ class Storage:
     @property
     def value(self) -> DistributedTensor | Tensor:
         return from_dtensor(cast(DTensor, self.owner)) if self.held is None else self.held
+
+    def for_reading(self) -> DistributedTensor | Tensor:
+        """Returns the value as sharded as it was before a script gathered it.
+
+        A checkpoint's recomputation then saves shards of the shapes that the forward pass saved.
+        """
+        x = self.value
+        if self.gathered_from and isinstance(x, Tensor):
+            return distribute(x, self.gathered_from, copy=False)
+        return x
 
     def whole(self) -> Tensor:
         """Returns all elements, in `order`. They are a copy unless `value` is already that."""

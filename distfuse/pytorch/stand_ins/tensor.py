@@ -253,9 +253,9 @@ def operand(x: Tensor) -> Tensor:
 
 
 def value_of(x: StandIn) -> DistributedTensor | Tensor:
-    """Returns the elements as a program takes them. For a view, they may be a copy."""
+    """Returns the elements as a program reads them. For a view, they may be a copy."""
     if not x.alias.views:
-        return x.alias.storage.value
+        return x.alias.storage.for_reading()
     made = eager.run(aten.alias.default, (x.alias,), {})
     value: DistributedTensor | Tensor = made.value if isinstance(made, Storage) else made
     return value
@@ -406,7 +406,8 @@ def _view(op: Any, x: StandIn, args: Any, kwargs: dict[str, Any]) -> Any:
     def view(like: Tensor, part: int | None) -> StandIn:
         is_same = op in (aten.detach.default, aten.alias.default)
         views = x.alias.views if is_same else (*x.alias.views, View(op, args, kwargs, part))
-        made = StandIn(Alias(x.alias.storage, views), like)
+        with torch.inference_mode(x.is_inference()):  # A view is of its base's kind.
+            made = StandIn(Alias(x.alias.storage, views), like)
         made.outside_writes = x.outside_writes
         return made
 
@@ -469,6 +470,7 @@ class _Read(torch.autograd.Function):
         ctx.order = storage.order
         made = storage.whole()
         if storage.owner is None:
+            storage.gathered_from = getattr(storage.for_reading(), "sharding", None)
             is_copy = made is not local_of(storage.value)
             made = made.clone() if storage.is_saved and not is_copy else made
             storage.held, storage.is_saved, storage.is_gathered = made, False, True

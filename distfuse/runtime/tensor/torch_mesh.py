@@ -37,15 +37,18 @@ def from_torch(theirs: TorchMesh, make: MakeMesh[M]) -> M:
     return cast(M, mesh)
 
 
-def to_torch(mesh: Mesh, unnamed: Mesh, device_type: str) -> TorchMesh:
-    """`unnamed` is the same grid under the default names, as a mesh without names converts to."""
+def to_torch(mesh: Mesh, unnamed: Mesh | None, device_type: str) -> TorchMesh:
+    """`unnamed` is the same grid under the default names, as a mesh without names converts to.
+
+    Without it, the result has the names of `mesh`, and so converts back to an equal one.
+    """
     transport = Communicator.instance().transport
     if not isinstance(transport, ProcessTransport):
         raise ShardingError("A simulated rank has no process group, which DTensor needs.")
     ensure_default_group(transport.job)
     known = _torch_meshes(dist.group.WORLD)
     for candidate in (mesh, unnamed):
-        if (candidate, device_type) in known:
+        if candidate and (candidate, device_type) in known:
             return known[candidate, device_type]
     check_ranks()
     names = None if mesh == unnamed else mesh.names

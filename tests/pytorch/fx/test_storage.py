@@ -203,3 +203,17 @@ def test_overlapping_arguments_of_which_one_is_written(compile, real_device):
     assert_close(
         [compiled(ours[1:4], ours[2:5]), ours], [function(theirs[1:4], theirs[2:5]), theirs]
     )
+
+
+def test_a_returned_counter_beside_a_write_with_a_gradient(compile):
+    def step(h, count):
+        count += 1
+        return h.mul_(2).sum(), h.tanh(), count
+
+    found = []
+    for function in (compile(step), step):
+        x, count = torch.ones(3, requires_grad=True), torch.zeros(())
+        total, squashed, returned = function(h := x * 1, count)
+        (total + squashed.sum()).backward()
+        found.append([total, squashed, returned, h, count, x.grad])
+    assert_close(*found)

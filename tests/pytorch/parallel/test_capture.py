@@ -13,6 +13,7 @@ import torch
 import transformers as hf
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import distfuse as df
 from benchmarks.traffic import group_calls
@@ -334,3 +335,55 @@ def test_an_annotated_alias_is_written_after_a_break(mesh_of, device):
     model, reference = with_reference(model, device)
     df.parallelize(model, activations={"same": mesh.sharding("tp", None)})
     check_step(model, reference, torch.randn(4, 8, device=device))
+
+
+def test_a_weight_split_over_two_axes_in_either_order(mesh_of, device):
+    mesh, (model, reference) = mesh_of(2, 2), with_reference(mlp(), device)
+    df.parallelize(model, {"0.weight": mesh.sharding(("tp", "dp"), None)})
+    check_step(model, reference, torch.randn(4, 8, device=device))
+    assert model[0].weight.to_local().shape == (4, 8)
+
+
+def test_a_view_of_a_weight_after_a_break_in_inference_mode(mesh_of, device):
+    def step(m, x):
+        for row in range(2):
+            x = x * m.a.weight[row] if x.sum() > -100 else x
+        return x
+
+    model, reference = by_row(step, mesh_of(dp=2), device, fully_shard="dp")
+    x = torch.randn(4, 8, device=device)
+    with torch.inference_mode():
+        assert_matches([model(x)], reference(widened(x)))
+
+
+def test_a_checkpoints_input_is_read_before_the_backward_pass(mesh_of, device):
+    def block(m, h):
+        m.calls += 1  # which keeps the checkpoint out of the graph
+        return m.b(h).tanh() * h
+
+    def step(m, x):
+        h = m.a(x)
+        return checkpoint(block, m, h, use_reentrant=False) + h
+
+    def kept(m, x):
+        m.kept = []
+        with m.a.register_forward_hook(lambda _, args, h: m.kept.append(h)):
+            return m(x)
+
+    model, reference = with_reference(Net(step), device)
+    model.calls = reference.calls = 0
+    df.parallelize(model, {"a.weight": mesh_of(tp=2).sharding("tp", None)})
+    x = torch.randn(4, 8, device=device)
+    for m, argument in ((model, x), (reference, widened(x))):
+        (kept(m, argument).sum() + m.kept[0].square().sum()).backward()
+    assert_same_gradients(model, reference)
+    assert model.calls == reference.calls == 2
+
+
+def test_parameters_keep_the_meshs_names_beside_an_unnamed_mesh(communicator, device):
+    ranks = torch.arange(communicator.size()).view(1, 1, -1)
+    df.DeviceMesh(ranks).to_torch()
+    mesh = df.DeviceMesh(ranks, ("pp", "tp", "dp"))
+    model, reference = by_row(lambda m, x: m.b(m.a(x)), mesh, device, fully_shard="dp")
+    check_step(model, reference, torch.randn(4, 8, device=device))
+    assert df.from_dtensor(model.a.weight).mesh == mesh

@@ -146,7 +146,8 @@ def test_a_step_under_a_dispatch_mode(check):
     check(script)
 
 
-def test_an_lstm_on_an_input_without_a_gradient(pair, device):
+def test_an_lstm_on_an_input_without_a_gradient(pair, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     lstm = nn.LSTM(8, 8, batch_first=True)
     models = pair(lambda net, x: two_layers(net, net.extra(x[:, None])[0]), lstm)
     check_step(*models, torch.randn(4, 8, device=device))
