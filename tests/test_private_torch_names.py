@@ -1,4 +1,4 @@
-"""Private PyTorch names are spelled only in distfuse/_torch.py, and all of them exist."""
+"""Private PyTorch names are spelled only in _torch.py and _dynamo.py, and all of them exist."""
 
 import ast
 import re
@@ -10,6 +10,7 @@ import torch
 from distfuse import _torch
 
 HOME = Path(_torch.__file__)
+HOMES = HOME, HOME.with_name("_dynamo.py")
 NEEDS_CUDA = {"current_cuda_device", "current_raw_stream", "is_stream_capturing"}
 PRIVATE = re.compile(r"(^|[.:])_(?!_)")
 
@@ -23,7 +24,7 @@ def private_attributes(tree):
 
 
 # These are the attributes that _torch.py has accessors for, such as a tensor's `_version`.
-WRAPPED = {node.attr for node in private_attributes(ast.parse(HOME.read_text()))}
+WRAPPED = {node.attr for x in HOMES for node in private_attributes(ast.parse(x.read_text()))}
 WRAPPED = (WRAPPED | {"_schema", "_forward_cls"}) - {"_C"}  # distfuse has a `_C` of its own.
 
 
@@ -69,7 +70,7 @@ def test_the_search_tells_private_names_from_public_ones(source, is_private):
 
 
 def test_no_other_module_spells_a_private_name():
-    modules = (path for path in HOME.parent.rglob("*.py") if path != HOME)
+    modules = (path for path in HOME.parent.rglob("*.py") if path not in HOMES)
     found = [f"{path}: {name}" for path in modules for name in private_names(path.read_text())]
     assert not found, "\n".join(["Take these from distfuse/_torch.py:", *found])
 

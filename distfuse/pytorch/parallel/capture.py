@@ -21,7 +21,7 @@ from torch import Tensor, fx, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distfuse import _torch
+from distfuse import _dynamo, _torch
 from distfuse._torch import DisableTorchFunctionSubclass
 from distfuse.pytorch.autograd.sharded_graph import ShardedGraph
 from distfuse.pytorch.backend import Function, compile_graph, in_eager
@@ -56,23 +56,23 @@ _MODEL_STATE = re.compile(r"\._(?:buffers|parameters)\['\w+'\]$")
 _NUMBERS = itertools.count()
 
 # Dynamo advises `capture_scalar_outputs` when a model reads a number, which does not apply here.
-logging.getLogger(_torch.TENSOR_TRACING_LOG).addFilter(lambda record: current() is None)
+logging.getLogger(_dynamo.TENSOR_TRACING_LOG).addFilter(lambda record: current() is None)
 
 
 @functools.cache
 def _settings() -> Callable[[], Callable[[], None]]:
     allow(StandIn)
     allow(DTensor)
-    _torch.log_once_while_tracing(parallelize)
+    _dynamo.log_once_while_tracing(parallelize)
     # Dynamo would replay the draws of such a generator from its state during the capture.
-    _torch.trace_own_python_generators_as_objects(parallelize)
+    _dynamo.trace_own_python_generators_as_objects(parallelize)
     # Eager PyTorch repeats a checkpoint's writes in the backward pass, and a graph would not.
-    _torch.trace_checkpoints_as_in_eager(lambda: current() is not None)
-    _torch.wrap_checkpointed_functions(_recomputed_in_its_call)
-    _torch.around_captures(
+    _dynamo.trace_checkpoints_as_in_eager(lambda: current() is not None)
+    _dynamo.wrap_checkpointed_functions(_recomputed_in_its_call)
+    _dynamo.around_captures(
         lambda: capture_time.shortened() if current() else contextlib.nullcontext()
     )
-    return _torch.dynamo_config_patcher(_SETTINGS)
+    return _dynamo.dynamo_config_patcher(_SETTINGS)
 
 
 def _recomputed_in_its_call(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,7 +80,7 @@ def _recomputed_in_its_call(function: Callable[..., Any]) -> Callable[..., Any]:
     if (call := current()) is None:
         return function
     # Otherwise a later, more general capture could serve the recomputation, and save other tensors.
-    _torch.prefer_oldest_captures()
+    _dynamo.prefer_oldest_captures()
 
     def recompute(*args: Any, **kwargs: Any) -> Any:
         with call.model.resuming(call):
@@ -100,7 +100,7 @@ def symbolic_from_the_start(arguments: Iterable[Tensor]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for x in arguments:
             axes = {d for d in range(x.ndim if x.ndim <= 2 else 1) if x.shape[d] > 1}
-            stack.enter_context(_torch.marked_dynamic(x, axes))
+            stack.enter_context(_dynamo.marked_dynamic(x, axes))
         yield
 
 
@@ -150,7 +150,7 @@ def allow(kind: type[Tensor]) -> None:
         _STAND_INS[made := plain_twin(x)] = x
         return made
 
-    _torch.trace_as_plain_tensor(kind, twin, parallelize)
+    _dynamo.trace_as_plain_tensor(kind, twin, parallelize)
 
 
 def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
@@ -158,7 +158,7 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
     nodes = module.graph.find_nodes(op="placeholder")
     inputs = [_STAND_INS.pop(x, x) if isinstance(x, Tensor) else x for x in examples]
     inputs = (call := _running()).model.stand_ins(call.called, inputs)
-    sources = [*map(_torch.source_of, nodes)]
+    sources = [*map(_dynamo.source_of, nodes)]
     names = [*map(_name_of, inputs, sources)]
     drawn = [k for k, x in enumerate(sources) if isinstance(x, _torch.RandomValueSource)]
     # Parameters and buffers have a check of their own.

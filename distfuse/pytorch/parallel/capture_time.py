@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from distfuse import _torch
+from distfuse import _dynamo
 from distfuse.runtime.jit import gc_pause
 
 # Dynamo reads these for each instruction, node or guard. None changes during a capture.
@@ -31,9 +31,9 @@ def shortened() -> Iterator[None]:
     """Dynamo holds its lock during a capture, so no other capture sees these changes."""
     with (
         gc_pause.paused(),
-        _torch.dynamo_settings_read_once(_OFTEN_READ),
-        _torch.stack_traces_formatted_once(),
-        _torch.guard_locations_formatted_once(),
-        _torch.without_guards_on_options_of_absent_hooks(),
+        _dynamo.dynamo_settings_read_once(_OFTEN_READ),
+        _dynamo.stack_traces_formatted_once(),
+        _dynamo.guard_locations_formatted_once(),
+        _dynamo.without_guards_on_options_of_absent_hooks(),
     ):
         yield

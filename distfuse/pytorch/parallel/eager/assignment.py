@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from distfuse import _torch
+from distfuse import _dynamo, _torch
 from distfuse.pytorch.parallel.eager import wholes
 from distfuse.pytorch.parallel.eager.shard_views import ShardView
 from distfuse.pytorch.stand_ins.tensor import StandIn, whole
@@ -73,7 +73,7 @@ def _set_plain_data(x: Tensor, value: Any) -> None:
     _DATA.__set__(x, value)
 
 
-_torch.never_capture(_set_plain_data)
+_dynamo.never_capture(_set_plain_data)
 
 
 def _set_grad(x: DTensor, value: Any) -> None:

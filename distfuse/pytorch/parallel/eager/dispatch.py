@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch import Tag, Tensor
 from torch.distributed.tensor import DTensor
 
-from distfuse import _torch
+from distfuse import _dynamo, _torch
 from distfuse._torch import pytree
 from distfuse.ir.errors import DistfuseError, ShardingError
 from distfuse.pytorch.fx.fx_meta import aten
@@ -176,7 +176,7 @@ def _handle(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 # A model's Python may call an operator on a DTensor, and Dynamo must not capture how that runs.
-_torch.never_capture(_handle, _handle_elementwise, _handle_lists)
+_dynamo.never_capture(_handle, _handle_elementwise, _handle_lists)
 
 
 @functools.cache

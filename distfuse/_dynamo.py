@@ -1,0 +1,303 @@
+"""The changes that `parallelize` makes to how Dynamo captures, all through its private names.
+
+Like `_torch.py`, this is where a new release of PyTorch is checked. Dynamo takes seconds to import,
+so each function imports what it needs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+TENSOR_TRACING_LOG = "torch._dynamo.variables.tensor"
+
+
+@contextlib.contextmanager
+def marked_dynamic(x: torch.Tensor, axes: set[int]) -> Iterator[None]:
+    """Does what `maybe_mark_dynamic` does to axes, but only inside the context."""
+    before = vars(x)
+    x.__dict__ = before | {"_dynamo_weak_dynamic_indices": axes}
+    try:
+        yield
+    finally:
+        x.__dict__ = before
+
+
+def dynamo_config_patcher(settings: dict[str, Any]) -> Callable[[], Callable[[], None]]:
+    """A function that applies the settings, and returns one that undoes that."""
+    from torch._dynamo import config
+
+    return config._make_closure_patcher(**settings)  # type: ignore[no-any-return]
+
+
+def around_captures(context: Callable[[], Any]) -> None:
+    """Has Dynamo trace, compile and guard each frame inside `context()`, from now on."""
+    from torch._dynamo import convert_frame
+
+    compile_frame = convert_frame._compile
+
+    @functools.wraps(compile_frame)
+    def in_context(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return compile_frame(*args, **kwargs)
+
+    convert_frame._compile = in_context
+
+
+@contextlib.contextmanager
+def _wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replaces a function by `wrap(function)` for a while, if this release has the function."""
+    if function := vars(owner).get(name):
+        setattr(owner, name, wrap(function))
+    try:
+        yield
+    finally:
+        if function:
+            setattr(owner, name, function)
+
+
+@contextlib.contextmanager
+def dynamo_settings_read_once(names: Sequence[str]) -> Iterator[None]:
+    """Makes plain attributes of these settings. Otherwise each read runs three Python calls."""
+    from torch._dynamo import config
+
+    values = {x: getattr(config, x) for x in names if hasattr(config, x) and x not in vars(config)}
+    vars(config).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(config)[name]
+
+
+def stack_traces_formatted_once() -> Any:
+    """A context in which the nodes that Dynamo makes at one place in the code share their trace."""
+    from torch._dynamo.output_graph import SubgraphTracer
+
+    first: dict[tuple[Any, ...], torch.fx.Node] = {}
+
+    def places(frame: Any) -> Iterator[Any]:
+        while frame:
+            code, columns = frame.f_code, frame.current_instruction.positions
+            yield code.co_filename, code.co_name, frame.lineno, columns
+            frame = getattr(frame, "parent", None)
+
+    def wrap(annotate: Callable[..., None]) -> Callable[..., None]:
+        def and_share(tracer: Any, frame: Any, node: torch.fx.Node) -> None:
+            annotate(tracer, frame, node)
+            is_due = node.op != "output" and not node.stack_trace  # Dynamo will format one next.
+            if is_due and (text := first.setdefault((*places(frame),), node).stack_trace):
+                node.stack_trace = text
+
+        return and_share
+
+    return _wrapped(SubgraphTracer, "_maybe_preserve_original_meta", wrap)
+
+
+def guard_locations_formatted_once() -> Any:
+    """A context in which the guards that come from one line of code share its description."""
+    from torch._dynamo import guards
+
+    texts: dict[tuple[Any, ...], str] = {}
+
+    def wrap(describe: Callable[..., str]) -> Callable[..., str]:
+        def once(frame: Any, **options: Any) -> str:
+            if (key := (frame.filename, frame.lineno, frame.name, *options.items())) not in texts:
+                texts[key] = describe(frame, **options)
+            return texts[key]
+
+        return once
+
+    return _wrapped(guards, "format_frame", wrap)
+
+
+def without_guards_on_options_of_absent_hooks() -> Any:
+    """A context in which a guard that a module has no hooks stands for one on their options.
+
+    A call reads `_forward_hooks_with_kwargs` only for the entries of `_forward_hooks`, and the same
+    goes for pre-hooks. Dynamo builds its guards in the order of their names' lengths.
+    """
+    from torch._dynamo.guards import GuardBuilder
+
+    guarded: set[str] = set()
+
+    def wrap(guard_empty: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(guard_empty)
+        def unless_implied(builder: Any, guard: Any) -> None:
+            hooks = guard.name.removesuffix("_with_kwargs")
+            if hooks == guard.name or hooks not in guarded:
+                guarded.add(guard.name)
+                guard_empty(builder, guard)
+
+        return unless_implied
+
+    return _wrapped(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", wrap)
+
+
+def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> None:
+    """Has both kinds of `checkpoint` recompute with `wrap(function)`, from now on."""
+    from torch.utils import checkpoint
+
+    module: Any = checkpoint
+    generator = module._checkpoint_without_reentrant_generator
+    forward = module.CheckpointFunction.forward
+    module._checkpoint_without_reentrant_generator = lambda fn, *args, **kwargs: generator(
+        wrap(fn), *args, **kwargs
+    )
+    module.CheckpointFunction.forward = staticmethod(
+        lambda ctx, fn, *args: forward(ctx, wrap(fn), *args)
+    )
+
+
+def prefer_oldest_captures() -> None:
+    """Makes Dynamo try a function's graphs in the order of their capture, and not of their use."""
+    frames: Any = torch._C._dynamo.eval_frame
+    frames._set_lru_cache(False)
+
+
+def never_capture(*functions: Callable[..., Any]) -> None:
+    """Does what `torch.compiler.disable` does, at no cost to a call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def trace_checkpoints_as_in_eager(applies: Callable[[], bool]) -> None:
+    """Whenever `applies`, a checkpoint is a graph break exactly if its writes outlast it.
+
+    Dynamo itself would let writes to tensors pass, and refuse an attribute that is set and reset.
+    """
+    from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+
+    kind: Any = CheckpointHigherOrderVariable
+    call = kind.call_function
+
+    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        with _allowing_undone_assignments(tx) if applies() else contextlib.nullcontext():
+            return call(self, tx, args, kwargs)
+
+    kind.call_function = call_function
+    kind.supports_input_mutation = property(lambda self: not applies())
+
+
+@contextlib.contextmanager
+def _allowing_undone_assignments(tx: Any) -> Iterator[None]:
+    from torch._dynamo.variables import ConstantVariable, VariableTracker
+    from torch._dynamo.variables.base import is_side_effect_safe
+
+    effects = tx.output.side_effects
+    store_attr, assigned = effects.store_attr, dict[tuple[Any, str], list[Any]]()
+
+    def store(item: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        if is_side_effect_safe(item.mutation_type) or name not in getattr(
+            getattr(item, "value", None), "__dict__", ()
+        ):
+            store_attr(item, name, value, *args, **kwargs)
+            return
+        read = VariableTracker.build(tx, getattr).call_function
+        old = read(tx, [item, ConstantVariable.create(name)], {})
+        assigned.setdefault((item, name), [old]).append(value)
+        with mock.patch.object(effects, "should_allow_side_effects_in_hop", lambda: True):
+            store_attr(item, name, value, *args, **kwargs)
+
+    with mock.patch.object(effects, "store_attr", store):
+        yield
+    for (item, _), (first, *_, last) in assigned.items():
+        values = [x.as_python_constant() for x in (first, last) if x.is_python_constant()]
+        if first.realize() is not last.realize() and not (
+            len(values) == 2 and values[0] == values[1]
+        ):
+            _break_graph(
+                f"A checkpointed function assigns to an attribute of {type(item.value).__name__}"
+            )
+
+
+def _break_graph(reason: str) -> None:
+    from torch._dynamo.exc import unimplemented
+
+    unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+
+
+def source_of(placeholder: torch.fx.Node) -> Any:
+    """Where in Python's frame Dynamo finds an input of its graph."""
+    return placeholder.meta["grapharg"].source
+
+
+def _override_tracing(kind: type, wrap: Callable[..., Any], backend: Callable[..., Any]) -> None:
+    """Has Dynamo trace each `x` of this type, for `backend`, as any result of `wrap`."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def dispatch(builder: Any, x: Any) -> Any:
+        is_ours = getattr(builder.tx.output.compiler_fn, "__name__", None) == backend.__name__
+        if is_ours and (traced := wrap(builder, x)) is not None:
+            return traced
+        table = builder._type_dispatch()
+        del table[kind]
+        try:
+            return builder._wrap(x)
+        finally:
+            table[kind] = dispatch
+
+    for traces_numpy in (False, True):
+        VariableBuilder._type_dispatch_impl(traces_numpy)[kind] = dispatch
+
+
+def trace_as_plain_tensor(
+    kind: type, plain: Callable[[Any], torch.Tensor], backend: Callable[..., Any]
+) -> None:
+    """Makes Dynamo, when it compiles for `backend`, trace `plain(x)` for each `x` of this type.
+
+    It still guards on `x` itself, with its type, and passes `x` to the compiled graph.
+    """
+    from torch._dynamo.guards import GuardBuilder
+
+    def wrap(builder: Any, x: Any) -> Any:
+        builder.install_guards(GuardBuilder.TENSOR_MATCH)
+        builder.install_guards = lambda *guards: None  # They would be on the plain tensor's type.
+        # Dynamo refers to its examples weakly.
+        vars(builder.tx.output).setdefault("plain_tensors", []).append(twin := plain(x))
+        try:
+            return builder.wrap_tensor(twin)
+        finally:
+            del builder.install_guards
+
+    _override_tracing(kind, wrap, backend)
+
+
+def trace_own_python_generators_as_objects(backend: Callable[..., Any]) -> None:
+    """Makes a draw from a `random.Random`, other than the global one, a graph break."""
+
+    def wrap(builder: Any, x: Any) -> Any:
+        return None if x is random._inst else builder.wrap_user_defined(x)
+
+    _override_tracing(random.Random, wrap, backend)
+
+
+def log_once_while_tracing(backend: Callable[..., Any]) -> None:
+    """Makes Dynamo call a logger's cached methods, such as `warning_once`, without a break."""
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.variables import ConstantVariable
+    from torch._dynamo.variables.misc import LoggingLoggerVariable
+
+    class Logger(LoggingLoggerVariable):
+        def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+            method: Any = getattr(self.value, name, None)
+            is_constant = all(x.is_python_constant() for x in args) and not kwargs
+            if not (hasattr(method, "cache_info") and is_constant):
+                return super().call_method(tx, name, args, kwargs)
+            method(*(x.as_python_constant() for x in args))
+            return ConstantVariable.create(None)
+
+    def wrap(builder: Any, x: Any) -> Any:
+        builder.install_guards(GuardBuilder.TYPE_MATCH)
+        return Logger(x, source=builder.source)
+
+    _override_tracing(logging.Logger, wrap, backend)
