@@ -56,7 +56,7 @@ class Runner:
     def __init__(
         self, model: nn.Module, annotations: Annotations, reduce_dtype: torch.dtype | None
     ) -> None:
-        self._model, self._annotations = model, annotations
+        self._model, self.annotations = model, annotations
         self._sync = GradientSync(reduce_dtype)
         self.name = f"model {next(_NAMES)}"
         self._index = ModelIndex(model, self._in_use, self._take_over)
@@ -72,7 +72,7 @@ class Runner:
 
         The empty object comes first and its state later, because the model refers back to it.
         """
-        return object.__new__, (Runner,), (self._model, self._annotations, self._sync.dtype)
+        return object.__new__, (Runner,), (self._model, self.annotations, self._sync.dtype)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Runner.__init__(self, *state)
@@ -80,7 +80,7 @@ class Runner:
     def _numbered(self) -> int:
         """The model's number on its ranks, given by `parallelize` or by a copy's first call."""
         if self._number is None:
-            ranks = self._annotations.mesh.sorted_ranks
+            ranks = self.annotations.mesh.sorted_ranks
             counts = _MODEL_COUNTS.setdefault(Communicator.instance(), Counter())
             self._number = counts[ranks] = counts[ranks] + 1
         return self._number
@@ -102,9 +102,9 @@ class Runner:
             ParallelCall(self, module)
 
     def _in_use(self, name: str, parameter: DTensor) -> Sharding | None:
-        stored, axis = from_dtensor(parameter).sharding, self._annotations.fully_shard
+        stored, axis = from_dtensor(parameter).sharding, self.annotations.fully_shard
         in_use = stored
-        if axis and name not in self._annotations.used_as_stored:
+        if axis and name not in self.annotations.used_as_stored:
             in_use = fsdp.sharding_in_use(stored, axis)
         gathered = None if in_use == stored else in_use
         capture.allow(parameter_type(stored, gathered))
@@ -127,7 +127,7 @@ class Runner:
 
     @contextlib.contextmanager
     def generating(self) -> Iterator[None]:
-        mesh, before, self._is_generating = self._annotations.mesh, self._is_generating, True
+        mesh, before, self._is_generating = self.annotations.mesh, self._is_generating, True
         try:
             with drawing_as_first_rank(mesh, "generate, which every rank must call"):
                 yield
@@ -146,7 +146,7 @@ class Runner:
                 call = self._open(module, stack)
             if module not in self._names:
                 self._names[module] = positional_names(module.forward)
-            inputs = self._annotations.inputs if module is self._model else {}
+            inputs = self.annotations.inputs if module is self._model else {}
             given = Arguments(call, stack, inputs)
             args, kwargs = given.prepared(args, kwargs, self._names[module])
             if is_outermost:
@@ -160,7 +160,7 @@ class Runner:
             return captured(module, forward, args, kwargs)
 
     def _open(self, module: nn.Module, stack: contextlib.ExitStack) -> ModelCall:
-        mesh = self._annotations.mesh
+        mesh = self.annotations.mesh
         stack.enter_context(Communicator.instance().sharded_call(mesh.sorted_ranks))
         # Autograd's nodes hold this, so it must not refer to the model, which may hold a loss.
         log_pass = functools.partial(_log_pass, mesh.sorted_ranks, self._numbered())
@@ -202,6 +202,15 @@ class Runner:
         if key not in self._captured:
             self._captured[key] = capture.capturing()
         return self._captured[key]
+
+
+def annotations_of(model: nn.Module) -> Annotations | None:
+    """Returns those of a parallelised model, or of the one inside a wrapper such as PEFT's."""
+    for module in model.modules():
+        if isinstance(forward := vars(module).get("forward"), ParallelForward):
+            assert isinstance(forward.runner, Runner)
+            return forward.runner.annotations
+    return None
 
 
 def _log_pass(ranks: tuple[int, ...], model: int, direction: str) -> None:
