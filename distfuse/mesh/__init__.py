@@ -8,6 +8,7 @@ device or another rank. In pipeline order:
 - `reshard` chooses the collectives for a change of sharding, and prices them.
 - `insert_reshards` builds the SPMD program (`spmd`), which all ranks share.
 - `replicas` finds the inputs whose memory layout may differ between ranks.
+- `arithmetic` counts the FLOPs that ranks repeat.
 - `overlap/` chunks and buckets the communication.
 - `partition` lowers the program for one rank, with `local_reshard` for each collective,
   `send_recv` between meshes, and `accumulate` for float16 partial sums.

@@ -35,6 +35,7 @@ from distfuse.ir.shapes import Layout, Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.accumulate import call_in_float32
+from distfuse.mesh.arithmetic import arithmetic_of
 from distfuse.mesh.insert_reshards import insert_reshards
 from distfuse.mesh.local_reshard import LocalReshard
 from distfuse.mesh.mesh_assignment import assign_meshes
@@ -94,7 +95,14 @@ def partition(
     local = rank.b.finish([rank.output(x) for x in program.outputs])
     shardings = [*map(_sharding_of_output, program.outputs)]
     communications = tuple(_described(program.steps))
-    return Partitioned(local, shardings, communications, program.notes, program.free_layouts)
+    return Partitioned(
+        local,
+        shardings,
+        communications,
+        program.notes,
+        program.free_layouts,
+        arithmetic_of(program),
+    )
 
 
 def _sharding_of_output(x: ShardedValue) -> Sharding:

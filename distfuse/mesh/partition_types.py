@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from distfuse.ir.expr import Int
-from distfuse.ir.graph import Graph
+from distfuse.ir.graph import Graph, Origin
 from distfuse.ir.placement import Mesh, Sharding
 
 
@@ -22,6 +22,16 @@ class MeshCoordinates:
 
 
 @dataclass(frozen=True)
+class Arithmetic:
+    """The FLOPs of a user's call, each of which is done by `copies` ranks."""
+
+    origin: Origin
+    copies: int
+    axes: tuple[str, ...]  # of the mesh, along which the copies lie
+    flops: Int
+
+
+@dataclass(frozen=True)
 class Partitioned:
     """One rank's graph, with what the host program records of the SPMD program."""
 
@@ -30,3 +40,4 @@ class Partitioned:
     communications: tuple[str, ...] = ()  # of all ranks together, in order
     notes: tuple[str, ...] = ()  # why overlaps were not applied
     free_layouts: frozenset[int] | None = None  # see `replicas.py`
+    arithmetic: tuple[Arithmetic, ...] = ()  # of all ranks together

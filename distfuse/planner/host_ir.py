@@ -25,6 +25,7 @@ from distfuse.ir.graph import Node, Origin, Value
 from distfuse.ir.guards import current
 from distfuse.ir.placement import Sharding
 from distfuse.ir.shapes import Layout, Shape
+from distfuse.mesh.partition_types import Arithmetic
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +148,7 @@ class Program:
     notes: tuple[str, ...] = ()  # why overlaps were not applied, or inputs are copied
     donates_inputs: bool = False  # as its `CallingConvention` says
     free_layouts: frozenset[int] | None = None  # see `mesh.replicas`
+    arithmetic: tuple[Arithmetic, ...] = ()  # of all ranks together
     made_contiguous: tuple[int, ...] = ()  # the positions of inputs to copy before the first step
 
     def written(self) -> Iterator[Step]:

@@ -90,6 +90,7 @@ def plan(
         part.notes,
         convention.donates_inputs,
         part.free_layouts,
+        part.arithmetic,
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from distfuse import _torch
-from distfuse.ir.expr import Int
+from distfuse.ir.expr import Int, product
 from distfuse.ir.op import Combiner, Evaluate, Factors, Labels
 from distfuse.ir.ops.collectives import NOTHING
 from distfuse.ir.ops.library import Library
@@ -50,6 +50,7 @@ class Fallback(Library):
     combiner: Combiner | None = None
     effects: bool = False
     leader: int | None = None
+    global_flops: Int = 0
 
     @property
     def has_effects(self) -> bool:
@@ -61,13 +62,19 @@ class Fallback(Library):
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         """Divides each factor of the results by as much as sharding has divided the operands'."""
-        shares = {
+        shares = self._shares([x.shape for x in operands])
+        return tuple(port.divided(shares) for port in self.results)
+
+    def flops(self, *shapes: Shape) -> Int:
+        return self.global_flops // product(self._shares(shapes).values())
+
+    def _shares(self, shapes: Sequence[Shape]) -> dict[int, Int]:
+        return {
             label: whole // part
-            for port, operand in zip(self.operands, operands, strict=True)
-            for label, whole, part in zip(port.labels, port.type.shape, operand.shape)
+            for port, shape in zip(self.operands, shapes, strict=True)
+            for label, whole, part in zip(port.labels, port.type.shape, shape)
             if label is not None and whole != part
         }
-        return tuple(port.divided(shares) for port in self.results)
 
     def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
         port = self.operands[operand]

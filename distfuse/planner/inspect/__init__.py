@@ -3,6 +3,7 @@
 Nothing here changes a plan, and the package is imported only on first use.
 
 - `estimates`: time and peak memory, by the cost model.
+- `summary`: the totals of one program or of several.
 - `report`, `dot`: a program as text, and as a Graphviz graph.
 - `verify`: a check that the ranks' programs match and cannot deadlock.
 """

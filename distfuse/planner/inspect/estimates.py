@@ -7,7 +7,7 @@ It takes a finished program and one call's sizes, and prices each step by `cost_
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from distfuse.cost_model import Time, arithmetic_time, launch_time, memory_time, transfer_time
 from distfuse.hardware import H100_CLUSTER, Hardware, Link
@@ -26,11 +26,11 @@ class Estimates:
     def __init__(
         self, program: h.Program, evaluate: Evaluate, rank: int, hardware: Hardware = H100_CLUSTER
     ) -> None:
-        self._program, self._evaluate, self._rank = program, evaluate, rank
+        self._program, self.evaluate, self._rank = program, evaluate, rank
         self.hardware = hardware
 
     def size(self, values: Iterable[Value]) -> int:
-        return sum(self._evaluate(value.type.nbytes) for value in values)
+        return sum(self.evaluate(value.type.nbytes) for value in values)
 
     def payload(self, node: Node) -> int:
         """The bytes of a communication's operands or of its results, whichever are more."""
@@ -42,7 +42,7 @@ class Estimates:
 
     def time(self, step: h.Work) -> float:
         if isinstance(step, h.Communicate):
-            return self._communication_time(step.node).microseconds(self._evaluate)
+            return self._communication_time(step.node).microseconds(self.evaluate)
         gpu = self.hardware.gpu
         calls = (
             arithmetic_time(gpu, node.op, [x.type for x in node.args])
@@ -50,7 +50,7 @@ class Estimates:
             if isinstance(node.op, Library)
         )
         bounds = memory_time(gpu, self.size(h.touched(step))), sum(calls, Time())
-        return max((launch_time(gpu) + x).microseconds(self._evaluate) for x in bounds)
+        return max((launch_time(gpu) + x).microseconds(self.evaluate) for x in bounds)
 
     def _communication_time(self, node: Node) -> Time:
         op, link = node.op, self.link(node)
@@ -80,11 +80,16 @@ class Estimates:
                 clock += self.time(step)
         return clock, waited
 
-    def peak_bytes(self) -> int:
-        """The most memory that the program's own buffers hold at once, outputs included."""
+    def memory(self, donated: Container[int] = ()) -> tuple[int, int]:
+        """By how many bytes the memory in use has grown at the peak, and at the end.
+
+        It falls when one of the inputs at the positions `donated` is freed.
+        """
         # Each variable's buffer, which is named by the variable that allocated it.
-        buffers: dict[_Variable, _Variable] = {}
-        holders = Counter[_Variable]()
+        inputs = enumerate(self._program.inputs)
+        buffers: dict[_Variable, _Variable]
+        buffers = {(x, None): (x, None) for k, x in inputs if k in donated}
+        holders = Counter(buffers.values())
         held = peak = 0
         for step, chunk in self._program.executed():
             named: dict[_Variable, _Variable] = {}
@@ -95,7 +100,7 @@ class Estimates:
                     named = {(x, chunk): (x, chunk) for x in node.results}
                 case h.Launch(kernel=kernel):
                     scratch = (x.size * x.dtype.itemsize for x, _ in kernel.scratch)
-                    peak = max(peak, held + sum(map(self._evaluate, scratch)))
+                    peak = max(peak, held + sum(map(self.evaluate, scratch)))
                 case h.Alias(value, base) if (base, chunk) in buffers:
                     named = {(value, chunk): buffers[base, chunk]}
                 case h.Free(value) if buffer := buffers.pop((value, chunk), None):
@@ -106,4 +111,4 @@ class Estimates:
                 buffers[variable] = buffer
                 holders[buffer] += 1
             peak = max(peak, held)
-        return peak
+        return peak, held

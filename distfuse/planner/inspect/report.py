@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from distfuse.ir.graph import Node, Value, show_node
@@ -10,6 +9,7 @@ from distfuse.ir.ops.collectives import Coalesced
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
 from distfuse.planner import host_ir as h
 from distfuse.planner.inspect.estimates import Estimates
+from distfuse.planner.inspect.summary import Summary
 
 
 def show(
@@ -44,23 +44,13 @@ def show(
 
 
 def explain(program: h.Program, estimates: Estimates) -> str:
-    return "\n".join(
-        [show(program, bookkeeping=False, estimates=estimates), *summary(program, estimates)]
-    )
+    steps = show(program, bookkeeping=False, estimates=estimates)
+    return "\n".join([*summary(program, estimates), steps])
 
 
 def summary(program: h.Program, estimates: Estimates) -> list[str]:
-    steps = [step for step, _ in program.executed()]
-    kinds, (whole, waited) = Counter(map(type, steps)), estimates.durations()
-    payload = sum(estimates.payload(s.node) for s in steps if isinstance(s, h.Communicate))
-    return [
-        *(f"note: {note}" for note in program.notes),
-        f"estimate for {estimates.hardware.gpu.name}s: {_time(whole)}, "
-        f"of which {_time(waited)} waiting; "
-        f"peak memory {estimates.peak_bytes():,} bytes beyond the inputs",
-        f"kernels: {kinds[h.Launch]}, library calls: {kinds[h.LibraryCall]}, "
-        f"collectives: {kinds[h.Communicate]} on {payload:,} bytes",
-    ]
+    notes = (f"note: {note}" for note in program.notes)
+    return [*Summary.of(program, estimates).lines(), *notes]
 
 
 def details(step: h.Step, estimates: Estimates) -> list[str]:

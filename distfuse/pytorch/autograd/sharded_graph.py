@@ -267,7 +267,7 @@ class _Forward:
         values = [*record.values] if self._has_backward else record.values
         with torch.no_grad(), _torch.DisableAutocast():
             record.results = self._program(values, record.weights)
-        record.log.add("forward:", self._program.explain)
+        record.log.add("forward:", self._program)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         record, count = _STARTING.record, len(self._orders)
@@ -327,7 +327,7 @@ def _run_backward(backward: BackwardPass, arguments: list[Any]) -> list[Any]:
             for k in range(backward.count)
         )
         found, program = backward(arguments, shardings, sync.dtype, state)
-        record.log.add("backward:", program.explain)
+        record.log.add("backward:", program)
         gradients: list[Any] = [None] * backward.count
         for k, gradient in found.items():
             if k in state.deferred:

@@ -21,7 +21,7 @@ from distfuse._torch import pytree
 from distfuse.ir import compose
 from distfuse.ir.compose import common_seed
 from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import Expr
+from distfuse.ir.expr import Expr, Int, product
 from distfuse.ir.graph import Value
 from distfuse.ir.op import Combiner, Labels
 from distfuse.ir.ops.attention import with_aligned_strides
@@ -30,7 +30,7 @@ from distfuse.ir.ops.pointwise import ADD
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.ops.seeds import seeded
 from distfuse.ir.ops.views import Broadcast, Reshape
-from distfuse.ir.shapes import with_entry
+from distfuse.ir.shapes import Shape, with_entry
 from distfuse.ir.tensor_type import TensorType
 from distfuse.pytorch.fx.fx_meta import (
     aten,
@@ -136,6 +136,7 @@ class _CallSite:
             combiner,
             effects=is_random or self._namespace in _COLLECTIVES or _has_effects(b.node),
             leader=leader,
+            global_flops=self._flops(),
         )
         made = b.add_all(op, *(value for value, _ in operands))
         if self._target in rules.ATTENTION_BACKWARD and b.meshes:
@@ -151,6 +152,27 @@ class _CallSite:
 
     def _argument(self, name: str) -> Any:
         return self._leaves[self._names.index(name)] if name in self._names else None
+
+    def _flops(self) -> Int:
+        """Counts the multiplications and additions of attention and of convolutions."""
+
+        def shape(name: str) -> Shape:
+            return self._b.shape_of(example(self._nodes[self._names.index(name)]))
+
+        if self._target in rules.ATTENTION or self._target in rules.ATTENTION_BACKWARD:
+            matmuls = 2 if self._target in rules.ATTENTION else 5
+            per_score = 1 if self._argument("is_causal") else 2  # a causal mask saves half
+            return matmuls * per_score * product(shape("query")) * shape("key")[-2]
+        if self._target not in rules.CONVOLUTION:
+            return 0
+        if self._argument("transposed"):
+            positions = shape("input")
+        elif "grad_output" in self._names:
+            positions = shape("grad_output")
+        else:
+            positions = self._b.shape_of(example(self._b.node))
+        convolutions = len(self._results.keys() & {0, 1})  # A bias's gradient is only a sum.
+        return 2 * convolutions * product(positions) * product(shape("weight")[1:])
 
     def _operand(self, k: int) -> tuple[Value, Port]:
         if isinstance(x := self._leaves[k], Object):

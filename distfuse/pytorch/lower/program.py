@@ -21,6 +21,7 @@ from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.placement import Mesh, Sharding
 from distfuse.planner.inspect import report
 from distfuse.planner.inspect.estimates import Estimates
+from distfuse.planner.inspect.summary import Summary
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.fx_meta import aten, device_of, example, is_native, order_of, tensors_of
 from distfuse.pytorch.lower import graphs, listing, scalars
@@ -111,6 +112,14 @@ class FxProgram:
         """Returns the text of the plan that ran last."""
         latest = self._latest and self._latest[2].last_call
         return _explained(latest) if latest else "It has not run yet."
+
+    def summary(self) -> Summary:
+        """Returns the totals of the plan that ran last. It frees the saved values that it reads."""
+        if not (call := self._latest and self._latest[2].last_call):
+            return Summary()
+        inputs = enumerate(self._graph.find_nodes(op="placeholder"))
+        saved = {k for k, x in inputs if x in self._saved}
+        return Summary.of(call.program, Estimates(call.program, call.evaluate, call.rank), saved)
 
     def _is_fixed(self, node: fx.Node, x: Any) -> bool:
         """Returns whether an attribute is compiled into the graph, and not passed on each call."""

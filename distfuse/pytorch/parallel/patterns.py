@@ -1,13 +1,15 @@
 """Resolves the shell-style patterns in `parallelize`'s arguments, for convert.py.
 
 Patterns with shardings and a model's names go in, and a sharding for each matched name comes out. A
-pattern that matches nothing is an error that suggests similar names.
+pattern that matches nothing is an error that suggests similar names. One that loses every match to
+earlier patterns gets a warning.
 """
 
 from __future__ import annotations
 
 import difflib
 import re
+import warnings
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
@@ -19,7 +21,7 @@ def matched(
     patterns: Mapping[str, Sharding], names: Collection[str], kind: str
 ) -> dict[str, Sharding]:
     """Returns the sharding of each name that a pattern fits. The first wins, and `*` spans dots."""
-    found: dict[str, Sharding] = {}
+    winners: dict[str, str] = {}
     for pattern, sharding in patterns.items():
         if not isinstance(pattern, str) or not isinstance(sharding, Sharding):
             raise TypeError(
@@ -30,8 +32,15 @@ def matched(
                 f"parallelize: the pattern {pattern!r} matches no {kind}. "
                 f"The nearest are {_nearest(pattern, names)}."
             )
-        found = dict.fromkeys(fitting, sharding) | found
-    return found
+        if all(name in winners for name in fitting):
+            earlier = " and ".join(map(repr, dict.fromkeys(map(winners.get, fitting))))
+            warnings.warn(
+                f"parallelize: the pattern {pattern!r} has no effect, since each {kind} that it "
+                f"matches is taken by {earlier}. The first match wins, so put it first.",
+                stacklevel=4,
+            )
+        winners = dict.fromkeys(fitting, pattern) | winners
+    return {name: patterns[pattern] for name, pattern in winners.items()}
 
 
 def check_axes(what: str, shape: Collection[int], sharding: Sharding) -> None:

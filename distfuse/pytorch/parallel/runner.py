@@ -111,10 +111,11 @@ class Runner:
         return gathered
 
     def explain(self) -> str:
-        """Returns the plans of the latest call, and of its backward pass once that has run."""
+        """Returns the totals and plans of the latest call, and of its backward pass if it ran."""
         if self._log is None:
             raise DistfuseError("explain: call the model first, since a plan depends on shapes.")
-        return str(self._log)
+        shards = (x.to_local() if isinstance(x, DTensor) else x for x in self._model.parameters())
+        return self._log.explain(sum(x.nbytes for x in shards))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ operators find it through `current`.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from distfuse.ir.placement import Sharding
+from distfuse.planner.inspect.summary import Summary
 from distfuse.pytorch.fx.fx_meta import is_native
+from distfuse.pytorch.lower.program import FxProgram
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute
 
@@ -27,17 +30,23 @@ _MAX_STEPS = 10_000  # A retained graph may run its backward pass any number of 
 
 @dataclass(eq=False)
 class Log:
-    """What a call ran, for `explain`: each step's heading, and a function that describes it."""
+    """What a call ran, for `explain`: each step's heading, and its program if it has one."""
 
-    steps: list[tuple[str, Callable[[], str]]] = field(default_factory=list)
+    steps: list[tuple[str, FxProgram | None]] = field(default_factory=list)
 
-    def add(self, heading: str, describe: Callable[[], str] = str) -> None:
+    def add(self, heading: str, program: FxProgram | None = None) -> None:
         if len(self.steps) < _MAX_STEPS:
-            self.steps.append((heading, describe))
+            self.steps.append((heading, program))
 
-    def __str__(self) -> str:
-        parts = (f"{heading}\n{describe()}".rstrip() for heading, describe in self.steps)
-        return "\n\n".join(dict.fromkeys(parts))
+    def explain(self, parameter_bytes: int) -> str:
+        """Returns the totals of all steps, and then each distinct step."""
+        programs = [program for _, program in self.steps if program]
+        summaries = map(functools.cache(FxProgram.summary), programs)
+        total = functools.reduce(Summary.then, summaries, Summary())
+        lines = total.lines(f"the parameters' {parameter_bytes:,}")
+        steps = dict.fromkeys(self.steps)
+        parts = (f"{heading}\n{x.explain()}" if x else heading for heading, x in steps)
+        return "\n\n".join(["\n".join(["in all, on this rank:", *lines]), *dict.fromkeys(parts)])
 
 
 class Model(Protocol):

@@ -223,7 +223,7 @@ class _Call:
                 if isinstance(x, Tensor) and k not in self._written:
                     call.check_plain({f"an operand of {self._origin}": x})
                     values[k] = call.sharded(x, trace.program.device)
-            call.log.add(f"{self._origin}, outside any graph:", trace.program.explain)
+            call.log.add(f"{self._origin}, outside any graph:", trace.program)
         made = iter(trace.program([*(self._integers[k] for k in trace.symbols), *values]))
         results = [order if order is None else result(next(made), order) for order in trace.orders]
         return pytree.tree_unflatten(results, trace.nesting)

@@ -14,6 +14,7 @@ with `fusion`, which walks through a cold and a warm call. In the order in which
     signature         which sizes are symbolic, and the guards on them
     planning          `Specialiser`: traces and plans for one call and rank
     replica_planning  the planner that gives all ranks the same plan
+    repeated_work     the warning that ranks repeat a plan's arithmetic
     gc_pause          turns off garbage collection while planning
     plan              `Plan`, `Executable` and `BoundCall`
     peers             the desync check and the groups of a sharded call

@@ -39,7 +39,7 @@ from distfuse.runtime.executor.host_function import (
     HostFunction,
     compile_host_function,
 )
-from distfuse.runtime.jit import rng
+from distfuse.runtime.jit import repeated_work, rng
 from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument, check_call
 from distfuse.runtime.jit.definition import Definition, TensorParameter
 from distfuse.runtime.jit.fast_path import Guard, guard_for
@@ -291,8 +291,11 @@ class Fusion:
         traffic = Traffic.of(plan.program)
         executable = Executable(plan, run, backend, call.device, cpu_scalars, seconds, traffic)
         self._executables.put(executable, None)
+        planned = BoundCall(plan, sizes, self.specialiser.rank(call.device))
+        if self.definition.ranks and planned.rank == min(self.definition.ranks):
+            repeated_work.warn_once(planned)
         if self._on_plan:
-            self._on_plan(BoundCall(plan, sizes, self.specialiser.rank(call.device)))
+            self._on_plan(planned)
         return executable, sizes
 
 
