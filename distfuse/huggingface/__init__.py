@@ -1,6 +1,6 @@
 """Hugging Face's models, checkpoints and `Trainer` on a mesh. It needs `distfuse[huggingface]`.
 
-- layout.py: `shardings`, which gives `parallelize` its arguments for any `transformers` model.
+- layout/: `shardings`, which gives `parallelize` its arguments for any `transformers` model.
 """
 
 from distfuse.huggingface.layout import shardings

@@ -20,6 +20,7 @@ When the model is called:
 - capture.py: calls the module under Dynamo, and is its backend.
 - capture_time.py: spares Dynamo the bookkeeping that it would repeat for each layer.
 - activations.py: the hook that annotates a submodule's output.
+- fitting.py: fits the shardings of inputs and activations to the shapes of a call.
 - generators.py, coins.py: random numbers that Python code draws or branches on.
 - replicas.py: gives every rank the first one's values.
 - replica_check.py, replica_rota.py, sketch.py: check that arguments and replicas are equal.

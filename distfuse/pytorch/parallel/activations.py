@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from distfuse import _torch
@@ -13,6 +14,7 @@ from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.fx import markers
+from distfuse.pytorch.parallel.fitting import fitted
 from distfuse.pytorch.parallel.patterns import check_axes
 
 
@@ -22,9 +24,8 @@ class ReshardingHook:
     def __init__(self, name: str, sharding: Sharding) -> None:
         self._name, self._sharding, self._ndim = name, sharding, sharding.ndim
         # Layers are compiled once only if their annotations are equal, so the number is left out.
-        self._what = f"the output of {re.sub(r'(?<![^.])[0-9]+(?![^.])', '*', name)}"
-        op = Reshard(sharding)
-        self._spec = markers.id_of(markers.AnnotationSpec(op, Origin(self._what), for_gradient=op))
+        what = f"the output of {re.sub(r'(?<![^.])[0-9]+(?![^.])', '*', name)}"
+        self._spec = _number_of(sharding, Origin(what))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves out the annotation's number, which holds in this process only."""
@@ -39,9 +40,23 @@ class ReshardingHook:
         return pytree.tree_unflatten(leaves, nesting)
 
     def _annotated(self, x: Tensor) -> Any:
-        if x.ndim != self._ndim:
+        if x.ndim < self._ndim:
             check_axes(f"the output of {self._name}", x.shape, self._sharding)
-        return markers.ANNOTATE(x, self._spec)
+        # The branch makes Dynamo decide, where `n == 1` alone would stay symbolic.
+        is_one = [True if n == 1 else False for n in x.shape]  # noqa: SIM210
+        return markers.ANNOTATE(x, _fitted_spec(self._spec, *is_one))
+
+
+def _number_of(sharding: Sharding, origin: Origin) -> int:
+    op = Reshard(sharding)
+    return markers.id_of(markers.AnnotationSpec(op, origin, for_gradient=op))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _fitted_spec(number: int, *is_one: bool) -> int:
+    spec = markers.spec_of(number)
+    assert isinstance(spec.op, Reshard)
+    return _number_of(fitted(spec.op.sharding, is_one), spec.origin)
 
 
 def keep_aliases(module: fx.GraphModule) -> None:

@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor
 from distfuse._torch import DisableTorchFunctionSubclass
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.placement import Sharding
+from distfuse.pytorch.parallel.fitting import fitted
 from distfuse.pytorch.parallel.patterns import check_axes
 from distfuse.pytorch.stand_ins import tensor as stand_ins
 from distfuse.pytorch.stand_ins.call import ModelCall
@@ -120,7 +121,9 @@ class Arguments:
     def _tensor(self, x: Tensor | DistributedTensor, name: str, sharding: Sharding | None) -> Any:
         call = self._call
         if sharding:
-            check_axes(f"the input {name}", x.shape, sharding)
+            if 0 < len(x.shape) < sharding.ndim:
+                check_axes(f"the input {name}", x.shape, sharding)
+            sharding = fitted(sharding, tuple(n == 1 for n in x.shape))
             call.note_batch(x.shape, sharding)
         if isinstance(x, DTensor | DistributedTensor):
             if id(x) not in self._made:

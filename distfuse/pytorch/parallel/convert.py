@@ -6,8 +6,9 @@ and installs the `Runner` that takes over `forward` (runner.py).
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
@@ -56,10 +57,23 @@ def convert(
 
 
 def _argument_names(model: nn.Module, wanted: Mapping[str, Sharding]) -> list[str]:
-    """Returns the names of `forward`'s arguments. One that names none may take any keyword."""
+    """Returns the names of `forward`'s arguments. One that names none may take any keyword.
+
+    Its `**kwargs` stand for the arguments of its submodules, to which a wrapper passes them on.
+    """
     declared = inspect.signature(model.forward).parameters.values()
-    named = [p.name for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return named or [*wanted]
+    if not (named := _named(declared)):
+        return [*wanted]
+    if any(p.kind is p.VAR_KEYWORD for p in declared):
+        for module in {type(x): x for x in model.modules()}.values():
+            with contextlib.suppress(ValueError):  # A built-in function has no signature.
+                inner = _named(inspect.signature(module.forward).parameters.values())
+                named += [name for name in inner if name in wanted and name not in named]
+    return named
+
+
+def _named(declared: Iterable[inspect.Parameter]) -> list[str]:
+    return [p.name for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
 def _outermost(matches: dict[str, Sharding]) -> dict[str, Sharding]:

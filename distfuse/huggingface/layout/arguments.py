@@ -1,0 +1,95 @@
+"""The body of `shardings`, which gives `parallelize` its three mappings for a model and a mesh."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from distfuse.huggingface.layout import structure, tp_plan
+from distfuse.huggingface.layout.layers import Axes, layers_of
+from distfuse.huggingface.layout.structure import Branch
+from distfuse.huggingface.layout.wildcards import as_patterns
+from distfuse.ir.errors import ShardingError
+from distfuse.runtime.tensor.device_mesh import DeviceMesh
+
+_AXES = {"dp": "data parallelism", "tp": "tensor and sequence parallelism"}
+_WITHOUT_BATCH = ("cache_position", "logits_to_keep")  # Both list positions in the sequence.
+
+
+def shardings(
+    model: nn.Module, mesh: DeviceMesh, *, sequence_parallel: bool = True
+) -> dict[str, Any]:
+    """Returns `parallelize`'s keyword arguments `shardings`, `inputs` and `activations`.
+
+    The mesh's axis "dp" shards the batch. Its axis "tp" shards attention, MLPs and the vocabulary,
+    and with `sequence_parallel` also the sequence between blocks. Either axis may be absent. The
+    model may be on the meta device or wrapped by PEFT. It is not changed, and nothing is sent.
+    """
+    if not isinstance(model, nn.Module) or not isinstance(mesh, DeviceMesh):
+        raise TypeError(
+            "shardings takes a model and a distfuse.DeviceMesh, not a "
+            f"{type(model).__name__} and a {type(mesh).__name__}."
+        )
+    if unknown := [name for name in mesh.names if name not in _AXES]:
+        known = " and ".join(f"{name!r} for {use}" for name, use in _AXES.items())
+        raise ShardingError(
+            f"shardings has no use for the mesh axis {unknown[0]!r}. It knows {known}: "
+            "give DeviceMesh these as names=."
+        )
+    dp = "dp" if "dp" in mesh.names else None
+    has_tp = "tp" in mesh.names and mesh.shape[mesh.names.index("tp")] > 1
+    axes, blocks = _tensor_parallel(model) if has_tp else ({}, [])
+
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    by_name = {
+        name: mesh.sharding(*("tp" if d == axes[x] else None for d in range(x.ndim)))
+        for name, x in parameters.items()
+        if x in axes
+    }
+    by_block = {name: mesh.sharding(dp, "tp") for name in blocks if sequence_parallel}
+    # `parallelize` ignores what a pattern matches inside another of its matches.
+    inner = tuple(f"{name}." for name in blocks)
+    modules = [name for name, _ in model.named_modules() if not name.startswith(inner)]
+    return {
+        "shardings": as_patterns(by_name, parameters),
+        "inputs": dict.fromkeys(_batched_arguments(model), mesh.sharding(dp)),
+        "activations": as_patterns(by_block, modules),
+    }
+
+
+def _tensor_parallel(model: nn.Module) -> tuple[Axes, list[str]]:
+    """Returns the axes to shard, and the blocks whose outputs are sharded by sequence."""
+    layers, styles = layers_of(model), tp_plan.styles_of(model)
+    blocks = structure.blocks_of(model, layers)
+    axes: Axes = {}
+    for branch in (branch for branches in blocks.values() for branch in branches):
+        if not any(layer.name in styles for layer in (*branch.first, branch.last)):
+            axes |= branch.last.rowwise
+            for layer in branch.first:
+                axes |= layer.colwise
+    axes |= tp_plan.planned(model, layers, styles) | tp_plan.by_vocabulary(model, layers)
+    return axes, _transformer_blocks(blocks)
+
+
+def _transformer_blocks(blocks: Mapping[str, list[Branch]]) -> list[str]:
+    """Returns the outermost blocks."""
+    return [name for name in blocks if not any(name.startswith(f"{x}.") for x in blocks)]
+
+
+def _batched_arguments(model: nn.Module) -> list[str]:
+    """Returns the arguments of `forward` that may be tensors, whose first axis is the batch."""
+    declared = dict(inspect.signature(model.forward).parameters)
+    inner = next((x for x in model.modules() if isinstance(x, PreTrainedModel)), model)
+    if any(p.kind is p.VAR_KEYWORD for p in declared.values()):  # A wrapper passes them on.
+        declared |= inspect.signature(inner.forward).parameters
+    return [
+        name
+        for name, p in declared.items()
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        and name not in _WITHOUT_BATCH
+        and (p.annotation is p.empty or "Tensor" in str(p.annotation))
+    ]
