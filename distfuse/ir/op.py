@@ -50,9 +50,9 @@ class Factors:
     """An op's factor rule, which labels its axes as an einsum does: (i, k), (k, j) -> (i, j).
 
     Each axis is labelled with its factor, or with None if it cannot be sharded. Several axes of one
-    tensor may share a factor, as the axes that a reshape merges do. Sharding a factor that the
-    results lack leaves them partial, until `combiner` reduces them across the ranks. An operand
-    that lacks that factor too, such as a bias, is counted only once.
+    tensor may share a factor, as the axes that a reshape merges do. Sharding a factor that a
+    result lacks leaves it partial, until `combiner` reduces it across the ranks. If all results
+    lack the factor, an operand that lacks it too, such as a bias, is counted only once.
 
     Operands 1, 2, ... hold indices into the `indexed` axes of operand 0. When such an axis is
     sharded, each rank sees all the indices, relative to the start of its own shard.

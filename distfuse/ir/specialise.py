@@ -13,7 +13,8 @@ from typing import Any
 from distfuse.ir.expr import Expr, Int, Symbol, substitute
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.op import Op
-from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.attention.formulas import Formula
+from distfuse.ir.ops.leaves import Constant, Input
 from distfuse.ir.rewrite import Rewriter, rewrite
 from distfuse.ir.shapes import Layout
 from distfuse.ir.tensor_type import TensorType
@@ -27,6 +28,8 @@ def with_sizes(graph: Graph, values: Mapping[Symbol, Int]) -> Graph:
             return type(x)(*map(fixed, x))
         if isinstance(x, Op):
             return replace(x, **{field.name: fixed(getattr(x, field.name)) for field in fields(x)})
+        if isinstance(x, Formula):
+            return x.map(lambda op: fixed(op) if isinstance(op, Constant) else op)
         if isinstance(x, Graph):
             return with_sizes(x, values)
         if isinstance(x, tuple):

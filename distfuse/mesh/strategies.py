@@ -90,7 +90,8 @@ class ShardingRule:
         dims = [d for d, label in enumerate(self._labels[tensor]) if label == choice.factor]
         if not dims:
             combiner = self._factors.combiner
-            reduced = all(choice.factor not in labels for labels in self._factors.results)
+            is_result = tensor >= self._arity
+            reduced = is_result or all(choice.factor not in x for x in self._factors.results)
             holds_positions = 1 <= tensor <= len(self._factors.indexed)
             return (
                 Partial(combiner) if reduced and combiner and not holds_positions else Replicate()

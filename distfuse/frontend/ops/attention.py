@@ -13,7 +13,7 @@ from distfuse.ir.compose import common_seed
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
-from distfuse.ir.ops.attention import Attention, AttentionBackward
+from distfuse.ir.ops.attention.library import LibraryAttention, LibraryAttentionBackward
 from distfuse.ir.ops.views import Cat, Reshape, Slice
 from distfuse.ir.shapes import Shape
 
@@ -30,7 +30,7 @@ def sdpfa_fwd(
 ) -> tuple[Value, Value, Value, Value]:
     """Returns the output, its log-sum-exp, and the dropout's seed and offset (or zeros)."""
     _check_operands(b, query, key, value)
-    op, rows = Attention(*_options(b, dropout_p, is_causal, scale)), query.shape[:-1]
+    op, rows = LibraryAttention(*_options(b, dropout_p, is_causal, scale)), query.shape[:-1]
     operands = [_batched(b, x) for x in (query, key, value)]
     if op.dropout and b.meshes:
         operands += (common_seed(b, b.meshes[0]), _heads(b, operands[0]))
@@ -64,7 +64,7 @@ def sdpfa_bwd(
     _require_shape(b, "grad_output", grad_output, (*rows, value.shape[-1]))
     _require_shape(b, "output", output, (*rows, value.shape[-1]))
     _require_shape(b, "log_sumexp", log_sumexp, rows)
-    op = AttentionBackward(*_options(b, dropout_p, is_causal, scale))
+    op = LibraryAttentionBackward(*_options(b, dropout_p, is_causal, scale))
     operands = [_batched(b, x) for x in (query, key, value, output, grad_output)]
     wide = compose.cast(b, log_sumexp, query.dtype.arithmetic)
     operands.append(b.add(Reshape(operands[0].shape[:3]), wide))

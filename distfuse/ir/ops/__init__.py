@@ -7,7 +7,8 @@ The frontends build graphs from these, except for the last group, which the part
   their references where PyTorch's own function will not do.
 - `views`, `indexing`: data movement by index arithmetic, and by indices in a tensor.
 - `reduce`: reductions.
-- `library`, `attention`, `scan_sort`, `fallback`, `seeds`: calls that PyTorch runs.
+- `attention/`: attention, with its mask and score modification as formulas.
+- `library`, `scan_sort`, `fallback`, `seeds`: calls that PyTorch runs.
 - `copies`: kernel boundaries and writes to arguments.
 - `annotations`: requests for a sharding or for chunking.
 - `collectives`, `chunks`: communication and loops over chunks, which only a rank's graph has.

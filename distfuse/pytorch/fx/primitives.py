@@ -23,7 +23,7 @@ from distfuse.ir.guards import Guards
 from distfuse.ir.op import Op, Opaque
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Annotation, InChunks
-from distfuse.ir.ops.attention import Attention, AttentionBackward
+from distfuse.ir.ops.attention.library import LibraryAttention, LibraryAttentionBackward
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import OFFSET, SEED, Constant, Input, Iota
 from distfuse.ir.ops.random import Normal, Random
@@ -161,7 +161,7 @@ class Replay:
                 )
             case fn.Function() if op in _DIFFERENTIABLE and args[0].is_floating_point():
                 return replace(op, torch_form=_DIFFERENTIABLE[op]).reference(self._evaluate, *args)
-            case Attention() | AttentionBackward():
+            case LibraryAttention() | LibraryAttentionBackward():
                 args = [self._accepted(op, k, x) for k, x in enumerate(args)]
         return op.reference(self._evaluate, *args)
 

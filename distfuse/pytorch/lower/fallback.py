@@ -24,7 +24,7 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Expr, Int, product
 from distfuse.ir.graph import Value
 from distfuse.ir.op import Combiner, Labels
-from distfuse.ir.ops.attention import with_aligned_strides
+from distfuse.ir.ops.attention.library import with_aligned_strides
 from distfuse.ir.ops.fallback import OBJECT, Fallback, Port
 from distfuse.ir.ops.pointwise import ADD
 from distfuse.ir.ops.reduce import SUM

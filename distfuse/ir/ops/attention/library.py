@@ -78,8 +78,11 @@ class _Attention(Library):
 
     def flops(self, *shapes: Shape) -> Int:
         """Counts two matmuls forward and five backward, of which a causal mask saves half."""
-        matmuls = 5 if isinstance(self, AttentionBackward) else 2
+        matmuls = 5 if isinstance(self, LibraryAttentionBackward) else 2
         return matmuls * (2 - self.causal) * product(shapes[0]) * shapes[1][2]
+
+    def __str__(self) -> str:
+        return super().__str__().removeprefix("Library")
 
     def _kernel(self, q: Tensor, k: Tensor, v: Tensor) -> _Kernel:
         """Chooses a kernel. Both passes must agree, since each kernel has its own dropout mask."""
@@ -118,7 +121,7 @@ class _Attention(Library):
 
 
 @dataclass(frozen=True)
-class Attention(_Attention):
+class LibraryAttention(_Attention):
     """Returns the output, its log-sum-exp and, with dropout, the seed and offset of the mask.
 
     With dropout on a mesh, its fourth operand is a seed that the ranks have in common.
@@ -172,10 +175,10 @@ class Attention(_Attention):
 
 
 @dataclass(frozen=True)
-class AttentionBackward(_Attention):
+class LibraryAttentionBackward(_Attention):
     """Returns the gradients of q, k and v.
 
-    After those three it takes the output, the output's gradient, and `Attention`'s other results.
+    After those three it takes the output, its gradient, and the forward pass's other results.
     """
 
     def factors(self, *shapes: Shape) -> Factors:

@@ -1,0 +1,254 @@
+"""`Attention` and `AttentionBackward`. The package's docstring defines what they compute.
+
+Their references are plain tensor math on a block of queries at a time, so that memory stays linear
+in the length.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distfuse.ir.dtypes import DType
+from distfuse.ir.expr import Int, minimum, product
+from distfuse.ir.graph import Node
+from distfuse.ir.op import Evaluate, Factors, Labels
+from distfuse.ir.ops.attention import derivatives
+from distfuse.ir.ops.attention.formulas import Axes, Axis, Formula, Read, Tile, Variable, variable
+from distfuse.ir.ops.attention.masks import Band, band_of, first_position
+from distfuse.ir.ops.library import Library
+from distfuse.ir.ops.random import philox
+from distfuse.ir.ops.reduce import SUM
+from distfuse.ir.shapes import Dims, Layout, Shape
+from distfuse.ir.tensor_type import TensorType
+
+FIRST_CAPTURE = 5  # its place among the operands, after q, k, v and the positions
+TOKEN_MAJOR = (0, 2, 1, 3)  # the order in memory that a projection gives, and the next one wants
+_ROWS = (Axis.BATCH, Axis.HEAD, Axis.QUERY)
+_BLOCK_ELEMENTS = 1 << 22  # of the scores that a reference holds at once
+
+
+@dataclass(frozen=True)
+class AttentionPass(Library):
+    """The base of both passes. Without a `mask` all is true, and without a `score` it stays."""
+
+    scale: float
+    mask: Formula | None = None
+    score: Formula | None = None
+    captures: tuple[Axes, ...] = ()
+    dropout: float = 0.0
+
+    @property
+    def band(self) -> Band:
+        return band_of(self.mask)
+
+    def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
+        return True
+
+    def operand_order(self, operand: int, ndim: int) -> Dims:
+        is_capture = 0 <= operand - FIRST_CAPTURE < len(self.captures)
+        return TOKEN_MAJOR if ndim == 4 and not is_capture else tuple(range(ndim))
+
+    def result_order(self, result: int, ndim: int) -> Dims:
+        return TOKEN_MAJOR if ndim == 4 and result < 3 else tuple(range(ndim))
+
+    def _operand_labels(self, key: Axis | None) -> tuple[Labels, ...]:
+        keys = (Axis.BATCH, Axis.HEAD, key, None)
+        captures = (tuple(key if x is Axis.KEY else x for x in axes) for axes in self.captures)
+        return ((*_ROWS, None), keys, keys, (Axis.QUERY,), (key,), *captures)
+
+    def _count(self, shapes: Sequence[Shape], per_score: Int) -> Int:
+        """Counts the work in the band, roughly. Shapes do not tell where a shard lies."""
+        band, rows, keys = self.band, product(shapes[0][:3]), shapes[1][2]
+        if band.low is not None and band.high is not None:
+            return 2 * per_score * rows * minimum(keys, band.high - band.low + 1)
+        return (1 if band.high == 0 else 2) * per_score * rows * keys
+
+    def _blocks(self, evaluate: Evaluate, args: Sequence[Tensor]) -> Iterator[tuple[slice, Tile]]:
+        """Yields each block of queries, and the tile that holds its unmodified scores."""
+        q, k, _, queries, keys, *captures = args[: FIRST_CAPTURE + len(self.captures)]
+        step = max(_BLOCK_ELEMENTS // max(q.shape[0] * q.shape[1] * k.shape[2], 1), 16)
+        k = _widened(k)
+        for start in range(0, q.shape[2] if k.shape[2] else 0, step):
+            rows = slice(start, start + step)
+            variables = {
+                Variable.SCORE: _by_groups(_widened(q[:, :, rows]), k.mT) * self.scale,
+                Variable.QUERY: queries[rows].view(1, 1, -1, 1),
+                Variable.KEY: keys.view(1, 1, 1, -1),
+            }
+            parts = [_rows_of(x, axes, rows) for x, axes in zip(captures, self.captures)]
+            yield rows, Tile(evaluate, variables, parts, self.captures)
+
+    def _scores(self, tile: Tile) -> Tensor:
+        scores = tile.variables[Variable.SCORE]
+        if self.score:
+            scores = tile(self.score).expand_as(scores)
+        return torch.where(tile(self.mask), scores, -math.inf) if self.mask else scores
+
+    def _dropped(self, tile: Tile, x: Tensor) -> Tensor:
+        if not self.dropout:
+            return x
+        queries, keys = tile.variables[Variable.QUERY], tile.variables[Variable.KEY].flatten()
+        groups, which = torch.unique_consecutive(keys // 4, return_inverse=True)
+        seeds = tile.captures[-1][:, :, None, None]
+        words = philox(seeds, seeds.new_zeros(()), (queries << 32) + groups).flatten(3)
+        kept = words[..., which * 4 + keys % 4] >= round(self.dropout * 2**32)
+        return x * kept / (1 - self.dropout)
+
+    def __str__(self) -> str:
+        parts = {"mask": self.mask, "score": self.score, "dropout": self.dropout}
+        shown = ", ".join(f"{name}={x}" for name, x in parts.items() if x)
+        return type(self).__name__ + (f"[{shown}]" if shown else "")
+
+
+@dataclass(frozen=True)
+class Attention(AttentionPass):
+    """Returns the output and the log-sum-exp."""
+
+    def backward(self, dtype: DType, reads: Sequence[Formula] = ()) -> AttentionBackward | None:
+        """Returns the backward op for operands of `dtype`, with a gradient for each of the `reads`.
+
+        It returns None if the score has no derivative in `derivatives`.
+        """
+        score = variable(Variable.SCORE, dtype.arithmetic)
+        if (found := derivatives.gradients(self.score or score, [score, *reads])) is None:
+            return None
+        fields = self.scale, self.mask, self.score, self.captures, self.dropout
+        is_plain = found[0].op is Variable.GRADIENT
+        return AttentionBackward(*fields, None if is_plain else found[0], (*zip(reads, found[1:]),))
+
+    def factors(self, *shapes: Shape) -> Factors:
+        """The keys are no factor, since no one combiner joins two ranks' results."""
+        results = ((*_ROWS, None), _ROWS)
+        return Factors(self._operand_labels(None), results, proportional=_is_grouped(shapes))
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        query, _, value = operands[:3]
+        output = TensorType(query.dtype, (*query.shape[:3], value.shape[3]))
+        return output, TensorType(query.dtype.arithmetic, query.shape[:3])
+
+    def flops(self, *shapes: Shape) -> Int:
+        return self._count(shapes, shapes[0][3] + shapes[2][3])
+
+    def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
+        q, v = args[0], _widened(args[2])
+        output = q.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+        log_sum_exp = v.new_full(q.shape[:3], -math.inf)
+        for rows, tile in self._blocks(evaluate, args):
+            scores = self._scores(tile)
+            log_sum_exp[:, :, rows] = total = scores.logsumexp(-1)
+            weights = scores.softmax(-1).masked_fill_(total[..., None] == -math.inf, 0)
+            output[:, :, rows] = _by_groups(self._dropped(tile, weights), v)
+        return output, log_sum_exp
+
+
+@dataclass(frozen=True)
+class AttentionBackward(AttentionPass):
+    """Returns the gradients of q, k and v, and then those of captures, in the scores' type.
+
+    `score_gradient` gives the gradient of the unmodified score from `Variable.GRADIENT`, or is None
+    if they are equal. Each of `capture_gradients` pairs a `Read` with what is added to the element
+    that it reads. Both count only where the weight is not 0.
+    """
+
+    score_gradient: Formula | None = None
+    capture_gradients: tuple[tuple[Formula, Formula], ...] = ()
+
+    @property
+    def differentiated(self) -> list[int]:
+        """The capture that each of `capture_gradients` belongs to."""
+        return [x.op.capture for x, _ in self.capture_gradients if isinstance(x.op, Read)]
+
+    def factors(self, *shapes: Shape) -> Factors:
+        """A gradient that lacks a sharded factor is a partial sum."""
+        shared = self._operand_labels(Axis.KEY)
+        results = (*shared[:3], *(shared[FIRST_CAPTURE + k] for k in self.differentiated))
+        operands = (*shared, shared[0], shared[0], _ROWS)
+        return Factors(operands, results, SUM, proportional=_is_grouped(shapes))
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        shapes = (operands[FIRST_CAPTURE + k].shape for k in self.differentiated)
+        return *operands[:3], *(TensorType(operands[0].dtype.arithmetic, x) for x in shapes)
+
+    def flops(self, *shapes: Shape) -> Int:
+        return self._count(shapes, 3 * shapes[0][3] + 2 * shapes[2][3])
+
+    def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
+        q, k, v, output, grad, log_sum_exp = map(_widened, (*args[:3], *args[-3:]))
+        grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, v))
+        others = [q.new_zeros(args[FIRST_CAPTURE + n].shape) for n in self.differentiated]
+        log_sum_exp = log_sum_exp.masked_fill(log_sum_exp == -math.inf, math.inf)
+        for rows, tile in self._blocks(evaluate, args):
+            weights = (self._scores(tile) - log_sum_exp[:, :, rows, None]).exp_()
+            arriving = grad[:, :, rows]
+            correction = (arriving * output[:, :, rows]).sum(-1, keepdim=True)
+            gradient = weights * (self._dropped(tile, _by_groups(arriving, v.mT)) - correction)
+            tile = replace(tile, variables={**tile.variables, Variable.GRADIENT: gradient})
+            for total, n, (read, part) in zip(others, self.differentiated, self.capture_gradients):
+                values = torch.where(weights == 0, 0, tile(part)).to(total.dtype)
+                _add_at(_rows_of(total, self.captures[n], rows), tile, n, read, values)
+            if self.score_gradient:
+                gradient = torch.where(weights == 0, 0, tile(self.score_gradient))
+            grad_q[:, :, rows] = _by_groups(gradient, k)
+            grad_k += _over_groups(gradient, q[:, :, rows], k.shape[1])
+            grad_v += _over_groups(self._dropped(tile, weights), arriving, k.shape[1])
+        gradients = (grad_q * self.scale, grad_k * self.scale, grad_v)
+        return [*(x.to(args[0].dtype) for x in gradients), *others]
+
+
+def local_band(node: Node) -> Band | None:
+    """Returns an attention node's band in the indices of its operands, rather than in positions.
+
+    It is None unless both sequences are provably consecutive, as whole ones and blocks are.
+    """
+    assert isinstance(node.op, AttentionPass)
+    queries, keys = node.args[3:FIRST_CAPTURE]
+    first_query, first_key = first_position(queries), first_position(keys)
+    if first_query is None or first_key is None:
+        return None
+    return node.op.band.shifted(first_query - first_key).within(*queries.shape, *keys.shape)
+
+
+def _is_grouped(shapes: Sequence[Shape]) -> bool:
+    return shapes[0][1] != shapes[1][1]
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(DType(x.dtype).arithmetic.torch)
+
+
+def _grouped(x: Tensor, key_heads: int) -> Tensor:
+    """Makes the rows of all query heads that share a key head the rows of one matrix."""
+    return x.reshape(len(x), key_heads, x.shape[1] // max(key_heads, 1) * x.shape[2], x.shape[3])
+
+
+def _by_groups(x: Tensor, y: Tensor) -> Tensor:
+    """Multiplies each head of `x` by its key head of `y`."""
+    return (_grouped(x, y.shape[1]) @ y).view(*x.shape[:3], y.shape[3])
+
+
+def _over_groups(x: Tensor, y: Tensor, key_heads: int) -> Tensor:
+    """Returns `x.mT @ y`, summed over the query heads that share a key head."""
+    return _grouped(x, key_heads).mT @ _grouped(y, key_heads)
+
+
+def _rows_of(capture: Tensor, axes: Axes, rows: slice) -> Tensor:
+    return capture[tuple(rows if axis is Axis.QUERY else slice(None) for axis in axes)]
+
+
+def _add_at(total: Tensor, tile: Tile, capture: int, read: Formula, values: Tensor) -> None:
+    """Adds each score's value to the element of a capture's gradient that `read` reads for it."""
+    axes = tile.axes[capture]
+    if None in axes:
+        index, inside = tile.index(capture, [*map(tile, read.args)])
+        *at, values = torch.broadcast_tensors(*index, values.masked_fill(~inside, 0))
+        total.index_put_(tuple(at), values, accumulate=True)
+        return
+    own = [axis for axis in Axis if axis in axes]
+    summed = values.sum([int(x) for x in Axis if x not in axes]) if len(axes) < 4 else values
+    total += summed.permute([own.index(axis) for axis in axes if axis is not None])
