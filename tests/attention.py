@@ -269,4 +269,6 @@ def fusion_of(build, arguments):
         return b.finish(build(b, *map(b.input, given.inputs)))
 
     meshes = tuple({x.sharding.mesh: None for x in parameters if x.sharding})
-    return Fusion(Definition(parameters, (), meshes, lambda: ["attention"], 0, trace))
+    # Ranks plan for the first call of a definition, which they know by this text.
+    text = [f"{x.dtype}{list(x.shape)}" for x in arguments]
+    return Fusion(Definition(parameters, (), meshes, lambda: text, 0, trace))

@@ -5,6 +5,7 @@ device or another rank. In pipeline order:
 
 - `mesh_assignment` gives each node its mesh.
 - `propagate` gives each node one of its `strategies`, and so decides what is resharded.
+- `context/` adds the strategies of attention whose sequence is sharded, and lowers them.
 - `reshard` chooses the collectives for a change of sharding, and prices them.
 - `insert_reshards` builds the SPMD program (`spmd`), which all ranks share.
 - `replicas` finds the inputs whose memory layout may differ between ranks.

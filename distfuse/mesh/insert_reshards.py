@@ -18,6 +18,7 @@ from distfuse.ir.ops.leaves import OFFSET, SEED, Input
 from distfuse.ir.ops.random import Random
 from distfuse.ir.ops.reduce import MAX
 from distfuse.ir.placement import Mesh, Partial, Placements, Replicate
+from distfuse.mesh.context.rule import exchange_of
 from distfuse.mesh.mesh_assignment import MeshAssignment
 from distfuse.mesh.propagate import input_placements, propagate
 from distfuse.mesh.reshard import reshard_cost, reshard_plan
@@ -84,7 +85,8 @@ def insert_reshards(
         if reads and reads[0].mesh != mesh_of[node]:
             lazy.append(SendRecvStep(reads, writes, node.origin))
         else:
-            lazy.append(ComputeStep(reads, writes, node.origin, node, strategy.choices))
+            exchange = exchange_of(mesh_of[node], node, strategy)
+            lazy.append(ComputeStep(reads, writes, node.origin, node, strategy.choices, exchange))
     read = {
         (x.value, x.mesh): x for step in lazy if isinstance(step, ComputeStep) for x in step.reads
     }

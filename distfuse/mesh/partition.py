@@ -36,6 +36,7 @@ from distfuse.ir.simplify import is_empty
 from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.accumulate import call_in_float32
 from distfuse.mesh.arithmetic import arithmetic_of
+from distfuse.mesh.context.lowering import lower_attention
 from distfuse.mesh.insert_reshards import insert_reshards
 from distfuse.mesh.local_reshard import LocalReshard
 from distfuse.mesh.mesh_assignment import assign_meshes
@@ -125,6 +126,8 @@ def _described(steps: Sequence[SpmdStep]) -> Iterator[str]:
             yield f"Coalesced[{', '.join(_described(step.reshards))}]"
         elif isinstance(step, LoopStep):
             yield f"{step.count} x [{', '.join(_described([*step.steps]))}]"
+        elif isinstance(step, ComputeStep):
+            yield f"Attention[{step.exchange}]"
         else:
             yield f"SendRecv[to {step.writes[0].mesh}]"
 
@@ -194,6 +197,8 @@ class _RankBuilder:
         b, op, shape = self.b, step.node.op, self._shape(step.writes[0], chunkings[len(step.reads)])
         if isinstance(op, Annotation):
             return args or [self._unsharded_inputs[step.node.args[0]]]
+        if step.exchange:
+            return lower_attention(b, step, args, self._position.coordinates[step.writes[0].mesh])
         for k, dim in enumerate(op.factors(*(arg.shape for arg in step.node.args)).indexed, 1):
             if isinstance(op, Gather) and is_empty(args[0]):
                 return [compose.full(b, shape, 0, args[0].dtype)]

@@ -44,6 +44,7 @@ from distfuse.ir.calling_convention import CallingConvention, Residual
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.ops.annotations import InChunks, Relocate, Reshard
+from distfuse.ir.ops.attention.op import AttentionPass
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.fallback import Fallback
 from distfuse.ir.ops.leaves import Input
@@ -51,6 +52,7 @@ from distfuse.ir.ops.library import Gemm, Library
 from distfuse.ir.ops.pointwise import CastTerms, Copy
 from distfuse.ir.ops.views import Reshape
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
+from distfuse.mesh.context.rule import AttentionRule
 from distfuse.mesh.mesh_assignment import MeshAssignment
 from distfuse.mesh.reshard import ReshardCost, reshard_cost
 from distfuse.mesh.send_recv import send_placements
@@ -95,7 +97,11 @@ class _Sweeps:
         shared: dict[tuple[object, ...], ShardingRule] = {}
         for node in self.graph.nodes:
             if (rule := shared.get(key := self._likeness(node))) is None:
-                rule = shared[key] = ShardingRule(self.mesh_of[node], node, outers)
+                rule = shared[key] = (
+                    AttentionRule(self.mesh_of[node], node, outers, hardware)
+                    if isinstance(node.op, AttentionPass)
+                    else ShardingRule(self.mesh_of[node], node, outers)
+                )
             self.rules[node] = rule
         self._first_copies: Copies = {}  # of the forward sweep that led to the preferences
         self._chosen: dict[Hashable, Strategy] = {}
@@ -134,7 +140,8 @@ class _Sweeps:
             for x in self.returned
             if x.node in strategies
         )
-        return sum((*operands, *outputs), ReshardCost())
+        within = ReshardCost(sum((x.transfer for x in strategies.values()), Time()))
+        return sum((*operands, *outputs), within)
 
     def forward(
         self, preferences: dict[Value, Preference], *, weight_stationary: bool = False
@@ -156,6 +163,8 @@ class _Sweeps:
                     copies[arg] += (placements,)
             for value, placements in zip(node.results, strategy.results):
                 copies[value] = (placements,)
+            for value, placements in zip(node.results, strategy.handed_on):
+                copies[value] = (*dict.fromkeys((placements, *copies[value])),)
             strategies[node] = strategy
         self._first_copies = {} if preferences else copies
         return strategies
@@ -238,8 +247,12 @@ class _Sweeps:
             options = [[x, Replicate()] if x else others for x, others in zip(own_choices, options)]
         best: tuple[Time, Strategy] | None = None
         for strategy in self._candidates(node, options):
-            finish = self._cost_to_finish(node.results[0], strategy.results[0], preference)
-            time = self._time_for_operands(node, strategy, copies) + finish.transfer
+            time, result = self._time_for_operands(node, strategy, copies), strategy.results[0]
+            if isinstance(rule := self.rules[node], AttentionRule):
+                strategy = rule.handed_on(strategy, [copies[x][0] for x in node.args])
+                way_back = self._cost(node.results[0], result, strategy.handed_on[0])
+                time, result = time + strategy.transfer + way_back.transfer, strategy.handed_on[0]
+            time += self._cost_to_finish(node.results[0], result, preference).transfer
             if best is None or time < best[0]:
                 best = (time, strategy)
             if time.is_zero:
@@ -263,6 +276,8 @@ class _Sweeps:
         rule, operands = self.rules[node], [copies[arg][0][axis] for arg in node.args]
         if rule.leader is not None:
             return [rule.choice_for(rule.leader, operands[rule.leader]) or Replicate()]
+        if isinstance(rule, AttentionRule) and (own := rule.options(axis, operands, preference)):
+            return own
         options: list[AxisChoice | None] = []
         if operands and isinstance(partial := operands[0], Partial):
             # A partial that something else reads is reduced anyway, so it does not pass through.

@@ -34,12 +34,12 @@ def free_layouts(program: SpmdProgram) -> frozenset[int] | None:
     free = set(views.values())
     for step in program.steps:
         read = [views[x] for x in step.reads if x in views]
-        if not read or communicates(step):
+        if not read or (communicates(step) and not isinstance(step, ComputeStep)):
             continue
         op = step.node.op if isinstance(step, ComputeStep) else None
         if len(step.reads) == 1 and (op is None or isinstance(op, View | Annotation)):
             views[step.writes[0]] = read[0]
-        elif not isinstance(op, Library) or _rounds_replica(step):
+        elif not isinstance(op, Library) or communicates(step) or _rounds_replica(step):
             free.difference_update(read)
     return frozenset(free)
 

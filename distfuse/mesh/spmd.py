@@ -66,10 +66,11 @@ class SpmdStep:
 
 @dataclass(frozen=True, eq=False)
 class ComputeStep(SpmdStep):
-    """Every rank of a mesh runs the node on its own shards, without communicating."""
+    """Every rank of a mesh runs the node on its own shards."""
 
     node: Node
     choices: tuple[AxisChoice, ...]
+    exchange: str = ""  # what the ranks send meanwhile, which only attention does (`context/`)
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +153,7 @@ class SpmdProgram:
 def communicates(step: SpmdStep) -> bool:
     if isinstance(step, ReshardStep):
         return step.collective is not None
-    return not isinstance(step, ComputeStep)
+    return not isinstance(step, ComputeStep) or bool(step.exchange)
 
 
 def _operation(step: SpmdStep, operands: str) -> str:
@@ -163,7 +164,8 @@ def _operation(step: SpmdStep, operands: str) -> str:
     if len(step.reads) < len(step.node.args):  # it reads an input that belongs to no mesh
         return _argument(step.node.args[0])
     # The result's type already shows the sharding that a `Reshard` asks for.
-    return f"{'Reshard' if isinstance(step.node.op, Reshard) else step.node.op}({operands})"
+    call = f"{'Reshard' if isinstance(step.node.op, Reshard) else step.node.op}({operands})"
+    return f"{call} with {step.exchange}" if step.exchange else call
 
 
 def _argument(value: Value) -> str:

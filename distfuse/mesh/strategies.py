@@ -8,13 +8,14 @@ strategies, and chunking uses the same rules for its extra axis.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from distfuse.cost_model import Time
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node
 from distfuse.ir.guards import divides, equal
-from distfuse.ir.op import Labels
+from distfuse.ir.op import Factors, Labels
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
 from distfuse.mesh.shards import fits, in_blocks, is_even
 
@@ -37,17 +38,23 @@ class Strategy:
     choices: tuple[AxisChoice, ...]
     operands: tuple[Placements, ...]
     results: tuple[Placements, ...]
+    # Only attention has these (`context/`): the time of the transfers within the node, and the
+    # placements in which readers should take its results to be, if not those above.
+    transfer: Time = field(default_factory=Time)
+    handed_on: tuple[Placements, ...] = ()
 
 
 class ShardingRule:
     """A node's factor rule on a mesh. Its tensors are numbered operands first, then results."""
 
-    def __init__(self, mesh: Mesh, node: Node, outers: list[Int]) -> None:
+    def __init__(
+        self, mesh: Mesh, node: Node, outers: list[Int], factors: Factors | None = None
+    ) -> None:
         """The rules of a graph share `outers`, so that equal placements have one spelling."""
         self._outers = outers
         self._mesh, self._arity = mesh, len(node.args)
         self._shapes = [value.shape for value in (*node.args, *node.results)]
-        self._factors = node.op.factors(*self._shapes[: self._arity])
+        self._factors = factors or node.op.factors(*self._shapes[: self._arity])
         self.leader = self._factors.leader
         self._labels: tuple[Labels, ...] = self._factors.operands + self._factors.results
         self._strategies: dict[tuple[AxisChoice, ...], Strategy | None] = {}

@@ -23,7 +23,7 @@ from distfuse.ir.expr import Int, Symbol, known_divisor
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.ops.annotations import InChunks
 from distfuse.ir.ops.chunks import ForEachChunk
-from distfuse.ir.ops.collectives import Communication
+from distfuse.ir.ops.collectives import Communication, Fence
 from distfuse.ir.ops.copies import Update, Updated
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import Library
@@ -172,6 +172,8 @@ class _Emitter:
     def _opaque(self, node: Node) -> Iterator[h.Step]:
         """The steps for a node that fuses with nothing."""
         op, storage = node.op, self._memory.storage
+        if isinstance(op, Fence):
+            return
         yield from self._aliases(node.args)
         allocates = isinstance(op, Library) and node.results[0] not in self._memory.loop_outputs
         if not allocates:

@@ -38,6 +38,14 @@ class Effect(Opaque):
 
 
 @dataclass(frozen=True)
+class Fence(Effect):
+    """No kernel or call moves across it, so the steps of a pipeline stay apart. It is no work."""
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (NOTHING,)
+
+
+@dataclass(frozen=True)
 class Communication(Effect):
     @abstractmethod
     def group_ranks(self, rank: int) -> tuple[int, ...]:
@@ -86,6 +94,25 @@ class AllGather(Collective):
 @dataclass(frozen=True)
 class AllToAll(Collective):
     """Sends entry i of the first axis to the i-th rank, and receives that entry from it."""
+
+
+@dataclass(frozen=True)
+class Shift(Collective):
+    """Sends to the rank `by` places further along the axis. A rank with no sender gets zeros."""
+
+    by: int
+
+    def peers(self, rank: int) -> list[int]:
+        """Returns the ranks that `rank` receives from and sends to, where there are any."""
+        here = self.mesh.coordinates(rank)[self.axis]
+        return [x for k, x in enumerate(self.group_ranks(rank)) if abs(k - here) == abs(self.by)]
+
+    @staticmethod
+    def traffic(ranks: int) -> Fraction:
+        return Fraction(1)
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.mesh.names[self.axis]}, {self.by:+}]"
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ The groups start as {a}, {s}, {c}, {m} and {out}. The candidates are tried in th
 
 The result is one kernel that writes `a` and `c`, the matmul, and a kernel for `out`.
 
-A merge is also refused if it crosses a `Boundary`, if it exceeds one of the limits below, or if no
-scheduler accepts the merged segment, as when a reduction needs all results of another one.
+A merge is also refused if it crosses a `Boundary` or a `Fence`, if it exceeds one of the limits
+below, or if no scheduler accepts the result, as when a reduction needs all results of another one.
 Matmuls become candidates only after all other merges, and then only if the `MatmulPolicy` agrees.
 """
 
@@ -42,6 +42,7 @@ from distfuse.ir.expr import product
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
 from distfuse.ir.op import Opaque
+from distfuse.ir.ops.collectives import Fence
 from distfuse.ir.ops.copies import Boundary, PartialUpdate, Snapshot, Update, Updated
 from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.ir.ops.views import divides_indices
@@ -158,6 +159,7 @@ class Segmenter:
         producer_group: dict[Value, _Group] = {}
         second_steps: dict[Shape, list[_Group]] = defaultdict(list)
         last_effect: _Group | None = None
+        since_fence: list[_Group] = []  # starting with the last fence, if there was one
         contents = dict(enumerate(graph.inputs))  # the latest value of each argument
         for position, node in enumerate(_needed(graph, self._required)):
             reads = set().union(*(sources[arg] for arg in _operands(node)))
@@ -167,6 +169,7 @@ class Segmenter:
             size = max(current(product(value.shape)) for value in (*node.args, *node.results))
             group = _Group(position, [node], reads, size)
             self._groups.add(group)
+            since_fence = _behind_fences(group, since_fence)
             for value in reads & self._storage.keys():
                 related = list(itertools.islice(reversed(self._readers[value]), _SIBLINGS))
                 related = related if value.ndim else []  # Sharing a scalar saves nothing.
@@ -269,6 +272,18 @@ class Segmenter:
             other.neighbours -= parts
             other.neighbours.add(merged)
         self._queue(merged, merged.neighbours)
+
+
+def _behind_fences(group: _Group, since_fence: list[_Group]) -> list[_Group]:
+    """Makes a group follow the last fence, and a fence follow all groups since then."""
+    if isinstance(group.nodes[0].op, Fence):
+        for earlier in since_fence:
+            group.depend_on(earlier)
+        return [group]
+    if since_fence and isinstance(since_fence[0].nodes[0].op, Fence):
+        group.depend_on(since_fence[0])
+    since_fence.append(group)
+    return since_fence
 
 
 def _operands(node: Node) -> tuple[Value, ...]:

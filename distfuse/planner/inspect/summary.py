@@ -23,6 +23,7 @@ _NAMES = {
     c.AllToAll: "all-to-all",
     c.ReduceScatter: "reduce-scatter",
     c.ReduceTo: "reduce",
+    c.Shift: "shift",
 }
 _MAX_ORIGINS = 5
 

@@ -71,6 +71,15 @@ class Group(ABC):
     def together(self, starts: Sequence[Callable[[], Work]], what: str = "") -> Work:
         """Coalesce the operations that `starts` begin into one launch. They must be independent."""
 
+    def shift(self, out: Tensor, x: Tensor, by: int, what: str = "") -> Work:
+        """Set `out` to the `x` of the member `by` places before this one, or to 0 if none is."""
+        here, members = self._positions[self._rank], dict(enumerate(self.group_ranks))
+        sends = [(x, members[here + by])] if here + by in members else []
+        receives = [(out, members[here - by])] if here - by in members else []
+        if not receives:
+            as_bytes(out).zero_()
+        return self.exchange(sends, receives, what)
+
     def abandon(self, error: BaseException, peers: Iterable[int]) -> None:  # noqa: B027
         """Reports that a call has raised, and will not start its remaining communications here.
 

@@ -37,6 +37,7 @@ from distfuse.ir.ops.collectives import (
     ReduceScatter,
     ReduceTo,
     SendRecv,
+    Shift,
 )
 from distfuse.ir.ops.copies import Update, Updated
 from distfuse.ir.ops.fallback import OBJECT, Fallback
@@ -313,6 +314,8 @@ def _method(op: Communication, group: str, args: list[str], results: list[str], 
             return f"all_gather({results[0]}, {args[0]}, {what})"
         case AllToAll():
             return f"all_to_all({results[0]}, {args[0]}, {what})"
+        case Shift(by=by):
+            return f"shift({results[0]}, {args[0]}, {by}, {what})"
         case AllReduce(combiner=combiner):
             return f"all_reduce({results[0]}, {combiner.name!r}, {what})"
         case ReduceScatter(combiner=combiner):

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import memoised
-from distfuse.ir.ops.collectives import Communication, SendRecv
+from distfuse.ir.ops.collectives import Coalesced, Communication, SendRecv, Shift
 from distfuse.ir.placement import Sharding
 from distfuse.planner.host_ir import Communicate, Program
 from distfuse.runtime.comm.communicator import Communicator
@@ -73,8 +73,13 @@ class Peers:
 
     def _send_recv_peers(self) -> set[int]:
         ops = (step.node.op for step in self._program.written() if isinstance(step, Communicate))
-        transfers = [op for op in ops if isinstance(op, SendRecv)]
-        return {peer for op in transfers for peer in (*op.sends, *(x for x, _ in op.receives))}
+        peers: set[int] = set()
+        for op in (y for x in ops for y in (x.members if isinstance(x, Coalesced) else [x])):
+            if isinstance(op, SendRecv):
+                peers.update(op.sends, (peer for peer, _ in op.receives))
+            elif isinstance(op, Shift):
+                peers.update(op.peers(self._communicator.rank()))
+        return peers
 
 
 @memoised

@@ -84,6 +84,10 @@ class Formula:
         """Replaces each operation by one that gives the same type."""
         return self.fold(lambda x, args: _formula(change(x.op), tuple(args), x.dtype))
 
+    def substitute(self, new: Mapping[Formula, Formula]) -> Formula:
+        """Replaces some parts by others of the same types."""
+        return self.fold(lambda x, args: new.get(x) or _formula(x.op, tuple(args), x.dtype))
+
     def __repr__(self) -> str:
         def show(x: Formula, args: list[str]) -> str:
             text = str(x.op.value if isinstance(x.op, Constant) else x.op)
@@ -143,7 +147,7 @@ class Tile:
                 result = self.variables[x.op]
             case Constant(value):
                 number = self.evaluate(value) if isinstance(value, Expr) else value
-                like = self.variables[Variable.QUERY]
+                like = next(iter(self.variables.values()))
                 result = like.new_full((1, 1, 1, 1), number, dtype=x.dtype.torch)
             case Read(k) if None not in self.axes[k]:
                 result = aligned(self.captures[k], self.axes[k])
@@ -172,3 +176,9 @@ def aligned(x: Tensor, axes: Axes) -> Tensor:
     """Views a capture that is no table so that it broadcasts against the scores."""
     ordered = x.permute([axes.index(axis) for axis in Axis if axis in axes])
     return ordered[tuple(slice(None) if axis in axes else None for axis in Axis)]
+
+
+def part_of(capture: Tensor, axes: Axes, queries: slice, keys: slice = slice(None)) -> Tensor:
+    """Returns what some of the queries and keys read of a capture."""
+    parts: dict[Axis | None, slice] = {Axis.QUERY: queries, Axis.KEY: keys}
+    return capture[tuple(parts.get(axis, slice(None)) for axis in axes)]

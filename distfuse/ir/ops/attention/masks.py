@@ -6,7 +6,7 @@ position minus its query's, so a causal mask is exactly the offsets up to 0.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,12 +48,20 @@ class Band:
         high = None if self.high is None or at_most(keys - 1, self.high) else self.high
         return Band(low, high, self.exact)
 
+    def meets_every_row(self, queries: Int, keys: Int) -> bool:
+        """Whether each query has a key in the band, under guards, when positions count from 0."""
+        low, high = self.low, self.high
+        return (
+            (high is None or at_most(0, high))
+            and (low is None or at_most(queries + low, keys))
+            and (low is None or high is None or at_most(low, high))
+        )
+
     def formula(self) -> Formula | None:
         """Returns the mask that is true in the band, or None if that is everywhere."""
         offset = apply(fn.SUB, KEY_POSITION, QUERY_POSITION)
         limits = ((fn.GE, self.low), (fn.LE, self.high))
-        tests = [apply(op, offset, x) for op, x in limits if x is not None]
-        return apply(fn.BITWISE_AND, *tests) if tests[1:] else next(iter(tests), None)
+        return all_of(apply(op, offset, x) for op, x in limits if x is not None)
 
 
 ALL, CAUSAL, _UNKNOWN = Band(), Band(high=0), Band(exact=False)
@@ -76,6 +84,20 @@ def band_of(mask: Formula | None) -> Band:
         return ALL
     band = mask.fold(_meaning)
     return band if isinstance(band, Band) else _UNKNOWN
+
+
+def conditions_of(mask: Formula | None) -> list[Formula]:
+    """Returns the conditions that a mask is the conjunction of."""
+    if mask and mask.op == fn.BITWISE_AND:
+        return [*dict.fromkeys(x for arg in mask.args for x in conditions_of(arg))]
+    return [mask] if mask else []
+
+
+def all_of(conditions: Iterable[Formula]) -> Formula | None:
+    mask = None
+    for x in dict.fromkeys(conditions):
+        mask = apply(fn.BITWISE_AND, mask, x) if mask else x
+    return mask
 
 
 def first_position(positions: Value) -> Int | None:

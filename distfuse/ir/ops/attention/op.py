@@ -57,7 +57,7 @@ class AttentionPass(Library):
     def result_order(self, result: int, ndim: int) -> Dims:
         return TOKEN_MAJOR if ndim == 4 and result < 3 else tuple(range(ndim))
 
-    def _operand_labels(self, key: Axis | None) -> tuple[Labels, ...]:
+    def operand_labels(self, key: Axis | None) -> tuple[Labels, ...]:
         keys = (Axis.BATCH, Axis.HEAD, key, None)
         captures = (tuple(key if x is Axis.KEY else x for x in axes) for axes in self.captures)
         return ((*_ROWS, None), keys, keys, (Axis.QUERY,), (key,), *captures)
@@ -125,7 +125,7 @@ class Attention(AttentionPass):
     def factors(self, *shapes: Shape) -> Factors:
         """The keys are no factor, since no one combiner joins two ranks' results."""
         results = ((*_ROWS, None), _ROWS)
-        return Factors(self._operand_labels(None), results, proportional=_is_grouped(shapes))
+        return Factors(self.operand_labels(None), results, proportional=_is_grouped(shapes))
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         query, _, value = operands[:3]
@@ -166,7 +166,7 @@ class AttentionBackward(AttentionPass):
 
     def factors(self, *shapes: Shape) -> Factors:
         """A gradient that lacks a sharded factor is a partial sum."""
-        shared = self._operand_labels(Axis.KEY)
+        shared = self.operand_labels(Axis.KEY)
         results = (*shared[:3], *(shared[FIRST_CAPTURE + k] for k in self.differentiated))
         operands = (*shared, shared[0], shared[0], _ROWS)
         return Factors(operands, results, SUM, proportional=_is_grouped(shapes))
