@@ -121,10 +121,17 @@ class GradientSync:
         waiting, self._waiting = self._waiting, {}
         for x in waiting.values():
             if isinstance(gradient := x.grad, PartialGradient):
-                assert isinstance(x, DTensor)
-                local = resharded(gradient.terms, from_dtensor(x).sharding).to(x.dtype)
-                total = DTensor(local, _torch.dtensor_spec(x), requires_grad=False)
+                whole = gradient.terms.mesh.sharding(*[None] * x.ndim)
+                sharding = from_dtensor(x).sharding if isinstance(x, DTensor) else whole
+                total = gradient_for(x, resharded(gradient.terms, sharding).to(x.dtype))
                 x.grad = total if gradient.summed is None else total + gradient.summed
+
+
+def gradient_for(parameter: Tensor, local: Tensor) -> Tensor:
+    """Wraps this rank's shard. A parameter that was added after `parallelize` is a plain tensor."""
+    if not isinstance(parameter, DTensor):
+        return local
+    return DTensor(local, _torch.dtensor_spec(parameter), requires_grad=False)
 
 
 def _accumulates(x: Tensor) -> bool:

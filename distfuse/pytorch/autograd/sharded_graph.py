@@ -26,7 +26,7 @@ from distfuse._torch import DisableTorchFunctionSubclass
 from distfuse.ir.calling_convention import Residual
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd import optimizers, versions
-from distfuse.pytorch.autograd.accumulation import GradientSync
+from distfuse.pytorch.autograd.accumulation import GradientSync, gradient_for
 from distfuse.pytorch.autograd.backward import BackwardPass, Primal
 from distfuse.pytorch.autograd.versions import Versions
 from distfuse.pytorch.fx import fsdp_gathers, packed_qkv, tangents
@@ -78,7 +78,7 @@ class ShardedGraph:
     """One graph of stand-ins and plain tensors. `names` name its `inputs` in messages.
 
     Only the kinds of the inputs count here, and the shardings of the parameters. Other stand-ins
-    may have another sharding in each call.
+    may have another sharding in each call. `plain` lists the parameters that are no DTensors.
     """
 
     def __init__(
@@ -86,19 +86,21 @@ class ShardedGraph:
         module: fx.GraphModule,
         inputs: Sequence[Any],
         names: Sequence[str],
-        ranks_per_sample: int = 1,
+        ranks_per_sample: int,
+        plain: Sequence[int],
     ) -> None:
         self._names, self._ranks_per_sample = names, ranks_per_sample
         kinds = [*enumerate(inputs)]
         storages = {k: x.alias.storage for k, x in kinds if isinstance(x, ParameterStandIn)}
-        self.parameters = [*storages]
+        self.parameters, self._plain = [*storages, *plain], plain
         self._stored = {k: getattr(x.value, "sharding", None) for k, x in storages.items()}
+        self._stored.update(dict.fromkeys(plain))
         self._in_use = {k: x.in_use for k, x in storages.items() if x.in_use}
-        self._others = [k for k, x in kinds if isinstance(x, Tensor) and k not in storages]
+        self._others = [k for k, x in kinds if isinstance(x, Tensor) and k not in self._stored]
         self._interior = interior_outputs(module.graph)
         self._packed: dict[int, Sharding] = {}
         self.written: set[int] = set()
-        self._direct: list[int] = []  # the parameters that autograd sees as DTensors
+        self._direct: list[int] = []  # the parameters that autograd sees, the DTensors first
         self._known: tuple[list[Any], Weights | None] = [], None  # with their DTensors' specs
         self._is_supported, self._has_backward = True, False
 
@@ -116,6 +118,7 @@ class ShardedGraph:
         self._is_supported = len(inputs) == len(traced.input_info) == len(self._names)
         self.written, aliased = _torch.written_and_aliased_inputs(traced)
         self._direct = [k for k in self.parameters if k not in self.written | aliased]
+        self._dtensors = len({*self._direct} - {*self._plain})
         self._others += sorted({*self.parameters} - {*self._direct})
         self._primals = [
             Primal(name, example(x), k in self._stored, self._packed.get(k))
@@ -181,7 +184,8 @@ class ShardedGraph:
 
     def _begin(self, arguments: list[Any]) -> _Pass:
         """Unwraps the arguments, and puts the parameters themselves among them for autograd."""
-        call, parameters = current(), [*map(arguments.__getitem__, self._direct)]
+        call = current()
+        parameters = [*map(arguments.__getitem__, self._direct[: self._dtensors])]
         if parameters and not {*map(type, parameters)} <= {DTensor}:
             parameters = [
                 x.alias.storage.owner if isinstance(x, StandIn) else x for x in parameters
@@ -206,15 +210,20 @@ class ShardedGraph:
                 )
         sync = call.sync if call else GradientSync()
         hooks = (call.on_backward, call.log) if call else (lambda: None, Log())
-        weights = self._weights(parameters)
+        weights = self._weights(parameters, values)
         return _Pass(sync, sync.deferring, *hooks, values, weights, watched, shardings)
 
-    def _weights(self, parameters: Sequence[DTensor]) -> Weights | None:
+    def _weights(self, parameters: Sequence[DTensor], given: Sequence[Any]) -> Weights | None:
         """Describes the parameters. A script may give one another sharding between calls."""
         (known, weights), specs = self._known, [*_torch.dtensor_specs(parameters)]
+        plain = self._direct[len(specs) :]
+        if plain and (call := current()):  # They are replicated on the running model's mesh.
+            specs.append(call.mesh)
         if specs != known:
             values = zip(self._direct, map(from_dtensor, parameters))
             weights = Weights({k: (x.sharding, x.shape) for k, x in values})
+            for k in plain:
+                weights.layouts[k] = specs[-1].sharding(*[None] * given[k].ndim), (*given[k].shape,)
             self._known = specs, weights
         return weights
 
@@ -333,8 +342,7 @@ def _run_backward(backward: BackwardPass, arguments: list[Any]) -> list[Any]:
             if k in state.deferred:
                 sync.defer(record.owners[k], gradient)
             elif k in record.owners:
-                spec = _torch.dtensor_spec(record.owners[k])
-                gradients[k] = DTensor(gradient.local, spec, requires_grad=False)
+                gradients[k] = gradient_for(record.owners[k], gradient.local)
             else:
                 gradients[k] = stand_ins.of(eager.result(gradient, (*range(len(gradient.shape)),)))
         return gradients

@@ -12,11 +12,13 @@ When `parallelize` is called:
 - parameters.py, parameter_shards.py: replace the parameters by DTensors.
 - meta/: gives values to a model on the meta device.
 - eager/: makes what scripts do to those DTensors between steps act as in eager PyTorch.
+- peft_support.py: corrects what PEFT assumes about DTensors.
 
 When the model is called:
 
 - entries.py, runner.py: take over the calls of the model and its submodules.
 - arguments.py, model_index.py: put stand-ins in place of sharded arguments and parameters.
+- added.py: broadcasts the parameters that were added after `parallelize`.
 - capture.py: calls the module under Dynamo, and is its backend.
 - capture_time.py: spares Dynamo the bookkeeping that it would repeat for each layer.
 - activations.py: the hook that annotates a submodule's output.

@@ -25,11 +25,13 @@ from distfuse import _dynamo, _torch
 from distfuse._torch import DisableTorchFunctionSubclass
 from distfuse.pytorch.autograd.sharded_graph import ShardedGraph
 from distfuse.pytorch.backend import Function, compile_graph, in_eager
+from distfuse.pytorch.fx.fx_meta import is_native
 from distfuse.pytorch.parallel import activations, capture_time, coins
 from distfuse.pytorch.parallel.replica_check import note_equal
 from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.pytorch.stand_ins.call import ModelCall, current
 from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn, plain_twin
+from distfuse.runtime.comm.communicator import Communicator
 
 MAX_CAPTURES = 64  # of one function. Past that, its parts are captured or run one by one.
 
@@ -159,11 +161,16 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
     inputs = [_STAND_INS.pop(x, x) if isinstance(x, Tensor) else x for x in examples]
     inputs = (call := _running()).model.stand_ins(call.called, inputs)
     sources = [*map(_dynamo.source_of, nodes)]
-    names = [*map(_name_of, inputs, sources)]
+    names, device = [*map(_name_of, inputs, sources)], Communicator.instance().device
     drawn = [k for k, x in enumerate(sources) if isinstance(x, _torch.RandomValueSource)]
     # Parameters and buffers have a check of their own.
     unchecked = [k for k, x in enumerate(sources) if not _MODEL_STATE.search(x.name)]
     plain = [k for k in unchecked if _is_plain(inputs[k]) and k not in drawn]
+    added = [
+        k
+        for k, x in enumerate(inputs)
+        if type(x) is nn.Parameter and is_native(x, device) and _MODEL_STATE.search(sources[k].name)
+    ]
     written: Container[int] = range(len(inputs))
     activations.keep_aliases(module)
     if ending := _describe_break(module):
@@ -172,7 +179,7 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
         compiled = _op_by_op(module, why)
     else:
         with DisableTorchFunctionSubclass():
-            graph = ShardedGraph(module, inputs, names, call.ranks_per_sample())
+            graph = ShardedGraph(module, inputs, names, call.ranks_per_sample(), added)
         compiled = compile_graph(module, examples, graph, _op_by_op)
         written = graph.written
 

@@ -38,6 +38,11 @@ class ParallelCall:
         ParallelCall.__init__(self, state["_runner"], state["_module"])
 
     @staticmethod
+    def runner_of(module: nn.Module) -> Runs | None:
+        entry = vars(module).get(_ATTRIBUTE)
+        return entry._runner if isinstance(entry, ParallelCall) else None
+
+    @staticmethod
     def is_installed(runner: Runs, module: nn.Module) -> bool:
         entry = vars(module).get(_ATTRIBUTE)
         return isinstance(entry, ParallelCall) and (entry._runner, entry._module) == (

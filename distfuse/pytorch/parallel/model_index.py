@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from distfuse import _torch
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel import generators
+from distfuse.pytorch.parallel.added import AddedTensors
 from distfuse.pytorch.parallel.eager import assignment, dispatch
 from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn, linked, renewed
 
@@ -29,15 +30,17 @@ class ModelIndex:
     def __init__(
         self,
         model: nn.Module,
-        in_use: Callable[[str, DTensor], Sharding | None],
+        in_use: Callable[[nn.Module, str, DTensor], Sharding | None],
         prepare: Callable[[nn.Module], None],
+        added: AddedTensors,
     ) -> None:
-        self._model, self._in_use, self._prepare = model, in_use, prepare
+        self._model, self._in_use, self._prepare, self._added = model, in_use, prepare, added
         self._lock, self._swaps = threading.RLock(), 0
         self.modules: dict[nn.Module, str] = {}  # with the prefix of their tensors' names
         self._tables: list[dict[str, Any]] = []  # of children and of parameters
         self._entries: list[Any] = []  # of those tables, when the model was last walked
         self._parameters: dict[Tensor, str] = {}
+        self._places: dict[Tensor, tuple[nn.Module, str]] = {}  # each one's first module and key
         self._stand_ins = assignment.Linked()
         self._linked_for: dict[Tensor, object] = {}
 
@@ -54,13 +57,16 @@ class ModelIndex:
             self._tables = [table(x) for table in tables for x in self.modules]
             self._entries, self._parameters, self._linked_for = self._now(), {}, {}
             self._stand_ins.clear()
+            self._places.clear()
             for module, prefix in self.modules.items():
                 self._prepare(module)
                 for key, x in _torch.parameter_table(module).items():
                     if x is not None:
                         self._parameters.setdefault(x, prefix + key)
+                        self._places.setdefault(x, (module, key))
             self.generators = generators.held_by(self.modules)
             dispatch.serve(self._parameters)  # The model may have been unpickled in this process.
+            self._added.note(self.modules, self._parameters)
 
     def _now(self) -> list[Any]:
         return [*itertools.chain.from_iterable(map(dict.values, self._tables))]
@@ -77,7 +83,7 @@ class ModelIndex:
     def stand_in(self, x: DTensor) -> StandIn:
         """Returns a new stand-in for a parameter, or for a DTensor that the model does not list."""
         name = self._parameters.get(x)
-        return linked(x, name or "a DTensor", self._in_use(name, x) if name else None)
+        return linked(x, name or "a DTensor", self._in_use(*self._places[x], x) if name else None)
 
     @contextlib.contextmanager
     def swapped(self) -> Iterator[None]:

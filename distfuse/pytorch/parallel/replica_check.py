@@ -43,7 +43,6 @@ _READ = (
     "The model reads it as a plain tensor, which must be the same on every rank. Make it a buffer "
     "before parallelize, or from one seed; wrap a rank's own rows in distfuse.from_local"
 )
-_ADDED = "It was added after parallelize: add it before, or make it from one seed on every rank"
 _DRIFTED = (
     "It is replicated, and its copies have drifted apart. Whatever changes a parameter, a gradient "
     "or a buffer, such as load_state_dict or an optimiser's step, must run alike on every rank"
@@ -68,7 +67,6 @@ class ReplicaCheck:
         self._rota = Rota(mesh)
         self._calls = 0
         self._known: set[object] = set()  # the kinds of exchange that the ranks have agreed on
-        self._added: dict[str, Tensor] = {}  # plain parameters that the ranks agree on
 
     @contextlib.contextmanager
     def around_call(
@@ -112,27 +110,14 @@ class ReplicaCheck:
             raise
         if others:
             self._agree(_comparison_of((*others,)), (*others,))
-        tensors = state()
-        added: dict[str, Tensor] = {
-            name: x for name, x in tensors.items() if type(x) is nn.Parameter
-        }
-        new = [
-            Replica(name, x, self._axes)
-            for name, x in added.items()
-            if self._added.get(name) is not x and is_readable(x)
-        ]
-        turn = [] if self._calls % _CALLS_PER_TURN else self._rota.next_turn(tensors)
-        if replicas := new + turn:
-            self._agree(_comparison_of(tuple(x.name for x in replicas)), len(replicas))
-            rows.append(sketch.sketches([x.local for x in replicas], device))
-            expected += (_Expectation(n, a, sketch.tolerance(x.dtype), _ADDED) for n, x, a in new)
+        if not self._calls % _CALLS_PER_TURN and (turn := self._rota.next_turn(tensors := state())):
+            self._agree(_comparison_of(tuple(x.name for x in turn)), len(turn))
+            rows.append(sketch.sketches([x.local for x in turn], device))
             expected += (_no_drift(x, tensors[x.name]) for x in turn)
-        # What is new costs a wait, so that the error comes from the call that is at fault.
-        must_wait = not self._calls or bool(new)
+        must_wait = not self._calls  # so that a mistake in the script fails its first call
         self._calls += 1
         if rows:
             self._exchange(torch.cat(rows) if len(rows) > 1 else rows[0], expected, must_wait)
-        self._added = added
 
     def _agree(self, call: Fingerprint, kind: object) -> None:
         """Logs what will be exchanged, since a collective of unequal sizes would hang."""

@@ -8,6 +8,7 @@ arguments (arguments.py), and calls the module under Dynamo (capture.py). It als
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import itertools
@@ -21,10 +22,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from distfuse import _torch
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd.accumulation import GradientSync
-from distfuse.pytorch.parallel import capture, fsdp
+from distfuse.pytorch.parallel import capture, fsdp, peft_support
+from distfuse.pytorch.parallel.added import AddedTensors
 from distfuse.pytorch.parallel.arguments import Arguments, positional_names
 from distfuse.pytorch.parallel.entries import ParallelCall, ParallelForward, ParallelGenerate
 from distfuse.pytorch.parallel.generators import drawing_as_first_rank
@@ -39,6 +42,7 @@ from distfuse.runtime.tensor.device_mesh import DeviceMesh
 from distfuse.runtime.tensor.distributed_tensor import from_dtensor
 
 _NAMES = itertools.count()
+_USED_AS_STORED = "_distfuse_used_as_stored"  # a module's attribute, with keys of its parameters
 _MODEL_COUNTS = weakref.WeakKeyDictionary[Communicator, Counter[tuple[int, ...]]]()  # by ranks
 
 
@@ -49,7 +53,7 @@ class Annotations:
     mesh: DeviceMesh
     inputs: Mapping[str, Sharding]
     fully_shard: str | None
-    used_as_stored: Set[str]  # the parameters that FSDP does not gather
+    used_as_stored: Set[str]  # the parameters that FSDP does not gather, by their first names
 
 
 class Runner:
@@ -59,13 +63,15 @@ class Runner:
         self._model, self.annotations = model, annotations
         self._sync = GradientSync(reduce_dtype)
         self.name = f"model {next(_NAMES)}"
-        self._index = ModelIndex(model, self._in_use, self._take_over)
+        self._added = AddedTensors(annotations.mesh)
+        self._index = ModelIndex(model, self._in_use, self._take_over, self._added)
         self._captured: dict[tuple[type, bool, bool], Callable[..., Any]] = {}
         self._names = weakref.WeakKeyDictionary[nn.Module, list[str]]()  # of `forward`'s arguments
         self._check = ReplicaCheck(annotations.mesh)
         self._is_generating = False
         self._log: Log | None = None
         self._number: int | None = None  # among the models on these ranks
+        peft_support.install()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies the runner without its graphs.
@@ -73,6 +79,14 @@ class Runner:
         The empty object comes first and its state later, because the model refers back to it.
         """
         return object.__new__, (Runner,), (self._model, self.annotations, self._sync.dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Runner:
+        """A copy of a part keeps this runner, since a new one would need a copy of the model."""
+        if id(self._model) not in memo:
+            return self
+        made = memo[id(self)] = object.__new__(Runner)
+        made.__setstate__(copy.deepcopy(self.__reduce__()[2], memo))
+        return made
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Runner.__init__(self, *state)
@@ -87,24 +101,36 @@ class Runner:
 
     def install(self) -> None:
         self._numbered()
+        self._added.know(self._model)
+        self._mark_used_as_stored()
         for module in self._model.modules():
             self._take_over(module)
             if inspect.ismethod(generate := getattr(module, "generate", None)):
                 vars(module)["generate"] = ParallelGenerate(self, generate)
-        forward = ParallelForward(self, self._model)
-        vars(self._model).update(forward=forward, explain=self.explain, no_sync=self.no_sync)
+        vars(self._model)["forward"] = ParallelForward(self, self._model)
+        for module in _unwrapped(self._model):
+            if module is self._model or not _is_parallelised(module):
+                vars(module).update(explain=self.explain, no_sync=self.no_sync)
+
+    def _mark_used_as_stored(self) -> None:
+        """Notes them on their modules, since a wrapper such as LoRA's changes their names."""
+        if self.annotations.fully_shard:
+            kept = {*map(self._model.get_parameter, self.annotations.used_as_stored)}
+            for module in self._model.modules():
+                if keys := {k for k, x in _torch.parameter_table(module).items() if x in kept}:
+                    vars(module)[_USED_AS_STORED] = keys
 
     def _take_over(self, module: nn.Module) -> None:
         """Lets the module be called alone, and be captured as a whole after a graph break."""
         is_entry = module is self._model or next(module.parameters(), None) is not None
-        is_other_model = module is not self._model and "no_sync" in vars(module)
+        is_other_model = module is not self._model and _is_parallelised(module)
         if is_entry and not is_other_model and not ParallelCall.is_installed(self, module):
             ParallelCall(self, module)
 
-    def _in_use(self, name: str, parameter: DTensor) -> Sharding | None:
+    def _in_use(self, module: nn.Module, key: str, parameter: DTensor) -> Sharding | None:
         stored, axis = from_dtensor(parameter).sharding, self.annotations.fully_shard
         in_use = stored
-        if axis and name not in self.annotations.used_as_stored:
+        if axis and key not in vars(module).get(_USED_AS_STORED, ()):
             in_use = fsdp.sharding_in_use(stored, axis)
         gathered = None if in_use == stored else in_use
         capture.allow(parameter_type(stored, gathered))
@@ -147,8 +173,7 @@ class Runner:
                 call = self._open(module, stack)
             if module not in self._names:
                 self._names[module] = positional_names(module.forward)
-            inputs = self.annotations.inputs if module is self._model else {}
-            given = Arguments(call, stack, inputs)
+            given = Arguments(call, stack, self._inputs_of(module, args, kwargs))
             args, kwargs = given.prepared(args, kwargs, self._names[module])
             if is_outermost:
                 self._log = call.log
@@ -160,12 +185,26 @@ class Runner:
                 stack.enter_context(capture.symbolic_from_the_start(given.plain.values()))
             return captured(module, forward, args, kwargs)
 
+    def _inputs_of(self, module: nn.Module, args: Any, kwargs: Any) -> Mapping[str, Sharding]:
+        """A model inside a mere wrapper shares the wrapper's, where they fit its arguments."""
+        inputs = self.annotations.inputs
+        if module is self._model:
+            return inputs
+        if module not in _unwrapped(self._model):
+            return {}
+        given = dict(zip(self._names[module], args)) | kwargs
+        return {
+            k: s for k, s in inputs.items() if len(getattr(given.get(k), "shape", ())) == s.ndim
+        }
+
     def _open(self, module: nn.Module, stack: contextlib.ExitStack) -> ModelCall:
         mesh = self.annotations.mesh
         stack.enter_context(Communicator.instance().sharded_call(mesh.sorted_ranks))
         # Autograd's nodes hold this, so it must not refer to the model, which may hold a loss.
         log_pass = functools.partial(_log_pass, mesh.sorted_ranks, self._numbered())
         log_pass("forward")
+        self._index.refresh(module)
+        self._added.equalise()
 
         def on_python() -> None:
             self._index.refresh(module)
@@ -206,12 +245,25 @@ class Runner:
 
 
 def annotations_of(model: nn.Module) -> Annotations | None:
-    """Returns those of a parallelised model, or of the one inside a wrapper such as PEFT's."""
+    """Returns those of a parallelised model, of a part of one, or of one inside a wrapper."""
     for module in model.modules():
-        if isinstance(forward := vars(module).get("forward"), ParallelForward):
-            assert isinstance(forward.runner, Runner)
-            return forward.runner.annotations
+        if isinstance(runner := ParallelCall.runner_of(module), Runner):
+            return runner.annotations
     return None
+
+
+def _is_parallelised(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), ParallelForward)
+
+
+def _unwrapped(module: nn.Module) -> Iterator[nn.Module]:
+    """Yields the module and, while it holds nothing but one child, that child.
+
+    A script may go on with the inner model alone, as after PEFT's `merge_and_unload`.
+    """
+    yield module
+    if len(children := [*module.children()]) == 1 and not _torch.parameter_table(module):
+        yield from _unwrapped(children[0])
 
 
 def _log_pass(ranks: tuple[int, ...], model: int, direction: str) -> None:

@@ -196,18 +196,37 @@ def test_only_a_write_to_what_the_backward_pass_reads_is_refused(mesh_of, device
         loss.backward()
 
 
-def test_a_layer_that_is_added_later_must_be_equal_on_the_ranks(mesh_of, device):
+def test_a_layer_that_is_added_later_takes_the_first_ranks_values(mesh_of, device):
     mesh, (model, reference) = mesh_of(dp=2), with_reference(mlp(), device)
-    df.parallelize(model, inputs=rows(mesh))
-    x, width = torch.randn(4, 8, device=device), model[2].in_features
-    torch.manual_seed(mesh.coordinate("dp"))
-    model[2] = nn.Linear(width, 2, device=device)
-    for _ in range(2):
-        with pytest.raises(df.DistfuseError, match=r"different values for 2\.weight"):
-            model(x)
-    torch.manual_seed(0)
-    model[2], reference[2] = with_reference(nn.Linear(width, 2), device)
+    df.parallelize(model, inputs=rows(mesh), fully_shard="dp")
+    x = torch.randn(4, 8, device=device)
+    for m, seed in ((model, mesh.coordinate("dp")), (reference, 0)):
+        torch.manual_seed(seed)
+        m[2] = nn.Sequential(nn.Linear(16, 2), nn.BatchNorm1d(2)).eval()
+        m[2][1].running_mean.normal_()
+    model[2].to(device), reference.double()
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1, foreach=True) for m in (model, reference)]
+    with model.no_sync():
+        model(x).sum().backward()
+    with pytest.raises(df.DistfuseError, match="not summed a gradient yet"):
+        model[2][0].weight.grad.norm()
+    reference(widened(x)).sum().backward()
     check_step(model, reference, x)
+    for m, optimizer, seed in zip((model, reference), optimizers, (mesh.coordinate("dp"), 0)):
+        optimizer.step(), optimizer.zero_grad()
+        with torch.no_grad():
+            m[2][0].bias.fill_(seed)
+    check_step(model, reference, x)
+
+
+def test_a_copy_of_a_part_does_not_copy_the_model(mesh_of, device):
+    mesh, (model, reference) = mesh_of(tp=2), with_reference(mlp(), device)
+    df.parallelize(model, column_then_row(mesh))
+    copied = {}
+    part = copy.deepcopy(model[0], copied)
+    assert id(model[2].weight) not in copied
+    check_step(part, reference[0], torch.randn(4, 8, device=device))
+    assert model[0].weight.grad is None
 
 
 def test_a_value_that_pytorchs_own_layer_reads(mesh_of, device):
