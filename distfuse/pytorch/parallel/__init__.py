@@ -26,4 +26,9 @@ When the model is called:
 - generators.py, coins.py: random numbers that Python code draws or branches on.
 - replicas.py: gives every rank the first one's values.
 - replica_check.py, replica_rota.py, sketch.py: check that arguments and replicas are equal.
+
+When it is loaded or saved:
+
+- saving.py: takes over Hugging Face's `save_pretrained`, so that one rank writes whole tensors.
+- shared_errors.py: raises on every rank an error that only some meet.
 """

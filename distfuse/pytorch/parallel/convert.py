@@ -29,6 +29,7 @@ def convert(
     activations: Mapping[str, Sharding],
     fully_shard: str | None,
     reduce_dtype: torch.dtype | None,
+    read: parameters.Reader | None = None,
 ) -> None:
     if not isinstance(model, nn.Module) or isinstance(model.forward, ParallelForward):
         raise TypeError("parallelize takes an nn.Module that has not been parallelised yet.")
@@ -49,7 +50,7 @@ def convert(
             name: fsdp.stored_sharding(x.shape, in_use[name], fully_shard)
             for name, x in model.named_parameters()
         }
-    parameters.shard(model, stored, mesh)
+    parameters.shard(model, stored, mesh, read)
     for name, sharding in activations.items():
         model.get_submodule(name).register_forward_hook(ReshardingHook(name, sharding))
     kept = frozenset(name for name, s in in_use.items() if s == stored[name])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from distfuse import _torch
@@ -29,11 +30,12 @@ class ParameterShards:
         names: Mapping[Tensor, str],
         shardings: Mapping[Tensor, Sharding],
         mesh: DeviceMesh,
+        device: torch.device | None = None,
     ) -> None:
         self.mesh, self._communicator = mesh, Communicator.instance()
         self.names, self._shardings = names, shardings
         real = (x.device for x in self.names if not x.is_meta)
-        self.device = next(real, self._communicator.device)
+        self.device = device or next(real, self._communicator.device)
         self._slots = [
             (table, key, x)
             for module in model.modules()
@@ -46,6 +48,10 @@ class ParameterShards:
             (self.names[x], f"{x.dtype}{list(x.shape)} in {s}") for x, s in self._shardings.items()
         )
         self._communicator.check_desync(mesh.sorted_ranks, call, is_new=True)
+
+    def pending(self) -> list[Tensor]:
+        """Returns the tensors that have no shard yet."""
+        return [x for x in self.names if x not in self.by_tensor]
 
     def keep(self, tensor: Tensor, whole: Tensor) -> Tensor:
         """Returns the first rank's `whole`, and keeps this rank's shard of it for `tensor`."""

@@ -6,7 +6,7 @@ convert.py calls `shardings_in_use` and then `shard`. `distfuse.full_state_dict`
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,13 +16,17 @@ from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd import optimizers
 from distfuse.pytorch.parallel.eager import dispatch
+from distfuse.pytorch.parallel.meta.history import Notes
 from distfuse.pytorch.parallel.meta.initialisation import initialise
 from distfuse.pytorch.parallel.parameter_shards import ParameterShards
 from distfuse.pytorch.parallel.patterns import check_axes
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
-from distfuse.runtime.tensor.distributed_tensor import distribute, from_dtensor
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute, from_dtensor
+
+# Takes each tensor's sharding, and returns this rank's shards of those that a checkpoint holds.
+Reader = Callable[[Mapping[Tensor, Sharding]], Mapping[Tensor, DistributedTensor]]
 
 
 def replicated(mesh: DeviceMesh, ndim: int) -> Sharding:
@@ -62,16 +66,27 @@ def _in_mesh_order(sharding: Sharding, mesh: DeviceMesh) -> Sharding:
     return mesh.sharding(*([mesh.names[a] for a in cuts] for cuts in axes))
 
 
-def shard(model: nn.Module, shardings: Mapping[str, Sharding], mesh: DeviceMesh) -> None:
-    """Gives every rank its shards of the first rank's values. A failure changes nothing."""
+def shard(
+    model: nn.Module, shardings: Mapping[str, Sharding], mesh: DeviceMesh, read: Reader | None
+) -> None:
+    """Gives every rank its shards of the stored values, or else of the first rank's.
+
+    A failure changes nothing.
+    """
     named = {x: name for name, x in (*model.named_parameters(), *model.named_buffers())}
     placed = {x: shardings.get(name) or replicated(mesh, x.ndim) for x, name in named.items()}
-    shards = ParameterShards(model, named, placed, mesh)
-    for tensor in shards.names:
+    shards = ParameterShards(
+        model, named, placed, mesh, Communicator.instance().device if read else None
+    )
+    if read:
+        shards.by_tensor.update(read(placed))
+    for tensor in shards.pending():
         if not tensor.is_meta:
             shards.keep(tensor, tensor.detach())
-    if any(tensor.is_meta for tensor in shards.names):
+    if shards.pending():
         initialise(model, shards)
+    for module in model.modules():
+        Notes.discard(module)
     shards.install({old: shards.finished(old) for old in shards.names})
     dispatch.serve(model.parameters())
     optimizers.note_replaced(named)
@@ -89,14 +104,29 @@ def _shard_whole_values(model: nn.Module, state: dict[str, Any], prefix: str, *_
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    wholes: dict[Any, Any] = {}
     state = model.state_dict(keep_vars=True)
     sharded = (x for x in state.values() if isinstance(x, DTensor))
     for mesh in dict.fromkeys(from_dtensor(x).mesh for x in sharded):
         call = Fingerprint.named("full_state_dict, which every rank must call")
         Communicator.instance().check_desync(mesh.sorted_ranks, call, is_new=True)
-    for x in state.values():
-        if isinstance(x, Tensor) and x not in wholes:
-            whole = from_dtensor(x).full_tensor() if isinstance(x, DTensor) else x
-            wholes[x] = whole.detach().to("cpu", copy=True)
-    return {name: wholes[x] if isinstance(x, Tensor) else x for name, x in state.items()}
+    return gathered(state, keep=True)
+
+
+def gathered(state: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+    """Gathers one tensor at a time, and returns copies on the CPU if this rank is to `keep` them.
+
+    Tied weights, which are the same memory, stay one tensor.
+    """
+    wholes: dict[Any, Tensor | None] = {}
+
+    def whole(x: Tensor) -> Tensor | None:
+        shard = from_dtensor(x) if isinstance(x, DTensor) else None
+        local = shard.local if shard else x
+        key = local.untyped_storage(), local.storage_offset(), local.stride(), x.shape, x.dtype
+        if key not in wholes:
+            full = shard.full_tensor() if shard else x
+            wholes[key] = full.detach().to("cpu", copy=True) if keep else None
+        return wholes[key]
+
+    result = {name: whole(x) if isinstance(x, Tensor) else x for name, x in state.items()}
+    return result if keep else {}

@@ -33,6 +33,7 @@ from distfuse.pytorch.parallel.entries import ParallelCall, ParallelForward, Par
 from distfuse.pytorch.parallel.generators import drawing_as_first_rank
 from distfuse.pytorch.parallel.model_index import ModelIndex
 from distfuse.pytorch.parallel.replica_check import ReplicaCheck
+from distfuse.pytorch.parallel.saving import ParallelSave
 from distfuse.pytorch.stand_ins import call as calls
 from distfuse.pytorch.stand_ins.call import Log, ModelCall
 from distfuse.pytorch.stand_ins.tensor import parameter_type
@@ -107,6 +108,9 @@ class Runner:
             self._take_over(module)
             if inspect.ismethod(generate := getattr(module, "generate", None)):
                 vars(module)["generate"] = ParallelGenerate(self, generate)
+            save = getattr(module, "save_pretrained", None)
+            if inspect.ismethod(save) and save.__self__ is module:
+                vars(module)["save_pretrained"] = ParallelSave(module, self.annotations.mesh, save)
         vars(self._model)["forward"] = ParallelForward(self, self._model)
         for module in _unwrapped(self._model):
             if module is self._model or not _is_parallelised(module):

@@ -27,7 +27,7 @@ from distfuse._torch import TorchDispatchMode
 from distfuse.ir.errors import DefinitionError
 from distfuse.pytorch.fx.writes import written_by
 from distfuse.pytorch.parallel.meta.history import Call, History, Notes, View, ancestry
-from distfuse.pytorch.parallel.meta.replay import Replay, blank
+from distfuse.pytorch.parallel.meta.replay import Replay, blank, is_unset
 from distfuse.pytorch.parallel.parameter_shards import ParameterShards
 
 _NOT_RECORDED = (
@@ -39,7 +39,7 @@ _NOT_RECORDED = (
 def initialise(model: nn.Module, shards: ParameterShards) -> None:
     initialisers = [*_initialisers(model, None, shards)]
     views = _recorded_views(model, shards)
-    unrecorded = [x for x in shards.names if x.is_meta and x not in views]
+    unrecorded = [x for x in shards.pending() if x not in views]
     _check_unrecorded(model, unrecorded, initialisers, shards)
     unset = {*unrecorded, *_replay(views, initialisers, shards)}
     replaceable = unset | {x for x, view in views.items() if not _is_customised(view)}
@@ -50,17 +50,13 @@ def initialise(model: nn.Module, shards: ParameterShards) -> None:
             for x, whole in initialiser.run({x: _whole(x, shards) for x in written}).items():
                 shards.keep(x, whole)
     unset -= {x for x in touched if x.dtype is torch.bool}  # Bool has no spare sentinel.
-    names = [
-        name for x, name in shards.names.items() if x in unset and _is_unset(_whole(x, shards))
-    ]
+    names = [name for x, name in shards.names.items() if x in unset and is_unset(_whole(x, shards))]
     if names := [*names, *_meta_attributes(model)]:
         raise DefinitionError(
             f"parallelize: {', '.join(names)} are on the meta device, and neither __init__ nor a "
             "reset_parameters() gives all their values as those of a parameter or a buffer. Add "
             "that method to their modules, or create them on a real device."
         )
-    for module in model.modules():
-        Notes.discard(module)
 
 
 @dataclass(eq=False)
@@ -149,7 +145,7 @@ def _initialisers(
 
 def _recorded_views(model: nn.Module, shards: ParameterShards) -> dict[Tensor, View]:
     """Returns the recorded view behind each meta tensor whose whole history is known."""
-    views, versions = {x: View.of(x) for x in shards.names if x.is_meta}, Counter[Tensor]()
+    views, versions = {x: View.of(x) for x in shards.pending()}, Counter[Tensor]()
     for module in model.modules():
         notes = Notes.of(module)
         for name, x in (_torch.parameter_table(module) | _torch.buffer_table(module)).items():
@@ -229,7 +225,7 @@ def _replay(
         whole = shards.keep(x, replay.tensor(view).to(x.dtype))
         release([view.history])
         is_written = bool(view.history.calls) or x in initialised
-        if not is_written if x.dtype is torch.bool else _is_unset(whole):
+        if not is_written if x.dtype is torch.bool else is_unset(whole):
             yield x
 
 
@@ -269,12 +265,6 @@ def _whole(tensor: Tensor, shards: ParameterShards) -> Tensor:
     if tensor in shards.by_tensor:
         return shards.by_tensor[tensor].full_tensor()
     return torch.full_like(tensor, blank(tensor.dtype), device=shards.device)
-
-
-def _is_unset(whole: Tensor) -> bool:
-    if whole.is_floating_point() or whole.is_complex():
-        return bool(whole.isnan().any())
-    return bool(whole.numel() and (whole == blank(whole.dtype)).all())
 
 
 def _meta_attributes(model: nn.Module) -> Iterator[str]:

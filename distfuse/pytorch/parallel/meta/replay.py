@@ -28,6 +28,12 @@ def blank(dtype: torch.dtype) -> float:
     return 0 if dtype is torch.bool else torch.iinfo(dtype).max
 
 
+def is_unset(whole: Tensor) -> bool:
+    if whole.is_floating_point() or whole.is_complex():
+        return bool(whole.isnan().any())
+    return bool(whole.numel() and (whole == blank(whole.dtype)).all())
+
+
 class Replay:
     def __init__(self, mesh: DeviceMesh, device: torch.device) -> None:
         self._mesh, self._device = mesh, device
