@@ -24,6 +24,7 @@ When the model is called:
 - activations.py: the hook that annotates a submodule's output.
 - fitting.py: fits the shardings of inputs and activations to the shapes of a call.
 - generators.py, coins.py: random numbers that Python code draws or branches on.
+- other_trainers.py: refuses the model to DDP, accelerate and the stock Trainer.
 - replicas.py: gives every rank the first one's values.
 - replica_check.py, replica_rota.py, sketch.py: check that arguments and replicas are equal.
 

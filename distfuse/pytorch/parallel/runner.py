@@ -26,7 +26,7 @@ from distfuse import _torch
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd.accumulation import GradientSync
-from distfuse.pytorch.parallel import capture, fsdp, peft_support
+from distfuse.pytorch.parallel import capture, fsdp, other_trainers, peft_support
 from distfuse.pytorch.parallel.added import AddedTensors
 from distfuse.pytorch.parallel.arguments import Arguments, positional_names
 from distfuse.pytorch.parallel.entries import ParallelCall, ParallelForward, ParallelGenerate
@@ -102,6 +102,8 @@ class Runner:
 
     def install(self) -> None:
         self._numbered()
+        if self.annotations.mesh.size > 1:
+            other_trainers.protect(self._model)
         self._added.know(self._model)
         self._mark_used_as_stored()
         for module in self._model.modules():
@@ -203,6 +205,7 @@ class Runner:
 
     def _open(self, module: nn.Module, stack: contextlib.ExitStack) -> ModelCall:
         mesh = self.annotations.mesh
+        other_trainers.check_caller(self._model)
         stack.enter_context(Communicator.instance().sharded_call(mesh.sorted_ranks))
         # Autograd's nodes hold this, so it must not refer to the model, which may hold a loss.
         log_pass = functools.partial(_log_pass, mesh.sorted_ranks, self._numbered())

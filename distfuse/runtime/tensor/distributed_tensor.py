@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from distfuse.ir.placement import Shard, Sharding
 from distfuse.mesh.shards import block, local_shape, span
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
+from distfuse.runtime.tensor import ragged
 from distfuse.runtime.tensor.device_mesh import DeviceMesh, absent_shape, coordinates_in
 
 if TYPE_CHECKING:
@@ -114,11 +116,19 @@ def distribute(tensor: torch.Tensor, sharding: Sharding, *, copy: bool = True) -
 
 
 def from_local(
-    local: torch.Tensor, sharding: Sharding, shape: Sequence[int] | None = None
+    local: torch.Tensor,
+    sharding: Sharding,
+    shape: Sequence[int] | None = None,
+    *,
+    pad: float | None = None,
 ) -> DistributedTensor:
     """Wraps this rank's shard, without a copy.
 
     Uneven shards need the global `shape`. So does a rank outside the mesh, whose shard is empty.
+
+    With `pad`, the ranks' shapes may differ. The axes that are not sharded are filled up with that
+    value, at their ends, to the longest rank's or to `shape`. Without `shape`, every rank of the
+    mesh must call this, and each may have any number of rows: the whole is their concatenation.
     """
     _check_types("from_local", local, sharding)
     if coordinates_in(sharding.mesh) is not None:
@@ -130,12 +140,21 @@ def from_local(
         )
     else:
         local = local.reshape(absent_shape(sharding.ndim))
+    if pad is not None and not isinstance(pad, numbers.Number):
+        raise TypeError(f"from_local: pad is the number to fill with, not {pad!r}.")
+    if pad is not None and shape is None:
+        local, shape = ragged.shard_of(local, sharding, pad)
     whole = even_shape(local.shape, sharding) if shape is None else tuple(shape)
     if len(whole) != sharding.ndim:
         raise ShardingError(
             f"from_local: the shape {list(whole)} does not have {sharding.ndim} axes."
         )
-    if (expected := own_shape(whole, sharding)) != local.shape:
+    expected = own_shape(whole, sharding)
+    if pad is not None:
+        sizes = enumerate(zip(local.shape, expected))
+        if all(n == m if sharding.axes_on(dim) else n <= m for dim, (n, m) in sizes):
+            local = ragged.padded(local, expected, pad)
+    if expected != local.shape:
         raise ShardingError(
             f"from_local: this rank's shard of {list(whole)} in {sharding} has the shape "
             f"{list(expected)}, not {list(local.shape)}."
