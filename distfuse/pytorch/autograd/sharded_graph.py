@@ -29,7 +29,7 @@ from distfuse.pytorch.autograd import optimizers, versions
 from distfuse.pytorch.autograd.accumulation import GradientSync, gradient_for
 from distfuse.pytorch.autograd.backward import BackwardPass, Primal
 from distfuse.pytorch.autograd.versions import Versions
-from distfuse.pytorch.fx import fsdp_gathers, packed_qkv, tangents
+from distfuse.pytorch.fx import fsdp_gathers, packed_qkv, partial_sums, tangents
 from distfuse.pytorch.fx.fx_meta import example, order_of, tensors_of, views_under
 from distfuse.pytorch.fx.interior import interior_outputs
 from distfuse.pytorch.lower import fallback_rules
@@ -106,6 +106,7 @@ class ShardedGraph:
 
     def prepare(self, graph: fx.Graph) -> None:
         """Adds the reshards of parameters to the joint graph, or to an inference graph."""
+        partial_sums.group(graph, self._stored | self._in_use)
         fsdp_gathers.insert(graph, {k: (self._names[k], s) for k, s in self._in_use.items()})
         self._packed = packed_qkv.shard_within_parts(graph, self._stored)
         fallback_rules.note_head_ranks(graph, self._ranks_per_sample)

@@ -14,6 +14,7 @@ While tracing:
 Passes, in order:
 
 - strides.py: makes `as_strided` read from a dense tensor.
+- partial_sums.py: adds up partial terms first, so that they are reduced once.
 - fsdp_gathers.py: all-gathers fully sharded parameters.
 - packed_qkv.py: shards a packed qkv weight by heads.
 - overwritten.py: protects the backward pass from inputs that are written to.
