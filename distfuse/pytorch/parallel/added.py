@@ -16,13 +16,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from distfuse import _torch
 from distfuse.ir.placement import Mesh
-from distfuse.pytorch.parallel.eager import assignment, wholes
 from distfuse.pytorch.parallel.replica_rota import is_readable
 from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.runtime.comm.communicator import Communicator
@@ -57,10 +55,6 @@ class AddedTensors:
                 for key, x in _torch.buffer_table(module).items():
                     if type(x) is Tensor and is_readable(x):
                         self._buffers[prefix + key] = x
-        for x in parameters:
-            # One that was computed from sharded weights, as their norm is, may be a partial result.
-            if isinstance(x, DTensor) and not wholes.is_in_blocks(x):
-                assignment.rebind(x, wholes.sharded_like(wholes.whole_of(x, x.device_mesh), x))
         if self._names:
             _following_steps().add(self)
 

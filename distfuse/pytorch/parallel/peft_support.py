@@ -15,6 +15,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -22,8 +23,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from distfuse.pytorch.parallel.eager import wholes
-from distfuse.runtime.comm.communicator import Communicator
-from distfuse.runtime.comm.fingerprint import Fingerprint
+from distfuse.pytorch.parallel.saving import expect_every_rank, write_on_first_rank
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 _SIZES = "_get_in_out_features"
@@ -50,7 +50,7 @@ def _correct(peft: Any) -> None:
     for name, module in [*sys.modules.items()]:
         if name.startswith("peft.") and (sizes := vars(module).get(_SIZES)):
             setattr(module, _SIZES, functools.partial(_whole_sizes, sizes))
-    peft.PeftModel.save_pretrained = _collective(peft.PeftModel.save_pretrained)
+    peft.PeftModel.save_pretrained = _collective(peft, peft.PeftModel.save_pretrained)
 
 
 def _is_parallelised(x: Any) -> bool:
@@ -66,22 +66,42 @@ def _whole_sizes(sizes: Callable[[nn.Module], Any], module: nn.Module) -> Any:
     return sizes(module)
 
 
-def _collective(save: Callable[..., None]) -> Callable[..., None]:
+def saves(module: nn.Module) -> bool:
+    """Returns whether the module's `save_pretrained` is the one below."""
+    return isinstance(module, getattr(sys.modules.get("peft"), "PeftModel", ()))
+
+
+def _collective(peft: Any, save: Callable[..., None]) -> Callable[..., None]:
+    """All ranks gather the adapters, and no other weight. The first then runs PEFT's own method."""
+
     @functools.wraps(save)
-    def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        state = kwargs.get("state_dict")
-        tensors: Any = model.parameters() if state is None else state.values()
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+        given = kwargs.get("state_dict")
+        tensors: Any = model.parameters() if given is None else given.values()
         if (sharded := next(filter(_is_parallelised, tensors), None)) is None:
             save(model, *args, **kwargs)
             return
-        mesh, communicator = DeviceMesh.from_torch(sharded.device_mesh), Communicator.instance()
-        call = inspect.signature(save).bind(model, *args, **kwargs)
-        call.arguments.setdefault("is_main_process", communicator.rank() == mesh.ranks[0])
-        what = "PeftModel.save_pretrained, which every rank must call"
-        with communicator.sharded_call(mesh.sorted_ranks):
-            communicator.check_desync(mesh.sorted_ranks, Fingerprint.named(what), is_new=True)
-            save(*call.args, **call.kwargs)
-            end = Fingerprint.named("the end of PeftModel.save_pretrained")
-            communicator.check_desync(mesh.sorted_ranks, end, is_new=True)
+        mesh, call = DeviceMesh.from_torch(sharded.device_mesh), inspect.signature(save)
+        options = (bound := call.bind(model, *args, **kwargs)).arguments
+        selected = options.get("selected_adapters") or model.peft_config
+        embeddings = options.get("save_embedding_layers", "auto")
+        expect_every_rank(mesh, "save_pretrained")
+        states = {
+            name: peft.get_peft_model_state_dict(
+                model, given, name, save_embedding_layers=embeddings
+            )
+            for name in model.peft_config
+            if name in selected
+        }
+
+        def state_of(model: nn.Module, *, adapter_name: str, **options: Any) -> Any:
+            return states[adapter_name]
+
+        def write(folder: str) -> None:
+            options.update(save_directory=folder, is_main_process=True)
+            with mock.patch.object(peft.peft_model, "get_peft_model_state_dict", state_of):
+                save(*bound.args, **bound.kwargs)
+
+        write_on_first_rank(options["save_directory"], write, mesh, "save_pretrained")
 
     return save_pretrained

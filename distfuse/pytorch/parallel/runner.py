@@ -111,7 +111,11 @@ class Runner:
             if inspect.ismethod(generate := getattr(module, "generate", None)):
                 vars(module)["generate"] = ParallelGenerate(self, generate)
             save = getattr(module, "save_pretrained", None)
-            if inspect.ismethod(save) and save.__self__ is module:
+            if (
+                inspect.ismethod(save)
+                and save.__self__ is module
+                and not peft_support.saves(module)
+            ):
                 vars(module)["save_pretrained"] = ParallelSave(module, self.annotations.mesh, save)
         vars(self._model)["forward"] = ParallelForward(self, self._model)
         for module in _unwrapped(self._model):
@@ -200,7 +204,7 @@ class Runner:
             return {}
         given = dict(zip(self._names[module], args)) | kwargs
         return {
-            k: s for k, s in inputs.items() if len(getattr(given.get(k), "shape", ())) == s.ndim
+            k: s for k, s in inputs.items() if len(getattr(given.get(k), "shape", ())) >= s.ndim
         }
 
     def _open(self, module: nn.Module, stack: contextlib.ExitStack) -> ModelCall:

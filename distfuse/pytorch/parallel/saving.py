@@ -41,6 +41,11 @@ class ParallelSave:
         state = self._module.state_dict() if given is None else given
         if not any(isinstance(x, DTensor) for x in state.values()):
             return self.__wrapped__(save_directory, **kwargs)
+        methods: dict[str, Any] = {}
+        if getattr(self._module, "_hf_peft_config_loaded", False):  # It saves only its adapter.
+            expect_every_rank(self._mesh, "save_pretrained")
+            adapter = self._module.get_adapter_state_dict(state_dict=state)  # type: ignore[operator]
+            state, methods = {}, {"get_adapter_state_dict": lambda **options: adapter}
         wholes = gather_to_first_rank(state, self._mesh, "save_pretrained")
         if given is not None:
             kwargs["state_dict"] = wholes
@@ -49,7 +54,7 @@ class ParallelSave:
 
         def write(folder: str) -> None:
             # `transformers` would write only on the job's rank 0, which the mesh may lack.
-            methods = {"state_dict": wholes.copy, "should_save_on_this_rank": bool}
+            methods.update(state_dict=wholes.copy, should_save_on_this_rank=bool)
             with mock.patch.dict(vars(self._module), methods):
                 self.__wrapped__(folder, **kwargs)
 
@@ -58,10 +63,14 @@ class ParallelSave:
 
 def gather_to_first_rank(state: Mapping[str, Any], mesh: Mesh, what: str) -> dict[str, Any]:
     """Returns whole tensors on the CPU on the mesh's first rank, and nothing on the others."""
-    communicator = Communicator.instance()
+    expect_every_rank(mesh, what)
+    return gathered(state, keep=Communicator.instance().rank() == mesh.ranks[0])
+
+
+def expect_every_rank(mesh: Mesh, what: str) -> None:
+    """Ends the job, before a gather could hang, if some ranks are making another call."""
     call = Fingerprint.named(f"{what}, which every rank must call")
-    communicator.check_desync(mesh.sorted_ranks, call, is_new=True)
-    return gathered(state, keep=communicator.rank() == mesh.ranks[0])
+    Communicator.instance().check_desync(mesh.sorted_ranks, call, is_new=True)
 
 
 def write_on_first_rank(

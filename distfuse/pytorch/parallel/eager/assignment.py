@@ -11,8 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from distfuse import _dynamo, _torch
 from distfuse.pytorch.parallel.eager import wholes
@@ -61,6 +62,17 @@ def install(after_resize: Callable[[DTensor], None]) -> None:
     DTensor.data = property(_DATA.__get__, set_data)  # type: ignore[assignment]
     DTensor.grad = property(_GRAD.__get__, _set_grad, _GRAD.__delete__)  # type: ignore[assignment]
     Tensor.data = property(_DATA.__get__, _set_plain_data)  # type: ignore[assignment]
+    register_module_parameter_registration_hook(_finish_parameter)
+
+
+def _finish_parameter(module: nn.Module, name: str, x: Any) -> None:
+    """Reduces a new parameter that is a partial result, as a norm of sharded weights may be.
+
+    Otherwise, loading a value into it would set each rank's term to the whole value.
+    """
+    is_dtensor = not torch.compiler.is_compiling() and type(x) is DTensor
+    if is_dtensor and wholes.is_served(x) and not wholes.is_in_blocks(x):
+        rebind(x, wholes.sharded_like(wholes.whole_of(x, x.device_mesh), x))
 
 
 def _set_plain_data(x: Tensor, value: Any) -> None:
