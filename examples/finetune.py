@@ -4,7 +4,7 @@ launch/mpirun.sh -np 4 python examples/finetune.py book.txt --model openai-commu
     --dp 2 --tp 2 --out run
 
 The same command resumes from the checkpoint in --out, also with another --dp or --tp.
-It needs `pip install transformers tqdm`.
+It needs the extra `distfuse[huggingface]`.
 """
 
 import argparse
@@ -19,16 +19,11 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from safetensors import SafetensorError
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from tqdm import tqdm
 
 import distfuse as df
-
-# Any sharding gives the same numbers. Megatron's communicates least: a column-parallel layer, whose
-# outputs are sharded, feeds a row-parallel one, whose inputs are.
-COLWISE = "q_proj k_proj v_proj gate_proj up_proj c_attn c_fc fc1 query_key_value dense_h_to_4h"
-ROWWISE = "o_proj out_proj down_proj c_proj fc2 dense dense_4h_to_h"
+import distfuse.huggingface as dh
 
 # Checkpoints are compared by their loss on a few fixed batches, in nats per token.
 FIXED_BATCHES = 4
@@ -76,25 +71,28 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
     return arguments
 
 
-def load(name: str | None) -> tuple[Any, Any]:
-    """Returns the model and its tokenizer."""
-    torch.manual_seed(0)
-    if name:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # a folder without one gives this
-            raise ValueError("it has no tokenizer.")
-        return model, tokenizer
+def random_llama() -> tuple[Any, Any]:
     tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
-    config = transformers.LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=8,
-        num_key_value_heads=4,
-    )
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes, **heads)
+    torch.manual_seed(0)
     return transformers.LlamaForCausalLM(config), tokenizer
+
+
+def load(name: str | None, mesh: df.DeviceMesh, fully_shard: str | None) -> tuple[Any, Any]:
+    """Returns the parallelised model and its tokenizer."""
+    if not name:
+        model, tokenizer = random_llama()
+        model.to(df.Communicator.instance().device)
+        layout = dh.shardings(model, mesh)
+        return df.parallelize(model, **layout, fully_shard=fully_shard), tokenizer
+    options = {"model_class": transformers.AutoModelForCausalLM, "dtype": torch.float32}
+    model = dh.from_pretrained(name, mesh, fully_shard=fully_shard, **options)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # a folder without one gives this
+        raise ValueError("it has no tokenizer.")
+    return model, tokenizer
 
 
 def tokens_in(path: Path, tokenizer: Any, length: int) -> torch.Tensor:
@@ -115,32 +113,6 @@ def batch_at(step: int, tokens: torch.Tensor, rows: int, length: int) -> torch.T
     torch.manual_seed(step)
     windows = tokens.unfold(0, length, 1)
     return windows[torch.randint(len(windows), (rows,))]
-
-
-def tensor_parallel(model: Any, mesh: df.DeviceMesh) -> dict[str, Any]:
-    shardings = {}
-    for name, module in model.named_modules():
-        layer = name.rpartition(".")[2]
-        if layer not in (COLWISE + " " + ROWWISE).split():
-            continue
-        axes = ("tp", None) if layer in COLWISE.split() else (None, "tp")
-        is_transposed = isinstance(module, transformers.pytorch_utils.Conv1D)
-        shardings[f"{name}.weight"] = mesh.sharding(*axes[:: -1 if is_transposed else 1])
-        if module.bias is not None:
-            shardings[f"{name}.bias"] = mesh.sharding(axes[0])
-    if not shardings:
-        sys.exit(f"--tp knows no layer of {type(model).__name__}. Add its names to COLWISE.")
-    return shardings
-
-
-def parallelize(model: Any, dp: int, tp: int, *, fully_shard: bool = False) -> Any:
-    mesh = df.DeviceMesh(torch.arange(dp * tp).view(dp, tp), names=("dp", "tp"))
-    return df.parallelize(
-        model,
-        tensor_parallel(model, mesh) if tp > 1 else {},
-        inputs=dict.fromkeys(["input_ids", "labels"], mesh.sharding("dp", None)),
-        fully_shard="dp" if fully_shard else None,
-    )
 
 
 def checkpoints(out: Path) -> dict[int, Path]:
@@ -272,9 +244,11 @@ def main() -> None:
     arguments = parse_arguments(communicator.size())
     out, length = arguments.out, arguments.length
     transformers.logging.disable_progress_bar()
+    ranks = torch.arange(communicator.size()).view(arguments.dp, arguments.tp)
+    mesh = df.DeviceMesh(ranks, names=("dp", "tp"))
     try:
-        model, tokenizer = load(arguments.model)
-    except (OSError, ValueError, SafetensorError) as error:
+        model, tokenizer = load(arguments.model, mesh, "dp" if arguments.fully_shard else None)
+    except (OSError, ValueError, df.DistfuseError) as error:
         sys.exit(f"--model {arguments.model} cannot be loaded: {error}")
     if not 2 <= length <= (limit := getattr(model.config, "max_position_embeddings", length)):
         sys.exit(f"--length is {length}, but this model takes 2 to {limit} tokens.")
@@ -291,8 +265,7 @@ def main() -> None:
             sys.exit(f"--out {out} cannot be used: {error}")
         check_resumable(out, record, arguments.steps)
 
-    model.to(device).train(not arguments.no_dropout)
-    parallelize(model, arguments.dp, arguments.tp, fully_shard=arguments.fully_shard)
+    model.train(not arguments.no_dropout)
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr, fused=True)
     done = resume(model, optimizer, out) if out else 0
     steps = range(done + 1, arguments.steps + 1)
@@ -338,9 +311,8 @@ def main() -> None:
                 prune(out, losses, record["options"])
 
     if out:
-        weights = df.full_state_dict(model)
+        model.save_pretrained(out / "model")
         if is_first:
-            model.save_pretrained(out / "model", state_dict=weights)
             tokenizer.save_pretrained(out / "model")
             print(f"The model is in {out / 'model'}.")
 

@@ -32,7 +32,7 @@ def losses_in(result):
 
 
 def eager_losses():
-    model, tokenizer = finetune.load(None)
+    model, tokenizer = finetune.random_llama()
     tokens, losses = finetune.tokens_in(TEXT, tokenizer, LENGTH), {}
     optimizer = torch.optim.AdamW(model.double().parameters(), RATE)
     for step in range(1, STEPS + 1):
@@ -199,8 +199,8 @@ def test_a_damaged_checkpoint_is_named(pattern, project):
 def test_a_folder_without_a_tokenizer_is_named(tmp_path):
     config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="no tokenizer"):
-        finetune.load(str(tmp_path))
+    with pytest.raises(SystemExit, match="no tokenizer"):
+        run(f"{TEXT} --model {tmp_path}")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

@@ -17,6 +17,26 @@ _SIZES = {
 }
 
 
+# Megatron's shardings: a column-parallel layer feeds a row-parallel one.
+_COLWISE = "q_proj k_proj v_proj gate_proj up_proj c_attn c_fc fc1 query_key_value dense_h_to_4h"
+_ROWWISE = "o_proj out_proj down_proj c_proj fc2 dense dense_4h_to_h"
+
+
+def tensor_parallel(model, mesh):
+    """Shardings as a user writes them, by the layers' names."""
+    shardings = {}
+    for name, module in model.named_modules():
+        layer = name.rpartition(".")[2]
+        if layer not in (_COLWISE + " " + _ROWWISE).split():
+            continue
+        axes = ("tp", None) if layer in _COLWISE.split() else (None, "tp")
+        is_transposed = isinstance(module, hf.pytorch_utils.Conv1D)
+        shardings[f"{name}.weight"] = mesh.sharding(*axes[:: -1 if is_transposed else 1])
+        if module.bias is not None:
+            shardings[f"{name}.bias"] = mesh.sharding(axes[0])
+    return shardings
+
+
 def gpt2(**options):
     dropouts = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     ends = {"bos_token_id": None, "eos_token_id": None}

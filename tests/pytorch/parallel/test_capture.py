@@ -18,9 +18,15 @@ from torch.utils.checkpoint import checkpoint
 import distfuse as df
 from benchmarks.traffic import group_calls
 from distfuse.runtime.jit.fusion import Fusion
-from examples.finetune import tensor_parallel
 from tests.pytorch import models
-from tests.pytorch.models import assert_same_gradients, batch_for, column_then_row, mlp, whole
+from tests.pytorch.models import (
+    assert_same_gradients,
+    batch_for,
+    column_then_row,
+    mlp,
+    tensor_parallel,
+    whole,
+)
 from tests.pytorch.modules import Function, check_step, rows, with_reference
 from tests.support import assert_matches, widened
 

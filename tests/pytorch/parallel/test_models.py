@@ -10,9 +10,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import distfuse as df
 from benchmarks.traffic import group_calls, watch
-from examples.finetune import tensor_parallel
 from tests.pytorch import models
-from tests.pytorch.models import assert_same_gradients, batch_for, in_float64
+from tests.pytorch.models import assert_same_gradients, batch_for, in_float64, tensor_parallel
 from tests.support import assert_matches
 
 pytestmark = pytest.mark.mpi

@@ -6,8 +6,8 @@ import pytest
 
 import distfuse as df
 from distfuse.runtime.jit import fusion
-from examples.finetune import tensor_parallel
 from tests.pytorch import models
+from tests.pytorch.models import tensor_parallel
 from tests.support import assert_matches
 
 pytestmark = pytest.mark.mpi
