@@ -10,15 +10,21 @@ import argparse
 import json
 import random
 import statistics
+import sys
 import time
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-import transformers
 from torch._dynamo.utils import counters
-from training import LOSS_ERROR, in_new_process, llama, parallelised, timed
 
+if not __package__:  # Run as a script, transformers would import our kernels.py as its `kernels`.
+    sys.path[0] = str(Path(__file__).parents[1])
+
+import transformers
+
+from benchmarks.training import LOSS_ERROR, in_new_process, llama, parallelised, timed
 from distfuse.runtime.jit.fusion import Fusion
 
 STEPS, ROWS, SHORTEST, LONGEST = 100, 4, 600, 1400

@@ -15,9 +15,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
+
+if not __package__:  # Run as a script, transformers would import our kernels.py as its `kernels`.
+    sys.path[0] = str(Path(__file__).parents[1])
+
 import transformers
 
 import distfuse as df

@@ -107,10 +107,22 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
 class CollectiveBackend:
     """The methods of an NCCL or Gloo backend that have no public form."""
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Any, device: torch.device) -> None:
         self.all_gather, self.reduce_scatter = backend._allgather_base, backend._reduce_scatter_base
         self.start_coalescing = backend._start_coalescing
         self.end_coalescing = backend._end_coalescing
+        # Python reaches the backend's collectives on lists of tensors only through a group.
+        group: Any = dist.ProcessGroup(dist.HashStore(), backend.rank(), backend.size())
+        kinds = dist.ProcessGroup.BackendType
+        kind = kinds.NCCL if device.type == "cuda" else kinds.GLOO
+        group._set_default_backend(kind)
+        group._register_backend(torch.device(device.type), kind, backend)
+        is_renamed = hasattr(group, "all_gather_single_coalesced")  # since torch 2.13
+        self.all_gather_coalesced, self.reduce_scatter_coalesced = (
+            (group.all_gather_single_coalesced, group.reduce_scatter_single_coalesced)
+            if is_renamed
+            else (group.allgather_into_tensor_coalesced, group.reduce_scatter_tensor_coalesced)
+        )
 
 
 def nccl_options(timeout: timedelta) -> Any:

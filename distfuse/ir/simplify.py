@@ -17,7 +17,7 @@ from distfuse.ir.guards import at_most, equal, less, specialise
 from distfuse.ir.op import Op, Pointwise, View
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Constant, Iota
-from distfuse.ir.ops.pointwise import Cast, Copy, Where
+from distfuse.ir.ops.pointwise import Cast, CastTerms, Copy, Where
 from distfuse.ir.ops.reduce import PROD, SUM, Reduce
 from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
 from distfuse.ir.shapes import Shape
@@ -151,6 +151,7 @@ def _simplify_pointwise(
     if (
         isinstance(op, Cast)
         and isinstance(x.node.op, Cast)
+        and not isinstance(x.node.op, CastTerms)  # The ranks' sum comes between the two.
         and x.dtype.holds_all_of(x.node.args[0].dtype)
     ):
         return b.add(op, *x.node.args)

@@ -3,6 +3,7 @@
 `planner/planner.py` calls `partition.partition` before any other pass. Nothing here touches a
 device or another rank. In pipeline order:
 
+- `narrow_gathers` moves casts ahead of the reshards of inputs.
 - `mesh_assignment` gives each node its mesh.
 - `propagate` gives each node one of its `strategies`, and so decides what is resharded.
 - `reshard` chooses the collectives for a change of sharding, and prices them.

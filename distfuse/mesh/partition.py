@@ -39,9 +39,11 @@ from distfuse.mesh.arithmetic import arithmetic_of
 from distfuse.mesh.insert_reshards import insert_reshards
 from distfuse.mesh.local_reshard import LocalReshard
 from distfuse.mesh.mesh_assignment import assign_meshes
+from distfuse.mesh.narrow_gathers import narrow_gathers
 from distfuse.mesh.overlap.bucketing import bucket_collectives
 from distfuse.mesh.overlap.captures import Captures
 from distfuse.mesh.overlap.chunking import chunk_for_overlap
+from distfuse.mesh.overlap.weight_buckets import bucket_weights
 from distfuse.mesh.partition_types import MeshCoordinates, Partitioned
 from distfuse.mesh.replicas import free_layouts
 from distfuse.mesh.reshard import Transition
@@ -74,7 +76,7 @@ def spmd_program(
     program = insert_reshards(assign_meshes(graph, meshes), convention, hardware)
     program = replace(program, free_layouts=free_layouts(program))
     program = chunk_for_overlap(program, meshes, hardware, unasked=overlap_unasked)
-    return replace(program, steps=bucket_collectives(program.steps))
+    return replace(program, steps=bucket_collectives(bucket_weights(program)))
 
 
 def partition(
@@ -87,6 +89,7 @@ def partition(
 ) -> Partitioned:
     """The graph of the rank at `coordinates`, with local shapes and explicit collectives."""
     meshes, rank = coordinates.meshes, _RankBuilder(coordinates)
+    graph = narrow_gathers(graph)
     program = spmd_program(graph, meshes, hardware, convention, overlap_unasked=overlap_unasked)
     for value in graph.inputs:
         rank.add_input(value, program.inputs.get(value))
@@ -181,9 +184,7 @@ class _RankBuilder:
         elif isinstance(step, ReshardStep) and not step.collective:
             results = [self._local_reshard(step, chunkings[0]).without_collective(*args)]
         elif isinstance(step, ReshardStep | BucketStep):
-            results = self._communicate(
-                step.reshards if isinstance(step, BucketStep) else [step], args, chunkings
-            )
+            results = self._communicate(step, args, chunkings)
         for x, local in zip(step.writes, results):
             if local:
                 self.shards[x] = compose.cast(self.b, local, x.dtype)
@@ -211,13 +212,14 @@ class _RankBuilder:
         return b.add_all(op.localised(shape), *args)
 
     def _communicate(
-        self, reshards: Sequence[ReshardStep], args: Sequence[Value], chunkings: Sequence[Placement]
+        self, step: ReshardStep | BucketStep, args: Sequence[Value], chunkings: Sequence[Placement]
     ) -> Sequence[Value]:
-        local, ops = (
-            [*map(self._local_reshard, reshards, chunkings)],
-            tuple(x.collective_op() for x in reshards),
-        )
-        op: Communication = Coalesced(ops, tuple(m.origin for m in reshards)) if ops[1:] else ops[0]
+        reshards = step.reshards if isinstance(step, BucketStep) else (step,)
+        local = [*map(self._local_reshard, reshards, chunkings)]
+        ops = tuple(x.collective_op() for x in reshards)
+        op: Communication = ops[0]
+        if isinstance(step, BucketStep):
+            op = Coalesced(ops, tuple(x.origin for x in reshards), step.of_weights)
         results = self.b.add_all(op, *map(LocalReshard.pack, local, args))
         return [*map(LocalReshard.unpack, local, results)]
 

@@ -98,6 +98,7 @@ class BucketStep(SpmdStep):
     """Several collectives of one group are launched as one."""
 
     reshards: tuple[ReshardStep, ...]
+    of_weights: bool = False  # or of their gradients; see `overlap/weight_buckets.py`
 
 
 @dataclass(frozen=True, eq=False)

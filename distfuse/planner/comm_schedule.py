@@ -3,6 +3,9 @@
 The planner emits each communication as a start that is followed at once by its wait. `overlapped`
 sinks the waits and hoists the starts. `pipelined` builds the software-pipelined loop for a
 `ForEachChunk`. No communication passes another, so all ranks still start them in the same order.
+
+FSDP's buckets (mesh/overlap/weight_buckets.py) are large, so they get less freedom. One of weights
+starts where the partitioner put it, and one of gradients only once the one before it has finished.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ from collections.abc import Iterator, Sequence, Set
 from distfuse.ir.expr import Symbol
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.ops.chunks import ForEachChunk
+from distfuse.ir.ops.collectives import AllGather, Coalesced, ReduceScatter
 from distfuse.ir.ops.copies import Update
 from distfuse.planner import host_ir as h
 
@@ -32,6 +36,11 @@ def _sink_waits(steps: Sequence[h.Step]) -> list[h.Step]:
         if isinstance(step, h.Wait):
             waits.append(step)
             continue
+        if _is_bucket(step, ReduceScatter):
+            # Its operands are cast and packed only after this wait, which frees the earlier ones.
+            packing = _pop_packing(result, step)
+            result += [*(wait for wait in waits if _is_bucket(wait, ReduceScatter)), *packing]
+            waits = [wait for wait in waits if not _is_bucket(wait, ReduceScatter)]
         used = set(h.touched(step))
         is_full = isinstance(step, h.Communicate) and len(waits) >= _MAX_IN_FLIGHT
         due = [
@@ -44,16 +53,32 @@ def _sink_waits(steps: Sequence[h.Step]) -> list[h.Step]:
     return [*result, *waits]
 
 
+def _is_bucket(step: h.Step, kind: type) -> bool:
+    """Whether the step starts or awaits one of FSDP's buckets of this collective."""
+    op = step.node.op if isinstance(step, h.Communicate | h.Wait) else None
+    return isinstance(op, Coalesced) and op.of_weights and isinstance(op.members[0], kind)
+
+
+def _pop_packing(steps: list[h.Step], start: h.Step) -> list[h.Step]:
+    """Takes the allocations, views and kernels off the end of `steps` that prepare for `start`."""
+    packing, needed = list[h.Step](), set(h.touched(start))
+    while steps and not isinstance(steps[-1], h.LibraryCall):
+        if needed.isdisjoint(_written(steps[-1])):
+            break
+        packing.append(steps.pop())
+        needed.update(h.touched(packing[-1]))
+    return packing[::-1]
+
+
 def _hoist_starts(steps: Sequence[h.Step]) -> list[h.Step]:
     """Moves each start up, together with the kernels that produce its operands.
 
     It stops at the previous start or wait, at a barrier, or at a library call that it depends on.
-    So the next layer's weights are gathered while this layer's are in use, but no sooner.
     """
     result: list[h.Step] = []
     for step in steps:
         moving, passed, needed = [step], list[h.Step](), set(h.touched(step))
-        while isinstance(step, h.Communicate) and result:
+        while isinstance(step, h.Communicate) and not _is_bucket(step, AllGather) and result:
             earlier = result[-1]
             is_needed = not needed.isdisjoint(_written(earlier))
             if isinstance(earlier, h.Communicate | h.Wait) or _is_barrier(earlier):

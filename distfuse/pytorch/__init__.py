@@ -37,18 +37,23 @@ def parallelize(
     inputs: Mapping[str, Sharding] | None = None,
     activations: Mapping[str, Sharding] | None = None,
     fully_shard: str | None = None,
+    param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
 ) -> M:
     """Shards the model in place, and returns it. Every rank of the mesh must call this.
 
     The three mappings give shardings to parameters, to `forward`'s arguments and to submodules'
     outputs, by name patterns. `fully_shard` turns on FSDP: it names a mesh axis over which
-    parameters are also sharded, and all-gathered just before each use. The ranks sum gradients in
-    `reduce_dtype`.
+    parameters are also sharded, and all-gathered shortly before each use.
+
+    With `param_dtype`, the model computes with its floating-point parameters and arguments cast to
+    that type, while parameters and gradients are stored as they were. The ranks sum a gradient in
+    `reduce_dtype`, or else in the type in which its parameter is stored.
     """
     from distfuse.pytorch.parallel.convert import convert
 
-    convert(model, shardings or {}, inputs or {}, activations or {}, fully_shard, reduce_dtype)
+    given = shardings or {}, inputs or {}, activations or {}
+    convert(model, *given, fully_shard, param_dtype, reduce_dtype)
     return model
 
 

@@ -41,13 +41,14 @@ def from_pretrained(
     inputs: Mapping[str, Sharding] | None = None,
     activations: Mapping[str, Sharding] | None = None,
     fully_shard: str | None = None,
+    param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     **kwargs: Any,
 ) -> Any:
     """Loads a model from the Hub or a folder, and returns it parallelised. All ranks call this.
 
     Each rank reads only its own shards. `model_class` is a `transformers` model class or an Auto
-    class, by default the one that the config names. The next five arguments are `parallelize`'s,
+    class, by default the one that the config names. The next six arguments are `parallelize`'s,
     and each mapping that is left out comes from `shardings(model, mesh)`. The others go to the
     class's own `from_pretrained`: `dtype`, `revision`, `config`, values for the config, and so on.
     """
@@ -75,7 +76,8 @@ def from_pretrained(
             with raising_on_every_rank(mesh, "from_pretrained"):
                 return checkpoint.read(wanted)
 
-        convert(model, **given, fully_shard=fully_shard, reduce_dtype=reduce_dtype, read=read)
+        given |= {"param_dtype": param_dtype, "reduce_dtype": reduce_dtype}
+        convert(model, **given, fully_shard=fully_shard, read=read)
     return result
 
 

@@ -21,6 +21,8 @@ from distfuse.ir.tensor_type import TensorType
 
 NOTHING = TensorType(DType.u8, (0,))  # the result of a node that has only effects
 
+_MAX_NAMED = 3
+
 
 @dataclass(frozen=True)
 class Effect(Opaque):
@@ -137,6 +139,20 @@ class Coalesced(Communication):
 
     members: tuple[Collective, ...]
     origins: tuple[Origin, ...]
+    of_weights: bool = False  # or of their gradients. Its place in the program bounds their memory.
+
+    @property
+    def shared(self) -> Collective | None:
+        """The collective that every member is, if they are alike."""
+        return self.members[0] if len(set(self.members)) == 1 else None
+
+    @property
+    def cause(self) -> str:
+        """Names the members' origins, or of many only the first and the last."""
+        names = [*dict.fromkeys(map(str, self.origins))]
+        if len(names) > _MAX_NAMED:
+            return f"{names[0]}, {len(names) - 2} more and {names[-1]}"
+        return " and ".join(names)
 
     def group_ranks(self, rank: int) -> tuple[int, ...]:
         return self.members[0].group_ranks(rank)
@@ -148,6 +164,9 @@ class Coalesced(Communication):
         return self.members[k].overwrites(0)
 
     def __str__(self) -> str:
+        if self.shared:
+            count = len(self.members)
+            return f"Coalesced[{count} x {self.shared}]" if count > 1 else str(self.shared)
         return f"Coalesced[{', '.join(map(str, self.members))}]"
 
 

@@ -29,6 +29,7 @@ from distfuse.ir.ops.collectives import AllGather
 from distfuse.ir.ops.library import Gemm, Library
 from distfuse.ir.placement import Mesh, Shard
 from distfuse.mesh.overlap.regions import Region, can_chunk, completes_sum, grow
+from distfuse.mesh.overlap.weight_buckets import gradient_sums
 from distfuse.mesh.shards import block_counts, digits
 from distfuse.mesh.spmd import (
     ComputeStep,
@@ -53,8 +54,9 @@ def chunk_for_overlap(
     for step in program.steps:
         if isinstance(step, ComputeStep) and isinstance(step.node.op, InChunks):
             chunker.as_requested(step, step.node.op)
+    bucketed = {*gradient_sums(program)}  # The rest of the program hides these.
     for first, reshard in _beside_matmuls(chunker.steps):
-        if reshard not in chunker.settled:
+        if reshard not in chunker.settled and reshard not in bucketed:
             chunker.if_profitable(first, reshard, allowed=unasked)
     return replace(program, steps=chunker.steps, notes=tuple(dict.fromkeys(chunker.notes)))
 

@@ -62,8 +62,7 @@ def details(step: h.Step, estimates: Estimates) -> list[str]:
 
 
 def cause(node: Node) -> str:
-    origins = node.op.origins if isinstance(node.op, Coalesced) else [node.origin]
-    return " and ".join(dict.fromkeys(map(str, origins)))
+    return node.op.cause if isinstance(node.op, Coalesced) else str(node.origin)
 
 
 def argument_name(value: Value) -> str:

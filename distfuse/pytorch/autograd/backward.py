@@ -3,7 +3,8 @@
 The saved values and the tangents go in, and each input's gradient comes out in that input's
 sharding. To get it there, the traced backward graph is extended with a `reduce_gradient` node
 (lower/aten/marked.py) for each gradient. mesh/ turns that into an all-reduce for a replicated
-parameter, or into FSDP's reduce-scatter for a fully sharded one.
+parameter, or into FSDP's reduce-scatter for a fully sharded one. The ranks sum a parameter's
+gradient in that parameter's type, or in `reduce_dtype`, whatever type it was computed in.
 """
 
 from __future__ import annotations
@@ -20,8 +21,8 @@ from distfuse.ir.graph import Origin
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd.accumulation import SyncState
 from distfuse.pytorch.fx import tangents
-from distfuse.pytorch.fx.fx_meta import aten, example, tensors_of
-from distfuse.pytorch.lower.aten.marked import reduce_gradient
+from distfuse.pytorch.fx.fx_meta import aten, example, hint, tensors_of, viewed
+from distfuse.pytorch.lower.aten.marked import reduce_gradient, summed_in
 from distfuse.pytorch.lower.program import FxProgram
 
 
@@ -38,7 +39,7 @@ class _Reductions(NamedTuple):
     """How one pass ends each gradient, by the position of its input."""
 
     shardings: tuple[Sharding | None, ...]
-    dtype: torch.dtype | None  # in which the parameters' gradients are summed
+    dtype: torch.dtype | None  # `reduce_dtype`
     earlier: tuple[int, ...]  # those that have a partial sum from earlier passes
     deferred: Set[int]
 
@@ -91,6 +92,10 @@ class BackwardPass:
                 for k, x in enumerate(gradients)
                 if x in reached or k in reductions.earlier
             }
+        seen = {*graph.nodes} - reached
+        for k, x in results.items():
+            if self._primals[k].is_parameter:
+                _widen_sums_behind(x, seen)
         pending = {x: Residual.PENDING for k, x in results.items() if k in reductions.deferred}
         graph.output(tuple(results.values()))
         graph.eliminate_dead_code(_has_effect)
@@ -108,13 +113,15 @@ class BackwardPass:
         """
         primal = self._primals[k]
         x: Tensor = example(gradient) if gradient else primal.example
+        own = primal.example.dtype
         has_earlier, is_deferred = k in reductions.earlier, k in reductions.deferred
         # A rank's terms may overflow float16 where their sum does not.
-        waiting = torch.float32 if x.dtype is torch.float16 else x.dtype
-        dtype = (primal.is_parameter and reductions.dtype) or (
-            waiting if is_deferred or has_earlier else None
-        )
-        terms = torch.empty(x.shape, dtype=dtype or x.dtype, device=x.device)
+        dtype = torch.float32 if own is torch.float16 else own if primal.is_parameter else None
+        if primal.is_parameter and reductions.dtype and own.is_floating_point:
+            dtype = reductions.dtype
+        elif own is torch.float16 and not (is_deferred or has_earlier):
+            dtype = None  # mesh/accumulate.py widens only the sums that need it.
+        terms = torch.empty(x.shape, dtype=dtype or own, device=x.device)
         addends = [gradient] if gradient else []
         if has_earlier:
             first = next((n for n in graph.nodes if n.op != "placeholder"), None)
@@ -123,11 +130,41 @@ class BackwardPass:
             addends[-1].meta["val"] = terms
         reshards = () if is_deferred else (*filter(None, [primal.packed]), reductions.shardings[k])
         node = graph.call_function(reduce_gradient, (addends, dtype, *reshards))  # type: ignore[arg-type]
-        node.meta["val"] = terms if is_deferred else terms.to(x.dtype)
+        node.meta["val"] = terms if is_deferred else terms.to(own)
         node.meta["origin"] = Origin(f"the gradient of {primal.name}")
         if gradient and gradient.op != "placeholder":
             gradient.append(node)
         return node
+
+
+def _widen_sums_behind(reduction: fx.Node, seen: set[fx.Node]) -> None:
+    """Makes the ranks sum in the reduction's type where they have to sum ahead of it.
+
+    They do if the model computes with a function of the weight, such as `weight * mask`: a partial
+    sum passes only through linear operators. The search skips the `seen` nodes, and adds to them.
+    """
+    addends: Any = reduction.args[0]
+    dtype: Any = reduction.args[1]
+    shape = [*map(hint, example(reduction).shape)]
+    pending = [*addends] if dtype and dtype.is_floating_point else []
+    while pending:
+        if (node := pending.pop()) in seen or node.op == "placeholder":
+            continue
+        seen.add(node)
+        x, tags = example(node), getattr(node.target, "tags", ())
+        if viewed(node) or torch.Tag.pointwise in tags or node.target is aten._to_copy.default:
+            pending += node.all_input_nodes
+        elif isinstance(x, Tensor) and x.is_floating_point() and x.itemsize < dtype.itemsize:
+            with node.graph.inserting_after(node):
+                wide = node.graph.call_function(summed_in, (node, dtype))
+            wide.meta.update(val=x, origin=reduction.meta["origin"])
+            node.replace_all_uses_with(wide, lambda user: user.target is not summed_in)
+        else:  # A fused operator, such as weight normalisation's, reads a gradient of that shape.
+            pending += (
+                y
+                for y in node.all_input_nodes
+                if any([*map(hint, z.shape)] == shape for z in tensors_of(y))
+            )
 
 
 def _has_effect(node: fx.Node) -> bool:

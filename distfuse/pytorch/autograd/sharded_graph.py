@@ -29,7 +29,7 @@ from distfuse.pytorch.autograd import optimizers, versions
 from distfuse.pytorch.autograd.accumulation import GradientSync, gradient_for
 from distfuse.pytorch.autograd.backward import BackwardPass, Primal
 from distfuse.pytorch.autograd.versions import Versions
-from distfuse.pytorch.fx import fsdp_gathers, packed_qkv, partial_sums, tangents
+from distfuse.pytorch.fx import fsdp_gathers, packed_qkv, parameter_casts, partial_sums, tangents
 from distfuse.pytorch.fx.fx_meta import example, order_of, tensors_of, views_under
 from distfuse.pytorch.fx.interior import interior_outputs
 from distfuse.pytorch.lower import fallback_rules
@@ -79,6 +79,7 @@ class ShardedGraph:
 
     Only the kinds of the inputs count here, and the shardings of the parameters. Other stand-ins
     may have another sharding in each call. `plain` lists the parameters that are no DTensors.
+    `is_whole` says that the graph is all of a call of the whole model.
     """
 
     def __init__(
@@ -88,14 +89,17 @@ class ShardedGraph:
         names: Sequence[str],
         ranks_per_sample: int,
         plain: Sequence[int],
+        *,
+        is_whole: bool,
     ) -> None:
-        self._names, self._ranks_per_sample = names, ranks_per_sample
+        self._names, self._ranks_per_sample, self._is_whole = names, ranks_per_sample, is_whole
         kinds = [*enumerate(inputs)]
         storages = {k: x.alias.storage for k, x in kinds if isinstance(x, ParameterStandIn)}
         self.parameters, self._plain = [*storages, *plain], plain
         self._stored = {k: getattr(x.value, "sharding", None) for k, x in storages.items()}
         self._stored.update(dict.fromkeys(plain))
         self._in_use = {k: x.in_use for k, x in storages.items() if x.in_use}
+        self._cast_from = {k: x.value.dtype for k, x in storages.items() if x.casts}
         self._others = [k for k, x in kinds if isinstance(x, Tensor) and k not in self._stored]
         self._interior = interior_outputs(module.graph)
         self._packed: dict[int, Sharding] = {}
@@ -105,10 +109,13 @@ class ShardedGraph:
         self._is_supported, self._has_backward = True, False
 
     def prepare(self, graph: fx.Graph) -> None:
-        """Adds the reshards of parameters to the joint graph, or to an inference graph."""
+        """Adds the reshards and casts of parameters to a joint graph or an inference graph."""
         partial_sums.group(graph, self._stored | self._in_use)
-        fsdp_gathers.insert(graph, {k: (self._names[k], s) for k, s in self._in_use.items()})
+        in_use = {k: (self._names[k], s) for k, s in self._in_use.items()}
+        # If each of many graphs kept its last weights, they would add up to the whole model.
+        fsdp_gathers.insert(graph, in_use, keeps_last=self._is_whole)
         self._packed = packed_qkv.shard_within_parts(graph, self._stored)
+        parameter_casts.insert(graph, self._cast_from)
         fallback_rules.note_head_ranks(graph, self._ranks_per_sample)
 
     def forward(self, module: fx.GraphModule, visible: int | None) -> Callable[[list[Any]], Any]:
@@ -118,6 +125,7 @@ class ShardedGraph:
         # AOTAutograd merges inputs that overlap and are written to, and adds some of its own.
         self._is_supported = len(inputs) == len(traced.input_info) == len(self._names)
         self.written, aliased = _torch.written_and_aliased_inputs(traced)
+        self._is_supported &= self._cast_from.keys().isdisjoint(self.written | aliased)
         self._direct = [k for k in self.parameters if k not in self.written | aliased]
         self._dtensors = len({*self._direct} - {*self._plain})
         self._others += sorted({*self.parameters} - {*self._direct})

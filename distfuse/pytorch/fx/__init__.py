@@ -16,6 +16,7 @@ Passes, in order:
 - strides.py: makes `as_strided` read from a dense tensor.
 - partial_sums.py: adds up partial terms first, so that they are reduced once.
 - fsdp_gathers.py: all-gathers fully sharded parameters.
+- parameter_casts.py: casts parameters to `param_dtype`.
 - packed_qkv.py: shards a packed qkv weight by heads.
 - overwritten.py: protects the backward pass from inputs that are written to.
 - input_views.py: returns a view of an input that is written to as a view of that input.

@@ -39,6 +39,17 @@ def annotate_readers(
     x: fx.Node, spec: AnnotationSpec, position: Callable[[fx.Node], Any] | None = None
 ) -> None:
     """Makes the nodes that read `x` read its annotation, which comes just before the first."""
+    insert_for_readers(x, ANNOTATE, (id_of(spec),), {}, position)
+
+
+def insert_for_readers(
+    x: fx.Node,
+    target: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    position: Callable[[fx.Node], Any] | None,
+) -> None:
+    """Does the same with `target(x, *args, **kwargs)`, whose result is like `x`."""
     readers = [
         user
         for user in x.users
@@ -48,7 +59,7 @@ def annotate_readers(
         return
     first = min(readers, key=position)
     with x.graph.inserting_before(first):
-        node = x.graph.call_function(ANNOTATE, (x, id_of(spec)))
+        node = x.graph.call_function(target, (x, *args), kwargs)
     node.meta["val"] = x.meta["val"]
     node.meta.update({k: first.meta[k] for k in first.meta.keys() & {"partitioner_tag"}})
     for reader in readers:
@@ -69,6 +80,11 @@ def spec_of(number: Any) -> AnnotationSpec:
 def is_fsdp_gather(node: fx.Node) -> bool:
     """Returns whether the node gathers a fully sharded parameter, or reshards the gathered one."""
     return node.target is ANNOTATE and spec_of(node.args[1]).is_fsdp_gather
+
+
+def is_in_backward(node: fx.Node) -> bool:
+    """Returns whether autograd or a checkpoint has put the node in the backward pass."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
 def _declare(name: str, schema: str, fake: Any) -> Any:

@@ -32,7 +32,6 @@ from distfuse.pytorch.fx.fx_meta import (
 )
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 
-_IN_BACKWARD = ("is_backward", "must_be_in_backward")
 _COMPARISONS = {op.Tensor for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)}
 # Each element of the result is one of the first operand's, but for its type or sign.
 _VALUE_PRESERVING = {
@@ -75,7 +74,7 @@ def _needs_pytorchs_partitioner(graph: fx.Graph) -> bool:
         if node.op == "placeholder":
             return not isinstance(example(node), (torch.Tensor, int, NoneType, *SYMBOLIC))
         if node.target is aten.copy_.default:
-            return node.meta.get("partitioner_tag") in _IN_BACKWARD
+            return markers.is_in_backward(node)
         is_annotated = "custom" in node.meta or "memory_budget" in node.meta
         return is_annotated or isinstance(node.target, _torch.HigherOrderOperator)
 
@@ -95,7 +94,7 @@ def _save_between_checkpoints(graph: fx.Graph) -> None:
 def _assert_once(graph: fx.Graph) -> None:
     """Pins each assertion to one pass. The partitioner would copy it to each that has its input."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_async.msg):
-        is_late = node.meta.get("partitioner_tag") in _IN_BACKWARD
+        is_late = markers.is_in_backward(node)
         node.meta["partitioner_tag"] = "must_be_in_backward" if is_late else "must_be_in_forward"
         node.meta.pop("recompute", None)
 
@@ -162,6 +161,7 @@ def _mark_recomputation(graph: fx.Graph) -> None:
         if (
             node.target is markers.DRAW
             or markers.is_fsdp_gather(node)
+            or (is_cheap and any(map(markers.is_fsdp_gather, node.users)))  # a shard's cast
             or (is_cheap and operands and recomputed.issuperset(operands))
         ):
             recomputed.add(node)

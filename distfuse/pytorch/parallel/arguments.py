@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -62,11 +63,19 @@ def _attributes(x: Any) -> list[tuple[str, Any]]:
 
 
 class Arguments:
-    """One call's arguments. A container gets stand-ins in place, until `undo` is closed."""
+    """One call's arguments. A container gets stand-ins in place, until `undo` is closed.
+
+    With a `dtype`, which is `param_dtype`, floating-point tensors are cast to it.
+    """
 
     def __init__(
-        self, call: ModelCall, undo: contextlib.ExitStack, shardings: Mapping[str, Sharding]
+        self,
+        call: ModelCall,
+        undo: contextlib.ExitStack,
+        shardings: Mapping[str, Sharding],
+        dtype: torch.dtype | None,
     ) -> None:
+        self._dtype = dtype
         self._call, self._undo, self._shardings = call, undo, shardings
         self.plain: dict[str, Tensor] = {}  # by the user's names
         self._made: dict[int, StandIn] = {}
@@ -131,6 +140,8 @@ class Arguments:
                 self._undo.callback(_check_history, made, made.grad_fn)
                 call.note_batch(x.shape, made.alias.storage.value.sharding)  # type: ignore[union-attr]
             x = self._made[id(x)]
+        if self._dtype and x.is_floating_point() and x.ndim:  # A scalar promotes no tensor.
+            x = x.to(self._dtype)
         if not isinstance(x, StandIn) and id(x) not in call.arguments:
             self.plain[name] = x
         if sharding or id(x) not in call.arguments:

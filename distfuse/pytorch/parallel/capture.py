@@ -179,7 +179,9 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
         compiled = _op_by_op(module, why)
     else:
         with DisableTorchFunctionSubclass():
-            graph = ShardedGraph(module, inputs, names, call.ranks_per_sample(), added)
+            is_whole = call.is_of_whole_model and not (call.has_breaks or ending)
+            ranks = call.ranks_per_sample()
+            graph = ShardedGraph(module, inputs, names, ranks, added, is_whole=is_whole)
         compiled = compile_graph(module, examples, graph, _op_by_op)
         written = graph.written
 

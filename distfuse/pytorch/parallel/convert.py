@@ -28,15 +28,15 @@ def convert(
     inputs: Mapping[str, Sharding],
     activations: Mapping[str, Sharding],
     fully_shard: str | None,
+    param_dtype: torch.dtype | None,
     reduce_dtype: torch.dtype | None,
     read: parameters.Reader | None = None,
 ) -> None:
     if not isinstance(model, nn.Module) or isinstance(model.forward, ParallelForward):
         raise TypeError("parallelize takes an nn.Module that has not been parallelised yet.")
-    if reduce_dtype is not None and not getattr(reduce_dtype, "is_floating_point", False):
-        raise TypeError(
-            f"parallelize: reduce_dtype is a floating-point type, not {reduce_dtype!r}."
-        )
+    for option, dtype in (("param_dtype", param_dtype), ("reduce_dtype", reduce_dtype)):
+        if dtype is not None and not getattr(dtype, "is_floating_point", False):
+            raise TypeError(f"parallelize: {option} is a floating-point type, not {dtype!r}.")
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     given = patterns.matched(shardings, names, "parameter")
     inputs = patterns.matched(inputs, _argument_names(model, inputs), "argument of forward")
@@ -54,7 +54,7 @@ def convert(
     for name, sharding in activations.items():
         model.get_submodule(name).register_forward_hook(ReshardingHook(name, sharding))
     kept = frozenset(name for name, s in in_use.items() if s == stored[name])
-    Runner(model, Annotations(mesh, inputs, fully_shard, kept), reduce_dtype).install()
+    Runner(model, Annotations(mesh, inputs, fully_shard, kept, param_dtype), reduce_dtype).install()
 
 
 def _argument_names(model: nn.Module, wanted: Mapping[str, Sharding]) -> list[str]:

@@ -9,8 +9,12 @@ which also splits it over `axis`. No code here calls a collective. They follow f
   turns it into the all-gather.
 - fx/packed_qkv.py passes the marker on when it reshards a packed weight.
 - fx/min_cut.py (`_mark_recomputation`) makes the backward pass gather again, so the whole weight is
-  freed after its use in the forward pass.
-- autograd/backward.py reshards the gradient to the stored sharding, which is the reduce-scatter.
+  freed after its use in the forward pass. Only the weights that end the forward pass are kept.
+- mesh/narrow_gathers.py moves autocast's cast ahead of the all-gather, and fx/parameter_casts.py
+  puts the cast to `param_dtype` there.
+- autograd/backward.py casts the gradient to the type of its sum, and reshards it to the stored
+  sharding, which is the reduce-scatter.
+- mesh/overlap/weight_buckets.py buckets both collectives, and prefetches the all-gathers.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -23,14 +24,16 @@ from distfuse.pytorch.parallel.added import AddedTensors
 from distfuse.pytorch.parallel.eager import assignment, dispatch
 from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn, linked, renewed
 
+InUse = tuple[Sharding | None, torch.dtype | None]  # Each is None if it is as stored.
+
 
 class ModelIndex:
-    """`in_use` gives the sharding that FSDP gathers a parameter to. `prepare` sees each module."""
+    """`in_use` gives the sharding and type of a parameter in use. `prepare` sees each module."""
 
     def __init__(
         self,
         model: nn.Module,
-        in_use: Callable[[nn.Module, str, DTensor], Sharding | None],
+        in_use: Callable[[nn.Module, str, DTensor], InUse],
         prepare: Callable[[nn.Module], None],
         added: AddedTensors,
     ) -> None:
@@ -83,7 +86,7 @@ class ModelIndex:
     def stand_in(self, x: DTensor) -> StandIn:
         """Returns a new stand-in for a parameter, or for a DTensor that the model does not list."""
         name = self._parameters.get(x)
-        return linked(x, name or "a DTensor", self._in_use(*self._places[x], x) if name else None)
+        return linked(x, name or "a DTensor", *(self._in_use(*self._places[x], x) if name else ()))
 
     @contextlib.contextmanager
     def swapped(self) -> Iterator[None]:

@@ -31,7 +31,7 @@ from distfuse.pytorch.parallel.added import AddedTensors
 from distfuse.pytorch.parallel.arguments import Arguments, positional_names
 from distfuse.pytorch.parallel.entries import ParallelCall, ParallelForward, ParallelGenerate
 from distfuse.pytorch.parallel.generators import drawing_as_first_rank
-from distfuse.pytorch.parallel.model_index import ModelIndex
+from distfuse.pytorch.parallel.model_index import InUse, ModelIndex
 from distfuse.pytorch.parallel.replica_check import ReplicaCheck
 from distfuse.pytorch.parallel.saving import ParallelSave
 from distfuse.pytorch.stand_ins import call as calls
@@ -55,6 +55,7 @@ class Annotations:
     inputs: Mapping[str, Sharding]
     fully_shard: str | None
     used_as_stored: Set[str]  # the parameters that FSDP does not gather, by their first names
+    param_dtype: torch.dtype | None = None
 
 
 class Runner:
@@ -137,14 +138,16 @@ class Runner:
         if is_entry and not is_other_model and not ParallelCall.is_installed(self, module):
             ParallelCall(self, module)
 
-    def _in_use(self, module: nn.Module, key: str, parameter: DTensor) -> Sharding | None:
+    def _in_use(self, module: nn.Module, key: str, parameter: DTensor) -> InUse:
         stored, axis = from_dtensor(parameter).sharding, self.annotations.fully_shard
         in_use = stored
         if axis and key not in vars(module).get(_USED_AS_STORED, ()):
             in_use = fsdp.sharding_in_use(stored, axis)
         gathered = None if in_use == stored else in_use
-        capture.allow(parameter_type(stored, gathered))
-        return gathered
+        capture.allow(parameter_type(stored, parameter.dtype, gathered))
+        dtype = self.annotations.param_dtype
+        is_cast = parameter.is_floating_point() and parameter.dtype is not dtype
+        return gathered, dtype if is_cast else None
 
     def explain(self) -> str:
         """Returns the totals and plans of the latest call, and of its backward pass if it ran."""
@@ -183,7 +186,8 @@ class Runner:
                 call = self._open(module, stack)
             if module not in self._names:
                 self._names[module] = positional_names(module.forward)
-            given = Arguments(call, stack, self._inputs_of(module, args, kwargs))
+            shardings = self._inputs_of(module, args, kwargs)
+            given = Arguments(call, stack, shardings, self.annotations.param_dtype)
             args, kwargs = given.prepared(args, kwargs, self._names[module])
             if is_outermost:
                 self._log = call.log
@@ -216,6 +220,8 @@ class Runner:
         log_pass("forward")
         self._index.refresh(module)
         self._added.equalise()
+        if self.annotations.param_dtype:  # Only a stand-in can show the model another type.
+            stack.enter_context(self._index.swapped())
 
         def on_python() -> None:
             self._index.refresh(module)
@@ -225,6 +231,7 @@ class Runner:
 
         on_backward = functools.partial(log_pass, "backward")
         call = ModelCall(self, module, mesh, self._sync, on_backward, on_python)
+        call.is_of_whole_model = module is self._model
         stack.enter_context(calls.running(call))
         stack.callback(capture.apply_settings())
         return call

@@ -70,6 +70,7 @@ class ModelCall:
     on_backward: Callable[[], None]
     on_python: Callable[[], object]  # runs once, before any Python code outside a graph
     log: Log = field(default_factory=Log)
+    is_of_whole_model: bool = False
     has_breaks: bool = False  # whether the call is more than one graph
     # By id: an argument, its name, and the sharding that the user gave it, if any.
     arguments: dict[int, tuple[Tensor, str, Sharding | None]] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
 from distfuse import _torch
+from distfuse.ir.errors import DistfuseError
 from distfuse.ir.placement import Mesh, Sharding
 from distfuse.ir.shapes import Dims
 from distfuse.runtime.comm.communicator import Communicator
@@ -40,6 +41,7 @@ class Storage:
     owner: Tensor | None = None  # the user's parameter or argument, whose memory this is
     name: str = ""  # of the owner
     in_use: Sharding | None = None  # what FSDP gathers it to
+    casts: tuple[View, ...] = ()  # to `param_dtype`, with which the views of its stand-ins start
     is_saved: bool = False  # whether a backward pass may read `value`
     is_gathered: bool = False  # whether the script may hold `value`, or views of it
     gathered_from: Sharding | None = None
@@ -83,6 +85,7 @@ class Storage:
 
         A result is copied. A tensor that the user holds cannot be, so its version rises.
         """
+        self.check_writable()
         if self.owner is not None:
             increment_version(self.owner)
             self.own_writes += 1
@@ -91,6 +94,13 @@ class Storage:
             self.is_saved = False
         else:
             increment_version(local_of(self.value))
+
+    def check_writable(self) -> None:
+        if self.casts:
+            raise DistfuseError(
+                f"The model writes to {self.name}, of which it sees only a copy in param_dtype. "
+                "Write to it between calls, or use autocast in place of param_dtype."
+            )
 
     def outside_writes(self) -> int:
         """Counts the writes to the owner that did not go through a stand-in."""

@@ -161,24 +161,30 @@ def of(x: Storage | Tensor, kind: type[StandIn] = StandIn) -> Any:
     if not isinstance(x, Storage):
         return x
     like = torch.empty_permuted(x.value.shape, x.order, dtype=x.value.dtype, device="meta")
-    return kind(Alias(x), like)
+    return kind(Alias(x, x.casts), replay(x.casts, like))
 
 
 def linked(
     x: DTensor | DistributedTensor,
     name: str,
     in_use: Sharding | None = None,
+    dtype: torch.dtype | None = None,
     *,
     is_argument: bool = False,
 ) -> StandIn:
-    """Returns a stand-in for a parameter or argument. Writes and gradients go back to that."""
+    """Returns a stand-in for a parameter or argument. Writes and gradients go back to that.
+
+    With a `dtype`, it stands for a cast to that type, and cannot be written to.
+    """
     if isinstance(x, DTensor) and any(p.is_partial() for p in x.placements):
         x = x.redistribute(placements=[Replicate() if p.is_partial() else p for p in x.placements])
     owner = x if isinstance(x, DTensor) else x.local
     value = None if isinstance(x, DTensor) else with_local(x, owner.detach())
     storage = Storage(value, tuple(range(len(x.shape))), owner, name, in_use)
-    is_parameter = isinstance(x, nn.Parameter) and not is_argument
-    kind = parameter_type(storage.value.sharding, in_use) if is_parameter else StandIn  # type: ignore[union-attr]
+    storage.casts = (View(aten._to_copy.default, (), {"dtype": dtype}, None),) if dtype else ()
+    is_parameter, kind = isinstance(x, nn.Parameter) and not is_argument, StandIn
+    if is_parameter:
+        kind = parameter_type(storage.value.sharding, x.dtype, in_use)  # type: ignore[union-attr]
     with torch.inference_mode(False), torch.enable_grad():
         made: StandIn = _Link.apply(owner, storage, kind)  # type: ignore[no-untyped-call]
     made.is_link = True
@@ -205,8 +211,8 @@ class ParameterStandIn(StandIn):
 
 
 @functools.cache
-def parameter_type(stored: Sharding, in_use: Sharding | None) -> type[StandIn]:
-    """Returns a class for each pair of shardings, which Dynamo's guard on the type covers."""
+def parameter_type(stored: Sharding, dtype: torch.dtype, in_use: Sharding | None) -> type[StandIn]:
+    """Returns a class for each way of storing and gathering, so that Dynamo's guards cover it."""
     return type("ParameterStandIn", (ParameterStandIn,), {"__slots__": ()})
 
 
@@ -321,12 +327,16 @@ def _for_script(x: StandIn) -> Tensor:
     owner = x.alias.storage.owner
     if not isinstance(owner, DTensor):
         return whole(x)
-    return owner if x.is_link and not x.alias.views else x
+    return owner if _is_all_of_owner(x) else x
+
+
+def _is_all_of_owner(x: StandIn) -> bool:
+    return x.is_link and len(x.alias.views) == len(x.alias.storage.casts)
 
 
 def _in_autograd(x: StandIn, *, is_watched: bool) -> Tensor:
     storage = x.alias.storage
-    if isinstance(storage.owner, DTensor) and x.is_link and not x.alias.views:
+    if isinstance(storage.owner, DTensor) and _is_all_of_owner(x):
         return storage.owner
     if is_watched and storage.is_interior and not x.is_leaf:
         raise DistfuseError(
@@ -370,6 +380,7 @@ def _set_data(x: Tensor, new: Tensor) -> Tensor:
     elif x.alias.storage.owner is not None:
         storage = x.alias.storage
         assert isinstance(storage.value, DistributedTensor)
+        storage.check_writable()
         storage.value.local.copy_(resharded(operand(new), storage.value.sharding))
     else:
         value = value_of(new) if isinstance(new, StandIn) else new.detach()
@@ -443,7 +454,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, owner: Tensor, storage: Storage, kind: type[StandIn]) -> Any:
         assert isinstance(storage.value, DistributedTensor)
-        ctx.sharding = storage.value.sharding
+        ctx.sharding, ctx.dtype = storage.value.sharding, owner.dtype
         ctx.spec = _torch.dtensor_spec(owner) if isinstance(owner, DTensor) else None
         ctx.set_materialize_grads(False)
         return of(storage, kind)
@@ -456,7 +467,8 @@ class _Link(torch.autograd.Function):
         if gradient.is_sparse:
             raise DistfuseError(_NOT_SPARSE)
         with DisableTorchFunctionSubclass():
-            local = resharded(gradient, ctx.sharding).clone()  # Others may hold the gradient too.
+            # This copies, since others may hold the gradient too.
+            local = resharded(gradient, ctx.sharding).to(ctx.dtype, copy=True)
         return DTensor(local, ctx.spec, requires_grad=False) if ctx.spec else local, None, None
 
 

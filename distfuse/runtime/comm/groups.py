@@ -6,6 +6,7 @@ NCCL and Gloo, `simulation.group` with threads, and `SoloGroup` for a single ran
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -70,6 +71,20 @@ class Group(ABC):
     @abstractmethod
     def together(self, starts: Sequence[Callable[[], Work]], what: str = "") -> Work:
         """Coalesce the operations that `starts` begin into one launch. They must be independent."""
+
+    def all_gather_coalesced(
+        self, outs: Sequence[Tensor], xs: Sequence[Tensor], what: str = ""
+    ) -> Work:
+        """An `all_gather` for each pair, in one launch."""
+        start = functools.partial(self.all_gather, what=what)
+        return self.together([functools.partial(start, *pair) for pair in zip(outs, xs)], what)
+
+    def reduce_scatter_coalesced(
+        self, outs: Sequence[Tensor], xs: Sequence[Tensor], combiner: str, what: str = ""
+    ) -> Work:
+        """A `reduce_scatter` for each pair, in one launch."""
+        start = functools.partial(self.reduce_scatter, combiner=combiner, what=what)
+        return self.together([functools.partial(start, *pair) for pair in zip(outs, xs)], what)
 
     def abandon(self, error: BaseException, peers: Iterable[int]) -> None:  # noqa: B027
         """Reports that a call has raised, and will not start its remaining communications here.

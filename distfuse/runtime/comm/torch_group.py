@@ -72,7 +72,7 @@ class TorchGroup(Group):
             watchdog.desync.barrier(seq_num)  # the backends' own waiting cannot be interrupted
             connect = _connect_nccl if self._is_nccl else _connect_gloo
             self._backend = connect(dist.PrefixStore(name, job.store), name, group_ranks, job)
-        self._private = _torch.CollectiveBackend(self._backend)
+        self._private = _torch.CollectiveBackend(self._backend, device)
         # NCCL connects lazily. Force it now, while all ranks connect their groups in one order.
         token = torch.zeros(1, dtype=torch.int32, device=device)
         self.all_reduce(token, "sum", what).wait()
@@ -97,6 +97,22 @@ class TorchGroup(Group):
         check_reduction(x.dtype, combiner)
         parts = x.new_empty((len(self.group_ranks), *out.shape))
         return _CombineOnArrival(self.all_to_all(parts, x, what), parts, combiner, out)
+
+    def all_gather_coalesced(
+        self, outs: Sequence[Tensor], xs: Sequence[Tensor], what: str = ""
+    ) -> Work:
+        first, *others = {x.dtype for x in xs}
+        view = as_bytes if others or first not in _NATIVE_DTYPES else flat  # Gloo takes one type.
+        return self._coalesced(what, self._private.all_gather_coalesced, view, outs, xs)
+
+    def reduce_scatter_coalesced(
+        self, outs: Sequence[Tensor], xs: Sequence[Tensor], combiner: str, what: str = ""
+    ) -> Work:
+        if not all((x.dtype, combiner) in _NATIVE_REDUCTIONS for x in xs):
+            return super().reduce_scatter_coalesced(outs, xs, combiner, what)
+        launch = self._private.reduce_scatter_coalesced
+        options = _options(dist.ReduceScatterOptions, combiner)
+        return self._coalesced(what, launch, flat, outs, xs, options)
 
     def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Work:
         arguments = as_bytes(out), as_bytes(x), (), (), _options(dist.AllToAllOptions)
@@ -156,6 +172,19 @@ class TorchGroup(Group):
         with self._lock:
             op = InFlightOp(self._in_flight, what or "a collective", [self._collectives.advance()])
             return self._launch(op, launch, *arguments)
+
+    def _coalesced(
+        self,
+        what: str,
+        launch: Any,
+        view: Callable[[Tensor], Tensor],
+        outs: Sequence[Tensor],
+        xs: Sequence[Tensor],
+        *options: object,
+    ) -> Work:
+        """Makes one call of the backend, which takes the host less time than `together` does."""
+        outs, xs = ([view(x) for x in tensors if x.numel()] for tensors in (outs, xs))
+        return self._collective(what, xs[0], launch, outs, xs, *options) if xs else DONE
 
     def _transfer(self, what: str, move: Any, x: Tensor, peer: int, is_send: bool) -> Work:
         ends = (self._rank, peer) if is_send else (peer, self._rank)

@@ -278,6 +278,13 @@ class _Writer:
 
         if not isinstance(op, Coalesced):
             return call(op, node.origin, args, results)
+        if isinstance(shared := op.shared, AllGather | ReduceScatter):
+            operands = [f"[{', '.join(results)}]", f"[{', '.join(args)}]"]
+            what = self.bind("what", f"{op} for {op.cause}")
+            if isinstance(shared, AllGather):
+                return f"{group}.all_gather_coalesced({', '.join(operands)}, {what})"
+            operands.append(repr(shared.combiner.name))
+            return f"{group}.reduce_scatter_coalesced({', '.join(operands)}, {what})"
         parts = zip(op.members, op.origins, args, results)
         starts = (f"lambda: {call(member, origin, [x], [y])}" for member, origin, x, y in parts)
         return f"{group}.together([{', '.join(starts)}])"

@@ -6,14 +6,13 @@ appends, assertions, and the writes to inputs that functionalisation leaves at t
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
-from distfuse.ir.graph import Value
+from distfuse.ir.graph import Value, upstream
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.ops.copies import Update
@@ -82,11 +81,17 @@ def reduce_gradient(
     return total
 
 
+def summed_in(b: Lowering, x: Value, dtype: torch.dtype) -> Value:
+    """Returns `x`, whose sum over the ranks, if it needs one, is taken in the wider `dtype`."""
+    return _terms(b, x, DType(dtype))
+
+
 def _replicated(b: Lowering, ndim: int) -> Sharding:
     return Sharding(b.meshes[0], b.meshes[0].replicated, ndim)
 
 
 lowers(reduce_gradient)(reduce_gradient)
+lowers(summed_in)(summed_in)
 
 
 def _terms(b: Lowering, gradient: Value, dtype: DType) -> Value:
@@ -96,13 +101,19 @@ def _terms(b: Lowering, gradient: Value, dtype: DType) -> Value:
     the sum at any of them.
     """
 
-    @functools.cache
-    def terms(x: Value) -> Value:
-        op, args = x.node.op, x.node.args
-        if isinstance(op, Cast) and args[0].dtype.category is Category.FLOAT:
-            return terms(args[0])
-        if op.commutes_with(SUM) and not isinstance(op, Reduce):
-            return b.add(op, *map(terms, args))
-        return b.add(CastTerms(dtype), x)
+    def is_passed(x: Value) -> bool:
+        op = x.node.op
+        if isinstance(op, Cast):  # Leaving out a rounding to 8 bits would be more than a rounding.
+            return x.node.args[0].dtype.category is Category.FLOAT and x.dtype.itemsize > 1
+        return op.commutes_with(SUM) and not isinstance(op, Reduce)
 
-    return terms(gradient) if gradient.dtype.category is Category.FLOAT else gradient
+    def terms(x: Value) -> Value:
+        return passed.get(x) or b.add(CastTerms(dtype), x)
+
+    if gradient.dtype.category is not Category.FLOAT:
+        return gradient
+    passed: dict[Value, Value] = {}
+    for node in upstream([gradient], lambda x: not is_passed(x)):
+        args = [*map(terms, node.args)]
+        passed[node.results[0]] = args[0] if isinstance(node.op, Cast) else b.add(node.op, *args)
+    return terms(gradient)
