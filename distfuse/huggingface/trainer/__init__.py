@@ -10,5 +10,5 @@ of ranks.
 - loader.py: loads each batch by mesh coordinate.
 - padding.py: learns from the collator how the ranks' own rows join into one batch.
 - messages.py: sends Python objects between the hosts.
-- checkpoint.py: the files of a checkpoint besides the model's.
+- checkpoint.py: writes and reads the parts of a checkpoint.
 """

@@ -1,4 +1,4 @@
-"""The files of a checkpoint besides the model's. Every rank calls each function here.
+"""Writes and reads the parts of a checkpoint. Every rank calls each function here.
 
 A checkpoint has the stock Trainer's files, and differs from its checkpoints in three:
 
@@ -10,6 +10,7 @@ A checkpoint has the stock Trainer's files, and differs from its checkpoints in 
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import os
 import random
@@ -21,16 +22,22 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.distributed.tensor import empty as empty_dtensor
 from torch.optim import Optimizer
-from transformers import TrainerState, TrainingArguments
+from transformers import PreTrainedModel, TrainerState, TrainingArguments
 from transformers.trainer_pt_utils import safe_globals
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from distfuse.huggingface.loading import from_pretrained
+from distfuse.huggingface.loading.files import open_weights
 from distfuse.huggingface.trainer.loader import MeshLoader, Position
-from distfuse.ir.errors import ArgumentError
+from distfuse.ir.errors import ArgumentError, DistfuseError
+from distfuse.pytorch.parallel.shared_errors import raising_on_every_rank
 from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.tensor.device_mesh import DeviceMesh
+from distfuse.runtime.tensor.distributed_tensor import from_dtensor
 
 _POSITION, _RNG = "data_position.json", "rng_state.pth"
 _OPTIMIZER, _STOCK_OPTIMIZER, _SETTINGS = "optimizer", "optimizer.pt", "settings.pt"
@@ -41,27 +48,61 @@ def _is_first() -> bool:
 
 
 @contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
+def staged(folder: Path, mesh: DeviceMesh) -> Iterator[Path]:
     """Gives a folder to write to, which gets the checkpoint's name once every rank has finished."""
-    barrier = Communicator.instance().barrier
-    staging, replaced = folder.with_name(".checkpoint-new"), folder.with_name(".checkpoint-old")
-    if _is_first():
-        for leftover in (staging, replaced):
-            shutil.rmtree(leftover, ignore_errors=True)
-        staging.mkdir(parents=True)
-    barrier()
+    staging, replaced = (folder.with_name(f".{folder.name}.{end}") for end in ("new", "old"))
+    with raising_on_every_rank(mesh, "saving a checkpoint"):
+        if _is_first():
+            for leftover in folder.parent.glob(f".{PREFIX_CHECKPOINT_DIR}-*.new"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            staging.mkdir(parents=True)
     yield staging
-    barrier()
-    if _is_first():
-        for path in staging.rglob("*"):
-            if path.is_file():  # Its bytes must be on the disk before an older one is deleted.
-                with path.open("rb") as file:
+    Communicator.instance().barrier()
+    with raising_on_every_rank(mesh, "saving a checkpoint"):
+        if _is_first():
+            _check_shards(staging / _OPTIMIZER, mesh.size)
+            for path in filter(Path.is_file, staging.rglob("*")):
+                with path.open("rb") as file:  # It must be on disk before an older one is deleted.
                     os.fsync(file.fileno())
-        if folder.exists():
-            folder.rename(replaced)
-        staging.rename(folder)
-        shutil.rmtree(replaced, ignore_errors=True)
-    barrier()
+            if folder.exists():
+                shutil.rmtree(replaced, ignore_errors=True)
+                folder.rename(replaced)
+            staging.rename(folder)
+            shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _check_shards(folder: Path, ranks: int) -> None:
+    if folder.exists() and (found := len([*folder.glob("*.distcp")])) < ranks:
+        raise DistfuseError(
+            f"Only {found} of {ranks} ranks' files have reached {folder}. Give all ranks the same "
+            "output_dir, on a file system that their hosts share."
+        )
+
+
+def load_converted_weights(model: nn.Module, folder: Path, mesh: DeviceMesh) -> bool:
+    """Loads weights that `transformers` has saved in another form, and returns whether it has.
+
+    That happens to fused experts, for example. The stock Trainer would skip them with a warning.
+    """
+    with raising_on_every_rank(mesh, "loading a checkpoint"), contextlib.ExitStack() as stack:
+        paths = folder.glob("model*.safetensors") if isinstance(model, PreTrainedModel) else ()
+        files = [open_weights(str(path), True, stack) for path in paths]
+        stored = {(name, x.shape) for file in files for name, x in file.items()}
+    if stored <= {(name, x.shape) for name, x in model.state_dict().items()}:
+        return False
+    named = model.named_parameters()
+    loaded = from_pretrained(
+        folder,
+        mesh,
+        model_class=type(model),
+        config=copy.deepcopy(model.config),
+        shardings={name: from_dtensor(x).sharding for name, x in named if isinstance(x, DTensor)},
+        inputs={},
+        activations={},
+        dtype=model.dtype,
+    )
+    model.load_state_dict(loaded.state_dict())
+    return True
 
 
 def save_optimizer(optimizer: Optimizer, folder: Path) -> None:

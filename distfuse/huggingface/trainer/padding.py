@@ -85,12 +85,14 @@ class Padding:
             # The decoder's inputs are the labels shifted, so their padding starts with a token.
             is_unclear = is_random or key == "decoder_input_ids"
             ragged[key] = [pad for pad in both if is_unclear or _equal(_joined(pieces, pad), x)]
-        for key, fitting in ragged.items():
-            guide = ragged.get("labels" if key == "decoder_input_ids" else "attention_mask", ())
-            if len(fitting) > 1 and len(guide) == 1:
-                fitting = [pad for pad in fitting if pad.is_left == guide[0].is_left]
-            if len(fitting) == 1:
-                self.pads[key] = fitting[0]
+        # One key may fit the wrong side by chance, so all must agree on the side.
+        sides = {False, True}.intersection(
+            *({pad.is_left for pad in x} for x in ragged.values() if x)
+        )
+        if len(sides) == 1:
+            self.pads |= {
+                key: pad for key, x in ragged.items() for pad in x if pad.is_left in sides
+            }
 
     def _packs(self, parts: Sequence[Batch], whole: Batch) -> bool:
         def is_concatenated(key: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch import full_state_dict, parallelize
 from distfuse.pytorch.parallel.runner import annotations_of
+from distfuse.pytorch.parallel.shared_errors import raising_on_every_rank
+from distfuse.pytorch.stand_ins.script import on_shards
 from distfuse.pytorch.stand_ins.tensor import StandIn
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
@@ -87,7 +90,7 @@ class Trainer(_Stock):  # type: ignore[misc]
             parallelize(model, **shardings(model, DeviceMesh([*range(ranks)], names=["dp"])))
         annotations = annotations_of(model)
         assert annotations is not None
-        mesh = annotations.mesh
+        mesh = self._mesh = annotations.mesh
         if mesh.size != ranks:
             raise ShardingError(f"dh.Trainer needs a mesh of all {ranks} ranks, unlike the {mesh}.")
         given = (x.entries[0] for x in annotations.inputs.values() if x.ndim and x.entries[0])
@@ -102,8 +105,10 @@ class Trainer(_Stock):  # type: ignore[misc]
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """`parallelize` has placed the shards."""
 
-    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> Any:
-        return self.accelerator.autocast()
+    @contextlib.contextmanager
+    def compute_loss_context_manager(self) -> Iterator[None]:
+        with self.accelerator.autocast(), on_shards(self._mesh):
+            yield
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
         return False  # Plain gradients mix with a parallelised model's.
@@ -111,7 +116,7 @@ class Trainer(_Stock):  # type: ignore[misc]
     # Batches
 
     def _global(self, batch_size: int) -> int:
-        shards = math.prod(self._rows.mesh.shape[axis] for axis in self._rows.axes_on(0))
+        shards = math.prod(self._mesh.shape[axis] for axis in self._rows.axes_on(0))
         return batch_size * (1 if self.accelerator.split_batches else shards)
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
@@ -164,14 +169,27 @@ class Trainer(_Stock):  # type: ignore[misc]
         # The Trainer sums the ranks' counts.
         return float(super().floating_point_ops(inputs) / self.args.world_size)
 
+    # Evaluating and deciding
+
+    def prediction_step(self, *others: Any, **named: Any) -> Any:
+        with on_shards(self._mesh):
+            return super().prediction_step(*others, **named)
+
     def evaluation_loop(self, dataloader: Any, *others: Any, **named: Any) -> Any:
-        """The stock loop weights each batch's loss by this size."""
-        size = self.args.per_device_eval_batch_size
-        with contextlib.ExitStack() as afterwards:
-            if isinstance(dataloader, MeshLoader):
-                afterwards.callback(setattr, self.args, "per_device_eval_batch_size", size)
-                self.args.per_device_eval_batch_size = dataloader.batch_size
+        size, preprocess = self.args.per_device_eval_batch_size, self.preprocess_logits_for_metrics
+
+        def preprocess_shards(logits: Any, labels: Any) -> Any:
+            with on_shards(self._mesh):
+                return preprocess(logits, labels)
+
+        self.preprocess_logits_for_metrics: Any = preprocess and preprocess_shards
+        if isinstance(dataloader, MeshLoader):  # The stock loop weights each batch's loss by this.
+            self.args.per_device_eval_batch_size = dataloader.batch_size
+        try:
             return super().evaluation_loop(dataloader, *others, **named)
+        finally:
+            self.args.per_device_eval_batch_size = size
+            self.preprocess_logits_for_metrics = preprocess
 
     def _maybe_log_save_evaluate(self, *others: Any, **named: Any) -> None:
         self._share_decisions()
@@ -188,7 +206,7 @@ class Trainer(_Stock):  # type: ignore[misc]
     def _share_decisions(self) -> None:
         """Makes all ranks do what a callback has asked of any, say by that rank's clock."""
         own = [name for name in _DECISIONS if getattr(self.control, f"should_{name}")]
-        for asked in messages.from_all(own, self._rows.mesh, "the Trainer's decisions").values():
+        for asked in messages.from_all(own, self._mesh, "the Trainer's decisions").values():
             for name in asked:
                 setattr(self.control, f"should_{name}", True)
 
@@ -204,12 +222,12 @@ class Trainer(_Stock):  # type: ignore[misc]
             weights = {name: x.clone() for name, x in full_state_dict(self.model).items()}
             if self.args.should_save:
                 safetensors.torch.save_file(weights, folder / SAFE_WEIGHTS_NAME, {"format": "pt"})
-        if self.args.should_save:
-            tokenizer = getattr(self.data_collator, "tokenizer", None)
-            for processor in [x for x in (self.processing_class, tokenizer) if x is not None][:1]:
-                processor.save_pretrained(str(folder))
-            torch.save(self.args, folder / TRAINING_ARGS_NAME)
-        Communicator.instance().barrier()
+        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        with raising_on_every_rank(self._mesh, "save_model"):
+            if self.args.should_save:
+                if processor is not None:
+                    processor.save_pretrained(str(folder))
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -218,7 +236,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         run, state = Path(self._get_output_dir(trial)), self.state
         folder = run / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
         best = run / f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}"
-        with checkpoint.staged(folder) as staging:
+        with checkpoint.staged(folder, self._mesh) as staging:
             if best == folder or best.exists():
                 state.best_model_checkpoint = str(best)
             self.save_model(str(staging), _internal_call=True)
@@ -296,6 +314,15 @@ class Trainer(_Stock):  # type: ignore[misc]
             steps = math.ceil(batches / self.args.gradient_accumulation_steps)
             named |= {"steps_in_epoch": batches, "num_update_steps_per_epoch": steps}
         super()._run_epoch(**named)
+
+    def _load_from_checkpoint(self, folder: str, model: nn.Module | None = None) -> None:
+        if not checkpoint.load_converted_weights(self.model, Path(folder), self._mesh):
+            super()._load_from_checkpoint(folder, model)
+
+    def _load_best_model(self) -> None:
+        folder = Path(self.state.best_model_checkpoint)
+        if not checkpoint.load_converted_weights(self.model, folder, self._mesh):
+            super()._load_best_model()
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         if folder is not None and checkpoint.load_optimizer(self.optimizer, Path(folder)):

@@ -217,7 +217,7 @@ class ShardedGraph:
                 values[k] = (
                     call.sharded(x, self._forward.device) if call and k not in self.written else x
                 )
-        sync = call.sync if call else GradientSync()
+        sync = (call and call.sync) or GradientSync()
         hooks = (call.on_backward, call.log) if call else (lambda: None, Log())
         weights = self._weights(parameters, values)
         return _Pass(sync, sync.deferring, *hooks, values, weights, watched, shardings)

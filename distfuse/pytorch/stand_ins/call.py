@@ -66,7 +66,7 @@ class ModelCall:
     model: Model
     called: nn.Module  # the model, or a submodule of it
     mesh: DeviceMesh
-    sync: Any  # the model's `GradientSync`
+    sync: Any  # the model's `GradientSync`, if there is a model
     on_backward: Callable[[], None]
     on_python: Callable[[], object]  # runs once, before any Python code outside a graph
     log: Log = field(default_factory=Log)
