@@ -1,5 +1,6 @@
 """Fixtures for every test."""
 
+import gc
 import logging
 import os
 import sys
@@ -21,6 +22,16 @@ logging.getLogger("torch.__trace").propagate = True
 def seed():
     """Every rank draws the same numbers, whichever tests ran before."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Spares later collections, and the one at exit, the graphs that a file's tests have cached."""
+    yield
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["torch", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
