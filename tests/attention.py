@@ -23,6 +23,7 @@ from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.attention.formulas import KEY_POSITION as J
 from distfuse.ir.ops.attention.formulas import QUERY_POSITION as I
 from distfuse.ir.ops.attention.formulas import Axis, Variable, apply, read, variable
+from distfuse.ir.ops.attention.kernels import Hints
 from distfuse.ir.ops.attention.op import Attention
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Cast
@@ -144,6 +145,7 @@ class Problem:
     dtype: torch.dtype = torch.float32
     dropout: float = 0.0
     device: torch.device | str = "cpu"
+    kernels: tuple | None = None  # of the library; () asks for the plain reference
 
     def __post_init__(self):
         self.key_heads, self.keys = self.key_heads or self.heads, self.keys or self.queries
@@ -186,7 +188,9 @@ class Problem:
                 score = x
         axes += [(B, H)] * bool(self.dropout)
         score = None if score is unchanged else score
-        op = Attention(self.width**-0.5, mask, score, tuple(axes), self.dropout)
+        op = Attention(
+            self.width**-0.5, mask, score, tuple(axes), self.dropout, hints=Hints(self.kernels)
+        )
         return op, op.backward(DType(self.dtype), differentiated)
 
     def build(self, b, q, k, v, grad, *captures, backward=True):

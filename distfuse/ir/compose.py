@@ -150,6 +150,21 @@ def matmul(b: Builder, left: Value, right: Value) -> Value:
     return b.add(Reshape((*batch, *rows, *columns)), b.add(Matmul(), left, right))
 
 
+def repeat_heads(b: Builder, x: Value, heads: Int) -> Value:
+    """Repeats each head of attention's keys or values, so that there are `heads` in all."""
+    batch, own, *rest = x.shape
+    copies = b.add(Broadcast((batch, own, heads // own, *rest), (0, 1, 3, 4)), x)
+    return b.add(Reshape(with_entry(x.shape, 1, heads)), copies)
+
+
+def sum_of_repeats(b: Builder, x: Value, own: Int) -> Value:
+    """Undoes `repeat_heads` for a gradient. Copies on several ranks leave a partial sum."""
+    batch, heads, *rest = x.shape
+    if equal(heads, own):
+        return x
+    return reduce(b, SUM, b.add(Reshape((batch, own, heads // own, *rest)), x), (2,))
+
+
 def gather(b: Builder, table: Value, index: Value, axis: int) -> Value:
     if is_empty(table) or is_empty(index):
         return full(b, index.shape, 0, table.dtype)

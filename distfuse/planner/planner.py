@@ -40,6 +40,7 @@ from distfuse.planner.fusion.segmenter import Segmenter
 from distfuse.planner.in_place import mark_in_place
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out, overwritten_by
+from distfuse.planner.passes.library_attention import library_attention
 from distfuse.planner.passes.pad_matmuls import pad_matmuls
 from distfuse.planner.passes.sink_permutes import sink_permutes
 from distfuse.planner.passes.split_reductions import split_reductions
@@ -55,6 +56,7 @@ def plan(
     hardware: Hardware = H100_CLUSTER,
     overlap_unasked: bool = True,
     matmuls: MatmulMode = MatmulMode.AUTO,
+    on_gpu: bool = True,
 ) -> h.Program:
     """The host program of the rank at `coordinates`, which is None if nothing is sharded.
 
@@ -73,7 +75,7 @@ def plan(
     else:
         part = _unsharded(graph)
     sized = with_sizes(part.graph, fixed) if fixed else part.graph
-    emitter = _Emitter(sized, Kernels(gpu), convention, matmuls)
+    emitter = _Emitter(sized, Kernels(gpu), convention, matmuls, on_gpu=on_gpu)
     local, shapes = emitter.graph, (value.shape for value in graph.outputs)
     updated = (local.inputs[n.op.position] for n in local.nodes if isinstance(n.op, Update))
     kept = {*(updated if convention.donates_inputs else local.inputs), *local.outputs}
@@ -113,7 +115,10 @@ class _Emitter:
         convention: CallingConvention,
         matmuls: MatmulMode,
         loop: Node | None = None,
+        *,
+        on_gpu: bool,
     ) -> None:
+        graph, self._on_gpu = library_attention(graph, convention, on_gpu=on_gpu), on_gpu
         graph, gpu = sink_permutes(graph), kernels.gpu
         graph = split_reductions(graph if matmuls is MatmulMode.FUSED else pad_matmuls(graph), gpu)
         self.graph, self._memory = lay_out(
@@ -206,7 +211,9 @@ class _Emitter:
         # Each chunk's matmuls run beside another chunk's collectives, so cuBLAS runs them.
         matmuls = MatmulMode.LIBRARY if self._matmuls is MatmulMode.AUTO else self._matmuls
         graph = with_inputs(op.body, inputs)
-        body = _Emitter(graph, self._kernels, DEFAULT_CONVENTION, matmuls, node)
+        body = _Emitter(
+            graph, self._kernels, DEFAULT_CONVENTION, matmuls, node, on_gpu=self._on_gpu
+        )
         for inner, outer, declared in zip(body.graph.inputs, node.args, inputs):
             assert declared.layout
             yield h.Alias(inner, outer, declared.layout)

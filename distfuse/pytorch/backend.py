@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from distfuse import _torch
 from distfuse.pytorch.autograd.local_graph import LocalGraph
 from distfuse.pytorch.fx import input_views, layers, min_cut, overwritten, rng, strides
+from distfuse.pytorch.fx.attention import passes as attention
 from distfuse.pytorch.fx.checks import RefusedByEagerError
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
 from distfuse.pytorch.fx.fx_meta import example, tensors_of
@@ -100,6 +101,7 @@ def _compiled(
         layers.inline(joint)
         _prepare(joint.graph)
         free = overwritten.mark(joint.graph, static or (), visible, runtime.parameters)
+        attention.unify(joint.graph)
         runtime.prepare(joint.graph)
         halves = min_cut.partition(
             joint, inputs, **metadata | {"static_lifetime_input_indices": free}
@@ -115,6 +117,7 @@ def _compiled(
             layers.inline(graph)
             _prepare(graph.graph)
             input_views.restore(graph.graph)
+            attention.unify(graph.graph)
             runtime.prepare(graph.graph)
             rng.functionalise(graph.graph)
         # Plans overwrite no saved value, so a later pass may retain the graph.

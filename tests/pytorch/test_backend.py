@@ -39,7 +39,7 @@ def test_unmodified_models(make, masked, compile, real_device):
     assert_matches([loss.detach()], [expected])
     models.assert_same_gradients(model, reference)
     assert_matches([*model.buffers()], [*reference.buffers()])
-    assert all(re.search("attention|convolution|pool", name) for name in left_to_pytorch(compiled))
+    assert all(re.search("convolution|pool", name) for name in left_to_pytorch(compiled))
 
 
 def test_a_layer_and_its_loss(compile, device):
@@ -71,8 +71,8 @@ def test_attention_stays_whole(form, dtype, compile, real_device):
         check_step_is_as_accurate_as_eager(compiled, attend, inputs)
     # PyTorch itself has no fused kernel for grouped heads in float32 on a GPU.
     if not (form == "grouped" and dtype is torch.float32 and real_device.type == "cuda"):
-        forward, backward = sorted(left_to_pytorch(compiled))
-        assert "attention" in forward and backward == f"{forward}_backward"
+        assert ["Attention" in x for x in compiled.plans] == [True, True]
+        assert not left_to_pytorch(compiled)
 
 
 @torch.library.custom_op("distfuse_tests::cubed", mutates_args=())

@@ -23,7 +23,7 @@ from distfuse.frontend.trace.records import Record, Ref
 from distfuse.frontend.trace.registry import resolve
 from distfuse.ir.errors import DistfuseError, ShardingError
 from distfuse.ir.graph import Graph, Origin, Value
-from distfuse.ir.ops.attention.library import LibraryAttention, LibraryAttentionBackward
+from distfuse.ir.ops.attention.seeded import SeededPass
 from distfuse.ir.ops.copies import Update
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.jit import rng
@@ -214,7 +214,7 @@ def _with_updates(graph: Graph) -> Graph:
 
 def _refuse_dropout(graph: Graph) -> None:
     for node in graph.nodes:
-        if isinstance(node.op, LibraryAttention | LibraryAttentionBackward) and node.op.dropout:
+        if isinstance(node.op, SeededPass):
             raise ShardingError(
                 f"fd.check cannot compare {node.origin}, whose dropout mask depends on the "
                 "sharding. Check it with a dropout_p of 0."

@@ -1,9 +1,12 @@
 """Scaled dot-product attention and its gradients, on tensors [..., heads, length, width].
 
-Each op becomes one library call, with reshapes around it that leave it a single batch axis.
+Each op becomes one node, with reshapes around it that leave it a single batch axis.
 """
 
 from __future__ import annotations
+
+import math
+from collections.abc import Sequence
 
 from distfuse.frontend.trace.registry import operator
 from distfuse.frontend.trace.tracer import ScalarLike, Tracer
@@ -13,7 +16,11 @@ from distfuse.ir.compose import common_seed
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
-from distfuse.ir.ops.attention.library import LibraryAttention, LibraryAttentionBackward
+from distfuse.ir.guards import is_known, specialise
+from distfuse.ir.ops.attention.masks import CAUSAL
+from distfuse.ir.ops.attention.op import Attention, AttentionBackward, AttentionPass
+from distfuse.ir.ops.attention.seeded import SeededAttention, SeededAttentionBackward
+from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.views import Cat, Reshape, Slice
 from distfuse.ir.shapes import Shape
 
@@ -30,11 +37,15 @@ def sdpfa_fwd(
 ) -> tuple[Value, Value, Value, Value]:
     """Returns the output, its log-sum-exp, and the dropout's seed and offset (or zeros)."""
     _check_operands(b, query, key, value)
-    op, rows = LibraryAttention(*_options(b, dropout_p, is_causal, scale)), query.shape[:-1]
+    dropout, causal, factor = _options(b, query, dropout_p, is_causal, scale)
+    rows = query.shape[:-1]
     operands = [_batched(b, x) for x in (query, key, value)]
-    if op.dropout and b.meshes:
+    if dropout and b.meshes:
         operands += (common_seed(b, b.meshes[0]), _heads(b, operands[0]))
-    output, log_sum_exp, *state = b.add_all(op, *operands)
+    if dropout:
+        output, log_sum_exp, *state = b.add_all(SeededAttention(dropout, causal, factor), *operands)
+    else:
+        output, log_sum_exp, *state = _without_dropout(b, Attention, causal, factor, operands)
     pair = state[0] if state else compose.full(b, (2,), 0, DType.i64)
     seed, offset = (b.add(Reshape(()), b.add(Slice(0, k, 1), pair)) for k in range(2))
     output = compose.cast(b, b.add(Reshape((*rows, value.shape[-1])), output), query.dtype)
@@ -64,18 +75,29 @@ def sdpfa_bwd(
     _require_shape(b, "grad_output", grad_output, (*rows, value.shape[-1]))
     _require_shape(b, "output", output, (*rows, value.shape[-1]))
     _require_shape(b, "log_sumexp", log_sumexp, rows)
-    op = LibraryAttentionBackward(*_options(b, dropout_p, is_causal, scale))
+    dropout, causal, factor = _options(b, query, dropout_p, is_causal, scale)
     operands = [_batched(b, x) for x in (query, key, value, output, grad_output)]
     wide = compose.cast(b, log_sumexp, query.dtype.arithmetic)
     operands.append(b.add(Reshape(operands[0].shape[:3]), wide))
-    if op.dropout:
+    if dropout:
         operands.append(b.add(Cat(0), _state(b, philox_seed), _state(b, philox_offset)))
         operands += [_heads(b, operands[0])] if b.meshes else []
+        gradients = b.add_all(SeededAttentionBackward(dropout, causal, factor), *operands)
+    else:
+        gradients = _without_dropout(b, AttentionBackward, causal, factor, operands)
     grad_query, grad_key, grad_value = (
         compose.cast(b, b.add(Reshape(x.shape), gradient), x.dtype)
-        for x, gradient in zip((query, key, value), b.add_all(op, *operands))
+        for x, gradient in zip((query, key, value), gradients)
     )
     return grad_query, grad_key, grad_value
+
+
+def _without_dropout(
+    b: Tracer, kind: type[AttentionPass], causal: bool, scale: float, operands: Sequence[Value]
+) -> tuple[Value, ...]:
+    positions = (b.add(Iota(x.shape[2])) for x in operands[:2])
+    op = kind(scale, CAUSAL.formula() if causal else None)
+    return b.add_all(op, *operands[:3], *positions, *operands[3:])
 
 
 def _check_operands(b: Tracer, query: Value, key: Value, value: Value) -> None:
@@ -103,12 +125,15 @@ def _require_shape(b: Tracer, name: str, x: Value, shape: Shape) -> None:
         b.require_equal(given, wanted, problem)
 
 
-def _options(b: Tracer, *options: ScalarLike | None) -> tuple[float, bool, float | None]:
+def _options(b: Tracer, query: Value, *options: ScalarLike | None) -> tuple[float, bool, float]:
     dropout, causal, scale = (None if x is None else b.number(x) for x in options)
     probability = float((dropout or 0).real)
     if not 0 <= probability < 1:
         raise b.error(f"dropout_p is {probability}, but must be at least 0 and below 1")
-    return probability, bool(causal), None if scale is None else float(scale.real)
+    if scale is None:  # A width that has no value yet gets one when there is a call.
+        width = query.shape[-1]
+        scale = 1 / math.sqrt(max(specialise(width), 1)) if is_known(width) else math.nan
+    return probability, bool(causal), float(scale.real)
 
 
 def _batched(b: Tracer, x: Value) -> Value:

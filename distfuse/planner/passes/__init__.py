@@ -2,6 +2,7 @@
 
 Each is a pure function from a graph to a graph, written as a rule for `ir.rewrite`. In order:
 
+- `library_attention` turns attention into calls of PyTorch's kernels.
 - `sink_permutes` moves permutations out from between collectives and matmuls.
 - `pad_matmuls` aligns the operands of large 16-bit matmuls for cuBLAS.
 - `split_reductions` splits reductions that would leave most of the GPU idle.

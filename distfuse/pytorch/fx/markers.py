@@ -87,7 +87,7 @@ def is_in_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
-def _declare(name: str, schema: str, fake: Any) -> Any:
+def declare(name: str, schema: str, fake: Any) -> Any:
     torch.library.define(f"distfuse::{name}", schema)
     torch.library.register_fake(f"distfuse::{name}", fake)
     return getattr(torch.ops.distfuse, name).default
@@ -112,18 +112,18 @@ def _annotate_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
     return annotated(gradient, AnnotationSpec(op, origin)) if op else gradient, None
 
 
-ANNOTATE = _declare("annotate", "(Tensor x, int spec) -> Tensor", lambda x, _: torch.empty_like(x))
+ANNOTATE = declare("annotate", "(Tensor x, int spec) -> Tensor", lambda x, _: torch.empty_like(x))
 torch.library.register_autograd(ANNOTATE, _annotate_gradient, setup_context=_remember_spec)
 # Python outside a graph may annotate a plain tensor, which every rank has whole.
 torch.library.impl("distfuse::annotate", ["cpu", "cuda"], lambda x, _: x.clone())
 
 # This returns a seed and the first of `count` offsets, which it reserves from the generator.
-GENERATOR = _declare(
+GENERATOR = declare(
     "generator", "(int count, *, Device device) -> (Tensor, Tensor)", _fake_generator
 )
 
 # This returns uniform or normal numbers. They depend on the operands alone, so can be recomputed.
-DRAW = _declare(
+DRAW = declare(
     "draw",
     "(Tensor seed, Tensor offset, int step, bool normal, SymInt[] size, ScalarType type) -> Tensor",
     _fake_draw,

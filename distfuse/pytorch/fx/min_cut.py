@@ -21,6 +21,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from distfuse import _torch
 from distfuse._torch import functorch_config, min_cut_partition
 from distfuse.pytorch.fx import halves, markers, rng, saved_values
+from distfuse.pytorch.fx.attention import passes as attention
 from distfuse.pytorch.fx.fx_meta import (
     aten,
     erase_unused,
@@ -53,6 +54,7 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
     _save_between_checkpoints(joint.graph)
     _mark_recomputation(joint.graph)
     _eliminate_common_subexpressions(joint.graph)
+    attention.recompute_masks(joint.graph)
     _save_inputs_of_selections(joint.graph)
     _assert_once(joint.graph)
     if _needs_pytorchs_partitioner(joint.graph):

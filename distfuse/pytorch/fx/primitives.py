@@ -23,12 +23,14 @@ from distfuse.ir.guards import Guards
 from distfuse.ir.op import Op, Opaque
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Annotation, InChunks
-from distfuse.ir.ops.attention.library import LibraryAttention, LibraryAttentionBackward
+from distfuse.ir.ops.attention.op import Attention, AttentionPass
+from distfuse.ir.ops.attention.seeded import SeededPass
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.leaves import OFFSET, SEED, Constant, Input, Iota
 from distfuse.ir.ops.random import Normal, Random
 from distfuse.ir.shapes import Layout, inverse
 from distfuse.pytorch.fx import markers
+from distfuse.pytorch.fx.attention import operators
 from distfuse.pytorch.fx.fx_meta import aten
 from distfuse.pytorch.fx.sizes import SymbolicSizes
 
@@ -161,7 +163,12 @@ class Replay:
                 )
             case fn.Function() if op in _DIFFERENTIABLE and args[0].is_floating_point():
                 return replace(op, torch_form=_DIFFERENTIABLE[op]).reference(self._evaluate, *args)
-            case LibraryAttention() | LibraryAttentionBackward():
+            case AttentionPass():  # `fd.ops` has no mask but the causal one.
+                shared = *args[:3], None, op.mask is not None, op.scale, ""
+                if isinstance(op, Attention):
+                    return operators.FORWARD(*shared)
+                return operators.BACKWARD(*shared, *args[-3:], False)
+            case SeededPass():
                 args = [self._accepted(op, k, x) for k, x in enumerate(args)]
         return op.reference(self._evaluate, *args)
 

@@ -12,5 +12,6 @@ executes it like any definition.
 - lowering.py: the IR builder that rules write to, and the table of rules.
 - aten/: the rules. A new fused operator goes here.
 - fallback.py: turns an operator without a rule into a fallback op, which calls PyTorch.
+- formulas.py: finds the formula of attention's mask in the nodes that compute it.
 - fallback_rules.py: the sharding rules of fallback ops.
 """

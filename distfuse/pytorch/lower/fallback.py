@@ -24,13 +24,12 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Expr, Int, product
 from distfuse.ir.graph import Value
 from distfuse.ir.op import Combiner, Labels
-from distfuse.ir.ops.attention.library import with_aligned_strides
+from distfuse.ir.ops.attention.kernels import with_aligned_strides
 from distfuse.ir.ops.fallback import OBJECT, Fallback, Port
 from distfuse.ir.ops.pointwise import ADD
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.ops.seeds import seeded
-from distfuse.ir.ops.views import Broadcast, Reshape
-from distfuse.ir.shapes import Shape, with_entry
+from distfuse.ir.shapes import Shape
 from distfuse.ir.tensor_type import TensorType
 from distfuse.pytorch.fx.fx_meta import (
     aten,
@@ -141,7 +140,7 @@ class _CallSite:
         made = b.add_all(op, *(value for value, _ in operands))
         if self._target in rules.ATTENTION_BACKWARD and b.meshes:
             made = tuple(
-                _sum_of_repeats(b, x, fake) if k in _KEY_GRADIENTS else x
+                compose.sum_of_repeats(b, x, b.sizes(fake.shape[1])) if k in _KEY_GRADIENTS else x
                 for x, (k, fake) in zip(made, self._results.items())
             )
         return [Object(x) if port is _OBJECT else x for x, port in zip(made, results)]
@@ -179,7 +178,7 @@ class _CallSite:
             return x.value, _OBJECT
         fake = example(self._nodes[k])
         if self._names[k] in ("key", "value") and (wide := self._repeated(fake)) is not fake:
-            x, fake = _repeat_heads(self._b, x, hint(wide.shape[1])), wide
+            x, fake = compose.repeat_heads(self._b, x, hint(wide.shape[1])), wide
         port = self._port(fake, rules.operand_labels(self._b.node, self._names[k], fake))
         if self._target in rules.ATTENTION and x in self._b.written_through:
             port = replace(port, has_gaps=True)  # A rank reads its heads of a whole cache in place.
@@ -283,20 +282,6 @@ def _argument_names(node: fx.Node) -> list[str]:
 def _restricted(port: Port, factors: set[int]) -> Port:
     labels = tuple(f if f in factors else None for f in port.labels)
     return port if labels == port.labels else replace(port, labels=labels)
-
-
-def _repeat_heads(b: Lowering, x: Value, heads: int) -> Value:
-    batch, own, *rest = x.shape
-    copies = b.add(Broadcast((batch, own, heads // own, *rest), (0, 1, 3, 4)), x)
-    return b.add(Reshape(with_entry(x.shape, 1, heads)), copies)
-
-
-def _sum_of_repeats(b: Lowering, x: Value, fake: torch.Tensor) -> Value:
-    """Undoes `_repeat_heads` for a gradient. Copies on several ranks leave a partial sum."""
-    (batch, heads, *rest), own = x.shape, b.sizes(fake.shape[1])
-    if heads == own:
-        return x
-    return compose.reduce(b, SUM, b.add(Reshape((batch, own, heads // own, *rest)), x), (2,))
 
 
 def _under_seeds(function: _Function, stream: int) -> _Function:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from distfuse.ir.op import Labels
+from distfuse.pytorch.fx.attention import operators
 from distfuse.pytorch.fx.fx_meta import example, hint
 
 _BATCH, _HEADS = 0, 1
@@ -35,6 +36,7 @@ ATTENTION_BACKWARD = _operators(f"_scaled_dot_product_{name}_backward" for name 
 CONVOLUTION = _operators(["convolution", "convolution_backward"])
 BY_SAMPLE = _operators(_BY_SAMPLE.split())
 RULED = ATTENTION | ATTENTION_BACKWARD | CONVOLUTION | BY_SAMPLE  # beside the pointwise operators
+_WITH_HEADS = ATTENTION | ATTENTION_BACKWARD | {operators.FORWARD, operators.BACKWARD}
 _GRADIENTS = {
     **dict.fromkeys(ATTENTION_BACKWARD, ("query", "key", "value", "attn_bias")),
     torch.ops.aten.convolution_backward.default: ("input", "weight", "bias"),
@@ -86,7 +88,7 @@ def _leading(node: fx.Node, ndim: int) -> Labels:
 def note_head_ranks(graph: fx.Graph, ranks: int) -> None:
     """Records on each attention node the number of ranks over which its heads might be sharded."""
     for node in graph.nodes:
-        if node.target in ATTENTION or node.target in ATTENTION_BACKWARD:
+        if node.target in _WITH_HEADS:
             node.meta["head_ranks"] = ranks
 
 

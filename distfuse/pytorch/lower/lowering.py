@@ -24,6 +24,7 @@ from distfuse.ir.ops.reduce import MIN
 from distfuse.ir.placement import Mesh
 from distfuse.ir.shapes import Dims, Shape
 from distfuse.pytorch.fx.sizes import SymbolicSizes
+from distfuse.pytorch.lower.formulas import FormulaFinder
 
 Operand: TypeAlias = Value | Number | Expr
 # A rule takes the builder and the operator's arguments. `NotImplemented` asks for a fallback op.
@@ -50,6 +51,7 @@ class Lowering(Builder):
         self.node: fx.Node  # the node that is being lowered
         # Each scatter into an input, with the views through which it was made (aten/writes.py).
         self.written_through: dict[Value, list[Value]] = {}
+        self.formula_finders: dict[Shape, FormulaFinder] = {}  # by the shape of the scores
         self._required: set[Value] = set()  # the conditions that are checked already
         self._unrounded: dict[Value, Value] = {}
         self.copy_in = functools.cache(self._copy_in)

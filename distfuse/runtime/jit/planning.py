@@ -71,7 +71,12 @@ class Specialiser:
         gpu, overlaps = gpu_for(call.device), os.environ.get("DISTFUSE_OVERLAP") != "0"
         terms = signature.coordinates, signature.fixed, self._definition.convention
         program = plan(
-            graph, gpu, *terms, overlap_unasked=overlaps, matmuls=MatmulMode.from_environment()
+            graph,
+            gpu,
+            *terms,
+            overlap_unasked=overlaps,
+            matmuls=MatmulMode.from_environment(),
+            on_gpu=call.device.type != "cpu",
         )
         match, sizes = signature.matcher(), signature.guards.sizes
         return Plan(metadata.static_key, match, program, sizes, signature.guards_coordinates)

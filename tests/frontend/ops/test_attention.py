@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import distfuse as df
-from distfuse.ir.ops.attention.library import with_aligned_strides
+from distfuse.ir.ops.attention.kernels import with_aligned_strides
 from distfuse.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from tests.support import assert_matches, define, widened
 

@@ -98,7 +98,7 @@ def fallbacks_in(plan):
 
 
 def test_every_rule_has_cases():
-    """The tests below make sure that their plans really call these, in both passes."""
+    """These tests, and those of attention's dropout, have plans that call them in both passes."""
     forward = [*(f"_scaled_dot_product_{kernel}" for kernel in ATTENTION), *BY_SAMPLE]
     covered = {getattr(aten, x + end).default for x in forward for end in ("", "_backward")}
     assert covered == fallback_rules.RULED
@@ -130,22 +130,33 @@ def test_attention(kernel, sizes, mesh, device):
         for shardings in (cut([1, 1]), cut([0, 1]), anyhow(mesh, tensors, str(sizes))):
             function = functools.partial(attention, **options)
             plan = check(function, reference, tensors, shardings, device, scale=4)
-            name = f"_scaled_dot_product_{kernel}"
             if df.Communicator.instance().rank() == 0:  # the others' shards may be empty
-                assert {name, f"{name}_backward"} <= fallbacks_in(plan)
+                assert {"Attention", "AttentionBackward"} <= {*work_in(plan)}
+                assert not fallbacks_in(plan)
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize("key_heads", [1, 2])
-def test_attention_stays_split_by_heads_with_fewer_key_heads_than_ranks(key_heads, mesh, device):
+@pytest.mark.parametrize(("key_heads", "is_fallback"), [(1, False), (2, False), (1, True)])
+def test_attention_stays_split_by_heads_with_fewer_key_heads_than_ranks(
+    key_heads, is_fallback, mesh, device
+):
+    """A kernel stays a fallback op if the program reads its log-sum-exp, or it has dropout."""
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     shapes = [(1, n, 8, 16) for n in (8, key_heads, key_heads)]
     tensors = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
     shardings = [sharding(mesh, 4, dims) for dims in ([1, 1], [], [])]
     attention = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
-    plan = check(attention, attention, tensors, shardings, device, scale=4)
+    name = "_scaled_dot_product_flash_attention" + "_for_cpu" * (device.type == "cpu")
+
+    def by_kernel(*qkv):
+        output, log_sum_exp, *_ = getattr(aten, name)(*qkv)
+        return output + (0 * log_sum_exp[..., None]).to(dtype)
+
+    plan = check(
+        by_kernel if is_fallback else attention, attention, tensors, shardings, device, scale=4
+    )
     assert not {"AllGather", "AllToAll", "Coalesced"} & {*work_in(plan.partition("backward:")[0])}
-    calls = [line for line in plan.splitlines() if "PyTorch[_scaled_dot_product" in line]
+    calls = [line for line in plan.splitlines() if (name if is_fallback else "= Attention") in line]
     assert len(calls) == 2 and all(f"[1, {8 // mesh.size}, 8, 16]" in x for x in calls), plan
 
 

@@ -36,6 +36,8 @@ i * 2**32 + j // 4) is at least round(dropout * 2**32). That depends on no shape
 - `formulas`: `Formula`, and its evaluation by PyTorch.
 - `derivatives`: the derivatives of a score's formula.
 - `masks`: what is provable of a mask, as a `Band` of diagonals.
+- `kernels`: PyTorch's fused kernels.
 - `op`: the two ops, with their factor rules and plain references.
-- `library`: calls of PyTorch's attention kernels.
+- `library`: what the planner makes of them to call those kernels.
+- `seeded`: the attention of `fd.ops` with dropout, whose mask is a kernel's own.
 """

@@ -1,241 +1,218 @@
-"""Scaled dot-product attention and its backward pass, as library calls.
+"""Attention as calls of one of PyTorch's kernels. `planner/passes/library_attention.py` makes them.
 
-Each call runs the best of PyTorch's kernels that suits its operands and returns a log-sum-exp, or
-else plain tensor math.
+A kernel takes a causal flag and a dense bias. So that the bias stays small, and keys outside the
+band are skipped, a call may go through the queries in blocks.
 """
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import Int, product, terms
+from distfuse.ir.expr import Int, known_divisor
+from distfuse.ir.guards import at_most, less
 from distfuse.ir.op import Evaluate, Factors
+from distfuse.ir.ops.attention.formulas import Axes, Formula, Tile, Variable, part_of
+from distfuse.ir.ops.attention.kernels import ALIGNMENT, TOKEN_MAJOR, Kernel
+from distfuse.ir.ops.attention.op import AttentionPass
 from distfuse.ir.ops.library import Library
-from distfuse.ir.ops.random import philox
-from distfuse.ir.ops.seeds import draw_seed, seeded
 from distfuse.ir.shapes import Dims, Layout, Shape
 from distfuse.ir.tensor_type import TensorType
 
-aten = torch.ops.aten
-
-_TOKEN_MAJOR = (0, 2, 1, 3)  # Given operands in this order, every kernel returns results in it.
-# The factor labels of a 4-D tensor, the log-sum-exp, the RNG state and the heads' positions.
-_HEADS, _ROWS, _STATE, _POSITIONS = (0, 1, None, None), (0, 1, None), (None,), (0, 1)
-_WIDTH_STEP, _FLASH_MAX_WIDTH = 8, 256
-_STRIDE_STEP = 8  # elements: 16 bytes of the narrowest dtype
-_EFFICIENT_ROW_STEP = 32  # The efficient kernel pads each head's log-sum-exp to a multiple of this.
-
-
-class _Kernel(Enum):
-    FLASH = auto()
-    FLASH_FOR_CPU = auto()
-    EFFICIENT = auto()
-    DEFINITION = auto()  # plain tensor math, which stores all the scores
+# What PyTorch adds to a masked score for cuDNN, some versions of which turn -inf into NaN.
+FINITE_FILL = -65504.0
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
-class _Attention(Library):
-    """The base of both passes. They start with q, k and v, each [batch, heads, length, width].
+class _Call(Library):
+    """Its operands are q, k, v and the `captures`, which are all that the `bias` reads."""
 
-    With dropout on a mesh, the last operand is [batch, heads] and holds each head's global
-    position.
-    """
+    of: AttentionPass  # what it computes
+    kernel: Kernel
+    causal: bool = False
+    bias: Formula | None = None
+    captures: tuple[Axes, ...] = ()
+    low: Int | None = None  # Only the keys between these offsets from some query are read.
+    high: Int | None = None
+    block: int = 0  # queries in each call of the kernel; 0 for all
+    # What the bias is throughout a row without a key, if that needs the results to be mended.
+    empty_rows: float | None = None
 
-    dropout: float
-    causal: bool
-    scale: float | None
-
-    @property
-    def has_effects(self) -> bool:
-        """Dropout is an effect. This also keeps it out of chunk loops, which would alter masks."""
-        return self.dropout > 0
-
-    def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
-        if super().accepts(operand, shape, layout):
-            return True
-        if operand >= 3:
-            return False
-        batch, head, token, last = layout.strides
-        steps = (c for x in (batch, token, layout.offset) for c in terms(x).values())
-        aligned = all(c % _STRIDE_STEP == 0 for c in steps)
-        return aligned and last == 1 and head == shape[3]  # as in a slice of a packed projection
-
-    def operand_order(self, operand: int, ndim: int) -> Dims:
-        return _TOKEN_MAJOR if ndim == 4 else tuple(range(ndim))
-
-    def result_order(self, result: int, ndim: int) -> Dims:
-        return self.operand_order(result, ndim)
+    def factors(self, *shapes: Shape) -> Factors:
+        """It appears only after partitioning."""
+        return Factors(tuple((None,) * len(shape) for shape in shapes), ())
 
     def flops(self, *shapes: Shape) -> Int:
-        """Counts two matmuls forward and five backward, of which a causal mask saves half."""
-        matmuls = 5 if isinstance(self, LibraryAttentionBackward) else 2
-        return matmuls * (2 - self.causal) * product(shapes[0]) * shapes[1][2]
+        return self.of.flops(*shapes)
+
+    def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
+        if 0 <= operand - 3 < len(self.captures):
+            return not shape or layout.strides[-1] == 1 or shape[-1] == 1
+        if (is_dense := super().accepts(operand, shape, layout)) or operand >= 3:
+            return is_dense
+        # A slice of a packed projection, or of a KV cache, is read in place.
+        strides = [stride for n, stride in zip(shape[:3], layout.strides) if n != 1]
+        step = 1 if self.kernel is Kernel.CPU else ALIGNMENT
+        if layout.strides[3] != 1 or any(
+            known_divisor(x) % step for x in (*strides, layout.offset)
+        ):
+            return False
+        orders = self.operand_order(operand, 4), layout.order()
+        wanted, own = ([d for d in order if shape[d] != 1] for order in orders)
+        is_ordered = own == wanted or not self._shapes_a_result(operand)
+        return is_ordered and all(at_most(shape[3], x) and less(0, x) for x in strides)
+
+    def _shapes_a_result(self, operand: int) -> bool:
+        """Whether a result lies in memory like this operand, and would have to be copied."""
+        return operand == 0 and self.kernel is not Kernel.EFFICIENT
+
+    def operand_order(self, operand: int, ndim: int) -> Dims:
+        if operand < 3:
+            return self.of.hints.orders[operand]
+        is_capture = operand - 3 < len(self.captures)
+        return self._output_order if ndim == 4 and not is_capture else tuple(range(ndim))
+
+    @property
+    def _output_order(self) -> Dims:
+        return TOKEN_MAJOR if self.kernel is Kernel.EFFICIENT else self.of.hints.orders[0]
+
+    def _blocks(self, evaluate: Evaluate, queries: int, keys: int) -> list[tuple[slice, slice]]:
+        """Returns the queries and the keys of each call of the kernel."""
+        blocks, step = [], self.block or queries
+        for start in range(0, queries, step):
+            end = min(start + step, queries)
+            first = 0 if self.low is None else max(start + evaluate(self.low), 0)
+            last = keys if self.high is None else min(end + evaluate(self.high), keys)
+            if first < last and self.bias:  # The bias hides what this adds.
+                first, last = max(min(first, last - 2), 0), min(max(last, 2), keys)
+                first -= first % ALIGNMENT
+            rows = _ALL if (start, end) == (0, queries) else slice(start, end)
+            if first < last:
+                blocks.append((rows, _ALL if (first, last) == (0, keys) else slice(first, last)))
+        return blocks
+
+    def _calls(
+        self, evaluate: Evaluate, args: Sequence[Tensor], blocks: Sequence[tuple[slice, slice]]
+    ) -> Iterator[tuple[list[Tensor], Tensor | None]]:
+        """Yields each block's q, k and v, and its bias."""
+        for rows, keys in blocks:
+            q, k, v = _part(args[0], rows), _part(args[1], keys), _part(args[2], keys)
+            bias = None
+            if self.bias:
+                parts = [part_of(*x, rows, keys) for x in zip(args[3:], self.captures)]
+                bias = Tile(evaluate, {Variable.SCORE: q}, parts, self.captures)(self.bias)
+                if bias.shape[3] != k.shape[2] or bias.stride(3) != 1:
+                    bias = bias.expand(-1, -1, -1, k.shape[2]).contiguous()
+            yield [q, k, v], bias
 
     def __str__(self) -> str:
-        return super().__str__().removeprefix("Library")
-
-    def _kernel(self, q: Tensor, k: Tensor, v: Tensor) -> _Kernel:
-        """Chooses a kernel. Both passes must agree, since each kernel has its own dropout mask."""
-        width = q.shape[3]
-        if not q.numel() or not k.numel() or v.shape[3] != width:
-            return _Kernel.DEFINITION
-        # Flash attention aligns a causal mask with the last key, the others with the first.
-        same_mask = not self.causal or q.shape[2] == k.shape[2]
-        if q.is_cuda and q.itemsize == 2 and width <= _FLASH_MAX_WIDTH and same_mask:
-            return _Kernel.FLASH
-        if not self.dropout and not q.is_cuda:
-            return _Kernel.FLASH_FOR_CPU
-        if not self.dropout and q.dtype != torch.float64 and width % _WIDTH_STEP == 0:
-            return _Kernel.EFFICIENT
-        return _Kernel.DEFINITION
-
-    def _scale(self, q: Tensor) -> float:
-        return 1 / math.sqrt(max(q.shape[3], 1)) if self.scale is None else self.scale
-
-    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
-        scores = q @ k.mT * self._scale(q)
-        if not self.causal:
-            return scores
-        return scores.masked_fill(q.new_ones(scores.shape[2:], dtype=torch.bool).triu(1), -math.inf)
-
-    def _dropout_factors(self, weights: Tensor, state: Sequence[Tensor]) -> Tensor | int:
-        """Returns the scaled dropout mask. `state` is (seed, offset), then any head positions."""
-        if not state:
-            return 1
-        (seed, offset), (batch, heads, queries, keys) = state[0], weights.shape
-        groups = torch.arange(-(-queries * keys // 4), device=seed.device)
-        positions = state[1] if state[1:] else torch.arange(batch * heads, device=seed.device)
-        words = philox(seed, offset + positions.reshape(batch, heads, 1), groups).flatten(2)
-        kept = words[..., : queries * keys].view(weights.shape) >= round(self.dropout * 2**32)
-        return kept.to(weights.dtype) / (1 - self.dropout)
+        parts = {
+            str(self.kernel): True,
+            "causal": self.causal,
+            "bias": self.bias,
+            f"blocks of {self.block}": self.block,
+        }
+        return f"{type(self.of).__name__}[{', '.join(x for x, holds in parts.items() if holds)}]"
 
 
 @dataclass(frozen=True)
-class LibraryAttention(_Attention):
-    """Returns the output, its log-sum-exp and, with dropout, the seed and offset of the mask.
+class LibraryAttention(_Call):
+    """Returns the output and the log-sum-exp, which holds nothing unless it `is_read`."""
 
-    With dropout on a mesh, its fourth operand is a seed that the ranks have in common.
-    """
-
-    def factors(self, *shapes: Shape) -> Factors:
-        operands = (*(_HEADS,) * 3, (), _POSITIONS)[: len(shapes)]
-        return Factors(operands, (_HEADS, _ROWS, _STATE)[: 3 if self.dropout else 2])
+    is_read: bool = True
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        query, _, value = operands[:3]
-        rows = query.shape[:3]
-        output = TensorType(query.dtype, (*rows, value.shape[3]))
-        state = [TensorType(DType.i64, (2,))] if self.dropout else []
-        return output, TensorType(query.dtype.arithmetic, rows), *state
+        return self.of.types(*operands)
+
+    def result_order(self, result: int, ndim: int) -> Dims:
+        return tuple(range(ndim)) if result else self._output_order
 
     def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
-        args, on_mesh = tuple(map(with_aligned_strides, args[:3])), args[3:]
-        q, (length, width), scale = args[0], args[0].shape[2:], self._scale(args[0])
-        match self._kernel(*args):
-            case _Kernel.FLASH:
-                # While autograd traces this, there are no values, and the fallback op seeds itself.
-                is_seeded = on_mesh and type(on_mesh[0]) is Tensor
-                with seeded(torch.add(*on_mesh)) if is_seeded else contextlib.nullcontext():
-                    results = aten._scaled_dot_product_flash_attention(
-                        *map(_padded, args), self.dropout, self.causal, scale=scale
-                    )
-                state = [results[6].view(torch.int64)] if self.dropout else []
-                return results[0][..., :width], results[1], *state
-            case _Kernel.FLASH_FOR_CPU:
-                kernel = aten._scaled_dot_product_flash_attention_for_cpu
-                output, log_sum_exp = kernel(*args, 0.0, self.causal, scale=scale)
-                if (
-                    q.itemsize == 2
-                ):  # The 16-bit kernel's exp may be too rough for a float32 result.
-                    _, log_sum_exp = kernel(*map(_widened, args), 0.0, self.causal, scale=scale)
-                return output, log_sum_exp
-            case _Kernel.EFFICIENT:
-                output, log_sum_exp, *_ = aten._scaled_dot_product_efficient_attention(
-                    *args, None, True, 0.0, self.causal, scale=scale
-                )
-                return output, log_sum_exp[..., :length]
-        query, key, value = map(_widened, args)
-        state = []
-        if self.dropout:
-            seed = on_mesh[0].reshape(1) if on_mesh else draw_seed(q.device)
-            state = [F.pad(seed, (0, 1))]  # the offset is 0
-        scores = self._scores(query, key)
-        weights = scores.softmax(-1) * self._dropout_factors(scores, [*state, *on_mesh[1:]])
-        return (weights @ value).to(q.dtype), scores.logsumexp(-1), *state
+        q, k, v = args[:3]
+        blocks = self._blocks(evaluate, q.shape[2], k.shape[2])
+        results = (self._forward(*call) for call in self._calls(evaluate, args, blocks))
+        if blocks and blocks[0][0] is _ALL:
+            return next(results)
+        output = _zeros(q, (*q.shape[:3], v.shape[3]), self._output_order, q.dtype)
+        log_sum_exp = q.new_full(q.shape[:3], -math.inf, dtype=DType(q.dtype).arithmetic.torch)
+        for (rows, _), parts in zip(blocks, results):
+            output[:, :, rows], log_sum_exp[:, :, rows] = parts
+        return output, log_sum_exp
+
+    def _forward(self, qkv: list[Tensor], bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        with_rows = self.is_read or self.empty_rows is not None
+        output, log_sum_exp = self.kernel.forward(
+            qkv, bias, self.causal, self.of.scale, with_rows=with_rows
+        )
+        if self.empty_rows == FINITE_FILL:
+            is_empty = log_sum_exp < FINITE_FILL / 2
+            output.masked_fill_(is_empty[..., None], 0)
+            log_sum_exp.masked_fill_(is_empty, -math.inf)
+        elif self.empty_rows and bias is not None:  # The kernels give such a row 0.
+            log_sum_exp.masked_fill_(bias.amax(3) == -math.inf, -math.inf)
+        return output, log_sum_exp
 
 
 @dataclass(frozen=True)
-class LibraryAttentionBackward(_Attention):
-    """Returns the gradients of q, k and v.
+class LibraryAttentionBackward(_Call):
+    """Takes the output, its gradient and the log-sum-exp last, and returns those of q, k and v.
 
-    After those three it takes the output, its gradient, and the forward pass's other results.
+    With `of_bias`, which excludes blocks, it also returns the gradient of each score's bias.
     """
 
-    def factors(self, *shapes: Shape) -> Factors:
-        # Flash attention reproduces a dropout mask only on the shard that the forward pass had.
-        # The log-sum-exp still has that sharding, so it leads.
-        operands = (*(_HEADS,) * 5, _ROWS, _STATE, _POSITIONS)[: len(shapes)]
-        return Factors(operands, (_HEADS,) * 3, leader=5 if self.dropout else None)
+    of_bias: bool = False
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        return operands[:3]
+        q, k = operands[:2]
+        return *operands[:3], *[TensorType(q.dtype, (*q.shape[:3], k.shape[2]))] * self.of_bias
+
+    def _shapes_a_result(self, operand: int) -> bool:
+        return self.kernel in (Kernel.CUDNN, Kernel.FLASH)
+
+    def result_order(self, result: int, ndim: int) -> Dims:
+        if result == 3:
+            return tuple(range(ndim))
+        return self.of.hints.orders[result] if self._shapes_a_result(result) else TOKEN_MAJOR
 
     def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
-        q, k, v, output, grad, log_sum_exp, *state = map(with_aligned_strides, args)
-        (length, width), scale = q.shape[2:], self._scale(q)
-        # The kernels that do not read a seed or an offset still take tensors for them.
-        seed = state[0].view(torch.uint64) if state else q.new_empty(2, dtype=torch.uint64)
-        match self._kernel(q, k, v):
-            case _Kernel.FLASH:
-                tensors = (*map(_padded, (grad, q, k, v, output)), log_sum_exp)
-                lengths = (None, None, length, k.shape[2])
-                gradients = aten._scaled_dot_product_flash_attention_backward(
-                    *tensors, *lengths, self.dropout, self.causal, seed, seed[1], scale=scale
-                )
-                return [gradient[..., :width] for gradient in gradients]
-            case _Kernel.FLASH_FOR_CPU:
-                return aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                    grad, q, k, v, output, log_sum_exp, 0.0, self.causal, scale=scale
-                )
-            case _Kernel.EFFICIENT:
-                rows = F.pad(log_sum_exp, (0, -length % _EFFICIENT_ROW_STEP), value=math.inf)
-                wanted = [True, True, True, False]  # all gradients but a bias's
-                return aten._scaled_dot_product_efficient_attention_backward(
-                    grad, q, k, v, None, output, rows, *seed, 0.0, wanted, self.causal, scale=scale
-                )[:3]
-        query, key, value, grad = map(_widened, (q, k, v, grad))
-        weights = (self._scores(query, key) - log_sum_exp[..., None]).exp()
-        dropped = weights * self._dropout_factors(weights, state)
-        shares = dropped * (grad @ value.mT)
-        grad_scores = (shares - weights * shares.sum(-1, keepdim=True)) * scale
-        gradients = (grad_scores @ key, grad_scores.mT @ query, dropped.mT @ grad)
-        return [gradient.to(q.dtype) for gradient in gradients]
+        (q, k, v), saved = args[:3], [*args[-3:]]
+        if self.empty_rows:  # -inf would make their weights NaN
+            saved[2] = saved[2].nan_to_num(math.nan, math.inf, 0)
+        blocks = self._blocks(evaluate, q.shape[2], k.shape[2])
+        results = (
+            self.kernel.backward(
+                [*qkv, *(x if rows is _ALL else x[:, :, rows].clone() for x in saved)],
+                bias,
+                self.causal,
+                self.of.scale,
+                of_bias=self.of_bias,
+            )
+            for (rows, _), (qkv, bias) in zip(blocks, self._calls(evaluate, args, blocks))
+        )
+        if blocks == [(_ALL, _ALL)]:
+            return next(results)
+        wide = DType(q.dtype).arithmetic.torch if blocks[1:] else q.dtype
+        grad_q, grad_k, grad_v = (
+            _zeros(x, x.shape, self.result_order(n, 4), wide if n else q.dtype)
+            for n, x in enumerate((q, k, v))
+        )
+        for (rows, keys), parts in zip(blocks, results):
+            grad_q[:, :, rows] = parts[0]
+            grad_k[:, :, keys].add_(parts[1])
+            grad_v[:, :, keys].add_(parts[2])
+        return grad_q, grad_k.to(q.dtype), grad_v.to(q.dtype)
 
 
-def with_aligned_strides(x: Tensor) -> Tensor:
-    """Aligns the strides of axes of extent 1, which are arbitrary but which the kernels check."""
-    if x.ndim != 4 or 1 not in x.shape:
-        return x
-    aligned = [stride + -stride % _STRIDE_STEP for stride in x.stride()[:3]] + [1]
-    strides = tuple(new if n == 1 else old for n, old, new in zip(x.shape, x.stride(), aligned))
-    return x if strides == x.stride() else x.as_strided(x.shape, strides)
+def _part(x: Tensor, tokens: slice) -> Tensor:
+    return x if tokens is _ALL else x[:, :, tokens]
 
 
-def _padded(x: Tensor) -> Tensor:
-    """Pads the head width to a multiple that flash attention accepts."""
-    padding = -x.shape[3] % _WIDTH_STEP
-    return F.pad(x, (0, padding)) if padding else x
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(DType(x.dtype).arithmetic.torch)
+def _zeros(like: Tensor, shape: Sequence[int], order: Dims, dtype: torch.dtype) -> Tensor:
+    return torch.empty_permuted(shape, order, dtype=dtype, device=like.device).zero_()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,7 +19,18 @@ from distfuse.ir.expr import Int, minimum, product
 from distfuse.ir.graph import Node
 from distfuse.ir.op import Evaluate, Factors, Labels
 from distfuse.ir.ops.attention import derivatives
-from distfuse.ir.ops.attention.formulas import Axes, Axis, Formula, Read, Tile, Variable, variable
+from distfuse.ir.ops.attention.formulas import (
+    Axes,
+    Axis,
+    Formula,
+    Read,
+    Tile,
+    Variable,
+    part_of,
+    variable,
+)
+from distfuse.ir.ops.attention.kernels import TOKEN_MAJOR as TOKEN_MAJOR
+from distfuse.ir.ops.attention.kernels import Hints
 from distfuse.ir.ops.attention.masks import Band, band_of, first_position
 from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.random import philox
@@ -28,7 +39,6 @@ from distfuse.ir.shapes import Dims, Layout, Shape
 from distfuse.ir.tensor_type import TensorType
 
 FIRST_CAPTURE = 5  # its place among the operands, after q, k, v and the positions
-TOKEN_MAJOR = (0, 2, 1, 3)  # the order in memory that a projection gives, and the next one wants
 _ROWS = (Axis.BATCH, Axis.HEAD, Axis.QUERY)
 _BLOCK_ELEMENTS = 1 << 22  # of the scores that a reference holds at once
 
@@ -42,6 +52,7 @@ class AttentionPass(Library):
     score: Formula | None = None
     captures: tuple[Axes, ...] = ()
     dropout: float = 0.0
+    hints: Hints = field(default=Hints(), kw_only=True)
 
     @property
     def band(self) -> Band:
@@ -81,7 +92,7 @@ class AttentionPass(Library):
                 Variable.QUERY: queries[rows].view(1, 1, -1, 1),
                 Variable.KEY: keys.view(1, 1, 1, -1),
             }
-            parts = [_rows_of(x, axes, rows) for x, axes in zip(captures, self.captures)]
+            parts = [part_of(x, axes, rows) for x, axes in zip(captures, self.captures)]
             yield rows, Tile(evaluate, variables, parts, self.captures)
 
     def _scores(self, tile: Tile) -> Tensor:
@@ -102,8 +113,8 @@ class AttentionPass(Library):
 
     def __str__(self) -> str:
         parts = {"mask": self.mask, "score": self.score, "dropout": self.dropout}
-        shown = ", ".join(f"{name}={x}" for name, x in parts.items() if x)
-        return type(self).__name__ + (f"[{shown}]" if shown else "")
+        shown = "".join(f", {name}={x}" for name, x in parts.items() if x)
+        return f"{type(self).__name__}[scale={self.scale}{shown}]"
 
 
 @dataclass(frozen=True)
@@ -119,8 +130,8 @@ class Attention(AttentionPass):
         if (found := derivatives.gradients(self.score or score, [score, *reads])) is None:
             return None
         fields = self.scale, self.mask, self.score, self.captures, self.dropout
-        is_plain = found[0].op is Variable.GRADIENT
-        return AttentionBackward(*fields, None if is_plain else found[0], (*zip(reads, found[1:]),))
+        of_score = None if found[0].op is Variable.GRADIENT else found[0]
+        return AttentionBackward(*fields, of_score, (*zip(reads, found[1:]),), hints=self.hints)
 
     def factors(self, *shapes: Shape) -> Factors:
         """The keys are no factor, since no one combiner joins two ranks' results."""
@@ -191,7 +202,7 @@ class AttentionBackward(AttentionPass):
             tile = replace(tile, variables={**tile.variables, Variable.GRADIENT: gradient})
             for total, n, (read, part) in zip(others, self.differentiated, self.capture_gradients):
                 values = torch.where(weights == 0, 0, tile(part)).to(total.dtype)
-                _add_at(_rows_of(total, self.captures[n], rows), tile, n, read, values)
+                _add_at(part_of(total, self.captures[n], rows), tile, n, read, values)
             if self.score_gradient:
                 gradient = torch.where(weights == 0, 0, tile(self.score_gradient))
             grad_q[:, :, rows] = _by_groups(gradient, k)
@@ -235,10 +246,6 @@ def _by_groups(x: Tensor, y: Tensor) -> Tensor:
 def _over_groups(x: Tensor, y: Tensor, key_heads: int) -> Tensor:
     """Returns `x.mT @ y`, summed over the query heads that share a key head."""
     return _grouped(x, key_heads).mT @ _grouped(y, key_heads)
-
-
-def _rows_of(capture: Tensor, axes: Axes, rows: slice) -> Tensor:
-    return capture[tuple(rows if axis is Axis.QUERY else slice(None) for axis in axes)]
 
 
 def _add_at(total: Tensor, tile: Tile, capture: int, read: Formula, values: Tensor) -> None:

@@ -9,10 +9,19 @@ returns the result, or `NotImplemented` to ask for a fallback op. Importing this
 - shapes.py: views, slices, concatenation and padding.
 - indexing.py: gathers, scatters and embeddings.
 - writes.py: no rules, but how the two above write to a part of an input.
+- attention.py: the operators of fx/attention/.
 - collectives.py: the collectives that DTensor leaves in a graph.
 - marked.py: the custom operators of fx/markers.py, gradient reductions, assertions and writes.
 """
 
-from distfuse.pytorch.lower.aten import collectives, indexing, marked, pointwise, reductions, shapes
+from distfuse.pytorch.lower.aten import (
+    attention,
+    collectives,
+    indexing,
+    marked,
+    pointwise,
+    reductions,
+    shapes,
+)
 
-__all__ = ["collectives", "indexing", "marked", "pointwise", "reductions", "shapes"]
+__all__ = ["attention", "collectives", "indexing", "marked", "pointwise", "reductions", "shapes"]
