@@ -73,6 +73,7 @@ _NAMES = {
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "autograd_function_apply": "torch._functorch.autograd_function:autograd_function_apply",
     "optimize": "torch._dynamo:optimize",
+    "remove_from_cache": "torch._dynamo.eval_frame:remove_from_cache",
     "skip_code": "torch._dynamo.eval_frame:skip_code",
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "RandomValueSource": "torch._dynamo.source:RandomValueSource",

@@ -12,8 +12,9 @@ import functools
 import itertools
 import logging
 import re
+import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -113,7 +114,16 @@ def capturing() -> Callable[..., Any]:
     name. So each such function has its own code, and one model's captures never count for another.
     """
     code = _call.__code__.replace(co_name=f"parallelised_call_{next(_NUMBERS)}")
-    return _torch.optimize(parallelize)(FunctionType(code, globals()))  # type: ignore[no-any-return]
+    scope = dict(globals())
+    function: Callable[..., Any] = _torch.optimize(parallelize)(FunctionType(code, scope))
+    weakref.finalize(function, _drop_graphs, code, scope).atexit = False
+    return function
+
+
+def _drop_graphs(code: CodeType, scope: dict[str, Any]) -> None:
+    """Dynamo keeps them among the function's globals, and never lets go of them by itself."""
+    _torch.remove_from_cache(code)
+    scope.update(dict.fromkeys(scope))  # Dynamo may still delete its names.
 
 
 def _call(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:

@@ -43,6 +43,11 @@ class ParallelCall:
         return entry._runner if isinstance(entry, ParallelCall) else None
 
     @staticmethod
+    def module_of(module: nn.Module) -> nn.Module | None:
+        """Returns the module that its entry calls. One that is being unpickled has none yet."""
+        return getattr(vars(module).get(_ATTRIBUTE), "_module", None)
+
+    @staticmethod
     def is_installed(runner: Runs, module: nn.Module) -> bool:
         entry = vars(module).get(_ATTRIBUTE)
         return isinstance(entry, ParallelCall) and (entry._runner, entry._module) == (

@@ -1,4 +1,4 @@
-"""Corrects two things that PEFT assumes about DTensors, in a program that has imported PEFT.
+"""Fits PEFT to parallelised models, in a program that has imported PEFT.
 
 Nothing here imports it. It may be imported after `parallelize`, so the corrections wait for the
 first submodule that is registered after that, which comes before PEFT looks at any weight.
@@ -6,6 +6,7 @@ first submodule that is registered after that, which comes before PEFT looks at 
 - On a mesh with an axis called "tp", PEFT sizes an adapter for this rank's shard of the weight. A
   parallelised model computes with whole shapes.
 - `PeftModel.save_pretrained` writes on every rank, and hangs if one rank calls it alone.
+- DoRA's test for a quantised weight is a graph break in every layer.
 """
 
 from __future__ import annotations
@@ -26,8 +27,6 @@ from distfuse.pytorch.parallel.eager import wholes
 from distfuse.pytorch.parallel.saving import expect_every_rank, write_on_first_rank
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
-_SIZES = "_get_in_out_features"
-
 
 def install() -> None:
     _watch_registrations()
@@ -46,10 +45,11 @@ def _correct_if_imported(*registration: Any) -> None:
 
 @functools.cache
 def _correct(peft: Any) -> None:
-    # Each method's module has imported the function by its name.
-    for name, module in [*sys.modules.items()]:
-        if name.startswith("peft.") and (sizes := vars(module).get(_SIZES)):
-            setattr(module, _SIZES, functools.partial(_whole_sizes, sizes))
+    wrappers = {"_get_in_out_features": _whole_sizes, "dequantize_module_weight": _weight}
+    # Each method's module has imported these functions by their names.
+    for module in [x for name, x in sys.modules.items() if name.startswith("peft.")]:
+        for name in wrappers.keys() & vars(module):
+            setattr(module, name, functools.partial(wrappers[name], getattr(module, name)))
     peft.PeftModel.save_pretrained = _collective(peft, peft.PeftModel.save_pretrained)
 
 
@@ -64,6 +64,12 @@ def _whole_sizes(sizes: Callable[[nn.Module], Any], module: nn.Module) -> Any:
     if isinstance(module, nn.Embedding) and _is_parallelised(module.weight):
         return module.num_embeddings, module.embedding_dim
     return sizes(module)
+
+
+def _weight(dequantized: Callable[[nn.Module], Any], module: nn.Module) -> Any:
+    """Spares an ordinary weight the test. Dynamo takes a DTensor for one. HQQ's is in `W_q`."""
+    is_plain = type(getattr(module, "weight", None)) is nn.Parameter and not hasattr(module, "W_q")
+    return module.weight if is_plain else dequantized(module)
 
 
 def saves(module: nn.Module) -> bool:

@@ -26,7 +26,7 @@ from distfuse import _torch
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd.accumulation import GradientSync
-from distfuse.pytorch.parallel import capture, fsdp, other_trainers, peft_support
+from distfuse.pytorch.parallel import capture, fsdp, other_trainers, peft_support, shallow_copies
 from distfuse.pytorch.parallel.added import AddedTensors
 from distfuse.pytorch.parallel.arguments import Arguments, positional_names
 from distfuse.pytorch.parallel.entries import ParallelCall, ParallelForward, ParallelGenerate
@@ -74,6 +74,7 @@ class Runner:
         self._log: Log | None = None
         self._number: int | None = None  # among the models on these ranks
         peft_support.install()
+        shallow_copies.install()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies the runner without its graphs.
@@ -103,8 +104,6 @@ class Runner:
 
     def install(self) -> None:
         self._numbered()
-        if self.annotations.mesh.size > 1:
-            other_trainers.protect(self._model)
         self._added.know(self._model)
         self._mark_used_as_stored()
         for module in self._model.modules():
@@ -122,6 +121,8 @@ class Runner:
         for module in _unwrapped(self._model):
             if module is self._model or not _is_parallelised(module):
                 vars(module).update(explain=self.explain, no_sync=self.no_sync)
+                if self.annotations.mesh.size > 1:
+                    other_trainers.protect(module)
 
     def _mark_used_as_stored(self) -> None:
         """Notes them on their modules, since a wrapper such as LoRA's changes their names."""
@@ -200,11 +201,11 @@ class Runner:
             return captured(module, forward, args, kwargs)
 
     def _inputs_of(self, module: nn.Module, args: Any, kwargs: Any) -> Mapping[str, Sharding]:
-        """A model inside a mere wrapper shares the wrapper's, where they fit its arguments."""
+        """A model inside a mere wrapper, or a copy, has them too where they fit its arguments."""
         inputs = self.annotations.inputs
         if module is self._model:
             return inputs
-        if module not in _unwrapped(self._model):
+        if vars(module).get("no_sync") != self.no_sync:
             return {}
         given = dict(zip(self._names[module], args)) | kwargs
         return {

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import distfuse as df
+from distfuse.pytorch.parallel import capture
 from tests.pytorch.models import assert_same_gradients, column_then_row, mlp
 from tests.pytorch.modules import Function, check_step, rows, with_reference
 from tests.support import assert_matches, widened
@@ -229,6 +230,17 @@ def test_a_copy_of_a_part_does_not_copy_the_model(mesh_of, device):
     assert model[0].weight.grad is None
 
 
+def test_a_shallow_copy_has_its_own_attributes(mesh_of, device):
+    model, reference = with_reference(Stateful(), device)
+    by_row(model, mesh_of(dp=2))
+    ours, theirs = copy.copy(model), copy.copy(reference)
+    ours.scale = theirs.scale = 3.0
+    x = torch.randn(4, 8, device=device)
+    check_step(ours, theirs, x)
+    assert "AllReduce" in ours.explain() and model.table is None
+    check_step(model, reference, x)
+
+
 def test_a_value_that_pytorchs_own_layer_reads(mesh_of, device):
     model, reference = with_reference(nn.BatchNorm1d(8, momentum=None), device)
     df.parallelize(model, inputs=rows(mesh_of(dp=2)))
@@ -244,12 +256,19 @@ def test_a_plan_with_a_factory_is_explained(mesh_of, device):
     assert "AllReduce" in model.explain()
 
 
-def test_a_model_that_holds_its_loss_is_freed(mesh):
+def test_a_model_that_holds_its_loss_is_freed_with_its_graph(mesh, monkeypatch):
+    references, make = [], capture.ShardedGraph
+
+    def recording(*arguments, **options):
+        references.append(weakref.ref(graph := make(*arguments, **options)))
+        return graph
+
+    monkeypatch.setattr(capture, "ShardedGraph", recording)
     model = torch.nn.Linear(4, 4).to(df.Communicator.instance().device)
     df.parallelize(model, {"weight": mesh.sharding(None, "x")})
     model.last_loss = model(torch.ones(4, device=model.weight.device)).sum()
     model.last_loss.backward()
-    reference = weakref.ref(model)
+    references.append(weakref.ref(model))
     del model
-    gc.collect()
-    assert reference() is None
+    gc.collect(), gc.collect()  # The first frees the model, which lets go of its graph.
+    assert [reference() for reference in references] == [None, None]
