@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 import distfuse as df
 import distfuse.huggingface as dh
 from distfuse.huggingface.loading import files
+from distfuse.huggingface.loading.checkpoint import Checkpoint
 from distfuse.ir.errors import DistfuseError
 from distfuse.pytorch.parallel import parameter_shards
 from distfuse.pytorch.parallel.replicas import from_first_rank
@@ -205,6 +206,30 @@ def test_what_transformers_would_leave_uninitialised_gets_values_or_an_error(mes
         dh.from_pretrained(folder, mesh, model_class=Scaled, make=torch.empty)
 
 
+def test_a_rank_reads_little_more_than_its_shards(folder, communicator):
+    def bytes_read():
+        return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+    sizes = SIZES | {"hidden_size": 256, "intermediate_size": 512}
+    store(hf.MixtralForCausalLM(hf.MixtralConfig(**sizes, num_local_experts=4)), folder)
+    mesh, before = df.DeviceMesh([*range(communicator.size())], ["dp"]), bytes_read()
+    model = dh.from_pretrained(folder, mesh, fully_shard="dp")
+    assert bytes_read() - before < 1.25 * sum(x.to_local().nbytes for x in model.parameters())
+
+
+def test_an_error_in_reading_shards_is_raised_on_every_rank(mesh, folder, monkeypatch):
+    store(llama(), folder)
+    read = Checkpoint.read
+
+    def read_from_a_shortened_file(*args):
+        once(lambda: os.truncate(folder / WEIGHTS, 100))
+        return read(*args)
+
+    monkeypatch.setattr(Checkpoint, "read", read_from_a_shortened_file)
+    with pytest.raises(OSError, match=f"{WEIGHTS}: it was truncated while"):
+        dh.from_pretrained(folder, mesh, fully_shard="dp")
+
+
 def test_a_bin_file_loads(mesh, folder):
     original = llama().eval()
 
@@ -244,11 +269,13 @@ def test_a_fault_in_one_ranks_files_is_named_on_every_rank(mesh, folder, communi
         (f"one/{WEIGHTS}", without("q_proj"), DistfuseError, f"{WEIGHTS} lacks .*q_proj"),
         (f"one/{WEIGHTS}", without("2.w1"), DistfuseError, f"{WEIGHTS} does not fit .*gate_up"),
         (f"one/{WEIGHTS}", without("weight"), DistfuseError, f"{WEIGHTS} holds no weight"),
+        ("one/config.json", lambda x: shutil.rmtree(x.parent), OSError, "neither a folder"),
         ("one/config.json", Path.unlink, OSError, "has no config.json"),
         ("one/config.json", truncate, OSError, "config.json"),
         ("one/config.json", configured(vocab_size=9), DistfuseError, r"as \[37, 16\], not \[9, 16"),
         ("one/config.json", configured(architectures=None), DistfuseError, "model_class="),
         ("one/config.json", configured(quantization_config={"bits": 4}), DistfuseError, "quantis"),
+        ("one/generation_config.json", truncate, OSError, "generation_config.json"),
         ("one/adapter_config.json", Path.touch, DistfuseError, "PEFT adapter"),
     ]
     last = communicator.size() - 1

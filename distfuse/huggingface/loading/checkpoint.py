@@ -22,6 +22,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_utils
+from transformers.utils.logging import set_tqdm_hook
 
 from distfuse import _torch
 from distfuse.huggingface.loading import files
@@ -109,7 +110,9 @@ class Checkpoint:
             self._files |= dict.fromkeys(tensors, path)
         _check_index(config.sharded_metadata, paths, state)
         # With a device, `transformers` would reserve memory there for the whole model.
-        self._info, _ = load(model, state, paths, dataclasses.replace(config, device_map=None))
+        config = dataclasses.replace(config, device_map=None)
+        with _without_progress_bar():
+            self._info, _ = load(model, state, paths, config)
         self._check_fit(model, paths, config.ignore_mismatched_sizes)
         _tie_equal_weights(model, self._info.missing_keys)
         for table, key, x in _slots(model):
@@ -122,7 +125,7 @@ class Checkpoint:
         model.initialize_weights = functools.partial(self._initialise, model, _slots(model))
         return self._info, None
 
-    def _check_fit(self, model: nn.Module, paths: list[str], ignore_sizes: bool) -> None:
+    def _check_fit(self, model: Any, paths: list[str], ignore_sizes: bool) -> None:
         what, keys = f"{type(model).__name__} and its config", []
         problems = []
         for key, error in self._info.conversion_errors.items():
@@ -136,10 +139,10 @@ class Checkpoint:
                 f"from_pretrained: {self._files_of(keys)} does not fit {what}: {_some(problems)}. "
                 "ignore_mismatched_sizes=True would initialise weights of another size afresh."
             )
-        if not any(isinstance(x, LazyTensor) for _, _, x in _slots(model)):
+        if not any(isinstance(x, LazyTensor) for _, _, x in _slots(model.base_model)):
             raise DistfuseError(
-                f"from_pretrained: {_some(paths)} holds no weight of {type(model).__name__}, but "
-                f"{_some([*self._files]) or 'nothing'}."
+                f"from_pretrained: {_some(paths)} holds no weight of "
+                f"{type(model.base_model).__name__}, but {_some([*self._files]) or 'nothing'}."
             )
 
     def _initialise(self, model: Any, built: list[tuple[Any, str, Tensor]]) -> None:
@@ -212,6 +215,16 @@ def _check_index(index: Any, paths: list[str], state: Mapping[str, Tensor]) -> N
                 f"from_pretrained: {path} lacks {key}, which the index says it holds. It may be "
                 "left from another save."
             )
+
+
+@contextlib.contextmanager
+def _without_progress_bar() -> Iterator[None]:
+    """Hides the bar that each rank would show, and that would end before anything is read."""
+    before = set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)
 
 
 def _some(names: list[str]) -> str:

@@ -63,7 +63,7 @@ def naming(path: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.filename:
             raise
-        raise OSError(f"Cannot read {path}: {error or type(error).__name__}") from error
+        raise OSError(f"Cannot read {path}: {str(error) or repr(error)}") from error
 
 
 def _read(

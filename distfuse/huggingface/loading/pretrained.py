@@ -10,8 +10,9 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import PreTrainedConfig
-from transformers.utils import CONFIG_NAME
+from transformers import GenerationConfig, PreTrainedConfig
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from distfuse.huggingface import layout
@@ -20,6 +21,7 @@ from distfuse.ir.errors import DistfuseError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel.convert import convert
 from distfuse.pytorch.parallel.shared_errors import raising_on_every_rank
+from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.tensor.device_mesh import DeviceMesh, own_coordinates
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
@@ -65,6 +67,12 @@ def from_pretrained(
     chosen = {"shardings": shardings, "inputs": inputs, "activations": activations}
     given: dict[str, Any] = {key: x for key, x in chosen.items() if x is not None}
     with contextlib.ExitStack() as stack:
+        # The Hub's cache has locks, so one rank fetches a file and the others find it there.
+        if kwargs.pop("force_download", False):
+            with raising_on_every_rank(mesh, "from_pretrained"):
+                if Communicator.instance().local_rank() == 0:
+                    forced = kwargs | {"force_download": True}
+                    _without_weights(os.fspath(name), model_class, Checkpoint(stack), forced)
         checkpoint = Checkpoint(stack)
         with raising_on_every_rank(mesh, "from_pretrained"):
             result = _without_weights(os.fspath(name), model_class, checkpoint, kwargs)
@@ -90,6 +98,8 @@ def _without_weights(
         result = model_class.from_pretrained(name, use_kernels=False, **kwargs)
     model = result[0] if isinstance(result, tuple) else result
     checkpoint.check_complete(model)
+    if model.can_generate() and kwargs.get("generation_config") is None:
+        _check_generation_config(name, kwargs)
     # Weights may be new only in a model that differs from the one that was saved.
     changes = kwargs.keys() & ({"config", *vars(model.config), *model.config.attribute_map})
     is_as_saved = type(model).__name__ in (config.get("architectures") or ())
@@ -100,7 +110,9 @@ def _without_weights(
 
 def _config_of(name: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the config as it is stored, and refuses checkpoints of other kinds."""
-    locating = {key: kwargs[key] for key in _LOCATING if key in kwargs}
+    if not os.path.isdir(name) and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        raise FileNotFoundError(f"from_pretrained: {name} is neither a folder nor a Hub name.")
+    locating = _locating(kwargs)
     if adapter := find_adapter_config_file(name, **locating):
         raise DistfuseError(
             f"from_pretrained: {name} holds a PEFT adapter. Load the base model that {adapter} "
@@ -119,6 +131,20 @@ def _config_of(name: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
             "and quantised weights cannot be sharded. Load a checkpoint of floating-point weights."
         )
     return config
+
+
+def _check_generation_config(name: str, kwargs: Mapping[str, Any]) -> None:
+    """Raises for a damaged file, which `transformers` takes for an absent one."""
+    cached: dict[str, Any] = _locating(kwargs) | {"local_files_only": True}
+    try:
+        cached_file(name, GENERATION_CONFIG_NAME, **cached)
+    except OSError:
+        return
+    GenerationConfig.from_pretrained(name, **cached)
+
+
+def _locating(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: kwargs[key] for key in _LOCATING if key in kwargs}
 
 
 def _class_of(name: str, config: Mapping[str, Any]) -> Any:

@@ -95,6 +95,9 @@ def write_on_first_rank(
                 shutil.copy(card, staged)
             write(str(staged))
             _move(staged, target)
+        except Exception as error:
+            error.add_note(f"It was writing to {target}.")
+            raise
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 

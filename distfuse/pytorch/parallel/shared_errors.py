@@ -46,7 +46,9 @@ def raising_on_every_rank(mesh: Mesh, what: str) -> Iterator[None]:
     if own is not None and repr(own) == repr(shared):
         shared = own  # which has its traceback
     shared.add_note(f"{what} failed on {name_ranks(failed)}.")
-    raise shared from (shared.__cause__ if shared is own else own)
+    if shared is own:
+        raise shared
+    raise shared from own
 
 
 def _pickled(error: Exception) -> bytes:

@@ -1,0 +1,19 @@
+"""`save_pretrained` by one rank alone. tests/huggingface/test_files.py has what it writes."""
+
+from tests import jobs
+
+
+def test_a_save_by_one_rank_ends_the_job_with_a_message():
+    script = """
+        class Model(torch.nn.Linear):
+            def save_pretrained(self, save_directory):
+                say("saved")
+
+        mesh = df.DeviceMesh([0, 1])
+        model = df.parallelize(Model(2, 2), {"weight": mesh.sharding("x", None)})
+        if df.Communicator.instance().rank() == 0:
+            model.save_pretrained("unused")
+    """
+    result = jobs.run(jobs.under("mpirun", jobs.python(script)))
+    assert result.returncode != 0 and "saved" not in result.stdout
+    assert "save_pretrained, which every rank must call" in result.stderr
