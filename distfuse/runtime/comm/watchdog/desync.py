@@ -13,16 +13,20 @@ Where digests differ, the two ranks look for their first unequal call, to name i
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 import sys
 import textwrap
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
+
+import torch.distributed as dist
 
 from distfuse.ir.locations import user_location
 from distfuse.runtime.comm.fingerprint import Fingerprint, difference, name_ranks, partial_error
@@ -40,6 +44,8 @@ from distfuse.runtime.comm.watchdog.store_client import StoreClient
 _PATIENCE_SECONDS = 0.01  # for ranks to vote unasked
 _CATCH_UP_SECONDS = 0.2  # for a rank to reach a call that it was asked about
 _EXPLAINING_SECONDS = 1.0  # for the other rank to say which call differs
+_BARRIER_SECONDS = 10.0  # for a rank to leave PyTorch's barrier, once another rank has
+_MAX_DESCRIPTION = 160  # characters of a call that a poll carries
 _MAX_PENDING = 4096  # queries per log, about calls that this rank has yet to reach
 
 POLL, SAMPLE, REPLY, FINAL, ERROR = "poll", "sample", "reply", "final", "error"  # kinds of query
@@ -56,6 +62,7 @@ class DigestQuery(NamedTuple):
     digest: int
     text: str = ""  # a poll's ranks in words, or the error that the asker raised in this call
     counts: Counts | None = None  # the asker's, while it waits for votes
+    call: str = ""  # what a poll is about, in words
 
 
 class DesyncCheck:
@@ -74,6 +81,7 @@ class DesyncCheck:
         self._pending: dict[str, deque[tuple[DigestQuery, float | None]]] = {}
         self._finals: list[DigestQuery] = []
         self._mismatch: tuple[str, float] | None = None  # a general message, and when to show it
+        self._barrier: tuple[FrameType, float] | None = None  # PyTorch's, and since when
 
     # For the program's thread.
 
@@ -112,10 +120,9 @@ class DesyncCheck:
         counter, rank = log.counter, self._store.rank
         poll, ranks = _poll_name(counter.name, counter.count), name_ranks(counter.ranks)
         place = rank, counter.name, counter.count, log.digest
-        ours = DigestQuery(POLL, *place, ranks, self._in_flight.counts())
-        with InFlightOp(
-            self._in_flight, _describe(call, sys._getframe()), [(counter, counter.count)]
-        ):
+        what = _describe(call, sys._getframe())
+        ours = DigestQuery(POLL, *place, ranks, self._in_flight.counts(), what[:_MAX_DESCRIPTION])
+        with InFlightOp(self._in_flight, what, [(counter, counter.count)]):
             first = DigestQuery(
                 *json.loads(self._store.set_once(f"{poll}/first", json.dumps(ours)))
             )
@@ -164,6 +171,24 @@ class DesyncCheck:
                     pending.append((query, self._reply(query, reply_at)))
         for query in self._finals if self._mismatch is None else ():
             self._check_none_follows(query)
+        self._check_not_in_barrier()
+
+    def _check_not_in_barrier(self) -> None:
+        """Ends the job if a rank waits for our vote while we wait for it in PyTorch's barrier.
+
+        Scripts do that with `if rank == 0: model.save_pretrained(...)` and then `dist.barrier()`.
+        """
+        unanswered = (query for pending in self._pending.values() for query, _ in pending)
+        poll = next((query for query in unanswered if query.kind == POLL), None)
+        if poll is None or (frame := _barrier_of_all_ranks()) is None:
+            self._barrier = None
+        elif self._barrier is None or self._barrier[0] is not frame:
+            self._barrier = frame, time.monotonic()
+        elif time.monotonic() - self._barrier[1] > _BARRIER_SECONDS:
+            self._fail(
+                f"rank {self._store.rank} waits in torch.distributed.barrier() while rank "
+                f"{poll.asker} waits for it in {poll.call}."
+            )
 
     def _answer(self, query: DigestQuery) -> bool:
         skipped = self._skipped_by_asker(query)  # first, since this rank keeps moving
@@ -262,6 +287,16 @@ class DesyncCheck:
 
 def _poll_name(counter: str, number: int) -> str:
     return f"poll/{counter}/{number}"
+
+
+def _barrier_of_all_ranks() -> FrameType | None:
+    """The main thread's running call of `dist.barrier` on the default group, if it is in one."""
+    code = inspect.unwrap(dist.barrier).__code__
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    for frame, _ in traceback.walk_stack(innermost) if innermost else ():
+        if frame.f_code is code and frame.f_locals["group"] in (None, dist.group.WORLD):
+            return frame
+    return None
 
 
 def _describe(call: Fingerprint, frame: FrameType | None = None) -> str:
