@@ -49,7 +49,7 @@ def samples(count, seed=0):
 
 
 def llama():
-    return hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES, tie_word_embeddings=True))
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES, tie_word_embeddings=True, mlp_bias=True))
 
 
 class Bigram(nn.Module):
@@ -147,16 +147,22 @@ def test_a_sharded_model_follows_the_stock_trainer(size, folder, tmp_path):
 
 @pytest.mark.mpi
 def test_adapters_follow_the_stock_trainer_and_resume(pair, folder, tmp_path):
+    """They are added after `parallelize`, and are trained together with a sharded weight."""
     peft = pytest.importorskip("peft")
-    lora = peft.LoraConfig(r=2, target_modules=["v_proj", "down_proj"], init_lora_weights=False)
-    model, data = peft.get_peft_model(llama(), lora), {"train_dataset": samples(4)}
+    model, data = llama(), {"train_dataset": samples(4)}
     saving = {"save_strategy": "steps", "save_steps": 2, "num_train_epochs": 4}
-    stock = trainer(hf.Trainer, copy.deepcopy(model), arguments(tmp_path, **saving), **data)
+
+    def adapted(base):
+        torch.manual_seed(1)
+        lora = peft.LoraConfig(r=2, target_modules=["v_proj", "down_proj"], bias="all")
+        return peft.get_peft_model(base, lora)
+
+    run = trainer(dh.Trainer, adapted(parallelised(model, 1)), arguments(folder, **saving), **data)
+    run.train()
+    run.train(str(folder / "checkpoint-2"))  # Its log has the first run's first two steps.
+    stock = trainer(hf.Trainer, adapted(model), arguments(tmp_path, **saving), **data)
     stock.train()
-    run = trainer(dh.Trainer, parallelised(model, 1), arguments(folder, **saving), **data)
-    for checkpoint in (None, str(folder / "checkpoint-2")):
-        run.train(checkpoint)
-        assert_same_logs(run, stock)
+    assert_same_logs(run, stock)
 
 
 @pytest.mark.mpi

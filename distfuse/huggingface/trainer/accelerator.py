@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -55,7 +57,7 @@ class MeshAccelerator(Accelerator):  # type: ignore[misc]
     def no_sync(self, model: Any) -> Any:
         # Under FSDP a gradient that waits for its sum would be whole on every rank.
         annotations = annotations_of(model)
-        if annotations is None or annotations.fully_shard:
+        if annotations is None or annotations.fully_shard or not hasattr(model, "no_sync"):
             return contextlib.nullcontext()
         return model.no_sync()
 
@@ -63,8 +65,17 @@ class MeshAccelerator(Accelerator):  # type: ignore[misc]
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Tensor:
         self.unscale_gradients()
-        norm = nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
-        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+        # A parameter that was added after `parallelize` is plain, and no kernel takes both kinds.
+        kinds = defaultdict[bool, list[Any]](list)
+        for x in parameters:
+            if x.grad is not None:
+                kinds[isinstance(x, DTensor)].append(x)
+        norms = [nn.utils.get_total_norm([x.grad for x in xs], norm_type) for xs in kinds.values()]
+        plain = [x.full_tensor() if isinstance(x, DTensor) else x for x in norms]
+        total = nn.utils.get_total_norm(plain, norm_type)
+        for xs in kinds.values() if max_norm < math.inf else ():
+            nn.utils.clip_grads_with_norm_(xs, max_norm, total)
+        return total
 
     def gather(self, tensor: Any) -> Any:
         return recursively_apply(whole, tensor, test_type=lambda x: isinstance(x, StandIn))

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.distributed.tensor import empty as empty_dtensor
 from torch.optim import Optimizer
@@ -60,7 +61,7 @@ def staged(folder: Path, mesh: DeviceMesh) -> Iterator[Path]:
     Communicator.instance().barrier()
     with raising_on_every_rank(mesh, "saving a checkpoint"):
         if _is_first():
-            _check_shards(staging / _OPTIMIZER, mesh.size)
+            _check_shards(staging / _OPTIMIZER)
             for path in filter(Path.is_file, staging.rglob("*")):
                 with path.open("rb") as file:  # It must be on disk before an older one is deleted.
                     os.fsync(file.fileno())
@@ -71,12 +72,14 @@ def staged(folder: Path, mesh: DeviceMesh) -> Iterator[Path]:
             shutil.rmtree(replaced, ignore_errors=True)
 
 
-def _check_shards(folder: Path, ranks: int) -> None:
-    if folder.exists() and (found := len([*folder.glob("*.distcp")])) < ranks:
-        raise DistfuseError(
-            f"Only {found} of {ranks} ranks' files have reached {folder}. Give all ranks the same "
-            "output_dir, on a file system that their hosts share."
-        )
+def _check_shards(folder: Path) -> None:
+    stored = FileSystemReader(folder).read_metadata().storage_data if folder.exists() else {}
+    for path in sorted({folder / x.relative_path for x in stored.values()}):
+        if not path.exists():
+            raise DistfuseError(
+                f"Another rank's file has not reached {path}. Give all ranks the same output_dir, "
+                "on a file system that their hosts share."
+            )
 
 
 def load_converted_weights(model: nn.Module, folder: Path, mesh: DeviceMesh) -> bool:
@@ -114,7 +117,9 @@ def save_optimizer(optimizer: Optimizer, folder: Path) -> None:
         for name, x in state.items():
             if isinstance(x, DTensor):
                 summed = [Replicate() if p.is_partial() else p for p in x.placements]
-                shards[f"{number}.{name}"] = x.redistribute(placements=summed)
+                x = x.redistribute(placements=summed)
+            if isinstance(x, DTensor) or (isinstance(x, Tensor) and x.ndim):
+                shards[f"{number}.{name}"] = x
                 own[name] = torch.empty(x.shape, dtype=x.dtype, device="meta")
     dcp.save(shards, checkpoint_id=folder / _OPTIMIZER)  # type: ignore[attr-defined]
     if _is_first():
@@ -140,7 +145,7 @@ def load_optimizer(optimizer: Optimizer, folder: Path) -> bool:
     parameters, shards = [x for group in optimizer.param_groups for x in group["params"]], {}
     for number, state in saved["state"].items():
         for name, x in state.items():
-            if isinstance(x, Tensor) and (x.is_meta or (x.ndim and not is_sharded)):
+            if isinstance(x, Tensor) and (x.is_meta or x.ndim):
                 state[name] = _placed(x, parameters[number])
                 if x.is_meta:
                     shards[f"{number}.{name}"] = state[name]
@@ -153,7 +158,7 @@ def load_optimizer(optimizer: Optimizer, folder: Path) -> bool:
 def _placed(x: Tensor, parameter: Tensor) -> Tensor:
     """Shards a piece of state like its parameter, or replicates it if it has another shape."""
     if not isinstance(parameter, DTensor):
-        return x
+        return torch.empty_like(x, device=parameter.device) if x.is_meta else x
     mesh = parameter.device_mesh
     placements = parameter.placements if x.shape == parameter.shape else [Replicate()] * mesh.ndim
     if x.is_meta:

@@ -30,6 +30,7 @@ from distfuse.huggingface.trainer.padding import Pad, Padding
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch import full_state_dict, parallelize
+from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.pytorch.parallel.runner import annotations_of
 from distfuse.pytorch.parallel.shared_errors import raising_on_every_rank
 from distfuse.pytorch.stand_ins.script import on_shards
@@ -60,7 +61,6 @@ class Trainer(_Stock):  # type: ignore[misc]
         *others: Any,
         **named: Any,
     ) -> None:
-        Communicator.instance()  # It must meet the other ranks before accelerate does.
         args = args or TrainingArguments(output_dir="tmp_trainer")
         arguments.check(args)
         adopt_job(args)
@@ -103,7 +103,10 @@ class Trainer(_Stock):  # type: ignore[misc]
         self.gather_function = self.accelerator.gather_for_metrics
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """`parallelize` has placed the shards."""
+        """`parallelize` has placed its tensors, but not those of a module around its model."""
+        for name, x in (*model.named_parameters(), *model.named_buffers()):
+            if type(x) is nn.Parameter or x.device.type != device.type:
+                x.data = from_first_rank(x.to(device), self._mesh, f"the first rank's {name}")
 
     @contextlib.contextmanager
     def compute_loss_context_manager(self) -> Iterator[None]:
@@ -111,7 +114,7 @@ class Trainer(_Stock):  # type: ignore[misc]
             yield
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
-        return False  # Plain gradients mix with a parallelised model's.
+        return False  # The accelerator's clipping takes plain gradients beside DTensors.
 
     # Batches
 
@@ -196,10 +199,15 @@ class Trainer(_Stock):  # type: ignore[misc]
         if self._loader is not None and self._began_midway:
             epoch, sample = self._loader.position
             self.state.epoch = epoch + sample / self._loader.batch_size / len(self._loader)
+        calls_back = (
+            self.control.should_log or self.control.should_evaluate or self.control.should_save
+        )
         super()._maybe_log_save_evaluate(*others, **named)
+        if calls_back:
+            self._share_decisions()
 
     def _evaluate(self, *others: Any, **named: Any) -> Any:
-        metrics = super()._evaluate(*others, **named)
+        metrics = super()._evaluate(*others, **named)  # A save may follow it.
         self._share_decisions()
         return metrics
 
