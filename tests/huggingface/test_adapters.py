@@ -171,9 +171,11 @@ def test_several_adapters_under_fsdp(folder, device, communicator):
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gate, self.up = nn.Linear(64, 16, bias=False), nn.Linear(64, 16, bias=False)
+        self.gate, self.up = nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False)
+        self.before = nn.Tanh()
 
     def forward(self, x):
+        x = self.before(x)
         return (self.gate(x) * self.up(x)).sum(-1)
 
 
@@ -182,11 +184,15 @@ def test_adapters_add_no_collective_of_a_whole_activation(mesh, device):
     base, x = Gated().to(device), torch.randn(128, 64, device=device, requires_grad=True)
     config, wide = lora(target_modules=["gate", "up"]), widened(x.detach()).requires_grad_()
     reference = reference_for(base, config)
-    model = adapted(df.parallelize(base, {"*.weight": mesh.sharding("tp", None)}), config)
+    by_row = mesh.sharding("tp", None)
+    df.parallelize(base, {"*.weight": by_row}, activations={"before": by_row})
+    model = adapted(base, config)
     model(x).sum().backward(), reference(wide).sum().backward()
     assert_matches([x.grad], wide.grad)
     assert_same_gradients(model, reference)
-    assert x.nbytes < sum(collectives(model).values()) < x.nbytes + base.up.weight.nbytes
+    sizes = collectives(model)
+    assert "all-to-all over tp" not in sizes
+    assert x.nbytes <= sizes["reduce-scatter over tp"] < x.nbytes + base.up.weight.nbytes
 
 
 @pytest.mark.usefixtures("two_ranks")

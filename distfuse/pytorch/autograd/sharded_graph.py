@@ -29,7 +29,14 @@ from distfuse.pytorch.autograd import optimizers, versions
 from distfuse.pytorch.autograd.accumulation import GradientSync, gradient_for
 from distfuse.pytorch.autograd.backward import BackwardPass, Primal
 from distfuse.pytorch.autograd.versions import Versions
-from distfuse.pytorch.fx import fsdp_gathers, packed_qkv, parameter_casts, partial_sums, tangents
+from distfuse.pytorch.fx import (
+    fsdp_gathers,
+    packed_qkv,
+    parameter_casts,
+    partial_sums,
+    side_weights,
+    tangents,
+)
 from distfuse.pytorch.fx.fx_meta import example, order_of, tensors_of, views_under
 from distfuse.pytorch.fx.interior import interior_outputs
 from distfuse.pytorch.lower import fallback_rules
@@ -111,6 +118,7 @@ class ShardedGraph:
     def prepare(self, graph: fx.Graph) -> None:
         """Adds the reshards and casts of parameters to a joint graph or an inference graph."""
         partial_sums.group(graph, self._stored | self._in_use)
+        side_weights.shard_alike(graph, self._stored | self._in_use)
         in_use = {k: (self._names[k], s) for k, s in self._in_use.items()}
         # If each of many graphs kept its last weights, they would add up to the whole model.
         fsdp_gathers.insert(graph, in_use, keeps_last=self._is_whole)

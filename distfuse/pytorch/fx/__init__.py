@@ -15,6 +15,7 @@ Passes, in order:
 
 - strides.py: makes `as_strided` read from a dense tensor.
 - partial_sums.py: adds up partial terms first, so that they are reduced once.
+- side_weights.py: shards a replicated weight, such as LoRA's, like the one beside it.
 - fsdp_gathers.py: all-gathers fully sharded parameters.
 - parameter_casts.py: casts parameters to `param_dtype`.
 - packed_qkv.py: shards a packed qkv weight by heads.

@@ -21,7 +21,7 @@ from torch import Tensor, fx
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.fx.fx_meta import aten, example
 
-_VIEWS_AND_CASTS = (aten.view.default, aten._unsafe_view.default, aten._to_copy.default)
+VIEWS_AND_CASTS = (aten.view.default, aten._unsafe_view.default, aten._to_copy.default)
 
 
 def group(graph: fx.Graph, shardings: Mapping[int, Sharding | None]) -> None:
@@ -53,16 +53,22 @@ def _is_sum(node: fx.Node) -> bool:
 
 
 def _is_partial(term: fx.Node, weights: Mapping[fx.Node, Sharding | None]) -> bool:
-    while term.target in _VIEWS_AND_CASTS and len(term.users) == 1:
+    while term.target in VIEWS_AND_CASTS and len(term.users) == 1:
         term = term.all_input_nodes[0]
     if term.target is not aten.mm.default or len(term.users) != 1:
         return False
-    weight, contracted = term.all_input_nodes[-1], 0
+    weight, contracted = weight_of(term)
+    return bool((sharding := weights.get(weight)) and sharding.axes_on(contracted))
+
+
+def weight_of(matmul: fx.Node) -> tuple[fx.Node, int]:
+    """Returns the second operand as it is before transposes and casts, and its contracted axis."""
+    weight: Any = matmul.args[-1]
+    contracted = 0
     while weight.target in (aten.t.default, aten._to_copy.default):
         contracted ^= weight.target is aten.t.default
         weight = weight.all_input_nodes[0]
-    sharding = weights.get(weight)
-    return bool(sharding and sharding.axes_on(contracted))
+    return weight, contracted
 
 
 def _add(like: fx.Node, x: fx.Node, y: fx.Node) -> fx.Node:

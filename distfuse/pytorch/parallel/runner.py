@@ -200,12 +200,16 @@ class Runner:
                 stack.enter_context(capture.symbolic_from_the_start(given.plain.values()))
             return captured(module, forward, args, kwargs)
 
+    def _is_whole(self, module: nn.Module) -> bool:
+        """Returns whether it is the model, the one inside a mere wrapper, or a copy of either."""
+        return module is self._model or vars(module).get("no_sync") == self.no_sync
+
     def _inputs_of(self, module: nn.Module, args: Any, kwargs: Any) -> Mapping[str, Sharding]:
-        """A model inside a mere wrapper, or a copy, has them too where they fit its arguments."""
+        """Another form of the whole model has them too, where they fit its arguments."""
         inputs = self.annotations.inputs
         if module is self._model:
             return inputs
-        if vars(module).get("no_sync") != self.no_sync:
+        if not self._is_whole(module):
             return {}
         given = dict(zip(self._names[module], args)) | kwargs
         return {
@@ -232,7 +236,7 @@ class Runner:
 
         on_backward = functools.partial(log_pass, "backward")
         call = ModelCall(self, module, mesh, self._sync, on_backward, on_python)
-        call.is_of_whole_model = module is self._model
+        call.is_of_whole_model = self._is_whole(module)
         stack.enter_context(calls.running(call))
         stack.callback(capture.apply_settings())
         return call
