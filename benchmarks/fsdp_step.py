@@ -87,7 +87,8 @@ class Fsdp2(Training):
 
     def shard(self) -> None:
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-        mesh = self.mesh.to_torch()
+        # A mesh of its own, since distfuse takes over the operators of DTensors on ours.
+        mesh = df.DeviceMesh(self.mesh.ranks, ["fsdp"]).to_torch()
         for module in (*self.model.model.layers, self.model):
             fully_shard(module, mesh=mesh, mp_policy=policy)
 

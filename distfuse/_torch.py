@@ -202,6 +202,12 @@ def dtensor_spec(x: Any) -> Any:
     return x._spec
 
 
+def new_dtensor(local: torch.Tensor, spec: Any) -> Any:
+    """Wraps a shard. It skips DTensor's `__init__`, which is slow and does nothing."""
+    kind = torch.distributed.tensor.DTensor
+    return kind.__new__(kind, local, spec, requires_grad=False)
+
+
 def new_dtensor_spec(mesh: Any, placements: Any, layout: torch.Tensor) -> Any:
     """The spec of a DTensor that has the global shape, strides and dtype of `layout`."""
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta

@@ -4,8 +4,8 @@ The planner emits each communication as a start that is followed at once by its 
 sinks the waits and hoists the starts. `pipelined` builds the software-pipelined loop for a
 `ForEachChunk`. No communication passes another, so all ranks still start them in the same order.
 
-FSDP's buckets (mesh/overlap/weight_buckets.py) are large, so they get less freedom. One of weights
-starts where the partitioner put it, and one of gradients only once the one before it has finished.
+FSDP's buckets (mesh/overlap/weight_buckets.py) are large, so they get less freedom. They start
+where the partitioner put them, and one of gradients only once the one before it has finished.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence, Set
 from distfuse.ir.expr import Symbol
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.ops.chunks import ForEachChunk
-from distfuse.ir.ops.collectives import AllGather, Coalesced, ReduceScatter
+from distfuse.ir.ops.collectives import Coalesced, Collective, ReduceScatter
 from distfuse.ir.ops.copies import Update
 from distfuse.planner import host_ir as h
 
@@ -78,7 +78,7 @@ def _hoist_starts(steps: Sequence[h.Step]) -> list[h.Step]:
     result: list[h.Step] = []
     for step in steps:
         moving, passed, needed = [step], list[h.Step](), set(h.touched(step))
-        while isinstance(step, h.Communicate) and not _is_bucket(step, AllGather) and result:
+        while isinstance(step, h.Communicate) and not _is_bucket(step, Collective) and result:
             earlier = result[-1]
             is_needed = not needed.isdisjoint(_written(earlier))
             if isinstance(earlier, h.Communicate | h.Wait) or _is_barrier(earlier):

@@ -8,12 +8,13 @@ the program, and a bucket holds about one layer's worth. A backward pass becomes
     gather 0, gather 1, compute 0, scatter 0, gather 2, compute 1, scatter 1, gather 3, ...
 
 So two buckets of weights are whole at a time, however deep the model. planner/comm_schedule.py
-leaves the all-gathers where they are, and keeps one bucket of gradients in flight. Only tensors of
+leaves the buckets where they are, and keeps one bucket of gradients in flight. Only tensors of
 constant shapes take part, so the buckets add no guards.
 """
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -67,12 +68,18 @@ def bucket_weights(program: SpmdProgram) -> list[SpmdStep]:
 
     # What follows from a sum waits for the next bucket, so that the sum has time to finish.
     ready: dict[ShardedValue, float] = {}
+    calls = [*(index[x] for x in program.steps if _is_call(x)), len(program.steps)]
     for group in _by_group(gradient_sums(program)):
         buckets = [*_filled(group)]
-        ends = [index[bucket[-1]] for bucket in buckets]
+        # A bucket starts after one more library call. That is often the matmul for the input's
+        # gradient, which frees the weight and the output's gradient before the bucket is packed.
+        lasts = [index[bucket[-1]] for bucket in buckets]
+        following = (calls[bisect.bisect(calls, last)] for last in lasts)
+        ends = [min(call, last - 1) + 0.25 for call, last in zip(following, lasts[1:])]
+        ends.append(lasts[-1] + 0.25)
         for bucket, end, next_end in zip(buckets, ends, [*ends[1:], math.inf]):
             merge(bucket, end)
-            ready.update((step.writes[0], next_end - 0.5) for step in bucket)
+            ready.update((step.writes[0], next_end - 0.125) for step in bucket)
     for later in program.steps if ready else ():
         if times := [ready[x] for x in later.reads if x in ready]:
             places[later] = max(places[later], *times)
@@ -85,7 +92,7 @@ def gradient_sums(program: SpmdProgram) -> list[ReshardStep]:
     urgent: set[ShardedValue] = set()
     for step in reversed(program.steps):
         if isinstance(step, ComputeStep):
-            can_wait = not (isinstance(step.node.op, Library) or step.node.op.has_effects)
+            can_wait = not (_is_call(step) or step.node.op.has_effects)
         else:
             can_wait = isinstance(step, ReshardStep)
         if not (can_wait and urgent.isdisjoint(step.writes)):
@@ -110,6 +117,10 @@ def _from_inputs_alone(program: SpmdProgram) -> dict[ShardedValue, SpmdStep | No
         if is_cheap and not communicates(step) and len(step.reads) == 1:
             producers.update((x, step) for x in step.writes if step.reads[0] in producers)
     return producers
+
+
+def _is_call(step: SpmdStep) -> bool:
+    return isinstance(step, ComputeStep) and isinstance(step.node.op, Library)
 
 
 def _is_fixed(step: SpmdStep, collective: type) -> bool:

@@ -42,6 +42,7 @@ from distfuse.ir.expr import product
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
 from distfuse.ir.op import Opaque
+from distfuse.ir.ops.collectives import Coalesced
 from distfuse.ir.ops.copies import Boundary, PartialUpdate, Snapshot, Update, Updated
 from distfuse.ir.ops.reduce import Partials, Reduce
 from distfuse.ir.ops.views import divides_indices
@@ -167,6 +168,8 @@ class Segmenter:
             size = max(current(product(value.shape)) for value in (*node.args, *node.results))
             group = _Group(position, [node], reads, size)
             self._groups.add(group)
+            if isinstance(node.op, Coalesced) and node.op.of_weights:
+                second_steps.clear()  # Sharing a launch with later ones would hold up the bucket.
             for value in reads & self._storage.keys():
                 related = list(itertools.islice(reversed(self._readers[value]), _SIBLINGS))
                 related = related if value.ndim else []  # Sharing a scalar saves nothing.

@@ -131,7 +131,8 @@ def gradient_for(parameter: Tensor, local: Tensor) -> Tensor:
     """Wraps this rank's shard. A parameter that was added after `parallelize` is a plain tensor."""
     if not isinstance(parameter, DTensor):
         return local
-    return DTensor(local, _torch.dtensor_spec(parameter), requires_grad=False)
+    gradient: Tensor = _torch.new_dtensor(local, _torch.dtensor_spec(parameter))
+    return gradient
 
 
 def _accumulates(x: Tensor) -> bool:

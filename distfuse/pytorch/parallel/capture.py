@@ -238,7 +238,12 @@ def _op_by_op(module: fx.GraphModule, why: str = "no plan can serve this call") 
         call = _running()
         call.expect_python()
         call.log.add(f"A graph runs one operator at a time, since {why}.")
-        return function(*call.model.stand_ins(call.called, arguments))
+        had_gradients = torch.is_grad_enabled()
+        try:
+            return function(*call.model.stand_ins(call.called, arguments))
+        except BaseException:  # In a graph, `no_grad` is two calls, and the second may not come.
+            torch.set_grad_enabled(had_gradients)
+            raise
 
     return run
 

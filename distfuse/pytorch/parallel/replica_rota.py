@@ -82,6 +82,8 @@ class Rota:
     def _replica(self, name: str, x: Tensor) -> Replica:
         mesh, placements = self._mesh, self._mesh.replicated
         if is_dtensor(x):
+            if not any(n > 1 and p.is_replicate() for n, p in zip(mesh.shape, x.placements)):
+                return Replica(name, x, ())  # as most are under FSDP, whose turns are few
             shard = from_dtensor(x)
             x = shard.local
             placements = shard.sharding.placements if shard.sharding.mesh == mesh else ()

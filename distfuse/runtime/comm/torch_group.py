@@ -102,8 +102,9 @@ class TorchGroup(Group):
         self, outs: Sequence[Tensor], xs: Sequence[Tensor], what: str = ""
     ) -> Work:
         first, *others = {x.dtype for x in xs}
-        view = as_bytes if others or first not in _NATIVE_DTYPES else flat  # Gloo takes one type.
-        return self._coalesced(what, self._private.all_gather_coalesced, view, outs, xs)
+        if others or first not in _NATIVE_DTYPES:  # Gloo takes one type.
+            outs, xs = [*map(as_bytes, outs)], [*map(as_bytes, xs)]
+        return self._coalesced(what, self._private.all_gather_coalesced, outs, xs)
 
     def reduce_scatter_coalesced(
         self, outs: Sequence[Tensor], xs: Sequence[Tensor], combiner: str, what: str = ""
@@ -112,7 +113,7 @@ class TorchGroup(Group):
             return super().reduce_scatter_coalesced(outs, xs, combiner, what)
         launch = self._private.reduce_scatter_coalesced
         options = _options(dist.ReduceScatterOptions, combiner)
-        return self._coalesced(what, launch, flat, outs, xs, options)
+        return self._coalesced(what, launch, outs, xs, options)
 
     def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Work:
         arguments = as_bytes(out), as_bytes(x), (), (), _options(dist.AllToAllOptions)
@@ -177,13 +178,14 @@ class TorchGroup(Group):
         self,
         what: str,
         launch: Any,
-        view: Callable[[Tensor], Tensor],
         outs: Sequence[Tensor],
         xs: Sequence[Tensor],
         *options: object,
     ) -> Work:
         """Makes one call of the backend, which takes the host less time than `together` does."""
-        outs, xs = ([view(x) for x in tensors if x.numel()] for tensors in (outs, xs))
+        outs, xs = ([x for x in tensors if x.numel()] for tensors in (outs, xs))
+        if not self._is_nccl:  # NCCL reads only addresses and lengths, but Gloo checks shapes.
+            outs, xs = [*map(flat, outs)], [*map(flat, xs)]
         return self._collective(what, xs[0], launch, outs, xs, *options) if xs else DONE
 
     def _transfer(self, what: str, move: Any, x: Tensor, peer: int, is_send: bool) -> Work:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distfuse as df
 from tests.pytorch.models import column_then_row, mlp
-from tests.pytorch.modules import Function, rows
+from tests.pytorch.modules import Function, check_step, rows, with_reference
 from tests.support import assert_matches
 
 pytestmark = pytest.mark.mpi
@@ -101,6 +101,16 @@ def test_the_ranks_sum_in_the_parameters_type(
     assert model.w.grad.full_tensor().tolist() == [[total] * 2] * 2
 
 
+def test_the_parts_of_a_complex_gradient_stay_apart(mesh_of, device):
+    def function(x, real, imaginary):
+        return (torch.complex(real, imaginary) * torch.complex(x, x * x)).real
+
+    mesh, parts = mesh_of(dp=2), {"real": torch.ones(2, 3), "imaginary": torch.full((2, 3), 2.0)}
+    model, reference = with_reference(Function(function, **parts), device)
+    df.parallelize(model, inputs={"x": mesh.sharding("dp", None)})
+    check_step(model, reference, torch.randn(2, 3, device=device))
+
+
 class Broken(nn.Module):
     """A checkpoint, a graph break, and an operator that Python calls on a parameter."""
 
@@ -148,4 +158,5 @@ def test_a_write_to_a_cast_parameter_is_refused(mesh_of, device):
     df.parallelize(model, {"w": mesh.sharding("dp")}, param_dtype=BF16)
     with pytest.raises(df.DistfuseError, match="writes to w, of which it sees only a copy"):
         model(torch.ones(4, device=device))
+    assert torch.is_grad_enabled()
     assert torch.equal(model.w.full_tensor().cpu(), torch.full((4,), 1.001))

@@ -103,8 +103,10 @@ def _terms(b: Lowering, gradient: Value, dtype: DType) -> Value:
 
     def is_passed(x: Value) -> bool:
         op = x.node.op
+        if op.has_effects or any(y.dtype.category is not Category.FLOAT for y in x.node.args):
+            return False  # such as the real part of a complex number
         if isinstance(op, Cast):  # Leaving out a rounding to 8 bits would be more than a rounding.
-            return x.node.args[0].dtype.category is Category.FLOAT and x.dtype.itemsize > 1
+            return x.dtype.itemsize > 1
         return op.commutes_with(SUM) and not isinstance(op, Reduce)
 
     def terms(x: Value) -> Value:

@@ -4,7 +4,8 @@ DTensor alone loses `p.data = x` and writes to slices of a sharded axis, draws e
 CPU, and refuses plain operands and many operators. The tensors keep their type: the repairs are
 installed in DTensor itself, and apply only on the meshes of parallelised models.
 
-- dispatch.py: decides, for each operator, between DTensor's own dispatch and the two below.
+- dispatch.py: decides, for each operator, between DTensor's own dispatch and the three below.
+- lists.py: runs the foreach and fused operators of optimisers straight on the shards.
 - shard_views.py: views that cross shards, such as `p[:3]`, whose writes go back to the shards.
 - fallback.py: runs an operator on whole tensors, and writes its results back to the shards.
 - assignment.py: `p.data = x` and `p.grad = x`.

@@ -1,8 +1,9 @@
 """Decides how each operator runs on DTensors that are on a parallelised model's mesh.
 
 parameters.py calls `serve`, which puts a handler into DTensor's dispatch for nearly every ATen
-operator. The foreach and fused operators have none, so optimisers and clipping are as quick as
-before. A handler prefers DTensor's own dispatch, which keeps values sharded, and otherwise:
+operator. Optimisers and clipping, with their foreach and fused operators, take a shortcut
+(lists.py). Any other handler prefers DTensor's own dispatch, which keeps values sharded, and
+otherwise:
 
 - a view that crosses shards becomes a `ShardView`;
 - a plain operand is broadcast from the first rank, and an uneven one is gathered if need be;
@@ -28,7 +29,7 @@ from distfuse._torch import pytree
 from distfuse.ir.errors import DistfuseError, ShardingError
 from distfuse.pytorch.fx.fx_meta import aten
 from distfuse.pytorch.fx.writes import tensors_among, written_by
-from distfuse.pytorch.parallel.eager import assignment, wholes
+from distfuse.pytorch.parallel.eager import assignment, lists, wholes
 from distfuse.pytorch.parallel.eager.fallback import run_on_wholes
 from distfuse.pytorch.parallel.eager.shard_views import ShardView, is_strided_view, view_of
 
@@ -65,8 +66,8 @@ def serve(parameters: Iterable[Tensor]) -> None:
     for x in parameters:
         if isinstance(x, DTensor):
             wholes.SERVED_MESHES.add(x.device_mesh)
-            if wholes.has_empty_shard(x):  # Otherwise, clipping need not pay for a handler.
-                _intercept([aten._foreach_norm.Scalar, aten._foreach_max.default])
+            if wholes.has_empty_shard(x):
+                _intercept([aten._foreach_max.default])
         else:
             _expect_plain_parameters()
 
@@ -75,6 +76,7 @@ def serve(parameters: Iterable[Tensor]) -> None:
 def _install() -> None:
     assignment.install(after_resize=lambda x: serve([x]))
     _intercept(op for op in _torch.aten_operators() if not _is_left_alone(op))
+    _intercept([aten._foreach_norm.Scalar, *filter(_writes_lists, _torch.aten_operators())])
 
 
 @functools.cache
@@ -95,7 +97,22 @@ def _takes_lists(op: Any) -> bool:
     return bool(op.__name__.startswith(("_foreach_", "_fused_ada", "_fused_sgd", "_amp_")))
 
 
+@functools.cache
+def _writes_lists(op: Any) -> bool:
+    name = op.overloadpacket.__name__
+    return bool(name.startswith(("_foreach_", "_fused_adam")) and name.endswith("_"))
+
+
 def _handle_lists(op: Any, args: Any, kwargs: Any) -> Any:
+    slowly, result = functools.partial(_handle_mixed_lists, op, args, kwargs), NotImplemented
+    if _writes_lists(op):
+        result = lists.write(op, args, kwargs)
+    elif op is aten._foreach_norm.Scalar:
+        result = lists.norms(op, args, kwargs, slowly)
+    return slowly() if result is NotImplemented else result
+
+
+def _handle_mixed_lists(op: Any, args: Any, kwargs: Any) -> Any:
     """Wraps the plain tensors as replicas. Those share their memory, so writes reach them."""
     operands = tensors_among([*args, *kwargs.values()])
     if ShardView in map(type, operands):
