@@ -32,6 +32,7 @@ class CallingConvention:
     output_layouts: tuple[OutputLayout, ...] = ()
     # The inputs come in a list that the program empties, so it can free each after its last use.
     donates_inputs: bool = False
+    weights: frozenset[int] = frozenset()  # the positions of the inputs that are parameters
 
     def output_layout(self, output: int) -> OutputLayout:
         return self.output_layouts[output] if self.output_layouts else None

@@ -8,6 +8,7 @@ device or another rank. In pipeline order:
 - `propagate` gives each node one of its `strategies`, and so decides what is resharded.
 - `reshard` chooses the collectives for a change of sharding, and prices them.
 - `insert_reshards` builds the SPMD program (`spmd`), which all ranks share.
+- `partial_sums` regroups sums, so that their partial terms share one collective.
 - `replicas` finds the inputs whose memory layout may differ between ranks.
 - `arithmetic` counts the FLOPs that ranks repeat.
 - `overlap/` chunks and buckets the communication.

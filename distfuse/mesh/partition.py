@@ -44,6 +44,7 @@ from distfuse.mesh.overlap.bucketing import bucket_collectives
 from distfuse.mesh.overlap.captures import Captures
 from distfuse.mesh.overlap.chunking import chunk_for_overlap
 from distfuse.mesh.overlap.weight_buckets import bucket_weights
+from distfuse.mesh.partial_sums import regroup_partial_sums
 from distfuse.mesh.partition_types import MeshCoordinates, Partitioned
 from distfuse.mesh.replicas import free_layouts
 from distfuse.mesh.reshard import Transition
@@ -73,10 +74,23 @@ def spmd_program(
     overlap_unasked: bool = True,
 ) -> SpmdProgram:
     """The program that all ranks share. `hardware` must be the same on all of them."""
+    return _with_program(graph, meshes, hardware, convention, overlap_unasked)[1]
+
+
+def _with_program(
+    graph: Graph,
+    meshes: tuple[Mesh, ...],
+    hardware: Hardware,
+    convention: CallingConvention,
+    overlap_unasked: bool,
+) -> tuple[Graph, SpmdProgram]:
+    """Returns the graph, whose sums may have been regrouped, and the program that computes it."""
     program = insert_reshards(assign_meshes(graph, meshes), convention, hardware)
+    if (regrouped := regroup_partial_sums(graph, program)) is not graph:
+        program = insert_reshards(assign_meshes(regrouped, meshes), convention, hardware)
     program = replace(program, free_layouts=free_layouts(program))
     program = chunk_for_overlap(program, meshes, hardware, unasked=overlap_unasked)
-    return replace(program, steps=bucket_collectives(bucket_weights(program)))
+    return regrouped, replace(program, steps=bucket_collectives(bucket_weights(program)))
 
 
 def partition(
@@ -90,7 +104,7 @@ def partition(
     """The graph of the rank at `coordinates`, with local shapes and explicit collectives."""
     meshes, rank = coordinates.meshes, _RankBuilder(coordinates)
     graph = narrow_gathers(graph)
-    program = spmd_program(graph, meshes, hardware, convention, overlap_unasked=overlap_unasked)
+    graph, program = _with_program(graph, meshes, hardware, convention, overlap_unasked)
     for value in graph.inputs:
         rank.add_input(value, program.inputs.get(value))
     for step in program.steps:

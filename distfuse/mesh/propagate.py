@@ -26,6 +26,10 @@ program wins. Latency counts in that comparison (see `ReshardCost`), but not at 
 step that saves a collective tends to replicate a tensor that then grows: training steps of small
 Llama and GPT-2 models moved up to five times the bytes that way.
 
+A model's parameters are never gathered along an axis of tensor parallelism, that is, one that does
+not shard the batch. With enough tokens that would send less in the forward pass, which is all that
+is seen here. But each whole weight would be saved for the backward pass, and so would the logits.
+
 Costs are compared exactly, under guards, so a plan is the one that any call it serves would get.
 
 A model repeats its layers. Nodes that are alike share one `ShardingRule`, and the choice among its
@@ -35,7 +39,9 @@ strategies is made once for each way in which their operands arrive and their re
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from types import EllipsisType
 from typing import TypeAlias
 
 from distfuse.cost_model import Time
@@ -46,19 +52,23 @@ from distfuse.ir.graph import Node, Value
 from distfuse.ir.ops.annotations import InChunks, Relocate, Reshard
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.fallback import Fallback
+from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import Gemm, Library
 from distfuse.ir.ops.pointwise import CastTerms, Copy
-from distfuse.ir.ops.views import Reshape
+from distfuse.ir.ops.reduce import Reduce
+from distfuse.ir.ops.views import Permute, Reshape
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
 from distfuse.mesh.mesh_assignment import MeshAssignment
 from distfuse.mesh.reshard import ReshardCost, reshard_cost
 from distfuse.mesh.send_recv import send_placements
-from distfuse.mesh.shards import as_blocks, block_counts, fits
+from distfuse.mesh.shards import as_blocks, block_axes, block_counts, fits
 from distfuse.mesh.strategies import AxisChoice, ShardingRule, Strategy
 
 # The placements in which a value's consumers want it. None stands for no preference, or several.
 Preference: TypeAlias = tuple[Placement | None, ...]
+# What one consumer wants. It may also be `...`, which leaves the choice to the others.
+Wish: TypeAlias = tuple[Placement | EllipsisType | None, ...]
 # For each value, its own placements and then those of its resharded copies.
 Copies: TypeAlias = dict[Value, tuple[Placements, ...]]
 
@@ -81,6 +91,39 @@ def propagate(
     return stationary if sweeps.total_cost(stationary) < sweeps.total_cost(greedy) else greedy
 
 
+def _stationary_weights(
+    assignment: MeshAssignment, convention: CallingConvention
+) -> dict[Node, tuple[int, tuple[int, ...]]]:
+    """For each matmul and lookup of a parameter: its operand, and the axes on which it stays."""
+    graph, weights, by_batch = assignment.graph, set[Value](), set[int]()
+    for x in graph.inputs:
+        op = x.node.op
+        assert isinstance(op, Input)
+        if op.position in convention.weights:
+            weights.add(x)
+        elif op.sharding:
+            by_batch.update(op.sharding.axes_on(0))
+    found = {}
+    for node in graph.nodes if weights else ():
+        if len(node.args) == 1 and node.args[0] in weights:  # a view, a cast or FSDP's gather
+            weights.update(node.results)
+        elif isinstance(node.op, Gemm | Gather):
+            operand, shape = int(isinstance(node.op, Gemm)), assignment.mesh_of[node].shape
+            if node.args[operand] in weights:
+                found[node] = operand, tuple(a for a in range(len(shape)) if a not in by_batch)
+    return found
+
+
+def _merged(
+    wishes: set[Placement | EllipsisType | None], is_moved: bool
+) -> Placement | EllipsisType | None:
+    """A reshape need not keep its shards by an all-to-all, if some consumer gathers them anyway."""
+    wishes = wishes - {...} or wishes
+    if len(wishes) == 1:
+        return wishes.pop()
+    return Replicate() if is_moved and Replicate() in wishes else None
+
+
 class _Sweeps:
     def __init__(
         self, assignment: MeshAssignment, convention: CallingConvention, hardware: Hardware
@@ -91,6 +134,7 @@ class _Sweeps:
         self.returned = [x for x, layout in outputs if not isinstance(layout, Residual)]
         self.saved = {x for x, layout in outputs if layout is Residual.SAVED}
         outers: list[Int] = [*sorted({n for mesh in assignment.meshes for n in block_counts(mesh)})]
+        self._stationary = _stationary_weights(assignment, convention)
         self.rules: dict[Node, ShardingRule] = {}
         shared: dict[tuple[object, ...], ShardingRule] = {}
         for node in self.graph.nodes:
@@ -109,6 +153,7 @@ class _Sweeps:
         is_unique = isinstance(op, Fallback | Copy)
         return (
             self.mesh_of[node],
+            self._stationary.get(node),
             (type(op), op.factors(*[x.shape for x in args])) if is_unique else op,
             *[(x.type, args.index(x), len(self.users[x]), x in self.saved) for x in args],
             *[x.type for x in node.results],
@@ -161,23 +206,45 @@ class _Sweeps:
         return strategies
 
     def backward(self, strategies: dict[Node, Strategy]) -> dict[Value, Preference]:
-        """A node that is replicated along an axis passes its consumers' preference on."""
-        preferences = {value: self._no_preference(value.node) for value in self.returned}
+        """A value's preference along an axis is the placement that all its consumers want."""
+        wishes: dict[Value, list[Wish]] = {x: [self._no_preference(x.node)] for x in self.returned}
+        merged: dict[Value, Wish] = {}
         for node in reversed(self.graph.nodes):
-            strategy, rule = strategies[node], self.rules[node]
-            if Replicate in map(type, strategy.choices):
-                preference = preferences.get(node.results[0]) or self._no_preference(node)
-                choices = tuple(
-                    (isinstance(choice, Replicate) and rule.choice_for(len(node.args), p)) or choice
-                    for choice, p in zip(strategy.choices, preference, strict=True)
-                )
-                strategy = rule.strategy(choices) or strategy
-            for arg, placements in zip(node.args, strategy.operands):
-                if (others := preferences.setdefault(arg, placements)) != placements:
-                    preferences[arg] = tuple(
-                        p if p == q else None for p, q in zip(placements, others, strict=True)
-                    )
-        return preferences
+            wish: Wish = self._no_preference(node)
+            if (result := node.results[0]) in wishes:
+                is_moved = self._moves_operand(node, strategies)
+                wish = merged[result] = tuple(_merged({*x}, is_moved) for x in zip(*wishes[result]))
+            for arg, wanted in zip(node.args, self._wishes(node, strategies[node], wish)):
+                wishes.setdefault(arg, []).append(wanted)
+        return {x: tuple(None if p is ... else p for p in wish) for x, wish in merged.items()}
+
+    def _wishes(self, node: Node, strategy: Strategy, wish: Wish) -> Sequence[Wish]:
+        """A node wants its operands as it had them, or passes `wish` on if it was replicated."""
+        rule, is_permute = self.rules[node], isinstance(node.op, Permute)
+        if not is_permute and Replicate not in map(type, strategy.choices):
+            return strategy.operands
+        choices: list[AxisChoice] = []
+        for choice, p in zip(strategy.choices, wish, strict=True):
+            if is_permute and isinstance(p, Replicate) and not isinstance(choice, Partial):
+                choices.append(p)  # What is gathered after it may as well be before it.
+            elif isinstance(choice, Replicate) and isinstance(p, Shard):
+                choices.append(rule.choice_for(len(node.args), p) or choice)
+            else:
+                choices.append(choice)
+        strategy = rule.strategy(tuple(choices)) or strategy
+        # A reduction is no reason to gather anything, since its result is smaller.
+        is_free = [
+            isinstance(x, Replicate) and (p is ... or isinstance(node.op, Reduce))
+            for x, p in zip(strategy.choices, wish, strict=True)
+        ]
+        return [tuple(... if free else p for p, free in zip(x, is_free)) for x in strategy.operands]
+
+    def _moves_operand(self, node: Node, strategies: dict[Node, Strategy]) -> bool:
+        """Whether the node is a reshape that takes its operand from one shard to another."""
+        if not isinstance(node.op, Reshape):
+            return False
+        pairs = zip(self._own(node.args[0], strategies), strategies[node].operands[0])
+        return any(isinstance(p, Shard) and isinstance(q, Shard) and p != q for p, q in pairs)
 
     def _own(self, value: Value, strategies: dict[Node, Strategy]) -> Placements:
         """The placements in which the value is produced."""
@@ -237,7 +304,9 @@ class _Sweeps:
             own_choices = [self.rules[node].choice_for(1, p) for p in copies[node.args[1]][0]]
             options = [[x, Replicate()] if x else others for x, others in zip(own_choices, options)]
         best: tuple[Time, Strategy] | None = None
-        for strategy in self._candidates(node, options):
+        for strategy in self._keeping_weight(node, copies, options) or self._candidates(
+            node, options
+        ):
             finish = self._cost_to_finish(node.results[0], strategy.results[0], preference)
             time = self._time_for_operands(node, strategy, copies) + finish.transfer
             if best is None or time < best[0]:
@@ -247,13 +316,25 @@ class _Sweeps:
         assert best is not None, "replicating everything always works"
         return best[1]
 
+    def _keeping_weight(
+        self, node: Node, copies: Copies, options: list[list[AxisChoice]]
+    ) -> list[Strategy]:
+        """The strategies that leave a parameter's shards in place, if the node reads one."""
+        if node not in self._stationary:
+            return []
+        (operand, axes), kept = self._stationary[node], [*options]
+        for axis in axes:
+            if own := self.rules[node].choice_for(operand, copies[node.args[operand]][0][axis]):
+                kept[axis] = [own]
+        return [*self._candidates(node, kept)]
+
     def _candidates(self, node: Node, options: list[list[AxisChoice]]) -> Iterable[Strategy]:
         """The valid strategies. A library call gets only those that replicate it least."""
         possible = filter(None, map(self.rules[node].strategy, itertools.product(*options)))
         if not isinstance(node.op, Library):
             return possible
         repeats = {strategy: strategy.choices.count(Replicate()) for strategy in possible}
-        fewest = min(repeats.values())
+        fewest = min(repeats.values(), default=0)
         return [strategy for strategy, n in repeats.items() if n == fewest]
 
     def _options(
@@ -286,10 +367,17 @@ class _Sweeps:
         is_stuck = isinstance(preference, Shard) and not preferred and not any(kept)
         may_misalign = isinstance(node.op, Reshape) and preference != Replicate()
         if (is_stuck or may_misalign) and any(isinstance(p, Shard) for p in operands):
-            options += (rule.choice_for(0, Shard(dim)) for dim in range(node.args[0].ndim))
+            options += (rule.choice_for(0, p) for p in self._blocks(node, copies, axis))
         if isinstance(node.op, Gemm) and kept[0] and not any(kept[1:]):
             options.append(rule.choice_for(0, Shard(0)))
         return [option for option in dict.fromkeys(options) if option is not None]
+
+    def _blocks(self, node: Node, copies: Copies, axis: int) -> Iterable[Shard]:
+        """Plain blocks of each axis of the first operand, within those that it has already."""
+        mesh, x = self.mesh_of[node], node.args[0]
+        for dim in range(x.ndim):
+            others = (a for a in block_axes(mesh, copies[x][0], dim) if a != axis)
+            yield Shard(dim, math.prod(mesh.shape[a] for a in others))
 
     def _time_for_operands(self, node: Node, strategy: Strategy, copies: Copies) -> Time:
         """The time to reshard the operands.

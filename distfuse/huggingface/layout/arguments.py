@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -11,7 +10,6 @@ from transformers import PreTrainedModel
 
 from distfuse.huggingface.layout import structure, tp_plan
 from distfuse.huggingface.layout.layers import Axes, layers_of
-from distfuse.huggingface.layout.structure import Branch
 from distfuse.huggingface.layout.wildcards import as_patterns
 from distfuse.ir.errors import ShardingError
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
@@ -42,7 +40,7 @@ def shardings(
         )
     dp = "dp" if "dp" in mesh.names else None
     has_tp = "tp" in mesh.names and mesh.shape[mesh.names.index("tp")] > 1
-    axes, blocks = _tensor_parallel(model) if has_tp else ({}, [])
+    axes, between = _tensor_parallel(model) if has_tp else ({}, [])
 
     parameters = dict(model.named_parameters(remove_duplicate=False))
     by_name = {
@@ -50,19 +48,19 @@ def shardings(
         for name, x in parameters.items()
         if x in axes
     }
-    by_block = {name: mesh.sharding(dp, "tp") for name in blocks if sequence_parallel}
+    by_module = {name: mesh.sharding(dp, "tp") for name in between if sequence_parallel}
     # `parallelize` ignores what a pattern matches inside another of its matches.
-    inner = tuple(f"{name}." for name in blocks)
+    inner = tuple(f"{name}." for name in between)
     modules = [name for name, _ in model.named_modules() if not name.startswith(inner)]
     return {
         "shardings": as_patterns(by_name, parameters),
-        "inputs": dict.fromkeys(_batched_arguments(model), mesh.sharding(dp)),
-        "activations": as_patterns(by_block, modules),
+        "inputs": dict.fromkeys(_batched_arguments(model) or ["*"], mesh.sharding(dp)),
+        "activations": as_patterns(by_module, modules),
     }
 
 
 def _tensor_parallel(model: nn.Module) -> tuple[Axes, list[str]]:
-    """Returns the axes to shard, and the blocks whose outputs are sharded by sequence."""
+    """Returns the axes to shard, and the modules whose outputs are sharded by sequence."""
     layers, styles = layers_of(model), tp_plan.styles_of(model)
     blocks = structure.blocks_of(model, layers)
     axes: Axes = {}
@@ -71,13 +69,13 @@ def _tensor_parallel(model: nn.Module) -> tuple[Axes, list[str]]:
             axes |= branch.last.rowwise
             for layer in branch.first:
                 axes |= layer.colwise
-    axes |= tp_plan.planned(model, layers, styles) | tp_plan.by_vocabulary(model, layers)
-    return axes, _transformer_blocks(blocks)
-
-
-def _transformer_blocks(blocks: Mapping[str, list[Branch]]) -> list[str]:
-    """Returns the outermost blocks."""
-    return [name for name in blocks if not any(name.startswith(f"{x}.") for x in blocks)]
+    axes |= tp_plan.planned(model, layers, styles)
+    vocabulary = tp_plan.vocabulary_layers(model, layers)
+    for layer in vocabulary:
+        axes |= layer.rowwise if layer.is_embedding else layer.colwise
+    by_sequence = structure.transformer_blocks(model, blocks)
+    embeddings = {layer.name for layer in vocabulary if layer.is_embedding and by_sequence}
+    return axes, [*sorted(embeddings), *by_sequence]
 
 
 def _batched_arguments(model: nn.Module) -> list[str]:

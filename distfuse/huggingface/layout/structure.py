@@ -12,7 +12,6 @@ to the next, and values, which a model on the meta device lacks.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -44,17 +43,18 @@ def blocks_of(model: nn.Module, layers: Mapping[str, Layer]) -> dict[str, list[B
 
 
 def _branches(layers: Sequence[Layer]) -> Iterator[Branch]:
-    siblings = Counter(layer.parent for layer in layers)
+    modules: dict[str, list[Layer]] = {}
+    for layer in layers:
+        modules.setdefault(layer.parent, []).append(layer)
     pending: list[Layer] = []
     for k, layer in enumerate(layers):
-        if not _ends(pending, layer):
-            pending.append(layer)
-            continue
-        # Among square layers the shapes tell nothing, so the last of a module ends the branch,
-        # unless one follows that is alone in its module.
-        later = [x for x in layers[k + 1 :] if x.parent == layer.parent]
-        alone = [x for x in layers[k + 1 : k + 2] if siblings[x.parent] == 1]
-        if _is_square(layer) and any(_shape(x) == _shape(layer) for x in (later or alone)[:2]):
+        siblings = modules[layer.parent]
+        later = siblings[siblings.index(layer) + 1 :]
+        # Square layers all look like a branch's end, so the last in a module is taken for it. If
+        # one more follows alone in its module, as in BERT, then that is.
+        alone = [x for x in layers[k + 1 : k + 2] if len(modules[x.parent]) == 1]
+        rivals = [*later, *(x for x in alone if _shape(x) == _shape(layer) == _shape(x)[::-1])]
+        if not _ends(pending, layer) or any(_ends(pending, x) for x in rivals):
             pending.append(layer)
             continue
         widest = [x for x in pending if x.outputs >= layer.inputs]
@@ -77,5 +77,16 @@ def _shape(layer: Layer) -> tuple[int, int]:
     return layer.inputs, layer.outputs
 
 
-def _is_square(layer: Layer) -> bool:
-    return layer.inputs == layer.outputs
+def transformer_blocks(model: nn.Module, blocks: Mapping[str, list[Branch]]) -> list[str]:
+    """Returns the innermost blocks with several branches. Their outputs are [batch, sequence, ...].
+
+    That leaves out an expert, a stage of several blocks, and a block whose images have channels
+    first.
+    """
+    several = [name for name, branches in blocks.items() if len(branches) > 1]
+    return [
+        name
+        for name in several
+        if not any(other.startswith(f"{name}.") for other in several)
+        and not any(isinstance(x, nn.Conv2d) for x in model.get_submodule(name).modules())
+    ]

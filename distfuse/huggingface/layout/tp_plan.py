@@ -45,20 +45,17 @@ def planned(model: nn.Module, layers: Mapping[str, Layer], styles: Mapping[str, 
     return axes
 
 
-def by_vocabulary(model: nn.Module, layers: Mapping[str, Layer]) -> Axes:
-    """Shards the token embeddings, and the layers that give logits for those tokens."""
+def vocabulary_layers(model: nn.Module, layers: Mapping[str, Layer]) -> list[Layer]:
+    """Returns the token embeddings, and the linear layers that give logits for those tokens."""
     names = {module: plain_name(name) for name, module in model.named_modules()}
-    axes: Axes = {}
+    found = []
     for _, part in _pretrained(model):
-        for getter, is_input in (
-            (part.get_input_embeddings, True),
-            (part.get_output_embeddings, False),
-        ):
+        for is_input, get in (True, part.get_input_embeddings), (False, part.get_output_embeddings):
             with contextlib.suppress(NotImplementedError, AttributeError):  # It has no tokens.
-                layer = layers.get(names.get(getter(), ""))
+                layer = layers.get(names.get(get(), ""))
                 if layer and layer.is_embedding == is_input:
-                    axes |= layer.rowwise if is_input else layer.colwise
-    return axes
+                    found.append(layer)
+    return found
 
 
 def _pretrained(model: nn.Module) -> Iterator[tuple[str, PreTrainedModel]]:

@@ -18,7 +18,7 @@ def as_patterns(values: Mapping[str, T], names: Collection[str]) -> dict[str, T]
     """
     alike: dict[str, list[str]] = {}
     for name in values:
-        alike.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", glob.escape(name)), []).append(name)
+        alike.setdefault(re.sub(r"(?<![^._])\d+(?![^.])", "*", glob.escape(name)), []).append(name)
     patterns: dict[str, T] = {}
     left = dict.fromkeys(names)
     for pattern, members in alike.items():

@@ -25,6 +25,8 @@ from distfuse.pytorch.fx.halves import Passes
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+_MATMULS = (aten.mm.default, aten.addmm.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _LONGEST_CHAIN = 100  # nodes. Recomputing a longer one would make a huge kernel.
 _STRONG_REDUCTION = 4  # A result that is this many times smaller than its operands is kept.
 _COST_PER_STEP = 1.1  # Of two equal values, the one nearer to the backward pass is saved.
@@ -57,7 +59,17 @@ def choose(passes: Passes, free: Collection[fx.Node]) -> set[fx.Node]:
             for x, cost in zip(nodes, costs)
         )
         saved.update(nodes[k] for k in cut(network))
-    return saved
+    return {_unflattened(x, savable) for x in saved}
+
+
+def _unflattened(node: fx.Node, savable: Collection[fx.Node]) -> fx.Node:
+    """Returns the view that gives a matmul's rows their batch axes back, or else the node.
+
+    Both cost the same here. But on a mesh, only the view can be sharded by an uneven sequence.
+    """
+    user = next(iter(node.users), node)
+    is_sole_view = node.target in _MATMULS and len(node.users) == 1 and user.target in _RESHAPES
+    return user if is_sole_view and user in savable else node
 
 
 def _components(edges: dict[fx.Node, list[fx.Node]]) -> Iterable[list[fx.Node]]:

@@ -95,7 +95,10 @@ class FxProgram:
             wrapped = weights.wrapped(arguments) if weights else arguments
             key = tuple(x.sharding if type(x) is DistributedTensor else None for x in wrapped)
             if key not in self._fusions:
-                self._fusions[key] = Fusion(self._definition(wrapped), self._note_plan)
+                definition = self._definition(
+                    wrapped, frozenset(weights.layouts if weights else ())
+                )
+                self._fusions[key] = Fusion(definition, self._note_plan)
             latest = self._latest = shardings, weights, self._fusions[key]
             del wrapped
         if weights:
@@ -131,7 +134,7 @@ class FxProgram:
         device = x.device if readers == {aten.index_put.default} else self.device
         return is_literal and x.ndim == 0 and is_native(x, device)
 
-    def _definition(self, arguments: Sequence[Any]) -> Definition:
+    def _definition(self, arguments: Sequence[Any], weights: frozenset[int]) -> Definition:
         graph = self._graph
         nodes = [*graph.find_nodes(op="placeholder"), *self._scalars, *self._constants]
         parameters = {
@@ -153,7 +156,7 @@ class FxProgram:
             self._output_layout(node, sharded=bool(meshes)) for node in self._results
         )
         draws = sum(node.args[0] for node in generators)
-        convention = CallingConvention(output_layouts, donates_inputs=True)
+        convention = CallingConvention(output_layouts, donates_inputs=True, weights=weights)
         sizes = dynamic_sizes(graph, nodes)
         return Definition(
             tuple(parameters.values()), (), meshes, trace_abstract, draws, trace, convention, sizes

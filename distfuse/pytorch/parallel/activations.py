@@ -41,6 +41,8 @@ class ReshardingHook:
 
     def _annotated(self, x: Tensor) -> Any:
         if x.ndim < self._ndim:
+            if x.ndim <= 1:  # It has no batch, as when a model looks up the embedding of one token.
+                return x
             check_axes(f"the output of {self._name}", x.shape, self._sharding)
         # The branch makes Dynamo decide, where `n == 1` alone would stay symbolic.
         is_one = [True if n == 1 else False for n in x.shape]  # noqa: SIM210
