@@ -73,6 +73,7 @@ _NAMES = {
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "autograd_function_apply": "torch._functorch.autograd_function:autograd_function_apply",
     "optimize": "torch._dynamo:optimize",
+    "remove_from_cache": "torch._dynamo.eval_frame:remove_from_cache",
     "skip_code": "torch._dynamo.eval_frame:skip_code",
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "RandomValueSource": "torch._dynamo.source:RandomValueSource",
@@ -199,6 +200,12 @@ def gradient_hooks(x: torch.Tensor) -> tuple[list[Any], list[Any]]:
 
 def dtensor_spec(x: Any) -> Any:
     return x._spec
+
+
+def new_dtensor(local: torch.Tensor, spec: Any) -> Any:
+    """Wraps a shard. It skips DTensor's `__init__`, which is slow and does nothing."""
+    kind = torch.distributed.tensor.DTensor
+    return kind.__new__(kind, local, spec, requires_grad=False)
 
 
 def new_dtensor_spec(mesh: Any, placements: Any, layout: torch.Tensor) -> Any:
