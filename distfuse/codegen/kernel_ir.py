@@ -179,6 +179,11 @@ class If:
 
 
 @dataclass(frozen=True, slots=True)
+class Break:
+    """Leaves the innermost loop."""
+
+
+@dataclass(frozen=True, slots=True)
 class Barrier:
     """A barrier of the whole block: `__syncthreads()`."""
 
@@ -194,6 +199,7 @@ Statement: TypeAlias = (
     | Primitive
     | For
     | If
+    | Break
     | Barrier
 )
 
@@ -214,6 +220,7 @@ class KernelIR:
     tensor_maps: tuple[TensorMap, ...] = ()
     headers: tuple[str, ...] = ()  # besides the one that all kernels include
     needs_wgmma: bool = False
+    trades_registers: bool = False  # whether its warpgroups use setmaxnreg
 
     def extent(self, binding: Binding) -> Int:
         return self.parallel[binding].extent if binding in self.parallel else 1

@@ -56,7 +56,7 @@ def print_kernel(kernel: k.KernelIR) -> tuple[KernelSource, list[Size]]:
         for n in printer.sizes.values()
     ]
     x, y, z = (specialise(kernel.extent(binding)) for binding in BLOCK)
-    limits = [x * y * z, *[kernel.resident] * (kernel.resident > 1)]
+    limits = [x * y * z, *[kernel.resident] * (kernel.resident > 1 or kernel.trades_registers)]
     attributes = f"__launch_bounds__({', '.join(map(str, limits))})"
     attributes += f" __cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
     lines = [
@@ -151,6 +151,8 @@ class _Printer:
                 )
             case k.Primitive(name, args):
                 return f"{name}({self._arguments(*args)})"
+            case k.Break():
+                return "break"
             case k.Barrier():
                 return "block_barrier()"
         raise AssertionError(statement)

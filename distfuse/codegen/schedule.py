@@ -17,6 +17,7 @@ from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, Symbol, bounds, ceildiv, memoised, product
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import differ, less
+from distfuse.ir.ops.attention.flash import FlashConfig
 from distfuse.ir.shapes import Dims, Index, Shape, inverse, pick, reindex
 
 
@@ -214,8 +215,8 @@ class Stage:
     prefetch: int = 0  # how many iterations of the shared loop it runs ahead of its readers
     # With (n, gap), `gap` unused elements follow every n, which avoids bank conflicts.
     padding: tuple[int, int] = (1, 0)
-    # Only a matmul stage has a mainloop. It runs on its own warps, a tile ahead of the epilogue.
-    mainloop: MainloopConfig | None = None
+    # Matmuls and attention have a mainloop, which runs on warps of its own.
+    mainloop: MainloopConfig | FlashConfig | None = None
     access: AccessKind | None = None
     label: str = ""  # its name in errors; this is a user's text, and must never reach the code
 

@@ -22,6 +22,7 @@ from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention
 from distfuse.ir.expr import Int, Symbol, known_divisor
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.ops.annotations import InChunks
+from distfuse.ir.ops.attention.flash import Flash
 from distfuse.ir.ops.chunks import ForEachChunk
 from distfuse.ir.ops.collectives import Communication, Fence
 from distfuse.ir.ops.copies import Update, Updated
@@ -40,6 +41,7 @@ from distfuse.planner.fusion.segmenter import Segmenter
 from distfuse.planner.in_place import mark_in_place
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out, overwritten_by
+from distfuse.planner.passes.flash_attention import flash_attention
 from distfuse.planner.passes.library_attention import library_attention
 from distfuse.planner.passes.pad_matmuls import pad_matmuls
 from distfuse.planner.passes.sink_permutes import sink_permutes
@@ -56,6 +58,7 @@ def plan(
     hardware: Hardware = H100_CLUSTER,
     overlap_unasked: bool = True,
     matmuls: MatmulMode = MatmulMode.AUTO,
+    fuses_attention: bool = False,
     on_gpu: bool = True,
 ) -> h.Program:
     """The host program of the rank at `coordinates`, which is None if nothing is sharded.
@@ -75,7 +78,9 @@ def plan(
     else:
         part = _unsharded(graph)
     sized = with_sizes(part.graph, fixed) if fixed else part.graph
-    emitter = _Emitter(sized, Kernels(gpu), convention, matmuls, on_gpu=on_gpu)
+    emitter = _Emitter(
+        sized, Kernels(gpu), convention, matmuls, on_gpu=on_gpu, fuses_attention=fuses_attention
+    )
     local, shapes = emitter.graph, (value.shape for value in graph.outputs)
     updated = (local.inputs[n.op.position] for n in local.nodes if isinstance(n.op, Update))
     kept = {*(updated if convention.donates_inputs else local.inputs), *local.outputs}
@@ -117,9 +122,11 @@ class _Emitter:
         loop: Node | None = None,
         *,
         on_gpu: bool,
+        fuses_attention: bool,
     ) -> None:
-        graph, self._on_gpu = library_attention(graph, convention, on_gpu=on_gpu), on_gpu
-        graph, gpu = sink_permutes(graph), kernels.gpu
+        gpu, self._on_gpu, self._fuses_attention = kernels.gpu, on_gpu, fuses_attention
+        graph = flash_attention(graph, gpu) if fuses_attention else graph
+        graph = sink_permutes(library_attention(graph, convention, on_gpu=on_gpu))
         graph = split_reductions(graph if matmuls is MatmulMode.FUSED else pad_matmuls(graph), gpu)
         self.graph, self._memory = lay_out(
             graph, convention, in_loop=bool(loop), align_matmuls=matmuls is MatmulMode.FUSED
@@ -180,10 +187,11 @@ class _Emitter:
         if isinstance(op, Fence):
             return
         yield from self._aliases(node.args)
-        allocates = isinstance(op, Library) and node.results[0] not in self._memory.loop_outputs
+        is_call = isinstance(op, Library) and not isinstance(op, Flash)
+        allocates = is_call and node.results[0] not in self._memory.loop_outputs
         if not allocates:
             yield from map(self._buffer, node.results)
-        if isinstance(op, Library):
+        if is_call:
             yield h.LibraryCall(
                 node, tuple(storage[value].layout for value in node.results), allocates
             )
@@ -194,25 +202,29 @@ class _Emitter:
                 self._loops[node] = [*self._chunks(node, op)]
             yield from self._loops[node]
         elif not isinstance(op, Updated) and not any(map(is_empty, node.args)):
-            inputs: dict[Value, Storage | None] = {
-                x: Storage(Layout(self._memory.views[x].layout.strides), x.dtype.itemsize)
-                for x in node.args
-            }
+            inputs: dict[Value, Storage | None] = {x: self._as_passed(x) for x in node.args}
             alone = Segment(inputs, {value: storage[value] for value in node.results})
             yield h.Launch(alone, self._kernels.generate(alone, self._kernels.schedule(alone)))
 
+    def _as_passed(self, operand: Value) -> Storage:
+        """The storage of an opaque node's operand, whose offset is already in its address."""
+        layout = self._memory.views[operand].layout
+        skipped = known_divisor(layout.offset) * operand.dtype.itemsize
+        return Storage(Layout(layout.strides), math.gcd(MAX_ACCESS_BYTES, skipped))
+
     def _chunks(self, node: Node, op: ForEachChunk) -> Iterator[h.Step]:
-        inputs = []
-        for position, operand in enumerate(node.args):
-            layout = self._memory.views[operand].layout
-            skipped = known_divisor(layout.offset) * operand.dtype.itemsize
-            alignment = math.gcd(MAX_ACCESS_BYTES, skipped)
-            inputs.append(Input(position, operand.type, Layout(layout.strides), alignment))
+        inputs = [Input(n, x.type, *self._as_passed(x)) for n, x in enumerate(node.args)]
         # Each chunk's matmuls run beside another chunk's collectives, so cuBLAS runs them.
         matmuls = MatmulMode.LIBRARY if self._matmuls is MatmulMode.AUTO else self._matmuls
         graph = with_inputs(op.body, inputs)
         body = _Emitter(
-            graph, self._kernels, DEFAULT_CONVENTION, matmuls, node, on_gpu=self._on_gpu
+            graph,
+            self._kernels,
+            DEFAULT_CONVENTION,
+            matmuls,
+            node,
+            on_gpu=self._on_gpu,
+            fuses_attention=self._fuses_attention,
         )
         for inner, outer, declared in zip(body.graph.inputs, node.args, inputs):
             assert declared.layout

@@ -182,6 +182,12 @@ DF_INLINE float reciprocal_approx(float x) {
   return x;
 }
 
+// This one is coarser: its relative error is at most 2^-11.
+DF_INLINE float tanh_approx(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DF_INLINE float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -1,5 +1,5 @@
 // The header that every generated kernel includes. A kernel that uses mbarriers or TMA also
-// includes pipelines.cuh, and a matmul includes matmul.cuh.
+// includes pipelines.cuh, a matmul includes matmul.cuh, and attention includes attention.cuh.
 //
 // All inline PTX is in hardware.cuh, pipelines.cuh and tensor_cores.cuh. The emulator replaces
 // those three with the host emulation headers of the same names in host/, and shares the rest.

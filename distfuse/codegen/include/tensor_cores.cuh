@@ -42,11 +42,18 @@ template <class T> DF_INLINE void stmatrix(T* tile, int place, const u32 (&words
                : "memory");
 }
 
-// Returns wgmma's descriptor of an operand in swizzled panels, which matmul.cuh describes.
-template <class T> DF_INLINE u64 smem_descriptor(const T* tile, int place) {
-  constexpr u64 NEXT_PANEL = 64 * 128, NEXT_EIGHT_ROWS = 8 * 128, SWIZZLE_128 = 1;
+// Returns wgmma's descriptor of an operand in swizzled panels, which matmul.cuh describes. Only a
+// transposed operand spans several panels, which have PANEL_ROWS rows each.
+template <int PANEL_ROWS = 64, class T> DF_INLINE u64 smem_descriptor(const T* tile, int place) {
+  constexpr u64 NEXT_PANEL = PANEL_ROWS * 128, NEXT_EIGHT_ROWS = 8 * 128, SWIZZLE_128 = 1;
   return (shared_address(tile) & 0x3ffff) / 16 + u32(place) / 8 | NEXT_PANEL / 16 << 16 |
          NEXT_EIGHT_ROWS / 16 << 32 | SWIZZLE_128 << 62;
+}
+
+// Moves a descriptor on by a constant number of elements. That is one addition, whereas a new
+// descriptor takes several instructions.
+DF_INLINE u64 advanced(u64 descriptor, int elements) {
+  return elements ? descriptor >> 32 << 32 | u32(descriptor) + elements / 8 : descriptor;
 }
 
 // The instruction names each register, so its text is built up sixteen at a time.
@@ -70,11 +77,13 @@ template <class T> DF_INLINE u64 smem_descriptor(const T* tile, int place) {
 #define DF_ACC_256 DF_ACC_224, DF_SIXTEEN(112)
 
 // Issues A (64 x 16) times B (16 x 2 COUNT), which is added to the accumulators if `adds`, and
-// otherwise replaces them. An operand is transposed if K is not its contiguous axis.
+// otherwise replaces them. An operand is transposed if K is not its contiguous axis. It starts
+// at the sum of its offset and a constant `skip`.
 template <bool A_TRANSPOSED, bool B_TRANSPOSED, class T, int COUNT>
 DF_INLINE void wgmma(f32 (&acc)[COUNT], const T* a_smem, int a_offset, const T* b_smem,
-                     int b_offset, int adds) {
-  u64 a = smem_descriptor(a_smem, a_offset), b = smem_descriptor(b_smem, b_offset);
+                     int b_offset, int adds, int a_skip = 0, int b_skip = 0) {
+  u64 a = advanced(smem_descriptor(a_smem, a_offset), a_skip);
+  u64 b = advanced(smem_descriptor(b_smem, b_offset), b_skip);
 #define DF_MULTIPLY(n, type, transposes)                                         \
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                     \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type \
@@ -91,6 +100,40 @@ DF_INLINE void wgmma(f32 (&acc)[COUNT], const T* a_smem, int a_offset, const T* 
 #undef DF_MULTIPLY
 }
 
+// Issues A (64 x 16) times a transposed B (16 x 2 COUNT), which is added to the accumulators. A is
+// four registers of each thread, which hold the pairs that 16 columns of accumulators would. They
+// must not change until the wgmma has been waited for.
+template <int PANEL_ROWS, class T, int COUNT>
+DF_INLINE void wgmma_from_registers(f32 (&acc)[COUNT], const i32* a, const T* b_smem, int b_offset,
+                                    int b_skip) {
+  static_assert(COUNT % 32 == 0 && COUNT <= 128);
+  u64 unused, b = advanced(smem_descriptor<PANEL_ROWS>(b_smem, b_offset), b_skip);
+  int adds = 1;
+#define DF_MULTIPLY(n, type, words)                                              \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                     \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type \
+               " {" DF_ACC_TEXT_##n "}, {" words "}, %1, adds, 1, 1, 1; }"       \
+               : "=l"(unused), "+l"(b), "+r"(adds), DF_ACC_##n                   \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+#define DF_SHAPE(n, words)                                                    \
+  if constexpr (2 * COUNT == n && same<T, bf16>) DF_MULTIPLY(n, bf16, words); \
+  if constexpr (2 * COUNT == n && same<T, f16>) DF_MULTIPLY(n, f16, words);
+  DF_SHAPE(64, "%35, %36, %37, %38") DF_SHAPE(128, "%67, %68, %69, %70")
+  DF_SHAPE(192, "%99, %100, %101, %102") DF_SHAPE(256, "%131, %132, %133, %134")
+#undef DF_SHAPE
+#undef DF_MULTIPLY
+}
+
+// Keeps the compiler from moving a read or a write of these registers past this point. It does not
+// know that a wgmma goes on using them after it has been issued.
+template <class T, int COUNT> DF_INLINE void pin(T (&registers)[COUNT]) {
+#pragma unroll
+  for (T& x : registers) {
+    if constexpr (same<T, f32>) asm volatile("" : "+f"(x) :: "memory");
+    else asm volatile("" : "+r"(x) :: "memory");
+  }
+}
+
 // These two enclose a group of wgmmas.
 DF_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DF_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -99,10 +142,16 @@ DF_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" 
 // accumulators can be read.
 template <int PENDING, int COUNT> DF_INLINE void wgmma_wait(f32 (&acc)[COUNT]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
-  if constexpr (PENDING == 0) {
-#pragma unroll
-    for (f32& sum : acc) asm volatile("" : "+f"(sum) :: "memory");  // so that no read moves ahead
-  }
+  if constexpr (PENDING == 0) pin(acc);
+}
+
+// A warpgroup gives up all but COUNT registers of each thread, so that another can claim them. The
+// claim waits until the block has that many to spare.
+template <int COUNT> DF_INLINE void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
+}
+template <int COUNT> DF_INLINE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
 }
 
 #endif

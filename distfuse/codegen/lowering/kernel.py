@@ -37,6 +37,7 @@ from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Expr, Int, product, symbols
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import at_most, less, specialise
+from distfuse.ir.ops.attention.flash import Flash
 from distfuse.ir.ops.copies import PartialUpdate
 from distfuse.ir.ops.leaves import Constant
 from distfuse.ir.ops.pointwise import Function
@@ -108,6 +109,7 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.KernelIR:
         tensor_maps=tuple(context.tensor_maps),
         headers=tuple(dict.fromkeys(context.headers)),
         needs_wgmma=gpu.has_wgmma and any(stage.mainloop for stage in schedule.stages),
+        trades_registers=context.trades_registers,
     )
 
 
@@ -261,5 +263,7 @@ def _name(segment: Segment, schedule: Schedule) -> str:
         for node in segment.nodes
         if isinstance(node.op, Reduce | Function)
     ]
+    if isinstance(op := segment.nodes[0].op, Flash):
+        return f"{schedule.scheduler}_{op.part.value}"
     plain = ["alone" if schedule.stages[0].mainloop else "copy"]
     return "_".join([schedule.scheduler, *(list(dict.fromkeys(words))[:6] or plain)])

@@ -31,7 +31,7 @@ from distfuse.codegen.lowering.loops import Loops
 from distfuse.codegen.lowering.lowered import LoweredStage, WarpRole
 from distfuse.codegen.lowering.smem_pipeline import OperandTile, SmemPipeline
 from distfuse.codegen.matmul_operands import PANEL, find_matmuls
-from distfuse.codegen.schedule import Axis, Binding, Memory, Stage
+from distfuse.codegen.schedule import Axis, Binding, MainloopConfig, Memory, Stage
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, ceildiv
 from distfuse.ir.guards import specialise
@@ -49,7 +49,7 @@ class _MatmulLowering:
     def __init__(self, context: Context, stage: Stage, loops: Loops) -> None:
         matmuls = find_matmuls(context.segment)
         assert matmuls
-        assert stage.mainloop
+        assert isinstance(stage.mainloop, MainloopConfig)
         self._context, self._stage, self._loops, self._matmuls = context, stage, loops, matmuls
         self._split_k, self._uses_wgmma = stage.mainloop.split_k, context.gpu.has_wgmma
         self._rows, self._columns = (specialise(loop.axis.extent) for loop in loops.own)
@@ -178,11 +178,15 @@ class _MatmulLowering:
         transposes = ", ".join(str(x.transposed).lower() for x in (matmuls.left, matmuls.rights[0]))
         if not self._uses_wgmma:
             mma = k.Primitive(f"mma_tile<{transposes}>", operands)
-            body = [pipeline.consumer_wait(iteration), mma, *pipeline.consumer_release(iteration)]
+            body = [
+                pipeline.barriers.consumer_wait(iteration),
+                mma,
+                *pipeline.consumer_release(iteration),
+            ]
             return [k.For(k_tile, False, body)]
         # One K tile's wgmmas run while the next one's are issued, so the release lags by one.
         body = [
-            pipeline.consumer_wait(iteration),
+            pipeline.barriers.consumer_wait(iteration),
             k.Primitive(f"wgmma_tile<{transposes}>", (*operands, k_tile.index)),
             k.Primitive("wgmma_wait<1>", (acc,)),
             *k.when((k_tile.index - 1,), *pipeline.consumer_release(iteration - 1)),

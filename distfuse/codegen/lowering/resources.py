@@ -26,6 +26,7 @@ class Resources:
     tensor_maps: list[TensorMap] = field(default_factory=list)
     scratch: dict[Array, bool] = field(default_factory=dict)  # with whether it starts as zeros
     headers: list[str] = field(default_factory=list)
+    trades_registers: bool = False
     _names: Counter[str] = field(default_factory=Counter)
 
     def name(self, stem: str) -> str:

@@ -1,9 +1,10 @@
-"""The multi-stage shared-memory pipeline between a matmul's producer warp and its consumer warps.
+"""The multi-stage shared-memory pipeline between a producer warp and its consumer warps.
 
-`matmul.py` asks a `SmemPipeline` for the statements of each side. The producer loads by TMA on
-Hopper, and by `cp.async` elsewhere.
+`matmul.py` asks a `SmemPipeline` for the statements of each side. Its stages hold one K tile of A
+and of B, which the producer loads by TMA on Hopper, and by `cp.async` elsewhere. Attention has
+other tiles, and shares the `PipelineBarriers`.
 
-Each pipeline stage holds one K tile of A and of B, and has a "full" and an "empty" mbarrier.
+Each pipeline stage has a "full" and an "empty" mbarrier.
 Iteration i uses pipeline stage s = i % num_stages, for the n-th time, where n = i // num_stages.
 The producer waits for phase n - 1 of empty[s] and then loads, which completes phase n of full[s].
 The consumers wait for that phase, run their MMAs, and arrive on empty[s]. With two pipeline stages:
@@ -35,7 +36,32 @@ from distfuse.codegen.source import TmaTile
 from distfuse.ir.expr import Int, symbols
 from distfuse.ir.guards import specialise
 
-_SWIZZLE_BYTES = 1024  # the swizzle pattern repeats after eight rows
+SWIZZLE_BYTES = 1024  # the swizzle pattern repeats after eight rows
+
+
+class PipelineBarriers:
+    """A pipeline's mbarriers, with the arrivals that fill a stage and those that empty it."""
+
+    def __init__(self, context: Context, num_stages: int, fills: int, releases: int) -> None:
+        self.num_stages = num_stages
+        self.full = context.mbarrier_array("full", num_stages, fills)
+        self.empty = context.mbarrier_array("empty", num_stages, releases)
+
+    def producer_acquire(self, iteration: Int) -> k.Statement:
+        parity = (iteration // self.num_stages + 1) % 2
+        return k.Primitive("mbarrier_wait", (self.empty, iteration % self.num_stages, parity))
+
+    def producer_expect(self, iteration: Int, nbytes: int) -> k.Statement:
+        """Arrives, and announces the bytes that TMA will deliver."""
+        index = iteration % self.num_stages
+        return k.Primitive("mbarrier_arrive_expect_tx", (self.full, index, nbytes))
+
+    def consumer_wait(self, iteration: Int) -> k.Statement:
+        parity = iteration // self.num_stages % 2
+        return k.Primitive("mbarrier_wait", (self.full, iteration % self.num_stages, parity))
+
+    def consumer_arrive(self, iteration: Int) -> k.Statement:
+        return k.Primitive("mbarrier_arrive", (self.empty, iteration % self.num_stages))
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,12 +99,12 @@ class SmemPipeline:
         )
         self._blocks, dtype = specialise(self._block_in_cluster.extent), matmuls.left.base.dtype
         self._tiles = [
-            (x, context.array(stem, dtype, Memory.SHARED, num_stages * x.size, _SWIZZLE_BYTES))
+            (x, context.array(stem, dtype, Memory.SHARED, num_stages * x.size, SWIZZLE_BYTES))
             for stem, x in (("a_smem", left), ("b_smem", right))
         ]
-        self._full = context.mbarrier_array("full", num_stages, 1 if self._uses_tma else 2 * WARP)
+        fills = 1 if self._uses_tma else 2 * WARP
         releases = consumer_warps * (self._blocks if self._uses_tma else WARP)
-        self._empty = context.mbarrier_array("empty", num_stages, releases)
+        self.barriers = PipelineBarriers(context, num_stages, fills, releases)
         self.lane = Axis(context.name("lane"), WARP)
 
     def addresses(self, iteration: Int) -> tuple[k.Array, Int, k.Array, Int]:
@@ -100,13 +126,13 @@ class SmemPipeline:
             for n, matrix in enumerate(operand.matrices)
             for load in self._loads(operand, matrix, tile, index, n * operand.tile * PANEL, k_start)
         ]
+        acquire = self.barriers.producer_acquire(iteration)
         if not self._uses_tma:  # each lane arrives for its plain stores, and again for cp.async
             kinds = "mbarrier_arrive", "cp_async_mbarrier_arrive"
-            arrivals = [k.Primitive(kind, (self._full, index)) for kind in kinds]
-            return [self._producer_acquire(iteration), *loads, *arrivals]
+            arrivals = [k.Primitive(kind, (self.barriers.full, index)) for kind in kinds]
+            return [acquire, *loads, *arrivals]
         nbytes = sum(operand.size * tile.dtype.itemsize for operand, tile in self._tiles)
-        arrival = k.Primitive("mbarrier_arrive_expect_tx", (self._full, index, nbytes))
-        return [self._producer_acquire(iteration), arrival, *loads]
+        return [acquire, self.barriers.producer_expect(iteration, nbytes), *loads]
 
     def producer_tail(self, end: Int) -> Sequence[k.Statement]:
         """Waits until the pipeline is empty.
@@ -114,13 +140,7 @@ class SmemPipeline:
         A block must not exit while its loads, or arrivals from its cluster, are still in flight.
         """
         late = Axis(self._context.name("k"), self._num_stages)
-        return [k.For(late, False, [self._producer_acquire(end + late.index)])]
-
-    def consumer_wait(self, iteration: Int) -> k.Statement:
-        return k.Primitive(
-            "mbarrier_wait",
-            (self._full, iteration % self._num_stages, iteration // self._num_stages % 2),
-        )
+        return [k.For(late, False, [self.barriers.producer_acquire(end + late.index)])]
 
     def consumer_release(self, iteration: Int) -> Sequence[k.Statement]:
         """Arrives on the "empty" mbarrier of an iteration whose operands have been read.
@@ -128,18 +148,14 @@ class SmemPipeline:
         With wgmma, each warp arrives once in every block of the cluster, since they multicast into
         this block. With `mma.sync`, every thread arrives.
         """
-        mbarrier = self._empty, iteration % self._num_stages
         if not self._uses_tma:
-            return [k.Primitive("mbarrier_arrive", mbarrier)]
+            return [self.barriers.consumer_arrive(iteration)]
         if self._blocks == 1:
-            return self._by_lanes(1, [k.Primitive("mbarrier_arrive", mbarrier)])
+            return self._by_lanes(1, [self.barriers.consumer_arrive(iteration)])
+        mbarrier = self.barriers.empty, iteration % self._num_stages
         return self._by_lanes(
             self._blocks, [k.Primitive("mbarrier_arrive_remote", (*mbarrier, self.lane.index))]
         )
-
-    def _producer_acquire(self, iteration: Int) -> k.Statement:
-        parity = (iteration // self._num_stages + 1) % 2
-        return k.Primitive("mbarrier_wait", (self._empty, iteration % self._num_stages, parity))
 
     def _by_lanes(self, count: int, body: Sequence[k.Statement]) -> Sequence[k.Statement]:
         return k.when((count - 1 - self.lane.index,), *body)
@@ -179,7 +195,7 @@ class SmemPipeline:
             if self._uses_tma:
                 corner = column, row + skipped, *[self._batch] * batched
                 yield k.Primitive(
-                    f"tma_load<{sharers}>", (*place, tensor_map, self._full, index, *corner)
+                    f"tma_load<{sharers}>", (*place, tensor_map, self.barriers.full, index, *corner)
                 )
             else:
                 first = matrix.offset + self._batch * matrix.batch_stride + row * matrix.pitch

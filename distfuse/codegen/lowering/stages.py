@@ -1,8 +1,8 @@
 """Lowers one stage of a schedule, according to its kind.
 
-`kernel.py` passes in the stage and its `Loops`, and gets a `LoweredStage`. A stage is a matmul, a
-TMA load, a reduction or a scatter; or else it stores outputs, or fills on-chip buffers, possibly by
-prefetching.
+`kernel.py` passes in the stage and its `Loops`, and gets a `LoweredStage`. A stage is a matmul,
+attention, a TMA load, a reduction or a scatter; or else it stores outputs, or fills on-chip
+buffers, possibly by prefetching.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Element, IndirectIndex, Mask
+from distfuse.codegen.lowering.attention.stage import lower_attention
 from distfuse.codegen.lowering.body import Body, Computed
 from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
@@ -26,6 +27,7 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Value
+from distfuse.ir.ops.attention.flash import FlashConfig
 from distfuse.ir.ops.copies import PartialUpdate
 from distfuse.ir.ops.indexing import Scatter
 from distfuse.ir.ops.pointwise import Cast, Copy
@@ -45,6 +47,8 @@ def lower_stage(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
 
 
 def _lowered(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
+    if isinstance(stage.mainloop, FlashConfig):
+        return lower_attention(context)
     if stage.mainloop:
         return lower_matmul(context, stage, loops)
     if stage.access is AccessKind.TMA_TILES:

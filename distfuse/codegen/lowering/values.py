@@ -6,7 +6,7 @@ on-chip buffers, inlines every op on the way, and adds the statements to the sta
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import permutations
 
 from distfuse.codegen import kernel_ir as k
@@ -16,6 +16,7 @@ from distfuse.codegen.lowering.context import Context
 from distfuse.ir.dtypes import DType
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Expr, Int, provably_le, symbols
+from distfuse.ir.graph import Value
 from distfuse.ir.op import Pointwise, View
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Constant, Iota
@@ -23,7 +24,10 @@ from distfuse.ir.ops.pointwise import ADD, EXP, TANH
 from distfuse.ir.simplify import constant_in
 
 
-def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
+def compute(
+    body: Body, wanted: Sequence[Element], known: Mapping[Value, Computed] = {}
+) -> list[Computed]:
+    """Of a `known` value, only the element that the loops are at may be needed."""
     context = body.context
     computed: dict[Element, Computed] = {}
 
@@ -35,7 +39,9 @@ def compute(body: Body, wanted: Sequence[Element]) -> list[Computed]:
         for symbol in indirect_indices(element.at + element.mask):
             if symbol not in body.loops.indirect:
                 body.load_index(symbol, computed[symbol.source])
-        if is_on_chip(element):
+        if element.value in known:
+            computed[element] = known[element.value]
+        elif is_on_chip(element):
             computed[element] = _read_buffer(body, element)
         elif element.value in context.inputs:
             computed[element] = _read_input(body, element)

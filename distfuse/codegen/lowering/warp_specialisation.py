@@ -1,7 +1,7 @@
 """Warp specialisation: dispatches each warp to its role, and initialises the mbarriers.
 
-`kernel.py` applies `specialise_warps` and `with_mbarrier_init` to a lowered body. Only a matmul has
-roles: its producer and consumer warps.
+`kernel.py` applies `specialise_warps` and `with_mbarrier_init` to a lowered body. Only matmuls and
+attention have roles: their producer and consumer warps.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ The segmenter asks `can_schedule` before it fuses, and `generate.py` lowers what
 returns. That tries the schedulers in this order:
 
 - `scatter`: a single scatter.
+- `attention`: a single flash attention kernel.
 - `matmul`: matmuls with their epilogue. It lists the candidate tile sizes, and `matmul_times` picks
   the one with the lowest estimated time.
 - `transpose`, and then `pointwise`: segments without reductions.
@@ -16,6 +17,7 @@ They share `accesses` (memory access patterns), `common` (the stages of a reduct
 from distfuse.codegen.domain import Domain, find_domain
 from distfuse.codegen.schedule import Schedule
 from distfuse.codegen.schedulers import (
+    attention,
     columns,
     matmul,
     matmul_times,
@@ -27,6 +29,7 @@ from distfuse.codegen.schedulers import (
 from distfuse.codegen.schedulers.common import MAX_TOTAL_BYTES
 from distfuse.codegen.segment import Segment
 from distfuse.hardware import GpuSpec
+from distfuse.ir.ops.attention.flash import Flash
 from distfuse.ir.ops.indexing import Scatter
 
 
@@ -46,6 +49,8 @@ def choose_schedule(segment: Segment, gpu: GpuSpec) -> Schedule:
     first = next(iter(segment.outputs))
     if isinstance(first.node.op, Scatter):
         return scatter.build(first)
+    if isinstance(first.node.op, Flash):
+        return attention.build(first.node, gpu)
     domain = find_domain(segment)
     assert domain, "the segmenter makes only segments that can be scheduled"
     if domain.matmuls:

@@ -2,7 +2,8 @@
 
 Each is a pure function from a graph to a graph, written as a rule for `ir.rewrite`. In order:
 
-- `library_attention` turns attention into calls of PyTorch's kernels.
+- `flash_attention` turns attention into generated kernels, with the `block_lists` of its masks.
+- `library_attention` turns the rest into calls of PyTorch's kernels.
 - `sink_permutes` moves permutations out from between collectives and matmuls.
 - `pad_matmuls` aligns the operands of large 16-bit matmuls for cuBLAS.
 - `split_reductions` splits reductions that would leave most of the GPU idle.

@@ -28,7 +28,8 @@ def load(segment: Segment) -> Callable[..., None]:
         }
         for node in segment.nodes:
             operands: Sequence[torch.Tensor] = [tensors[arg] for arg in node.args]
-            tensors[node.results[0]] = node.op.reference(evaluate, *operands)
+            results = node.op.reference(evaluate, *operands)
+            tensors.update(zip(node.results, [results] if torch.is_tensor(results) else results))
         writes = dict(zip(segment.outputs, outputs))
         parts = {x: writes.pop(x) for x in segment.partial_updates}
         needed = [*writes, *(arg for part in parts for arg in part.node.args)]

@@ -123,6 +123,12 @@ DF_INLINE float exp2_approx(float x) { return flush_subnormal(::exp2f(x)); }
 
 DF_INLINE float reciprocal_approx(float x) { return flush_subnormal(1 / flush_subnormal(x)); }
 
+// Rounds to 11 bits, so that results here are no better than on a GPU.
+DF_INLINE float tanh_approx(float x) {
+  float exact = ::tanhf(x), large = exact * (0x1p13f + 1);
+  return large - (large - exact);
+}
+
 // The GPU orders -0 before +0.
 DF_INLINE float max_or_nan(float a, float b) {
   if (a != a || b != b) return __builtin_nanf("");

@@ -40,13 +40,14 @@ void warp_barrier();
 unsigned shuffle(unsigned word, int lane);
 unsigned shuffle_xor(unsigned word, int lanes);
 
-struct Operand { const void* tile; int place; bool transposed; };
+struct Operand { const void* tile; int place; bool transposed; int panel_rows = 64; };
 void ldmatrix(unsigned* words, const void* tile, int place, bool transposed);
 void stmatrix(void* tile, int place, const unsigned* words);
 void mma_sync(float* acc, const unsigned* a, unsigned b0, unsigned b1,
               bool is_bf16);
 void wgmma_fence();
 void wgmma(float* acc, int count, Operand a, Operand b, bool is_bf16, bool adds);
+void wgmma_from_registers(float* acc, int count, const int* a, Operand b, bool is_bf16);
 void wgmma_commit();
 void wgmma_wait(int pending);
 

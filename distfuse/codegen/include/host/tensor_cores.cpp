@@ -18,6 +18,10 @@ struct Wgmma {
   bool is_bf16, adds;
   long long group;
   Time started;
+  // If A is in registers: where they are, what they held, and this lane's two rows of A.
+  const int* registers = nullptr;
+  int words[4];
+  float rows[2][depth];
 };
 
 struct WgmmaQueue {
@@ -52,7 +56,7 @@ struct SmemOperand : Operand {
   Request start = check_vector(tile, place, Access::read);
 
   int distance(int mn, int k) const {  // from the start, in bytes
-    int at = transposed ? mn / 64 * 4096 + k * 64 + mn % 64 : mn * 64 + k;
+    int at = transposed ? mn / 64 * panel_rows * 64 + k * 64 + mn % 64 : mn * 64 + k;
     return swizzle(start.offset + at * half_bytes) - start.offset;
   }
 
@@ -74,7 +78,7 @@ struct SmemOperand : Operand {
 };
 
 void track_operands(const Wgmma& op) {
-  SmemOperand{op.a}.track(first_row(), 16, op.started);
+  if (!op.registers) SmemOperand{op.a}.track(first_row(), 16, op.started);
   SmemOperand{op.b}.track(0, 2 * op.count, op.started);
 }
 
@@ -84,17 +88,25 @@ float dot(const float (&a)[depth], const float (&b)[depth]) {
   return sum;
 }
 
-void finish(const Wgmma& op) {
+void start(const Wgmma& op) {
+  if (!own_wgmmas().is_fenced) fail("a wgmma with no wgmma_fence before it");
+  own_wgmmas().started.push_back(op);
   track_operands(op);
-  SmemOperand a{op.a}, b{op.b};
-  float rows[2][depth], column[depth];
-  for (int n = 0; n < 2; ++n)
-    a.read(rows[n], first_row() + own_lane() / 4 + 8 * n, op.is_bf16);
+}
+
+void finish(Wgmma& op) {
+  track_operands(op);
+  if (op.registers && memcmp(op.registers, op.words, sizeof op.words))
+    fail("race: the registers of a wgmma's operand change before it has been waited for");
+  SmemOperand b{op.b};
+  float column[depth];
+  for (int n = 0; n < 2 && !op.registers; ++n)
+    SmemOperand{op.a}.read(op.rows[n], first_row() + own_lane() / 4 + 8 * n, op.is_bf16);
   for (int k = 0; k < op.count / 2; ++k) {
     b.read(column, k / 2 * 8 + own_lane() % 4 * 2 + k % 2, op.is_bf16);
     for (int n = 0; n < 2; ++n) {
       float& sum = op.acc[k / 2 * 4 + 2 * n + k % 2];
-      sum = (op.adds ? sum : 0) + dot(rows[n], column);
+      sum = (op.adds ? sum : 0) + dot(op.rows[n], column);
     }
   }
 }
@@ -142,10 +154,17 @@ void reset_wgmma() { own_wgmmas() = {}; }
 void wgmma_fence() { own_wgmmas().is_fenced = true; }
 
 void wgmma(float* acc, int count, Operand a, Operand b, bool is_bf16, bool adds) {
-  auto& [started, groups, is_fenced] = own_wgmmas();
-  if (!is_fenced) fail("a wgmma with no wgmma_fence before it");
-  started.push_back({acc, count, a, b, is_bf16, adds, groups, current_time()});
-  track_operands(started.back());
+  start({acc, count, a, b, is_bf16, adds, own_wgmmas().groups, current_time()});
+}
+
+void wgmma_from_registers(float* acc, int count, const int* a, Operand b, bool is_bf16) {
+  const LaneData* lanes = gather_in_warp("wgmma", a, vector_bytes) + own_lane() / 4 * 4;
+  Wgmma op{acc, count, {}, b, is_bf16, true, own_wgmmas().groups, current_time(), a};
+  memcpy(op.words, a, sizeof op.words);
+  for (int n = 0; n < 2; ++n)
+    for (int k = 0; k < depth; ++k)
+      op.rows[n][k] = widen(half_of(lanes[k % 8 / 2][k / 8 * 2 + n], k % 2), is_bf16);
+  start(op);
 }
 
 void wgmma_commit() {

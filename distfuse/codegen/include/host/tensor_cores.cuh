@@ -23,11 +23,21 @@ template <class T> DF_INLINE void stmatrix(T* tile, int place, const u32 (&words
 
 template <bool A_TRANSPOSED, bool B_TRANSPOSED, class T, int COUNT>
 DF_INLINE void wgmma(f32 (&acc)[COUNT], const T* a_smem, int a_offset, const T* b_smem,
-                     int b_offset, int adds) {
+                     int b_offset, int adds, int a_skip = 0, int b_skip = 0) {
   static_assert((same<T, bf16> || same<T, f16>) && COUNT % 16 == 0 && COUNT <= 128);
-  emulator::wgmma(acc, COUNT, {a_smem, a_offset, A_TRANSPOSED},
-                  {b_smem, b_offset, B_TRANSPOSED}, same<T, bf16>, adds);
+  emulator::wgmma(acc, COUNT, {a_smem, a_offset + a_skip, A_TRANSPOSED},
+                  {b_smem, b_offset + b_skip, B_TRANSPOSED}, same<T, bf16>, adds);
 }
+
+template <int PANEL_ROWS, class T, int COUNT>
+DF_INLINE void wgmma_from_registers(f32 (&acc)[COUNT], const i32* a, const T* b_smem, int b_offset,
+                                    int b_skip) {
+  static_assert((same<T, bf16> || same<T, f16>) && COUNT % 32 == 0 && COUNT <= 128);
+  emulator::wgmma_from_registers(acc, COUNT, a, {b_smem, b_offset + b_skip, true, PANEL_ROWS},
+                                 same<T, bf16>);
+}
+
+template <class T, int COUNT> DF_INLINE void pin(T (&)[COUNT]) {}
 
 DF_INLINE void wgmma_fence() { emulator::wgmma_fence(); }
 DF_INLINE void wgmma_commit() { emulator::wgmma_commit(); }
@@ -36,6 +46,9 @@ template <int PENDING, int COUNT> DF_INLINE void wgmma_wait(f32 (&)[COUNT]) {
   static_assert(PENDING >= 0);
   emulator::wgmma_wait(PENDING);
 }
+
+template <int COUNT> DF_INLINE void release_registers() {}
+template <int COUNT> DF_INLINE void claim_registers() {}
 
 #endif
 

@@ -1,0 +1,139 @@
+"""Replaces attention by `Flash` ops, each of which becomes a generated kernel.
+
+It runs if `DISTFUSE_ATTENTION=fused`, and leaves to the library what the kernels do not take. What
+surrounds the kernels is made of ordinary nodes, which fuse with their neighbours: the block lists,
+the backward pass's row statistics, the sum over the keys' splits, and the captures' gradients.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+
+from distfuse.codegen.matmul_operands import VECTOR
+from distfuse.codegen.schedulers import attention as scheduler
+from distfuse.hardware import GpuSpec
+from distfuse.ir import compose
+from distfuse.ir.builder import Builder
+from distfuse.ir.compose import apply
+from distfuse.ir.dtypes import DType
+from distfuse.ir.errors import DistfuseError
+from distfuse.ir.graph import Graph, Node, Value
+from distfuse.ir.guards import at_most, specialise
+from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.attention.flash import Flash, Part
+from distfuse.ir.ops.attention.formulas import Axis
+from distfuse.ir.ops.attention.masks import Band, all_of, band_of, conditions_of, first_position
+from distfuse.ir.ops.attention.op import (
+    FIRST_CAPTURE,
+    AttentionBackward,
+    AttentionPass,
+    local_band,
+)
+from distfuse.ir.ops.pointwise import Where
+from distfuse.ir.ops.reduce import MAX, SUM
+from distfuse.ir.ops.views import Broadcast, Permute, Reshape, Slice
+from distfuse.ir.rewrite import Rewriter, rewrite
+from distfuse.ir.simplify import is_empty
+from distfuse.planner.passes.block_lists import block_list, dense_mask, padded
+
+_MAX_INDEX = 2**29  # of a length or a band's limit, so that a sum of a few has 32 bits
+_STATISTICS_VECTOR = 4
+
+
+def is_asked_for() -> bool:
+    """Until the kernels have been timed on a GPU, `auto` leaves all attention to the library."""
+    name = os.environ.get("DISTFUSE_ATTENTION") or "auto"
+    if name not in ("auto", "fused", "library"):
+        raise DistfuseError(f"DISTFUSE_ATTENTION is {name!r}. Set it to auto, fused or library.")
+    return name == "fused"
+
+
+def flash_attention(graph: Graph, gpu: GpuSpec) -> Graph:
+    if not gpu.has_wgmma or not any(map(_suits_kernels, graph.nodes)):
+        return graph
+    return rewrite(graph, lambda b, node: _replace(b, node, gpu) if _suits_kernels(node) else None)
+
+
+def _suits_kernels(node: Node) -> bool:
+    if not isinstance(op := node.op, AttentionPass) or any(map(is_empty, node.args)):
+        return False
+    q, keys, values = node.args[:3]
+    if q.dtype not in (DType.f16, DType.bf16) or not 0 < op.scale < math.inf:
+        return False
+    widths = [specialise(x.shape[3]) for x in (q, values)]
+    if any(width % VECTOR or width > scheduler.MAX_WIDTH for width in widths):
+        return False
+    band = local_band(node) or Band()
+    indices = (q.shape[2], keys.shape[2], *(x for x in (band.low, band.high) if x is not None))
+    if not all(at_most(x, _MAX_INDEX) and at_most(-x, _MAX_INDEX) for x in indices):
+        return False
+    # The kernel stores a term for each score, which is only fair if the capture is that large too.
+    trained = (
+        [op.captures[n] for n in op.differentiated] if isinstance(op, AttentionBackward) else []
+    )
+    return all(None not in axes and {Axis.QUERY, Axis.KEY} <= {*axes} for axes in trained)
+
+
+def _replace(b: Rewriter, node: Node, gpu: GpuSpec) -> Sequence[Value]:
+    op, args = node.op, [b.new[x] for x in node.args]
+    assert isinstance(op, AttentionPass)
+    problem = scheduler.Problem(op, tuple(x.shape for x in args[:3]))
+    starts = tuple(x for x in map(first_position, node.args[3:FIRST_CAPTURE]) if x is not None)
+    if band := local_band(node):
+        operands = [*args[:3], *args[FIRST_CAPTURE:]]
+        residual = all_of(x for x in conditions_of(op.mask) if not band_of(x).exact)
+    else:
+        operands, starts, band, residual = args, (), Band(), op.mask
+
+    def launch(part: Part, *statistics: Value) -> Sequence[Value]:
+        config = scheduler.choose(problem, part, gpu)
+        listed = block_list(b, op, args, part, config) if residual else ()
+        kernel = Flash(op, part, config, starts, band, residual)
+        return b.add_all(kernel, *operands, *statistics, *listed)
+
+    if not isinstance(op, AttentionBackward):
+        output, log_sum_exp = results = launch(Part.FORWARD)
+        return results if output.ndim == 4 else _combined(b, output, log_sum_exp, args[0].dtype)
+    statistics = _statistics(b, op, *args[-3:])
+    (dq, *terms), *others = (launch(x, *statistics) for x in scheduler.backward_parts(problem))
+    captures = (_capture_gradient(b, op, args, *x) for x in zip(terms, op.differentiated))
+    return [dq, *(x for results in others for x in results), *captures]
+
+
+def _statistics(
+    b: Builder, op: AttentionPass, output: Value, gradient: Value, log_sum_exp: Value
+) -> list[Value]:
+    """Returns the shifts and corrections that `flash.Operands` describes."""
+    shifts = log_sum_exp if op.score else apply(b, fn.MUL, log_sum_exp, math.log2(math.e))
+    shifts = apply(b, Where(), apply(b, fn.EQ, log_sum_exp, -math.inf), math.inf, shifts)
+    products = b.add(fn.MUL, *(compose.cast(b, x, DType.f32) for x in (output, gradient)))
+    corrections = compose.reduce(b, SUM, products, (3,))
+    return [padded(b, x, 2, _STATISTICS_VECTOR) for x in (shifts, corrections)]
+
+
+def _combined(b: Builder, outputs: Value, log_sum_exps: Value, dtype: DType) -> list[Value]:
+    """Joins the splits' results. All values have the outputs' shape, so that one kernel does it."""
+    logs = b.add(Broadcast(outputs.shape, (0, 1, 2, 3)), log_sum_exps)
+    top = compose.reduce(b, MAX, logs, (0,))
+    top = apply(b, Where(), apply(b, fn.EQ, top, -math.inf), 0, top)
+    weights = b.add(fn.EXP, apply(b, fn.SUB, logs, top))
+    total, weighted = (
+        compose.reduce(b, SUM, x, (0,)) for x in (weights, b.add(fn.MUL, weights, outputs))
+    )
+    output = apply(b, Where(), apply(b, fn.EQ, total, 0), 0, b.add(fn.DIV, weighted, total))
+    log_sum_exp = b.add(Slice(3, 0, 1), b.add(fn.ADD, top, b.add(fn.LOG, total)))
+    return [compose.cast(b, output, dtype), b.add(Reshape(total.shape[:3]), log_sum_exp)]
+
+
+def _capture_gradient(
+    b: Builder, op: AttentionPass, args: Sequence[Value], terms: Value, capture: int
+) -> Value:
+    """Sums the scores' terms. The kernel has not written those of the blocks that it skips."""
+    if op.mask:
+        terms = apply(b, Where(), dense_mask(b, op, args), terms, 0)
+    axes = op.captures[capture]
+    total = compose.reduce(b, SUM, terms, tuple(int(x) for x in Axis if x not in axes))
+    kept: list[Axis | None] = [x for x in Axis if x in axes]
+    return b.add(Permute(tuple(map(kept.index, axes))), total)
