@@ -72,9 +72,8 @@ def library_attention(graph: Graph, convention: CallingConvention, *, on_gpu: bo
             return None
         kernels = defaults if op.hints.kernels is None else op.hints.kernels
         rows = node.results[1]
-        return _Lowering(b, node, op, biases, is_read=rows in used, is_seen=rows in seen).results(
-            kernels
-        )
+        lowering = _Lowering(b, node, op, biases, is_read=rows in used, is_seen=rows in seen)
+        return lowering.results(kernels)
 
     return rewrite(graph, rule)
 
@@ -102,13 +101,17 @@ class _Lowering:
         self._dtype, self._shape = q.dtype, (*q.shape[:3], k.shape[2])
         self._captures = [*zip(self._args[FIRST_CAPTURE:], op.captures)]
         self._band = local_band(node) or Band(exact=op.mask is None)
-        self._added = _added_to_score(op.score) if op.score else None
+        self._added = added = _added_to_score(op.score) if op.score else None
+        if added and isinstance(added.op, Cast) and added.args[0].dtype is q.dtype:
+            (self._added,) = added.args
 
     def results(self, kernels: Sequence[Kernel]) -> Sequence[Value] | None:
         if any(map(is_empty, self._args[:3])) or (self._op.score and not self._added):
             return None
         kernels = [x for x in kernels if x.takes(*(x.type for x in self._args[:3]))]
         band, (queries, keys) = self._band, self._shape[2:]
+        if self._added and self._added.dtype is not self._dtype:  # It would have to be rounded.
+            kernels = [x for x in kernels if x is not Kernel.EFFICIENT]
         if self._of_captures:
             is_plain = all(_is_whole_gradient(*x) for x in self._of_captures)
             kernels = [x for x in kernels if x is Kernel.EFFICIENT and is_plain]
@@ -138,18 +141,20 @@ class _Lowering:
             if rest is not mask and Axis.QUERY not in self._axes(rest, self._added):
                 call, mask = replace(call, causal=True), rest
         fill = FINITE_FILL if kernel is Kernel.CUDNN and not self._added else -math.inf
-        bias = self._bias(kernel, mask, fill)
+        bias = self._added or constant(0, self._dtype)
+        bias = apply(Where(), mask, bias, fill) if mask else bias
         if self._added or not (band.exact and band.meets_every_row(*self._shape[2:])):
             needs_mending = self._is_seen or self._is_backward or fill == FINITE_FILL
             call = replace(call, empty_rows=fill if needs_mending else None)
         axes = self._axes(bias)
         shape = tuple(n if d in axes or d == Axis.KEY else 1 for d, n in enumerate(self._shape))
         is_small = Axis.QUERY not in axes or bool(self._of_captures) or isinstance(bias.op, Read)
-        is_shared = is_small or (
-            kernel is not Kernel.CPU
-            and roughly_at_most(product(shape) * bias.dtype.itemsize, _MAX_SHARED_BYTES)
-        )
-        may_split = not (call.causal or self._of_captures)
+        # cuDNN builds a plan for each new shape, and blocks have several.
+        may_split = kernel is not Kernel.CUDNN or all(isinstance(n, int) for n in self._shape)
+        is_shared = is_small or not may_split
+        if not is_shared and kernel is not Kernel.CPU:
+            is_shared = roughly_at_most(product(shape) * bias.dtype.itemsize, _MAX_SHARED_BYTES)
+        may_split = may_split and not (call.causal or self._of_captures)
         if may_split and (block := self._block(kernel, needed=not is_shared)):
             call = replace(call, block=block, low=band.low, high=band.high)
         if is_shared:
@@ -167,15 +172,6 @@ class _Lowering:
         captures = (*self._op.captures, (Axis.QUERY,), (Axis.KEY,))
         call = replace(call, bias=bias.substitute(positions), captures=captures)
         return self._call(call, *(x for x, _ in self._captures), *self._args[3:FIRST_CAPTURE])
-
-    def _bias(self, kernel: Kernel, mask: Formula | None, fill: float) -> Formula:
-        """The bias has the type of q, unless it was wider and the kernel takes that."""
-        bias = self._added or constant(0, self._dtype)
-        if isinstance(bias.op, Cast) and bias.args[0].dtype is self._dtype:
-            bias = bias.args[0]
-        elif bias.dtype is not self._dtype and kernel is Kernel.EFFICIENT:
-            bias = apply(Cast(self._dtype), bias)
-        return apply(Where(), mask, bias, fill) if mask else bias
 
     def _axes(self, *formulas: Formula | None) -> set[Axis]:
         """Returns the axes along which the formulas vary."""
@@ -196,12 +192,7 @@ class _Lowering:
             block = _GPU_BLOCK * -(-_GPU_ROWS // (_GPU_BLOCK * current(product(self._shape[:2]))))
         if needed:
             return block
-        # cuDNN builds a plan for each new shape, and blocks have several.
-        if (
-            band.low is None
-            or band.high is None
-            or (kernel is Kernel.CUDNN and type(keys) is not int)
-        ):
+        if band.low is None or band.high is None:
             return 0
         return block if roughly_at_most(2 * (block + band.high - band.low), keys) else 0
 

@@ -164,10 +164,11 @@ class Replay:
             case fn.Function() if op in _DIFFERENTIABLE and args[0].is_floating_point():
                 return replace(op, torch_form=_DIFFERENTIABLE[op]).reference(self._evaluate, *args)
             case AttentionPass():  # `fd.ops` has no mask but the causal one.
-                shared = *args[:3], None, op.mask is not None, op.scale, ""
+                q, k, v = args[:3]
+                shared = operators.Arguments(q, k, v, causal=op.mask is not None, scale=op.scale)
                 if isinstance(op, Attention):
                     return operators.FORWARD(*shared)
-                return operators.BACKWARD(*shared, *args[-3:], False)
+                return operators.BACKWARD(*shared, *args[-3:])
             case SeededPass():
                 args = [self._accepted(op, k, x) for k, x in enumerate(args)]
         return op.reference(self._evaluate, *args)

@@ -13,5 +13,6 @@ executes it like any definition.
 - aten/: the rules. A new fused operator goes here.
 - fallback.py: turns an operator without a rule into a fallback op, which calls PyTorch.
 - formulas.py: finds the formula of attention's mask in the nodes that compute it.
+- biases.py: splits such a formula into a mask and a bias.
 - fallback_rules.py: the sharding rules of fallback ops.
 """

@@ -14,6 +14,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -21,9 +22,9 @@ import torch
 from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Expr, Int, Symbol, provably_le, substitute, symbols, terms
-from distfuse.ir.graph import Value
+from distfuse.ir.graph import Value, upstream
 from distfuse.ir.guards import at_most, specialise
-from distfuse.ir.op import Pointwise, View
+from distfuse.ir.op import Evaluate, Pointwise, View
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.attention.formulas import (
     KEY_POSITION,
@@ -31,16 +32,19 @@ from distfuse.ir.ops.attention.formulas import (
     Axis,
     Formula,
     Read,
+    Variable,
     apply,
     constant,
     read,
+    variable,
 )
 from distfuse.ir.ops.indexing import Gather
-from distfuse.ir.ops.leaves import Constant, Iota
+from distfuse.ir.ops.leaves import Constant, Iota, Leaf
 from distfuse.ir.ops.pointwise import Cast, Copy, Function, Where
 from distfuse.ir.ops.scan_sort import CumSum
 from distfuse.ir.ops.views import Reshape, Slice, sources_of
 from distfuse.ir.shapes import Index, Shape, with_entry
+from distfuse.ir.tensor_type import TensorType
 
 # A polynomial for an i64 or i32 that is one, and None if not even a capture can give the element.
 _Element: TypeAlias = int | Expr | Formula | None
@@ -54,6 +58,20 @@ _ARITHMETIC: dict[object, Callable[..., Any]] = {
     fn.NEG: operator.neg,
     **{Cast(dtype): lambda x: x for dtype in _INTEGERS},
 }
+
+
+@dataclass(frozen=True)
+class Scores(Leaf):
+    """Attention's unmodified scores. Whatever is computed from them ends up in a formula."""
+
+    shape: Shape
+    of: DType
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(self.of, self.shape),)
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        raise AssertionError("only a formula reads the scores")
 
 
 class Capture(NamedTuple):
@@ -84,7 +102,15 @@ class FormulaFinder:
         self._symbols = [*self._axes]  # and those for the elements that a scan adds up
         indices = {axis: symbol.expr for symbol, axis in self._axes.items()}
         self._index: Index = tuple(indices.get(axis, 0) for axis in Axis)
+        self._of_scores: set[Value] = set()  # These depend on `Scores`, so cannot be captured.
         self._found: dict[tuple[Value, Index], _Element] = {}
+
+    def of_scores(self, x: Value) -> Formula:
+        """Returns the formula of a pointwise function of `Scores`."""
+        for node in upstream([x]):
+            if isinstance(node.op, Scores) or not self._of_scores.isdisjoint(node.args):
+                self._of_scores.update(node.results)
+        return self.formula(x)
 
     def formula(self, x: Value) -> Formula:
         """`x` has the shape of the scores."""
@@ -102,7 +128,8 @@ class FormulaFinder:
 
     def _element(self, x: Value, index: Index, depth: int) -> _Element:
         if (x, index) not in self._found:
-            found = self._computed(x, index, depth + 1) if depth < _MAX_DEPTH else None
+            depth = 0 if x in self._of_scores else depth + 1
+            found = self._computed(x, index, depth) if depth < _MAX_DEPTH else None
             self._found[x, index] = self._captured(x, index) if found is None else found
         return self._found[x, index]
 
@@ -114,6 +141,8 @@ class FormulaFinder:
                 return value
             case Constant(value):
                 return constant(value, x.dtype)
+            case Scores():
+                return variable(Variable.SCORE, x.dtype)
             case Iota():
                 return index[0]
             case Copy():
@@ -158,6 +187,8 @@ class FormulaFinder:
         if isinstance(result.op, Constant):
             number = result.op.value
             return number if x.dtype in _INTEGERS and isinstance(number, int) else result
+        if x in self._of_scores:
+            return result
         axes = {self._axes.get(symbol) for i in index for symbol in symbols(i)}
         has_both = all(axis in axes or self.shape[axis] == 1 for axis in (Axis.QUERY, Axis.KEY))
         # A choice between constants stays in sight, since it may be a mask.
@@ -299,3 +330,7 @@ def negated(x: Formula) -> Formula:
         if x.op == fn.LOGICAL_NOT and x.args[0].dtype is DType.b8
         else apply(fn.LOGICAL_NOT, x)
     )
+
+
+def cast(x: Formula, dtype: DType) -> Formula:
+    return x if x.dtype is dtype else apply(Cast(dtype), x)

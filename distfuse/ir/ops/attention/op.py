@@ -7,7 +7,7 @@ in the length.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,7 +40,7 @@ from distfuse.ir.tensor_type import TensorType
 
 FIRST_CAPTURE = 5  # its place among the operands, after q, k, v and the positions
 _ROWS = (Axis.BATCH, Axis.HEAD, Axis.QUERY)
-_BLOCK_ELEMENTS = 1 << 22  # of the scores that a reference holds at once
+_CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 26  # how many scores a reference holds at once
 
 
 @dataclass(frozen=True)
@@ -80,20 +80,38 @@ class AttentionPass(Library):
             return 2 * per_score * rows * minimum(keys, band.high - band.low + 1)
         return (1 if band.high == 0 else 2) * per_score * rows * keys
 
-    def _blocks(self, evaluate: Evaluate, args: Sequence[Tensor]) -> Iterator[tuple[slice, Tile]]:
-        """Yields each block of queries, and the tile that holds its unmodified scores."""
+    def _blocks(
+        self, evaluate: Evaluate, args: Sequence[Tensor]
+    ) -> Iterator[tuple[slice, slice, Tile]]:
+        """Yields each block's queries and keys, and the tile that holds its unmodified scores."""
         q, k, _, queries, keys, *captures = args[: FIRST_CAPTURE + len(self.captures)]
-        step = max(_BLOCK_ELEMENTS // max(q.shape[0] * q.shape[1] * k.shape[2], 1), 16)
-        k = _widened(k)
+        elements = _CPU_BLOCK if q.is_cpu else _GPU_BLOCK
+        step = max(elements // max(q.shape[0] * q.shape[1] * k.shape[2], 1), 32)
+        k = _widened(k).contiguous()
         for start in range(0, q.shape[2] if k.shape[2] else 0, step):
             rows = slice(start, start + step)
+            if not (columns := self._keys_for(evaluate, queries[rows], keys)):
+                continue
+            products = _by_groups(_widened(q[:, :, rows]) * self.scale, k[:, :, columns].mT)
             variables = {
-                Variable.SCORE: _by_groups(_widened(q[:, :, rows]), k.mT) * self.scale,
+                Variable.SCORE: products,
                 Variable.QUERY: queries[rows].view(1, 1, -1, 1),
-                Variable.KEY: keys.view(1, 1, 1, -1),
+                Variable.KEY: keys[columns].view(1, 1, 1, -1),
             }
-            parts = [part_of(x, axes, rows) for x, axes in zip(captures, self.captures)]
-            yield rows, Tile(evaluate, variables, parts, self.captures)
+            parts = [part_of(x, axes, rows, columns) for x, axes in zip(captures, self.captures)]
+            yield rows, columns, Tile(evaluate, variables, parts, self.captures)
+
+    def _keys_for(self, evaluate: Evaluate, queries: Tensor, keys: Tensor) -> slice | None:
+        """Returns the keys that the band may reach. On a GPU, finding out would make it wait."""
+        if not keys.is_cpu:
+            return slice(None)
+        band, inside = self.band, torch.ones_like(keys, dtype=torch.bool)
+        if band.low is not None:
+            inside &= keys >= queries.min() + evaluate(band.low)
+        if band.high is not None:
+            inside &= keys <= queries.max() + evaluate(band.high)
+        found = inside.nonzero()
+        return slice(int(found[0]), int(found[-1]) + 1) if len(found) else None
 
     def _scores(self, tile: Tile) -> Tensor:
         scores = tile.variables[Variable.SCORE]
@@ -101,15 +119,15 @@ class AttentionPass(Library):
             scores = tile(self.score).expand_as(scores)
         return torch.where(tile(self.mask), scores, -math.inf) if self.mask else scores
 
-    def _dropped(self, tile: Tile, x: Tensor) -> Tensor:
+    def _dropout(self, tile: Tile) -> Callable[[Tensor], Tensor]:
         if not self.dropout:
-            return x
+            return lambda x: x
         queries, keys = tile.variables[Variable.QUERY], tile.variables[Variable.KEY].flatten()
         groups, which = torch.unique_consecutive(keys // 4, return_inverse=True)
         seeds = tile.captures[-1][:, :, None, None]
         words = philox(seeds, seeds.new_zeros(()), (queries << 32) + groups).flatten(3)
         kept = words[..., which * 4 + keys % 4] >= round(self.dropout * 2**32)
-        return x * kept / (1 - self.dropout)
+        return lambda x: x * kept / (1 - self.dropout)
 
     def __str__(self) -> str:
         parts = {"mask": self.mask, "score": self.score, "dropout": self.dropout}
@@ -147,14 +165,17 @@ class Attention(AttentionPass):
         return self._count(shapes, shapes[0][3] + shapes[2][3])
 
     def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
-        q, v = args[0], _widened(args[2])
+        q, v = args[0], _widened(args[2]).contiguous()
         output = q.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
         log_sum_exp = v.new_full(q.shape[:3], -math.inf)
-        for rows, tile in self._blocks(evaluate, args):
+        for rows, columns, tile in self._blocks(evaluate, args):
             scores = self._scores(tile)
-            log_sum_exp[:, :, rows] = total = scores.logsumexp(-1)
-            weights = scores.softmax(-1).masked_fill_(total[..., None] == -math.inf, 0)
-            output[:, :, rows] = _by_groups(self._dropped(tile, weights), v)
+            top = scores.amax(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
+            weights = (scores - top).exp_()
+            total = weights.sum(-1, keepdim=True)  # It is at least 1, unless the row has no key.
+            log_sum_exp[:, :, rows] = (top + total.log())[..., 0]
+            sums = _by_groups(self._dropout(tile)(weights), v[:, :, columns])
+            output[:, :, rows] = sums / total.clamp(min=1)
         return output, log_sum_exp
 
 
@@ -192,22 +213,23 @@ class AttentionBackward(AttentionPass):
     def reference(self, evaluate: Evaluate, *args: Tensor) -> Any:
         q, k, v, output, grad, log_sum_exp = map(_widened, (*args[:3], *args[-3:]))
         grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, v))
+        k, v = k.contiguous(), v.contiguous()
         others = [q.new_zeros(args[FIRST_CAPTURE + n].shape) for n in self.differentiated]
         log_sum_exp = log_sum_exp.masked_fill(log_sum_exp == -math.inf, math.inf)
-        for rows, tile in self._blocks(evaluate, args):
+        for rows, columns, tile in self._blocks(evaluate, args):
             weights = (self._scores(tile) - log_sum_exp[:, :, rows, None]).exp_()
-            arriving = grad[:, :, rows]
+            arriving, dropped = grad[:, :, rows], self._dropout(tile)
             correction = (arriving * output[:, :, rows]).sum(-1, keepdim=True)
-            gradient = weights * (self._dropped(tile, _by_groups(arriving, v.mT)) - correction)
+            gradient = weights * (dropped(_by_groups(arriving, v[:, :, columns].mT)) - correction)
             tile = replace(tile, variables={**tile.variables, Variable.GRADIENT: gradient})
             for total, n, (read, part) in zip(others, self.differentiated, self.capture_gradients):
                 values = torch.where(weights == 0, 0, tile(part)).to(total.dtype)
-                _add_at(part_of(total, self.captures[n], rows), tile, n, read, values)
+                _add_at(part_of(total, self.captures[n], rows, columns), tile, n, read, values)
             if self.score_gradient:
                 gradient = torch.where(weights == 0, 0, tile(self.score_gradient))
-            grad_q[:, :, rows] = _by_groups(gradient, k)
-            grad_k += _over_groups(gradient, q[:, :, rows], k.shape[1])
-            grad_v += _over_groups(self._dropped(tile, weights), arriving, k.shape[1])
+            grad_q[:, :, rows] = _by_groups(gradient, k[:, :, columns])
+            grad_k[:, :, columns] += _over_groups(gradient, q[:, :, rows], k.shape[1])
+            grad_v[:, :, columns] += _over_groups(dropped(weights), arriving, k.shape[1])
         gradients = (grad_q * self.scale, grad_k * self.scale, grad_v)
         return [*(x.to(args[0].dtype) for x in gradients), *others]
 

@@ -1,7 +1,7 @@
 """Replaces the calls of ATen's fused attention kernels by our operators.
 
-A call stays a fallback op if it has dropout, whose mask only that kernel can draw again, or if the
-program itself reads more than its output.
+A call stays a fallback op if the program itself reads more than its output. So does one with
+dropout, whose mask only that kernel can draw again, unless our own kernels are to run it.
 """
 
 from __future__ import annotations
@@ -15,76 +15,64 @@ from torch import fx
 from distfuse import _torch
 from distfuse.ir.ops.attention.kernels import Kernel
 from distfuse.pytorch.fx.attention import operators
-from distfuse.pytorch.fx.attention.grouping import Repetition, have_one_shape
-from distfuse.pytorch.fx.attention.nodes import NodeMaker, erase_with_users, items_of, sole_user
+from distfuse.pytorch.fx.attention.grouping import are_operands, group_heads, have_one_shape
+from distfuse.pytorch.fx.attention.nodes import (
+    NodeMaker,
+    erase_with_users,
+    items_of,
+    readers_of,
+    sole_user,
+    substitute,
+)
+from distfuse.pytorch.fx.attention.operators import Arguments
 from distfuse.pytorch.fx.fx_meta import aten, example, is_native
 
 _FORWARD = {getattr(aten, f"_scaled_dot_product_{x.value}").default: x for x in Kernel}
 _BACKWARD = {x: getattr(aten, f"_scaled_dot_product_{x.value}_backward").default for x in Kernel}
 
 
-def replace_kernels(graph: fx.Graph, maker: NodeMaker) -> bool:
-    """Returns whether it has changed the graph."""
-    calls = [x for target in _FORWARD for x in graph.find_nodes(op="call_function", target=target)]
-    return any([_replace(node, maker) for node in calls])  # noqa: C419  (it must not stop early)
+def replace_kernels(graph: fx.Graph, maker: NodeMaker, *, fused: bool) -> None:
+    for target, kernel in _FORWARD.items():
+        for node in graph.find_nodes(op="call_function", target=target):
+            dropout = _arguments(node)["dropout_p"]
+            if not dropout or (fused and isinstance(dropout, float) and dropout < 1):
+                _replace(node, kernel, maker)
 
 
-def _replace(node: fx.Node, maker: NodeMaker) -> bool:
-    kernel, given, items = _FORWARD[node.target], _arguments(node), items_of(node)
-    qkv, bias = [given[x] for x in ("query", "key", "value")], _bias(given)
-    fakes = [example(x) for x in (*qkv, bias) if x]
-    if given["dropout_p"] or (bias and given["is_causal"]) or not items or 0 not in items:
-        return False
-    if not all(is_native(x, fakes[0].device) for x in fakes) or not _fit(*fakes[:3]):
-        return False
-    readers = {user for k, item in items.items() if k for user in _readers(item)}
-    backward = [*filter(lambda x: x.target is _BACKWARD[kernel], sorted(readers))]
-    if len(backward) < len(readers) or any(items_of(x) is None for x in backward):
-        return False
+def _replace(node: fx.Node, kernel: Kernel, maker: NodeMaker) -> None:
+    traced, items = _arguments(node), items_of(node)
+    qkv, bias = [traced[x] for x in ("query", "key", "value")], _bias(traced)
+    if not items or 0 not in items or not are_operands(*map(example, qkv)):
+        return
+    device = example(qkv[0]).device
+    if bias and (traced["is_causal"] or not is_native(example(bias), device)):
+        return
+    backward = sorted({x for k, item in items.items() if k for x in readers_of(item)})
+    if not all(x.target is _BACKWARD[kernel] and items_of(x) for x in backward):
+        return
 
     gradients = [items_of(x) or {} for x in backward]
-    kernels = operators.names_of(_kernels(kernel, fakes[0].device))
     sums = group_heads(qkv, gradients, maker, node)
-    if bias and any(3 in x for x in gradients):
-        bias = _unexpanded(bias, gradients)
-    shared = *qkv, bias, given["is_causal"], given["scale"], kernels
-    output, log_sum_exp = maker.results(node, operators.FORWARD, *shared)
+    (q, k, v), kernels = qkv, operators.names_of(_kernels(kernel, device))
+    given = Arguments(q, k, v, causal=traced["is_causal"], scale=traced["scale"], kernels=kernels)
+    if any(3 in x for x in gradients):
+        given = given._replace(learned=_unexpanded(bias, gradients))
+    else:
+        given = given._replace(bias=bias)
+    if dropout := traced["dropout_p"]:
+        given = given._replace(seeds=maker.seeds(node, q), dropout=dropout)
+    output, log_sum_exp = maker.results(node, operators.FORWARD, *given)
     substitute(items[0], output)
     for old, wanted in zip(backward, gradients):
-        saved = _arguments(old)["out"], old.args[0], log_sum_exp, 3 in wanted
-        results = maker.results(old, operators.BACKWARD, *shared, *saved)
-        for k, item in wanted.items():
+        saved = _arguments(old)["out"], old.args[0], log_sum_exp
+        results = maker.results(old, operators.BACKWARD, *given, *saved)
+        for n, item in wanted.items():
             if item in sums:
                 total, steps = sums[item]
-                substitute(total, steps.summed(maker, total, results[k]))
+                substitute(total, steps.summed(maker, total, results[n]))
             else:
-                substitute(item, results[k])
+                substitute(item, results[n])
     erase_with_users(node)
-    return True
-
-
-def substitute(old: fx.Node, new: fx.Node) -> None:
-    """The new node keeps the old strides, which views and the graph's outputs rely on."""
-    old.replace_all_uses_with(new)
-    new.meta["val"] = example(old)
-
-
-def group_heads(
-    qkv: list[fx.Node], gradients: Sequence[dict[int, fx.Node]], maker: NodeMaker, like: fx.Node
-) -> dict[fx.Node, tuple[fx.Node, Repetition]]:
-    """Puts a key and a value without repeated heads in `qkv`, if it can.
-
-    For each of their gradients, it returns the sum over the copies and the steps that lead to it.
-    """
-    key, value = map(Repetition.behind, qkv[1:])
-    if not key or not value or key.copies != value.copies:
-        return {}
-    pairs = [(x[k], found) for x in gradients for k, found in ((1, key), (2, value)) if k in x]
-    sums = {item: total for item, found in pairs if (total := found.sum_of(item))}
-    if len(sums) < len(pairs):
-        return {}
-    qkv[1:] = key.once(maker, like), value.once(maker, like)
-    return sums
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
@@ -95,20 +83,6 @@ def _arguments(node: fx.Node) -> dict[str, Any]:
 
 def _bias(given: dict[str, Any]) -> Any:
     return given.get("attn_mask") or given.get("attn_bias")
-
-
-def _fit(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
-    """Some kernels broadcast, or take keys and values with different numbers of heads."""
-    is_alike = q.ndim == 4 and have_one_shape(k.shape[:3], v.shape[:3])
-    return is_alike and have_one_shape(q.shape[:1], k.shape[:1])
-
-
-def _readers(node: fx.Node) -> list[fx.Node]:
-    aliases = [x for x in node.users if x.target is aten.alias.default]
-    return [
-        *(x for x in node.users if x not in aliases),
-        *(y for x in aliases for y in _readers(x)),
-    ]
 
 
 def _kernels(traced: Kernel, device: torch.device) -> list[Kernel]:

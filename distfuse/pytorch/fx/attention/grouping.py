@@ -7,6 +7,7 @@ chains, and applies their steps to the tensor that has each head once.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from distfuse.pytorch.fx.attention.nodes import NodeMaker, sole_user
-from distfuse.pytorch.fx.fx_meta import aten, example
+from distfuse.pytorch.fx.fx_meta import aten, example, hint, is_native
 
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _STEPS = (aten.permute.default, aten._to_copy.default, aten.mul.Scalar)
@@ -117,3 +118,31 @@ def _merges(split: torch.Size, merged: torch.Size, dim: int) -> bool:
     if len(split) != len(merged) + 1:
         return False
     return have_one_shape((*split[:dim], split[dim] * split[dim + 1], *split[dim + 2 :]), merged)
+
+
+def group_heads(
+    qkv: list[fx.Node], gradients: Sequence[dict[int, fx.Node]], maker: NodeMaker, like: fx.Node
+) -> dict[fx.Node, tuple[fx.Node, Repetition]]:
+    """Puts a key and a value without repeated heads in `qkv`, if it can.
+
+    For each of their gradients, it returns the sum over the copies and the steps that lead to it.
+    """
+    key, value = map(Repetition.behind, qkv[1:])
+    if not key or not value or key.copies != value.copies:
+        return {}
+    pairs = [(x[k], found) for x in gradients for k, found in ((1, key), (2, value)) if k in x]
+    sums = {item: total for item, found in pairs if (total := found.sum_of(item))}
+    if len(sums) < len(pairs):
+        return {}
+    qkv[1:] = key.once(maker, like), value.once(maker, like)
+    return sums
+
+
+def are_operands(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+    """Some kernels broadcast, or take keys and values with different numbers of heads."""
+    if not all(is_native(x, q.device) and x.ndim == 4 and x.dtype is q.dtype for x in (q, k, v)):
+        return False
+    # Sizes that must be equal may have different symbols, which lowering then guards.
+    return all(
+        hint(m) == hint(n) for m, n in zip((q.shape[0], *k.shape[:3]), (k.shape[0], *v.shape))
+    )

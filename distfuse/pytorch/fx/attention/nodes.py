@@ -6,10 +6,11 @@ import operator
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import fx
 
 from distfuse import _torch
-from distfuse.pytorch.fx.fx_meta import example
+from distfuse.pytorch.fx.fx_meta import aten, example, tensors_of
 
 # What tells a node's source line, its pass and its checkpoint.
 _INHERITED = ("stack_trace", "origin", "custom", "partitioner_tag", "recompute", "ac_graph_id")
@@ -29,7 +30,7 @@ class NodeMaker:
         key = target, repr(fx.map_arg((args, kwargs), lambda x: id(example(x))))
         if key not in self._examples:
             fakes: Any = fx.map_arg((args, kwargs), example)
-            with _torch.detect_fake_mode(fakes), _torch.enable_python_dispatcher():
+            with _torch.detect_fake_mode(tensors_of(like)), _torch.enable_python_dispatcher():
                 self._examples[key] = target(*fakes[0], **fakes[1]), fakes
         node.meta["val"] = self._examples[key][0]
         return node
@@ -38,6 +39,50 @@ class NodeMaker:
         """Adds a call that has several results, and returns those."""
         node = self.call(like, target, *args)
         return [self.call(like, operator.getitem, node, k) for k in range(len(example(node)))]
+
+    def cast(self, like: fx.Node, x: fx.Node, dtype: torch.dtype) -> fx.Node:
+        is_same = example(x).dtype is dtype
+        return x if is_same else self.call(like, aten._to_copy.default, x, dtype=dtype)
+
+    def number(self, like: fx.Node, value: float, dtype: torch.dtype) -> fx.Node:
+        device = tensors_of(like)[0].device
+        return self.call(like, aten.scalar_tensor.default, value, dtype=dtype, device=device)
+
+    def with_four_axes(self, like: fx.Node, x: fx.Node) -> fx.Node:
+        while example(x).ndim < 4:
+            x = self.call(like, aten.unsqueeze.default, x, 0)
+        return x
+
+    def positions(self, like: fx.Node, x: fx.Node, axis: int) -> fx.Node:
+        """Counts along an axis of the scores. `x` is the queries, or for the last one the keys."""
+        count = self._size(like, x, min(axis, 2))
+        indices = self.call(like, aten.arange.default, count, device=example(x).device)
+        return self.call(
+            like, aten.view.default, indices, [-1 if d == axis else 1 for d in range(4)]
+        )
+
+    def seeds(self, like: fx.Node, q: fx.Node) -> fx.Node:
+        """Draws dropout's seed for each head, from the graph's own random numbers."""
+        shape, device = [self._size(like, q, d) for d in range(2)], example(q).device
+        draws = self.call(like, aten.rand.default, shape, dtype=torch.float64, device=device)
+        return self.cast(like, self.call(like, aten.mul.Tensor, draws, 2.0**53), torch.int64)
+
+    def _size(self, like: fx.Node, x: fx.Node, dim: int) -> int | fx.Node:
+        size = example(x).shape[dim]
+        return size if isinstance(size, int) else self.call(like, aten.sym_size.int, x, dim)
+
+
+def substitute(old: fx.Node, new: fx.Node) -> None:
+    """The new node keeps the old strides, which views and the graph's outputs rely on."""
+    old.replace_all_uses_with(new)
+    new.meta["val"] = example(old)
+
+
+def readers_of(node: fx.Node) -> list[fx.Node]:
+    """Returns the users of a node and of its aliases."""
+    return [
+        y for x in node.users for y in (readers_of(x) if x.target is aten.alias.default else [x])
+    ]
 
 
 def items_of(node: fx.Node) -> dict[int, fx.Node] | None:

@@ -1,15 +1,15 @@
 """The operators that stand for attention's two passes in an FX graph. They never run as such.
 
-Both start with q, k, v, a bias that broadcasts against the scores, a causal flag, the scale, and
-the names of the library's kernels that may run them, or none to choose by the device. The keys may
-have fewer heads than the queries. The backward one then takes the output, its gradient, the
-log-sum-exp, and whether the bias gets a gradient.
+Both take `Arguments`. The forward one returns the output and the log-sum-exp. The backward one then
+takes the output, its gradient and the log-sum-exp, and returns the gradients of q, k and v, and of
+`learned` and `sinks` where those are given.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,38 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.ops.attention.kernels import TOKEN_MAJOR, Kernel
 from distfuse.pytorch.fx.markers import declare
 
-BIAS = 3  # its place among the arguments
-_SHARED = "Tensor q, Tensor k, Tensor v, Tensor? bias, bool causal, float? scale, str kernels"
+
+class HugeBias(IntEnum):
+    """What a row gives if all of its scores vanish in a bias such as `finfo.min`."""
+
+    AS_THE_KERNEL = 0  # PyTorch's fused kernels do not agree on it.
+    ADDED = 1  # the mean of the values, and the scores still get gradients
+    FILLED_IN = 2  # the same, but they get none
+
+
+class Arguments(NamedTuple):
+    """The tensors are nodes in a graph, and IR values in lowering."""
+
+    q: Any
+    k: Any  # It may have fewer heads.
+    v: Any
+    bias: Any = None  # It is added to the scores, and broadcasts against them.
+    learned: Any = None  # The same, but it gets a gradient.
+    sinks: Any = None  # [B, H, Sq, 1]: a score for a key whose value is zero
+    scores: Any = None  # a pointwise function of `SCORES`, to which the biases are added
+    seeds: Any = None  # [B, H], for dropout
+    causal: bool = False
+    scale: float | None = None
+    dropout: float = 0.0
+    huge_bias: int = HugeBias.AS_THE_KERNEL.value
+    kernels: str = ""  # the names of those of the library that may run; none leaves it open
+
+
+COUNT = len(Arguments._fields)
+_SHARED = (
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? learned, Tensor? sinks, Tensor? scores, "
+    "Tensor? seeds, bool causal, float? scale, float dropout, int huge_bias, str kernels"
+)
 
 
 def names_of(kernels: Iterable[Kernel]) -> str:
@@ -34,37 +64,43 @@ def _by_token(like: Tensor, shape: Any) -> Tensor:
     return torch.empty_permuted(shape, TOKEN_MAJOR, dtype=like.dtype, device=like.device)
 
 
+def _fake_scores(q: Tensor, k: Tensor) -> Tensor:
+    return q.new_empty((*q.shape[:3], k.shape[2]), dtype=DType(q.dtype).arithmetic.torch)
+
+
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     rows = q.new_empty(q.shape[:3], dtype=DType(q.dtype).arithmetic.torch)
     return _by_token(q, (*q.shape[:3], v.shape[3])), rows
 
 
 def _fake_backward(*args: Any) -> list[Tensor]:
-    of_bias = [args[BIAS].new_empty(args[BIAS].shape)] if args[-1] else []
-    return [*(_by_token(x, x.shape) for x in args[:3]), *of_bias]
+    given = Arguments(*args[:COUNT])
+    others = (x.new_empty(x.shape) for x in (given.learned, given.sinks) if x is not None)
+    return [*(_by_token(x, x.shape) for x in args[:3]), *others]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:BIAS], *output)
-    ctx.options = inputs[BIAS:]
+    ctx.save_for_backward(*inputs[:3], *output)
+    ctx.options = inputs[3:]
     ctx.mark_non_differentiable(output[1])
 
 
 def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    """Only `fd.ops` is differentiated through the operator, and it has no bias."""
+    """Only `fd.ops` is differentiated through the operator, and it has no other tensors."""
     *qkv, output, log_sum_exp = ctx.saved_tensors
-    gradients = BACKWARD(*qkv, *ctx.options, output, grad, log_sum_exp, False)
-    return *gradients, *[None] * len(ctx.options)
+    return *BACKWARD(*qkv, *ctx.options, output, grad, log_sum_exp), *[None] * len(ctx.options)
 
 
 def _refuse(ctx: Any, *gradients: Any) -> None:
     raise NotImplementedError("The backward pass of attention has no derivative.")
 
 
+# The scaled products of these queries and keys, which only a formula may read.
+SCORES = declare("attention_scores", "(Tensor q, Tensor k) -> Tensor", _fake_scores)
 FORWARD = declare("attention", f"({_SHARED}) -> (Tensor, Tensor)", _fake_forward)
 BACKWARD = declare(
     "attention_backward",
-    f"({_SHARED}, Tensor output, Tensor grad, Tensor log_sum_exp, bool of_bias) -> Tensor[]",
+    f"({_SHARED}, Tensor output, Tensor grad, Tensor log_sum_exp) -> Tensor[]",
     _fake_backward,
 )
 torch.library.register_autograd(FORWARD, _gradients, setup_context=_save)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 
@@ -9,7 +10,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from distfuse.pytorch.fx.attention import fused, operators
+from distfuse.planner.passes import flash_attention
+from distfuse.pytorch.fx.attention import flex, fused, operators, written_out
 from distfuse.pytorch.fx.attention.nodes import NodeMaker
 from distfuse.pytorch.fx.fx_meta import (
     aten,
@@ -31,7 +33,13 @@ _TRANSPARENT = {
 
 def unify(graph: fx.Graph) -> None:
     """Puts our operators in place of every form of attention that they can compute."""
-    if fused.replace_kernels(graph, NodeMaker()):
+    maker, is_fused = NodeMaker(), flash_attention.is_asked_for()
+    fused.replace_kernels(graph, maker, fused=is_fused)
+    flex.replace_flex_attention(graph, maker)
+    written_out.replace_matmuls(
+        graph, maker, functools.cache(lambda: _constants(graph)), fused=is_fused
+    )
+    if graph.find_nodes(op="call_function", target=operators.FORWARD):
         erase_unused(graph)
     # Even a checkpoint keeps attention's results, which are small for the time that they take.
     for call in graph.find_nodes(op="call_function", target=operators.FORWARD):
@@ -45,32 +53,42 @@ def recompute_masks(graph: fx.Graph) -> None:
     Then no S x S tensor is saved, and both passes can prove the same of the mask.
     """
     calls = graph.find_nodes(op="call_function", target=operators.BACKWARD)
-    biases = {x.args[operators.BIAS]: x for x in calls if x.args[operators.BIAS] and not x.args[-1]}
-    constants = _constants(graph) if biases else set()
-    for bias, call in biases.items():
-        q, k = (example(x) for x in call.args[:2])
-        for node in _derivation(bias, hint(q.shape[2]) * hint(k.shape[2]), constants):
-            if node.meta.get("recompute") is not CheckpointPolicy.MUST_SAVE:
-                node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+    constants = _constants(graph) if calls else set()
+    for given in dict.fromkeys(operators.Arguments(*x.args[: operators.COUNT]) for x in calls):
+        large = hint(example(given.q).shape[2]) * hint(example(given.k).shape[2])
+        nodes = _derivation(given.scores, large, constants)[0] if given.scores else []
+        if given.bias:
+            derived, sources = _derivation(given.bias, large, constants)
+            # Saving the bias is cheaper than saving several tensors of its size.
+            if sum(_is_large(x, large) for x in sources) <= 1:
+                nodes += (
+                    x for x in derived if x.meta.get("recompute") is not CheckpointPolicy.MUST_SAVE
+                )
+        for node in nodes:
+            node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
 
 
-def _derivation(bias: fx.Node, large: int, constants: set[fx.Node]) -> list[fx.Node]:
-    """Returns the cheap nodes that lead to the bias, or none if they combine large tensors."""
+def _is_large(node: fx.Node, large: int) -> bool:
+    return math.prod(map(hint, example(node).shape)) >= large
 
-    def is_large(node: fx.Node) -> bool:
-        return math.prod(map(hint, example(node).shape)) >= large
 
-    found, sources, pending = dict[fx.Node, None](), set[fx.Node](), [bias]
+def _derivation(
+    result: fx.Node, large: int, constants: set[fx.Node]
+) -> tuple[list[fx.Node], set[fx.Node]]:
+    """Returns the cheap nodes that lead to the result, and the others that those read."""
+    found, sources, pending = dict[fx.Node, None](), set[fx.Node](), [result]
     while pending:
         if (node := pending.pop()) in found:
             continue
-        is_wanted = is_large(node) or not example(node).is_floating_point()
-        if (is_wanted and _is_transparent(node)) or node in constants:
+        is_wanted = _is_large(node, large) or not example(node).is_floating_point()
+        if node.target is operators.SCORES:
+            found[node] = None
+        elif (is_wanted and _is_transparent(node)) or node in constants:
             found[node] = None
             pending += _tensor_operands(node)
         else:
             sources.add(node)
-    return [*found] if sum(map(is_large, sources)) <= 1 else []
+    return [*found], sources
 
 
 def _constants(graph: fx.Graph) -> set[fx.Node]:
@@ -78,7 +96,8 @@ def _constants(graph: fx.Graph) -> set[fx.Node]:
     found = set[fx.Node]()
     for node in graph.nodes:
         is_cheap = _is_transparent(node) or node.target is aten.cumsum.default
-        if is_cheap and tensors_of(node) and found.issuperset(_tensor_operands(node)):
+        operands = (x for x in node.all_input_nodes if tensors_of(x))
+        if is_cheap and tensors_of(node) and found.issuperset(operands):
             found.add(node)
     return found
 
@@ -92,4 +111,4 @@ def _is_transparent(node: fx.Node) -> bool:
 
 
 def _tensor_operands(node: fx.Node) -> list[fx.Node]:
-    return [x for x in node.all_input_nodes if tensors_of(x)]
+    return [x for x in node.all_input_nodes if isinstance(example(x), torch.Tensor)]

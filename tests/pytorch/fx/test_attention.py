@@ -1,0 +1,193 @@
+"""What becomes of a PyTorch program's attention: its kernel, its mask, and what it saves."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import flex_attention as flex
+
+from tests.pytorch import models
+from tests.pytorch.steps import check_step
+from tests.support import assert_matches
+
+LENGTH = 11  # No other axis is as long, so a tensor with two of these is S x S.
+
+
+def calls(compiled):
+    """Returns the options of each attention call, without the name of a library's kernel."""
+    found = re.findall(r"= Attention\w*\[(.*?)\]\(", "".join(compiled.plans))
+    return [re.sub(r"^(CPU flash|cuDNN|flash|efficient)(, )?", "", x) for x in found]
+
+
+def saved(compiled):
+    return re.findall(r": \w+(\[.*\]) = argument", compiled.plans[1])
+
+
+def operands(device, key_heads=2):
+    return [torch.randn(2, n, LENGTH, 8, device=device) for n in (4, key_heads, key_heads)]
+
+
+def test_transformers_own_causal_mask_is_a_flag_for_every_length(compile, real_device):
+    model = models.llama(use_cache=False, num_hidden_layers=1).to(real_device)
+    compiled = compile(model)
+    for length in (LENGTH, 13):
+        batch = models.batch_for(model, real_device, rows=3, length=length)
+        torch._dynamo.mark_dynamic(batch["input_ids"], 1)
+        model.zero_grad()
+        reference, expected = models.in_float64(model, batch)
+        (loss := compiled(**batch).loss).backward()
+        assert_matches([loss.detach()], [expected])
+        models.assert_same_gradients(model, reference)
+    assert len(compiled.plans) == 2 and calls(compiled) == ["causal"] * 2
+
+
+def test_masks_are_simplified_and_never_saved(compile, real_device):
+    def attend(q, k, v, ids):
+        j = torch.arange(LENGTH, device=q.device)
+        i, ones = j[:, None], q.new_ones(LENGTH, LENGTH)
+        huge, same = torch.finfo(torch.float32).min, ids[:, None, :, None] == ids[:, None, None]
+        masks = [
+            ones.tril().bool(),
+            (1 - (j <= i).to(q.dtype)) * huge,
+            torch.full_like(ones, -torch.inf).triu(1),
+            (i - j).abs() < LENGTH,
+            (j <= i) & (i - j < 3),
+            (j <= i) & (ids > 0)[:, None, None],  # The first rows have no key.
+            torch.where((j <= i) & same, 0, huge).to(q.dtype),
+        ]
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        return [F.scaled_dot_product_attention(q * (1 + n), k, v, x) for n, x in enumerate(masks)]
+
+    ids = (torch.arange(LENGTH) // torch.tensor([[3], [4]])).to(real_device)
+    check_step(compiled := compile(attend), attend, [*operands(real_device), ids], scale=16)
+    forward = sorted(calls(compiled)[:7])
+    assert [x for x in forward if "bias" not in x] == ["", "causal", "causal", "causal"]
+    assert not any(f"{LENGTH}, {LENGTH}" in x for x in saved(compiled))
+
+
+def test_a_huge_bias_on_a_whole_row_is_no_mask(compile, real_device):
+    def attend(q, k, v):
+        j = torch.arange(LENGTH, device=q.device)
+        return F.scaled_dot_product_attention(q, k, v, torch.where(j < j[:, None], 0, -1e30))
+
+    inputs = operands(real_device, 4)
+    assert_matches([compile(attend)(*inputs)], attend(*inputs), scale=1)
+
+
+def by_expanding(x):
+    return x[:, :, None].expand(-1, -1, 4 // x.shape[1], -1, -1).flatten(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("repeat", "key_heads", "read"),
+    [
+        (lambda x: by_expanding(x).double(), 2, 2),
+        (lambda x: x.transpose(1, 2).repeat_interleave(2, 2).transpose(1, 2).double(), 2, 2),
+        (lambda x: x.expand(-1, 4, -1, -1).double(), 1, 1),
+        (lambda x: x.repeat(1, 2, 1, 1).double(), 2, 4),  # which puts the copies in another order
+    ],
+)
+def test_repeated_heads_are_read_once(repeat, key_heads, read, compile):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q.double(), repeat(k), repeat(v)).to(q.dtype)
+
+    check_step(compiled := compile(attend), attend, operands("cpu", key_heads), scale=1)
+    (line,) = (x for x in compiled.plans[1].splitlines() if "= AttentionBackward" in x)
+    assert re.findall(r"f64\[2, (\d)", line) == ["4", str(read), str(read)]
+
+
+def test_a_mask_that_changes_before_the_backward_pass(compile):
+    def attend(q, kept):
+        return F.scaled_dot_product_attention(q, q, q, kept[:, None, None])
+
+    q, gradients = operands("cpu")[0].requires_grad_(), []
+    for function in (compile(attend), attend):
+        y = function(q, kept := torch.arange(LENGTH).expand(2, -1) < 5)
+        kept.fill_(True)
+        gradients += torch.autograd.grad(y.square().sum(), q)
+    assert_matches(gradients[:1], gradients[1:], scale=4)
+
+
+def test_eager_attention_with_a_row_that_is_all_padding(compile):
+    """Such a row averages the values, and its gradient reaches the queries and the keys."""
+    model = models.llama(attn_implementation="eager", num_hidden_layers=1)
+    batch = models.batch_for(model, "cpu", length=LENGTH, masked=True)
+    batch["attention_mask"] = batch["attention_mask"].flip(1)
+    # In float64, the softmax's float32 would turn the mask into -inf, and such a row into NaN.
+    reference = copy.deepcopy(model)
+    (loss := (compiled := compile(model))(**batch).loss).backward()
+    (expected := reference(**batch).loss).backward()
+    assert_matches([loss.detach()], [expected.detach()])
+    models.assert_same_gradients(model, reference)
+    assert len(calls(compiled)) == 2
+    assert not any(f"{LENGTH}, {LENGTH}" in x for x in saved(compiled))
+
+
+class Halving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / 2
+
+
+def test_what_is_only_like_attention_stays_as_it_is(compile):
+    def attend(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return [
+            weights @ v,
+            weights,
+            (k @ q.mT).softmax(-2) @ v,
+            Halving.apply(q @ v.mT).softmax(-1) @ k,
+            Halving.apply((v @ q.mT).softmax(-1)) @ k,
+            (k @ v.mT).view(4, 2, LENGTH, LENGTH).softmax(-1) @ q.view(4, 2, LENGTH, 8),
+        ]
+
+    check_step(compiled := compile(attend), attend, operands("cpu", 4), scale=16)
+    assert not calls(compiled)
+
+
+def test_dropout_is_drawn_again_in_the_backward_pass(compile):
+    """The values are an identity matrix, so the output shows the weights that were kept."""
+    compiled = compile(lambda q, v: F.scaled_dot_product_attention(q, q, v, dropout_p=0.25))
+    q, v = torch.randn(2, 4, 16, 16) / 4, torch.eye(16).repeat(2, 4, 1, 1)
+    earlier, y = (compiled(q.requires_grad_(), v.requires_grad_()) for _ in range(2))
+    kept, grad = y != 0, torch.randn_like(y)
+    assert 0.7 < kept.float().mean() < 0.8 and not torch.equal(kept, earlier != 0)
+    expected = ((q @ q.mT / 4).softmax(-1) * kept / 0.75) @ v
+    found = [[x.detach(), *torch.autograd.grad(x, (q, v), grad)] for x in (y, expected)]
+    assert_matches(*found, scale=1)
+    assert ["dropout=0.25" in x for x in calls(compiled)] == [True, True]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_flex_attention(compile, real_device, monkeypatch):
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # It refuses to train on CPUs.
+    j = torch.arange(LENGTH, device=real_device)
+    ids, slopes, table = j // 4, j[:4] / 8, torch.randn(LENGTH, device=real_device)
+    i, h = j[:, None], j[:4, None, None]
+
+    def mask(b, h, i, j):
+        return (j <= i) & (ids[i] == ids[j])
+
+    def score(s, b, h, i, j):
+        return (s / 2).tanh() * 2 + slopes[h] * (j - i) + table[(i - j).abs()]
+
+    def attend(q, k, v):
+        causal = flex.flex_attention(q, k, v, block_mask=blocks[0], enable_gqa=True)
+        return causal, flex.flex_attention(q, k, v, score, blocks[1], enable_gqa=True)
+
+    def reference(q, k, v):
+        k, v = (x.repeat_interleave(2, 1).to(real_device) for x in (k, v))
+        s = q.to(real_device) @ k.mT / 8**0.5
+        pairs = (s, j <= i), (score(s, 0, h, i, j), mask(0, 0, i, j))
+        return [x.masked_fill(~kept, -torch.inf).softmax(-1) @ v for x, kept in pairs]
+
+    masks = (lambda b, h, i, j: j <= i), mask
+    blocks = [flex.create_block_mask(x, None, None, LENGTH, LENGTH, real_device) for x in masks]
+    check_step(compiled := compile(attend), reference, operands(real_device), scale=2)
+    assert calls(compiled)[0] == "causal" and len(calls(compiled)) == 4
