@@ -202,10 +202,17 @@ def test_only_the_adapter_is_gathered_and_one_rank_writes_it(mesh, folder, devic
     model.add_adapter(lora(target_modules=["q_proj"]))  # the method of transformers' models
     gathered, gather = [], saving.gathered
     monkeypatch.setattr(saving, "gathered", lambda x, keep: gathered.extend(x) or gather(x, keep))
+    # PEFT 0.19 leaves the gathering to its caller.
+    monkeypatch.setattr("peft.utils.save_and_load._gather_state_dict_for_save", dict, raising=False)
     model.save_pretrained(folder)
     saved = safetensors.torch.load_file(folder / "adapter_model.safetensors")
-    assert sorted(x.shape for x in saved.values()) == [(2, 32), (32, 2)] and not gathered
+    assert sorted(x.shape for x in saved.values()) == [(2, 32), (32, 2)]
+    assert len(gathered) == 2
 
-    wrapper = adapted(df.parallelize(mlp().to(device), column_then_row(mesh)), lora())
+    wrapper = adapted(mlp().to(device), lora())
+    df.parallelize(wrapper, column_then_row(mesh, "*.0.base_layer", "*.2.base_layer"))
+    wrapper.save_pretrained(folder / "wrapper")
+    saved = safetensors.torch.load_file(folder / "wrapper" / "adapter_model.safetensors")
+    assert len(saved) == sum(x.requires_grad for x in wrapper.parameters())
     with pytest.raises(OSError, match="failed on rank 0"):
         wrapper.save_pretrained(folder / "adapter_config.json" / "inside")

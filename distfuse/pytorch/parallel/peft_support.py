@@ -24,7 +24,11 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from distfuse.pytorch.parallel.eager import wholes
-from distfuse.pytorch.parallel.saving import expect_every_rank, write_on_first_rank
+from distfuse.pytorch.parallel.saving import (
+    expect_every_rank,
+    gather_to_first_rank,
+    write_on_first_rank,
+)
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 
@@ -99,6 +103,8 @@ def _collective(peft: Any, save: Callable[..., None]) -> Callable[..., None]:
             for name in model.peft_config
             if name in selected
         }
+        # Only recent versions of PEFT have gathered them.
+        states = {k: gather_to_first_rank(x, mesh, "save_pretrained") for k, x in states.items()}
 
         def state_of(model: nn.Module, *, adapter_name: str, **options: Any) -> Any:
             return states[adapter_name]

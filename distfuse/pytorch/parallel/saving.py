@@ -45,6 +45,7 @@ class ParallelSave:
         if getattr(self._module, "_hf_peft_config_loaded", False):  # It saves only its adapter.
             expect_every_rank(self._mesh, "save_pretrained")
             adapter = self._module.get_adapter_state_dict(state_dict=state)  # type: ignore[operator]
+            adapter = gather_to_first_rank(adapter, self._mesh, "save_pretrained")
             state, methods = {}, {"get_adapter_state_dict": lambda **options: adapter}
         wholes = gather_to_first_rank(state, self._mesh, "save_pretrained")
         if given is not None:
