@@ -176,11 +176,16 @@ def test_a_plain_model_with_a_loss_and_an_optimiser_of_the_scripts(pair, folder,
             seen.append(logits.alias.storage.is_gathered)
         return total
 
+    class Peek(hf.TrainerCallback):
+        def on_epoch_begin(self, args, state, control, train_dataloader, **others):
+            next(iter(train_dataloader))
+
     def run(kind, model, args):
         made = trainer(
             kind,
             model,
             args,
+            callbacks=[Peek],
             train_dataset=samples(9),
             eval_dataset=samples(7, seed=1),
             compute_loss_func=loss,
@@ -289,6 +294,14 @@ def test_arguments_that_cannot_work_are_named(name, value, tmp_path):
         dh.Trainer(Bigram(), args)
 
 
+@pytest.mark.mpi
+def test_a_model_that_was_parallelised_on_another_device_is_refused(pair, tmp_path):
+    model, args = parallelised(Bigram(), 1), arguments(tmp_path)
+    elsewhere = mock.patch.object(hf.TrainingArguments, "device", torch.device("meta"))
+    with elsewhere, pytest.raises(ArgumentError, match="Move it there before parallelize"):
+        dh.Trainer(model, args)
+
+
 def batches_on_four_ranks(dataset, collate, position=Position(), dp=2):  # noqa: B008
     """Returns each rank's global batches, and the numbers of samples that it has collated."""
     args = vars(hf.TrainingArguments) | {"device": torch.device("cpu")}
@@ -304,6 +317,7 @@ def batches_on_four_ranks(dataset, collate, position=Position(), dp=2):  # noqa:
         settings = types.SimpleNamespace(**args)
         loader = MeshLoader(dataset, counting, None, BATCH, rows, Padding(PACKED), settings)
         loader.position = position
+        loader.track(position.epoch)
         return [{k: torch.as_tensor(x).tolist() for k, x in y.items()} for y in loader], counts
 
     return zip(*df.simulate(script, 4))

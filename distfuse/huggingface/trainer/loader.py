@@ -65,7 +65,8 @@ class MeshLoader(DataLoaderStateMixin):  # type: ignore[misc]
     ) -> None:
         self.dataset, self.sampler, self.batch_size = dataset, sampler, batch_size
         self.is_sized = has_length(dataset)
-        self.position = Position()  # of the next batch
+        self.position = Position()  # of the next batch to train on
+        self._epoch, self._is_tracked = 0, False  # of the next pass
         self.gradient_state = GradientState()  # through which accelerate sees the last batch
         self._rows, self._mesh, self._args = rows, rows.mesh, args
         self._rank, self._samples = Communicator.instance().rank(), _Collating(dataset, collate)
@@ -103,11 +104,20 @@ class MeshLoader(DataLoaderStateMixin):  # type: ignore[misc]
         return range(sample, total - dropped, self.batch_size)
 
     def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def track(self, epoch: int) -> None:
+        """Makes the next pass start at `position`, if that is in this epoch, and advance it.
+
+        Any other pass, such as a callback's look at the first batch, takes nothing from training.
+        """
+        self._is_tracked = True
         if epoch != self.position.epoch:
             self.position = Position(epoch)
 
     def __iter__(self) -> Iterator[Batch]:
-        epoch, sample = self.position
+        is_tracked, self._is_tracked = self._is_tracked, False
+        epoch, sample = self.position if is_tracked else (self._epoch, 0)
         for x in (self.sampler, self.dataset):
             if hasattr(x, "set_epoch"):
                 x.set_epoch(epoch)
@@ -117,9 +127,10 @@ class MeshLoader(DataLoaderStateMixin):  # type: ignore[misc]
         try:
             for batch, count, self.end_of_dataloader in load(epoch, sample):
                 sample, self.remainder = sample + count, count % self.batch_size
-                self.position = Position(
-                    *(epoch + 1, 0) if self.end_of_dataloader else (epoch, sample)
-                )
+                after = Position(epoch + 1) if self.end_of_dataloader else Position(epoch, sample)
+                self._epoch = after.epoch
+                if is_tracked:
+                    self.position = after
                 yield batch
         finally:
             self.end()

@@ -13,7 +13,9 @@ import safetensors.torch
 import torch
 import transformers
 from accelerate.data_loader import SeedableRandomSampler
+from accelerate.utils import convert_to_fp32
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.data import IterableDataset, RandomSampler
 from transformers import TrainerState, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
@@ -27,11 +29,12 @@ from distfuse.huggingface.trainer import arguments, checkpoint, messages
 from distfuse.huggingface.trainer.accelerator import MeshAccelerator, adopt_job
 from distfuse.huggingface.trainer.loader import MeshLoader, Position
 from distfuse.huggingface.trainer.padding import Pad, Padding
-from distfuse.ir.errors import ShardingError
+from distfuse.ir.errors import ArgumentError, ShardingError
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch import full_state_dict, parallelize
+from distfuse.pytorch import parallelize
 from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.pytorch.parallel.runner import annotations_of
+from distfuse.pytorch.parallel.saving import gather_to_first_rank, write_on_first_rank
 from distfuse.pytorch.parallel.shared_errors import raising_on_every_rank
 from distfuse.pytorch.stand_ins.script import on_shards
 from distfuse.pytorch.stand_ins.tensor import StandIn
@@ -93,12 +96,24 @@ class Trainer(_Stock):  # type: ignore[misc]
         mesh = self._mesh = annotations.mesh
         if mesh.size != ranks:
             raise ShardingError(f"dh.Trainer needs a mesh of all {ranks} ranks, unlike the {mesh}.")
+        # Under the stock Trainer a script need not place its model, but shards cannot move.
+        placed = {x.device.type for x in model.parameters() if isinstance(x, DTensor)}
+        if elsewhere := placed - {self.args.device.type}:
+            raise ArgumentError(
+                f"The model was parallelised on {elsewhere.pop()}, but dh.Trainer trains on "
+                f"{self.args.device}. Move it there before parallelize, or change use_cpu."
+            )
         given = (x.entries[0] for x in annotations.inputs.values() if x.ndim and x.entries[0])
         self._rows: Sharding = mesh.sharding(next(given, "dp" if "dp" in mesh.names else None))
         return model
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise ArgumentError(
+                "dh.Trainer cannot take the FSDP or DeepSpeed that accelerate launch turns on. "
+                'Launch without it, and give fully_shard="dp" to dh.from_pretrained.'
+            )
         self.accelerator.__class__ = MeshAccelerator  # The Trainer has no way to name another.
         self.gather_function = self.accelerator.gather_for_metrics
 
@@ -176,7 +191,9 @@ class Trainer(_Stock):  # type: ignore[misc]
 
     def prediction_step(self, *others: Any, **named: Any) -> Any:
         with on_shards(self._mesh):
-            return super().prediction_step(*others, **named)
+            loss, logits, labels = super().prediction_step(*others, **named)
+            # Under autocast, accelerate gives the stock Trainer's metrics float32 outputs.
+            return loss, convert_to_fp32(logits) if self.accelerator.native_amp else logits, labels
 
     def evaluation_loop(self, dataloader: Any, *others: Any, **named: Any) -> Any:
         size, preprocess = self.args.per_device_eval_batch_size, self.preprocess_logits_for_metrics
@@ -223,13 +240,18 @@ class Trainer(_Stock):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Saves what `from_pretrained` reads. Every rank must call this."""
         folder = Path(output_dir or str(self.args.output_dir))
-        folder.mkdir(parents=True, exist_ok=True)
         if hasattr(self.model, "save_pretrained"):
             self.model.save_pretrained(str(folder))
         else:
-            weights = {name: x.clone() for name, x in full_state_dict(self.model).items()}
-            if self.args.should_save:
-                safetensors.torch.save_file(weights, folder / SAFE_WEIGHTS_NAME, {"format": "pt"})
+            wholes = gather_to_first_rank(self.model.state_dict(), self._mesh, "save_model")
+
+            def write(staged: str) -> None:  # safetensors takes no tied or strided tensors.
+                layout = torch.contiguous_format
+                weights = {name: x.clone(memory_format=layout) for name, x in wholes.items()}
+                path = Path(staged, SAFE_WEIGHTS_NAME)
+                safetensors.torch.save_file(weights, path, {"format": "pt"})
+
+            write_on_first_rank(folder, write, self._mesh, "save_model")
         processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         with raising_on_every_rank(self._mesh, "save_model"):
             if self.args.should_save:
@@ -315,8 +337,9 @@ class Trainer(_Stock):  # type: ignore[misc]
             self.control.should_training_stop = True
             return
         self._began_midway = False
+        if loader is not None:
+            loader.track(named["epoch"])
         if loader is not None and loader.is_sized:
-            loader.set_epoch(named["epoch"])
             self._began_midway = loader.position.sample > 0
             batches = len(loader.starts(loader.position.sample))
             steps = math.ceil(batches / self.args.gradient_accumulation_steps)
