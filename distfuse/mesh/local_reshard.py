@@ -19,10 +19,10 @@ from distfuse.ir.guards import at_most
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.views import Permute, Reshape, Slice
-from distfuse.ir.placement import Mesh, Partial, Shard
+from distfuse.ir.placement import Mesh, Partial, Placements, Shard
 from distfuse.ir.shapes import Shape, with_entry
 from distfuse.mesh.reshard import Transition
-from distfuse.mesh.shards import block, digits, is_even, local_shape
+from distfuse.mesh.shards import block, digits, local_shape, ragged_axes
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,13 @@ class LocalReshard:
         match self.transition.after[axis]:
             case _ if self._ranks == 1:
                 return x
-            case Shard(dim) if is_even(self.mesh, self.shape, self.transition.after, dim):
+            case Shard() if not self._is_ragged(self.transition.after):
                 mine = b.add(Slice(0, self.coordinates[axis], 1), self.pack(x))
                 return b.add(Reshape(local), mine)
-            case Shard(dim):
-                start, _ = block(x.shape[dim], self._ranks, self.coordinates[axis])
-                return b.add(Slice(dim, start, local[dim]), x)
+            case Shard(dim) as shard:
+                outer, _ = self._digits(shard, x.shape[dim])
+                start, _ = block(x.shape[dim] // outer, self._ranks, self.coordinates[axis])
+                return self._resized(x, dim, local[dim], outer, start)
             case Partial(combiner):
                 first = compose.apply(b, fn.EQ, b.constant(self.coordinates[axis], DType.i64), 0)
                 return compose.apply(b, Where(), first, x, combiner.identity(x.dtype))
@@ -59,14 +60,14 @@ class LocalReshard:
             self.transition.before[self.transition.axis],
             self.transition.after[self.transition.axis],
         )
-        if isinstance(old, Shard) and not is_even(
-            self.mesh, self.shape, self.transition.before, old.dim
-        ):
-            x = self._resized(x, old.dim, self._digits(old, self._local[old.dim])[1])
+        if isinstance(old, Shard) and self._is_ragged(self.transition.before):
+            outer, length = self._digits(old, self._local[old.dim])
+            x = self._resized(x, old.dim, outer * length, outer)
         if not isinstance(new, Shard):
             return x
         outer, length = self._digits(new, x.shape[new.dim])
-        padded = self._resized(x, new.dim, outer * self._ranks * length)
+        groups = outer if self._is_ragged(self.transition.after) else 1
+        padded = self._resized(x, new.dim, outer * self._ranks * length, groups)
         split = b.add(Reshape(with_entry(x.shape, new.dim, outer, self._ranks, length)), padded)
         order = (new.dim + 1, *(d for d in range(split.ndim) if d != new.dim + 1))
         stack = (self._ranks, *with_entry(x.shape, new.dim, outer * length))
@@ -82,6 +83,11 @@ class LocalReshard:
             order = (*range(1, dim + 2), 0, *range(dim + 2, split.ndim))
             whole = with_entry(part, dim, outer * self._ranks * length)
             x = b.add(Reshape(whole), b.add(Permute(order), split))
+            if self._is_ragged(self.transition.before):
+                x = self._resized(x, dim, local[dim], outer)
+        new = self.transition.after[self.transition.axis]
+        if isinstance(new, Shard) and self._is_ragged(self.transition.after):
+            x = self._resized(x, new.dim, local[new.dim], self._digits(new, x.shape[new.dim])[0])
         for dim, extent in enumerate(local):
             x = self._resized(x, dim, extent)
         return x
@@ -101,8 +107,22 @@ class LocalReshard:
         which = axis if shard == before[axis] else len(before)
         return digits(self.mesh.with_axis(self._ranks), self.shape, both, which, extent)
 
-    def _resized(self, x: Value, dim: int, extent: Int) -> Value:
-        """Slices or pads an axis to `extent`. The padding is never read."""
-        if at_most(extent, x.shape[dim]):
-            return self.b.add(Slice(dim, 0, extent), x)
-        return compose.pad(self.b, x, dim, 0, extent - x.shape[dim], self.b.constant(0, x.dtype))
+    def _is_ragged(self, placements: Placements) -> bool:
+        p = placements[axis := self.transition.axis]
+        return isinstance(p, Shard) and axis in ragged_axes(
+            self.mesh, self.shape, placements, p.dim
+        )
+
+    def _resized(self, x: Value, dim: int, extent: Int, outer: Int = 1, start: Int = 0) -> Value:
+        """Slices or pads an axis to `extent`, alike in each of its `outer` parts.
+
+        The padding is never read.
+        """
+        b = self.b
+        if outer != 1:
+            parts = b.add(Reshape(with_entry(x.shape, dim, outer, x.shape[dim] // outer)), x)
+            resized = self._resized(parts, dim + 1, extent // outer, start=start)
+            return b.add(Reshape(with_entry(x.shape, dim, extent)), resized)
+        if start != 0 or at_most(extent, x.shape[dim]):
+            return b.add(Slice(dim, start, extent), x)
+        return compose.pad(b, x, dim, 0, extent - x.shape[dim], b.constant(0, x.dtype))

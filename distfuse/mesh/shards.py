@@ -6,8 +6,12 @@ sharding survive a reshape: [2, 8] in `Shard(1)` flattens to [16] in `Shard(0, o
 first of two ranks holds elements 0 to 3 and 8 to 11.
 
 *Plain blocks* are the case in which each rank holds one contiguous range, as `torch.chunk` gives.
-Only they may be uneven, and only they are seen by users. The passes of this package, and the
-runtime's distributed tensors, all take their shard shapes from here.
+Only they are seen by users. The passes of this package, and the runtime's distributed tensors, all
+take their shard shapes from here.
+
+A shard is *ragged* if the ranks do not divide what follows `outer`. That is then cut as by
+`torch.chunk`: [2, 3] in `Shard(1)` flattens to [6] in `Shard(0, outer=2)`, where the first rank
+holds elements 0, 1, 3 and 4. Any further mesh axis on that tensor axis cuts those blocks again.
 """
 
 from __future__ import annotations
@@ -67,13 +71,39 @@ def in_blocks(mesh: Mesh, placements: Placements, dim: int) -> bool:
     return len(block_axes(mesh, placements, dim)) == len(shards_on(mesh, placements, dim))
 
 
+def ragged_axes(mesh: Mesh, shape: Shape, placements: Placements, dim: int) -> list[int]:
+    """The innermost mesh axes on `dim` that take no digit of it, outermost first."""
+    if is_even(mesh, shape, placements, dim):
+        return []
+    shards = shards_on(mesh, placements, dim)
+    ragged = itertools.dropwhile(lambda x: divides(x[1] * mesh.shape[x[0]], shape[dim]), shards)
+    return [axis for axis, _ in ragged]
+
+
 @memoised
 def fits(mesh: Mesh, shape: Shape, placements: Placements) -> bool:
-    """Whether the placements are valid for the shape. Only plain blocks may be uneven."""
+    """Whether the placements are valid for the shape."""
     return all(
-        in_blocks(mesh, placements, dim) or is_even(mesh, shape, placements, dim)
+        in_blocks(mesh, placements, dim)
+        or is_even(mesh, shape, placements, dim)
+        or _ends_in_blocks(mesh, shape, placements, dim)
         for dim in {p.dim for p in placements if isinstance(p, Shard)}
     )
+
+
+def _ends_in_blocks(mesh: Mesh, shape: Shape, placements: Placements, dim: int) -> bool:
+    """Whether the mesh axes on `dim` take separate digits, and then ragged blocks that nest."""
+    ragged = ragged_axes(mesh, shape, placements, dim)
+    covered: Int = 1
+    for axis, outer in shards_on(mesh, placements, dim):
+        if axis in ragged[1:]:
+            follows = equal(covered, outer)
+        else:
+            follows = divides(covered, outer) and divides(outer, shape[dim])
+        if not follows:
+            return False
+        covered = outer * mesh.shape[axis]
+    return True
 
 
 def as_blocks(mesh: Mesh, placements: Placements) -> Placements:
@@ -127,13 +157,19 @@ def span(
     """Where one rank's part of an axis starts, if it is a plain block, and its length."""
     start: Int = 0
     length, even = shape[dim], is_even(mesh, shape, placements, dim)
-    for axis, _ in shards_on(mesh, placements, dim):
+    groups: Int = 1
+    shards = dict(shards_on(mesh, placements, dim))
+    axes = [*shards]
+    if not even and not in_blocks(mesh, placements, dim):
+        axes = ragged_axes(mesh, shape, placements, dim)
+        length, groups = length // shards[axes[0]], _local_outer(mesh, placements, axes[0])
+    for axis in axes:
         ranks, at = mesh.shape[axis], coordinates[axis]
         skipped, length = (
             (length // ranks * at, length // ranks) if even else block(length, ranks, at)
         )
         start += skipped
-    return start, length
+    return start, groups * length
 
 
 def local_shape(
@@ -153,8 +189,15 @@ def digits(
     """(outer, length), such that a local `extent` is [outer, ranks, length] to mesh `axis`."""
     shard = placements[axis]
     assert isinstance(shard, Shard)
+    outer = _local_outer(mesh, placements, axis)
+    if axis in ragged_axes(mesh, shape, placements, shard.dim):
+        return outer, ceildiv(extent // outer, mesh.shape[axis])
+    return outer, extent // (outer * mesh.shape[axis])
+
+
+def _local_outer(mesh: Mesh, placements: Placements, axis: int) -> Int:
+    """What is left of a shard's `outer`, once the mesh axes outside it have taken their parts."""
+    shard = placements[axis]
+    assert isinstance(shard, Shard)
     axes = [a for a, _ in shards_on(mesh, placements, shard.dim)]
-    outer = shard.outer // math.prod(mesh.shape[a] for a in axes[: axes.index(axis)])
-    if is_even(mesh, shape, placements, shard.dim):
-        return outer, extent // (outer * mesh.shape[axis])
-    return 1, ceildiv(extent, mesh.shape[axis])
+    return shard.outer // math.prod(mesh.shape[a] for a in axes[: axes.index(axis)])

@@ -108,7 +108,10 @@ class ShardingRule:
         ahead: Int = 1
         for dim in dims:
             extent = self._shapes[tensor][dim]
-            if divides(ahead, choice.outer) and divides(choice.outer * ranks, ahead * extent):
+            # Ragged blocks survive if they cut only the innermost axis, as a sequence's do.
+            if divides(ahead, choice.outer) and (
+                dim == dims[-1] or divides(choice.outer * ranks, ahead * extent)
+            ):
                 return self._shard(dim, choice.outer // ahead)
             ahead *= extent
         return None

@@ -261,3 +261,29 @@ def test_an_output_keeps_its_stride_order_after_a_collective(tp):
     )
     assert y.local.stride() == (1, 2)
     assert_matches([y], whole.double().sum(0))
+
+
+@pytest.mark.parametrize(
+    ("shape", "entries"),
+    [((2, 2), ("x", "y")), ((2, 2), (None, ("y", "x"))), ((4, 1), (None, "x"))],
+)
+def test_an_uneven_sequence_stays_sharded_when_it_is_merged_with_the_batch(shape, entries):
+    def script():
+        mesh = df.DeviceMesh(torch.arange(4).view(shape))
+        inputs = [shard(x, mesh, *entries, None), shard(w, mesh, None, None)]
+
+        def rows(ops, x, w):
+            return ops.matmul(ops.reshape(x, [20, 3]), w)
+
+        def layer(ops, x, w):
+            return [ops.reshape(rows(ops, x, w), [4, 5, 3])]
+
+        def resharded(ops, x, w):
+            targets = mesh.sharding(None, None), mesh.sharding(None, "x"), mesh.sharding("y", None)
+            return [ops.reshard(rows(ops, x, w), target) for target in targets]
+
+        assert not check_shards(layer, lambda x, w: [x @ w], *inputs)
+        check_shards(resharded, lambda x, w: [x.flatten(0, 1) @ w] * 3, *inputs)
+
+    x, w = torch.randn(4, 5, 3), torch.randn(3, 3)
+    df.simulate(script, ranks=4)

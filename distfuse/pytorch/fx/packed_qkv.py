@@ -17,7 +17,7 @@ from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.placement import Shard, Sharding
 from distfuse.ir.shapes import Shape
-from distfuse.mesh.shards import fits
+from distfuse.mesh.shards import is_even
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.fx_meta import aten, example
 
@@ -62,7 +62,7 @@ def _with_shard(sharding: Sharding, shard: Shard, shape: Shape) -> Sharding | No
     if any(isinstance(p, Shard) and p.outer != 1 for p in sharding.placements):
         return None
     placements = tuple(shard if p == Shard(shard.dim) else p for p in sharding.placements)
-    is_possible = shard in placements and fits(sharding.mesh, shape, placements)
+    is_possible = shard in placements and is_even(sharding.mesh, shape, placements, shard.dim)
     return replace(sharding, placements=placements) if is_possible else None
 
 
