@@ -118,6 +118,17 @@ def guard_locations_formatted_once() -> Any:
     return _wrapped(guards, "format_frame", wrap)
 
 
+def without_naming_aliased_arguments() -> Any:
+    """A context in which Dynamo does not look for the arguments that have come to be one tensor.
+
+    It does that only for its log, and gives up the capture if one of them is no longer passed.
+    """
+    from torch._dynamo import guards
+
+    name = "recompilation_reason_for_no_tensor_aliasing_guard"
+    return _wrapped(guards, name, lambda _: lambda *args: ["Two arguments are the same tensor"])
+
+
 def without_guards_on_options_of_absent_hooks() -> Any:
     """A context in which a guard that a module has no hooks stands for one on their options.
 

@@ -34,6 +34,7 @@ def shortened() -> Iterator[None]:
         _dynamo.dynamo_settings_read_once(_OFTEN_READ),
         _dynamo.stack_traces_formatted_once(),
         _dynamo.guard_locations_formatted_once(),
+        _dynamo.without_naming_aliased_arguments(),
         _dynamo.without_guards_on_options_of_absent_hooks(),
     ):
         yield

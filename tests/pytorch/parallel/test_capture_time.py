@@ -87,3 +87,17 @@ def test_a_later_hook_with_keyword_arguments_runs(device, is_pre_hook):
         else:
             linear.register_forward_hook(lambda _, xs, kw, y: -y, with_kwargs=True)
     torch.testing.assert_close(model(x), reference(x))
+
+
+def test_arguments_may_become_one_tensor_while_another_is_left_out():
+    class Masked(nn.Linear):
+        def forward(self, x, y, mask=None, scale=None):
+            return super().forward(x) * y * (mask if scale is None else scale)
+
+    model, (x, y, z) = Masked(4, 4), (torch.randn(2, 4) for _ in range(3))
+    expected = model(x, x, z).detach()
+    parallelised(model)
+    with torch.no_grad():
+        model(x=x, y=y, mask=z)
+        torch.testing.assert_close(model(x=x, y=x, scale=z), expected)
+    assert model.explain().count("forward:") == 1 and "break" not in model.explain()
