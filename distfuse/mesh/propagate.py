@@ -104,7 +104,7 @@ def _stationary_weights(
         if op.position in convention.weights:
             weights.add(x)
         elif op.sharding:
-            by_batch.update(op.sharding.axes_on(0))
+            by_batch.update(block_axes(op.sharding.mesh, op.sharding.placements, 0))
     found = {}
     for node in graph.nodes if weights else ():
         if len(node.args) == 1 and node.args[0] in weights:  # a view, a cast or FSDP's gather

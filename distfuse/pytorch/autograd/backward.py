@@ -100,7 +100,11 @@ class BackwardPass:
         graph.output(tuple(results.values()))
         graph.eliminate_dead_code(_has_effect)
         saved = {x for x in given if not x.name.startswith(("primals", "tangents"))}
-        program = FxProgram(self._module, [*results.values()], pending, graph=graph, saved=saved)
+        names = {f"primals_{k}" for k, x in enumerate(self._primals, 1) if x.is_parameter}
+        weights = (k for k, x in enumerate(given) if x.name in names)
+        program = FxProgram(
+            self._module, [*results.values()], pending, graph=graph, saved=saved, weights=weights
+        )
         return _Variant(program, [*results])
 
     def _add_reduction(

@@ -7,7 +7,7 @@ describes the arguments in a `Definition`, whose IR graph comes from graphs.py.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,10 +59,12 @@ class FxProgram:
         graph: fx.Graph | None = None,
         on_plan: Callable[[str], object] | None = None,
         saved: Container[fx.Node] = (),
+        weights: Iterable[int] = (),
         in_traced_order: bool = False,
     ) -> None:
         self._in_traced_order = in_traced_order
         self._saved = saved  # the placeholders whose values a forward pass computed
+        self._weights = frozenset(weights)  # the positions of parameters that come wrapped
         self._graph, self._on_plan = graph or module.graph, on_plan
         # Residuals may share a buffer, so they get theirs before the other results.
         self._results = sorted(dict.fromkeys(results), key=lambda node: node not in residuals)
@@ -96,7 +98,7 @@ class FxProgram:
             key = tuple(x.sharding if type(x) is DistributedTensor else None for x in wrapped)
             if key not in self._fusions:
                 definition = self._definition(
-                    wrapped, frozenset(weights.layouts if weights else ())
+                    wrapped, self._weights.union(weights.layouts if weights else ())
                 )
                 self._fusions[key] = Fusion(definition, self._note_plan)
             latest = self._latest = shardings, weights, self._fusions[key]
