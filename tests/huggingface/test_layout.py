@@ -97,8 +97,8 @@ def test_axes_may_be_absent_but_not_unknown():
     assert not layout["shardings"] and not layout["activations"]
     layout = dh.shardings(model, df.DeviceMesh([0, 1], names=["tp"]))
     assert layout["inputs"]["input_ids"].entries == (None,)
-    with pytest.raises(df.DistfuseError, match=r"axis 'cp'. It knows 'dp' .* and 'tp'"):
-        dh.shardings(model, df.DeviceMesh([[0, 1]], names=("dp", "cp")))
+    with pytest.raises(df.DistfuseError, match=r"axis 'ep'. It knows 'dp' .*, 'tp'"):
+        dh.shardings(model, df.DeviceMesh([[0, 1]], names=("dp", "ep")))
 
 
 def test_a_wildcard_stands_only_for_layers_that_agree():

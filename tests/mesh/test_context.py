@@ -24,6 +24,7 @@ from tests.attention import (
     variant,
     window,
 )
+from tests.usage import Usage
 
 NEARBY = variant(
     lambda s, i, j: apply(fn.LE, apply(fn.ABS, apply(fn.SUB, i, j)), 2),
@@ -140,6 +141,31 @@ def test_each_stripe_travels_unrepeated_while_the_one_before_is_in_use():
         elif isinstance(getattr(op, "of", op), AttentionPass):
             counts.append(len(in_flight))
     assert all(counts[:-1]) and len(counts) == 4
+
+
+def busiest(variant, length, ranks):
+    """The most scores that a rank computes in both passes, and the most bytes that one holds."""
+
+    def script():
+        sharding = df.DeviceMesh(range(ranks), ["cp"]).sharding(*BY_SEQUENCE)
+        arguments = problem.arguments(sharding)
+        with Usage() as usage:
+            problem.fusion(arguments).execute(arguments)
+        return usage.scores, usage.peak
+
+    problem = three_heads(variant, length, batch=1)
+    return [*map(max, zip(*df.simulate(script, ranks)))]
+
+
+@pytest.mark.parametrize("width", [200, 500, 2000], ids=["halos", "stripes", "causal"])
+def test_the_busiest_rank_does_its_share_of_the_arithmetic(width):
+    (alone, _), (shared, _) = (busiest(window(width), 1001, ranks) for ranks in (1, 4))
+    assert 0 < shared <= 1.15 / 4 * alone
+
+
+def test_memory_is_linear_in_the_length():
+    (_, short), (_, long) = (busiest(window(n // 2), n, 2) for n in (1024, 4096))
+    assert long <= 4 * short
 
 
 def test_one_plan_serves_changing_lengths():

@@ -14,7 +14,11 @@ from distfuse.huggingface.layout.wildcards import as_patterns
 from distfuse.ir.errors import ShardingError
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
-_AXES = {"dp": "data parallelism", "tp": "tensor and sequence parallelism"}
+_AXES = {
+    "dp": "data parallelism",
+    "cp": "context parallelism",
+    "tp": "tensor and sequence parallelism",
+}
 _WITHOUT_BATCH = ("cache_position", "logits_to_keep")  # Both list positions in the sequence.
 
 
@@ -23,9 +27,10 @@ def shardings(
 ) -> dict[str, Any]:
     """Returns `parallelize`'s keyword arguments `shardings`, `inputs` and `activations`.
 
-    The mesh's axis "dp" shards the batch. Its axis "tp" shards attention, MLPs and the vocabulary,
-    and with `sequence_parallel` also the sequence between blocks. Either axis may be absent. The
-    model may be on the meta device or wrapped by PEFT. It is not changed, and nothing is sent.
+    The mesh's axis "dp" shards the batch, and "cp" the sequence throughout. Its axis "tp" shards
+    attention, MLPs and the vocabulary, and with `sequence_parallel` also the sequence between
+    blocks. Any axis may be absent. The model may be on the meta device or wrapped by PEFT. It is
+    not changed, and nothing is sent.
     """
     if not isinstance(model, nn.Module) or not isinstance(mesh, DeviceMesh):
         raise TypeError(
@@ -33,22 +38,28 @@ def shardings(
             f"{type(model).__name__} and a {type(mesh).__name__}."
         )
     if unknown := [name for name in mesh.names if name not in _AXES]:
-        known = " and ".join(f"{name!r} for {use}" for name, use in _AXES.items())
+        known = ", ".join(f"{name!r} for {use}" for name, use in _AXES.items())
         raise ShardingError(
             f"shardings has no use for the mesh axis {unknown[0]!r}. It knows {known}: "
             "give DeviceMesh these as names=."
         )
     dp = "dp" if "dp" in mesh.names else None
-    has_tp = "tp" in mesh.names and mesh.shape[mesh.names.index("tp")] > 1
-    axes, between = _tensor_parallel(model) if has_tp else ({}, [])
+    used = {name for name, ranks in zip(mesh.names, mesh.shape) if ranks > 1}
+    axes, between = _tensor_parallel(model) if used & {"cp", "tp"} else ({}, [])
+    if "cp" in used and not between:
+        raise ShardingError(
+            f"shardings finds no transformer blocks in {type(model).__name__}, whose sequence the "
+            "mesh axis 'cp' could shard. Leave that axis out, or give parallelize activations=."
+        )
+    sequence = [x for x in (("cp", "tp") if sequence_parallel else ("cp",)) if x in used]
 
     parameters = dict(model.named_parameters(remove_duplicate=False))
     by_name = {
         name: mesh.sharding(*("tp" if d == axes[x] else None for d in range(x.ndim)))
         for name, x in parameters.items()
-        if x in axes
+        if x in axes and "tp" in used
     }
-    by_module = {name: mesh.sharding(dp, "tp") for name in between if sequence_parallel}
+    by_module = {name: mesh.sharding(dp, sequence) for name in between if sequence}
     # `parallelize` ignores what a pattern matches inside another of its matches.
     inner = tuple(f"{name}." for name in between)
     modules = [name for name, _ in model.named_modules() if not name.startswith(inner)]

@@ -203,7 +203,8 @@ def _counting_from_zero(op: AttentionPass, queries: Run, keys: Run, band: Band) 
 
     others = (moved(x) for x in conditions_of(op.mask) if not band_of(x).exact)
     mask = all_of([*conditions_of(band.formula()), *others])
-    op = replace(op, mask=mask, score=op.score and moved(op.score))
+    hints = replace(op.hints, stride=queries.step)
+    op = replace(op, mask=mask, score=op.score and moved(op.score), hints=hints)
     if not isinstance(op, AttentionBackward):
         return op
     return replace(

@@ -27,7 +27,7 @@ from distfuse.ir.ops.attention.op import FIRST_CAPTURE, AttentionBackward, Atten
 from distfuse.ir.ops.collectives import AllGather, AllToAll, Shift
 from distfuse.ir.placement import Mesh, Placement, Placements, Replicate, Shard
 from distfuse.ir.shapes import with_entry
-from distfuse.mesh.context.schemes import Scheme
+from distfuse.mesh.context.schemes import Scheme, masks_by_query
 from distfuse.mesh.shards import block_counts, fits, in_blocks, is_even, shards_on
 from distfuse.mesh.strategies import AxisChoice, ShardFactor, ShardingRule, Strategy
 
@@ -42,12 +42,12 @@ class AttentionRule(ShardingRule):
         super().__init__(mesh, node, outers, factors)
         self._node, self._hardware = node, hardware
         self._is_backward = isinstance(op, AttentionBackward)
-        self._has_band = op.band.low is not None or op.band.high is not None
+        self._masks_by_query = masks_by_query(op)
         self._together = ShardingRule(mesh, node, outers, _sharded_together(factors))
 
     def choice_for(self, tensor: int, placement: Placement | None) -> ShardFactor | None:
         choice = super().choice_for(tensor, placement)
-        if choice and choice.factor == Axis.QUERY and self._has_band:
+        if choice and choice.factor == Axis.QUERY and self._masks_by_query:
             return ShardFactor(BOTH, choice.outer)  # Blocks of queries would have unequal work.
         return choice
 
@@ -67,7 +67,7 @@ class AttentionRule(ShardingRule):
         options += (ShardFactor(Axis.HEAD, outer) for outer in outers)
         if keys:
             options.append(ShardFactor(Axis.KEY, keys.outer))
-        elif not self._has_band:
+        elif not self._masks_by_query:
             options.append(ShardFactor(Axis.QUERY, shard.outer))
         options += [ShardFactor(BOTH, shard.outer), ShardFactor(BOTH, 1), Replicate()]
         return [*dict.fromkeys(options)]
@@ -162,7 +162,7 @@ def scheme_of(mesh: Mesh, node: Node, queries: Placements) -> tuple[Scheme, list
     assert isinstance(node.op, AttentionPass)
     axes = [axis for axis, _ in shards_on(mesh, queries, SEQUENCE)]
     lengths = node.args[0].shape[SEQUENCE], node.args[1].shape[SEQUENCE]
-    return Scheme.choose(*_as_one_axis(mesh, tuple(axes)), *lengths, node.op.band), axes
+    return Scheme.choose(*_as_one_axis(mesh, tuple(axes)), *lengths, node.op), axes
 
 
 def factors_with_keys(node: Node) -> Factors:

@@ -13,6 +13,8 @@ causal mask or a window of any width:
     held by rank       0 0 0 0 1 1 1 1
     stripe             0 1 0 1 0 1 0 1
 
+Under a mask that is the same for all queries, they stay in their blocks and only the keys travel.
+
 **Halos.** Under a narrow window the blocks have about equal work as they are. So the queries stay,
 and each rank fetches only those keys of its neighbours that the window reaches.
 """
@@ -31,7 +33,9 @@ from distfuse.ir.expr import Int, ceildiv, maximum, minimum, product, total
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import at_most, equal, less
 from distfuse.ir.ops import pointwise as fn
+from distfuse.ir.ops.attention.formulas import QUERY_POSITION, Axis, Read
 from distfuse.ir.ops.attention.masks import Band
+from distfuse.ir.ops.attention.op import AttentionPass
 from distfuse.ir.ops.collectives import (
     AllGather,
     AllToAll,
@@ -79,23 +83,20 @@ class Scheme(ABC):
     queries: Int
     keys: Int
     band: Band
+    moves_queries: bool
 
     @staticmethod
-    def choose(mesh: Mesh, axis: int, queries: Int, keys: Int, band: Band) -> Scheme:
-        band = band.within(queries, keys)
+    def choose(mesh: Mesh, axis: int, queries: Int, keys: Int, op: AttentionPass) -> Scheme:
+        band = op.band.within(queries, keys)
         if band.low is not None and band.high is not None and equal(queries, keys):
             reach = maximum(-band.low, 0) + maximum(band.high, 0)
             if at_most(_NARROW * reach, keys):
-                return Halos(mesh, axis, queries, keys, band)
-        return Stripes(mesh, axis, queries, keys, band)
+                return Halos(mesh, axis, queries, keys, band, moves_queries=False)
+        return Stripes(mesh, axis, queries, keys, band, moves_queries=masks_by_query(op))
 
     @property
     def ranks(self) -> int:
         return self.mesh.shape[self.axis]
-
-    @property
-    def moves_queries(self) -> bool:
-        return False
 
     def own_queries(self, rank: Int) -> Run:
         """The queries for which a rank computes."""
@@ -138,11 +139,6 @@ class Stripes(Scheme):
 
     Any n tokens in a row belong to n different stripes, so token i of a block takes slot i // n.
     """
-
-    @property
-    def moves_queries(self) -> bool:
-        """Without a band, all queries have the same work."""
-        return self.band.low is not None or self.band.high is not None
 
     def own_queries(self, rank: Int) -> Run:
         return self._stripe(self.queries, rank) if self.moves_queries else super().own_queries(rank)
@@ -311,6 +307,14 @@ class Halos(Scheme):
 
     def __str__(self) -> str:
         return f"halos {[halo.by for halo in self._halos()[1:]]} over {self.mesh.names[self.axis]}"
+
+
+def masks_by_query(op: AttentionPass) -> bool:
+    """Whether the mask may give some queries more keys than others, and so more work."""
+    return any(
+        x is QUERY_POSITION or (isinstance(x.op, Read) and Axis.QUERY in op.captures[x.op.capture])
+        for x in (op.mask.steps() if op.mask else ())
+    )
 
 
 def take(b: Builder, x: Value, index: Value) -> Value:

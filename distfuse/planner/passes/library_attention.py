@@ -52,7 +52,7 @@ from distfuse.ir.rewrite import Rewriter, rewrite
 from distfuse.ir.simplify import is_empty
 
 _MAX_SHARED_BYTES = 1 << 30  # of a bias that all layers share
-_CPU_BLOCK, _GPU_BLOCK = 256, 1024  # queries
+_LEAST_BLOCK, _CPU_BLOCK, _GPU_BLOCK = 32, 256, 1024  # queries
 _GPU_ROWS = 1 << 14  # A block needs this many rows, over all samples and heads, to fill a GPU.
 
 
@@ -187,7 +187,8 @@ class _Lowering:
         """Returns how many queries to take at a time. Unless `needed`, that must halve the work."""
         band, keys = self._band, self._shape[3]
         if kernel is Kernel.CPU:
-            block = _CPU_BLOCK
+            # A stripe's band is narrower, so only a smaller block skips as much.
+            block = max(_CPU_BLOCK // self._op.hints.stride, _LEAST_BLOCK)
         else:
             block = _GPU_BLOCK * -(-_GPU_ROWS // (_GPU_BLOCK * current(product(self._shape[:2]))))
         if needed:

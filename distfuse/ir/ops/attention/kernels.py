@@ -154,11 +154,13 @@ class Hints:
     """What tracing has shown of the library. It affects only speed.
 
     `kernels` are those that may run, best first, or None to choose by the device. `orders` are
-    those of the axes of q, k and v in memory, which the kernels' results follow.
+    those of the axes of q, k and v in memory, which the kernels' results follow. `stride`
+    is the distance between neighbouring queries in the whole sequence, if they are a stripe of it.
     """
 
     kernels: tuple[Kernel, ...] | None = None
     orders: tuple[Dims, ...] = (TOKEN_MAJOR,) * 3
+    stride: int = 1
 
 
 def with_aligned_strides(x: Tensor) -> Tensor:
