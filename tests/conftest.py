@@ -49,6 +49,12 @@ def device(backend):
 
 
 @pytest.fixture
+def attention_op(monkeypatch):
+    """A model's attention becomes our op on a GPU too."""
+    monkeypatch.setenv("DISTFUSE_ATTENTION", "library")
+
+
+@pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     """Nothing is cached, in memory or in the cache directory, which it returns."""
     monkeypatch.setenv("DISTFUSE_CACHE_DIR", str(tmp_path / "cache"))

@@ -39,7 +39,8 @@ def test_unmodified_models(make, masked, compile, real_device):
     assert_matches([loss.detach()], [expected])
     models.assert_same_gradients(model, reference)
     assert_matches([*model.buffers()], [*reference.buffers()])
-    assert all(re.search("convolution|pool", name) for name in left_to_pytorch(compiled))
+    expected = "convolution|pool" + "|attention" * (real_device.type == "cuda")
+    assert all(re.search(expected, name) for name in left_to_pytorch(compiled))
 
 
 def test_a_layer_and_its_loss(compile, device):
@@ -53,7 +54,7 @@ def test_a_layer_and_its_loss(compile, device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("form", ["plain", "causal", "masked", "biased", "grouped"])
-def test_attention_stays_whole(form, dtype, compile, real_device):
+def test_attention_stays_whole(form, dtype, compile, real_device, attention_op):
     def attend(packed, bias):
         q, k, v = (x.unflatten(2, (4, 16)).transpose(1, 2) for x in packed.chunk(3, 2))
         if form == "grouped":

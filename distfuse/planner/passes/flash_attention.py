@@ -42,12 +42,12 @@ _MAX_INDEX = 2**29  # of a length or a band's limit, so that a sum of a few has 
 _STATISTICS_VECTOR = 4
 
 
-def is_asked_for() -> bool:
+def mode() -> str:
     """Until the kernels have been timed on a GPU, `auto` leaves all attention to the library."""
     name = os.environ.get("DISTFUSE_ATTENTION") or "auto"
     if name not in ("auto", "fused", "library"):
         raise DistfuseError(f"DISTFUSE_ATTENTION is {name!r}. Set it to auto, fused or library.")
-    return name == "fused"
+    return name
 
 
 def flash_attention(graph: Graph, gpu: GpuSpec) -> Graph:

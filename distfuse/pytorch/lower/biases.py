@@ -26,11 +26,15 @@ def split_bias(
     has it everywhere averages the values.
     """
     conditions, added = _conditions(bias, FINITE_FILL)
-    queries, keys = finder.shape[2:]
-    offsets = () if added else (0, keys - queries)
-    if not has_sinks and not any(_has_diagonal(finder, conditions, x) for x in offsets):
+    if not has_sinks and (added or not meets_every_row(finder, conditions)):
         conditions, added = _conditions(bias, -math.inf)
     return all_of(conditions), added
+
+
+def meets_every_row(finder: FormulaFinder, conditions: Sequence[Formula]) -> bool:
+    """Whether each query provably has a key for which all the conditions hold."""
+    queries, keys = finder.shape[2:]
+    return any(_has_diagonal(finder, conditions, x) for x in (0, keys - queries))
 
 
 def _conditions(bias: Formula, limit: float) -> tuple[list[Formula], Formula | None]:

@@ -77,7 +77,7 @@ class Specialiser:
             *terms,
             overlap_unasked=overlaps,
             matmuls=MatmulMode.from_environment(),
-            fuses_attention=flash_attention.is_asked_for(),
+            fuses_attention=flash_attention.mode() == "fused",
             on_gpu=call.device.type != "cpu",
         )
         match, sizes = signature.matcher(), signature.guards.sizes

@@ -110,7 +110,7 @@ def test_every_rule_has_cases():
     [marked(kernel, sizes) for kernel, cases in ATTENTION.items() for sizes in cases],
     ids=str,
 )
-def test_attention(kernel, sizes, mesh, device):
+def test_attention(kernel, sizes, mesh, device, attention_op):
     batch, heads, key_heads, mask = sizes
     shapes = [(batch, n, 8, 16) for n in (heads, key_heads, key_heads)]
     tensors = [torch.randn(shape, dtype=dtype_for(kernel), requires_grad=True) for shape in shapes]
@@ -138,7 +138,7 @@ def test_attention(kernel, sizes, mesh, device):
 @pytest.mark.mpi
 @pytest.mark.parametrize(("key_heads", "is_fallback"), [(1, False), (2, False), (1, True)])
 def test_attention_stays_split_by_heads_with_fewer_key_heads_than_ranks(
-    key_heads, is_fallback, mesh, device
+    key_heads, is_fallback, mesh, device, attention_op
 ):
     """A kernel stays a fallback op if the program reads its log-sum-exp, or it has dropout."""
     dtype = torch.float16 if device.type == "cuda" else torch.float32

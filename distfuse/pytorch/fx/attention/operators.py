@@ -42,13 +42,15 @@ class Arguments(NamedTuple):
     scale: float | None = None
     dropout: float = 0.0
     huge_bias: int = HugeBias.AS_THE_KERNEL.value
+    plain_softmax: bool = False  # It gives NaN, and not zeros, for a row that is all -inf.
     kernels: str = ""  # the names of those of the library that may run; none leaves it open
 
 
 COUNT = len(Arguments._fields)
 _SHARED = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? learned, Tensor? sinks, Tensor? scores, "
-    "Tensor? seeds, bool causal, float? scale, float dropout, int huge_bias, str kernels"
+    "Tensor? seeds, bool causal, float? scale, float dropout, int huge_bias, "
+    "bool plain_softmax, str kernels"
 )
 
 

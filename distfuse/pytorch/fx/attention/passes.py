@@ -15,6 +15,7 @@ from distfuse.pytorch.fx.attention import flex, fused, operators, written_out
 from distfuse.pytorch.fx.attention.nodes import NodeMaker
 from distfuse.pytorch.fx.fx_meta import (
     aten,
+    device_of,
     erase_unused,
     example,
     hint,
@@ -32,8 +33,13 @@ _TRANSPARENT = {
 
 
 def unify(graph: fx.Graph) -> None:
-    """Puts our operators in place of every form of attention that they can compute."""
-    maker, is_fused = NodeMaker(), flash_attention.is_asked_for()
+    """Puts our operators in place of every form of attention that they can compute.
+
+    On a GPU that must be asked for, until the op's calls of CUDA's kernels have run on one.
+    """
+    if (mode := flash_attention.mode()) == "auto" and device_of(graph).type == "cuda":
+        return
+    maker, is_fused = NodeMaker(), mode == "fused"
     fused.replace_kernels(graph, maker, fused=is_fused)
     flex.replace_flex_attention(graph, maker)
     written_out.replace_matmuls(

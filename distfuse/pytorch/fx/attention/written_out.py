@@ -103,6 +103,7 @@ def _replace(found: WrittenOut, maker: NodeMaker, dtype: torch.dtype, *, exact_r
         *(q, k, v, _bias(found, maker), found.learned, found.sinks),
         scale=found.scale * math.prod(factors),
         huge_bias=(huge_bias if exact_rows else HugeBias.AS_THE_KERNEL).value,
+        plain_softmax=not found.is_sdpa,
     )
     if found.cap:
         capped = maker.call(like, aten.tanh.default, maker.call(like, operators.SCORES, q, k))

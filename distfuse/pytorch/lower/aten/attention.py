@@ -29,7 +29,7 @@ from distfuse.ir.ops.attention.formulas import (
 )
 from distfuse.ir.ops.attention.kernels import Hints, Kernel
 from distfuse.ir.ops.attention.library import FINITE_FILL
-from distfuse.ir.ops.attention.masks import CAUSAL
+from distfuse.ir.ops.attention.masks import CAUSAL, conditions_of
 from distfuse.ir.ops.attention.op import Attention, AttentionBackward
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Where
@@ -39,7 +39,7 @@ from distfuse.pytorch.fx.attention import operators
 from distfuse.pytorch.fx.attention.operators import Arguments, HugeBias
 from distfuse.pytorch.fx.fx_meta import example, order_of
 from distfuse.pytorch.lower import fallback_rules
-from distfuse.pytorch.lower.biases import split_bias
+from distfuse.pytorch.lower.biases import meets_every_row, split_bias
 from distfuse.pytorch.lower.formulas import FormulaFinder, Scores, cast
 from distfuse.pytorch.lower.lowering import Lowering, lowers
 
@@ -55,6 +55,11 @@ def scores(b: Lowering, q: Value, k: Value) -> Value:
 def forward(b: Lowering, *args: Any) -> Sequence[Value]:
     call = _Call(b, given := Arguments(*args))
     output, log_sum_exp = b.add_all(call.forward, *call.operands)
+    if call.has_nan_rows:
+        is_empty = compose.apply(b, fn.EQ, log_sum_exp, -math.inf)
+        is_empty = compose.restore_axes(b, is_empty, (3,), output.shape)
+        nans = compose.full(b, output.shape, math.nan, output.dtype)
+        output = b.add(Where(), is_empty, nans, output)
     if not given.sinks:
         return output, log_sum_exp
     sinks = _by_row(b, given.sinks, log_sum_exp)
@@ -105,6 +110,9 @@ class _Call:
         learned = given.learned and finder.whole(given.learned)
         terms = [cast(x, self._dtype) for x in (added, learned) if x]
         added = apply(fn.ADD, *terms) if terms[1:] else next(iter(terms), None)
+        self.has_nan_rows = (given.plain_softmax and not given.sinks) and bool(
+            added or (mask and not meets_every_row(finder, conditions_of(mask)))
+        )
         score = unchanged = variable(Variable.SCORE, self._dtype)
         if given.scores:
             score = cast(
