@@ -32,9 +32,9 @@ test-single: $(ENVIRONMENT)
 	$(PYTEST) -n auto --maxprocesses 8 -m 'not mpi' $(PYTEST_ARGS)
 
 # It leaves out the tests that start jobs, train whole models or fuzz.
-SLOW := doctor examples fuzz pytest_plugin test_docs.py test_module.py \
-	codegen/test_workloads.py mesh/test_random_shardings.py runtime/jit/test_fusion.py \
-	pytorch/fx pytorch/test_backend.py \
+SLOW := doctor examples fuzz huggingface pytest_plugin test_docs.py test_module.py \
+	codegen/test_attention.py codegen/test_workloads.py mesh/test_context.py \
+	mesh/test_random_shardings.py runtime/jit/test_fusion.py pytorch/fx pytorch/test_backend.py \
 	$(patsubst %,runtime/comm/test_%.py,clusters divergence exits failures launcher)
 test-quick: $(ENVIRONMENT)
 	$(PYTEST) -n auto --maxprocesses 8 -m 'not mpi' $(SLOW:%=--ignore tests/%) $(PYTEST_ARGS)

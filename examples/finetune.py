@@ -4,7 +4,7 @@ launch/mpirun.sh -np 4 python examples/finetune.py book.txt --model openai-commu
     --dp 2 --tp 2 --out run
 
 The same command resumes from the checkpoint in --out, also with another --dp or --tp.
-It needs the extra `distfuse[huggingface]`.
+It needs the extra `huggingface`: pip install '.[huggingface]'.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Hugging Face's models, checkpoints and `Trainer` on a mesh. It needs `distfuse[huggingface]`.
+"""Hugging Face's models, checkpoints and `Trainer` on a mesh. It needs the `huggingface` extra.
 
 - layout/: `shardings`, which gives `parallelize` its arguments for any `transformers` model.
 - loading/: `from_pretrained`, which reads a checkpoint straight into shards.
@@ -23,6 +23,6 @@ def __getattr__(name: str) -> Any:
         from distfuse.huggingface.trainer.trainer import Trainer
     except ModuleNotFoundError as error:
         raise ImportError(
-            f"dh.Trainer needs {error.name}: install distfuse[huggingface]."
+            f"dh.Trainer needs {error.name}: install distfuse's `huggingface` extra."
         ) from error
     return Trainer
