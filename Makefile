@@ -7,6 +7,8 @@ ENVIRONMENT := .venv/.installed
 endif
 
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+# The tests start hundreds of processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := $(PYTHON) -m pytest -q
 MPIRUN_SHARING_GPUS := DISTFUSE_SHARE_GPU=1 launch/mpirun.sh

@@ -14,7 +14,7 @@ from distfuse.mesh.partition_types import MeshCoordinates
 from tests import jobs
 
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-LAUNCH = re.compile(r"# launch/mpirun.sh -np (\d+) python (.*?)(\w+\.py)\n")
+LAUNCH = re.compile(r"# (?:launch/mpirun.sh -np (\d+) )?python (.*?)(\w+\.py)\n")
 IMPORTS = "import pytest\nimport torch\nimport distfuse as df\n"
 ARCHITECTURE = jobs.ROOT / "docs/architecture.md"
 PAGES = sorted([*jobs.ROOT.glob("*.md"), *jobs.ROOT.glob("docs/*.md")])
@@ -34,7 +34,7 @@ def programs():
 @pytest.mark.parametrize("text", [*programs()])
 def test_it_runs(text, tmp_path, monkeypatch):
     name, command = "program.py", [sys.executable, "program.py"]
-    if launch := LAUNCH.match(text):
+    if (launch := LAUNCH.match(text)) and launch[1]:
         ranks, options, name = launch.groups()
         command = jobs.under("mpirun", [sys.executable, *options.split(), name], ranks)
     (tmp_path / name).write_text(IMPORTS + text)

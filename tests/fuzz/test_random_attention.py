@@ -103,7 +103,8 @@ def inputs_for(batch, queries, keys):
 
 @pytest.mark.parametrize("case", SEEDS)
 def test_a_random_attention_does_what_eager_does(case, monkeypatch):
-    monkeypatch.setattr(library_attention, "_CPU_BLOCK", 8)
+    for name in ("_LEAST_BLOCK", "_CPU_BLOCK"):
+        monkeypatch.setattr(library_attention, name, 8)
     torch.compiler.reset()
     torch.manual_seed(case)
     rng, plans = random.Random(case), []

@@ -18,7 +18,7 @@ CUDNN, FLASH, EFFICIENT, CPU = Kernel
 @pytest.fixture
 def calls(monkeypatch):
     """Checks a problem's results, and returns the library calls of its plan."""
-    for name in ("_CPU_BLOCK", "_GPU_BLOCK", "_GPU_ROWS"):
+    for name in ("_LEAST_BLOCK", "_CPU_BLOCK", "_GPU_BLOCK", "_GPU_ROWS"):
         monkeypatch.setattr(library_attention, name, 16)
 
     def check(variant, *kernels, **sizes):

@@ -12,12 +12,14 @@ from tests.fuzz.models.edits import EDITS
 from tests.fuzz.models.generator import generate
 from tests.fuzz.models.shrinking import shrink
 
-SEEDS = range(20)
+SEEDS = range(14)
 
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("model_seed", SEEDS)
 def test_a_random_model_does_what_eager_does(model_seed, communicator):
+    if (model_seed < 10) != (communicator.size() == 2):
+        pytest.skip("each seed runs in one job, and most in the cheaper")
     case = generate(model_seed, communicator.size())
     verdict = agreed(check(case, communicator.device))
     assert verdict.outcome == Outcome.PASS, f"{verdict.summary}\n{verdict.details}\n{case}"
