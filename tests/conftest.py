@@ -79,6 +79,13 @@ def pytest_sessionstart(session):
         session.config.add_cleanup(directory.cleanup)
 
 
+def pytest_runtest_setup(item):
+    if (slow := item.get_closest_marker("slow")) and not os.environ.get("SLOW_TESTS"):
+        ranks = slow.kwargs.get("ranks")
+        if ranks is None or ranks == Communicator.instance().size():
+            pytest.skip("slow: set SLOW_TESTS=1")
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

@@ -172,6 +172,7 @@ def test_a_classifier_with_norms_after_its_sums_and_labels_of_one_axis(communica
 
 
 @pytest.mark.mpi
+@pytest.mark.slow
 def test_generate(communicator):
     mesh, device = mesh_of(communicator, 1, 2), communicator.device
     model = models.llama(**ONE_LAYER).to(device).eval()

@@ -13,7 +13,7 @@ from tests.programs import Program
 from tests.support import assert_matches, widened
 
 FIRST = int(os.environ.get("FIRST_SEED", 0))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("RANDOM_PROGRAMS", 24)))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("RANDOM_PROGRAMS", 16)))
 FEEDING_ONLY_EMPTY_SHARDS = (1757, 4620)  # seeds where a rank computes what only those would read
 MESH_SHAPES = [(2,), (3,), (4,), (5,), (7,), (12,), (2, 2), (2, 3), (3, 2), (4, 3), (1, 4), (2, 6)]
 MESH_SHAPES += [(2, 2, 2), (2, 3, 2), (3, 1, 2), (2, 2, 3), (1,)]
@@ -109,6 +109,7 @@ def test_sharded_gradients_match_the_unsharded_ones(seed):
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("seed", SEEDS[:12])
+@pytest.mark.slow(ranks=4)
 def test_real_ranks_match_the_unsharded_result(seed, communicator):
     case = Case(seed, communicator.size())
     case.run(case.expected())

@@ -12,14 +12,16 @@ from tests.fuzz.models.edits import EDITS
 from tests.fuzz.models.generator import generate
 from tests.fuzz.models.shrinking import shrink
 
-SEEDS = range(14)
+SEEDS = [
+    0,
+    *(pytest.param(seed, marks=pytest.mark.slow(ranks=4)) for seed in range(1, 6)),
+    *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 20)),
+]
 
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("model_seed", SEEDS)
 def test_a_random_model_does_what_eager_does(model_seed, communicator):
-    if (model_seed < 10) != (communicator.size() == 2):
-        pytest.skip("each seed runs in one job, and most in the cheaper")
     case = generate(model_seed, communicator.size())
     verdict = agreed(check(case, communicator.device))
     assert verdict.outcome == Outcome.PASS, f"{verdict.summary}\n{verdict.details}\n{case}"

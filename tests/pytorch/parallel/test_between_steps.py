@@ -193,6 +193,7 @@ HABITS = [
     ],
     ids=str,
 )
+@pytest.mark.slow(ranks=4)
 def test_habits_act_as_in_eager_with_the_first_ranks_seed(shape, axes, grid, communicator, device):
     weight, gradient = torch.randn(2, *shape, device=device)
     sharding, failures = grid.sharding(*axes), []

@@ -234,6 +234,7 @@ def test_a_penalty_on_a_parameter_itself(mesh_of, device):
     assert_same_gradients(model, reference)
 
 
+@pytest.mark.slow
 def test_past_the_limit_of_captures_nothing_is_gathered(captures, mesh_of, device, monkeypatch):
     monkeypatch.setattr(logging.getLogger("torch._dynamo"), "level", logging.ERROR)
 

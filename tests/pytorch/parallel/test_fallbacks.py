@@ -110,6 +110,7 @@ def test_every_rule_has_cases():
     [marked(kernel, sizes) for kernel, cases in ATTENTION.items() for sizes in cases],
     ids=str,
 )
+@pytest.mark.slow(ranks=4)
 def test_attention(kernel, sizes, mesh, device, attention_op):
     batch, heads, key_heads, mask = sizes
     shapes = [(batch, n, 8, 16) for n in (heads, key_heads, key_heads)]
@@ -163,6 +164,7 @@ def test_attention_stays_split_by_heads_with_fewer_key_heads_than_ranks(
 @pytest.mark.mpi
 @pytest.mark.parametrize("batch", [1, 3, 4])
 @pytest.mark.parametrize("name", BY_SAMPLE)
+@pytest.mark.slow(ranks=4)
 def test_operators_on_each_sample(name, batch, mesh, device):
     cases = BY_SAMPLE[name]
     shapes = [shape for _, *others in cases for shape in ((batch, 4, 6, 6), *others)]
@@ -219,6 +221,7 @@ def has_gradient(op):
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("shapes", [((4, 4), (4,)), ((4, 1), (1, 4)), ((1, 3), (4, 1, 1))], ids=str)
+@pytest.mark.slow(ranks=4)
 def test_pointwise_operators(shapes, mesh, device):
     """The rule is the same for all, so the GPU, which would compile each, gets only a few."""
     ops = (
