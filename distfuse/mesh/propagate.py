@@ -70,7 +70,7 @@ from distfuse.mesh.strategies import AxisChoice, ShardingRule, Strategy
 # The placements in which a value's consumers want it. None stands for no preference, or several.
 Preference: TypeAlias = tuple[Placement | None, ...]
 # What one consumer wants. It may also be `...`, which leaves the choice to the others.
-Wish: TypeAlias = tuple[Placement | EllipsisType | None, ...]
+Request: TypeAlias = tuple[Placement | EllipsisType | None, ...]
 # For each value, its own placements and then those of its resharded copies.
 Copies: TypeAlias = dict[Value, tuple[Placements, ...]]
 
@@ -117,13 +117,13 @@ def _stationary_weights(
 
 
 def _merged(
-    wishes: set[Placement | EllipsisType | None], is_moved: bool
+    requests: set[Placement | EllipsisType | None], is_moved: bool
 ) -> Placement | EllipsisType | None:
     """A reshape need not keep its shards by an all-to-all, if some consumer gathers them anyway."""
-    wishes = wishes - {...} or wishes
-    if len(wishes) == 1:
-        return wishes.pop()
-    return Replicate() if is_moved and Replicate() in wishes else None
+    requests = requests - {...} or requests
+    if len(requests) == 1:
+        return requests.pop()
+    return Replicate() if is_moved and Replicate() in requests else None
 
 
 class _Sweeps:
@@ -216,24 +216,28 @@ class _Sweeps:
 
     def backward(self, strategies: dict[Node, Strategy]) -> dict[Value, Preference]:
         """A value's preference along an axis is the placement that all its consumers want."""
-        wishes: dict[Value, list[Wish]] = {x: [self._no_preference(x.node)] for x in self.returned}
-        merged: dict[Value, Wish] = {}
+        requests: dict[Value, list[Request]] = {
+            x: [self._no_preference(x.node)] for x in self.returned
+        }
+        merged: dict[Value, Request] = {}
         for node in reversed(self.graph.nodes):
-            wish: Wish = self._no_preference(node)
-            if (result := node.results[0]) in wishes:
+            request: Request = self._no_preference(node)
+            if (result := node.results[0]) in requests:
                 is_moved = self._moves_operand(node, strategies)
-                wish = merged[result] = tuple(_merged({*x}, is_moved) for x in zip(*wishes[result]))
-            for arg, wanted in zip(node.args, self._wishes(node, strategies[node], wish)):
-                wishes.setdefault(arg, []).append(wanted)
-        return {x: tuple(None if p is ... else p for p in wish) for x, wish in merged.items()}
+                request = merged[result] = tuple(
+                    _merged({*x}, is_moved) for x in zip(*requests[result])
+                )
+            for arg, wanted in zip(node.args, self._requests(node, strategies[node], request)):
+                requests.setdefault(arg, []).append(wanted)
+        return {x: tuple(None if p is ... else p for p in request) for x, request in merged.items()}
 
-    def _wishes(self, node: Node, strategy: Strategy, wish: Wish) -> Sequence[Wish]:
-        """A node wants its operands as it had them, or passes `wish` on if it was replicated."""
+    def _requests(self, node: Node, strategy: Strategy, request: Request) -> Sequence[Request]:
+        """A node wants its operands as it had them, or passes `request` on if it was replicated."""
         rule, is_permute = self.rules[node], isinstance(node.op, Permute)
         if not is_permute and Replicate not in map(type, strategy.choices):
             return strategy.operands
         choices: list[AxisChoice] = []
-        for choice, p in zip(strategy.choices, wish, strict=True):
+        for choice, p in zip(strategy.choices, request, strict=True):
             if is_permute and isinstance(p, Replicate) and not isinstance(choice, Partial):
                 choices.append(p)  # What is gathered after it may as well be before it.
             elif isinstance(choice, Replicate) and isinstance(p, Shard):
@@ -244,7 +248,7 @@ class _Sweeps:
         # A reduction is no reason to gather anything, since its result is smaller.
         is_free = [
             isinstance(x, Replicate) and (p is ... or isinstance(node.op, Reduce))
-            for x, p in zip(strategy.choices, wish, strict=True)
+            for x, p in zip(strategy.choices, request, strict=True)
         ]
         return [tuple(... if free else p for p, free in zip(x, is_free)) for x in strategy.operands]
 

@@ -65,12 +65,12 @@ class ParallelForward:
     """Replaces the model's `forward`. `inspect` still finds the original signature."""
 
     def __init__(self, runner: Runs, module: nn.Module) -> None:
-        self.runner, self._module, self.__wrapped__ = runner, module, module.forward
+        self._runner, self._module, self.__wrapped__ = runner, module, module.forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and _running() == self.runner.name:
+        if torch.compiler.is_dynamo_compiling() and _running() == self._runner.name:
             return self.__wrapped__(*args, **kwargs)
-        return self.runner.run(self._module, self.__wrapped__, *args, **kwargs)
+        return self._runner.run(self._module, self.__wrapped__, *args, **kwargs)
 
 
 class ParallelGenerate:
