@@ -4,7 +4,7 @@ backend.py hands the two graphs that AOTAutograd has traced to one of three runt
 with lower/:
 
 - local_graph.py: for `torch.compile`, on plain tensors.
-- sharded_graph.py: for `parallelize`, on stand-ins.
+- sharded_graph.py, with sharded_forward.py: for `parallelize`, on stand-ins.
 - definition_graph.py: for `fd(*inputs)`, on shards.
 
 The first two use deferred.py, which decides if a call holds all its logits, and lazy_tensor.py.

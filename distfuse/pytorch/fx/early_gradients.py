@@ -15,7 +15,6 @@ each variant of the passes uses some. autograd/deferred.py chooses among the var
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +24,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from distfuse import _torch
-from distfuse.ir.errors import DistfuseError
+from distfuse.ir.environment import mode_from
 from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import InRowChunks
 from distfuse.pytorch.fx import markers
@@ -115,9 +114,7 @@ def add(
 
     Unless `unasked` is set, only DISTFUSE_LOGITS=chunked brings that about.
     """
-    mode = os.environ.get("DISTFUSE_LOGITS") or "auto"
-    if mode not in ("auto", "chunked", "whole"):
-        raise DistfuseError(f"DISTFUSE_LOGITS must be auto, chunked or whole, not {mode!r}.")
+    mode = mode_from("DISTFUSE_LOGITS", "chunked", "whole")
     if any(hasattr(x.meta.get("desc"), "attr") for x in forward.find_nodes(op="placeholder")):
         return None  # With tensor subclasses such as DTensor, no tangent is ever absent.
     matmuls = [x for x in forward.nodes if x.target in _MATMULS and example(x).dtype in _DTYPES]

@@ -225,7 +225,9 @@ def test_gradients_that_cannot_be_scaled_afterwards(change, dtype, factor, compi
 
 def test_a_wrong_setting_is_named(compile, monkeypatch):
     monkeypatch.setenv("DISTFUSE_LOGITS", "yes")
-    with pytest.raises(Exception, match="DISTFUSE_LOGITS must be auto, chunked or whole"):
+    with pytest.raises(
+        Exception, match="DISTFUSE_LOGITS is .yes.. Set it to auto, chunked or whole"
+    ):
         compile(LanguageModel())(*batch(4, 8, "cpu"))
 
 
