@@ -103,11 +103,11 @@ shorter_than_promised.register_fake(torch.empty_like)
 
 def test_other_operators_are_fallback_ops_in_the_plan(compile, device):
     def function(x):
-        return cubed(x.tanh()).diagonal().sort().values + x.unfold(1, 2, 2).sum()
+        return cubed(x.tanh()).diagonal().median(0).values + x.unfold(1, 2, 2).sum()
 
     compiled = compile(function, fullgraph=True)
     check_step(compiled, function, [torch.randn(6, 6, device=device)])
-    assert {"cubed", "diagonal", "sort", "unfold"} <= left_to_pytorch(compiled)
+    assert {"cubed", "diagonal", "median", "unfold"} <= left_to_pytorch(compiled)
 
 
 def test_a_custom_operator_that_writes(compile, device):

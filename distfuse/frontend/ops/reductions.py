@@ -1,4 +1,4 @@
-"""Reductions and statistics, which become `Reduce` primitives, and `cumsum`, a library call."""
+"""Reductions and statistics, which become `Reduce` primitives, and scans such as `cumsum`."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import product
 from distfuse.ir.graph import Value
 from distfuse.ir.op import Combiner
-from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.reduce import MAX, MIN, PROD, SUM
-from distfuse.ir.ops.scan_sort import CumSum
+from distfuse.ir.ops.scan_sort import Cumulative
 from distfuse.ir.ops.views import Reshape
 from distfuse.ir.shapes import Dims, pick
 
@@ -87,14 +86,39 @@ def welford(b: Tracer, arg: Value, dims: Sequence[int]) -> tuple[Value, Value, V
 @operator
 def cumsum(b: Tracer, arg: Value, dim: int, init: ScalarLike | None = None) -> Value:
     """Returns running sums that start from `init`, in the type that `sum` gives."""
-    dtype = _total_dtype(arg)
+    return _scan(b, SUM, arg, dim, init, _total_dtype(arg))
+
+
+@operator
+def cumprod(b: Tracer, arg: Value, dim: int, init: ScalarLike | None = None) -> Value:
+    """Returns running products that start from `init`, in the type that `prod` gives."""
+    return _scan(b, PROD, arg, b.axis(dim, arg.ndim), init, _total_dtype(arg))
+
+
+@operator
+def cummax(b: Tracer, arg: Value, dim: int, init: ScalarLike | None = None) -> Value:
+    """Returns running maxima that start from `init`. From a NaN on, they are NaN."""
+    b.require_category(arg.dtype, Category.BOOL, Category.INTEGER, Category.FLOAT)
+    return _scan(b, MAX, arg, b.axis(dim, arg.ndim), init, arg.dtype)
+
+
+@operator
+def cummin(b: Tracer, arg: Value, dim: int, init: ScalarLike | None = None) -> Value:
+    """Returns running minima that start from `init`. From a NaN on, they are NaN."""
+    b.require_category(arg.dtype, Category.BOOL, Category.INTEGER, Category.FLOAT)
+    return _scan(b, MIN, arg, b.axis(dim, arg.ndim), init, arg.dtype)
+
+
+def _scan(
+    b: Tracer, combiner: Combiner, arg: Value, dim: int, init: ScalarLike | None, dtype: DType
+) -> Value:
     x = compose.cast(b, b.add(Reshape(arg.shape or (1,)), arg), dtype.arithmetic)
-    sums = b.add(Reshape(arg.shape), b.add(CumSum(b.axis(dim, x.ndim)), x))
+    totals = b.add(Reshape(arg.shape), b.add(Cumulative(b.axis(dim, x.ndim), combiner), x))
     if init is not None:
         if (given := b.value(init).dtype).category > dtype.category:
-            raise b.error(f"a sum in {dtype.torch} cannot start from a {given.torch} value")
-        sums = compose.apply(b, fn.ADD, sums, *converted(b, [init], sums.dtype))
-    return compose.cast(b, sums, dtype)
+            raise b.error(f"a {combiner} in {dtype.torch} cannot start from a {given.torch} value")
+        totals = compose.apply(b, combiner.function, totals, *converted(b, [init], totals.dtype))
+    return compose.cast(b, totals, dtype)
 
 
 def _total_dtype(x: Value) -> DType:

@@ -1,4 +1,7 @@
-"""Scans, sorts and top-k: library calls along one axis, which therefore cannot be sharded."""
+"""Scans, sorts, top-k and histograms: ops that work along one axis, and route tokens to experts.
+
+That axis cannot be sharded, except a histogram's. The other axes keep their shardings.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,9 @@ import torch
 
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int
-from distfuse.ir.op import Evaluate, Factors
+from distfuse.ir.op import Combiner, Evaluate, Factors
 from distfuse.ir.ops.library import Library
+from distfuse.ir.ops.reduce import MAX, PROD, SUM
 from distfuse.ir.shapes import Shape, with_entry
 from distfuse.ir.tensor_type import TensorType
 
@@ -29,9 +33,16 @@ class _ScanOrSort(Library):
 
 
 @dataclass(frozen=True)
-class CumSum(_ScanOrSort):
+class Cumulative(_ScanOrSort):
+    """An inclusive scan, such as `cumsum`. The operand must already have an arithmetic type."""
+
+    combiner: Combiner
+
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
-        return args[0].cumsum(self.dim, dtype=args[0].dtype)
+        (x,) = args
+        if self.combiner in (SUM, PROD):
+            return (x.cumsum if self.combiner == SUM else x.cumprod)(self.dim, dtype=x.dtype)
+        return (x.cummax if self.combiner == MAX else x.cummin)(self.dim).values
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,40 @@ class ArgSort(_ScanOrSort):
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         return _argsort(args[0], self.dim, self.descending, self.stable)
+
+
+@dataclass(frozen=True)
+class InvertPermutation(_ScanOrSort):
+    """Returns the position of each of 0, 1, ... along `dim`. Each must occur exactly once."""
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        order = args[0].movedim(self.dim, -1)
+        positions = torch.arange(order.shape[-1], device=order.device).expand_as(order)
+        return torch.empty_like(order).scatter(-1, order, positions).movedim(-1, self.dim)
+
+
+@dataclass(frozen=True)
+class Histogram(Library):
+    """Counts each of the integers 0 to `bins - 1` along the last axis, and ignores all others."""
+
+    bins: Int
+
+    def factors(self, *shapes: Shape) -> Factors:
+        axes = tuple(range(len(shapes[0])))
+        return Factors((axes,), ((*axes[:-1], None),), SUM)
+
+    def extent(self, *operands: TensorType) -> Int:
+        return self.bins
+
+    def dtype(self, *operands: TensorType) -> DType:
+        return DType.i64
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        # Unlike this, `bincount` waits for the GPU to learn the size of its result.
+        keys, bins = args[0].long(), evaluate(self.bins)
+        inside = keys.clamp(0, bins - 1)
+        counts = keys.new_zeros((*keys.shape[:-1], bins))
+        return counts.scatter_add(-1, inside, (inside == keys).long())
 
 
 @dataclass(frozen=True)

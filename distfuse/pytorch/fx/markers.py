@@ -120,6 +120,11 @@ torch.library.impl("distfuse::annotate", ["cpu", "cuda"], lambda x, _: x.clone()
 # This multiplies by a scalar, which it does not round to the type of `x` as `mul` would.
 SCALE = declare("scale", "(Tensor x, Tensor factor) -> Tensor", lambda x, _: torch.empty_like(x))
 
+# This returns the position of each of 0, 1, ... along `dim`, where each occurs exactly once.
+INVERT_PERMUTATION = declare(
+    "invert_permutation", "(Tensor order, int dim) -> Tensor", lambda x, _: x.new_empty(x.shape)
+)
+
 # This returns a seed and the first of `count` offsets, which it reserves from the generator.
 GENERATOR = declare(
     "generator", "(int count, *, Device device) -> (Tensor, Tensor)", _fake_generator

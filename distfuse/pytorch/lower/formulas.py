@@ -42,7 +42,8 @@ from distfuse.ir.ops.attention.masks import ARITHMETIC
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Constant, Iota, Leaf
 from distfuse.ir.ops.pointwise import Cast, Copy, Function, Where
-from distfuse.ir.ops.scan_sort import CumSum
+from distfuse.ir.ops.reduce import SUM
+from distfuse.ir.ops.scan_sort import Cumulative
 from distfuse.ir.ops.views import Reshape, Slice, sources_of
 from distfuse.ir.shapes import Index, Shape, with_entry
 from distfuse.ir.tensor_type import TensorType
@@ -166,7 +167,7 @@ class FormulaFinder:
                 at = self._element(args[1], index, depth)
                 if isinstance(at, int | Expr) and self._is_within(at, 0, args[0].shape[dim] - 1):
                     return self._element(args[0], with_entry(index, dim, at), depth)
-            case CumSum(dim) if x.dtype is DType.i64:
+            case Cumulative(dim, combiner) if combiner == SUM and x.dtype is DType.i64:
                 step = self._constant_along(args[0], index, dim, depth)
                 return None if step is None else step * (index[dim] + 1)
             case Function() | Where() | Cast():

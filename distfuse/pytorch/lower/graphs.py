@@ -2,10 +2,10 @@
 
 program.py calls `lower` whenever runtime/jit needs the graph for a new plan. A node goes to its
 rule in aten/, or becomes a fallback op (fallback.py) if it has none or the rule declines. For `(x +
-1).sort().values` on bfloat16:
+1).median(0).values` on bfloat16:
 
     aten.add.Tensor     by rule: cast x to float32, add the constant 1, cast to bfloat16
-    aten.sort.default   no rule: a fallback op, whose one result is the values
+    aten.median.dim     no rule: a fallback op, whose one result is the values
     operator.getitem    picks that result, and adds nothing to the IR
 """
 

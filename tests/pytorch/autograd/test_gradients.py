@@ -51,7 +51,10 @@ CALLS = {
     "cast": lambda ops, x, y, i: ops.abs(ops.cast(x, df.DataType.ComplexDouble) + 1j),
     "cat": lambda ops, x, y, i: ops.cat([x, y], 1),
     "clamp": lambda ops, x, y, i: ops.clamp(x, 0.3, 0.6),
-    "cumsum": lambda ops, x, y, i: ops.cumsum(x, 1),
+    **{
+        name: lambda ops, x, y, i, name=name: getattr(ops, name)(x, 1)
+        for name in ("cummax", "cummin", "cumprod", "cumsum")
+    },
     "embedding_fwd": lambda ops, x, y, i: ops.embedding_fwd(i, x),
     "expand": lambda ops, x, y, i: ops.expand(ops.sum(x, [0], True), [2, 4]),
     "gather": lambda ops, x, y, i: ops.gather(x, i, 0),

@@ -6,7 +6,8 @@ returns the result, or `NotImplemented` to ask for a fallback op. Importing this
 
 - pointwise.py: elementwise operators, casts and factories.
 - foreach.py: the elementwise operators on lists of tensors.
-- reductions.py: reductions, scans and matmuls.
+- reductions.py: reductions and matmuls.
+- scan_sort.py: scans, sorts, top-k and histograms.
 - shapes.py: views, slices, concatenation and padding.
 - indexing.py: gathers, scatters and embeddings.
 - writes.py: no rules, but how the two above write to a part of an input.
@@ -23,6 +24,7 @@ from distfuse.pytorch.lower.aten import (
     marked,
     pointwise,
     reductions,
+    scan_sort,
     shapes,
 )
 
@@ -34,5 +36,6 @@ __all__ = [
     "marked",
     "pointwise",
     "reductions",
+    "scan_sort",
     "shapes",
 ]

@@ -1,4 +1,4 @@
-"""Lowering rules for reductions, `cumsum` and matmuls.
+"""Lowering rules for reductions and matmuls.
 
 Normalisations and softmax arrive here already decomposed (fx/decompositions.py). Whether a matmul
 runs in a generated kernel or in PyTorch is decided later, by the planner.
@@ -19,7 +19,6 @@ from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.library import Linear, Matmul
 from distfuse.ir.ops.reduce import MAX, MIN, PROD, SUM
 from distfuse.ir.ops.scaled_matmul import ScaledMatmul
-from distfuse.ir.ops.scan_sort import CumSum
 from distfuse.ir.ops.views import Permute, Reshape
 from distfuse.ir.shapes import Dims, pick
 from distfuse.pytorch.fx.fx_meta import aten, prims
@@ -85,12 +84,6 @@ def var_mean(
 def var(b: Lowering, *args: Any, **options: Any) -> Any:
     pair = var_mean(b, *args, **options)
     return pair if pair is NotImplemented else pair[0]
-
-
-@lowers(aten.cumsum.default)
-def cumsum(b: Lowering, x: Value, dim: int, **options: Any) -> Value:
-    x = compose.cast(b, x, b.dtype)
-    return b.add(CumSum(dim % x.ndim), x) if x.ndim else x
 
 
 @lowers(aten.mm.default, aten.bmm.default)
