@@ -36,6 +36,7 @@ _NAMES = {
     "DisableAutocast": "torch._C:_DisableAutocast",
     "assert_async": "torch:_assert_async",
     "scaled_mm": "torch:_scaled_mm",
+    "grouped_mm": "torch:_grouped_mm",
     # torch.distributed.
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "AsyncCollectiveTensor": "torch.distributed._functional_collectives:AsyncCollectiveTensor",

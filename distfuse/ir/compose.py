@@ -17,6 +17,7 @@ from distfuse.ir.guards import equal
 from distfuse.ir.op import Combiner, Pointwise
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Reshard
+from distfuse.ir.ops.grouped_matmul import GroupedMatmul
 from distfuse.ir.ops.indexing import Gather, Scatter
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.library import Matmul
@@ -24,7 +25,7 @@ from distfuse.ir.ops.pointwise import Cast
 from distfuse.ir.ops.random import Random
 from distfuse.ir.ops.reduce import MAX, SUM, Reduce
 from distfuse.ir.ops.seeds import DrawSeeds
-from distfuse.ir.ops.views import Broadcast, Cat, Reshape, Slice
+from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
 from distfuse.ir.placement import Mesh, Shard, Sharding
 from distfuse.ir.shapes import Dims, Shape, with_entry
 from distfuse.ir.simplify import is_empty
@@ -148,6 +149,40 @@ def matmul(b: Builder, left: Value, right: Value) -> Value:
     if right.ndim > 2:
         left, right = (broadcast_to(b, x, (*batch, *x.shape[-2:])) for x in (left, right))
     return b.add(Reshape((*batch, *rows, *columns)), b.add(Matmul(), left, right))
+
+
+def grouped_matmul(
+    b: Builder,
+    left: Value,
+    right: Value,
+    offsets: Value,
+    scales: Sequence[Value] = (),
+    to: DType | None = None,
+    fast_accum: bool = False,
+) -> Value:
+    """Multiplies as `torch._grouped_mm` does: the axis that `offsets` cuts follows from the ranks.
+
+    `scales` are those of the result's rows and of its columns, in any shape of the right size.
+    """
+    if (left.ndim, right.ndim) == (3, 2):  # Cutting N is cutting the M of the transposes.
+        x, y = b.add(Permute((1, 0)), right), b.add(Permute((0, 2, 1)), left)
+        result = grouped_matmul(b, x, y, offsets, scales[::-1], to, fast_accum)
+        return b.add(Permute((1, 0)), result)
+    op = GroupedMatmul("m" if right.ndim == 3 else "k", to or left.dtype, fast_accum)
+    (m, k), n, (groups,) = left.shape, right.shape[-1], offsets.shape
+    b.require_equal(k, right.shape[-2], "the matrices differ in K")
+    if op.cuts == "m":
+        b.require_equal(groups, right.shape[0], "there must be one offset for each matrix")
+    vectors = []
+    for scale, shape in zip(scales, [(m,) if op.cuts == "m" else (groups, m), (groups, n)]):
+        problem = "it takes a scale for each row and for each column, in each group"
+        b.require_equal(product(scale.shape), product(shape), problem)
+        vectors.append(b.add(Reshape(shape), scale))
+    if is_empty(left) or is_empty(right) or is_empty(offsets):
+        return full(b, (m, n) if op.cuts == "m" else (groups, m, n), 0, op.to)
+    if offsets.dtype is not DType.i32:
+        offsets = apply(b, fn.MINIMUM, apply(b, fn.MAXIMUM, offsets, 0), 2**31 - 1)
+    return b.add(op, left, right, cast(b, offsets, DType.i32), *vectors)
 
 
 def repeat_heads(b: Builder, x: Value, heads: Int) -> Value:

@@ -19,6 +19,7 @@ from distfuse.ir.graph import Value
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Annotation
 from distfuse.ir.ops.fallback import Fallback, Port
+from distfuse.ir.ops.grouped_matmul import GroupedMatmul
 from distfuse.ir.ops.library import Gemm, Library, Linear, WideMatmul
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.ops.scaled_matmul import ScaledMatmul
@@ -52,7 +53,7 @@ def _may_come_from_library(value: Value) -> bool:
 
 def call_in_float32(b: Builder, op: Library, args: Sequence[Value]) -> Sequence[Value]:
     """Adds a float16 library call, with float32 results if the library can give them."""
-    if isinstance(op, ScaledMatmul):
+    if isinstance(op, ScaledMatmul | GroupedMatmul):
         return [b.add(replace(op, to=DType.f32), *args)]
     if isinstance(op, Gemm):
         return [_wide_matmul(b, op, *args)]

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from tests import philox
+from tests.grouped_reference import grouped_mm
 
 BOOL, INTEGER, FLOAT, COMPLEX = ANY = range(4)
 ORDERED, BITS, INEXACT = ANY[:3], ANY[:2], ANY[2:]
@@ -384,6 +385,7 @@ def _linear(x, w, bias=None):
 
 register(same_type, (0, 1), INEXACT, like_torch="matmul")
 register(same_type, (0, 1, 2), INEXACT, linear=_linear)
+register(same_type, (0, 1), INEXACT, grouped_mm=grouped_mm)
 register(same_type, (0, 1, 2), FLOATS, sdpfa_fwd=_attention)
 register(same_type, (0, 1, 2, 3, 4), FLOATS, sdpfa_bwd=_attention_backward)
 

@@ -269,6 +269,43 @@ def matmul(g, x):
     return g.step("matmul", x, g.step("permute", x, order if batch else [0]))
 
 
+@sampler(2)
+def grouped_matmul(g, x):
+    """The offsets are in no order, which gives empty groups, and leave a rest that is in none."""
+    require(g.ndim(x) == 2)
+    if g.maybe(0.7):
+        x = g.step("cast", x, g.pick(*HALVES))
+    (rows, inner), dtype = g.axes(x), g.dtype(x)
+    outer, groups = g.new_axis(TINY, AWKWARD, [8, 16, 64, 72, 128]), g.new_axis(TINY)
+
+    def offsets(axis):
+        return g.new_input(
+            [groups], g.pick(torch.int32, torch.int64), "index", [n + 2 for n in axis]
+        )
+
+    match g.pick("m", "gathered", "gated", "n", "k"):
+        case "n":
+            return g.step(
+                "grouped_mm", g.new_input([groups, outer, rows], dtype), x, offsets(inner)
+            )
+        case "k":
+            transposed = g.step("permute", x, [1, 0])
+            return g.step(
+                "grouped_mm", transposed, g.new_input([rows, outer], dtype), offsets(rows)
+            )
+        case "gathered":
+            index = g.new_input([g.new_axis(AWKWARD)], torch.int64, "index", rows)
+            x, rows = g.step("index_select", x, index, 0), g.axes(index)[0]
+        case "gated":
+            ends = offsets(rows)
+            gate, up = (
+                g.step("grouped_mm", x, g.new_input([groups, inner, outer], dtype), ends)
+                for _ in range(2)
+            )
+            return g.step("mul", g.step("silu", gate), up)
+    return g.step("grouped_mm", x, g.new_input([groups, inner, outer], dtype), offsets(rows))
+
+
 @sampler(1)
 def attention(g, x):
     x = g.step("tanh", x)

@@ -20,6 +20,7 @@ UNREACHED = {
     "OpInfo has no collectives": ["_c10d_functional.", "_dtensor."],
     "`op_db` has no lists, so test_operators.py checks them": ["aten._foreach_"],
     "the survey has no float8, which test_float8.py checks": ["aten._scaled_mm"],
+    "test_grouped_matmul.py checks them": ["aten._grouped_mm", "aten._scaled_grouped_mm"],
     "our own markers": ["distfuse."],
     "only tracing makes them": [
         "prims.",

@@ -46,7 +46,7 @@ class Gemm(Library):
         """The function with the least overhead for 2-D operands. Its result is contiguous."""
 
 
-def _is_matrix(shape: Shape, layout: Layout) -> bool:
+def is_matrix(shape: Shape, layout: Layout) -> bool:
     """Whether BLAS can read the last two axes in place, and the others as one batch axis."""
     *batch, rows, columns = zip(shape, layout.strides, strict=True)
     batch = [(n, stride) for n, stride in batch if n != 1]
@@ -64,7 +64,7 @@ class Linear(Gemm):
         return Factors(operands[: len(shapes)], ((*batch, k + 1),), SUM)
 
     def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
-        return layout.is_dense(shape) or (len(shape) == 2 and _is_matrix(shape, layout))
+        return layout.is_dense(shape) or (len(shape) == 2 and is_matrix(shape, layout))
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         return F.linear(*args)
@@ -95,7 +95,7 @@ class Matmul(Gemm):
         return Factors(((*batch, m, k), right), ((*batch, m, k + 1),), SUM)
 
     def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
-        return layout.is_dense(shape) or _is_matrix(shape, layout)
+        return layout.is_dense(shape) or is_matrix(shape, layout)
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         return torch.matmul(*args)
@@ -152,7 +152,7 @@ class AddMatmul(Library):
         return k == 0
 
     def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
-        return layout.is_dense(shape) or (operand > 0 and _is_matrix(shape, layout))
+        return layout.is_dense(shape) or (operand > 0 and is_matrix(shape, layout))
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         return torch.addmm(*args)

@@ -9,6 +9,7 @@ While tracing:
 - decompositions.py: the operators that are traced as simpler ones.
 - checks.py: eager's checks of arguments, which fake tensors would skip.
 - layers/: traces equal layers once, and copies their nodes.
+- grouped_matmul.py: a custom operator that differentiates the grouped matmul in every type.
 - markers.py: custom operators that carry shardings and random state through a trace.
 
 Passes, in order:

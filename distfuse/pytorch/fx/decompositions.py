@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from distfuse import _torch
+from distfuse.pytorch.fx import grouped_matmul
 from distfuse.pytorch.fx.checks import RefusedByEagerError, require, with_argument_checks
 from distfuse.pytorch.fx.fx_meta import aten
 
@@ -63,6 +64,8 @@ class BeforeDispatch(TorchFunctionMode):
                 require((args[0] >= 0) & (args[0] < count), "one_hot: a class is out of range")
         if func is torch.einsum and (product := _as_batched_matmul(*args)) is not None:
             return product
+        if grouped_matmul.replaces(func):
+            return grouped_matmul.call(*args, **kwargs)
         return func(*args, **kwargs)
 
 

@@ -26,12 +26,14 @@ from distfuse.ir.ops.annotations import Annotation, InChunks
 from distfuse.ir.ops.attention.op import Attention, AttentionPass
 from distfuse.ir.ops.attention.seeded import SeededPass
 from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.grouped_matmul import GroupedMatmul
 from distfuse.ir.ops.leaves import OFFSET, SEED, Constant, Input, Iota
 from distfuse.ir.ops.random import Normal, Random
 from distfuse.ir.shapes import Layout, inverse
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.attention import operators
 from distfuse.pytorch.fx.fx_meta import aten
+from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
 from distfuse.pytorch.fx.sizes import SymbolicSizes
 
 _ORIGIN = "distfuse_origin"
@@ -62,6 +64,15 @@ _DIFFERENTIABLE: dict[Op, Callable[..., Tensor]] = {
     fn.CLAMP_MIN: _with_number_bound(torch.clamp_min),
     fn.CLAMP_MAX: _with_number_bound(torch.clamp_max),
 }
+
+
+def _scaled_product(
+    cuts: str, left: Tensor, right: Tensor, offsets: Tensor, of_rows: Tensor, of_columns: Tensor
+) -> Any:
+    if cuts == "k":
+        product = GROUPED_MM(left.float(), right.float(), offsets)
+        return product * of_rows[:, :, None] * of_columns[:, None]
+    return GROUPED_MM(left.float() * of_rows[:, None], right.float() * of_columns[:, None], offsets)
 
 
 class Replay:
@@ -169,6 +180,11 @@ class Replay:
                 if isinstance(op, Attention):
                     return operators.FORWARD(*shared)
                 return operators.BACKWARD(*shared, *args[-3:])
+            case GroupedMatmul(cuts):  # PyTorch differentiates no float8 matmul, so ours is wide.
+                left, right, offsets, *scales = args
+                if not scales:
+                    return GROUPED_MM(left, right, offsets)
+                return _scaled_product(cuts, left, right, offsets, *scales).to(op.to.torch)
             case SeededPass():
                 args = [self._accepted(op, k, x) for k, x in enumerate(args)]
         return op.reference(self._evaluate, *args)

@@ -24,6 +24,7 @@ from distfuse import _torch
 from distfuse.ir.calling_convention import Residual
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.ops.fallback import Fallback
+from distfuse.ir.ops.grouped_matmul import GroupedMatmul
 from distfuse.planner import host_ir as h
 from distfuse.runtime.jit.captured_call import CapturedCall, Launch, noting_waits
 from distfuse.runtime.jit.definition import Definition, ObjectParameter
@@ -148,7 +149,7 @@ class CudaGraphs:
     def _obstacle(self, bound: BoundCall) -> str | None:
         for step in bound.program.written():
             op = step.node.op if isinstance(step, h.LibraryCall) else None
-            if isinstance(op, Fallback) and op.needs_host:
+            if isinstance(op, GroupedMatmul) or (isinstance(op, Fallback) and op.needs_host):
                 return f"{step.node.origin} needs the host in each call."  # type: ignore[union-attr]
         if any(isinstance(x, ObjectParameter) for x in self._definition.parameters):
             return "it takes something other than numbers and tensors on its GPU."

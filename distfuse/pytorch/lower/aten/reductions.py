@@ -22,6 +22,7 @@ from distfuse.ir.ops.scaled_matmul import ScaledMatmul
 from distfuse.ir.ops.views import Permute, Reshape
 from distfuse.ir.shapes import Dims, pick
 from distfuse.pytorch.fx.fx_meta import aten, prims
+from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
 from distfuse.pytorch.lower.lowering import RULES, Lowering, lowers
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -128,3 +129,30 @@ def scaled_mm(
         return NotImplemented
     vectors += [b.add(Reshape((columns,)), bias)] if bias else []
     return b.add(ScaledMatmul(b.dtype, use_fast_accum), left, right, *vectors)
+
+
+@lowers(aten._grouped_mm.default, GROUPED_MM)
+def grouped_mm(
+    b: Lowering, left: Value, right: Value, offs: Value | None = None, *args: Any, **options: Any
+) -> Value:
+    """Tracing has refused a bias, and a result of another type."""
+    return compose.grouped_matmul(b, left, right, offs) if offs else matmul(b, left, right)
+
+
+@lowers(aten._scaled_grouped_mm.default)
+def scaled_grouped_mm(
+    b: Lowering,
+    left: Value,
+    right: Value,
+    left_scale: Value,
+    right_scale: Value,
+    offs: Value | None = None,
+    bias: None = None,
+    scale_result: None = None,
+    out_dtype: Any = None,
+    use_fast_accum: bool = False,
+) -> Any:
+    if offs is None or left_scale.dtype is not DType.f32:
+        return NotImplemented
+    scales = left_scale, right_scale
+    return compose.grouped_matmul(b, left, right, offs, scales, b.dtype, use_fast_accum)
