@@ -17,7 +17,7 @@ PyTorch's tracing takes seconds to import, so the functions here load it when fi
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 import torch
@@ -38,6 +38,7 @@ def parallelize(
     inputs: Mapping[str, Sharding] | None = None,
     activations: Mapping[str, Sharding] | None = None,
     fully_shard: str | None = None,
+    recompute: Collection[str] = (),
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     cuda_graphs: bool = False,
@@ -46,7 +47,8 @@ def parallelize(
 
     The three mappings give shardings to parameters, to `forward`'s arguments and to submodules'
     outputs, by name patterns. `fully_shard` turns on FSDP: it names a mesh axis over which
-    parameters are also sharded, and all-gathered shortly before each use.
+    parameters are also sharded, and all-gathered shortly before each use. `recompute` lists
+    patterns of submodules whose activations the backward pass computes again, to save memory.
 
     With `param_dtype`, the model computes with its floating-point parameters and arguments cast to
     that type, while parameters and gradients are stored as they were. The ranks sum a gradient in
@@ -57,7 +59,7 @@ def parallelize(
     from distfuse.pytorch.parallel.convert import convert
 
     given = shardings or {}, inputs or {}, activations or {}
-    convert(model, *given, fully_shard, param_dtype, reduce_dtype, cuda_graphs)
+    convert(model, *given, fully_shard, param_dtype, reduce_dtype, cuda_graphs, recompute=recompute)
     return model
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ def from_pretrained(
     inputs: Mapping[str, Sharding] | None = None,
     activations: Mapping[str, Sharding] | None = None,
     fully_shard: str | None = None,
+    recompute: Collection[str] = (),
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     cuda_graphs: bool = False,
@@ -51,7 +52,7 @@ def from_pretrained(
     """Loads a model from the Hub or a folder, and returns it parallelised. All ranks call this.
 
     Each rank reads only its own shards. `model_class` is a `transformers` model class or an Auto
-    class, by default the one that the config names. The next seven options are `parallelize`'s,
+    class, by default the one that the config names. The next eight options are `parallelize`'s,
     and each mapping that is left out comes from `shardings(model, mesh)`. The others go to the
     class's own `from_pretrained`: `dtype`, `revision`, `config`, values for the config, and so on.
     """
@@ -85,7 +86,7 @@ def from_pretrained(
             with raising_on_every_rank(mesh, "from_pretrained"):
                 return checkpoint.read(wanted)
 
-        given |= {"param_dtype": param_dtype, "reduce_dtype": reduce_dtype}
+        given |= {"param_dtype": param_dtype, "reduce_dtype": reduce_dtype, "recompute": recompute}
         convert(model, **given, fully_shard=fully_shard, cuda_graphs=cuda_graphs, read=read)
     return result
 

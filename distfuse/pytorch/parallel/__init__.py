@@ -23,6 +23,7 @@ When the model is called:
 - capture.py: calls the module under Dynamo, and is its backend.
 - capture_time.py: spares Dynamo the bookkeeping that it would repeat for each layer.
 - activations.py: the hook that annotates a submodule's output.
+- recomputation.py: the hooks that mark a submodule for activation recomputation.
 - fitting.py: fits the shardings of inputs and activations to the shapes of a call.
 - generators.py, coins.py: random numbers that Python code draws or branches on.
 - other_trainers.py: refuses the model to DDP, accelerate and the stock Trainer.

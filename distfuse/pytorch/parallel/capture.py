@@ -27,7 +27,7 @@ from distfuse._torch import DisableTorchFunctionSubclass
 from distfuse.pytorch.autograd.sharded_graph import ShardedGraph
 from distfuse.pytorch.backend import Function, compile_graph, in_eager
 from distfuse.pytorch.fx.fx_meta import is_native
-from distfuse.pytorch.parallel import activations, capture_time, coins
+from distfuse.pytorch.parallel import activations, capture_time, coins, recomputation
 from distfuse.pytorch.parallel.replica_check import note_equal
 from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.pytorch.stand_ins.call import ModelCall, current
@@ -183,6 +183,7 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
     ]
     written: Container[int] = range(len(inputs))
     activations.keep_aliases(module)
+    recomputation.tag(module)
     if ending := _describe_break(module):
         coins.leave_to_pytorch(module)
     if why := _needs_python(module, inputs):

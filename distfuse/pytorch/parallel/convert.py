@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import nn
 
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch.parallel import fsdp, parameters, patterns
+from distfuse.pytorch.parallel import fsdp, parameters, patterns, recomputation
 from distfuse.pytorch.parallel.activations import ReshardingHook
 from distfuse.pytorch.parallel.entries import ParallelForward
 from distfuse.pytorch.parallel.runner import Annotations, Runner
@@ -32,6 +32,7 @@ def convert(
     reduce_dtype: torch.dtype | None,
     cuda_graphs: bool,
     read: parameters.Reader | None = None,
+    recompute: Collection[str] = (),
 ) -> None:
     if not isinstance(model, nn.Module) or isinstance(model.forward, ParallelForward):
         raise TypeError("parallelize takes an nn.Module that has not been parallelised yet.")
@@ -44,6 +45,7 @@ def convert(
     modules = [name for name, _ in model.named_modules()]
     activations = _outermost(patterns.matched(activations, modules, "submodule"))
     mesh = _one_mesh([*given.values(), *inputs.values(), *activations.values()], fully_shard)
+    recomputed = recomputation.matched(model, recompute)
 
     in_use = stored = parameters.shardings_in_use(model, given, mesh)
     if fully_shard:
@@ -54,6 +56,8 @@ def convert(
     parameters.shard(model, stored, mesh, read)
     for name, sharding in activations.items():
         model.get_submodule(name).register_forward_hook(ReshardingHook(name, sharding))
+    for name in recomputed:
+        recomputation.install(model.get_submodule(name))
     kept = frozenset(name for name, s in in_use.items() if s == stored[name])
     annotations = Annotations(mesh, inputs, fully_shard, kept, param_dtype, cuda_graphs)
     Runner(model, annotations, reduce_dtype).install()

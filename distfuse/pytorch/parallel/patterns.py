@@ -27,20 +27,25 @@ def matched(
             raise TypeError(
                 f"parallelize maps patterns to mesh.sharding(...), not {pattern!r} to {sharding!r}."
             )
-        if not (fitting := [name for name in names if fnmatchcase(name, pattern)]):
-            raise ShardingError(
-                f"parallelize: the pattern {pattern!r} matches no {kind}. "
-                f"The nearest are {_nearest(pattern, names)}."
-            )
-        if all(name in winners for name in fitting):
-            earlier = " and ".join(map(repr, dict.fromkeys(map(winners.get, fitting))))
+        found = fitting(pattern, names, kind)
+        if all(name in winners for name in found):
+            earlier = " and ".join(map(repr, dict.fromkeys(map(winners.get, found))))
             warnings.warn(
                 f"parallelize: the pattern {pattern!r} has no effect, since each {kind} that it "
                 f"matches is taken by {earlier}. The first match wins, so put it first.",
                 stacklevel=4,
             )
-        winners = dict.fromkeys(fitting, pattern) | winners
+        winners = dict.fromkeys(found, pattern) | winners
     return {name: patterns[pattern] for name, pattern in winners.items()}
+
+
+def fitting(pattern: str, names: Collection[str], kind: str) -> list[str]:
+    if not (found := [name for name in names if fnmatchcase(name, pattern)]):
+        raise ShardingError(
+            f"parallelize: the pattern {pattern!r} matches no {kind}. "
+            f"The nearest are {_nearest(pattern, names)}."
+        )
+    return found
 
 
 def check_axes(what: str, shape: Collection[int], sharding: Sharding) -> None:

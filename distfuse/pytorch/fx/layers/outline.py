@@ -188,7 +188,8 @@ def _code(module: fx.GraphModule, nodes: Sequence[fx.Node], inputs: int) -> Hash
                 )
         elif _can_be_hidden(node):
             arguments = repr(fx.node.map_aggregate((node.args, node.kwargs), spelled))
-            line = node.op, node.target, arguments, (node.stack_trace or "").rpartition('File "')[2]
+            source = (node.stack_trace or "").rpartition('File "')[2]
+            line = node.op, node.target, arguments, source, node.meta.get("recompute")
         if line is None:
             return None
         lines.append(line)
