@@ -267,3 +267,15 @@ def test_a_small_fault_is_found_and_shrunk_to_a_script(monkeypatch):
     assert [step.op for step in case.named(OpCall).values()] == ["sin"]
     with pytest.raises(Mismatch):
         exec(case.script("cpu"), {})
+
+
+def test_a_grouped_matmul_with_a_sharded_k_leaves_partial_sums():
+    nodes = {
+        "x": TensorInput(torch.float32, [(9, 4)], 1, sharding=ShardingSpec([0, 1], [[], [0]])),
+        "w": TensorInput(
+            torch.float32, [(3, 4, 5)], 2, sharding=ShardingSpec([0, 1], [[], [0], []])
+        ),
+        "ends": TensorInput(torch.int32, [(3,)], 3, "index", [9]),
+        "y": OpCall("grouped_mm", (Ref("x"), Ref("w"), Ref("ends"))),
+    }
+    assert checking.check(Case(nodes, [Output(Ref("y"))], calls=[0], ranks=2))["elements"]

@@ -48,7 +48,8 @@ class GroupedMatmul(Library):
         m, k, n = range(3)
         if self.cuts == "m":
             operands = ((None, k), (None, k, n), (None,), (None,), (None, n))
-            return Factors(operands[: len(shapes)], ((None, n),), SUM, scales=(2, 3, 4))
+            whole = tuple(range(2, len(shapes)))
+            return Factors(operands[: len(shapes)], ((None, n),), SUM, scales=whole)
         operands_of_k = ((m, None), (None, n), (None,), (None, m), (None, n))
         return Factors(operands_of_k[: len(shapes)], ((None, m, n),))
 
