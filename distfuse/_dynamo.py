@@ -10,6 +10,7 @@ import contextlib
 import functools
 import logging
 import random
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
@@ -282,6 +283,36 @@ def trace_as_plain_tensor(
             del builder.install_guards
 
     _override_tracing(kind, wrap, backend)
+
+
+@contextlib.contextmanager
+def tensors_traced_as(plain: Callable[[Any], torch.Tensor]) -> Iterator[None]:
+    """A context in which Dynamo, on this thread, traces `plain(x)` for every tensor that it meets.
+
+    Its guards would not hold, so the backend must end the capture by raising.
+    """
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    thread = threading.get_ident()
+
+    def wrap(wrap_tensor: Callable[..., Any]) -> Callable[..., Any]:
+        def replacing(builder: Any, x: Any) -> Any:
+            return wrap_tensor(builder, plain(x) if threading.get_ident() == thread else x)
+
+        return replacing
+
+    # Dynamo's tables of types hold the method itself.
+    tables = [*map(VariableBuilder._type_dispatch_impl, (False, True))]
+    method = VariableBuilder.wrap_tensor
+    places = [(table, kind) for table in tables for kind, x in table.items() if x is method]
+    with _wrapped(VariableBuilder, "wrap_tensor", wrap):
+        try:
+            for table, kind in places:
+                table[kind] = VariableBuilder.wrap_tensor
+            yield
+        finally:
+            for table, kind in places:
+                table[kind] = method
 
 
 def trace_own_python_generators_as_objects(backend: Callable[..., Any]) -> None:

@@ -59,6 +59,8 @@ _NAMES = {
     # Tracing on fake tensors.
     "fake_tensor": "torch._subclasses.fake_tensor",
     "tracing_context": "torch._guards:TracingContext.try_get",
+    "scoped_library": "torch.library:_scoped_library",
+    "tracing": "torch._guards:tracing",
     "detect_fake_mode": "torch._guards:detect_fake_mode",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
@@ -78,6 +80,7 @@ _NAMES = {
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "autograd_function_apply": "torch._functorch.autograd_function:autograd_function_apply",
     "optimize": "torch._dynamo:optimize",
+    "DynamoError": "torch._dynamo.exc:TorchDynamoException",
     "remove_from_cache": "torch._dynamo.eval_frame:remove_from_cache",
     "skip_code": "torch._dynamo.eval_frame:skip_code",
     "ConstantSource": "torch._dynamo.source:ConstantSource",

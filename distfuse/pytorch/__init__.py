@@ -4,6 +4,7 @@ A module or a function goes in. It is traced to FX graphs of ATen operators, whi
 the IR and handed to runtime/jit, as a `FusionDefinition` is. PyTorch's autograd derives the
 gradients, so the IR has no rules for them. From the entry points down:
 
+- planning/: plans a model for GPUs and ranks that need not exist.
 - parallel/: `parallelize`, which shards a module over a mesh. FSDP is in parallel/fsdp.py.
 - backend.py: compiles a graph with AOTAutograd, and is the `torch.compile` backend.
 - optim/: fuses an optimiser's step under that backend, without tracing it.

@@ -63,13 +63,18 @@ def distfuse(
 step.install(distfuse)
 
 
-class Runtime(Protocol):
-    """What turns the graphs from AOTAutograd into functions: autograd/ has one for each entry."""
+class Preparer(Protocol):
+    """What adapts the graphs from AOTAutograd to their shardings, before and after the cut."""
 
     parameters: list[int]  # the inputs for which it reports a write before the backward pass
 
     def prepare(self, graph: fx.Graph) -> None: ...
     def prepare_halves(self, forward: fx.Graph, backward: fx.Graph, visible: int) -> None: ...
+
+
+class Runtime(Preparer, Protocol):
+    """What turns the graphs from AOTAutograd into functions: autograd/ has one for each entry."""
+
     def forward(self, module: fx.GraphModule, visible: int | None) -> Boxed: ...
     def backward(self, module: fx.GraphModule) -> Boxed: ...
     def callable(self, compiled: Function, op_by_op: Function) -> Function: ...
@@ -89,12 +94,12 @@ def compile_graph(
     eager = functools.cache(functools.partial(op_by_op or in_eager, module))
     try:
         return _compiled(module, inputs, runtime, lambda *xs: eager()(*xs))
-    except (_NoPlanError, RefusedByEagerError) as reason:  # eager then raises its own error
+    except (NoPlanError, RefusedByEagerError) as reason:  # eager then raises its own error
         warnings.warn(f"distfuse leaves a graph to PyTorch: {reason}", stacklevel=1)
         return eager()
 
 
-class _NoPlanError(Exception):
+class NoPlanError(Exception):
     """The graph must run in eager PyTorch, for the reason in the message."""
 
 
@@ -105,7 +110,7 @@ class _MisplacedOutputError(Exception):
 def _compiled(
     module: fx.GraphModule, inputs: Sequence[Any], runtime: Runtime, eager: Function
 ) -> Function:
-    """Runs AOTAutograd with our decompositions, partitioner and compilers."""
+    """Traces the graph, and has the `runtime` compile its passes."""
     visible: int | None = None  # how many outputs reach the user, if there is a backward pass
     depends_on_offsets = False
 
@@ -113,40 +118,45 @@ def _compiled(
         joint: fx.GraphModule, inputs: Any, **metadata: Any
     ) -> tuple[fx.GraphModule, ...]:
         nonlocal visible
-        visible, static = metadata["num_fwd_outputs"], metadata.get("static_lifetime_input_indices")
-        layers.inline(joint)
-        _prepare(joint.graph)
-        free = overwritten.mark(joint.graph, static or (), visible, runtime.parameters)
-        attention.unify(joint.graph)
-        runtime.prepare(joint.graph)
-        halves = min_cut.partition(
-            joint, inputs, **metadata | {"static_lifetime_input_indices": free}
-        )
-        if not min_cut.needs_pytorchs_partitioner(joint.graph):
-            runtime.prepare_halves(halves[0].graph, halves[1].graph, visible)
-        overwritten.save_copies(halves[0], halves[1], visible)
-        return halves
+        visible = metadata["num_fwd_outputs"]
+        expand(joint)
+        return cut(joint, inputs, metadata, runtime)
 
     def forward(graph: fx.GraphModule, _: Any) -> Any:
         nonlocal depends_on_offsets
         if _torch.misplaces_an_output(_torch.aot_metadata()):
             raise _MisplacedOutputError
         if visible is None:
-            layers.inline(graph)
-            _prepare(graph.graph)
-            input_views.restore(graph.graph)
-            attention.unify(graph.graph)
-            runtime.prepare(graph.graph)
-            rng.functionalise(graph.graph)
+            expand(graph)
+            prepare_inference(graph.graph, runtime)
         # Plans overwrite no saved value, so a later pass may retain the graph.
         _torch.aot_metadata().bw_donated_idxs = []
         depends_on_offsets = strides.depends_on_input_offsets(graph.graph)
         return _torch.boxed(runtime.forward(graph, visible))
 
+    def backward(graph: fx.GraphModule, _: Any) -> Any:
+        return _torch.boxed(runtime.backward(graph))
+
+    compiled = runtime.callable(trace(module, inputs, partition, forward, backward), eager)
+    if not depends_on_offsets:
+        return compiled
+    traced = strides.offsets_of(inputs)  # Dynamo does not guard offsets.
+    return lambda *xs: (compiled if strides.offsets_of(xs) == traced else eager)(*xs)
+
+
+def trace(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    partition: Function,
+    forward: Function,
+    backward: Function,
+) -> Any:
+    """Runs AOTAutograd with our decompositions. A graph without gradients skips `partition`."""
+
     def through_aot(*, writes_in_graph: bool) -> Any:
         return _torch.aot_autograd(
             fw_compiler=forward,
-            bw_compiler=lambda graph, _: _torch.boxed(runtime.backward(graph)),
+            bw_compiler=backward,
             partition_fn=partition,
             decompositions=DECOMPOSITIONS,
             keep_inference_input_mutations=writes_in_graph,
@@ -155,14 +165,37 @@ def _compiled(
     layers.outline(module)
     with _torch.functorch_config.patch(_settings(module.graph)), BeforeDispatch():
         try:
-            compiled: Function = through_aot(writes_in_graph=True)
+            return through_aot(writes_in_graph=True)
         except _MisplacedOutputError:
-            compiled = through_aot(writes_in_graph=False)
-    compiled = runtime.callable(compiled, eager)
-    if not depends_on_offsets:
-        return compiled
-    traced = strides.offsets_of(inputs)  # Dynamo does not guard offsets.
-    return lambda *xs: (compiled if strides.offsets_of(xs) == traced else eager)(*xs)
+            return through_aot(writes_in_graph=False)
+
+
+def expand(module: fx.GraphModule) -> None:
+    """Writes out the equal layers of a graph from `trace`, and checks that a plan can run it."""
+    layers.inline(module)
+    _prepare(module.graph)
+
+
+def cut(
+    joint: fx.GraphModule, inputs: Any, metadata: dict[str, Any], runtime: Preparer
+) -> tuple[fx.GraphModule, ...]:
+    """Returns the forward and the backward graph. `metadata` is AOTAutograd's."""
+    visible, static = metadata["num_fwd_outputs"], metadata.get("static_lifetime_input_indices")
+    free = overwritten.mark(joint.graph, static or (), visible, runtime.parameters)
+    attention.unify(joint.graph)
+    runtime.prepare(joint.graph)
+    halves = min_cut.partition(joint, inputs, **metadata | {"static_lifetime_input_indices": free})
+    if not min_cut.needs_pytorchs_partitioner(joint.graph):
+        runtime.prepare_halves(halves[0].graph, halves[1].graph, visible)
+    overwritten.save_copies(halves[0], halves[1], visible)
+    return halves
+
+
+def prepare_inference(graph: fx.Graph, runtime: Preparer) -> None:
+    input_views.restore(graph)
+    attention.unify(graph)
+    runtime.prepare(graph)
+    rng.functionalise(graph)
 
 
 def in_eager(module: fx.GraphModule) -> Callable[..., Any]:
@@ -191,7 +224,7 @@ def _settings(graph: fx.Graph) -> dict[str, Any]:
 
 
 def _prepare(graph: fx.Graph) -> None:
-    """Rewrites the graph's `as_strided` calls, or raises `_NoPlanError` if no plan can run it.
+    """Rewrites the graph's `as_strided` calls, or raises `NoPlanError` if no plan can run it.
 
     A plan needs all sizes before it starts, and keeps a tensor's elements but not the storage
     around them.
@@ -208,9 +241,9 @@ def _prepare(graph: fx.Graph) -> None:
     distinct = {id(example(x)): x for x in graph.nodes}
     unsupported = {key for key, x in distinct.items() if is_unsupported(x)}
     if node := next((x for x in graph.nodes if id(example(x)) in unsupported), None):
-        raise _NoPlanError(
+        raise NoPlanError(
             f"{origin_of(node)} gives a sparse tensor, or a size or number that depends on data."
         )
     gaps = filter(strides.makes_gaps, graph.nodes)
     if node := next(gaps, None) or strides.read_from_dense_tensors(graph):
-        raise _NoPlanError(f"{origin_of(node)} depends on the storage around a tensor's elements.")
+        raise NoPlanError(f"{origin_of(node)} depends on the storage around a tensor's elements.")

@@ -81,10 +81,22 @@ class BackwardPass:
         can free each value after its last use.
         """
         absent = tangents.remove_absent(arguments, self.tangents)
-        reductions = _Reductions(shardings, dtype, (*state.earlier,), state.deferred)
-        program, positions = self._programs.get(absent, self._build, reductions)
-        arguments += map(state.earlier.pop, reductions.earlier)
+        earlier = (*state.earlier,)
+        program, positions = self.variant(absent, shardings, dtype, earlier, state.deferred)
+        arguments += map(state.earlier.pop, earlier)
         return dict(zip(positions, program(arguments) if positions else ())), program
+
+    def variant(
+        self,
+        absent: frozenset[str],
+        shardings: tuple[Sharding | None, ...],
+        dtype: torch.dtype | None,
+        earlier: tuple[int, ...] = (),
+        deferred: Set[int] = frozenset(),
+    ) -> _Variant:
+        """Returns the program for a pass without the tangents named in `absent`."""
+        reductions = _Reductions(shardings, dtype, earlier, deferred)
+        return self._programs.get(absent, self._build, reductions)
 
     def _build(self, graph: fx.Graph, reductions: _Reductions) -> _Variant:
         """Ends each gradient in its reduction. One that no tangent reaches is None, as in eager."""

@@ -23,15 +23,7 @@ from distfuse.pytorch.autograd.accumulation import GradientSync, gradient_for
 from distfuse.pytorch.autograd.backward import BackwardPass, Primal
 from distfuse.pytorch.autograd.deferred import Variants
 from distfuse.pytorch.autograd.sharded_forward import STARTING, Forward, Pass, VariantForward
-from distfuse.pytorch.fx import (
-    early_gradients,
-    fsdp_gathers,
-    packed_qkv,
-    parameter_casts,
-    partial_sums,
-    side_weights,
-    tangents,
-)
+from distfuse.pytorch.fx import early_gradients, parameter_layouts, tangents
 from distfuse.pytorch.fx.fx_meta import example
 from distfuse.pytorch.fx.interior import interior_outputs
 from distfuse.pytorch.lower import fallback_rules
@@ -88,13 +80,8 @@ class ShardedGraph:
 
     def prepare(self, graph: fx.Graph) -> None:
         """Adds the reshards and casts of parameters to a joint graph or an inference graph."""
-        partial_sums.group(graph, self._stored | self._in_use)
-        side_weights.shard_alike(graph, self._stored | self._in_use)
-        in_use = {k: (self._names[k], s) for k, s in self._in_use.items()}
-        # If each of many graphs kept its last weights, they would add up to the whole model.
-        fsdp_gathers.insert(graph, in_use, keeps_last=self._is_whole)
-        self._packed = packed_qkv.shard_within_parts(graph, self._stored)
-        parameter_casts.insert(graph, self._cast_from)
+        layouts = self._names, self._stored, self._in_use, self._cast_from
+        self._packed = parameter_layouts.apply(graph, *layouts, is_whole=self._is_whole)
         fallback_rules.note_head_ranks(graph, self._ranks_per_sample)
 
     def prepare_halves(self, forward: fx.Graph, backward: fx.Graph, visible: int) -> None:

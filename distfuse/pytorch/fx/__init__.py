@@ -17,6 +17,7 @@ Passes, in order:
 - strides.py: makes `as_strided` read from a dense tensor.
 - partial_sums.py: adds up partial terms first, so that they are reduced once.
 - attention/: puts one operator in place of each form of attention.
+- parameter_layouts.py: runs the next passes, for the parameters' shardings and types.
 - side_weights.py: shards a replicated weight, such as LoRA's, like the one beside it.
 - fsdp_gathers.py: all-gathers fully sharded parameters.
 - parameter_casts.py: casts parameters to `param_dtype`.

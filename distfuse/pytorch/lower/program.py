@@ -6,9 +6,10 @@ describes the arguments in a `Definition`, whose IR graph comes from graphs.py.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -43,6 +44,12 @@ from distfuse.runtime.jit.weights import Weights
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, with_local
 
 _STORES = (aten.index_put.default, aten.copy.default)
+
+
+class Described(NamedTuple):
+    definition: Definition
+    examples: list[Any]  # a fake tensor or a number for each of its arguments
+    places: list[int]  # of the program's `results` among its outputs
 
 
 class FxProgram:
@@ -125,6 +132,16 @@ class FxProgram:
         else:
             outputs = latest[2].execute(arguments, self.device)
         return [outputs[k] for k in self._places]
+
+    def described(self, shardings: Sequence[Sharding | None]) -> Described:
+        """Returns what a call with these shardings would plan. The graph must have no symbols."""
+        nodes = [*self._graph.find_nodes(op="placeholder"), *self._scalars, *self._constants]
+        examples = [*map(example, nodes)]
+        arguments = [
+            DistributedTensor(x, sharding, (*x.shape,)) if sharding else x
+            for x, sharding in itertools.zip_longest(examples, shardings)
+        ]
+        return Described(self._definition(arguments, self._weights), examples, self._places)
 
     def _note_plan(self, planned: BoundCall) -> None:
         if self._on_plan:

@@ -7,7 +7,7 @@ shardings. mesh/ derives the collectives of data, tensor and sequence parallelis
 When `parallelize` is called:
 
 - convert.py: the entry point, which checks the arguments and runs the steps below.
-- patterns.py: matches name patterns to parameters, arguments and submodules.
+- layout.py, patterns.py: match name patterns to parameters, arguments and submodules.
 - fsdp.py: FSDP (`fully_shard`): how a parameter is stored, and the all-gather before its use.
 - parameters.py, parameter_shards.py: replace the parameters by DTensors.
 - meta/: gives values to a model on the meta device.

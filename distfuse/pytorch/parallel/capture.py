@@ -14,6 +14,7 @@ import logging
 import re
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -57,9 +58,10 @@ _SETTINGS = {
 _STAND_INS = WeakIdKeyDictionary()  # by the plain tensor that Dynamo traces in its place
 _MODEL_STATE = re.compile(r"\._(?:buffers|parameters)\['\w+'\]$")
 _NUMBERS = itertools.count()
+_IS_PLANNING = ContextVar("is_planning", default=False)
 
 # Dynamo advises `capture_scalar_outputs` when a model reads a number, which does not apply here.
-logging.getLogger(_dynamo.TENSOR_TRACING_LOG).addFilter(lambda record: current() is None)
+logging.getLogger(_dynamo.TENSOR_TRACING_LOG).addFilter(lambda record: not _is_ours())
 
 
 @functools.cache
@@ -70,10 +72,10 @@ def _settings() -> Callable[[], Callable[[], None]]:
     # Dynamo would replay the draws of such a generator from its state during the capture.
     _dynamo.trace_own_python_generators_as_objects(parallelize)
     # Eager PyTorch repeats a checkpoint's writes in the backward pass, and a graph would not.
-    _dynamo.trace_checkpoints_as_in_eager(lambda: current() is not None)
+    _dynamo.trace_checkpoints_as_in_eager(_is_ours)
     _dynamo.wrap_checkpointed_functions(_recomputed_in_its_call)
     _dynamo.around_captures(
-        lambda: capture_time.shortened() if current() else contextlib.nullcontext()
+        lambda: capture_time.shortened() if _is_ours() else contextlib.nullcontext()
     )
     return _dynamo.dynamo_config_patcher(_SETTINGS)
 
@@ -107,7 +109,22 @@ def symbolic_from_the_start(arguments: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-def capturing() -> Callable[..., Any]:
+def capture_whole(backend: Function, module: nn.Module, args: Any, kwargs: Any) -> None:
+    """Captures one call for another backend, with constant sizes. A graph break is an error."""
+    # Our changes to Dynamo apply to a backend of this name.
+    named = functools.wraps(parallelize)(lambda graph, examples: backend(graph, examples))
+    with contextlib.ExitStack() as stack:
+        stack.callback(apply_settings())
+        stack.callback(_dynamo.dynamo_config_patcher({"suppress_errors": False})())
+        stack.callback(_IS_PLANNING.reset, _IS_PLANNING.set(True))
+        capturing(named, dynamic=False, error_on_graph_break=True)(module, None, args, kwargs)
+
+
+def _is_ours() -> bool:
+    return current() is not None or _IS_PLANNING.get()
+
+
+def capturing(backend: Function | None = None, **options: Any) -> Callable[..., Any]:
     """Returns a function that calls a module, or only its `forward`, under Dynamo.
 
     Dynamo keeps its graphs with a function's code, and the sizes that have changed by the code's
@@ -115,7 +132,8 @@ def capturing() -> Callable[..., Any]:
     """
     code = _call.__code__.replace(co_name=f"parallelised_call_{next(_NUMBERS)}")
     scope = dict(globals())
-    function: Callable[..., Any] = _torch.optimize(parallelize)(FunctionType(code, scope))
+    optimize = _torch.optimize(backend or parallelize, **options)
+    function: Callable[..., Any] = optimize(FunctionType(code, scope))
     weakref.finalize(function, _drop_graphs, code, scope).atexit = False
     return function
 

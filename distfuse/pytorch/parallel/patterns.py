@@ -1,4 +1,4 @@
-"""Resolves the shell-style patterns in `parallelize`'s arguments, for convert.py.
+"""Resolves the shell-style patterns in `parallelize`'s arguments, for layout.py.
 
 Patterns with shardings and a model's names go in, and a sharding for each matched name comes out. A
 pattern that matches nothing is an error that suggests similar names. One that loses every match to
@@ -33,7 +33,7 @@ def matched(
             warnings.warn(
                 f"parallelize: the pattern {pattern!r} has no effect, since each {kind} that it "
                 f"matches is taken by {earlier}. The first match wins, so put it first.",
-                stacklevel=4,
+                stacklevel=5,
             )
         winners = dict.fromkeys(found, pattern) | winners
     return {name: patterns[pattern] for name, pattern in winners.items()}

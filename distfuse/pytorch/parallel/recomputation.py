@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.utils.checkpoint import CheckpointPolicy
+from torch.utils.hooks import RemovableHandle
 
 from distfuse import _torch
 from distfuse._torch import pytree
@@ -37,9 +38,8 @@ def matched(model: nn.Module, wanted: Collection[str]) -> list[str]:
     return [name for name in found if not name.startswith(parents)]
 
 
-def install(module: nn.Module) -> None:
-    module.register_forward_pre_hook(_start)
-    module.register_forward_hook(_end)
+def install(module: nn.Module) -> list[RemovableHandle]:
+    return [module.register_forward_pre_hook(_start), module.register_forward_hook(_end)]
 
 
 def _start(module: nn.Module, args: Any) -> None:

@@ -226,12 +226,15 @@ class _Twin(Tensor):
         return NotImplemented
 
 
-def plain_twin(x: Tensor) -> Tensor:
+def plain_twin(
+    x: Tensor, dtype: torch.dtype | None = None, device: torch.device | None = None
+) -> Tensor:
     """Returns a plain tensor with the metadata and attributes of `x`, but no data."""
     with DisableTorchFunctionSubclass():
+        dtype, device = dtype or x.dtype, device or x.device
         layout = {"strides": x.stride(), "storage_offset": x.storage_offset()}
         twin: Tensor = _torch.make_wrapper_subclass(
-            _Twin, x.shape, **layout, dtype=x.dtype, device=x.device, requires_grad=x.requires_grad
+            _Twin, x.shape, **layout, dtype=dtype, device=device, requires_grad=x.requires_grad
         )
         is_parameter = isinstance(x, nn.Parameter)
         if x.requires_grad and not (is_parameter or x.is_leaf):  # Only a leaf refuses writes.

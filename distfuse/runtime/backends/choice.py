@@ -5,7 +5,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import replace
 from enum import Enum
 from typing import Any
@@ -14,6 +17,8 @@ import torch
 
 from distfuse.hardware import A100, H100, GpuSpec
 from distfuse.ir.errors import DistfuseError
+
+_PLANNED_GPU = ContextVar[GpuSpec | None]("planned_gpu", default=None)
 
 
 class Backend(Enum):
@@ -33,13 +38,30 @@ def backend_for(device: torch.device) -> Backend:
     return Backend(name)
 
 
+@contextlib.contextmanager
+def planning_for(gpu: GpuSpec) -> Iterator[None]:
+    """Makes CPU and meta tensors pass for this GPU's, which need not exist.
+
+    A PyTorch without CUDA cannot trace gradients of CUDA tensors, even of fake ones.
+    """
+    token = _PLANNED_GPU.set(gpu)
+    try:
+        yield
+    finally:
+        _PLANNED_GPU.reset(token)
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type != "cpu" or _PLANNED_GPU.get() is not None
+
+
 def gpu_for(device: torch.device) -> GpuSpec:
     """The device's own limits, with the nominal rates of its generation.
 
     Without a GPU, kernels are those that an H100 would get.
     """
     if device.type != "cuda":
-        return H100
+        return _PLANNED_GPU.get() or H100
     properties: Any = torch.cuda.get_device_properties(device)
     return replace(
         H100 if properties.major >= 9 else A100,

@@ -79,6 +79,16 @@ def measure(definition: Definition, call: CheckedCall, coordinates: Coordinates)
     return CallMetadata(tuple(static_key), integers, coordinates)
 
 
+def _dense_like(argument: TensorArgument, shape: Shape) -> Layout:
+    """Returns a shard's layout, with the order and the broadcast axes of a global meta tensor."""
+    if argument.has_contiguous_strides:
+        return Layout.dense(shape)
+    strides = argument.strides
+    order = sorted(range(len(shape)), key=lambda d: -strides[d])
+    dense = Layout.dense(tuple(n if s else 1 for n, s in zip(shape, strides)), tuple(order))
+    return Layout(tuple(x if s else 0 for x, s in zip(dense.strides, strides)))
+
+
 class Signature:
     """A call's inputs for tracing, with symbols in the slots that `vary`.
 
@@ -230,7 +240,7 @@ class Signature:
         if sharding and (coordinates := self._coordinates_in.get(sharding.mesh)):
             local = local_shape(sharding.mesh, shape, sharding.placements, coordinates)
         layout = (
-            Layout.dense(local)
+            _dense_like(argument, local)
             if argument.device.type == "meta"
             else self._layout(position, local, _vector(parameter))
         )

@@ -29,6 +29,7 @@ from distfuse.pytorch.fx.attention.nodes import (
 )
 from distfuse.pytorch.fx.attention.operators import Arguments
 from distfuse.pytorch.fx.fx_meta import aten, example, is_native
+from distfuse.runtime.backends.choice import gpu_for, is_gpu
 
 _FORWARD = {getattr(aten, f"_scaled_dot_product_{x.value}").default: x for x in Kernel}
 _BACKWARD = {x: getattr(aten, f"_scaled_dot_product_{x.value}_backward").default for x in Kernel}
@@ -109,6 +110,8 @@ def _kernels(traced: Kernel, device: torch.device) -> list[Kernel]:
 
     Only the mask can have kept it from flash attention, which has none.
     """
+    if traced is Kernel.CPU and is_gpu(device):  # Recent PyTorch prefers cuDNN from Hopper on.
+        return [*[Kernel.CUDNN] * gpu_for(device).has_tma, Kernel.FLASH, Kernel.EFFICIENT]
     has_flash = device.type == "cuda" and torch.backends.cuda.flash_sdp_enabled()
     flash = [Kernel.FLASH] if has_flash and torch.cuda.get_device_capability(device)[0] >= 8 else []
     match traced:

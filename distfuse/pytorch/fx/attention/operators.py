@@ -18,7 +18,7 @@ from distfuse.ir.ops.attention.kernels import TOKEN_MAJOR, Kernel
 from distfuse.planner.passes.flash_attention import AttentionMode, kernels_take
 from distfuse.pytorch.fx.fx_meta import hint
 from distfuse.pytorch.fx.markers import declare
-from distfuse.runtime.backends.choice import gpu_for
+from distfuse.runtime.backends.choice import gpu_for, is_gpu
 
 
 class Arguments(NamedTuple):
@@ -109,5 +109,5 @@ torch.library.register_autograd(BACKWARD, _refuse)
 def is_generated(q: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
     """Whether the planner has generated kernels for such operands, once they have `dtype`."""
     mode, widths = AttentionMode.from_environment(), [hint(x.shape[3]) for x in (q, v)]
-    is_allowed = mode.generates_for(gpu_for(q.device), on_gpu=not q.is_cpu)
+    is_allowed = mode.generates_for(gpu_for(q.device), on_gpu=is_gpu(q.device))
     return is_allowed and kernels_take(DType(dtype), widths)

@@ -21,6 +21,7 @@ from distfuse.pytorch.fx.attention.matching import Fill, WrittenOut, constant_of
 from distfuse.pytorch.fx.attention.nodes import NodeMaker, erase_with_users, sole_user, substitute
 from distfuse.pytorch.fx.attention.operators import Arguments
 from distfuse.pytorch.fx.fx_meta import aten, example, is_native, operator_of, viewed
+from distfuse.runtime.backends.choice import is_gpu
 
 _TRANSPOSE = [0, 1, 3, 2]
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -38,12 +39,12 @@ def replace_matmuls(
         others = (*found.biases, *(x.test for x in found.masks))
         if q.dtype not in _FLOATS or not all(is_native(example(x), q.device) for x in others):
             continue
-        if q.is_cuda and found.is_sdpa and _is_math_forced():
+        if is_gpu(q.device) and found.is_sdpa and _is_math_forced():
             continue
         dtype = _narrow_dtype(found)
         if operators.is_generated(q, example(found.operands[2]), dtype):
             _replace(found, maker, dtype, exact_rows=True)
-        elif not q.is_cuda:
+        elif not is_gpu(q.device):
             _replace(found, maker, q.dtype, exact_rows=True)
         elif dtype.itemsize == 2 and _suits_the_library(found, constants()):
             _replace(found, maker, dtype, exact_rows=not found.is_sdpa)

@@ -1,0 +1,187 @@
+"""Captures a model's joint graph for planning, without data, ranks or a GPU.
+
+Dynamo and AOTAutograd trace the call as they do for `parallelize`. In place of each tensor, meta or
+real, they see a CPU tensor without memory, which `planning_for` makes pass for a GPU's. The capture
+is abandoned as soon as the graph exists, so nothing runs and the model stays as it was.
+
+The graph has no shardings yet, so one capture serves many layouts (halves.py).
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, fx, nn
+
+from distfuse import _dynamo, _torch
+from distfuse._torch import pytree
+from distfuse.hardware import GpuSpec
+from distfuse.ir.errors import DistfuseError
+from distfuse.ir.placement import Sharding
+from distfuse.pytorch import backend
+from distfuse.pytorch.parallel import capture as parallel
+from distfuse.pytorch.parallel import recomputation
+from distfuse.pytorch.parallel.activations import ReshardingHook, keep_aliases
+from distfuse.pytorch.parallel.arguments import positional_names
+from distfuse.pytorch.parallel.entries import ParallelForward
+from distfuse.pytorch.planning import autocast as gpu_autocast
+from distfuse.pytorch.stand_ins.tensor import plain_twin
+from distfuse.runtime.backends.choice import planning_for
+
+_CPU = torch.device("cpu")
+
+
+class Input(NamedTuple):
+    """An input of the graph, with the user's tensor. A tied parameter has its first name."""
+
+    name: str
+    tensor: Tensor
+    arguments: tuple[str, ...] = ()  # its names among `forward`'s arguments, if it is one
+
+
+@dataclass(frozen=True)
+class Captured:
+    """A joint graph, or without gradients an inference graph, whose `metadata` is then None."""
+
+    module: fx.GraphModule
+    inputs: Sequence[Input]
+    examples: Any  # AOTAutograd's arguments for the partitioner
+    metadata: dict[str, Any] | None
+    gpu: GpuSpec
+    tracing: Any  # Dynamo's context, which holds the fake mode
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Returns the context in which passes may go on with the graph."""
+        with planning_for(self.gpu), _torch.tracing(self.tracing), _torch.DisableAutocast():
+            yield
+
+
+class _Done(BaseException):
+    """Carries the graph out through Dynamo, which would catch and log an `Exception`."""
+
+
+def capture(
+    model: nn.Module,
+    example: Any,
+    gpu: GpuSpec,
+    *,
+    activations: Mapping[str, Sharding] | None = None,
+    recompute: Collection[str] = (),
+    param_dtype: torch.dtype | None = None,
+    autocast: torch.dtype | None = None,
+) -> Captured:
+    """Traces `model(**example)`, or `model(*example)` for a tuple, or else `model(example)`.
+
+    `activations` annotates the outputs of submodules, by their full names. The other options are
+    those of `df.plan`.
+    """
+    if not isinstance(model, nn.Module) or isinstance(model.forward, ParallelForward):
+        raise TypeError("plan takes an nn.Module that has not been parallelised yet.")
+    args, kwargs = _arguments(model, example)
+    twins = _Twins(model, args, kwargs, param_dtype)
+
+    def plan(module: fx.GraphModule, examples: Sequence[Any]) -> NoReturn:
+        inputs = [*map(twins.input_for, examples)]
+
+        def finish(graph: fx.GraphModule, given: Any, **metadata: Any) -> NoReturn:
+            backend.expand(graph)
+            tracing = _torch.tracing_context()
+            raise _Done(Captured(graph, inputs, given, metadata or None, gpu, tracing))
+
+        keep_aliases(module)
+        recomputation.tag(module)
+        backend.trace(module, examples, finish, finish, finish)
+        raise AssertionError("AOTAutograd has called one of the three")
+
+    with contextlib.ExitStack() as stack:
+        for name, sharding in (activations or {}).items():
+            hook = ReshardingHook(name, sharding)
+            stack.enter_context(model.get_submodule(name).register_forward_hook(hook))
+        for name in recomputation.matched(model, recompute):
+            for handle in recomputation.install(model.get_submodule(name)):
+                stack.enter_context(handle)
+        if torch.get_default_device() != _CPU:
+            stack.enter_context(_CPU)
+        stack.enter_context(planning_for(gpu))
+        stack.enter_context(gpu_autocast.emulated(autocast))
+        stack.enter_context(_dynamo.tensors_traced_as(twins.of))
+        try:
+            parallel.capture_whole(plan, model, args, kwargs)
+        except _Done as done:
+            return done.args[0]  # type: ignore[no-any-return]
+        except _torch.DynamoError as error:
+            raise DistfuseError(_why_not(error)) from error
+    raise DistfuseError("plan: the call of the model has no operator on tensors.")
+
+
+def _arguments(model: nn.Module, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example, Mapping):
+        args, kwargs = (), {**example}
+    else:
+        args, kwargs = example if isinstance(example, tuple) else (example,), {}
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"plan: the example does not fit the model's forward: {error}.") from None
+    return args, kwargs
+
+
+class _Twins:
+    """The tensors that Dynamo traces, in the types in which the model sees them."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        param_dtype: torch.dtype | None,
+    ) -> None:
+        self._dtype = param_dtype
+        state = (*model.named_parameters(), *model.named_buffers())
+        self._known = {id(x): Input(name, x) for name, x in state}
+        names = [*positional_names(model.forward), *(f"argument {k}" for k in range(len(args)))]
+        for name, given in (*zip(names, args), *kwargs.items()):
+            for path, x in pytree.tree_leaves_with_path(given):
+                full = name + pytree.keystr(path)
+                known = self._known.get(id(x)) or Input(full, x)
+                self._known[id(x)] = known._replace(arguments=(*known.arguments, full))
+        self._twins: dict[int, Tensor] = {}
+        self._inputs: dict[int, Input] = {}  # by the id of the twin
+
+    def of(self, x: Tensor) -> Tensor:
+        if id(x) not in self._twins:
+            known = self._known.get(id(x)) or Input("a tensor of the model's", x)
+            is_cast = isinstance(x, nn.Parameter) or (known.arguments and x.ndim > 0)
+            dtype = self._dtype if is_cast and x.is_floating_point() else None
+            twin = self._twins[id(x)] = plain_twin(x, dtype, _CPU) if x.ndim else _scalar(x, dtype)
+            twin.__dict__ = {**vars(x)}  # Dynamo writes to it.
+            self._inputs[id(twin)] = known
+        return self._twins[id(x)]
+
+    def input_for(self, twin: Any) -> Input:
+        return self._inputs.get(id(twin)) or Input("a number", twin)
+
+
+def _scalar(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Dynamo reads the value of a CPU tensor without axes, so that one needs memory."""
+    made = torch.ones((), dtype=dtype or x.dtype, device=_CPU, requires_grad=x.requires_grad)
+    return nn.Parameter(made, x.requires_grad) if isinstance(x, nn.Parameter) else made
+
+
+def _why_not(error: Exception) -> str:
+    """Names the first line of Dynamo's message, and the place in the model."""
+    inner = getattr(error, "inner_exception", error)
+    cause = str(inner).strip().partition("\n")[0]
+    frames = re.findall(r'File "(?:.*/)?([^"]*)", line (\d+)', str(error))
+    place = f" at {':'.join(frames[-1])}" if frames else ""
+    return (
+        f"plan cannot capture the model{place}: {cause}\nWithout data, the call must be one graph: "
+        "it cannot branch on a tensor's values, or have another graph break."
+    )
