@@ -57,6 +57,7 @@ _NAMES = {
     "saved_tensors_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
     "will_engine_execute_node": "torch._C:_will_engine_execute_node",
     # Tracing on fake tensors.
+    "ensure_cuda_device_guard": "torch._C:_ensureCUDADeviceGuardSet",
     "fake_tensor": "torch._subclasses.fake_tensor",
     "tracing_context": "torch._guards:TracingContext.try_get",
     "scoped_library": "torch.library:_scoped_library",

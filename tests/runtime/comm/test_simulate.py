@@ -11,6 +11,7 @@ import torch
 import distfuse as df
 from distfuse.ir.errors import ArgumentError, CommunicatorError
 from distfuse.runtime.comm.fingerprint import Fingerprint
+from tests.processes import run_script
 
 
 @pytest.fixture(autouse=True)
@@ -244,3 +245,21 @@ def test_an_interrupt_at_any_line_of_a_handover_stops_every_rank():
 def test_bad_arguments_are_refused(options):
     with pytest.raises(ArgumentError, match="simulate: "):
         df.simulate(list, **options)
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of PyTorch")
+def test_tracing_outlives_the_first_ranks_thread_on_a_machine_with_no_gpu():
+    script = """
+        import torch
+        import distfuse as df
+
+        def gradient(n):
+            with df.FusionDefinition() as fd:
+                fd.add_output(fd.ops.sum(fd.ops.mul(fd.define_tensor([n]), float(n))))
+            x = torch.ones(n, requires_grad=True)
+            return torch.autograd.grad(fd(x), x)[0].tolist()
+
+        for n in (2, 3, 4):
+            assert df.simulate(lambda: gradient(n), 2) == [[n] * n] * 2
+    """
+    run_script(script, CUDA_VISIBLE_DEVICES="", MALLOC_PERTURB_="165")

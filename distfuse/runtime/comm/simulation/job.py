@@ -12,6 +12,7 @@ from typing import NoReturn, TypeVar
 
 import torch
 
+from distfuse import _torch
 from distfuse.ir.errors import ArgumentError
 from distfuse.runtime.comm.arena import Arena, Refusal
 from distfuse.runtime.comm.bootstrap.job import Job
@@ -40,6 +41,10 @@ def simulate(script: Callable[[], T], ranks: int, device: torch.device | str = "
     generators = [torch.default_generator]
     if shared.type == "cuda":
         generators.append(torch.cuda.default_generators[shared.index])
+    elif not torch.cuda.is_available():
+        # With no GPU, a CUDA build of PyTorch 2.11 gives the first thread that traces a fake device
+        # guard, which all threads use and which dies with that one. A rank's must not be the first.
+        _torch.ensure_cuda_device_guard()
     scheduler = CooperativeScheduler(generators)
     matcher = CollectiveMatcher(scheduler)
     arenas: _Arenas = {}
