@@ -1,9 +1,10 @@
 """Times distfuse, torch.compile and a copy of the same bytes, and checks every result.
 
-python benchmarks/kernels.py [--suites main ...] [--workloads softmax ...] [--json results.json]
+python benchmarks/kernels.py [--suites main ...] [--workloads softmax ...] [--jobs N] [--json FILE]
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -20,6 +21,7 @@ import torch
 if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from benchmarks.in_turn import measured
 from benchmarks.timing import REPEATS, DeviceTimer, copier, host_seconds
 from benchmarks.training_kernels import TRAINING, adamw_inputs, define_adamw, eager_adamw
 from benchmarks.workloads import WORKLOADS, Workload
@@ -75,6 +77,9 @@ class Timing:
         return f"{self.workload:<24}{self.size:>14}{self.copy * 1e6:>10.1f}{shares}"
 
 
+Measurement = Callable[[DeviceTimer], Timing]
+
+
 def check(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
     for result, wanted in zip(results, expected, strict=True):
         error, typical = RELATIVE_ERRORS.get(wanted.dtype, 0), wanted.float().abs().mean().item()
@@ -82,59 +87,81 @@ def check(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> 
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    torch.compiler.reset()  # or the workloads, which share a function, hit Dynamo's recompile limit
+    torch._dynamo.config.recompile_limit = 256  # The workloads share one function.
     return torch.compile(function, dynamic=False)
 
 
-def with_first_call(call: Callable[[], Any]) -> tuple[Any, float]:
+def first_call_seconds(call: Callable[[], Any]) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
-    return call(), time.perf_counter() - start
+    call()
+    return time.perf_counter() - start
 
 
-def time_workload(
-    timer: DeviceTimer, name: str, workload: Workload, size: Size, suite: Suite
-) -> Timing:
+def prepare_workload(name: str, workload: Workload, size: Size, suite: Suite) -> Measurement:
     FusionCache.reset()  # Otherwise sizes that differ from the last case's would become symbolic.
-    inputs = workload.make_inputs(*size, suite.dtype, "cuda")
-    fd = workload.define(inputs)
+    example = workload.make_inputs(*size, suite.dtype, "cuda")
+    fd, theirs = workload.define(example), compiled(workload.eager)
     if suite.symbolic_rows:
         fd.execute(workload.make_inputs(size[0] // 2, size[1], suite.dtype, "cuda"))
-    results, first_call = with_first_call(lambda: fd.execute(inputs))
-    check(results, workload.expected(inputs, results))
-    works = [copier(sum(x.nbytes for x in (*inputs, *results))), lambda: fd.execute(inputs)]
+    first_call = first_call_seconds(functools.partial(fd.execute, example))
     if suite.with_peer:
-        theirs = compiled(workload.eager)
-        results = theirs(*inputs)
-        check(results, workload.expected(inputs, results))
-        works.append(lambda: theirs(*inputs))
-    copy, ours, *peer = timer.seconds(*works, repeats=suite.repeats)
-    return Timing(name, "{}x{}".format(*size), copy, ours, peer[0] if peer else None, first_call)
+        theirs(*example)
+
+    def measure(timer: DeviceTimer) -> Timing:
+        inputs = workload.make_inputs(*size, suite.dtype, "cuda")  # All cases' would not fit.
+        works = [lambda: fd.execute(inputs), *[lambda: theirs(*inputs)] * suite.with_peer]
+        for work in works:
+            results = work()
+            check(results, workload.expected(inputs, results))
+        copying = copier(sum(x.nbytes for x in (*inputs, *results)))
+        copy, ours, *peer = timer.seconds(copying, *works, repeats=suite.repeats)
+        label = "{}x{}".format(*size)
+        return Timing(name, label, copy, ours, peer[0] if peer else None, first_call)
+
+    return measure
 
 
-def time_adamw(timer: DeviceTimer, count: int = 100) -> Timing:
+def prepare_adamw(count: int = 100) -> Measurement:
     inputs = adamw_inputs(count, "cuda")
     peers, expected = ([x.clone() for x in inputs] for _ in range(2))
     fd, theirs = define_adamw(inputs), compiled(eager_adamw)
-    _, first_call = with_first_call(lambda: fd.execute(inputs))
+    first_call = first_call_seconds(lambda: fd.execute(inputs))
     theirs(*peers)
     eager_adamw(*expected)
     check(inputs + peers, expected * 2)
-    copying = copier(7 * sum(x.nbytes for x in inputs[1::4]))
-    copy, ours, peer = timer.seconds(
-        copying, lambda: fd.execute(inputs), lambda: theirs(*peers), lead=20
-    )
-    return Timing("adamw", f"{count} tensors", copy, ours, peer, first_call)
+
+    def measure(timer: DeviceTimer) -> Timing:
+        copying = copier(7 * sum(x.nbytes for x in inputs[1::4]))
+        copy, ours, peer = timer.seconds(
+            copying, lambda: fd.execute(inputs), lambda: theirs(*peers), lead=20
+        )
+        return Timing("adamw", f"{count} tensors", copy, ours, peer, first_call)
+
+    return measure
 
 
-def run_suite(timer: DeviceTimer, suite: Suite, only: Sequence[str]) -> Iterator[Timing]:
+def prepare_suite(name: str, suite: Suite) -> Iterator[Measurement]:
+    """Compiles the cases of one workload that the suite has."""
+    if not suite.sizes and name == "adamw":
+        yield prepare_adamw()
     cases = {name: (w, suite.sizes) for name, w in WORKLOADS.items()} if suite.sizes else TRAINING
-    for name, (workload, sizes) in cases.items():
-        for size in sizes if name in only else ():
+    if name in cases:
+        workload, sizes = cases[name]
+        for size in sizes:
             if workload.takes(size[1]):
-                yield time_workload(timer, name, workload, size, suite)
-    if not suite.sizes and "adamw" in only:
-        yield time_adamw(timer)
+                yield prepare_workload(name, workload, size, suite)
+                torch.cuda.empty_cache()
+
+
+def prepare(name: str, suites: Sequence[str]) -> Callable[[], list[tuple[str, Timing]]]:
+    cases = [(suite, case) for suite in suites for case in prepare_suite(name, SUITES[suite])]
+
+    def measure() -> list[tuple[str, Timing]]:
+        timer = DeviceTimer()
+        return [(suite, case(timer)) for suite, case in cases]
+
+    return measure
 
 
 def summary(timings: Sequence[Timing]) -> str:
@@ -164,6 +191,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--jobs", type=int, default=1, help="how many workloads compile at once")
     parser.add_argument("--json", type=Path, help="where to save the times")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
@@ -171,18 +199,19 @@ def main() -> None:
 
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     print(f"{machine}\n{host_times()}")
-    timer, report = DeviceTimer(), {"machine": machine}
+    cases = [(name, arguments.suites) for name in arguments.workloads]
+    results = list(measured(prepare, cases, arguments.jobs))
+    report: dict[str, object] = {"machine": machine}
     for name in arguments.suites:
         print(f"\n{name:<24}{'M x N':>14}{'copy, us':>10}{'distfuse':>15}{'torch.compile':>15}")
-        timings = []
-        for timing in run_suite(timer, SUITES[name], arguments.workloads):
-            print(timing, flush=True)
-            timings.append(timing)
+        timings = [timing for result in results for suite, timing in result or () if suite == name]
         if timings:
-            print(f"{name}, {summary(timings)}", flush=True)
+            print(*timings, f"{name}, {summary(timings)}", sep="\n")
         report[name] = list(map(asdict, timings))
-        if arguments.json:
-            arguments.json.write_text(json.dumps(report, indent=1))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(report, indent=1))
+    if None in results:
+        sys.exit("Some workloads failed, and the means leave them out.")
 
 
 if __name__ == "__main__":
