@@ -8,6 +8,7 @@ returns the result, or `NotImplemented` to ask for a fallback op. Importing this
 - foreach.py: the elementwise operators on lists of tensors.
 - reductions.py: reductions and matmuls.
 - scan_sort.py: scans, sorts, top-k and histograms.
+- pooling.py: max pooling.
 - shapes.py: views, slices, concatenation and padding.
 - indexing.py: gathers, scatters and embeddings.
 - writes.py: no rules, but how the two above write to a part of an input.
@@ -23,6 +24,7 @@ from distfuse.pytorch.lower.aten import (
     indexing,
     marked,
     pointwise,
+    pooling,
     reductions,
     scan_sort,
     shapes,
@@ -35,6 +37,7 @@ __all__ = [
     "indexing",
     "marked",
     "pointwise",
+    "pooling",
     "reductions",
     "scan_sort",
     "shapes",
