@@ -7,7 +7,8 @@ its only printed form. A kernel's body is a list of `Statement`s. They compute w
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -15,7 +16,7 @@ from distfuse.codegen.elements import Mask
 from distfuse.codegen.schedule import Axis, Binding, Memory
 from distfuse.codegen.source import TmaTile
 from distfuse.ir.dtypes import DType, Number
-from distfuse.ir.expr import Int, Symbol
+from distfuse.ir.expr import Int, Symbol, bounds, terms, total
 
 TILE_COUNTER = "tile_counter"  # see lowering/tile_scheduler.py
 
@@ -162,6 +163,7 @@ class LoadPack:
     index: Int
     source: VectorAccess
     mask: Mask
+    realigns: bool  # whether it loads the aligned vectors around a misaligned one
 
 
 @dataclass(frozen=True, slots=True)
@@ -254,6 +256,36 @@ class KernelIR:
 
     def extent(self, binding: Binding) -> Int:
         return self.parallel[binding].extent if binding in self.parallel else 1
+
+
+def surely(condition: Int, unrolled: Collection[Axis]) -> Int | None:
+    """Returns a condition on the unrolled loops alone that implies this one, if it ever holds.
+
+    The compiler evaluates that, and so keeps the predicate only in the iterations at an edge. It
+    does not find such bounds itself.
+    """
+    known = total(
+        coefficient * monomial[0].expr
+        for monomial, coefficient in terms(condition).items()
+        if len(monomial) == 1 and monomial[0] in unrolled
+    )
+    least = bounds(condition - known)[0]
+    if isinstance(known, int) or isinstance(condition - known, int) or math.isinf(least):
+        return None
+    return known + int(least) if bounds(known)[1] + least >= 0 else None
+
+
+def lane_limits(
+    wanted: tuple[Int, Int], lanes: Int, unrolled: Collection[Axis]
+) -> tuple[ScalarExpr, ...]:
+    """Returns the range of a vector's wanted lanes, as constants where `surely` proves them all."""
+    (start, end), limits = wanted, list[ScalarExpr]()
+    for limit, widest, reaches in ((start, 0, -start), (end, lanes, end - lanes)):
+        sure, position = surely(reaches, unrolled), Position(limit, None)
+        limits.append(
+            position if sure is None else Select((sure,), Position(widest, None), position)
+        )
+    return tuple(limits)
 
 
 def when(mask: Mask, *body: Statement) -> Sequence[Statement]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Mask
-from distfuse.codegen.schedule import BLOCK, Binding, Memory
+from distfuse.codegen.schedule import BLOCK, Axis, Binding, Memory
 from distfuse.codegen.source import KernelSource
 from distfuse.ir.dtypes import Category, DType, Number
 from distfuse.ir.expr import Atom, Expr, Int, Symbol, bounds, render, terms
@@ -98,6 +98,7 @@ class _Printer:
         self._indices: dict[Symbol, str] = {}
         self._index_numbers = itertools.count()
         self._rendered: dict[Int, str] = {}
+        self._unrolled: list[Axis] = []  # the open loops that are
 
     def lines(self, body: Sequence[k.Statement]) -> Iterator[str]:
         for statement in body:
@@ -105,9 +106,11 @@ class _Printer:
                 case k.For(axis, unrolled, inner):
                     yield "#pragma unroll" if unrolled else "#pragma unroll 1"
                     limit = self.index(axis.extent)
+                    outside, self._unrolled = self._unrolled, self._unrolled + [axis] * unrolled
                     yield from self._block(
                         f"for (index_t {axis} = 0; {axis} < {limit}; ++{axis})", inner
                     )
+                    self._unrolled = outside
                 case k.If(mask, inner, otherwise):
                     yield from self._block(f"if ({self.mask(mask)})", inner, bool(otherwise))
                     yield from self._block("else", otherwise) if otherwise else ()
@@ -147,7 +150,8 @@ class _Printer:
             case k.LoadPack():
                 return self._load_pack(statement)
             case k.StorePack(span, elements):
-                place = self._arguments(span.array, span.index, *(span.wanted or ()))
+                lanes = span.wanted and k.lane_limits(span.wanted, span.lanes, self._unrolled)
+                place = self._arguments(span.array, span.index, *(lanes or ()))
                 return f"store_pack<{span.access_bytes}>({elements.name}, {place})"
             case k.CopyAsync(target, span, mask):
                 place, origin = (
@@ -169,10 +173,10 @@ class _Printer:
         span, wanted = load.source, self.mask(load.mask)
         function = (
             f"load_realigned<{span.array.alignment}>"
-            if load.packs.realigned
+            if load.realigns
             else f"load_pack<{span.access_bytes}>"
         )
-        checked = load.packs.realigned or (not span.inside and span.array.memory is Memory.GLOBAL)
+        checked = load.realigns or (not span.inside and span.array.memory is Memory.GLOBAL)
         arguments = f"{load.packs.name}[{self.index(load.index)}], {self._source(span, checked)}"
         if checked:
             return f"{function}({wanted or 'true'}, {arguments})"
@@ -216,7 +220,11 @@ class _Printer:
         raise AssertionError(scalar)
 
     def mask(self, mask: Mask) -> str:
-        return " && ".join(map(self._condition, mask))
+        return " && ".join(map(self._with_shortcut, mask))
+
+    def _with_shortcut(self, condition: Int) -> str:
+        sure, text = k.surely(condition, self._unrolled), self._condition(condition)
+        return text if sure is None else f"({self._condition(sure)} || {text})"
 
     def _condition(self, x: Int) -> str:
         """Prints `x >= 0`, with each term on the side where it is positive."""

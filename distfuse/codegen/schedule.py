@@ -12,6 +12,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import TypeAlias
 
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, Symbol, bounds, ceildiv, maximum, memoised, minimum, product
@@ -116,6 +117,17 @@ class Shift:
 
 
 @dataclass(frozen=True, slots=True)
+class Reverse:
+    """`whole = whole.extent - 1 - backwards`."""
+
+    whole: Axis
+    backwards: Axis
+
+
+Transform: TypeAlias = Split | Merge | Shift | Reverse
+
+
+@dataclass(frozen=True, slots=True)
 class Loop:
     axis: Axis
     binding: Binding = Binding.SERIAL
@@ -126,7 +138,7 @@ class Nest:
     """A loop nest: the loops, outermost first, and the transforms that made them from `roots`."""
 
     roots: tuple[Axis, ...]
-    steps: tuple[Split | Merge | Shift, ...]
+    steps: tuple[Transform, ...]
     loops: tuple[Loop, ...]
 
     @staticmethod
@@ -158,6 +170,11 @@ class Nest:
         step = Shift(whole, Axis(f"{whole}s", whole.extent + int(high)), amount)
         return self._with(step, position, 1, step.shifted)
 
+    def reverse(self, position: int) -> Nest:
+        whole = self.loops[position].axis
+        step = Reverse(whole, Axis(f"{whole}r", whole.extent))
+        return self._with(step, position, 1, step.backwards)
+
     def tile(self, position: int, *inner: Int, outer: Int | None = None) -> Nest:
         """Splits a loop into an outer loop, followed by one loop for each extent in `inner`."""
         nest = self.split(position, product(inner), outer)
@@ -174,7 +191,7 @@ class Nest:
         loops = (Loop(loop.axis, b) for loop, b in zip(self.loops, bindings, strict=True))
         return replace(self, loops=tuple(loops))
 
-    def _with(self, step: Split | Merge | Shift, position: int, count: int, *axes: Axis) -> Nest:
+    def _with(self, step: Transform, position: int, count: int, *axes: Axis) -> Nest:
         loops = (*self.loops[:position], *map(Loop, axes), *self.loops[position + count :])
         return Nest(self.roots, (*self.steps, step), loops)
 

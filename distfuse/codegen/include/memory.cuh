@@ -106,7 +106,9 @@ template <class T, int N> struct RealignedPack {
   Pack<T, N + PER_VECTOR> around;
   int skew;  // in bytes
 
-  DF_INLINE T operator[](int lane) const {
+  DF_INLINE T operator[](int lane) const { return in_place()[lane]; }
+
+  DF_INLINE Pack<T, N> in_place() const {
     u32 halved[WORDS + 2], quartered[WORDS + 1];
     Pack<T, N> pack;
 #pragma unroll
@@ -116,7 +118,7 @@ template <class T, int N> struct RealignedPack {
 #pragma unroll
     for (int k = 0; k < WORDS; ++k)
       pack.words[k] = sizeof(T) < 4 ? funnel_shift(quartered[k], quartered[k + 1], skew % 4 * 8) : quartered[k];
-    return pack[lane];
+    return pack;
   }
 };
 
@@ -143,6 +145,14 @@ DF_INLINE void load_realigned(bool wanted, RealignedPack<T, N>& pack, const T* a
     }
     load_clipped(wanted, words, array, first, size);
   }
+}
+
+// The same, shifted into place at once. That waits for the load, but takes half the registers.
+template <int ALIGNMENT, class T, int N, class I, class J>
+DF_INLINE void load_realigned(bool wanted, Pack<T, N>& pack, const T* array, I index, J size) {
+  RealignedPack<T, N> loaded = {};
+  load_realigned<ALIGNMENT>(wanted, loaded, array, index, size);
+  pack = loaded.in_place();
 }
 
 // Copies N elements from global to shared memory, or zeros unless `wanted`. They can be read after

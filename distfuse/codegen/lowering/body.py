@@ -81,7 +81,8 @@ class Body:
         lane = self.loops.lane
         lanes = lanes_of(mask, lane) if lane else None
         if lane and lanes and lanes.wanted:
-            limits = tuple(k.Position(x, None) for x in lanes.wanted)
+            unrolled = [x.axis for x in self.loops.own if x.binding is Binding.UNROLL]
+            limits = k.lane_limits(lanes.wanted, lane.extent, unrolled)
             bits = self.let(
                 DType.i32,
                 k.CudaExpr(f"lanes_between<{lane.extent}>({{0}}, {{1}})", limits),
@@ -126,10 +127,11 @@ class Body:
         registers = k.Array(
             self.context.name(f"{array.name}_r"), array.dtype, Memory.REGISTERS, product(extents)
         )
-        if span:
-            registers = replace(registers, pack=span.lanes, realigned=_is_worth_realigning(span))
+        realigns = bool(span and _is_worth_realigning(span))
+        if span:  # What every iteration reads is shifted into place once, as it is loaded.
+            registers = replace(registers, pack=span.lanes, realigned=realigns and not invariant)
         loads = (
-            [k.LoadPack(registers, entry, span, any_lane)]
+            [k.LoadPack(registers, entry, span, any_lane, realigns)]
             if span
             else k.when(mask, k.Write(registers, entry, read))
         )

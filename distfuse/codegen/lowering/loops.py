@@ -11,7 +11,17 @@ import copy
 from collections.abc import Collection, Iterable, Sequence
 
 from distfuse.codegen.elements import Mask
-from distfuse.codegen.schedule import Axis, Binding, Loop, Merge, Nest, Shift, Split
+from distfuse.codegen.schedule import (
+    Axis,
+    Binding,
+    Loop,
+    Merge,
+    Nest,
+    Reverse,
+    Shift,
+    Split,
+    Transform,
+)
 from distfuse.ir.expr import Int, Symbol, provably_le, substitute, symbols, total
 from distfuse.ir.shapes import Index
 
@@ -41,7 +51,7 @@ class Loops:
             self._undo(step)
         self._resolved: dict[Int, Int] = {}  # cached, as most tensors of a stage have one layout
 
-    def _undo(self, step: Split | Merge | Shift) -> None:
+    def _undo(self, step: Transform) -> None:
         values, last = self.values, step.whole.extent - 1
         match step:
             case Split(whole, outer, inner):
@@ -62,6 +72,8 @@ class Loops:
                 values[whole] = values[shifted] - substitute(amount, values)
                 self._limits[whole] = (values[whole], last - values[whole])
                 self._limits.pop(shifted, None)
+            case Reverse(whole, backwards):
+                values[whole] = last - values[backwards]
 
     def at(self, variable: Axis, iteration: Int) -> Loops:
         """Returns the same loops, with one of them at another iteration."""
@@ -91,8 +103,8 @@ class Loops:
                     axes |= {outer, inner}
                 case Merge(whole, outer, inner) if outer in axes or inner in axes:
                     axes.add(whole)
-                case Shift(whole, shifted) if whole in axes:
-                    axes.add(shifted)
+                case Shift(whole, moved) | Reverse(whole, moved) if whole in axes:
+                    axes.add(moved)
         return axes
 
     def made_from(self, roots: Iterable[Symbol]) -> list[Loop]:
@@ -143,6 +155,8 @@ class Loops:
                     values[whole] = total([first * inner.extent, along, rest])
                 case Shift(whole, shifted, amount):
                     values[shifted] = values[whole] + substitute(amount, values)
+                case Reverse(whole, backwards):
+                    values[backwards] = whole.extent - 1 - values[whole]
         return tuple(values[loop.axis] for loop in self.nest.loops)
 
     def level(self, *exprs: Int) -> int:

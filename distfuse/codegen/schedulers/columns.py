@@ -132,6 +132,9 @@ def build(domain: Domain, p: ColumnParams) -> Schedule:
         .tile(1, p.unroll, p.down, parts_of(domain))
         .tile(0, p.across, p.vector)
         .reorder(0, 1, 6, 5, 3, 4, 2)
+        # Other kernels go from the first row to the last. So this one starts at what the last one
+        # left in L2, and leaves there what the next one starts at.
+        .reverse(4)
         .bind(
             *tiles, Binding.GRID_Y, Binding.BLOCK_Y, Binding.SERIAL, Binding.UNROLL, Binding.VECTOR
         )

@@ -31,11 +31,12 @@ _ACCESSES = 4  # per thread and tensor, in flight together
 _REGISTER_BYTES = 32 << 10  # of a row, in one block
 _SHARED_BYTES = 32 << 10  # likewise; with several blocks on an SM, one is always loading
 _SCRATCH_BYTES = 8 << 10  # of shared memory, set aside for the block's reductions
+_BYTES_IN_FLIGHT = 48 << 10  # from each SM, which hide the latency of memory
 _PERSISTENT_COLUMNS = 32  # per thread
 _MAX_ACCUMULATORS = 96  # registers per thread
 _SHARING_ROWS = 16  # that share one load of misaligned weights
 _PERIOD = 8  # rows this far apart are aligned alike
-MAX_PERSISTENT_LENGTH = 1 << 17
+MAX_PERSISTENT_LENGTH = 5 << 15
 MAX_LENGTH = 1 << 18  # past it, a few rows are better split across the grid
 
 
@@ -63,7 +64,7 @@ def persistent_parts(columns: int, gpu: GpuSpec) -> int:
     """Returns the number of persistent blocks or clusters: nearly all that fit the GPU at once."""
     threads, cluster = _persistent_shape(columns, gpu)
     blocks = gpu.multiprocessors * _resident(max(threads, _THREADS_PER_BLOCK))
-    count = blocks if cluster == 1 else blocks * 7 // 8 // cluster  # clusters do not pack perfectly
+    count = (blocks if cluster <= 2 else blocks * 7 // 8) // cluster  # Wide ones leave SMs over.
     if columns % _PERIOD == 0:
         return max(count, 1)
     return max((count if cluster == 1 else 4 * count) // _PERIOD, 1) * _PERIOD
@@ -103,7 +104,7 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> RowParams | None:
         x for x in loads(segment, domain) if x.moves_along(column) and not x.moves_along(row)
     ]
     weight_bytes = vector * sum(x.value.dtype.itemsize for x in weights)
-    if params.persistent_buffer is Memory.SHARED and shift != 0 and weight_bytes > buffer_bytes:
+    if params.persistent_buffer and shift != 0 and weight_bytes > buffer_bytes:
         return _reusing_weights(params, row.extent, vectors, gpu)
     return params
 
@@ -114,16 +115,17 @@ def _reusing_weights(base: RowParams, rows: Int, vectors: int, gpu: GpuSpec) -> 
     Realigning the weights for every row would cost more than the row itself.
     """
     most = _THREADS_PER_BLOCK * 2 * _ACCESSES  # vectors in one block
-    cluster = next_power_of_two(-(-vectors // most))
+    cluster, threads = next_power_of_two(-(-vectors // most)), min(base.threads, _THREADS_PER_BLOCK)
     if cluster > gpu.max_cluster or roughly_less(rows, _SHARING_ROWS * gpu.multiprocessors):
         return base
     return replace(
         base,
-        threads=_THREADS_PER_BLOCK,
-        unroll=-(-vectors // (cluster * _THREADS_PER_BLOCK)),
+        persistent_buffer=Memory.SHARED,
+        threads=threads,
+        unroll=-(-vectors // (cluster * threads)),
         steps=1,
         cluster=cluster,
-        persistent=-(-current(rows) // (_SHARING_ROWS * _PERIOD)) * _PERIOD,
+        persistent=-(-current(rows) // (_SHARING_ROWS * _PERIOD * base.rows)) * _PERIOD,
         prefetch=1,
     )
 
@@ -233,12 +235,9 @@ def _persistent(
         or row_bytes + 2 * scratch > gpu.shared_bytes
     ):
         return None
-    # Prefetch two rows if that does not lower occupancy, and one even if it does.
     prefetch = 0
     if row_bytes and 2 * row_bytes + 2 * scratch <= gpu.shared_bytes:
-        prefetch = (
-            2 if (3 * row_bytes + scratch) * _resident(threads * rows) <= gpu.shared_bytes else 1
-        )
+        prefetch = 1 if row_bytes * _resident(threads * rows) >= _BYTES_IN_FLIGHT else 2
     params = replace(
         base,
         threads=threads,

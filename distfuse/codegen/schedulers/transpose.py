@@ -30,6 +30,7 @@ _TILE, _SMALL_TILE = 64, 32
 _ACCESSES = 4  # per thread and tensor, as it reads
 _MIN_EXTENT = 16
 _MIN_ELEMENTS = 1 << 14
+_BANK_BYTES = 4
 _MAX_TILE_BYTES = 16  # per element, over all tiles
 
 
@@ -92,10 +93,13 @@ def _build(
         _nest(domain, read, written, written, lanes_out, threads, tile),
     )
     targets = [computation.target for computation in domain.outputs]
+    # A warp reads rows that lie `lanes_out` apart; the gaps put those in different banks. Where
+    # each of its threads reads another row, only a gap of one bank does that.
+    bank = max(_BANK_BYTES // min((t.value.dtype.itemsize for t in staged), default=1), 1)
+    padding = (tile * lanes_out, lanes_in if lanes_out > 1 else bank)
     stages = [
         Stage(tuple(t for t in targets if t.value in transposed), reading, Memory.GLOBAL),
-        # A warp reads rows that lie `lanes_out` apart; the gaps put those in different banks.
-        Stage(staged, reading, Memory.SHARED, padding=(tile * lanes_out, lanes_in)),
+        Stage(staged, reading, Memory.SHARED, padding=padding),
         Stage(tuple(t for t in targets if t.value not in transposed), writing, Memory.GLOBAL),
     ]
     if narrow:  # The outputs along the inputs copy the tile too, so that it is computed only once.

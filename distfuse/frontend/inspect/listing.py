@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from distfuse.codegen.generate import GeneratedKernel
-from distfuse.codegen.schedule import Axis, Merge, Shift, Split
+from distfuse.codegen.schedule import Axis, Merge, Reverse, Shift, Split, Transform
 from distfuse.codegen.source import INCLUDE_DIR
 from distfuse.planner import host_ir as h
 from distfuse.planner.inspect import report
@@ -41,7 +41,7 @@ def _lines(kernel: GeneratedKernel, with_transforms: bool) -> Iterator[str]:
         yield from dict.fromkeys(map(_transform, steps))
 
 
-def _transform(step: Split | Merge | Shift) -> str:
+def _transform(step: Transform) -> str:
     match step:
         case Split(whole, outer, inner):
             return f"split {_sized(whole)} into {_sized(outer)} and {_sized(inner)}"
@@ -50,6 +50,8 @@ def _transform(step: Split | Merge | Shift) -> str:
             return f"merge {_sized(outer)} and {_sized(inner)} into {_sized(whole)}{bands}"
         case Shift(whole, shifted, amount):
             return f"shift {_sized(whole)} by {amount} into {_sized(shifted)}"
+        case Reverse(whole, backwards):
+            return f"reverse {_sized(whole)} into {_sized(backwards)}"
 
 
 def _sized(axis: Axis) -> str:

@@ -113,16 +113,15 @@ class _SplitPolicy:
                 count = rows.persistent_parts(current(results), self.gpu)
                 if roughly_at_most(2 * count, length):
                     return count
-            # Rows of an odd length differ in alignment, which only a split kernel can adapt to.
-            is_ragged = known_divisor(results) % 8 != 0 and roughly_less(
-                _MANY_ELEMENTS, results * length
-            )
-            if not roughly_at_most(
-                columns.MIN_LONG // 8 if is_ragged else columns.MIN_LONG, length
-            ):
-                return 1
-            # Hiding arithmetic takes the extra threads of a split, but plain reading does not.
+            # Only a split kernel adapts to rows of an odd length, which differ in alignment, and
+            # stores what it computes in the pass that sums it. It also has more threads, to hide
+            # that arithmetic.
+            is_large = roughly_less(_MANY_ELEMENTS, results * length)
+            is_ragged = known_divisor(results) % 8 != 0 and is_large
             only_reads = shape not in self.computed and not is_ragged
+            shortest = columns.MIN_LONG // 8 if is_large and not only_reads else columns.MIN_LONG
+            if not roughly_at_most(shortest, length):
+                return 1
             may_stay_whole = only_reads and at_most(length, _MAX_UNSPLIT)
             if may_stay_whole and columns.are_long_and_many(results, length, self.gpu):
                 return 1
