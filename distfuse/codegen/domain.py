@@ -22,7 +22,7 @@ from distfuse.ir.guards import current
 from distfuse.ir.ops.copies import PartialUpdate
 from distfuse.ir.ops.library import Gemm
 from distfuse.ir.ops.peer import Receive
-from distfuse.ir.ops.reduce import Partials, Reduce
+from distfuse.ir.ops.reduce import Partials, Reduce, TileReduce
 from distfuse.ir.shapes import Dims, Layout, Shape, flatten, pick
 
 # Fusing a stencil into a stencil multiplies the elements to recompute. Past this many for each
@@ -49,7 +49,8 @@ class Domain:
       reduction) are read only by later kernels. They run over the columns too if there is no other
       reduction, and otherwise over the rows.
     - A segment with matmuls has three roots: batches, rows and columns. Its epilogue reads a
-      matmul's result only at the index that it is computing.
+      matmul's result only at the index that it is computing. Its partial results are `TileReduce`s,
+      which no other kind of segment has.
     """
 
     roots: tuple[Axis, ...]
@@ -85,6 +86,8 @@ def find_domain(segment: Segment) -> Domain | None:
     if search.matmuls:
         is_pointwise = not (search.reductions or search.partials or is_in_place)
         return search.matmul_epilogue() if is_pointwise else None
+    if search.of_tiles:
+        return None
     if search.reductions or search.partials:
         return None if is_in_place else search.rows_and_columns()
     return search.pointwise((variable("i", product(next(iter(segment.outputs)).shape)),))
@@ -124,7 +127,9 @@ class _Search:
         self.reductions = [node.results[0] for node in segment.nodes if type(node.op) is Reduce]
         self.partials = [node.results[0] for node in segment.nodes if type(node.op) is Partials]
         self.matmuls = [node.results[0] for node in segment.nodes if isinstance(node.op, Gemm)]
+        self.of_tiles = [n.results[0] for n in segment.nodes if isinstance(n.op, TileReduce)]
         self.leaves = {*segment.inputs, *self.reductions, *self.partials, *self.matmuls}
+        self.leaves.update(self.of_tiles)
         entries = sum(current(n.args[0].shape[0]) for n in segment.nodes if type(n.op) is Receive)
         self.limit = _MAX_ELEMENTS_PER_VALUE * (len(segment.nodes) + len(segment.inputs) + entries)
         self.operands: dict[Element, list[Element]] = {}  # the computations share most of these
@@ -163,11 +168,20 @@ class _Search:
             return None
         extents = matmuls.batches, matmuls.rows, matmuls.columns
         roots, outputs = tuple(map(variable, ("batch", "row", "col"), extents)), []
-        for value in (x for x in self.segment.outputs if x is not self.segment.pulled):
+        partials = []
+        for value in self.of_tiles:
+            (x,) = value.node.args
+            if (1, *x.shape) != extents or value not in self.segment.outputs:
+                return None
+            if (computation := self._computation(Target(value, (0, 1)), roots, x)) is None:
+                return None
+            partials.append(computation)
+        others = {self.segment.pulled, *self.of_tiles}
+        for value in (x for x in self.segment.outputs if x not in others):
             if (computation := self._output(Target(value, self._order_of(value)), roots)) is None:
                 return None
             outputs.append(computation)
-        return Domain(roots, (), (), tuple(outputs), self.operands, matmuls)
+        return Domain(roots, (), tuple(partials), tuple(outputs), self.operands, matmuls)
 
     def _order_of(self, output: Value) -> Dims:
         """Returns the order of the output's axes that visits the matmul's result row by row."""
@@ -257,7 +271,7 @@ class _Search:
         extents = [root.extent for root in roots]
         own = flatten([root.index for root in roots], extents) if self.matmuls else roots[0].index
         is_local = all(
-            value not in self.partials and flatten(at, value.shape) == own
+            value not in self.partials + self.of_tiles and flatten(at, value.shape) == own
             for value, at, _ in new
             if value in self.leaves and value not in self.segment.inputs
         )

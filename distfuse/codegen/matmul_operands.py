@@ -21,6 +21,7 @@ from distfuse.ir.graph import Node, Value, upstream
 from distfuse.ir.guards import at_most, divides, equal, less, specialise
 from distfuse.ir.ops.library import Gemm, Linear
 from distfuse.ir.ops.peer import Pull, Send, scatters
+from distfuse.ir.ops.reduce import TileReduce
 from distfuse.ir.ops.scaled_matmul import ScaledMatmul
 from distfuse.ir.shapes import Shape
 
@@ -61,6 +62,9 @@ class Matmuls:
     # If the kernel pulls the left operand's rows from several ranks, or sends the result's to them.
     pulled_from: int = 0
     sent_to: int = 0
+    reduced: tuple[
+        int, ...
+    ] = ()  # for each `TileReduce` of the epilogue: 0 for rows, 1 for columns
 
     @property
     def k_tile(self) -> int:
@@ -98,6 +102,8 @@ def find_matmuls(segment: Segment) -> Matmuls | None:
         case _:
             return None
     for op in (value.node.op for value in segment.outputs):
+        if isinstance(op, TileReduce):
+            found = replace(found, reduced=found.reduced + op.dims)
         if isinstance(op, Send) and scatters(op.collective):
             found = replace(found, sent_to=op.collective.ranks)
     if not pulled:

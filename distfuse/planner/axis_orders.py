@@ -14,7 +14,7 @@ from distfuse.ir.graph import Node, Value
 from distfuse.ir.op import Opaque, Pointwise
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.pointwise import Copy
-from distfuse.ir.ops.reduce import Partials, Reduce
+from distfuse.ir.ops.reduce import Reduce
 from distfuse.ir.ops.views import Permute, Slice
 from distfuse.ir.shapes import Dims
 
@@ -42,7 +42,7 @@ def orders_of(node: Node, known: Mapping[Value, Order]) -> dict[Value, Order]:
             order = inherited
         case Permute(dims):
             order = tuple(map(dims.index, inherited or range(len(dims))))
-        case Reduce() if inherited and not isinstance(op, Partials):
+        case Reduce() if inherited and type(op) is Reduce:
             kept = op.kept(len(inherited))
             order = tuple(kept.index(d) for d in inherited if d in kept)
     return {result: order}

@@ -12,7 +12,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
@@ -47,6 +47,7 @@ from distfuse.planner.in_place import mark_in_place
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out, overwritten_by
 from distfuse.planner.passes.chunk_rows import chunk_rows
+from distfuse.planner.passes.epilogue_reductions import epilogue_reductions, left_apart
 from distfuse.planner.passes.flash_attention import AttentionMode, flash_attention
 from distfuse.planner.passes.library_attention import library_attention
 from distfuse.planner.passes.merge_checks import merge_checks
@@ -161,17 +162,23 @@ class _Emitter:
         graph = flash_attention(merge_checks(graph), gpu, attention, on_gpu=on_gpu)
         graph = sink_permutes(library_attention(graph, convention, on_gpu=on_gpu))
         graph, self.notes = peer_collectives(graph, peer_memory)
-        graph = split_reductions(graph if matmuls is MatmulMode.FUSED else pad_matmuls(graph), gpu)
-        self.graph, self._memory = lay_out(
-            graph, convention, in_loop=bool(loop), align_matmuls=matmuls is MatmulMode.FUSED
-        )
+        is_forced, policies = matmuls is MatmulMode.FUSED, matmuls.policies(gpu)
+        graph, refused = graph if is_forced else pad_matmuls(graph), set[Hashable]()
+        while True:
+            split = split_reductions(epilogue_reductions(graph, policies, refused), gpu)
+            self.graph, self._memory = lay_out(
+                split, convention, in_loop=bool(loop), align_matmuls=is_forced
+            )
+            self._parts = Segmenter(self.graph, self._memory, kernels, policies).parts()
+            if not (apart := left_apart(self._parts)):
+                break
+            assert refused.isdisjoint(apart)
+            refused |= apart
         self._matmuls, self._loop, self._kernels = matmuls, loop, kernels
         self._aliased: set[Value] = set()
 
     def steps(self) -> list[h.Step]:
-        policy = self._matmuls.policy(self._kernels.gpu)
-        parts = Segmenter(self.graph, self._memory, self._kernels, policy).parts()
-        is_auto = self._matmuls is MatmulMode.AUTO
+        parts, is_auto = self._parts, self._matmuls is MatmulMode.AUTO
         gpu, in_loop = self._kernels.gpu, bool(self._loop)
         joined = fuse_skinny_matmuls(parts, gpu, in_loop=in_loop) if is_auto else parts
         scheduled = [*fuse_horizontally(joined, self._kernels.schedule)]

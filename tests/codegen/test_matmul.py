@@ -136,7 +136,6 @@ def test_two_matmuls_feed_one_gate(arch, device, transposed):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda h, ops: ops.sum(h, [1]),
         lambda h, ops: h + ops.permute(h, [1, 0]),
         lambda h, ops: ops.exp(ops.slice(h, [0, 8], [16, 16])),
     ],

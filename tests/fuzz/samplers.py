@@ -246,6 +246,19 @@ def scatter(g, x):
 
 @sampler(6)
 def matmul(g, x):
+    """Reductions often follow, since an epilogue can begin them."""
+    y = _product(g, x)
+    if not g.ndim(y) or g.maybe(0.6):
+        return y
+    y = g.step("mul", y, g.broadcastable_to(y)) if g.maybe(0.5) else y
+    *rows, column = range(g.ndim(y))
+    dims, op = g.pick([column], rows or [column], [*rows, column]), g.pick("sum", "max", "exp")
+    if op == "exp":
+        op, y = "sum", g.step("exp", g.step("sub", y, g.step("max", y, dims, True)))
+    return g.step(op, y, dims, False)
+
+
+def _product(g, x):
     require(g.ndim(x))
     if g.maybe(0.4):
         x = g.step("cast", x, g.pick(*HALVES))

@@ -73,6 +73,9 @@ class Body:
     def before_each_vector(self, statement: k.Statement) -> None:
         self._before[self.innermost - bool(self.loops.lane)].append(statement)
 
+    def after_each_vector(self, *statements: k.Statement) -> None:
+        self._after[self.innermost - bool(self.loops.lane)] += statements
+
     def update(self, mask: Mask, old: k.Read, new: k.ScalarExpr) -> None:
         """Writes `new` to the register `old` where `mask` holds.
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from distfuse.codegen.kernel_ir import Array, PeerGroup, Statement, Variable
 from distfuse.codegen.lowering.buffers import Buffer
@@ -15,7 +16,17 @@ from distfuse.codegen.lowering.resources import Resources
 from distfuse.codegen.schedule import Binding
 from distfuse.codegen.segment import Segment
 from distfuse.hardware import GpuSpec
+from distfuse.ir.expr import Int
 from distfuse.ir.graph import Value
+
+
+class OutputTile(NamedTuple):
+    """The tile of a matmul's result that the epilogue is working on."""
+
+    row: Int  # its first
+    column: Int
+    width: int
+    number: Int  # how many tiles the block has finished before it
 
 
 @dataclass(kw_only=True)
@@ -30,6 +41,7 @@ class Context(Resources):
     hoisted: dict[Hashable, Array] = field(default_factory=dict)  # loop-invariant loads
     ahead_of_loop: list[Statement] = field(default_factory=list)  # hoisted loads not yet placed
     entries: dict[Value, list[Array]] = field(default_factory=dict)  # of a `Send`, by member
+    output_tile: OutputTile | None = None
     pacer: Array | None = None  # spreads a matmul's stores to peers out in time (matmul.cuh)
     peer_groups: list[PeerGroup] = field(default_factory=list)
     before_wait: list[Statement] = field(default_factory=list)  # see `KernelIR`

@@ -29,7 +29,7 @@ from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Mask
 from distfuse.codegen.gpu import WARP, WARPGROUP
 from distfuse.codegen.lowering.buffers import Buffer
-from distfuse.codegen.lowering.context import Context
+from distfuse.codegen.lowering.context import Context, OutputTile
 from distfuse.codegen.lowering.loops import Loops
 from distfuse.codegen.lowering.lowered import LoweredStage, WarpRole
 from distfuse.codegen.lowering.peer import RECEIVERS, SENDERS, member_in
@@ -97,6 +97,7 @@ class _MatmulLowering:
             leader=() if self._uses_wgmma else (-self._pipeline.lane.index,),
         )
         self._tiles_done = self._scheduler.done
+        context.output_tile = OutputTile(self._row, self._column, self._columns, self._tiles_done)
         context.headers.append("matmul.cuh")
 
     def lowered(self) -> LoweredStage:

@@ -23,6 +23,7 @@ from distfuse.codegen.lowering.peer import SENDERS, member_in, store_to_peers
 from distfuse.codegen.lowering.pull import Puller
 from distfuse.codegen.lowering.reductions import Accumulation
 from distfuse.codegen.lowering.skinny import lower_skinny
+from distfuse.codegen.lowering.tile_reductions import TileReductions
 from distfuse.codegen.lowering.tma import lower_tma_load
 from distfuse.codegen.lowering.values import compute, in_memory
 from distfuse.codegen.schedule import (
@@ -45,7 +46,7 @@ from distfuse.ir.ops.copies import PartialUpdate
 from distfuse.ir.ops.indexing import Scatter
 from distfuse.ir.ops.peer import Pull, Send
 from distfuse.ir.ops.pointwise import Cast, Copy
-from distfuse.ir.ops.reduce import Partials, Reduce
+from distfuse.ir.ops.reduce import Partials, Reduce, TileReduce
 from distfuse.ir.shapes import Dims, Index, Shape, with_entry
 
 _ALL_PARALLEL = (*GRID, Binding.CLUSTER, *BLOCK)
@@ -185,10 +186,14 @@ def _store_outputs(context: Context, stage: Stage, loops: Loops) -> LoweredStage
     """Lowers a stage that stores outputs. Partial results accumulate in the same pass."""
     if stray := [t.value for t in stage.targets if t.value not in context.outputs]:
         raise ScheduleError(f"{stray[0]} is no output, so it has no place in global memory")
-    partials = [t for t in stage.targets if isinstance(t.value.node.op, Partials)]
+    partials = [t for t in stage.targets if isinstance(t.value.node.op, Partials | TileReduce)]
     elements = [_element(stage, t) for t in stage.targets if t not in partials]
     sources = [e._replace(value=_before_rounding(context, e.value)) for e in elements]
-    accumulation = Accumulation(context, stage, loops, partials) if partials else None
+    accumulation: Accumulation | TileReductions | None = None
+    if partials and context.output_tile:
+        accumulation = TileReductions(context, loops, partials)
+    elif partials:
+        accumulation = Accumulation(context, stage, loops, partials)
 
     body = Body(context, loops)
     indices = [
@@ -217,6 +222,8 @@ def _store_outputs(context: Context, stage: Stage, loops: Loops) -> LoweredStage
     if accumulation is None:
         return LoweredStage(body.statements())
     accumulation.add(body, computed[len(sources) :])
+    if isinstance(accumulation, TileReductions):
+        return LoweredStage([*accumulation.start(), *body.statements(), *accumulation.finish()])
     return _place_accumulation(
         accumulation, body, accumulation.finish() + accumulation.store_partials(), ()
     )

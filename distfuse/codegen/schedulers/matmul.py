@@ -1,4 +1,4 @@
-"""The scheduler for matmuls on the tensor cores, with a fused pointwise epilogue.
+"""The scheduler for matmuls on the tensor cores, with a fused epilogue.
 
 The tile size is chosen in two steps. `candidates`, below, lists every tile shape, pipeline depth,
 cluster shape and split-K factor that fits the GPU. `matmul_times.fastest` then picks the candidate
@@ -34,11 +34,12 @@ from distfuse.hardware import GpuSpec
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, ceildiv, minimum
 from distfuse.ir.guards import current
+from distfuse.ir.ops.reduce import TileReduce
 
 _TILE_ROWS = (128, 64)  # the choices of a tile's M; `_tile_columns` has those of N, and K is PANEL
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _MAX_STAGES, _MAX_SPLIT_K = 8, 8
-_ITEMSIZE, _MBARRIER_BYTES = 2, 512
+_ITEMSIZE, _TOTAL_ITEMSIZE, _MBARRIER_BYTES = 2, 4, 512
 _BAND = 2048  # rows or columns whose tiles run together, so that they share operands in L2
 _MIN_BAND = 512  # With fewer rows, loading the weights would take longer than the arithmetic.
 
@@ -62,21 +63,26 @@ class TileLimits(NamedTuple):
     itemsize: int  # of a result
     pulls: bool = False  # whether one warp pulls the left operand from other ranks
     accumulators: int = 1  # for each element: 2 if float8 sums are promoted
+    column_totals: int = 0  # reductions down the columns, whose parts are a tile's rows
 
 
 def tile_limits(matmuls: Matmuls) -> TileLimits:
     step = PANEL if matmuls.rights[0].transposed else 32
+    step = math.lcm(step, TileReduce.PART_SIZES[1]) if 1 in matmuls.reduced else step
     itemsize = matmuls.results[0].dtype.itemsize
     pulls, accumulators = bool(matmuls.pulled_from), 1 + matmuls.promotes
-    return TileLimits(len(matmuls.results), step, itemsize, pulls, accumulators)
+    column_totals = matmuls.reduced.count(0)
+    return TileLimits(len(matmuls.results), step, itemsize, pulls, accumulators, column_totals)
 
 
 def candidates(limits: TileLimits, gpu: GpuSpec) -> Iterator[TileParams]:
     """Yields the configurations to choose from, each with the deepest pipeline that fits."""
     clusters = _CLUSTERS if gpu.has_wgmma else _CLUSTERS[:1]
-    for rows, columns in itertools.product(_TILE_ROWS, _tile_columns(limits, gpu)):
+    for rows, columns in itertools.product(_tile_rows(limits), _tile_columns(limits, gpu)):
         output_bytes = limits.results * rows * (columns + VECTOR) * limits.itemsize
-        free = gpu.shared_bytes - _MBARRIER_BYTES - output_bytes
+        threads = epilogue_threads(limits, TileParams(rows, columns, 2))
+        total_bytes = limits.column_totals * threads * VECTOR * _TOTAL_ITEMSIZE
+        free = gpu.shared_bytes - _MBARRIER_BYTES - output_bytes - total_bytes
         stage_bytes = (rows + limits.results * columns) * PANEL * _ITEMSIZE
         num_stages = min(free // stage_bytes, _MAX_STAGES)
         if num_stages >= 2:
@@ -93,6 +99,8 @@ def check(limits: TileLimits, gpu: GpuSpec, params: TileParams) -> None:
             f"or 128 rows, and here a multiple of {limits.column_step} columns, "
             f"{_tile_columns(limits, gpu)[0]} at most"
         )
+    if params.rows not in _tile_rows(limits):
+        raise ScheduleError(f"to reduce down its columns, a tile has {_tile_rows(limits)[0]} rows")
     if params.num_stages < 2:
         raise ScheduleError("the smem pipeline needs at least 2 stages")
     if params.cluster not in _CLUSTERS:
@@ -101,6 +109,10 @@ def check(limits: TileLimits, gpu: GpuSpec, params: TileParams) -> None:
         raise ScheduleError("a cluster needs a Hopper GPU")
     if params.cluster != (1, 1) and params.split_k > 1:
         raise ScheduleError("a cluster does not go with split-K")
+
+
+def _tile_rows(limits: TileLimits) -> tuple[int, ...]:
+    return TileReduce.PART_SIZES[:1] if limits.column_totals else _TILE_ROWS
 
 
 def _tile_columns(limits: TileLimits, gpu: GpuSpec) -> range:
@@ -133,14 +145,14 @@ def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
     at_once = min(
         epilogue_threads(tile_limits(matmuls), params) // (params.columns // VECTOR), params.rows
     )
+    if 1 in matmuls.reduced:  # Shuffles need whole warps.
+        at_once -= at_once % (WARP // math.gcd(WARP, params.columns // VECTOR))
     passes = -(-params.rows // at_once)
     most = 4 if passes <= 4 or domain.streamed_inputs > 1 else 8
     unroll = -(-passes // -(-passes // most))
     nest = tiles.split(3, VECTOR).tile(2, unroll, at_once).merge(4)
     nest = nest.bind(*shared, Binding.SERIAL, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)
-    epilogue = Stage(
-        tuple(computation.target for computation in domain.outputs), nest, Memory.GLOBAL
-    )
+    epilogue = Stage(tuple(x.target for x in domain.computations), nest, Memory.GLOBAL)
     return Schedule("matmul", (mainloop, epilogue))
 
 

@@ -30,6 +30,7 @@ from distfuse.ir.guards import current
 from distfuse.ir.op import Op, View
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Leaf
+from distfuse.ir.ops.reduce import TileReduce, TileSumExp
 
 # Fixed costs, as multiples of the GPU's launch latency. Split-K must first zero its counters.
 _START, _ZERO_COUNTERS = 0.92, 1.5
@@ -94,6 +95,7 @@ def fastest(domain: Domain, gpu: GpuSpec) -> Estimate:
     inner = [x.value.node.op for x in domain.elements if domain.operands[x]]
     accesses = domain.streamed_inputs + len(domain.outputs) + len(domain.matmuls.results) - 2
     instructions = sum(map(_instructions, inner)) + _ACCESS * accesses
+    instructions += sum(_reducing(x.target.value.node.op) for x in domain.partials)
     return _fastest(_Problem.of(domain.matmuls), instructions, gpu)
 
 
@@ -107,6 +109,12 @@ def _instructions(op: Op) -> int:
     if isinstance(op, View | Leaf | fn.Cast | fn.Copy):
         return 0
     return _INSTRUCTIONS.get(op, _OTHER) if isinstance(op, fn.Function) else _ACCESS
+
+
+def _reducing(op: Op) -> int:
+    assert isinstance(op, TileReduce)
+    across_lanes = _ACCESS if op.dims == (1,) else 0
+    return 1 + across_lanes + (_INSTRUCTIONS[fn.EXP] if isinstance(op, TileSumExp) else 0)
 
 
 @functools.lru_cache(maxsize=1024)  # a model repeats its layers

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from distfuse.ir.dtypes import DType
+from distfuse.ir.expr import ceildiv
 from distfuse.ir.op import Combiner, Evaluate, Factors, Op
 from distfuse.ir.ops.pointwise import ADD, MAXIMUM, MINIMUM, MUL
 from distfuse.ir.shapes import Dims, Shape, pick
@@ -70,3 +71,42 @@ class Partials(Reduce):
         )
         parts[0] = total
         return parts
+
+
+@dataclass(frozen=True)
+class TileReduce(Reduce):
+    """The first step of a reduction that runs in a matmul's epilogue, on a matrix like its result.
+
+    It cuts the one axis in `dims` into parts of `PART_SIZES`, of which a tile holds whole ones, and
+    stacks their results on axis 0. The `epilogue_reductions` pass introduces it.
+    """
+
+    PART_SIZES: ClassVar[tuple[int, int]] = 128, 64  # rows, and columns
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        (x,), (dim,) = operands, self.dims
+        parts = ceildiv(x.shape[dim], self.PART_SIZES[dim])
+        return (TensorType(x.dtype, (parts, x.shape[1 - dim])),)
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        (x,), (dim,) = args, self.dims
+        parts = x.split(self.PART_SIZES[dim], dim)
+        return torch.stack([self._of_part(part, dim).to(x.dtype) for part in parts])
+
+    def _of_part(self, part: torch.Tensor, dim: int) -> torch.Tensor:
+        return self.combiner.torch_form(part, dim)
+
+    def commutes_with(self, combiner: Combiner) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class TileSumExp(TileReduce):
+    """Each part's sum of exp(x - the part's maximum), as in an online softmax.
+
+    An infinite maximum is not subtracted, since that would give NaN.
+    """
+
+    def _of_part(self, part: torch.Tensor, dim: int) -> torch.Tensor:
+        top = part.amax(dim, keepdim=True)
+        return (part - top.masked_fill(top.isinf(), 0)).exp().sum(dim)

@@ -1,12 +1,13 @@
 """Decides which matmuls become generated kernels, and which stay calls to cuBLAS.
 
 The segmenter asks a `MatmulPolicy` about each matmul, and about each merge that would give it an
-epilogue. `DISTFUSE_MATMUL` selects the policy. The default one compares the estimates of
-`codegen/schedulers/matmul_times.py`, in microseconds.
+epilogue. `DISTFUSE_MATMUL` selects the policies, and a matmul falls to the first that considers it.
+By default, large ones go by the estimates of `codegen/schedulers/matmul_times.py`, in microseconds.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import Enum
 
 from distfuse.codegen.domain import Domain, find_domain
@@ -26,6 +27,7 @@ from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node
 from distfuse.ir.guards import current, roughly_at_most, within_octave
 from distfuse.ir.ops.library import Gemm
+from distfuse.ir.ops.reduce import TileReduce
 from distfuse.ir.ops.scaled_matmul import ScaledMatmul
 
 # Below these sizes cuBLAS has specialised kernels, and little could be gained.
@@ -47,13 +49,15 @@ class MatmulMode(Enum):
     def from_environment() -> MatmulMode:
         return MatmulMode(mode_from("DISTFUSE_MATMUL", "fused", "library"))
 
-    def policy(self, gpu: GpuSpec) -> MatmulPolicy:
-        kinds = {
-            MatmulMode.AUTO: ByEstimates,
-            MatmulMode.FUSED: MatmulPolicy,
-            MatmulMode.LIBRARY: LibraryOnly,
-        }
-        return kinds[self](gpu)
+    def policies(self, gpu: GpuSpec) -> Sequence[MatmulPolicy]:
+        if self is MatmulMode.FUSED:
+            return [MatmulPolicy(gpu)]
+        is_tuned = self is MatmulMode.AUTO and gpu.has_wgmma
+        return [Skinny(gpu), ByEstimates(gpu)] if is_tuned else []
+
+
+def policy_for(node: Node, policies: Sequence[MatmulPolicy]) -> MatmulPolicy | None:
+    return next((x for x in policies if x.considers(node)), None)
 
 
 class MatmulPolicy:
@@ -77,6 +81,10 @@ class MatmulPolicy:
                 within_octave(extent)
         return matmuls is not None
 
+    def may_reduce(self, *, is_read_anyway: bool) -> bool:
+        """Whether to try a reduction of the matmul's result in its epilogue."""
+        return True
+
     def wins_alone(self, alone: Segment) -> bool:
         """Whether to use our kernel even if nothing fuses with the matmul."""
         return True
@@ -86,21 +94,28 @@ class MatmulPolicy:
         return True
 
 
-class LibraryOnly(MatmulPolicy):
+class Skinny(MatmulPolicy):
+    """Takes every matmul of a few rows that the skinny kernel can run, with any epilogue."""
+
     def considers(self, node: Node) -> bool:
+        return skinny.has_skinny_sizes(node) and super().considers(node)
+
+    def may_join(self, alone: Segment) -> bool:
+        return skinny.domain_of(alone) is not None
+
+    def may_reduce(self, *, is_read_anyway: bool) -> bool:
         return False
+
+    def gains(self, merged: Segment, *parts: Segment) -> bool:
+        return skinny.domain_of(merged) is not None
 
 
 class ByEstimates(MatmulPolicy):
-    """On GPUs with wgmma, takes skinny matmuls, and large ones that it estimates to be faster."""
+    """Takes the large matmuls for which it estimates our kernel to be faster."""
 
     def considers(self, node: Node) -> bool:
-        if not self._gpu.has_wgmma or not (
-            is_16_bit_matmul(node) or isinstance(node.op, ScaledMatmul)
-        ):
+        if not (is_16_bit_matmul(node) or isinstance(node.op, ScaledMatmul)):
             return False
-        if skinny.has_skinny_sizes(node):
-            return super().considers(node)
         *rows, columns = node.results[0].shape
         is_large = roughly_at_most(_MIN_FLOPS, _flops(node)) and roughly_at_most(
             _MIN_EXTENT, columns
@@ -108,16 +123,14 @@ class ByEstimates(MatmulPolicy):
         rows = rows[-1:] if node.args[1].ndim > 2 else rows
         return is_large and roughly_at_most(_MIN_EXTENT, product(rows)) and super().considers(node)
 
-    def may_join(self, alone: Segment) -> bool:
-        return skinny.domain_of(alone) is not None if _is_skinny(alone) else super().may_join(alone)
+    def may_reduce(self, *, is_read_anyway: bool) -> bool:
+        return not is_read_anyway
 
     def wins_alone(self, alone: Segment) -> bool:
         """Whether our kernel beats cuBLAS with no epilogue to fuse.
 
         That needs fixed sizes, since another call's might fill our tiles badly.
         """
-        if _is_skinny(alone):
-            return True
         domain = find_domain(alone)
         assert domain and domain.matmuls
         if not domain.matmuls.is_fixed or not _is_coalesced(alone, domain):
@@ -129,8 +142,6 @@ class ByEstimates(MatmulPolicy):
         return current(domain.matmuls.depth) <= _MAX_DEPTH and _MARGIN * ours < theirs
 
     def gains(self, merged: Segment, *parts: Segment) -> bool:
-        if _is_skinny(merged):
-            return skinny.domain_of(merged) is not None
         domain = find_domain(merged)
         assert domain
         ours = matmul_times.fastest(domain, self._gpu).time
@@ -141,15 +152,13 @@ class ByEstimates(MatmulPolicy):
         if domain is None or domain.matmuls is None:
             tensors = [*(x for x, storage in segment.inputs.items() if storage), *segment.outputs]
             memory = memory_time(self._gpu, sum(current(x.type.nbytes) for x in tensors))
-            return (launch_time(self._gpu, queued=True) + memory).microseconds(current)
+            # A reduction that moves into an epilogue leaves the launch of its second step behind.
+            launches = not any(isinstance(node.op, TileReduce) for node in segment.nodes)
+            return (launch_time(self._gpu, queued=True) * launches + memory).microseconds(current)
         ours = matmul_times.fastest(domain, self._gpu).time
         if tuple(segment.outputs) == domain.matmuls.results:
             return min(ours, matmul_times.library_time(domain.matmuls, self._gpu))
         return ours
-
-
-def _is_skinny(segment: Segment) -> bool:
-    return any(map(skinny.has_skinny_sizes, segment.nodes))
 
 
 def _flops(node: Node) -> Int:

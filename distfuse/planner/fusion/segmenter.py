@@ -34,7 +34,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from distfuse.codegen.gpu import MAX_PARAMETERS
 from distfuse.codegen.segment import Segment
@@ -45,12 +45,12 @@ from distfuse.ir.op import Opaque
 from distfuse.ir.ops.collectives import Coalesced, Fence
 from distfuse.ir.ops.copies import Boundary, PartialUpdate, Snapshot, Update, Updated
 from distfuse.ir.ops.peer import Pull, Send, scatters
-from distfuse.ir.ops.reduce import Partials, Reduce
+from distfuse.ir.ops.reduce import Partials, Reduce, TileReduce
 from distfuse.ir.ops.views import divides_indices
 from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.planner.fusion.dag import Vertex, in_order
-from distfuse.planner.fusion.matmul_policy import MatmulPolicy
+from distfuse.planner.fusion.matmul_policy import MatmulPolicy, policy_for
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import MemoryPlan
 from distfuse.planner.recompute import MAX_DIVISIONS
@@ -72,16 +72,16 @@ class _Group(Vertex):
         self.size = size  # the most elements that it computes of one value
         self.values = {value for node in nodes for value in node.results}
         self.fusible = not isinstance(nodes[0].op, Opaque | Snapshot)
-        self.has_matmul = False  # whether it has a matmul that we could generate
+        self.policy: MatmulPolicy | None = None  # if it has a matmul that we could generate
         self.segment: Segment | None = None  # set by a merge, or for a matmul that we generate
         self.neighbours: set[_Group] = set()  # the candidates for a merge with it
 
 
 class Segmenter:
     def __init__(
-        self, graph: Graph, memory: MemoryPlan, kernels: Kernels, policy: MatmulPolicy
+        self, graph: Graph, memory: MemoryPlan, kernels: Kernels, policies: Sequence[MatmulPolicy]
     ) -> None:
-        self._storage, self._ask, self._policy = memory.storage, kernels.ask, policy
+        self._storage, self._ask, self._policies = memory.storage, kernels.ask, policies
         self._can_schedule = kernels.can_schedule
         self._required = {strided.base for strided in memory.views.values()}
         values = [*graph.inputs, *(value for node in graph.nodes for value in node.results)]
@@ -123,12 +123,12 @@ class Segmenter:
         This comes last, because a kernel that reduces has the first claim to pointwise work.
         """
         for group in in_order(self._groups):
-            if not self._policy.considers(group.nodes[0]):
+            if not (policy := policy_for(group.nodes[0], self._policies)):
                 continue
-            if not self._ask(self._policy.may_join, alone := self._segment(group, group)):
+            if not self._ask(policy.may_join, alone := self._segment(group, group)):
                 continue
-            group.has_matmul = True
-            group.segment = alone if self._ask(self._policy.wins_alone, alone) else None
+            group.policy = policy
+            group.segment = alone if self._ask(policy.wins_alone, alone) else None
             group.neighbours = {g for g in self._readers[group.nodes[0].results[0]] if g.fusible}
             for reader in group.neighbours:
                 reader.neighbours.add(group)
@@ -139,7 +139,7 @@ class Segmenter:
         for group in in_order(g for g in self._groups if isinstance(g.nodes[0].op, Pull)):
             group.segment = self._segment(group, group)
             for reader in in_order(self._readers[group.nodes[0].results[0]]):
-                if reader.has_matmul and group in self._groups:
+                if reader.policy and group in self._groups:
                     self._try_merge(group, reader)
 
     def _make_groups(self, graph: Graph) -> None:
@@ -172,7 +172,7 @@ class Segmenter:
                     group.depend_on(producer_group[value])
                     related.append(producer_group[value])
                 # The second steps of split reductions are small, so sharing a launch pays.
-                if isinstance(value.node.op, Partials):
+                if isinstance(value.node.op, Partials | TileReduce):
                     related += second_steps[value.shape][-_SIBLINGS:]
                     second_steps[value.shape].append(group)
                 for other in related:
@@ -246,16 +246,16 @@ class Segmenter:
             return
         if self._ask(_is_too_deep, segment) or not self._ask(self._can_schedule, segment):
             return
-        has_matmul = first.has_matmul or second.has_matmul
+        policy = first.policy or second.policy
         apart = (g.segment or self._segment(g, g) for g in (first, second))
         # A dual GEMM has twice as long to hide its all-gather in.
-        is_dual = first.has_matmul and second.has_matmul and segment.pulled is not None
+        is_dual = first.policy and second.policy and segment.pulled is not None
         overlaps = is_dual or any(map(_awaits_matmul, (first, second)))
-        if has_matmul and not overlaps and not self._ask(self._policy.gains, segment, *apart):
+        if policy and not overlaps and not self._ask(policy.gains, segment, *apart):
             return
         parts, size = {first, second}, max(first.size, second.size)
         merged = _Group(0, first.nodes + second.nodes, set(segment.inputs), size)
-        merged.segment, merged.has_matmul = segment, has_matmul
+        merged.segment, merged.policy = segment, policy
         merged.replace(first, second)
         self._groups -= parts
         self._groups.add(merged)
@@ -273,7 +273,7 @@ class Segmenter:
 
 def _awaits_matmul(group: _Group) -> bool:
     """Whether the group has no matmul, and a collective that is meant to overlap with one."""
-    return not group.has_matmul and any(
+    return not group.policy and any(
         isinstance(op := node.op, Pull)
         or (isinstance(op, Send) and op.collective.with_matmul and scatters(op.collective))
         for node in group.nodes

@@ -43,7 +43,7 @@ def split_reductions(graph: Graph, gpu: GpuSpec) -> Graph:
     orders: dict[Value, Order] = {}
     for node in (*(value.node for value in graph.inputs), *graph.nodes):
         orders.update(orders_of(node, orders))
-    reductions = [(node.op, node.args[0]) for node in graph.nodes if isinstance(node.op, Reduce)]
+    reductions = [(node.op, node.args[0]) for node in graph.nodes if type(node.op) is Reduce]
     along_rows = ((op, x) for op, x in reductions if _fastest(x.shape, orders[x]) in op.dims)
     computed = {x.shape for n in graph.nodes if not isinstance(n.op, Cast) for x in n.results}
     policy = _SplitPolicy(gpu, {_extents(op, x.shape) for op, x in along_rows}, computed)
@@ -51,7 +51,7 @@ def split_reductions(graph: Graph, gpu: GpuSpec) -> Graph:
         return graph
 
     def rule(b: Rewriter, node: Node) -> list[Value] | None:
-        if not isinstance(op := node.op, Reduce):
+        if type(op := node.op) is not Reduce:
             return None
         (x,) = node.args
 
