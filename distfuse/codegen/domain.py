@@ -7,6 +7,7 @@ over the domain's root axes.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -81,8 +82,10 @@ class Domain:
         return [element for element, _ in post_order(wanted, self.operands.__getitem__)]
 
 
-def find_domain(segment: Segment) -> Domain | None:
+def find_domain(segment: Segment, *, at_any_cost: bool = False) -> Domain | None:
+    """`at_any_cost` lifts the limit on recomputation, for a segment that cannot be cut."""
     search, is_in_place = _Search(segment), segment.overwritten or segment.partial_updates
+    search.limit = sys.maxsize - 1 if at_any_cost else search.limit
     if search.matmuls:
         is_pointwise = not (search.reductions or search.partials or is_in_place)
         return search.matmul_epilogue() if is_pointwise else None

@@ -20,7 +20,15 @@ from torch.utils.checkpoint import checkpoint
 
 from distfuse import _torch
 from distfuse.pytorch.autograd.local_graph import LocalGraph
-from distfuse.pytorch.fx import input_views, layers, min_cut, overwritten, rng, strides
+from distfuse.pytorch.fx import (
+    input_views,
+    layers,
+    min_cut,
+    overwritten,
+    permutations,
+    rng,
+    strides,
+)
 from distfuse.pytorch.fx.attention import passes as attention
 from distfuse.pytorch.fx.checks import RefusedByEagerError
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
@@ -174,6 +182,7 @@ def expand(module: fx.GraphModule) -> None:
     """Writes out the equal layers of a graph from `trace`, and checks that a plan can run it."""
     layers.inline(module)
     _prepare(module.graph)
+    permutations.simplify(module.graph)
 
 
 def cut(

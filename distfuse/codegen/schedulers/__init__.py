@@ -57,7 +57,7 @@ def choose_schedule(segment: Segment, gpu: GpuSpec) -> Schedule:
         return attention.build(first.node, gpu)
     if [*segment.outputs] == [segment.pulled]:
         return pull.build(first, gpu)
-    domain = find_domain(segment)
+    domain = find_domain(segment, at_any_cost=True)
     assert domain, "the segmenter makes only segments that can be scheduled"
     if domain.matmuls:
         return matmul.build(domain, gpu, matmul_times.fastest(domain, gpu).params)

@@ -15,6 +15,8 @@ While tracing:
 Passes, in order:
 
 - strides.py: makes `as_strided` read from a dense tensor.
+- permutations.py: turns scatters along a sort's order into gathers.
+- index_ranges.py: removes the checks and masks that the indices of a sort or top-k cannot fail.
 - partial_sums.py: adds up partial terms first, so that they are reduced once.
 - attention/: puts one operator in place of each form of attention.
 - parameter_layouts.py: runs the next passes, for the parameters' shardings and types.

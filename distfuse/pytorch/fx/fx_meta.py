@@ -12,7 +12,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import fx
 
-from distfuse._torch import pytree
+from distfuse._torch import pytree, schema_of
 from distfuse.ir.dtypes import DType
 from distfuse.ir.shapes import Dims
 
@@ -51,6 +51,14 @@ def is_native(x: object, device: torch.device) -> TypeGuard[torch.Tensor]:
 def operator_of(node: fx.Node) -> Any:
     """Returns the operator, such as `aten.add`, whichever of its overloads the node calls."""
     return getattr(node.target, "overloadpacket", None)
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """Returns an argument of an ATen call, whether it was given by position, by name or not."""
+    names = [x.name for x in schema_of(node.target).arguments]
+    if (position := names.index(name)) < len(node.args):
+        return node.args[position]
+    return node.kwargs.get(name, schema_of(node.target).arguments[position].default_value)
 
 
 def is_attention(node: fx.Node) -> bool:

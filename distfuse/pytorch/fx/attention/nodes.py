@@ -55,7 +55,7 @@ class NodeMaker:
 
     def positions(self, like: fx.Node, x: fx.Node, axis: int) -> fx.Node:
         """Counts along an axis of the scores. `x` is the queries, or for the last one the keys."""
-        count = self._size(like, x, min(axis, 2))
+        count = self.size(like, x, min(axis, 2))
         indices = self.call(like, aten.arange.default, count, device=example(x).device)
         return self.call(
             like, aten.view.default, indices, [-1 if d == axis else 1 for d in range(4)]
@@ -63,11 +63,11 @@ class NodeMaker:
 
     def seeds(self, like: fx.Node, q: fx.Node) -> fx.Node:
         """Draws dropout's seed for each head, from the graph's own random numbers."""
-        shape, device = [self._size(like, q, d) for d in range(2)], example(q).device
+        shape, device = [self.size(like, q, d) for d in range(2)], example(q).device
         draws = self.call(like, aten.rand.default, shape, dtype=torch.float64, device=device)
         return self.cast(like, self.call(like, aten.mul.Tensor, draws, 2.0**53), torch.int64)
 
-    def _size(self, like: fx.Node, x: fx.Node, dim: int) -> int | fx.Node:
+    def size(self, like: fx.Node, x: fx.Node, dim: int) -> int | fx.Node:
         size = example(x).shape[dim]
         return size if isinstance(size, int) else self.call(like, aten.sym_size.int, x, dim)
 

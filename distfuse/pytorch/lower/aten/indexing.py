@@ -1,7 +1,7 @@
 """Lowering rules for operators that take indices from tensors.
 
 They become the IR's gather and scatter. As in eager, an index out of range is an error, so each
-rule also adds an assertion.
+rule also adds an assertion, unless fx/index_ranges.py has shown that it holds.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.views import Permute, Reshape, Slice
 from distfuse.ir.shapes import Dims, Shape, inverse, pick, with_entry
+from distfuse.pytorch.fx import index_ranges
 from distfuse.pytorch.fx.fx_meta import aten
 from distfuse.pytorch.lower.aten import writes
 from distfuse.pytorch.lower.lowering import RULES, Lowering, Operand, lowers
@@ -30,6 +31,8 @@ from distfuse.pytorch.lower.lowering import RULES, Lowering, Operand, lowers
 
 def _checked(b: Lowering, index: Value, extent: Int, *, wraps: bool = False) -> Value:
     index = compose.cast(b, index, DType.i64)
+    if index_ranges.is_in_range(b.node):
+        return index
     if wraps:
         from_end = compose.apply(b, fn.ADD, index, extent)
         index = b.add(Where(), compose.apply(b, fn.LT, index, 0), from_end, index)
