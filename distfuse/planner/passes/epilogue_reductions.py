@@ -25,7 +25,7 @@ from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Graph, Node, Value, upstream
-from distfuse.ir.op import Op, Pointwise, View
+from distfuse.ir.op import Pointwise, View
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.library import Gemm
@@ -226,7 +226,7 @@ class _Search:
             for node in self._users[x]
         )
 
-    def _reach(self, starts: Sequence[Value], *through: type[Op]) -> Iterator[Value]:
+    def _reach(self, starts: Sequence[Value], *through: type) -> Iterator[Value]:
         """Yields these values, and those that follow from them by the given kinds of op."""
         found, seen = [*starts], {*starts}
         for value in found:
