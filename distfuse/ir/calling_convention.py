@@ -33,8 +33,9 @@ class CallingConvention:
     # The inputs come in a list that the program empties, so it can free each after its last use.
     donates_inputs: bool = False
     weights: frozenset[int] = frozenset()  # the positions of the inputs that are parameters
-    # Repeated calls replay a CUDA graph, so the generator's state comes in tensors on the device.
-    cuda_graphs: bool = False
+    cuda_graphs: bool = False  # whether repeated calls replay a CUDA graph
+    # Numbers and the generator's state come in tensors, which a graph reads anew in each replay.
+    numbers_on_device: bool = False
 
     def output_layout(self, output: int) -> OutputLayout:
         return self.output_layouts[output] if self.output_layouts else None

@@ -38,7 +38,7 @@ class CapturedRandomError(DistfuseError):
 
     def __str__(self) -> str:
         return (
-            "Random ops, such as dropout, cannot be captured in a CUDA graph: every replay would "
-            "repeat the same numbers. Run this call outside the graph, or compile the model with "
-            'mode="reduce-overhead" or cuda_graphs=True.'
+            "This random op cannot be captured in a CUDA graph, since every replay would repeat "
+            "its numbers: it has a schedule of the user's, or is a fallback op on a mesh. Run "
+            "this call outside the graph."
         )

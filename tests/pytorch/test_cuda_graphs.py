@@ -126,7 +126,99 @@ def test_passes_in_any_order_and_retained_graphs(graphs, real_device):
         third.backward()
         first.backward()
     assert_same_state(model, reference)
-    assert graphs == [3, 6]
+    assert graphs == [3, 4]
+
+
+def test_results_are_lent_until_one_is_kept(graphs, real_device, monkeypatch):
+    monkeypatch.setattr(captured_call, "_FEW", 0)
+    model, addresses = network(real_device), set()
+    reference, forward = copy.deepcopy(model), graphed(model)
+
+    def step():
+        x = rows(real_device)
+        for module, run in ((reference, reference), (model, forward)):
+            module.zero_grad()
+            (y := run(x)).square().sum().backward()
+        assert_same_state(model, reference)
+        return y.detach()
+
+    step(), step()
+    for _ in range(3):
+        addresses.add(step().data_ptr())
+        addresses.add(model[0].weight.grad.data_ptr())
+    lent = {x.storage.data_ptr() for x in captured_call._LENT.values()}
+    assert len(addresses) == 2 and addresses <= lent and graphs == [3, 3]
+    kept = step().untyped_storage(), torch.from_dlpack(model[0].weight.grad)
+    before = kept[0].tolist(), kept[1].clone()
+    step(), step()
+    assert kept[0].tolist() == before[0] and torch.equal(kept[1], before[1])
+    assert graphs == [4, 4, 2, 2]
+
+
+def test_a_lent_result_may_be_resized_or_passed_back(graphs, real_device, monkeypatch):
+    monkeypatch.setattr(captured_call, "_FEW", 0)
+    sine, cosine, x = graphed(lambda x: x.sin()), graphed(lambda x: x.cos()), rows(real_device)
+    for step in range(5):
+        torch.testing.assert_close(y := sine(x + step), (x + step).sin())
+        y.untyped_storage().resize_(0)
+        del y
+    y = x
+    for _ in range(6):
+        x, y = x.cos(), cosine(y)
+    torch.testing.assert_close(y, x)
+    assert graphs == [1, 2, 1, 3]
+
+
+def test_residuals_that_are_never_used_do_not_end_the_replays(graphs, real_device):
+    model = network(real_device)
+    reference, forward, kept = copy.deepcopy(model), graphed(model), []
+    for step in range(12):
+        x = rows(real_device)
+        for run in (forward, reference):
+            kept.append(run(x).square().sum())
+            if step != 3:
+                kept[-1].backward()
+    assert_same_state(model, reference)
+    assert graphs == [2, 1, 4, 4]
+
+
+def test_a_float_that_changes_is_read_by_each_replay(graphs, real_device):
+    def function(x, factor):
+        return (x * factor).sin() + factor / 2
+
+    compiled, x = graphed(function), rows(real_device).requires_grad_()
+    for factor in (0.1, 0.2, 0.3, 0.4, 0.5, 0.6):
+        results = [
+            (y := f(x, factor), *torch.autograd.grad(y.sum(), x)) for f in (compiled, function)
+        ]
+        torch.testing.assert_close(*results)
+    assert graphs == [3, 3]
+
+
+def test_a_float_that_follows_from_a_size_is_read_from_memory(graphs, real_device):
+    compiled = torch.compile(
+        lambda x: x * min(1.0, len(x) / 7), backend="distfuse", mode="reduce-overhead", dynamic=True
+    )
+    for count in (5, 5, 5, 5, 6):
+        x = rows(real_device, count)
+        torch.testing.assert_close(compiled(x), x * count / 7)
+    assert graphs == [2]
+
+
+def test_chunked_logits_outlive_later_replays(graphs, real_device, monkeypatch):
+    def function(x, weight, labels):
+        return F.cross_entropy(logits := x.tanh() @ weight.T, labels), logits
+
+    monkeypatch.setenv("DISTFUSE_LOGITS", "chunked")
+    weight, labels = rows(real_device, 100).requires_grad_(), torch.arange(32, device=real_device)
+    compiled, found = graphed(function), ([], [])
+    for _ in range(5):
+        x = rows(real_device, 32)
+        for f, results in zip((compiled, function), found):
+            loss, logits = f(x, weight, labels)
+            results += logits, *torch.autograd.grad(loss, weight)
+    assert type(found[0][-2]) is not torch.Tensor and graphs == [3, 3]
+    torch.testing.assert_close([x.clone() for x in found[0]], found[1])
 
 
 def test_dropout_draws_what_ordinary_calls_do(graphs, real_device):
@@ -233,11 +325,16 @@ def test_another_thread_may_wait_for_the_gpu_during_a_capture(graphs):
 
 
 @pytest.mark.gpu
-def test_dropout_in_the_callers_own_capture():
-    compiled, x = graphed(lambda x: F.dropout(x + 1)), torch.ones(1000, device="cuda")
+@pytest.mark.parametrize("mode", [None, "reduce-overhead", "definition"])
+def test_dropout_in_the_callers_own_capture(mode):
+    x = torch.ones(1000, device="cuda")
+    if mode == "definition":
+        compiled = define(lambda ops, x: ops.mul(ops.lt(ops.rand_like(x), 0.5), 4.0), [x])
+    else:
+        compiled = torch.compile(lambda x: [F.dropout(x + 1)], backend="distfuse", mode=mode)
     compiled(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = compiled(x)
+        (y,) = compiled(x)
     first, second = [graph.replay() or y.clone() for _ in range(2)]
     assert {*first.tolist()} == {0, 4} and not torch.equal(first, second)
 

@@ -27,8 +27,8 @@ Boxed = Callable[[list[Any]], Any]
 class Variants:
     """Both passes of one graph. A saved value that a call does without is an empty vector."""
 
-    def __init__(self, early: EarlyGradients, forward: fx.Graph) -> None:
-        self.early, self._device = early, device_of(forward)
+    def __init__(self, early: EarlyGradients, forward: fx.Graph, *, cuda_graphs: bool) -> None:
+        self.early, self._device, self._cuda_graphs = early, device_of(forward), cuda_graphs
         self.is_chunked = True
         self._calls = 0
         self._missed: int | None = None  # the last call whose logits were needed
@@ -53,12 +53,13 @@ class Variants:
         """Returns a function that computes the result once, from the operands as they are now.
 
         It copies those in the `held` memories, which the user can write to, as an optimiser does.
+        With CUDA graphs it copies all, since the next replay needs their memory.
         Unless it `adapts`, a read changes no later call, and so one rank may make it alone.
         """
         call = self._calls
         for k, x in enumerate(operands):
             if isinstance(local := local_of(x), Tensor):
-                is_held = local.untyped_storage() in held
+                is_held = self._cuda_graphs or local.untyped_storage() in held
                 operands[k] = with_local(x, local.detach().clone() if is_held else local.detach())
 
         @functools.cache

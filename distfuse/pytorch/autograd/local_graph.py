@@ -30,10 +30,8 @@ class LocalGraph:
         """Does nothing, since nothing is sharded."""
 
     def prepare_halves(self, forward: fx.Graph, backward: fx.Graph, visible: int) -> None:
-        if self._cuda_graphs:  # A lazy result would hold on to a graph's memory.
-            return
         if early := early_gradients.add(forward, backward, visible, unasked=True):
-            self._variants = Variants(early, forward)
+            self._variants = Variants(early, forward, cuda_graphs=self._cuda_graphs)
 
     def forward(self, module: fx.GraphModule, visible: int | None) -> Callable[[list[Any]], Any]:
         self._has_backward, traced = visible is not None, _torch.aot_metadata()

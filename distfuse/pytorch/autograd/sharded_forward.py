@@ -24,6 +24,7 @@ from distfuse.pytorch.autograd.accumulation import GradientSync
 from distfuse.pytorch.autograd.deferred import Variants, memories
 from distfuse.pytorch.autograd.versions import Versions
 from distfuse.pytorch.fx.fx_meta import example, order_of, tensors_of, views_under
+from distfuse.pytorch.lower import scalars
 from distfuse.pytorch.lower.outputs import Epilogue
 from distfuse.pytorch.lower.program import FxProgram
 from distfuse.pytorch.stand_ins import eager
@@ -89,7 +90,9 @@ class Forward:
         # A view that is alone in reaching its base is computed as it is, in a sharding of its own.
         owners = Counter(views_under(x)[0] for x in dict.fromkeys(shown))
         direct = {x for x in shown if owners[y := views_under(x)[0]] == 1 and y.op != "placeholder"}
-        returned = [None if k in self._saved_at else x for k, x in enumerate(outputs)]
+        on_cpu = [x for x in scalars.on_cpu(graph) if x.op != "placeholder"]
+        self._from_program = {k for k in self._saved_at if outputs[k] not in on_cpu}
+        returned = [None if k in self._from_program else x for k, x in enumerate(outputs)]
         self._epilogue = epilogue = Epilogue(module, graph, returned, direct)
         self._orders = [order_of(example(x)) for x in epilogue.results]
         behind = {y for k in interior for y in views_under(outputs[k])}
@@ -97,9 +100,9 @@ class Forward:
         self._interior = [x in behind for x in epilogue.results]
 
         positions = {x: k for k, x in enumerate(graph.find_nodes(op="placeholder"))}
-        saved = [outputs[k] for k in self._saved_at]
-        self._saved_inputs = {j: positions[x] for j, x in enumerate(saved) if x in positions}
-        computed = [x for x in saved if x not in positions]
+        saved = {k: outputs[k] for k in self._saved_at if k in self._from_program}
+        self._saved_inputs = {k: positions[x] for k, x in saved.items() if x in positions}
+        computed = [x for x in saved.values() if x not in positions]
         residuals = dict.fromkeys({*computed} - {*epilogue.results}, Residual.SAVED)
         residuals.update((outputs[k], Residual.PENDING) for k in self._saved_at if k in pending)
         self._program = FxProgram(
@@ -131,10 +134,10 @@ class Forward:
         if self._has_backward:
             computed, inputs = iter(results[count:]), self._saved_inputs
             given = record.weights.wrapped(given) if record.weights else given
-            saved = [
-                given[inputs[j]] if j in inputs else next(computed)
-                for j in range(len(self._saved_at))
-            ]
+            for k in self._saved_at:
+                if k in self._from_program:
+                    outputs[k] = given[inputs[k]] if k in inputs else next(computed)
+            saved = [outputs[k] for k in self._saved_at]
             for k, x in zip(self._saved_at, saved):
                 outputs[k] = local_of(x)
             record.wrappers = [with_local(x, None) for x in saved]

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.distributed.tensor import DTensor
 
 from distfuse import _torch
@@ -31,7 +31,7 @@ from distfuse.pytorch.stand_ins import eager
 from distfuse.pytorch.stand_ins import tensor as stand_ins
 from distfuse.pytorch.stand_ins.call import Log, current
 from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn
-from distfuse.runtime.jit.aliasing import overlapping
+from distfuse.runtime.jit.aliasing import are_apart, overlapping
 from distfuse.runtime.jit.weights import Weights
 from distfuse.runtime.tensor.distributed_tensor import (
     from_dtensor,
@@ -87,10 +87,10 @@ class ShardedGraph:
     def prepare_halves(self, forward: fx.Graph, backward: fx.Graph, visible: int) -> None:
         """Chunks the logits only if asked, since on a mesh that may cost time."""
         meshes = {x.mesh for x in self._stored.values() if x}
-        if self._cuda_graphs or len(meshes) != 1:
+        if len(meshes) != 1:
             return
         if early := early_gradients.add(forward, backward, visible, unasked=False):
-            self._variants = Variants(early, forward)
+            self._variants = Variants(early, forward, cuda_graphs=self._cuda_graphs)
 
     def forward(self, module: fx.GraphModule, visible: int | None) -> Callable[[list[Any]], Any]:
         """Returns the forward pass. The outputs after the first `visible` ones are saved."""
@@ -136,7 +136,8 @@ class ShardedGraph:
             with DisableTorchFunctionSubclass():
                 arguments = [*given]
                 for k in self._others:
-                    arguments[k] = stand_ins.operand(given[k])
+                    if type(given[k]) is not Tensor:
+                        arguments[k] = stand_ins.operand(given[k])
                 if not (self.written and self._writes_to_an_alias(arguments)):
                     return self._run(compiled, arguments)
             return op_by_op(*given)
@@ -145,6 +146,9 @@ class ShardedGraph:
 
     def _writes_to_an_alias(self, arguments: Sequence[Any]) -> bool:
         """Returns whether a write would reach another input, or a view of a sharded value."""
+        plain = [x for x in arguments if type(x) is not DTensor and isinstance(x, Tensor)]
+        if {*map(type, plain)} <= {Tensor, nn.Parameter} and are_apart(plain):
+            return False
         if any(isinstance(x := arguments[k], StandIn) and x.alias.views for k in self.written):
             return True
         owners = [_identity(x) for x in arguments]
@@ -188,7 +192,7 @@ class ShardedGraph:
         values, shardings, watched = [*arguments], {}, dict[int, tuple[Tensor, Any]]()
         _assign(values, self._direct, _torch.local_tensors(parameters))
         for k in self._others:
-            if isinstance(x := arguments[k], StandIn):
+            if type(x := arguments[k]) is not Tensor and isinstance(x, StandIn):
                 storage = x.alias.storage
                 if k in self.written:
                     storage.before_write()

@@ -45,9 +45,9 @@ def lowers(*targets: Any) -> Callable[[R], R]:
 class Lowering(Builder):
     """A `Builder` that also knows the current FX node, and the type of its result in PyTorch."""
 
-    def __init__(self, meshes: tuple[Mesh, ...], *, cuda_graphs: bool = False) -> None:
+    def __init__(self, meshes: tuple[Mesh, ...]) -> None:
         super().__init__()
-        self.meshes, self.sizes, self.cuda_graphs = meshes, SymbolicSizes(), cuda_graphs
+        self.meshes, self.sizes = meshes, SymbolicSizes()
         self.node: fx.Node  # the node that is being lowered
         # Each scatter into an input, with the views through which it was made (aten/writes.py).
         self.written_through: dict[Value, list[Value]] = {}

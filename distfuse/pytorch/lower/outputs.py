@@ -2,7 +2,7 @@
 
 An `FxProgram` gives each result a buffer of its own, but PyTorch expects outputs to alias each
 other and the inputs as they do in eager. So the program computes only the base tensors, and a small
-FX graph, the epilogue, takes the views of them and works out the outputs that are sizes.
+FX graph, the epilogue, takes the views of them and works out sizes and CPU scalars.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any
 from torch import fx
 
 from distfuse.pytorch.fx.fx_meta import example, tensors_of, viewed
+from distfuse.pytorch.lower import scalars
 
 
 class Epilogue:
@@ -35,6 +36,7 @@ class Epilogue:
         given, made = epilogue.placeholder("given"), epilogue.placeholder("made")
         placeholders = {x: k for k, x in enumerate(graph.find_nodes(op="placeholder"))}
         copies: dict[fx.Node, Any] = {}
+        on_cpu = {*scalars.on_cpu(graph)}
 
         def copied(node: fx.Node) -> Any:
             if node in copies:
@@ -44,7 +46,7 @@ class Epilogue:
                 self.kept.append(placeholders[node])
             elif example(node) is None:
                 copies[node] = None
-            elif node not in direct and (viewed(node) or not tensors_of(node)):
+            elif node in on_cpu or (node not in direct and (viewed(node) or not tensors_of(node))):
                 copies[node] = epilogue.node_copy(node, copied)
             else:
                 copies[node] = epilogue.call_function(operator.getitem, (made, len(self.results)))

@@ -89,7 +89,12 @@ class FxProgram:
         self._known = {node: x for node, x in attributes.items() if self._is_fixed(node, x)}
         self._constants = {node: x for node, x in attributes.items() if node not in self._known}
         copies = self._graph.find_nodes(op="call_function", target=aten.copy_.default)
+        on_cpu = scalars.on_cpu(self._graph)
+        on_cpu = on_cpu if places.keys().isdisjoint(on_cpu) else []
         self._scalars = scalars.computed_on_host(self._graph)
+        self._scalars += (x for x in on_cpu if x.op != "placeholder")
+        given = enumerate([*self._graph.find_nodes(op="placeholder"), *self._scalars])
+        self._on_cpu = [k for k, x in given if x in on_cpu]
         self._evaluate = self._scalars and Epilogue(module, self._graph, self._scalars, ())
         self._updated = {node.args[0] for node in copies}
         inputs = enumerate(self._graph.find_nodes(op="placeholder"))
@@ -115,6 +120,8 @@ class FxProgram:
         x = None
         if evaluate := self._evaluate:
             arguments += evaluate.finish([arguments[k] for k in evaluate.kept], ())
+        for k in self._on_cpu:
+            arguments[k] = arguments[k].item()
         arguments += self._constants.values()
         shardings = [x.sharding if type(x) is DistributedTensor else None for x in arguments]
         if (latest := self._latest) is None or latest[0] != shardings or latest[1] is not weights:
@@ -185,7 +192,7 @@ class FxProgram:
         meshes = _meshes(graph, arguments)
 
         def trace(given: TraceInputs) -> Graph:
-            b = Lowering(meshes, cuda_graphs=self._cuda_graphs)
+            b = Lowering(meshes)
             return graphs.lower(
                 graph, parameters, self._known, self._results, given, b, self.device
             )
@@ -198,7 +205,8 @@ class FxProgram:
             self._output_layout(node, sharded=bool(meshes)) for node in self._results
         )
         draws = sum(node.args[0] for node in generators)
-        convention = CallingConvention(output_layouts, True, weights, self._cuda_graphs)
+        graphed = self._cuda_graphs
+        convention = CallingConvention(output_layouts, True, weights, graphed, graphed)
         sizes = dynamic_sizes(graph, nodes)
         return Definition(
             tuple(parameters.values()), (), meshes, trace_abstract, draws, trace, convention, sizes

@@ -1,7 +1,7 @@
-"""Finds the symbolic floats that kernels can take as arguments, such as `min(1, step / 100)`.
+"""Finds the floats that kernels can take as arguments, such as `min(1, step / 100)`.
 
 The IR's expressions are integers, so any other symbolic float is compiled in, and each new value
-costs a plan.
+costs a plan. A float that is itself an input comes from Dynamo as a tensor on the CPU.
 """
 
 from __future__ import annotations
@@ -9,9 +9,15 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from distfuse.pytorch.fx.fx_meta import aten, example, tensors_of
+from distfuse.pytorch.fx.fx_meta import aten, device_of, example, is_native, tensors_of
 
 _ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor}
+_CONVERSIONS = {
+    aten._to_copy.default,
+    aten.scalar_tensor.default,
+    torch.ops.prims.convert_element_type.default,
+}
+_CPU = torch.device("cpu")
 
 
 def is_operand_only(node: fx.Node) -> bool:
@@ -33,3 +39,29 @@ def computed_on_host(graph: fx.Graph) -> list[fx.Node]:
             if any(map(tensors_of, node.users)) and is_operand_only(node):
                 found.append(node)
     return found
+
+
+def on_cpu(graph: fx.Graph) -> list[fx.Node]:
+    """Returns the CPU scalars of a GPU's graph that follow from its inputs alone.
+
+    The host computes them, and kernels take them as numbers. It returns none if an operator needs
+    one as a tensor.
+    """
+    if (device := device_of(graph)) == _CPU:
+        return []
+    known = {x for x in graph.find_nodes(op="placeholder") if not tensors_of(x)}
+    found = []
+    for node in graph.nodes:
+        if is_native(x := example(node), _CPU) and x.ndim == 0:
+            is_derived = _is_pointwise(node) and known.issuperset(node.all_input_nodes)
+            if node.op == "placeholder" or is_derived:
+                known.add(node)
+                found.append(node)
+    readers = (x for node in found for x in node.users if x not in known and x.op != "output")
+    return found if all(_is_pointwise(x) and is_native(example(x), device) for x in readers) else []
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    is_random = torch.Tag.nondeterministic_seeded in tags
+    return node.target in _CONVERSIONS or (torch.Tag.pointwise in tags and not is_random)

@@ -38,21 +38,24 @@ def positional_names(forward: Callable[..., Any]) -> list[str]:
     return [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def _is_data(x: Any) -> bool:
-    return not (callable(x) or isinstance(x, Tensor | ModuleType))
+@functools.lru_cache(maxsize=1024)
+def _is_data(kind: type) -> bool:
+    is_callable = any("__call__" in vars(x) for x in kind.__mro__)
+    return not (is_callable or issubclass(kind, Tensor | ModuleType))
 
 
 def _holds_shards(x: Any) -> bool:
     """Looks for a `DistributedTensor` in an object. This is quick enough for a key-value cache."""
     level, seen = [x], set[int]()
     for _ in range(_MAX_DEPTH):
-        new = {id(y): y for y in filter(gc.is_tracked, level) if id(y) not in seen and _is_data(y)}
-        seen.update(new)
-        if not (level := gc.get_referents(*new.values())):
-            break
-        if DistributedTensor in map(type, level):
+        if DistributedTensor in (kinds := {*map(type, level)}):
             return True
-    return False
+        data = {*filter(_is_data, kinds)}
+        new = {id(y): y for y in level if type(y) in data and id(y) not in seen}
+        seen.update(new)
+        if not (level := [*filter(gc.is_tracked, gc.get_referents(*new.values()))]):
+            return False
+    return DistributedTensor in map(type, level)
 
 
 def _attributes(x: Any) -> list[tuple[str, Any]]:
@@ -96,7 +99,7 @@ class Arguments:
     def _prepared(self, x: Any, name: str, sharding: Sharding | None, depth: int) -> Any:
         if isinstance(x, Tensor | DistributedTensor):
             return self._tensor(x, name, sharding)
-        if depth == _MAX_DEPTH or x is None:
+        if depth == _MAX_DEPTH or x is None or type(x) in (bool, int, float, str):
             return x
         if isinstance(x, tuple):
             items = [self._prepared(y, f"{name}[{k}]", None, depth + 1) for k, y in enumerate(x)]

@@ -232,8 +232,9 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
                 given[k] = from_first_rank(given[k], call.mesh, "a random number of Python's")
             arguments = (*given,)
         outputs = compiled(*arguments)
-        call.check_plain({names[k]: arguments[k] for k in read})
-        note_equal([*filter(_is_plain, outputs), *(arguments[k] for k in plain)])
+        if Communicator.instance().size() > 1:
+            call.check_plain({names[k]: arguments[k] for k in read})
+            note_equal([*filter(_is_plain, outputs), *(arguments[k] for k in plain)])
         if ending:
             call.log.add(ending)
         return outputs

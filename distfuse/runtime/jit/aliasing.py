@@ -6,9 +6,12 @@ it may report an overlap between tensors that only interleave, but never misses 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence, Set
 
 import torch
+
+_NBYTES = operator.attrgetter("nbytes")
 
 
 def overlapping(arguments: Sequence[object], updated: Set[int]) -> frozenset[int]:
@@ -16,8 +19,21 @@ def overlapping(arguments: Sequence[object], updated: Set[int]) -> frozenset[int
 
     Overlap is transitive here: a chain of intersecting address ranges counts as a whole.
     """
+    if are_apart([x for x in arguments if isinstance(x, torch.Tensor)]):
+        return frozenset()
     tensors = ((k, x) for k, x in enumerate(arguments) if isinstance(x, torch.Tensor))
     return _overlapping(((x.data_ptr(), _span(x), k) for k, x in tensors), updated)
+
+
+def are_apart(tensors: Sequence[torch.Tensor]) -> bool:
+    """Tells whether no two of their address ranges meet, several times as quickly."""
+    spans = map(_NBYTES if all(map(torch.Tensor.is_contiguous, tensors)) else _span, tensors)
+    return _are_apart([*map(torch.Tensor.data_ptr, tensors)], spans)
+
+
+def _are_apart(starts: list[int], lengths: Iterable[int]) -> bool:
+    ends = sorted(map(operator.add, starts, lengths))
+    return all(map(operator.le, ends, sorted(starts)[1:]))
 
 
 def overlap_guard(arguments: Sequence[object], updated: Set[int]) -> Callable[..., bool]:
@@ -26,7 +42,9 @@ def overlap_guard(arguments: Sequence[object], updated: Set[int]) -> Callable[..
     expected = overlapping(arguments, updated)
 
     def overlap_alike(*tensors: torch.Tensor) -> bool:
-        starts = map(torch.Tensor.data_ptr, tensors)
+        starts = [*map(torch.Tensor.data_ptr, tensors)]
+        if _are_apart(starts, spans.values()):
+            return not expected
         return _overlapping(zip(starts, spans.values(), spans), updated) == expected
 
     return overlap_alike

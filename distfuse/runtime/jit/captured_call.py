@@ -3,15 +3,19 @@
 A graph reads and writes fixed addresses, in a memory pool of its own. So around each replay:
 
 - Weights, and inputs that the call writes to, are used in place. `cuda_graphs.py` checks them.
-- Other inputs are copied in, and results are copied out, so no replay touches a user's tensor.
-- Residuals are lent to autograd, and the backward pass's graph reads them where they are. If a
-  replay needs memory that is still lent, it moves the contents aside and puts them back afterwards.
+- Results are lent: the caller gets the graph's own buffers, and a later graph reads them where they
+  are. `cuda_graphs.py` asks whether the caller has let go of them before it replays again.
+- Other inputs are copied in. A few small results, such as a loss, are copied out, and so are all
+  results but residuals if the caller is known to keep them.
+- If a replay cannot be avoided while residuals are lent, it moves their contents aside and puts
+  them back afterwards.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import warnings
 import weakref
@@ -30,6 +34,8 @@ Launch = Callable[[list[Any]], list[Any]]
 
 _WAIT = "called a synchronizing CUDA operation"  # as PyTorch warns
 _one_at_a_time = threading.RLock()  # Threads share the capturing streams, and PyTorch's settings.
+_FEW, _SMALL_BYTES = 8, 1 << 22  # Copying so many results of that size takes a few microseconds.
+_LARGE_BYTES = 1 << 24  # From here on, a copy of its own is quicker than a part in a foreach copy.
 
 
 class _Buffer:
@@ -38,14 +44,27 @@ class _Buffer:
     def __init__(self, x: Tensor, owner: CapturedCall) -> None:
         self.storage, self.owner = x.untyped_storage(), weakref.ref(owner)
         self.flat = x.new_empty(0).set_(self.storage)
-        self.own_uses = 0
+        self._idle: tuple[int, ...] = ()
 
-    def is_lent(self) -> bool:
-        return _torch.storage_use_count(self.storage) > self.own_uses
+    def _state(self) -> tuple[int, ...]:
+        """A caller may hold a tensor on the storage or the storage itself, or have resized it."""
+        storage = self.storage
+        return _torch.storage_use_count(storage), sys.getrefcount(storage), storage.data_ptr()
+
+    def start_lending(self) -> None:
+        self._idle = self._state()
+        _LENT[id(self.storage)] = self
+
+    def is_held(self) -> bool:
+        return self._state() != self._idle
 
 
-# The buffers of all graphs' residuals, by the ids of their storages.
-_RESIDUALS = weakref.WeakValueDictionary[int, _Buffer]()
+_LENT = weakref.WeakValueDictionary[int, _Buffer]()  # of all graphs, by the ids of their storages
+
+
+def _buffer_under(x: Tensor) -> _Buffer | None:
+    buffer = _LENT.get(id(x.untyped_storage()))
+    return buffer if buffer and buffer.owner() else None
 
 
 class _View(NamedTuple):
@@ -77,10 +96,16 @@ class _Output(NamedTuple):
     wrapper: Any  # its `DistributedTensor` without the data, if it is one
 
 
+class Detours(NamedTuple):
+    busy: list[_Buffer]  # its own residuals, which still wait for their backward pass
+    moved: list[tuple[int, int, _Buffer, _View]]  # the inputs that are not where it reads them
+
+
 class CapturedCall:
     """`in_place` says of each such input whether the call writes to it.
 
-    `saved` says of each output whether it is a residual. Making one runs nothing.
+    `saved` says of each output whether it is a residual. Unless it `lends_results`, the others are
+    copied out. Making one runs nothing.
     """
 
     def __init__(
@@ -90,42 +115,50 @@ class CapturedCall:
         in_place: Mapping[int, bool],
         saved: Sequence[bool],
         device: torch.device,
+        *,
+        lends_results: bool,
     ) -> None:
         self._written = [k for k, is_written in in_place.items() if is_written]
         self._staged: dict[int, Tensor] = {}
-        self._residual_inputs: list[tuple[int, int, _Buffer, _View]] = []  # with their addresses
+        self._lent_inputs: list[tuple[int, int, _Buffer, _View]] = []  # with their addresses
         with torch.inference_mode(False), torch.no_grad():
             given = [x if k in in_place else self._input(k, x) for k, x in enumerate(values)]
             self._replay, outputs = capture(launch, given, device)
-            self._note_outputs(outputs, {k: given[k] for k in in_place}, saved)
-        self._sources = {buffer.owner for _, _, buffer, _ in self._residual_inputs}
+            self._note_outputs(outputs, {k: given[k] for k in in_place}, saved, lends_results)
+        self._sources = {buffer.owner for _, _, buffer, _ in self._lent_inputs}
         given.clear()
         outputs.clear()
-        for buffer in self._lent:
-            buffer.own_uses = _torch.storage_use_count(buffer.storage)
-            _RESIDUALS[id(buffer.storage)] = buffer
+        for buffer in (*self._residuals, *self._results):
+            buffer.start_lending()
 
     def _input(self, k: int, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        if buffer := _RESIDUALS.get(id(x.untyped_storage())):
-            self._residual_inputs.append((k, x.data_ptr(), buffer, _View.of(x, buffer.flat)))
+        if buffer := _buffer_under(x):
+            self._lent_inputs.append((k, x.data_ptr(), buffer, _View.of(x, buffer.flat)))
             return x
         staged = x.new_empty_strided(x.shape, x.stride())
         self._staged[k] = _unexpanded(staged)
         return staged
 
     def _note_outputs(
-        self, outputs: Sequence[Any], in_place: Mapping[int, Tensor], saved: Sequence[bool]
+        self,
+        outputs: Sequence[Any],
+        in_place: Mapping[int, Tensor],
+        saved: Sequence[bool],
+        lends_results: bool,
     ) -> None:
         inputs = {id(x.untyped_storage()): k for k, x in in_place.items()}
         tensors = [*map(local_of, outputs)]
         keys = [id(x.untyped_storage()) for x in tensors]
         made = {key: x for key, x in zip(keys, tensors) if key not in inputs}
-        buffers = {key: _RESIDUALS.get(key) or _Buffer(x, self) for key, x in made.items()}
-        shown = {key for key, is_saved in zip(keys, saved) if not is_saved or key in _RESIDUALS}
-        self._copied = [x for key, x in buffers.items() if key in shown]
-        self._lent = [x for key, x in buffers.items() if key not in shown]
+        buffers = {key: _LENT.get(key) or _Buffer(x, self) for key, x in made.items()}
+        shown = {key for key, is_saved in zip(keys, saved) if not is_saved or key in _LENT}
+        small = {key for key, x in buffers.items() if key in shown and x.flat.nbytes < _SMALL_BYTES}
+        copied = {*_LENT, *(small if len(small) <= _FEW else ())} if lends_results else shown
+        self._copied = [x for key, x in buffers.items() if key in copied]
+        self._results = [x for key, x in buffers.items() if key in shown and key not in copied]
+        self._residuals = [x for key, x in buffers.items() if key not in shown]
         self._outputs, counts = [], Counter([*keys, *inputs])
         for key, x, output in zip(keys, tensors, outputs):
             base = buffers[key].flat if key in buffers else in_place[inputs[key]]
@@ -133,18 +166,26 @@ class CapturedCall:
             place = buffers.get(key) or inputs[key], _View.of(x, base), is_shared
             self._outputs.append(_Output(*place, with_local(output, None)))
 
-    def is_busy(self) -> bool:
-        """Whether an earlier replay's residuals still wait for their backward pass."""
-        return any(map(_Buffer.is_lent, self._lent))
+    def has_held_results(self) -> bool:
+        """Whether the caller still holds a result that was lent. If so, it must not be replayed."""
+        return any(map(_Buffer.is_held, self._results))
 
     def is_stale(self) -> bool:
-        """Whether the graph whose residuals it reads is gone."""
+        """Whether a graph whose buffers it reads is gone."""
         return any(source() is None for source in self._sources)
 
+    def detours(self, values: Sequence[Any]) -> Detours:
+        """Returns the buffers whose contents a replay for these values has to move aside."""
+        busy = [x for x in self._residuals if x.is_held()]
+        return Detours(busy, [x for x in self._lent_inputs if values[x[0]].data_ptr() != x[1]])
+
+    def copies_lent_inputs(self, values: Sequence[Any]) -> bool:
+        """Whether it would copy in what a new capture could read in place."""
+        return any(_buffer_under(values[k]) for k in self._staged)
+
     @torch.no_grad()
-    def replay(self, values: list[Any]) -> list[Any]:
-        busy = [x for x in self._lent if x.is_lent()]
-        moved = [x for x in self._residual_inputs if values[x[0]].data_ptr() != x[1]]
+    def replay(self, values: list[Any], detours: Detours) -> list[Any]:
+        busy, moved = detours
         borrowed = [x.flat for x in {*busy, *(buffer for _, _, buffer, _ in moved)}]
         kept = _clones(borrowed)
         targets = self._staged | {k: _unexpanded(view.on(x.flat)) for k, _, x, view in moved}
@@ -179,8 +220,11 @@ def _clones(tensors: Sequence[Tensor]) -> list[Tensor]:
 def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Copies each second tensor to the first, in about one launch for each dtype."""
     by_dtype = defaultdict(list)
-    for pair in pairs:
-        by_dtype[pair[0].dtype].append(pair)
+    for target, source in pairs:
+        if target.nbytes < _LARGE_BYTES:
+            by_dtype[target.dtype].append((target, source))
+        else:
+            target.copy_(source)
     for group in by_dtype.values():
         _torch.foreach_copy_(*zip(*group))
 

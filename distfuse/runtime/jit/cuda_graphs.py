@@ -1,11 +1,14 @@
 """Decides which of a fusion's calls replay a CUDA graph, for `mode="reduce-overhead"`.
 
-A graph serves one *shape*: a bound call, with its numbers and its stream. A fusion keeps graphs
+A graph serves one *shape*: a bound call on one stream. A fusion keeps graphs
 only for the latest shape that came several times in a row, which bounds their memory. That shape
 has a graph for each set of weights, since the layers of a model may share a fusion.
 
-NCCL needs all ranks to capture and replay alike. So these decisions depend only on the sequence of
-calls, and never on free memory or on which results a rank still holds.
+A graph lends its results to the caller. If one is still held at the next call, the graph is
+captured again, and copies them out from then on.
+
+NCCL needs all ranks to capture and replay alike. So in a job of several ranks, results are always
+copied, and captures depend only on the sequence of calls, never on what a rank still holds.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from distfuse import _torch
@@ -26,7 +30,7 @@ from distfuse.ir.errors import DistfuseError
 from distfuse.ir.ops.fallback import Fallback
 from distfuse.ir.ops.grouped_matmul import GroupedMatmul
 from distfuse.planner import host_ir as h
-from distfuse.runtime.jit.captured_call import CapturedCall, Launch, noting_waits
+from distfuse.runtime.jit.captured_call import CapturedCall, Detours, Launch, noting_waits
 from distfuse.runtime.jit.definition import Definition, ObjectParameter
 from distfuse.runtime.jit.plan import BoundCall
 
@@ -41,47 +45,79 @@ class _Entry:
 
     watchers: list[weakref.ref[torch.UntypedStorage]]
     graph: CapturedCall | None = None
+    misses: int = 0  # how many calls in a row the graph has not suited
+    patience: int = 4  # After so many it is captured again.
 
 
 class CudaGraphs:
     def __init__(self, definition: Definition) -> None:
         self._definition, self._lock = definition, threading.RLock()
-        self._numbers: list[int] | None = None  # their positions
         self._latest: tuple[Hashable, int] = None, 0  # a shape, and how often it came in a row
         self._patience = 2  # how many calls in a row a new shape takes to replace the old one
         self._shape: Hashable = None
         self._in_place: list[int] = []  # the inputs that graphs read or write where they are
         self._entries: dict[Hashable, _Entry] = {}
-        self._is_refused = False
+        self._is_checked = self._is_refused = self._keeps_results = False
         self._rehearses = False  # whether this call shows if the shape's calls wait for the GPU
         self._waits: list[str] = []
 
     def run(self, bound: BoundCall, values: list[Any], launch: Launch) -> list[Any]:
         """Returns what `launch(values)` would, and empties `values` as it does."""
         with self._lock:
-            graph = self._graph_for(bound, values, launch)
+            entry = self._entry_for(bound, values)
             if self._rehearses:
                 assert bound.executable
                 self._rehearses, self._waits = False, []
                 with noting_waits(self._waits, bound.executable.device):
                     return launch(values)
-            # Without a collective, an ordinary call is cheaper than moving residuals aside.
-            if graph and (bound.program.communications or not graph.is_busy()):
-                return graph.replay(values)
+            if entry and (graph := self._graph_of(entry, bound, values, launch)):
+                detours = graph.detours(values)
+                if self._suits(entry, graph, detours, bound, values):
+                    return graph.replay(values, detours)
         return launch(values)
 
-    def _graph_for(
-        self, bound: BoundCall, values: list[Any], launch: Launch
+    def _graph_of(
+        self, entry: _Entry, bound: BoundCall, values: list[Any], launch: Launch
     ) -> CapturedCall | None:
+        if entry.graph and entry.graph.has_held_results():
+            entry.graph, self._keeps_results = None, True
+        if entry.misses == entry.patience:
+            entry.graph, entry.misses, entry.patience = None, 0, 2 * entry.patience
+        if entry.graph is None or entry.graph.is_stale():
+            entry.graph = None  # which frees its memory first
+            entry.graph = self._captured(bound, values, launch)
+        return entry.graph
+
+    def _suits(
+        self,
+        entry: _Entry,
+        graph: CapturedCall,
+        detours: Detours,
+        bound: BoundCall,
+        values: Sequence[Any],
+    ) -> bool:
+        """An ordinary call is cheaper than a detour, but a collective leaves no choice."""
+        if self._is_among_ranks():
+            return not any(detours) or bool(bound.program.communications)
+        is_missed = any(detours) or graph.copies_lent_inputs(values)
+        entry.misses = entry.misses + 1 if is_missed else 0
+        return not is_missed
+
+    def _is_among_ranks(self) -> bool:
+        """Even a graph without a collective may lend its residuals to one that has some."""
+        is_in_job = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        return is_in_job or len(self._definition.ranks) > 1
+
+    def _entry_for(self, bound: BoundCall, values: list[Any]) -> _Entry | None:
         assert bound.executable
         if self._is_refused or (stream := _stream_of(bound.executable.device)) is None:
             return None
-        if self._numbers is None:
-            self._numbers = [k for k, x in enumerate(values) if not isinstance(x, Tensor)]
+        if not self._is_checked:
+            self._is_checked = True
             if obstacle := self._obstacle(bound):
                 self._refuse(obstacle)
                 return None
-        shape: Hashable = bound, stream, *(repr(values[k]) for k in self._numbers)
+        shape: Hashable = bound, stream
         repeats = self._latest[1] + 1 if shape == self._latest[0] else 1
         self._latest = shape, repeats
         if shape != self._shape:
@@ -93,11 +129,7 @@ class CudaGraphs:
         key = (*[x.data_ptr() or id(x.untyped_storage()) for x in in_place],)
         if (entry := self._entries.get(key)) is None:
             self._watch(key, in_place)
-            return None
-        if entry.graph is None or entry.graph.is_stale():
-            entry.graph = None  # which frees its memory first
-            entry.graph = self._captured(bound, values, launch)
-        return entry.graph
+        return entry
 
     def _declared(self, values: Sequence[Any]) -> set[int]:
         positions = self._definition.convention.weights | self._definition.updated
@@ -132,8 +164,9 @@ class CudaGraphs:
         if self._waits:
             self._give_up(bound, "it waits for the GPU.")
             return None
+        device, lends = bound.executable.device, not (self._keeps_results or self._is_among_ranks())
         try:
-            return CapturedCall(launch, values, in_place, saved, bound.executable.device)
+            return CapturedCall(launch, values, in_place, saved, device, lends_results=lends)
         except RuntimeError as error:  # Nothing has run, and the inputs are as they were.
             reason = str(error).partition("\n")[0]
             self._give_up(bound, f"its capture failed: {reason}")

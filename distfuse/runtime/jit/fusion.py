@@ -30,6 +30,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from distfuse.ir.errors import ArgumentError
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.shapes import Layout
 from distfuse.lru import LruCache
 from distfuse.planner.host_ir import Program
 from distfuse.runtime.backends.choice import Backend, backend_for
@@ -97,6 +99,9 @@ class Fusion:
         self._checked: tuple[_Key, list[TensorArgument | None]] | None = None  # the last cold call
         self._others: tuple[Weights, _Others] | None = None
         self._graphs = CudaGraphs(definition) if definition.convention.cuda_graphs else None
+        self._draws_on_host = bool(definition.random_ops) and not (
+            definition.convention.numbers_on_device or specialiser
+        )
         self._lock = threading.RLock()
 
     @property
@@ -105,6 +110,8 @@ class Fusion:
 
     def execute(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[Any]:
         """Runs the definition. If its calling convention donates inputs, it empties `arguments`."""
+        if self._draws_on_host and _is_capturing():
+            return self._capturable.execute(arguments, device)
         if fast_path := self._fast_path:
             guard, requested, bound, run = fast_path
             if device == requested and len(arguments) == len(self._by_value) and guard(*arguments):
@@ -119,6 +126,8 @@ class Fusion:
         self, weights: Weights, arguments: list[Any], device: torch.device
     ) -> list[Any]:
         """Does what `execute` does, for a model that passes its `weights` as local tensors."""
+        if self._draws_on_host and _is_capturing():
+            return self._capturable.execute_with(weights, arguments, device)
         communicator, others = Communicator.instance(), self._others_than(weights)
         with communicator.sharded_call(self.definition.ranks):
             specs = call_key([*map(arguments.__getitem__, others.positions)], *others[1:])
@@ -130,6 +139,12 @@ class Fusion:
                 bound = self._calls.put(key, replace(bound, distributed=distributed))
             self.last_call = bound
             return self._run(bound, arguments)
+
+    @functools.cached_property
+    def _capturable(self) -> Fusion:
+        """Takes the calls in a caller's CUDA graph, whose replays must not repeat one seed."""
+        convention = replace(self.definition.convention, numbers_on_device=True)
+        return Fusion(replace(self.definition, convention=convention), self._on_plan)
 
     def _others_than(self, weights: Weights) -> _Others:
         if self._others is None or self._others[0] is not weights:
@@ -172,8 +187,9 @@ class Fusion:
             return None
         if (guard := guard_for(arguments, self._by_value, self._updated)) is None:
             return None
+        converted = executable.cpu_scalars or executable.device_numbers
         adapts_arguments = (
-            definition.random_ops or definition.convention.donates_inputs or executable.cpu_scalars
+            definition.random_ops or definition.convention.donates_inputs or converted
         )
         return guard, device, bound, None if adapts_arguments or bound.peers else executable.run
 
@@ -191,8 +207,12 @@ class Fusion:
             values[position] = values[position].local
         for position in executable.cpu_scalars:
             values[position] = values[position].item()
+        for position, dtype in executable.device_numbers:
+            values[position] = torch.full(
+                (), values[position], dtype=dtype, device=executable.device
+            )
         if definition.random_ops:
-            draw = rng.draw_on_device if self._graphs else rng.draw
+            draw = rng.draw_on_device if definition.convention.numbers_on_device else rng.draw
             values += draw(executable.device, definition.random_ops)
         if definition.convention.donates_inputs:
             # The host function then holds the only references, and frees each after its last use.
@@ -297,9 +317,18 @@ class Fusion:
             )
             if isinstance(parameter, TensorParameter) and not isinstance(argument, TensorArgument)
         )
+        device_numbers = tuple(
+            (k, x.dtype.torch)
+            for k, (x, argument) in enumerate(zip(plan.program.inputs, call.arguments))
+            if isinstance(op := x.node.op, Input)
+            and op.layout == Layout.dense(())
+            and not isinstance(argument, TensorArgument)
+        )
         seconds = time.perf_counter() - start
         traffic = Traffic.of(plan.program)
-        executable = Executable(plan, run, backend, call.device, cpu_scalars, seconds, traffic)
+        executable = Executable(
+            plan, run, backend, call.device, cpu_scalars, device_numbers, seconds, traffic
+        )
         self._executables.put(executable, None)
         planned = BoundCall(plan, sizes, self.specialiser.rank(call.device))
         if self.definition.ranks and planned.rank == min(self.definition.ranks):
@@ -307,6 +336,10 @@ class Fusion:
         if self._on_plan:
             self._on_plan(planned)
         return executable, sizes
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _is_current(bound: BoundCall) -> bool:

@@ -56,6 +56,7 @@ class Executable:
     backend: Backend
     device: torch.device
     cpu_scalars: tuple[int, ...]  # the positions of CPU tensors that kernels take as numbers
+    device_numbers: tuple[tuple[int, torch.dtype], ...]  # the numbers that they take as tensors
     compile_seconds: float  # planning included
     traffic: Traffic
 

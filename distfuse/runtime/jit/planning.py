@@ -15,6 +15,10 @@ from typing import Any
 import torch
 
 from distfuse.ir.errors import ArgumentError, DefinitionError
+from distfuse.ir.graph import Graph, Node, Value
+from distfuse.ir.ops.leaves import OFFSET, SEED, Input
+from distfuse.ir.rewrite import Rewriter, rewrite
+from distfuse.ir.shapes import Layout
 from distfuse.planner.fusion.matmul_policy import MatmulMode
 from distfuse.planner.passes.flash_attention import AttentionMode
 from distfuse.planner.planner import plan
@@ -70,6 +74,8 @@ class Specialiser:
             graph = self._definition.trace(signature.trace_inputs)
         except DefinitionError as error:
             raise self._argument_error(call, metadata, error) from None
+        if self._definition.convention.numbers_on_device:
+            graph = _with_numbers_in_tensors(graph, signature.trace_inputs.numbers)
         gpu, overlaps = gpu_for(call.device), os.environ.get("DISTFUSE_OVERLAP") != "0"
         terms = signature.coordinates, signature.fixed, self._definition.convention
         program = plan(
@@ -123,6 +129,25 @@ class Specialiser:
         given = (list(x.shape) if isinstance(x, TensorArgument) else x for x in call.arguments)
         listed = ", ".join(f"argument {k} is {x}" for k, x in enumerate(given))
         return ArgumentError(f"{error}. In this call {listed}.")
+
+
+def _with_numbers_in_tensors(graph: Graph, constant: Collection[int]) -> Graph:
+    """Gives a place in memory to the generator's state, and to each number that the graph reads."""
+    read = {x for node in graph.nodes for x in node.args} - {*graph.outputs}
+
+    def is_moved(x: Value) -> bool:
+        op = x.node.op
+        if not isinstance(op, Input) or op.layout is not None or op.position in constant:
+            return False
+        return op.position in (SEED, OFFSET) or x in read
+
+    def rule(b: Rewriter, node: Node) -> Sequence[Value] | None:
+        if isinstance(op := node.op, Input) and node in moved:
+            return b.with_op(node, replace(op, layout=Layout.dense(())))
+        return None
+
+    moved = {x.node for x in graph.inputs if is_moved(x)}
+    return rewrite(graph, rule) if moved else graph
 
 
 def on_meta(call: CheckedCall) -> CheckedCall:

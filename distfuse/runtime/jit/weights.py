@@ -6,8 +6,6 @@ are passed as local tensors, and one comparison in C++ stands for their part of 
 
 from __future__ import annotations
 
-import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +22,7 @@ class Weights:
 
     def __init__(self, layouts: dict[int, tuple[Sharding, tuple[int, ...]]]) -> None:
         self.layouts = layouts
-        self._known: tuple[Any, list[int], object] | None = None  # guards, alignments and key
+        self._known: tuple[Any, list[int], object] | None = None  # guards, addresses and key
 
     def wrapped(self, arguments: Sequence[Any]) -> list[Any]:
         """Returns the arguments with each weight as a `DistributedTensor`."""
@@ -36,9 +34,17 @@ class Weights:
     def key(self, arguments: Sequence[Any]) -> object:
         """Returns the same object for as long as the weights lie alike in memory."""
         tensors = [*map(arguments.__getitem__, self.layouts)]
-        addresses = map(Tensor.data_ptr, tensors)
-        alignments = [*map(operator.mod, addresses, itertools.repeat(MAX_ACCESS_BYTES))]
-        known = self._known
-        if known is None or known[1] != alignments or not known[0].check(*tensors):
-            known = self._known = _torch.tensor_guards(tensors), alignments, object()
+        addresses, known = [*map(Tensor.data_ptr, tensors)], self._known
+        if known and not known[0].check(*tensors):
+            known = None
+        if known is None or known[1] != addresses:
+            if known and _alignments(known[1]) == _alignments(addresses):
+                known = known[0], addresses, known[2]
+            else:
+                known = _torch.tensor_guards(tensors), addresses, object()
+            self._known = known
         return known[2]
+
+
+def _alignments(addresses: Sequence[int]) -> list[int]:
+    return [x % MAX_ACCESS_BYTES for x in addresses]

@@ -109,8 +109,9 @@ def distribute(tensor: torch.Tensor, sharding: Sharding, *, copy: bool = True) -
             local.new_empty(absent_shape(tensor.ndim)), sharding, tuple(tensor.shape)
         )
     for dim in range(tensor.ndim):
-        start, length = span(mesh, tuple(tensor.shape), sharding.placements, dim, coordinates)
-        local = local.narrow(dim, current(start), current(length))
+        if any(mesh.shape[axis] > 1 for axis in sharding.axes_on(dim)):
+            start, length = span(mesh, tuple(tensor.shape), sharding.placements, dim, coordinates)
+            local = local.narrow(dim, current(start), current(length))
     shard = local.clone(memory_format=torch.contiguous_format) if copy else local
     return DistributedTensor(shard, sharding, tuple(tensor.shape))
 

@@ -211,15 +211,9 @@ def test_what_a_graph_cannot_capture_is_named(run):
         import logging, pytest, warnings
         df.logger.setLevel(logging.CRITICAL)
         warnings.simplefilter("ignore")  # that the graph is empty
-        x = torch.ones(8, device=communicator.device)
-        with df.FusionDefinition() as fd:
-            fd.add_output(fd.ops.rand_like(fd.from_pytorch(x)))
-        fd.execute([x])
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             with pytest.raises(df.DistfuseError, match="once before capturing"):
                 connect()
-            with pytest.raises(df.DistfuseError, match="Random ops.* CUDA graph"):
-                fd.execute([x])
         begin()
     """
     run(script, ranks=2).assert_clean()

@@ -21,7 +21,6 @@ from distfuse.ir.ops.pointwise import Cast, CastTerms, Scale
 from distfuse.ir.ops.random import Normal, Uniform
 from distfuse.ir.ops.reduce import SUM, Reduce
 from distfuse.ir.placement import Sharding
-from distfuse.ir.shapes import Layout
 from distfuse.ir.tensor_type import TensorType
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.fx_meta import aten
@@ -60,8 +59,7 @@ def scale(b: Lowering, x: Value, factor: Value) -> Value:
 @lowers(markers.GENERATOR)
 def generator(b: Lowering, count: int, **options: Any) -> list[Value]:
     """Replicates the seed and offset, since the backward pass may redraw on another rank."""
-    word, layout = TensorType(DType.i64, ()), Layout.dense(()) if b.cuda_graphs else None
-    state = [b.input(Input(position, word, layout)) for position in (SEED, OFFSET)]
+    state = [b.input(Input(position, TensorType(DType.i64, ()))) for position in (SEED, OFFSET)]
     return [b.add(Reshard(_replicated(b, 0)), x) for x in state] if b.meshes else state
 
 
