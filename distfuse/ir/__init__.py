@@ -38,6 +38,7 @@ The modules, each of which imports only those above it:
 - `placement`: meshes and shardings.
 - `ops/`: the primitives.
 - `simplify`, `builder`: algebraic laws, and the builder that applies them to each new node.
+- `ranges`: bounds on the elements of integer tensors.
 - `compose`: operations made of several primitives.
 - `rewrite`, `specialise`: the graph rewriter, and the rewrites that fix sizes and inputs.
 """

@@ -53,6 +53,8 @@ from distfuse.planner.passes.library_attention import library_attention
 from distfuse.planner.passes.merge_checks import merge_checks
 from distfuse.planner.passes.pad_matmuls import pad_matmuls
 from distfuse.planner.passes.peer_collectives import NO_PEER_MEMORY, PeerMemory, peer_collectives
+from distfuse.planner.passes.scans_and_sorts import scans_and_sorts
+from distfuse.planner.passes.short_scatters import short_scatters
 from distfuse.planner.passes.sink_permutes import sink_permutes
 from distfuse.planner.passes.split_reductions import split_reductions
 
@@ -159,7 +161,8 @@ class _Emitter:
         peer_memory: PeerMemory = NO_PEER_MEMORY,
     ) -> None:
         gpu, self._on_gpu, self._attention = kernels.gpu, on_gpu, attention
-        graph = flash_attention(merge_checks(graph), gpu, attention, on_gpu=on_gpu)
+        graph = short_scatters(scans_and_sorts(merge_checks(graph), gpu))
+        graph = flash_attention(graph, gpu, attention, on_gpu=on_gpu)
         graph = sink_permutes(library_attention(graph, convention, on_gpu=on_gpu))
         graph, self.notes = peer_collectives(graph, peer_memory)
         is_forced, policies = matmuls is MatmulMode.FUSED, matmuls.policies(gpu)

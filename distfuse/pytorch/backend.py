@@ -193,6 +193,7 @@ def cut(
     free = overwritten.mark(joint.graph, static or (), visible, runtime.parameters)
     attention.unify(joint.graph)
     runtime.prepare(joint.graph)
+    permutations.sum_sorted_runs(joint.graph)
     halves = min_cut.partition(joint, inputs, **metadata | {"static_lifetime_input_indices": free})
     if not min_cut.needs_pytorchs_partitioner(joint.graph):
         runtime.prepare_halves(halves[0].graph, halves[1].graph, visible)

@@ -33,6 +33,10 @@ CASES = {
     "scatter": lambda: function(
         lambda ops, x, y, at: ops.scatter(x, at, y, 0), [64, 8], [8, 8], index=[[8, 8]]
     ),
+    "scan": lambda: function(lambda ops, x: ops.cumsum(x, 0), [1 << 16]),
+    "counting_sort": lambda: function(
+        lambda ops, x: ops.argsort(ops.reshape(ops.topk(x, 8)[1], [1 << 16]), 0), [1 << 13, 64]
+    ),
     "matmul": lambda: function(lambda ops, x, w: ops.linear(x, w), [4096, 4096], [4096, 4096]),
 }
 

@@ -261,7 +261,23 @@ def _topk(x, k, dim, largest, is_sorted):
     return x.topk(k, dim, largest, is_sorted).values
 
 
-register(sum_type, like_torch="sum cumsum", prod=_prod)
+def _cumprod(x, dim):
+    _prod(x, [dim], False)  # which rejects what might overflow
+    return x.cumprod(dim)
+
+
+def _running(function):
+    """Rejects ties if there are gradients, since either of the tied elements could get one."""
+
+    def running(x, dim):
+        require(not x.requires_grad or (x.sort(dim).values.diff(dim=dim) != 0).all())
+        return function(x, dim).values
+
+    return running
+
+
+register(sum_type, like_torch="sum cumsum", prod=_prod, cumprod=_cumprod)
+register(common_type, takes=ORDERED, cummax=_running(torch.cummax), cummin=_running(torch.cummin))
 register(common_type, takes=ORDERED, max=_extreme(torch.amax, min), min=_extreme(torch.amin, max))
 register(statistic_type, var_mean=_var_mean, var=lambda *args: _var_mean(*args)[0])
 register(common_type, takes=FLOATS, welford=_welford)

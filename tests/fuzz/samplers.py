@@ -120,15 +120,31 @@ def batch_norm(g, x):
 @sampler(3)
 def along_an_axis(g, x):
     dim = g.axis(x)
-    match g.pick("cumsum", "cumsum", "argmax", "argmin", "argsort", "topk"):
-        case "cumsum":
-            return g.step("cumsum", x, dim)
+    match g.pick("scan", "scan", "argmax", "argmin", "argsort", "topk", "routing"):
+        case "scan":
+            return g.step(g.pick("cumsum", "cumsum", "cumprod", "cummax", "cummin"), x, dim)
+        case "routing":
+            return _routed(g, x, dim)
         case "argsort":
             return g.step("argsort", x, dim, g.maybe(0.5), True)
         case "topk":
             return g.step("topk", x, g.number(1, 2, 3, 40), dim, g.maybe(0.5), True)
         case op:
             return g.step(op, x, g.pick(dim, dim, None), g.maybe(0.5))
+
+
+def _routed(g, x, dim):
+    """Sends each slice to k experts, scales it by their numbers, and puts it back in order."""
+    k, experts = g.pick(1, 2, 8), g.pick(1, 3, 64, 300)
+    rows = tuple(n * k for n in g.axes(x)[dim])
+    keys = g.new_input([rows], g.pick(torch.int32, torch.int64), "index", g.fixed(experts + 1))
+    keys = g.step("clamp", keys, 0, experts - 1)
+    order = g.step("argsort", keys, 0, False, True)
+    sent = g.step("index_select", x, g.step("div", order, k), dim)
+    sorted_keys = g.step("index_select", keys, order, 0)
+    scales = g.step("broadcast", sorted_keys, [d != dim for d in range(g.ndim(x))])
+    inverse = g.step("argsort", order, 0, False, True)
+    return g.step("index_select", g.step("mul", sent, scales), inverse, dim)
 
 
 @sampler(6)

@@ -148,6 +148,11 @@ DF_INLINE unsigned shuffle_xor_word(unsigned word, int lanes) {
   return __shfl_xor_sync(0xffffffffu, word, lanes);
 }
 
+// Returns a bit for each lane that passes the same word. All 32 lanes must call it.
+DF_INLINE unsigned lanes_with_equal_word(unsigned word) { return __match_any_sync(0xffffffffu, word); }
+
+DF_INLINE int count_bits(unsigned word) { return __popc(word); }
+
 // Conversions, to nearest even.
 
 DF_INLINE unsigned round_to_bf16x2(float low, float high) {

@@ -44,6 +44,7 @@ from distfuse.ir.ops.leaves import Constant
 from distfuse.ir.ops.peer import Pull, Receive, Send
 from distfuse.ir.ops.pointwise import Function
 from distfuse.ir.ops.reduce import Reduce
+from distfuse.ir.ops.scan_sort_kernels import ScanOrSortKernel
 
 _MAX_INT32 = 2**31 - 1
 _MAX_EXTENTS = dict(zip(GRID + BLOCK, (_MAX_INT32, 65535, 65535, 1024, 1024, 64), strict=True))
@@ -291,6 +292,8 @@ def _name(segment: Segment, schedule: Schedule) -> str:
     ]
     if isinstance(op := segment.nodes[0].op, Flash):
         return f"{schedule.scheduler}_{op.part.value}"
+    if isinstance(op, ScanOrSortKernel):
+        return op.name
     plain = ["alone" if schedule.stages[0].mainloop else "copy"]
     kinds = {type(node.op) for node in segment.nodes}
     words = [

@@ -22,6 +22,7 @@ from distfuse.codegen.lowering.matmul import lower_matmul
 from distfuse.codegen.lowering.peer import SENDERS, member_in, store_to_peers
 from distfuse.codegen.lowering.pull import Puller
 from distfuse.codegen.lowering.reductions import Accumulation
+from distfuse.codegen.lowering.scan_sort import lower_scan_or_sort
 from distfuse.codegen.lowering.skinny import lower_skinny
 from distfuse.codegen.lowering.tile_reductions import TileReductions
 from distfuse.codegen.lowering.tma import lower_tma_load
@@ -47,6 +48,7 @@ from distfuse.ir.ops.indexing import Scatter
 from distfuse.ir.ops.peer import Pull, Send
 from distfuse.ir.ops.pointwise import Cast, Copy
 from distfuse.ir.ops.reduce import Partials, Reduce, TileReduce
+from distfuse.ir.ops.scan_sort_kernels import ScanOrSortKernel
 from distfuse.ir.shapes import Dims, Index, Shape, with_entry
 
 _ALL_PARALLEL = (*GRID, Binding.CLUSTER, *BLOCK)
@@ -73,6 +75,8 @@ def _lowered(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
     pending = {type(t.value.node.op) for t in stage.targets if not context.is_materialised(t.value)}
     if Pull in pending:
         return LoweredStage([member_in(SENDERS), *Puller(context).pull()])
+    if any(issubclass(op, ScanOrSortKernel) for op in pending):
+        return lower_scan_or_sort(context, loops)
     if Reduce in pending:
         return _reduce(context, stage, loops)
     if Scatter in pending:

@@ -4,6 +4,7 @@ The segmenter asks `can_schedule` before it fuses, and `generate.py` lowers what
 returns. That tries the schedulers in this order:
 
 - `scatter`: a single scatter.
+- `scan_sort`: a single scan, top-k, histogram or counting sort.
 - `attention`: a single flash attention kernel.
 - `pull`: an all-gather from peer memory that no matmul has taken.
 - `matmul`: matmuls with their epilogue. It lists the candidate tile sizes, and `matmul_times` picks
@@ -27,6 +28,7 @@ from distfuse.codegen.schedulers import (
     pointwise,
     pull,
     rows,
+    scan_sort,
     scatter,
     transpose,
 )
@@ -35,6 +37,7 @@ from distfuse.codegen.segment import Segment
 from distfuse.hardware import GpuSpec
 from distfuse.ir.ops.attention.flash import Flash
 from distfuse.ir.ops.indexing import Scatter
+from distfuse.ir.ops.scan_sort_kernels import ScanOrSortKernel
 
 
 def can_schedule(segment: Segment, gpu: GpuSpec) -> bool:
@@ -53,6 +56,8 @@ def choose_schedule(segment: Segment, gpu: GpuSpec) -> Schedule:
     first = next(iter(segment.outputs))
     if isinstance(first.node.op, Scatter):
         return scatter.build(first)
+    if isinstance(first.node.op, ScanOrSortKernel):
+        return scan_sort.build(first.node)
     if isinstance(first.node.op, Flash):
         return attention.build(first.node, gpu)
     if [*segment.outputs] == [segment.pulled]:

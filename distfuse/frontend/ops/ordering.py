@@ -1,6 +1,6 @@
 """Ops that rank the elements along an axis. NaN counts as the largest, except in `argmin`.
 
-`argmax` and `argmin` become two reductions, which fuse. `topk` and `argsort` are library calls.
+`argmax` and `argmin` become two reductions, which fuse. `topk` and `argsort` do not fuse.
 """
 
 from __future__ import annotations

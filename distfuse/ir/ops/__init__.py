@@ -10,6 +10,7 @@ The frontends build graphs from these, except for the last group, which the part
 - `attention/`: attention, with its mask and score modification as formulas.
 - `library`, `scaled_matmul`, `scan_sort`, `fallback`, `seeds`: calls that PyTorch runs.
 - `grouped_matmul`: a matmul for each group of rows, as in a mixture of experts.
+- `scan_sort_kernels`: the generated kernels that most scans and sorts become.
 - `copies`: kernel boundaries and writes to arguments.
 - `annotations`: requests for a sharding or for chunking.
 - `collectives`, `chunks`: communication and loops over chunks, which only a rank's graph has.

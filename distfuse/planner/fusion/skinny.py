@@ -20,6 +20,7 @@ from distfuse.ir.graph import Node, Value, upstream
 from distfuse.ir.ops.attention.flash import Flash
 from distfuse.ir.ops.copies import Update, Updated, argument_of
 from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.scan_sort_kernels import ScanOrSortKernel
 from distfuse.planner.fusion.horizontal import Scheduled
 
 _WINDOW = 6  # how many later segments are searched for matmuls of the same operand
@@ -64,7 +65,7 @@ def leading_to_skinny_matmuls(parts: Sequence[Node | Scheduled]) -> list[bool]:
         if isinstance(part, Node) and isinstance(part.op, Updated):  # which is no work
             leads.append(False)
             continue
-        is_call = isinstance(part, Node) and not isinstance(part.op, Flash)
+        is_call = isinstance(part, Node) and not isinstance(part.op, Flash | ScanOrSortKernel)
         if is_call or any(op.has_effects and not isinstance(op, Update) for op in ops):
             distance = math.inf
         leads.append(distance <= _MAX_LEAD)

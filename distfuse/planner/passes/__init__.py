@@ -4,6 +4,8 @@ Each is a pure function from a graph to a graph, written as a rule for `ir.rewri
 
 - `chunk_rows` runs a loss on a few rows of its logits at a time.
 - `merge_checks` merges the layers' equal assertions about the inputs.
+- `scans_and_sorts` turns scans, top-k, histograms and sorts of small keys into generated kernels.
+- `short_scatters` turns a scatter of a few values into each row into comparisons, which fuse.
 - `flash_attention` turns attention into generated kernels, with the `block_lists` of its masks.
 - `library_attention` turns the rest into calls of PyTorch's kernels.
 - `sink_permutes` moves permutations out from between collectives and matmuls.

@@ -34,7 +34,9 @@ from distfuse.pytorch.fx.fx_meta import (
     viewed,
     views_under,
 )
+from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
 
+_ALIGNED_ROWS = 8  # The kernels of a grouped matmul need rows of whole 16-byte vectors.
 _ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros)
 
 
@@ -55,6 +57,50 @@ def simplify(graph: fx.Graph) -> None:
         _Laws().apply(graph)
         index_ranges.simplify(graph)
         erase_unused(graph)
+
+
+def sum_sorted_runs(graph: fx.Graph) -> None:
+    """Turns `y[sorted keys] += v`, the gradient of a bias for each expert, into a grouped matmul.
+
+    Equal keys are adjacent, so each sum is a product of ones with one group of rows. That takes the
+    groups' offsets, so it is done where another grouped matmul has them.
+    """
+    make, ends = NodeMaker(), dict[tuple[fx.Node, int, torch.dtype], fx.Node]()
+    for target in (aten._grouped_mm.default, GROUPED_MM):
+        for matmul in graph.find_nodes(op="call_function", target=target):
+            offsets = argument(matmul, "offsets" if target is GROUPED_MM else "offs")
+            if counted := offsets and _counted_by(offsets):
+                ends.setdefault((*counted, example(matmul).dtype), offsets)
+    for node in graph.find_nodes(op="call_function", target=aten.index_put.default) if ends else ():
+        write, y = _as_write(node), example(node)
+        if not (
+            write and write.adds and write.dim == 0 and y.ndim == 2 and _is_sorted(write.at, 0)
+        ):
+            continue
+        keys = write.at.all_input_nodes[0].all_input_nodes[0]
+        offsets = ends.get((keys, y.shape[0], y.dtype)) if isinstance(y.shape[0], int) else None
+        if offsets and offsets < node and index_ranges.is_in_range(node):
+            shape = [_ALIGNED_ROWS, make.size(node, write.values, 0)]
+            ones = make.call(node, aten.ones.default, shape, dtype=y.dtype, device=y.device)
+            ones = make.call(node, aten.t.default, ones)  # The cut axis must be the slower one.
+            ones = make.call(node, aten.clone.default, ones, memory_format=torch.contiguous_format)
+            ones = make.call(node, aten.t.default, ones)
+            copies = make.call(node, GROUPED_MM, ones, write.values, offsets)
+            sums = make.call(node, aten.select.int, copies, 1, 0)
+            substitute(node, make.call(node, aten.add.Tensor, write.base, sums))
+            graph.erase_node(node)
+
+
+def _counted_by(offsets: fx.Node) -> tuple[fx.Node, int] | None:
+    """Returns the keys and the bins, if `offsets` are the running sums of their histogram."""
+    if offsets.target is not aten.cumsum.default:
+        return None
+    if (counts := offsets.all_input_nodes[0]).target is not aten.histc.default:
+        return None
+    keys, bins, low, high = (argument(counts, x) for x in ("self", "bins", "min", "max"))
+    if keys.target is aten._to_copy.default and example(keys).itemsize >= 4:
+        keys = keys.all_input_nodes[0]
+    return (keys, bins) if isinstance(bins, int) and (low, high) == (0, bins - 1) else None
 
 
 class _Laws:

@@ -61,7 +61,7 @@ def test_tokens_are_combined_without_scatters(layer, dynamic, compile, real_devi
     compiled = compile(layer, fullgraph=True)
     check_step(compiled, layer, inputs, scale=10)
     lines = "\n".join(compiled.plans).splitlines()
-    assert [x for x in lines if "Require" in x or ("scatter" in x and ", 8]" in x)] == []
+    assert [x for x in lines if "Require" in x or "scatter" in x] == []
 
 
 def test_what_is_no_whole_permutation_is_still_scattered(compile, real_device):
@@ -94,3 +94,20 @@ def test_a_comparison_within_the_range_is_kept(compile, real_device):
 def test_an_index_past_a_shorter_table_is_still_an_error(compile):
     with pytest.raises(Exception, match="out of range"):
         compile(lambda x, table: table[x.argsort()])(torch.randn(5), torch.randn(4))
+
+
+def test_the_gradient_of_a_bias_for_each_expert_is_a_grouped_matmul(compile, real_device):
+    def layer(x, scores, matrices, biases):
+        _, keys, order = routed(scores.detach().float())
+        counts = torch.histc(keys.int() if keys.is_cuda else keys.float(), EXPERTS, 0, EXPERTS - 1)
+        if x.dtype is torch.float64:
+            return (x[order // K, None] @ matrices[keys])[:, 0] + biases[keys]
+        offsets = counts.cumsum(0, dtype=torch.int32)
+        return torch._grouped_mm(x[order // K], matrices, offsets) + biases[keys]
+
+    shapes = (10, 8), (10, EXPERTS), (EXPERTS, 8, 16), (EXPERTS, 16)
+    inputs = [torch.randn(shape, device=real_device).bfloat16() for shape in shapes]
+    inputs[1][:, 2] = -99  # This expert gets no token.
+    compiled = compile(layer, fullgraph=True)
+    check_step(compiled, layer, inputs, scale=10)
+    assert "scatter" not in compiled.plans[1]

@@ -100,6 +100,16 @@ DF_INLINE unsigned shuffle_xor_word(unsigned word, int lanes) {
   return emulator::shuffle_xor(word, lanes);
 }
 
+DF_INLINE unsigned lanes_with_equal_word(unsigned word) {
+  const unsigned lane = (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32;
+  unsigned lanes = 1u << lane;
+  for (int distance = 1; distance < 32; ++distance)
+    lanes |= unsigned(emulator::shuffle_xor(word, distance) == word) << (lane ^ distance);
+  return lanes;
+}
+
+DF_INLINE int count_bits(unsigned word) { return __builtin_popcount(word); }
+
 // Conversions.
 
 DF_INLINE unsigned round_to_bf16x2(float low, float high) {
