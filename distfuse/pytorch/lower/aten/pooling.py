@@ -35,7 +35,7 @@ class _Window(NamedTuple):
     stride: int
     padding: int
     pixels: int
-    count: int
+    windows: int
 
 
 @lowers(aten.max_pool2d_with_indices.default)
@@ -46,20 +46,20 @@ def max_pool(b: Lowering, x: Value, *geometry: Any) -> Any:
     x = b.add(Permute(order), x)
     padded, width = x, windows[1].pixels
     for w in windows:
-        beyond = (w.count - 1) * w.stride + w.size - w.padding - w.pixels
+        beyond = (w.windows - 1) * w.stride + w.size - w.padding - w.pixels
         fill = compose.full(b, (), -math.inf, x.dtype)
         padded = compose.pad(b, padded, w.dim, w.padding, max(beyond, 0), fill)
 
     # As in PyTorch, the first of equal numbers wins, and the last NaN. Padding never does.
     shape = pick(b.shape, order)
-    starts = [_line(b, w.dim, w.count, w.stride, -w.padding, shape) for w in windows]
+    starts = [_line(b, w.dim, w.windows, w.stride, -w.padding, shape) for w in windows]
     corner = _index(b, starts, width)
     index = _index(b, [compose.apply(b, fn.MAXIMUM, start, 0) for start in starts], width)
     best = compose.full(b, shape, -math.inf, x.dtype.arithmetic)
     for offsets in itertools.product(*(range(w.size) for w in windows)):
         tap = padded
         for w, offset in zip(windows, offsets):
-            tap = b.add(Slice(w.dim, offset, w.count, w.stride), tap)
+            tap = b.add(Slice(w.dim, offset, w.windows, w.stride), tap)
         tap = compose.cast(b, tap, best.dtype)
         wins = b.add(fn.BITWISE_OR, b.add(fn.GT, tap, best), b.add(fn.NE, tap, tap))
         here = compose.apply(b, fn.ADD, corner, offsets[0] * width + offsets[1])
@@ -126,7 +126,7 @@ def _at_pixels(b: Lowering, y: Value, w: _Window, back: int) -> Value:
     """
     count = (w.pixels - 1 + w.padding) // w.stride + 1
     zero = compose.full(b, (), 0, y.dtype)
-    y = compose.pad(b, y, w.dim, back, max(count - back - w.count, 0), zero)
+    y = compose.pad(b, y, w.dim, back, max(count - back - w.windows, 0), zero)
     before, (length, *after) = y.shape[: w.dim], y.shape[w.dim :]
     dims = tuple(d + (d > w.dim) for d in range(y.ndim))
     repeated = compose.broadcast_to(b, y, (*before, length, w.stride, *after), dims)
