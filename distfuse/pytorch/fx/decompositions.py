@@ -2,7 +2,7 @@
 
 backend.py hands `DECOMPOSITIONS` to the tracer. Most entries are PyTorch's. Ours
 replace those that differ from eager, or that would compile to slower code. Attention and
-convolution are not decomposed, since they run as fallback ops.
+convolution are not decomposed, since they have rules or run as fallback ops.
 """
 
 from __future__ import annotations

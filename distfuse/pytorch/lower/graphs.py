@@ -172,8 +172,9 @@ class _Interpreter:
         if (result := rule(self.b, *args, **kwargs)) is NotImplemented:
             return result
         typed = [
-            compose.cast(self.b, x, DType(y.dtype))
-            for x, y in zip(pytree.tree_leaves(result), made)
+            None if y is None else compose.cast(self.b, x, DType(y.dtype))
+            for x, y in zip(pytree.tree_leaves(result), pytree.tree_leaves(example(node)))
+            if made
         ]
         return typed[0] if isinstance(result, Value) else typed
 

@@ -8,6 +8,7 @@ returns the result, or `NotImplemented` to ask for a fallback op. Importing this
 - foreach.py: the elementwise operators on lists of tensors.
 - reductions.py: reductions and matmuls.
 - scan_sort.py: scans, sorts, top-k and histograms.
+- convolution.py: the convolutions that are matmuls.
 - pooling.py: max pooling.
 - shapes.py: views, slices, concatenation and padding.
 - indexing.py: gathers, scatters and embeddings.
@@ -20,6 +21,7 @@ returns the result, or `NotImplemented` to ask for a fallback op. Importing this
 from distfuse.pytorch.lower.aten import (
     attention,
     collectives,
+    convolution,
     foreach,
     indexing,
     marked,
@@ -33,6 +35,7 @@ from distfuse.pytorch.lower.aten import (
 __all__ = [
     "attention",
     "collectives",
+    "convolution",
     "foreach",
     "indexing",
     "marked",
