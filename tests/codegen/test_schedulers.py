@@ -90,6 +90,17 @@ def test_fast_functions_keep_their_documented_accuracy(name, bound, device):
     torch.testing.assert_close(widened(result), expected, rtol=bound, atol=0, equal_nan=True)
 
 
+def test_one_plus_erf_is_close_where_its_last_bits_are_hidden(backend, device):
+    far = torch.logspace(1, 38, 38)
+    x = torch.cat([torch.linspace(-6, 6, 4001), far, -far, torch.tensor([1, -1, 0]) / 0])
+    inputs = [torch.stack([x, torch.full_like(x, -torch.inf)], 1).to(device)]
+    fd = define(lambda ops, x: ops.sum(1.0 + ops.erf(x), [1]), inputs)
+    result = fd.execute(inputs)[0].cpu().double()
+    torch.testing.assert_close(result, (-x.double()).erfc(), rtol=0, atol=3e-7, equal_nan=True)
+    assert not result[x <= -10].any()
+    assert "one_plus_erf" in fd.cuda_code_for(inputs)
+
+
 def test_one_plus_tanh_does_not_cancel(backend, device):
     special = torch.tensor([torch.inf, -torch.inf, torch.nan, 1e30, -1e30])
     x = torch.cat([torch.linspace(-43, 43, 20001), special]).to(device)

@@ -119,6 +119,16 @@ DF_INLINE f32 sigmoid(f32 x) { return reciprocal_approx(1 + exp2_approx(x * -LOG
 
 DF_INLINE f32 one_plus_tanh(f32 x) { return 2 * reciprocal_approx(1 + exp2_approx(x * (-2 * LOG2_E))); }
 
+// erfc(|x|) is 2 to the power of a polynomial, which is fitted for the absolute error, and keeps falling.
+DF_INLINE f32 one_plus_erf(f32 x) {
+  const f32 t = abs(x);
+  f32 p = -4.53585162e-05f * t + 0.000445507001f;
+  p = ((p * t - 0.00148943963f) * t - 0.000774632732f) * t + 0.0282536838f;
+  p = ((p * t - 0.148481622f) * t - 0.918416381f) * t - 1.62790859f;
+  const f32 tail = exp2_approx(p * t);
+  return x < 0 ? tail : 2 - tail;
+}
+
 DF_INLINE f64 tanh(f64 x) { return ::tanh(x); }
 DF_INLINE f32 tanh(f32 x) {
   // Near zero the first form cancels, and a series takes over.

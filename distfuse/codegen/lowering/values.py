@@ -21,7 +21,7 @@ from distfuse.ir.op import Combiner, Pointwise, View
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Constant, Iota
 from distfuse.ir.ops.peer import Receive
-from distfuse.ir.ops.pointwise import ADD, EXP, TANH, Cast
+from distfuse.ir.ops.pointwise import ADD, ERF, EXP, TANH, Cast, Function
 from distfuse.ir.simplify import constant_in
 
 
@@ -46,26 +46,28 @@ def compute(
             computed[element] = _read_buffer(body, element)
         elif element.value in context.inputs:
             computed[element] = _read_input(body, element)
-        elif (angle := _under_one_plus_tanh(context, element)) and angle in computed:
-            call = k.CudaExpr("one_plus_tanh({0})", (computed[angle].scalar,))
-            computed[element] = body.let(DType.f32, call, computed[angle].level)
+        elif (fused := _one_plus(context, element)) and (x := computed.get(fused[1])):
+            call = k.CudaExpr(f"one_plus_{fused[0]}({{0}})", (x.scalar,))
+            computed[element] = body.let(DType.f32, call, x.level)
         else:
             computed[element] = _evaluate(body, element, [(e, computed[e]) for e in operands])
     return [computed[element] for element in wanted]
 
 
-def _under_one_plus_tanh(context: Context, element: Element) -> Element | None:
-    """Returns `x` if the element is `1 + tanh(x)`.
+def _one_plus(context: Context, element: Element) -> tuple[str, Element] | None:
+    """Returns the function's name and `x` if the element is `1 + tanh(x)` or `1 + erf(x)`.
 
-    That equals `2 * sigmoid(2 * x)`, which takes a third of the instructions and does not cancel.
+    The forms of these in math.cuh take half the instructions or fewer, and do not cancel.
     """
     node = element.value.node
     if node.op != ADD or element.value.dtype is not DType.f32:
         return None
-    for one, tanh in permutations(node.args):
-        is_ours = not any(map(context.is_materialised, (one, tanh, *one.node.args)))
-        if is_ours and tanh.node.op == TANH and constant_in(one) == 1:
-            return element._replace(value=tanh.node.args[0])
+    for one, other in permutations(node.args):
+        op = other.node.op
+        is_known = op == TANH or (op == ERF and node not in context.segment.precision_sensitive)
+        is_ours = not any(map(context.is_materialised, (one, other, *one.node.args)))
+        if is_ours and is_known and isinstance(op, Function) and constant_in(one) == 1:
+            return op.name, element._replace(value=other.node.args[0])
     return None
 
 
