@@ -156,6 +156,9 @@ class _LayoutAssignment:
             self._new[node.results[0]] = self._contents[node.op.position]
             return
         args = [self._new[arg] for arg in node.args]
+        if self._is_needless_copy(node):
+            self._new[node.results[0]] = args[0]
+            return
         if isinstance(node.op, Opaque):
             args = [self._operand(node, k) for k in range(len(args))]
         types = [value.type for value in node.results]
@@ -166,6 +169,23 @@ class _LayoutAssignment:
             args = [*self._add(Copy(), args, node.origin, [args[0].type]).results]
         added = self._add(node.op, args, node.origin, types, stored=node.results[0] in self._stored)
         self._new.update(zip(node.results, added.results))
+
+    def _is_needless_copy(self, node: Node) -> bool:
+        """Whether it copies a call's result into the order that it has, for matmuls to read."""
+        if type(op := node.op) is not Copy or op.order is None:
+            return False
+        if not isinstance(node.args[0].node.op, Library):
+            return False
+        strided = self._strided(x := self._new[node.args[0]])
+        is_in_order = strided is not None and _is_all_of_a_buffer(x, strided, op.order)
+        return is_in_order and self._is_only_multiplied(node.results[0])
+
+    def _is_only_multiplied(self, value: Value) -> bool:
+        return value not in self._outputs and all(
+            isinstance(x.op, Gemm)
+            or (isinstance(x.op, Reshape | Permute) and self._is_only_multiplied(x.results[0]))
+            for x in self._users[value]
+        )
 
     def _scatter_in_place(self, node: Node) -> Value:
         """Adds the scatter as a `PartialUpdate`, and returns the argument's new contents."""

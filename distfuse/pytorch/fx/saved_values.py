@@ -144,11 +144,11 @@ class _Rules:
         cost = int(self._bytes(node) * _COST_PER_STEP ** self._distances.get(node, 1))
         # A value that is not in memory anyway has to be written as well as read.
         is_fused = node.op != "placeholder" and all(self._fuses(node, x) for x in node.users)
-        return 2 * cost if is_fused else cost
+        return 2 * cost if is_fused and not any(self._far_users(node)) else cost
 
     def never_recomputed(self) -> set[fx.Node]:
         kept = {x for x in self._order if self._is_costly(x)}
-        kept.update(self._used_far_apart())
+        kept.update(x for node in self._order for x in self._far_users(node))
         kept = {*filter(self._can_keep, kept)}
         self._break_long_chains(kept)
         return kept
@@ -192,16 +192,14 @@ class _Rules:
     def _forward_users(self, node: fx.Node) -> list[fx.Node]:
         return [x for x in self.users[node] if x in self._order]
 
-    def _used_far_apart(self) -> Iterator[fx.Node]:
+    def _far_users(self, node: fx.Node) -> Iterator[fx.Node]:
         """Yields the users that come after an unfusible node which an earlier user leads to.
 
         Such a user, like the addition that closes a residual block, is in a kernel of its own.
         """
-        order = self._order
-        for node in order:
-            if len(users := self._forward_users(node)) > 1:
-                gap = self._first_unfusible(users)
-                yield from (x for x in users if order[x] > gap and self._fuses(node, x))
+        if len(users := self._forward_users(node)) > 1:
+            gap = self._first_unfusible(users)
+            yield from (x for x in users if self._order[x] > gap and self._fuses(node, x))
 
     def _first_unfusible(self, starts: list[fx.Node]) -> int:
         """Returns the place where fusion from these nodes first stops, or else that of the last."""

@@ -20,6 +20,7 @@ from distfuse.ir.graph import Value
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Function, Where
+from distfuse.ir.ops.views import Permute
 from distfuse.ir.simplify import constant_in
 from distfuse.pytorch.fx.fx_meta import aten, example, operator_of, order_of, prims
 from distfuse.pytorch.lower.lowering import RULES, Lowering, Operand, lowers
@@ -173,7 +174,13 @@ def _saturates() -> bool:
 def clone(b: Lowering, x: Value, **options: Any) -> Value:
     """Copies only if the layout changes, which the views that follow usually rely on."""
     source, result = example(b.node.all_input_nodes[0]), example(b.node)
-    return x if order_of(source) == order_of(result) else b.copy_in(x, order_of(result))
+    if order_of(source) == (order := order_of(result)):
+        return x
+    is_for_reshape = all(user.target is aten._unsafe_view.default for user in b.node.users)
+    if is_for_reshape and isinstance(op := x.node.op, Permute):
+        # With its producer's axes, the copy can also fuse with a kernel that reduces.
+        return b.add(op, b.copy_in(x.node.args[0], tuple(op.dims[d] for d in order)))
+    return b.copy_in(x, order)
 
 
 @lowers(aten.copy)
