@@ -21,7 +21,7 @@ from distfuse.ir.graph import Node, Value, upstream
 from distfuse.ir.guards import at_most, divides, equal, less, specialise
 from distfuse.ir.ops.library import Gemm, Linear
 from distfuse.ir.ops.peer import Pull, Send, scatters
-from distfuse.ir.ops.reduce import TileReduce
+from distfuse.ir.ops.reduce import TileDeviations, TileReduce
 from distfuse.ir.ops.scaled_matmul import ScaledMatmul
 from distfuse.ir.shapes import Shape
 
@@ -102,10 +102,11 @@ def find_matmuls(segment: Segment) -> Matmuls | None:
         case _:
             return None
     for op in (value.node.op for value in segment.outputs):
-        if isinstance(op, TileReduce):
-            found = replace(found, reduced=found.reduced + op.dims)
         if isinstance(op, Send) and scatters(op.collective):
             found = replace(found, sent_to=op.collective.ranks)
+    steps = {(n.op, n.args) for n in segment.nodes if isinstance(n.op, TileReduce)}
+    steps |= {(op.needs, args) for op, args in steps if isinstance(op, TileDeviations)}
+    found = replace(found, reduced=tuple(sorted(op.dims[0] for op, _ in steps)))
     if not pulled:
         return found
     if not _only_rows_are_pulled(found, segment):

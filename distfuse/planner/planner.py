@@ -39,6 +39,7 @@ from distfuse.mesh.partition_types import MeshCoordinates, Partitioned
 from distfuse.planner import host_ir as h
 from distfuse.planner.comm_schedule import overlapped, pipelined
 from distfuse.planner.donation import with_donations
+from distfuse.planner.fusion.epilogue_reductions import epilogue_reductions, left_apart
 from distfuse.planner.fusion.horizontal import Scheduled, fuse_horizontally
 from distfuse.planner.fusion.matmul_policy import MatmulMode
 from distfuse.planner.fusion.segmenter import Segmenter
@@ -47,7 +48,6 @@ from distfuse.planner.in_place import mark_in_place
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out, overwritten_by
 from distfuse.planner.passes.chunk_rows import chunk_rows
-from distfuse.planner.passes.epilogue_reductions import epilogue_reductions, left_apart
 from distfuse.planner.passes.flash_attention import AttentionMode, flash_attention
 from distfuse.planner.passes.library_attention import library_attention
 from distfuse.planner.passes.merge_checks import merge_checks

@@ -105,6 +105,16 @@ def test_log_sum_exp_stores_no_logits(device):
     assert not re.search(r"200\] = Launch|200\], %", plans[0])
 
 
+@pytest.mark.parametrize("rows", [130, 300])
+def test_a_variance_far_from_zero_stores_no_product(device, rows):
+    def function(ops, x, w):
+        return ops.var_mean(ops.cast(ops.linear(x, w), F32) + 256.0, [0], 0)
+
+    inputs = [integers(rows, 16, device=device), integers(72, 16, device=device)]
+    fd = check(function, lambda x, w: torch.var_mean(x @ w.T + 256, 0, correction=0), inputs)
+    assert stored_by_matmul(fd, inputs) == [(-(-rows // 128), 72)] * 2
+
+
 def test_what_no_epilogue_can_read_is_reduced_as_usual(device):
     def function(ops, a, b):
         h = ops.cast(ops.matmul(a, b), F32)

@@ -268,7 +268,12 @@ def matmul(g, x):
         return y
     y = g.step("mul", y, g.broadcastable_to(y)) if g.maybe(0.5) else y
     *rows, column = range(g.ndim(y))
-    dims, op = g.pick([column], rows or [column], [*rows, column]), g.pick("sum", "max", "exp")
+    dims, op = (
+        g.pick([column], rows or [column], [*rows, column]),
+        g.pick("sum", "max", "exp", "var"),
+    )
+    if op == "var":
+        return g.step(op, y, dims, 0, False)
     if op == "exp":
         op, y = "sum", g.step("exp", g.step("sub", y, g.step("max", y, dims, True)))
     return g.step(op, y, dims, False)

@@ -23,21 +23,22 @@ from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
 from distfuse.codegen.matmul_operands import VECTOR
 from distfuse.codegen.schedule import Axis, Binding, Memory, Target
-from distfuse.ir.expr import Int, ceildiv
+from distfuse.ir.expr import Int, ceildiv, minimum
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import specialise
 from distfuse.ir.op import Combiner
-from distfuse.ir.ops.reduce import MAX, SUM, TileReduce, TileSumExp
+from distfuse.ir.ops.reduce import MAX, SUM, TileDeviations, TileReduce, TileSumExp
 
 _ROWS, _COLUMNS = TileReduce.PART_SIZES
 _LANES = _COLUMNS // VECTOR  # that share a part of a row
 
 
 class TileReductions:
-    """`start` goes before the stage's loops, and `finish` after them."""
+    """After `add`, `start` goes before the stage's loops, and `finish` after them."""
 
     def __init__(self, context: Context, loops: Loops, targets: Sequence[Target]) -> None:
-        self._context, self._loops = context, loops
+        assert loops.lane
+        self._context, self._loops, self._lane = context, loops, loops.lane
         self._values = [target.value for target in targets]
         self._thread = context.parallel[Binding.BLOCK_X]
         self.operands = [
@@ -45,53 +46,63 @@ class TileReductions:
             for target in targets
             for x in target.value.node.args
         ]
-        self._columns = {
-            value: context.array("total", value.dtype, Memory.REGISTERS, VECTOR)
-            for value in self._values
-            if _op(value).dims == (0,)
-        }
+        assert context.output_tile
+        self._tile, self._threads = context.output_tile, specialise(self._thread.extent)
+        self._sharing = self._threads * VECTOR // self._tile.width  # threads with the same columns
+        # Reductions of one operand share these, as a sum of exponentials needs the maximum.
         self._along_rows: dict[tuple[Value, Combiner], tuple[k.Array, k.Read]] = {}
+        self._down_columns: dict[tuple[Value, TileReduce], k.Array] = {}
 
     def start(self) -> list[k.Statement]:
         statements: list[k.Statement] = []
-        for value, totals in self._columns.items():
-            entry, identity = self._loop(VECTOR), _identity(_op(value).combiner, value)
+        for (x, op), totals in self._down_columns.items():
+            entry, identity = self._loop(VECTOR), _identity(op.combiner, x)
             fill = k.unrolled([entry], [k.Write(totals, entry.index, identity)])
             statements += [k.Declare(totals), *fill]
         return statements
 
     def add(self, body: Body, operands: Sequence[Computed]) -> None:
-        loops = self._loops
-        _, row, column = loops.nest.roots
-        assert loops.lane
-        first = loops.at(loops.lane, 0)
+        _, row, column = self._loops.nest.roots
+        first = self._loops.at(self._lane, 0)
         leads = *first.in_range([row, column]), -(self._thread.index % _LANES)
         index = first.resolve(column.index) // _COLUMNS, first.resolve(row.index)
         for value, (scalar, _) in zip(self._values, operands, strict=True):
             op, (x,) = _op(value), value.node.args
-            if value in self._columns:
-                total = k.Read(self._columns[value], loops.lane.index)
-                combined = accumulate(op.combiner, total, scalar).value
-                body.update(loops.in_range([row]), total, combined)
-            elif isinstance(op, TileSumExp):
+            if op.dims == (0,):
+                self._down_column(body, x, op, scalar)
+                continue
+            if isinstance(op, TileSumExp):
                 total = self._sum_exp(body, *self._along_row(body, x, MAX, scalar))
-                body.after_each_vector(*self._store(value, index, leads, total))
             else:
                 _, total = self._along_row(body, x, op.combiner, scalar)
-                body.after_each_vector(*self._store(value, index, leads, total))
+            body.after_each_vector(*self._store(value, index, leads, total))
+
+    def _down_column(self, body: Body, x: Value, op: TileReduce, scalar: k.ScalarExpr) -> k.Read:
+        """Returns the thread's total so far."""
+        if (x, op) in self._down_columns:
+            return k.Read(self._down_columns[x, op], self._lane.index)
+        row = self._loops.nest.roots[1]
+        totals = self._context.array("total", x.dtype, Memory.REGISTERS, VECTOR)
+        total, self._down_columns[x, op] = k.Read(totals, self._lane.index), totals
+        combined = accumulate(op.combiner, total, scalar).value
+        if isinstance(op, TileDeviations):
+            count = (self._loops.resolve(row.index) - self._tile.row) // self._sharing + 1
+            sums = self._down_column(body, x, op.needs, scalar)
+            operands = total, scalar, sums, k.Position(count, None)
+            combined = k.CudaExpr("with_deviation({0}, {1}, {2}, {3})", operands)
+        body.update(self._loops.in_range([row]), total, combined)
+        return total
 
     def _along_row(
         self, body: Body, x: Value, combiner: Combiner, scalar: k.ScalarExpr
     ) -> tuple[k.Array, k.Read]:
         """Returns the thread's vector of `x`, and the total of its part."""
         if (x, combiner) not in self._along_rows:
-            loops = self._loops
-            assert loops.lane
             vector = self._context.array("vector", x.dtype, Memory.REGISTERS, VECTOR)
-            if inside := loops.in_range(loops.nest.roots[-1:]):
+            if inside := self._loops.in_range(self._loops.nest.roots[-1:]):
                 scalar = k.Select(inside, scalar, _identity(combiner, x))
             body.before_each_vector(k.Declare(vector))
-            body.append((), k.Write(vector, loops.lane.index, scalar))
+            body.append((), k.Write(vector, self._lane.index, scalar))
             self._along_rows[x, combiner] = vector, self._across_lanes(body, combiner, vector)
         return self._along_rows[x, combiner]
 
@@ -118,28 +129,40 @@ class TileReductions:
 
     def finish(self) -> list[k.Statement]:
         """Combines the threads' totals of each column, and stores them."""
-        if not self._columns:
+        if not self._down_columns:
             return []
-        context, thread, tile = self._context, self._thread, self._context.output_tile
-        assert tile
-        threads, (_, rows, columns) = specialise(thread.extent), self._loops.nest.roots
+        context, thread, tile, threads = self._context, self._thread, self._tile, self._threads
+        _, rows, columns = self._loops.nest.roots
+        shared = {
+            key: context.array("partials", totals.dtype, Memory.SHARED, threads * VECTOR)
+            for key, totals in self._down_columns.items()
+        }
+        writes = (
+            k.StorePack(
+                k.VectorAccess(array, thread.index * VECTOR, VECTOR, array.alignment), totals
+            )
+            for array, totals in zip(shared.values(), self._down_columns.values())
+        )
         turn = self._loop(ceildiv(tile.width, threads))
         own = turn.index * threads + thread.index  # the column that this thread finishes
         limits = tile.width - 1 - own, columns.extent - 1 - tile.column - own
         inside = self._loops.simplified([*limits, rows.extent - 1 - tile.row])
-        writes: list[k.Statement] = []
         reads: list[k.Statement] = []
-        for value, totals in self._columns.items():
-            shared = context.array("partials", value.dtype, Memory.SHARED, threads * VECTOR)
-            place = k.VectorAccess(shared, thread.index * VECTOR, VECTOR, shared.alignment)
-            writes.append(k.StorePack(place, totals))
-            total, other = k.Read(totals, 0), self._loop(threads * VECTOR // tile.width - 1)
-            following = k.Read(shared, (other.index + 1) * tile.width + own)
-            reads += [
-                k.Write(totals, 0, k.Read(shared, own)),
-                *k.unrolled([other], [accumulate(_op(value).combiner, total, following)]),
-                *self._store(value, (tile.row // _ROWS, tile.column + own), (), total),
-            ]
+        for value in (x for x in self._values if _op(x).dims == (0,)):
+            op, (x,) = _op(value), value.node.args
+            total, partials = k.Read(self._down_columns[x, op], 0), shared[x, op]
+            if isinstance(op, TileDeviations):
+                height = minimum(rows.extent - tile.row, _ROWS)
+                name = f"combine_deviations<{self._sharing}, {tile.width}>"
+                reads.append(
+                    k.Primitive(name, (total.array, partials, shared[x, op.needs], own, height))
+                )
+            else:
+                other = self._loop(self._sharing - 1)
+                following = k.Read(partials, (other.index + 1) * tile.width + own)
+                reads.append(k.Write(total.array, 0, k.Read(partials, own)))
+                reads += k.unrolled([other], [accumulate(op.combiner, total, following)])
+            reads += self._store(value, (tile.row // _ROWS, tile.column + own), (), total)
         written = context.mbarrier_array("partials_full", 1, threads)
         return [
             *writes,

@@ -30,7 +30,7 @@ from distfuse.ir.guards import current
 from distfuse.ir.op import Op, View
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.leaves import Leaf
-from distfuse.ir.ops.reduce import TileReduce, TileSumExp
+from distfuse.ir.ops.reduce import TileReduce
 
 # Fixed costs, as multiples of the GPU's launch latency. Split-K must first zero its counters.
 _START, _ZERO_COUNTERS = 0.92, 1.5
@@ -114,7 +114,7 @@ def _instructions(op: Op) -> int:
 def _reducing(op: Op) -> int:
     assert isinstance(op, TileReduce)
     across_lanes = _ACCESS if op.dims == (1,) else 0
-    return 1 + across_lanes + (_INSTRUCTIONS[fn.EXP] if isinstance(op, TileSumExp) else 0)
+    return 1 + across_lanes + (0 if type(op) is TileReduce else _INSTRUCTIONS[fn.EXP])
 
 
 @functools.lru_cache(maxsize=1024)  # a model repeats its layers

@@ -110,3 +110,15 @@ class TileSumExp(TileReduce):
     def _of_part(self, part: torch.Tensor, dim: int) -> torch.Tensor:
         top = part.amax(dim, keepdim=True)
         return (part - top.masked_fill(top.isinf(), 0)).exp().sum(dim)
+
+
+@dataclass(frozen=True)
+class TileDeviations(TileReduce):
+    """Each part's sum of squared deviations from its own mean, as in a parallel variance."""
+
+    @property
+    def needs(self) -> TileReduce:
+        return TileReduce(SUM, self.dims)
+
+    def _of_part(self, part: torch.Tensor, dim: int) -> torch.Tensor:
+        return (part - part.mean(dim, keepdim=True)).square().sum(dim)

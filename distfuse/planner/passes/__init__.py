@@ -11,6 +11,5 @@ Each is a pure function from a graph to a graph, written as a rule for `ir.rewri
 - `sink_permutes` moves permutations out from between collectives and matmuls.
 - `peer_collectives` turns small collectives into ops that fuse, where there is peer memory.
 - `pad_matmuls` aligns the operands of large 16-bit matmuls for cuBLAS.
-- `epilogue_reductions` splits reductions of a matmul's result, for its epilogue to begin.
 - `split_reductions` splits reductions that would leave most of the GPU idle.
 """

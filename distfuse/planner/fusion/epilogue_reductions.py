@@ -4,10 +4,11 @@
 
 Each tile stores partial results, and a small second kernel combines them in a fixed order. That
 serves sums down the columns (a bias's gradient), along the rows or over each head of a row, and
-over everything (float8's maximum). A softmax's denominator needs the row's maximum, so each part
-uses its own, and the second step rescales:
+over everything (float8's maximum). A softmax's denominator needs the row's maximum, and a variance
+the column's mean. Each part uses its own, and the second step corrects for that:
 
     sum(exp(x - c))  ->  sum(TileSumExp(x) * exp(TileReduce[max](x) - c))
+    sum((x - c)^2)   ->  sum(TileDeviations(x) + n * (TileReduce[sum](x) / n - c)^2)
 
 Only a matmul kernel can compute a `TileReduce`, and only the segmenter knows whether that is
 possible and pays. If it leaves one apart, the planner runs this pass again without it.
@@ -18,6 +19,7 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from distfuse.codegen.segment import Segment
 from distfuse.ir import compose
@@ -28,14 +30,21 @@ from distfuse.ir.graph import Graph, Node, Value, upstream
 from distfuse.ir.op import Pointwise, View
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.indexing import Gather
+from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.library import Gemm
-from distfuse.ir.ops.reduce import MAX, SUM, Reduce, TileReduce, TileSumExp
-from distfuse.ir.ops.views import Broadcast, Permute, Reshape
+from distfuse.ir.ops.reduce import MAX, SUM, Reduce, TileDeviations, TileReduce, TileSumExp
+from distfuse.ir.ops.views import Broadcast, Permute, Reshape, Slice
 from distfuse.ir.rewrite import Rewriter, rewrite
 from distfuse.ir.shapes import Dims, Shape, pick
 from distfuse.planner.fusion.matmul_policy import MatmulPolicy, policy_for
 
 _PART = TileReduce.PART_SIZES[1]
+
+
+class _Centred(NamedTuple):
+    x: Value
+    centre: Value  # broadcast like x
+    is_square: bool  # of x - centre, or else the exponential
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class _Split:
     matrix: Shape  # the matmul's rows and columns
     order: Dims  # of the operand's axes, which visits that matrix row by row
     dim: int  # the matrix's axis that the first step reduces
+    centred: _Centred | None = None  # if the operand needs a maximum or a mean first
 
     @property
     def key(self) -> Hashable:
@@ -64,17 +74,13 @@ def epilogue_reductions(
     def rule(b: Rewriter, node: Node) -> list[Value] | None:
         if not (split := splits.get(node)) or not isinstance(op := node.op, Reduce):
             return None
-        if split.dim == 0:
-            return [_down_columns(b, op, b.new[node.args[0]], split)]
-        if not (pair := _shifted_exponents(node)):
-            parts = _along_rows(b, TileReduce(op.combiner, (1,)), op, b.new[node.args[0]], split)
-            return [b.add(Reduce(op.combiner, (0,)), parts)]
-        x, top = (b.new[value] for value in pair)
-        tops = _along_rows(b, TileReduce(MAX, (1,)), op, x, split)
-        sums = _along_rows(b, TileSumExp(SUM, (1,)), op, x, split)
-        top = b.add(Reshape(tops.shape[1:]), top)
-        scales = b.add(fn.EXP, compose.apply(b, fn.SUB, tops, top))
-        return [b.add(Reduce(SUM, (0,)), b.add(fn.MUL, sums, scales))]
+        x = b.new[node.args[0]]
+        parts = (
+            _recentred(b, split.centred, split)
+            if split.centred
+            else _in_parts(b, TileReduce(op.combiner, (split.dim,)), x, split)
+        )
+        return [(_along_rows if split.dim else _down_columns)(b, op, x.shape, parts, split)]
 
     return rewrite(graph, rule)
 
@@ -95,36 +101,52 @@ def _as_matrix(b: Builder, x: Value, split: _Split) -> Value:
     return b.add(Reshape(split.matrix), b.add(Permute(split.order), x))
 
 
+def _in_parts(b: Builder, op: TileReduce, x: Value, split: _Split) -> Value:
+    return b.add(op, _as_matrix(b, x, split))
+
+
+def _recentred(b: Rewriter, centred: _Centred, split: _Split) -> Value:
+    """Returns the partial sums around the centre, from those around each part's own."""
+    x, dim, size = b.new[centred.x], split.dim, TileReduce.PART_SIZES[split.dim]
+    own = _in_parts(b, TileReduce(SUM if centred.is_square else MAX, (dim,)), x, split)
+    firsts = b.add(Slice(dim, 0, own.shape[0], size), _as_matrix(b, b.new[centred.centre], split))
+    centre = b.add(Permute((dim, 1 - dim)), firsts)
+    if not centred.is_square:
+        scales = b.add(fn.EXP, b.add(fn.SUB, own, centre))
+        return b.add(fn.MUL, _in_parts(b, TileSumExp(SUM, (dim,)), x, split), scales)
+    starts = compose.apply(b, fn.MUL, b.add(Iota(own.shape[0])), -size)
+    counts = compose.apply(b, fn.MINIMUM, compose.apply(b, fn.ADD, starts, split.matrix[dim]), size)
+    counts = b.add(Broadcast(own.shape, (0,)), compose.cast(b, counts, x.dtype))
+    gaps = b.add(fn.SUB, b.add(fn.DIV, own, counts), centre)
+    between = b.add(fn.MUL, b.add(fn.MUL, gaps, gaps), counts)
+    return b.add(fn.ADD, _in_parts(b, TileDeviations(SUM, (dim,)), x, split), between)
+
+
 def _in_order(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     """Sorts the axes of `x`, which stand for these `axes` of the operand."""
     return b.add(Permute(tuple(map(axes.index, sorted(axes)))), x)
 
 
-def _down_columns(b: Builder, op: Reduce, x: Value, split: _Split) -> Value:
-    """The second step also reduces those of the columns' axes that `op` does."""
-    parts = b.add(TileReduce(op.combiner, (0,)), _as_matrix(b, x, split))
-    if len(op.dims) == x.ndim:
+def _down_columns(b: Builder, op: Reduce, shape: Shape, parts: Value, split: _Split) -> Value:
+    """The second step, which also reduces those of the columns' axes that `op` does."""
+    if len(op.dims) == len(shape):
         return b.add(Reduce(op.combiner, (0, 1)), parts)
-    axes = split.order[_row_axes(pick(x.shape, split.order), split.matrix[0]) :]
-    parts = b.add(Reshape((parts.shape[0], *pick(x.shape, axes))), parts)
+    axes = split.order[_row_axes(pick(shape, split.order), split.matrix[0]) :]
+    parts = b.add(Reshape((parts.shape[0], *pick(shape, axes))), parts)
     dims = (0, *(k + 1 for k, d in enumerate(axes) if d in op.dims))
     total = b.add(Reduce(op.combiner, dims), parts)
     return _in_order(b, total, [d for d in axes if d not in op.dims])
 
 
-def _along_rows(b: Builder, first: TileReduce, op: Reduce, x: Value, split: _Split) -> Value:
-    """Returns the partial results of `op`, stacked on a new axis 0."""
-    parts, kept = (
-        b.add(first, _as_matrix(b, x, split)),
-        [d for d in split.order if d not in op.dims],
-    )
-    (rows, columns), length = split.matrix, product(pick(x.shape, op.dims))
-    if length != columns:  # A row has several results, each from a run of parts.
+def _along_rows(b: Builder, op: Reduce, shape: Shape, parts: Value, split: _Split) -> Value:
+    """The second step. A row may have several results, each from a run of parts."""
+    (rows, columns), length = split.matrix, product(pick(shape, op.dims))
+    if length != columns:
         parts = b.add(Reshape((columns // length, length // _PART, rows)), parts)
         parts = b.add(Permute((1, 2, 0)), parts)
-    return _in_order(
-        b, b.add(Reshape((parts.shape[0], *pick(x.shape, (*kept,)))), parts), [-1, *kept]
-    )
+    kept = tuple(d for d in split.order if d not in op.dims)
+    parts = b.add(Reshape((parts.shape[0], *pick(shape, kept))), parts)
+    return b.add(Reduce(op.combiner, (0,)), _in_order(b, parts, [-1, *kept]))
 
 
 def _row_axes(shape: Shape, rows: Int) -> int:
@@ -132,20 +154,19 @@ def _row_axes(shape: Shape, rows: Int) -> int:
     return next((k for k in range(1, len(shape)) if product(shape[:k]) == rows), 0)
 
 
-def _shifted_exponents(node: Node) -> tuple[Value, Value] | None:
-    """Returns x and c, if the node is the sum of exp(x - c) with one c for each result."""
-    match node:
-        case Node(op=Reduce(combiner, dims), args=(Value(node=Node(op=fn.EXP, args=(shifted,))),)):
-            pass
-        case _:
-            return None
-    if combiner != SUM or shifted.node.op != fn.SUB:
+def _centred(node: Node) -> _Centred | None:
+    """Matches the sums of exp(x - c) and of (x - c)^2, with one c for each result."""
+    if not isinstance(op := node.op, Reduce) or op.combiner != SUM:
         return None
-    x, top = shifted.node.args
-    if not isinstance(spread := top.node.op, Broadcast):
+    term = node.args[0].node
+    is_square = term.op == fn.MUL and term.args[0] is term.args[1]
+    if not (is_square or term.op == fn.EXP) or term.args[0].node.op != fn.SUB:
         return None
-    (top,), kept = top.node.args, [d for d, n in enumerate(x.shape) if d not in dims and n != 1]
-    return (x, top) if [d for d, n in zip(spread.dims, top.shape) if n != 1] == kept else None
+    x, centre = term.args[0].node.args
+    if not isinstance(spread := centre.node.op, Broadcast) or x.dtype is not DType.f32:
+        return None
+    varies = (d for d, n in zip(spread.dims, centre.node.args[0].shape) if n != 1)
+    return _Centred(x, centre, is_square) if {*op.dims}.isdisjoint(varies) else None
 
 
 class _Search:
@@ -179,19 +200,22 @@ class _Search:
     def split_of(self, node: Node) -> _Split | None:
         if type(op := node.op) is not Reduce:
             return None
-        pair = _shifted_exponents(node)
-        x = pair[0] if pair else node.args[0]
-        if x not in self._sources or x.dtype not in (DType.f32, DType.i32):
+        if (x := node.args[0]) not in self._sources or x.dtype not in (DType.f32, DType.i32):
             return None
         matmul, order = self._sources[x]
         *leading, columns = matmul.results[0].shape
         matrix = product(leading), columns
         dim = _reduced_axis(pick(x.shape, order), {*map(order.index, op.dims)}, matrix)
-        if dim is None or (pair and dim == 0) or not (policy := policy_for(matmul, self._policies)):
+        if dim is None or not (policy := policy_for(matmul, self._policies)):
             return None
         if not policy.may_reduce(is_read_anyway=self._is_read_by_rows(matmul)):
             return None
-        return None if self._needs_whole_result(x, matmul) else _Split(matrix, order, dim)
+        if not self._needs_whole_result(x, matmul):
+            return _Split(matrix, order, dim)
+        if not (centred := _centred(node)) or centred.is_square != (dim == 0):
+            return None
+        is_local = centred.x in self._sources and not self._needs_whole_result(centred.x, matmul)
+        return _Split(matrix, order, dim, centred) if is_local else None
 
     def _needs_whole_result(self, x: Value, matmul: Node) -> bool:
         """Whether `x` also depends on the matmul in a way that no epilogue can, as by a mean."""
@@ -222,7 +246,7 @@ class _Search:
 
     def _is_needed_whole(self, x: Value) -> bool:
         return x in self._outputs or not all(
-            isinstance(node.op, Pointwise | View | Gather) or _shifted_exponents(node)
+            isinstance(node.op, Pointwise | View | Gather) or _centred(node)
             for node in self._users[x]
         )
 
