@@ -247,13 +247,12 @@ class _CallSite:
         target, wanted, finish = self._target, [*self._results], self._finish()
         leaves = [_Blank(blanks.index(k)) if k in blanks else x for k, x in enumerate(self._leaves)]
         args, kwargs = pytree.tree_unflatten(leaves, self._nesting)
-        fill_args, fill_kwargs = _filler(list(args)), _filler(dict(kwargs))
+        call = _caller(target, args, kwargs)
         is_nested = isinstance(example(self._b.node), list | tuple)
         is_deep = is_nested and any(isinstance(x, list | tuple) for x in example(self._b.node))
 
         def function(sizes: Sequence[int], operands: Sequence[Any]) -> list[Any]:
-            given = (*sizes, *operands)
-            result = target(*fill_args(given), **fill_kwargs(given))
+            result = call(*sizes, *operands)
             results = pytree.tree_leaves(result) if is_deep else result if is_nested else [result]
             return [finish(results[k]) for k in wanted] or [None]
 
@@ -304,22 +303,26 @@ class _Blank:
     position: int
 
 
-def _filler(template: Any) -> Callable[[Sequence[Any]], Any]:
-    """Compiles a nested template into a function that fills in its blanks.
+def _caller(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """Generates a function that calls `target`, with its own arguments in place of the blanks.
 
     That is far quicker, on each call, than unflattening a pytree.
     """
-    if isinstance(template, _Blank):
-        return operator.itemgetter(template.position)
-    if not any(isinstance(x, _Blank) for x in pytree.tree_leaves(template)):
-        return lambda given: template
-    if isinstance(template, dict):
-        named = {name: _filler(x) for name, x in template.items()}
-        return lambda given: {name: fill(given) for name, fill in named.items()}
-    parts = [*map(_filler, template)]
-    if isinstance(template, tuple):
-        return lambda given: tuple(fill(given) for fill in parts)
-    return lambda given: [fill(given) for fill in parts]
+    scope: dict[str, Any] = {}
+
+    def text(x: Any) -> str:
+        if isinstance(x, _Blank):
+            return f"given[{x.position}]"
+        if not any(isinstance(leaf, _Blank) for leaf in pytree.tree_leaves(x)):
+            scope[name := f"constant{len(scope)}"] = x
+            return name
+        if isinstance(x, dict):
+            return f"{{{', '.join(f'{text(key)}: {text(y)}' for key, y in x.items())}}}"
+        items = "".join(f"{text(y)}, " for y in x)
+        return f"({items})" if isinstance(x, tuple) else f"[{items}]"
+
+    source = f"lambda *given: {text(target)}(*{text(tuple(args))}, **{text(dict(kwargs))})"
+    return cast(Callable[..., Any], eval(source, scope))
 
 
 def _has_effects(node: fx.Node) -> bool:

@@ -48,7 +48,7 @@ from distfuse.planner import host_ir as h
 from distfuse.runtime.backends import reference
 from distfuse.runtime.backends.choice import Backend
 from distfuse.runtime.backends.loading import load_kernels
-from distfuse.runtime.executor import intrinsics
+from distfuse.runtime.executor import intrinsics, reuse
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
 # It takes the local tensors and numbers (in one list, if they are donated), then the values of the
@@ -107,6 +107,8 @@ class _Writer:
         self._private = {x for s in program.steps if isinstance(s, h.ChunkLoop) for x in s.private}
         self._sizes, self._backend = sizes, backend
         self._views, self._donates_inputs = _shared_views(program), program.donates_inputs
+        self._donors = reuse.donors(program)
+        self._donated = {*self._donors.values()}
         self.groups = {key: f"group{k}" for k, key in enumerate(communications_by_group(program))}
         self.scope: dict[str, Any] = {
             "torch": torch,
@@ -170,6 +172,9 @@ class _Writer:
                 return self._lines(h.Allocate(value, layout))
             case h.Communicate() | h.Wait() if has_arenas and h.is_exchange(step):
                 return []
+            case h.Allocate(value, _, zeroed) if value in self._donors:
+                donor = name(self._donors[value])
+                return [f"{name(value)} = {donor}{'.zero_()' * zeroed}", f"del {donor}"]
             case h.Allocate(value, layout, zeroed):
                 empty = f"empty({_geometry(value, layout)}, {value.dtype.torch})"
                 return [f"{name(value)} = {empty}{'.zero_()' * zeroed}"]
@@ -185,7 +190,7 @@ class _Writer:
                     geometry += f", {name(base)}.storage_offset() + {layout.offset}"
                 return [f"{name(value)} = {source}.as_strided({geometry})"]
             case h.Free(value):
-                return [f"del {name(value)}"]
+                return [f"del {name(value)}"] * (value not in self._donated)
             case h.Launch():
                 return [self._launch(step)]
             case h.LibraryCall(node, allocates=False):
