@@ -11,6 +11,7 @@ from torch import nn, optim
 from torch.nn.utils import clip_grad_norm_
 
 import distfuse as df
+from distfuse.pytorch.optim import recorder
 from tests.support import widened, work_in
 
 SHAPES = [(7, 5), (5,), (), (3, 2, 4), (7, 5), (0, 3)]
@@ -107,6 +108,19 @@ def test_missing_gradients_and_resuming(compile):
     assert_follows(ours, theirs)
     for x, y in zip(ours, theirs):
         assert_follows(optimizer.state[x].values(), map(widened, reference.state[y].values()))
+
+
+def test_like_parameters_are_recorded_as_one(compile, monkeypatch):
+    ours, theirs = twins(SHAPES[2:], "cpu")
+    optimizer, reference = (optim.SGD(xs, 0.1, 0.9, nesterov=True) for xs in (ours, theirs))
+    step, seen, layout_of = compile(optimizer.step), [], recorder.layout_of
+    monkeypatch.setattr(recorder, "layout_of", lambda x: seen.append(x.shape) or layout_of(x))
+    for _ in range(3):
+        seen.clear()
+        give_gradients(ours, theirs)
+        step(), reference.step()
+    assert {*seen} == {SHAPES[3]}
+    assert_follows(ours, theirs)
 
 
 def test_every_other_optimizer_of_pytorchs_is_right(compile):

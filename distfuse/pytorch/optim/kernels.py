@@ -6,6 +6,7 @@ copies of all, run the same kernel, and keep their copies equal bit for bit.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ _MAX_FUSIONS = 1024
 _ORIGIN = Origin("the optimiser's step")
 
 Explain = Callable[[str], object] | None
+Launch = Callable[[Sequence[Any]], list[list[Tensor]]]
 
 
 class Layout(NamedTuple):
@@ -76,20 +78,45 @@ class ListKernels:
         explain: Explain,
     ) -> list[list[Tensor]]:
         """Returns a list for each of the program's results."""
-        kinds = [program.lines[k][0] for k in program.reads]
-        shared = [x for x, kind in zip(arguments, kinds) if kind == NUMBER]
-        columns = [x for x, kind in zip(arguments, kinds) if kind != NUMBER]
-        made: list[Any] = [None] * len(layouts)
+        return self.prepare(program, arguments, layouts, explain)(arguments)
+
+    def prepare(
+        self,
+        program: Program,
+        arguments: Sequence[Any],
+        layouts: Sequence[Layout],
+        explain: Explain,
+    ) -> Launch:
+        """Returns the function that runs the program on any arguments that are like these."""
+        kinds, length = [program.lines[k][0] for k in program.reads], len(layouts)
+        shared, count = kinds.count(NUMBER), len(program.results)
+        starts = range(shared, shared + (len(kinds) - shared) * length, length)
+
+        def flattened(arguments: Sequence[Any]) -> list[Any]:
+            columns = (x for x, kind in zip(arguments, kinds) if kind != NUMBER)
+            numbers = (x for x, kind in zip(arguments, kinds) if kind == NUMBER)
+            return [*numbers, *itertools.chain(*columns)]
+
+        calls, examples = [], flattened(arguments)
         for chunk in self._chunks(program, layouts):
-            passed = [*shared, *(column[k] for k in chunk for column in columns)]
+            places = [*range(shared), *(start + k for k in chunk for start in starts)]
+            passed = [examples[k] for k in places]
             types = tuple((x.dtype, x.shape) for x in passed if type(x) is not float)
             fusion = self._fusions.get(key := (program, types)) or self._fusions.put(
                 key, Fusion(_definition(program, passed), _reporter(explain))
             )
-            results, count = fusion.execute(passed), len(program.results)
-            for n, k in enumerate(chunk):
-                made[k] = results[n * count : (n + 1) * count]
-        return [*map(list, zip(*made))]
+            calls.append((fusion, chunk, places))
+
+        def launch(arguments: Sequence[Any]) -> list[list[Tensor]]:
+            given = flattened(arguments)
+            made: list[list[Any]] = [[None] * length for _ in range(count)]
+            for fusion, chunk, places in calls:
+                results = fusion.execute([*map(given.__getitem__, places)])
+                for j, x in enumerate(results):
+                    made[j % count][chunk[j // count]] = x
+            return made
+
+        return launch
 
     def _chunks(self, program: Program, layouts: Sequence[Layout]) -> Iterator[list[int]]:
         """Yields the elements of each chunk. They are sorted by shape, so that chunks repeat.

@@ -30,6 +30,7 @@ from distfuse.pytorch.optim.kernels import NUMBER, NUMBERS, TENSORS, Layout, Pro
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PLAIN = (Tensor, nn.Parameter)
+_QUERIES = {getattr(Tensor, name).__get__ for name in ("device", "dtype", "is_cpu")}
 # Each function's formula, and whether it writes to its first list.
 _RECORDED = {
     function: (name, in_place)
@@ -107,9 +108,14 @@ class Recorder(TorchFunctionMode):
             result = self._record(*_RECORDED[func], [*args, *kwargs.values()])
             if result is not NotImplemented:
                 return result
-        if self._batches and not all(map(self._is_unrelated, (*args, *kwargs.values()))):
-            self.flush()
+        if not (func in _QUERIES and type(args[0]) is not _Pending):
+            self.before(func, (*args, *kwargs.values()))
         return func(*args, **kwargs)
+
+    def before(self, func: Any, arguments: Sequence[Any]) -> None:
+        """Sees each call that is not recorded, and may read a tensor."""
+        if self._batches and not all(map(self._is_unrelated, arguments)):
+            self.flush()
 
     def flush(self) -> None:
         batches, self._batches, self._lists, self._touched = self._batches, [], {}, set()
@@ -141,7 +147,7 @@ class Recorder(TorchFunctionMode):
             return NotImplemented  # A tensor that is written to comes twice.
 
         tensors = {key: [*map(_computed, x)] for key, x in new.items()}
-        layouts = {key: [*map(_layout, x)] for key, x in tensors.items()}
+        layouts = {key: [*map(layout_of, x)] for key, x in tensors.items()}
         layouts |= {key: met[1].layouts for key, met in zip(keys, known) if key and met}
         own = layouts[keys[0] or ()]
         if not _are_fusible(own, [*layouts.values()], [x for x, k in zip(operands, keys) if not k]):
@@ -196,10 +202,10 @@ def _computed(x: Tensor) -> Tensor:
     return vars(x).get("value", x) if type(x) is _Pending else x
 
 
-def _layout(x: Any) -> Any:
+def layout_of(x: Any) -> Any:
     """Returns None for a tensor that our kernels cannot take."""
     if type(x) is DTensor:
-        spec, local = _torch.dtensor_spec(x), _layout(_torch.local_tensor(x))
+        spec, local = _torch.dtensor_spec(x), layout_of(_torch.local_tensor(x))
         if not local or any(p.is_partial() for p in spec.placements):
             return None
         return Layout((local.kind, spec.mesh, spec.placements), spec.shape, local.device)

@@ -15,11 +15,12 @@ from torch.optim import Optimizer
 from distfuse import _dynamo
 from distfuse.pytorch.optim.kernels import ListKernels
 from distfuse.pytorch.optim.recorder import PLAIN, Recorder
+from distfuse.pytorch.optim.representatives import Representatives
 from distfuse.runtime.jit.aliasing import overlapping
 
 Function = Callable[..., Any]
 
-_KERNELS: WeakKeyDictionary[Optimizer, ListKernels] = WeakKeyDictionary()
+_KERNELS: WeakKeyDictionary[Optimizer, tuple[ListKernels, Representatives]] = WeakKeyDictionary()
 
 
 def install(backend: Function) -> None:
@@ -52,12 +53,17 @@ def _step(
         step(optimizer)
         return loss
     if optimizer not in _KERNELS:
-        _KERNELS[optimizer] = ListKernels()
+        kernels = ListKernels()
+        _KERNELS[optimizer] = kernels, Representatives(kernels)
+    kernels, representatives = _KERNELS[optimizer]
     explain = settings.get("options", {}).get("explain")
     with contextlib.ExitStack() as stack:
         for group in optimizer.param_groups:
             stack.enter_context(_in_foreach_form(group))
-        recorder = Recorder(functools.partial(_KERNELS[optimizer].run, explain=explain))
+        is_unchanged = type(optimizer).__module__.startswith("torch.optim.")  # by a subclass
+        if is_unchanged and representatives.step(optimizer, step, explain):
+            return loss
+        recorder = Recorder(functools.partial(kernels.run, explain=explain))
         stack.callback(recorder.flush)
         with recorder:
             step(optimizer)
