@@ -33,8 +33,9 @@ from distfuse.frontend.record.cache import (
     enable_automatic_serialization,
     serialize,
 )
+from distfuse.hardware import Hardware
 from distfuse.ir.errors import DistfuseError
-from distfuse.pytorch import full_state_dict, parallelize
+from distfuse.pytorch import full_state_dict, parallelize, plan
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 from distfuse.runtime.tensor.distributed_tensor import (
@@ -65,6 +66,7 @@ if _typing.TYPE_CHECKING:
         ReductionParams,
         SchedulerHyperParameters,
     )
+    from distfuse.pytorch.planning.report import PlanReport
     from distfuse.runtime.comm.simulation import simulate
 
 # Few programs use these, so each is imported when one of its names is first asked for.
@@ -87,6 +89,7 @@ _DEFERRED = {
         "ReductionParams",
         "SchedulerHyperParameters",
     ),
+    "pytorch.planning.report": ("PlanReport",),
     "runtime.comm.simulation": ("simulate",),
 }
 
@@ -127,6 +130,7 @@ __all__ = [
     "FusionDefinition",
     "FusionProfile",
     "GemmTile",
+    "Hardware",
     "HeuristicParams",
     "KernelProfile",
     "LaunchParams",
@@ -141,6 +145,7 @@ __all__ = [
     "MmaMacro",
     "MmaMacroArch",
     "ParallelType",
+    "PlanReport",
     "PointwiseParams",
     "ReductionParams",
     "Scalar",
@@ -161,6 +166,7 @@ __all__ = [
     "logger",
     "nvfuser_version",
     "parallelize",
+    "plan",
     "pytorch_utils",
     "serialize",
     "simulate",

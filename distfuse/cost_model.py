@@ -118,12 +118,6 @@ def transfer_time(link: Link, kind: type[Collective], ranks: int, operand_bytes:
 
 @functools.lru_cache(maxsize=256)
 def link_along(hardware: Hardware, mesh: Mesh, axis: int) -> Link:
-    """The link for collectives along a mesh axis: between nodes, if any of its groups spans two."""
-    stride = mesh.stride(axis)
-    neighbours = (
-        (rank, mesh.ranks[k - stride])
-        for k, rank in enumerate(mesh.ranks)
-        if k // stride % mesh.shape[axis]
-    )
-    spans_nodes = hardware.inter_node in map(hardware.link_among, neighbours)
-    return hardware.inter_node if spans_nodes else hardware.intra_node
+    """The link for collectives along a mesh axis: that of the slowest of its groups."""
+    groups = mesh.grid().movedim(axis, -1).reshape(-1, mesh.shape[axis]).tolist()
+    return min(map(hardware.link_among, groups), key=lambda x: (x.bandwidth, -x.latency))

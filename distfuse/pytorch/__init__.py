@@ -4,7 +4,7 @@ A module or a function goes in. It is traced to FX graphs of ATen operators, whi
 the IR and handed to runtime/jit, as a `FusionDefinition` is. PyTorch's autograd derives the
 gradients, so the IR has no rules for them. From the entry points down:
 
-- planning/: plans a model for GPUs and ranks that need not exist.
+- planning/: `plan`, which plans a model for GPUs and ranks that need not exist.
 - parallel/: `parallelize`, which shards a module over a mesh. FSDP is in parallel/fsdp.py.
 - backend.py: compiles a graph with AOTAutograd, and is the `torch.compile` backend.
 - optim/: fuses an optimiser's step under that backend, without tracing it.
@@ -18,14 +18,18 @@ PyTorch's tracing takes seconds to import, so the functions here load it when fi
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
 
+from distfuse.hardware import Hardware
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel.meta import recording
+
+if TYPE_CHECKING:
+    from distfuse.pytorch.planning.report import PlanReport
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -62,6 +66,61 @@ def parallelize(
     given = shardings or {}, inputs or {}, activations or {}
     convert(model, *given, fully_shard, param_dtype, reduce_dtype, cuda_graphs, recompute=recompute)
     return model
+
+
+def plan(
+    model: nn.Module,
+    example: Any,
+    shardings: Mapping[str, Sharding] | None = None,
+    *,
+    inputs: Mapping[str, Sharding] | None = None,
+    activations: Mapping[str, Sharding] | None = None,
+    fully_shard: str | None = None,
+    recompute: Collection[str] = (),
+    param_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    cuda_graphs: bool = False,
+    autocast: torch.dtype | None = None,
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = torch.optim.AdamW,
+    hardware: Hardware | str = "H100",
+) -> PlanReport:
+    """Estimates a training step's memory and time on any mesh, without ranks, data or a GPU.
+
+    `example` has `forward`'s keyword arguments, or is a tuple of its positional ones. It and the
+    model may be on the meta device, and stay as they are. The layout's arguments are those of
+    `parallelize`. Without any sharding, the plan is `torch.compile`'s, for one GPU.
+
+    `autocast` is the type to which the call is autocast. `optimizer` makes one from a list of
+    parameters, and None leaves it out. Under `no_grad`, only the forward pass is planned.
+
+    It raises `DistfuseError` if the ranks' programs do not match, or could deadlock.
+    """
+    from distfuse.pytorch.parallel.layout import check_dtypes, resolve
+    from distfuse.pytorch.planning.capture import capture, check_model
+    from distfuse.pytorch.planning.step import plan_captured
+
+    check_model(model)
+    check_dtypes(param_dtype=param_dtype, reduce_dtype=reduce_dtype, autocast=autocast)
+    hardware = hardware if isinstance(hardware, Hardware) else Hardware.preset(hardware)
+    given = shardings or {}, inputs or {}, activations or {}
+    layout = resolve(model, *given, fully_shard) if any(given) or fully_shard else None
+    captured = capture(
+        model,
+        example,
+        hardware.gpu,
+        activations=layout.activations if layout else None,
+        recompute=recompute,
+        param_dtype=param_dtype,
+        autocast=autocast,
+    )
+    return plan_captured(
+        captured,
+        layout,
+        hardware,
+        reduce_dtype=reduce_dtype,
+        cuda_graphs=cuda_graphs,
+        optimizer=optimizer,
+    )
 
 
 def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -21,10 +21,10 @@ def matmul_of_row_sharded_matrices(ranks=4, name="tp"):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "time"), [(8, "50.8 us over NVLink"), (16, "374.5 us over InfiniBand")]
+    ("ranks", "time"), [(8, "50.8 us over NVLink"), (16, "68.7 us over InfiniBand")]
 )
 def test_each_collective_has_its_size_its_cause_and_its_time(ranks, time):
-    """The times are the latency, and the other ranks' shards at the link's rate."""
+    """The times are the latency, and the others' shards at the rate of NVLink or of eight cards."""
     line = rf"AllGather\[tp\].*16,777,216 bytes, for matmul at test_explain.py:\d+, {time}"
     assert re.search(line, matmul_of_row_sharded_matrices(ranks).explain(INPUTS))
 

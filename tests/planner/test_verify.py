@@ -8,7 +8,7 @@ import torch
 import distfuse as df
 from distfuse.ir.errors import CommunicatorError
 from distfuse.planner.host_ir import Communicate, Launch
-from distfuse.planner.inspect.verify import verify
+from distfuse.planner.inspect.verify import representatives, verify
 
 STAGES = [df.DeviceMesh(ranks) for ranks in ([0, 1], [2, 3])]
 
@@ -75,3 +75,10 @@ def test_faults_with_flags_are_found(peer_plans, kept, message):
     faulty = dataclasses.replace(program, steps=tuple(work[k] for k in kept))
     with pytest.raises(CommunicatorError, match=message):
         verify(peer_plans | {1: (faulty, evaluate)})
+
+
+def test_representatives_keep_one_slice_of_each_kind():
+    mesh = df.DeviceMesh(torch.arange(12).view(4, 3))
+    assert representatives(mesh, ["even"] * 12) == [0]
+    assert representatives(mesh, [*"aabaabaabccd"]) == [0, 2, 9, 11]
+    assert representatives(mesh, [*"aaaabaaaaaaa"]) == [0, 1, 3, 4]  # One odd rank meets its peers.

@@ -1,24 +1,28 @@
-"""Estimates the time and memory that a host program takes on one rank, for `explain`.
+"""Estimates the time and memory that a host program takes on one rank, for `explain` and `plan`.
 
-It takes a finished program and one call's sizes, and prices each step by `cost_model.py`.
+It takes a finished program and one call's sizes, and prices each step by `cost_model.py` and
+`work.py`.
 `report.py` and `dot.py` print the figures. No decision depends on them.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+import functools
+import itertools
 from collections.abc import Container, Iterable
+from fractions import Fraction
 
-from distfuse.cost_model import Time, arithmetic_time, launch_time, memory_time, transfer_time
+from distfuse.cost_model import Time, transfer_time
 from distfuse.hardware import H100_CLUSTER, Hardware, Link
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.op import Evaluate
 from distfuse.ir.ops.collectives import Coalesced, Collective, Communication
-from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.peer import PeerExchange, is_pulled
 from distfuse.planner import host_ir as h
+from distfuse.planner.inspect.memory import Buffer, follow
+from distfuse.planner.inspect.work import Work, work_of
 
-_Variable = tuple[Value, int | None]  # a value, and in a loop its chunk
+_link_among = functools.lru_cache(maxsize=256)(Hardware.link_among)
 
 
 class Estimates:
@@ -27,8 +31,10 @@ class Estimates:
     def __init__(
         self, program: h.Program, evaluate: Evaluate, rank: int, hardware: Hardware = H100_CLUSTER
     ) -> None:
-        self._program, self.evaluate, self._rank = program, evaluate, rank
+        self.program, self.evaluate, self._rank = program, functools.cache(evaluate), rank
         self.hardware, self._overlapped = hardware, _overlapped_exchanges(program)
+        self._work: dict[int, Work] = {}  # by the id of a step
+        self._hidden = {x for exchanges in self._overlapped.values() for x in exchanges}
 
     def size(self, values: Iterable[Value]) -> int:
         return sum(self.evaluate(value.type.nbytes) for value in values)
@@ -39,24 +45,33 @@ class Estimates:
 
     def link(self, node: Node) -> Link:
         assert isinstance(node.op, Communication)
-        return self.hardware.link_among(node.op.group_ranks(self._rank))
+        return _link_among(self.hardware, node.op.group_ranks(self._rank))
+
+    def work(self, step: h.Launch | h.LibraryCall) -> Work:
+        if id(step) not in self._work:
+            self._work[id(step)] = work_of(step, self.evaluate, self.hardware.gpu)
+        return self._work[id(step)]
+
+    def bytes_sent(self, node: Node) -> Fraction:
+        """What this rank sends in a communication, if each collective runs on a ring."""
+        op = node.op
+        assert isinstance(op, Communication)
+        members, ranks = (
+            op.members if isinstance(op, Coalesced) else [op],
+            op.group_ranks(self._rank),
+        )
+        shares = (x.traffic(len(ranks)) if isinstance(x, Collective) else 1 for x in members)
+        operands = zip(itertools.cycle(shares), node.args)
+        return Fraction(sum(share * self.size([x]) for share, x in operands))
 
     def time(self, step: h.Work) -> float:
         if isinstance(step, h.Communicate):
             return self._communication_time(step.node).microseconds(self.evaluate)
-        gpu = self.hardware.gpu
-        calls = (
-            arithmetic_time(gpu, node.op, [x.type for x in node.args])
-            for node in ([step.node] if isinstance(step, h.LibraryCall) else step.segment.nodes)
-            if isinstance(node.op, Library)
-        )
-        bounds = [memory_time(gpu, self.size(h.touched(step))), sum(calls, Time())]
-        if isinstance(step, h.Launch):
-            bounds += (self._transfer_time(x) for x in self._overlapped.get(id(step), ()))
-        return max((launch_time(gpu) + x).microseconds(self.evaluate) for x in bounds)
+        transfers = map(self._transfer_time, self._overlapped.get(id(step), ()))
+        return max([self.work(step).time, *(x.microseconds(self.evaluate) for x in transfers)])
 
     def _communication_time(self, node: Node) -> Time:
-        is_hidden = any(node in exchanges for exchanges in self._overlapped.values())
+        is_hidden = node in self._hidden
         return Time(self.link(node).latency) + (Time() if is_hidden else self._transfer_time(node))
 
     def _transfer_time(self, node: Node) -> Time:
@@ -70,55 +85,44 @@ class Estimates:
         ]
         return sum(transfers or [Time(self.payload(node), link.bandwidth)], Time())
 
-    def durations(self) -> tuple[float, float]:
-        """The program's time, and the part of it spent waiting for communication.
+    @functools.cached_property
+    def timeline(self) -> list[tuple[float, float]]:
+        """When each executed step starts and ends, with a queue for the GPU and one for each link.
 
-        It assumes one queue for computation and one for communication.
+        A `Wait` lasts for as long as the GPU stands idle.
         """
-        clock = network = waited = 0.0
+        clock, times = 0.0, []
+        links: dict[str, float] = {}  # when each is free again
         ends: dict[tuple[Node, int | None], float] = {}
-        for step, chunk in self._program.executed():
+        for step, chunk in self.program.executed():
+            start = end = clock
             if isinstance(step, h.Communicate):
-                network = ends[step.node, chunk] = max(clock, network) + self.time(step)
+                link = self.link(step.node).name
+                start = max(clock, links.get(link, 0))
+                end = links[link] = ends[step.node, chunk] = start + self.time(step)
             elif isinstance(step, h.Wait):
-                delay = max(ends.pop((step.node, chunk)) - clock, 0)
-                clock, waited = clock + delay, waited + delay
+                end = clock = max(ends.pop((step.node, chunk)), clock)
             elif isinstance(step, h.Work):
-                clock += self.time(step)
-        return clock, waited
+                end = clock = clock + self.time(step)
+            times.append((start, end))
+        return times
+
+    def durations(self) -> tuple[float, float]:
+        """The program's time, and the part of it spent waiting for communication."""
+        steps = zip(self.program.executed(), self.timeline)
+        waits = (end - start for (step, _), (start, end) in steps if isinstance(step, h.Wait))
+        return max((end for _, end in self.timeline), default=0.0), sum(waits, 0.0)
 
     def memory(self, donated: Container[int] = ()) -> tuple[int, int]:
         """By how many bytes the memory in use has grown at the peak, and at the end.
 
         It falls when one of the inputs at the positions `donated` is freed.
         """
-        # Each variable's buffer, which is named by the variable that allocated it.
-        inputs = enumerate(self._program.inputs)
-        buffers: dict[_Variable, _Variable]
-        buffers = {(x, None): (x, None) for k, x in inputs if k in donated}
-        holders = Counter(buffers.values())
-        held = peak = 0
-        for step, chunk in self._program.executed():
-            named: dict[_Variable, _Variable] = {}
-            match step:
-                case h.Allocate(value):
-                    named = {(value, chunk): (value, chunk)}
-                case h.LibraryCall(node, allocates=True):
-                    named = {(x, chunk): (x, chunk) for x in node.results}
-                case h.Launch(kernel=kernel):
-                    scratch = (x.size * x.dtype.itemsize for x, _ in kernel.scratch)
-                    peak = max(peak, held + sum(map(self.evaluate, scratch)))
-                case h.Alias(value, base) if (base, chunk) in buffers:
-                    named = {(value, chunk): buffers[base, chunk]}
-                case h.Free(value) if buffer := buffers.pop((value, chunk), None):
-                    holders[buffer] -= 1
-                    held -= 0 if holders[buffer] else self.size(buffer[:1])
-            for variable, buffer in named.items():
-                held += 0 if holders[buffer] else self.size(buffer[:1])
-                buffers[variable] = buffer
-                holders[buffer] += 1
-            peak = max(peak, held)
-        return peak, held
+        inputs = enumerate(self.program.inputs)
+        given = [Buffer(self.size([x]), holders=int(k not in donated)) for k, x in inputs]
+        changes, _ = follow(self.program, self.evaluate, given)
+        held = [0, *itertools.accumulate(x.sign * x.buffer.nbytes for x in changes)]
+        return max(held), held[-1]
 
 
 def _overlapped_exchanges(program: h.Program) -> dict[int, list[Node]]:

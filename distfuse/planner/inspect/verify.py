@@ -11,14 +11,17 @@ rank's kernels, to see that they use a symmetric buffer only while its exchange 
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+import torch
 
 from distfuse.ir.errors import CommunicatorError
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.op import Evaluate
 from distfuse.ir.ops.collectives import BroadcastFrom, Communication, SendRecv
 from distfuse.ir.ops.peer import PeerExchange, Send
+from distfuse.ir.placement import Mesh
 from distfuse.ir.tensor_type import TensorType
 from distfuse.planner import host_ir as h
 from distfuse.planner.inspect.report import cause
@@ -33,9 +36,14 @@ class _BlockingCall:
     unmatched: dict[_Match, str]  # what this rank contributes to each match that it still waits for
 
 
-def verify(programs: Mapping[int, tuple[h.Program, Evaluate]]) -> None:
-    """Raises `CommunicatorError` on a fault. It takes each rank's program and size evaluator."""
-    remaining = {rank: _calls_of(rank, *pair) for rank, pair in programs.items()}
+def verify(
+    programs: Mapping[int, tuple[h.Program, Evaluate]], represented: Container[int] = ()
+) -> None:
+    """Raises `CommunicatorError` on a fault. It takes each rank's program and size evaluator.
+
+    Collectives leave out the ranks that are `represented` by others: see `representatives`.
+    """
+    remaining = {rank: _calls_of(rank, *pair, represented) for rank, pair in programs.items()}
     blocked: dict[int, _BlockingCall] = {}
     arrived: dict[_Match, list[int]] = {}
     ready = deque(remaining)
@@ -61,6 +69,24 @@ def verify(programs: Mapping[int, tuple[h.Program, Evaluate]]) -> None:
     if blocked:
         stuck = [f"rank {r} at {x.node.op} for {cause(x.node)}" for r, x in sorted(blocked.items())]
         raise CommunicatorError(f"The ranks would wait for ever: {'; '.join(stuck[:8])}.")
+
+
+def representatives(mesh: Mesh, behaviours: Sequence[Hashable]) -> list[int]:
+    """Returns a small grid of ranks whose programs can be verified in place of all the mesh's.
+
+    Ranks with equal `behaviours`, which are in mesh order, run the same collectives along the same
+    axes, on the same shapes. Where two slices of the mesh behave alike throughout, each rank of the
+    second can keep in step with its twin in the first, and so adds neither a mismatch nor a wait.
+    """
+    numbers: dict[Hashable, int] = {}
+    kinds = [numbers.setdefault(x, len(numbers)) for x in behaviours]
+    grids = torch.tensor([kinds, mesh.ranks], device="cpu").view(2, *mesh.shape)
+    for axis in range(len(mesh.shape)):
+        firsts: dict[tuple[int, ...], int] = {}
+        for k, part in enumerate(grids[0].unbind(axis)):
+            firsts.setdefault((*part.flatten().tolist(),), k)
+        grids = grids.index_select(axis + 1, torch.tensor([*firsts.values()], device="cpu"))
+    return grids[1].flatten().tolist()
 
 
 def _communications(rank: int, program: h.Program) -> Iterator[Node]:
@@ -105,7 +131,9 @@ def _signals(value: Value) -> bool:
     return isinstance(op := value.node.op, Send) and op.signals
 
 
-def _calls_of(rank: int, program: h.Program, evaluate: Evaluate) -> Iterator[_BlockingCall]:
+def _calls_of(
+    rank: int, program: h.Program, evaluate: Evaluate, represented: Container[int]
+) -> Iterator[_BlockingCall]:
     def shown(tensor: TensorType) -> str:
         return str(TensorType(tensor.dtype, tuple(map(evaluate, tensor.shape))))
 
@@ -125,6 +153,7 @@ def _calls_of(rank: int, program: h.Program, evaluate: Evaluate) -> Iterator[_Bl
             text = f"{op} of {', '.join(map(shown, types))}"
             if sends := [x.node.op for x in node.args if isinstance(x.node.op, Send)]:
                 text += f" at offsets {[evaluate(send.offset) for send in sends]}"
-            unmatched = {(group_ranks, group_ranks): text}
+            members = tuple(x for x in group_ranks if x not in represented)
+            unmatched = {(group_ranks, members): text}
         if unmatched:
             yield _BlockingCall(node, unmatched)

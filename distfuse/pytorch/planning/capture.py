@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -51,6 +52,7 @@ class Captured:
 
     module: fx.GraphModule
     inputs: Sequence[Input]
+    state: Sequence[Input]  # all parameters and buffers, also those that the call does not read
     examples: Any  # AOTAutograd's arguments for the partitioner
     metadata: dict[str, Any] | None
     gpu: GpuSpec
@@ -82,8 +84,7 @@ def capture(
     `activations` annotates the outputs of submodules, by their full names. The other options are
     those of `df.plan`.
     """
-    if not isinstance(model, nn.Module) or isinstance(model.forward, ParallelForward):
-        raise TypeError("plan takes an nn.Module that has not been parallelised yet.")
+    check_model(model)
     args, kwargs = _arguments(model, example)
     twins = _Twins(model, args, kwargs, param_dtype)
 
@@ -93,7 +94,7 @@ def capture(
         def finish(graph: fx.GraphModule, given: Any, **metadata: Any) -> NoReturn:
             backend.expand(graph)
             tracing = _torch.tracing_context()
-            raise _Done(Captured(graph, inputs, given, metadata or None, gpu, tracing))
+            raise _Done(Captured(graph, inputs, twins.state, given, metadata or None, gpu, tracing))
 
         keep_aliases(module)
         recomputation.tag(module)
@@ -109,6 +110,8 @@ def capture(
                 stack.enter_context(handle)
         if torch.get_default_device() != _CPU:
             stack.enter_context(_CPU)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
         stack.enter_context(planning_for(gpu))
         stack.enter_context(gpu_autocast.emulated(autocast))
         stack.enter_context(_dynamo.tensors_traced_as(twins.of))
@@ -119,6 +122,11 @@ def capture(
         except _torch.DynamoError as error:
             raise DistfuseError(_why_not(error)) from error
     raise DistfuseError("plan: the call of the model has no operator on tensors.")
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module) or isinstance(model.forward, ParallelForward):
+        raise TypeError("plan takes an nn.Module that has not been parallelised yet.")
 
 
 def _arguments(model: nn.Module, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -145,7 +153,8 @@ class _Twins:
     ) -> None:
         self._dtype = param_dtype
         state = (*model.named_parameters(), *model.named_buffers())
-        self._known = {id(x): Input(name, x) for name, x in state}
+        self.state = [Input(name, x) for name, x in state]
+        self._known = {id(x.tensor): x for x in self.state}
         names = [*positional_names(model.forward), *(f"argument {k}" for k in range(len(args)))]
         for name, given in (*zip(names, args), *kwargs.items()):
             for path, x in pytree.tree_leaves_with_path(given):
@@ -176,12 +185,13 @@ def _scalar(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def _why_not(error: Exception) -> str:
-    """Names the first line of Dynamo's message, and the place in the model."""
-    inner = getattr(error, "inner_exception", error)
-    cause = str(inner).strip().partition("\n")[0]
+    """Keeps of Dynamo's long message the cause, and the place in the model."""
+    text = str(getattr(error, "inner_exception", error)).strip()
     frames = re.findall(r'File "(?:.*/)?([^"]*)", line (\d+)', str(error))
-    place = f" at {':'.join(frames[-1])}" if frames else ""
+    start = "plan cannot capture the model" + (f" at {':'.join(frames[-1])}" if frames else "")
+    if raised := re.search(r"(?:: got|raised exception) (\w*(?:Error|Exception)\b.*)", text):
+        return f"{start}: it raises {raised[1]}"
     return (
-        f"plan cannot capture the model{place}: {cause}\nWithout data, the call must be one graph: "
-        "it cannot branch on a tensor's values, or have another graph break."
+        f"{start}: {text.splitlines()[0]}\nWithout data, the call must be one graph: it cannot "
+        "branch on a tensor's values, or have another graph break."
     )

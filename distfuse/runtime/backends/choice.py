@@ -61,11 +61,17 @@ def gpu_for(device: torch.device) -> GpuSpec:
     Without a GPU, kernels are those that an H100 would get.
     """
     if device.type != "cuda":
-        return _PLANNED_GPU.get() or H100
+        gpu = _PLANNED_GPU.get() or H100
+        return _with_limits(gpu.has_tma, gpu.multiprocessors, gpu.shared_bytes, gpu.has_wgmma)
     properties: Any = torch.cuda.get_device_properties(device)
+    limits = properties.multi_processor_count, properties.shared_memory_per_block_optin
+    return _with_limits(properties.major >= 9, *limits, properties.major == 9)
+
+
+def _with_limits(is_recent: bool, multiprocessors: int, shared: int, has_wgmma: bool) -> GpuSpec:
     return replace(
-        H100 if properties.major >= 9 else A100,
-        multiprocessors=properties.multi_processor_count,
-        shared_bytes=properties.shared_memory_per_block_optin,
-        has_wgmma=properties.major == 9,
+        H100 if is_recent else A100,
+        multiprocessors=multiprocessors,
+        shared_bytes=shared,
+        has_wgmma=has_wgmma,
     )

@@ -16,6 +16,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from distfuse.cost_model import link_along
+from distfuse.hardware import Hardware
 from distfuse.ir.environment import mode_from
 from distfuse.ir.errors import CommunicatorError, DistfuseError
 from distfuse.ir.placement import Mesh
@@ -49,6 +51,16 @@ def available(meshes: Sequence[Mesh], device: torch.device) -> PeerMemory:
     axes = frozenset(axis for axis, refusal in outcomes.items() if refusal is None)
     refusals = tuple((axis, refusal.value) for axis, refusal in outcomes.items() if refusal)
     return PeerMemory(axes, _half_bytes(), refusals)
+
+
+def expected(mesh: Mesh, hardware: Hardware) -> PeerMemory:
+    """Returns what `available` would give on that hardware, if every self-test passed."""
+    axes = frozenset(
+        (mesh, axis)
+        for axis, ranks in enumerate(mesh.shape)
+        if 1 < ranks <= MAX_MEMBERS and link_along(hardware, mesh, axis) == hardware.intra_node
+    )
+    return PeerMemory(axes, _half_bytes()) if axes and _mode() != "0" else NO_PEER_MEMORY
 
 
 def connect(meshes: Sequence[Mesh], device: torch.device) -> None:

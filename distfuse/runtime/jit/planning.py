@@ -100,10 +100,22 @@ class Specialiser:
 
     def for_ranks(self, arguments: Sequence[Any], ranks: Iterable[int]) -> Iterator[BoundCall]:
         """Yields what each of `ranks` would run on contiguous shards, without contacting any."""
-        call = on_meta(check_call(self._definition, arguments, None))
+        return self.for_call(on_meta(check_call(self._definition, arguments, None)), ranks)
+
+    def for_call(self, call: CheckedCall, ranks: Iterable[int]) -> Iterator[BoundCall]:
+        """Does the same for a call on meta tensors, whose shards keep the order of their axes."""
         plans: list[Plan] = []
+        meshes, metadata = self._definition.meshes, None
         for rank in ranks:
-            metadata = self.measure(call, rank)
+            if (
+                metadata
+                and len(meshes) == 1
+                and all(metadata.coordinates)
+                and rank in meshes[0].ranks
+            ):
+                metadata = metadata.moved_to(meshes[0].coordinates(rank))
+            else:
+                metadata = self.measure(call, rank)
             for made in reversed(plans):
                 if (sizes := made.sizes_for(metadata)) is not None:
                     break

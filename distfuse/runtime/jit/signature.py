@@ -55,6 +55,11 @@ class CallMetadata:
     integers: dict[Slot, int]
     coordinates: Coordinates
 
+    def moved_to(self, own: tuple[int, ...]) -> CallMetadata:
+        """The same call on another rank of the only mesh, which is quicker than measuring it."""
+        moved = {("coordinate", 0, axis): c for axis, c in enumerate(own)}
+        return CallMetadata(self.static_key, self.integers | moved, (own,))
+
 
 def measure(definition: Definition, call: CheckedCall, coordinates: Coordinates) -> CallMetadata:
     """Returns the call's metadata on the rank at `coordinates`.
