@@ -9,19 +9,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
 from distfuse.codegen.elements import Element, indirect_indices, walk
-from distfuse.codegen.matmul_operands import Matmuls, find_matmuls
-from distfuse.codegen.schedule import Axis, Target, variable
+from distfuse.codegen.matmul_operands import VECTOR, Matmuls, find_matmuls, is_matmul
+from distfuse.codegen.schedule import Axis, Pairing, Target, variable
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import Int, Symbol, product, substitute
 from distfuse.ir.graph import Value, post_order
 from distfuse.ir.guards import current
 from distfuse.ir.ops.copies import PartialUpdate
-from distfuse.ir.ops.library import Gemm
 from distfuse.ir.ops.peer import Receive
 from distfuse.ir.ops.reduce import Partials, Reduce, TileReduce
 from distfuse.ir.shapes import Dims, Layout, Shape, flatten, pick
@@ -52,6 +51,9 @@ class Domain:
     - A segment with matmuls has three roots: batches, rows and columns. Its epilogue reads a
       matmul's result only at the index that it is computing. Its partial results are `TileReduce`s,
       which no other kind of segment has.
+
+    A gated activation joins two columns into one. So a grouped matmul's columns may count pairs of
+    the result's, and an output may have a pair for each, with a computation for either member.
     """
 
     roots: tuple[Axis, ...]
@@ -124,18 +126,26 @@ def _equivalent_order(shape: Shape, other: Shape, order: Dims) -> Dims:
     return tuple(sorted(range(len(shape)), key=lambda d: order.index(axis_of[d]) if order else 0))
 
 
+def _pairings(matmuls: Matmuls) -> list[Pairing | None]:
+    """Lists the ways in which an epilogue may take the result's columns, singly first."""
+    is_single = len(matmuls.results) == 1 and not matmuls.rights[0].gather
+    has_pairs = matmuls.groups and is_single and matmuls.columns % (2 * VECTOR) == 0
+    return [None, *Pairing] if has_pairs else [None]
+
+
 class _Search:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self.reductions = [node.results[0] for node in segment.nodes if type(node.op) is Reduce]
         self.partials = [node.results[0] for node in segment.nodes if type(node.op) is Partials]
-        self.matmuls = [node.results[0] for node in segment.nodes if isinstance(node.op, Gemm)]
+        self.matmuls = [node.results[0] for node in segment.nodes if is_matmul(node)]
         self.of_tiles = [n.results[0] for n in segment.nodes if isinstance(n.op, TileReduce)]
         self.leaves = {*segment.inputs, *self.reductions, *self.partials, *self.matmuls}
         self.leaves.update(self.of_tiles)
         entries = sum(current(n.args[0].shape[0]) for n in segment.nodes if type(n.op) is Receive)
         self.limit = _MAX_ELEMENTS_PER_VALUE * (len(segment.nodes) + len(segment.inputs) + entries)
         self.operands: dict[Element, list[Element]] = {}  # the computations share most of these
+        self.pairing: Pairing | None = None  # of a matmul's result
 
     def pointwise(self, roots: tuple[Axis, ...]) -> Domain | None:
         first, storage = next(iter(self.segment.outputs.items()))
@@ -169,6 +179,11 @@ class _Search:
     def matmul_epilogue(self) -> Domain | None:
         if (matmuls := find_matmuls(self.segment)) is None:
             return None
+        attempts = (self._epilogue(matmuls.paired(x)) for x in _pairings(matmuls))
+        return next(filter(None, attempts), None)
+
+    def _epilogue(self, matmuls: Matmuls) -> Domain | None:
+        self.operands, self.pairing = {}, matmuls.pairing
         extents = matmuls.batches, matmuls.rows, matmuls.columns
         roots, outputs = tuple(map(variable, ("batch", "row", "col"), extents)), []
         partials = []
@@ -181,10 +196,26 @@ class _Search:
             partials.append(computation)
         others = {self.segment.pulled, *self.of_tiles}
         for value in (x for x in self.segment.outputs if x not in others):
-            if (computation := self._output(Target(value, self._order_of(value)), roots)) is None:
+            target = Target(value, self._order_of(value))
+            if computation := self._output(target, roots):
+                outputs.append(computation)
+            elif matmuls.groups and (members := self._output_of_pairs(target, roots)):
+                outputs += members
+            else:
                 return None
-            outputs.append(computation)
         return Domain(roots, (), tuple(partials), tuple(outputs), self.operands, matmuls)
+
+    def _output_of_pairs(self, target: Target, roots: tuple[Axis, ...]) -> list[Computation]:
+        """Returns both members' computations, for an output with two elements at each index."""
+        value = target.value
+        if product(value.shape) != 2 * product(root.extent for root in roots):
+            return []
+        for pairing in Pairing if value.shape[target.order[-1]] % 2 == 0 else ():
+            targets = (replace(target, member=(pairing, n)) for n in range(2))
+            members = [x for t in targets if (x := self._computation(t, roots, value))]
+            if len(members) == 2:
+                return members
+        return []
 
     def _order_of(self, output: Value) -> Dims:
         """Returns the order of the output's axes that visits the matmul's result row by row."""
@@ -273,8 +304,12 @@ class _Search:
         new = dict(islice(needed, self.limit + 1))
         extents = [root.extent for root in roots]
         own = flatten([root.index for root in roots], extents) if self.matmuls else roots[0].index
+        local = {own}
+        if self.pairing:
+            pair, count = roots[-1].index, roots[-1].extent
+            local = {2 * (own - pair) + self.pairing.position(pair, n, count) for n in range(2)}
         is_local = all(
-            value not in self.partials + self.of_tiles and flatten(at, value.shape) == own
+            value not in self.partials + self.of_tiles and flatten(at, value.shape) in local
             for value, at, _ in new
             if value in self.leaves and value not in self.segment.inputs
         )

@@ -14,22 +14,26 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
+from distfuse.codegen.schedule import Pairing
 from distfuse.codegen.segment import Segment, Storage, Strided, strided_in
+from distfuse.hardware import GpuSpec
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node, Value, upstream
 from distfuse.ir.guards import at_most, divides, equal, less, specialise
+from distfuse.ir.ops.grouped_matmul import GatheringMatmul, GroupedMatmul
 from distfuse.ir.ops.library import Gemm, Linear
 from distfuse.ir.ops.peer import Pull, Send, scatters
 from distfuse.ir.ops.reduce import TileDeviations, TileReduce
 from distfuse.ir.ops.scaled_matmul import ScaledMatmul
-from distfuse.ir.shapes import Shape
+from distfuse.ir.shapes import Dims, Shape
 
 VECTOR = 8  # elements in 16 bytes, to which the rows of an operand must be aligned
 # A tile's K, and the width of a swizzled panel in shared memory (128 bytes), in 16-bit elements.
 # It cannot be tuned, since include/matmul.cuh assumes it.
 PANEL = 64
 _MAX_EXTENT = 2**31 - 2**10  # TMA coordinates have 32 bits
+_MAX_GROUPS = 1024  # Each block keeps a table of them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +45,20 @@ class Matrix:
     transposed: bool  # whether M or N is the contiguous axis, rather than K
     pitch: Int  # the leading dimension: the stride of the other axis
     batch_stride: Int  # 0 if all batches share it
+    # If the rows that are `pitch` apart are read through indices: those, and the number of rows.
+    gather: tuple[Strided, Int] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Groups:
+    """The groups of a grouped matmul. If they cut M, each has a batch of the right operand.
+
+    If they cut K, they are the result's batches.
+    """
+
+    cuts: str
+    offsets: Strided
+    count: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,16 +73,31 @@ class Matmuls:
     left: Matrix
     rights: tuple[Matrix, ...]
     biases: tuple[Strided | None, ...]
-    scales: tuple[tuple[Value, Value], ...] = ()  # of float8: the inputs with A's and each B's
+    scales: tuple[tuple[Strided, Strided], ...] = ()  # of float8: A's and each B's
     # Whether each K tile's sum is added to the accumulators outside the tensor cores, whose float8
     # sums have fewer bits than float32.
     promotes: bool = False
     # If the kernel pulls the left operand's rows from several ranks, or sends the result's to them.
     pulled_from: int = 0
     sent_to: int = 0
-    reduced: tuple[
-        int, ...
-    ] = ()  # for each `TileReduce` of the epilogue: 0 for rows, 1 for columns
+    # For each `TileReduce` of the epilogue: 0 for rows, 1 for columns.
+    reduced: tuple[int, ...] = ()
+    groups: Groups | None = None
+    # If the epilogue takes the one result's columns in pairs. `columns` then counts the pairs.
+    pairing: Pairing | None = None
+
+    def paired(self, pairing: Pairing | None) -> Matmuls:
+        return replace(self, columns=self.columns // 2, pairing=pairing) if pairing else self
+
+    def loads_by_tma(self, gpu: GpuSpec) -> bool:
+        """Whether TMA loads the operands that are not gathered. It cannot cut a contiguous K."""
+        if not gpu.has_wgmma or not self.groups or self.groups.cuts == "m":
+            return gpu.has_wgmma
+        are_transposed = self.left.transposed and self.rights[0].transposed
+        return are_transposed and at_most(2 * self.k_tile, self.depth)
+
+    def producer_warps(self) -> int:
+        return 1
 
     @property
     def k_tile(self) -> int:
@@ -83,8 +116,19 @@ def is_16_bit_matmul(node: Node) -> bool:
     return isinstance(node.op, Gemm) and node.args[0].dtype in (DType.f16, DType.bf16)
 
 
+def is_matmul(node: Node) -> bool:
+    return isinstance(node.op, Gemm | GroupedMatmul)
+
+
 def suits_tensor_cores(node: Node) -> bool:
     is_narrow = is_16_bit_matmul(node) or isinstance(node.op, ScaledMatmul)
+    if isinstance(node.op, GroupedMatmul):
+        itemsize = 1 if _scales(node) else 2
+        is_narrow = (
+            node.args[0].dtype.itemsize == itemsize
+            and node.op.to in (DType.f16, DType.bf16, DType.f32)
+            and at_most(node.args[2].shape[0], _MAX_GROUPS)
+        )
     return is_narrow and all(less(0, product(x.shape)) for x in node.args)
 
 
@@ -92,7 +136,7 @@ def find_matmuls(segment: Segment) -> Matmuls | None:
     """Returns the segment's matmuls, if one mainloop can compute them straight from its inputs."""
     pulled = segment.pulled
     stored = segment.inputs | {pulled: segment.outputs[pulled]} if pulled else segment.inputs
-    match [matmul_in(stored, node) for node in segment.nodes if isinstance(node.op, Gemm)]:
+    match [matmul_in(stored, node) for node in segment.nodes if is_matmul(node)]:
         case [Matmuls() as found]:
             pass
         case [Matmuls() as a, Matmuls() as b] if _is_pair(a, b):
@@ -107,6 +151,8 @@ def find_matmuls(segment: Segment) -> Matmuls | None:
     steps = {(n.op, n.args) for n in segment.nodes if isinstance(n.op, TileReduce)}
     steps |= {(op.needs, args) for op, args in steps if isinstance(op, TileDeviations)}
     found = replace(found, reduced=tuple(sorted(op.dims[0] for op, _ in steps)))
+    if found.groups and (pulled or found.sent_to):
+        return None
     if not pulled:
         return found
     if not _only_rows_are_pulled(found, segment):
@@ -135,7 +181,9 @@ def _is_pair(a: Matmuls, b: Matmuls) -> bool:
     lie_alike = a.rights[0].transposed == b.rights[0].transposed
     types = {(x.results[0].dtype, x.rights[0].base.dtype, x.promotes) for x in (a, b)}
     round_alike = len(types) == 1
-    return a.left == b.left and a.extents == b.extents and lie_alike and round_alike
+    is_left_shared = (a.left, a.groups) == (b.left, b.groups) and not a.rights[0].gather
+    lie_alike &= not b.rights[0].gather
+    return is_left_shared and a.extents == b.extents and lie_alike and round_alike
 
 
 def matmul_in(stored: Mapping[Value, Storage | None], node: Node) -> Matmuls | None:
@@ -152,14 +200,58 @@ def matmul_in(stored: Mapping[Value, Storage | None], node: Node) -> Matmuls | N
     extents = batches, rows, _extents(node, 1)[1], depth
     if not left or not right or not all(at_most(n, _MAX_EXTENT) for n in extents):
         return None
-    scales: tuple[tuple[Value, Value], ...] = ()
-    if isinstance(node.op, ScaledMatmul):  # It accepts no operand with an offset.
-        scales, vectors = ((vectors[0].base, vectors[1].base),), vectors[2:]
+    if isinstance(node.op, GroupedMatmul):
+        return _grouped(node, left, right, vectors)
+    scales: tuple[tuple[Strided, Strided], ...] = ()
+    if isinstance(node.op, ScaledMatmul):
+        scales, vectors = ((vectors[0], vectors[1]),), vectors[2:]
     bias = vectors[0] if vectors else None
     if bias and bias.base.dtype.itemsize != 2:
         return None
     promotes = isinstance(node.op, ScaledMatmul) and not node.op.fast_accum
     return Matmuls(node.results, *extents, left, (right,), (bias,), scales, promotes)
+
+
+def _scales(grouped: Node) -> Sequence[Value]:
+    return grouped.args[3 : len(grouped.args) - isinstance(grouped.op, GatheringMatmul)]
+
+
+def _grouped(node: Node, left: Matrix, right: Matrix, vectors: Sequence[Strided]) -> Matmuls | None:
+    op, (*batches, rows, columns) = node.op, node.results[0].shape
+    assert isinstance(op, GroupedMatmul)
+    groups = Groups(op.cuts, vectors[0], specialise(node.args[2].shape[0]))
+    matrices, depth = [left, right], node.args[0].shape[1]
+    if isinstance(op, GatheringMatmul):
+        height = node.args[op.operand].shape[op.gathered_axis(op.operand) or 0]
+        matrices[op.operand] = replace(matrices[op.operand], gather=(vectors[-1], height))
+        depth = depth if op.cuts == "m" else node.args[-1].shape[0]
+    # Tiles are numbered in 32 bits too, and the narrowest has 16 columns.
+    if not all(
+        at_most(n, _MAX_EXTENT) for n in (rows, depth, (rows // 64 + _MAX_GROUPS) * columns // 16)
+    ):
+        return None
+    scales = ((vectors[1], vectors[2]),) if _scales(node) else ()
+    extents = product(batches), rows, columns, depth
+    promotes = bool(scales) and not op.fast_accum
+    return Matmuls(
+        node.results,
+        *extents,
+        matrices[0],
+        (matrices[1],),
+        (None,),
+        scales,
+        promotes,
+        groups=groups,
+    )
+
+
+def readable_order(node: Node, operand: int) -> Dims:
+    """Returns an order of the operand's axes in memory in which our kernel can read it."""
+    batch, kept, summed = _axes(node, operand)
+    if not isinstance(node.op, GroupedMatmul):
+        return tuple(range(node.args[operand].ndim))
+    is_transposed = node.op.cuts == "k" and node.args[operand].dtype.itemsize == 2
+    return (*batch, *summed, *kept) if is_transposed else (*batch, *kept, *summed)
 
 
 def as_matrices(stored: Mapping[Value, Storage | None], node: Node, operand: int) -> Matrix | None:
@@ -177,6 +269,9 @@ def as_matrices(stored: Mapping[Value, Storage | None], node: Node, operand: int
         (False, (summed, depth), (kept, length)),
         (True, (kept, length), (summed, depth)),
     )[: value.dtype.itemsize]:  # The tensor cores cannot transpose float8.
+        is_gathered = isinstance(op := node.op, GatheringMatmul) and op.operand == operand
+        if is_gathered and transposed != (node.results[0].ndim == 3):  # It gathers whole rows.
+            continue
         pitch = vector if height == 1 else pitch
         is_aligned = all(divides(vector, n) for n in (strided.layout.offset, pitch, batch))
         if (width == 1 or fastest == 1) and is_aligned and less(0, pitch):

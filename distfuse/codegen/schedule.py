@@ -19,7 +19,7 @@ from distfuse.ir.expr import Int, Symbol, bounds, ceildiv, maximum, memoised, mi
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import differ, less
 from distfuse.ir.ops.attention.flash import FlashConfig
-from distfuse.ir.shapes import Dims, Index, Shape, inverse, pick, reindex
+from distfuse.ir.shapes import Dims, Index, Shape, inverse, pick, reindex, with_entry
 
 
 class Binding(Enum):
@@ -54,6 +54,17 @@ class AccessKind(Enum):
     VECTORS = "vectors"  # its input or output is accessed as wide as its vector loop
     ASYNC_COPIES = "cp_async"  # its input is copied by cp.async, bypassing the registers
     TMA_TILES = "tma"  # its input is loaded by TMA, in tiles that the bulk loops span
+
+
+class Pairing(Enum):
+    """How a row of 2 N elements holds N pairs, such as the gates and the values of SwiGLU."""
+
+    HALVES = "halves"
+    INTERLEAVED = "interleaved"
+
+    def position(self, pair: Int, member: int, count: Int) -> Int:
+        """Returns where member 0 or 1 of one of `count` pairs is."""
+        return member * count + pair if self is Pairing.HALVES else 2 * pair + member
 
 
 class Axis(Symbol):
@@ -124,7 +135,27 @@ class Reverse:
     backwards: Axis
 
 
-Transform: TypeAlias = Split | Merge | Shift | Reverse
+@dataclass(frozen=True, slots=True)
+class GroupedTiles:
+    """One loop over the tiles of a grouped matmul, in place of its `rows` and its tiles `across`.
+
+    Only the offsets tell where a tile lies, so the kernel looks up the four symbols for each. Then
+    `rows = start + within`, masked from `end` on, and `across = column`. The loop's extent is only
+    an upper bound.
+    """
+
+    whole: Axis
+    rows: Axis
+    within: Axis
+    across: Axis
+    band: int  # the most tiles down that come together for each of `across`
+    group: Symbol
+    start: Symbol
+    end: Symbol
+    column: Symbol
+
+
+Transform: TypeAlias = Split | Merge | Shift | Reverse | GroupedTiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,6 +206,17 @@ class Nest:
         step = Reverse(whole, Axis(f"{whole}r", whole.extent))
         return self._with(step, position, 1, step.backwards)
 
+    def grouped(self, position: int, groups: int, span: int, band: int) -> Nest:
+        """Replaces two loops by one over the groups' tiles, and one over a tile's `span` rows."""
+        rows, across = (loop.axis for loop in self.loops[position : position + 2])
+        # Each group may end in a ragged tile, and so may the rows past the last.
+        whole = Axis("tile", (ceildiv(rows.extent, span) + groups) * across.extent)
+        within, group = Axis(f"{rows}i", span), Symbol("group", 0, groups)
+        start, end = (Symbol(x, 0, rows.extent) for x in ("start", "end"))
+        column = Symbol("column", 0, across.extent - 1)
+        step = GroupedTiles(whole, rows, within, across, band, group, start, end, column)
+        return self._with(step, position, 2, whole, within)
+
     def tile(self, position: int, *inner: Int, outer: Int | None = None) -> Nest:
         """Splits a loop into an outer loop, followed by one loop for each extent in `inner`."""
         nest = self.split(position, product(inner), outer)
@@ -209,10 +251,16 @@ class Target:
 
     value: Value
     order: Dims
+    # If the roots count pairs along the fastest axis: how they lie, and which member this is.
+    member: tuple[Pairing, int] | None = None
 
     def index(self, roots: tuple[Axis, ...], shape: Shape) -> Index:
         """Returns the value's index as expressions in the roots."""
-        return _index_at(roots, shape, self.order)
+        if not self.member:
+            return _index_at(roots, shape, self.order)
+        (pairing, member), last = self.member, self.order[-1]
+        index = _index_at(roots, with_entry(shape, last, shape[last] // 2), self.order)
+        return with_entry(index, last, pairing.position(index[last], member, shape[last] // 2))
 
     def locate(self, roots: tuple[Axis, ...], shape: Shape, index: Index) -> Index:
         """Returns the roots' values at an index, which inverts `index`."""
@@ -237,6 +285,7 @@ class MainloopConfig:
     split_k: int = 1  # how many blocks share a tile's K range (serial split-K)
     # If set, this many persistent clusters share out the iterations of the loop on the grid's x.
     persistent: Int | None = None
+    pairing: Pairing | None = None  # if the root along N counts pairs of the result's columns
 
 
 @dataclass(frozen=True, slots=True)
@@ -287,7 +336,7 @@ class Schedule:
     def renamed(self, values: Mapping[Value, Value]) -> Schedule:
         """Returns this schedule for a structurally equal segment, given the map of their values."""
         stages = (
-            replace(stage, targets=tuple(Target(values[t.value], t.order) for t in stage.targets))
+            replace(stage, targets=tuple(replace(t, value=values[t.value]) for t in stage.targets))
             for stage in self.stages
         )
         return replace(self, stages=tuple(stages))

@@ -12,15 +12,13 @@ later is copied first, and nothing else.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.matmul_operands import (
-    VECTOR,
     as_matrices,
-    is_16_bit_matmul,
-    suits_tensor_cores,
+    readable_order,
 )
 from distfuse.codegen.segment import Storage, Strided, strided_in
 from distfuse.ir.calling_convention import (
@@ -39,7 +37,7 @@ from distfuse.ir.ops.library import Gemm, Library
 from distfuse.ir.ops.peer import PeerExchange, Send
 from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.ops.views import Permute, Reshape, divides_indices
-from distfuse.ir.shapes import Dims, Layout
+from distfuse.ir.shapes import Dims, Layout, with_entry
 from distfuse.ir.simplify import is_empty
 from distfuse.ir.tensor_type import TensorType
 from distfuse.planner.axis_orders import Order, orders_of
@@ -68,15 +66,15 @@ def lay_out(
     convention: CallingConvention = DEFAULT_CONVENTION,
     *,
     in_loop: bool = False,
-    align_matmuls: bool = False,
+    must_align: Callable[[Node], bool] = lambda _: False,
 ) -> tuple[Graph, MemoryPlan]:
     """Returns the graph with the copies that it needs, and its memory plan.
 
     If the graph is a loop's body (`in_loop`), its outputs go into contiguous buffers that already
-    exist. With `align_matmuls`, the operands of every 16-bit matmul are made readable by our own
+    exist. The operands of a matmul for which `must_align` holds are made readable by our own
     kernels.
     """
-    assignment = _LayoutAssignment(graph, align_matmuls)
+    assignment = _LayoutAssignment(graph, must_align)
     for node in graph.nodes:
         assignment.add_node(node)
     outputs = tuple(
@@ -115,8 +113,8 @@ class _LayoutAssignment:
     may be simplified, merged or dropped afterwards.
     """
 
-    def __init__(self, graph: Graph, align_matmuls: bool) -> None:
-        self.memory, self._align_matmuls = MemoryPlan(), align_matmuls
+    def __init__(self, graph: Graph, must_align: Callable[[Node], bool]) -> None:
+        self.memory, self._must_align = MemoryPlan(), must_align
         self.nodes: list[Node] = []
         self.updates: list[Node] = []  # These go last, after all reads of the old values.
         self._inputs = graph.inputs
@@ -131,7 +129,7 @@ class _LayoutAssignment:
         self._numbers: set[Value] = set()  # computed from no tensor
         self._recomputation = Recomputation(self.memory.storage)
         self._copies: dict[tuple[Value, Dims], Value] = {}
-        self._padded: dict[Value, Value] = {}
+        self._padded: dict[tuple[Value, Dims], Value] = {}
         self._returned: set[Value] = set()
         self._stored = (
             _needed_twice(graph) | must_materialise(graph) | broadcast_trigonometry(graph)
@@ -162,7 +160,7 @@ class _LayoutAssignment:
         if isinstance(node.op, Opaque):
             args = [self._operand(node, k) for k in range(len(args))]
         types = [value.type for value in node.results]
-        if self._align_matmuls and is_16_bit_matmul(node) and suits_tensor_cores(node):
+        if self._must_align(node):
             laid_out = Node(node.op, args, node.origin, types)
             args[:2] = (self._aligned(laid_out, k) for k in range(2))
         if args and self._needs_cut_point(node, args[0]):
@@ -317,10 +315,12 @@ class _LayoutAssignment:
         value = matmul.args[k]
         if as_matrices(self.memory.storage, matmul, k):
             return value
-        if value in self._padded:
-            return self._padded[value]
-        copy = self._padded[value] = self._copy(value, None, matmul.origin)
-        padded = Layout.dense((*value.shape[:-1], ceildiv(value.shape[-1], VECTOR) * VECTOR))
+        order, vector = readable_order(matmul, k), MAX_ACCESS_BYTES // value.dtype.itemsize
+        if (value, order) in self._padded:
+            return self._padded[value, order]
+        copy = self._padded[value, order] = self._copy(value, None, matmul.origin)
+        width = ceildiv(value.shape[order[-1]], vector) * vector
+        padded = Layout.dense(with_entry(value.shape, order[-1], width), order)
         self.memory.storage[copy], self.memory.views[copy] = Storage(padded), Strided(copy, padded)
         return copy
 

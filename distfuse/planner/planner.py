@@ -41,7 +41,7 @@ from distfuse.planner.comm_schedule import overlapped, pipelined
 from distfuse.planner.donation import with_donations
 from distfuse.planner.fusion.epilogue_reductions import epilogue_reductions, left_apart
 from distfuse.planner.fusion.horizontal import Scheduled, fuse_horizontally
-from distfuse.planner.fusion.matmul_policy import MatmulMode
+from distfuse.planner.fusion.matmul_policy import MatmulMode, insists, policy_for
 from distfuse.planner.fusion.segmenter import Segmenter
 from distfuse.planner.fusion.skinny import fuse_skinny_matmuls, leading_to_skinny_matmuls
 from distfuse.planner.in_place import mark_in_place
@@ -49,6 +49,7 @@ from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out, overwritten_by
 from distfuse.planner.passes.chunk_rows import chunk_rows
 from distfuse.planner.passes.flash_attention import AttentionMode, flash_attention
+from distfuse.planner.passes.gather_in_loads import gather_in_loads
 from distfuse.planner.passes.library_attention import library_attention
 from distfuse.planner.passes.merge_checks import merge_checks
 from distfuse.planner.passes.pad_matmuls import pad_matmuls
@@ -166,11 +167,12 @@ class _Emitter:
         graph = sink_permutes(library_attention(graph, convention, on_gpu=on_gpu))
         graph, self.notes = peer_collectives(graph, peer_memory)
         is_forced, policies = matmuls is MatmulMode.FUSED, matmuls.policies(gpu)
+        graph = gather_in_loads(graph, lambda node: bool(policy_for(node, policies)))
         graph, refused = graph if is_forced else pad_matmuls(graph), set[Hashable]()
         while True:
             split = split_reductions(epilogue_reductions(graph, policies, refused), gpu)
             self.graph, self._memory = lay_out(
-                split, convention, in_loop=bool(loop), align_matmuls=is_forced
+                split, convention, in_loop=bool(loop), must_align=lambda x: insists(x, policies)
             )
             self._parts = Segmenter(self.graph, self._memory, kernels, policies).parts()
             if not (apart := left_apart(self._parts)):

@@ -71,6 +71,18 @@ DF_INLINE void cp_async(T* tile, I place, const T* array, J index, int bytes) {
                :: "r"(shared_address(tile + place)), "l"(array + index), "r"(bytes) : "memory");
 }
 
+// Fills them from `index` in a row of global memory if `wanted`, and otherwise with 0, whatever the
+// row. Its address takes one instruction if the copies share their `index`.
+template <class T, class I, class J, class K>
+DF_INLINE void cp_async_if(bool wanted, T* tile, I place, const T* array, int row, J pitch, K index) {
+  const char* from = reinterpret_cast<const char*>(array + index);
+  asm("" : "+l"(from));
+  from += row * (pitch * static_cast<long long>(sizeof(T)));
+  asm volatile("{ .reg .pred ignored; setp.eq.u32 ignored, %2, 0;"
+               "cp.async.cg.shared.global [%0], [%1], 16, ignored; }"
+               :: "r"(shared_address(tile + place)), "l"(from), "r"(unsigned(wanted)) : "memory");
+}
+
 // Commits, as a group, the copies that this thread has started since its last commit.
 DF_INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -22,20 +22,30 @@ DF_INLINE int first_row() { return threadIdx.x / 32 % 4 * 16; }  // of this warp
 
 DF_INLINE int swizzled(int row, int column) { return row * 64 + (column ^ row % 8 * 8); }
 
-// Loads a panel with one warp, where there is no TMA. `rows` and `columns` are what is left of the
-// matrix from `index` on; the rest of the panel is filled with zeros.
-template <int ROWS, class T, class I, class J, class K, class L>
-DF_INLINE void cp_async_panel(T* tile, int place, const T* array, I index, J pitch, K rows, L columns) {
-  int column = threadIdx.x % 8 * 8;
-  bool is_ragged = column < columns && columns < column + 8;
+// The same for any type, of a row's vectors.
+template <class T> DF_INLINE int swizzled_vector(int row, int vector) {
+  return (row * 8 + (vector ^ (row & 7))) * int(16 / sizeof(T));
+}
+
+// Loads a panel without TMA, with each STEP-th row from `own` on. Counted from `index`, the rows from
+// `top` to `rows` and the columns from `left` to `columns` are read, and the rest is filled with zeros.
+template <int ROWS, int STEP, class T, class I, class J>
+DF_INLINE void cp_async_panel(T* tile, int place, int own, const T* array, I index, J pitch, int top,
+                              int rows, int left, int columns) {
+  constexpr int VECTOR = 16 / sizeof(T);
+  const int vector = threadIdx.x % 8, column = vector * VECTOR;
+  const bool is_whole = left <= column && column + VECTOR <= columns;
+  const bool is_ragged = !is_whole && left < column + VECTOR && column < columns;
 #pragma unroll 4
-  for (int row = lane() / 8; row < ROWS; row += 4) {
-    int at = place + swizzled(row, column);
-    i64 first = index + i64(row) * pitch + column;
-    if (is_ragged && row < rows)  // a vector would reach past the array's end
-      for (int k = 0; k < 8; ++k) store(tile, at + k, column + k < columns ? load(array, first + k) : T{});
+  for (int row = own; row < ROWS; row += STEP) {
+    const int at = place + swizzled_vector<T>(row, vector);
+    const i64 first = index + i64(row) * pitch + column;
+    const bool exists = top <= row && row < rows;
+    if (is_ragged && exists)
+      for (int k = 0; k < VECTOR; ++k)
+        store(tile, at + k, left <= column + k && column + k < columns ? load(array, first + k) : T{});
     else
-      cp_async_pack<8>(column < columns && row < rows, tile, at, array, first);
+      cp_async_if(is_whole && exists, tile, at, array, row, pitch, i64(index) + column);
   }
 }
 

@@ -16,7 +16,11 @@ from distfuse.codegen.elements import IndirectIndex, Mask
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
-from distfuse.codegen.lowering.vectorise import find_vector_access, lanes_of
+from distfuse.codegen.lowering.vectorise import (
+    find_interleaved_access,
+    find_vector_access,
+    lanes_of,
+)
 from distfuse.codegen.schedule import Binding, Memory
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, Symbol, product, substitute, symbols
@@ -44,6 +48,8 @@ class Body:
         serial = [n + 1 for n, loop in enumerate(loops.own) if loop.binding is Binding.SERIAL]
         self._unrolled_from = max(serial, default=0)
         self.narrowed: set[k.Array] = set()  # arrays whose accesses could not be fully vectorised
+        # The registers of interleaved pairs, which the accesses to both members share.
+        self._pairs: dict[tuple[k.VectorAccess, Mask], k.Array] = {}
 
     def statements(self) -> list[k.Statement]:
         inner: list[k.Statement] = []
@@ -106,6 +112,9 @@ class Body:
         # Global loads are issued ahead of the unrolled loops, so that they are in flight together.
         earliest = max(self._unrolled_from, self.loops.indirect_level(address, *mask))
         span, any_lane = find_vector_access(array, address, mask, self.loops.lane) or (None, mask)
+        lane = self.loops.lane.index if span and self.loops.lane else None
+        if pairs := self._interleaved(array, address, mask):
+            span, lane = pairs
         self._note_width(array, span)
         if span and not span.inside and array.memory is Memory.SHARED:
             span, any_lane = None, mask  # only global vector loads are bounds-checked
@@ -121,7 +130,8 @@ class Body:
         ]
         extents = [axis.extent for axis in axes]
         entry = flatten([axis.index for axis in axes], extents)
-        lane = self.loops.lane.index if span and self.loops.lane else None
+        if pairs and (pairs[0], mask) in self._pairs:
+            return Computed(k.Read(self._pairs[pairs[0], mask], entry, lane), level)
         statements, invariant = self._before[earliest], None
         if earliest == 0 and (invariant := self._as_invariant(array, address, mask)):
             if invariant in self.context.hoisted:
@@ -142,7 +152,24 @@ class Body:
         statements += [k.Declare(registers, zeroed=is_partial), *k.unrolled(axes, loads)]
         if invariant:
             self.context.hoisted[invariant] = registers
+        if pairs:
+            self._pairs[pairs[0], mask] = registers
         return Computed(k.Read(registers, entry, lane), level)
+
+    def _interleaved(
+        self, array: k.Array, address: Int, mask: Mask
+    ) -> tuple[k.VectorAccess, Int] | None:
+        """Returns the access to interleaved pairs, and each lane's place in it.
+
+        Only a matmul's epilogue does this, since it takes both members in one thread.
+        """
+        lane = self.loops.lane
+        if not (self.context.output_tile and lane) or array.memory is Memory.REGISTERS:
+            return None
+        if self.loops.indirect_level(address) == self.innermost:  # Each lane has its own index.
+            return None
+        found = find_interleaved_access(array, address, mask, lane)
+        return (found[0], 2 * lane.index + found[1]) if found else None
 
     def _note_width(self, array: k.Array, span: k.VectorAccess | None) -> None:
         if not span:
@@ -212,6 +239,21 @@ class Body:
         self._before[self.innermost - 1].append(k.Declare(elements))
         self.append((), k.Write(elements, self.loops.lane.index, value))
         self._after[self.innermost - 1] += k.when(mask, k.StorePack(span, elements))
+
+    def store_member(
+        self, array: k.Array, address: Int, mask: Mask, value: k.ScalarExpr, dtype: DType
+    ) -> None:
+        """Like `store`, for one member of a pair. The stage must store the other one too."""
+        if not (pairs := self._interleaved(array, address, mask)):
+            self.store(array, address, mask, value, dtype)
+            return
+        span, place = pairs
+        if (span, mask) not in self._pairs:
+            elements = self.context.array(f"{array.name}_w", dtype, Memory.REGISTERS, span.lanes)
+            self._before[self.innermost - 1].append(k.Declare(elements))
+            self._after[self.innermost - 1] += k.when(mask, k.StorePack(span, elements))
+            self._pairs[span, mask] = elements
+        self.append((), k.Write(self._pairs[span, mask], place, value))
 
     def try_cp_async(
         self, target: k.Array, place: Int, source: k.Array, address: Int, mask: Mask

@@ -8,13 +8,13 @@ belongs to another thread, block or iteration.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.kernel_ir import Array
 from distfuse.codegen.lowering.loops import Loops, is_sequential
 from distfuse.codegen.lowering.resources import Resources
-from distfuse.codegen.schedule import BLOCK, AccessKind, Loop, Memory, Stage, Target
+from distfuse.codegen.schedule import BLOCK, AccessKind, Loop, MainloopConfig, Memory, Stage, Target
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.expr import Int, product
 from distfuse.ir.ops.reduce import Reduce
@@ -144,3 +144,25 @@ class Buffer:
         if self.copies > 1:
             copy = loops.place[loops.all.index(loops.enclosing[0])] % self.copies
         return copy * (self.array.size // self.copies) + self.stage.padded(position)
+
+
+@dataclass(frozen=True, slots=True)
+class PairedTile(Buffer):
+    """A matmul's output tile, whose loops count pairs of columns. They lie as in the result."""
+
+    @staticmethod
+    def of(resources: Resources, stage: Stage, target: Target, loops: Loops) -> PairedTile:
+        size = stage.padded(2 * product(loop.axis.extent for loop in loops.own))
+        array = resources.array("tile", target.value.dtype, Memory.SHARED, size)
+        return PairedTile(array, target, stage, loops, tuple(loops.own), None, 1)
+
+    def address(self, resources: Resources, reader: Loops, index: Index) -> Int:
+        """The domain has checked that the index is one of the two at the reader's roots."""
+        config, shape, nest = self.stage.mainloop, self.target.value.shape, self.loops.nest
+        assert isinstance(config, MainloopConfig) and config.pairing
+        members = (replace(self.target, member=(config.pairing, n)) for n in range(2))
+        positions = [flatten(x.index(nest.roots, shape), shape) for x in members]
+        row, pair = (loop.axis for loop in nest.loops[-2:])
+        member = positions.index(flatten(index, shape))
+        column = config.pairing.position(reader.values[pair], member, pair.extent)
+        return reader.values[row] * self.stage.padded(2 * pair.extent) + column

@@ -14,6 +14,7 @@ from distfuse.codegen.elements import Mask
 from distfuse.codegen.schedule import (
     Axis,
     Binding,
+    GroupedTiles,
     Loop,
     Merge,
     Nest,
@@ -72,6 +73,10 @@ class Loops:
                 values[whole] = values[shifted] - substitute(amount, values)
                 self._limits[whole] = (values[whole], last - values[whole])
                 self._limits.pop(shifted, None)
+            case GroupedTiles(_, rows, within, across):
+                values[rows] = step.start.expr + values[within]
+                values[across] = 0 if across.extent == 1 else step.column.expr
+                self._limits[rows] = (step.end.expr - 1 - values[rows],)
             case Reverse(whole, backwards):
                 values[whole] = last - values[backwards]
 
@@ -105,6 +110,8 @@ class Loops:
                     axes.add(whole)
                 case Shift(whole, moved) | Reverse(whole, moved) if whole in axes:
                     axes.add(moved)
+                case GroupedTiles(whole, rows, within, across) if rows in axes or across in axes:
+                    axes |= {whole, within} if rows in axes else {whole}
         return axes
 
     def made_from(self, roots: Iterable[Symbol]) -> list[Loop]:

@@ -1,8 +1,8 @@
 """The multi-stage shared-memory pipeline between a producer warp and its consumer warps.
 
 `matmul.py` asks a `SmemPipeline` for the statements of each side. Its stages hold one K tile of A
-and of B, which the producer loads by TMA on Hopper, and by `cp.async` elsewhere. Attention has
-other tiles, and shares the `PipelineBarriers`.
+and of B, which the producer loads by TMA on Hopper, and by `cp.async` elsewhere and where it
+gathers rows. Attention has other tiles, and shares the `PipelineBarriers`.
 
 Each pipeline stage has a "full" and an "empty" mbarrier.
 Iteration i uses pipeline stage s = i % num_stages, for the n-th time, where n = i // num_stages.
@@ -24,19 +24,25 @@ iteration i only after they have issued the MMAs of i + 1, or at the end of an o
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 from distfuse.codegen import kernel_ir as k
+from distfuse.codegen.elements import Mask
 from distfuse.codegen.gpu import WARP
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.matmul_operands import PANEL, Matmuls, Matrix
 from distfuse.codegen.schedule import Axis, Binding, Memory
 from distfuse.codegen.source import TmaTile
+from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, symbols
 from distfuse.ir.guards import specialise
 
 SWIZZLE_BYTES = 1024  # the swizzle pattern repeats after eight rows
+_PANEL_VECTORS = 8  # in a panel's row, which as many threads copy
+
+_Place: TypeAlias = tuple[k.Array, Int]  # in shared memory
 
 
 class PipelineBarriers:
@@ -64,6 +70,15 @@ class PipelineBarriers:
         return k.Primitive("mbarrier_arrive", (self.empty, iteration % self.num_stages))
 
 
+class KTile(NamedTuple):
+    """Where along K a tile starts. It holds zeros before `start`, and from `end` on."""
+
+    first: Int
+    start: Int
+    end: Int
+    window: Int | None = None  # for TMA, if those are not the operands' edges (see grouped.py)
+
+
 @dataclass(frozen=True, slots=True)
 class OperandTile:
     """One operand's part of a pipeline stage. In a dual GEMM, B's has two matrices."""
@@ -73,6 +88,7 @@ class OperandTile:
     extent: Int  # the matrices' M or N
     corner: Int  # where along that axis the block's current tile starts
     depth: int  # the tile's K
+    end: Int  # where along that axis the part ends that matters to the current tile
 
     @property
     def size(self) -> int:
@@ -94,20 +110,35 @@ class SmemPipeline:
     ) -> None:
         self._context, self._matmuls = context, matmuls
         self._batch, self._num_stages = batch, num_stages
-        self._uses_tma, self._block_in_cluster = (
-            context.gpu.has_wgmma,
-            context.parallel[Binding.CLUSTER],
-        )
+        self._uses_wgmma, self._uses_tma = context.gpu.has_wgmma, matmuls.loads_by_tma(context.gpu)
+        self._block_in_cluster = context.parallel[Binding.CLUSTER]
         self._blocks = specialise(self._block_in_cluster.extent)
         self._tiles = [
             (x, context.array(stem, dtype, Memory.SHARED, num_stages * x.size, SWIZZLE_BYTES))
             for stem, x in (("a_smem", left), ("b_smem", right))
             for dtype in [x.matrices[0].base.dtype]
         ]
-        fills = 1 if self._uses_tma else 2 * WARP
-        releases = consumer_warps * (self._blocks if self._uses_tma else WARP)
-        self.barriers = PipelineBarriers(context, num_stages, fills, releases)
         self.lane = Axis(context.name("lane"), WARP)
+        self.warps = Axis(context.name("warp"), matmuls.producer_warps())
+        self._thread = self.warps.index * WARP + self.lane.index  # among the producer's
+        threads = specialise(self.warps.extent) * WARP
+        self._step = threads // _PANEL_VECTORS  # between the rows that a thread copies
+        self._gathered = next((x for x in (left, right) if x.matrices[0].gather), None)
+        self._copies = bool(self._gathered) or not self._uses_tma  # whether it uses `cp.async`
+        if self._gathered:
+            count = (PANEL if self._gathered.matrices[0].transposed else left.tile) // self._step
+            self._rows, self._next_rows = (
+                context.array("rows", DType.i32, Memory.REGISTERS, count) for _ in range(2)
+            )
+        # A thread arrives once for its `cp.async`s, and without TMA again for its plain stores.
+        fills = 1 + threads * self._copies if self._uses_tma else 2 * threads
+        releases = consumer_warps * (self._blocks if self._uses_wgmma else WARP)
+        self.barriers = PipelineBarriers(context, num_stages, fills, releases)
+
+    @property
+    def leader(self) -> Mask:
+        """Picks one of the threads that run the producer."""
+        return (-self._thread,) if self._copies else ()
 
     def addresses(self, iteration: Int) -> tuple[k.Array, Int, k.Array, Int]:
         """Returns A's array and its offset in this iteration, and then B's."""
@@ -117,24 +148,49 @@ class SmemPipeline:
 
     def in_producer(self, body: Sequence[k.Statement]) -> Sequence[k.Statement]:
         """Restricts `body` to the lanes that load: one for TMA, and all for `cp.async`."""
-        return self._by_lanes(1, body) if self._uses_tma else body
+        return body if self._copies else self._by_lanes(1, body)
 
-    def produce(self, iteration: Int, k_start: Int) -> list[k.Statement]:
-        """Waits for an empty pipeline stage, and loads the K tiles that start at `k_start`."""
-        index = iteration % self._num_stages
-        loads = [
-            load
-            for operand, tile in self._tiles
-            for n, matrix in enumerate(operand.matrices)
-            for load in self._loads(operand, matrix, tile, index, n * operand.tile, k_start)
-        ]
-        acquire = self.barriers.producer_acquire(iteration)
-        if not self._uses_tma:  # each lane arrives for its plain stores, and again for cp.async
-            kinds = "mbarrier_arrive", "cp_async_mbarrier_arrive"
-            arrivals = [k.Primitive(kind, (self.barriers.full, index)) for kind in kinds]
-            return [acquire, *loads, *arrivals]
-        nbytes = sum(operand.size * tile.dtype.itemsize for operand, tile in self._tiles)
-        return [acquire, self.barriers.producer_expect(iteration, nbytes), *loads]
+    def rejoin(self) -> list[k.Statement]:
+        """Orders what the producer's lanes have read before what its leader writes next."""
+        return [k.Primitive("warp_barrier")] if self._copies else []
+
+    def produce(self, first: Int, count: Int, k_tile: Callable[[Int], KTile]) -> list[k.Statement]:
+        """Loads an output tile's `count` K tiles, in the iterations from `first` on."""
+        step = Axis(self._context.name("k"), count)
+        body = self._fill(first + step.index, k_tile(step.index))
+        if not self._gathered:
+            return [k.For(step, False, body)]
+        if not self._gathered.matrices[0].transposed:
+            rows = KTile(self._gathered.corner, 0, self._gathered.end)
+            start = [k.Declare(self._rows), self._load_indices(self._rows, rows)]
+            return [*start, k.For(step, False, body)]
+        # The indices change with each K tile, and are loaded one tile ahead.
+        entry = Axis(self._context.name("k"), self._rows.size)
+        move = k.Write(self._rows, entry.index, k.Read(self._next_rows, entry.index))
+        ahead = self._load_indices(self._next_rows, k_tile(step.index + 1))
+        body = [k.Declare(self._rows), *k.unrolled([entry], [move]), ahead, *body]
+        start = [k.Declare(self._next_rows), self._load_indices(self._next_rows, k_tile(0))]
+        return [*start, k.For(step, False, body)]
+
+    def _fill(self, iteration: Int, k_tile: KTile) -> list[k.Statement]:
+        """Waits for an empty pipeline stage, and loads one K tile of each operand."""
+        index, barriers = iteration % self._num_stages, self.barriers
+        by_tma, copies, nbytes = list[k.Statement](), list[k.Statement](), 0
+        for operand, tile in self._tiles:
+            for n, matrix in enumerate(operand.matrices):
+                place = tile, index * operand.size + n * operand.tile * operand.depth
+                if matrix.gather:
+                    copies.append(self._gather(operand, matrix, place, k_tile))
+                elif self._uses_tma:
+                    by_tma += self._tma_loads(operand, matrix, place, index, k_tile)
+                    nbytes += operand.tile * operand.depth * tile.dtype.itemsize
+                else:
+                    copies += self._panel_copies(operand, matrix, place, k_tile)
+        body = [barriers.producer_acquire(iteration)]
+        if by_tma:
+            body += k.when(self.leader, barriers.producer_expect(iteration, nbytes), *by_tma)
+        arrivals = ["mbarrier_arrive"] * (not by_tma) + ["cp_async_mbarrier_arrive"] * self._copies
+        return [*body, *copies, *(k.Primitive(x, (barriers.full, index)) for x in arrivals)]
 
     def producer_tail(self, end: Int) -> Sequence[k.Statement]:
         """Waits until the pipeline is empty.
@@ -144,13 +200,18 @@ class SmemPipeline:
         late = Axis(self._context.name("k"), self._num_stages)
         return [k.For(late, False, [self.barriers.producer_acquire(end + late.index)])]
 
+    def consumer_wait(self, iteration: Int) -> list[k.Statement]:
+        """wgmma reads through the async proxy, and `cp.async` writes through the generic one."""
+        fences = [k.Primitive("fence_proxy_async")] * (self._copies and self._uses_wgmma)
+        return [self.barriers.consumer_wait(iteration), *fences]
+
     def consumer_release(self, iteration: Int) -> Sequence[k.Statement]:
         """Arrives on the "empty" mbarrier of an iteration whose operands have been read.
 
         With wgmma, each warp arrives once in every block of the cluster, since they multicast into
         this block. With `mma.sync`, every thread arrives.
         """
-        if not self._uses_tma:
+        if not self._uses_wgmma:
             return [self.barriers.consumer_arrive(iteration)]
         if self._blocks == 1:
             return self._by_lanes(1, [self.barriers.consumer_arrive(iteration)])
@@ -162,45 +223,90 @@ class SmemPipeline:
     def _by_lanes(self, count: int, body: Sequence[k.Statement]) -> Sequence[k.Statement]:
         return k.when((count - 1 - self.lane.index,), *body)
 
-    def _loads(
-        self,
-        operand: OperandTile,
-        matrix: Matrix,
-        tile: k.Array,
-        index: Int,
-        first_row: int,
-        k_start: Int,
+    def _array(self, matrix: Matrix) -> k.Array:
+        array = self._context.inputs.get(matrix.base) or self._context.outputs[matrix.base]
+        assert isinstance(array, k.Array)
+        return array
+
+    def _tma_loads(
+        self, operand: OperandTile, matrix: Matrix, place: _Place, index: Int, k_tile: KTile
     ) -> Iterator[k.Statement]:
         """Yields the loads of one matrix's K tile, one for each swizzled panel.
 
         Blocks of a cluster that need the same tile each load some of its rows, and multicast them.
         """
-        array = self._context.inputs.get(matrix.base) or self._context.outputs[matrix.base]
-        assert isinstance(array, k.Array)
+        array, matmuls, (tile, start) = self._array(matrix), self._matmuls, place
         sharers = 1 if self._block_in_cluster in symbols(operand.corner) else self._blocks
-        width, height = self._matmuls.depth, operand.extent
-        rows, corners = operand.tile, [(k_start, operand.corner)]
-        if matrix.transposed:
-            width, height, rows = height, width, PANEL
-            corners = [(operand.corner + n, k_start) for n in range(0, operand.tile, PANEL)]
-        share, batched = rows // sharers, matrix.batch_stride != 0
+        width, height = matmuls.depth, operand.extent
+        rows, corners = _panels(operand, matrix, k_tile)
+        width, height = (height, width) if matrix.transposed else (width, height)
+        outer: list[tuple[Int, Int, Int]] = []  # an axis's extent, its stride and the tile's place
+        if k_tile.window is not None:
+            outer, height = [(height - rows + 1, matrix.pitch, k_tile.window)], rows
+            corners = [(column, row - k_tile.window) for column, row in corners]
+        elif matrix.batch_stride != 0:
+            batches = matmuls.groups.count if matmuls.groups else matmuls.batches
+            outer = [(batches, matrix.batch_stride, self._batch)]
+        share = rows // sharers
         skipped = self._block_in_cluster.index * share if sharers > 1 else 0
-        if self._uses_tma:
-            extents = (width, height, *[self._matmuls.batches] * batched)
-            strides = (matrix.pitch, *[matrix.batch_stride] * batched)
-            box = operand.depth, share, *[1] * batched
-            tma_tile = TmaTile(array.dtype.itemsize, box, swizzled=True)
-            name = self._context.name("tensor_map")
-            tensor_map = k.TensorMap(name, array, matrix.offset, extents, strides, tma_tile)
-            self._context.tensor_maps.append(tensor_map)
+        extents, strides = (
+            (width, height, *(x[0] for x in outer)),
+            (matrix.pitch, *(x[1] for x in outer)),
+        )
+        tma_tile = TmaTile(
+            array.dtype.itemsize, (operand.depth, share, *[1] * len(outer)), swizzled=True
+        )
+        name = self._context.name("tensor_map")
+        tensor_map = k.TensorMap(name, array, matrix.offset, extents, strides, tma_tile)
+        self._context.tensor_maps.append(tensor_map)
         for n, (column, row) in enumerate(corners):
-            place = tile, index * operand.size + (first_row + n * rows + skipped) * operand.depth
-            if self._uses_tma:
-                corner = column, row + skipped, *[self._batch] * batched
-                yield k.Primitive(
-                    f"tma_load<{sharers}>", (*place, tensor_map, self.barriers.full, index, *corner)
-                )
+            target = tile, start + (n * rows + skipped) * operand.depth
+            corner = column, row + skipped, *(x[2] for x in outer)
+            yield k.Primitive(
+                f"tma_load<{sharers}>", (*target, tensor_map, self.barriers.full, index, *corner)
+            )
+
+    def _panel_copies(
+        self, operand: OperandTile, matrix: Matrix, place: _Place, k_tile: KTile
+    ) -> Iterator[k.Statement]:
+        """Yields the same loads by `cp.async`."""
+        (tile, start), (rows, corners) = place, _panels(operand, matrix, k_tile)
+        along_k = k_tile.start - k_tile.first, k_tile.end - k_tile.first
+        for n, (column, row) in enumerate(corners):
+            target = tile, start + n * rows * operand.depth, self._thread // _PANEL_VECTORS
+            first = matrix.offset + self._batch * matrix.batch_stride + row * matrix.pitch + column
+            limits: tuple[Int, ...]
+            if matrix.transposed:
+                limits = *along_k, 0, operand.end - column
             else:
-                first = matrix.offset + self._batch * matrix.batch_stride + row * matrix.pitch
-                source = array, first + column, matrix.pitch, height - row, width - column
-                yield k.Primitive(f"cp_async_panel<{rows}>", (*place, *source))
+                limits = 0, operand.end - row, *along_k
+            source = self._array(matrix), first, matrix.pitch, *limits
+            yield k.Primitive(f"cp_async_panel<{rows}, {self._step}>", (*target, *source))
+
+    def _load_indices(self, registers: k.Array, rows: KTile) -> k.Statement:
+        gather = self._gathered.matrices[0].gather if self._gathered else None
+        assert gather
+        indices, own = gather[0], rows.first + self._thread // _PANEL_VECTORS
+        source = self._context.inputs[indices.base], indices.layout.offset
+        name = f"load_row_indices<{self._step}>"
+        return k.Primitive(name, (registers, *source, own, rows.start, rows.end))
+
+    def _gather(
+        self, operand: OperandTile, matrix: Matrix, place: _Place, k_tile: KTile
+    ) -> k.Statement:
+        assert matrix.gather
+        _, corners = _panels(operand, matrix, k_tile)
+        column, end = corners[0][0], operand.end if matrix.transposed else k_tile.end
+        table = self._array(matrix), matrix.offset + column, matrix.pitch, matrix.gather[1]
+        own = self._thread // _PANEL_VECTORS, self._rows
+        name = f"gather_panels<{self._step}, {len(corners)}>"
+        return k.Primitive(name, (*place, *own, *table, end - column))
+
+
+def _panels(
+    operand: OperandTile, matrix: Matrix, k_tile: KTile
+) -> tuple[int, list[tuple[Int, Int]]]:
+    """Returns the rows of a tile's panels, and the column and row at which each starts."""
+    if matrix.transposed:
+        return PANEL, [(operand.corner + n, k_tile.first) for n in range(0, operand.tile, PANEL)]
+    return operand.tile, [(k_tile.first, operand.corner)]

@@ -209,6 +209,7 @@ def _store_outputs(context: Context, stage: Stage, loops: Loops) -> LoweredStage
     computed = compute(body, indices + sources + (accumulation.operands if accumulation else []))
     positions, computed = dict(zip(indices, computed)), computed[len(indices) :]
     mask = loops.in_range(stage.nest.roots) + _one_writer(context, loops, _ALL_PARALLEL)
+    paired = {t.value for t in stage.targets if t.member}
     for (value, index, _), source, (scalar, _) in zip(elements, sources, computed):
         inside: Mask = ()
         if isinstance(op := value.node.op, PartialUpdate):
@@ -220,6 +221,8 @@ def _store_outputs(context: Context, stage: Stage, loops: Loops) -> LoweredStage
             body.append(mask + inside, k.Write(array, address, scalar, op.adds))
         elif isinstance(op, Send):
             store_to_peers(body, value, address, mask, scalar, source.value.dtype)
+        elif value in paired:
+            body.store_member(array, address, mask, scalar, source.value.dtype)
         else:
             body.store(array, address, mask + inside, scalar, source.value.dtype)
         _check_vectors(stage, body, value)

@@ -11,6 +11,7 @@ Attention calls `claim`, and passes the tile on with its operands. A matmul has 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Mask
@@ -37,6 +38,18 @@ def tile_of(claim: k.ScalarExpr, blocks: Int) -> k.ScalarExpr:
     return k.CudaExpr("{0} + {1}", (k.Position(blocks, None), claim))
 
 
+class TileOrder(Protocol):
+    """Tiles whose number and places are known only at run time."""
+
+    tiles: Int
+
+    def locate(self, tile: k.ScalarExpr) -> Sequence[k.Statement]:
+        """Looks up the tile that comes next, which may be past the last."""
+
+    def bind(self) -> Sequence[k.Statement]:
+        """Makes that tile the present one."""
+
+
 class TileScheduler:
     """Runs the iterations of a loop that is bound to the grid's x on fewer, persistent clusters.
 
@@ -46,12 +59,21 @@ class TileScheduler:
     promises that the leader is never `depth` tiles ahead of a reader.
     """
 
-    def __init__(self, context: Context, clusters: Int | None, depth: int, leader: Mask) -> None:
+    def __init__(
+        self,
+        context: Context,
+        clusters: Int | None,
+        depth: int,
+        leader: Mask,
+        order: TileOrder | None = None,
+    ) -> None:
         self._context, self._depth, self._leader = context, depth, leader
         self._tile, self._rank = (context.parallel[x] for x in (Binding.GRID_X, Binding.CLUSTER))
         self.grid = self._tile  # the launch's x
         self.done: Int = 0  # how many tiles the block has finished
-        self.is_persistent = clusters is not None and clusters != self._tile.extent
+        self._order, self._tiles = order, order.tiles if order else self._tile.extent
+        self.is_persistent = clusters is not None and clusters != self._tiles
+        assert self.is_persistent or not order
         if clusters is not None and self.is_persistent:
             self.grid = Axis("block", clusters)
             self._loop = Axis(context.name("tiles_done"), self._tile.extent)
@@ -68,16 +90,22 @@ class TileScheduler:
         if not self.is_persistent:
             return [*body, *last]
         following, read = Symbol("following", 0), k.Read(self._next, 0)
-        leave = k.If((following.expr - self._tile.extent,), [*last, k.Break()])
-        loop = [k.LetIndex(self._tile, read), *body, k.LetIndex(following, read), leave]
-        first = k.Write(self._next, 0, k.Position(self.grid.index, None))
-        return [k.Declare(self._next), first, k.For(self._loop, False, loop)]
+        leave = k.If((following.expr - self._tiles,), [*last, k.Break()])
+        enter = self._order.bind() if self._order else [k.LetIndex(self._tile, read)]
+        loop = [*enter, *body, k.LetIndex(following, read), leave]
+        first = self._set_next(k.Position(self.grid.index, None))
+        has_tile = (self._tiles - 1 - self.grid.index,) if self._order else ()
+        return k.when(has_tile, k.Declare(self._next), *first, k.For(self._loop, False, loop))
+
+    def _set_next(self, tile: k.ScalarExpr) -> list[k.Statement]:
+        located = self._order.locate(k.Read(self._next, 0)) if self._order else []
+        return [k.Write(self._next, 0, tile), *located]
 
     def claim(self) -> Sequence[k.Statement]:
         """Starts to claim the next tile. Nothing waits for the answer before `publish`."""
         if not self.is_persistent:
             return []
-        number = claim(self._context, self._tile.extent, self.grid.extent)
+        number = claim(self._context, self._tiles, self.grid.extent)
         first = self._leader + (-self._rank.index,) * (self._rank.extent != 1)
         return [k.Declare(self._claim), *k.when(first, k.Write(self._claim, 0, number))]
 
@@ -103,9 +131,9 @@ class TileScheduler:
         entry, parity = self.done % self._depth, self.done // self._depth % 2
         return [
             k.Primitive("mbarrier_wait", (self._full, entry, parity)),
-            k.Write(self._next, 0, tile_of(k.Read(self._claims, entry), self.grid.extent)),
+            *self._set_next(tile_of(k.Read(self._claims, entry), self.grid.extent)),
         ]
 
     def has_next(self) -> k.ScalarExpr:
         """Whether `receive` has found another tile for the block."""
-        return k.CudaExpr("{0} < {1}", (k.Read(self._next, 0), k.Position(self._tile.extent, None)))
+        return k.CudaExpr("{0} < {1}", (k.Read(self._next, 0), k.Position(self._tiles, None)))

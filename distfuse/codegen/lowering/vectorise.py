@@ -14,7 +14,7 @@ from typing import NamedTuple
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.elements import Mask
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
-from distfuse.codegen.schedule import Axis
+from distfuse.codegen.schedule import Axis, variable
 from distfuse.ir.expr import Int, known_divisor, maximum, minimum, provably_le, symbols
 
 
@@ -64,3 +64,18 @@ def find_vector_access(
     # If the array is a whole number of aligned vectors, one lane inside it means that all are.
     inside = not lanes.wanted or math.gcd(aligned, known_divisor(array.size)) == lane.extent
     return k.VectorAccess(array, first, lane.extent, access, lanes.wanted, inside), lanes.some
+
+
+def find_interleaved_access(
+    array: k.Array, address: Int, mask: Mask, lane: Axis | None
+) -> tuple[k.VectorAccess, int] | None:
+    """For lanes that take one member of adjacent pairs: the access to the pairs, and the member."""
+    if lane is None or lane in symbols(first := address - 2 * lane.index):
+        return None
+    member, both = first % 2, variable("lane", 2 * lane.extent)
+    is_whole = known_divisor(array.size) % 2 == 0 and all(lane not in symbols(x) for x in mask)
+    if not isinstance(member, int) or not is_whole:
+        return None
+    found = find_vector_access(array, first - member + both.index, (), both)
+    assert found
+    return found[0], member

@@ -37,6 +37,10 @@ class Access:
         address = substitute(self.address, {root: group * run + lane.index})
         return self.moves_along(root) and lane not in symbols(address - lane.index)
 
+    def is_interleaved(self, root: Axis) -> bool:
+        """Whether the steps along the root take every other element."""
+        return root not in symbols(self.address - 2 * root.index)
+
     def starts_contiguous(self, root: Axis) -> bool:
         positions = (s for s in symbols(self.address) if isinstance(s, Axis | IndirectIndex))
         others: dict[Symbol, Int] = dict.fromkeys(positions, 0)

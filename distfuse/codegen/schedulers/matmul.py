@@ -26,6 +26,7 @@ from distfuse.codegen.schedule import (
     MainloopConfig,
     Memory,
     Nest,
+    Pairing,
     Schedule,
     Stage,
     Target,
@@ -40,6 +41,7 @@ _TILE_ROWS = (128, 64)  # the choices of a tile's M; `_tile_columns` has those o
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _MAX_STAGES, _MAX_SPLIT_K = 8, 8
 _ITEMSIZE, _TOTAL_ITEMSIZE, _MBARRIER_BYTES = 2, 4, 512
+_GROUP_BYTES = 8  # in a grouped matmul's table
 _BAND = 2048  # rows or columns whose tiles run together, so that they share operands in L2
 _MIN_BAND = 512  # With fewer rows, loading the weights would take longer than the arithmetic.
 
@@ -58,21 +60,29 @@ class TileParams:
 class TileLimits(NamedTuple):
     """The properties of a segment's matmuls that restrict their tile sizes."""
 
-    results: int  # 2 for a dual GEMM
+    results: int  # 2 for a dual GEMM, or for pairs of columns
     column_step: int  # a tile's N is a multiple of this
     itemsize: int  # of a result
     pulls: bool = False  # whether one warp pulls the left operand from other ranks
     accumulators: int = 1  # for each element: 2 if float8 sums are promoted
     column_totals: int = 0  # reductions down the columns, whose parts are a tile's rows
+    groups: int = 0  # of a grouped matmul
+    producers: int = 1  # warps
 
 
 def tile_limits(matmuls: Matmuls) -> TileLimits:
-    step = PANEL if matmuls.rights[0].transposed else 32
+    has_panels = matmuls.rights[0].transposed and matmuls.pairing is not Pairing.INTERLEAVED
+    step = PANEL if has_panels else 32
     step = math.lcm(step, TileReduce.PART_SIZES[1]) if 1 in matmuls.reduced else step
     itemsize = matmuls.results[0].dtype.itemsize
     pulls, accumulators = bool(matmuls.pulled_from), 1 + matmuls.promotes
-    column_totals = matmuls.reduced.count(0)
-    return TileLimits(len(matmuls.results), step, itemsize, pulls, accumulators, column_totals)
+    results, groups = 2 if matmuls.pairing else len(matmuls.results), matmuls.groups
+    limits = TileLimits(results, step, itemsize, pulls, accumulators, matmuls.reduced.count(0))
+    return (
+        limits._replace(groups=groups.count, producers=matmuls.producer_warps())
+        if groups
+        else limits
+    )
 
 
 def candidates(limits: TileLimits, gpu: GpuSpec) -> Iterator[TileParams]:
@@ -83,11 +93,12 @@ def candidates(limits: TileLimits, gpu: GpuSpec) -> Iterator[TileParams]:
         threads = epilogue_threads(limits, TileParams(rows, columns, 2))
         total_bytes = limits.column_totals * threads * VECTOR * _TOTAL_ITEMSIZE
         free = gpu.shared_bytes - _MBARRIER_BYTES - output_bytes - total_bytes
+        free -= _GROUP_BYTES * limits.groups
         stage_bytes = (rows + limits.results * columns) * PANEL * _ITEMSIZE
         num_stages = min(free // stage_bytes, _MAX_STAGES)
         if num_stages >= 2:
             yield from (TileParams(rows, columns, num_stages, cluster) for cluster in clusters)
-            for split_k in range(2, _MAX_SPLIT_K + 1):
+            for split_k in range(2, 0 if limits.groups else _MAX_SPLIT_K + 1):
                 yield TileParams(rows, columns, num_stages, split_k=split_k, persistent=False)
 
 
@@ -101,6 +112,8 @@ def check(limits: TileLimits, gpu: GpuSpec, params: TileParams) -> None:
         )
     if params.rows not in _tile_rows(limits):
         raise ScheduleError(f"to reduce down its columns, a tile has {_tile_rows(limits)[0]} rows")
+    if limits.groups and (params.split_k > 1 or not params.persistent):
+        raise ScheduleError("a grouped matmul has persistent blocks, and no split-K")
     if params.num_stages < 2:
         raise ScheduleError("the smem pipeline needs at least 2 stages")
     if params.cluster not in _CLUSTERS:
@@ -124,7 +137,7 @@ def epilogue_threads(limits: TileLimits, params: TileParams) -> int:
     """Returns the epilogue's thread count. Wide tiles leave registers for only 12 warps a block."""
     accumulators = params.rows * params.columns * limits.results * limits.accumulators
     warps = 3 if accumulators > 128 * 192 else 7
-    return (warps - limits.pulls) * WARP
+    return (warps + 1 - limits.producers - limits.pulls) * WARP
 
 
 def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
@@ -132,14 +145,15 @@ def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
     matmuls = domain.matmuls
     assert matmuls
     tiles, shared = _tiles(domain, params), (Binding.GRID_X, Binding.CLUSTER)
-    persistent = _clusters(tiles.loops[0].axis.extent, gpu, params) if params.persistent else None
+    count, is_even = tiles.loops[0].axis.extent, not matmuls.groups
+    persistent = _clusters(count, gpu, params, is_even) if params.persistent else None
     mainloop = Stage(
         tuple(Target(value, tuple(range(value.ndim))) for value in matmuls.results),
         tiles.bind(*shared, Binding.BULK, Binding.BULK),
         Memory.SHARED,
         depth=len(shared),
-        padding=(params.columns, VECTOR),
-        mainloop=MainloopConfig(params.num_stages, params.split_k, persistent),
+        padding=(params.columns * (2 if matmuls.pairing else 1), VECTOR),
+        mainloop=MainloopConfig(params.num_stages, params.split_k, persistent, matmuls.pairing),
     )
     # A thread stays in the same columns, so it loads a row vector only once for a tile.
     at_once = min(
@@ -160,8 +174,12 @@ def _tiles(domain: Domain, params: TileParams) -> Nest:
     """Returns loops over the clusters' tiles, a cluster's blocks, and a tile's M and N."""
     (down, across), matmuls = params.cluster, domain.matmuls
     assert matmuls
-    nest = Nest.over(*domain.roots).tile(2, across, params.columns).tile(1, down, params.rows)
-    nest = nest.reorder(0, 1, 4, 2, 5, 3, 6).merge(3)
+    nest = Nest.over(*domain.roots).tile(2, across, params.columns)
+    if matmuls.groups and matmuls.groups.cuts == "m":
+        span = down * params.rows
+        nest = nest.grouped(1, matmuls.groups.count, span, max(params.band * 3 // 2 // span, 1))
+        return nest.split(2, params.rows).reorder(0, 1, 2, 4, 3, 5).merge(2).merge(0)
+    nest = nest.tile(1, down, params.rows).reorder(0, 1, 4, 2, 5, 3, 6).merge(3)
     # Bands of rows are swept column by column, or the other way round if that divides better.
     spans = down * params.rows, across * params.columns
     if ranks := matmuls.pulled_from or matmuls.sent_to:
@@ -177,10 +195,10 @@ def _tiles(domain: Domain, params: TileParams) -> Nest:
     return nest.merge(1, bands[0][1]).merge(0)
 
 
-def _clusters(tiles: Int, gpu: GpuSpec, params: TileParams) -> Int:
-    """Returns the number of persistent clusters: the fewest that need no extra wave."""
+def _clusters(tiles: Int, gpu: GpuSpec, params: TileParams, is_even: bool) -> Int:
+    """Returns the number of persistent clusters: for equal tiles, the fewest with no extra wave."""
     most = gpu.multiprocessors // math.prod(params.cluster)
-    if isinstance(tiles, int):
+    if isinstance(tiles, int) and is_even:
         return ceildiv(tiles, ceildiv(tiles, most))
     return minimum(tiles, most)
 

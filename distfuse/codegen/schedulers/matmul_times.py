@@ -54,10 +54,11 @@ _PROMOTION = 1.05  # cuBLAS takes this many times as long for float8 without fas
 _LONE_PROMOTION = 1.4  # Ours does with one warpgroup, as the tensor cores idle while that adds.
 
 # The cost of an epilogue's ops, in instructions per element.
-_INSTRUCTIONS = dict.fromkeys([fn.SIGMOID, fn.TANH, fn.EXP], 4)
+_INSTRUCTIONS: dict[Op, int] = dict.fromkeys([fn.SIGMOID, fn.TANH, fn.EXP], 4)
 _INSTRUCTIONS |= dict.fromkeys([fn.ADD, fn.SUB, fn.MUL, fn.NEG, fn.MAXIMUM, fn.MINIMUM], 1)
 _INSTRUCTIONS |= dict.fromkeys([fn.RELU, fn.CLAMP_MIN, fn.CLAMP_MAX], 1)
 _INSTRUCTIONS |= dict.fromkeys([fn.LT, fn.LE, fn.GT, fn.GE, fn.EQ, fn.NE], 1)
+_INSTRUCTIONS |= dict.fromkeys([fn.Where(), fn.ISNAN, fn.BITWISE_AND, fn.BITWISE_OR], 1)
 _OTHER, _ACCESS = 20, 3  # any other function, and a load or a store
 
 
@@ -74,6 +75,8 @@ class _Problem(NamedTuple):
     limits: TileLimits
     straddles: bool
     is_fixed: bool
+    is_ragged: bool = False  # whether `rows` is only the mean of the batches'
+    gathers: tuple[bool, bool] = (False, False)  # for each operand
 
     @staticmethod
     def of(matmuls: Matmuls) -> _Problem:
@@ -81,7 +84,17 @@ class _Problem(NamedTuple):
         pitches = (current(x.pitch) for x in (matmuls.left, *matmuls.rights))
         straddles = any(pitch % (matmuls.k_tile // 2) for pitch in pitches)
         limits, depth = tile_limits(matmuls), -(-depth * PANEL // matmuls.k_tile)
-        return _Problem(batches, rows, columns, depth, limits, straddles, matmuls.is_fixed)
+        problem = _Problem(batches, rows, columns, depth, limits, straddles, matmuls.is_fixed)
+        if not matmuls.groups:
+            return problem
+        # The offsets are unknown, so this takes the groups to be about equal.
+        problem = problem._replace(
+            gathers=(bool(matmuls.left.gather), bool(matmuls.rights[0].gather))
+        )
+        if matmuls.groups.cuts == "k":
+            return problem._replace(depth=depth // batches + 1)
+        batches = min(matmuls.groups.count, rows)
+        return problem._replace(batches=batches, rows=rows // batches, is_ragged=True)
 
     @property
     def nbytes(self) -> int:
@@ -108,7 +121,7 @@ def library_time(matmuls: Matmuls, gpu: GpuSpec) -> float:
 def _instructions(op: Op) -> int:
     if isinstance(op, View | Leaf | fn.Cast | fn.Copy):
         return 0
-    return _INSTRUCTIONS.get(op, _OTHER) if isinstance(op, fn.Function) else _ACCESS
+    return _INSTRUCTIONS.get(op, _OTHER if isinstance(op, fn.Function) else _ACCESS)
 
 
 def _reducing(op: Op) -> int:
@@ -126,7 +139,11 @@ def _fastest(problem: _Problem, instructions: int, gpu: GpuSpec) -> Estimate:
 
 def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> float:
     (down, across), rows, width = params.cluster, params.rows, params.columns * p.limits.results
-    clusters = -(-p.rows // (rows * down)) * -(-p.columns // (params.columns * across))
+    # On average, half of a group's last tile is empty.
+    row_tiles = max(p.rows / (rows * down) + 0.5, 1) if p.is_ragged else -(-p.rows // (rows * down))
+    clusters = row_tiles * -(-p.columns // (params.columns * across))
+    if (across > 1 and p.gathers[0]) or (down > 1 and p.gathers[1]):  # Only TMA multicasts.
+        return math.inf
     blocks = p.batches * clusters * down * across * params.split_k
     if params.split_k > 1 and blocks > gpu.multiprocessors:  # split-K only helps idle SMs
         return math.inf

@@ -11,7 +11,7 @@ Offsets on the device cut one axis into G groups, and each group has a matmul of
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -21,9 +21,10 @@ from distfuse import _torch
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.op import Evaluate, Factors
+from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.library import Library, is_matrix
 from distfuse.ir.ops.reduce import SUM
-from distfuse.ir.shapes import Layout, Shape
+from distfuse.ir.shapes import Layout, Shape, with_entry
 from distfuse.ir.tensor_type import TensorType
 
 
@@ -61,6 +62,10 @@ class GroupedMatmul(Library):
     def accepts(self, operand: int, shape: Shape, layout: Layout) -> bool:
         return layout.is_dense(shape) or (operand < 2 and is_matrix(shape, layout))
 
+    def gathered_axis(self, operand: int) -> int | None:
+        """Returns the axis along which a matrix is read through indices, if it is."""
+        return None
+
     def flops(self, *shapes: Shape) -> Int:
         """Counts as if the groups covered the whole axis."""
         return 2 * product(shapes[0]) * shapes[1][-1]
@@ -91,6 +96,46 @@ class GroupedMatmul(Library):
             z = x.to(wide) @ y.to(wide)
             result[place] = z * (scales[0][place][:, None] * scales[1][group]) if scales else z
         return result
+
+
+@dataclass(frozen=True)
+class GatheringMatmul(GroupedMatmul):
+    """Reads the cut axis of one matrix through int32 indices, which are its last operand.
+
+    The planner makes it from a `Gather`, so an index out of range reads zeros.
+    """
+
+    operand: int = 0
+
+    def gathered_axis(self, operand: int) -> int | None:
+        return int((self.cuts, operand) == ("k", 0)) if operand == self.operand else None
+
+    def factors(self, *shapes: Shape) -> Factors:
+        rule = super().factors(*shapes[:-1])
+        return replace(rule, operands=(*rule.operands, (None,)))
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        shapes = self._gathered(*(x.shape for x in operands))
+        return super().types(*(TensorType(x.dtype, shape) for x, shape in zip(operands, shapes)))
+
+    def flops(self, *shapes: Shape) -> Int:
+        return super().flops(*self._gathered(*shapes))
+
+    def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        *operands, index = args
+        is_transposed = self.gathered_axis(self.operand) == 1
+        table = operands[self.operand].T if is_transposed else operands[self.operand]
+        rows = Gather(0).reference(evaluate, table, index[:, None].expand(-1, table.shape[1]))
+        operands[self.operand] = rows.T if is_transposed else rows
+        return super().reference(evaluate, *operands)
+
+    def _gathered(self, *shapes: Shape) -> list[Shape]:
+        return [
+            shape
+            if (axis := self.gathered_axis(k)) is None
+            else with_entry(shape, axis, *shapes[-1])
+            for k, shape in enumerate(shapes[:-1])
+        ]
 
 
 def _has_kernel(left: torch.Tensor, right: torch.Tensor, cuts: str) -> bool:

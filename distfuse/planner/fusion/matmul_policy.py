@@ -26,7 +26,8 @@ from distfuse.ir.environment import mode_from
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node
 from distfuse.ir.guards import current, roughly_at_most, within_octave
-from distfuse.ir.ops.library import Gemm
+from distfuse.ir.ops.grouped_matmul import GroupedMatmul
+from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.reduce import TileReduce
 from distfuse.ir.ops.scaled_matmul import ScaledMatmul
 
@@ -53,22 +54,32 @@ class MatmulMode(Enum):
         if self is MatmulMode.FUSED:
             return [MatmulPolicy(gpu)]
         is_tuned = self is MatmulMode.AUTO and gpu.has_wgmma
-        return [Skinny(gpu), ByEstimates(gpu)] if is_tuned else []
+        return [Skinny(gpu), Grouped(gpu), ByEstimates(gpu)] if is_tuned else []
 
 
 def policy_for(node: Node, policies: Sequence[MatmulPolicy]) -> MatmulPolicy | None:
     return next((x for x in policies if x.considers(node)), None)
 
 
+def insists(node: Node, policies: Sequence[MatmulPolicy]) -> bool:
+    """Whether to copy the matmul's operands if our kernel cannot read them in place."""
+    is_dense_float8 = isinstance(node.op, ScaledMatmul)  # It has the layouts that cuBLAS needs.
+    return not is_dense_float8 and any(x.copies_operands and x.considers(node) for x in policies)
+
+
 class MatmulPolicy:
     """Answers the segmenter's questions. This base class fuses every matmul that it can."""
+
+    copies_operands = True
 
     def __init__(self, gpu: GpuSpec) -> None:
         self._gpu = gpu
 
     def considers(self, node: Node) -> bool:
         """Whether the node is a matmul that might become a kernel."""
-        return (self._gpu.has_wgmma or is_16_bit_matmul(node)) and suits_tensor_cores(node)
+        return suits_tensor_cores(node) and (
+            self._gpu.has_wgmma or node.args[0].dtype.itemsize == 2
+        )
 
     def may_join(self, alone: Segment) -> bool:
         """Whether our kernel can read the matmul's operands in their layouts.
@@ -97,6 +108,8 @@ class MatmulPolicy:
 class Skinny(MatmulPolicy):
     """Takes every matmul of a few rows that the skinny kernel can run, with any epilogue."""
 
+    copies_operands = False
+
     def considers(self, node: Node) -> bool:
         return skinny.has_skinny_sizes(node) and super().considers(node)
 
@@ -112,6 +125,8 @@ class Skinny(MatmulPolicy):
 
 class ByEstimates(MatmulPolicy):
     """Takes the large matmuls for which it estimates our kernel to be faster."""
+
+    copies_operands = False
 
     def considers(self, node: Node) -> bool:
         if not (is_16_bit_matmul(node) or isinstance(node.op, ScaledMatmul)):
@@ -156,13 +171,28 @@ class ByEstimates(MatmulPolicy):
             launches = not any(isinstance(node.op, TileReduce) for node in segment.nodes)
             return (launch_time(self._gpu, queued=True) * launches + memory).microseconds(current)
         ours = matmul_times.fastest(domain, self._gpu).time
-        if tuple(segment.outputs) == domain.matmuls.results:
+        if tuple(segment.outputs) == domain.matmuls.results and not domain.matmuls.groups:
             return min(ours, matmul_times.library_time(domain.matmuls, self._gpu))
         return ours
 
 
+class Grouped(ByEstimates):
+    """Takes every grouped matmul, for most of which PyTorch would read the offsets on the host.
+
+    The estimates only choose its epilogue.
+    """
+
+    copies_operands = True
+
+    def considers(self, node: Node) -> bool:
+        return isinstance(node.op, GroupedMatmul) and suits_tensor_cores(node)
+
+    def wins_alone(self, alone: Segment) -> bool:
+        return True
+
+
 def _flops(node: Node) -> Int:
-    assert isinstance(node.op, Gemm)
+    assert isinstance(node.op, Library)
     return node.op.flops(*(x.shape for x in node.args))
 
 
@@ -170,6 +200,7 @@ def _is_coalesced(segment: Segment, domain: Domain) -> bool:
     """Whether the large tensors run along a tile's rows in aligned vectors, as estimates assume."""
     column = domain.roots[-1]
     return all(
-        x.is_contiguous(column, VECTOR) and misalignment([x], column, VECTOR) == 0
+        (x.is_contiguous(column, VECTOR) and misalignment([x], column, VECTOR) == 0)
+        or x.is_interleaved(column)
         for x in streams(segment, domain, column)
     )

@@ -10,6 +10,7 @@ Each is a pure function from a graph to a graph, written as a rule for `ir.rewri
 - `library_attention` turns the rest into calls of PyTorch's kernels.
 - `sink_permutes` moves permutations out from between collectives and matmuls.
 - `peer_collectives` turns small collectives into ops that fuse, where there is peer memory.
+- `gather_in_loads` moves a gather of tokens into the grouped matmuls that read them.
 - `pad_matmuls` aligns the operands of large 16-bit matmuls for cuBLAS.
 - `split_reductions` splits reductions that would leave most of the GPU idle.
 """

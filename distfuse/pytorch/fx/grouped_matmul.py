@@ -6,11 +6,14 @@ differentiates this one, and it replaces the loop over experts that transformers
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
 
+from distfuse.pytorch.fx.fx_meta import aten, example, hint, views_under
 from distfuse.pytorch.fx.markers import declare
 
 
@@ -22,6 +25,24 @@ def replaces(function: Any) -> bool:
 def call(input: Tensor, weight: Tensor, offs: Tensor) -> Any:
     """Takes the arguments of the operator that it replaces, by their names."""
     return GROUPED_MM(input, weight, offs)
+
+
+def recompute_gathers(graph: fx.Graph) -> None:
+    """Makes the backward pass gather a grouped matmul's tokens again, and save no repeats.
+
+    That is free where the matmul gathers in its loads.
+    """
+    for target in (aten._grouped_mm.default, GROUPED_MM):
+        for matmul in graph.find_nodes(op="call_function", target=target):
+            for chain in map(views_under, matmul.all_input_nodes):
+                is_gather = chain[0].target in (aten.index.Tensor, aten.index_select.default)
+                if is_gather and _size(chain[0].all_input_nodes[0]) < _size(chain[0]):
+                    for node in chain:
+                        node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+
+
+def _size(node: fx.Node) -> int:
+    return math.prod(map(hint, example(node).shape))
 
 
 def _fake(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from distfuse import _torch
 from distfuse._torch import functorch_config, min_cut_partition
-from distfuse.pytorch.fx import float8, halves, markers, rng, saved_values
+from distfuse.pytorch.fx import float8, grouped_matmul, halves, markers, rng, saved_values
 from distfuse.pytorch.fx.attention import passes as attention
 from distfuse.pytorch.fx.fx_meta import (
     aten,
@@ -54,6 +54,7 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
     float8.share_casts(joint.graph)
     _save_between_checkpoints(joint.graph)
     _mark_recomputation(joint.graph)
+    grouped_matmul.recompute_gathers(joint.graph)
     _eliminate_common_subexpressions(joint.graph)
     attention.recompute_masks(joint.graph)
     _save_inputs_of_selections(joint.graph)

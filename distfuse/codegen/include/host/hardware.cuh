@@ -56,6 +56,11 @@ DF_INLINE void cp_async(T* tile, I place, const T* array, J index, int bytes) {
   emulator::cp_async(tile, place, array, index, sizeof(T), bytes);
 }
 
+template <class T, class I, class J, class K>
+DF_INLINE void cp_async_if(bool wanted, T* tile, I place, const T* array, int row, J pitch, K index) {
+  cp_async(tile, place, array, static_cast<long long>(row) * pitch + index, wanted ? 16 : 0);
+}
+
 DF_INLINE void cp_async_commit() { emulator::cp_async_commit(); }
 
 template <int PENDING> DF_INLINE void cp_async_wait() {

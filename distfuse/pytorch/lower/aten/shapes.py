@@ -132,6 +132,13 @@ def slice_scatter(
         at[dim] = writes.Window(dim, start, step)
         if result := writes.put_back(b, base, place, part) or writes.write(b, base, at, part):
             return result
+    if step > 1 and equal(part.shape[dim] * step, extent):  # It has one entry of every `step`.
+        runs = b.add(Reshape(_with_axis(part.shape, dim + 1, step)), base)
+        entries = b.add(Reshape(_with_axis(part.shape, dim + 1, 1)), part)
+        before, after = (
+            b.add(Slice(dim + 1, *x), runs) for x in ((0, start), (start + 1, step - 1 - start))
+        )
+        return b.add(Reshape(base.shape), b.add(Cat(dim + 1), before, entries, after))
     if step > 1 and less(1, count := part.shape[dim]):
         # Each entry but the last is followed by those of the base that it steps over.
         rows = _with_axis((*part.shape[:dim], step, *part.shape[dim + 1 :]), dim, count - 1)
