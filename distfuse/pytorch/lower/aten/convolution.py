@@ -14,7 +14,6 @@ from distfuse.ir import compose
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Value
-from distfuse.ir.guards import divides
 from distfuse.ir.ops.library import Linear, Matmul
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.ops.views import Permute, Reshape
@@ -24,15 +23,15 @@ from distfuse.pytorch.lower.lowering import Lowering, lowers
 
 
 class _Matrix(NamedTuple):
-    """A tensor as a matrix: of its `split` axes, put in `order`, the first `count` are rows."""
+    """A tensor as a matrix: of its `split` axes, put in `order`, the first are its `rows`."""
 
     split: Shape
     order: Dims
-    count: int
+    rows: int
 
     def of(self, b: Lowering, x: Value) -> Value:
         x = b.add(Permute(self.order), b.add(Reshape(self.split), x))
-        return b.add(Reshape((product(x.shape[: self.count]), product(x.shape[self.count :]))), x)
+        return b.add(Reshape((product(x.shape[: self.rows]), product(x.shape[self.rows :]))), x)
 
     def restored(self, b: Lowering, matrix: Value, shape: Shape) -> Value:
         x = b.add(Reshape(pick(self.split, self.order)), matrix)
@@ -41,9 +40,7 @@ class _Matrix(NamedTuple):
 
 @lowers(aten.convolution.default)
 def convolution(b: Lowering, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> Any:
-    if not (
-        found := _matrices(b, x, weight, b.shape, example(b.node.all_input_nodes[0]), *geometry)
-    ):
+    if not (found := _matrices(x, weight, b.shape, example(b.node.all_input_nodes[0]), *geometry)):
         return NotImplemented
     patches, filters, pixels = found
     y = b.add(Linear(), patches.of(b, x), filters.of(b, weight), *filter(None, [bias]))
@@ -54,7 +51,7 @@ def convolution(b: Lowering, x: Value, weight: Value, bias: Value | None, *geome
 def convolution_backward(b: Lowering, grad: Value, x: Value, weight: Value, *rest: Any) -> Any:
     _, *geometry, _ = rest  # The gradients that nothing reads are dropped later.
     traced: Any = b.node.args[1]
-    if not (found := _matrices(b, x, weight, grad.shape, example(traced), *geometry)):
+    if not (found := _matrices(x, weight, grad.shape, example(traced), *geometry)):
         return NotImplemented
     patches, filters, pixels = found
     rows = pixels.of(b, grad)
@@ -68,7 +65,6 @@ def convolution_backward(b: Lowering, grad: Value, x: Value, weight: Value, *res
 
 
 def _matrices(
-    b: Lowering,
     x: Value,
     weight: Value,
     result: Shape,
@@ -94,8 +90,6 @@ def _matrices(
     is_channels_last = hint(traced.stride(1)) == 1
     if product(window) == 1 and not is_channels_last:
         return None  # Both the input and the result would have to be transposed.
-    if not all(divides(len(mesh.ranks), x.shape[0]) for mesh in b.meshes):
-        return None  # Uneven shards of the batch would not be shards of the rows.
 
     def depth(within: Sequence[int]) -> Dims:  # A patch's elements go in their order in memory.
         return (*within, 1) if is_channels_last else (1, *within)
