@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from distfuse import cost_model
@@ -104,12 +105,17 @@ class _Problem(NamedTuple):
 
 
 def fastest(domain: Domain, gpu: GpuSpec) -> Estimate:
+    return estimates(domain, gpu)[0]
+
+
+def estimates(domain: Domain, gpu: GpuSpec) -> Sequence[Estimate]:
+    """Returns one for each candidate, the fastest first."""
     assert domain.matmuls
     inner = [x.value.node.op for x in domain.elements if domain.operands[x]]
     accesses = domain.streamed_inputs + len(domain.outputs) + len(domain.matmuls.results) - 2
     instructions = sum(map(_instructions, inner)) + _ACCESS * accesses
     instructions += sum(_reducing(x.target.value.node.op) for x in domain.partials)
-    return _fastest(_Problem.of(domain.matmuls), instructions, gpu)
+    return _ranked(_Problem.of(domain.matmuls), instructions, gpu)
 
 
 def library_time(matmuls: Matmuls, gpu: GpuSpec) -> float:
@@ -131,10 +137,10 @@ def _reducing(op: Op) -> int:
 
 
 @functools.lru_cache(maxsize=1024)  # a model repeats its layers
-def _fastest(problem: _Problem, instructions: int, gpu: GpuSpec) -> Estimate:
+def _ranked(problem: _Problem, instructions: int, gpu: GpuSpec) -> Sequence[Estimate]:
     choices = candidates(problem.limits, gpu)
-    estimates = (Estimate(_time(problem, instructions, gpu, x), x) for x in choices)
-    return min(estimates, key=lambda estimate: estimate.time)
+    timed = (Estimate(_time(problem, instructions, gpu, x), x) for x in choices)
+    return sorted(timed, key=lambda estimate: estimate.time)
 
 
 def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> float:
