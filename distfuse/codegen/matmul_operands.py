@@ -269,14 +269,22 @@ def as_matrices(stored: Mapping[Value, Storage | None], node: Node, operand: int
         (False, (summed, depth), (kept, length)),
         (True, (kept, length), (summed, depth)),
     )[: value.dtype.itemsize]:  # The tensor cores cannot transpose float8.
-        is_gathered = isinstance(op := node.op, GatheringMatmul) and op.operand == operand
-        if is_gathered and transposed != (node.results[0].ndim == 3):  # It gathers whole rows.
+        if not _may_lie(node, operand, transposed):
             continue
         pitch = vector if height == 1 else pitch
         is_aligned = all(divides(vector, n) for n in (strided.layout.offset, pitch, batch))
         if (width == 1 or fastest == 1) and is_aligned and less(0, pitch):
             return Matrix(strided.base, strided.layout.offset, transposed, pitch, batch)
     return None
+
+
+def _may_lie(node: Node, operand: int, transposed: bool) -> bool:
+    """A group of M, like a gathered row, may start anywhere, so its axis cannot be contiguous."""
+    if not isinstance(op := node.op, GroupedMatmul):
+        return True
+    if op.cuts == "m":
+        return operand == 1 or not transposed
+    return transposed or op.gathered_axis(operand) is None
 
 
 def _axes(node: Node, operand: int) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:

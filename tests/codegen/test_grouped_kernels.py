@@ -194,3 +194,12 @@ def test_the_gated_activation_and_its_gradient_are_epilogues(is_interleaved, use
         if re.search(r"\[70, \d+\].* = Launch", line)
     ]
     assert len(large) == 3 and all("Launch[matmul_" in line for line in large)
+
+
+def test_groups_of_a_contiguous_n_need_no_alignment(device):
+    inputs = [
+        integers(2, 16, 8, device=device),
+        integers(8, 24, device=device),
+        ends(device, [7, 18]),
+    ]
+    check_alone(plain, grouped_mm, inputs, others=1)
