@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from distfuse.ir.expr import Int, Symbol, memoised, provably_le, substitute, symbols
+from distfuse.ir.expr import Int, Symbol, maximum, memoised, provably_le, substitute, symbols
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +42,20 @@ class Size(Symbol):
         self.current, self.guards = current, guards
 
 
+class DataSize(Size):
+    """A size that a running program reads from its data, so that no guard can check it.
+
+    It is at most `limit`. A predicate is True only if it holds for the least and for the greatest
+    value, and choices that affect only speed are made for the `typical` one.
+    """
+
+    __slots__ = ("limit", "typical")
+
+    def __init__(self, name: str, typical: Int, limit: Int) -> None:
+        self.typical, self.limit = maximum(typical, 2), limit
+        super().__init__(name, current(self.typical), Guards(), 2, None)
+
+
 class Guards:
     """The symbolic sizes of one plan, and the conditions on them under which the plan is valid."""
 
@@ -65,6 +79,7 @@ def current(x: Int) -> int:
 def specialise(x: Int) -> int:
     """Returns the value in this call, and guards that later calls have the same."""
     value = current(x)
+    assert not _data_sizes(x), f"{x} depends on the data"
     equal(x, value)
     return value
 
@@ -113,6 +128,8 @@ def roughly_less(a: Int, b: Int) -> bool:
 
 def roughly_at_most(a: Int, b: Int) -> bool:
     """`at_most` for two sizes, where either answer would give a correct plan."""
+    if typical := {s: s.typical for s in _data_sizes(a) + _data_sizes(b)}:
+        return roughly_at_most(*(substitute(x, dict(typical.items())) for x in (a, b)))
     if (slack := _slack(a - b)) == 1:
         return at_most(a, b)
     holds = current(a) <= current(b)
@@ -122,6 +139,10 @@ def roughly_at_most(a: Int, b: Int) -> bool:
 
 def divides(divisor: Int, x: Int) -> bool:
     return less(0, divisor) and equal(x % divisor, 0)
+
+
+def _data_sizes(x: Int) -> list[DataSize]:
+    return [s for s in symbols(x) if isinstance(s, DataSize)]
 
 
 def _slack(x: Int) -> int:
@@ -136,6 +157,9 @@ def _are_equal(a: Int, b: Int) -> bool | None:
 
 
 def _guard(x: Int, *, equality: bool) -> bool | None:
+    if sizes := _data_sizes(x):
+        ends = (substitute(x, {sizes[0]: n}) for n in (int(sizes[0].bounds[0]), sizes[0].limit))
+        return True if not equality and all(at_most(0, end) for end in ends) else None
     if (value := _current(x)) is None:
         return None
     outcome = value == 0 if equality else value >= 0

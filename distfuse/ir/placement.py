@@ -102,8 +102,31 @@ class Partial:
     combiner: Combiner
 
 
-Placement: TypeAlias = Replicate | Shard | Partial
+@dataclass(frozen=True, slots=True)
+class Routed:
+    """Along `dim`, each rank holds rows of a layer of experts in an order of its own.
+
+    They are the `per_token` rows of each of its tokens, which are in `Shard(0, outer)`. Or, once
+    `dispatched`, they are those that the ranks have sent to its experts. Users never see it.
+    """
+
+    dim: int
+    outer: Int
+    per_token: int
+    dispatched: bool
+
+
+Placement: TypeAlias = Replicate | Shard | Partial | Routed
 Placements: TypeAlias = tuple[Placement, ...]  # one for each mesh axis
+
+
+def routed_dim(placements: Placements) -> int | None:
+    return next((p.dim for p in placements if isinstance(p, Routed)), None)
+
+
+def is_dispatched(placements: Placements) -> bool:
+    """Whether the number of rows in a shard may depend on the data."""
+    return any(isinstance(p, Routed) and p.dispatched for p in placements)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,9 +137,11 @@ class Sharding:
     placements: Placements
     ndim: int
     _hash: int = field(init=False, repr=False, compare=False)  # Every call hashes its shardings.
+    is_dispatched: bool = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_hash", hash((self.mesh, self.placements)))
+        object.__setattr__(self, "is_dispatched", is_dispatched(self.placements))
 
     def __hash__(self) -> int:
         return self._hash

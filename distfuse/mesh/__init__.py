@@ -7,6 +7,7 @@ device or another rank. In pipeline order:
 - `mesh_assignment` gives each node its mesh.
 - `propagate` gives each node one of its `strategies`, and so decides what is resharded.
 - `context/` adds the strategies of attention whose sequence is sharded, and lowers them.
+- `experts/` does the same for layers of experts, in which each rank routes its own tokens.
 - `reshard` chooses the collectives for a change of sharding, and prices them.
 - `insert_reshards` builds the SPMD program (`spmd`), which all ranks share.
 - `partial_sums` regroups sums, so that their partial terms share one collective.

@@ -17,7 +17,7 @@ from distfuse.ir.ops.annotations import Relocate, Reshard
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
 from distfuse.ir.ops.random import Random
 from distfuse.ir.ops.reduce import MAX
-from distfuse.ir.placement import Mesh, Partial, Placements, Replicate
+from distfuse.ir.placement import Mesh, Partial, Placements, Replicate, Routed
 from distfuse.mesh.context.rule import exchange_of
 from distfuse.mesh.mesh_assignment import MeshAssignment
 from distfuse.mesh.propagate import input_placements, propagate
@@ -62,6 +62,7 @@ def insert_reshards(
             () if wanted in made else reshard_plan(mesh, value.shape, own[value], target)
         ):
             if (after := sharded(value, transition.after)) not in made:
+                assert not isinstance(transition.before[transition.axis], Routed)
                 made.add(after)
                 before = sharded(value, transition.before)
                 reshard = ReshardStep(

@@ -26,17 +26,20 @@ from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Annotation, InRowChunks
 from distfuse.ir.ops.chunks import ForEachChunk
 from distfuse.ir.ops.collectives import NOTHING, Coalesced, Communication
+from distfuse.ir.ops.experts import RoutingOp
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.views import Reshape, Slice
-from distfuse.ir.placement import Mesh, Placement, Replicate, Shard, Sharding
+from distfuse.ir.placement import Mesh, Placement, Replicate, Routed, Shard, Sharding
 from distfuse.ir.shapes import Layout, Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.accumulate import call_in_float32
 from distfuse.mesh.arithmetic import arithmetic_of
 from distfuse.mesh.context.lowering import lower_attention
+from distfuse.mesh.experts.lowering import Padding, RoutedRows
+from distfuse.mesh.experts.overlap import overlap_exchanges
 from distfuse.mesh.insert_reshards import insert_reshards
 from distfuse.mesh.local_reshard import LocalReshard
 from distfuse.mesh.mesh_assignment import assign_meshes
@@ -109,16 +112,16 @@ def partition(
     peer_matmuls: PeerMatmuls | None = None,
 ) -> Partitioned:
     """The graph of the rank at `coordinates`, with local shapes and explicit collectives."""
-    meshes, rank = coordinates.meshes, _RankBuilder(coordinates)
-    graph = narrow_gathers(graph)
+    meshes, graph = coordinates.meshes, narrow_gathers(graph)
     graph, program = _with_program(
         graph, meshes, hardware, convention, overlap_unasked, peer_matmuls or NO_PEER_MATMULS
     )
+    rank = _RankBuilder(coordinates, program, lambda routing, rows: convention.cuda_graphs)
     for value in graph.inputs:
         rank.add_input(value, program.inputs.get(value))
     for step in program.steps:
         rank.add_step(step)
-    local = rank.b.finish([rank.output(x) for x in program.outputs])
+    local = overlap_exchanges(rank.b.finish([rank.output(x) for x in program.outputs]))
     shardings = [*map(_sharding_of_output, program.outputs)]
     communications = tuple(_described(program.steps))
     return Partitioned(
@@ -135,9 +138,9 @@ def _sharding_of_output(x: ShardedValue) -> Sharding:
     """A saved value may be a strided shard. The plan that reads it knows none of our symbols."""
 
     def constant(p: Placement, ranks: int) -> Placement:
-        if not isinstance(p, Shard) or isinstance(p.outer, int):
+        if not isinstance(p, Shard | Routed) or isinstance(p.outer, int):
             return p
-        return Shard(p.dim, specialise(p.outer) if ranks > 1 else 1)
+        return replace(p, outer=specialise(p.outer) if ranks > 1 else 1)
 
     return Sharding(x.mesh, tuple(map(constant, x.placements, x.mesh.shape)), x.value.ndim)
 
@@ -161,7 +164,7 @@ def _described(steps: Sequence[SpmdStep]) -> Iterator[str]:
         elif isinstance(step, LoopStep):
             yield f"{step.count} x [{', '.join(_described([*step.steps]))}]"
         elif isinstance(step, ComputeStep):
-            yield f"Attention[{step.exchange}]"
+            yield f"{type(step.node.op).__name__}[{step.exchange}]"
         else:
             yield f"SendRecv[to {step.writes[0].mesh}]"
 
@@ -173,9 +176,18 @@ class _RankBuilder:
     `chunking` is a value's placement along that axis.
     """
 
-    def __init__(self, position: MeshCoordinates, count: int = 1, chunk: Int = 0) -> None:
+    def __init__(
+        self,
+        position: MeshCoordinates,
+        program: SpmdProgram,
+        padding: Padding,
+        count: int = 1,
+        chunk: Int = 0,
+    ) -> None:
         self.b, self._position, self._count, self._chunk = Builder(), position, count, chunk
         self.shards: dict[ShardedValue, Value] = {}
+        self._padding = padding
+        self._routed = RoutedRows(self.b, program, position.coordinates, self.shards, padding)
         self._unsharded_inputs: dict[Value, Value] = {}  # the inputs that belong to no mesh
         self._indices: dict[int, Size] = {}  # by count, so that equal loops share their kernels
 
@@ -194,7 +206,8 @@ class _RankBuilder:
         """An output on a mesh that this rank is not in is an empty tensor."""
         self.b.origin = x.value.node.origin
         absent = (0,) * max(x.value.ndim, 1)
-        return self.shards.get(x) or compose.full(self.b, absent, 0, x.value.dtype)
+        local = self._routed.kept.get(x) or self.shards.get(x)
+        return local or compose.full(self.b, absent, 0, x.value.dtype)
 
     def add_step(self, step: SpmdStep) -> None:
         if isinstance(step, LoopStep):
@@ -209,10 +222,12 @@ class _RankBuilder:
         """Lowers one step. An operand is None if it is on a mesh that this rank is not in."""
         self.b.origin, args = step.origin, [*filter(None, operands)]
         results: Sequence[Value | None] = ()
+        if step.writes[0].mesh in self._position.coordinates:
+            self._routed.begin(step)
+        elif not isinstance(step, SendRecvStep):
+            return
         if isinstance(step, SendRecvStep):
             results = [self._send_recv(step, operands[0], chunkings[0])]
-        elif step.writes[0].mesh not in self._position.coordinates:
-            return
         elif isinstance(step, ComputeStep):
             results = self._compute(step, args, chunkings)
         elif isinstance(step, ReshardStep) and not step.collective:
@@ -222,6 +237,7 @@ class _RankBuilder:
         for x, local in zip(step.writes, results):
             if local:
                 self.shards[x] = compose.cast(self.b, local, x.dtype)
+        self._routed.end(step)
 
     def _compute(
         self, step: ComputeStep, args: list[Value], chunkings: Sequence[Placement]
@@ -231,6 +247,9 @@ class _RankBuilder:
             return b.add_all(op, *args)
         if isinstance(op, Annotation):
             return args or [self._unsharded_inputs[step.node.args[0]]]
+        args = self._routed.spread(step, args)
+        if isinstance(op, RoutingOp):
+            return self._routed.lower(step, args, shape)
         if step.exchange:
             return lower_attention(b, step, args, self._position.coordinates[step.writes[0].mesh])
         for k, dim in enumerate(op.factors(*(arg.shape for arg in step.node.args)).indexed, 1):
@@ -280,7 +299,8 @@ class _RankBuilder:
     def _loop(self, loop: LoopStep) -> None:
         index = Size("chunk", None, Guards(), 0, loop.count - 1)
         index = self._indices.setdefault(loop.count, index)
-        body = _RankBuilder(self._position, loop.count, index.expr)
+        program = SpmdProgram({}, [*loop.steps], ())
+        body = _RankBuilder(self._position, program, self._padding, loop.count, index.expr)
         captures, made = Captures(body.b), dict[ShardedValue, Placement]()
 
         def operand(x: ShardedValue, chunking: Placement) -> Value | None:
@@ -316,16 +336,15 @@ class _RankBuilder:
         return mesh.with_axis(self._count), (*self._position.coordinates[mesh], self._chunk)
 
     def _shape(self, x: ShardedValue, chunking: Placement | None = None) -> Shape:
-        mesh, coordinates = self._geometry(x.mesh)
+        (mesh, coordinates), x = self._geometry(x.mesh), self._routed.localised(x)
         return _local_shape(
             mesh, x.value.shape, (*x.placements, chunking or Replicate()), coordinates
         )
 
     def _local_reshard(self, reshard: ReshardStep, chunking: Placement) -> LocalReshard:
-        (x,), transition = reshard.reads, reshard.transition
-        transition = Transition(
-            transition.axis, (*transition.before, chunking), (*transition.after, chunking)
-        )
+        x, y = map(self._routed.localised, (*reshard.reads, *reshard.writes))
+        axis = reshard.transition.axis
+        transition = Transition(axis, (*x.placements, chunking), (*y.placements, chunking))
         return LocalReshard(self.b, *self._geometry(x.mesh), x.value.shape, transition)
 
     def _along_chunks(

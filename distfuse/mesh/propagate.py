@@ -59,7 +59,7 @@ from distfuse.ir.ops.library import Gemm, Library
 from distfuse.ir.ops.pointwise import CastTerms, Copy
 from distfuse.ir.ops.reduce import Reduce
 from distfuse.ir.ops.views import Permute, Reshape
-from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
+from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Routed, Shard
 from distfuse.mesh.context.rule import rule_for
 from distfuse.mesh.mesh_assignment import MeshAssignment
 from distfuse.mesh.reshard import ReshardCost, reshard_cost
@@ -229,7 +229,11 @@ class _Sweeps:
                 )
             for arg, wanted in zip(node.args, self._requests(node, strategies[node], request)):
                 requests.setdefault(arg, []).append(wanted)
-        return {x: tuple(None if p is ... else p for p in request) for x, request in merged.items()}
+        # Routed rows are never resharded, so nothing prefers them.
+        return {
+            x: tuple(None if p is ... or isinstance(p, Routed) else p for p in request)
+            for x, request in merged.items()
+        }
 
     def _requests(self, node: Node, strategy: Strategy, request: Request) -> Sequence[Request]:
         """A node wants its operands as it had them, or passes `request` on if it was replicated."""
@@ -420,7 +424,7 @@ class _Sweeps:
         ):
             return ReshardCost()
         mesh = self.mesh_of[result.node]
-        kept = (p if isinstance(p, Shard) else Replicate() for p in placements)
+        kept = (Replicate() if isinstance(p, Partial) else p for p in placements)
         target = tuple(w or p for p, w in zip(kept, preference, strict=True))
         if not fits(mesh, result.shape, target):
             target = as_blocks(mesh, target)

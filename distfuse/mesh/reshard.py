@@ -28,7 +28,7 @@ from distfuse.hardware import Hardware
 from distfuse.ir.expr import memoised
 from distfuse.ir.guards import divides
 from distfuse.ir.ops.collectives import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
-from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
+from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Routed, Shard
 from distfuse.ir.shapes import Shape
 from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.shards import fits, is_even, shards_on
@@ -106,7 +106,7 @@ def _detours(
     old, new = source[axis], target[axis]
     if not (isinstance(old, Shard) and isinstance(new, Shard) and old.dim == new.dim):
         return []
-    sharded = [p.dim for p in (*source, *target) if isinstance(p, Shard)]
+    sharded = [p.dim for p in (*source, *target) if isinstance(p, Shard | Routed)]
     free = (d for d, n in enumerate(shape) if d not in sharded and divides(mesh.shape[axis], n))
     return [*map(Shard, free)] if sharded.count(old.dim) == 2 else []
 
@@ -159,7 +159,8 @@ def reshard_cost(
     for transition in reshard_plan(mesh, tensor.shape, source, target):
         if kind := transition.collective(mesh):
             link, ranks = link_along(hardware, mesh, transition.axis), mesh.shape[transition.axis]
-            shards = (n for n, p in zip(mesh.shape, transition.before) if isinstance(p, Shard))
+            pairs = zip(mesh.shape, transition.before)
+            shards = (n for n, p in pairs if isinstance(p, Shard | Routed))
             transfer = transfer_time(link, kind, ranks, tensor.nbytes) / math.prod(shards)
             cost += ReshardCost(transfer, link.latency)
     return cost

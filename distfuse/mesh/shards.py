@@ -23,8 +23,16 @@ from functools import cmp_to_key
 
 from distfuse.ir.expr import Int, ceildiv, maximum, memoised, minimum
 from distfuse.ir.guards import at_most, divides, equal, less
-from distfuse.ir.placement import Mesh, Placements, Replicate, Shard
-from distfuse.ir.shapes import Shape
+from distfuse.ir.placement import (
+    Mesh,
+    Placements,
+    Replicate,
+    Routed,
+    Shard,
+    is_dispatched,
+    routed_dim,
+)
+from distfuse.ir.shapes import Shape, with_entry
 
 
 def shards_on(mesh: Mesh, placements: Placements, dim: int) -> list[tuple[int, Int]]:
@@ -83,11 +91,12 @@ def ragged_axes(mesh: Mesh, shape: Shape, placements: Placements, dim: int) -> l
 @memoised
 def fits(mesh: Mesh, shape: Shape, placements: Placements) -> bool:
     """Whether the placements are valid for the shape."""
-    return all(
+    sharded = {p.dim for p in placements if isinstance(p, Shard)}
+    return routed_dim(placements) not in sharded and all(
         in_blocks(mesh, placements, dim)
         or is_even(mesh, shape, placements, dim)
         or _ends_in_blocks(mesh, shape, placements, dim)
-        for dim in {p.dim for p in placements if isinstance(p, Shard)}
+        for dim in sharded
     )
 
 
@@ -176,10 +185,37 @@ def local_shape(
     mesh: Mesh, shape: Shape, placements: Placements, coordinates: Sequence[Int]
 ) -> Shape:
     sharded = {p.dim for p in placements if isinstance(p, Shard)}
+    if (dim := routed_dim(placements)) is not None:
+        shape = with_entry(shape, dim, routed_rows(mesh, shape, placements, coordinates))
     return tuple(
         span(mesh, shape, placements, d, coordinates)[1] if d in sharded else extent
         for d, extent in enumerate(shape)
     )
+
+
+def routed_rows(
+    mesh: Mesh, shape: Shape, placements: Placements, coordinates: Sequence[Int]
+) -> Int:
+    """How many routed rows a rank has, or if they are dispatched how many it may have."""
+    routed = {axis: p for axis, p in enumerate(placements) if isinstance(p, Routed)}
+    first = next(iter(routed.values()))
+    tokens = tuple(Shard(0, p.outer) if isinstance(p, Routed) else Replicate() for p in placements)
+    at = (0,) * len(placements) if is_dispatched(placements) else coordinates
+    _, count = span(mesh, (shape[first.dim] // first.per_token,), tokens, 0, at)
+    senders = math.prod(mesh.shape[axis] for axis, p in routed.items() if p.dispatched)
+    return senders * count * first.per_token
+
+
+@memoised
+def as_one_axis(mesh: Mesh, axes: tuple[int, ...]) -> tuple[Mesh, int]:
+    """The same ranks as a mesh in which these axes are one, and that axis."""
+    if len(axes) == 1:
+        return mesh, axes[0]
+    others = tuple(a for a in range(len(mesh.shape)) if a not in axes)
+    ranks = tuple(mesh.grid().permute(*others, *axes).flatten().tolist())
+    shape = (*(mesh.shape[a] for a in others), math.prod(mesh.shape[a] for a in axes))
+    names = (*(mesh.names[a] for a in others), " and ".join(mesh.names[a] for a in axes))
+    return Mesh(ranks, shape, names), len(others)
 
 
 @memoised

@@ -24,7 +24,7 @@ from distfuse.ir.graph import Node, Origin, Value
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.ops.collectives import Collective, Combining
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
-from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Shard
+from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Routed, Shard
 from distfuse.ir.shapes import Shape
 from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.accumulate import local_dtype
@@ -70,7 +70,7 @@ class ComputeStep(SpmdStep):
 
     node: Node
     choices: tuple[AxisChoice, ...]
-    exchange: str = ""  # what the ranks send meanwhile, which only attention does (`context/`)
+    exchange: str = ""  # what the ranks send meanwhile, as in `context/` and `experts/`
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,6 +183,8 @@ def _show(placement: Placement) -> str:
     match placement:
         case Shard(dim, outer):
             return f"Shard({dim})" if outer == 1 else f"Shard({dim}, outer={outer})"
+        case Routed(dim, dispatched=dispatched):
+            return f"Routed({dim}{', dispatched' * dispatched})"
         case Partial(combiner):
             return f"Partial({combiner})"
     return "Replicate"

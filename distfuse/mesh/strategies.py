@@ -9,7 +9,7 @@ strategies, and chunking uses the same rules for its extra axis.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from distfuse.cost_model import Time
@@ -17,7 +17,7 @@ from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node
 from distfuse.ir.guards import divides, equal
 from distfuse.ir.op import Factors, Labels
-from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Shard
+from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Replicate, Routed, Shard
 from distfuse.mesh.shards import fits, in_blocks, is_even
 
 
@@ -27,6 +27,17 @@ class ShardFactor:
 
     factor: int
     outer: Int
+
+
+@dataclass(frozen=True, slots=True)
+class RoutedFactor(ShardFactor):
+    """The factor runs along rows in this `placement`, which the listed `operands` have.
+
+    Any other operand that has the factor is alike in all rows, as a broadcast constant is.
+    """
+
+    placement: Routed
+    operands: tuple[int, ...]
 
 
 AxisChoice: TypeAlias = ShardFactor | Replicate | Partial  # what a node does with one mesh axis
@@ -39,7 +50,7 @@ class Strategy:
     choices: tuple[AxisChoice, ...]
     operands: tuple[Placements, ...]
     results: tuple[Placements, ...]
-    # Only attention has these (`context/`): the time of the transfers within the node, and the
+    # Only attention and experts have these: the time of the transfers within the node, and the
     # placements in which readers should take its results to be, if not those above.
     transfer: Time = field(default_factory=Time)
     handed_on: tuple[Placements, ...] = ()
@@ -72,6 +83,11 @@ class ShardingRule:
         self, axis: int, operands: Sequence[Placement], preference: Placement | None
     ) -> list[AxisChoice]:
         """What to do with a mesh axis, if the rule decides that and not propagation."""
+        if routed := {k: p for k, p in enumerate(operands) if isinstance(p, Routed)}:
+            first, rows = next(iter(routed.items()))
+            factor = self._labels[first][rows.dim]
+            assert factor is not None, f"{self._factors} does not treat each routed row alone"
+            return [RoutedFactor(factor, rows.outer, rows, (*routed,))]
         if (leader := self._factors.leader) is None:
             return []
         return [self.choice_for(leader, operands[leader]) or Replicate()]
@@ -89,9 +105,7 @@ class ShardingRule:
     def _strategy(self, choices: tuple[AxisChoice, ...]) -> Strategy | None:
         tensors = []
         for tensor, shape in enumerate(self._shapes):
-            located = (
-                self._place(tensor, *pair) for pair in zip(choices, self._mesh.shape, strict=True)
-            )
+            located = (self._place(tensor, x, axis) for axis, x in enumerate(choices))
             placements = tuple(p for p in located if p is not None)
             if len(placements) < len(choices) or not fits(self._mesh, shape, placements):
                 return None
@@ -104,10 +118,14 @@ class ShardingRule:
             return None
         return Strategy(choices, tuple(tensors[: self._arity]), tuple(tensors[self._arity :]))
 
-    def _place(self, tensor: int, choice: AxisChoice, ranks: int) -> Placement | None:
+    def _place(self, tensor: int, choice: AxisChoice, axis: int) -> Placement | None:
         if not isinstance(choice, ShardFactor):
             return Replicate() if tensor in self.scales else choice
         dims = [d for d, label in enumerate(self._labels[tensor]) if label == choice.factor]
+        if isinstance(choice, RoutedFactor):
+            if tensor < self._arity and tensor not in choice.operands:
+                return Replicate()
+            return replace(choice.placement, dim=dims[0]) if len(dims) == 1 else None
         if not dims:
             combiner = self._factors.combiner
             is_result = tensor >= self._arity
@@ -118,6 +136,7 @@ class ShardingRule:
         if all(labels.count(choice.factor) <= 1 for labels in self._labels):
             return self._shard(dims[0], choice.outer)
         ahead: Int = 1
+        ranks = self._mesh.shape[axis]
         for dim in dims:
             extent = self._shapes[tensor][dim]
             # Ragged blocks survive if they cut only the innermost axis, as a sequence's do.

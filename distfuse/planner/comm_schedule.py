@@ -18,6 +18,7 @@ from distfuse.ir.graph import Node, Value
 from distfuse.ir.ops.chunks import ForEachChunk
 from distfuse.ir.ops.collectives import Coalesced, Collective, ReduceScatter
 from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.ragged import SetRows
 from distfuse.planner import host_ir as h
 
 _MAX_IN_FLIGHT = 3  # Each one keeps its operands' buffers alive.
@@ -88,6 +89,8 @@ def _hoist_starts(steps: Sequence[h.Step]) -> list[h.Step]:
             earlier = result[-1]
             is_needed = not needed.isdisjoint(_written(earlier))
             if isinstance(earlier, h.Communicate | h.Wait) or _is_barrier(earlier):
+                break
+            if isinstance(earlier, h.LibraryCall) and isinstance(earlier.node.op, SetRows):
                 break
             if isinstance(earlier, h.Launch) and earlier.segment.symmetric:
                 break

@@ -32,6 +32,7 @@ from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import AddMatmul, Library
 from distfuse.ir.ops.peer import PeerExchange
 from distfuse.ir.ops.pointwise import Copy
+from distfuse.ir.ops.ragged import KeepRows, SetRows
 from distfuse.ir.shapes import Layout
 from distfuse.ir.simplify import constant_in, is_empty
 from distfuse.ir.specialise import with_inputs, with_sizes
@@ -244,8 +245,12 @@ class _Emitter:
         """The steps for a node that fuses with nothing."""
         op, storage = node.op, self._memory.storage
         if isinstance(op, Fence):
+            yield from [h.LibraryCall(node, ())] * isinstance(op, SetRows)
             return
         yield from self._aliases(node.args)
+        if isinstance(op, KeepRows):
+            yield h.Alias(node.results[0], node.args[0], storage[node.results[0]].layout)
+            return
         is_call = isinstance(op, Library) and not isinstance(op, Flash)
         has_buffer = node.results[0] in self._memory.loop_outputs or isinstance(op, AddMatmul)
         allocates = is_call and not has_buffer

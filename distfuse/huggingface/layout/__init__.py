@@ -8,6 +8,7 @@ sharded by vocabulary, and what lies between blocks by sequence.
 - layers.py: finds the linear layers and embeddings, also inside PEFT's wrappers.
 - tp_plan.py: reads the model's own plan.
 - structure.py: finds the blocks, and pairs the linear layers that the plan leaves out.
+- experts.py: finds the parameters that stack experts.
 - wildcards.py: shortens lists of names to patterns.
 """
 

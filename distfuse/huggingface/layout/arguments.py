@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from distfuse.huggingface.layout import structure, tp_plan
+from distfuse.huggingface.layout import experts, structure, tp_plan
 from distfuse.huggingface.layout.layers import Axes, layers_of
 from distfuse.huggingface.layout.wildcards import as_patterns
 from distfuse.ir.errors import ShardingError
@@ -16,6 +16,7 @@ from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 _AXES = {
     "dp": "data parallelism",
+    "ep": "expert parallelism",
     "cp": "context parallelism",
     "tp": "tensor and sequence parallelism",
 }
@@ -27,10 +28,10 @@ def shardings(
 ) -> dict[str, Any]:
     """Returns `parallelize`'s keyword arguments `shardings`, `inputs` and `activations`.
 
-    The mesh's axis "dp" shards the batch, and "cp" the sequence throughout. Its axis "tp" shards
-    attention, MLPs and the vocabulary, and with `sequence_parallel` also the sequence between
-    blocks. Any axis may be absent. The model may be on the meta device or wrapped by PEFT. It is
-    not changed, and nothing is sent.
+    The mesh's axis "dp" shards the batch, "ep" the experts and the batch, and "cp" the sequence
+    throughout. Its axis "tp" shards attention, MLPs, each expert and the vocabulary, and with
+    `sequence_parallel` also the sequence between blocks. Any axis may be absent. The model may be
+    on the meta device or wrapped by PEFT. It is not changed, and nothing is sent.
     """
     if not isinstance(model, nn.Module) or not isinstance(mesh, DeviceMesh):
         raise TypeError(
@@ -43,7 +44,7 @@ def shardings(
             f"shardings has no use for the mesh axis {unknown[0]!r}. It knows {known}: "
             "give DeviceMesh these as names=."
         )
-    dp = "dp" if "dp" in mesh.names else None
+    batch = [name for name in mesh.names if name in ("dp", "ep")]
     used = {name for name, ranks in zip(mesh.names, mesh.shape) if ranks > 1}
     axes, between = _tensor_parallel(model) if used & {"cp", "tp"} else ({}, [])
     if "cp" in used and not between:
@@ -54,18 +55,25 @@ def shardings(
     sequence = [x for x in (("cp", "tp") if sequence_parallel else ("cp",)) if x in used]
 
     parameters = dict(model.named_parameters(remove_duplicate=False))
+    by_expert = dict.fromkeys(experts.stacked_experts(model), 0)
+    if "ep" in used and not by_expert:
+        raise ShardingError(
+            f"shardings finds no parameters that stack experts in {type(model).__name__}, for the "
+            "mesh axis 'ep' to shard. Name that axis 'dp' to shard only the batch."
+        )
+    cuts = {name: x for name, x in (("tp", axes), ("ep", by_expert)) if name in used}
     by_name = {
-        name: mesh.sharding(*("tp" if d == axes[x] else None for d in range(x.ndim)))
+        name: mesh.sharding(*map(dims.get, range(x.ndim)))
         for name, x in parameters.items()
-        if x in axes and "tp" in used
+        if (dims := {cut[x]: axis for axis, cut in cuts.items() if x in cut})
     }
-    by_module = {name: mesh.sharding(dp, sequence) for name in between if sequence}
+    by_module = {name: mesh.sharding(batch, sequence) for name in between if sequence}
     # `parallelize` ignores what a pattern matches inside another of its matches.
     inner = tuple(f"{name}." for name in between)
     modules = [name for name, _ in model.named_modules() if not name.startswith(inner)]
     return {
         "shardings": as_patterns(by_name, parameters),
-        "inputs": dict.fromkeys(_batched_arguments(model) or ["*"], mesh.sharding(dp)),
+        "inputs": dict.fromkeys(_batched_arguments(model) or ["*"], mesh.sharding(batch)),
         "activations": as_patterns(by_module, modules),
     }
 
@@ -80,7 +88,7 @@ def _tensor_parallel(model: nn.Module) -> tuple[Axes, list[str]]:
             axes |= branch.last.rowwise
             for layer in branch.first:
                 axes |= layer.colwise
-    axes |= tp_plan.planned(model, layers, styles)
+    axes |= tp_plan.planned(model, layers, styles) | experts.within_experts(model)
     vocabulary = tp_plan.vocabulary_layers(model, layers)
     for layer in vocabulary:
         axes |= layer.rowwise if layer.is_embedding else layer.colwise

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from distfuse.huggingface.layout.experts import stacked_experts
 from distfuse.huggingface.layout.layers import Layer, plain_name
 
 
@@ -80,10 +81,14 @@ def _shape(layer: Layer) -> tuple[int, int]:
 def transformer_blocks(model: nn.Module, blocks: Mapping[str, list[Branch]]) -> list[str]:
     """Returns the innermost blocks with several branches. Their outputs are [batch, sequence, ...].
 
-    That leaves out an expert, a stage of several blocks, and a block whose images have channels
-    first.
+    Stacked experts count as a branch. That leaves out one expert, a stage of several blocks, and a
+    block whose images have channels first.
     """
-    several = [name for name, branches in blocks.items() if len(branches) > 1]
+    several = [
+        name
+        for name, branches in blocks.items()
+        if len(branches) > 1 or stacked_experts(model.get_submodule(name))
+    ]
     return [
         name
         for name in several

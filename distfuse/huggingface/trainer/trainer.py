@@ -104,7 +104,8 @@ class Trainer(_Stock):  # type: ignore[misc]
                 f"{self.args.device}. Move it there before parallelize, or change use_cpu."
             )
         given = (x.entries[0] for x in annotations.inputs.values() if x.ndim and x.entries[0])
-        self._rows: Sharding = mesh.sharding(next(given, "dp" if "dp" in mesh.names else None))
+        by_name = [name for name in mesh.names if name in ("dp", "ep")]
+        self._rows: Sharding = mesh.sharding(next(given, by_name))
         return model
 
     def create_accelerator_and_postprocess(self) -> None:

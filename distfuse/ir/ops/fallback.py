@@ -32,10 +32,14 @@ class Port:
     labels: Labels  # in the op's factor rule
     has_gaps: bool = False  # It was not dense when traced, so it need not be now.
 
-    def divided(self, shares: Mapping[int, Int]) -> TensorType:
-        axes = zip(self.labels, self.type.shape)
-        shape = tuple(n if f is None else n // shares.get(f, 1) for f, n in axes)
-        return TensorType(self.type.dtype, shape)
+    def divided(self, parts: Mapping[int | None, tuple[Int, Int]]) -> TensorType:
+        """Takes the global and the local extent of one axis for each sharded factor."""
+
+        def extent(label: int | None, n: Int) -> Int:
+            whole, part = parts.get(label, (n, n))
+            return part if n == whole else n // (whole // part)
+
+        return TensorType(self.type.dtype, tuple(map(extent, self.labels, self.type.shape)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,15 +68,17 @@ class Fallback(Library):
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         """Divides each factor of the results by as much as sharding has divided the operands'."""
-        shares = self._shares([x.shape for x in operands])
-        return tuple(port.divided(shares) for port in self.results)
+        parts = self._parts([x.shape for x in operands])
+        return tuple(port.divided(parts) for port in self.results)
 
     def flops(self, *shapes: Shape) -> Int:
-        return self.global_flops // product(self._shares(shapes).values())
+        if self.global_flops == 0:
+            return 0
+        return self.global_flops // product(n // part for n, part in self._parts(shapes).values())
 
-    def _shares(self, shapes: Sequence[Shape]) -> dict[int, Int]:
+    def _parts(self, shapes: Sequence[Shape]) -> dict[int | None, tuple[Int, Int]]:
         return {
-            label: whole // part
+            label: (whole, part)
             for port, shape in zip(self.operands, shapes, strict=True)
             for label, whole, part in zip(port.labels, port.type.shape, shape)
             if label is not None and whole != part

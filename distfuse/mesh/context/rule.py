@@ -18,17 +18,19 @@ from dataclasses import replace
 
 from distfuse.cost_model import Time, link_along, transfer_time
 from distfuse.hardware import Hardware
-from distfuse.ir.expr import Int, memoised, product
+from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node
 from distfuse.ir.guards import at_most, divides, less
 from distfuse.ir.op import Factors, Labels
 from distfuse.ir.ops.attention.formulas import Axis
 from distfuse.ir.ops.attention.op import FIRST_CAPTURE, AttentionBackward, AttentionPass
 from distfuse.ir.ops.collectives import AllGather, AllToAll, Shift
+from distfuse.ir.ops.experts import RoutingOp
 from distfuse.ir.placement import Mesh, Placement, Placements, Replicate, Shard
 from distfuse.ir.shapes import with_entry
 from distfuse.mesh.context.schemes import Scheme, masks_by_query
-from distfuse.mesh.shards import block_counts, fits, in_blocks, is_even, shards_on
+from distfuse.mesh.experts.rule import RoutingRule, moves_rows
+from distfuse.mesh.shards import as_one_axis, block_counts, fits, in_blocks, is_even, shards_on
 from distfuse.mesh.strategies import AxisChoice, ShardFactor, ShardingRule, Strategy
 
 BOTH = len(Axis)  # the factor of a mesh axis that shards the queries and the keys
@@ -36,7 +38,9 @@ SEQUENCE = 2  # the axis of q, k, v and the results
 
 
 def rule_for(mesh: Mesh, node: Node, outers: list[Int], hardware: Hardware) -> ShardingRule:
-    """The rule of any node. Only attention has more strategies than its factors give."""
+    """The rule of any node. Attention and experts have more strategies than factors give."""
+    if isinstance(node.op, RoutingOp):
+        return RoutingRule(mesh, node, outers, hardware)
     if isinstance(node.op, AttentionPass):
         return _AttentionRule(mesh, node, outers, hardware)
     return ShardingRule(mesh, node, outers)
@@ -152,7 +156,7 @@ class _AttentionRule(ShardingRule):
 def exchange_of(mesh: Mesh, node: Node, strategy: Strategy) -> str:
     """Says what the ranks send within a node, if anything. They compare it in the desync check."""
     if not isinstance(node.op, AttentionPass):
-        return ""
+        return "an exchange of rows" * moves_rows(node)
     if axes_with(mesh, strategy.choices, BOTH):
         return str(scheme_of(mesh, node, strategy.operands[0])[0])
     names = [mesh.names[axis] for axis in axes_with(mesh, strategy.choices, Axis.KEY)]
@@ -169,7 +173,7 @@ def scheme_of(mesh: Mesh, node: Node, queries: Placements) -> tuple[Scheme, list
     assert isinstance(node.op, AttentionPass)
     axes = [axis for axis, _ in shards_on(mesh, queries, SEQUENCE)]
     lengths = node.args[0].shape[SEQUENCE], node.args[1].shape[SEQUENCE]
-    return Scheme.choose(*_as_one_axis(mesh, tuple(axes)), *lengths, node.op), axes
+    return Scheme.choose(*as_one_axis(mesh, tuple(axes)), *lengths, node.op), axes
 
 
 def factors_with_keys(node: Node) -> Factors:
@@ -198,18 +202,6 @@ def _sharded_together(factors: Factors) -> Factors:
     operands = relabelled(factors.operands)
     operands = (*operands[:3], (None,), (None,), *operands[FIRST_CAPTURE:])
     return replace(factors, operands=operands, results=relabelled(factors.results))
-
-
-@memoised
-def _as_one_axis(mesh: Mesh, axes: tuple[int, ...]) -> tuple[Mesh, int]:
-    """The same ranks as a mesh in which these axes are one, and that axis."""
-    if len(axes) == 1:
-        return mesh, axes[0]
-    others = tuple(a for a in range(len(mesh.shape)) if a not in axes)
-    ranks = tuple(mesh.grid().permute(*others, *axes).flatten().tolist())
-    shape = (*(mesh.shape[a] for a in others), math.prod(mesh.shape[a] for a in axes))
-    names = (*(mesh.names[a] for a in others), " and ".join(mesh.names[a] for a in axes))
-    return Mesh(ranks, shape, names), len(others)
 
 
 def _by_sequence(*placements: Placement | None) -> Shard | None:

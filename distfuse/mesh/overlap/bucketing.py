@@ -12,6 +12,7 @@ from itertools import islice
 
 from distfuse.ir.guards import at_most
 from distfuse.ir.ops.annotations import InRowChunks
+from distfuse.ir.placement import is_dispatched
 from distfuse.mesh.spmd import BucketStep, ComputeStep, ReshardStep, ShardedValue, SpmdStep
 
 _SMALL_BYTES = 1 << 20
@@ -80,4 +81,5 @@ def _group(reshard: ReshardStep) -> tuple[object, int]:
 def _is_small(reshard: ReshardStep) -> bool:
     copies = (*reshard.reads, *reshard.writes)
     is_free = reshard.collective is not None and not reshard.with_matmul
+    is_free &= not is_dispatched(reshard.reads[0].placements)  # Each layer has its own size.
     return is_free and all(at_most(x.largest_shard.nbytes, _SMALL_BYTES) for x in copies)

@@ -12,7 +12,8 @@ from typing import TypeAlias
 
 from distfuse.ir.ops.annotations import Annotation, InChunks
 from distfuse.ir.ops.collectives import AllReduce, ReduceScatter
-from distfuse.ir.placement import Placement, Shard
+from distfuse.ir.ops.experts import RoutingOp
+from distfuse.ir.placement import Placement, Shard, routed_dim
 from distfuse.mesh.shards import is_even
 from distfuse.mesh.spmd import (
     ComputeStep,
@@ -129,6 +130,10 @@ def _chunkings_of(
     step: SpmdStep, known: Sequence[Shard | None], count: int
 ) -> tuple[Placement, ...] | None:
     """The step's chunkings, or None if a chunk of its result needs several of an operand."""
+    if any(routed_dim(x.placements) is not None for x in (*step.reads, *step.writes)):
+        return None
+    if isinstance(step, ComputeStep) and isinstance(step.node.op, RoutingOp):
+        return None
     k, chunking = next((k, chunking) for k, chunking in enumerate(known) if chunking)
     chunkings: tuple[Placement, ...] = (chunking, chunking)
     if isinstance(step, ComputeStep) and not isinstance(step.node.op, Annotation):

@@ -21,6 +21,7 @@ from distfuse.ir.graph import Node, Value
 from distfuse.ir.op import Evaluate
 from distfuse.ir.ops.collectives import BroadcastFrom, Communication, SendRecv
 from distfuse.ir.ops.peer import PeerExchange, Send
+from distfuse.ir.ops.ragged import RaggedAllToAll
 from distfuse.ir.placement import Mesh
 from distfuse.ir.tensor_type import TensorType
 from distfuse.planner import host_ir as h
@@ -150,6 +151,8 @@ def _calls_of(
             }
         else:
             types = types or ([op.type] if isinstance(op, BroadcastFrom) else [])
+            if isinstance(op, RaggedAllToAll):  # Only its rows are alike.
+                types = [TensorType(types[0].dtype, types[0].shape[1:])]
             text = f"{op} of {', '.join(map(shown, types))}"
             if sends := [x.node.op for x in node.args if isinstance(x.node.op, Send)]:
                 text += f" at offsets {[evaluate(send.offset) for send in sends]}"

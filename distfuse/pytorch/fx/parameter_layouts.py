@@ -12,6 +12,7 @@ from torch import fx
 
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.fx import (
+    experts,
     fsdp_gathers,
     packed_qkv,
     parameter_casts,
@@ -33,6 +34,7 @@ def apply(
 
     The keys are the positions of inputs. `in_use` has only the parameters that FSDP gathers.
     """
+    experts.route_locally(graph, stored | in_use)
     partial_sums.group(graph, stored | in_use)
     side_weights.shard_alike(graph, stored | in_use)
     # If each of many graphs kept its last weights, they would add up to the whole model.

@@ -62,6 +62,21 @@ class Group(ABC):
     def all_to_all(self, out: Tensor, x: Tensor, what: str = "") -> Work:
         """Set the `out[i]` of rank `group_ranks[j]` to the `x[j]` of rank `group_ranks[i]`."""
 
+    def ragged_all_to_all(
+        self, out: Tensor, x: Tensor, sent: Sequence[int], received: Sequence[int], what: str = ""
+    ) -> Work:
+        """Send the next `sent[i]` rows of `x` to member i, whose `received[i]` follow in `out`.
+
+        Either tensor may have rows to spare at its end.
+        """
+        outs, xs = out[: sum(received)].split([*received]), x[: sum(sent)].split([*sent])
+        outs[self.position].copy_(xs[self.position])
+        sends, receives = (
+            [pair for pair in zip(parts, self.group_ranks) if pair[1] != self._rank]
+            for parts in (xs, outs)
+        )
+        return self.exchange(sends, receives, what)
+
     @abstractmethod
     def broadcast(self, x: Tensor, root: int, what: str = "") -> Work:
         """Replace `x` by the root's."""

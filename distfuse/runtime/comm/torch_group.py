@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -119,6 +120,16 @@ class TorchGroup(Group):
         arguments = as_bytes(out), as_bytes(x), (), (), _options(dist.AllToAllOptions)
         return self._collective(what, x, self._backend.alltoall_base, *arguments)
 
+    def ragged_all_to_all(
+        self, out: Tensor, x: Tensor, sent: Sequence[int], received: Sequence[int], what: str = ""
+    ) -> Work:
+        if not (width := math.prod(x.shape[1:]) * x.itemsize):
+            return DONE
+        tensors = as_bytes(out[: sum(received)]), as_bytes(x[: sum(sent)])
+        splits = ([count * width for count in counts] for counts in (received, sent))
+        arguments = *tensors, *splits, _options(dist.AllToAllOptions)
+        return self._counted(what, self._backend.alltoall_base, *arguments)
+
     def broadcast(self, x: Tensor, root: int, what: str = "") -> Work:
         options = _options(dist.BroadcastOptions, root=self._position(root))
         return self._collective(what, x, self._backend.broadcast, [as_bytes(x)], options)
@@ -168,8 +179,9 @@ class TorchGroup(Group):
         del self._backend, self._private  # Gloo closes its sockets only when it is destroyed
 
     def _collective(self, what: str, x: Tensor, launch: Any, *arguments: object) -> Work:
-        if x.numel() == 0:
-            return DONE
+        return self._counted(what, launch, *arguments) if x.numel() else DONE
+
+    def _counted(self, what: str, launch: Any, *arguments: object) -> Work:
         with self._lock:
             op = InFlightOp(self.in_flight, what or "a collective", [self.collectives.advance()])
             return self._launch(op, launch, *arguments)

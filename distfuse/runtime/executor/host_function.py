@@ -43,6 +43,7 @@ from distfuse.ir.ops.copies import Update, Updated
 from distfuse.ir.ops.fallback import OBJECT, Fallback
 from distfuse.ir.ops.library import AddMatmul, Gemm
 from distfuse.ir.ops.peer import PeerExchange, Send, scatters
+from distfuse.ir.ops.ragged import RaggedAllToAll, SetRows
 from distfuse.ir.shapes import Layout
 from distfuse.planner import host_ir as h
 from distfuse.runtime.backends import reference
@@ -67,6 +68,7 @@ def compile_host_function(
 ) -> HostFunction:
     """Also compiles and loads the kernels, so that a call only allocates and launches."""
     writer = _Writer(program, sizes, backend, device)
+    evaluator = writer.evaluator()
     body = writer.on_contiguous_inputs(program, writer.block(program.steps))
     if backend is Backend.CUDA and (arenas := writer.arenas(program)):
         body = [f"with {', '.join(arenas)}:", *_indented(body)]
@@ -82,7 +84,7 @@ def compile_host_function(
         isinstance(s, h.LibraryCall | h.Communicate) for s in program.written()
     ):
         # PyTorch ops must not record gradients, nor autocast to types that kernels do not expect.
-        body = [writer.evaluator(), "with no_grad(), no_autocast():", *_indented(body)]
+        body = [evaluator, "with no_grad(), no_autocast():", *_indented(body)]
     if backend is Backend.CUDA:
         quick, general = intrinsics.quick_empty, writer.scope["empty"]
         choices = (writer.bind("allocator", quick), writer.bind("allocator", general))
@@ -106,6 +108,7 @@ class _Writer:
         self._numbers, self._inputs = program.numbering(), set(program.inputs)
         self._private = {x for s in program.steps if isinstance(s, h.ChunkLoop) for x in s.private}
         self._sizes, self._backend = sizes, backend
+        self._data_sizes: dict[Symbol, None] = {}  # those that the lines so far have set
         self._views, self._donates_inputs = _shared_views(program), program.donates_inputs
         self._donors = reuse.donors(program)
         self._donated = {*self._donors.values()}
@@ -137,7 +140,7 @@ class _Writer:
         return name
 
     def evaluator(self, *more: Symbol) -> str:
-        known = [*self._sizes, *more]
+        known = [*self._sizes, *self._data_sizes, *more]
         function = self.bind("evaluator", functools.partial(intrinsics.evaluator, known))
         return f"evaluate = {function}{_tuple(s.expr for s in known)}"
 
@@ -193,6 +196,10 @@ class _Writer:
                 return [f"del {name(value)}"] * (value not in self._donated)
             case h.Launch():
                 return [self._launch(step)]
+            case h.LibraryCall(Node(op=SetRows(size)) as node):
+                self._data_sizes[size] = None
+                rows = f"{self.names(node.args)}.rows({self.bind('size', size)}, {size.limit})"
+                return [f"{size} = {rows}", f"{self.names(node.results)} = None", self.evaluator()]
             case h.LibraryCall(node, allocates=False):
                 assert isinstance(node.op, Gemm | AddMatmul)
                 return [
@@ -362,6 +369,9 @@ def _method(op: Communication, group: str, args: list[str], results: list[str], 
             return f"all_gather({results[0]}, {args[0]}, {what})"
         case AllToAll():
             return f"all_to_all({results[0]}, {args[0]}, {what})"
+        case RaggedAllToAll(returns=returns):
+            splits = f"*{args[1]}{'[::-1]' * returns}"
+            return f"ragged_all_to_all({results[0]}, {args[0]}, {splits}, {what})"
         case Shift(by=by):
             return f"shift({results[0]}, {args[0]}, {by}, {what})"
         case AllReduce(combiner=combiner):

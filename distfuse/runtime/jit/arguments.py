@@ -11,7 +11,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -199,6 +199,9 @@ class _Checker:
                 else local.shape
             )
             return _described(position, tuple(shape), local)
+        if argument.sharding.is_dispatched:  # It is described as if it had all the rows it may.
+            shape = own_shape(argument.shape, argument.sharding)
+            return replace(_described(position, tuple(argument.shape), local), local_shape=shape)
         key = argument.sharding, parameter.sharding, tuple(argument.shape), local.shape
         if key not in self._accepted:
             self._check_shard(position, parameter, argument)

@@ -90,6 +90,8 @@ def call_key(
             continue
         try:
             shape, misalignment = x.shape, x.data_ptr() % MAX_ACCESS_BYTES
+            if sharding and sharding.is_dispatched:  # The program itself finds how many rows.
+                shape = shape[1:]
             memory = type(x), shape, x.stride(), misalignment, x.is_neg(), x.is_conj()
         except RuntimeError:  # A sparse or nested tensor has no storage or strides of its own.
             key.append((type(x), None))

@@ -12,17 +12,19 @@ import torch
 
 from distfuse.ir import compose
 from distfuse.ir.dtypes import Category, DType
-from distfuse.ir.graph import Value, upstream
+from distfuse.ir.graph import Origin, Value, upstream
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.ops.copies import Update
+from distfuse.ir.ops.experts import Dispatch, Route, RoutingOp
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
 from distfuse.ir.ops.pointwise import Cast, CastTerms, Scale
 from distfuse.ir.ops.random import Normal, Uniform
 from distfuse.ir.ops.reduce import SUM, Reduce
+from distfuse.ir.ops.views import Reshape
 from distfuse.ir.placement import Sharding
 from distfuse.ir.tensor_type import TensorType
-from distfuse.pytorch.fx import markers
+from distfuse.pytorch.fx import experts, markers
 from distfuse.pytorch.fx.fx_meta import aten
 from distfuse.pytorch.lower.lowering import Lowering, lowers
 
@@ -48,6 +50,18 @@ def annotate(b: Lowering, x: Value, number: int) -> Value:
     spec = markers.spec_of(number)
     b.origin = spec.origin
     return b.add(spec.op, x)
+
+
+@lowers(experts.routing_op)
+def routing_op(b: Lowering, op: RoutingOp, x: Value, *others: Value) -> Any:
+    """Emits an op of a layer of experts. It takes a token's rows along an axis of their own."""
+    b.origin = Origin(type(op).__name__, b.origin.location)
+    if isinstance(op, Route) and not experts.is_choice(b.node.all_input_nodes[0]):
+        b.require(compose.apply(b, fn.GE, x, 0), "the index of an expert is negative")
+    if isinstance(op, Route) or (isinstance(op, Dispatch) and op.by_row):
+        k = op.routing.per_token
+        x = b.add(Reshape((x.shape[0] // k, k, *x.shape[1:])), x)
+    return b.add_all(op, x, *others) if isinstance(op, Route) else b.add(op, x, *others)
 
 
 @lowers(markers.SCALE)

@@ -61,7 +61,20 @@ def slice_(
     if not isinstance(step, int):
         return NotImplemented
     dim %= x.ndim
-    return b.add(Slice(dim, _clamped(start, x.shape[dim]), b.shape[dim], step), x)
+    start = _clamped(start, x.shape[dim])
+    if _interleaves(b, x, dim, start, b.shape[dim], step):
+        parts = b.add(Reshape(_with_axis(b.shape, dim + 1, step)), x)
+        return reshape(b, b.add(Slice(dim + 1, start, 1), parts))
+    return b.add(Slice(dim, start, b.shape[dim], step), x)
+
+
+def _interleaves(b: Lowering, x: Value, dim: int, start: Int, length: Int, step: int) -> bool:
+    """Returns whether a slice should go through a new axis that numbers interleaved parts.
+
+    On a mesh, that lets the axis stay sharded, as when gates alternate with values.
+    """
+    is_part = step > 1 and x.shape[dim] == length * step and isinstance(start, int) and start < step
+    return is_part and bool(b.meshes) and not writes.is_to_input(b, x)
 
 
 @lowers(aten.select.int)
@@ -126,6 +139,12 @@ def slice_scatter(
     start = _clamped(start, extent)
     if is_empty(part):
         return base
+    if _interleaves(b, base, dim, start, part.shape[dim], step):
+        parts = b.add(Reshape(_with_axis(part.shape, dim + 1, step)), base)
+        ahead, behind = Slice(dim + 1, 0, start), Slice(dim + 1, start + 1, step - start - 1)
+        entry = b.add(Reshape(_with_axis(part.shape, dim + 1, 1)), part)
+        woven = b.add(Cat(dim + 1), b.add(ahead, parts), entry, b.add(behind, parts))
+        return b.add(Reshape(base.shape), woven)
     if not equal(part.shape[dim], extent):
         place = Slice(dim, start, part.shape[dim], step)
         at = [writes.Window(d) for d in range(base.ndim)]

@@ -1,0 +1,201 @@
+"""Layers of experts on simulated ranks: both passes against a loop over rows, and what is sent."""
+
+import copy
+import functools
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import distfuse as df
+from distfuse.hardware import H100
+from distfuse.ir.ops.ragged import ReadSplits
+from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
+from distfuse.pytorch.parallel.layout import resolve
+from distfuse.pytorch.planning.capture import capture
+from distfuse.pytorch.planning.halves import Halves
+from distfuse.runtime.comm.groups import Group
+from tests.support import assert_matches
+
+WIDTH, INNER = 16, 8
+
+
+class Layer(nn.Module):
+    """Takes its routing as an argument. `scatters` writes the same layer with other operators."""
+
+    def __init__(self, experts, scatters=False):
+        super().__init__()
+        self.up = nn.Parameter(torch.randn(experts, WIDTH, 2 * INNER) / 4)
+        self.bias = nn.Parameter(torch.randn(experts, 2 * INNER))
+        self.down = nn.Parameter(torch.randn(experts, WIDTH, INNER) / 4)
+        self.shared = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.scatters = scatters
+
+    def between(self, rows):
+        gate, value = rows.chunk(2, -1)
+        return F.silu(gate) * value
+
+    def forward(self, x, keys, weights):
+        experts, k, flat = len(self.up), keys.shape[1], keys.flatten()
+        sorted_keys, order = flat.sort()
+        offsets = torch.histc(flat.float(), experts, 0, experts - 1).cumsum(0, dtype=torch.int32)
+        tokens = (order // k).view(-1, 1).expand(-1, WIDTH)
+        rows = x.gather(0, tokens) if self.scatters else x[order // k]
+        rows = GROUPED_MM(rows, self.up, offsets) + self.bias[sorted_keys.clamp(max=experts - 1)]
+        rows = GROUPED_MM(self.between(rows), self.down.mT, offsets)
+        if self.scatters:
+            y = self.shared(x).scatter_add(0, tokens, rows * weights.flatten()[order, None])
+        else:
+            y = (rows[order.argsort()].view(-1, k, WIDTH) * weights[..., None]).sum(1)
+            y = y + self.shared(x)
+        return y.square().sum()
+
+    def row_by_row(self, x, keys, weights):
+        order, experts = keys.flatten().argsort(stable=True), keys.clamp(max=len(self.up) - 1)
+        rows = torch.einsum("th,tkhi->tki", x, self.up[experts]) + self.bias[experts]
+        rows = self.between(rows.flatten(0, 1)[order])[order.argsort()].view(*keys.shape, -1)
+        rows = torch.einsum("tki,tkhi->tkh", rows, self.down[experts])
+        y = (rows * (weights * (keys == experts))[..., None]).sum(1)
+        return (y + self.shared(x)).square().sum()
+
+
+def mesh_of(name):
+    names, shape = zip(*((x, int(n)) for x, n in re.findall(r"([a-z]+)(\d)", name)))
+    return df.DeviceMesh(torch.arange(math.prod(shape)).view(shape), names)
+
+
+@functools.cache
+def captured(kind, experts, tokens, scatters=False):
+    torch.manual_seed(0)
+    layer, (x, weights) = kind(experts, scatters), (torch.randn(tokens, n) for n in (WIDTH, 2))
+    example = {
+        "x": x.requires_grad_(),
+        "keys": torch.zeros(tokens, 2, dtype=torch.int64),
+        "weights": weights.requires_grad_(),
+    }
+    return layer, example, capture(layer, example, H100)
+
+
+def train(case, name, routings, device="cpu", fully_shard=None, **options):
+    """Checks a step for each routing, and returns the first rank's plans of both passes."""
+    (layer, example, traced), mesh = case, mesh_of(name)
+    ep, tp = (x if x in mesh.names else None for x in ("ep", "tp"))
+    by_name = {"up": (ep, None, tp), "bias": (ep, tp), "down": (ep, None, tp)}
+    shardings = {name: mesh.sharding(*entries) for name, entries in by_name.items()}
+    batch = mesh.sharding([x for x in mesh.names if x != "tp"], None)
+    layout = resolve(layer, shardings, dict.fromkeys(example, batch), {}, fully_shard)
+    with traced.resumed():
+        halves = Halves(traced, layout, **options)
+        backward = halves.backward()
+
+    def script(tensors):
+        inputs = [
+            df.distribute(x.detach().to(device), s) for x, s in zip(tensors, halves.shardings)
+        ]
+        sources = {"input": inputs, "result": halves.forward([*inputs])}
+        one = df.distribute(torch.ones((), device=device), mesh.sharding())
+        saved = [one if kind == "tangent" else sources[kind][k] for kind, k in backward.sources]
+        return [x.full_tensor() for x in (sources["result"][0], *backward.program(saved))]
+
+    halves.forward.device = backward.program.device = torch.device(device)
+    for keys in routings:
+        tensors = [keys if x.tensor is example["keys"] else x.tensor for x in traced.inputs]
+        reference = copy.deepcopy(layer).double()
+        wide = {k: x.detach().double().requires_grad_() for k, x in example.items() if k != "keys"}
+        (loss := reference.row_by_row(keys=keys, **wide)).backward()
+        wide |= dict(reference.named_parameters())
+        expected = [loss.detach(), *(wide[traced.inputs[k].name].grad for k in backward.gradients)]
+        for results in df.simulate(functools.partial(script, tensors), len(mesh.ranks), device):
+            assert_matches(results, expected)
+    return halves.forward.explain(), backward.program.explain()
+
+
+def routings(experts, tokens):
+    """At random, all to the first expert, all to the last, and with keys that are no expert's."""
+    torch.manual_seed(1)
+    first = torch.zeros(tokens, 2, dtype=torch.int64)
+    drawn = [torch.randint(n, (tokens, 2)) for n in (experts, experts + 3)]
+    return drawn[0], first, first + experts - 1, drawn[1]
+
+
+def collectives(plan):
+    return re.findall(r"(\w+)\[(dp|ep|tp)\b", plan)
+
+
+def gathered_weights(plans):
+    results = re.findall(r"^(.*) = .*AllGather", "\n".join(plans), re.MULTILINE)
+    return [x for line in results for x in re.findall(r"f32\[\d+(?:, \d+){3}\]", line)]
+
+
+@pytest.mark.parametrize("scatters", [False, True])
+def test_tokens_stay_on_their_rank_under_data_parallelism(scatters):
+    forward, backward = train(captured(Layer, 6, 12, scatters), "dp3", routings(6, 12))
+    assert {*collectives(forward + backward)} == {("AllReduce", "dp")}
+    assert len(re.findall(r"\[8, \d+\] = GroupedMatmul", forward + backward)) >= 4
+
+
+@pytest.mark.parametrize(
+    ("name", "experts", "tokens", "scatters"),
+    [
+        ("ep2", 6, 12, True),
+        ("ep2tp2", 6, 12, False),
+        ("dp2ep2", 6, 12, False),
+        ("ep4", 5, 3, False),  # One rank has no expert, and one no token.
+    ],
+)
+def test_any_routing_reaches_sharded_experts(name, experts, tokens, scatters):
+    plans = train(captured(Layer, experts, tokens, scatters), name, routings(experts, tokens))
+    assert not gathered_weights(plans)
+    assert [plan.count("= ReadSplits") for plan in plans] == [1, 1]
+
+
+def test_fully_sharded_experts_are_gathered_only_along_that_axis():
+    plans = train(captured(Layer, 6, 12), "dp2ep2", routings(6, 12)[:1], fully_shard="dp")
+    assert {*gathered_weights(plans)} == {"f32[2, 3, 8, 16]", "f32[2, 3, 8, 8]"}
+
+
+def test_a_rank_gets_and_multiplies_only_its_experts_rows(monkeypatch):
+    calls, send = [], Group.ragged_all_to_all
+
+    def recorded(group, out, x, sent, received, what):
+        calls.append((len(out), sum(sent), sum(received)))
+        return send(group, out, x, sent, received, what)
+
+    monkeypatch.setattr(Group, "ragged_all_to_all", recorded)
+    forward, backward = train(captured(Layer, 6, 12), "ep3", [torch.arange(24).view(12, 2) % 6])
+    assert calls == [(8, 8, 8)] * 3 * 4  # Each pass dispatches and combines.
+    assert "repeated arithmetic" not in forward + backward
+
+    # The shared expert, and a weight's gradient, run while the rows return.
+    assert re.search(r"Ragged.*Combine.*\n(.*\n)*.* = Matmul.*\n(.*\n)*Wait", forward)
+    assert re.search(r"Ragged.*Combine.*\n(.*\n)*.* = GroupedMatmul.*\n(.*\n)*Wait", backward)
+
+
+@pytest.mark.parametrize(("name", "experts", "tokens"), [("ep2", 6, 12), ("ep4", 5, 3)])
+def test_the_host_never_waits_in_a_cuda_graph(name, experts, tokens, monkeypatch):
+    monkeypatch.setattr(ReadSplits, "reference", None)
+    train(captured(Layer, experts, tokens), name, routings(experts, tokens), cuda_graphs=True)
+
+
+def test_kernels_serve_any_number_of_rows(backend):
+    device = "cuda" if backend == "cuda" else "cpu"
+    train(captured(Layer, 6, 12), "ep2", routings(6, 12), device)
+
+
+class SeesTheOrder(Layer):
+    def between(self, rows):
+        return super().between(rows).cumsum(0)
+
+
+def test_a_layer_that_can_tell_the_order_sorts_all_tokens_together():
+    with pytest.warns(UserWarning, match="sorted order may matter to aten.cumsum"):
+        forward, _ = train(captured(SeesTheOrder, 6, 12), "ep2", routings(6, 12)[:1])
+    assert "Ragged" not in forward
+
+
+def test_a_negative_key_is_an_error():
+    with pytest.raises(RuntimeError, match="the index of an expert is negative"):
+        train(captured(Layer, 6, 12), "ep2", [torch.full((12, 2), -1)])
