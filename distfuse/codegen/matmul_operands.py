@@ -16,7 +16,6 @@ from itertools import pairwise
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Pairing
 from distfuse.codegen.segment import Segment, Storage, Strided, strided_in
-from distfuse.hardware import GpuSpec
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node, Value, upstream
@@ -89,10 +88,11 @@ class Matmuls:
     def paired(self, pairing: Pairing | None) -> Matmuls:
         return replace(self, columns=self.columns // 2, pairing=pairing) if pairing else self
 
-    def loads_by_tma(self, gpu: GpuSpec) -> bool:
-        """Whether TMA loads the operands that are not gathered. It cannot cut a contiguous K."""
-        if not gpu.has_wgmma or not self.groups or self.groups.cuts == "m":
-            return gpu.has_wgmma
+    @property
+    def suits_tma(self) -> bool:
+        """Whether TMA can load the operands that are not gathered. It cannot cut a contiguous K."""
+        if not self.groups or self.groups.cuts == "m":
+            return True
         are_transposed = self.left.transposed and self.rights[0].transposed
         return are_transposed and at_most(2 * self.k_tile, self.depth)
 

@@ -91,7 +91,7 @@ class DepthGroups(_Groups):
     def __init__(self, context: Context, matmuls: Matmuls, batch: Int) -> None:
         super().__init__(context, matmuls, matmuls.k_tile)
         self._start, self._end = (Symbol(x, 0, matmuls.depth) for x in ("start", "end"))
-        self._batch, self._has_windows = batch, matmuls.loads_by_tma(context.gpu)
+        self._batch, self._has_windows = batch, context.gpu.has_wgmma and matmuls.suits_tma
         self.weight, self.row_end = batch, matmuls.rows
         # Along a contiguous K, a tile must start on a whole vector.
         vector = 1 if self._has_windows else MAX_ACCESS_BYTES // matmuls.left.base.dtype.itemsize

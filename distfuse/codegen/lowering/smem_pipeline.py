@@ -110,7 +110,10 @@ class SmemPipeline:
     ) -> None:
         self._context, self._matmuls = context, matmuls
         self._batch, self._num_stages = batch, num_stages
-        self._uses_wgmma, self._uses_tma = context.gpu.has_wgmma, matmuls.loads_by_tma(context.gpu)
+        self._uses_wgmma, self._uses_tma = (
+            context.gpu.has_wgmma,
+            context.gpu.has_wgmma and matmuls.suits_tma,
+        )
         self._block_in_cluster = context.parallel[Binding.CLUSTER]
         self._blocks = specialise(self._block_in_cluster.extent)
         self._tiles = [

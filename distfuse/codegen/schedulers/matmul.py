@@ -68,6 +68,7 @@ class TileLimits(NamedTuple):
     column_totals: int = 0  # reductions down the columns, whose parts are a tile's rows
     groups: int = 0  # of a grouped matmul
     producers: int = 1  # warps
+    clusters: tuple[tuple[int, int], ...] = _CLUSTERS
 
 
 def tile_limits(matmuls: Matmuls) -> TileLimits:
@@ -78,16 +79,19 @@ def tile_limits(matmuls: Matmuls) -> TileLimits:
     pulls, accumulators = bool(matmuls.pulled_from), 1 + matmuls.promotes
     results, groups = 2 if matmuls.pairing else len(matmuls.results), matmuls.groups
     limits = TileLimits(results, step, itemsize, pulls, accumulators, matmuls.reduced.count(0))
-    return (
-        limits._replace(groups=groups.count, producers=matmuls.producer_warps())
-        if groups
-        else limits
+    if not groups:
+        return limits
+    # Only their multicasts keep a cluster's blocks in step, so TMA must load what they share.
+    shared = zip(_CLUSTERS[1:], (matmuls.rights[0], matmuls.left))
+    clusters = _CLUSTERS[0], *(x for x, matrix in shared if matmuls.suits_tma and not matrix.gather)
+    return limits._replace(
+        groups=groups.count, producers=matmuls.producer_warps(), clusters=clusters
     )
 
 
 def candidates(limits: TileLimits, gpu: GpuSpec) -> Iterator[TileParams]:
     """Yields the configurations to choose from, each with the deepest pipeline that fits."""
-    clusters = _CLUSTERS if gpu.has_wgmma else _CLUSTERS[:1]
+    clusters = limits.clusters if gpu.has_wgmma else _CLUSTERS[:1]
     for rows, columns in itertools.product(_tile_rows(limits), _tile_columns(limits, gpu)):
         output_bytes = limits.results * rows * (columns + VECTOR) * limits.itemsize
         threads = epilogue_threads(limits, TileParams(rows, columns, 2))
@@ -118,6 +122,8 @@ def check(limits: TileLimits, gpu: GpuSpec, params: TileParams) -> None:
         raise ScheduleError("the smem pipeline needs at least 2 stages")
     if params.cluster not in _CLUSTERS:
         raise ScheduleError(f"a cluster has 2 blocks at most, not {params.cluster}")
+    if params.cluster not in limits.clusters:
+        raise ScheduleError("a cluster can share only an operand that TMA loads")
     if params.cluster != (1, 1) and not gpu.has_wgmma:
         raise ScheduleError("a cluster needs a Hopper GPU")
     if params.cluster != (1, 1) and params.split_k > 1:

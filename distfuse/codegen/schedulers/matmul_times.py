@@ -148,8 +148,6 @@ def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> f
     # On average, half of a group's last tile is empty.
     row_tiles = max(p.rows / (rows * down) + 0.5, 1) if p.is_ragged else -(-p.rows // (rows * down))
     clusters = row_tiles * -(-p.columns // (params.columns * across))
-    if (across > 1 and p.gathers[0]) or (down > 1 and p.gathers[1]):  # Only TMA multicasts.
-        return math.inf
     blocks = p.batches * clusters * down * across * params.split_k
     if params.split_k > 1 and blocks > gpu.multiprocessors:  # split-K only helps idle SMs
         return math.inf
