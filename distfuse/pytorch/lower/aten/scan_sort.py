@@ -62,10 +62,9 @@ def topk(
 def sort(
     b: Lowering, x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> Any:
-    """Always sorts stably, so that the order of equal elements is the same on every device."""
     if not _is_sortable(x):
         return NotImplemented
-    order = b.add(ArgSort(dim % x.ndim, descending, stable=True), x)
+    order = b.add(ArgSort(dim % x.ndim, descending, bool(stable)), x)
     return [compose.gather(b, x, order, dim % x.ndim), order]
 
 
