@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.pytorch.steps import check_step
 
@@ -47,6 +48,7 @@ def with_tokens_innermost(x, scores):
     ("layer", "dynamic"),
     [
         (unsorted_by_inverse, True),
+        (lambda *xs: checkpoint(unsorted_by_inverse, *xs, use_reentrant=False), False),
         (unsorted_by_copy, False),
         (added_to_tokens, False),
         (with_tokens_innermost, False),

@@ -200,3 +200,18 @@ def test_a_checkpointed_block_saves_only_its_input(mesh_of, device):
     mesh, hidden = mesh_of(dp=2), 256 * 256
     assert saved_elements(lambda block, x: block(x)) > hidden
     assert saved_elements(lambda block, x: checkpoint(block, x, use_reentrant=False)) < hidden / 4
+
+
+def test_a_router_keeps_its_tokens_sharded(mesh_of, device):
+    def router(x, w):
+        weights, experts = (x * w).topk(3)
+        counts = torch.histc(experts.int() if x.is_cuda else experts.float(), 8, 0, 8)
+        return weights.cumsum(1) * weights.sort(1).values * counts[experts]
+
+    mesh, (model, reference) = (
+        mesh_of(dp=2),
+        with_reference(Function(router, w=torch.randn(8)), device),
+    )
+    df.parallelize(model, {}, inputs={"x": mesh.sharding("dp", None)})
+    check_step(model, reference, torch.randn(5, 8, device=device))
+    assert "AllGather" not in work_in(model.explain())
