@@ -8,6 +8,10 @@
 
 namespace df {
 
+// Loads an element if it is `wanted`, and otherwise the first. Given a branch instead, the compiler
+// may wait for each load before it issues the next.
+template <class T> DF_INLINE T load_if(bool wanted, const T* array, i64 index) { return load(array, wanted ? index : 0); }
+
 // Scans.
 
 // Returns the running total up to this lane's `x`, starting from `carry`, which then takes in all.
@@ -39,10 +43,9 @@ DF_INLINE void scan_chunk(const In* in, const exactly<Wide>* carries, Out* out, 
   for (i64 step = 0; step < chunk_length; step += LANES * ITEMS) {
     const i64 first = step + threadIdx.x;
     const int left = minimum<i64>(count - first, LANES * ITEMS);
-    In items[ITEMS] = {};
+    In items[ITEMS];
 #pragma unroll
-    for (int k = 0; k < ITEMS; ++k)
-      if (k * LANES < left) items[k] = load(in, start + (first + k * LANES) * inner);
+    for (int k = 0; k < ITEMS; ++k) items[k] = load_if(k * LANES < left, in, start + (first + k * LANES) * inner);
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
       const Wide total = scan_lanes<LANES>(k * LANES < left ? cast<Wide>(items[k]) : identity, carry, combine);
@@ -77,14 +80,14 @@ DF_INLINE void top_k_of_row(const T* in, T* values, i64* indices, i64 row, i64 r
   using Key = typename KeyOf<sizeof(T)>::type;
   constexpr int NONE = LANES * ITEMS;
   const int lane = threadIdx.x;
-  T items[ITEMS] = {};
+  T items[ITEMS];
   u32 untaken = 0;  // a bit for each item
 #pragma unroll
-  for (int k = 0; k < ITEMS; ++k)
-    if (row < rows && k * LANES + lane < width) {
-      items[k] = load(in, row * width + k * LANES + lane);
-      untaken |= 1u << k;
-    }
+  for (int k = 0; k < ITEMS; ++k) {
+    const bool exists = row < rows && k * LANES + lane < width;
+    items[k] = load_if(exists, in, row * width + k * LANES + lane);
+    untaken |= u32(exists) << k;
+  }
   Key keys[ITEMS];
 #pragma unroll
   for (int k = 0; k < ITEMS; ++k) keys[k] = LARGEST ? ordered_bits<Key>(items[k]) : ~ordered_bits<Key>(items[k]);
@@ -124,8 +127,9 @@ template <int WARPS, int ITEMS, int BINS> struct RankedKeys {
     first = chunk * CHUNK + warp * 32 * ITEMS + lane, thread = warp * 32 + lane;
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
-      const i64 key = first + 32 * k < length ? i64(load(in, row * length + first + 32 * k)) : -1;
-      keys[k] = key >= 0 && key < BINS ? key : -1;
+      const bool exists = first + 32 * k < length;
+      const i64 key = load_if(exists, in, row * length + first + 32 * k);
+      keys[k] = exists && key >= 0 && key < BINS ? key : -1;
     }
     for (int bin = lane; bin < BINS; bin += 32) store(counts, warp * BINS + bin, 0);
 #pragma unroll

@@ -20,7 +20,7 @@ from distfuse.ir.shapes import Shape
 _THREADS = 128
 _ITEMS = 8  # loads that a lane has in flight
 _MIN_COLUMNS = 16  # With this many, lanes that each scan a column of their own coalesce.
-_MAX_UNSPLIT_STEPS = 8  # A shorter scan takes less time than the launches that would split it.
+_MAX_UNSPLIT_STEPS = 4  # A shorter scan takes less time than the launches that would split it.
 _ENOUGH_THREADS, _FULL_THREADS = 256, 2048  # per SM
 
 

@@ -38,7 +38,8 @@ from distfuse.ir.shapes import inverse
 from distfuse.ir.simplify import is_empty
 
 _MAX_BINS = 1280  # Each warp counts in shared memory.
-_MAX_SORTED = 1 << 20  # Each block of a sort reads the histograms of all chunks.
+# Each block of a sort reads the histograms of all chunks, so keys and keys * bins are limited.
+_MAX_KEYS, _MAX_KEYS_BY_BINS = 1 << 20, 1 << 29
 _MIN_ROW = 512  # Each row of a sort takes a block, which many shorter rows would leave idle.
 _MAX_WIDTH, _MAX_K = 1024, 32  # A warp holds a row in registers, and searches it k times.
 
@@ -73,7 +74,8 @@ class _Rule:
         rows, length = product(x.shape[:-1]), x.shape[-1]
         if not roughly_at_most(rows, self._gpu.multiprocessors) and roughly_less(length, _MIN_ROW):
             return None
-        return scheduler.capacity(high + 1) if at_most(length, _MAX_SORTED) else None
+        bins = scheduler.capacity(high + 1)
+        return bins if at_most(length, min(_MAX_KEYS, _MAX_KEYS_BY_BINS // bins)) else None
 
     def _keys(self, node: Node) -> Value:
         """Returns the node's operand as it is before the casts that change none of its integers."""
@@ -100,7 +102,8 @@ class _Rule:
             case Histogram(int(bins)) if bins <= _MAX_BINS:
                 return [self._histogram(b, node, bins)]
             case Cumulative(dim, combiner) if x.dtype.category is not Category.COMPLEX:
-                return [self._offsets(b, node) or self._cumulative(b, node, dim, combiner)]
+                result = self._offsets(b, node) or self._cumulative(b, node, dim, combiner)
+                return [result] if result else None
         return None
 
     def _is_counted_order(self, x: Value, dim: int) -> bool:
@@ -139,7 +142,7 @@ class _Rule:
         ends = b.add(Slice(x.ndim - 1, 0, op.bins), self._sorted(b, x.node, 2))
         return compose.cast(b, ends, node.results[0].dtype)
 
-    def _cumulative(self, b: Rewriter, node: Node, dim: int, combiner: Combiner) -> Value:
+    def _cumulative(self, b: Rewriter, node: Node, dim: int, combiner: Combiner) -> Value | None:
         """The kernel takes in the casts around the scan, so it moves only the narrow types."""
         (x,), (result,), wide = node.args, node.results, node.args[0].dtype
         if isinstance(x.node.op, Cast) and wide.holds_all_of(x.node.args[0].dtype):
@@ -151,6 +154,10 @@ class _Rule:
             ):
                 to = narrow
         shape = product(x.shape[:dim]), x.shape[dim], product(x.shape[dim + 1 :])
+        # PyTorch sums a long vector in one pass, which is faster. But its order varies for floats.
+        is_exact = x.dtype is wide is to and wide.category is Category.INTEGER and combiner == SUM
+        if is_exact and shape[::2] == (1, 1) and scheduler.chunk_length(shape, self._gpu):
+            return None
         scanned = self._scan(b, b.add(Reshape(shape), b.new[x]), combiner, wide, to)
         return compose.cast(b, b.add(Reshape(x.shape), scanned), wide)
 

@@ -109,14 +109,15 @@ class _Laws:
         self._inverses: dict[fx.Node, fx.Node] = {}
 
     def apply(self, graph: fx.Graph) -> None:
+        # Checkpoints and saved tensors add aliases, which would hide a permutation.
+        for node in graph.find_nodes(op="call_function", target=aten.alias.default):
+            if example(node).dtype is torch.int64:
+                node.replace_all_uses_with(node.all_input_nodes[0], lambda x: x.op != "output")
         returned = {views_under(x)[0] for x in graph.output_node().all_input_nodes}
         for node in [*graph.nodes]:
             new = None
             if node.target is aten.histc.default:
                 node.update_arg(0, self._unsorted(node, node.all_input_nodes[0]))
-            elif node.target is aten.alias.default and example(node).dtype is torch.int64:
-                # Checkpoints and saved tensors add these, which would hide a permutation.
-                node.replace_all_uses_with(node.all_input_nodes[0], lambda x: x.op != "output")
             elif write := _as_write(node):
                 new = self._as_gather(node, write)
             elif _is_sorted(node, 1) and not argument(
