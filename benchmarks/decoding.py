@@ -5,7 +5,8 @@ python benchmarks/decoding.py [--step inductor tuned distfuse] [--generate induc
 A step is replayed from a CUDA graph, so the host takes no part in it. Its figure is the speed at
 which it reads the weights, as a share of a copy's. `tuned` adds coordinate descent tuning to
 torch.compile. In `generate`, `inductor` is transformers' own compiled path, and all engines use
-CUDA graphs.
+CUDA graphs. A token's time leaves out what each call costs once: the prompt, and a new cache's
+graph. All engines' logits are checked against eager's.
 """
 
 import argparse
@@ -45,6 +46,11 @@ def model_and_prompt(layers: int, batch: int) -> tuple[Any, torch.Tensor]:
         return model, torch.randint(model.config.vocab_size, (batch, PROMPT))
 
 
+def check(logits: torch.Tensor, expected: torch.Tensor) -> None:
+    if not (error := (logits.float() - expected).norm() / expected.float().norm()) < MAX_ERROR:
+        raise AssertionError(f"the logits differ from eager's by {error:.3f}")
+
+
 def prepare_step(engine: str, layers: int, batch: int) -> Callable[[], str]:
     model, prompt = model_and_prompt(layers, batch)
     cache, token = hf.StaticCache(model.config, max_cache_len=CACHE), prompt[:, :1].clone()
@@ -65,14 +71,12 @@ def prepare_step(engine: str, layers: int, batch: int) -> Callable[[], str]:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         logits = compiled()
     after_prompt(graph.replay)
-    expected = after_prompt(step).float()
-    if not (error := (logits - expected).norm() / expected.norm()) < MAX_ERROR:
-        raise AssertionError(f"the logits differ from eager's by {error:.3f}")
+    check(logits, after_prompt(step))
 
     def measure() -> str:
         nbytes = sum(x.nbytes for x in model.parameters())
         seconds, copy = DeviceTimer().seconds(graph.replay, copier(nbytes))
-        return f"{seconds * 1e3:.3f} | {copy / seconds:.2f}"
+        return f"{seconds * 1e3:.3f} | {copy / seconds:.2f} |"
 
     return measure
 
@@ -87,18 +91,19 @@ def prepare_generate(engine: str, layers: int, batch: int) -> Callable[[], str]:
     else:
         settings["compile_config"] = hf.CompileConfig(backend=engine, mode="reduce-overhead")
 
-    def seconds(count: int) -> float:
+    def generate(count: int, **options: Any) -> Any:
         own = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
-        generate = functools.partial(model.generate, prompt, use_cache=True, **settings, **own)
-        return timed(generate, 1)
+        return model.generate(prompt, use_cache=True, **settings, **own, **options)
 
     def measure() -> str:
-        """The difference between two lengths leaves out the prompt."""
-        times = [(seconds(MANY) - seconds(FEW)) / (MANY - FEW) for _ in range(3)]
-        return f"{statistics.median(times) * 1e3:.3f} |"
+        pairs = [[timed(functools.partial(generate, n), 1) for n in (FEW, MANY)] for _ in range(5)]
+        few, many = map(statistics.median, zip(*pairs))
+        return f"{(many - few) / (MANY - FEW) * 1e3:.3f} | | {many * 1e3:.0f}"
 
-    for _ in range(2):
-        seconds(FEW)
+    generate(FEW)
+    made = generate(FEW, output_logits=True, return_dict_in_generate=True)
+    eager = model_and_prompt(layers, batch)[0]
+    check(torch.stack(made.logits, 1), eager(made.sequences[:, :-1], logits_to_keep=FEW).logits)
     return measure
 
 
@@ -119,7 +124,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| What | Engine | A token, ms | Share of copy speed |\n| --- | --- | --: | --: |")
+    print(f"| What | Engine | A token, ms | Share of copy speed | A call for {MANY} tokens, ms |")
+    print("| --- | --- | --: | --: | --: |")
     names = [(what, x) for what in ("step", "generate") for x in getattr(arguments, what)]
     faults = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
@@ -127,7 +133,7 @@ def main() -> None:
         for (what, engine), row in zip(
             names, measured(prepare, cases, arguments.jobs), strict=True
         ):
-            print(f"| {what} | {engine} | {row or 'failed |'} |", flush=True)
+            print(f"| {what} | {engine} | {row or 'failed | |'} |", flush=True)
             faults += [] if row else [f"{what} fails with {engine}."]
     if faults:
         sys.exit("\n".join(faults))
