@@ -49,6 +49,25 @@ def test_chunks_that_were_asked_for_happen_even_if_values_between_are_kept(saved
     assert "is not applied" not in fd.explain(inputs)
 
 
+def test_a_sum_of_partial_terms_may_be_in_a_loop(tp):
+    def function(ops, x, up, down):
+        hidden = ops.linear(ops.reshard(ops.in_chunks(x, 0, 4), tp.sharding(None, None)), up)
+        terms = (
+            ops.linear(ops.cast(f(hidden), df.DataType.BFloat16), down)
+            for f in (ops.relu, ops.tanh)
+        )
+        first, second = (ops.cast(y, df.DataType.Float) for y in terms)
+        return ops.reshard(ops.add(first, second), tp.sharding(*ROWS))
+
+    x, up, down = mlp_inputs(tp)
+    inputs = [x, up, shard(down.full_tensor().bfloat16(), tp, *COLUMNS)]
+    fd, (x, up, down) = define(function, inputs), map(widened, inputs)
+    hidden = F.linear(x, up)
+    expected = F.linear(hidden.relu() + hidden.tanh(), down)
+    assert (widened(fd.execute(inputs)[0]) - expected).norm() < 2**-7 * expected.norm()
+    assert communications(fd, inputs).count(("ReduceScatter", 32 * 16 // 4)) == 4
+
+
 def test_one_plan_in_chunks_serves_other_sizes_or_gives_way(tp):
     fd = define(mlp(tp, 4), mlp_inputs(tp))
     for rows in (32, 64, 48, 8, 33, 1, 0, 96):

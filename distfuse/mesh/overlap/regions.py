@@ -13,6 +13,7 @@ from typing import TypeAlias
 from distfuse.ir.ops.annotations import Annotation, InChunks
 from distfuse.ir.ops.collectives import AllReduce, ReduceScatter
 from distfuse.ir.ops.experts import RoutingOp
+from distfuse.ir.ops.pointwise import CastTerms
 from distfuse.ir.placement import Placement, Shard, routed_dim
 from distfuse.mesh.shards import is_even
 from distfuse.mesh.spmd import (
@@ -136,7 +137,7 @@ def _chunkings_of(
         return None
     k, chunking = next((k, chunking) for k, chunking in enumerate(known) if chunking)
     chunkings: tuple[Placement, ...] = (chunking, chunking)
-    if isinstance(step, ComputeStep) and not isinstance(step.node.op, Annotation):
+    if isinstance(step, ComputeStep) and not isinstance(step.node.op, Annotation | CastTerms):
         rule = ShardingRule(step.writes[0].mesh.with_axis(count), step.node, [])
         split = None if step.node.op.has_effects or step.exchange else rule.choice_for(k, chunking)
         if not (strategy := split and rule.strategy((*step.choices, split))):
