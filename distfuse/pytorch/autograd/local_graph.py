@@ -30,7 +30,7 @@ class LocalGraph:
         """Does nothing, since nothing is sharded."""
 
     def prepare_halves(self, forward: fx.Graph, backward: fx.Graph, visible: int) -> None:
-        if early := early_gradients.add(forward, backward, visible, unasked=True):
+        if early := early_gradients.add(forward, backward, visible, {}, {}):
             self._variants = Variants(early, forward, cuda_graphs=self._cuda_graphs)
 
     def forward(self, module: fx.GraphModule, visible: int | None) -> Callable[[list[Any]], Any]:

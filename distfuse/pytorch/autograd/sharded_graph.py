@@ -85,11 +85,11 @@ class ShardedGraph:
         fallback_rules.note_head_ranks(graph, self._ranks_per_sample)
 
     def prepare_halves(self, forward: fx.Graph, backward: fx.Graph, visible: int) -> None:
-        """Chunks the logits only if asked, since on a mesh that may cost time."""
         meshes = {x.mesh for x in self._stored.values() if x}
         if len(meshes) != 1:
             return
-        if early := early_gradients.add(forward, backward, visible, unasked=False):
+        shardings = self._stored, self._stored | self._in_use
+        if early := early_gradients.add(forward, backward, visible, *shardings):
             self._variants = Variants(early, forward, cuda_graphs=self._cuda_graphs)
 
     def forward(self, module: fx.GraphModule, visible: int | None) -> Callable[[list[Any]], Any]:

@@ -27,6 +27,7 @@ from distfuse import _torch
 from distfuse.ir.environment import mode_from
 from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import InRowChunks
+from distfuse.ir.placement import Sharding
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.fx_meta import aten, copy_into, erase_unused, example, hint, operator_of
 from distfuse.pytorch.fx.sizes import SYMBOLIC
@@ -43,6 +44,8 @@ _COPIES = {aten.view, aten._unsafe_view, aten.alias, aten.t, aten._to_copy, aten
 _REDUCTIONS = {aten.sum, aten.mean, aten.amax, aten.amin}
 _LINEAR = {*_COPIES, aten.expand, aten.squeeze, aten.unsqueeze, aten.neg, aten.sum, aten.mean}
 _IN_CHUNKS = markers.AnnotationSpec(InRowChunks(), Origin("the logits"))
+
+Shardings = Mapping[int, Sharding | None]  # by the positions of inputs
 
 
 @dataclass(frozen=True)
@@ -108,30 +111,53 @@ class EarlyGradients:
 
 
 def add(
-    forward: fx.Graph, backward: fx.Graph, visible: int, *, unasked: bool
+    forward: fx.Graph, backward: fx.Graph, visible: int, stored: Shardings, in_use: Shardings
 ) -> EarlyGradients | None:
     """Changes both graphs if some matmul suits, and otherwise returns None.
 
-    Unless `unasked` is set, only DISTFUSE_LOGITS=chunked brings that about.
+    On a mesh, the parameters have one sharding as they are `stored`, and one when `in_use`.
     """
     mode = mode_from("DISTFUSE_LOGITS", "chunked", "whole")
     if any(hasattr(x.meta.get("desc"), "attr") for x in forward.find_nodes(op="placeholder")):
         return None  # With tensor subclasses such as DTensor, no tangent is ever absent.
     matmuls = [x for x in forward.nodes if x.target in _MATMULS and example(x).dtype in _DTYPES]
     for matmul in reversed(matmuls):
-        is_wanted = mode == "chunked" or (mode == "auto" and unasked and _pays(matmul))
+        is_wanted = mode == "chunked" or (mode == "auto" and _pays(matmul, stored, in_use))
         if is_wanted and (found := _Search(matmul, backward, visible)):
             return found.apply()
     return None
 
 
-def _pays(matmul: fx.Node) -> bool:
-    left: Any = matmul.args[-2]
+def _pays(matmul: fx.Node, stored: Shardings, in_use: Shardings) -> bool:
+    """Judges by one rank's part, supposing that all mesh axes but the weight's shard the rows."""
+    left, weight = matmul.args[-2:]
+    assert isinstance(left, fx.Node) and isinstance(weight, fx.Node)
     (rows, features), result = map(hint, example(left).shape), example(matmul)
-    row_bytes = hint(result.shape[1]) * result.itemsize
+    words = hint(result.shape[1])
+    if (size := max((x.mesh.size for x in stored.values() if x), default=1)) > 1:
+        while weight.all_input_nodes:
+            weight = weight.all_input_nodes[0]
+        inputs = enumerate(matmul.graph.find_nodes(op="placeholder"))
+        k = next((k for k, x in inputs if x is weight), -1)
+        # The all-reduce of a replicated weight's gradient would lose the matmul that hides it.
+        if math.prod(_ranks_along(stored.get(k))) == 1:
+            return False
+        parts = _ranks_along(in_use[k])
+        if any(n > 1 and hint(x) != words for n, x in zip(parts, example(weight).shape)):
+            return False  # The logits would be partial sums.
+        rows, words = rows * math.prod(parts) // size, -(-words // math.prod(parts))
+    row_bytes = words * result.itemsize
     if row_bytes % 16:  # Padding the gradient's rows for cuBLAS would take one more pass.
         return False
     return rows * row_bytes > _MIN_BYTES and rows >= _MIN_ROWS_PER_FEATURE * features
+
+
+def _ranks_along(sharding: Sharding | None) -> list[int]:
+    """Returns into how many shards each axis of the tensor is cut."""
+    if sharding is None:
+        return []
+    mesh = sharding.mesh
+    return [math.prod(mesh.shape[a] for a in sharding.axes_on(d)) for d in range(sharding.ndim)]
 
 
 class _Search:

@@ -92,8 +92,10 @@ class Halves:
             fallback_rules.note_head_ranks(graph, math.prod(others))
 
     def prepare_halves(self, forward: fx.Graph, backward: fx.Graph, visible: int) -> None:
-        if not self._cuda_graphs:
-            self._early = early_gradients.add(forward, backward, visible, unasked=not self._layout)
+        layout, inputs = self._layout, self._inputs
+        in_use = {k: layout.in_use[inputs[k].name] for k in self.parameters} if layout else {}
+        stored = {k: self.shardings[k] for k in self.parameters}
+        self._early = early_gradients.add(forward, backward, visible, stored, in_use)
 
     def _build_forward(self, module: fx.GraphModule, visible: int) -> None:
         early = self._early

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distfuse as df
+from distfuse.pytorch.fx import early_gradients
 from tests.pytorch.models import assert_same_gradients
 from tests.pytorch.modules import with_reference
 from tests.support import assert_matches
@@ -280,6 +281,29 @@ def test_a_parallelised_model_on_one_rank(real_device):
     for net in (model, reference):
         torch.optim.SGD(net.parameters(), 10).step()
     assert_matches([logits[0].detach().clone()], logits[1].detach())
+
+
+@pytest.mark.parametrize(
+    ("weight", "fully_shard", "rows", "is_chunked"),
+    [
+        (("tp", None), None, 32, True),
+        ((None, None), "dp", 32, True),
+        (("tp", None), None, 4, False),  # All ranks' logits together are large, but not one's.
+        ((None, None), None, 32, False),
+        ((None, "tp"), None, 32, False),
+    ],
+)
+def test_which_shardings_have_chunks_by_default(weight, fully_shard, rows, is_chunked, monkeypatch):
+    monkeypatch.delenv("DISTFUSE_LOGITS")
+    found, add = [], early_gradients.add
+    monkeypatch.setattr(early_gradients, "add", lambda *x: found.append(add(*x)) or found[-1])
+    mesh = df.DeviceMesh([[0, 1], [2, 3]], names=["dp", "tp"])
+    with torch.device("meta"):
+        model, tokens = LanguageModel(words=2**16), torch.zeros(rows, 2048, dtype=torch.long)
+    given, shardings = {"tokens": tokens, "labels": tokens}, {"*.weight": mesh.sharding(*weight)}
+    inputs = dict.fromkeys(given, mesh.sharding("dp", None))
+    df.plan(model, given, shardings=shardings, inputs=inputs, fully_shard=fully_shard)
+    assert [x is not None for x in found] == [is_chunked]
 
 
 @pytest.mark.mpi
