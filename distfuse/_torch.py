@@ -53,6 +53,7 @@ _NAMES = {
     "current_autograd_node": "torch._C:_current_autograd_node",
     "next_sequence_nr": "torch._C:_autograd._get_sequence_nr",
     "preserve_version": "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
+    "is_plain_backward": "torch.autograd:_is_checkpoint_valid",
     "retains_graph": "torch._C:_autograd._get_current_graph_task_keep_graph",
     "saved_tensors_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
     "will_engine_execute_node": "torch._C:_will_engine_execute_node",
@@ -68,6 +69,8 @@ _NAMES = {
     "no_python_dispatcher": "torch._dispatch.python:no_python_dispatcher",
     "get_decompositions": "torch._decomp:get_decompositions",
     "sympy_functions": "torch.utils._sympy.functions",
+    "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
+    "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
     "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
     "to_functional": "torch._functorch._aot_autograd.functional_utils:to_fun",
@@ -360,6 +363,14 @@ def compiling_without_dynamo(fake_mode: Any) -> Iterator[None]:
         config.patch(force_non_lazy_backward_lowering=True),
     ):
         yield
+
+
+def as_if_from_dynamo(module: Any) -> torch.fx.GraphModule:
+    """Has AOTAutograd read from the placeholders which inputs are parameters and buffers."""
+    module.meta["dynamo_compile_id"], module._param_name_to_source = None, {}
+    for node in module.graph.find_nodes(op="placeholder"):
+        node._dynamo_source = None
+    return module  # type: ignore[no-any-return]
 
 
 def aot_metadata() -> Any:

@@ -27,6 +27,7 @@ from torch import nn
 from distfuse.hardware import Hardware
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel.meta import recording
+from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 if TYPE_CHECKING:
     from distfuse.pytorch.planning.report import PlanReport
@@ -44,6 +45,8 @@ def parallelize(
     activations: Mapping[str, Sharding] | None = None,
     fully_shard: str | None = None,
     recompute: Collection[str] = (),
+    stages: Mapping[str, DeviceMesh] | None = None,
+    microbatches: int = 1,
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     cuda_graphs: bool = False,
@@ -55,6 +58,10 @@ def parallelize(
     parameters are also sharded, and all-gathered shortly before each use. `recompute` lists
     patterns of submodules whose activations the backward pass computes again, to save memory.
 
+    `stages` gives a mesh to submodules or parameters, by name patterns, for pipeline parallelism.
+    `model.forward_backward(...)` cuts its batch into `microbatches`, runs their forward and
+    backward passes through the stages, and returns the loss.
+
     With `param_dtype`, the model computes with its floating-point parameters and arguments cast to
     that type, while parameters and gradients are stored as they were. The ranks sum a gradient in
     `reduce_dtype`, or else in the type in which its parameter is stored.
@@ -64,7 +71,8 @@ def parallelize(
     from distfuse.pytorch.parallel.convert import convert
 
     given = shardings or {}, inputs or {}, activations or {}
-    convert(model, *given, fully_shard, param_dtype, reduce_dtype, cuda_graphs, recompute=recompute)
+    options = fully_shard, param_dtype, reduce_dtype, cuda_graphs
+    convert(model, *given, *options, recompute=recompute, stages=stages, microbatches=microbatches)
     return model
 
 

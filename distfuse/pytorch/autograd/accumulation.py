@@ -9,7 +9,7 @@ sums to add in. Between passes, a partial sum waits in its parameter's `.grad` a
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -109,18 +109,18 @@ class GradientSync:
             if deferring and not any(_torch.gradient_hooks(x)):
                 deferred.add(k)  # A parameter with a hook is not, since the hook needs the sum.
         if reached and self._waiting and not deferring:
-            _torch.after_backward_pass(self._sum_the_rest)
+            _torch.after_backward_pass(self.sum_waiting)
         return SyncState(earlier, frozenset(deferred))
 
     def defer(self, parameter: Tensor, terms: DistributedTensor) -> None:
         parameter.grad = PartialGradient(parameter, terms)
         self._waiting[id(parameter)] = parameter
 
-    def _sum_the_rest(self) -> None:
+    def sum_waiting(self, only: Iterable[Tensor] | None = None) -> None:
         """Sums the gradients that the last pass has not reached, such as a skipped layer's."""
-        waiting, self._waiting = self._waiting, {}
-        for x in waiting.values():
-            if isinstance(gradient := x.grad, PartialGradient):
+        for key in [*self._waiting] if only is None else map(id, only):
+            x = self._waiting.pop(key, None)
+            if x is not None and isinstance(gradient := x.grad, PartialGradient):
                 whole = gradient.terms.mesh.sharding(*[None] * x.ndim)
                 sharding = from_dtensor(x).sharding if isinstance(x, DTensor) else whole
                 total = gradient_for(x, resharded(gradient.terms, sharding).to(x.dtype))

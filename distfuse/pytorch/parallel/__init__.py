@@ -30,6 +30,8 @@ When the model is called:
 - replicas.py: gives every rank the first one's values.
 - replica_check.py, replica_rota.py, sketch.py: check that arguments and replicas are equal.
 
+With stages or microbatches, pipeline/ cuts the captured graph and runs its schedule.
+
 When it is loaded or saved:
 
 - saving.py: takes over Hugging Face's `save_pretrained`, so that one rank writes whole tensors.

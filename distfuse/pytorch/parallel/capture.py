@@ -120,6 +120,14 @@ def capture_whole(backend: Function, module: nn.Module, args: Any, kwargs: Any) 
         capturing(named, dynamic=False, error_on_graph_break=True)(module, None, args, kwargs)
 
 
+def why_not(error: Exception) -> str:
+    """Names the place in the model, and the first line of Dynamo's message about a graph break."""
+    inner = getattr(error, "inner_exception", error)
+    cause = str(inner).strip().partition("\n")[0]
+    frames = re.findall(r'File "(?:.*/)?([^"]*)", line (\d+)', str(error))
+    return f" at {':'.join(frames[-1])}: {cause}" if frames else f": {cause}"
+
+
 def _is_ours() -> bool:
     return current() is not None or _IS_PLANNING.get()
 
@@ -204,8 +212,10 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
     recomputation.tag(module)
     if ending := _describe_break(module):
         coins.leave_to_pytorch(module)
-    if why := _needs_python(module, inputs):
-        compiled = _op_by_op(module, why)
+    if call.compile:
+        compiled, written = call.compile(module, inputs, names)
+    elif why := _needs_python(module, inputs):
+        compiled = op_by_op(module, why)
     else:
         with DisableTorchFunctionSubclass():
             is_whole = call.is_of_whole_model and not (call.has_breaks or ending)
@@ -219,7 +229,7 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
                 is_whole=is_whole,
                 cuda_graphs=call.model.cuda_graphs,
             )
-        compiled = compile_graph(module, examples, graph, _op_by_op)
+        compiled = compile_graph(module, examples, graph, op_by_op)
         written = graph.written
 
     read = [k for k in plain if k not in written]  # A buffer to be filled may hold anything.
@@ -258,7 +268,7 @@ def _needs_python(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
     return None
 
 
-def _op_by_op(module: fx.GraphModule, why: str = "no plan can serve this call") -> Function:
+def op_by_op(module: fx.GraphModule, why: str = "no plan can serve this call") -> Function:
     """Returns a function that runs the graph's operators one by one, each on the shards."""
     function = in_eager(module)
 

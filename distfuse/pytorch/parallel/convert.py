@@ -11,13 +11,20 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import nn
 
+from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel import parameters, recomputation
 from distfuse.pytorch.parallel.activations import ReshardingHook
+from distfuse.pytorch.parallel.eager import dispatch
 from distfuse.pytorch.parallel.entries import ParallelForward
-from distfuse.pytorch.parallel.layout import check_dtypes, resolve
-from distfuse.pytorch.parallel.runner import Annotations, Runner
-from distfuse.runtime.tensor.device_mesh import own_coordinates
+from distfuse.pytorch.parallel.layout import Layout, check_dtypes, check_microbatches, resolve
+from distfuse.pytorch.parallel.pipeline.results import Place
+from distfuse.pytorch.parallel.pipeline.runner import MESH_INDEX, PipelineRunner
+from distfuse.pytorch.parallel.pipeline.stages import moved
+from distfuse.pytorch.parallel.runner import Annotations
+from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.comm.fingerprint import name_ranks
+from distfuse.runtime.tensor.device_mesh import DeviceMesh, own_coordinates
 
 
 def convert(
@@ -31,19 +38,40 @@ def convert(
     cuda_graphs: bool,
     read: parameters.Reader | None = None,
     recompute: Collection[str] = (),
+    stages: Mapping[str, DeviceMesh] | None = None,
+    microbatches: int = 1,
 ) -> None:
     if not isinstance(model, nn.Module) or isinstance(model.forward, ParallelForward):
         raise TypeError("parallelize takes an nn.Module that has not been parallelised yet.")
     check_dtypes(param_dtype=param_dtype, reduce_dtype=reduce_dtype)
-    layout = resolve(model, shardings, inputs, activations, fully_shard)
+    check_microbatches(microbatches)
+    layout = resolve(model, shardings, inputs, activations, fully_shard, stages)
     mesh, in_use, stored = layout.mesh, layout.in_use, layout.stored
+    meshes = _stage_meshes(layout)
+    own = Place.of(mesh, meshes).own if meshes else mesh
     own_coordinates(mesh)
     recomputed = recomputation.matched(model, recompute)
     parameters.shard(model, stored, mesh, read)
     for name, sharding in layout.activations.items():
-        model.get_submodule(name).register_forward_hook(ReshardingHook(name, sharding))
+        model.get_submodule(name).register_forward_hook(ReshardingHook(name, moved(sharding, own)))
     for name in recomputed:
         recomputation.install(model.get_submodule(name))
     kept = frozenset(name for name, s in in_use.items() if s == stored[name])
-    annotations = Annotations(mesh, layout.inputs, fully_shard, kept, param_dtype, cuda_graphs)
-    Runner(model, annotations, reduce_dtype).install()
+    for name, index in layout.stages.of_modules.items() if layout.stages else ():
+        vars(model.get_submodule(name))[MESH_INDEX] = index
+    options = param_dtype, cuda_graphs, meshes, microbatches
+    annotations = Annotations(mesh, layout.inputs, fully_shard, kept, *options)
+    PipelineRunner(model, annotations, reduce_dtype).install()
+
+
+def _stage_meshes(layout: Layout) -> tuple[DeviceMesh, ...]:
+    if layout.stages is None:
+        return ()
+    # An operator that reads several stages' parameters knows of them only that they fill the job.
+    if layout.mesh.sorted_ranks != (*range(ranks := Communicator.instance().size()),):
+        raise ShardingError(
+            f"parallelize: the stages' meshes must have the job's {ranks} ranks between them, but "
+            f"they have {name_ranks(layout.mesh.ranks)}."
+        )
+    dispatch.expect_stages()
+    return layout.stages.meshes

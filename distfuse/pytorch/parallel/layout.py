@@ -16,6 +16,7 @@ from torch import nn
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel import fsdp, parameters, patterns
+from distfuse.pytorch.parallel.pipeline import stages as pipeline
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 
@@ -28,6 +29,7 @@ class Layout:
     stored: Mapping[str, Sharding]
     inputs: Mapping[str, Sharding]
     activations: Mapping[str, Sharding]
+    stages: pipeline.Stages | None = None  # With these, each parameter is on one of their meshes.
 
 
 def resolve(
@@ -36,27 +38,42 @@ def resolve(
     inputs: Mapping[str, Sharding],
     activations: Mapping[str, Sharding],
     fully_shard: str | None,
+    stages: Mapping[str, DeviceMesh] | None = None,
 ) -> Layout:
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     given = patterns.matched(shardings, names, "parameter")
     inputs = patterns.matched(inputs, _argument_names(model, inputs), "argument of forward")
     modules = [name for name, _ in model.named_modules()]
     activations = _outermost(patterns.matched(activations, modules, "submodule"))
-    mesh = _one_mesh([*given.values(), *inputs.values(), *activations.values()], fully_shard)
+    staged = None if stages is None else pipeline.resolve(model, stages)
+    if staged:
+        given, inputs, activations = map(staged.on_all_ranks, (given, inputs, activations))
+        mesh = staged.mesh
+        staged.check_axis(fully_shard)
+    else:
+        mesh = _one_mesh([*given.values(), *inputs.values(), *activations.values()], fully_shard)
 
     in_use = stored = parameters.shardings_in_use(model, given, mesh)
+    if staged:
+        meshes = {name: staged.meshes[k] for name, k in staged.of_parameters.items()}
+        in_use = stored = {name: pipeline.moved(x, meshes[name]) for name, x in in_use.items()}
     if fully_shard:
         stored = {
             name: fsdp.stored_sharding(x.shape, in_use[name], fully_shard)
             for name, x in model.named_parameters()
         }
-    return Layout(mesh, in_use, stored, inputs, activations)
+    return Layout(mesh, in_use, stored, inputs, activations, staged)
 
 
 def check_dtypes(**options: torch.dtype | None) -> None:
     for option, dtype in options.items():
         if dtype is not None and not getattr(dtype, "is_floating_point", False):
             raise TypeError(f"parallelize: {option} is a floating-point type, not {dtype!r}.")
+
+
+def check_microbatches(count: object) -> None:
+    if type(count) is not int or count < 1:
+        raise ValueError(f"parallelize: microbatches is a positive integer, not {count!r}.")
 
 
 def _argument_names(model: nn.Module, wanted: Mapping[str, Sharding]) -> list[str]:

@@ -64,8 +64,9 @@ class ParameterShards:
         """Returns what replaces `tensor`: a DTensor parameter with its hooks, or a plain buffer."""
         if not isinstance(tensor, nn.Parameter):
             return self.by_tensor[tensor].local
-        named = torch_mesh.to_torch(self.mesh, None, self.by_tensor[tensor].local.device.type)
-        parameter = nn.Parameter(self.by_tensor[tensor].to_dtensor(named), tensor.requires_grad)
+        shard = self.by_tensor[tensor]
+        named = torch_mesh.to_torch(shard.mesh, None, shard.local.device.type)
+        parameter = nn.Parameter(shard.to_dtensor(named), tensor.requires_grad)
         vars(parameter).update(vars(tensor))  # such as a mark that it takes no weight decay
         hooks, post_accumulate_hooks = _torch.gradient_hooks(tensor)
         for hook in hooks:

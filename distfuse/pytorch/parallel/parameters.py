@@ -12,14 +12,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from distfuse import _torch
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd import optimizers
-from distfuse.pytorch.parallel.eager import dispatch
+from distfuse.pytorch.parallel.eager import dispatch, wholes
 from distfuse.pytorch.parallel.meta.history import Notes
 from distfuse.pytorch.parallel.meta.initialisation import initialise
 from distfuse.pytorch.parallel.parameter_shards import ParameterShards
 from distfuse.pytorch.parallel.patterns import check_axes
+from distfuse.pytorch.parallel.replicas import full_tensor
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
@@ -105,7 +107,7 @@ def _shard_whole_values(model: nn.Module, state: dict[str, Any], prefix: str, *_
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True)
-    sharded = (x for x in state.values() if isinstance(x, DTensor))
+    sharded = (x for x in state.values() if isinstance(x, DTensor) and not wholes.is_staged(x))
     for mesh in dict.fromkeys(from_dtensor(x).mesh for x in sharded):
         call = Fingerprint.named("full_state_dict, which every rank must call")
         Communicator.instance().check_desync(mesh.sorted_ranks, call, is_new=True)
@@ -117,16 +119,15 @@ def gathered(state: Mapping[str, Any], keep: bool) -> dict[str, Any]:
 
     Tied weights, which are the same memory, stay one tensor.
     """
-    wholes: dict[Any, Tensor | None] = {}
+    found: dict[Any, Tensor | None] = {}
 
     def whole(x: Tensor) -> Tensor | None:
-        shard = from_dtensor(x) if isinstance(x, DTensor) else None
-        local = shard.local if shard else x
+        local = _torch.local_tensor(x) if isinstance(x, DTensor) else x
         key = local.untyped_storage(), local.storage_offset(), local.stride(), x.shape, x.dtype
-        if key not in wholes:
-            full = shard.full_tensor() if shard else x
-            wholes[key] = full.detach().to("cpu", copy=True) if keep else None
-        return wholes[key]
+        if key not in found:
+            full = full_tensor(from_dtensor(x)) if isinstance(x, DTensor) else x
+            found[key] = full.detach().to("cpu", copy=True) if keep else None
+        return found[key]
 
     result = {name: whole(x) if isinstance(x, Tensor) else x for name, x in state.items()}
     return result if keep else {}

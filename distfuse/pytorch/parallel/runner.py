@@ -57,6 +57,10 @@ class Annotations:
     used_as_stored: Set[str]  # the parameters that FSDP does not gather, by their first names
     param_dtype: torch.dtype | None = None
     cuda_graphs: bool = False
+    stage_meshes: tuple[
+        DeviceMesh, ...
+    ] = ()  # the slices of `mesh` that a pipeline's stages run on
+    microbatches: int = 1
 
 
 class Runner:
@@ -82,18 +86,18 @@ class Runner:
 
         The empty object comes first and its state later, because the model refers back to it.
         """
-        return object.__new__, (Runner,), (self._model, self.annotations, self._sync.dtype)
+        return object.__new__, (type(self),), (self._model, self.annotations, self._sync.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Runner:
         """A copy of a part keeps this runner, since a new one would need a copy of the model."""
         if id(self._model) not in memo:
             return self
-        made = memo[id(self)] = object.__new__(Runner)
+        made = memo[id(self)] = object.__new__(type(self))
         made.__setstate__(copy.deepcopy(self.__reduce__()[2], memo))
         return made
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Runner.__init__(self, *state)
+        type(self).__init__(self, *state)
 
     def _numbered(self) -> int:
         """The model's number on its ranks, given by `parallelize` or by a copy's first call."""
@@ -121,9 +125,13 @@ class Runner:
         vars(self._model)["forward"] = ParallelForward(self, self._model)
         for module in _unwrapped(self._model):
             if module is self._model or not _is_parallelised(module):
-                vars(module).update(explain=self.explain, no_sync=self.no_sync)
+                vars(module).update(self._methods(module))
                 if self.annotations.mesh.size > 1:
                     other_trainers.protect(module)
+
+    def _methods(self, module: nn.Module) -> dict[str, Any]:
+        """Returns what the model gains."""
+        return {"explain": self.explain, "no_sync": self.no_sync}
 
     def _mark_used_as_stored(self) -> None:
         """Notes them on their modules, since a wrapper such as LoRA's changes their names."""

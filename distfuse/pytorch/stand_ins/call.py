@@ -78,6 +78,9 @@ class ModelCall:
     batch: dict[int, Any] = field(default_factory=dict)  # by size: the mesh axes that shard it
     # Takes the plain tensors that a program reads, by name. They must be equal on all ranks.
     check_plain: Callable[[Mapping[str, Tensor]], None] = lambda tensors: None
+    # A pipeline compiles Dynamo's graph itself, given its inputs and their names. It returns a
+    # function, and the positions of the inputs that it writes to.
+    compile: Callable[..., Any] | None = None
 
     def expect_python(self) -> None:
         if not self.has_breaks:

@@ -8,6 +8,7 @@ installed in DTensor itself, and apply only on the meshes of parallelised models
 - lists.py: runs the foreach and fused operators of optimisers straight on the shards.
 - shard_views.py: views that cross shards, such as `p[:3]`, whose writes go back to the shards.
 - fallback.py: runs an operator on whole tensors, and writes its results back to the shards.
+- stages.py: comes first for a pipelined model's tensors, which most ranks lack.
 - assignment.py: `p.data = x` and `p.grad = x`.
 - wholes.py: converts between DTensors and whole tensors.
 """

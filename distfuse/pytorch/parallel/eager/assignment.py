@@ -79,7 +79,7 @@ def _finish_parameter(module: nn.Module, name: str, x: Any) -> None:
 def _set_plain_data(x: Tensor, value: Any) -> None:
     """A plain tensor would take a sharded one's null pointer, and crash on its next use."""
     if isinstance(value, DTensor) and wholes.is_served(value):
-        value = wholes.whole_of(value, value.device_mesh)
+        value = wholes.on_every_rank(value)
     elif isinstance(value, StandIn) and not isinstance(x, StandIn):
         with _torch.DisableTorchFunctionSubclass():
             value = whole(value)
@@ -102,6 +102,10 @@ def conformed(value: Tensor, like: DTensor) -> DTensor:
         has_other_axes = value.ndim != like.ndim and wholes.is_in_blocks(value)
         if has_other_axes or value.placements == like.placements:
             return value
+    if isinstance(value, DTensor) and value.device_mesh != mesh and wholes.is_staged(value):
+        value = wholes.on_every_rank(value)
+    if wholes.is_absent(like):
+        return wholes.absent(torch.empty(value.shape, dtype=value.dtype, device="meta"), like)
     full = wholes.whole_of(value, mesh).to(like.device)
     result = wholes.sharded_like(full, like)
     can_alias = (

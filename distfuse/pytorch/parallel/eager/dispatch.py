@@ -29,7 +29,7 @@ from distfuse._torch import pytree
 from distfuse.ir.errors import DistfuseError, ShardingError
 from distfuse.pytorch.fx.fx_meta import aten
 from distfuse.pytorch.fx.writes import tensors_among, written_by
-from distfuse.pytorch.parallel.eager import assignment, lists, wholes
+from distfuse.pytorch.parallel.eager import assignment, lists, stages, wholes
 from distfuse.pytorch.parallel.eager.fallback import run_on_wholes
 from distfuse.pytorch.parallel.eager.shard_views import ShardView, is_strided_view, view_of
 
@@ -66,6 +66,8 @@ def serve(parameters: Iterable[Tensor]) -> None:
     for x in parameters:
         if isinstance(x, DTensor):
             wholes.SERVED_MESHES.add(x.device_mesh)
+            if wholes.is_staged(x):
+                expect_stages()
             if wholes.has_empty_shard(x):
                 _intercept([aten._foreach_max.default])
         else:
@@ -91,6 +93,21 @@ def _expect_views() -> None:
 def _expect_plain_parameters() -> None:
     """Lets optimisers and clipping take lists in which a layer added later has plain tensors."""
     _intercept(filter(_takes_lists, _torch.aten_operators()))
+
+
+@functools.cache
+def expect_stages() -> None:
+    """Puts stages.py ahead of every operator, since DTensor's own dispatch knows only one mesh."""
+    _install()
+    _expect_views()
+    _expect_plain_parameters()
+    handlers = _torch.dtensor_op_handlers(DTensor)
+    for op in _torch.aten_operators():
+        if op.is_view or not _torch.is_composite(op):
+            usual = handlers[op] if op in _THEIR_HANDLERS else _theirs
+            _THEIR_HANDLERS.setdefault(op, handlers.get(op))
+            is_local = op.is_view or _is_elementwise(op) or op.__name__.startswith("new_")
+            handlers[op] = functools.partial(stages.handle, usual, is_local)
 
 
 def _takes_lists(op: Any) -> bool:
@@ -193,7 +210,7 @@ def _handle(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 # A model's Python may call an operator on a DTensor, and Dynamo must not capture how that runs.
-_dynamo.never_capture(_handle, _handle_elementwise, _handle_lists)
+_dynamo.never_capture(_handle, _handle_elementwise, _handle_lists, stages.handle)
 
 
 @functools.cache

@@ -33,7 +33,7 @@ def run_on_wholes(op: Any, args: Any, kwargs: Any) -> Any:
     for key, x in written.items():
         if isinstance(x, DTensor):
             # The ranks' values differ if they are random, or if atomics have added them up.
-            _store(wholes.whole_of(values[key], mesh), x)
+            store(wholes.whole_of(values[key], mesh), x)
     originals = {id(values[key]): x for key, x in written.items()}
 
     def wrapped(y: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def run_on_wholes(op: Any, args: Any, kwargs: Any) -> Any:
     return pytree.tree_map_only(Tensor, wrapped, result)
 
 
-def _store(whole: Tensor, x: DTensor) -> None:
+def store(whole: Tensor, x: DTensor) -> None:
     """Writes in place where it can, so that the aliases of `x` see the new values too."""
     value, shard = wholes.sharded_like(whole, x), _torch.local_tensor(x)
     pending = {k: p for k, p in enumerate(x.placements) if type(p) not in (Shard, Replicate)}

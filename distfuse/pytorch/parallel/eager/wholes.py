@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh as TorchMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from distfuse import _torch
-from distfuse.pytorch.parallel.replicas import from_first_rank
-from distfuse.runtime.tensor.device_mesh import DeviceMesh
-from distfuse.runtime.tensor.distributed_tensor import distribute, from_dtensor
+from distfuse.pytorch.parallel.replicas import STAGE_AXIS, from_first_rank, full_tensor
+from distfuse.runtime.tensor.device_mesh import DeviceMesh, absent_shape
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute, from_dtensor
 from distfuse.runtime.tensor.dtensor import sharding_of
 
 PLAIN = (Tensor, nn.Parameter)
@@ -25,6 +25,20 @@ def is_served(x: DTensor) -> bool:
     local = _torch.local_tensor(x)
     has_data = type(local) in (*PLAIN, _torch.AsyncCollectiveTensor) and not local.is_meta
     return has_data and x.device_mesh in SERVED_MESHES
+
+
+def is_staged(x: Tensor) -> bool:
+    """Returns whether `x` is on one of a pipeline's meshes (stages.py)."""
+    names = x.device_mesh.mesh_dim_names if isinstance(x, DTensor) else None
+    return names is not None and names[0] == STAGE_AXIS
+
+
+def is_absent(x: Tensor) -> bool:
+    return isinstance(x, DTensor) and x.device_mesh.get_coordinate() is None
+
+
+def first_rank(x: DTensor) -> int:
+    return DeviceMesh.from_torch(x.device_mesh).ranks[0]
 
 
 def is_in_blocks(x: DTensor) -> bool:
@@ -65,6 +79,23 @@ def whole_of(x: Tensor, mesh: TorchMesh) -> Tensor:
     if not is_in_blocks(x):
         x = cast(DTensor, x.detach()).redistribute(placements=_replicate(x.device_mesh))
     return from_dtensor(x).full_tensor()
+
+
+def on_every_rank(x: DTensor) -> Tensor:
+    """Gathers a DTensor, also for the ranks of a pipeline's other meshes."""
+    if not is_staged(x):
+        return whole_of(x, x.device_mesh)
+    whole = _torch.local_tensor(x) if is_absent(x) else whole_of(x, x.device_mesh)
+    sharding = DeviceMesh.from_torch(x.device_mesh).sharding(*[None] * x.ndim)
+    return full_tensor(DistributedTensor(whole, sharding, (*x.shape,)))
+
+
+def absent(layout: Tensor, like: DTensor, local: Tensor | None = None) -> DTensor:
+    """Returns a DTensor with the shape and type of `layout`, on a mesh that lacks this rank."""
+    placements = like.placements if layout.ndim == like.ndim else _replicate(like.device_mesh)
+    if local is None:
+        local = torch.empty(absent_shape(layout.ndim), dtype=layout.dtype, device=like.device)
+    return _wrapped(local, like.device_mesh, placements, layout)
 
 
 def replicated(whole: Tensor, mesh: TorchMesh) -> DTensor:

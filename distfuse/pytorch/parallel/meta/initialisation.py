@@ -29,6 +29,7 @@ from distfuse.pytorch.fx.writes import written_by
 from distfuse.pytorch.parallel.meta.history import Call, History, Notes, View, ancestry
 from distfuse.pytorch.parallel.meta.replay import Replay, blank, is_unset
 from distfuse.pytorch.parallel.parameter_shards import ParameterShards
+from distfuse.pytorch.parallel.replicas import full_tensor
 
 _NOT_RECORDED = (
     "distfuse sees what is done to a meta model only under `with torch.device('meta')`. Build and "
@@ -263,7 +264,7 @@ def _like(tensor: Tensor, data: Tensor) -> Tensor:
 
 def _whole(tensor: Tensor, shards: ParameterShards) -> Tensor:
     if tensor in shards.by_tensor:
-        return shards.by_tensor[tensor].full_tensor()
+        return full_tensor(shards.by_tensor[tensor])
     return torch.full_like(tensor, blank(tensor.dtype), device=shards.device)
 
 

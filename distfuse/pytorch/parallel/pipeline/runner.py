@@ -1,0 +1,225 @@
+"""Adds `forward_backward` to a parallelised model, and sends its calls through its stages.
+
+Without stages, only `forward_backward` with several microbatches takes this way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from distfuse import _dynamo, _torch
+from distfuse.ir.errors import DefinitionError, DistfuseError
+from distfuse.pytorch.autograd.accumulation import GradientSync
+from distfuse.pytorch.parallel import capture
+from distfuse.pytorch.parallel.pipeline.execution import Execution
+from distfuse.pytorch.parallel.pipeline.graph import LOSS, PipelineGraph
+from distfuse.pytorch.parallel.pipeline.results import Place
+from distfuse.pytorch.parallel.pipeline.sizes import tensors_of
+from distfuse.pytorch.parallel.runner import Annotations, Runner
+from distfuse.pytorch.stand_ins.call import ModelCall, current
+from distfuse.pytorch.stand_ins.tensor import refuse_second_derivatives
+from distfuse.runtime.comm.communicator import Communicator
+
+MESH_INDEX = "_distfuse_stage"  # a module's attribute, which outlasts a wrapper such as LoRA's
+
+
+@dataclass(frozen=True)
+class _Step:
+    scale: Tensor | float  # the gradient of the loss
+
+
+class PipelineRunner(Runner):
+    def __init__(
+        self, model: nn.Module, annotations: Annotations, reduce_dtype: torch.dtype | None
+    ) -> None:
+        super().__init__(model, annotations, reduce_dtype)
+        self._step: _Step | None = None  # of the running `forward_backward`
+        self._pipelined: dict[tuple[int, bool, bool], Callable[..., Any]] = {}
+        self._syncs = defaultdict(lambda: GradientSync(reduce_dtype), {0: self._sync})
+        self._batch: dict[int, Tensor] = {}  # the running call's arguments to cut, by id
+
+    def _methods(self, module: nn.Module) -> dict[str, Any]:
+        return super()._methods(module) | {"forward_backward": _ForwardBackward(self, module)}
+
+    def forward_backward(
+        self,
+        module: nn.Module,
+        function: Callable[..., Any],
+        scale: Tensor | float,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Tensor:
+        """Backpropagates `scale` from the loss of `function`, which calls the module."""
+        if not torch.is_grad_enabled():
+            raise DistfuseError("forward_backward needs gradients, which no_grad has turned off.")
+        if not self.annotations.stage_meshes and self.annotations.microbatches == 1:
+            loss = _checked(_loss_in(function(*args, **kwargs)))
+            with _torch.DisableAutocast():
+                loss.backward(torch.ones_like(loss) * scale)  # type: ignore[no-untyped-call]
+            return loss.detach()
+        before, self._step = self._step, _Step(scale)
+        try:
+            loss, problem = self.run(module, _MarkingLoss(function), *args, **kwargs)
+        finally:
+            self._step = before
+        return _checked(problem) if loss is None else loss  # type: ignore[no-any-return]
+
+    def _capturing(self, module: nn.Module) -> Callable[..., Any]:
+        is_pipelined = self._step or self.annotations.stage_meshes
+        return self._through_stages if is_pipelined else super()._capturing(module)
+
+    def _through_stages(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        call, step = current(), self._step
+        assert call is not None
+        key = (
+            id(module),
+            self._is_generating,
+            bool(step),
+        )  # Equal layers may be in different stages.
+        if key not in self._pipelined:
+            self._pipelined[key] = capture.capturing(error_on_graph_break=True)
+        self._batch = _batch_of(call) if step and self.annotations.microbatches > 1 else {}
+        call.compile = self._compile
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._batch.clear)
+            stack.callback(_settings()())
+            for x in self._batch.values():
+                stack.enter_context(_dynamo.marked_dynamic(x, {0}))
+            try:
+                return self._pipelined[key](module, forward, args, kwargs)
+            except _torch.DynamoError as error:
+                if inner := getattr(error, "inner_exception", None):  # which `_compile` raised
+                    raise inner from None
+                raise DefinitionError(
+                    f"A pipeline cannot capture the model{capture.why_not(error)}\nWith stages or "
+                    "microbatches, the call must be one graph: it cannot branch on a tensor's "
+                    "values, or have another graph break."
+                ) from error
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], names: Sequence[str]) -> Any:
+        call, mesh = current(), self.annotations.mesh
+        assert call is not None
+        place = Place.of(mesh, self.annotations.stage_meshes or (mesh,))
+        modules = (*self._model.modules(), *call.called.modules())
+        of_modules = {id(x): vars(x)[MESH_INDEX] for x in modules if MESH_INDEX in vars(x)}
+        with _torch.DisableTorchFunctionSubclass():
+            graph = PipelineGraph(module, inputs, names, call, place, self._batch, of_modules)
+        return functools.partial(_execute, graph), graph.written
+
+    def execute(self, graph: PipelineGraph, call: ModelCall, arguments: Sequence[Any]) -> Any:
+        count = self.annotations.microbatches
+        execution = Execution(graph, call, arguments, count, self._syncs.__getitem__)
+        if graph.loss:
+            assert self._step is not None
+            return execution.forward_backward(self._step.scale)
+        outputs = execution.forward()
+        tensors = (y for x in graph.outputs for y in tensors_of(x))
+        if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+            return outputs
+        anchor = torch.empty(0, requires_grad=True)
+        state = graph, call, execution, outputs
+        return _Backward.apply(state, anchor, *execution.differentiated.values())  # type: ignore[no-untyped-call]
+
+
+def _execute(graph: PipelineGraph, *arguments: Any) -> Any:
+    """Dynamo keeps this, so it finds the runner through the call, and does not keep it alive."""
+    call = current()
+    assert call is not None and isinstance(call.model, PipelineRunner)
+    with _torch.DisableTorchFunctionSubclass():
+        return call.model.execute(graph, call, arguments)
+
+
+@functools.cache
+def _settings() -> Callable[[], Callable[[], None]]:
+    return _dynamo.dynamo_config_patcher({"suppress_errors": False, "specialize_float": True})
+
+
+def _batch_of(call: ModelCall) -> dict[int, Tensor]:
+    """Returns the arguments that are as long as the first that `inputs` names, or the first."""
+    given = sorted(call.arguments.values(), key=lambda entry: entry[2] is None)
+    tensors = [x for x, _, _ in given if x.ndim]
+    return {id(x): x for x in tensors if len(x) == len(tensors[0]) > 1}
+
+
+class _Backward(torch.autograd.Function):
+    """Gives the results of a plain call their backward pass, which all ranks run together.
+
+    As with a reentrant checkpoint, that adds to the weights' `.grad` by itself.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, state: Any, *differentiated: Tensor) -> Any:
+        ctx.graph, call, ctx.execution, outputs = state
+        ctx.ranks, ctx.on_backward = call.mesh.sorted_ranks, call.on_backward
+        ctx.set_materialize_grads(False)
+        pairs = zip(ctx.graph.outputs, outputs)
+        fixed = (y for x, y in pairs if any(not z.requires_grad for z in tensors_of(x)))
+        ctx.mark_non_differentiable(*fixed)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Tensor | None) -> Any:
+        refuse_second_derivatives()
+        if ctx.execution is None or not _torch.is_plain_backward():
+            raise DistfuseError(
+                "A pipelined call has one backward pass, which is backward() without `inputs`. "
+                "It cannot be repeated, or be taken by autograd.grad."
+            )
+        execution, ctx.execution = ctx.execution, None
+        given = {x: y for x, y in zip(ctx.graph.outputs, tangents) if y is not None}
+        with Communicator.instance().sharded_call(ctx.ranks), _torch.DisableTorchFunctionSubclass():
+            ctx.on_backward()
+            return None, None, *execution.backward(given)
+
+
+@dataclass(frozen=True)
+class _ForwardBackward:
+    runner: PipelineRunner
+    module: nn.Module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Calls the model on these arguments, adds its loss's gradients, and returns the loss.
+
+        The loss is what the model returns, or else its `loss`, or the first item of a tuple.
+        """
+        return self.runner.forward_backward(self.module, self.module, 1.0, args, kwargs)
+
+
+@dataclass(frozen=True)
+class _MarkingLoss:
+    """Dynamo traces this. It returns the loss, or else what is wrong with it."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        loss = _loss_in(self.function(*args, **kwargs))
+        return (None, loss) if isinstance(loss, str) else (LOSS(loss), None)
+
+
+def _loss_in(output: Any) -> Tensor | str:
+    """Returns the loss, or else describes what the model gives in its place."""
+    if isinstance(output, Mapping):
+        output = output.get("loss")
+    elif hasattr(output, "loss"):
+        output = output.loss
+    elif isinstance(output, tuple | list) and output:
+        output = output[0]
+    if not isinstance(output, Tensor):
+        return "returns none. A Hugging Face model needs labels for that"
+    if output.ndim:
+        return "returns a tensor with axes. Compute a scalar loss in forward"
+    return output if output.requires_grad else "returns one that requires no gradient"
+
+
+def _checked(loss: Tensor | str) -> Tensor:
+    if isinstance(loss, str):
+        raise DefinitionError(f"forward_backward needs a loss, but the model {loss}.")
+    return loss

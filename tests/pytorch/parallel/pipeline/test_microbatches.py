@@ -1,0 +1,139 @@
+"""Microbatches give the whole batch's loss and gradients, or an error. One rank shows that."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import distfuse as df
+from distfuse.ir.errors import DefinitionError
+from tests.pytorch.pipelines import assert_same_step, device, with_reference
+
+slow = pytest.mark.slow
+
+
+class Head(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.linear, self.norm, self.loss = nn.Linear(4, 5), nn.BatchNorm1d(5), loss
+        self.register_buffer("weights", torch.rand(5))
+
+    def forward(self, x, y):
+        return self.loss(self, self.linear(x), y)
+
+
+def step(loss, microbatches=3):
+    mesh = df.DeviceMesh([0])
+    options = {"inputs": {"x": mesh.sharding(None)}, "microbatches": microbatches}
+    model, reference = with_reference(Head(loss).double(), **options)
+    x = torch.randn(6, 4, dtype=torch.float64, device=device())
+    assert_same_step(model, reference, x, torch.tensor([-100, -100, 1, -100, 4, 2], device=device()))
+
+
+def several_terms(m, h, y):
+    """Each term has another divisor, and one has no examples."""
+    mask = (y > 1).to(h.dtype)
+    total = torch.zeros((), dtype=h.dtype, device=h.device)
+    total += F.cross_entropy(h, y, m.weights, label_smoothing=0.1)
+    total += (h.square().sum(1) * mask).sum() / mask.sum().clamp(min=1)
+    total += h.logsumexp(1).mean() + h.tanh().sum() / len(h) + 0.1 * h.sin().sum()
+    return total + m.linear.weight.square().sum() + 1
+
+
+def own_label(m, h, y):
+    return (h[torch.arange(len(h), device=h.device), y.clamp(min=0)] * (y - y.max())).mean()
+
+
+def sorted_and_restored(m, h, y):
+    order = h.flatten().argsort()
+    return (h[order // 5].sum(1).tanh()[order.argsort()].view(-1, 5) * h).mean()
+
+
+EXACT = {
+    "several terms": several_terms,
+    "own label": own_label,
+    "sorted and restored": sorted_and_restored,
+}
+EXACT_TOO = {
+    "sum": lambda m, h, y: F.cross_entropy(h, y, reduction="sum"),
+    "nll": lambda m, h, y: F.nll_loss(h.log_softmax(1), y),
+    "probabilities": lambda m, h, y: F.cross_entropy(h, h.detach().cos().softmax(1)),
+    "mse": lambda m, h, y: F.mse_loss(h, y[:, None].expand_as(h).to(h.dtype)),
+    "bce": lambda m, h, y: F.binary_cross_entropy_with_logits(h[:, 0], (y > 0).to(h.dtype)),
+    "batchmean": lambda m, h, y: F.kl_div(h, h.detach().softmax(1), reduction="batchmean"),
+    "by axis": lambda m, h, y: (h.mean(0) * m.weights).sum(),
+    "matmul": lambda m, h, y: (h.T @ h).mean(),
+    "stacked": lambda m, h, y: torch.stack([h.mean(), h.square().sum()]).mean(),
+    "checkpoint": lambda m, h, y: checkpoint(torch.tanh, h, use_reentrant=False).mean(),
+    "batch second": lambda m, h, y: (h.T.reshape(-1).tanh().view(5, -1).T * h).mean(),
+    "filled": lambda m, h, y: torch.zeros_like(h).index_add(1, m.weights.long(), h).square().mean(),
+    "frozen norm": lambda m, h, y: F.batch_norm(h, m.norm.running_mean, m.weights).square().mean(),
+    "number": lambda m, h, y: (h * h.shape[0] ** -0.5).square().mean(),
+}
+COUPLED = {
+    "batch norm": (lambda m, h, y: m.norm(h).square().mean(), "writes to"),
+    "centred": (lambda m, h, y: (h - h.mean(0)).square().mean(), "sub at .* gives that sum back"),
+    "root": (lambda m, h, y: h.square().mean().sqrt(), "sqrt at .* not linear"),
+    "product": (lambda m, h, y: h.mean() * h.sum(), "mul at .* not linear"),
+    "contrastive": (lambda m, h, y: (h @ h.T).logsumexp(1).mean(), "matmul at .* combines"),
+    "softmax": (lambda m, h, y: h.softmax(0).square().mean(), "softmax at .* combines"),
+    "neighbours": (lambda m, h, y: (h * h.roll(1, 0)).mean(), "roll at .* combines"),
+    "first": (lambda m, h, y: h[0].sum(), "getitem at .* combines"),
+    "loop": (lambda m, h, y: sum(x.sum() for x in h), "loop over the examples"),
+    "place": (lambda m, h, y: (h[:, 0] * torch.arange(len(h)).to(h)).mean(), "place in the batch"),
+    "scrambled": (lambda m, h, y: (h.reshape(5, -1).T * h).mean(), "mul at .* combines"),
+    "two sorts": (lambda m, h, y: (h[:, 0].sort()[0] * h[:, 1].sort()[0]).mean(), "combines"),
+}
+COUPLED_TOO = {
+    "statistics": (lambda m, h, y: F.batch_norm(h, None, None, training=True).sum(), "combines"),
+    "maximum": (lambda m, h, y: h.max(), "combines"),
+    "variance": (lambda m, h, y: h.var(0).sum(), "combines"),
+    "halves": (lambda m, h, y: torch.mul(*h.chunk(2)).mean(), "combines|exactly"),
+    "shifted": (lambda m, h, y: (h[1:] - h[:-1]).square().mean(), "combines"),
+    "flipped": (lambda m, h, y: (h * h.flip(0)).mean(), "combines"),
+    "running": (lambda m, h, y: h.cumsum(0).mean(), "combines"),
+    "looked up": (lambda m, h, y: (h[y.clamp(min=0)] * h).mean(), "combines"),
+    "triangle": (lambda m, h, y: h.tril().mean(), "combines"),
+    "attention": (
+        lambda m, h, y: F.scaled_dot_product_attention(*[h[None, None]] * 3).mean(),
+        "combines",
+    ),
+    "shared noise": (lambda m, h, y: (h * torch.rand_like(m.weights)).mean(), "all examples share"),
+    "in a checkpoint": (
+        lambda m, h, y: checkpoint(lambda h: h - h.mean(0), h, use_reentrant=False).square().mean(),
+        "not linear",
+    ),
+    "written": (lambda m, h, y: h.clone().sub_(h.mean(0)).square().mean(), "not linear"),
+    "pseudo-labels": (lambda m, h, y: F.cross_entropy(h, h.argmax(1), m.weights), "not linear"),
+}
+
+
+@pytest.mark.parametrize("name", [*EXACT, *(pytest.param(x, marks=slow) for x in EXACT_TOO)])
+def test_the_loss_is_the_whole_batchs(name):
+    step((EXACT | EXACT_TOO)[name])
+
+
+@pytest.mark.parametrize("name", [*COUPLED, *(pytest.param(x, marks=slow) for x in COUPLED_TOO)])
+def test_examples_that_meet_are_an_error(name):
+    loss, message = (COUPLED | COUPLED_TOO)[name]
+    with pytest.raises(DefinitionError, match=f"Microbatches would change the result.*({message})"):
+        step(loss)
+
+
+def test_one_microbatch_takes_any_model():
+    step(lambda m, h, y: m.norm(h).square().mean().sqrt(), microbatches=1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda m, h, y: None, "returns none"),
+        (lambda m, h, y: h, "a tensor with axes"),
+        (lambda m, h, y: h.sum() if h.sum() > 0 else h.mean(), "test_microbatches.py.*\n.*one graph"),
+        (lambda m, h, y: setattr(m, "kept", h) or h.sum(), "keeps a tensor"),
+    ],
+)
+def test_what_forward_backward_refuses(loss, message):
+    with pytest.raises(DefinitionError, match=message):
+        step(loss)
