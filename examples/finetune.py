@@ -1,9 +1,9 @@
-"""Fine-tunes a Hugging Face causal language model on a text file, data- and tensor-parallel.
+"""Fine-tunes a Hugging Face causal language model on a text file, on a mesh of ranks.
 
 launch/mpirun.sh -np 4 python examples/finetune.py book.txt --model openai-community/gpt2 \\
     --dp 2 --tp 2 --out run
 
-The same command resumes from the checkpoint in --out, also with another --dp or --tp.
+The same command resumes from the checkpoint in --out, also with another --dp, --tp or --pp.
 It needs the extra `huggingface`: pip install '.[huggingface]'.
 """
 
@@ -54,6 +54,8 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
     add("--model", help="a name or a folder (default: a small random Llama that reads bytes)")
     add("--dp", type=positive, help="ranks that split the batch (default: all that are left)")
     add("--tp", type=positive, default=1, help="ranks that split the weights (default: 1)")
+    add("--pp", type=positive, default=1, help="ranks that split the layers (default: 1)")
+    add("--microbatches", type=positive, default=1, help="parts of a batch (default: 1)")
     add("--fully-shard", action="store_true", help="also shard the weights over --dp (FSDP)")
     add("--steps", type=positive, default=100)
     add("--batch", type=positive, default=8, help="sequences in a step, over all ranks")
@@ -65,9 +67,12 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
     add("--save-every", type=positive, default=50, metavar="STEPS")
     add("--log-every", type=positive, default=10, metavar="STEPS")
     arguments = parser.parse_args()
-    arguments.dp = arguments.dp or max(ranks // arguments.tp, 1)
-    if (needed := arguments.dp * arguments.tp) != ranks:
-        parser.error(f"--dp {arguments.dp} --tp {arguments.tp} needs {needed} ranks, not {ranks}")
+    arguments.dp = arguments.dp or max(ranks // (arguments.tp * arguments.pp), 1)
+    if (needed := arguments.pp * arguments.dp * arguments.tp) != ranks:
+        sizes = f"--dp {arguments.dp} --tp {arguments.tp}" + f" --pp {arguments.pp}" * (
+            arguments.pp > 1
+        )
+        parser.error(f"{sizes} needs {needed} ranks, not {ranks}")
     return arguments
 
 
@@ -80,15 +85,15 @@ def random_llama() -> tuple[Any, Any]:
     return transformers.LlamaForCausalLM(config), tokenizer
 
 
-def load(name: str | None, mesh: df.DeviceMesh, fully_shard: str | None) -> tuple[Any, Any]:
+def load(name: str | None, mesh: df.DeviceMesh, **options: Any) -> tuple[Any, Any]:
     """Returns the parallelised model and its tokenizer."""
     if not name:
         model, tokenizer = random_llama()
         model.to(df.Communicator.instance().device)
         layout = dh.shardings(model, mesh)
-        return df.parallelize(model, **layout, fully_shard=fully_shard), tokenizer
-    options = {"model_class": transformers.AutoModelForCausalLM, "dtype": torch.float32}
-    model = dh.from_pretrained(name, mesh, fully_shard=fully_shard, **options)
+        return df.parallelize(model, **layout, **options), tokenizer
+    options |= {"model_class": transformers.AutoModelForCausalLM, "dtype": torch.float32}
+    model = dh.from_pretrained(name, mesh, **options)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # a folder without one gives this
         raise ValueError("it has no tokenizer.")
@@ -244,10 +249,13 @@ def main() -> None:
     arguments = parse_arguments(communicator.size())
     out, length = arguments.out, arguments.length
     transformers.logging.disable_progress_bar()
-    ranks = torch.arange(communicator.size()).view(arguments.dp, arguments.tp)
-    mesh = df.DeviceMesh(ranks, names=("dp", "tp"))
+    ranks = torch.arange(communicator.size()).view(arguments.pp, arguments.dp, arguments.tp)
+    mesh = df.DeviceMesh(ranks, names=("pp", "dp", "tp"))
+    options = {"fully_shard": "dp" if arguments.fully_shard else None}
     try:
-        model, tokenizer = load(arguments.model, mesh, "dp" if arguments.fully_shard else None)
+        model, tokenizer = load(
+            arguments.model, mesh, microbatches=arguments.microbatches, **options
+        )
     except (OSError, ValueError, df.DistfuseError) as error:
         sys.exit(f"--model {arguments.model} cannot be loaded: {error}")
     if not 2 <= length <= (limit := getattr(model.config, "max_position_embeddings", length)):
@@ -273,10 +281,11 @@ def main() -> None:
         rest = "" if steps else " That was the last: nothing is trained."
         print(f"Resuming after step {done}.{rest}", flush=True)
 
-    def loss_at(step: int) -> torch.Tensor:
+    def backward_at(step: int) -> torch.Tensor:
+        """Adds the gradients of that step's batch, and returns its loss."""
         batch = batch_at(step, tokens, arguments.batch, length).to(device)
         with torch.autocast(device.type, torch.bfloat16, enabled=arguments.bf16):
-            return model(input_ids=batch, labels=batch, use_cache=False).loss
+            return model.forward_backward(input_ids=batch, labels=batch, use_cache=False)
 
     def measure() -> tuple[float, float]:
         """Returns the loss and the gradient's norm on the fixed batches.
@@ -285,17 +294,15 @@ def main() -> None:
         """
         total = 0.0
         for k in range(FIXED_BATCHES):
-            (loss := loss_at(-k)).backward()
-            total += loss.item()
-        norm: Any = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            total += backward_at(-k).item()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.zero_grad()
-        return total / FIXED_BATCHES, norm.full_tensor().item()
+        return total / FIXED_BATCHES, norm.item()
 
     losses = {done: measure()[0]} if out and steps else {}
     progress = tqdm(steps, initial=done, total=arguments.steps, disable=not is_first)
     for step in progress:
-        loss = loss_at(step)
-        loss.backward()
+        loss = backward_at(step)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -418,3 +418,31 @@ def test_under_torchrun_the_arguments_may_come_first(tmp_path):
     result = jobs.run(jobs.under("torchrun", jobs.python(script)))
     assert result.stdout.count("loss=3.5\n") == 2, result.stdout + result.stderr
     assert Path(tmp_path, "checkpoint-1", "model.safetensors").exists()
+
+
+@pytest.mark.mpi
+@pytest.mark.slow(ranks=4)
+def test_a_pipeline_follows_the_stock_trainer_and_resumes_without_stages(size, folder, tmp_path):
+    sizes = SIZES | {"num_hidden_layers": 2}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, tie_word_embeddings=True))
+    data = {"train_dataset": [{k: x[:4] for k, x in y.items()} for y in samples(16)]}
+    options = {"gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
+    stock = trainer(hf.Trainer, copy.deepcopy(model), arguments(tmp_path, **options), **data)
+    stock.train()
+    expected = stock.evaluate()["eval_loss"]
+    options |= {"save_strategy": "steps", "save_steps": 1}
+    mesh = df.DeviceMesh(torch.arange(size).view(-1, 2), ("dp", "pp"))
+    staged = copy.deepcopy(model).to(df.Communicator.instance().device)
+    df.parallelize(staged, **dh.shardings(staged, mesh), microbatches=2)
+    run = trainer(dh.Trainer, staged, arguments(folder, 2 * BATCH // size, **options), **data)
+    run.train()
+    assert_same_logs(run, stock)
+    run.train(str(folder / "checkpoint-2"))
+    assert_same_logs(run, stock)
+    if os.environ.get("SLOW_TESTS"):
+        assert run.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-4)
+        flat = trainer(dh.Trainer, model, arguments(folder, BATCH // size, **options), **data)
+        flat.train(str(folder / "checkpoint-2"))
+        assert_same_logs(flat, stock)
+        run.train(str(folder / "checkpoint-3"))  # which `flat` has just written
+        assert_same_logs(run, stock)

@@ -9,6 +9,7 @@ sharded by vocabulary, and what lies between blocks by sequence.
 - tp_plan.py: reads the model's own plan.
 - structure.py: finds the blocks, and pairs the linear layers that the plan leaves out.
 - experts.py: finds the parameters that stack experts.
+- stages.py: divides the blocks among a pipeline's stages.
 - wildcards.py: shortens lists of names to patterns.
 """
 

@@ -8,13 +8,14 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from distfuse.huggingface.layout import experts, structure, tp_plan
+from distfuse.huggingface.layout import experts, stages, structure, tp_plan
 from distfuse.huggingface.layout.layers import Axes, layers_of
 from distfuse.huggingface.layout.wildcards import as_patterns
 from distfuse.ir.errors import ShardingError
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 _AXES = {
+    "pp": "pipeline parallelism",
     "dp": "data parallelism",
     "ep": "expert parallelism",
     "cp": "context parallelism",
@@ -24,7 +25,7 @@ _WITHOUT_BATCH = ("cache_position", "logits_to_keep")  # Both list positions in 
 
 
 def shardings(
-    model: nn.Module, mesh: DeviceMesh, *, sequence_parallel: bool = True
+    model: nn.Module, mesh: DeviceMesh, *, sequence_parallel: bool = True, virtual_stages: int = 1
 ) -> dict[str, Any]:
     """Returns `parallelize`'s keyword arguments `shardings`, `inputs` and `activations`.
 
@@ -32,11 +33,18 @@ def shardings(
     throughout. Its axis "tp" shards attention, MLPs, each expert and the vocabulary, and with
     `sequence_parallel` also the sequence between blocks. Any axis may be absent. The model may be
     on the meta device or wrapped by PEFT. It is not changed, and nothing is sent.
+
+    With an axis "pp" of several ranks, the result also has `stages`. Each rank along it gets
+    `virtual_stages` runs of blocks, which the interleaved schedule takes in turns.
     """
     if not isinstance(model, nn.Module) or not isinstance(mesh, DeviceMesh):
         raise TypeError(
             "shardings takes a model and a distfuse.DeviceMesh, not a "
             f"{type(model).__name__} and a {type(mesh).__name__}."
+        )
+    if type(virtual_stages) is not int or virtual_stages < 1:
+        raise ValueError(
+            f"shardings: virtual_stages is a positive integer, not {virtual_stages!r}."
         )
     if unknown := [name for name in mesh.names if name not in _AXES]:
         known = ", ".join(f"{name!r} for {use}" for name, use in _AXES.items())
@@ -75,6 +83,7 @@ def shardings(
         "shardings": as_patterns(by_name, parameters),
         "inputs": dict.fromkeys(_batched_arguments(model) or ["*"], mesh.sharding(batch)),
         "activations": as_patterns(by_module, modules),
+        **({"stages": stages.stages_of(model, mesh, virtual_stages)} if "pp" in used else {}),
     }
 
 

@@ -33,7 +33,7 @@ from distfuse.ir.placement import Sharding
 from distfuse.mesh.shards import span
 from distfuse.pytorch.parallel.meta.replay import blank, is_unset
 from distfuse.runtime.comm.communicator import Communicator
-from distfuse.runtime.tensor.device_mesh import own_coordinates
+from distfuse.runtime.tensor.device_mesh import coordinates_in
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, own_shape
 
 
@@ -95,7 +95,8 @@ class Checkpoint:
                 shards[x] = DistributedTensor(local, sharding, tuple(x.shape))
         for x, shard in shards.items():
             mesh, placements = shard.mesh, shard.sharding.placements
-            at = own_coordinates(mesh)
+            if (at := coordinates_in(mesh)) is None:  # It belongs to another stage.
+                continue
             starts = [current(span(mesh, shard.shape, placements, d, at)[0]) for d in range(x.ndim)]
             self._stored[x].read(shard.local, starts)
         return shards

@@ -44,6 +44,8 @@ def from_pretrained(
     activations: Mapping[str, Sharding] | None = None,
     fully_shard: str | None = None,
     recompute: Collection[str] = (),
+    stages: Mapping[str, DeviceMesh] | None = None,
+    microbatches: int = 1,
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     cuda_graphs: bool = False,
@@ -52,7 +54,7 @@ def from_pretrained(
     """Loads a model from the Hub or a folder, and returns it parallelised. All ranks call this.
 
     Each rank reads only its own shards. `model_class` is a `transformers` model class or an Auto
-    class, by default the one that the config names. The next eight options are `parallelize`'s,
+    class, by default the one that the config names. The next ten options are `parallelize`'s,
     and each mapping that is left out comes from `shardings(model, mesh)`. The others go to the
     class's own `from_pretrained`: `dtype`, `revision`, `config`, values for the config, and so on.
     """
@@ -66,7 +68,8 @@ def from_pretrained(
         if kwargs.pop(key, None):
             raise TypeError(f"from_pretrained takes no {key}: {reason}.")
     own_coordinates(mesh)
-    chosen = {"shardings": shardings, "inputs": inputs, "activations": activations}
+    chosen: dict[str, Any] = {"shardings": shardings, "inputs": inputs, "activations": activations}
+    chosen |= {"stages": stages} if stages is not None or "pp" in mesh.names else {}
     given: dict[str, Any] = {key: x for key, x in chosen.items() if x is not None}
     with contextlib.ExitStack() as stack:
         # The Hub's cache has locks, so one rank fetches a file and the others find it there.
@@ -87,6 +90,7 @@ def from_pretrained(
                 return checkpoint.read(wanted)
 
         given |= {"param_dtype": param_dtype, "reduce_dtype": reduce_dtype, "recompute": recompute}
+        given["microbatches"] = microbatches
         convert(model, **given, fully_shard=fully_shard, cuda_graphs=cuda_graphs, read=read)
     return result
 

@@ -93,13 +93,16 @@ def load_converted_weights(model: nn.Module, folder: Path, mesh: DeviceMesh) -> 
         stored = {(name, x.shape) for file in files for name, x in file.items()}
     if stored <= {(name, x.shape) for name, x in model.state_dict().items()}:
         return False
-    named = model.named_parameters()
+    named = model.named_parameters(remove_duplicate=False)
+    shardings = {name: from_dtensor(x).sharding for name, x in named if isinstance(x, DTensor)}
+    stages: Any = {name: x.mesh for name, x in shardings.items()}
     loaded = from_pretrained(
         folder,
         mesh,
         model_class=type(model),
         config=copy.deepcopy(model.config),
-        shardings={name: from_dtensor(x).sharding for name, x in named if isinstance(x, DTensor)},
+        shardings=shardings,
+        stages=None if mesh in stages.values() else stages,
         inputs={},
         activations={},
         dtype=model.dtype,
@@ -161,6 +164,8 @@ def _placed(x: Tensor, parameter: Tensor) -> Tensor:
         return torch.empty_like(x, device=parameter.device) if x.is_meta else x
     mesh = parameter.device_mesh
     placements = parameter.placements if x.shape == parameter.shape else [Replicate()] * mesh.ndim
+    if mesh.get_coordinate() is None:  # It belongs to another stage.
+        return parameter.new_empty(x.shape, dtype=x.dtype)
     if x.is_meta:
         return empty_dtensor(x.shape, dtype=x.dtype, device_mesh=mesh, placements=placements)
     return distribute_tensor(x, mesh, placements, src_data_rank=None).clone()

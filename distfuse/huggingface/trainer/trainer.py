@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import safetensors.torch
 import torch
@@ -32,6 +33,7 @@ from distfuse.huggingface.trainer.padding import Pad, Padding
 from distfuse.ir.errors import ArgumentError, ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch import parallelize
+from distfuse.pytorch.parallel.pipeline.runner import pipeline_of
 from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.pytorch.parallel.runner import annotations_of
 from distfuse.pytorch.parallel.saving import gather_to_first_rank, write_on_first_rank
@@ -128,6 +130,26 @@ class Trainer(_Stock):  # type: ignore[misc]
     def compute_loss_context_manager(self) -> Iterator[None]:
         with self.accelerator.autocast(), on_shards(self._mesh):
             yield
+
+    def training_step(
+        self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
+    ) -> Any:
+        """A pipeline interleaves its two passes, so it must know the loss's scale beforehand.
+
+        The stock step therefore runs on a loss of 1, whose gradient is that scale.
+        """
+        if (forward_backward := pipeline_of(model)) is None:
+            return super().training_step(model, inputs, num_items_in_batch)
+        one = torch.ones((), device=self.args.device, requires_grad=True)
+        with mock.patch.dict(vars(self), compute_loss=lambda *others, **named: one * 1):
+            share = super().training_step(model, inputs, num_items_in_batch)
+        assert one.grad is not None
+
+        def loss_of(**given: Any) -> Any:
+            return self.compute_loss(model, given, num_items_in_batch=num_items_in_batch)
+
+        with self.compute_loss_context_manager():
+            return share * forward_backward.of(loss_of, one.grad, **self._prepare_inputs(inputs))
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
         return False  # The accelerator's clipping takes plain gradients beside DTensors.

@@ -91,7 +91,8 @@ def origin_of(node: fx.Node) -> Origin:
     """Returns the operator's name and the user's line, for error messages and `explain`."""
     if "origin" in node.meta:
         return node.meta["origin"]  # type: ignore[no-any-return]
-    name = getattr(node.target, "__name__", node.name).partition(".")[0]
+    other = node.target if node.op == "call_method" else node.name
+    name = getattr(node.target, "__name__", str(other)).partition(".")[0]
     return Origin(name, _last_line(node.meta.get("stack_trace") or ""))
 
 

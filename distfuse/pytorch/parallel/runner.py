@@ -57,9 +57,7 @@ class Annotations:
     used_as_stored: Set[str]  # the parameters that FSDP does not gather, by their first names
     param_dtype: torch.dtype | None = None
     cuda_graphs: bool = False
-    stage_meshes: tuple[
-        DeviceMesh, ...
-    ] = ()  # the slices of `mesh` that a pipeline's stages run on
+    stage_meshes: tuple[DeviceMesh, ...] = ()  # a pipeline's slices of `mesh`
     microbatches: int = 1
 
 

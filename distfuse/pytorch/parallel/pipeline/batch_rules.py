@@ -190,7 +190,12 @@ class _Operator:
             return self._of_totals(kinds)
         if not self._batched:
             is_spread = name in ("expand", "repeat") and self._is_broadcast()
-            return _UNIFORM if is_spread else None
+            has_length = rules.size_arguments(self._call, as_numbers=False)
+            return _UNIFORM if is_spread else Mixed() if has_length else None
+        if name == "slice":  # Along the batch, `_moved` accepts only one that takes all.
+            is_along = self._named_axes(self._batched[0]) == [self._axis(self._batched[0])]
+            has_length = rules.size_arguments(self._call, as_numbers=False)
+            return Mixed() if has_length and not is_along else self._moved()
         if name in _MOVES:
             return self._moved()
         if found := self._by_row_numbers():
@@ -262,8 +267,6 @@ class _Operator:
             return True
         if name in ("index", "index_put", "_unsafe_index"):
             return self._is_indexed_by_row()
-        if name == "slice" and given["step"] == 1:  # The extent has stayed as it was.
-            return not self._rules.has_batch(given["start"])
         if name in ("index_select", "gather") and id(first) not in self._rows:  # a table
             index = given["index"]
             return name == "index_select" or self._axis(index) == given["dim"] % index.ndim
@@ -360,8 +363,8 @@ class _Operator:
         if self._batched or len(totals) > 1:
             return NOT_LINEAR
         (total,), count = totals, sum(isinstance(x, Total) for x in kinds)
-        if name == "div" and self._rules.has_batch(given["other"]):  # as in "batchmean"
-            is_mean = total is Total.SUM and _is_whole(self._rules.plain(given["other"]) / _ROWS)
+        if name == "div" and total is Total.SUM and self._rules.has_batch(given["other"]):
+            is_mean = _is_whole(self._rules.plain(given["other"]) / _ROWS)  # as in "batchmean"
             return Total.MEAN if is_mean else NOT_LINEAR
         if any(x.is_floating_point() for x in self._operands) and not all(
             x.is_floating_point() for x in self._results

@@ -156,7 +156,8 @@ class _Walk:
             as_size |= bool(rules.size_arguments(call, as_numbers=False))
             if rules.size_arguments(call, as_numbers=True):
                 as_number = True
-                if not has_length and results != [Total.MEAN]:
+                is_sum = kinds.get(id(call.arguments.get("self"))) is Total.SUM
+                if not (has_length or (is_sum and results == [Total.MEAN])):
                     results = [_AS_NUMBER] * len(results)
             kinds.update(zip(map(id, tensors_among([call.result])), results))
             for x in call.written if results else ():

@@ -46,6 +46,10 @@ class PipelineRunner(Runner):
         self._syncs = defaultdict(lambda: GradientSync(reduce_dtype), {0: self._sync})
         self._batch: dict[int, Tensor] = {}  # the running call's arguments to cut, by id
 
+    @property
+    def is_pipelined(self) -> bool:
+        return bool(self.annotations.stage_meshes) or self.annotations.microbatches > 1
+
     def _methods(self, module: nn.Module) -> dict[str, Any]:
         return super()._methods(module) | {"forward_backward": _ForwardBackward(self, module)}
 
@@ -60,7 +64,7 @@ class PipelineRunner(Runner):
         """Backpropagates `scale` from the loss of `function`, which calls the module."""
         if not torch.is_grad_enabled():
             raise DistfuseError("forward_backward needs gradients, which no_grad has turned off.")
-        if not self.annotations.stage_meshes and self.annotations.microbatches == 1:
+        if not self.is_pipelined:
             loss = _checked(_loss_in(function(*args, **kwargs)))
             with _torch.DisableAutocast():
                 loss.backward(torch.ones_like(loss) * scale)  # type: ignore[no-untyped-call]
@@ -73,8 +77,8 @@ class PipelineRunner(Runner):
         return _checked(problem) if loss is None else loss  # type: ignore[no-any-return]
 
     def _capturing(self, module: nn.Module) -> Callable[..., Any]:
-        is_pipelined = self._step or self.annotations.stage_meshes
-        return self._through_stages if is_pipelined else super()._capturing(module)
+        is_cut = self._step or self.annotations.stage_meshes
+        return self._through_stages if is_cut else super()._capturing(module)
 
     def _through_stages(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         call, step = current(), self._step
@@ -127,6 +131,13 @@ class PipelineRunner(Runner):
         anchor = torch.empty(0, requires_grad=True)
         state = graph, call, execution, outputs
         return _Backward.apply(state, anchor, *execution.differentiated.values())  # type: ignore[no-untyped-call]
+
+
+def pipeline_of(model: nn.Module) -> _ForwardBackward | None:
+    """Returns `forward_backward` of the model or of one inside it, if that cuts its calls."""
+    found = (vars(module).get("forward_backward") for module in model.modules())
+    step = next((x for x in found if isinstance(x, _ForwardBackward)), None)
+    return step if step and step.runner.is_pipelined else None
 
 
 def _execute(graph: PipelineGraph, *arguments: Any) -> Any:
@@ -191,6 +202,10 @@ class _ForwardBackward:
         The loss is what the model returns, or else its `loss`, or the first item of a tuple.
         """
         return self.runner.forward_backward(self.module, self.module, 1.0, args, kwargs)
+
+    def of(self, function: Callable[..., Any], scale: Tensor, /, **kwargs: Any) -> Tensor:
+        """Does the same for a function that calls the model. `scale` is the loss's gradient."""
+        return self.runner.forward_backward(self.module, function, scale, (), kwargs)
 
 
 @dataclass(frozen=True)

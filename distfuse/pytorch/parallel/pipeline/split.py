@@ -19,7 +19,7 @@ from distfuse.pytorch.lower.graphs import origin_of
 from distfuse.pytorch.parallel.pipeline.dataflow import Dataflow, memory_of
 from distfuse.pytorch.parallel.pipeline.operators import body_of
 from distfuse.pytorch.parallel.pipeline.schedule import Link
-from distfuse.pytorch.parallel.pipeline.sizes import tensors_of
+from distfuse.pytorch.parallel.pipeline.sizes import tensors_of, value_of
 
 
 @dataclass
@@ -111,7 +111,22 @@ def _assign(
         if mesh is not None and [mesh] != owners[-1:]:
             owners.append(mesh)
         home[node] = max(len(owners) - 1, 0)
-    return home, (*owners,) or (0,)
+    return _without_detours(home, owners or [0], of_weights)
+
+
+def _without_detours(
+    home: dict[fx.Node, int], owners: list[int], weights: Collection[fx.Node]
+) -> tuple[dict[fx.Node, int], tuple[int, ...]]:
+    """Spares the way back to a mesh for no more than a norm, whose weights are sent instead."""
+    read = ((k, x) for node, k in home.items() for x in node.all_input_nodes if x in weights)
+    with_matrices = {k for k, x in read if value_of(x).ndim > 1}
+    kept: list[int] = []
+    numbers = []
+    for k, mesh in enumerate(owners):
+        if mesh not in kept or (k in with_matrices and mesh != kept[-1]):
+            kept.append(mesh)
+        numbers.append(len(kept) - 1)
+    return {node: numbers[k] for node, k in home.items()}, (*kept,)
 
 
 def _source(flow: Dataflow, home: Mapping[fx.Node, int], x: fx.Node, reader: int) -> int:

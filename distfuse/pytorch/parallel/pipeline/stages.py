@@ -105,7 +105,8 @@ def _with_parents(name: str) -> Iterator[str]:
 
 def _stacked(meshes: Iterable[Mesh]) -> tuple[torch.Tensor, tuple[str, ...]]:
     """Returns the meshes' ranks along a new first axis, and the names of the other axes."""
-    axes = {mesh: [x for x in zip(mesh.names, mesh.shape) if x != (AXIS, 1)] for mesh in meshes}
+    unit = (AXIS, 1), (STAGE_AXIS, 1)
+    axes = {mesh: [x for x in zip(mesh.names, mesh.shape) if x not in unit] for mesh in meshes}
     if not axes:
         raise ShardingError("parallelize: stages is empty. Give it a mesh, or leave it out.")
     for first, second in itertools.combinations(axes, 2):

@@ -28,7 +28,9 @@ def step(loss, microbatches=3):
     options = {"inputs": {"x": mesh.sharding(None)}, "microbatches": microbatches}
     model, reference = with_reference(Head(loss).double(), **options)
     x = torch.randn(6, 4, dtype=torch.float64, device=device())
-    assert_same_step(model, reference, x, torch.tensor([-100, -100, 1, -100, 4, 2], device=device()))
+    assert_same_step(
+        model, reference, x, torch.tensor([-100, -100, 1, -100, 4, 2], device=device())
+    )
 
 
 def several_terms(m, h, y):
@@ -82,7 +84,7 @@ COUPLED = {
     "first": (lambda m, h, y: h[0].sum(), "getitem at .* combines"),
     "loop": (lambda m, h, y: sum(x.sum() for x in h), "loop over the examples"),
     "place": (lambda m, h, y: (h[:, 0] * torch.arange(len(h)).to(h)).mean(), "place in the batch"),
-    "scrambled": (lambda m, h, y: (h.reshape(5, -1).T * h).mean(), "mul at .* combines"),
+    "scrambled": (lambda m, h, y: (h.T.flatten() * h.flatten()).mean(), "mul at .* combines"),
     "two sorts": (lambda m, h, y: (h[:, 0].sort()[0] * h[:, 1].sort()[0]).mean(), "combines"),
 }
 COUPLED_TOO = {
@@ -130,7 +132,10 @@ def test_one_microbatch_takes_any_model():
     [
         (lambda m, h, y: None, "returns none"),
         (lambda m, h, y: h, "a tensor with axes"),
-        (lambda m, h, y: h.sum() if h.sum() > 0 else h.mean(), "test_microbatches.py.*\n.*one graph"),
+        (
+            lambda m, h, y: h.sum() if h.sum() > 0 else h.mean(),
+            "test_microbatches.py.*\n.*one graph",
+        ),
         (lambda m, h, y: setattr(m, "kept", h) or h.sum(), "keeps a tensor"),
     ],
 )

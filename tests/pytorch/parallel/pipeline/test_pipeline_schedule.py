@@ -22,7 +22,11 @@ def test_1f1b_alternates_after_its_warm_up():
         " ".join(f"{'Fb'[x.is_backward]}{x.microbatch}" for x in passes((0, 1, 2), 4, mesh))
         for mesh in range(3)
     ]
-    assert shown == ["F0 F1 F2 b0 F3 b1 b2 b3", "F0 F1 b0 F2 b1 F3 b2 b3", "F0 b0 F1 b1 F2 b2 F3 b3"]
+    assert shown == [
+        "F0 F1 F2 b0 F3 b1 b2 b3",
+        "F0 F1 b0 F2 b1 F3 b2 b3",
+        "F0 b0 F1 b1 F2 b2 F3 b3",
+    ]
 
 
 @pytest.mark.parametrize(("meshes", "turns"), [(2, 1), (4, 1), (2, 2), (4, 2), (4, 3)])
@@ -38,7 +42,8 @@ def test_the_bubble_is_megatrons_and_memory_does_not_grow(meshes, turns):
 
 
 @pytest.mark.parametrize(
-    "owners", [(0,), (0, 1, 2, 3), (1, 0, 1), (0, 1, 2, 0, 1, 2), (0, 1, 2, 2, 1, 0), (0, 1, 0, 2, 1)]
+    "owners",
+    [(0,), (0, 1, 2, 3), (1, 0, 1), (0, 1, 2, 0, 1, 2), (0, 1, 2, 2, 1, 0), (0, 1, 0, 2, 1)],
 )
 @pytest.mark.parametrize("microbatches", [1, 2, 3, 7])
 def test_any_stages_with_any_skips_pass_the_verifier(owners, microbatches):

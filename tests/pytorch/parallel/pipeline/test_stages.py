@@ -1,0 +1,310 @@
+"""A model that is cut into stages acts as the whole one does in eager PyTorch."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import distfuse as df
+from distfuse.ir.errors import DistfuseError, ShardingError
+from distfuse.pytorch.parallel.pipeline.execution import Execution
+from tests.pytorch.pipelines import (
+    assert_same_gradients,
+    assert_same_step,
+    device,
+    held,
+    meshes,
+    tokens,
+    with_reference,
+)
+
+slow, mpi = pytest.mark.slow, pytest.mark.mpi(min_size=2)
+ON_TWO = pytest.mark.slow(ranks=4)
+
+
+class Net(nn.Module):
+    """It has tied weights, a skip connection over all layers, and a layer that is not called."""
+
+    def __init__(self, layers=4, dropout=0.0):
+        super().__init__()
+        self.embed = nn.Embedding(64, 6)
+        self.layers = nn.ModuleList(nn.Linear(6, 6) for _ in range(layers))
+        self.unused, self.dropout = nn.Linear(6, 6), dropout
+        self.head = nn.Linear(6, 64, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, input_ids, labels=None):
+        x = first = self.embed(input_ids)
+        for layer in self.layers:
+            x = x + F.dropout(layer(x), self.dropout).tanh()
+        logits = self.head(x * first)
+        return logits if labels is None else F.cross_entropy(logits.transpose(1, 2), labels)
+
+
+def halves():
+    first, second = meshes(2)
+    return {"embed": first, "layers.[01]": first, "*": second}
+
+
+def pipelined(model=None, stages=None, **options):
+    stages = stages or halves()
+    rows = next(iter(stages.values())).sharding("dp")
+    options = {"inputs": {"*": rows}, "microbatches": 3} | options
+    return with_reference((model or Net()).double(), stages=stages, **options)
+
+
+def assert_same_state(model, reference):
+    assert_close(df.full_state_dict(model), reference.state_dict(), check_device=False)
+
+
+def train(model, reference, optimizers, steps=2):
+    for _ in range(steps):
+        assert_same_step(model, reference, **tokens(6))
+        norms = [nn.utils.clip_grad_norm_(x.parameters(), 0.5) for x in (model, reference)]
+        assert norms[0].item() == pytest.approx(norms[1].item()) and norms[1] > 0.5
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_state(model, reference)
+
+
+@mpi
+def test_training_and_checkpoints(communicator, mpi_tmp_path):
+    """On four ranks, each stage is also fully sharded."""
+    model, reference = pipelined(fully_shard="dp")
+    is_first = communicator.rank() < communicator.size() // 2
+    own = ("embed", "layers.0", "layers.1") if is_first else ("layers.2", "layers.3", "unused")
+    assert {name.rpartition(".")[0] for name in held(model)} == {*own}
+    optimizers = [torch.optim.AdamW(x.parameters(), 0.1) for x in (model, reference)]
+    train(model, reference, optimizers)
+    assert model.unused.weight.grad is None
+    state = df.full_state_dict(model)
+    assert state["head.weight"] is state["embed.weight"]
+
+    def state_of(model, optimizer):
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
+
+    def restore(model, optimizer, folder):
+        dcp.load(state := state_of(model, optimizer), checkpoint_id=folder)
+        named = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+        set_state_dict(model, optimizer, **named)
+
+    (everyone,) = meshes(1)
+    inputs = {"*": everyone.sharding("dp")}
+    flat = df.parallelize(Net().double().to(device()), inputs=inputs, fully_shard="dp")
+    for x in (model, flat, reference):
+        x.unused.requires_grad_(False)
+    flat_optimizer = torch.optim.AdamW(flat.parameters(), 0.1)
+    dcp.save(state_of(model, optimizers[0]), checkpoint_id=mpi_tmp_path / "stages")
+    restore(flat, flat_optimizer, mpi_tmp_path / "stages")
+    assert_same_state(flat, reference)
+    dcp.save(state_of(flat, flat_optimizer), checkpoint_id=mpi_tmp_path / "flat")
+    for x in model.parameters():
+        nn.init.zeros_(x)
+    optimizers[0] = torch.optim.AdamW(model.parameters(), 0.1)
+    restore(model, optimizers[0], mpi_tmp_path / "flat")
+    train(model, reference, optimizers, steps=1)
+
+
+@mpi
+def test_interleaved_stages_with_few_and_uneven_microbatches(communicator):
+    own = meshes(communicator.size())
+    stages = {f"layers.{k}": own[k % len(own)] for k in range(4)} | {"*": own[0]}
+    model, reference = pipelined(stages=stages, microbatches=3)
+    for rows in (7, 2):
+        assert_same_step(model, reference, **tokens(rows))
+
+
+@mpi
+@ON_TWO
+def test_plain_calls(communicator):
+    model, reference = pipelined()
+    given = tokens(4)
+    for x in (model, reference):
+        x(given["input_ids"]).square().mean().backward()
+    assert_same_gradients(model, reference)
+    with torch.no_grad():
+        loss = model(**given)
+        if communicator.rank() == 0:  # A scalar needs no other rank.
+            assert_close(loss, reference(**given))
+        x = torch.randn(2, 6, dtype=torch.float64, device=device())
+        for k in (0, 3):
+            assert_close(model.layers[k](x).clone(), reference.layers[k](x))
+    with pytest.raises(DistfuseError, match="one backward pass"):
+        torch.autograd.grad(model.layers[0](x.requires_grad_()).sum(), x)
+
+
+@pytest.mark.mpi(min_size=4)
+def test_accumulation_sums_the_gradients_once(communicator):
+    model, reference = pipelined()
+    given = tokens(12)
+    rows = df.DeviceMesh([[0, 1], [2, 3]], ("pp", "dp")).sharding("dp", None)
+    own = df.from_local(given["input_ids"].chunk(2)[communicator.rank() % 2], rows)
+
+    def large_sums():
+        return model.explain().count("for the gradient of layers")
+
+    with model.no_sync():
+        model.forward_backward(own, labels=given["labels"])
+    assert not large_sums()
+    reference(**given).backward()
+    assert_same_step(model, reference, **given)
+    assert large_sums()
+    (totals,) = (x for x in model.explain().split("\n\n")[0].splitlines() if "over dp" in x)
+    few = int(totals.split(": ")[1].split()[0])
+    assert few < 4 + 3 + 2  # A weight and a bias for two layers, each loss, and the rest.
+
+
+@mpi
+def test_a_rank_holds_the_activations_of_few_microbatches(communicator, monkeypatch):
+    own = meshes(communicator.size())
+    stages = {f"layers.{k}": own[k * len(own) // 4] for k in range(4)}
+    model, _ = pipelined(stages={"embed": own[0], **stages, "*": own[-1]}, microbatches=12)
+    most, forward = [], Execution._forward
+
+    def counting(self, *action):
+        forward(self, *action)
+        most.append(len(self._passes))
+
+    monkeypatch.setattr(Execution, "_forward", counting)
+    model.forward_backward(**tokens(12))
+    assert len(most) == 12 and max(most) == communicator.size() - communicator.rank()
+
+
+class Irregular(nn.Module):
+    """Its second stage starts with a write, and gets a transposed tensor and one of integers."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(6, 6), nn.BatchNorm1d(6)
+        self.second = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(6, 6))
+        self.last, self.frozen = nn.Linear(6, 6), nn.Linear(6, 6).requires_grad_(False)
+
+    def forward(self, x):
+        h = self.first(self.frozen(x))
+        turned, best = (2 * h).T, h.argmax(1)
+        y = self.norm(checkpoint(self.last, self.second(h), use_reentrant=False))
+        return (y * h).mean() + turned.T.view(-1).sin().sum() + F.cross_entropy(y, best)
+
+
+@mpi
+@ON_TWO
+def test_writes_buffers_and_the_gradient_of_an_argument():
+    a, b = meshes(2)
+    stages = {"first": a, "frozen": a, "last": a, "*": b}
+    model, reference = pipelined(Irregular(), stages, microbatches=1)
+    x = torch.randn(4, 6, dtype=torch.float64, device=device())
+    ours, theirs = (x.clone().requires_grad_() for _ in range(2))
+    assert_close(model.forward_backward(ours), expected := reference(theirs))
+    expected.backward()
+    assert_close(ours.grad, theirs.grad)
+    assert_same_gradients(model, reference)
+    assert_same_state(model, reference)
+
+
+@mpi
+@slow
+def test_dropout_leaves_the_ranks_generators_in_step(communicator):
+    model, _ = pipelined(Net(dropout=0.5))
+    given = tokens(6)
+    losses = []
+    for seed in (1, 2, 1):
+        torch.manual_seed(seed)
+        losses += [model.forward_backward(**given).item() for _ in range(2)]
+    assert losses[:2] == losses[4:] and len({*losses}) == 4
+    model.forward_backward(**tokens(6))  # which checks that all ranks have drawn the same batch
+
+
+OPTIMIZERS = {
+    "foreach": lambda xs: torch.optim.AdamW(xs, 0.1, foreach=True),
+    "fused": lambda xs: torch.optim.AdamW(xs, 0.1, fused=True),
+    "sgd": lambda xs: torch.optim.SGD(xs, 0.1, momentum=0.9, foreach=True),
+    "adafactor": lambda xs: torch.optim.Adafactor(xs, 0.1),
+    "rmsprop": lambda xs: torch.optim.RMSprop(xs, 0.01),
+}
+
+
+@mpi
+@ON_TWO
+def test_optimisers_and_what_scripts_do_between_steps():
+    model, reference = pipelined()
+    for make in OPTIMIZERS.values():
+        train(model, reference, [make(x.parameters()) for x in (model, reference)])
+    found = []
+    for x in (model, reference):
+        x.forward_backward(**tokens(6)) if x is model else None
+        torch.manual_seed(1)
+        first, last = x.layers[0], x.layers[3]
+        nn.init.normal_(first.weight)
+        with torch.no_grad():
+            last.weight.copy_(first.weight.T * 2)
+            last.bias[1:3] = 7
+            first.bias.data = torch.ones_like(last.bias) + torch.arange(6, device=device())
+        norms = [y.norm().item() for y in x.parameters()]
+        found.append((norms, first.weight[1, 2].item(), torch.equal(first.bias, last.bias)))
+    assert_close(*found)
+    assert_same_state(model, reference)
+    assert_same_state(copy.deepcopy(model), reference)
+    model.load_state_dict((fresh := Net().double()).state_dict())
+    assert_same_state(model, fresh)
+
+
+@mpi
+@slow
+def test_a_compiled_step_and_the_gradient_scaler():
+    model, reference = pipelined()
+    ours, theirs = (torch.optim.AdamW(x.parameters(), 0.1) for x in (model, reference))
+    ours.step = torch.compile(ours.step, backend="distfuse")
+    train(model, reference, [ours, theirs])
+    scaler = torch.amp.GradScaler(device().type)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scaler.scale(model(**tokens(6))).backward()
+    model.layers[3].bias.grad.fill_(torch.inf)
+    scaler.step(optimizer)  # Every stage must skip it.
+    assert_same_state(model, reference)
+
+
+@mpi
+@ON_TWO
+def test_a_meta_model_is_never_whole():
+    with torch.device("meta"):
+        model = Net()
+    torch.manual_seed(0)
+    df.parallelize(model, stages=halves())
+    torch.manual_seed(0)
+    with torch.device(device()):
+        assert_same_state(model, Net())
+    assert len(held(model)) < 7
+
+
+@mpi
+def test_bad_stages_are_errors_on_every_rank(communicator):
+    a, b = meshes(2)
+    (whole,) = meshes(1)
+    beyond = df.DeviceMesh([rank + communicator.size() for rank in a.ranks], ["dp"])
+    for stages, message in [
+        ({"layer.0": a, "*": b}, "'layer.0' matches no submodule.*layers"),
+        ({"embed": a, "layers": b}, r'no mesh for unused.weight, .* End it with "\*"'),
+        ({"*": b, "embed": a}, "'embed' gets no parameter"),
+        ({"embed": whole, "*": b}, "same axes on different ranks"),
+        ({"embed": a, "*": meshes(2, "tp")[1]}, "same axes on different ranks"),
+        ({"embed": a, "*": beyond}, "must have the job's"),
+        ({"*": a}, "must have the job's"),
+        ({}, "no mesh for"),
+    ]:
+        with pytest.raises(ShardingError, match=message):
+            df.parallelize(Net(), stages=stages)
+    for options, kind, message in [
+        ({"stages": {"*": 0}}, TypeError, "patterns to DeviceMeshes"),
+        ({"microbatches": 0}, ValueError, "positive integer"),
+        ({"fully_shard": "pp"}, ShardingError, "no axis of the stages"),
+        ({"inputs": {"labels": whole.sharding("dp")}}, ShardingError, "'labels' is sharded over"),
+    ]:
+        with pytest.raises(kind, match=message):
+            df.parallelize(Net(), **{"stages": halves()} | options)
