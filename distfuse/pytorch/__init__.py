@@ -71,8 +71,8 @@ def parallelize(
     from distfuse.pytorch.parallel.convert import convert
 
     given = shardings or {}, inputs or {}, activations or {}
-    options = fully_shard, param_dtype, reduce_dtype, cuda_graphs
-    convert(model, *given, *options, recompute=recompute, stages=stages, microbatches=microbatches)
+    cuts: dict[str, Any] = {"recompute": recompute, "stages": stages, "microbatches": microbatches}
+    convert(model, *given, fully_shard, param_dtype, reduce_dtype, cuda_graphs, **cuts)
     return model
 
 

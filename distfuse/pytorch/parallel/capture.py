@@ -120,12 +120,17 @@ def capture_whole(backend: Function, module: nn.Module, args: Any, kwargs: Any) 
         capturing(named, dynamic=False, error_on_graph_break=True)(module, None, args, kwargs)
 
 
-def why_not(error: Exception) -> str:
-    """Names the place in the model, and the first line of Dynamo's message about a graph break."""
-    inner = getattr(error, "inner_exception", error)
-    cause = str(inner).strip().partition("\n")[0]
+def why_not(error: Exception, who: str, when: str) -> str:
+    """Keeps of Dynamo's long message the cause, and the place in the model."""
+    text = str(getattr(error, "inner_exception", error)).strip()
     frames = re.findall(r'File "(?:.*/)?([^"]*)", line (\d+)', str(error))
-    return f" at {':'.join(frames[-1])}: {cause}" if frames else f": {cause}"
+    start = f"{who} cannot capture the model" + (f" at {':'.join(frames[-1])}" if frames else "")
+    if raised := re.search(r"(?:: got|raised exception) (\w*(?:Error|Exception)\b.*)", text):
+        return f"{start}: it raises {raised[1]}"
+    return (
+        f"{start}: {text.splitlines()[0]}\n{when}, the call must be one graph: it cannot branch on "
+        "a tensor's values, or have another graph break."
+    )
 
 
 def _is_ours() -> bool:

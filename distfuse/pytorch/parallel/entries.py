@@ -84,6 +84,24 @@ class ParallelGenerate:
             return self.__wrapped__(*args, **kwargs)
 
 
+class ForwardBackward:
+    """The model's `forward_backward`, which pipeline/runner.py carries out."""
+
+    def __init__(self, runner: Any, module: nn.Module) -> None:
+        self.runner, self._module = runner, module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the model on these arguments, adds its loss's gradients, and returns the loss.
+
+        The loss is what the model returns, or else its `loss`, or the first item of a tuple.
+        """
+        return self.runner.forward_backward(self._module, self._module, 1.0, args, kwargs)
+
+    def of(self, function: Callable[..., Any], scale: torch.Tensor, /, **kwargs: Any) -> Any:
+        """Does the same for a function that calls the model. `scale` is the loss's gradient."""
+        return self.runner.forward_backward(self._module, function, scale, (), kwargs)
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _running() -> str | None:
     """Names the model that is being captured. Under a user's `torch.compile` there is none."""

@@ -12,7 +12,12 @@ from typing import Any
 
 from torch import nn
 
-from distfuse.pytorch.parallel.entries import ParallelCall, ParallelForward, ParallelGenerate
+from distfuse.pytorch.parallel.entries import (
+    ForwardBackward,
+    ParallelCall,
+    ParallelForward,
+    ParallelGenerate,
+)
 from distfuse.pytorch.parallel.saving import ParallelSave
 
 
@@ -33,6 +38,8 @@ def _rebind(module: nn.Module, original: Any) -> None:
     ParallelCall(runner, module)
     attributes = vars(module)
     for name, entry in [*attributes.items()]:
+        if isinstance(entry, ForwardBackward):
+            attributes[name] = ForwardBackward(runner, module)
         if not isinstance(entry, ParallelForward | ParallelGenerate | ParallelSave):
             continue
         method = entry.__wrapped__

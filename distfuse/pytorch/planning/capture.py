@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -120,7 +119,7 @@ def capture(
         except _Done as done:
             return done.args[0]  # type: ignore[no-any-return]
         except _torch.DynamoError as error:
-            raise DistfuseError(_why_not(error)) from error
+            raise DistfuseError(parallel.why_not(error, "plan", "Without data")) from error
     raise DistfuseError("plan: the call of the model has no operator on tensors.")
 
 
@@ -182,16 +181,3 @@ def _scalar(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     """Dynamo reads the value of a CPU tensor without axes, so that one needs memory."""
     made = torch.ones((), dtype=dtype or x.dtype, device=_CPU, requires_grad=x.requires_grad)
     return nn.Parameter(made, x.requires_grad) if isinstance(x, nn.Parameter) else made
-
-
-def _why_not(error: Exception) -> str:
-    """Keeps of Dynamo's long message the cause, and the place in the model."""
-    text = str(getattr(error, "inner_exception", error)).strip()
-    frames = re.findall(r'File "(?:.*/)?([^"]*)", line (\d+)', str(error))
-    start = "plan cannot capture the model" + (f" at {':'.join(frames[-1])}" if frames else "")
-    if raised := re.search(r"(?:: got|raised exception) (\w*(?:Error|Exception)\b.*)", text):
-        return f"{start}: it raises {raised[1]}"
-    return (
-        f"{start}: {text.splitlines()[0]}\nWithout data, the call must be one graph: it cannot "
-        "branch on a tensor's values, or have another graph break."
-    )

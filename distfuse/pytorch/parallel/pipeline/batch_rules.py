@@ -213,7 +213,7 @@ class _Operator:
         ):
             order = object()
             numbers = Rows(1, order, (rules.extent(self._operands[0]), common.order))
-            return [Rows(1, order), numbers][-len(self._results) :]
+            return [Rows(1, order), numbers] if name == "sort" else numbers
         return common if self._keeps_extent() and self._is_by_row() else Mixed()
 
     def _keeps_extent(self) -> bool:
@@ -308,12 +308,13 @@ class _Operator:
             return None
         if own.numbers and name in ("sort", "argsort") and x.ndim == 1:  # It inverts the sort.
             inverse = Rows(1, own.numbers[1], (rules.extent(x), own.order))
-            is_sort = own.numbers[0] == rules.extent(x)
-            return [Mixed(), inverse][-len(self._results) :] if is_sort else None
+            if own.numbers[0] != rules.extent(x):
+                return None
+            return [Mixed(), inverse] if name == "sort" else inverse
         is_floor = name == "floor_divide" or given.get("rounding_mode") in ("floor", "trunc")
         if own.numbers and is_floor and isinstance(divisor := given["other"], int):
-            numbers = own.numbers[0] / divisor, own.numbers[1] or "given"
-            return Rows(own.outer or 1, own.order or "given", numbers)
+            fewer = own.numbers[0] / divisor, own.numbers[1] or "given"
+            return Rows(own.outer or 1, own.order or "given", fewer)
         axis, others = self._axis(x), []
         if name in ("index", "index_put") and axis < len(given["indices"]):
             index, others = given["indices"][axis], given["indices"]

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from distfuse.ir.placement import Sharding
@@ -36,7 +37,7 @@ class Microbatches:
         if len(self._bounds) == 1:
             return x
         if isinstance(x, Tensor):
-            return x.unflatten(0, (self._shards, -1))[:, start:end].flatten(0, 1)
+            return torch.unflatten(x, 0, (self._shards, -1))[:, start:end].flatten(0, 1)
         if not self._is_even:
             return distribute(x.full_tensor()[start:end], x.sharding)
         return DistributedTensor(x.local[start:end], x.sharding, (self.lengths[k], *x.shape[1:]))

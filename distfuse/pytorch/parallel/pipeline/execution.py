@@ -217,7 +217,7 @@ class Execution:
     def _forward(self, stage: int, microbatch: int) -> None:
         graph, piece = self._graph, self._split.stages[stage]
         length = self._batches.lengths[microbatch]
-        received = {}
+        received: dict[fx.Node, Tensor] = {}
         for message in self._messages_of(stage, microbatch, is_backward=False, is_sent=False):
             received.update(zip(self._carried(message), self._take(message)))
         inputs: dict[fx.Node, Any] = {}
@@ -253,7 +253,7 @@ class Execution:
         self, program: Program, inputs: Mapping[fx.Node, Any], length: int, sync: GradientSync
     ) -> Sequence[Any]:
         """Runs a program in a call of its own, on this rank's mesh."""
-        own, arguments = self._place.own, {}
+        own, arguments = self._place.own, dict[int, Any]()
         for x, y in inputs.items():
             _, name, sharding = self._call.arguments.get(id(self._given.get(x)), (None, "", None))
             if sharding and type(y) is Tensor:

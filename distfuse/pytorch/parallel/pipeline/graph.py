@@ -56,7 +56,7 @@ class PipelineGraph:
         }
         self.batched = [node for node, x in given.items() if id(x) in batch]
         self.loss = _take_loss(graph)
-        self.outputs: Any = graph.output_node().args[0]
+        self.outputs = _outputs_of(graph)
         self.statistics: list[fx.Node] = []
         if self.loss and self.batched:
             if len(self.outputs) > 1:
@@ -67,7 +67,7 @@ class PipelineGraph:
             self.flow, self.statistics = microbatches.rewrite(
                 module, self.holders, self.batched, self.names
             )
-            self.outputs = graph.output_node().args[0]
+            self.outputs = _outputs_of(graph)
             self.loss = self.outputs[0]
         else:
             self.flow = Dataflow(module, self.holders, Expansions())
@@ -94,9 +94,15 @@ class PipelineGraph:
         self.reached_from = functools.cache(self.flow.reached_from)
 
 
+def _outputs_of(graph: fx.Graph) -> list[fx.Node]:
+    outputs: Any = graph.output_node().args[0]
+    return [*outputs]
+
+
 def _take_loss(graph: fx.Graph) -> fx.Node | None:
     for marker in graph.find_nodes(op="call_function", target=LOSS):
-        marker.replace_all_uses_with(loss := marker.all_input_nodes[0])
+        loss: fx.Node = marker.all_input_nodes[0]
+        marker.replace_all_uses_with(loss)
         graph.erase_node(marker)
         return loss
     return None

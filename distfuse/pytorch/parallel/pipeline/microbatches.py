@@ -129,7 +129,7 @@ class _Walk:
                     self.visit(body.module, inner)
             kind = fx.map_arg(body.result, self.kinds.get)
             if self.reading_length[count:]:
-                kind = fx.map_arg(body.result, lambda x: _AS_NUMBER)
+                kind = pytree.tree_map(lambda x: _AS_NUMBER, kind)
         elif node.target is operator.getitem and isinstance(given[0], list | tuple):
             kind = given[0][node.args[1]]  # type: ignore[index]
         elif value_of(node) is not None or any(map(tensors_of, operands)):
@@ -161,14 +161,16 @@ class _Walk:
                     results = [_AS_NUMBER] * len(results)
             kinds.update(zip(map(id, tensors_among([call.result])), results))
             for x in call.written if results else ():
-                self._note_write(x, results[0], expansion.operands, kinds)
+                for y in tensors_among(expansion.operands):
+                    if y is not x and y.untyped_storage() is x.untyped_storage():
+                        kinds[id(y)] = _after_write(kinds.get(id(y)), results[0])
         for k in expansion.written():
             x = node.all_input_nodes[k]
             kind = kinds.get(id(expansion.operands[k]))
             for alias in {x, *self._aliases.get(memory_of(x), ())}:
-                is_alike = value_of(alias) is value_of(x) or not isinstance(kind, Rows)
                 if kind != given[k]:
-                    self.kinds[alias] = kind if is_alike else self._after_write(alias, kind)
+                    is_same, own = value_of(alias) is value_of(x), self.kinds.get(alias)
+                    self.kinds[alias] = kind if is_same else _after_write(own, kind)
         if as_number and has_length:
             self.reading_length.append(node)
             if as_size:
@@ -177,20 +179,13 @@ class _Walk:
         result = [*result] if isinstance(result, tuple) else result
         return pytree.tree_map(lambda x: kinds.get(id(x)), result)
 
-    def _note_write(self, x: Tensor, kind: Kind, operands: list[Any], kinds: Any) -> None:
-        """A write to a view changes the kind of the tensor that the view was taken of."""
-        for y in tensors_among(operands):
-            if y is not x and y.untyped_storage() is x.untyped_storage():
-                kinds[id(y)] = self._with_written(y, kinds.get(id(y)), x, kind)
 
-    def _after_write(self, alias: fx.Node, kind: Rows) -> Kind:
-        return self._with_written(value_of(alias), self.kinds.get(alias), None, kind)
-
-    def _with_written(self, x: Tensor, own: Kind, view: Tensor | None, kind: Kind) -> Kind:
-        if not isinstance(kind, Rows):
-            return kind or own
-        is_plain = kind.outer in (1, None) and kind.order in ("given", None) and not kind.numbers
-        return Rows() if is_plain and own in (Rows(), Rows(None, None)) else Mixed()
+def _after_write(own: Kind, written: Kind) -> Kind:
+    """Returns the kind of a tensor that shares memory with one that has been `written` to."""
+    if not isinstance(written, Rows):
+        return Mixed() if isinstance(own, Rows) and written else written or own
+    plain = Rows(), Rows(None, None)
+    return Rows() if own in plain and written in plain else Mixed()
 
 
 def _divide_by_count(node: fx.Node) -> None:

@@ -132,7 +132,7 @@ def _is_contiguous(x: Tensor) -> bool:
     return order_of(x) == tuple(range(x.ndim))
 
 
-def _copy_in(x: Tensor, order: Sequence[int]) -> Tensor:
+def _copy_in(x: Tensor, order: tuple[int, ...]) -> Tensor:
     """Returns a copy that may be written to, in the layout that the model's views expect."""
     inverse = sorted(range(x.ndim), key=order.__getitem__)
     return x.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse)

@@ -19,6 +19,7 @@ from distfuse import _dynamo, _torch
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.pytorch.autograd.accumulation import GradientSync
 from distfuse.pytorch.parallel import capture
+from distfuse.pytorch.parallel.entries import ForwardBackward
 from distfuse.pytorch.parallel.pipeline.execution import Execution
 from distfuse.pytorch.parallel.pipeline.graph import LOSS, PipelineGraph
 from distfuse.pytorch.parallel.pipeline.results import Place
@@ -51,7 +52,7 @@ class PipelineRunner(Runner):
         return bool(self.annotations.stage_meshes) or self.annotations.microbatches > 1
 
     def _methods(self, module: nn.Module) -> dict[str, Any]:
-        return super()._methods(module) | {"forward_backward": _ForwardBackward(self, module)}
+        return super()._methods(module) | {"forward_backward": ForwardBackward(self, module)}
 
     def forward_backward(
         self,
@@ -67,14 +68,14 @@ class PipelineRunner(Runner):
         if not self.is_pipelined:
             loss = _checked(_loss_in(function(*args, **kwargs)))
             with _torch.DisableAutocast():
-                loss.backward(torch.ones_like(loss) * scale)  # type: ignore[no-untyped-call]
+                loss.backward(torch.ones_like(loss) * scale)
             return loss.detach()
         before, self._step = self._step, _Step(scale)
         try:
             loss, problem = self.run(module, _MarkingLoss(function), *args, **kwargs)
         finally:
             self._step = before
-        return _checked(problem) if loss is None else loss  # type: ignore[no-any-return]
+        return _checked(problem) if loss is None else loss
 
     def _capturing(self, module: nn.Module) -> Callable[..., Any]:
         is_cut = self._step or self.annotations.stage_meshes
@@ -102,11 +103,8 @@ class PipelineRunner(Runner):
             except _torch.DynamoError as error:
                 if inner := getattr(error, "inner_exception", None):  # which `_compile` raised
                     raise inner from None
-                raise DefinitionError(
-                    f"A pipeline cannot capture the model{capture.why_not(error)}\nWith stages or "
-                    "microbatches, the call must be one graph: it cannot branch on a tensor's "
-                    "values, or have another graph break."
-                ) from error
+                why = capture.why_not(error, "distfuse", "With stages or microbatches")
+                raise DefinitionError(why) from error
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], names: Sequence[str]) -> Any:
         call, mesh = current(), self.annotations.mesh
@@ -133,10 +131,10 @@ class PipelineRunner(Runner):
         return _Backward.apply(state, anchor, *execution.differentiated.values())  # type: ignore[no-untyped-call]
 
 
-def pipeline_of(model: nn.Module) -> _ForwardBackward | None:
+def pipeline_of(model: nn.Module) -> ForwardBackward | None:
     """Returns `forward_backward` of the model or of one inside it, if that cuts its calls."""
     found = (vars(module).get("forward_backward") for module in model.modules())
-    step = next((x for x in found if isinstance(x, _ForwardBackward)), None)
+    step = next((x for x in found if isinstance(x, ForwardBackward)), None)
     return step if step and step.runner.is_pipelined else None
 
 
@@ -189,23 +187,6 @@ class _Backward(torch.autograd.Function):
         with Communicator.instance().sharded_call(ctx.ranks), _torch.DisableTorchFunctionSubclass():
             ctx.on_backward()
             return None, None, *execution.backward(given)
-
-
-@dataclass(frozen=True)
-class _ForwardBackward:
-    runner: PipelineRunner
-    module: nn.Module
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
-        """Calls the model on these arguments, adds its loss's gradients, and returns the loss.
-
-        The loss is what the model returns, or else its `loss`, or the first item of a tuple.
-        """
-        return self.runner.forward_backward(self.module, self.module, 1.0, args, kwargs)
-
-    def of(self, function: Callable[..., Any], scale: Tensor, /, **kwargs: Any) -> Tensor:
-        """Does the same for a function that calls the model. `scale` is the loss's gradient."""
-        return self.runner.forward_backward(self.module, function, scale, (), kwargs)
 
 
 @dataclass(frozen=True)

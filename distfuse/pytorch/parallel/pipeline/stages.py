@@ -118,7 +118,7 @@ def _stacked(meshes: Iterable[Mesh]) -> tuple[torch.Tensor, tuple[str, ...]]:
     own = dict(next(iter(axes.values())))
     if AXIS in own:
         raise ShardingError(
-            f"parallelize: a stage's mesh is one slice along {AXIS!r}, unlike the {next(iter(axes))}."
+            f"parallelize: a stage's mesh is one slice along {AXIS!r}, but has {own[AXIS]}."
         )
     ranks = torch.tensor([mesh.ranks for mesh in axes], device="cpu")
     return ranks.view(len(axes), *own.values()), (*own,)
