@@ -1,6 +1,7 @@
 """A model that is cut into stages acts as the whole one does in eager PyTorch."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -147,18 +148,17 @@ def test_accumulation_sums_the_gradients_once(communicator):
     rows = df.DeviceMesh([[0, 1], [2, 3]], ("pp", "dp")).sharding("dp", None)
     own = df.from_local(given["input_ids"].chunk(2)[communicator.rank() % 2], rows)
 
-    def large_sums():
-        return model.explain().count("for the gradient of layers")
+    def bytes_sent():
+        return int(re.search(r"collectives: \d+ on ([\d,]+)", model.explain())[1].replace(",", ""))
 
     with model.no_sync():
         model.forward_backward(own, labels=given["labels"])
-    assert not large_sums()
+    without_sums = bytes_sent()
     reference(**given).backward()
     assert_same_step(model, reference, **given)
-    assert large_sums()
-    (totals,) = (x for x in model.explain().split("\n\n")[0].splitlines() if "over dp" in x)
-    few = int(totals.split(": ")[1].split()[0])
-    assert few < 4 + 3 + 2  # A weight and a bias for two layers, each loss, and the rest.
+    layers = sum(x.nbytes for x in reference.layers[:2].parameters())
+    tied = reference.embed.weight.nbytes  # It may be cheaper to gather the few tokens instead.
+    assert bytes_sent() - without_sums in (layers, layers + tied)
 
 
 @mpi
