@@ -1,12 +1,17 @@
 """Counts the collectives, bytes sent, GPU launches and memory in one step of a sharded program."""
 
 import contextlib
+import inspect
 import itertools
 import json
 import math
 import tempfile
+import threading
+import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
+import distfuse as df
 from distfuse.runtime.comm.torch_group import TorchGroup
 
 # The bytes that a rank sends in a ring collective of n ranks, for each byte of its operand.
@@ -117,6 +123,35 @@ def group_calls() -> Iterator[list[tuple[str, int]]]:
     counted = {name: counting(name, getattr(TorchGroup, name)) for name in SENT | COALESCED}
     with mock.patch.multiple(TorchGroup, **counted):
         yield calls
+
+
+@contextlib.contextmanager
+def counting_bytes(kind: type) -> Iterator[dict[tuple[int, tuple[int, ...]], Fraction]]:
+    """Adds up what host programs send through groups of this class, by rank and group.
+
+    It leaves out the few bytes with which ranks check that their replicas agree.
+    """
+    totals, state = defaultdict[Any, Fraction](Fraction), threading.local()
+
+    def counting(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+            files = (x.f_code.co_filename for x, _ in traceback.walk_stack(inspect.currentframe()))
+            if vars(state).get("is_inside") or "<distfuse host program>" not in files:
+                return method(group, *args, **kwargs)
+            sent = [x for x in args if isinstance(x, torch.Tensor)][-1:]
+            if name == "exchange" or name in COALESCED:
+                sent = args[1] if name in COALESCED else [x for x, _ in args[0]]
+            share: Any = SENT[COALESCED.get(name, name)]
+            key = df.Communicator.instance().rank(), group.group_ranks
+            totals[key] += share(Fraction(len(group.group_ranks))) * sum(x.nbytes for x in sent)
+            with mock.patch.object(state, "is_inside", True, create=True):
+                return method(group, *args, **kwargs)
+
+        return call
+
+    methods = {name: counting(name, getattr(kind, name)) for name in SENT | COALESCED}
+    with mock.patch.multiple(kind, **methods):
+        yield totals
 
 
 def operator_calls(events: list[Event]) -> Iterator[tuple[str, int]]:

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import operator
 import pkgutil
+import types
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -41,6 +42,7 @@ _NAMES = {
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "AsyncCollectiveTensor": "torch.distributed._functional_collectives:AsyncCollectiveTensor",
     "resolve_process_group": "torch._C:_distributed_c10d._resolve_process_group",
+    "work_from_future": "torch._C:_distributed_c10d._create_work_from_future",
     "no_redistribution": "torch.distributed.tensor._utils:ExplicitRedistributionContext",
     # Tensor subclasses and modules.
     "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
@@ -166,6 +168,46 @@ def before_default_group_is_set(hook: Callable[[dist.ProcessGroup], None]) -> No
         install(pg)
 
     dist.distributed_c10d._update_default_pg = install_after_hook
+
+
+def process_group_table(first_name: int) -> Any:
+    """An empty table of process groups, with the fields of `torch.distributed`'s own."""
+    names = (
+        "pg_map pg_names pg_group_ranks pg_backend_config tags_to_pg pg_to_tag pg_coalesce_state"
+    )
+    maps: dict[str, Any] = {name: {} for name in names.split()}
+    return types.SimpleNamespace(default_pg=None, group_count=first_name, comms=[], **maps)
+
+
+def take_process_groups_from(table: Callable[[], Any]) -> Callable[[], None]:
+    """Has `torch.distributed` use `table()` in place of its own, whenever that is not None.
+
+    The result undoes that.
+    """
+    module: Any = dist.distributed_c10d
+    own = module._world
+
+    class Forwarding:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(table() or own, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            setattr(table() or own, name, value)
+
+    module._world = Forwarding()
+    return functools.partial(setattr, module, "_world", own)
+
+
+def forget_process_groups(table: Any) -> None:
+    """Takes a table's groups out of the registry in which operators find them by name."""
+    for name in table.pg_names.values():
+        torch._C._distributed_c10d._unregister_process_group(name)
+
+
+def set_apart(mesh: Any, number: int) -> None:
+    """Makes a new `DeviceMesh` unequal to those with another number, since caches compare them."""
+    mesh._thread_id = number
+    vars(mesh).pop("_hash", None)
 
 
 def process_groups() -> set[dist.ProcessGroup]:

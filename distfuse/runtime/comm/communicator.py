@@ -11,7 +11,7 @@ import atexit
 import contextlib
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -29,6 +29,8 @@ _CPU = torch.device("cpu")
 
 # The communicator of the simulated rank that this thread runs, if it runs one.
 simulated_rank: ContextVar[Communicator | None] = ContextVar("simulated_rank", default=None)
+# A simulated rank waits inside these contexts, which set aside what would hold up the other ranks.
+around_simulated_waits: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
 
 
 class Communicator:

@@ -12,12 +12,17 @@ from typing import NoReturn
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from distfuse.ir.errors import DistfuseError
 from distfuse.runtime.comm import ipc_arena
 from distfuse.runtime.comm.arena import Arena, Refusal
 from distfuse.runtime.comm.bootstrap.job import Job
-from distfuse.runtime.comm.default_group import destroy_default_group
+from distfuse.runtime.comm.default_group import (
+    destroy_default_group,
+    ensure_default_group,
+    making_groups,
+)
 from distfuse.runtime.comm.fingerprint import BARRIER, Fingerprint
 from distfuse.runtime.comm.groups import Group, GroupRanks
 from distfuse.runtime.comm.torch_group import TorchGroup
@@ -46,6 +51,15 @@ class ProcessTransport(Transport):
     def log_error(self, ranks: GroupRanks, error: Fingerprint, has_started: bool) -> None:
         assert self.watchdog is not None
         self.watchdog.desync.log_error(ranks, error, has_started)
+
+    def ensure_default_group(self) -> None:
+        ensure_default_group(self.job)
+
+    def torch_mesh(
+        self, device_type: str, grid: torch.Tensor, names: tuple[str, ...] | None
+    ) -> DeviceMesh:
+        with making_groups(self.job):
+            return DeviceMesh(device_type, grid, mesh_dim_names=names)
 
     def connect(self, group_ranks: GroupRanks, device: torch.device) -> Group:
         assert self.watchdog is not None

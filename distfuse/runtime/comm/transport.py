@@ -7,9 +7,10 @@ are threads of one process.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from distfuse.runtime.comm.arena import Arena, Refusal
 from distfuse.runtime.comm.bootstrap.job import Job
@@ -45,6 +46,14 @@ class Transport(ABC):
         self, group: Group, device: torch.device, half_bytes: int, *, needs_nvlink: bool
     ) -> Arena | Refusal:
         """Sets up a group's peer memory. All members must call it, and fare alike."""
+
+    @abstractmethod
+    def torch_mesh(self, device_type: str, grid: Tensor, names: tuple[str, ...] | None) -> Any:
+        """Makes PyTorch's `DeviceMesh`, after `ensure_default_group`. Every rank must call both."""
+
+    @abstractmethod
+    def ensure_default_group(self) -> None:
+        """Gives `torch.distributed` a default group of the job's ranks, unless it has one."""
 
     @abstractmethod
     def fail(self, problem: str) -> NoReturn:

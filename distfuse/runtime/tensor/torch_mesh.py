@@ -6,7 +6,6 @@ remembered, and a mesh that came from the user is given back in preference to a 
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
@@ -18,13 +17,14 @@ from torch.distributed.device_mesh import DeviceMesh as TorchMesh
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Mesh
 from distfuse.runtime.comm.communicator import Communicator
-from distfuse.runtime.comm.default_group import ensure_default_group, making_groups
-from distfuse.runtime.comm.process_transport import ProcessTransport
 
 M = TypeVar("M", bound=Mesh)
 MakeMesh = Callable[[torch.Tensor, Sequence[str] | None], M]  # from a grid of ranks, and names
 
+_Known = dict[tuple[Mesh, str], TorchMesh]
+
 _OURS = weakref.WeakKeyDictionary[TorchMesh, Mesh]()
+_THEIRS = weakref.WeakKeyDictionary[Communicator, tuple[object, _Known]]()
 
 
 def from_torch(theirs: TorchMesh, make: MakeMesh[M]) -> M:
@@ -33,7 +33,7 @@ def from_torch(theirs: TorchMesh, make: MakeMesh[M]) -> M:
     if (mesh := _OURS.get(theirs)) is None:
         check_ranks()
         mesh = _OURS[theirs] = make(theirs.mesh, theirs.mesh_dim_names)
-    _torch_meshes(dist.group.WORLD).setdefault((mesh, theirs.device_type), theirs)
+    _torch_meshes().setdefault((mesh, theirs.device_type), theirs)
     return cast(M, mesh)
 
 
@@ -43,17 +43,14 @@ def to_torch(mesh: Mesh, unnamed: Mesh | None, device_type: str) -> TorchMesh:
     Without it, the result has the names of `mesh`, and so converts back to an equal one.
     """
     transport = Communicator.instance().transport
-    if not isinstance(transport, ProcessTransport):
-        raise ShardingError("A simulated rank has no process group, which DTensor needs.")
-    ensure_default_group(transport.job)
-    known = _torch_meshes(dist.group.WORLD)
+    transport.ensure_default_group()
+    known = _torch_meshes()
     for candidate in (mesh, unnamed):
         if candidate and (candidate, device_type) in known:
             return known[candidate, device_type]
     check_ranks()
     names = None if mesh == unnamed else mesh.names
-    with making_groups(transport.job):
-        known[mesh, device_type] = TorchMesh(device_type, mesh.grid(), mesh_dim_names=names)
+    known[mesh, device_type] = transport.torch_mesh(device_type, mesh.grid(), names)
     return known[mesh, device_type]
 
 
@@ -71,7 +68,9 @@ def check_ranks() -> None:
         )
 
 
-@functools.lru_cache(maxsize=1)
-def _torch_meshes(world: object) -> dict[tuple[Mesh, str], TorchMesh]:
+def _torch_meshes() -> _Known:
     """PyTorch's meshes by ours and their device type. They last as long as the default group."""
-    return {}
+    communicator, world = Communicator.instance(), dist.group.WORLD
+    if (entry := _THEIRS.get(communicator)) is None or entry[0] is not world:
+        entry = _THEIRS[communicator] = world, {}
+    return entry[1]

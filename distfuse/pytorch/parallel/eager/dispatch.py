@@ -13,10 +13,11 @@ otherwise:
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -32,6 +33,7 @@ from distfuse.pytorch.fx.writes import tensors_among, written_by
 from distfuse.pytorch.parallel.eager import assignment, lists, stages, wholes
 from distfuse.pytorch.parallel.eager.fallback import run_on_wholes
 from distfuse.pytorch.parallel.eager.shard_views import ShardView, is_strided_view, view_of
+from distfuse.runtime.comm.communicator import around_simulated_waits
 
 Handler = Callable[[Any, Any, Any], Any]
 
@@ -60,6 +62,16 @@ _THEIR_HANDLERS: dict[Any, Handler | None] = {}
 _SWAPPING = threading.RLock()
 
 
+class _Swapped(threading.local):
+    """The handlers that this thread has taken out of DTensor's table, each under the lock."""
+
+    def __init__(self) -> None:
+        self.handlers: dict[Any, Handler] = {}
+
+
+_SWAPPED = _Swapped()
+
+
 def serve(parameters: Iterable[Tensor]) -> None:
     """Applies this package to all DTensors on the parameters' meshes, from now on."""
     _install()
@@ -76,6 +88,7 @@ def serve(parameters: Iterable[Tensor]) -> None:
 
 @functools.cache
 def _install() -> None:
+    around_simulated_waits.append(_unswapped)
     assignment.install(after_resize=lambda x: serve([x]))
     _intercept(op for op in _torch.aten_operators() if not _is_left_alone(op))
     _intercept([aten._foreach_norm.Scalar, *filter(_writes_lists, _torch.aten_operators())])
@@ -179,11 +192,26 @@ def _theirs(op: Any, args: Any, kwargs: Any) -> Any:
         return handler(op, args, kwargs)
     handlers = _torch.dtensor_op_handlers(DTensor)
     with _SWAPPING:  # DTensor's own dispatch runs only for an operator without a handler.
-        ours = handlers.pop(op)
+        _SWAPPED.handlers[op] = handlers.pop(op)
         try:
             return op(*args, **kwargs)
         finally:
-            handlers[op] = ours
+            handlers[op] = _SWAPPED.handlers.pop(op)
+
+
+@contextlib.contextmanager
+def _unswapped() -> Iterator[None]:
+    """Gives back the handlers and the lock, while DTensor waits for other simulated ranks."""
+    handlers, swapped = _torch.dtensor_op_handlers(DTensor), _SWAPPED.handlers
+    handlers.update(swapped)
+    for _ in swapped:
+        _SWAPPING.release()
+    try:
+        yield
+    finally:
+        for op in swapped:
+            _SWAPPING.acquire()
+            del handlers[op]
 
 
 def _handle_elementwise(op: Any, args: Any, kwargs: Any) -> Any:

@@ -6,11 +6,13 @@ Each thread gets a `Communicator` on a `SimulatedTransport`, and uses the runtim
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from distfuse import _torch
 from distfuse.ir.errors import ArgumentError
@@ -19,6 +21,7 @@ from distfuse.runtime.comm.bootstrap.job import Job
 from distfuse.runtime.comm.communicator import Communicator, simulated_rank
 from distfuse.runtime.comm.fingerprint import BARRIER, Fingerprint, name_ranks
 from distfuse.runtime.comm.groups import Group, GroupRanks
+from distfuse.runtime.comm.simulation import process_groups
 from distfuse.runtime.comm.simulation.arena import SimulatedArenas
 from distfuse.runtime.comm.simulation.group import SimulatedGroup
 from distfuse.runtime.comm.simulation.matching import CollectiveMatcher, GroupLaunch
@@ -27,13 +30,14 @@ from distfuse.runtime.comm.transport import Transport
 
 T = TypeVar("T")
 _Arenas = dict[tuple[str, GroupRanks], SimulatedArenas]  # by the kind of device, and the group
+_NUMBERS = itertools.count(1)  # of all ranks that this process has simulated
 
 
 def simulate(script: Callable[[], T], ranks: int, device: torch.device | str = "cpu") -> list[T]:
     """Calls `script()` once per rank, all in this process, and returns what each returned.
 
-    Every rank has `device` as its own, and starts from the caller's state of PyTorch's random
-    numbers. An error on a rank is raised here, as is a deadlock or a mismatch between ranks.
+    Every rank has `device` as its own, and starts from the caller's state of the global random
+    generators. An error on a rank is raised here, as is a deadlock or a mismatch between ranks.
     """
     if type(ranks) is not int or ranks < 1:
         raise ArgumentError(f"simulate: ranks must be a positive integer, not {ranks!r}.")
@@ -59,13 +63,24 @@ def simulate(script: Callable[[], T], ranks: int, device: torch.device | str = "
             torch.cuda.set_device(shared)
         # Autograd's own thread for a GPU would belong to no rank.
         with torch.autograd.set_multithreading_enabled(False):
-            results[rank] = script()
+            try:
+                results[rank] = script()
+            finally:
+                _torch.forget_process_groups(transport.process_groups)
         transport.check_caught_errors()
         transport.deferred.run_all()
 
-    scheduler.run([functools.partial(run, rank) for rank in range(ranks)])
+    undo = _torch.take_process_groups_from(_own_process_groups)
+    try:
+        scheduler.run([functools.partial(run, rank) for rank in range(ranks)])
+    finally:
+        undo()
     matcher.check_none_open()
     return [results.pop(rank) for rank in range(ranks)]
+
+
+def _own_process_groups() -> Any:
+    return getattr(getattr(simulated_rank.get(), "transport", None), "process_groups", None)
 
 
 def _usable(device: torch.device) -> torch.device:
@@ -84,6 +99,7 @@ class SimulatedTransport(Transport):
         self._arenas = arenas
         self._rank, self._scheduler, self._matcher = job.rank, scheduler, matcher
         self._errors: deque[tuple[GroupRanks, Fingerprint]] = deque()
+        self.process_groups, self._number = process_groups.new_table(), next(_NUMBERS)
 
     def barrier(self) -> None:
         self.check_caught_errors()
@@ -109,6 +125,16 @@ class SimulatedTransport(Transport):
 
     def fail(self, problem: str) -> NoReturn:
         self._scheduler.fail(problem)
+
+    def ensure_default_group(self) -> None:
+        process_groups.ensure_default_group(self.job)
+
+    def torch_mesh(
+        self, device_type: str, grid: torch.Tensor, names: tuple[str, ...] | None
+    ) -> DeviceMesh:
+        mesh = DeviceMesh(device_type, grid, mesh_dim_names=names)
+        _torch.set_apart(mesh, self._number)
+        return mesh
 
     def connect(self, group_ranks: GroupRanks, device: torch.device) -> Group:
         return SimulatedGroup(group_ranks, self._rank, self._scheduler, self._matcher, device.type)

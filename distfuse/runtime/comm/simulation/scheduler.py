@@ -6,16 +6,19 @@ it is deadlocked exactly when no rank can run.
 
 from __future__ import annotations
 
+import random
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
+import numpy as np
 import torch
 
 from distfuse.ir.errors import CommunicatorError
+from distfuse.runtime.comm.communicator import around_simulated_waits
 from distfuse.runtime.comm.fingerprint import name_ranks
 
 
@@ -33,7 +36,7 @@ class _Cancelled(BaseException):
 class _RankThread:
     thread: threading.Thread
     wake_up: SimpleQueue[None]  # an item lets it run
-    random_states: list[torch.Tensor]
+    random_states: list[Any]
     blocker: Blocker | None = None
     has_ended: bool = False
 
@@ -42,7 +45,7 @@ class CooperativeScheduler:
     """Runs one rank until it has to wait, and then the next that can go on."""
 
     def __init__(self, generators: Sequence[torch.Generator]) -> None:
-        self._generators = generators  # of which each rank has its own state
+        self._generators = generators  # Each rank has its own state of these, Python's and NumPy's.
         self._ranks: list[_RankThread] = []
         self._paused: SimpleQueue[None] = SimpleQueue()  # an item from each turn that ends
         self._running: _RankThread | None = None
@@ -53,7 +56,7 @@ class CooperativeScheduler:
 
         An interrupt while it waits for that abandons them, since one may never end.
         """
-        states = [generator.get_state() for generator in self._generators]
+        states = self._states()
         for number, body in enumerate(bodies):
             thread = threading.Thread(
                 target=self._thread_main, args=(number, body), name=f"rank {number}", daemon=True
@@ -83,9 +86,12 @@ class CooperativeScheduler:
         rank = self._ranks[number]
         if self._error is None:
             rank.blocker = blocker
-            rank.random_states = [generator.get_state() for generator in self._generators]
-            self._paused.put(None)
-            rank.wake_up.get()
+            rank.random_states = self._states()
+            with ExitStack() as stack:
+                for context in around_simulated_waits:
+                    stack.enter_context(context())
+                self._paused.put(None)
+                rank.wake_up.get()
         if self._error is not None:
             raise _Cancelled
 
@@ -135,8 +141,14 @@ class CooperativeScheduler:
             if rank.thread.is_alive():
                 rank.thread.join()
 
-    def _restore(self, states: Sequence[torch.Tensor]) -> None:
-        for generator, state in zip(self._generators, states):
+    def _states(self) -> list[Any]:
+        own = (generator.get_state() for generator in self._generators)
+        return [random.getstate(), np.random.get_state(legacy=False), *own]
+
+    def _restore(self, states: Sequence[Any]) -> None:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        for generator, state in zip(self._generators, states[2:]):
             generator.set_state(state)
 
     def _deadlock(self) -> str:
