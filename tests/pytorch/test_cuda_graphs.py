@@ -12,6 +12,7 @@ from torch import nn
 import distfuse as df
 from distfuse.runtime.jit import captured_call, cuda_graphs
 from distfuse.runtime.tensor.distributed_tensor import local_of
+from tests.pytorch import models
 from tests.support import define
 
 
@@ -149,9 +150,9 @@ def test_results_are_lent_until_one_is_kept(graphs, real_device, monkeypatch):
     lent = {x.storage.data_ptr() for x in captured_call._LENT.values()}
     assert len(addresses) == 2 and addresses <= lent and graphs == [3, 3]
     kept = step().untyped_storage(), torch.from_dlpack(model[0].weight.grad)
-    before = kept[0].tolist(), kept[1].clone()
+    before = kept[0].cpu().tolist(), kept[1].clone()
     step(), step()
-    assert kept[0].tolist() == before[0] and torch.equal(kept[1], before[1])
+    assert kept[0].cpu().tolist() == before[0] and torch.equal(kept[1], before[1])
     assert graphs == [4, 4, 2, 2]
 
 
@@ -261,6 +262,31 @@ def test_layers_that_share_a_graph_keep_their_own_weights(graphs, real_device):
                 module[0][0].weight.data = module[0][0].weight.data * 2
         assert_same_state(layers, reference)
     assert len(graphs) == 6 and min(graphs) > 0
+
+
+def test_a_weight_that_changes_at_the_same_address_is_noticed(graphs, real_device):
+    layer = nn.Linear(8, 8).to(real_device, torch.float64).requires_grad_(False)
+    compiled = graphed(layer)
+    for step in range(8):
+        if step == 6:
+            layer.weight.data = layer.weight.data.T
+        x = rows(real_device)
+        torch.testing.assert_close(compiled(x), F.linear(x, layer.weight, layer.bias))
+    assert graphs == [4]
+
+
+def test_generate_replays_one_graph_for_a_padded_batch(graphs, real_device):
+    model = models.llama(num_hidden_layers=1).to(real_device, torch.float64).eval()
+    prompts = torch.randint(model.config.vocab_size, (2, 4), device=real_device)
+    mask = torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]], device=real_device)
+    options = {"attention_mask": mask, "cache_implementation": "static", "disable_compile": True}
+    options |= {"max_new_tokens": 9, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(prompts, eos_token_id=None, **options)
+    by_rows = df.DeviceMesh([0], ["dp"]).sharding("dp", None)
+    df.parallelize(model, inputs={"input_ids": by_rows}, cuda_graphs=True)
+    made = model.generate(prompts, eos_token_id=None, **options)
+    torch.testing.assert_close(made.logits, expected.logits)
+    assert graphs == [6]
 
 
 def test_only_one_shape_keeps_its_graph(graphs, real_device):

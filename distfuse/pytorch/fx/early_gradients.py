@@ -134,7 +134,7 @@ def _pays(matmul: fx.Node, stored: Shardings, in_use: Shardings) -> bool:
     assert isinstance(left, fx.Node) and isinstance(weight, fx.Node)
     (rows, features), result = map(hint, example(left).shape), example(matmul)
     words = hint(result.shape[1])
-    if (size := max((x.mesh.size for x in stored.values() if x), default=1)) > 1:
+    if (size := max((len(x.mesh.ranks) for x in stored.values() if x), default=1)) > 1:
         while weight.all_input_nodes:
             weight = weight.all_input_nodes[0]
         inputs = enumerate(matmul.graph.find_nodes(op="placeholder"))

@@ -41,7 +41,6 @@ _MAX_FUSIONS = 1024
 _ORIGIN = Origin("the optimiser's step")
 
 Explain = Callable[[str], object] | None
-Launch = Callable[[Sequence[Any]], list[list[Tensor]]]
 
 
 class Layout(NamedTuple):
@@ -61,6 +60,46 @@ class Program(NamedTuple):
     @property
     def reads(self) -> list[int]:
         return [k for k, x in enumerate(self.lines) if x[0] in (TENSORS, NUMBERS, NUMBER)]
+
+
+class Launch:
+    """Runs a program on any lists that are like those for which it was prepared."""
+
+    def __init__(self, program: Program, length: int) -> None:
+        self._kinds = [program.lines[k][0] for k in program.reads]
+        self._length, self._results = length, len(program.results)
+        self._chunks: list[tuple[Fusion, list[int], list[int]]] = []  # with `places`
+        self._calls: list[Any] = []  # the latest `BoundCall` of each
+
+    def flattened(self, arguments: Sequence[Any]) -> list[Any]:
+        columns = (x for x, kind in zip(arguments, self._kinds) if kind != NUMBER)
+        numbers = (x for x, kind in zip(arguments, self._kinds) if kind == NUMBER)
+        return [*numbers, *itertools.chain(*columns)]
+
+    def places(self, chunk: Sequence[int]) -> list[int]:
+        """Returns where the arguments of a chunk's fusion are among the `flattened` ones."""
+        shared = self._kinds.count(NUMBER)
+        starts = [shared + j * self._length for j in range(len(self._kinds) - shared)]
+        return [*range(shared), *(start + k for k in chunk for start in starts)]
+
+    def add(self, fusion: Fusion, chunk: list[int]) -> None:
+        self._chunks.append((fusion, chunk, self.places(chunk)))
+
+    def __call__(self, arguments: Sequence[Any]) -> list[list[Tensor]]:
+        """Returns a list for each of the program's results."""
+        given, count, self._calls = self.flattened(arguments), self._results, []
+        made: list[list[Any]] = [[None] * self._length for _ in range(count)]
+        for fusion, chunk, places in self._chunks:
+            for j, x in enumerate(fusion.execute([*map(given.__getitem__, places)])):
+                made[j % count][chunk[j // count]] = x
+            self._calls.append(fusion.last_call)
+        return made
+
+    def repeat(self, arguments: Sequence[Any]) -> None:
+        """Runs it without checks, on tensors that lie in memory as the last call's did."""
+        given = self.flattened(arguments)
+        for (fusion, _, places), call in zip(self._chunks, self._calls, strict=True):
+            fusion.repeat(call, [*map(given.__getitem__, places)])
 
 
 class ListKernels:
@@ -87,35 +126,15 @@ class ListKernels:
         layouts: Sequence[Layout],
         explain: Explain,
     ) -> Launch:
-        """Returns the function that runs the program on any arguments that are like these."""
-        kinds, length = [program.lines[k][0] for k in program.reads], len(layouts)
-        shared, count = kinds.count(NUMBER), len(program.results)
-        starts = range(shared, shared + (len(kinds) - shared) * length, length)
-
-        def flattened(arguments: Sequence[Any]) -> list[Any]:
-            columns = (x for x, kind in zip(arguments, kinds) if kind != NUMBER)
-            numbers = (x for x, kind in zip(arguments, kinds) if kind == NUMBER)
-            return [*numbers, *itertools.chain(*columns)]
-
-        calls, examples = [], flattened(arguments)
+        launch = Launch(program, len(layouts))
+        examples = launch.flattened(arguments)
         for chunk in self._chunks(program, layouts):
-            places = [*range(shared), *(start + k for k in chunk for start in starts)]
-            passed = [examples[k] for k in places]
+            passed = [examples[k] for k in launch.places(chunk)]
             types = tuple((x.dtype, x.shape) for x in passed if type(x) is not float)
             fusion = self._fusions.get(key := (program, types)) or self._fusions.put(
                 key, Fusion(_definition(program, passed), _reporter(explain))
             )
-            calls.append((fusion, chunk, places))
-
-        def launch(arguments: Sequence[Any]) -> list[list[Tensor]]:
-            given = flattened(arguments)
-            made: list[list[Any]] = [[None] * length for _ in range(count)]
-            for fusion, chunk, places in calls:
-                results = fusion.execute([*map(given.__getitem__, places)])
-                for j, x in enumerate(results):
-                    made[j % count][chunk[j // count]] = x
-            return made
-
+            launch.add(fusion, chunk)
         return launch
 
     def _chunks(self, program: Program, layouts: Sequence[Layout]) -> Iterator[list[int]]:

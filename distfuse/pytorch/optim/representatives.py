@@ -9,10 +9,12 @@ step that does more than recorded arithmetic, such as the first, can start over 
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,9 +22,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from distfuse import _torch
+from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.lru import LruCache
 from distfuse.pytorch.optim.kernels import NUMBERS, TENSORS, Explain, Launch, ListKernels, Program
 from distfuse.pytorch.optim.recorder import Recorder, layout_of
+from distfuse.runtime.jit.aliasing import ranges_are_apart, span
 
 _GRADIENT = operator.attrgetter("grad")
 _MAX_KNOWN = 1024
@@ -42,12 +46,15 @@ class _Strict(Recorder):
         raise _UnsuitedError
 
 
-class _Known(NamedTuple):
+@dataclass
+class _Known:
     """A launch, and what its tensors must be like."""
 
     guards: Any
     specs: list[Any]
+    spans: list[int]  # in bytes
     launch: Launch
+    addresses: list[int] | None = None  # in its last call, if they were aligned and apart
 
 
 class Representatives:
@@ -99,18 +106,27 @@ class Representatives:
             arguments.append(by_member[id(x[0])] if kind == TENSORS else many)
 
         key, tensors = (place, program, len(columns), len(parameters)), [*itertools.chain(*shards)]
-        if len({*map(id, tensors)}) < len(tensors):
-            raise _UnsuitedError
         known = self._known.get(key)
         if not (known and known.guards.check(*tensors) and known.specs == [*specs]):
             layouts, *others = ([*map(layout_of, xs)] for xs in columns)
             if None in layouts or any(xs != layouts for xs in others):
                 raise _UnsuitedError
             launch = self._kernels.prepare(program, arguments, layouts, explain)
-            known = self._known.put(key, _Known(_torch.tensor_guards(tensors), [*specs], launch))
+            known = _Known(_torch.tensor_guards(tensors), [*specs], [*map(span, tensors)], launch)
+            self._known.put(key, known)
+
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        if not (is_regular := addresses == known.addresses):
+            are_apart = ranges_are_apart(addresses, known.spans)
+            # All ranks must decide alike, and an empty shard overlaps nothing.
+            if len({*map(id, tensors)}) < len(tensors) or not (are_apart or any(specs)):
+                raise _UnsuitedError
+            is_regular = are_apart and not math.gcd(*addresses) % MAX_ACCESS_BYTES
 
         def update() -> None:
-            known.launch(arguments)
+            is_repeat, known.addresses = is_regular and known.addresses is not None, None
+            (known.launch.repeat if is_repeat else known.launch)(arguments)
+            known.addresses = addresses if is_regular else None
             for name, x in scalars.items():
                 _torch.foreach_copy_(state[name], [x] * len(parameters))
 

@@ -49,9 +49,6 @@ def _step(
     if closure:  # It runs the model, whose calls are compiled and not recorded.
         with torch.enable_grad():
             loss = torch.compile(closure, **settings)()
-    if _has_shared_memory(optimizer):  # Each update must see the one before.
-        step(optimizer)
-        return loss
     if optimizer not in _KERNELS:
         kernels = ListKernels()
         _KERNELS[optimizer] = kernels, Representatives(kernels)
@@ -63,10 +60,13 @@ def _step(
         is_unchanged = type(optimizer).__module__.startswith("torch.optim.")  # by a subclass
         if is_unchanged and representatives.step(optimizer, step, explain):
             return loss
-        recorder = Recorder(functools.partial(kernels.run, explain=explain))
-        stack.callback(recorder.flush)
-        with recorder:
-            step(optimizer)
+        if not _has_shared_memory(optimizer):
+            recorder = Recorder(functools.partial(kernels.run, explain=explain))
+            stack.callback(recorder.flush)
+            with recorder:
+                step(optimizer)
+            return loss
+    step(optimizer)  # Each update must see the one before.
     return loss
 
 

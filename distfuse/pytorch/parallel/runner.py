@@ -26,7 +26,14 @@ from distfuse import _torch
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd.accumulation import GradientSync
-from distfuse.pytorch.parallel import capture, fsdp, other_trainers, peft_support, shallow_copies
+from distfuse.pytorch.parallel import (
+    capture,
+    decoding_masks,
+    fsdp,
+    other_trainers,
+    peft_support,
+    shallow_copies,
+)
 from distfuse.pytorch.parallel.added import AddedTensors
 from distfuse.pytorch.parallel.arguments import Arguments, positional_names
 from distfuse.pytorch.parallel.entries import ParallelCall, ParallelForward, ParallelGenerate
@@ -113,6 +120,8 @@ class Runner:
             self._take_over(module)
             if inspect.ismethod(generate := getattr(module, "generate", None)):
                 vars(module)["generate"] = ParallelGenerate(self, generate)
+                if self.cuda_graphs:
+                    decoding_masks.install(module)
             save = getattr(module, "save_pretrained", None)
             if (
                 inspect.ismethod(save)

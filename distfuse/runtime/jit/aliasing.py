@@ -22,28 +22,28 @@ def overlapping(arguments: Sequence[object], updated: Set[int]) -> frozenset[int
     if are_apart([x for x in arguments if isinstance(x, torch.Tensor)]):
         return frozenset()
     tensors = ((k, x) for k, x in enumerate(arguments) if isinstance(x, torch.Tensor))
-    return _overlapping(((x.data_ptr(), _span(x), k) for k, x in tensors), updated)
+    return _overlapping(((x.data_ptr(), span(x), k) for k, x in tensors), updated)
 
 
 def are_apart(tensors: Sequence[torch.Tensor]) -> bool:
     """Tells whether no two of their address ranges meet, several times as quickly."""
-    spans = map(_NBYTES if all(map(torch.Tensor.is_contiguous, tensors)) else _span, tensors)
-    return _are_apart([*map(torch.Tensor.data_ptr, tensors)], spans)
+    spans = map(_NBYTES if all(map(torch.Tensor.is_contiguous, tensors)) else span, tensors)
+    return ranges_are_apart([*map(torch.Tensor.data_ptr, tensors)], spans)
 
 
-def _are_apart(starts: list[int], lengths: Iterable[int]) -> bool:
+def ranges_are_apart(starts: list[int], lengths: Iterable[int]) -> bool:
     ends = sorted(map(operator.add, starts, lengths))
     return all(map(operator.le, ends, sorted(starts)[1:]))
 
 
 def overlap_guard(arguments: Sequence[object], updated: Set[int]) -> Callable[..., bool]:
     """Returns a function that tells whether tensors of these layouts overlap as these do."""
-    spans = {k: _span(x) for k, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
+    spans = {k: span(x) for k, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
     expected = overlapping(arguments, updated)
 
     def overlap_alike(*tensors: torch.Tensor) -> bool:
         starts = [*map(torch.Tensor.data_ptr, tensors)]
-        if _are_apart(starts, spans.values()):
+        if ranges_are_apart(starts, spans.values()):
             return not expected
         return _overlapping(zip(starts, spans.values(), spans), updated) == expected
 
@@ -72,7 +72,7 @@ def overlaps_itself(x: torch.Tensor) -> bool:
     return False
 
 
-def _span(x: torch.Tensor) -> int:
+def span(x: torch.Tensor) -> int:
     """Returns the number of bytes from the start of the first element to the end of the last."""
     if x.is_contiguous():
         return x.nbytes

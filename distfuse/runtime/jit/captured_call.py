@@ -212,6 +212,8 @@ def _unexpanded(x: Tensor) -> Tensor:
 
 
 def _clones(tensors: Sequence[Tensor]) -> list[Tensor]:
+    if len(tensors) <= 2:
+        return [*map(Tensor.clone, tensors)]
     clones = [*map(torch.empty_like, tensors)]
     _copy(zip(clones, tensors))
     return clones
@@ -226,7 +228,11 @@ def _copy(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         else:
             target.copy_(source)
     for group in by_dtype.values():
-        _torch.foreach_copy_(*zip(*group))
+        if len(group) > 2:
+            _torch.foreach_copy_(*zip(*group))
+        else:
+            for target, source in group:
+                target.copy_(source)
 
 
 def capture(

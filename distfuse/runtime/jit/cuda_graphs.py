@@ -16,7 +16,7 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,11 @@ from distfuse.ir.ops.grouped_matmul import GroupedMatmul
 from distfuse.planner import host_ir as h
 from distfuse.runtime.jit.captured_call import CapturedCall, Detours, Launch, noting_waits
 from distfuse.runtime.jit.definition import Definition, ObjectParameter
+from distfuse.runtime.jit.fast_path import SameCall
 from distfuse.runtime.jit.plan import BoundCall
+from distfuse.runtime.tensor.distributed_tensor import local_of
+
+_Shape = tuple[BoundCall, int]
 
 _MAX_GRAPHS = 256  # of one shape
 # A forward pass notes its weights' storages here, so that a backward pass knows views of them too.
@@ -40,13 +44,14 @@ _WEIGHTS = weakref.WeakSet[torch.UntypedStorage]()
 
 
 @dataclass(eq=False)
-class _Entry:
+class Entry:
     """One set of weights. It is forgotten as soon as any of them is freed."""
 
     watchers: list[weakref.ref[torch.UntypedStorage]]
     graph: CapturedCall | None = None
     misses: int = 0  # how many calls in a row the graph has not suited
     patience: int = 4  # After so many it is captured again.
+    guard: tuple[SameCall, object] | None = None  # with the `Weights` that its call had
 
 
 class CudaGraphs:
@@ -54,17 +59,49 @@ class CudaGraphs:
         self._definition, self._lock = definition, threading.RLock()
         self._latest: tuple[Hashable, int] = None, 0  # a shape, and how often it came in a row
         self._patience = 2  # how many calls in a row a new shape takes to replace the old one
-        self._shape: Hashable = None
+        self._shape: _Shape | None = None
         self._in_place: list[int] = []  # the inputs that graphs read or write where they are
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, Entry] = {}
         self._is_checked = self._is_refused = self._keeps_results = False
         self._rehearses = False  # whether this call shows if the shape's calls wait for the GPU
         self._waits: list[str] = []
+        self._previous: Callable[[], Entry | None] = lambda: None  # that of the last call
+        self._is_repeated = False  # whether the call before that had it too
 
-    def run(self, bound: BoundCall, values: list[Any], launch: Launch) -> list[Any]:
+    def recognise(
+        self, arguments: Sequence[Any], weights: object
+    ) -> tuple[BoundCall, Entry] | None:
+        """Finds a call that repeats the last ones, in half the time of the two look-ups."""
+        with self._lock:
+            if (entry := self._previous()) is None or entry.guard is None or self._shape is None:
+                return None
+            (guard, known), (bound, stream) = entry.guard, self._shape
+            assert bound.executable
+            is_alike = weights is known and _stream_of(bound.executable.device) == stream
+            if not (self._is_repeated and is_alike and guard.matches(arguments)):
+                return None
+            self._latest = self._shape, 1
+            return bound, entry
+
+    def expect(self, bound: BoundCall, arguments: Sequence[Any], weights: object) -> None:
+        """Lets `recognise` find calls like this one, if it is the same as the last ones."""
+        with self._lock:
+            entry = self._previous()
+            if entry and self._is_repeated and self._shape and self._shape[0] is bound:
+                fixed = [local_of(arguments[k]) for k in self._in_place]
+                if self._entries.get(_key_of(fixed)) is entry:
+                    guard = SameCall(arguments, self._definition.by_value, {*self._in_place})
+                    entry.guard = guard, weights
+
+    def run(
+        self, bound: BoundCall, values: list[Any], launch: Launch, entry: Entry | None
+    ) -> list[Any]:
         """Returns what `launch(values)` would, and empties `values` as it does."""
         with self._lock:
-            entry = self._entry_for(bound, values)
+            if entry is None:
+                entry = self._entry_for(bound, values)
+                self._is_repeated = entry is self._previous()
+                self._previous = weakref.ref(entry) if entry else lambda: None
             if self._rehearses:
                 assert bound.executable
                 self._rehearses, self._waits = False, []
@@ -77,7 +114,7 @@ class CudaGraphs:
         return launch(values)
 
     def _graph_of(
-        self, entry: _Entry, bound: BoundCall, values: list[Any], launch: Launch
+        self, entry: Entry, bound: BoundCall, values: list[Any], launch: Launch
     ) -> CapturedCall | None:
         if entry.graph and entry.graph.has_held_results():
             entry.graph, self._keeps_results = None, True
@@ -90,7 +127,7 @@ class CudaGraphs:
 
     def _suits(
         self,
-        entry: _Entry,
+        entry: Entry,
         graph: CapturedCall,
         detours: Detours,
         bound: BoundCall,
@@ -108,7 +145,7 @@ class CudaGraphs:
         is_in_job = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         return is_in_job or len(self._definition.ranks) > 1
 
-    def _entry_for(self, bound: BoundCall, values: list[Any]) -> _Entry | None:
+    def _entry_for(self, bound: BoundCall, values: list[Any]) -> Entry | None:
         assert bound.executable
         if self._is_refused or (stream := _stream_of(bound.executable.device)) is None:
             return None
@@ -117,7 +154,7 @@ class CudaGraphs:
             if obstacle := self._obstacle(bound):
                 self._refuse(obstacle)
                 return None
-        shape: Hashable = bound, stream
+        shape = bound, stream
         repeats = self._latest[1] + 1 if shape == self._latest[0] else 1
         self._latest = shape, repeats
         if shape != self._shape:
@@ -126,8 +163,7 @@ class CudaGraphs:
                 return None
             self._adopt(shape, values)
         in_place: Sequence[Tensor] = [*map(values.__getitem__, self._in_place)]
-        key = (*[x.data_ptr() or id(x.untyped_storage()) for x in in_place],)
-        if (entry := self._entries.get(key)) is None:
+        if (entry := self._entries.get(key := _key_of(in_place))) is None:
             self._watch(key, in_place)
         return entry
 
@@ -135,7 +171,7 @@ class CudaGraphs:
         positions = self._definition.convention.weights | self._definition.updated
         return {k for k in positions if isinstance(values[k], Tensor)}
 
-    def _adopt(self, shape: Hashable, values: Sequence[Any]) -> None:
+    def _adopt(self, shape: _Shape, values: Sequence[Any]) -> None:
         if any(x.graph for x in [*self._entries.values()]):
             self._patience *= 2  # or shapes that come in runs would each pay for a capture
         self._entries.clear()
@@ -154,7 +190,7 @@ class CudaGraphs:
 
         _WEIGHTS.update(storages)
         if len(self._entries) < _MAX_GRAPHS:
-            self._entries[key] = _Entry([weakref.ref(x, forget) for x in storages])
+            self._entries[key] = Entry([weakref.ref(x, forget) for x in storages])
 
     def _captured(self, bound: BoundCall, values: list[Any], launch: Launch) -> CapturedCall | None:
         assert bound.executable
@@ -192,6 +228,10 @@ class CudaGraphs:
         self._is_refused = True
         self._entries.clear()
         warnings.warn(f"distfuse runs a graph without CUDA graphs, since {reason}", stacklevel=1)
+
+
+def _key_of(tensors: Sequence[Tensor]) -> Hashable:
+    return (*[x.data_ptr() or id(x.untyped_storage()) for x in tensors],)
 
 
 def _stream_of(device: torch.device) -> int | None:

@@ -16,8 +16,35 @@ from distfuse import _torch
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.runtime.jit.aliasing import overlap_guard
 from distfuse.runtime.jit.arguments import INT64_RANGE
+from distfuse.runtime.jit.tensor_spec import call_key
+from distfuse.runtime.tensor.distributed_tensor import local_of
 
 Guard: TypeAlias = Callable[..., bool]
+
+
+class SameCall:
+    """Recognises a call whose tensors at the `fixed` positions are also at the same addresses.
+
+    That spares it their alignment and overlap. It does not see whether the other arguments overlap
+    those, so it suits a CUDA graph, which reads copies of the others.
+    """
+
+    def __init__(self, arguments: Sequence[Any], by_value: Sequence[bool], fixed: Set[int]) -> None:
+        self._plain = [k for k in sorted(fixed) if isinstance(arguments[k], torch.Tensor)]
+        self._sharded = sorted(fixed - {*self._plain})
+        self._others = sorted({*range(len(arguments))} - {*self._plain})
+        self._by_value = [by_value[k] for k in self._others]
+        tensors = [arguments[k] for k in self._plain]
+        self._guards, self._key = _torch.tensor_guards(tensors), self._key_of(arguments, tensors)
+
+    def matches(self, arguments: Sequence[Any]) -> bool:
+        tensors = [*map(arguments.__getitem__, self._plain)]
+        return self._guards.check(*tensors) and self._key_of(arguments, tensors) == self._key
+
+    def _key_of(self, arguments: Sequence[Any], plain: list[torch.Tensor]) -> object:
+        others = call_key([*map(arguments.__getitem__, self._others)], self._by_value)
+        shards = [local_of(arguments[k]) for k in self._sharded]
+        return others, [*map(torch.Tensor.data_ptr, plain + shards)]
 
 
 def guard_for(

@@ -43,7 +43,7 @@ from distfuse.runtime.executor.host_function import (
 )
 from distfuse.runtime.jit import peer_memory, repeated_work, rng
 from distfuse.runtime.jit.arguments import CheckedCall, TensorArgument, check_call
-from distfuse.runtime.jit.cuda_graphs import CudaGraphs
+from distfuse.runtime.jit.cuda_graphs import CudaGraphs, Entry
 from distfuse.runtime.jit.definition import Definition, TensorParameter
 from distfuse.runtime.jit.fast_path import Guard, guard_for
 from distfuse.runtime.jit.peers import Peers, Traffic
@@ -112,6 +112,8 @@ class Fusion:
         """Runs the definition. If its calling convention donates inputs, it empties `arguments`."""
         if self._draws_on_host and _is_capturing():
             return self._capturable.execute(arguments, device)
+        if self._graphs and (known := self._graphs.recognise(arguments, None)):
+            return self._run(known[0], arguments, known[1])
         if fast_path := self._fast_path:
             guard, requested, bound, run = fast_path
             if device == requested and len(arguments) == len(self._by_value) and guard(*arguments):
@@ -122,12 +124,18 @@ class Fusion:
         with communicator.sharded_call(self.definition.ranks):
             return self._run(self._look_up(arguments, device, communicator), arguments)
 
+    def repeat(self, bound: BoundCall, arguments: Sequence[Any]) -> list[Any]:
+        """Runs an earlier `last_call`. The caller knows that the arguments have its key."""
+        return self._run(bound, arguments)
+
     def execute_with(
         self, weights: Weights, arguments: list[Any], device: torch.device
     ) -> list[Any]:
         """Does what `execute` does, for a model that passes its `weights` as local tensors."""
         if self._draws_on_host and _is_capturing():
             return self._capturable.execute_with(weights, arguments, device)
+        if self._graphs and (known := self._graphs.recognise(arguments, weights)):
+            return self._run(known[0], arguments, known[1])
         communicator, others = Communicator.instance(), self._others_than(weights)
         with communicator.sharded_call(self.definition.ranks):
             specs = call_key([*map(arguments.__getitem__, others.positions)], *others[1:])
@@ -138,6 +146,8 @@ class Fusion:
                 distributed = tuple(k for k in bound.distributed if k not in weights.layouts)
                 bound = self._calls.put(key, replace(bound, distributed=distributed))
             self.last_call = bound
+            if self._graphs:
+                self._graphs.expect(bound, arguments, weights)
             return self._run(bound, arguments)
 
     @functools.cached_property
@@ -173,6 +183,8 @@ class Fusion:
         if repeats == _REPEATS_BEFORE_FAST_PATH:
             self._fast_path = self._fast_path_for(bound, arguments, device)
         self.last_call = bound
+        if self._graphs:
+            self._graphs.expect(bound, arguments, None)
         return bound
 
     def _fast_path_for(
@@ -183,7 +195,7 @@ class Fusion:
         assert executable
         if executable.backend is not _CUDA:
             return None
-        if definition.meshes or bound.distributed:
+        if definition.meshes or bound.distributed or self._graphs:
             return None
         if (guard := guard_for(arguments, self._by_value, self._updated)) is None:
             return None
@@ -193,13 +205,19 @@ class Fusion:
         )
         return guard, device, bound, None if adapts_arguments or bound.peers else executable.run
 
-    def _run(self, bound: BoundCall, arguments: Sequence[Any]) -> list[Any]:
+    def _run(
+        self, bound: BoundCall, arguments: Sequence[Any], graph: Entry | None = None
+    ) -> list[Any]:
         if bound.peers:
-            return bound.peers.run(functools.partial(self._launch, bound, arguments))
-        return self._launch(bound, arguments, ())
+            return bound.peers.run(functools.partial(self._launch, bound, arguments, graph))
+        return self._launch(bound, arguments, graph, ())
 
     def _launch(
-        self, bound: BoundCall, arguments: Sequence[Any], groups: Sequence[Group]
+        self,
+        bound: BoundCall,
+        arguments: Sequence[Any],
+        graph: Entry | None,
+        groups: Sequence[Group],
     ) -> list[Any]:
         definition, executable, values = self.definition, bound.executable, [*arguments]
         assert executable
@@ -220,7 +238,7 @@ class Fusion:
             arguments.clear()
             if self._graphs:
                 rest = *bound.sizes, *groups
-                return self._graphs.run(bound, values, lambda xs: executable.run(xs, *rest))
+                return self._graphs.run(bound, values, lambda xs: executable.run(xs, *rest), graph)
             return executable.run(values, *bound.sizes, *groups)
         return executable.run(*values, *bound.sizes, *groups)
 
