@@ -57,8 +57,10 @@ def operands(element: Element) -> list[Element]:
         fetched = IndirectIndex(position, 0, table.shape[dim] - 1).expr
         return [position, Element(table, with_entry(index, dim, fetched), mask)]
     if isinstance(node.op, Receive):
-        (buffer,) = node.args
-        return [Element(buffer, (k, *index), mask) for k in range(specialise(buffer.shape[0]))]
+        buffer, skips = node.args[0], [Element(x, index, mask) for x in node.args[1:]]
+        mask += tuple(IndirectIndex(skip, -1, 0).expr for skip in skips)
+        entries = range(specialise(buffer.shape[0]))
+        return [*skips, *(Element(buffer, (k, *index), mask) for k in entries)]
     if not isinstance(node.op, View):
         return [Element(arg, index, mask) for arg in node.args]
     sources = sources_of(node, index)

@@ -159,6 +159,7 @@ def grouped_matmul(
     scales: Sequence[Value] = (),
     to: DType | None = None,
     fast_accum: bool = False,
+    padding: int = 1,
 ) -> Value:
     """Multiplies as `torch._grouped_mm` does: the axis that `offsets` cuts follows from the ranks.
 
@@ -166,9 +167,11 @@ def grouped_matmul(
     """
     if (left.ndim, right.ndim) == (3, 2):  # Cutting N is cutting the M of the transposes.
         x, y = b.add(Permute((1, 0)), right), b.add(Permute((0, 2, 1)), left)
-        result = grouped_matmul(b, x, y, offsets, scales[::-1], to, fast_accum)
+        result = grouped_matmul(b, x, y, offsets, scales[::-1], to, fast_accum, padding)
         return b.add(Permute((1, 0)), result)
-    op = GroupedMatmul("m" if right.ndim == 3 else "k", to or left.dtype, fast_accum)
+    op = GroupedMatmul(
+        "m" if right.ndim == 3 else "k", to or left.dtype, fast_accum, padding=padding
+    )
     (m, k), n, (groups,) = left.shape, right.shape[-1], offsets.shape
     b.require_equal(k, right.shape[-2], "the matrices differ in K")
     if op.cuts == "m":

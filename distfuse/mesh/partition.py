@@ -11,7 +11,7 @@ To see each form for a graph on one mesh:
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from distfuse.hardware import Hardware
@@ -38,6 +38,7 @@ from distfuse.ir.tensor_type import TensorType
 from distfuse.mesh.accumulate import call_in_float32
 from distfuse.mesh.arithmetic import arithmetic_of
 from distfuse.mesh.context.lowering import lower_attention
+from distfuse.mesh.experts.lookups import route_lookups
 from distfuse.mesh.experts.lowering import Padding, RoutedRows
 from distfuse.mesh.experts.overlap import overlap_exchanges
 from distfuse.mesh.insert_reshards import insert_reshards
@@ -91,8 +92,11 @@ def _with_program(
     overlap_unasked: bool,
     peer_matmuls: PeerMatmuls = NO_PEER_MATMULS,
 ) -> tuple[Graph, SpmdProgram]:
-    """Returns the graph, whose sums may have been regrouped, and the program that computes it."""
+    """Returns the graph, which passes may have rewritten, and the program that computes it."""
     program = insert_reshards(assign_meshes(graph, meshes), convention, hardware)
+    if (routed := route_lookups(graph, program, convention)) is not graph:
+        graph = routed
+        program = insert_reshards(assign_meshes(graph, meshes), convention, hardware)
     if (regrouped := regroup_partial_sums(graph, program)) is not graph:
         program = insert_reshards(assign_meshes(regrouped, meshes), convention, hardware)
     program = replace(program, free_layouts=free_layouts(program))
@@ -110,13 +114,17 @@ def partition(
     *,
     overlap_unasked: bool = True,
     peer_matmuls: PeerMatmuls | None = None,
+    peer_bytes: Mapping[tuple[Mesh, int], int] | None = None,
 ) -> Partitioned:
-    """The graph of the rank at `coordinates`, with local shapes and explicit collectives."""
+    """The graph of the rank at `coordinates`, with local shapes and explicit collectives.
+
+    `peer_bytes` is the room for an exchange, along each mesh axis that has peer memory.
+    """
     meshes, graph = coordinates.meshes, narrow_gathers(graph)
     graph, program = _with_program(
         graph, meshes, hardware, convention, overlap_unasked, peer_matmuls or NO_PEER_MATMULS
     )
-    rank = _RankBuilder(coordinates, program, lambda routing, rows: convention.cuda_graphs)
+    rank = _RankBuilder(coordinates, program, Padding(convention.cuda_graphs, peer_bytes or {}))
     for value in graph.inputs:
         rank.add_input(value, program.inputs.get(value))
     for step in program.steps:

@@ -101,6 +101,7 @@ def plan(
             convention,
             overlap_unasked=overlap_unasked,
             peer_matmuls=allowed,
+            peer_bytes=dict.fromkeys(peer_memory.axes, peer_memory.capacity),
         )
         # A collective or a loop may now come after the copy that gave an output its order.
         orders = (op.order if isinstance(op := x.node.op, Copy) else None for x in graph.outputs)

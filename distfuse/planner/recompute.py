@@ -85,7 +85,7 @@ def must_materialise(graph: Graph) -> set[Value]:
     def sources(values: Iterable[Value]) -> Iterator[Value]:
         for value in values:
             while _keeps_elements(value.node) or isinstance(value.node.op, Copy):
-                (value,) = value.node.args
+                value = value.node.args[0]
             if isinstance(value.node.op, Pointwise) and value.dtype.category is Category.FLOAT:
                 yield value
 

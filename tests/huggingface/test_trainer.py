@@ -146,6 +146,25 @@ def test_a_sharded_model_follows_the_stock_trainer(size, folder, tmp_path):
 
 
 @pytest.mark.mpi
+@pytest.mark.slow
+def test_sharded_experts_are_loaded_trained_and_saved(size, folder, tmp_path):
+    config = hf.MixtralConfig(**SIZES, num_local_experts=3, output_router_logits=True)
+    torch.manual_seed(0)
+    (model := hf.MixtralForCausalLM(config)).save_pretrained(tmp_path / "start")
+    stock = trainer(hf.Trainer, model, arguments(tmp_path, max_grad_norm=0.5))
+    stock.train()
+    mesh = df.DeviceMesh(torch.arange(size).view(-1, 2), ("dp", "ep"))
+    model = dh.from_pretrained(tmp_path / "start", mesh, fully_shard="dp")
+    run = trainer(dh.Trainer, model, arguments(folder, BATCH // size, max_grad_norm=0.5))
+    run.train()
+    assert_same_logs(run, stock)
+    assert "RaggedAllToAll" in model.explain()
+    run.save_model()
+    saved = hf.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    torch.testing.assert_close(saved, stock.model.cpu().state_dict(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.mpi
 def test_adapters_follow_the_stock_trainer_and_resume(pair, folder, tmp_path):
     """They are added after `parallelize`, and are trained together with a sharded weight."""
     peft = pytest.importorskip("peft")

@@ -185,6 +185,18 @@ def test_kernels_serve_any_number_of_rows(backend):
     train(captured(Layer, 6, 12), "ep2", routings(6, 12), device)
 
 
+@pytest.mark.parametrize(
+    ("name", "experts", "tokens"),
+    [("ep2", 6, 12), pytest.param("ep4", 5, 3, marks=pytest.mark.slow)],
+)
+def test_rows_go_through_peer_memory_with_no_wait(name, experts, tokens, backend, monkeypatch):
+    monkeypatch.setenv("DISTFUSE_PEER", "1")
+    device = "cuda" if backend == "cuda" else "cpu"
+    for plan in train(captured(Layer, experts, tokens), name, routings(experts, tokens), device):
+        assert plan.count("PeerExchange[PaddedAllToAll[ep]]") >= 2
+        assert "ReadSplits" not in plan
+
+
 class SeesTheOrder(Layer):
     def between(self, rows):
         return super().between(rows).cumsum(0)
@@ -199,3 +211,36 @@ def test_a_layer_that_can_tell_the_order_sorts_all_tokens_together():
 def test_a_negative_key_is_an_error():
     with pytest.raises(RuntimeError, match="the index of an expert is negative"):
         train(captured(Layer, 6, 12), "ep2", [torch.full((12, 2), -1)])
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "count", "width", "kind"),
+    [
+        ("dp4", 9, 3, 4, "Padded"),
+        ("dp2", 801, 301, 1024, "Ragged"),
+        ("dp2tp2", 40, 12, 4, "Padded"),
+    ],
+)
+def test_a_lookup_moves_rows_and_not_the_table(name, length, count, width, kind):
+    mesh, table, added = mesh_of(name), torch.randn(length, width), torch.randn(count, width)
+    by_row, by_index = mesh.sharding("dp", "tp" if "tp" in name else None), mesh.sharding("dp")
+    with df.FusionDefinition() as fd:
+        x, values = (fd.define_tensor([*y.shape], sharding=by_row) for y in (table, added))
+        at = fd.define_tensor([count], dtype=df.DataType.Int, sharding=by_index)
+        fd.add_output(fd.ops.index_select(x, at, 0))
+        fd.add_output(
+            fd.ops.scatter_add(x, fd.ops.broadcast_in_dim(at, [count, width], [0]), values, 0)
+        )
+
+    def script(index):
+        given = zip((table, added, index), (by_row, by_row, by_index))
+        inputs = [df.distribute(*pair) for pair in given]
+        fd.verify(inputs)
+        return [y.full_tensor() for y in fd.execute(inputs)], fd.explain(inputs)
+
+    for index in torch.randint(length, (count,)), torch.full((count,), length - 1):
+        for results, plan in df.simulate(functools.partial(script, index), len(mesh.ranks)):
+            wide = table.double()
+            assert_matches(results, [wide[index], wide.index_add(0, index, added.double())])
+            assert f"{kind}AllToAll[dp]" in plan
+            assert not re.search(r"f32.* = (AllGather|AllReduce|ReduceScatter|Coalesced)", plan)

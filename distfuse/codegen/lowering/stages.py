@@ -203,7 +203,7 @@ def _store_outputs(context: Context, stage: Stage, loops: Loops) -> LoweredStage
     indices = [
         Element(index, at)
         for value, at, _ in elements
-        if isinstance(value.node.op, PartialUpdate)
+        if isinstance(value.node.op, PartialUpdate | Send)
         for index in value.node.args[1:]
     ]
     computed = compute(body, indices + sources + (accumulation.operands if accumulation else []))
@@ -220,7 +220,9 @@ def _store_outputs(context: Context, stage: Stage, loops: Loops) -> LoweredStage
         if isinstance(op, PartialUpdate) and op.adds:
             body.append(mask + inside, k.Write(array, address, scalar, op.adds))
         elif isinstance(op, Send):
-            store_to_peers(body, value, address, mask, scalar, source.value.dtype)
+            if skips := [Element(x, index) for x in value.node.args[1:]]:
+                _, inside = _indirect(body, (0,), (1,), (0,), skips, positions)
+            store_to_peers(body, value, address, mask + inside, scalar, source.value.dtype)
         elif value in paired:
             body.store_member(array, address, mask, scalar, source.value.dtype)
         else:

@@ -151,7 +151,9 @@ def _evaluate(body: Body, element: Element, operands: list[tuple[Element, Comput
             return body.let(value.dtype, inside, level)
         case Receive(combiner) if combiner:
             return _combined(body, combiner, value.dtype, [c.scalar for _, c in operands], level)
-        case View() | Receive() if len(operands) == 1:
+        case Receive():
+            return operands[-1][1]
+        case View() if len(operands) == 1:
             return operands[0][1]
         case View():
             result = operands[-1][1].scalar

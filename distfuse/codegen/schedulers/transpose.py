@@ -139,7 +139,7 @@ def _narrowed(segment: Segment, domain: Domain, transposed: set[Value]) -> tuple
         while isinstance(element.value.node.op, Copy | Permute | Reshape) and (
             operands := domain.operands[element]
         ):
-            (element,) = operands
+            element = operands[0]
         sources.append(element)
     sources = [*dict.fromkeys(sources)]
     places = Counter(x.value for x in domain.elements)

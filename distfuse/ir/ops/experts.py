@@ -42,6 +42,7 @@ class Routing:
     expert_axes: Dims  # They shard the experts, outermost first, and so also the tokens.
     feature_axes: Dims  # They shard each expert's matrices, so their ranks need the same tokens.
     row_bytes: int  # of the widest rows that are dispatched or combined
+    is_padded: bool = False  # whether buffers must suit any routing, so that the host never waits
 
     def __str__(self) -> str:
         names = " and ".join(self.mesh.names[axis] for axis in self.expert_axes)
@@ -134,6 +135,29 @@ class ExpertSums(RoutingOp):
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return (TensorType(operands[0].dtype, (self.routing.experts, *operands[0].shape[1:])),)
+
+
+@dataclass(frozen=True)
+class TakeRows(RoutingOp):
+    """Gives each row the entry of a table at its index. An expert is a rank's block of it."""
+
+    def factors(self, *shapes: Shape) -> Factors:
+        rest = _features(len(shapes[0]) - 1)
+        return Factors(((EXPERT, *rest), (ROW,), *_ROUTE), ((ROW, *rest),))
+
+
+@dataclass(frozen=True)
+class AddRows(RoutingOp):
+    """Adds each row at its index to a table of `length` zeros. It is the gradient of `TakeRows`."""
+
+    length: Int
+
+    def factors(self, *shapes: Shape) -> Factors:
+        rest = _features(len(shapes[0]) - 1)
+        return Factors(((ROW, *rest), (ROW,), *_ROUTE), ((EXPERT, *rest),), SUM)
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(operands[0].dtype, (self.length, *operands[0].shape[1:])),)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ Offsets on the device cut one axis into G groups, and each group has a matmul of
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -43,6 +43,9 @@ class GroupedMatmul(Library):
     cuts: Literal["m", "k"]
     to: DType
     fast_accum: bool = False
+    padding: int = field(
+        default=1, kw_only=True
+    )  # The groups typically cover 1 / this of the axis.
 
     def factors(self, *shapes: Shape) -> Factors:
         """The offsets count from the start of the whole axis, so neither it nor G is a factor."""
@@ -67,8 +70,7 @@ class GroupedMatmul(Library):
         return None
 
     def flops(self, *shapes: Shape) -> Int:
-        """Counts as if the groups covered the whole axis."""
-        return 2 * product(shapes[0]) * shapes[1][-1]
+        return 2 * product(shapes[0]) * shapes[1][-1] // self.padding
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         left, right, offsets, *scales = args

@@ -55,6 +55,7 @@ class Send(Copy):
 
     If the collective scatters, member i gets only the i-th of equal parts, in row-major order.
     The kernel with an exchange's last `Send` then `signals` the members, and waits for theirs.
+    A second operand is 0 for the elements to send, and -1 for those to skip.
     """
 
     collective: Collective
@@ -96,6 +97,7 @@ class Receive(Op):
     """Combines the entries along axis 0 of a symmetric buffer, first to last, and rounds once.
 
     It fuses like a pointwise op. Without a `combiner`, that axis has one entry, which it copies.
+    A second operand says which elements were skipped, as `Send`'s does. They are not read.
     """
 
     combiner: Combiner | None
@@ -106,10 +108,10 @@ class Receive(Op):
 
     def factors(self, *shapes: Shape) -> Factors:
         kept = tuple(range(1, len(shapes[0])))
-        return Factors(((None, *kept),), (kept,))
+        return Factors(((None, *kept), kept)[: len(shapes)], (kept,))
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
-        (entries,) = args
+        entries = args[0]
         if self.combiner is None:
             return entries[0]
         dtype = DType(entries.dtype)

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from distfuse.ir.errors import DistfuseError
 from distfuse.ir.expr import Int
 from distfuse.ir.guards import DataSize
 from distfuse.ir.op import Evaluate, Factors
-from distfuse.ir.ops.collectives import Collective, Effect, Fence
+from distfuse.ir.ops.collectives import AllToAll, Collective, Effect, Fence
 from distfuse.ir.ops.fallback import OBJECT
 from distfuse.ir.ops.library import Library
 from distfuse.ir.shapes import Shape
@@ -59,6 +60,11 @@ class ReadSplits(Library):
         return (OBJECT,)
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
+        if args[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            raise DistfuseError(
+                "A CUDA graph cannot hold a ragged all-to-all, whose sizes the host reads. Give "
+                "parallelize cuda_graphs=True, which pads it."
+            )
         members, here = len(self.columns) - 1, evaluate(self.position)
         starts = args[0].cpu().view(members, -1)[:, [*self.columns]].tolist()
         sent = [end - start for start, end in pairwise(starts[here])]
@@ -99,3 +105,15 @@ class RaggedAllToAll(Collective):
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return (TensorType(operands[0].dtype, (self.rows, *operands[0].shape[1:])),)
+
+
+@dataclass(frozen=True)
+class PaddedAllToAll(AllToAll):
+    """An all-to-all of [members, rows, ...] in which only the first rows of each entry matter.
+
+    Two more operands, on the device, say how many do of each entry that is sent and received. Over
+    peer memory the others do not travel, and the result may hold anything in their place.
+    """
+
+    def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return operands[:1]

@@ -25,10 +25,9 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Value
 from distfuse.ir.ops import pointwise as fn
-from distfuse.ir.ops.collectives import AllToAll
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Where
-from distfuse.ir.ops.ragged import RaggedAllToAll, ReadSplits
+from distfuse.ir.ops.ragged import PaddedAllToAll, RaggedAllToAll, ReadSplits
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.ops.scan_sort import Cumulative
 from distfuse.ir.ops.views import Broadcast, Reshape, Slice
@@ -50,7 +49,7 @@ class Exchange:
 
     @functools.cached_property
     def splits(self) -> Value:
-        firsts = range(0, self._share * (self._members + 1), self._share)
+        firsts = range(0, self._share * (self.members + 1), self._share)
         columns = tuple(x if x < self.experts else self.experts + 1 for x in firsts)
         return self.b.add(ReadSplits(columns, self.position), self.bounds)
 
@@ -85,19 +84,23 @@ class Exchange:
         return compose.reduce(self.b, SUM, self._own_bounds, (0,))
 
     @property
-    def _members(self) -> int:
+    def members(self) -> int:
         return self.mesh.shape[self.axis]
 
     @property
     def _share(self) -> int:
-        return -(-self.experts // self._members)
+        return -(-self.experts // self.members)
 
     def _all_to_all(self, x: Value, rows: Int, *, returns: bool) -> Value:
         b, group = self.b, (self.mesh, self.axis)
         if not self.is_padded:
             return b.add(RaggedAllToAll(*group, rows, returns), x, self.splits)
-        blocks = b.add(Reshape((self._members, self.rows // self._members, *x.shape[1:])), x)
-        return b.add(Reshape(x.shape), b.add(AllToAll(*group), blocks))
+        blocks = b.add(Reshape((self.members, self.rows // self.members, *x.shape[1:])), x)
+        received = b.add(
+            Reshape((self.members,)), b.add(Slice(1, self._share + 1, 1), self._own_bounds)
+        )
+        counts = (received, self._blocks[2]) if returns else (self._blocks[2], received)
+        return b.add(Reshape(x.shape), b.add(PaddedAllToAll(*group), blocks, *counts))
 
     def _first_column(self, member: Value) -> Value:
         """The column of the bounds at which a member's rows start.
@@ -110,12 +113,12 @@ class Exchange:
 
     @functools.cached_property
     def _table(self) -> Value:
-        return self.b.add(Reshape((self._members, self.experts + 2)), self.bounds)
+        return self.b.add(Reshape((self.members, self.experts + 2)), self.bounds)
 
     @functools.cached_property
     def _own_bounds(self) -> Value:
         """For each member, where the runs that it sends here start, counted from its first."""
-        b, shape = self.b, (self._members, self._share + 2)
+        b, shape = self.b, (self.members, self._share + 2)
         first, end = (self._first_column(b.constant(self.position + k, DType.i64)) for k in (0, 1))
         columns = compose.apply(b, fn.ADD, b.add(Iota(shape[1])), first)
         columns = compose.broadcast_to(b, compose.apply(b, fn.MINIMUM, columns, end), shape)
@@ -129,18 +132,18 @@ class Exchange:
         starts = b.add(Slice(1, 0, count), own)
         lengths = b.add(fn.SUB, b.add(Slice(1, 1, count), own), starts)
         if self.is_padded:
-            blocks = b.add(Reshape((self._members, 1)), self._padded_starts)
+            blocks = b.add(Reshape((self.members, 1)), self._padded_starts)
         else:
             blocks = self._sum_before(b.add(Slice(1, count, 1), own))
         by_expert = b.add(Slice(0, 0, count), self._totals)
         by_expert = compose.apply(b, fn.ADD, by_expert, self._sum_before(lengths))
         runs = compose.apply(b, fn.ADD, blocks, starts), by_expert, lengths
-        return [b.add(Reshape((self._members * count,)), x) for x in runs]
+        return [b.add(Reshape((self.members * count,)), x) for x in runs]
 
     @functools.cached_property
     def _blocks(self) -> Sequence[Value]:
         """Where this rank's rows for each member start, unpadded and padded, and their number."""
-        b, members = self.b, self._members
+        b, members = self.b, self.members
         own = b.add(Reshape((self.experts + 2,)), b.add(Slice(0, self.position, 1), self._table))
         limits = take(b, own, self._first_column(b.add(Iota(members + 1))))
         starts, ends = (b.add(Slice(0, k, members), limits) for k in (0, 1))
@@ -148,8 +151,8 @@ class Exchange:
 
     @property
     def _padded_starts(self) -> Value:
-        members = compose.cast(self.b, self.b.add(Iota(self._members)), DType.i32)
-        return compose.apply(self.b, fn.MUL, members, self.rows // self._members)
+        members = compose.cast(self.b, self.b.add(Iota(self.members)), DType.i32)
+        return compose.apply(self.b, fn.MUL, members, self.rows // self.members)
 
     def _sum_before(self, x: Value) -> Value:
         return self.b.add(fn.SUB, self.b.add(Cumulative(0, SUM), x), x)

@@ -6,18 +6,19 @@ Without expert parallelism it is the layer of one GPU, on the rank's own tokens.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Value
-from distfuse.ir.guards import DataSize
+from distfuse.ir.guards import DataSize, at_most
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.collectives import AllGather
 from distfuse.ir.ops.experts import (
+    AddRows,
     Combine,
     Dispatch,
     ExpertEntries,
@@ -25,6 +26,7 @@ from distfuse.ir.ops.experts import (
     Route,
     Routing,
     RoutingOp,
+    TakeRows,
 )
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Copy
@@ -36,14 +38,24 @@ from distfuse.ir.placement import Mesh, Replicate, Routed, is_dispatched, routed
 from distfuse.ir.shapes import Shape, flatten, pick, with_entry
 from distfuse.ir.simplify import is_empty
 from distfuse.mesh.experts.exchange import Exchange, take
-from distfuse.mesh.shards import as_one_axis, routed_rows
+from distfuse.mesh.shards import as_one_axis, routed_rows, span
 from distfuse.mesh.spmd import ComputeStep, ShardedValue, SpmdProgram, SpmdStep
 from distfuse.mesh.strategies import RoutedFactor
 
-# Whether a layer's buffers are padded, given how many rows a rank may receive. Both passes ask.
-Padding = Callable[[Routing, Int], bool]
-
 _ALIGNED_ROWS = 8  # The kernels of a grouped matmul need rows of whole 16-byte vectors.
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Says when buffers are padded to the worst case. Both passes of a layer must agree."""
+
+    is_captured: bool  # in a CUDA graph, in which the host cannot wait
+    peer_bytes: Mapping[tuple[Mesh, int], int]  # what one exchange can hold, along each mesh axis
+
+    def applies(self, routing: Routing, rows: Int) -> bool:
+        room = self.peer_bytes.get(as_one_axis(routing.mesh, routing.expert_axes), 0)
+        is_in_peer_memory = room > 0 and at_most(rows * routing.row_bytes, room)
+        return routing.is_padded or self.is_captured or is_in_peer_memory
 
 
 class RoutedRows:
@@ -125,6 +137,8 @@ class RoutedRows:
             return [
                 b.add(Reshape(shape), exchange.combine(x, order) if exchange else take(b, x, order))
             ]
+        if isinstance(op, TakeRows | AddRows):
+            return [self._in_table(step, x, operands[1], shape)]
         is_entries = isinstance(op, ExpertEntries)
         experts = (
             operands[-1].shape[0] if is_entries or operands[-1].ndim > len(shape) else shape[0]
@@ -143,7 +157,9 @@ class RoutedRows:
             return [b.add(Reshape(shape), _sums(b, x, ends))]
         if len(shape) == 3:
             x = b.add(Permute((1, 0)), x)
-        return [compose.grouped_matmul(b, x, operands[1], ends, to=step.writes[0].dtype)]
+        padding = exchange.members if exchange and exchange.is_padded else 1
+        to = step.writes[0].dtype
+        return [compose.grouped_matmul(b, x, operands[1], ends, to=to, padding=padding)]
 
     def _route(self, routing: Routing, keys: Value) -> Sequence[Value]:
         b, bins = self._b, routing.experts + 1
@@ -164,6 +180,16 @@ class RoutedRows:
             bounds = b.add(AllGather(*as_one_axis(routing.mesh, routing.expert_axes)), bounds)
         return order, inverse, b.add(Reshape((1, product(bounds.shape))), bounds)
 
+    def _in_table(self, step: ComputeStep, x: Value, index: Value, shape: Shape) -> Value:
+        b, is_read = self._b, isinstance(step.node.op, TakeRows)
+        value, mesh, placements = step.reads[0] if is_read else step.writes[0]
+        start, _ = span(mesh, value.shape, placements, 0, self._coordinates[mesh])
+        index = compose.apply(b, fn.SUB, index, start)
+        if is_read:
+            return take(b, x, index)
+        index = b.add(Broadcast(x.shape, (0,)), b.add(Copy(), index))  # Or all of it is stored.
+        return compose.scatter(b, compose.full(b, shape, 0, x.dtype), index, x, 0, adds=True)
+
     def _rows(self, x: ShardedValue) -> Int:
         size = self._size(x)
         return size.expr if size else self._capacity(x)
@@ -176,7 +202,7 @@ class RoutedRows:
         if x.value not in self._layers:
             return None
         routing, capacity = self._layers[x.value][0], self._capacity(x)
-        if self._padding(routing, capacity):
+        if self._padding.applies(routing, capacity):
             return None
         if capacity not in self._sizes:
             even = capacity // product(pick(routing.mesh.shape, routing.expert_axes))

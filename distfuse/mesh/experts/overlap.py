@@ -14,12 +14,14 @@ from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.ops.collectives import Communication, Fence
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import Gemm
-from distfuse.ir.ops.ragged import RaggedAllToAll, ReadSplits
+from distfuse.ir.ops.ragged import PaddedAllToAll, RaggedAllToAll, ReadSplits
 
 
 def overlap_exchanges(graph: Graph) -> Graph:
     """Nodes with effects keep their order."""
-    exchanges = [node for node in graph.nodes if isinstance(node.op, RaggedAllToAll)]
+    exchanges = [
+        node for node in graph.nodes if isinstance(node.op, PaddedAllToAll | RaggedAllToAll)
+    ]
     if not exchanges:
         return graph
     # A backward pass reads all its saved counts at the start, and so waits for the device once.

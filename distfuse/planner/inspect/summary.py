@@ -14,7 +14,7 @@ from distfuse.ir.graph import Node, Origin
 from distfuse.ir.op import Evaluate
 from distfuse.ir.ops import collectives as c
 from distfuse.ir.ops.peer import PeerExchange
-from distfuse.ir.ops.ragged import RaggedAllToAll
+from distfuse.ir.ops.ragged import PaddedAllToAll, RaggedAllToAll
 from distfuse.mesh.partition_types import Arithmetic
 from distfuse.planner import host_ir as h
 from distfuse.planner.inspect.estimates import Estimates
@@ -23,6 +23,7 @@ _NAMES = {
     c.AllGather: "all-gather",
     c.AllReduce: "all-reduce",
     c.AllToAll: "all-to-all",
+    PaddedAllToAll: "padded all-to-all",
     RaggedAllToAll: "ragged all-to-all",
     c.ReduceScatter: "reduce-scatter",
     c.ReduceTo: "reduce",

@@ -72,5 +72,5 @@ def _gathering(b: Rewriter, matmul: Node, operand: int, gather: Node) -> Value:
     if index.dtype is DType.i64:  # An index that is out of range must stay so.
         index = compose.apply(b, fn.MINIMUM, compose.apply(b, fn.MAXIMUM, index, -1), _MAX_ROWS)
     args[operand] = b.add(Permute((1, 0)), table) if (op.cuts, operand) == ("k", 0) else table
-    gathering = GatheringMatmul(op.cuts, op.to, op.fast_accum, operand)
+    gathering = GatheringMatmul(op.cuts, op.to, op.fast_accum, operand, padding=op.padding)
     return b.add(gathering, *args, compose.cast(b, index, DType.i32))

@@ -22,6 +22,7 @@ from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.expr import Int, ceildiv, product
 from distfuse.ir.graph import Graph, Node, Origin, Value
 from distfuse.ir.guards import at_most, divides
+from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.collectives import (
     AllGather,
     AllReduce,
@@ -32,9 +33,10 @@ from distfuse.ir.ops.collectives import (
     ReduceScatter,
 )
 from distfuse.ir.ops.fallback import Fallback
+from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.peer import PeerExchange, Pull, Receive, Send, is_pulled, scatters
 from distfuse.ir.ops.reduce import MAX, MIN
-from distfuse.ir.ops.views import Reshape, Slice
+from distfuse.ir.ops.views import Broadcast, Reshape, Slice
 from distfuse.ir.placement import Mesh
 from distfuse.ir.rewrite import Rewriter, rewrite
 from distfuse.ir.simplify import is_empty
@@ -64,6 +66,7 @@ class _Message(NamedTuple):
     op: Collective
     x: Value
     origin: Origin
+    counts: tuple[Value, ...] = ()  # the other operands of a `PaddedAllToAll`
 
     @property
     def received_bytes(self) -> Int:
@@ -95,7 +98,13 @@ def peer_collectives(graph: Graph, memory: PeerMemory) -> tuple[Graph, tuple[str
             return b.with_op(node, replace(node.op, effects=True))
         if node not in chosen:
             return None
-        return _through_peers(b, [m._replace(x=b.new[m.x]) for m in chosen[node]])
+        return _through_peers(
+            b,
+            [
+                m._replace(x=b.new[m.x], counts=tuple(b.new[x] for x in m.counts))
+                for m in chosen[node]
+            ],
+        )
 
     return rewrite(graph, rule) if chosen else graph, tuple(notes)
 
@@ -104,14 +113,16 @@ def _messages(node: Node) -> list[_Message]:
     """Lists the node's collectives, if it has any that move data and all are of a fusible kind."""
     if isinstance(op := node.op, Coalesced):
         messages = [*map(_Message, op.members, node.args, op.origins)]
+    elif isinstance(op, Collective):
+        messages = [_Message(op, node.args[0], node.origin, node.args[1:])]
     else:
-        messages = [_Message(op, node.args[0], node.origin)] if isinstance(op, Collective) else []
+        return []
     is_fusible = all(
         isinstance(op, AllGather | AllReduce | AllToAll | ReduceScatter)
         and op.ranks > 1
         and not is_empty(x)
         and not (isinstance(op, Combining) and op.combiner in (MAX, MIN) and _is_unordered(x.dtype))
-        for op, x, _ in messages
+        for op, x, *_ in messages
     )
     return messages if is_fusible else []
 
@@ -133,7 +144,8 @@ def _refusal(node: Node, messages: Sequence[_Message], memory: PeerMemory) -> st
         size = messages[0].x.type.nbytes * (op.ranks if isinstance(op, AllGather) else 1)
         if op.has_slack and not at_most(size, _MAX_EXPOSED_BYTES):
             return f"of more than {_MAX_EXPOSED_BYTES:,} bytes that it can hide behind other work"
-    limit = min(memory.capacity, _MAX_BYTES)
+    # NCCL would send the padding too.
+    limit = memory.capacity if messages[0].counts else min(memory.capacity, _MAX_BYTES)
     sizes = (
         _parts(m) * m.op.ranks * m.x.dtype.itemsize if m.is_two_shot else m.received_bytes
         for m in messages
@@ -164,7 +176,7 @@ def _parts(message: _Message) -> Int:
 
 
 def _reduce_scatter_for(b: Rewriter, message: _Message) -> _Message:
-    op, x, b.origin = message
+    op, x, b.origin, _ = message
     assert isinstance(op, AllReduce)
     if not divides(op.ranks, size := product(x.shape)):
         padding = _parts(message) * op.ranks - size
@@ -178,20 +190,33 @@ def _exchange(b: Rewriter, messages: Sequence[_Message]) -> list[Value]:
     offset: Int = 0
     sent, results = [], []
     for count, message in enumerate(messages, 1):
-        op, x, b.origin = message
-        order, is_last = tuple(range(x.ndim)), count == len(messages)
-        sent.append(b.add(Send(order, collective=op, offset=offset, signals=is_last), x))
+        op, x, b.origin, counts = message
+        send = Send(
+            tuple(range(x.ndim)), collective=op, offset=offset, signals=count == len(messages)
+        )
+        sent.append(b.add(send, x, *(_skips(b, x, n) for n in counts[:1])))
         offset += _aligned(message.received_bytes)
     exchange = PeerExchange(tuple(m.op for m in messages), tuple(m.origin for m in messages))
-    for (op, _, origin), buffer in zip(messages, b.add_all(exchange, *sent)):
+    for (op, _, origin, counts), buffer in zip(messages, b.add_all(exchange, *sent)):
         b.origin = origin
         if isinstance(op, Combining):
             results.append(b.add(Receive(op.combiner), buffer))
         elif is_pulled(op):
             results.append(b.add(Pull(), buffer))
         else:
-            results.append(b.add(Receive(None), b.add(Reshape((1, *buffer.shape)), buffer)))
+            skips = (_skips(b, buffer, n) for n in counts[1:])
+            entries = b.add(Reshape((1, *buffer.shape)), buffer)
+            results.append(b.add(Receive(None), entries, *skips))
     return results
+
+
+def _skips(b: Rewriter, x: Value, counts: Value) -> Value:
+    """Is 0 in the first `counts[i]` rows of `x[i]`, and -1 in the others."""
+    rows = b.add(
+        Broadcast(x.shape[:2], (1,)), compose.cast(b, b.add(Iota(x.shape[1])), counts.dtype)
+    )
+    is_past = b.add(fn.GE, rows, b.add(Broadcast(x.shape[:2], (0,)), counts))
+    return b.add(Broadcast(x.shape, (0, 1)), b.add(fn.NEG, compose.cast(b, is_past, DType.i32)))
 
 
 def _aligned(nbytes: Int) -> Int:
