@@ -13,7 +13,7 @@ from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.errors import DefinitionError
 from distfuse.ir.expr import Expr, Int
 from distfuse.ir.graph import Graph, Node, Origin, Value
-from distfuse.ir.guards import differ, equal, is_known
+from distfuse.ir.guards import depends_on_data, differ, equal, is_known
 from distfuse.ir.op import Op, Pointwise
 from distfuse.ir.ops.leaves import Constant, Input
 from distfuse.ir.shapes import Shape
@@ -30,6 +30,8 @@ class Builder:
         self._inputs: list[Value] = []
         self._nodes: list[Node] = []
         self._known: dict[tuple[Op, tuple[Value, ...]], tuple[Value, ...]] = {}
+        # Those of them whose shapes hold only until a size is set again, once one has been set.
+        self._expiring: list[tuple[Op, tuple[Value, ...]]] | None = None
         # For an op and its operands' types, the op as nodes hold it and its results' types.
         self._inferred: dict[Hashable, tuple[Op, list[TensorType]]] = {}
 
@@ -60,10 +62,16 @@ class Builder:
         else:
             self._nodes.append(node)
             results = node.results
-        if op.has_effects:
-            self.effects += 1
-        else:
+        if not op.has_effects:
             self._known[op, args] = results
+            if self._expiring is not None and any(depends_on_data(x.shape) for x in results):
+                self._expiring.append((op, args))
+            return results
+        self.effects += 1
+        if op.sets_size:
+            for expired in self._expiring or ():
+                self._known.pop(expired, None)
+            self._expiring = []
         return results
 
     def finish(self, outputs: Sequence[Value]) -> Graph:

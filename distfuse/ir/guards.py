@@ -141,6 +141,11 @@ def divides(divisor: Int, x: Int) -> bool:
     return less(0, divisor) and equal(x % divisor, 0)
 
 
+@memoised
+def depends_on_data(shape: tuple[Int, ...]) -> bool:
+    return any(map(_data_sizes, shape))
+
+
 def _data_sizes(x: Int) -> list[DataSize]:
     return [s for s in symbols(x) if isinstance(s, DataSize)]
 

@@ -128,6 +128,11 @@ class Op:
         """Whether its nodes must never be merged, dropped, or reordered with other such nodes."""
         return False
 
+    @property
+    def sets_size(self) -> bool:
+        """Whether it gives a `DataSize` a new value, so that earlier results have another shape."""
+        return False
+
     def __str__(self) -> str:
         attributes = ", ".join(str(getattr(self, f.name)) for f in fields(self))
         return type(self).__name__ + (f"[{attributes}]" if attributes else "")

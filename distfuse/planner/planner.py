@@ -46,6 +46,7 @@ from distfuse.planner.fusion.matmul_policy import MatmulMode, insists, policy_fo
 from distfuse.planner.fusion.segmenter import Segmenter
 from distfuse.planner.fusion.skinny import fuse_skinny_matmuls, leading_to_skinny_matmuls
 from distfuse.planner.in_place import mark_in_place
+from distfuse.planner.inspect.verify import check_data_sizes
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out, overwritten_by
 from distfuse.planner.passes.chunk_rows import chunk_rows
@@ -122,6 +123,7 @@ def plan(
     updated = (local.inputs[n.op.position] for n in local.nodes if isinstance(n.op, Update))
     kept = {*(updated if convention.donates_inputs else local.inputs), *local.outputs}
     steps = _with_frees(emitter.steps(), kept)
+    check_data_sizes(steps)
     residuals = (
         isinstance(convention.output_layout(k), Residual) for k in range(len(local.outputs))
     )

@@ -39,6 +39,9 @@ class Layer(nn.Module):
         return F.silu(gate) * value
 
     def forward(self, x, keys, weights):
+        return self.mixed(x, keys, weights).square().sum()
+
+    def mixed(self, x, keys, weights):
         experts, k, flat = len(self.up), keys.shape[1], keys.flatten()
         sorted_keys, order = flat.sort()
         offsets = torch.histc(flat.float(), experts, 0, experts - 1).cumsum(0, dtype=torch.int32)
@@ -51,15 +54,15 @@ class Layer(nn.Module):
         else:
             y = (rows[order.argsort()].view(-1, k, WIDTH) * weights[..., None]).sum(1)
             y = y + self.shared(x)
-        return y.square().sum()
+        return y
 
-    def row_by_row(self, x, keys, weights):
+    def mixed_by_row(self, x, keys, weights):
         order, experts = keys.flatten().argsort(stable=True), keys.clamp(max=len(self.up) - 1)
         rows = torch.einsum("th,tkhi->tki", x, self.up[experts]) + self.bias[experts]
         rows = self.between(rows.flatten(0, 1)[order])[order.argsort()].view(*keys.shape, -1)
         rows = torch.einsum("tki,tkhi->tkh", rows, self.down[experts])
         y = (rows * (weights * (keys == experts))[..., None]).sum(1)
-        return (y + self.shared(x)).square().sum()
+        return y + self.shared(x)
 
 
 def mesh_of(name):
@@ -105,7 +108,7 @@ def train(case, name, routings, device="cpu", fully_shard=None, **options):
         tensors = [keys if x.tensor is example["keys"] else x.tensor for x in traced.inputs]
         reference = copy.deepcopy(layer).double()
         wide = {k: x.detach().double().requires_grad_() for k, x in example.items() if k != "keys"}
-        (loss := reference.row_by_row(keys=keys, **wide)).backward()
+        (loss := reference.mixed_by_row(keys=keys, **wide).square().sum()).backward()
         wide |= dict(reference.named_parameters())
         expected = [loss.detach(), *(wide[traced.inputs[k].name].grad for k in backward.gradients)]
         for results in df.simulate(functools.partial(script, tensors), len(mesh.ranks), device):
@@ -195,6 +198,20 @@ def test_rows_go_through_peer_memory_with_no_wait(name, experts, tokens, backend
     for plan in train(captured(Layer, experts, tokens), name, routings(experts, tokens), device):
         assert plan.count("PeerExchange[PaddedAllToAll[ep]]") >= 2
         assert "ReadSplits" not in plan
+
+
+class Twice(Layer):
+    def forward(self, x, keys, weights):
+        return super().forward(self.mixed(x, keys, weights), keys // 2, weights)
+
+    def mixed_by_row(self, x, keys, weights):
+        return super().mixed_by_row(super().mixed_by_row(x, keys, weights), keys // 2, weights)
+
+
+def test_each_layer_has_its_own_number_of_rows():
+    forward, backward = train(captured(Twice, 6, 12), "ep2", routings(6, 12))
+    assert forward.count("= ReadSplits") == 2
+    assert backward.rindex("= ReadSplits") < backward.index("= SetRows")  # So it waits once.
 
 
 class SeesTheOrder(Layer):

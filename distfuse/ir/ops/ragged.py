@@ -80,6 +80,10 @@ class SetRows(Fence):
 
     size: DataSize
 
+    @property
+    def sets_size(self) -> bool:
+        return True
+
     def __str__(self) -> str:
         return f"SetRows[{self.size}]"
 
