@@ -85,6 +85,8 @@ def plan(
     activations: Mapping[str, Sharding] | None = None,
     fully_shard: str | None = None,
     recompute: Collection[str] = (),
+    stages: Mapping[str, DeviceMesh] | None = None,
+    microbatches: int = 1,
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     cuda_graphs: bool = False,
@@ -103,14 +105,30 @@ def plan(
 
     It raises `DistfuseError` if the ranks' programs do not match, or could deadlock.
     """
-    from distfuse.pytorch.parallel.layout import check_dtypes, resolve
+    from distfuse.pytorch.parallel.layout import check_dtypes, check_microbatches, resolve
     from distfuse.pytorch.planning.capture import capture, check_model
+    from distfuse.pytorch.planning.pipelines import plan_pipeline
     from distfuse.pytorch.planning.step import plan_captured
 
     check_model(model)
     check_dtypes(param_dtype=param_dtype, reduce_dtype=reduce_dtype, autocast=autocast)
     hardware = hardware if isinstance(hardware, Hardware) else Hardware.preset(hardware)
     given = shardings or {}, inputs or {}, activations or {}
+    check_microbatches(microbatches)
+    if stages is not None or microbatches > 1:
+        return plan_pipeline(
+            model,
+            example,
+            resolve(model, *given, fully_shard, stages),
+            microbatches,
+            hardware,
+            optimizer,
+            reduce_dtype=reduce_dtype,
+            cuda_graphs=cuda_graphs,
+            recompute=recompute,
+            param_dtype=param_dtype,
+            autocast=autocast,
+        )
     layout = resolve(model, *given, fully_shard) if any(given) or fully_shard else None
     captured = capture(
         model,

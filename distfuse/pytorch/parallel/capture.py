@@ -109,7 +109,9 @@ def symbolic_from_the_start(arguments: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-def capture_whole(backend: Function, module: nn.Module, args: Any, kwargs: Any) -> None:
+def capture_whole(
+    backend: Function, module: nn.Module, forward: Any, args: Any, kwargs: Any
+) -> None:
     """Captures one call for another backend, with constant sizes. A graph break is an error."""
     # Our changes to Dynamo apply to a backend of this name.
     named = functools.wraps(parallelize)(lambda graph, examples: backend(graph, examples))
@@ -117,7 +119,7 @@ def capture_whole(backend: Function, module: nn.Module, args: Any, kwargs: Any) 
         stack.callback(apply_settings())
         stack.callback(_dynamo.dynamo_config_patcher({"suppress_errors": False})())
         stack.callback(_IS_PLANNING.reset, _IS_PLANNING.set(True))
-        capturing(named, dynamic=False, error_on_graph_break=True)(module, None, args, kwargs)
+        capturing(named, dynamic=False, error_on_graph_break=True)(module, forward, args, kwargs)
 
 
 def why_not(error: Exception, who: str, when: str) -> str:

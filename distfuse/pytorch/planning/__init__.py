@@ -8,6 +8,7 @@ programs that it prices are those that `parallelize` would run. In order:
 - halves.py: applies a layout to the graph, and cuts it into a forward and a backward program.
 - ranks.py: plans a program for every rank, and verifies that they cannot deadlock.
 - step.py: puts both passes and the optimiser's step together.
+- pipelines.py: does so for each stage of a pipeline, and plays its schedule.
 - timeline.py: what one rank does and holds over time.
 - optimizer.py: the size of an optimiser's state.
 - report.py, picture.py: the result, as figures, text and SVG.

@@ -12,7 +12,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -77,28 +77,24 @@ def capture(
     recompute: Collection[str] = (),
     param_dtype: torch.dtype | None = None,
     autocast: torch.dtype | None = None,
+    function: Any = None,
+    use: Callable[..., Any] | None = None,
 ) -> Captured:
     """Traces `model(**example)`, or `model(*example)` for a tuple, or else `model(example)`.
 
     `activations` annotates the outputs of submodules, by their full names. The other options are
-    those of `df.plan`.
+    those of `df.plan`. A pipeline calls the model through a `function`, and gives the graph to
+    `use` in place of `traced`.
     """
     check_model(model)
     args, kwargs = _arguments(model, example)
     twins = _Twins(model, args, kwargs, param_dtype)
 
     def plan(module: fx.GraphModule, examples: Sequence[Any]) -> NoReturn:
-        inputs = [*map(twins.input_for, examples)]
-
-        def finish(graph: fx.GraphModule, given: Any, **metadata: Any) -> NoReturn:
-            backend.expand(graph)
-            tracing = _torch.tracing_context()
-            raise _Done(Captured(graph, inputs, twins.state, given, metadata or None, gpu, tracing))
-
         keep_aliases(module)
         recomputation.tag(module)
-        backend.trace(module, examples, finish, finish, finish)
-        raise AssertionError("AOTAutograd has called one of the three")
+        inputs = [*map(twins.input_for, examples)]
+        raise _Done((use or traced)(module, examples, inputs, twins.state, gpu))
 
     with contextlib.ExitStack() as stack:
         for name, sharding in (activations or {}).items():
@@ -115,12 +111,35 @@ def capture(
         stack.enter_context(gpu_autocast.emulated(autocast))
         stack.enter_context(_dynamo.tensors_traced_as(twins.of))
         try:
-            parallel.capture_whole(plan, model, args, kwargs)
+            parallel.capture_whole(plan, model, function, args, kwargs)
         except _Done as done:
             return done.args[0]  # type: ignore[no-any-return]
         except _torch.DynamoError as error:
+            if isinstance(inner := getattr(error, "inner_exception", None), DistfuseError):
+                raise inner from None
             raise DistfuseError(parallel.why_not(error, "plan", "Without data")) from error
     raise DistfuseError("plan: the call of the model has no operator on tensors.")
+
+
+def traced(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    inputs: Sequence[Input],
+    state: Sequence[Input],
+    gpu: GpuSpec,
+) -> Captured:
+    """Takes Dynamo's graph through AOTAutograd."""
+
+    def finish(graph: fx.GraphModule, given: Any, **metadata: Any) -> NoReturn:
+        backend.expand(graph)
+        tracing = _torch.tracing_context()
+        raise _Done(Captured(graph, inputs, state, given, metadata or None, gpu, tracing))
+
+    try:
+        backend.trace(module, examples, finish, finish, finish)
+    except _Done as done:
+        return done.args[0]  # type: ignore[no-any-return]
+    raise AssertionError("AOTAutograd has called one of the three")
 
 
 def check_model(model: object) -> None:

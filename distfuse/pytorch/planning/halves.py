@@ -59,10 +59,11 @@ class Halves:
         *,
         reduce_dtype: torch.dtype | None = None,
         cuda_graphs: bool = False,
+        is_stage: bool = False,
     ) -> None:
         self._inputs, self._layout, self._cuda_graphs = captured.inputs, layout, cuda_graphs
-        self._reduce_dtype = reduce_dtype
-        self.shardings = [_sharding_of(x, layout) if layout else None for x in captured.inputs]
+        self._reduce_dtype, self._is_stage = reduce_dtype, is_stage
+        self.shardings = [sharding_of(x, layout) if layout else None for x in captured.inputs]
         self.parameters = [k for k, x in enumerate(captured.inputs) if _is_parameter(x)]
         self._packed: dict[int, Sharding] = {}
         self._early: early_gradients.EarlyGradients | None = None
@@ -84,7 +85,7 @@ class Halves:
             wanted = {k: layout.in_use[names[k]] for k in stored}
             in_use = {k: x for k, x in wanted.items() if x != stored[k]}
         layouts = names, stored, in_use, cast_from
-        self._packed = parameter_layouts.apply(graph, *layouts, is_whole=True)
+        self._packed = parameter_layouts.apply(graph, *layouts, is_whole=not self._is_stage)
         if layout:
             given = (s for x, s in zip(self._inputs, self.shardings) if s and x.arguments)
             by_batch = {axis for s in given for axis in s.axes_on(0)}
@@ -129,17 +130,23 @@ class Halves:
             cuda_graphs=self._cuda_graphs,
         )
 
-    def backward(self) -> Backward | None:
-        """The scalar results are taken for the loss. If there is none, all have a gradient."""
+    def backward(
+        self, earlier: tuple[int, ...] = (), deferred: frozenset[int] = frozenset()
+    ) -> Backward | None:
+        """Scalar results are taken for the loss. In a stage or without any, all have a gradient.
+
+        The arguments are those of `BackwardPass.variant`, for a pass that accumulates.
+        """
         if (module := self._backward) is None:
             return None
         graph, early = module.graph, self._early
         graph = early.backward(graph, early.scaled, early.large) if early else graph
         made = BackwardPass(module, self._primals, graph=graph, cuda_graphs=self._cuda_graphs)
         tangents = [x for x in graph.find_nodes(op="placeholder") if x.name in made.tangents]
-        given = [x for x in tangents if example(x).ndim == 0] or tangents
+        given = [x for x in tangents if example(x).ndim == 0 and not self._is_stage] or tangents
         absent = frozenset(x.name for x in tangents if x not in given)
-        program, gradients = made.variant(absent, (*self.shardings,), self._reduce_dtype)
+        reductions = (*self.shardings,), self._reduce_dtype, earlier, deferred
+        program, gradients = made.variant(absent, *reductions)
         sources = [Source("tangent", self._result_like(example(x))) for x in given]
         return Backward(program, [*self._saved, *sources], gradients)
 
@@ -152,7 +159,7 @@ def _is_parameter(x: Input) -> bool:
     return isinstance(x.tensor, nn.Parameter) and not x.arguments
 
 
-def _sharding_of(x: Input, layout: Layout) -> Sharding | None:
+def sharding_of(x: Input, layout: Layout) -> Sharding | None:
     if not x.arguments:
         return layout.stored.get(x.name)
     if (sharding := next(filter(None, map(layout.inputs.get, x.arguments[::-1])), None)) is None:

@@ -6,6 +6,7 @@ have been freed. Of the model's results, the script is taken to keep only the lo
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -17,10 +18,11 @@ from distfuse.hardware import Hardware
 from distfuse.ir.guards import current
 from distfuse.mesh.shards import local_shape
 from distfuse.planner.inspect import work
+from distfuse.planner.inspect.estimates import Estimates
 from distfuse.planner.inspect.memory import Buffer
 from distfuse.pytorch.parallel.layout import Layout
 from distfuse.pytorch.planning.capture import Captured, Input
-from distfuse.pytorch.planning.halves import Halves, Source
+from distfuse.pytorch.planning.halves import Backward, Halves, Source
 from distfuse.pytorch.planning.optimizer import MakeOptimizer, StateSizes
 from distfuse.pytorch.planning.ranks import Argument, RankPrograms
 from distfuse.pytorch.planning.report import PlanReport
@@ -51,8 +53,9 @@ def plan_captured(
     sizes = None if optimizer is None else StateSizes(optimizer)
     with captured.resumed():
         halves = Halves(captured, layout, reduce_dtype=reduce_dtype, cuda_graphs=cuda_graphs)
-        step = _Step(captured, halves, layout, hardware)
-    for programs in step.passes if verify else ():
+        step = Step(captured, halves, layout, hardware)
+        passes = step.passes
+    for programs in passes if verify else ():
         programs.verify()
     firsts: dict[object, int] = {}
     for rank in step.forward.behaviours:
@@ -61,64 +64,82 @@ def plan_captured(
     return PlanReport(timelines, hardware, layout.mesh if layout else None, cuda_graphs=cuda_graphs)
 
 
-class _Step:
+class Step:
+    """The plans of a forward and a backward pass for all ranks, which it plays on timelines."""
+
     def __init__(
         self, captured: Captured, halves: Halves, layout: Layout | None, hardware: Hardware
     ) -> None:
         self._captured, self._layout, self._hardware = captured, layout, hardware
-        mesh, self._shown = layout.mesh if layout else None, halves.shown
-        inputs = [*map(Argument, halves.shardings)]
-        self.forward = RankPrograms(halves.forward, inputs, mesh, hardware)
-        self.passes, self._backward = [self.forward], halves.backward()
-        if self._backward:
-            results = self.forward.results()
+        self._mesh, self._inputs = (
+            layout.mesh if layout else None,
+            [*map(Argument, halves.shardings)],
+        )
+        self.forward = RankPrograms(halves.forward, self._inputs, self._mesh, hardware)
+        self.backward = halves.backward()
 
-            def argument(source: Source) -> Argument:
-                if source.position is None:
-                    return Argument()
-                found = (inputs if source.kind == "input" else results)[source.position]
-                return Argument(found.sharding) if source.kind == "tangent" else found
+    @functools.cached_property
+    def passes(self) -> list[RankPrograms]:
+        return [self.forward, *([self.planned(self.backward)] if self.backward else [])]
 
-            arguments = [*map(argument, self._backward.sources)]
-            self.passes.append(RankPrograms(self._backward.program, arguments, mesh, hardware))
+    def planned(self, backward: Backward, earlier: Sequence[Argument] = ()) -> RankPrograms:
+        """`earlier` has the partial sums to which the pass adds, if it accumulates."""
+        results = self.forward.results()
+
+        def argument(source: Source) -> Argument:
+            if source.position is None:
+                return Argument()
+            found = (self._inputs if source.kind == "input" else results)[source.position]
+            return Argument(found.sharding) if source.kind == "tangent" else found
+
+        arguments = [*map(argument, backward.sources), *earlier]
+        return RankPrograms(backward.program, arguments, self._mesh, self._hardware)
 
     def on(self, rank: int, sizes: StateSizes | None) -> Timeline:
         timeline, inputs = Timeline(rank), self._captured.inputs
-        gradients = [inputs[k] for k in self._backward.gradients] if self._backward else []
+        gradients = [inputs[k] for k in self.backward.gradients] if self.backward else []
         trained = [x for x in gradients if isinstance(x.tensor, nn.Parameter)]
-        state = sum(sizes.nbytes(self._shape(x, rank), x.tensor.dtype) for x in trained if sizes)
-        timeline.allocate(state, STATE)
-        peers = self.forward.peer_memory
-        arenas = 2 * peers.capacity * len(peers.axes)
-        timeline.allocate(arenas + _CUBLAS_WORKSPACE * len(self.passes), BUFFERS)
-        held: dict[int, Buffer] = {}
-        for x in (*self._captured.state, *inputs):
-            if isinstance(x.tensor, torch.Tensor) and id(x.tensor) not in held:
-                kind = BUFFERS if x.arguments else WEIGHTS
-                held[id(x.tensor)] = timeline.allocate(self._nbytes(x, rank), kind)
-
+        held = self.hold(timeline, rank, [*self._captured.state, *inputs], trained, sizes)
         given = [held.get(id(x.tensor)) for x in inputs]
         outputs = timeline.run("forward", self.forward.on(rank), given)
-        self._play_backward(timeline, given, [outputs[k] for k in self.forward.places], outputs)
-        gpu = self._hardware.gpu
+        if self.backward:
+            self.play_backward(timeline, self.backward, self.passes[1].on(rank), given, outputs)
         timeline.host_time += work.host_time_around(len(inputs), len(gradients))
-        if sizes and trained:  # A fused step reads the gradients, and reads and writes the rest.
-            nbytes = 3 * sum(self._nbytes(x, rank) for x in trained) + 2 * state
-            duration = cost_model.memory_time(gpu, nbytes).microseconds(current)
-            timeline.add("optimiser", "optimiser", duration)
+        self.add_optimizer(timeline, rank, trained, sizes)
         return timeline
 
-    def _play_backward(
+    def hold(
         self,
         timeline: Timeline,
+        rank: int,
+        inputs: Sequence[Input],
+        trained: Sequence[Input],
+        sizes: StateSizes | None,
+    ) -> dict[int, Buffer]:
+        """Allocates what outlasts the step. Returns the inputs' buffers, by their tensors' ids."""
+        timeline.allocate(self._state_bytes(rank, trained, sizes), STATE)
+        peers = self.forward.peer_memory
+        arenas = 2 * peers.capacity * len(peers.axes)
+        timeline.allocate(arenas + _CUBLAS_WORKSPACE * min(len(self.passes), 2), BUFFERS)
+        held: dict[int, Buffer] = {}
+        for x in inputs:
+            if isinstance(x.tensor, torch.Tensor) and id(x.tensor) not in held:
+                kind = BUFFERS if x.arguments else WEIGHTS
+                held[id(x.tensor)] = timeline.allocate(self.nbytes(x, rank), kind)
+        return held
+
+    def play_backward(
+        self,
+        timeline: Timeline,
+        backward: Backward,
+        estimates: Estimates,
         inputs: Sequence[Buffer | None],
-        results: Sequence[Buffer | None],
         outputs: Sequence[Buffer | None],
-    ) -> None:
-        if not self._backward:
-            return
-        estimates, given = self.passes[1].on(timeline.rank), []
-        for (kind, position), value in zip(self._backward.sources, estimates.program.inputs):
+        earlier: Sequence[Buffer | None] = (),
+    ) -> list[Buffer | None]:
+        """Takes the forward pass's inputs and outputs, and returns the gradients."""
+        results, given = [outputs[k] for k in self.forward.places], []
+        for (kind, position), value in zip(backward.sources, estimates.program.inputs):
             if kind == "tangent" or position is None:
                 buffer: Buffer | None = timeline.allocate(estimates.size([value]), BUFFERS)
             elif buffer := (inputs if kind == "input" else results)[position]:
@@ -126,10 +147,24 @@ class _Step:
             given.append(buffer)
         for buffer in outputs:
             timeline.release(buffer)
-        for buffer in filter(None, given):
+        for buffer in filter(None, given := [*given, *earlier]):
             buffer.holders -= 1  # The program takes it over.
-        for buffer in filter(None, timeline.run("backward", estimates, given)):
+        gradients = timeline.run("backward", estimates, given)
+        for buffer in filter(None, gradients):
             buffer.kind = buffer.kind or GRADIENTS
+        return gradients
+
+    def add_optimizer(
+        self, timeline: Timeline, rank: int, trained: Sequence[Input], sizes: StateSizes | None
+    ) -> None:
+        if sizes and trained:  # A fused step reads the gradients, and reads and writes the rest.
+            state = self._state_bytes(rank, trained, sizes)
+            nbytes = 3 * sum(self.nbytes(x, rank) for x in trained) + 2 * state
+            duration = cost_model.memory_time(self._hardware.gpu, nbytes).microseconds(current)
+            timeline.add("optimiser", "optimiser", duration)
+
+    def _state_bytes(self, rank: int, trained: Sequence[Input], sizes: StateSizes | None) -> int:
+        return sum(sizes.nbytes(self._shape(x, rank), x.tensor.dtype) for x in trained if sizes)
 
     def _shape(self, x: Input, rank: int) -> Sequence[int]:
         """Every rank holds the whole of an argument, and of a buffer."""
@@ -140,5 +175,5 @@ class _Step:
         shape = local_shape(mesh, (*x.tensor.shape,), sharding.placements, mesh.coordinates(rank))
         return [*map(current, shape)]
 
-    def _nbytes(self, x: Input, rank: int) -> int:
+    def nbytes(self, x: Input, rank: int) -> int:
         return math.prod(self._shape(x, rank)) * x.tensor.itemsize

@@ -12,11 +12,12 @@ microbatches. These modules need no ranks:
 - dataflow.py: which nodes of the graph matter, and which depend on weights or write in place.
 - microbatches.py: rewrites the graph so that its microbatches add up to the whole batch's loss.
 - split.py: cuts the graph into stages.
+- loss.py: finds and marks the loss.
+- graph.py: applies the modules above to a captured graph. planning/pipelines.py uses it too.
 
 These run it:
 
 - runner.py: takes over the model's calls, and provides `forward_backward`.
-- graph.py: applies the modules above to a captured graph.
 - program.py: compiles one stage for the sizes of a microbatch.
 - batches.py: cuts a call's arguments into microbatches.
 - execution.py: follows the schedule on this rank.

@@ -17,6 +17,12 @@ from distfuse.ir.placement import Sharding
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute
 
 
+def of_one_length(arguments: Iterable[Tensor]) -> dict[int, Tensor]:
+    """Returns by id those that are as long as the first, unless that is too short to be cut."""
+    tensors = [x for x in arguments if x.ndim]
+    return {id(x): x for x in tensors if len(x) == len(tensors[0]) > 1}
+
+
 class Microbatches:
     """`rows` shards the batch's axis. There are fewer than `count` if some would be empty."""
 

@@ -26,7 +26,7 @@ from distfuse.pytorch.parallel.pipeline import schedule
 from distfuse.pytorch.parallel.pipeline.batches import Microbatches
 from distfuse.pytorch.parallel.pipeline.graph import PipelineGraph
 from distfuse.pytorch.parallel.pipeline.program import Program
-from distfuse.pytorch.parallel.pipeline.results import Unsent
+from distfuse.pytorch.parallel.pipeline.results import Place, Unsent
 from distfuse.pytorch.parallel.pipeline.schedule import Action, Exchange, Message
 from distfuse.pytorch.parallel.pipeline.sizes import evaluate, size_of, value_of
 from distfuse.pytorch.parallel.pipeline.stages import moved
@@ -54,13 +54,14 @@ class Execution:
     def __init__(
         self,
         graph: PipelineGraph,
+        place: Place,
         call: ModelCall,
         arguments: Sequence[Any],
         count: int,
         sync_of: Callable[[int], GradientSync],
     ) -> None:
         self._graph, self._call, self._sync_of = graph, call, sync_of
-        self._place, self._split = graph.place, graph.split
+        self._place, self._split = place, graph.split
         self._given = dict(zip(graph.flow.inputs, arguments))
         self._is_deferring: bool = call.sync.deferring
         tensors = (x for x in arguments if isinstance(x, Tensor))
@@ -189,10 +190,10 @@ class Execution:
     def _forward_passes(self) -> Iterator[None]:
         graph, place = self._graph, self._place
         self._borrow_weights()
-        if graph.prologue.results:
-            inputs = {x: self._values[x] for x in graph.prologue.inputs}
-            made = self._run(graph.prologue_program, inputs, self._length, GradientSync())
-            self._values.update(zip(graph.prologue.results, made))
+        if prologue := graph.prologues.get(place.index):
+            inputs = {x: self._values[x] for x in prologue.piece.inputs}
+            made = self._run(prologue, inputs, self._length, GradientSync())
+            self._values.update(zip(prologue.piece.results, made))
         is_random = bool(graph.flow.random) and len(place.meshes) > 1
         with _drawing_apart(self._device, place.index) if is_random else contextlib.nullcontext():
             yield
@@ -357,7 +358,7 @@ class Execution:
         place, sends, receives, returned = self._place, [], [], []
         tied = [x for x in self._tied() if x[0] in self._reached]
         copies = [self._parameter(x, self._values) for x, _, mesh in tied if mesh == place.index]
-        for stage in dict.fromkeys([0, *self._graph.programs]):
+        for stage in range(len(self._split.stages)):
             self._sync_of(stage).sum_waiting(copies if self._is_deferring else None)
         for x, holder, reader in tied:
             parameter = self._parameter(x, self._values)

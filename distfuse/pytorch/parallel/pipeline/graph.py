@@ -1,13 +1,12 @@
-"""Turns the graph that Dynamo has captured of a pipelined call into stages, for execution.py."""
+"""Turns the graph that Dynamo has captured of a pipelined call into stages. It needs no ranks."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from distfuse.ir.errors import DefinitionError
@@ -17,80 +16,66 @@ from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.fx_meta import hint
 from distfuse.pytorch.parallel.pipeline import microbatches, sizes
 from distfuse.pytorch.parallel.pipeline.dataflow import Dataflow
+from distfuse.pytorch.parallel.pipeline.loss import take_loss
 from distfuse.pytorch.parallel.pipeline.operators import Expansions, body_of
 from distfuse.pytorch.parallel.pipeline.program import Program
-from distfuse.pytorch.parallel.pipeline.results import Place
 from distfuse.pytorch.parallel.pipeline.sizes import BATCH, value_of
 from distfuse.pytorch.parallel.pipeline.split import piece_for, split
-from distfuse.pytorch.stand_ins.call import ModelCall
-from distfuse.pytorch.stand_ins.tensor import ParameterStandIn
-
-# `forward_backward` marks the loss with this, since the graph may have other results.
-LOSS = markers.declare("loss", "(Tensor x) -> Tensor", torch.empty_like)
+from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 
 class PipelineGraph:
-    """`batch` has the ids of the inputs that are cut into microbatches.
+    """The stages of a graph, with their shardings on `mesh`, which is any of the stages' meshes.
 
-    `of_modules` gives the meshes of the model's modules, by their ids.
+    `holders` gives the number of each weight's mesh, and `of_modules` that of modules by their ids.
+    The `batched` inputs are cut into microbatches. `rows` has the mesh axes that shard the batch,
+    by its length.
     """
 
     def __init__(
         self,
         module: fx.GraphModule,
-        inputs: Sequence[Any],
         names: Sequence[str],
-        call: ModelCall,
-        place: Place,
-        batch: Container[int],
+        holders: Mapping[fx.Node, int],
+        batched: Sequence[fx.Node],
         of_modules: Mapping[int, int],
+        mesh: DeviceMesh,
+        rows: Mapping[int, Any],
     ) -> None:
-        self.place, graph = place, module.graph
-        given = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-        self.names = dict(zip(given, names))
-        self.holders = {  # the mesh of each weight
-            node: place.meshes.index(mesh)
-            for node, x in given.items()
-            if isinstance(x, ParameterStandIn)
-            and (mesh := x.alias.storage.value.mesh) in place.meshes  # type: ignore[union-attr]
-        }
-        self.batched = [node for node, x in given.items() if id(x) in batch]
-        self.loss = _take_loss(graph)
-        self.outputs = _outputs_of(graph)
-        self.statistics: list[fx.Node] = []
-        if self.loss and self.batched:
+        graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
+        self.names, self.holders, self.batched = dict(zip(inputs, names)), holders, batched
+        self.loss, self.outputs = take_loss(graph), _outputs_of(graph)
+        statistics: list[fx.Node] = []
+        if self.loss and batched:
             if len(self.outputs) > 1:
                 raise DefinitionError(
                     "The model or a hook keeps a tensor beyond the call, which with microbatches "
                     "would hold only a part of the batch. Remove that, or give microbatches=1."
                 )
-            self.flow, self.statistics = microbatches.rewrite(
-                module, self.holders, self.batched, self.names
-            )
+            self.flow, statistics = microbatches.rewrite(module, holders, batched, self.names)
             self.outputs = _outputs_of(graph)
             self.loss = self.outputs[0]
         else:
-            self.flow = Dataflow(module, self.holders, Expansions())
-        self.split = split(self.flow, self.statistics, of_modules, self.holders)
-        self.shardings = {
-            x: _sharding_between_stages(module, x, call, place)
-            for stage in self.split.stages
-            for x in stage.sent
-        }
+            self.flow = Dataflow(module, holders, Expansions())
+        self.split = split(self.flow, statistics, of_modules, holders)
+        sent = (x for stage in self.split.stages for x in stage.sent)
+        self.shardings = {x: _sharding_between_stages(module, x, mesh, rows) for x in sent}
         program = functools.partial(Program, self.flow, shardings=self.shardings, names=self.names)
-        stages = enumerate(zip(self.split.stages, self.split.owners))
-        self.programs = {k: program(stage) for k, (stage, mesh) in stages if mesh == place.index}
-        read = {x for k in self.programs for x in self.split.stages[k].inputs}
-        self.prologue = piece_for(self.flow, [x for x in self.statistics if x in read])
-        self.prologue_program = program(self.prologue)
-        self.readers = {x: set[int]() for x in given}  # the meshes that read each input
-        for stage, mesh in zip(self.split.stages, self.split.owners):
-            for x in filter(given.__contains__, stage.inputs):
-                self.readers[x].add(mesh)
-        lengths = [sizes.expression(value_of(x).shape[0]) for x in self.batched]
-        self.sources = {s: x for s, x in sizes.sources([*given]).items() if s not in lengths}
+        self.programs = [*map(program, self.split.stages)]
+        self.readers = {x: set[int]() for x in (*inputs, *statistics)}  # the meshes that read each
+        for stage, owner in zip(self.split.stages, self.split.owners):
+            for x in filter(self.readers.__contains__, stage.inputs):
+                self.readers[x].add(owner)
+        # By mesh, what computes the batch statistics that it reads.
+        self.prologues = {
+            owner: program(piece_for(self.flow, read))
+            for owner in self.split.owners
+            if (read := [x for x in statistics if owner in self.readers[x]])
+        }
+        lengths = [sizes.expression(value_of(x).shape[0]) for x in batched]
+        self.sources = {s: x for s, x in sizes.sources(inputs).items() if s not in lengths}
         self.symbols = [lengths, [BATCH], *([symbol] for symbol in self.sources)]
-        self.written = {k for k, x in enumerate(given) if x in self.split.writers}
+        self.written = {k for k, x in enumerate(inputs) if x in self.split.writers}
         self.reached_from = functools.cache(self.flow.reached_from)
 
 
@@ -99,17 +84,8 @@ def _outputs_of(graph: fx.Graph) -> list[fx.Node]:
     return [*outputs]
 
 
-def _take_loss(graph: fx.Graph) -> fx.Node | None:
-    for marker in graph.find_nodes(op="call_function", target=LOSS):
-        loss: fx.Node = marker.all_input_nodes[0]
-        marker.replace_all_uses_with(loss)
-        graph.erase_node(marker)
-        return loss
-    return None
-
-
 def _sharding_between_stages(
-    module: fx.GraphModule, node: fx.Node, call: ModelCall, place: Place
+    module: fx.GraphModule, node: fx.Node, mesh: DeviceMesh, rows: Mapping[int, Any]
 ) -> Sharding:
     """Returns the value's sharding from `activations`, or else shards it like the batch."""
     made: Any = node
@@ -117,9 +93,7 @@ def _sharding_between_stages(
         made = body.result[node.args[1]]
     if getattr(made, "target", None) is markers.ANNOTATE:
         op = markers.spec_of(made.args[1]).op
-        if isinstance(op, Reshard) and op.sharding.mesh == place.own:
+        if isinstance(op, Reshard) and op.sharding.mesh == mesh:
             return op.sharding
     x: Tensor = value_of(node)
-    return place.own.sharding(
-        *(None if d else call.batch.get(hint(n)) for d, n in enumerate(x.shape))
-    )
+    return mesh.sharding(*(None if d else rows.get(hint(n)) for d, n in enumerate(x.shape)))

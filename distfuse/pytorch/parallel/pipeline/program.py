@@ -45,7 +45,7 @@ class Program:
         shardings: Mapping[fx.Node, Sharding],
         names: Mapping[fx.Node, str],
     ) -> None:
-        self._flow, self._piece, self._shardings = flow, piece, shardings
+        self._flow, self.piece, self._shardings = flow, piece, shardings
         self._names = [names.get(x, "a value from an earlier stage") for x in piece.inputs]
         self._traces = SymbolicTraces[Callable[..., Sequence[Any]]]()
 
@@ -72,7 +72,7 @@ class Program:
         values = {symbol: n for alike, n in zip(symbols, sizes) for symbol in alike}
         module = self.module(values, [symbols[k] for k in free])
         with mode:
-            fakes = [_like(value_of(x), values) for x in self._piece.inputs]
+            fakes = [fake_like(value_of(x), values) for x in self.piece.inputs]
         given = [*(sizes[k] for k in free), *call.model.stand_ins(call.called, inputs)]
         names = [*("a size" for _ in free), *self._names]
         with _torch.DisableTorchFunctionSubclass():
@@ -86,7 +86,7 @@ class Program:
 
     def module(self, values: Sizes, free: Sequence[Sequence[sympy.Symbol]]) -> fx.GraphModule:
         """Returns the piece as a graph that takes a size for each list of `free` symbols first."""
-        flow, piece, graph = self._flow, self._piece, fx.Graph()
+        flow, piece, graph = self._flow, self.piece, fx.Graph()
         variables = [graph.placeholder(f"size_{k}") for k in range(len(free))]
         copies: dict[fx.Node, Any] = {x: graph.placeholder(x.name) for x in piece.inputs}
         for x, copy in copies.items():
@@ -138,7 +138,7 @@ def _copy_in(x: Tensor, order: tuple[int, ...]) -> Tensor:
     return x.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse)
 
 
-def _like(x: Tensor, values: Sizes) -> Tensor:
+def fake_like(x: Tensor, values: Sizes) -> Tensor:
     made = torch.empty_permuted(
         evaluate(x.shape, values), order_of(x), dtype=x.dtype, device=x.device
     )

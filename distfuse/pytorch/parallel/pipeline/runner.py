@@ -20,13 +20,15 @@ from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.pytorch.autograd.accumulation import GradientSync
 from distfuse.pytorch.parallel import capture
 from distfuse.pytorch.parallel.entries import ForwardBackward
+from distfuse.pytorch.parallel.pipeline.batches import of_one_length
 from distfuse.pytorch.parallel.pipeline.execution import Execution
-from distfuse.pytorch.parallel.pipeline.graph import LOSS, PipelineGraph
+from distfuse.pytorch.parallel.pipeline.graph import PipelineGraph
+from distfuse.pytorch.parallel.pipeline.loss import MarkingLoss, checked, loss_in
 from distfuse.pytorch.parallel.pipeline.results import Place
 from distfuse.pytorch.parallel.pipeline.sizes import tensors_of
 from distfuse.pytorch.parallel.runner import Annotations, Runner
 from distfuse.pytorch.stand_ins.call import ModelCall, current
-from distfuse.pytorch.stand_ins.tensor import refuse_second_derivatives
+from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, refuse_second_derivatives
 from distfuse.runtime.comm.communicator import Communicator
 
 MESH_INDEX = "_distfuse_stage"  # a module's attribute, which outlasts a wrapper such as LoRA's
@@ -47,6 +49,11 @@ class PipelineRunner(Runner):
         self._syncs = defaultdict(lambda: GradientSync(reduce_dtype), {0: self._sync})
         self._batch: dict[int, Tensor] = {}  # the running call's arguments to cut, by id
 
+    @functools.cached_property
+    def _place(self) -> Place:
+        mesh = self.annotations.mesh
+        return Place.of(mesh, self.annotations.stage_meshes or (mesh,))
+
     @property
     def is_pipelined(self) -> bool:
         return bool(self.annotations.stage_meshes) or self.annotations.microbatches > 1
@@ -66,16 +73,16 @@ class PipelineRunner(Runner):
         if not torch.is_grad_enabled():
             raise DistfuseError("forward_backward needs gradients, which no_grad has turned off.")
         if not self.is_pipelined:
-            loss = _checked(_loss_in(function(*args, **kwargs)))
+            loss = checked(loss_in(function(*args, **kwargs)))
             with _torch.DisableAutocast():
                 loss.backward(torch.ones_like(loss) * scale)
             return loss.detach()
         before, self._step = self._step, _Step(scale)
         try:
-            loss, problem = self.run(module, _MarkingLoss(function), *args, **kwargs)
+            loss, problem = self.run(module, MarkingLoss(function), *args, **kwargs)
         finally:
             self._step = before
-        return _checked(problem) if loss is None else loss
+        return checked(problem) if loss is None else loss
 
     def _capturing(self, module: nn.Module) -> Callable[..., Any]:
         is_cut = self._step or self.annotations.stage_meshes
@@ -107,18 +114,23 @@ class PipelineRunner(Runner):
                 raise DefinitionError(why) from error
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], names: Sequence[str]) -> Any:
-        call, mesh = current(), self.annotations.mesh
+        call, place = current(), self._place
         assert call is not None
-        place = Place.of(mesh, self.annotations.stage_meshes or (mesh,))
         modules = (*self._model.modules(), *call.called.modules())
         of_modules = {id(x): vars(x)[MESH_INDEX] for x in modules if MESH_INDEX in vars(x)}
-        with _torch.DisableTorchFunctionSubclass():
-            graph = PipelineGraph(module, inputs, names, call, place, self._batch, of_modules)
+        given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        stored = {
+            k: x.alias.storage.value for k, x in given.items() if isinstance(x, ParameterStandIn)
+        }
+        meshes = {node: getattr(x, "mesh", None) for node, x in stored.items()}
+        holders = {node: place.meshes.index(x) for node, x in meshes.items() if x in place.meshes}
+        batched = [node for node, x in given.items() if id(x) in self._batch]
+        graph = PipelineGraph(module, names, holders, batched, of_modules, place.own, call.batch)
         return functools.partial(_execute, graph), graph.written
 
     def execute(self, graph: PipelineGraph, call: ModelCall, arguments: Sequence[Any]) -> Any:
         count = self.annotations.microbatches
-        execution = Execution(graph, call, arguments, count, self._syncs.__getitem__)
+        execution = Execution(graph, self._place, call, arguments, count, self._syncs.__getitem__)
         if graph.loss:
             assert self._step is not None
             return execution.forward_backward(self._step.scale)
@@ -152,10 +164,9 @@ def _settings() -> Callable[[], Callable[[], None]]:
 
 
 def _batch_of(call: ModelCall) -> dict[int, Tensor]:
-    """Returns the arguments that are as long as the first that `inputs` names, or the first."""
+    """The first argument that `inputs` names gives the batch's length, or else the first of all."""
     given = sorted(call.arguments.values(), key=lambda entry: entry[2] is None)
-    tensors = [x for x, _, _ in given if x.ndim]
-    return {id(x): x for x in tensors if len(x) == len(tensors[0]) > 1}
+    return of_one_length(x for x, _, _ in given)
 
 
 class _Backward(torch.autograd.Function):
@@ -187,35 +198,3 @@ class _Backward(torch.autograd.Function):
         with Communicator.instance().sharded_call(ctx.ranks), _torch.DisableTorchFunctionSubclass():
             ctx.on_backward()
             return None, None, *execution.backward(given)
-
-
-@dataclass(frozen=True)
-class _MarkingLoss:
-    """Dynamo traces this. It returns the loss, or else what is wrong with it."""
-
-    function: Callable[..., Any]
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        loss = _loss_in(self.function(*args, **kwargs))
-        return (None, loss) if isinstance(loss, str) else (LOSS(loss), None)
-
-
-def _loss_in(output: Any) -> Tensor | str:
-    """Returns the loss, or else describes what the model gives in its place."""
-    if isinstance(output, Mapping):
-        output = output.get("loss")
-    elif hasattr(output, "loss"):
-        output = output.loss
-    elif isinstance(output, tuple | list) and output:
-        output = output[0]
-    if not isinstance(output, Tensor):
-        return "returns none. A Hugging Face model needs labels for that"
-    if output.ndim:
-        return "returns a tensor with axes. Compute a scalar loss in forward"
-    return output if output.requires_grad else "returns one that requires no gradient"
-
-
-def _checked(loss: Tensor | str) -> Tensor:
-    if isinstance(loss, str):
-        raise DefinitionError(f"forward_backward needs a loss, but the model {loss}.")
-    return loss
