@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Container, Iterable
 from fractions import Fraction
 
@@ -18,9 +19,10 @@ from distfuse.ir.graph import Node, Value
 from distfuse.ir.op import Evaluate
 from distfuse.ir.ops.collectives import Coalesced, Collective, Communication
 from distfuse.ir.ops.peer import PeerExchange, is_pulled
+from distfuse.ir.ops.ragged import ReadSplits
 from distfuse.planner import host_ir as h
 from distfuse.planner.inspect.memory import Buffer, follow
-from distfuse.planner.inspect.work import Work, work_of
+from distfuse.planner.inspect.work import Work, host_time, work_of
 
 _link_among = functools.lru_cache(maxsize=256)(Hardware.link_among)
 
@@ -89,13 +91,15 @@ class Estimates:
     def timeline(self) -> list[tuple[float, float]]:
         """When each executed step starts and ends, with a queue for the GPU and one for each link.
 
-        A `Wait` lasts for as long as the GPU stands idle.
+        A `Wait` lasts for as long as the GPU stands idle. The host is taken to be ahead, until it
+        reads a result. From then on, no step starts before the host has come to it.
         """
-        clock, times = 0.0, []
+        clock, host, times = 0.0, -math.inf, []
         links: dict[str, float] = {}  # when each is free again
         ends: dict[tuple[Node, int | None], float] = {}
         for step, chunk in self.program.executed():
-            start = end = clock
+            host += host_time(step)
+            start = end = clock = max(clock, host)
             if isinstance(step, h.Communicate):
                 link = self.link(step.node).name
                 start = max(clock, links.get(link, 0))
@@ -104,6 +108,8 @@ class Estimates:
                 end = clock = max(ends.pop((step.node, chunk)), clock)
             elif isinstance(step, h.Work):
                 end = clock = clock + self.time(step)
+            if isinstance(step, h.LibraryCall) and isinstance(step.node.op, ReadSplits):
+                host = clock
             times.append((start, end))
         return times
 

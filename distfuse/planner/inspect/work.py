@@ -27,6 +27,7 @@ from distfuse.ir.ops.attention.seeded import SeededPass
 from distfuse.ir.ops.fallback import Fallback
 from distfuse.ir.ops.indexing import Gather, Scatter
 from distfuse.ir.ops.library import Library
+from distfuse.ir.ops.ragged import SetRows
 from distfuse.ir.ops.random import Random
 from distfuse.ir.ops.views import Permute, Reshape, Slice
 from distfuse.ir.tensor_type import TensorType
@@ -55,6 +56,8 @@ class Work(NamedTuple):
 
 def work_of(step: h.Launch | h.LibraryCall, evaluate: Evaluate, gpu: GpuSpec) -> Work:
     nodes = [step.node] if isinstance(step, h.LibraryCall) else step.segment.nodes
+    if isinstance(nodes[0].op, SetRows):  # Only the host does anything.
+        return Work(MEMORY_BOUND, 0, 0.0)
     kind, flops, arithmetic = MEMORY_BOUND, 0, 0.0
     for node in nodes:
         if isinstance(op := node.op, Library) and (

@@ -11,9 +11,8 @@ from distfuse.hardware import Hardware
 from distfuse.ir.placement import Mesh
 from distfuse.pytorch.planning import picture
 from distfuse.pytorch.planning.picture import in_bytes, in_seconds
-from distfuse.pytorch.planning.timeline import KINDS, Timeline
+from distfuse.pytorch.planning.timeline import HOST, KINDS, Timeline
 
-_HOST = "waiting for the host"
 _ADVICE = {
     "weights": "shard them further, with fully_shard or tensor parallelism",
     "gradients": "shard them further, with fully_shard or tensor parallelism",
@@ -43,7 +42,7 @@ class PlanReport:
         times = slowest.times()
         # The host runs ahead of the GPU, so it counts only if it is the slower of the two.
         host = 0 if cuda_graphs else max(x.host_time for x in timelines)
-        times[_HOST] = max(host - slowest.clock, 0)  # type: ignore[assignment]
+        times[HOST] += max(host - slowest.clock, 0)  # type: ignore[assignment]
         self.seconds = {kind: time / 1e6 for kind, time in (+times).most_common()}
         self.step_seconds = max(host, slowest.clock) / 1e6
         self.flops = max(x.flops for x in timelines)

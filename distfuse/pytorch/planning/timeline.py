@@ -20,6 +20,7 @@ WEIGHTS, GRADIENTS, STATE = "weights", "gradients", "optimiser state"
 ACTIVATIONS, BUFFERS = "saved activations", "buffers"
 KINDS = WEIGHTS, STATE, GRADIENTS, ACTIVATIONS, BUFFERS
 GPU, WAITING = "GPU", "waiting for "
+HOST = WAITING + "the host"
 
 _BLOCK = 512  # PyTorch's allocator rounds every size up to a multiple of this.
 
@@ -60,9 +61,12 @@ class Timeline:
         self, name: str, estimates: Estimates, given: Sequence[Buffer | None]
     ) -> list[Buffer | None]:
         """Plays a program on the `given` inputs. The caller holds the outputs that it returns."""
-        origin, times = self.clock, estimates.timeline
+        origin, times, busy_until = self.clock, estimates.timeline, 0.0
         for (step, _), (start, end) in zip(estimates.program.executed(), times):
             if described := self._count(step, estimates):
+                if described[0] == GPU:
+                    self._idle(origin + busy_until, origin + start)
+                    busy_until = end
                 self.spans += [Span(*described, origin + start, origin + end)] * (end > start)
         changes, outputs = memory.follow(estimates.program, estimates.evaluate, given)
         now = origin
@@ -70,8 +74,13 @@ class Timeline:
             now = max(now, origin + times[position][0]) if times else now
             self._changes.append((now, buffer, sign))
         self.clock += estimates.durations()[0]
+        self._idle(origin + busy_until, self.clock)
         self.phases.append(Span(GPU, name, name, origin, self.clock))
         return outputs
+
+    def _idle(self, start: float, end: float) -> None:
+        if end > start:
+            self.spans.append(Span(GPU, HOST, HOST, start, end))
 
     def _count(self, step: h.Step, estimates: Estimates) -> tuple[str, str, str] | None:
         """Adds the step to the totals, and returns its span's lane, kind and name."""
