@@ -20,7 +20,7 @@ Passes, in order:
 - partial_sums.py: adds up partial terms first, so that they are reduced once.
 - attention/: puts one operator in place of each form of attention.
 - parameter_layouts.py: runs the next passes, for the parameters' shardings and types.
-- experts.py, with rows.py: lets each rank route its own tokens through a layer of experts.
+- experts.py, with rows.py and gathered_weights.py: lets each rank route its own tokens to experts.
 - side_weights.py: shards a replicated weight, such as LoRA's, like the one beside it.
 - fsdp_gathers.py: all-gathers fully sharded parameters.
 - parameter_casts.py: casts parameters to `param_dtype`.

@@ -51,6 +51,7 @@ from distfuse.pytorch.fx.fx_meta import (
     operator_of,
     viewed,
 )
+from distfuse.pytorch.fx.gathered_weights import as_grouped_matmuls
 from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
 from distfuse.pytorch.fx.index_ranges import divisor_of
 from distfuse.pytorch.fx.rows import FILLS, SLICES, axes_of, is_uniform, row_axis, same
@@ -69,15 +70,18 @@ def routing_op(op: RoutingOp, *operands: Tensor) -> Any:
 def route_locally(graph: fx.Graph, shardings: Mapping[int, Sharding | None]) -> None:
     """`shardings` are those in which the graph uses its parameters, by position."""
     meshes = {x.mesh for x in shardings.values() if x and len(x.mesh.ranks) > 1}
-    sorts = [x for x in graph.nodes if operator_of(x) is aten.sort and _sorts_keys(x)]
-    if len(meshes) != 1 or not sorts:
+    if len(meshes) != 1:
+        return
+    (mesh,), inputs = meshes, enumerate(graph.find_nodes(op="placeholder"))
+    weights = {x: shardings.get(k) for k, x in inputs}
+    as_grouped_matmuls(graph, lambda x: bool(_axes_of(mesh, 0, [_sharding_of(x, weights)])[0]))
+    if not (sorts := [x for x in graph.nodes if operator_of(x) is aten.sort and _sorts_keys(x)]):
         return
     erase_unused(graph)
-    weights = {x: shardings.get(k) for k, x in enumerate(graph.find_nodes(op="placeholder"))}
     places = {x: k for k, x in enumerate(graph.nodes)}
     layers = [_Layer(sort, places) for sort in sorts if sort in places]
     for layer in [x for x in layers if x.is_independent_of_order()]:
-        layer.rewrite(next(iter(meshes)), weights)
+        layer.rewrite(mesh, weights)
     erase_unused(graph)
     if any(graph.find_nodes(op="call_function", target=x) for x in _MATMULS):
         obstacles = {str(x.obstacle.target) for x in layers if x.obstacle}
@@ -206,7 +210,10 @@ class _Layer:
         def edit(node: fx.Node) -> fx.Node:
             reader = self._sort if node.target is operator.getitem else node
             op = functools.partial(Dispatch, by_row=divisor == 1)
-            return self._add(op, node, reader.all_input_nodes[0])
+            rows = self._add(op, node, reader.all_input_nodes[0])
+            # A token's repeats are not saved, if gathering them again sends nothing.
+            is_free = not (self._routing.expert_axes or self._routing.feature_axes)
+            return _recompute(rows) if is_free and divisor > 1 else rows
 
         self._edits[node] = edit
 
