@@ -35,7 +35,7 @@ from distfuse.frontend.record.cache import (
 )
 from distfuse.hardware import Hardware
 from distfuse.ir.errors import DistfuseError
-from distfuse.pytorch import full_state_dict, parallelize, plan
+from distfuse.pytorch import choose_shardings, full_state_dict, parallelize, plan
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 from distfuse.runtime.tensor.distributed_tensor import (
@@ -154,6 +154,7 @@ __all__ = [
     "SupportedVectorization",
     "Tensor",
     "Vector",
+    "choose_shardings",
     "clone",
     "compute_contiguity",
     "compute_tensor_descriptor",

@@ -2,6 +2,7 @@
 
 - layout/: `shardings`, which gives `parallelize` its arguments for any `transformers` model.
 - loading/: `from_pretrained`, which reads a checkpoint straight into shards.
+- command.py: `python -m distfuse plan`.
 - trainer/: `Trainer`, which is imported on first use because it takes seconds.
 """
 

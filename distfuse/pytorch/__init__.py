@@ -4,6 +4,7 @@ A module or a function goes in. It is traced to FX graphs of ATen operators, whi
 the IR and handed to runtime/jit, as a `FusionDefinition` is. PyTorch's autograd derives the
 gradients, so the IR has no rules for them. From the entry points down:
 
+- choosing/: `choose_shardings`, which searches for a model's fastest layout.
 - planning/: `plan`, which plans a model for GPUs and ranks that need not exist.
 - parallel/: `parallelize`, which shards a module over a mesh. FSDP is in parallel/fsdp.py.
 - backend.py: compiles a graph with AOTAutograd, and is the `torch.compile` backend.
@@ -147,6 +148,39 @@ def plan(
         cuda_graphs=cuda_graphs,
         optimizer=optimizer,
     )
+
+
+def choose_shardings(
+    model: nn.Module,
+    example: Any,
+    mesh: DeviceMesh,
+    *,
+    memory: float | None = None,
+    hardware: Hardware | str = "H100",
+    param_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    autocast: torch.dtype | None = None,
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = torch.optim.AdamW,
+) -> dict[str, Any]:
+    """Returns `parallelize`'s keyword arguments for the fastest layout that it finds to fit.
+
+    `memory` is in bytes for each GPU, by default all that the hardware has. The other arguments are
+    those of `plan`, whose estimates decide. The names of the mesh's axes mean nothing here.
+
+    The result prints as Python. It depends on the arguments alone, so all ranks get the same one,
+    and nothing is sent. If no layout fits, a `DistfuseError` says by how much, and what would.
+    """
+    from distfuse.pytorch.choosing.judge import Step
+    from distfuse.pytorch.choosing.search import choose
+
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"choose_shardings takes a distfuse.DeviceMesh, not {mesh!r}.")
+    hardware = hardware if isinstance(hardware, Hardware) else Hardware.preset(hardware)
+    memory = hardware.gpu.memory_bytes if memory is None else memory
+    if not (isinstance(memory, int | float) and memory >= 1e6):
+        raise ValueError(f"choose_shardings: memory is in bytes, such as 80e9, not {memory!r}.")
+    step = Step(hardware, param_dtype, reduce_dtype, autocast, optimizer)
+    return choose(model, example, [mesh], min(memory, 1e15), step).keywords
 
 
 def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -8,7 +8,7 @@ import transformers as hf
 import distfuse as df
 import distfuse.huggingface as dh
 from benchmarks.traffic import group_calls
-from distfuse.huggingface.layout.wildcards import as_patterns
+from distfuse.pytorch.parallel.wildcards import as_patterns
 from tests.pytorch import models
 from tests.pytorch.models import assert_same_gradients, batch_for, in_float64, whole
 from tests.support import assert_matches

@@ -10,7 +10,6 @@ sharded by vocabulary, and what lies between blocks by sequence.
 - structure.py: finds the blocks, and pairs the linear layers that the plan leaves out.
 - experts.py: finds the parameters that stack experts.
 - stages.py: divides the blocks among a pipeline's stages.
-- wildcards.py: shortens lists of names to patterns.
 """
 
 from distfuse.huggingface.layout.arguments import shardings

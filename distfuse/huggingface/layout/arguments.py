@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 
 from distfuse.huggingface.layout import experts, stages, structure, tp_plan
 from distfuse.huggingface.layout.layers import Axes, layers_of
-from distfuse.huggingface.layout.wildcards import as_patterns
 from distfuse.ir.errors import ShardingError
+from distfuse.pytorch.parallel.wildcards import as_patterns
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 _AXES = {

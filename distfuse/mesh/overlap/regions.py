@@ -139,7 +139,8 @@ def _chunkings_of(
     chunkings: tuple[Placement, ...] = (chunking, chunking)
     if isinstance(step, ComputeStep) and not isinstance(step.node.op, Annotation | CastTerms):
         rule = ShardingRule(step.writes[0].mesh.with_axis(count), step.node, [])
-        split = None if step.node.op.has_effects or step.exchange else rule.choice_for(k, chunking)
+        is_whole = step.node.op.has_effects or step.exchange or not step.choices
+        split = None if is_whole else rule.choice_for(k, chunking)
         if not (strategy := split and rule.strategy((*step.choices, split))):
             return None
         chunkings = tuple(placements[-1] for placements in (*strategy.operands, *strategy.results))

@@ -8,6 +8,7 @@ When `parallelize` is called:
 
 - convert.py: the entry point, which checks the arguments and runs the steps below.
 - layout.py, patterns.py: match name patterns to parameters, arguments and submodules.
+- wildcards.py: does the reverse, and shortens lists of names to patterns.
 - fsdp.py: FSDP (`fully_shard`): how a parameter is stored, and the all-gather before its use.
 - parameters.py, parameter_shards.py: replace the parameters by DTensors.
 - meta/: gives values to a model on the meta device.
