@@ -128,14 +128,6 @@ class Shift:
 
 
 @dataclass(frozen=True, slots=True)
-class Reverse:
-    """`whole = whole.extent - 1 - backwards`."""
-
-    whole: Axis
-    backwards: Axis
-
-
-@dataclass(frozen=True, slots=True)
 class GroupedTiles:
     """One loop over the tiles of a grouped matmul, in place of its `rows` and its tiles `across`.
 
@@ -155,7 +147,7 @@ class GroupedTiles:
     column: Symbol
 
 
-Transform: TypeAlias = Split | Merge | Shift | Reverse | GroupedTiles
+Transform: TypeAlias = Split | Merge | Shift | GroupedTiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,11 +192,6 @@ class Nest:
             raise ScheduleError(f"only a nest's first step can be a shift, by a bounded {amount}")
         step = Shift(whole, Axis(f"{whole}s", whole.extent + int(high)), amount)
         return self._with(step, position, 1, step.shifted)
-
-    def reverse(self, position: int) -> Nest:
-        whole = self.loops[position].axis
-        step = Reverse(whole, Axis(f"{whole}r", whole.extent))
-        return self._with(step, position, 1, step.backwards)
 
     def grouped(self, position: int, groups: int, span: int, band: int) -> Nest:
         """Replaces two loops by one over the groups' tiles, and one over a tile's `span` rows."""

@@ -47,7 +47,7 @@ CASES = [
     ("layer_norm", (70, 64), ["rows"], []),
     ("rms_norm_backward", (1027, 64), ["rows", "columns"], [PREFETCH]),
     ("layer_norm_backward", (1025, 301), ["rows", "columns"], [PREFETCH, SHIFT]),
-    ("layer_norm_backward", (67, 9001), ["rows", "columns"], ["cp_async_wait<1>", CLUSTER]),
+    ("layer_norm_backward", (67, 9001), ["rows", "columns"], [PREFETCH, CLUSTER]),
     ("batch_norm_relu", (1100, 515), ["columns"] * 3 + ["tiles"], []),
     ("batch_norm_relu", (50, 40), ["columns"], []),
     ("cross_entropy", (3, 50257), ["rows"], []),

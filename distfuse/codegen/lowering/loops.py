@@ -18,7 +18,6 @@ from distfuse.codegen.schedule import (
     Loop,
     Merge,
     Nest,
-    Reverse,
     Shift,
     Split,
     Transform,
@@ -77,8 +76,6 @@ class Loops:
                 values[rows] = step.start.expr + values[within]
                 values[across] = 0 if across.extent == 1 else step.column.expr
                 self._limits[rows] = (step.end.expr - 1 - values[rows],)
-            case Reverse(whole, backwards):
-                values[whole] = last - values[backwards]
 
     def at(self, variable: Axis, iteration: Int) -> Loops:
         """Returns the same loops, with one of them at another iteration."""
@@ -108,8 +105,8 @@ class Loops:
                     axes |= {outer, inner}
                 case Merge(whole, outer, inner) if outer in axes or inner in axes:
                     axes.add(whole)
-                case Shift(whole, moved) | Reverse(whole, moved) if whole in axes:
-                    axes.add(moved)
+                case Shift(whole, shifted) if whole in axes:
+                    axes.add(shifted)
                 case GroupedTiles(whole, rows, within, across) if rows in axes or across in axes:
                     axes |= {whole, within} if rows in axes else {whole}
         return axes
@@ -162,8 +159,6 @@ class Loops:
                     values[whole] = total([first * inner.extent, along, rest])
                 case Shift(whole, shifted, amount):
                     values[shifted] = values[whole] + substitute(amount, values)
-                case Reverse(whole, backwards):
-                    values[backwards] = whole.extent - 1 - values[whole]
         return tuple(values[loop.axis] for loop in self.nest.loops)
 
     def level(self, *exprs: Int) -> int:

@@ -31,6 +31,7 @@ _ROWS_PER_PART = 256  # so that partial results add under 1% to the traffic
 _MIN_ROWS_PER_PART = 32
 _MIN_WAVE = 32  # parts; rounding fewer down to a multiple of 8 would idle much of the GPU
 _RESIDENT = 6  # blocks per SM; without it, ptxas saves registers by sinking loads to their uses
+_LOADED_BYTES = 160  # per thread; half the registers that so many blocks leave it
 _MAX_PARTS = 2048
 MIN_RESULTS = 16  # fewer leave most of a warp idle
 MIN_LONG = 1024  # one block does well enough on a shorter column
@@ -119,7 +120,13 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> ColumnParams:
         # So few threads keep the memory busy only if each has many loads in flight.
         return ColumnParams(vector, across, down, unroll=8, shift=shift, resident=2)
     unroll = 4 if roughly_less(count * down * 2, reduced.extent) else 2
-    return ColumnParams(vector, across, down, unroll, shift, _RESIDENT if domain.partials else 1)
+    # The loads in flight must fit in registers, or the kernel spills and takes many times as long.
+    loaded = (x for x in loads(segment, domain) if x.moves_along(kept) and x.moves_along(reduced))
+    row_bytes = vector * sum(x.value.dtype.itemsize for x in loaded)
+    while unroll > 1 and unroll * row_bytes > _LOADED_BYTES:
+        unroll //= 2
+    resident = _RESIDENT if row_bytes <= _LOADED_BYTES else _RESIDENT // 2
+    return ColumnParams(vector, across, down, unroll, shift, resident if domain.partials else 1)
 
 
 def build(domain: Domain, p: ColumnParams) -> Schedule:
@@ -132,9 +139,6 @@ def build(domain: Domain, p: ColumnParams) -> Schedule:
         .tile(1, p.unroll, p.down, parts_of(domain))
         .tile(0, p.across, p.vector)
         .reorder(0, 1, 6, 5, 3, 4, 2)
-        # Other kernels go from the first row to the last. So this one starts at what the last one
-        # left in L2, and leaves there what the next one starts at.
-        .reverse(4)
         .bind(
             *tiles, Binding.GRID_Y, Binding.BLOCK_Y, Binding.SERIAL, Binding.UNROLL, Binding.VECTOR
         )

@@ -31,9 +31,11 @@ _ACCESSES = 4  # per thread and tensor, in flight together
 _REGISTER_BYTES = 32 << 10  # of a row, in one block
 _SHARED_BYTES = 32 << 10  # likewise; with several blocks on an SM, one is always loading
 _SCRATCH_BYTES = 8 << 10  # of shared memory, set aside for the block's reductions
-_BYTES_IN_FLIGHT = 48 << 10  # from each SM, which hide the latency of memory
+_LATENCY = 1.3  # microseconds of loads that a persistent block keeps in flight
 _PERSISTENT_COLUMNS = 32  # per thread
-_MAX_ACCUMULATORS = 96  # registers per thread
+_SHORT_ROW, _SHORT_COLUMNS = 512, 24  # columns in all, and per thread
+_ACCUMULATORS = 48 << 10  # registers per SM
+_MAX_ACCUMULATORS = 192  # per thread
 _SHARING_ROWS = 16  # that share one load of misaligned weights
 _PERIOD = 8  # rows this far apart are aligned alike
 MAX_PERSISTENT_LENGTH = 5 << 15
@@ -52,6 +54,7 @@ class RowParams:
     persistent_buffer: Memory | None = None  # where the row stays between passes
     persistent: int | None = None  # how many persistent blocks or clusters loop over the rows
     prefetch: int = 0  # how many rows ahead a persistent block loads
+    resident: int = 1  # blocks per SM
     eager: bool = False  # whether even what one pass needs is loaded at the start
 
 
@@ -62,16 +65,18 @@ def parts(rows: Int, gpu: GpuSpec) -> int:
 
 def persistent_parts(columns: int, gpu: GpuSpec) -> int:
     """Returns the number of persistent blocks or clusters: nearly all that fit the GPU at once."""
-    threads, cluster = _persistent_shape(columns, gpu)
-    blocks = gpu.multiprocessors * _resident(max(threads, _THREADS_PER_BLOCK))
-    count = (blocks if cluster <= 2 else blocks * 7 // 8) // cluster  # Wide ones leave SMs over.
+    _, cluster, resident = _persistent_shape(columns, gpu)
+    count = _one_wave(cluster, resident, gpu)
     if columns % _PERIOD == 0:
-        return max(count, 1)
-    return max((count if cluster == 1 else 4 * count) // _PERIOD, 1) * _PERIOD
+        return count
+    # Rounding one wave of clusters down to a multiple of the period would idle too many SMs.
+    return max(min(cluster, 2) * count // _PERIOD, 1) * _PERIOD
 
 
-def _resident(threads: int) -> int:
-    return 3 if threads <= _THREADS_PER_BLOCK else max(_MAX_THREADS // threads, 1)
+def _one_wave(cluster: int, resident: int, gpu: GpuSpec) -> int:
+    """Returns how many clusters run at once. Wide ones leave some SMs over."""
+    blocks = gpu.multiprocessors * resident
+    return max((blocks if cluster <= 2 else blocks * 7 // 8) // cluster, 1)
 
 
 def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> RowParams | None:
@@ -114,20 +119,20 @@ def _reusing_weights(base: RowParams, rows: Int, vectors: int, gpu: GpuSpec) -> 
 
     Realigning the weights for every row would cost more than the row itself.
     """
-    most = _THREADS_PER_BLOCK * 2 * _ACCESSES  # vectors in one block
-    cluster, threads = next_power_of_two(-(-vectors // most)), min(base.threads, _THREADS_PER_BLOCK)
-    if cluster > gpu.max_cluster or roughly_less(rows, _SHARING_ROWS * gpu.multiprocessors):
+    if roughly_less(rows, _SHARING_ROWS * gpu.multiprocessors):
         return base
-    return replace(
-        base,
-        persistent_buffer=Memory.SHARED,
-        threads=threads,
-        unroll=-(-vectors // (cluster * threads)),
-        steps=1,
-        cluster=cluster,
-        persistent=-(-current(rows) // (_SHARING_ROWS * _PERIOD * base.rows)) * _PERIOD,
-        prefetch=1,
-    )
+    params = replace(base, persistent_buffer=Memory.SHARED, steps=1, prefetch=1)
+    if base.persistent_buffer is Memory.SHARED:
+        cluster = next_power_of_two(-(-vectors // (_THREADS_PER_BLOCK * 2 * _ACCESSES)))
+        if cluster > gpu.max_cluster:
+            return base
+        unroll = -(-vectors // (cluster * _THREADS_PER_BLOCK))
+        params = replace(params, threads=_THREADS_PER_BLOCK, unroll=unroll, cluster=cluster)
+    # A thread with few weights needs few registers.
+    threads = _MAX_THREADS * 3 // 2 if params.unroll < _ACCESSES else _MAX_THREADS
+    resident = threads // (params.threads * params.rows)
+    count = 2 * _one_wave(params.cluster, resident, gpu)
+    return replace(params, persistent=max(count // _PERIOD, 1) * _PERIOD, resident=resident)
 
 
 def _capacity(length: Int) -> int | None:
@@ -211,19 +216,26 @@ def _trimmed(params: RowParams, vectors: int) -> RowParams:
     )
 
 
-def _persistent_shape(columns: int, gpu: GpuSpec) -> tuple[int, int]:
-    """Returns the threads per row in a block, and the blocks per row."""
+def _persistent_shape(columns: int, gpu: GpuSpec) -> tuple[int, int, int]:
+    """Returns the threads per row in a block, the blocks per row, and the blocks per SM."""
+    if columns <= _SHORT_ROW:
+        return next_power_of_two(-(-columns // _SHORT_COLUMNS)), 1, 4
     wanted = next_power_of_two(-(-columns // _PERSISTENT_COLUMNS))
     wanted = _THREADS if wanted == _THREADS // 2 else wanted  # with half as many accumulators each
-    threads = min(max(wanted, min(WARP, next_power_of_two(columns // 8))), _THREADS)
+    threads = min(max(wanted, WARP), _THREADS)
     cluster = min(max(wanted // threads, 1), gpu.max_cluster)
-    return threads if wanted <= threads * cluster else _MAX_THREADS, cluster
+    if wanted > threads * cluster:
+        return _MAX_THREADS, cluster, 1
+    if cluster > 2 and columns % _PERIOD != 0:
+        # A thread masks its first and last vectors, which counts for less if it has more.
+        return threads // 2, cluster, 2
+    return threads, cluster, 3 if threads <= _THREADS_PER_BLOCK else 2
 
 
 def _persistent(
     base: RowParams, domain: Domain, capacity: int, vectors: int, buffer_bytes: int, gpu: GpuSpec
 ) -> RowParams | None:
-    threads, cluster = _persistent_shape(capacity, gpu)
+    threads, cluster, resident = _persistent_shape(capacity, gpu)
     unroll, rows = -(-vectors // (threads * cluster)), max(_THREADS_PER_BLOCK // threads, 1)
     words = sum(-(-computation.target.value.dtype.itemsize // 4) for computation in domain.partials)
     accumulators = unroll * base.vector * words
@@ -231,13 +243,15 @@ def _persistent(
     scratch = _SCRATCH_BYTES // 2 + (4 * accumulators * threads * rows if rows > 1 else 0)
     if (
         capacity > MAX_PERSISTENT_LENGTH
+        or accumulators * resident * threads * rows > _ACCUMULATORS
         or accumulators > _MAX_ACCUMULATORS
         or row_bytes + 2 * scratch > gpu.shared_bytes
     ):
         return None
     prefetch = 0
     if row_bytes and 2 * row_bytes + 2 * scratch <= gpu.shared_bytes:
-        prefetch = 1 if row_bytes * _resident(threads * rows) >= _BYTES_IN_FLIGHT else 2
+        in_flight = gpu.memory_bandwidth * _LATENCY / gpu.multiprocessors
+        prefetch = 1 if row_bytes * resident >= in_flight else 2
     params = replace(
         base,
         threads=threads,
@@ -248,6 +262,7 @@ def _persistent(
         persistent_buffer=Memory.SHARED,
         persistent=parts_of(domain),
         prefetch=prefetch,
+        resident=resident,
     )
     return _trimmed(params, -(-vectors // cluster))
 
@@ -282,5 +297,4 @@ def build(segment: Segment, domain: Domain, p: RowParams) -> Schedule:
         stages.insert(0, Stage(persistent, full, p.persistent_buffer, depth, p.prefetch))
     if p.prefetch and (statistics := per_row_inputs(segment, domain)):
         stages.insert(0, Stage(statistics, per_row, Memory.REGISTERS, depth, prefetch=1))
-    resident = _resident(p.threads * p.rows) if p.persistent else 1
-    return Schedule("rows", tuple(stages), resident=resident)
+    return Schedule("rows", tuple(stages), resident=p.resident)

@@ -30,6 +30,8 @@ _TILE, _SMALL_TILE = 64, 32
 _ACCESSES = 4  # per thread and tensor, as it reads
 _MIN_EXTENT = 16
 _MIN_ELEMENTS = 1 << 14
+_LONG_ROW_BYTES = 512
+_MAX_THREADS = 256
 _BANK_BYTES = 4
 _MAX_TILE_BYTES = 16  # per element, over all tiles
 
@@ -81,22 +83,31 @@ def _build(
     straight = [x for x in stores(segment, domain) if x.value not in transposed]
     narrow = _narrowed(segment, domain, transposed)
     staged = narrow or _to_stage(segment, domain, transposed)
-    if sum(target.value.dtype.itemsize for target in staged) > _MAX_TILE_BYTES:
+    if (item_bytes := sum(target.value.dtype.itemsize for target in staged)) > _MAX_TILE_BYTES:
         return None
     lanes_in, lanes_out = vector_width(crosswise, read), vector_width(straight, written)
-    if misalignment(straight, written, lanes_out) != 0:
+    if is_misaligned := misalignment(straight, written, lanes_out) != 0:
         lanes_out = 1  # stores of single elements coalesce only across threads
-    threads = min(tile * tile // (lanes_in * (_ACCESSES if tile == _TILE else 1)), 256)
-    threads = min(threads, tile * tile // lanes_out)
+    tiles, most_threads = {read: tile, written: tile}, _MAX_THREADS
+    if is_misaligned and tile == _TILE:
+        # The sector at either end of a tile's row is written in two parts, so long rows pay.
+        while 2 * tiles[written] * max(item_bytes, 2) <= _LONG_ROW_BYTES and roughly_at_most(
+            2 * tiles[written], written.extent
+        ):
+            tiles[written] *= 2
+        most_threads *= 2
+    area = tiles[read] * tiles[written]
+    threads = min(area // (lanes_in * (_ACCESSES if tile == _TILE else 1)), most_threads)
+    threads = min(threads, area // lanes_out)
     reading, writing = (
-        _nest(domain, read, written, read, lanes_in, threads, tile),
-        _nest(domain, read, written, written, lanes_out, threads, tile),
+        _nest(domain, read, written, read, lanes_in, threads, tiles),
+        _nest(domain, read, written, written, lanes_out, threads, tiles),
     )
     targets = [computation.target for computation in domain.outputs]
     # A warp reads rows that lie `lanes_out` apart; the gaps put those in different banks. Where
     # each of its threads reads another row, only a gap of one bank does that.
     bank = max(_BANK_BYTES // min((t.value.dtype.itemsize for t in staged), default=1), 1)
-    padding = (tile * lanes_out, lanes_in if lanes_out > 1 else bank)
+    padding = (tiles[read] * lanes_out, lanes_in if lanes_out > 1 else bank)
     stages = [
         Stage(tuple(t for t in targets if t.value in transposed), reading, Memory.GLOBAL),
         Stage(staged, reading, Memory.SHARED, padding=padding),
@@ -108,14 +119,21 @@ def _build(
 
 
 def _nest(
-    domain: Domain, read: Axis, written: Axis, fast: Axis, lanes: int, threads: int, tile: int
+    domain: Domain,
+    read: Axis,
+    written: Axis,
+    fast: Axis,
+    lanes: int,
+    threads: int,
+    tiles: dict[Axis, int],
 ) -> Nest:
     """Returns a nest over tiles, with threads and vector lanes running along `fast`."""
-    roots, across = domain.roots, tile // lanes
-    down = min(threads // across, tile)
+    roots, across = domain.roots, tiles[fast] // lanes
+    slow = tiles[written if fast is read else read]
+    down = min(threads // across, slow)
     nest = Nest.over(*roots)
     for root in (written, read):
-        inner = (across, lanes) if root is fast else (tile // down, down)
+        inner = (across, lanes) if root is fast else (slow // down, down)
         nest = nest.tile(roots.index(root), *inner)
     read_at, written_at = roots.index(read), roots.index(written) + 2
     fast_at, slow_at = (read_at, written_at) if fast is read else (written_at, read_at)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from distfuse.codegen.generate import GeneratedKernel
-from distfuse.codegen.schedule import Axis, GroupedTiles, Merge, Reverse, Shift, Split, Transform
+from distfuse.codegen.schedule import Axis, GroupedTiles, Merge, Shift, Split, Transform
 from distfuse.codegen.source import INCLUDE_DIR
 from distfuse.planner import host_ir as h
 from distfuse.planner.inspect import report
@@ -50,8 +50,6 @@ def _transform(step: Transform) -> str:
             return f"merge {_sized(outer)} and {_sized(inner)} into {_sized(whole)}{bands}"
         case Shift(whole, shifted, amount):
             return f"shift {_sized(whole)} by {amount} into {_sized(shifted)}"
-        case Reverse(whole, backwards):
-            return f"reverse {_sized(whole)} into {_sized(backwards)}"
         case GroupedTiles(whole, rows, within, across):
             tiles = f"at most {_sized(whole)} and {_sized(within)}"
             return f"cut {_sized(rows)} and {_sized(across)} by the groups into {tiles}"
