@@ -52,16 +52,18 @@ def generate(
 ) -> GeneratedKernel:
     """Generates the segment's kernel, with the heuristics' schedule unless one is given.
 
-    A small kernel that `follows` another one uses programmatic dependent launch (PDL), which hides
-    part of its launch latency. One that `triggers` lets such a kernel be launched while it runs.
-    One that `leads` to a skinny matmul does so even before its own wait, so that the matmul's
-    weights load during all kernels on the way.
+    A matmul or a small kernel that `follows` another uses programmatic dependent launch (PDL),
+    which hides part of its launch latency. One that `triggers` lets such a kernel be launched while
+    it runs. One that `leads` to a skinny matmul does so even before its own wait, so that the
+    matmul's weights load during all kernels on the way.
     """
     schedule = schedule or choose_schedule(segment, gpu)
     kernel = lower(segment, schedule, gpu)
     if follows and gpu.has_pdl:
         nbytes = sum(current(value.type.nbytes) for value in (*segment.inputs, *segment.outputs))
-        is_worth_it = leads or schedule.scheduler == "skinny" or nbytes <= _MAX_PDL_BYTES
+        is_worth_it = (
+            leads or schedule.scheduler in ("skinny", "matmul") or nbytes <= _MAX_PDL_BYTES
+        )
         kernel = replace(kernel, uses_pdl=is_worth_it)
     kernel = replace(kernel, starts_next=leads and gpu.has_pdl)
     if triggers and gpu.has_pdl:
