@@ -189,24 +189,34 @@ DF_INLINE void scale_accumulators(f32 (&acc)[COUNT], const f32 (&rows)[2], const
 
 // Adds a thread's `n`-th value, counted from 1, to the sum of their squared deviations from their
 // mean. `sum` includes it. This is Youngs and Cramer's update.
-DF_INLINE f32 with_deviation(f32 squares, f32 x, f32 sum, int n) {
-  const f32 gap = (x * f32(n) - sum) * (n > 1 ? rsqrt(f32(n * (n - 1))) : 0.0f);
-  return squares + gap * gap;
+DF_INLINE f32 with_deviation(f32 squares, f32 x, f32 sum, f32 n, f32 weight) {
+  const f32 gap = x * n - sum;
+  return squares + gap * (gap * weight);
 }
+
+DF_INLINE f32 deviation_weight(f32 n) { return n > 1 ? reciprocal_approx(n * (n - 1)) : 0.0f; }
 
 // Combines those of the THREADS threads that took a tile's `rows` in turn, for one column.
 template <int THREADS, int WIDTH>
-DF_INLINE void combine_deviations(f32* total, const f32* squares, const f32* sums, int column, int rows) {
-  f32 sum = *total = 0;
+DF_INLINE f32 all_deviations(const f32* squares, const f32* sums, int column, int rows) {
+  f32 sum = 0, total = 0;
 #pragma unroll
   for (int k = 0; k < THREADS; ++k) sum += load(sums, k * WIDTH + column);
   const f32 mean = sum / f32(rows);
 #pragma unroll
   for (int k = 0; k < THREADS; ++k) {
     const f32 n = f32((rows - k + THREADS - 1) / THREADS);
-    const f32 gap = (load(sums, k * WIDTH + column) - n * mean) * (k < rows ? rsqrt(n) : 0.0f);
-    *total += load(squares, k * WIDTH + column) + gap * gap;
+    const f32 gap = load(sums, k * WIDTH + column) - n * mean;
+    total += load(squares, k * WIDTH + column) + gap * (gap * (k < rows ? 1 / n : 0.0f));
   }
+  return total;
+}
+
+// For a whole tile, the counts are constants. `rows` are those that are left of the matrix.
+template <int THREADS, int ROWS, int WIDTH, class I>
+DF_INLINE void combine_deviations(f32* total, const f32* squares, const f32* sums, int column, I rows) {
+  if (rows >= ROWS) *total = all_deviations<THREADS, WIDTH>(squares, sums, column, ROWS);
+  else *total = all_deviations<THREADS, WIDTH>(squares, sums, column, rows);
 }
 
 // Paces an epilogue that stores to other GPUs. All blocks finish their tiles at about the same time.

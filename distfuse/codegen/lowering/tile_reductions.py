@@ -23,7 +23,7 @@ from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
 from distfuse.codegen.matmul_operands import VECTOR
 from distfuse.codegen.schedule import Axis, Binding, Memory, Target
-from distfuse.ir.expr import Int, ceildiv, minimum
+from distfuse.ir.expr import Int, ceildiv
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import specialise
 from distfuse.ir.op import Combiner
@@ -84,13 +84,21 @@ class TileReductions:
         row = self._loops.nest.roots[1]
         totals = self._context.array("total", x.dtype, Memory.REGISTERS, VECTOR)
         total, self._down_columns[x, op] = k.Read(totals, self._lane.index), totals
+        if inside := self._loops.in_range([row]):  # A selection costs less than a branch.
+            chosen = k.Select(inside, scalar, _identity(op.combiner, x))
+            scalar = body.let(x.dtype, chosen, body.innermost).scalar
         combined = accumulate(op.combiner, total, scalar).value
         if isinstance(op, TileDeviations):
-            count = (self._loops.resolve(row.index) - self._tile.row) // self._sharing + 1
             sums = self._down_column(body, x, op.needs, scalar)
-            operands = total, scalar, sums, k.Position(count, None)
-            combined = k.CudaExpr("with_deviation({0}, {1}, {2}, {3})", operands)
-        body.update(self._loops.in_range([row]), total, combined)
+            count = (self._loops.resolve(row.index) - self._tile.row) // self._sharing + 1
+            n: k.ScalarExpr = k.Position(count, x.dtype)
+            n = k.Select(inside, n, k.Literal(1, x.dtype)) if inside else n  # which has no weight
+            weight = body.let(
+                x.dtype, k.CudaExpr("deviation_weight({0})", (n,)), body.innermost - 1
+            )
+            operands = total, scalar, sums, n, weight.scalar
+            combined = k.CudaExpr("with_deviation({0}, {1}, {2}, {3}, {4})", operands)
+        body.append((), k.Write(totals, self._lane.index, combined))
         return total
 
     def _along_row(
@@ -152,8 +160,8 @@ class TileReductions:
             op, (x,) = _op(value), value.node.args
             total, partials = k.Read(self._down_columns[x, op], 0), shared[x, op]
             if isinstance(op, TileDeviations):
-                height = minimum(rows.extent - tile.row, _ROWS)
-                name = f"combine_deviations<{self._sharing}, {tile.width}>"
+                height = rows.extent - tile.row
+                name = f"combine_deviations<{self._sharing}, {_ROWS}, {tile.width}>"
                 reads.append(
                     k.Primitive(name, (total.array, partials, shared[x, op.needs], own, height))
                 )
