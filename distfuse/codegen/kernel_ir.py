@@ -136,6 +136,16 @@ class LetIndex:
 
 
 @dataclass(frozen=True, slots=True)
+class Hoist:
+    """Evaluates the divisions by run-time sizes in these indices, for the rest of its block.
+
+    The compiler would repeat them under each predicate, since a division is not safe to speculate.
+    """
+
+    indices: tuple[Int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Write:
     array: Array
     index: Int
@@ -220,6 +230,7 @@ Statement: TypeAlias = (
     | PeerArray
     | Let
     | LetIndex
+    | Hoist
     | Write
     | LoadPack
     | StorePack

@@ -98,6 +98,7 @@ class _Printer:
         self._indices: dict[Symbol, str] = {}
         self._index_numbers = itertools.count()
         self._rendered: dict[Int, str] = {}
+        self._hoisted: dict[Atom, str] = {}
         self._unrolled: list[Axis] = []  # the open loops that are
 
     def lines(self, body: Sequence[k.Statement]) -> Iterator[str]:
@@ -114,16 +115,32 @@ class _Printer:
                 case k.If(mask, inner, otherwise):
                     yield from self._block(f"if ({self.mask(mask)})", inner, bool(otherwise))
                     yield from self._block("else", otherwise) if otherwise else ()
+                case k.Hoist(indices):
+                    for index in indices:
+                        yield from self._hoist(index)
                 case _:
                     yield self._simple(statement) + ";"
 
     def _block(self, head: str, body: Sequence[k.Statement], braced: bool = False) -> list[str]:
-        lines = list(self.lines(body))
+        outside, lines = self._hoisted, list(self.lines(body))
+        if self._hoisted is not outside:
+            self._hoisted, self._rendered = outside, {}
         return (
             [f"{head} {lines[0]}"]
             if len(lines) == 1 and not braced
             else [f"{head} {{", *(f"  {x}" for x in lines), "}"]
         )
+
+    def _hoist(self, index: Int) -> Iterator[str]:
+        for atom in (x for monomial in terms(index) for x in monomial):
+            if isinstance(atom, Symbol) or atom in self._hoisted:
+                continue
+            yield from self._hoist(atom.left)
+            yield from self._hoist(atom.right)
+            if atom.kind in ("//", "%") and not isinstance(atom.right, int):
+                name = f"at{next(self._index_numbers)}"
+                yield f"const index_t {name} = {self._atom(atom)};"
+                self._hoisted, self._rendered = self._hoisted | {atom: name}, {}
 
     def _simple(self, statement: k.Statement) -> str:
         match statement:
@@ -247,6 +264,8 @@ class _Printer:
             return self.sizes.setdefault(atom, f"n{len(self.sizes)}")
         if isinstance(atom, Symbol):
             return self._indices.get(atom, atom.text)
+        if atom in self._hoisted:
+            return self._hoisted[atom]
         natural = bounds(atom.left)[0] >= 0  # unsigned division is much the cheaper
         names = {"//": "quot" if natural else "floor_quot", "%": "rem" if natural else "floor_rem"}
         name = names.get(atom.kind) or {"min": "minimum", "max": "maximum"}[atom.kind]

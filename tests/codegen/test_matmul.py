@@ -242,6 +242,19 @@ def test_sizes_that_change_share_a_kernel(arch, device):
     assert len(sources) <= 2
 
 
+def test_a_tile_is_located_once_when_sizes_change():
+    """Under each access's predicate, a division would double the epilogue's time."""
+    fd = define(matmul, [integers(8, 8, device="cpu")] * 2)
+    for rows, columns in (5000, 4096), (6000, 3072):
+        inputs = [torch.empty(s, dtype=torch.bfloat16) for s in ((rows, 64), (64, columns))]
+        fd._built().fusion.prepare(inputs, None)
+    lines = launches(fd, inputs)[0].kernel.source.text.splitlines()
+    by_a_size = re.compile(r"(quot|rem)<index_t>\(at\d+, \D")
+    divisions = [x.strip() for x in lines if by_a_size.search(x)]
+    assert divisions
+    assert all(x.startswith("const index_t") for x in divisions)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(24))
 def test_random_sizes_and_tiles(monkeypatch, seed):

@@ -116,6 +116,7 @@ class _MatmulLowering:
             stage.mainloop.persistent,
             depth=stage.mainloop.num_stages + 2,
             leader=self._pipeline.leader,
+            corner=(batch, self._row, self._column),
             order=groups if isinstance(groups, RowGroups) else None,
         )
         self._tiles_done = self._scheduler.done

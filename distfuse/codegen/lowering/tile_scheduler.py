@@ -65,9 +65,11 @@ class TileScheduler:
         clusters: Int | None,
         depth: int,
         leader: Mask,
+        corner: tuple[Int, ...],
         order: TileOrder | None = None,
     ) -> None:
         self._context, self._depth, self._leader = context, depth, leader
+        self._locate = k.Hoist(corner)  # the tile's first batch, row and column
         self._tile, self._rank = (context.parallel[x] for x in (Binding.GRID_X, Binding.CLUSTER))
         self.grid = self._tile  # the launch's x
         self.done: Int = 0  # how many tiles the block has finished
@@ -88,11 +90,11 @@ class TileScheduler:
     ) -> Sequence[k.Statement]:
         """Repeats `body`, which must `receive`. `last` follows it for the block's last tile."""
         if not self.is_persistent:
-            return [*body, *last]
+            return [self._locate, *body, *last]
         following, read = Symbol("following", 0), k.Read(self._next, 0)
         leave = k.If((following.expr - self._tiles,), [*last, k.Break()])
         enter = self._order.bind() if self._order else [k.LetIndex(self._tile, read)]
-        loop = [*enter, *body, k.LetIndex(following, read), leave]
+        loop = [*enter, self._locate, *body, k.LetIndex(following, read), leave]
         first = self._set_next(k.Position(self.grid.index, None))
         has_tile = (self._tiles - 1 - self.grid.index,) if self._order else ()
         return k.when(has_tile, k.Declare(self._next), *first, k.For(self._loop, False, loop))
