@@ -11,6 +11,7 @@ from distfuse.codegen.gpu import WARP
 from distfuse.codegen.schedule import Axis, Binding, Memory, Nest, Schedule, Stage, Target
 from distfuse.codegen.schedulers.common import next_power_of_two
 from distfuse.hardware import GpuSpec
+from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, ceildiv
 from distfuse.ir.graph import Node
 from distfuse.ir.guards import at_most, current, roughly_at_most, within_octave
@@ -32,14 +33,14 @@ def capacity(size: Int) -> int:
     return limit
 
 
-def chunk_length(shape: Shape, gpu: GpuSpec) -> int | None:
+def chunk_length(shape: Shape, dtype: DType, gpu: GpuSpec) -> int | None:
     """Returns how long a scan's chunks should be to fill the GPU, or None if it needs none."""
     outer, length, inner = shape
     lanes, items = _scan_group(length, inner)
     threads, step = outer * inner * lanes, lanes * items
-    if roughly_at_most(length, _MAX_UNSPLIT_STEPS * step) or roughly_at_most(
-        _ENOUGH_THREADS * gpu.multiprocessors, threads
-    ):
+    shuffles = 2 if lanes > 1 and dtype.itemsize == 8 else 1  # for each exchange of an item
+    is_short = roughly_at_most(length, step * _MAX_UNSPLIT_STEPS // shuffles)
+    if is_short or roughly_at_most(_ENOUGH_THREADS * gpu.multiprocessors, threads):
         return None
     steps = current(threads * length) // (step * _FULL_THREADS * gpu.multiprocessors)
     return step * next_power_of_two(max(steps, 1 if lanes == WARP else 4))

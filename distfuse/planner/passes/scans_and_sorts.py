@@ -156,13 +156,13 @@ class _Rule:
         shape = product(x.shape[:dim]), x.shape[dim], product(x.shape[dim + 1 :])
         # PyTorch sums a long vector in one pass, which is faster. But its order varies for floats.
         is_exact = x.dtype is wide is to and wide.category is Category.INTEGER and combiner == SUM
-        if is_exact and shape[::2] == (1, 1) and scheduler.chunk_length(shape, self._gpu):
+        if is_exact and shape[::2] == (1, 1) and scheduler.chunk_length(shape, wide, self._gpu):
             return None
         scanned = self._scan(b, b.add(Reshape(shape), b.new[x]), combiner, wide, to)
         return compose.cast(b, b.add(Reshape(x.shape), scanned), wide)
 
     def _scan(self, b: Rewriter, x: Value, combiner: Combiner, wide: DType, to: DType) -> Value:
-        if (chunk := scheduler.chunk_length(x.shape, self._gpu)) is None:
+        if (chunk := scheduler.chunk_length(x.shape, wide, self._gpu)) is None:
             return b.add(ChunkedScan(combiner, wide, to), x)
         totals = b.add(ChunkTotals(combiner, wide, wide, chunk), x)
         carries = self._scan(b, totals, combiner, wide, wide)
