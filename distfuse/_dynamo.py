@@ -23,13 +23,21 @@ TENSOR_TRACING_LOG = "torch._dynamo.variables.tensor"
 
 @contextlib.contextmanager
 def marked_dynamic(x: torch.Tensor, axes: set[int]) -> Iterator[None]:
-    """Does what `maybe_mark_dynamic` does to axes, but only inside the context."""
+    """Does what `maybe_mark_dynamic` does to axes, but only inside the context.
+
+    An axis that has been marked as static stays so.
+    """
     before = vars(x)
+    axes = axes - before.get("_dynamo_static_indices", set())
     x.__dict__ = before | {"_dynamo_weak_dynamic_indices": axes}
     try:
         yield
     finally:
         x.__dict__ = before
+
+
+def mark_static(x: torch.Tensor, axis: int) -> None:
+    torch._dynamo.mark_static(x, axis)
 
 
 def dynamo_config_patcher(settings: dict[str, Any]) -> Callable[[], Callable[[], None]]:
@@ -131,11 +139,12 @@ def without_naming_aliased_arguments() -> Any:
     return _wrapped(guards, name, lambda _: lambda *args: ["Two arguments are the same tensor"])
 
 
-def without_guards_on_options_of_absent_hooks() -> Any:
+def without_needless_guards_on_hooks(has_gradients: Callable[[], bool]) -> Any:
     """A context in which a guard that a module has no hooks stands for one on their options.
 
     A call reads `_forward_hooks_with_kwargs` only for the entries of `_forward_hooks`, and the same
     goes for pre-hooks. Dynamo builds its guards in the order of their names' lengths.
+    Backward hooks get no guard unless the graph `has_gradients`.
     """
     from torch._dynamo.guards import GuardBuilder
 
@@ -145,6 +154,8 @@ def without_guards_on_options_of_absent_hooks() -> Any:
         @functools.wraps(guard_empty)
         def unless_implied(builder: Any, guard: Any) -> None:
             hooks = guard.name.removesuffix("_with_kwargs")
+            if hooks.endswith(("._backward_hooks", "._backward_pre_hooks")) and not has_gradients():
+                return
             if hooks == guard.name or hooks not in guarded:
                 guarded.add(guard.name)
                 guard_empty(builder, guard)

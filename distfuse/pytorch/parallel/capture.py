@@ -215,6 +215,7 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
         if type(x) is nn.Parameter and is_native(x, device) and _MODEL_STATE.search(sources[k].name)
     ]
     written: Container[int] = range(len(inputs))
+    capture_time.note(module.graph)
     activations.keep_aliases(module)
     recomputation.tag(module)
     if ending := _describe_break(module):

@@ -10,6 +10,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+import torch
+from torch import fx
+
 from distfuse import _dynamo
 from distfuse.runtime.jit import gc_pause
 
@@ -26,15 +29,24 @@ _OFTEN_READ = (
 )
 
 
+_GRAPHS: list[bool] = []  # whether each graph of the running capture has gradients
+
+
+def note(graph: fx.Graph) -> None:
+    values = (x.meta.get("example_value") for x in graph.nodes if x.op != "placeholder")
+    _GRAPHS.append(torch.is_grad_enabled() or any(getattr(x, "requires_grad", 0) for x in values))
+
+
 @contextlib.contextmanager
 def shortened() -> Iterator[None]:
     """Dynamo holds its lock during a capture, so no other capture sees these changes."""
+    _GRAPHS.clear()
     with (
         gc_pause.paused(),
         _dynamo.dynamo_settings_read_once(_OFTEN_READ),
         _dynamo.stack_traces_formatted_once(),
         _dynamo.guard_locations_formatted_once(),
         _dynamo.without_naming_aliased_arguments(),
-        _dynamo.without_guards_on_options_of_absent_hooks(),
+        _dynamo.without_needless_guards_on_hooks(lambda: any(_GRAPHS) or not _GRAPHS),
     ):
         yield

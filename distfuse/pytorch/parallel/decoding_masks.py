@@ -13,6 +13,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distfuse import _dynamo
+
 _HOOK = "create_masks_for_generate"  # `generate` looks for it on the model
 
 
@@ -39,5 +41,7 @@ def _mask_for_the_model(attention_mask: Tensor | None, **options: Any) -> Any:
     ):
         if attention_mask is None:
             return None
-        return F.pad(attention_mask, (0, length - attention_mask.shape[1]))
+        padded = F.pad(attention_mask, (0, length - attention_mask.shape[1]))
+        _dynamo.mark_static(padded, 1)
+        return padded
     return masking_utils.create_masks_for_generate(attention_mask=attention_mask, **options)

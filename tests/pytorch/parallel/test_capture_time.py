@@ -89,6 +89,21 @@ def test_a_later_hook_with_keyword_arguments_runs(device, is_pre_hook):
     torch.testing.assert_close(model(x), reference(x))
 
 
+def test_a_later_backward_hook_runs_where_forward_turns_gradients_on():
+    class Enabling(Model):
+        def forward(self, x):
+            with torch.enable_grad():
+                return super().forward(x)
+
+    model, x, seen = parallelised(Enabling()), torch.randn(2, 4), []
+    with torch.no_grad():
+        model(x)
+        model.layers[1].register_full_backward_hook(lambda *_: seen.append(True))
+        y = model(x)
+    y.sum().backward()
+    assert seen == [True]
+
+
 def test_arguments_may_become_one_tensor_while_another_is_left_out():
     class Masked(nn.Linear):
         def forward(self, x, y, mask=None, scale=None):
