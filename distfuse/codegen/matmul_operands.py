@@ -16,6 +16,7 @@ from itertools import pairwise
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.schedule import Pairing
 from distfuse.codegen.segment import Segment, Storage, Strided, strided_in
+from distfuse.hardware import GpuSpec
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node, Value, upstream
@@ -96,8 +97,9 @@ class Matmuls:
         are_transposed = self.left.transposed and self.rights[0].transposed
         return are_transposed and at_most(2 * self.k_tile, self.depth)
 
-    def producer_warps(self) -> int:
-        return 1
+    def needs_cp_async(self, gpu: GpuSpec) -> bool:
+        is_gathered = bool(self.left.gather or self.rights[0].gather)
+        return is_gathered or not (gpu.has_wgmma and self.suits_tma)
 
     @property
     def k_tile(self) -> int:

@@ -12,6 +12,7 @@ import distfuse as df
 from distfuse.codegen.schedulers import matmul_times
 from distfuse.codegen.schedulers.matmul import TileParams
 from distfuse.hardware import A100
+from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.jit import planning
 from tests.grouped_reference import grouped_mm
 from tests.support import assert_matches, define, launches, widened, work
@@ -126,10 +127,15 @@ def test_tokens_are_gathered_in_the_loads(form, use, device):
         left, right = (other, rows) if form == "right" else (rows, other)
         return grouped_mm(left if form == "rows" else left.T, right, offsets)
 
-    use(TileParams(128, 128 if form == "right" else 64, 2))
+    use(TileParams(128, 256 if form == "right" else 64, 2))
     index = torch.randint(-1, 12, [ROWS], dtype=torch.int32, device=device)
     other = integers(*((5, 72, 16) if form == "rows" else (ROWS, 16)), device=device)
-    inputs = [integers(11, 72, device=device), index, other, ends(device)]
+    inputs = [
+        integers(11, 136 if form == "right" else 72, device=device),
+        index,
+        other,
+        ends(device),
+    ]
     assert "gather_panels" in check_alone(function, reference, inputs).source.text
 
 
@@ -203,3 +209,14 @@ def test_groups_of_a_contiguous_n_need_no_alignment(device):
         ends(device, [7, 18]),
     ]
     check_alone(plain, grouped_mm, inputs, others=1)
+
+
+def test_the_widest_tile_with_copy_warps_compiles_without_spills(use):
+    use(TileParams(128, 256, 3))
+    shapes = {(4096, 512): BF16, (32768,): torch.int32, (16, 512, 1024): BF16, (16,): torch.int32}
+    inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes.items()]
+    fd = define(
+        lambda ops, x, index, *rest: ops.grouped_mm(ops.index_select(x, index, 0), *rest), inputs
+    )
+    (launch,) = launches(fd, inputs)
+    assert nvrtc.compile_cubin(launch.kernel.source, "sm_90a").spill_bytes == 0

@@ -263,7 +263,7 @@ def test_random_sizes_and_tiles(monkeypatch, seed):
     monkeypatch.setattr(planning, "gpu_for", lambda device: gpu)
 
     def any_candidate(domain, gpu):
-        choices = candidates(tile_limits(domain.matmuls), gpu)
+        choices = candidates(tile_limits(domain.matmuls, gpu), gpu)
         params = draw.choice([x for x in choices if (x.split_k > 1) == (seed % 4 == 0)])
         return matmul_times.Estimate(0, params)
 

@@ -3,7 +3,8 @@
 `stages.py` passes in a stage that has a `MainloopConfig`, whose tile sizes `schedulers/matmul.py`
 has chosen. The kernel gets three kinds of warps:
 
-- One producer warp loads the K tiles of A and B into the smem pipeline (`smem_pipeline.py`).
+- One producer warp loads the K tiles of A and B into the smem pipeline (`smem_pipeline.py`). Four
+  copy warps load those that TMA cannot.
 - A consumer warpgroup for each 64 rows runs the MMAs. It then applies float8's scales, adds the
   bias, and stores the rounded accumulators to an output tile in shared memory.
 - The epilogue warps run the schedule's later stages on that tile, while the consumers are already
@@ -55,6 +56,9 @@ from distfuse.ir.guards import specialise
 
 _WARPS = WARPGROUP // WARP
 _ROWS = 64  # of one warpgroup
+# With copy warps, a block's 512 threads have 128 registers each. That leaves room for this many
+# accumulators. For more, a copy thread keeps fewer registers, and a consumer claims them.
+_MAX_ACCUMULATORS, _COPY_REGISTERS, _CONSUMER_REGISTERS = 96, 48, 168
 
 
 def lower_matmul(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
@@ -115,7 +119,6 @@ class _MatmulLowering:
             context,
             stage.mainloop.persistent,
             depth=stage.mainloop.num_stages + 2,
-            leader=self._pipeline.leader,
             corner=(batch, self._row, self._column),
             order=groups if isinstance(groups, RowGroups) else None,
         )
@@ -141,22 +144,16 @@ class _MatmulLowering:
         matmuls, rights = self._matmuls, self._matmuls.rights
         times = 2 if matmuls.pairing is Pairing.INTERLEAVED else 1
         if matmuls.pairing is Pairing.HALVES:
-            (right,), half = rights, matmuls.columns
-            rights += (
-                replace(
-                    right, offset=right.offset + half * (1 if right.transposed else right.pitch)
-                ),
-            )
+            stride = 1 if rights[0].transposed else rights[0].pitch
+            rights += (replace(rights[0], offset=rights[0].offset + matmuls.columns * stride),)
         extent, corner = times * matmuls.columns, times * self._column
         return OperandTile(rights, times * self._columns, extent, corner, matmuls.k_tile, extent)
 
     def lowered(self) -> LoweredStage:
         prologue, reduce_splits = self._serial_split_k() if self._split_k > 1 else ([], [])
         scheduler = self._scheduler
-        roles = [
-            WarpRole(self._pipeline.warps, 1, self._producer()),
-            WarpRole(self._warps, _WARPS, scheduler.each_tile(self._consumer(reduce_splits))),
-        ]
+        roles = [WarpRole(Axis(self._context.name("warp"), 1), 1, self._producer())]
+        roles += self._warpgroups(scheduler.each_tile(self._consumer(reduce_splits)))
         if self._groups:
             prologue += [*self._groups.prologue(), k.Declare(self._counter, zeroed=True)]
         if self._puller:
@@ -208,23 +205,47 @@ class _MatmulLowering:
         after = k.Write(self._counter, 0, k.Position(self._iteration(self._groups.k_tiles), None))
         return [*self._groups.enter(), k.LetIndex(self._counted, count), *tile, after]
 
-    def _producer(self) -> Sequence[k.Statement]:
-        scheduler, pipeline = self._scheduler, self._pipeline
-        count = self._groups.k_tiles if self._groups else self._k_tiles
-        loads = pipeline.produce(self._iteration(0), count, self._k_tile)
-        arrival = self._puller.wait(self._section) if self._puller else []
-        tile = [
-            *scheduler.claim(),
-            *arrival,
-            *loads,
-            *pipeline.rejoin(),
-            *scheduler.publish(),
-            *scheduler.receive(),
+    @property
+    def _trades_registers(self) -> bool:
+        accumulators = specialise(self._acc.size) * (1 + self._matmuls.promotes)
+        return self._pipeline.has_copies and self._rows > _ROWS and accumulators > _MAX_ACCUMULATORS
+
+    def _warpgroups(self, consumer: Sequence[k.Statement]) -> list[WarpRole]:
+        """Returns the roles of the copy warps, if there are any, and of the consumers."""
+        if not self._pipeline.has_copies:
+            return [WarpRole(self._warps, _WARPS, consumer)]
+        copier = self._copier()
+        if self._trades_registers:
+            self._context.trades_registers = True
+            copier = [k.Primitive(f"release_registers<{_COPY_REGISTERS}>"), *copier]
+            consumer = [k.Primitive(f"claim_registers<{_CONSUMER_REGISTERS}>"), *consumer]
+        return [
+            WarpRole(
+                self._pipeline.copy_warps, specialise(self._pipeline.copy_warps.extent), copier
+            ),
+            WarpRole(self._warps, _WARPS, consumer),
         ]
+
+    @property
+    def _loaded_k_tiles(self) -> Int:
+        return self._groups.k_tiles if self._groups else self._k_tiles
+
+    def _pulled_rows(self) -> list[k.Statement]:
+        return self._puller.wait(self._section) if self._puller else []
+
+    def _producer(self) -> Sequence[k.Statement]:
+        scheduler, pipeline, count = self._scheduler, self._pipeline, self._loaded_k_tiles
+        loads = [*self._pulled_rows(), pipeline.produce(self._iteration(0), count, self._k_tile)]
+        tile = [*scheduler.claim(), *loads, *scheduler.publish(), *scheduler.receive()]
         tail = pipeline.producer_tail(self._iteration(count))
         return pipeline.in_producer(
             scheduler.each_tile(self._counting(tile, is_uniform=False), tail)
         )
+
+    def _copier(self) -> Sequence[k.Statement]:
+        copies = self._pipeline.copy(self._iteration(0), self._loaded_k_tiles, self._k_tile)
+        tile = [*self._pulled_rows(), *copies, *self._scheduler.receive()]
+        return self._scheduler.each_tile(self._counting(tile, is_uniform=True))
 
     def _consumer(self, reduce_splits: Sequence[k.Statement]) -> Sequence[k.Statement]:
         group = self._warps.index // _WARPS
@@ -344,9 +365,10 @@ class _MatmulLowering:
             ]
             return [k.Declare(part), k.For(k_tile, False, body), *self._scheduler.receive()]
         # One K tile's wgmmas run while the next one's are issued, so the release lags by one.
+        wgmma = "wgmma_tile_in_two" if self._trades_registers else "wgmma_tile"
         body = [
             *pipeline.consumer_wait(iteration),
-            k.Primitive(f"wgmma_tile<{transposes}>", (*operands, k_tile.index)),
+            k.Primitive(f"{wgmma}<{transposes}>", (*operands, k_tile.index)),
             k.Primitive("wgmma_wait<1>", (acc,)),
             *k.when((k_tile.index - 1,), *pipeline.consumer_release(iteration - 1)),
         ]

@@ -1,8 +1,9 @@
 """The multi-stage shared-memory pipeline between a producer warp and its consumer warps.
 
 `matmul.py` asks a `SmemPipeline` for the statements of each side. Its stages hold one K tile of A
-and of B, which the producer loads by TMA on Hopper, and by `cp.async` elsewhere and where it
-gathers rows. Attention has other tiles, and shares the `PipelineBarriers`.
+and of B, which the producer loads by TMA. What TMA cannot load, such as gathered rows, or anything
+on a GPU before Hopper, a warpgroup of *copy warps* loads by `cp.async`. Attention has other tiles,
+and shares the `PipelineBarriers`.
 
 Each pipeline stage has a "full" and an "empty" mbarrier.
 Iteration i uses pipeline stage s = i % num_stages, for the n-th time, where n = i // num_stages.
@@ -29,7 +30,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.elements import Mask
 from distfuse.codegen.gpu import WARP
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.matmul_operands import PANEL, Matmuls, Matrix
@@ -41,6 +41,8 @@ from distfuse.ir.guards import specialise
 
 SWIZZLE_BYTES = 1024  # the swizzle pattern repeats after eight rows
 _PANEL_VECTORS = 8  # in a panel's row, which as many threads copy
+_COPY_WARPS = 4
+_COPY_STEP = _COPY_WARPS * WARP // _PANEL_VECTORS  # between the rows that one thread copies
 
 _Place: TypeAlias = tuple[k.Array, Int]  # in shared memory
 
@@ -122,26 +124,14 @@ class SmemPipeline:
             for dtype in [x.matrices[0].base.dtype]
         ]
         self.lane = Axis(context.name("lane"), WARP)
-        self.warps = Axis(context.name("warp"), matmuls.producer_warps())
-        self._thread = self.warps.index * WARP + self.lane.index  # among the producer's
-        threads = specialise(self.warps.extent) * WARP
-        self._step = threads // _PANEL_VECTORS  # between the rows that a thread copies
+        self.copy_warps = Axis(context.name("warp"), _COPY_WARPS)
+        self._copy_row = (self.copy_warps.index * WARP + self.lane.index) // _PANEL_VECTORS
         self._gathered = next((x for x in (left, right) if x.matrices[0].gather), None)
-        self._copies = bool(self._gathered) or not self._uses_tma  # whether it uses `cp.async`
-        if self._gathered:
-            count = (PANEL if self._gathered.matrices[0].transposed else left.tile) // self._step
-            self._rows, self._next_rows = (
-                context.array("rows", DType.i32, Memory.REGISTERS, count) for _ in range(2)
-            )
-        # A thread arrives once for its `cp.async`s, and without TMA again for its plain stores.
-        fills = 1 + threads * self._copies if self._uses_tma else 2 * threads
+        self.has_copies = matmuls.needs_cp_async(context.gpu)
+        # A copy warp arrives once for its plain stores, and each lane for its `cp.async`s.
+        fills = 1 + self.has_copies * _COPY_WARPS * (1 + WARP)
         releases = consumer_warps * (self._blocks if self._uses_wgmma else WARP)
         self.barriers = PipelineBarriers(context, num_stages, fills, releases)
-
-    @property
-    def leader(self) -> Mask:
-        """Picks one of the threads that run the producer."""
-        return (-self._thread,) if self._copies else ()
 
     def addresses(self, iteration: Int) -> tuple[k.Array, Int, k.Array, Int]:
         """Returns A's array and its offset in this iteration, and then B's."""
@@ -150,50 +140,76 @@ class SmemPipeline:
         return a_smem, index * left.size, b_smem, index * right.size
 
     def in_producer(self, body: Sequence[k.Statement]) -> Sequence[k.Statement]:
-        """Restricts `body` to the lanes that load: one for TMA, and all for `cp.async`."""
-        return body if self._copies else self._by_lanes(1, body)
+        return self._by_lanes(1, body)
 
-    def rejoin(self) -> list[k.Statement]:
-        """Orders what the producer's lanes have read before what its leader writes next."""
-        return [k.Primitive("warp_barrier")] if self._copies else []
+    def produce(self, first: Int, count: Int, k_tile: Callable[[Int], KTile]) -> k.Statement:
+        """The producer's part of an output tile's `count` iterations, from `first` on."""
+        step, barriers = Axis(self._context.name("k"), count), self.barriers
+        iteration, loads, nbytes = first + step.index, list[k.Statement](), 0
+        index = iteration % self._num_stages
+        for operand, matrix, place in self._matrices(index):
+            if self._uses_tma and not matrix.gather:
+                loads += self._tma_loads(operand, matrix, place, index, k_tile(step.index))
+                nbytes += operand.tile * operand.depth * matrix.base.dtype.itemsize
+        arrive = (
+            barriers.producer_expect(iteration, nbytes)
+            if loads
+            else k.Primitive("mbarrier_arrive", (barriers.full, index))
+        )
+        return k.For(step, False, [barriers.producer_acquire(iteration), arrive, *loads])
 
-    def produce(self, first: Int, count: Int, k_tile: Callable[[Int], KTile]) -> list[k.Statement]:
-        """Loads an output tile's `count` K tiles, in the iterations from `first` on."""
+    def copy(self, first: Int, count: Int, k_tile: Callable[[Int], KTile]) -> list[k.Statement]:
+        """The copy warps' part of the same iterations."""
         step = Axis(self._context.name("k"), count)
-        body = self._fill(first + step.index, k_tile(step.index))
-        if not self._gathered:
-            return [k.For(step, False, body)]
-        if not self._gathered.matrices[0].transposed:
-            rows = KTile(self._gathered.corner, 0, self._gathered.end)
-            start = [k.Declare(self._rows), self._load_indices(self._rows, rows)]
-            return [*start, k.For(step, False, body)]
+        iteration, gathered = first + step.index, self._gathered
+        if not gathered:
+            return [k.For(step, False, self._copies(iteration, k_tile(step.index), None))]
+        is_along_k = gathered.matrices[0].transposed
+        size = (PANEL if is_along_k else gathered.tile) // _COPY_STEP
+        rows, ahead = (
+            self._context.array("rows", DType.i32, Memory.REGISTERS, size) for _ in range(2)
+        )
+        body = self._copies(iteration, k_tile(step.index), rows)
+        if not is_along_k:
+            indices = self._load_indices(gathered, rows, KTile(gathered.corner, 0, gathered.end))
+            return [k.Declare(rows), indices, k.For(step, False, body)]
         # The indices change with each K tile, and are loaded one tile ahead.
-        entry = Axis(self._context.name("k"), self._rows.size)
-        move = k.Write(self._rows, entry.index, k.Read(self._next_rows, entry.index))
-        ahead = self._load_indices(self._next_rows, k_tile(step.index + 1))
-        body = [k.Declare(self._rows), *k.unrolled([entry], [move]), ahead, *body]
-        start = [k.Declare(self._next_rows), self._load_indices(self._next_rows, k_tile(0))]
-        return [*start, k.For(step, False, body)]
+        entry = Axis(self._context.name("k"), size)
+        move = k.unrolled([entry], [k.Write(rows, entry.index, k.Read(ahead, entry.index))])
+        indices, following = (
+            self._load_indices(gathered, ahead, k_tile(n)) for n in (0, step.index + 1)
+        )
+        return [
+            k.Declare(ahead),
+            indices,
+            k.For(step, False, [k.Declare(rows), *move, following, *body]),
+        ]
 
-    def _fill(self, iteration: Int, k_tile: KTile) -> list[k.Statement]:
-        """Waits for an empty pipeline stage, and loads one K tile of each operand."""
-        index, barriers = iteration % self._num_stages, self.barriers
-        by_tma, copies, nbytes = list[k.Statement](), list[k.Statement](), 0
+    def _matrices(self, index: Int) -> Iterator[tuple[OperandTile, Matrix, _Place]]:
+        """Yields each matrix, with its place in a pipeline stage."""
         for operand, tile in self._tiles:
             for n, matrix in enumerate(operand.matrices):
-                place = tile, index * operand.size + n * operand.tile * operand.depth
-                if matrix.gather:
-                    copies.append(self._gather(operand, matrix, place, k_tile))
-                elif self._uses_tma:
-                    by_tma += self._tma_loads(operand, matrix, place, index, k_tile)
-                    nbytes += operand.tile * operand.depth * tile.dtype.itemsize
-                else:
-                    copies += self._panel_copies(operand, matrix, place, k_tile)
-        body = [barriers.producer_acquire(iteration)]
-        if by_tma:
-            body += k.when(self.leader, barriers.producer_expect(iteration, nbytes), *by_tma)
-        arrivals = ["mbarrier_arrive"] * (not by_tma) + ["cp_async_mbarrier_arrive"] * self._copies
-        return [*body, *copies, *(k.Primitive(x, (barriers.full, index)) for x in arrivals)]
+                yield (
+                    operand,
+                    matrix,
+                    (tile, index * operand.size + n * operand.tile * operand.depth),
+                )
+
+    def _copies(self, iteration: Int, k_tile: KTile, rows: k.Array | None) -> list[k.Statement]:
+        """Waits for an empty pipeline stage, and copies what TMA does not load."""
+        index = iteration % self._num_stages
+        body, full = [self.barriers.producer_acquire(iteration)], (self.barriers.full, index)
+        for operand, matrix, place in self._matrices(index):
+            if rows and matrix.gather:
+                body.append(self._gather(operand, matrix, place, k_tile, rows))
+            elif not self._uses_tma:
+                body += self._panel_copies(operand, matrix, place, k_tile)
+        return [
+            *body,
+            k.Primitive("cp_async_mbarrier_arrive", full),
+            k.Primitive("warp_barrier"),
+            *self._by_lanes(1, [k.Primitive("mbarrier_arrive", full)]),
+        ]
 
     def producer_tail(self, end: Int) -> Sequence[k.Statement]:
         """Waits until the pipeline is empty.
@@ -205,7 +221,7 @@ class SmemPipeline:
 
     def consumer_wait(self, iteration: Int) -> list[k.Statement]:
         """wgmma reads through the async proxy, and `cp.async` writes through the generic one."""
-        fences = [k.Primitive("fence_proxy_async")] * (self._copies and self._uses_wgmma)
+        fences = [k.Primitive("fence_proxy_async")] * (self.has_copies and self._uses_wgmma)
         return [self.barriers.consumer_wait(iteration), *fences]
 
     def consumer_release(self, iteration: Int) -> Sequence[k.Statement]:
@@ -276,7 +292,7 @@ class SmemPipeline:
         (tile, start), (rows, corners) = place, _panels(operand, matrix, k_tile)
         along_k = k_tile.start - k_tile.first, k_tile.end - k_tile.first
         for n, (column, row) in enumerate(corners):
-            target = tile, start + n * rows * operand.depth, self._thread // _PANEL_VECTORS
+            target = tile, start + n * rows * operand.depth, self._copy_row
             first = matrix.offset + self._batch * matrix.batch_stride + row * matrix.pitch + column
             limits: tuple[Int, ...]
             if matrix.transposed:
@@ -284,25 +300,25 @@ class SmemPipeline:
             else:
                 limits = 0, operand.end - row, *along_k
             source = self._array(matrix), first, matrix.pitch, *limits
-            yield k.Primitive(f"cp_async_panel<{rows}, {self._step}>", (*target, *source))
+            yield k.Primitive(f"cp_async_panel<{rows}, {_COPY_STEP}>", (*target, *source))
 
-    def _load_indices(self, registers: k.Array, rows: KTile) -> k.Statement:
-        gather = self._gathered.matrices[0].gather if self._gathered else None
+    def _load_indices(self, operand: OperandTile, registers: k.Array, rows: KTile) -> k.Statement:
+        gather = operand.matrices[0].gather
         assert gather
-        indices, own = gather[0], rows.first + self._thread // _PANEL_VECTORS
+        indices, own = gather[0], rows.first + self._copy_row
         source = self._context.inputs[indices.base], indices.layout.offset
-        name = f"load_row_indices<{self._step}>"
+        name = f"load_row_indices<{_COPY_STEP}>"
         return k.Primitive(name, (registers, *source, own, rows.start, rows.end))
 
     def _gather(
-        self, operand: OperandTile, matrix: Matrix, place: _Place, k_tile: KTile
+        self, operand: OperandTile, matrix: Matrix, place: _Place, k_tile: KTile, rows: k.Array
     ) -> k.Statement:
         assert matrix.gather
         _, corners = _panels(operand, matrix, k_tile)
         column, end = corners[0][0], operand.end if matrix.transposed else k_tile.end
         table = self._array(matrix), matrix.offset + column, matrix.pitch, matrix.gather[1]
-        own = self._thread // _PANEL_VECTORS, self._rows
-        name = f"gather_panels<{self._step}, {len(corners)}>"
+        own = self._copy_row, rows
+        name = f"gather_panels<{_COPY_STEP}, {len(corners)}>"
         return k.Primitive(name, (*place, *own, *table, end - column))
 
 

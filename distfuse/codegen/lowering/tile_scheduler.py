@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.elements import Mask
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.schedule import Axis, Binding, Memory
 from distfuse.ir.dtypes import DType
@@ -53,10 +52,10 @@ class TileOrder(Protocol):
 class TileScheduler:
     """Runs the iterations of a loop that is bound to the grid's x on fewer, persistent clusters.
 
-    Each warp role has its own copy of the loop over tiles. The `leader` thread of a cluster's first
-    block claims the next tile while the present one loads, and publishes it in a circular buffer in
-    the shared memory of each block. An entry has a "full" mbarrier but no "empty" one: the caller
-    promises that the leader is never `depth` tiles ahead of a reader.
+    Each warp role has its own copy of the loop over tiles. The leader, one thread of a cluster's
+    first block, claims the next tile while the present one loads, and publishes it in a circular
+    buffer in the shared memory of each block. An entry has a "full" mbarrier but no "empty" one:
+    the caller promises that the leader is never `depth` tiles ahead of a reader.
     """
 
     def __init__(
@@ -64,11 +63,10 @@ class TileScheduler:
         context: Context,
         clusters: Int | None,
         depth: int,
-        leader: Mask,
         corner: tuple[Int, ...],
         order: TileOrder | None = None,
     ) -> None:
-        self._context, self._depth, self._leader = context, depth, leader
+        self._context, self._depth = context, depth
         self._locate = k.Hoist(corner)  # the tile's first batch, row and column
         self._tile, self._rank = (context.parallel[x] for x in (Binding.GRID_X, Binding.CLUSTER))
         self.grid = self._tile  # the launch's x
@@ -108,7 +106,7 @@ class TileScheduler:
         if not self.is_persistent:
             return []
         number = claim(self._context, self._tiles, self.grid.extent)
-        first = self._leader + (-self._rank.index,) * (self._rank.extent != 1)
+        first = (-self._rank.index,) * (self._rank.extent != 1)
         return [k.Declare(self._claim), *k.when(first, k.Write(self._claim, 0, number))]
 
     def publish(self) -> Sequence[k.Statement]:
@@ -118,13 +116,13 @@ class TileScheduler:
         entry, number = self.done % self._depth, k.Read(self._claim, 0)
         if self._rank.extent == 1:
             arrive = k.Primitive("mbarrier_arrive", (self._full, entry))
-            return k.when(self._leader, k.Write(self._claims, entry, number), arrive)
+            return [k.Write(self._claims, entry, number), arrive]
         sends = (
             k.Primitive("dsmem_store", (self._claims, entry, number, self._full, entry, rank))
             for rank in range(specialise(self._rank.extent))
         )
         expect = k.Primitive("mbarrier_arrive_expect_tx", (self._full, entry, DType.i32.itemsize))
-        return k.when(self._leader, expect, *k.when((-self._rank.index,), *sends))
+        return [expect, *k.when((-self._rank.index,), *sends)]
 
     def receive(self) -> Sequence[k.Statement]:
         """Waits until the next tile is published, and reads it."""

@@ -67,31 +67,34 @@ class TileLimits(NamedTuple):
     accumulators: int = 1  # for each element: 2 if float8 sums are promoted
     column_totals: int = 0  # reductions down the columns, whose parts are a tile's rows
     groups: int = 0  # of a grouped matmul
-    producers: int = 1  # warps
+    copies: bool = False  # whether it has copy warps
     clusters: tuple[tuple[int, int], ...] = _CLUSTERS
 
 
-def tile_limits(matmuls: Matmuls) -> TileLimits:
+def tile_limits(matmuls: Matmuls, gpu: GpuSpec) -> TileLimits:
     has_panels = matmuls.rights[0].transposed and matmuls.pairing is not Pairing.INTERLEAVED
     step = PANEL if has_panels else 32
     step = math.lcm(step, TileReduce.PART_SIZES[1]) if 1 in matmuls.reduced else step
     itemsize = matmuls.results[0].dtype.itemsize
     pulls, accumulators = bool(matmuls.pulled_from), 1 + matmuls.promotes
-    results, groups = 2 if matmuls.pairing else len(matmuls.results), matmuls.groups
-    limits = TileLimits(results, step, itemsize, pulls, accumulators, matmuls.reduced.count(0))
-    if not groups:
-        return limits
     # Only their multicasts keep a cluster's blocks in step, so TMA must load what they share.
     shared = zip(_CLUSTERS[1:], (matmuls.rights[0], matmuls.left))
-    clusters = _CLUSTERS[0], *(x for x, matrix in shared if matmuls.suits_tma and not matrix.gather)
-    return limits._replace(
-        groups=groups.count, producers=matmuls.producer_warps(), clusters=clusters
+    has_tma = gpu.has_wgmma and matmuls.suits_tma
+    return TileLimits(
+        2 if matmuls.pairing else len(matmuls.results),
+        step,
+        itemsize,
+        pulls,
+        accumulators,
+        column_totals=matmuls.reduced.count(0),
+        groups=matmuls.groups.count if matmuls.groups else 0,
+        copies=matmuls.needs_cp_async(gpu),
+        clusters=(_CLUSTERS[0], *(x for x, matrix in shared if has_tma and not matrix.gather)),
     )
 
 
 def candidates(limits: TileLimits, gpu: GpuSpec) -> Iterator[TileParams]:
     """Yields the configurations to choose from, each with the deepest pipeline that fits."""
-    clusters = limits.clusters if gpu.has_wgmma else _CLUSTERS[:1]
     for rows, columns in itertools.product(_tile_rows(limits), _tile_columns(limits, gpu)):
         output_bytes = limits.results * rows * (columns + VECTOR) * limits.itemsize
         threads = epilogue_threads(limits, TileParams(rows, columns, 2))
@@ -101,7 +104,9 @@ def candidates(limits: TileLimits, gpu: GpuSpec) -> Iterator[TileParams]:
         stage_bytes = (rows + limits.results * columns) * PANEL * _ITEMSIZE
         num_stages = min(free // stage_bytes, _MAX_STAGES)
         if num_stages >= 2:
-            yield from (TileParams(rows, columns, num_stages, cluster) for cluster in clusters)
+            yield from (
+                TileParams(rows, columns, num_stages, cluster) for cluster in limits.clusters
+            )
             for split_k in range(2, 0 if limits.groups else _MAX_SPLIT_K + 1):
                 yield TileParams(rows, columns, num_stages, split_k=split_k, persistent=False)
 
@@ -122,10 +127,10 @@ def check(limits: TileLimits, gpu: GpuSpec, params: TileParams) -> None:
         raise ScheduleError("the smem pipeline needs at least 2 stages")
     if params.cluster not in _CLUSTERS:
         raise ScheduleError(f"a cluster has 2 blocks at most, not {params.cluster}")
-    if params.cluster not in limits.clusters:
-        raise ScheduleError("a cluster can share only an operand that TMA loads")
     if params.cluster != (1, 1) and not gpu.has_wgmma:
         raise ScheduleError("a cluster needs a Hopper GPU")
+    if params.cluster not in limits.clusters:
+        raise ScheduleError("a cluster can share only an operand that TMA loads")
     if params.cluster != (1, 1) and params.split_k > 1:
         raise ScheduleError("a cluster does not go with split-K")
 
@@ -142,8 +147,8 @@ def _tile_columns(limits: TileLimits, gpu: GpuSpec) -> range:
 def epilogue_threads(limits: TileLimits, params: TileParams) -> int:
     """Returns the epilogue's thread count. Wide tiles leave registers for only 12 warps a block."""
     accumulators = params.rows * params.columns * limits.results * limits.accumulators
-    warps = 3 if accumulators > 128 * 192 else 7
-    return (warps + 1 - limits.producers - limits.pulls) * WARP
+    warps = 3 if accumulators > 128 * 192 or limits.copies else 7
+    return (warps - limits.pulls) * WARP
 
 
 def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
@@ -163,7 +168,8 @@ def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
     )
     # A thread stays in the same columns, so it loads a row vector only once for a tile.
     at_once = min(
-        epilogue_threads(tile_limits(matmuls), params) // (params.columns // VECTOR), params.rows
+        epilogue_threads(tile_limits(matmuls, gpu), params) // (params.columns // VECTOR),
+        params.rows,
     )
     if 1 in matmuls.reduced:  # Shuffles need whole warps.
         at_once -= at_once % (WARP // math.gcd(WARP, params.columns // VECTOR))

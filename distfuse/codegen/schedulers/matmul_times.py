@@ -47,6 +47,8 @@ _STRADDLING = 2  # A load takes this many times as long if rows do not start on 
 # The latency of refilling a pipeline stage, and what a cluster adds to it.
 _ROUND_TRIP, _ACROSS_CLUSTER = 0.9, 0.33
 _SPARE_WAVES = 1.5
+# A grouped matmul's waste in each group, in tiles, and what a step takes in addition (on an H200).
+_RAGGED, _GROUPED_STEP = 0.35, 0.05
 # A kernel this long meets the power limit. It then loses these fractions if it has fewer than four
 # pipeline stages, and if it does not multicast.
 _LONG, _FEW_STAGES, _NO_MULTICAST = 2000, 0.07, 0.02
@@ -77,21 +79,17 @@ class _Problem(NamedTuple):
     straddles: bool
     is_fixed: bool
     is_ragged: bool = False  # whether `rows` is only the mean of the batches'
-    gathers: tuple[bool, bool] = (False, False)  # for each operand
 
     @staticmethod
-    def of(matmuls: Matmuls) -> _Problem:
+    def of(matmuls: Matmuls, gpu: GpuSpec) -> _Problem:
         batches, rows, columns, depth = map(current, matmuls.extents)
         pitches = (current(x.pitch) for x in (matmuls.left, *matmuls.rights))
         straddles = any(pitch % (matmuls.k_tile // 2) for pitch in pitches)
-        limits, depth = tile_limits(matmuls), -(-depth * PANEL // matmuls.k_tile)
+        limits, depth = tile_limits(matmuls, gpu), -(-depth * PANEL // matmuls.k_tile)
         problem = _Problem(batches, rows, columns, depth, limits, straddles, matmuls.is_fixed)
         if not matmuls.groups:
             return problem
         # The offsets are unknown, so this takes the groups to be about equal.
-        problem = problem._replace(
-            gathers=(bool(matmuls.left.gather), bool(matmuls.rights[0].gather))
-        )
         if matmuls.groups.cuts == "k":
             return problem._replace(depth=depth // batches + 1)
         batches = min(matmuls.groups.count, rows)
@@ -115,11 +113,11 @@ def estimates(domain: Domain, gpu: GpuSpec) -> Sequence[Estimate]:
     accesses = domain.streamed_inputs + len(domain.outputs) + len(domain.matmuls.results) - 2
     instructions = sum(map(_instructions, inner)) + _ACCESS * accesses
     instructions += sum(_reducing(x.target.value.node.op) for x in domain.partials)
-    return _ranked(_Problem.of(domain.matmuls), instructions, gpu)
+    return _ranked(_Problem.of(domain.matmuls, gpu), instructions, gpu)
 
 
 def library_time(matmuls: Matmuls, gpu: GpuSpec) -> float:
-    p = _Problem.of(matmuls)
+    p = _Problem.of(matmuls, gpu)
     time = cost_model.best_cublas_time(gpu, p.batches * p.rows * p.columns, p.depth, p.nbytes)
     return time * (_PROMOTION if matmuls.promotes else 1)
 
@@ -145,18 +143,22 @@ def _ranked(problem: _Problem, instructions: int, gpu: GpuSpec) -> Sequence[Esti
 
 def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> float:
     (down, across), rows, width = params.cluster, params.rows, params.columns * p.limits.results
-    # On average, half of a group's last tile is empty.
-    row_tiles = max(p.rows / (rows * down) + 0.5, 1) if p.is_ragged else -(-p.rows // (rows * down))
+    row_tiles: float = -(-p.rows // (rows * down))
+    if p.is_ragged:  # On average, half of a group's last tile is empty. Idle warps give some back.
+        row_tiles = max(p.rows / (rows * down) + (_RAGGED if rows * down > PANEL else 0.5), 1)
     clusters = row_tiles * -(-p.columns // (params.columns * across))
     blocks = p.batches * clusters * down * across * params.split_k
     if params.split_k > 1 and blocks > gpu.multiprocessors:  # split-K only helps idle SMs
         return math.inf
-    if across > 1 and width > rows > PANEL:
+    is_grouped = p.limits.groups > 0
+    if across > 1 and width > rows > PANEL and not is_grouped:
         # Multicasting the smaller operand measured up to 10% slower.
         return math.inf
     steps = -(-p.depth // (PANEL * params.split_k))
     waves: float = -(-blocks // gpu.multiprocessors)
-    if not p.is_fixed:  # the plan's other sizes may leave the last wave nearly empty
+    if is_grouped:  # Its tiles differ, and the blocks that finish early claim more of them.
+        waves = max(blocks / gpu.multiprocessors + 0.5, 1)
+    elif not p.is_fixed:  # the plan's other sizes may leave the last wave nearly empty
         waves = blocks / gpu.multiprocessors + _SPARE_WAVES
     load = _LOAD * (_STRADDLING if p.straddles else 1)
     # A mainloop step is bound by the tensor cores, shared memory, loads, multicast or latency.
@@ -168,12 +170,15 @@ def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> f
         (rows * (across > 1) + width * (down > 1)) * _MULTICAST,
         (_ROUND_TRIP + _ACROSS_CLUSTER * (down * across > 1)) / params.num_stages,
     )
+    step += is_grouped * _GROUPED_STEP
     step *= _LONE_PROMOTION if p.limits.accumulators > 1 and rows == 64 else 1
     epilogue = rows * params.columns / _TILE * (_EPILOGUE + _INSTRUCTION * instructions)
     epilogue *= math.sqrt(7 * WARP / epilogue_threads(p.limits, params))
     memory = cost_model.matmul_memory_time(gpu, p.nbytes)
     work = _overlapped(4, waves * _overlapped(2, steps * step, epilogue), memory)
-    loss = _FEW_STAGES * (params.num_stages < 4) + _NO_MULTICAST * (down * across == 1)
+    loss = _FEW_STAGES * (params.num_stages < 4 and not is_grouped) + _NO_MULTICAST * (
+        down * across == 1
+    )
     work *= 1 + loss * min(work / _LONG, 1) + _LAG * min(work / _VERY_LONG, 1)
     reduction = (params.split_k - 1) * rows * width / _TILE * _SPLIT_K_REDUCTION
     start = (_START + _ZERO_COUNTERS * (params.split_k > 1)) * gpu.launch_latency

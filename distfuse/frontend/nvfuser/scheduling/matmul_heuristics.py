@@ -45,7 +45,7 @@ class MatmulHeuristics:
         """Returns the schedule for the edited parameters, or None if nothing has changed."""
         if (chosen := self._chosen()) == self._default:
             return None
-        matmul.check(matmul.tile_limits(self._matmuls), self._gpu, chosen)
+        matmul.check(matmul.tile_limits(self._matmuls, self._gpu), self._gpu, chosen)
         self._report(chosen)
         return matmul.build(self._domain, self._gpu, chosen)
 
@@ -81,7 +81,7 @@ class MatmulHeuristics:
         num_stages, band = p.circular_buffer_options.smem_circular_buffer_stage, default.band
         is_retiled = (tile.m, tile.n) != (default.rows, default.columns)
         if is_retiled and not edited(p.circular_buffer_options):
-            choices = matmul.candidates(matmul.tile_limits(self._matmuls), self._gpu)
+            choices = matmul.candidates(matmul.tile_limits(self._matmuls, self._gpu), self._gpu)
             num_stages = next(
                 (x.num_stages for x in choices if (x.rows, x.columns) == (tile.m, tile.n)), 2
             )
