@@ -59,6 +59,7 @@ class Groups:
     cuts: str
     offsets: Strided
     count: int
+    padding: int  # They are likely to cover only one in this many positions.
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,11 +92,17 @@ class Matmuls:
 
     @property
     def suits_tma(self) -> bool:
-        """Whether TMA can load the operands that are not gathered. It cannot cut a contiguous K."""
+        """Whether TMA can load the operands that are not gathered."""
         if not self.groups or self.groups.cuts == "m":
             return True
         are_transposed = self.left.transposed and self.rights[0].transposed
-        return are_transposed and at_most(2 * self.k_tile, self.depth)
+        return self.trims or (are_transposed and at_most(2 * self.k_tile, self.depth))
+
+    @property
+    def trims(self) -> bool:
+        """Whether the groups cut a contiguous K, so that TMA's tiles must be trimmed to them."""
+        is_k_contiguous = not (self.left.transposed or self.rights[0].transposed)
+        return self.groups is not None and self.groups.cuts == "k" and is_k_contiguous
 
     def needs_cp_async(self, gpu: GpuSpec) -> bool:
         is_gathered = bool(self.left.gather or self.rights[0].gather)
@@ -221,7 +228,7 @@ def _scales(grouped: Node) -> Sequence[Value]:
 def _grouped(node: Node, left: Matrix, right: Matrix, vectors: Sequence[Strided]) -> Matmuls | None:
     op, (*batches, rows, columns) = node.op, node.results[0].shape
     assert isinstance(op, GroupedMatmul)
-    groups = Groups(op.cuts, vectors[0], specialise(node.args[2].shape[0]))
+    groups = Groups(op.cuts, vectors[0], specialise(node.args[2].shape[0]), op.padding)
     matrices, depth = [left, right], node.args[0].shape[1]
     if isinstance(op, GatheringMatmul):
         height = node.args[op.operand].shape[op.gathered_axis(op.operand) or 0]

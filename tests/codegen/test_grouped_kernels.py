@@ -83,19 +83,21 @@ def test_ragged_rows(transposed, params, gpu, use, device):
 
 
 @pytest.mark.parametrize(
-    ("is_k_contiguous", "last", "params"),
+    ("contiguous_k", "last", "params"),
     [
-        (False, 171, TileParams(128, 64, 2)),
-        (False, 189, TileParams(64, 64, 3, (2, 1))),
-        (True, 171, TileParams(64, 64, 2)),
+        (0, 171, TileParams(128, 64, 2)),
+        (0, 189, TileParams(64, 64, 3, (2, 1))),
+        (1, 171, TileParams(64, 64, 2)),
+        (2, 171, TileParams(64, 32, 2, (2, 1))),
     ],
 )
-def test_ragged_k(is_k_contiguous, last, params, use, device):
-    """A NaN spoils only its own group."""
+def test_ragged_k(contiguous_k, last, params, use, device):
+    """K is contiguous in 0, 1 or 2 operands. A NaN spoils only its own group."""
     use(params)
     x, y = (integers(192, n, device=device, dtype=torch.float16, nan_from=last) for n in (72, 24))
     x[2, 5] = y[140, 7] = torch.nan
-    inputs = [x.T.contiguous() if is_k_contiguous else x.T, y, ends(device, (*ENDS[:-1], last))]
+    y = y.T.contiguous().T if contiguous_k == 2 else y
+    inputs = [x.T.contiguous() if contiguous_k else x.T, y, ends(device, (*ENDS[:-1], last))]
     check_alone(plain, grouped_mm, inputs)
 
 
@@ -127,7 +129,7 @@ def test_tokens_are_gathered_in_the_loads(form, use, device):
         left, right = (other, rows) if form == "right" else (rows, other)
         return grouped_mm(left if form == "rows" else left.T, right, offsets)
 
-    use(TileParams(128, 256 if form == "right" else 64, 2))
+    use(TileParams(128, 192 if form == "right" else 64, 2))
     index = torch.randint(-1, 12, [ROWS], dtype=torch.int32, device=device)
     other = integers(*((5, 72, 16) if form == "rows" else (ROWS, 16)), device=device)
     inputs = [
@@ -212,7 +214,7 @@ def test_groups_of_a_contiguous_n_need_no_alignment(device):
 
 
 def test_the_widest_tile_with_copy_warps_compiles_without_spills(use):
-    use(TileParams(128, 256, 3))
+    use(TileParams(128, 192, 4))
     shapes = {(4096, 512): BF16, (32768,): torch.int32, (16, 512, 1024): BF16, (16,): torch.int32}
     inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes.items()]
     fd = define(

@@ -88,6 +88,32 @@ template <int PITCH, class T> DF_INLINE void clear_rows(T* tile, int place) {
     store_bytes<16>(tile, place + at, zeros);
 }
 
+// One warp clears a panel's columns before `left` and from `right` on, for wgmma to read.
+template <int ROWS, class T> DF_INLINE void trim_panel(T* tile, int place, int left, int right) {
+  constexpr int VECTOR = 16 / sizeof(T);
+  const int vector = lane() % 8, column = vector * VECTOR;
+  if (left <= column && column + VECTOR <= right) return;
+  u32 kept[4] = {};
+#pragma unroll
+  for (int byte = 0; byte < 16; ++byte) {
+    const int at = column + byte / int(sizeof(T));
+    kept[byte / 4] |= left <= at && at < right ? 0xffu << byte % 4 * 8 : 0;
+  }
+#pragma unroll 1
+  for (int first = lane() / 8; first < ROWS; first += 32) {
+    u32 words[8][4];
+#pragma unroll
+    for (int k = 0; k < 8; ++k) load_bytes<16>(words[k], tile, place + swizzled_vector<T>(first + 4 * k, vector));
+#pragma unroll
+    for (int k = 0; k < 8; ++k) {
+#pragma unroll
+      for (int n = 0; n < 4; ++n) words[k][n] &= kept[n];
+      store_bytes<16>(tile, place + swizzled_vector<T>(first + 4 * k, vector), words[k]);
+    }
+  }
+  fence_proxy_async();
+}
+
 // Eight threads gather each row of a panel, and a thread has every STEP-th row from `own` on. This
 // loads their indices. A row outside `start` to `end` gets -1.
 template <int STEP, int COUNT, class T, class I, class J, class K, class L>

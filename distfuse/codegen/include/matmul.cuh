@@ -92,9 +92,12 @@ DF_INLINE void store_accumulators(const f32 (&acc)[COUNT], T* tile, int place) {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+// Like `mma_tile`, but only issues the asynchronous wgmmas. The first K tile overwrites the
+// accumulators, so they need no zeroing.
 template <bool A_TRANSPOSED, bool B_TRANSPOSED, class A, class B, int COUNT>
-DF_INLINE void wgmma_steps(f32 (&acc)[COUNT], const A* a_smem, int a_offset, const B* b_smem, int b_offset,
-                           int k_tile) {
+DF_INLINE void wgmma_tile(f32 (&acc)[COUNT], const A* a_smem, int a_offset, const B* b_smem, int b_offset,
+                          int k_tile) {
+  wgmma_fence();
 #pragma unroll
   for (int step = 0; step < 64; step += 16)
     if constexpr (sizeof(A) == 1)
@@ -103,28 +106,6 @@ DF_INLINE void wgmma_steps(f32 (&acc)[COUNT], const A* a_smem, int a_offset, con
       wgmma<A_TRANSPOSED, B_TRANSPOSED>(
           acc, a_smem, a_offset + step * (A_TRANSPOSED ? 64 : 1), b_smem,
           b_offset + step * (B_TRANSPOSED ? 64 : 1), step > 0 || k_tile > 0);
-}
-
-// Like `mma_tile`, but only issues the asynchronous wgmmas. The first K tile overwrites the
-// accumulators, so they need no zeroing.
-template <bool A_TRANSPOSED, bool B_TRANSPOSED, class A, class B, int COUNT>
-DF_INLINE void wgmma_tile(f32 (&acc)[COUNT], const A* a_smem, int a_offset, const B* b_smem, int b_offset,
-                          int k_tile) {
-  wgmma_fence();
-  wgmma_steps<A_TRANSPOSED, B_TRANSPOSED>(acc, a_smem, a_offset, b_smem, b_offset, k_tile);
-  wgmma_commit();
-}
-
-// The same as two wgmmas for each step. ptxas refuses one that needs more registers than a thread is
-// launched with, even after it has claimed more.
-template <bool A_TRANSPOSED, bool B_TRANSPOSED, class A, class B, int COUNT>
-DF_INLINE void wgmma_tile_in_two(f32 (&acc)[COUNT], const A* a_smem, int a_offset, const B* b_smem,
-                                 int b_offset, int k_tile) {
-  wgmma_fence();
-  wgmma_steps<A_TRANSPOSED, B_TRANSPOSED>(reinterpret_cast<f32 (&)[64]>(acc), a_smem, a_offset, b_smem,
-                                          b_offset, k_tile);
-  wgmma_steps<A_TRANSPOSED, B_TRANSPOSED>(reinterpret_cast<f32 (&)[COUNT - 64]>(acc[64]), a_smem, a_offset,
-                                          b_smem, b_offset + 128 * 128 / sizeof(B), k_tile);
   wgmma_commit();
 }
 

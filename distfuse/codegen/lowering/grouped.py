@@ -18,7 +18,6 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.smem_pipeline import KTile
 from distfuse.codegen.matmul_operands import Matmuls
@@ -91,11 +90,11 @@ class DepthGroups(_Groups):
     def __init__(self, context: Context, matmuls: Matmuls, batch: Int) -> None:
         super().__init__(context, matmuls, matmuls.k_tile)
         self._start, self._end = (Symbol(x, 0, matmuls.depth) for x in ("start", "end"))
-        self._batch, self._has_windows = batch, context.gpu.has_wgmma and matmuls.suits_tma
-        self.weight, self.row_end = batch, matmuls.rows
-        # Along a contiguous K, a tile must start on a whole vector.
-        vector = 1 if self._has_windows else MAX_ACCESS_BYTES // matmuls.left.base.dtype.itemsize
-        self._first = self._start.expr // vector * vector
+        self._batch, self.weight, self.row_end = batch, batch, matmuls.rows
+        self._has_windows = context.gpu.has_wgmma and matmuls.suits_tma and not matmuls.trims
+        # Along a contiguous K, a tile must start on a vector, and is faster from half a cache line.
+        unit = 1 if self._has_windows else matmuls.k_tile // 2
+        self._first = self._start.expr // unit * unit
         self.k_tiles = maximum(ceildiv(self._end.expr - self._first, matmuls.k_tile), 1)
         self.working_k_tiles = self.k_tiles
 
@@ -113,9 +112,10 @@ class DepthGroups(_Groups):
     def k_tile(self, number: Int) -> KTile:
         """TMA fills in zeros only past the edge of its tensor, and a group may end anywhere.
 
-        So it sees an operand as overlapping windows of a tile's K, one starting at each row, and a
-        ragged tile sticks out of the window that starts with its rows. Near the operand's end there
-        is no such window, and it sticks out of the one that ends with them.
+        So unless its tiles are trimmed, it sees an operand as overlapping windows of a tile's K,
+        one starting at each row, and a ragged tile sticks out of the window that starts with its
+        rows. Near the operand's end there is no such window, and it sticks out of the one that ends
+        with them.
         """
         size, start, end = self._matmuls.k_tile, self._start.expr, self._end.expr
         if not self._has_windows:

@@ -4,7 +4,7 @@
 has chosen. The kernel gets three kinds of warps:
 
 - One producer warp loads the K tiles of A and B into the smem pipeline (`smem_pipeline.py`). Four
-  copy warps load those that TMA cannot.
+  copy warps load those that TMA cannot, and one more trims those that it loads too much of.
 - A consumer warpgroup for each 64 rows runs the MMAs. It then applies float8's scales, adds the
   bias, and stores the rounded accumulators to an output tile in shared memory.
 - The epilogue warps run the schedule's later stages on that tile, while the consumers are already
@@ -25,7 +25,7 @@ the other warps (`tile_scheduler.py`). The device functions are in `include/matm
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from distfuse.codegen import kernel_ir as k
@@ -56,9 +56,6 @@ from distfuse.ir.guards import specialise
 
 _WARPS = WARPGROUP // WARP
 _ROWS = 64  # of one warpgroup
-# With copy warps, a block's 512 threads have 128 registers each. That leaves room for this many
-# accumulators. For more, a copy thread keeps fewer registers, and a consumer claims them.
-_MAX_ACCUMULATORS, _COPY_REGISTERS, _CONSUMER_REGISTERS = 96, 48, 168
 
 
 def lower_matmul(context: Context, stage: Stage, loops: Loops) -> LoweredStage:
@@ -153,7 +150,14 @@ class _MatmulLowering:
         prologue, reduce_splits = self._serial_split_k() if self._split_k > 1 else ([], [])
         scheduler = self._scheduler
         roles = [WarpRole(Axis(self._context.name("warp"), 1), 1, self._producer())]
-        roles += self._warpgroups(scheduler.each_tile(self._consumer(reduce_splits)))
+        if self._pipeline.has_copies:
+            roles.append(WarpRole(self._pipeline.copy_warps, 1, self._helper(self._pipeline.copy)))
+        if self._pipeline.landed:
+            trim = self._helper(self._pipeline.trim)
+            roles.append(WarpRole(Axis(self._context.name("warp"), 1), 1, trim))
+        roles.append(
+            WarpRole(self._warps, _WARPS, scheduler.each_tile(self._consumer(reduce_splits)))
+        )
         if self._groups:
             prologue += [*self._groups.prologue(), k.Declare(self._counter, zeroed=True)]
         if self._puller:
@@ -206,27 +210,6 @@ class _MatmulLowering:
         return [*self._groups.enter(), k.LetIndex(self._counted, count), *tile, after]
 
     @property
-    def _trades_registers(self) -> bool:
-        accumulators = specialise(self._acc.size) * (1 + self._matmuls.promotes)
-        return self._pipeline.has_copies and self._rows > _ROWS and accumulators > _MAX_ACCUMULATORS
-
-    def _warpgroups(self, consumer: Sequence[k.Statement]) -> list[WarpRole]:
-        """Returns the roles of the copy warps, if there are any, and of the consumers."""
-        if not self._pipeline.has_copies:
-            return [WarpRole(self._warps, _WARPS, consumer)]
-        copier = self._copier()
-        if self._trades_registers:
-            self._context.trades_registers = True
-            copier = [k.Primitive(f"release_registers<{_COPY_REGISTERS}>"), *copier]
-            consumer = [k.Primitive(f"claim_registers<{_CONSUMER_REGISTERS}>"), *consumer]
-        return [
-            WarpRole(
-                self._pipeline.copy_warps, specialise(self._pipeline.copy_warps.extent), copier
-            ),
-            WarpRole(self._warps, _WARPS, consumer),
-        ]
-
-    @property
     def _loaded_k_tiles(self) -> Int:
         return self._groups.k_tiles if self._groups else self._k_tiles
 
@@ -242,9 +225,10 @@ class _MatmulLowering:
             scheduler.each_tile(self._counting(tile, is_uniform=False), tail)
         )
 
-    def _copier(self) -> Sequence[k.Statement]:
-        copies = self._pipeline.copy(self._iteration(0), self._loaded_k_tiles, self._k_tile)
-        tile = [*self._pulled_rows(), *copies, *self._scheduler.receive()]
+    def _helper(self, loop: Callable[..., list[k.Statement]]) -> Sequence[k.Statement]:
+        """Returns the code of warps that help the producer, by this loop over K."""
+        steps = loop(self._iteration(0), self._loaded_k_tiles, self._k_tile)
+        tile = [*self._pulled_rows(), *steps, *self._scheduler.receive()]
         return self._scheduler.each_tile(self._counting(tile, is_uniform=True))
 
     def _consumer(self, reduce_splits: Sequence[k.Statement]) -> Sequence[k.Statement]:
@@ -365,10 +349,9 @@ class _MatmulLowering:
             ]
             return [k.Declare(part), k.For(k_tile, False, body), *self._scheduler.receive()]
         # One K tile's wgmmas run while the next one's are issued, so the release lags by one.
-        wgmma = "wgmma_tile_in_two" if self._trades_registers else "wgmma_tile"
         body = [
             *pipeline.consumer_wait(iteration),
-            k.Primitive(f"{wgmma}<{transposes}>", (*operands, k_tile.index)),
+            k.Primitive(f"wgmma_tile<{transposes}>", (*operands, k_tile.index)),
             k.Primitive("wgmma_wait<1>", (acc,)),
             *k.when((k_tile.index - 1,), *pipeline.consumer_release(iteration - 1)),
         ]

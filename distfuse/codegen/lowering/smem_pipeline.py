@@ -2,8 +2,9 @@
 
 `matmul.py` asks a `SmemPipeline` for the statements of each side. Its stages hold one K tile of A
 and of B, which the producer loads by TMA. What TMA cannot load, such as gathered rows, or anything
-on a GPU before Hopper, a warpgroup of *copy warps* loads by `cp.async`. Attention has other tiles,
-and shares the `PipelineBarriers`.
+on a GPU before Hopper, a warpgroup of *copy warps* loads by `cp.async`. If a grouped matmul's
+groups cut a contiguous K, a *trimming warp* clears what TMA loaded of other groups. Attention has
+other tiles, and shares the `PipelineBarriers`.
 
 Each pipeline stage has a "full" and an "empty" mbarrier.
 Iteration i uses pipeline stage s = i % num_stages, for the n-th time, where n = i // num_stages.
@@ -130,6 +131,9 @@ class SmemPipeline:
         self.has_copies = matmuls.needs_cp_async(context.gpu)
         # A copy warp arrives once for its plain stores, and each lane for its `cp.async`s.
         fills = 1 + self.has_copies * _COPY_WARPS * (1 + WARP)
+        self.landed: k.Array | None = None  # Then TMA signals this, and the trimming warp "full".
+        if self._uses_tma and matmuls.trims:
+            self.landed, fills = context.mbarrier_array("landed", num_stages, 1), WARP
         releases = consumer_warps * (self._blocks if self._uses_wgmma else WARP)
         self.barriers = PipelineBarriers(context, num_stages, fills, releases)
 
@@ -152,7 +156,7 @@ class SmemPipeline:
                 loads += self._tma_loads(operand, matrix, place, index, k_tile(step.index))
                 nbytes += operand.tile * operand.depth * matrix.base.dtype.itemsize
         arrive = (
-            barriers.producer_expect(iteration, nbytes)
+            k.Primitive("mbarrier_arrive_expect_tx", (self.landed or barriers.full, index, nbytes))
             if loads
             else k.Primitive("mbarrier_arrive", (barriers.full, index))
         )
@@ -184,6 +188,18 @@ class SmemPipeline:
             indices,
             k.For(step, False, [k.Declare(rows), *move, following, *body]),
         ]
+
+    def trim(self, first: Int, count: Int, k_tile: Callable[[Int], KTile]) -> list[k.Statement]:
+        """The trimming warp's part: it clears what TMA has loaded of other groups' K."""
+        assert self.landed
+        step, stages = Axis(self._context.name("k"), count), self._num_stages
+        iteration, (at, start, end, _) = first + step.index, k_tile(step.index)
+        index, body = iteration % stages, list[k.Statement]()
+        body.append(k.Primitive("mbarrier_wait", (self.landed, index, iteration // stages % 2)))
+        for operand, _, place in self._matrices(index):
+            body.append(k.Primitive(f"trim_panel<{operand.tile}>", (*place, start - at, end - at)))
+        body.append(k.Primitive("mbarrier_arrive", (self.barriers.full, index)))
+        return [k.For(step, False, body)]
 
     def _matrices(self, index: Int) -> Iterator[tuple[OperandTile, Matrix, _Place]]:
         """Yields each matrix, with its place in a pipeline stage."""
@@ -282,7 +298,8 @@ class SmemPipeline:
             target = tile, start + (n * rows + skipped) * operand.depth
             corner = column, row + skipped, *(x[2] for x in outer)
             yield k.Primitive(
-                f"tma_load<{sharers}>", (*target, tensor_map, self.barriers.full, index, *corner)
+                f"tma_load<{sharers}>",
+                (*target, tensor_map, self.landed or self.barriers.full, index, *corner),
             )
 
     def _panel_copies(

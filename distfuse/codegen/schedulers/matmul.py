@@ -63,7 +63,7 @@ class TileLimits(NamedTuple):
     results: int  # 2 for a dual GEMM, or for pairs of columns
     column_step: int  # a tile's N is a multiple of this
     itemsize: int  # of a result
-    pulls: bool = False  # whether one warp pulls the left operand from other ranks
+    helpers: int = 0  # a warp that pulls the left operand from other ranks, or that trims tiles
     accumulators: int = 1  # for each element: 2 if float8 sums are promoted
     column_totals: int = 0  # reductions down the columns, whose parts are a tile's rows
     groups: int = 0  # of a grouped matmul
@@ -76,7 +76,7 @@ def tile_limits(matmuls: Matmuls, gpu: GpuSpec) -> TileLimits:
     step = PANEL if has_panels else 32
     step = math.lcm(step, TileReduce.PART_SIZES[1]) if 1 in matmuls.reduced else step
     itemsize = matmuls.results[0].dtype.itemsize
-    pulls, accumulators = bool(matmuls.pulled_from), 1 + matmuls.promotes
+    helpers = bool(matmuls.pulled_from) + (matmuls.trims and gpu.has_wgmma)
     # Only their multicasts keep a cluster's blocks in step, so TMA must load what they share.
     shared = zip(_CLUSTERS[1:], (matmuls.rights[0], matmuls.left))
     has_tma = gpu.has_wgmma and matmuls.suits_tma
@@ -84,8 +84,8 @@ def tile_limits(matmuls: Matmuls, gpu: GpuSpec) -> TileLimits:
         2 if matmuls.pairing else len(matmuls.results),
         step,
         itemsize,
-        pulls,
-        accumulators,
+        helpers,
+        accumulators=1 + matmuls.promotes,
         column_totals=matmuls.reduced.count(0),
         groups=matmuls.groups.count if matmuls.groups else 0,
         copies=matmuls.needs_cp_async(gpu),
@@ -140,15 +140,17 @@ def _tile_rows(limits: TileLimits) -> tuple[int, ...]:
 
 
 def _tile_columns(limits: TileLimits, gpu: GpuSpec) -> range:
-    widest = (256 if gpu.has_wgmma else 128) // (limits.results * limits.accumulators)
-    return range(widest, 0, -limits.column_step)
+    # With copy warps a block has 16 warps, whose registers hold no more than 192 columns.
+    most = 128 if not gpu.has_wgmma else 192 if limits.copies else 256
+    widest = most // (limits.results * limits.accumulators)
+    return range(widest - widest % limits.column_step, 0, -limits.column_step)
 
 
 def epilogue_threads(limits: TileLimits, params: TileParams) -> int:
     """Returns the epilogue's thread count. Wide tiles leave registers for only 12 warps a block."""
     accumulators = params.rows * params.columns * limits.results * limits.accumulators
     warps = 3 if accumulators > 128 * 192 or limits.copies else 7
-    return (warps - limits.pulls) * WARP
+    return (warps - limits.helpers) * WARP
 
 
 def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:

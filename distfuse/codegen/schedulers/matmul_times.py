@@ -91,7 +91,8 @@ class _Problem(NamedTuple):
             return problem
         # The offsets are unknown, so this takes the groups to be about equal.
         if matmuls.groups.cuts == "k":
-            return problem._replace(depth=depth // batches + 1)
+            return problem._replace(depth=depth // matmuls.groups.padding // batches + 1)
+        rows = -(-rows // matmuls.groups.padding)
         batches = min(matmuls.groups.count, rows)
         return problem._replace(batches=batches, rows=rows // batches, is_ragged=True)
 
