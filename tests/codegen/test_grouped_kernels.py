@@ -213,12 +213,26 @@ def test_groups_of_a_contiguous_n_need_no_alignment(device):
     check_alone(plain, grouped_mm, inputs, others=1)
 
 
+def gathering(columns):
+    def function(ops, x, index, *rest):
+        return ops.grouped_mm(ops.index_select(x, index, 0), *rest)
+
+    shapes = {
+        (4096, 512): BF16,
+        (32768,): torch.int32,
+        (16, 512, columns): BF16,
+        (16,): torch.int32,
+    }
+    inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes.items()]
+    return define(function, inputs), inputs
+
+
 def test_the_widest_tile_with_copy_warps_compiles_without_spills(use):
     use(TileParams(128, 192, 4))
-    shapes = {(4096, 512): BF16, (32768,): torch.int32, (16, 512, 1024): BF16, (16,): torch.int32}
-    inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes.items()]
-    fd = define(
-        lambda ops, x, index, *rest: ops.grouped_mm(ops.index_select(x, index, 0), *rest), inputs
-    )
-    (launch,) = launches(fd, inputs)
+    (launch,) = launches(*gathering(1536))
     assert nvrtc.compile_cubin(launch.kernel.source, "sm_90a").spill_bytes == 0
+
+
+@pytest.mark.parametrize(("columns", "count"), [(3072, 1), (4096, 2)])
+def test_a_wide_matmul_has_its_tokens_gathered_first(columns, count):
+    assert len(launches(*gathering(columns))) == count

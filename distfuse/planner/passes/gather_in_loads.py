@@ -7,13 +7,15 @@ the repeated rows are never stored. `GroupedMatmul(Gather(tokens, index), ...)` 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
 from distfuse.ir import compose
 from distfuse.ir.dtypes import DType
+from distfuse.ir.expr import Int
 from distfuse.ir.graph import Graph, Node, Value
-from distfuse.ir.guards import at_most, divides
+from distfuse.ir.guards import at_most, divides, roughly_at_most
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.grouped_matmul import GatheringMatmul, GroupedMatmul
 from distfuse.ir.ops.indexing import Gather
@@ -21,6 +23,9 @@ from distfuse.ir.ops.views import Broadcast, Permute
 from distfuse.ir.rewrite import Rewriter, rewrite
 
 _MAX_ROWS = 2**31 - 1
+# On an H200, gathering slows a matmul by about a tenth. That costs as much as storing the rows
+# first if each of their elements is multiplied by this many others.
+_MAX_PRODUCTS = 3072
 
 
 def gather_in_loads(graph: Graph, is_generated: Callable[[Node], bool]) -> Graph:
@@ -28,6 +33,9 @@ def gather_in_loads(graph: Graph, is_generated: Callable[[Node], bool]) -> Graph
     matmuls = [x for x in graph.nodes if type(x.op) is GroupedMatmul and is_generated(x)]
     users, outputs = graph.users() if matmuls else {}, {*graph.outputs}
     found = {x: k for x in matmuls for k in range(2) if _gather_under(x, k)}
+    products = defaultdict[Node | None, Int](int)
+    for node, k in found.items():
+        products[_gather_under(node, k)] += node.results[0].shape[-1 - k]
 
     def only_feeds_matmuls(value: Value) -> bool:
         return value not in outputs and all(
@@ -41,7 +49,8 @@ def gather_in_loads(graph: Graph, is_generated: Callable[[Node], bool]) -> Graph
         gather = _gather_under(node, found[node]) if node in found else None
         if gather is None or not only_feeds_matmuls(gather.results[0]):
             return None
-        return [_gathering(b, node, found[node], gather)]
+        pays = roughly_at_most(products[gather], _MAX_PRODUCTS)
+        return [_gathering(b, node, found[node], gather)] if pays else None
 
     return rewrite(graph, rule) if found else graph
 

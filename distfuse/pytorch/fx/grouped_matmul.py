@@ -30,7 +30,7 @@ def call(input: Tensor, weight: Tensor, offs: Tensor) -> Any:
 def recompute_gathers(graph: fx.Graph) -> None:
     """Makes the backward pass gather a grouped matmul's tokens again, and save no repeats.
 
-    That is free where the matmul gathers in its loads.
+    That costs little, since the matmul gathers in its loads unless a separate kernel is faster.
     """
     for target in (aten._grouped_mm.default, GROUPED_MM):
         for matmul in graph.find_nodes(op="call_function", target=target):
