@@ -30,10 +30,13 @@ def overlapped(steps: Sequence[h.Step]) -> list[h.Step]:
 
 
 def _sink_waits(steps: Sequence[h.Step]) -> list[h.Step]:
-    """Delays each wait until its result is used, a barrier comes, or too many are in flight."""
+    """Delays each wait until its result is used, a barrier comes, or too many are in flight.
+
+    FSDP's buckets stay in flight during a loop over chunks, which is the work that hides them.
+    """
     result: list[h.Step] = []
     waits: list[h.Wait] = []
-    for step in steps:
+    for position, step in enumerate(steps):
         if isinstance(step, h.Wait) and not h.is_exchange(step):
             waits.append(step)
             continue
@@ -42,12 +45,17 @@ def _sink_waits(steps: Sequence[h.Step]) -> list[h.Step]:
             packing = _pop_packing(result, step)
             result += [*(wait for wait in waits if _is_bucket(wait, ReduceScatter)), *packing]
             waits = [wait for wait in waits if not _is_bucket(wait, ReduceScatter)]
-        used = set(h.touched(step))
+        if isinstance(step, h.GetStream):  # Both streams must see what their loop reads.
+            used = set(h.touched(next(x for x in steps[position:] if isinstance(x, h.ChunkLoop))))
+        else:
+            used = set(h.touched(step))
         is_full = _is_async(step) and len(waits) >= _MAX_IN_FLIGHT
         due = [
             wait
             for k, wait in enumerate(waits)
-            if _is_barrier(step) or (is_full and k == 0) or not used.isdisjoint(wait.node.results)
+            if (_is_barrier(step) and not (_is_of_loop(step) and _is_bucket(wait, Collective)))
+            or (is_full and k == 0)
+            or not used.isdisjoint(wait.node.results)
         ]
         waits = [wait for wait in waits if wait not in due]
         result += [*due, step]
@@ -117,6 +125,10 @@ def _is_barrier(step: h.Step) -> bool:
     """Whether the step changes streams, or writes an argument that a collective may be reading."""
     if isinstance(step, h.Launch):
         return any(isinstance(value.node.op, Update) for value in step.segment.outputs)
+    return _is_of_loop(step)
+
+
+def _is_of_loop(step: h.Step) -> bool:
     return isinstance(step, h.GetStream | h.SetStream | h.Synchronise | h.ChunkLoop)
 
 

@@ -72,6 +72,33 @@ def test_a_layers_matmuls_hide_each_bucket(kind, plans):
         assert sum(type(x) is h.LibraryCall for x in beside) >= 5
 
 
+def test_a_bucket_stays_in_flight_during_a_loop_over_chunks():
+    def function(ops, x, *weights):
+        for weight in weights:
+            rows = ops.reshard(ops.in_chunks(x, 0, 2), MESH.sharding("dp", None))
+            y = ops.linear(rows, ops.reshard(weight, MESH.sharding(None, "tp")))
+            x = ops.reshard(y, MESH.sharding(("dp", "tp"), None))
+            x = ops.sub(x, ops.max(x, [0]))  # which ends the loop
+        return x
+
+    torch.manual_seed(0)
+    x, *weights = torch.randn(16, 1536), *(torch.randn(2, 1536, 1536) / 40)
+    expected = x.double()
+    for weight in weights:
+        expected = (y := expected @ weight.double().T) - y.amax(0)
+
+    def script():
+        inputs = shard(x, MESH, ("dp", "tp"), None), *(shard(w, MESH, "dp", "tp") for w in weights)
+        fd = define(function, inputs, static_sizes=True)
+        assert_matches(fd.execute(inputs), [expected])
+        return fd._built().fusion.last_program
+
+    program = df.simulate(script, 4)[0]
+    loops = [k for k, step in enumerate(program.steps) if type(step) is h.ChunkLoop]
+    flights = [(k, program.steps.index(h.Wait(x))) for k, x in starts(program, "AllGather")]
+    assert any(start < loop < end for start, end in flights for loop in loops)
+
+
 def test_memory_does_not_grow_with_depth(plans):
     def beyond_outputs(plan):
         estimates = Estimates(plan.program, plan.evaluate, plan.rank)
