@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers as hf
 
 if not __package__:  # Run as a script, transformers would import our kernels.py as its `kernels`.
     sys.path[0] = str(Path(__file__).parents[1])
@@ -32,13 +33,20 @@ import distfuse as df
 import distfuse.huggingface as dh
 from benchmarks import training
 from benchmarks.in_turn import measured
-from benchmarks.models import MODELS, Workload, llama
+from benchmarks.models import MODELS, WIDE, Workload
 from benchmarks.traffic import counting_bytes
 from distfuse.hardware import PRESETS
 from distfuse.runtime.comm.torch_group import TorchGroup
 
 TIME_ERROR, MEMORY_ERROR = 0.15, 0.10
 ENGINES = ("distfuse", "distfuse-graphs", "parallelize")
+# Ranks that share a GPU send through sockets, so their Llama is small.
+SMALL = {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 3,
+    "vocab_size": 16384,
+}
 
 
 def estimate(name: str, engine: str, hardware: str) -> tuple[float, int]:
@@ -129,8 +137,10 @@ def on_ranks(arguments: argparse.Namespace) -> Iterator[str]:
         mesh = df.DeviceMesh(torch.arange(communicator.size()).view(shape), names=("dp", "tp"))
         torch.manual_seed(0)
         with communicator.device:
-            work = llama(layers=2)
-        layout = dh.shardings(work.model.float(), mesh) | options
+            model = hf.LlamaForCausalLM(hf.LlamaConfig(**WIDE | SMALL))
+            tokens = torch.randint(model.config.vocab_size, (2 * mesh.size, 2048))
+        work = Workload(model, {"input_ids": tokens, "labels": tokens})
+        layout = dh.shardings(model, mesh) | options
         report = df.plan(work.model, work.batch, **layout, hardware=arguments.hardware)
         optimizer = adamw(df.parallelize(work.model, **layout).parameters())
         train(work, optimizer)
@@ -145,7 +155,7 @@ def on_ranks(arguments: argparse.Namespace) -> Iterator[str]:
             print(f"| {name} | {memory} | {report.bytes_sent} | {sent} |", flush=True)
             if not is_in_room or sent != report.bytes_sent:
                 yield f"The estimate for {name} is too far off."
-        del work, optimizer, report
+        del model, work, optimizer, report
         gc.collect()
 
 

@@ -69,8 +69,12 @@ class Estimates:
     def time(self, step: h.Work) -> float:
         if isinstance(step, h.Communicate):
             return self._communication_time(step.node).microseconds(self.evaluate)
-        transfers = map(self._transfer_time, self._overlapped.get(id(step), ()))
-        return max([self.work(step).time, *(x.microseconds(self.evaluate) for x in transfers)])
+        return max([self.work(step).time, *self.transfers_within(step).values()])
+
+    def transfers_within(self, step: h.Step) -> dict[Node, float]:
+        """The exchanges whose data a kernel moves during its matmul, and how long each takes."""
+        exchanges = self._overlapped.get(id(step), ())
+        return {x: self._transfer_time(x).microseconds(self.evaluate) for x in exchanges}
 
     def _communication_time(self, node: Node) -> Time:
         is_hidden = node in self._hidden

@@ -42,8 +42,8 @@ _ATEN_MEMORY = 1 / 3  # of that, for PyTorch's kernel of an op that we have no r
 _DRAW = 110  # the time of a random number, in float32 FLOPs
 
 # The host's microseconds. They differ by a factor of two between machines.
-_LAUNCH, _LIBRARY_CALL, _CUDNN_CALL, _COLLECTIVE, _ALLOCATION = 6, 20, 80, 40, 2
-_CALL, _INPUT, _GRADIENT = 500, 5, 12  # Dynamo's guards and autograd
+_LAUNCH, _LIBRARY_CALL, _CUDNN_CALL, _COLLECTIVE, _ALLOCATION = 7, 20, 80, 40, 2
+_CALL, _INPUT, _GRADIENT = 500, 7, 15  # Dynamo's guards and autograd
 
 _ATTENTION_OPS = AttentionPass | Flash | LibraryAttention | LibraryAttentionBackward | SeededPass
 

@@ -113,9 +113,12 @@ def capture_whole(
     backend: Function, module: nn.Module, forward: Any, args: Any, kwargs: Any
 ) -> None:
     """Captures one call for another backend, with constant sizes. A graph break is an error."""
-    # Our changes to Dynamo apply to a backend of this name.
-    named = functools.wraps(parallelize)(lambda graph, examples: backend(graph, examples))
+    # Our changes to Dynamo apply to a backend of this name. Dynamo keeps it for ever, so it must
+    # let go of the real one, which may hold the model's weights.
+    held = [backend]
+    named = functools.wraps(parallelize)(lambda graph, examples: held[0](graph, examples))
     with contextlib.ExitStack() as stack:
+        stack.callback(held.clear)
         stack.callback(apply_settings())
         stack.callback(_dynamo.dynamo_config_patcher({"suppress_errors": False})())
         stack.callback(_IS_PLANNING.reset, _IS_PLANNING.set(True))

@@ -74,13 +74,17 @@ class _Picture:
         for phase in timeline.phases:
             left, right = self._x(phase.start), self._x(phase.end)
             self._add("path", d=f"M{left:.1f} {self.y}v14", stroke=_INK)
-            if right - left > 7 * len(phase.name):
-                self.text(left + 4, self.y + 11, phase.name)
+            for name in [x for x in (phase.name, phase.name[0]) if right - left > 7 * len(x) + 6][
+                :1
+            ]:
+                self.text(left + 4, self.y + 11, name)
         self.y += 18
         for lane in dict.fromkeys([GPU, *(x.lane for x in timeline.spans)]):
             self.text(_LEFT - 8, self.y + 17, lane[:12], text_anchor="end")
             self._add("rect", x=_LEFT, y=self.y, width=_PLOT, height=_LANE, fill="#f4f4f4")
-            for span in self._merged([x for x in timeline.spans if x.lane == lane]):
+            for span in self._merged(
+                sorted((x for x in timeline.spans if x.lane == lane), key=lambda x: x.start)
+            ):
                 left, colour = self._x(span.start), _COLOURS[_kind(span)]
                 width = self._x(span.end) - left
                 box = self._add("rect", x=left, y=self.y, width=width, height=_LANE, fill=colour)

@@ -41,7 +41,7 @@ class PlanReport:
         self._slowest = slowest = max(timelines, key=lambda x: x.clock)
         times = slowest.times()
         # The host runs ahead of the GPU, so it counts only if it is the slower of the two.
-        host = 0 if cuda_graphs else max(x.host_time for x in timelines)
+        host = max(x.host_time + x.launching_time * (not cuda_graphs) for x in timelines)
         times[HOST] += max(host - slowest.clock, 0)  # type: ignore[assignment]
         self.seconds = {kind: time / 1e6 for kind, time in (+times).most_common()}
         self.step_seconds = max(host, slowest.clock) / 1e6

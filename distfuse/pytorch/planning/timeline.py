@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from distfuse.ir.graph import Node
 from distfuse.ir.ops.collectives import Coalesced, Collective
 from distfuse.planner import host_ir as h
 from distfuse.planner.inspect import memory, report, work
@@ -22,6 +23,7 @@ KINDS = WEIGHTS, STATE, GRADIENTS, ACTIVATIONS, BUFFERS
 GPU, WAITING = "GPU", "waiting for "
 HOST = WAITING + "the host"
 
+_SENDING = "communication"
 _BLOCK = 512  # PyTorch's allocator rounds every size up to a multiple of this.
 
 
@@ -35,7 +37,9 @@ class Span(NamedTuple):
 
 class Timeline:
     def __init__(self, rank: int) -> None:
-        self.rank, self.clock, self.host_time, self.flops = rank, 0.0, 0.0, 0
+        self.rank, self.clock, self.flops = rank, 0.0, 0
+        self.host_time = 0.0  # outside the programs
+        self.launching_time = 0.0  # the host's time in them, which CUDA graphs save
         self.spans: list[Span] = []
         self.phases: list[Span] = []  # the passes, and the optimiser's step
         self.bytes_sent = defaultdict[str, Fraction](Fraction)  # by mesh axis
@@ -68,6 +72,11 @@ class Timeline:
                     self._idle(origin + busy_until, origin + start)
                     busy_until = end
                 self.spans += [Span(*described, origin + start, origin + end)] * (end > start)
+            for node, time in estimates.transfers_within(step).items():
+                axis, cause = _described(node)
+                self.spans.append(
+                    Span(axis, _SENDING, cause, origin + start, origin + start + time)
+                )
         changes, outputs = memory.follow(estimates.program, estimates.evaluate, given)
         now = origin
         for position, buffer, sign in changes:
@@ -84,20 +93,18 @@ class Timeline:
 
     def _count(self, step: h.Step, estimates: Estimates) -> tuple[str, str, str] | None:
         """Adds the step to the totals, and returns its span's lane, kind and name."""
-        self.host_time += work.host_time(step)
+        self.launching_time += work.host_time(step)
         if isinstance(step, h.Launch | h.LibraryCall):
             self.flops += estimates.work(step).flops
             name = step.kernel.source.name if isinstance(step, h.Launch) else str(step.node.origin)
             return GPU, estimates.work(step).kind, name
         if not isinstance(step, h.Communicate | h.Wait):
             return None
-        op = step.node.op.members[0] if isinstance(step.node.op, Coalesced) else step.node.op
-        axis = op.mesh.names[op.axis] if isinstance(op, Collective) else "other meshes"
-        name = f"{type(op).__name__} for {report.cause(step.node)}"
+        axis, name = _described(step.node)
         if isinstance(step, h.Wait):
             return GPU, WAITING + axis, name
         self.bytes_sent[axis] += estimates.bytes_sent(step.node)
-        return axis, "communication", name
+        return axis, _SENDING, name
 
     def times(self) -> Counter[str]:
         """Returns what the GPU's time goes to."""
@@ -114,3 +121,10 @@ class Timeline:
             held[buffer.kind or BUFFERS] += sign * -(-buffer.nbytes // _BLOCK) * _BLOCK
             curve.append((time, (*held.values(),)))
         return curve
+
+
+def _described(communication: Node) -> tuple[str, str]:
+    """Returns its mesh axis, and its name."""
+    op = x.members[0] if isinstance(x := communication.op, Coalesced) else x
+    axis = op.mesh.names[op.axis] if isinstance(op, Collective) else "other meshes"
+    return axis, f"{type(op).__name__} for {report.cause(communication)}"

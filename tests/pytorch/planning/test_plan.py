@@ -1,6 +1,8 @@
 """`df.plan` on the meta device. test_against_runs.py compares it with steps that really run."""
 
 import functools
+import gc
+import weakref
 from xml.etree import ElementTree
 
 import pytest
@@ -76,6 +78,14 @@ def test_without_gradients_only_the_forward_pass_is_planned():
         report = planned()
     assert report.flops == 2 * ROWS * WEIGHTS
     assert most(report, "gradients") == most(report, "optimiser state") == 0
+
+
+def test_a_report_does_not_keep_a_real_models_weights_alive():
+    model = nn.Linear(8, 8)
+    weight, report = weakref.ref(model.weight), df.plan(model, torch.ones(4, 8))
+    del model
+    gc.collect()
+    assert weight() is None and report.fits
 
 
 def test_the_picture_is_xml_whatever_the_names(tmp_path):
