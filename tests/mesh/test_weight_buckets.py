@@ -82,7 +82,7 @@ def test_a_bucket_stays_in_flight_during_a_loop_over_chunks():
         return x
 
     torch.manual_seed(0)
-    x, *weights = torch.randn(16, 1536), *(torch.randn(2, 1536, 1536) / 40)
+    x, *weights = torch.randn(16, 1536), *(torch.randn(3, 1536, 1536) / 40)
     expected = x.double()
     for weight in weights:
         expected = (y := expected @ weight.double().T) - y.amax(0)

@@ -42,7 +42,7 @@ _ATEN_MEMORY = 1 / 3  # of that, for PyTorch's kernel of an op that we have no r
 _DRAW = 110  # the time of a random number, in float32 FLOPs
 
 # The host's microseconds. They differ by a factor of two between machines.
-_LAUNCH, _LIBRARY_CALL, _CUDNN_CALL, _COLLECTIVE, _ALLOCATION = 7, 20, 80, 40, 2
+_LAUNCH, _LIBRARY_CALL, _CUDNN_CALL, _COLLECTIVE, _ALLOCATION = 10, 20, 60, 40, 3
 _CALL, _INPUT, _GRADIENT = 500, 7, 15  # Dynamo's guards and autograd
 
 _ATTENTION_OPS = AttentionPass | Flash | LibraryAttention | LibraryAttentionBackward | SeededPass
