@@ -5,7 +5,7 @@ import torch
 
 import distfuse as df
 from tests.grouped_reference import grouped_mm
-from tests.support import assert_matches, check, define, widened, work_in
+from tests.support import assert_matches, check, define, widened, work, work_in
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 FORMS = {"m": ((24, 16), (4, 16, 32)), "n": ((4, 32, 16), (16, 24)), "k": ((16, 24), (24, 32))}
@@ -33,9 +33,14 @@ def test_gradients_of_a_definition(form, real_device):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dtype", [BF16, torch.float64])
-def test_offsets_out_of_order_or_range_are_clamped(form, dtype, real_device):
-    inputs = operands(form, dtype, real_device, (-5, 9, 4, 1000))
-    check(lambda ops, *args: ops.grouped_mm(*args), grouped_mm, inputs)
+def test_the_library_path_clamps_offsets(form, dtype, real_device, monkeypatch):
+    """The layouts are those for which PyTorch has a kernel."""
+    monkeypatch.setenv("DISTFUSE_MATMUL", "library")
+    for ends in [(-5, 9, 4, 1000), (0, 3, 3, 17)]:
+        left, right, offsets = operands(form, dtype, real_device, ends)
+        inputs = [left.T.contiguous().T if form == "k" else left, right, offsets]
+        fd = check(lambda ops, *args: ops.grouped_mm(*args), grouped_mm, inputs)
+        assert "GroupedMatmul" in work(fd, inputs)
 
 
 @pytest.mark.parametrize("form", FORMS)
