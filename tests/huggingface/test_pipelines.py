@@ -147,6 +147,34 @@ def test_mixed_precision_recomputation_and_changing_shapes():
 
 
 @pytest.mark.mpi
+@slow
+@pytest.mark.parametrize("is_added_later", [False, True])
+def test_adapters_under_autocast(is_added_later, mpi_tmp_path):
+    peft, mesh = pytest.importorskip("peft"), mesh_of(pp=2)
+
+    def adapted(base):
+        torch.manual_seed(1)
+        lora = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+        return peft.get_peft_model(base, lora)
+
+    model = llama(2).to(device())
+    reference = adapted(copy.deepcopy(model))
+    model = model if is_added_later else adapted(model)
+    df.parallelize(model, **dh.shardings(model, mesh), microbatches=2)
+    model, given = adapted(model) if is_added_later else model, tokens(4)
+    with torch.autocast(device().type, torch.bfloat16):
+        loss, expected = model.forward_backward(**given), reference(**given).loss
+    expected.backward()
+    assert_close(loss, expected, atol=0.01, rtol=0)
+    assert_same_gradients(model, reference, atol=2e-3, rtol=0.05)
+    model.save_pretrained(mpi_tmp_path)
+    assert_close(
+        peft.load_peft_weights(mpi_tmp_path, "cpu"),
+        peft.get_peft_model_state_dict(reference.cpu()),
+    )
+
+
+@pytest.mark.mpi
 def test_loading_and_saving_move_between_layouts(communicator, mpi_tmp_path):
     whole = llama(4, tie_word_embeddings=True)
     parallel = df.parallelize(

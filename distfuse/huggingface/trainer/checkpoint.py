@@ -118,7 +118,7 @@ def save_optimizer(optimizer: Optimizer, folder: Path) -> None:
     for number, state in saved["state"].items():
         own = settings["state"][number] = dict(state)
         for name, x in state.items():
-            if isinstance(x, DTensor):
+            if isinstance(x, DTensor) and any(p.is_partial() for p in x.placements):
                 summed = [Replicate() if p.is_partial() else p for p in x.placements]
                 x = x.redistribute(placements=summed)
             if isinstance(x, DTensor) or (isinstance(x, Tensor) and x.ndim):

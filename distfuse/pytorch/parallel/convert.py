@@ -23,7 +23,7 @@ from distfuse.pytorch.parallel.pipeline.runner import MESH_INDEX, PipelineRunner
 from distfuse.pytorch.parallel.pipeline.stages import moved
 from distfuse.pytorch.parallel.runner import Annotations
 from distfuse.runtime.comm.communicator import Communicator
-from distfuse.runtime.comm.fingerprint import name_ranks
+from distfuse.runtime.comm.fingerprint import Fingerprint, name_ranks
 from distfuse.runtime.tensor.device_mesh import DeviceMesh, own_coordinates
 
 
@@ -50,6 +50,8 @@ def convert(
     meshes = _stage_meshes(layout)
     own = Place.of(mesh, meshes).own if meshes else mesh
     own_coordinates(mesh)
+    call = Fingerprint.of([("the call", "parallelize"), ("microbatches", str(microbatches))])
+    Communicator.instance().check_desync(mesh.sorted_ranks, call, is_new=False)
     recomputed = recomputation.matched(model, recompute)
     parameters.shard(model, stored, mesh, read)
     for name, sharding in layout.activations.items():

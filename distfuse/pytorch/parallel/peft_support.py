@@ -29,6 +29,7 @@ from distfuse.pytorch.parallel.saving import (
     gather_to_first_rank,
     write_on_first_rank,
 )
+from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 
@@ -92,6 +93,8 @@ def _collective(peft: Any, save: Callable[..., None]) -> Callable[..., None]:
             save(model, *args, **kwargs)
             return
         mesh, call = DeviceMesh.from_torch(sharded.device_mesh), inspect.signature(save)
+        if wholes.is_staged(sharded):  # A pipeline has all ranks.
+            mesh = DeviceMesh(range(Communicator.instance().size()))
         options = (bound := call.bind(model, *args, **kwargs)).arguments
         selected = options.get("selected_adapters") or model.peft_config
         embeddings = options.get("save_embedding_layers", "auto")

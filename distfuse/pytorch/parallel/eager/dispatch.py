@@ -114,6 +114,7 @@ def expect_stages() -> None:
     _install()
     _expect_views()
     _expect_plain_parameters()
+    DTensor.redistribute = stages.redistribute  # type: ignore[method-assign, assignment]
     handlers = _torch.dtensor_op_handlers(DTensor)
     for op in _torch.aten_operators():
         if op.is_view or not _torch.is_composite(op):

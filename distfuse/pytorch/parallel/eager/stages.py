@@ -7,6 +7,7 @@ still run the same script, so dispatch.py sends every operator on one here first
 - A scalar that is reduced from one, such as a norm, is a plain tensor on every rank. So clipping
   sees the norm of all stages' gradients.
 - An operator that reads several stages, or is random, runs on whole tensors on every rank.
+- `full_tensor` gives every rank the whole.
 """
 
 from __future__ import annotations
@@ -55,6 +56,29 @@ def handle(usual: Handler, is_local: bool, op: Any, args: Any, kwargs: Any) -> A
         return _on_tensors(usual, is_local, op, args, kwargs, operands)
     finally:
         _STATE.is_inside = False
+
+
+def redistribute(
+    x: DTensor, device_mesh: Any = None, placements: Any = None, **options: Any
+) -> Any:
+    """Replaces DTensor's method, so that `full_tensor` does not give most ranks an empty tensor."""
+    is_gathered = placements is not None and all(p.is_replicate() for p in placements)
+    if is_gathered and wholes.is_staged(x) and not _STATE.is_inside:
+        return _OnEveryRank.apply(x)  # type: ignore[no-untyped-call]
+    return wholes.REDISTRIBUTE(x, device_mesh, placements, **options)
+
+
+class _OnEveryRank(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: DTensor) -> DTensor:
+        ctx.like = x.detach()
+        return wholes.replicated(wholes.on_every_rank(x), x.device_mesh)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor) -> DTensor:
+        if wholes.is_absent(ctx.like):
+            return wholes.absent(ctx.like, ctx.like)
+        return wholes.sharded_like(wholes.whole_of(gradient, gradient.device_mesh), ctx.like)
 
 
 def _on_tensors(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distri
 from distfuse.runtime.tensor.dtensor import sharding_of
 
 PLAIN = (Tensor, nn.Parameter)
+REDISTRIBUTE: Any = DTensor.redistribute  # PyTorch's own, which stages.py replaces
 SERVED_MESHES: set[TorchMesh] = set()
 
 
@@ -77,7 +78,7 @@ def whole_of(x: Tensor, mesh: TorchMesh) -> Tensor:
         what = f"an operation on a parameter with a plain {x.dtype}{list(x.shape)}"
         return from_first_rank(x, DeviceMesh.from_torch(mesh), what)
     if not is_in_blocks(x):
-        x = cast(DTensor, x.detach()).redistribute(placements=_replicate(x.device_mesh))
+        x = REDISTRIBUTE(x.detach(), placements=_replicate(x.device_mesh))
     return from_dtensor(x).full_tensor()
 
 

@@ -94,6 +94,7 @@ _BY_FIRST_AXIS = {
     "grid_sampler_2d": 4,
 }
 _BY_SAMPLE = ("pool", "upsample", "_pad1d", "_pad2d", "_pad3d")
+_ACROSS_DIM = _names("renorm _weight_norm_interface")  # Their `dim` is the one axis left apart.
 _MATMULS = _names("mm addmm bmm baddbmm mv addmv dot _scaled_mm")
 _LINEAR = _MOVES | _names("add sub rsub neg sum mean select slice stack cat unbind split copy")
 _MEAN, _SUM = 1, 2  # ATen's codes for a loss's reduction
@@ -270,7 +271,9 @@ class _Operator:
         if name in ("index_select", "gather") and id(first) not in self._rows:  # a table
             index = given["index"]
             return name == "index_select" or self._axis(index) == given["dim"] % index.ndim
-        if (named := self._named_axes(self._batched[0])) is not None:
+        if name.startswith("scatter") and id(given["index"]) not in self._rows:
+            return False  # It writes to the first rows alone.
+        if (named := self._named_axes(self._batched[0])) is not None and name not in _ACROSS_DIM:
             inputs = [x for x in self._batched if x.ndim == self._batched[0].ndim]
             return all(self._axis(x) not in named for x in inputs)
         axes = {self._axis(x) for x in self._batched}

@@ -101,8 +101,12 @@ class Dataflow:
         if _is_switch(node) or isinstance(node.target, _torch.HigherOrderOperator):
             return [], False
         expansion = self.expansions.of(node)
+        if expansion.calls is None:  # One that returns nothing new is there for what it writes.
+            first = (x for x in node.all_input_nodes[:1] if tensors_of(x))
+            result = value_of(node)
+            return [x for x in first if result is None or result is value_of(x)], False
         written = [node.all_input_nodes[k] for k in expansion.written()]
-        return written, any(call.is_random for call in expansion.calls or ())
+        return written, any(call.is_random for call in expansion.calls)
 
 
 def memory_of(node: fx.Node) -> Hashable:

@@ -84,6 +84,7 @@ class Execution:
         self._steps = schedule.programs(self._split.owners, links, microbatches).get(
             self._place.index, []
         )
+        call.log.add(graph.describe(place.index, self._batches.lengths))
         self._passes: dict[tuple[int, int], _Pass] = {}
         self._messages: dict[Message, list[Tensor]] = {}
         self._in_flight = deque[tuple[Exchange, Work, object]]()

@@ -78,6 +78,18 @@ class PipelineGraph:
         self.written = {k for k, x in enumerate(inputs) if x in self.split.writers}
         self.reached_from = functools.cache(self.flow.reached_from)
 
+    def describe(self, own: int, lengths: Sequence[int]) -> str:
+        """Returns the text for `explain`, on the mesh with the number `own`."""
+        lines = [f"microbatches of {[*lengths]} rows" if self.batched else "the whole batch"]
+        lines[0] += f", in stages on the meshes {[*self.split.owners]}. This rank is in mesh {own}."
+        for (source, target), values in self.split.links.items():
+            sent = (f"{x.name} in sharding{self.shardings[x].entries}" for x in values)
+            lines.append(f"  stage {source} sends stage {target}: {', '.join(sent)}")
+        for x, holder in self.holders.items():
+            if others := sorted(self.readers[x] - {holder}):
+                lines.append(f"  mesh {holder} sends {self.names[x]} to the meshes {others}")
+        return "\n".join(lines)
+
 
 def _outputs_of(graph: fx.Graph) -> list[fx.Node]:
     outputs: Any = graph.output_node().args[0]

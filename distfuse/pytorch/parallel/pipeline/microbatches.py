@@ -61,6 +61,8 @@ def rewrite(
     for node in [*module.graph.nodes]:
         if node.target in (F.cross_entropy, F.nll_loss):
             _divide_by_count(node)
+    for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
+        _keep_batch_axes(part, rules)
     flow = Dataflow(module, weights, expansions)
     walk = _Walk(rules, expansions)
     for x in flow.inputs:
@@ -124,12 +126,13 @@ class _Walk:
         if body := body_of(module, node):
             self.kinds.update({x: self.kinds.get(y) for x, y in body.arguments.items()})
             count = len(self.reading_length)
-            for inner in body.module.graph.nodes:
-                if inner.op.startswith("call") and size_of(inner) is None:
-                    self.visit(body.module, inner)
+            self._visit_all(body.module)
             kind = fx.map_arg(body.result, self.kinds.get)
-            if self.reading_length[count:]:
-                kind = pytree.tree_map(lambda x: _AS_NUMBER, kind)
+            mixed = [_AS_NUMBER] * len(self.reading_length[count:])
+            if node.target is _torch.autograd_function_apply:
+                mixed += self._mixed_gradients(getattr(module, str(operands[1].target)))
+            if mixed:
+                kind = pytree.tree_map(lambda x: mixed[0], kind)
         elif node.target is operator.getitem and isinstance(given[0], list | tuple):
             kind = given[0][node.args[1]]  # type: ignore[index]
         elif value_of(node) is not None or any(map(tensors_of, operands)):
@@ -137,6 +140,22 @@ class _Walk:
         self.kinds[node] = kind
         self._aliases.setdefault(memory_of(node), []).append(node)
         return kind
+
+    def _visit_all(self, module: fx.GraphModule) -> None:
+        for node in module.graph.nodes:
+            if node.op.startswith("call") and size_of(node) is None:
+                self.visit(module, node)
+
+    def _mixed_gradients(self, backward: fx.GraphModule) -> list[Mixed]:
+        """Checks the backward pass of an `autograd.Function`, which may do anything."""
+        for x in backward.graph.find_nodes(op="placeholder"):
+            self.kinds[x] = Rows(None, None) if any(map(self._rules.axes, tensors_of(x))) else None
+        count = len(self.reading_length)
+        self._visit_all(backward)
+        kinds = map(self.kinds.get, backward.graph.output_node().all_input_nodes)
+        found = [x for x in kinds if isinstance(x, Mixed) or x is Total.MEAN]
+        why = Mixed("has a backward pass that combines the batch's examples")
+        return [why] if found or self.reading_length[count:] else []
 
     def _of_operators(self, node: fx.Node, given: list[Any]) -> Any:
         rules = self._rules
@@ -186,6 +205,17 @@ def _after_write(own: Kind, written: Kind) -> Kind:
         return Mixed() if isinstance(own, Rows) and written else written or own
     plain = Rows(), Rows(None, None)
     return Rows() if own in plain and written in plain else Mixed()
+
+
+def _keep_batch_axes(module: fx.GraphModule, rules: Rules) -> None:
+    """Keeps `squeeze` from dropping the batch's axis in a microbatch of one example."""
+    for node in (x for x in module.graph.nodes if x.target in ("squeeze", torch.squeeze)):
+        x = node.all_input_nodes[0]
+        if axes := rules.axes(value := value_of(x)):
+            given: Any = node.kwargs.get("dim", node.args[1:] or [*range(value.ndim)])
+            dims = [d for d in pytree.tree_leaves(given) if d % value.ndim not in axes]
+            node.args, node.kwargs = (x, dims), {}
+            module.recompile()
 
 
 def _divide_by_count(node: fx.Node) -> None:

@@ -52,12 +52,24 @@ def sorted_and_restored(m, h, y):
     return (h[order // 5].sum(1).tanh()[order.argsort()].view(-1, 5) * h).mean()
 
 
+class Normalised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, dim):
+        ctx.dim = dim
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / gradient.norm(dim=ctx.dim, keepdim=True), None
+
+
 EXACT = {
     "several terms": several_terms,
     "own label": own_label,
     "sorted and restored": sorted_and_restored,
 }
 EXACT_TOO = {
+    "own backward": lambda m, h, y: Normalised.apply(h, 1).square().mean(),
     "sum": lambda m, h, y: F.cross_entropy(h, y, reduction="sum"),
     "nll": lambda m, h, y: F.nll_loss(h.log_softmax(1), y),
     "probabilities": lambda m, h, y: F.cross_entropy(h, h.detach().cos().softmax(1)),
@@ -89,6 +101,9 @@ COUPLED = {
 }
 COUPLED_TOO = {
     "statistics": (lambda m, h, y: F.batch_norm(h, None, None, training=True).sum(), "combines"),
+    "backward": (lambda m, h, y: Normalised.apply(h, 0).square().mean(), "backward pass that"),
+    "first row": (lambda m, h, y: h.scatter(1, m.weights.long()[None], 0.0).mean(), "combines"),
+    "renorm": (lambda m, h, y: h.renorm(2, 1, 0.1).mean(), "combines"),
     "maximum": (lambda m, h, y: h.max(), "combines"),
     "variance": (lambda m, h, y: h.var(0).sum(), "combines"),
     "halves": (lambda m, h, y: torch.mul(*h.chunk(2)).mean(), "combines|exactly"),
@@ -121,6 +136,10 @@ def test_examples_that_meet_are_an_error(name):
     loss, message = (COUPLED | COUPLED_TOO)[name]
     with pytest.raises(DefinitionError, match=f"Microbatches would change the result.*({message})"):
         step(loss)
+
+
+def test_a_microbatch_of_one_example_keeps_its_axis():
+    step(lambda m, h, y: h[..., None].squeeze().squeeze(0).softmax(1).square().mean(), 6)
 
 
 def test_one_microbatch_takes_any_model():

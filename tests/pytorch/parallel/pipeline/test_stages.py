@@ -8,7 +8,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -85,6 +90,7 @@ def test_training_and_checkpoints(communicator, mpi_tmp_path):
     optimizers = [torch.optim.AdamW(x.parameters(), 0.1) for x in (model, reference)]
     train(model, reference, optimizers)
     assert model.unused.weight.grad is None
+    assert "mesh 0 sends embed.weight to the meshes [1]" in model.explain()
     state = df.full_state_dict(model)
     assert state["head.weight"] is state["embed.weight"]
 
@@ -134,11 +140,12 @@ def test_plain_calls(communicator):
         loss = model(**given)
         if communicator.rank() == 0:  # A scalar needs no other rank.
             assert_close(loss, reference(**given))
+    with torch.inference_mode():
         x = torch.randn(2, 6, dtype=torch.float64, device=device())
         for k in (0, 3):
             assert_close(model.layers[k](x).clone(), reference.layers[k](x))
     with pytest.raises(DistfuseError, match="one backward pass"):
-        torch.autograd.grad(model.layers[0](x.requires_grad_()).sum(), x)
+        torch.autograd.grad(model.layers[0](x := x.clone().requires_grad_()).sum(), x)
 
 
 @pytest.mark.mpi(min_size=4)
@@ -250,6 +257,14 @@ def test_optimisers_and_what_scripts_do_between_steps():
         found.append((norms, first.weight[1, 2].item(), torch.equal(first.bias, last.bias)))
     assert_close(*found)
     assert_same_state(model, reference)
+    whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    assert_close(whole, reference.state_dict())
+    for x in (model, reference):
+        x.zero_grad()
+        weight = x.layers[1].weight
+        penalty = (weight.full_tensor() if x is model else weight).sin().sum()
+        (penalty + sum(y.square().sum() for y in x.parameters())).backward()
+    assert_same_gradients(model, reference)
     assert_same_state(copy.deepcopy(model), reference)
     model.load_state_dict((fresh := Net().double()).state_dict())
     assert_same_state(model, fresh)
