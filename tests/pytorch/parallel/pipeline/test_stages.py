@@ -228,6 +228,13 @@ def test_dropout_leaves_the_ranks_generators_in_step(communicator):
     model.forward_backward(**tokens(6))  # which checks that all ranks have drawn the same batch
 
 
+@mpi
+@pytest.mark.gpu
+def test_cuda_graphs_serve_several_microbatches_in_flight():
+    model, reference = pipelined(cuda_graphs=True, microbatches=6)
+    train(model, reference, [torch.optim.AdamW(x.parameters(), 0.1) for x in (model, reference)], 5)
+
+
 OPTIMIZERS = {
     "foreach": lambda xs: torch.optim.AdamW(xs, 0.1, foreach=True),
     "fused": lambda xs: torch.optim.AdamW(xs, 0.1, fused=True),
