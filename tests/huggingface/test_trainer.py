@@ -444,7 +444,8 @@ def test_under_torchrun_the_arguments_may_come_first(tmp_path):
 def test_a_pipeline_follows_the_stock_trainer_and_resumes_without_stages(size, folder, tmp_path):
     sizes = SIZES | {"num_hidden_layers": 2}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, tie_word_embeddings=True))
-    data = {"train_dataset": [{k: x[:4] for k, x in y.items()} for y in samples(16)]}
+    longest = None if os.environ.get("SLOW_TESTS") else 4  # Each new length is captured again.
+    data = {"train_dataset": [{k: x[:longest] for k, x in y.items()} for y in samples(16)]}
     options = {"gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
     stock = trainer(hf.Trainer, copy.deepcopy(model), arguments(tmp_path, **options), **data)
     stock.train()

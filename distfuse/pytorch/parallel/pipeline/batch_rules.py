@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -101,10 +101,19 @@ _MEAN, _SUM = 1, 2  # ATen's codes for a loss's reduction
 
 
 class Rules:
-    """The rules for one graph. Each of the `symbols` is the length of its batch."""
+    """The rules for one graph. Each of the `symbols` is the length of its batch.
 
-    def __init__(self, symbols: Collection[sympy.Symbol]) -> None:
+    The `others` count as the numbers that they were in the capture, since Dynamo may have several
+    symbols for one size, such as the length of the tokens and that of the labels.
+    """
+
+    def __init__(
+        self, symbols: Collection[sympy.Symbol], others: Mapping[sympy.Symbol, int]
+    ) -> None:
         self.symbols = frozenset(symbols)
+        self._values = {s: sympy.Integer(n) for s, n in others.items()} | dict.fromkeys(
+            symbols, _ROWS
+        )
 
     def has_batch(self, size: Any) -> bool:
         return not self.symbols.isdisjoint(symbols_in(size))
@@ -140,7 +149,7 @@ class Rules:
 
     def plain(self, size: Any) -> Any:
         """Returns the size with one symbol for the batch's length."""
-        return sympy.sympify(expression(size)).xreplace(dict.fromkeys(self.symbols, _ROWS))
+        return sympy.sympify(expression(size)).xreplace(self._values)
 
     def extent(self, x: Tensor) -> Any:
         return self.plain(x.shape[self.axes(x)[0]])

@@ -27,6 +27,7 @@ from torch import Tensor, fx
 from distfuse import _torch
 from distfuse._torch import pytree
 from distfuse.ir.errors import DefinitionError
+from distfuse.pytorch.fx.fx_meta import hint
 from distfuse.pytorch.fx.writes import tensors_among
 from distfuse.pytorch.lower.graphs import origin_of
 from distfuse.pytorch.parallel.pipeline.batch_rules import Kind, Mixed, Rows, Rules, Total
@@ -36,6 +37,7 @@ from distfuse.pytorch.parallel.pipeline.sizes import (
     BATCH,
     expression,
     size_of,
+    sources,
     tensors_of,
     value_of,
 )
@@ -57,7 +59,10 @@ def rewrite(
             "but that is the batch's length. It may loop over the examples, or that argument may "
             "have another meaning"
         )
-    rules, expansions = Rules(lengths.values()), Expansions()
+    inputs = [*map(value_of, placeholders := module.graph.find_nodes(op="placeholder"))]
+    found = sources(placeholders).items()
+    hints = {s: hint(inputs[k] if d is None else inputs[k].shape[d]) for s, (k, d) in found}
+    rules, expansions = Rules(lengths.values(), hints), Expansions()
     for node in [*module.graph.nodes]:
         if node.target in (F.cross_entropy, F.nll_loss):
             _divide_by_count(node)

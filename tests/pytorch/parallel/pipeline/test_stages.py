@@ -50,7 +50,7 @@ class Net(nn.Module):
         for layer in self.layers:
             x = x + F.dropout(layer(x), self.dropout).tanh()
         logits = self.head(x * first)
-        return logits if labels is None else F.cross_entropy(logits.transpose(1, 2), labels)
+        return logits if labels is None else F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
 def halves():
@@ -124,8 +124,8 @@ def test_interleaved_stages_with_few_and_uneven_microbatches(communicator):
     own = meshes(communicator.size())
     stages = {f"layers.{k}": own[k % len(own)] for k in range(4)} | {"*": own[0]}
     model, reference = pipelined(stages=stages, microbatches=3)
-    for rows in (7, 2):
-        assert_same_step(model, reference, **tokens(rows))
+    for shape in [(7, 8), (2, 5)]:
+        assert_same_step(model, reference, **tokens(*shape))
 
 
 @mpi
