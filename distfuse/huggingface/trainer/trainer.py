@@ -151,6 +151,13 @@ class Trainer(_Stock):  # type: ignore[misc]
         with self.compute_loss_context_manager():
             return share * forward_backward.of(loss_of, one.grad, **self._prepare_inputs(inputs))
 
+    def create_optimizer(self, *others: Any, **named: Any) -> Any:
+        """Recent versions make a group for each mesh, so a checkpoint would fit no other stages."""
+        if not getattr(annotations_of(self.model), "stage_meshes", ()):
+            return super().create_optimizer(*others, **named)
+        with mock.patch("transformers.trainer.has_mixed_dtensor", lambda xs: False, create=True):
+            return super().create_optimizer(*others, **named)
+
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
         return False  # The accelerator's clipping takes plain gradients beside DTensors.
 
