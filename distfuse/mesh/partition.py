@@ -39,8 +39,9 @@ from distfuse.mesh.accumulate import call_in_float32
 from distfuse.mesh.arithmetic import arithmetic_of
 from distfuse.mesh.context.lowering import lower_attention
 from distfuse.mesh.experts.lookups import route_lookups
-from distfuse.mesh.experts.lowering import Padding, RoutedRows
+from distfuse.mesh.experts.lowering import lower_routing
 from distfuse.mesh.experts.overlap import overlap_exchanges
+from distfuse.mesh.experts.rows import Padding, RoutedRows
 from distfuse.mesh.insert_reshards import insert_reshards
 from distfuse.mesh.local_reshard import LocalReshard
 from distfuse.mesh.mesh_assignment import assign_meshes
@@ -257,7 +258,8 @@ class _RankBuilder:
             return args or [self._unsharded_inputs[step.node.args[0]]]
         args = self._routed.spread(step, args)
         if isinstance(op, RoutingOp):
-            return self._routed.lower(step, args, shape)
+            at = self._position.coordinates[step.writes[0].mesh]
+            return lower_routing(b, step, args, shape, self._routed.exchange_of(step), at)
         if step.exchange:
             return lower_attention(b, step, args, self._position.coordinates[step.writes[0].mesh])
         for k, dim in enumerate(op.factors(*(arg.shape for arg in step.node.args)).indexed, 1):

@@ -4,11 +4,13 @@ import copy
 import functools
 import math
 import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import distfuse as df
 from distfuse.hardware import H100
@@ -43,7 +45,7 @@ class Layer(nn.Module):
 
     def mixed(self, x, keys, weights):
         experts, k, flat = len(self.up), keys.shape[1], keys.flatten()
-        sorted_keys, order = flat.sort()
+        sorted_keys, order = flat.sort(stable=True)
         offsets = torch.histc(flat.float(), experts, 0, experts - 1).cumsum(0, dtype=torch.int32)
         tokens = (order // k).view(-1, 1).expand(-1, WIDTH)
         rows = x.gather(0, tokens) if self.scatters else x[order // k]
@@ -152,7 +154,7 @@ def test_tokens_stay_on_their_rank_under_data_parallelism(scatters):
 def test_any_routing_reaches_sharded_experts(name, experts, tokens, scatters):
     plans = train(captured(Layer, experts, tokens, scatters), name, routings(experts, tokens))
     assert not gathered_weights(plans)
-    assert [plan.count("= ReadSplits") for plan in plans] == [1, 1]
+    assert all("RaggedAllToAll[ep]" in plan for plan in plans)
 
 
 def test_fully_sharded_experts_are_gathered_only_along_that_axis():
@@ -177,7 +179,10 @@ def test_a_rank_gets_and_multiplies_only_its_experts_rows(monkeypatch):
     assert re.search(r"Ragged.*Combine.*\n(.*\n)*.* = GroupedMatmul.*\n(.*\n)*Wait", backward)
 
 
-@pytest.mark.parametrize(("name", "experts", "tokens"), [("ep2", 6, 12), ("ep4", 5, 3)])
+@pytest.mark.parametrize(
+    ("name", "experts", "tokens"),
+    [("ep2", 6, 12), pytest.param("ep4", 5, 3, marks=pytest.mark.slow)],
+)
 def test_the_host_never_waits_in_a_cuda_graph(name, experts, tokens, monkeypatch):
     monkeypatch.setattr(ReadSplits, "reference", None)
     train(captured(Layer, experts, tokens), name, routings(experts, tokens), cuda_graphs=True)
@@ -208,10 +213,25 @@ class Twice(Layer):
         return super().mixed_by_row(super().mixed_by_row(x, keys, weights), keys // 2, weights)
 
 
-def test_each_layer_has_its_own_number_of_rows():
-    forward, backward = train(captured(Twice, 6, 12), "ep2", routings(6, 12))
-    assert forward.count("= ReadSplits") == 2
-    assert backward.rindex("= ReadSplits") < backward.index("= SetRows")  # So it waits once.
+def test_each_layer_has_its_own_number_of_rows_which_the_host_reads_once():
+    with mock.patch.object(
+        ReadSplits, "_read", autospec=True, side_effect=ReadSplits._read
+    ) as read:
+        train(captured(Twice, 6, 12), "ep2", routings(6, 12))
+    assert read.call_count == 2 * 2 * 4  # layers, ranks and steps
+
+
+class Recomputed(Layer):
+    def mixed(self, *args):
+        return checkpoint(super().mixed, *args, use_reentrant=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "budget"), [(Recomputed, 1), (Layer, 0.3)])
+def test_a_backward_pass_may_recompute_the_rows_but_keeps_their_order(kind, budget):
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        _, backward = train(captured(kind, 6, 12), "ep2", routings(6, 12))
+    assert backward.count("= RaggedAllToAll") > 2 and "AllGather" not in backward
 
 
 class SeesTheOrder(Layer):
@@ -235,7 +255,7 @@ def test_a_negative_key_is_an_error():
     [
         ("dp4", 9, 3, 4, "Padded"),
         ("dp2", 801, 301, 1024, "Ragged"),
-        ("dp2tp2", 40, 12, 4, "Padded"),
+        pytest.param("dp2tp2", 40, 12, 4, "Padded", marks=pytest.mark.slow),
     ],
 )
 def test_a_lookup_moves_rows_and_not_the_table(name, length, count, width, kind):

@@ -10,6 +10,7 @@ All layers share the symbol `rows`, so that they share their kernels. It changes
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -42,6 +43,10 @@ class Splits(NamedTuple):
         return min(-(-count // unit) * unit, limit)
 
 
+# By the memory of the counts, so that a backward pass which gets them as saved need not wait.
+_READ = weakref.WeakKeyDictionary[torch.UntypedStorage, Splits]()
+
+
 @dataclass(frozen=True)
 class ReadSplits(Library):
     """Gives the host the `Splits` of the member at `position`, and so waits for the device.
@@ -52,6 +57,7 @@ class ReadSplits(Library):
 
     columns: tuple[int, ...]
     position: Int
+    is_saved: bool  # by a forward pass, which has read the same counts
 
     def factors(self, *shapes: Shape) -> Factors:
         return Factors(((None, None),), ((None,),))
@@ -60,13 +66,18 @@ class ReadSplits(Library):
         return (OBJECT,)
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
-        if args[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        storage = args[0].untyped_storage()
+        if not (self.is_saved and storage in _READ):
+            _READ[storage] = self._read(args[0], evaluate(self.position))
+        return _READ[storage]
+
+    def _read(self, counts: torch.Tensor, here: int) -> Splits:
+        if counts.is_cuda and torch.cuda.is_current_stream_capturing():
             raise DistfuseError(
                 "A CUDA graph cannot hold a ragged all-to-all, whose sizes the host reads. Give "
                 "parallelize cuda_graphs=True, which pads it."
             )
-        members, here = len(self.columns) - 1, evaluate(self.position)
-        starts = args[0].cpu().view(members, -1)[:, [*self.columns]].tolist()
+        starts = counts.cpu().view(len(self.columns) - 1, -1)[:, [*self.columns]].tolist()
         sent = [end - start for start, end in pairwise(starts[here])]
         return Splits(sent, [row[here + 1] - row[here] for row in starts])
 

@@ -25,7 +25,7 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Value
 from distfuse.ir.ops import pointwise as fn
-from distfuse.ir.ops.leaves import Iota
+from distfuse.ir.ops.leaves import Input, Iota
 from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.ragged import PaddedAllToAll, RaggedAllToAll, ReadSplits
 from distfuse.ir.ops.reduce import SUM
@@ -51,7 +51,8 @@ class Exchange:
     def splits(self) -> Value:
         firsts = range(0, self._share * (self.members + 1), self._share)
         columns = tuple(x if x < self.experts else self.experts + 1 for x in firsts)
-        return self.b.add(ReadSplits(columns, self.position), self.bounds)
+        is_saved = isinstance(self.bounds.node.op, Input)
+        return self.b.add(ReadSplits(columns, self.position, is_saved), self.bounds)
 
     def dispatch(self, x: Value, index: Value) -> Value:
         """Sends row `index[i]` of `x` as this rank's i-th sorted row."""

@@ -6,15 +6,13 @@ Without expert parallelism it is the layer of one GPU, on the rank's own tokens.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Value
-from distfuse.ir.guards import DataSize, at_most
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.collectives import AllGather
 from distfuse.ir.ops.experts import (
@@ -25,232 +23,92 @@ from distfuse.ir.ops.experts import (
     ExpertSums,
     Route,
     Routing,
-    RoutingOp,
     TakeRows,
 )
 from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Copy
-from distfuse.ir.ops.ragged import KeepRows, SetRows
 from distfuse.ir.ops.reduce import SUM
 from distfuse.ir.ops.scan_sort import ArgSort, Cumulative, Histogram, InvertPermutation
 from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
-from distfuse.ir.placement import Mesh, Replicate, Routed, is_dispatched, routed_dim
-from distfuse.ir.shapes import Shape, flatten, pick, with_entry
+from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
 from distfuse.mesh.experts.exchange import Exchange, take
-from distfuse.mesh.shards import as_one_axis, routed_rows, span
-from distfuse.mesh.spmd import ComputeStep, ShardedValue, SpmdProgram, SpmdStep
-from distfuse.mesh.strategies import RoutedFactor
+from distfuse.mesh.shards import as_one_axis, span
+from distfuse.mesh.spmd import ComputeStep, ShardedValue
 
 _ALIGNED_ROWS = 8  # The kernels of a grouped matmul need rows of whole 16-byte vectors.
 
 
-@dataclass(frozen=True)
-class Padding:
-    """Says when buffers are padded to the worst case. Both passes of a layer must agree."""
+def lower_routing(
+    b: Builder,
+    step: ComputeStep,
+    args: Sequence[Value],
+    shape: Shape,
+    exchange: Exchange | None,
+    coordinates: Sequence[Int],
+) -> Sequence[Value]:
+    """Takes the rank's shards of the operands. `shape` is that of the first result's."""
+    op = step.node.op
+    if isinstance(op, Route):
+        return _route(b, op.routing, *args)
+    *operands, order, bounds = args
+    x = operands[0]
+    match op:
+        case Dispatch(routing, by_row):
+            x = b.add(Reshape((*order.shape, *x.shape[2:])), x) if by_row else x
+            index = order if by_row else compose.apply(b, fn.DIV, order, routing.per_token)
+            return [exchange.dispatch(x, index) if exchange else take(b, x, index)]
+        case Combine():
+            rows = exchange.combine(x, order) if exchange else take(b, x, order)
+            return [b.add(Reshape(shape), rows)]
+        case TakeRows():
+            return [take(b, x, _within(b, step.reads[0], operands[1], coordinates))]
+        case AddRows():
+            index = _within(b, step.writes[0], operands[1], coordinates)
+            index = b.add(Broadcast(x.shape, (0,)), b.add(Copy(), index))  # Or all is stored.
+            return [compose.scatter(b, compose.full(b, shape, 0, x.dtype), index, x, 0, adds=True)]
+    if 0 in shape or any(map(is_empty, operands)):  # This rank has no token, or no expert.
+        return [compose.full(b, shape, 0, x.dtype)]
 
-    is_captured: bool  # in a CUDA graph, in which the host cannot wait
-    peer_bytes: Mapping[tuple[Mesh, int], int]  # what one exchange can hold, along each mesh axis
-
-    def applies(self, routing: Routing, rows: Int) -> bool:
-        room = self.peer_bytes.get(as_one_axis(routing.mesh, routing.expert_axes), 0)
-        is_in_peer_memory = room > 0 and at_most(rows * routing.row_bytes, room)
-        return routing.is_padded or self.is_captured or is_in_peer_memory
-
-
-class RoutedRows:
-    """Knows the layer of each tensor of dispatched rows, and how many rows this rank has of it."""
-
-    def __init__(
-        self,
-        b: Builder,
-        program: SpmdProgram,
-        coordinates: Mapping[Mesh, Sequence[Int]],
-        shards: Mapping[ShardedValue, Value],
-        padding: Padding,
-    ) -> None:
-        self._b, self._coordinates, self._shards, self._padding = b, coordinates, shards, padding
-        self._layers, self._outputs = _layers_of(program.steps), {*program.outputs}
-        self.kept: dict[ShardedValue, Value] = {}
-        self._sizes: dict[Int, DataSize] = {}  # by their limits
-        self._exchanges: dict[Value, Exchange] = {}  # by the layer's bounds
-        self._current: dict[DataSize, Exchange] = {}  # the one whose rows each size now counts
-
-    def localised(self, x: ShardedValue) -> ShardedValue:
-        """A value with the same shard on this rank, and no `Routed` placement."""
-        if (dim := routed_dim(x.placements)) is None:
-            return x
-        shape = with_entry(x.value.shape, dim, self._rows(x))
-        placements = tuple(Replicate() if isinstance(p, Routed) else p for p in x.placements)
-        return ShardedValue(
-            Value(x.value.node, x.value.type._replace(shape=shape)), x.mesh, placements
-        )
-
-    def begin(self, step: SpmdStep) -> None:
-        """Makes the symbol for the number of rows mean that of this step's layer."""
-        for x in (*step.reads, *step.writes) if self._layers else ():
-            if size := self._size(x):
-                exchange = self._exchange(x)
-                if self._current.get(size) is not exchange:
-                    self._b.add(SetRows(size), exchange.splits)
-                    self._current[size] = exchange
-
-    def end(self, step: SpmdStep) -> None:
-        """Keeps the step's dispatched results, if they are saved for a backward pass."""
-        for x in step.writes if self._layers else ():
-            if x in self._outputs and x in self._shards and self._size(x):
-                self.kept[x] = self._b.add(KeepRows(), self._shards[x])
-
-    def spread(self, step: ComputeStep, args: Sequence[Value]) -> list[Value]:
-        """Gives operands that are alike in all rows, such as constants, as many as the others."""
-        result = [*args]
-        choice = next((x for x in step.choices if isinstance(x, RoutedFactor)), None)
-        if choice is None or isinstance(step.node.op, Route):
-            return result
-        rule = step.node.op.factors(*(x.shape for x in step.node.args))
-        like = next(x for x in (*step.writes, *step.reads) if routed_dim(x.placements) is not None)
-        rows = self._rows(like)
-        for k, (x, labels) in enumerate(zip(args, rule.operands)):
-            if k not in choice.operands and choice.factor in labels:
-                result[k] = _repeated(self._b, x, labels.index(choice.factor), rows)
-                if isinstance(step.node.op, RoutingOp):  # Other layers must not share its buffer.
-                    result[k] = self._b.add(Copy(), result[k])
-        return result
-
-    def lower(self, step: ComputeStep, args: Sequence[Value], shape: Shape) -> Sequence[Value]:
-        """Takes the rank's shards of the operands. `shape` is that of the first result's."""
-        b, op = self._b, step.node.op
-        assert isinstance(op, RoutingOp)
-        if isinstance(op, Route):
-            return self._route(op.routing, *args)
-        *operands, order, bounds = args
-        x = operands[0]
-        rows = next((y for y in (*step.writes, *step.reads) if y.value in self._layers), None)
-        exchange = rows and self._exchange(rows)
-        if isinstance(op, Dispatch):
-            if op.by_row:
-                x = b.add(Reshape((*order.shape, *x.shape[2:])), x)
-            else:
-                order = compose.apply(b, fn.DIV, order, op.routing.per_token)
-            return [exchange.dispatch(x, order) if exchange else take(b, x, order)]
-        if isinstance(op, Combine):
-            return [
-                b.add(Reshape(shape), exchange.combine(x, order) if exchange else take(b, x, order))
-            ]
-        if isinstance(op, TakeRows | AddRows):
-            return [self._in_table(step, x, operands[1], shape)]
-        is_entries = isinstance(op, ExpertEntries)
-        experts = (
-            operands[-1].shape[0] if is_entries or operands[-1].ndim > len(shape) else shape[0]
-        )
-        if is_empty(x) or is_empty(operands[-1]) or experts == 0:
-            return [compose.full(b, shape, 0, x.dtype)]
+    def ends(experts: Int) -> Value:
         if exchange:
-            ends = exchange.ends(experts)
-        else:
-            ends = b.add(Reshape((experts,)), b.add(Slice(1, 1, experts), bounds))
-        if is_entries:
-            return [take(b, x, _expert_of_each_row(b, shape[0], ends))]
-        if isinstance(op, ExpertSums):
-            total = exchange.received if exchange else compose.full(b, (1,), x.shape[0], DType.i32)
-            ends = b.add(Cat(0), b.add(Slice(0, 0, experts - 1), ends), total)
-            return [b.add(Reshape(shape), _sums(b, x, ends))]
-        if len(shape) == 3:
-            x = b.add(Permute((1, 0)), x)
-        padding = exchange.members if exchange and exchange.is_padded else 1
-        to = step.writes[0].dtype
-        return [compose.grouped_matmul(b, x, operands[1], ends, to=to, padding=padding)]
+            return exchange.ends(experts)
+        return b.add(Reshape((experts,)), b.add(Slice(1, 1, experts), bounds))
 
-    def _route(self, routing: Routing, keys: Value) -> Sequence[Value]:
-        b, bins = self._b, routing.experts + 1
-        keys = b.add(Reshape((product(keys.shape),)), keys)
-        if is_empty(keys):
-            order = inverse = compose.full(b, keys.shape, 0, DType.i64)
-            bounds = compose.full(b, (bins + 1,), 0, DType.i32)
-        else:
-            keys = compose.apply(b, fn.CLAMP_MIN, compose.cast(b, keys, DType.i64), 0)
-            keys = compose.apply(b, fn.CLAMP_MAX, keys, routing.experts)
-            order = b.add(ArgSort(0, descending=False, stable=True), keys)
-            inverse = b.add(InvertPermutation(0), order)
-            ends = b.add(Cumulative(0, SUM), b.add(Histogram(bins), keys))
-            bounds = compose.pad(
-                b, compose.cast(b, ends, DType.i32), 0, 1, 0, b.constant(0, DType.i32)
-            )
-        if routing.expert_axes:
-            bounds = b.add(AllGather(*as_one_axis(routing.mesh, routing.expert_axes)), bounds)
-        return order, inverse, b.add(Reshape((1, product(bounds.shape))), bounds)
-
-    def _in_table(self, step: ComputeStep, x: Value, index: Value, shape: Shape) -> Value:
-        b, is_read = self._b, isinstance(step.node.op, TakeRows)
-        value, mesh, placements = step.reads[0] if is_read else step.writes[0]
-        start, _ = span(mesh, value.shape, placements, 0, self._coordinates[mesh])
-        index = compose.apply(b, fn.SUB, index, start)
-        if is_read:
-            return take(b, x, index)
-        index = b.add(Broadcast(x.shape, (0,)), b.add(Copy(), index))  # Or all of it is stored.
-        return compose.scatter(b, compose.full(b, shape, 0, x.dtype), index, x, 0, adds=True)
-
-    def _rows(self, x: ShardedValue) -> Int:
-        size = self._size(x)
-        return size.expr if size else self._capacity(x)
-
-    def _capacity(self, x: ShardedValue) -> Int:
-        return routed_rows(x.mesh, x.value.shape, x.placements, self._coordinates[x.mesh])
-
-    def _size(self, x: ShardedValue) -> DataSize | None:
-        """The symbol for the value's number of rows, if the host reads that."""
-        if x.value not in self._layers:
-            return None
-        routing, capacity = self._layers[x.value][0], self._capacity(x)
-        if self._padding.applies(routing, capacity):
-            return None
-        if capacity not in self._sizes:
-            even = capacity // product(pick(routing.mesh.shape, routing.expert_axes))
-            self._sizes[capacity] = DataSize(f"rows{len(self._sizes)}", even, capacity)
-        return self._sizes[capacity]
-
-    def _exchange(self, x: ShardedValue) -> Exchange:
-        routing, bounds = self._layers[x.value]
-        if bounds.value not in self._exchanges:
-            mesh, axes, size = routing.mesh, routing.expert_axes, self._size(x)
-            self._exchanges[bounds.value] = Exchange(
-                self._b,
-                *as_one_axis(mesh, axes),
-                flatten(pick(self._coordinates[mesh], axes), pick(mesh.shape, axes)),
-                routing.experts,
-                self._shards[bounds],
-                self._rows(x),
-                is_padded=size is None,
-            )
-        return self._exchanges[bounds.value]
+    if isinstance(op, ExpertEntries):
+        return [take(b, x, _expert_of_each_row(b, shape[0], ends(x.shape[0])))]
+    if isinstance(op, ExpertSums):
+        total = exchange.received if exchange else compose.full(b, (1,), x.shape[0], DType.i32)
+        with_rest = b.add(Cat(0), b.add(Slice(0, 0, shape[0] - 1), ends(shape[0])), total)
+        return [b.add(Reshape(shape), _sums(b, x, with_rest))]
+    y, padding = operands[1], exchange.members if exchange and exchange.is_padded else 1
+    x, experts = (x, y.shape[0]) if y.ndim == 3 else (b.add(Permute((1, 0)), x), shape[0])
+    dtype = step.writes[0].dtype
+    return [compose.grouped_matmul(b, x, y, ends(experts), to=dtype, padding=padding)]
 
 
-def _layers_of(steps: Sequence[SpmdStep]) -> dict[Value, tuple[Routing, ShardedValue]]:
-    """For each value of dispatched rows, its layer's routing and bounds.
+def _route(b: Builder, routing: Routing, keys: Value) -> Sequence[Value]:
+    bins = routing.experts + 1
+    keys = b.add(Reshape((product(keys.shape),)), keys)
+    if is_empty(keys):
+        order = inverse = compose.full(b, keys.shape, 0, DType.i64)
+        bounds = compose.full(b, (bins + 1,), 0, DType.i32)
+    else:
+        keys = compose.apply(b, fn.CLAMP_MIN, compose.cast(b, keys, DType.i64), 0)
+        keys = compose.apply(b, fn.CLAMP_MAX, keys, routing.experts)
+        order = b.add(ArgSort(0, descending=False, stable=True), keys)
+        inverse = b.add(InvertPermutation(0), order)
+        ends = b.add(Cumulative(0, SUM), b.add(Histogram(bins), keys))
+        bounds = compose.pad(b, compose.cast(b, ends, DType.i32), 0, 1, 0, b.constant(0, DType.i32))
+    if routing.expert_axes:
+        bounds = b.add(AllGather(*as_one_axis(routing.mesh, routing.expert_axes)), bounds)
+    return order, inverse, b.add(Reshape((1, product(bounds.shape))), bounds)
 
-    A saved value gets them from its readers, and so the steps are also followed backwards.
-    """
-    layers: dict[Value, tuple[Routing, ShardedValue]] = {}
-    computed = [x for x in steps if isinstance(x, ComputeStep)]
-    if not any(isinstance(x.node.op, RoutingOp) for x in computed):
-        return layers
-    for step in (*computed, *reversed(computed)):
-        tensors = (*step.reads, *step.writes)
-        rows = [x.value for x in tensors if is_dispatched(x.placements)]
-        if isinstance(op := step.node.op, RoutingOp):
-            layers.update(dict.fromkeys(rows, (op.routing, step.reads[-1])))
-        elif layer := next(filter(None, map(layers.get, rows)), None):
-            layers.update(dict.fromkeys(rows, layer))
-    return layers
 
-
-def _repeated(b: Builder, x: Value, dim: int, count: Int) -> Value:
-    """Repeats the first entry along an axis."""
-    others = tuple(d for d in range(x.ndim) if d != dim)
-    if isinstance(op := x.node.op, Broadcast) and dim not in op.dims:
-        return b.add(replace(op, shape=with_entry(x.shape, dim, count)), *x.node.args)
-    first = b.add(Reshape(pick(x.shape, others)), b.add(Slice(dim, 0, 1), x))
-    return b.add(Broadcast(with_entry(x.shape, dim, count), others), first)
+def _within(b: Builder, table: ShardedValue, index: Value, coordinates: Sequence[Int]) -> Value:
+    """Makes an index into a table relative to this rank's part of it."""
+    start, _ = span(table.mesh, table.value.shape, table.placements, 0, coordinates)
+    return compose.apply(b, fn.SUB, index, start)
 
 
 def _sums(b: Builder, x: Value, ends: Value) -> Value:

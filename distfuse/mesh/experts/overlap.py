@@ -12,9 +12,8 @@ from dataclasses import replace
 
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.ops.collectives import Communication, Fence
-from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.library import Gemm
-from distfuse.ir.ops.ragged import PaddedAllToAll, RaggedAllToAll, ReadSplits
+from distfuse.ir.ops.ragged import PaddedAllToAll, RaggedAllToAll
 
 
 def overlap_exchanges(graph: Graph) -> Graph:
@@ -24,8 +23,7 @@ def overlap_exchanges(graph: Graph) -> Graph:
     ]
     if not exchanges:
         return graph
-    # A backward pass reads all its saved counts at the start, and so waits for the device once.
-    nodes, start = sorted(graph.nodes, key=lambda node: not _reads_saved_counts(node)), 0
+    nodes, start = [*graph.nodes], 0
     for exchange in exchanges:
         at = nodes.index(exchange, start)
         later = (
@@ -37,10 +35,6 @@ def overlap_exchanges(graph: Graph) -> Graph:
         nodes[start:end] = *before, *sunk, *hoisted, *after
         start += len(before) + len(sunk) + len(hoisted)
     return replace(graph, nodes=tuple(nodes))
-
-
-def _reads_saved_counts(node: Node) -> bool:
-    return isinstance(node.op, ReadSplits) and isinstance(node.args[0].node.op, Input)
 
 
 def _without_spare_matmuls(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:

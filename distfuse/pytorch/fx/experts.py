@@ -62,9 +62,11 @@ _SPREADS = (aten.view, aten.unsqueeze, aten.expand)
 _READS_SHAPE = {*FILLS, aten.sym_size, aten.sym_numel, aten._assert_tensor_metadata}
 
 
-def routing_op(op: RoutingOp, *operands: Tensor) -> Any:
-    """The target of the nodes that this pass adds. lower/aten/marked.py lowers it to the `op`."""
-    raise AssertionError("it only runs on a mesh")
+def routing_op(op: RoutingOp, *operands: Tensor) -> None:
+    """The target of the nodes that this pass adds. lower/aten/marked.py lowers it to the `op`.
+
+    Only PyTorch's partitioner calls it, to count its FLOPs, and ignores the result.
+    """
 
 
 def route_locally(graph: fx.Graph, shardings: Mapping[int, Sharding | None]) -> None:
@@ -269,6 +271,9 @@ class _Layer:
             route = self._call(routing_op, tuple(values), Route(self._routing), keys)
             parts = (self._call(operator.getitem, x, route, k) for k, x in enumerate(values))
             self._order, self._inverse, self._bounds = parts
+        if self._meta.get("partitioner_tag") != "must_be_in_backward":
+            for node in (route, *route.users):  # Sorting again might give saved rows another order.
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         for node, axis in self._rows.items():
             if axis or viewed(node):  # A saved tensor has its rows first, and no gaps.
                 _recompute(node)
