@@ -59,15 +59,16 @@ def test_the_stages_are_short_patterns_with_equal_work():
 
 
 @pytest.mark.mpi
+@slow
 @pytest.mark.parametrize(
     ("sizes", "virtual_stages"),
     [
         pytest.param({"pp": 2, "tp": 2}, 1, id="pp2-tp2"),
-        pytest.param({"pp": 2}, 1, id="pp2", marks=slow),
-        pytest.param({"pp": 4}, 1, id="pp4", marks=slow),
-        pytest.param({"pp": 2}, 2, id="pp2-interleaved", marks=slow),
-        pytest.param({"dp": 2, "pp": 2}, 2, id="dp2-pp2-interleaved", marks=slow),
-        pytest.param({"pp": 2, "cp": 2}, 1, id="pp2-cp2", marks=slow),
+        pytest.param({"pp": 2}, 1, id="pp2"),
+        pytest.param({"pp": 4}, 1, id="pp4"),
+        pytest.param({"pp": 2}, 2, id="pp2-interleaved"),
+        pytest.param({"dp": 2, "pp": 2}, 2, id="dp2-pp2-interleaved"),
+        pytest.param({"pp": 2, "cp": 2}, 1, id="pp2-cp2"),
     ],
 )
 def test_a_llama_follows_eager_for_20_steps(sizes, virtual_stages):
@@ -175,6 +176,7 @@ def test_adapters_under_autocast(is_added_later, mpi_tmp_path):
 
 
 @pytest.mark.mpi
+@pytest.mark.slow(ranks=4)
 def test_loading_and_saving_move_between_layouts(communicator, mpi_tmp_path):
     whole = llama(4, tie_word_embeddings=True)
     parallel = df.parallelize(

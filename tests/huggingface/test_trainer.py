@@ -440,12 +440,25 @@ def test_under_torchrun_the_arguments_may_come_first(tmp_path):
 
 
 @pytest.mark.mpi
-@pytest.mark.slow(ranks=4)
+def test_a_pipeline_takes_a_loss_of_the_scripts(pair, folder, tmp_path):
+    model, options = Bigram(), {"gradient_accumulation_steps": 2}
+    short = [{k: x[:4] for k, x in y.items()} for y in samples(8)]
+    parts = {"train_dataset": short, "compute_loss_func": bigram_loss}
+    stock = trainer(hf.Trainer, copy.deepcopy(model), arguments(tmp_path, **options), **parts)
+    stock.train()
+    stages = {"embed": df.DeviceMesh([0]), "head": df.DeviceMesh([1])}
+    df.parallelize(model.to(df.Communicator.instance().device), stages=stages, microbatches=2)
+    run = trainer(dh.Trainer, model, arguments(folder, **options), **parts)
+    run.train()
+    assert_same_logs(run, stock)
+
+
+@pytest.mark.mpi
+@pytest.mark.slow
 def test_a_pipeline_follows_the_stock_trainer_and_resumes_without_stages(size, folder, tmp_path):
     sizes = SIZES | {"num_hidden_layers": 2}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, tie_word_embeddings=True))
-    longest = None if os.environ.get("SLOW_TESTS") else 4  # Each new length is captured again.
-    data = {"train_dataset": [{k: x[:longest] for k, x in y.items()} for y in samples(16)]}
+    data = {"train_dataset": samples(16)}
     options = {"gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
     stock = trainer(hf.Trainer, copy.deepcopy(model), arguments(tmp_path, **options), **data)
     stock.train()
@@ -459,10 +472,9 @@ def test_a_pipeline_follows_the_stock_trainer_and_resumes_without_stages(size, f
     assert_same_logs(run, stock)
     run.train(str(folder / "checkpoint-2"))
     assert_same_logs(run, stock)
-    if os.environ.get("SLOW_TESTS"):
-        assert run.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-4)
-        flat = trainer(dh.Trainer, model, arguments(folder, BATCH // size, **options), **data)
-        flat.train(str(folder / "checkpoint-2"))
-        assert_same_logs(flat, stock)
-        run.train(str(folder / "checkpoint-3"))  # which `flat` has just written
-        assert_same_logs(run, stock)
+    assert run.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-4)
+    flat = trainer(dh.Trainer, model, arguments(folder, BATCH // size, **options), **data)
+    flat.train(str(folder / "checkpoint-2"))
+    assert_same_logs(flat, stock)
+    run.train(str(folder / "checkpoint-3"))  # which `flat` has just written
+    assert_same_logs(run, stock)

@@ -66,9 +66,9 @@ class Normalised(torch.autograd.Function):
 EXACT = {
     "several terms": several_terms,
     "own label": own_label,
-    "sorted and restored": sorted_and_restored,
 }
 EXACT_TOO = {
+    "sorted and restored": sorted_and_restored,
     "own backward": lambda m, h, y: Normalised.apply(h, 1).square().mean(),
     "sum": lambda m, h, y: F.cross_entropy(h, y, reduction="sum"),
     "nll": lambda m, h, y: F.nll_loss(h.log_softmax(1), y),

@@ -31,7 +31,7 @@ from tests.pytorch.pipelines import (
 )
 
 slow, mpi = pytest.mark.slow, pytest.mark.mpi(min_size=2)
-ON_TWO = pytest.mark.slow(ranks=4)
+ON_TWO, ON_FOUR = pytest.mark.slow(ranks=4), pytest.mark.slow(ranks=2)
 
 
 class Net(nn.Module):
@@ -81,6 +81,7 @@ def train(model, reference, optimizers, steps=2):
 
 
 @mpi
+@ON_FOUR
 def test_training_and_checkpoints(communicator, mpi_tmp_path):
     """On four ranks, each stage is also fully sharded."""
     model, reference = pipelined(fully_shard="dp")
@@ -120,6 +121,7 @@ def test_training_and_checkpoints(communicator, mpi_tmp_path):
 
 
 @mpi
+@ON_TWO
 def test_interleaved_stages_with_few_and_uneven_microbatches(communicator):
     own = meshes(communicator.size())
     stages = {f"layers.{k}": own[k % len(own)] for k in range(4)} | {"*": own[0]}
@@ -149,6 +151,7 @@ def test_plain_calls(communicator):
 
 
 @pytest.mark.mpi(min_size=4)
+@slow
 def test_accumulation_sums_the_gradients_once(communicator):
     model, reference = pipelined()
     given = tokens(12)
@@ -169,6 +172,7 @@ def test_accumulation_sums_the_gradients_once(communicator):
 
 
 @mpi
+@ON_TWO
 def test_a_rank_holds_the_activations_of_few_microbatches(communicator, monkeypatch):
     own = meshes(communicator.size())
     stages = {f"layers.{k}": own[k * len(own) // 4] for k in range(4)}
