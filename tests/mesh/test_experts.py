@@ -34,11 +34,14 @@ class Layer(nn.Module):
         self.bias = nn.Parameter(torch.randn(experts, 2 * INNER))
         self.down = nn.Parameter(torch.randn(experts, WIDTH, INNER) / 4)
         self.shared = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.scatters = scatters
+        self.scale, self.scatters = nn.Parameter(torch.randn(INNER)), scatters
+
+    def counts(self, keys):
+        return torch.histc(keys.float(), len(self.up), 0, len(self.up) - 1)
 
     def between(self, rows):
         gate, value = rows.chunk(2, -1)
-        return F.silu(gate) * value
+        return F.silu(gate) * value * (self.scale if self.scatters else 1)
 
     def forward(self, x, keys, weights):
         return self.mixed(x, keys, weights).square().sum()
@@ -46,14 +49,15 @@ class Layer(nn.Module):
     def mixed(self, x, keys, weights):
         experts, k, flat = len(self.up), keys.shape[1], keys.flatten()
         sorted_keys, order = flat.sort(stable=True)
-        offsets = torch.histc(flat.float(), experts, 0, experts - 1).cumsum(0, dtype=torch.int32)
+        offsets = self.counts(flat).cumsum(0, dtype=torch.int32)
         tokens = (order // k).view(-1, 1).expand(-1, WIDTH)
         rows = x.gather(0, tokens) if self.scatters else x[order // k]
         rows = GROUPED_MM(rows, self.up, offsets) + self.bias[sorted_keys.clamp(max=experts - 1)]
-        rows = GROUPED_MM(self.between(rows), self.down.mT, offsets)
         if self.scatters:
+            rows = GROUPED_MM(self.down, self.between(rows).T, offsets).T
             y = self.shared(x).scatter_add(0, tokens, rows * weights.flatten()[order, None])
         else:
+            rows = GROUPED_MM(self.between(rows), self.down.mT, offsets)
             y = (rows[order.argsort()].view(-1, k, WIDTH) * weights[..., None]).sum(1)
             y = y + self.shared(x)
         return y
@@ -203,6 +207,20 @@ def test_rows_go_through_peer_memory_with_no_wait(name, experts, tokens, backend
     for plan in train(captured(Layer, experts, tokens), name, routings(experts, tokens), device):
         assert plan.count("PeerExchange[PaddedAllToAll[ep]]") >= 2
         assert "ReadSplits" not in plan
+
+
+class CountsByScatter(Layer):
+    def counts(self, keys):
+        return keys.new_zeros(len(self.up)).scatter_add(0, keys, torch.ones_like(keys))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("ep2dp2", 7), ("tp2ep2", 5), ("ep2tp3", 12), ("dp2ep2", 1), ("tp2", 12)]
+)
+def test_other_meshes(name, tokens):
+    plans = train(captured(CountsByScatter, 6, tokens), name, routings(6, tokens)[:3])
+    assert all(("RaggedAllToAll[ep]" in plan) == ("ep" in name) for plan in plans)
 
 
 class Twice(Layer):

@@ -43,6 +43,7 @@ class Routing:
     feature_axes: Dims  # They shard each expert's matrices, so their ranks need the same tokens.
     row_bytes: int  # of the widest rows that are dispatched or combined
     is_padded: bool = False  # whether buffers must suit any routing, so that the host never waits
+    in_range: bool = False  # whether every key is known to be an expert's
 
     def __str__(self) -> str:
         names = " and ".join(self.mesh.names[axis] for axis in self.expert_axes)

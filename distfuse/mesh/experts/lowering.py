@@ -88,18 +88,20 @@ def lower_routing(
 
 
 def _route(b: Builder, routing: Routing, keys: Value) -> Sequence[Value]:
-    bins = routing.experts + 1
     keys = b.add(Reshape((product(keys.shape),)), keys)
     if is_empty(keys):
         order = inverse = compose.full(b, keys.shape, 0, DType.i64)
-        bounds = compose.full(b, (bins + 1,), 0, DType.i32)
+        bounds = compose.full(b, (routing.experts + 2,), 0, DType.i32)
     else:
+        # Clamping tells the planner the keys' range, so that one counting sort gives all three.
+        bins = routing.experts + (not routing.in_range)
         keys = compose.apply(b, fn.CLAMP_MIN, compose.cast(b, keys, DType.i64), 0)
-        keys = compose.apply(b, fn.CLAMP_MAX, keys, routing.experts)
+        keys = compose.apply(b, fn.CLAMP_MAX, keys, bins - 1)
         order = b.add(ArgSort(0, descending=False, stable=True), keys)
         inverse = b.add(InvertPermutation(0), order)
-        ends = b.add(Cumulative(0, SUM), b.add(Histogram(bins), keys))
-        bounds = compose.pad(b, compose.cast(b, ends, DType.i32), 0, 1, 0, b.constant(0, DType.i32))
+        ends = compose.cast(b, b.add(Cumulative(0, SUM), b.add(Histogram(bins), keys)), DType.i32)
+        start, end = (compose.full(b, (1,), n, DType.i32) for n in (0, keys.shape[0]))
+        bounds = b.add(Cat(0), start, b.add(Slice(0, 0, routing.experts), ends), end)
     if routing.expert_axes:
         bounds = b.add(AllGather(*as_one_axis(routing.mesh, routing.expert_axes)), bounds)
     return order, inverse, b.add(Reshape((1, product(bounds.shape))), bounds)

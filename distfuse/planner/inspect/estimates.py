@@ -112,7 +112,8 @@ class Estimates:
                 end = clock = max(ends.pop((step.node, chunk)), clock)
             elif isinstance(step, h.Work):
                 end = clock = clock + self.time(step)
-            if isinstance(step, h.LibraryCall) and isinstance(step.node.op, ReadSplits):
+            op = step.node.op if isinstance(step, h.LibraryCall) else None
+            if isinstance(op, ReadSplits) and not op.is_saved:
                 host = clock
             times.append((start, end))
         return times

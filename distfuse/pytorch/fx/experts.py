@@ -213,9 +213,7 @@ class _Layer:
             reader = self._sort if node.target is operator.getitem else node
             op = functools.partial(Dispatch, by_row=divisor == 1)
             rows = self._add(op, node, reader.all_input_nodes[0])
-            # A token's repeats are not saved, if gathering them again sends nothing.
-            is_free = not (self._routing.expert_axes or self._routing.feature_axes)
-            return _recompute(rows) if is_free and divisor > 1 else rows
+            return _recompute(rows) if self._is_local and divisor > 1 else rows
 
         self._edits[node] = edit
 
@@ -261,7 +259,9 @@ class _Layer:
         widths = (hint(x.numel()) // hint(self._count) * x.itemsize for x in self._moved)
         axes = _axes_of(mesh, experts, (_sharding_of(x, weights) for x in self._matrices))
         k = max(self._divisors, default=1)
-        self._routing = Routing(mesh, experts, k, *axes, max(widths, default=0))
+        widest, in_range = max(widths, default=0), is_choice(keys, experts)
+        self._routing = Routing(mesh, experts, k, *axes, widest, in_range=in_range)
+        self._is_local = not any(axes)  # Gathering the rows again then sends nothing, and fuses.
         self._meta = self._sort.meta
         with graph.inserting_before(self._sort):
             senders = math.prod(mesh.shape[axis] for axis in self._routing.expert_axes)
@@ -304,6 +304,7 @@ class _Layer:
         by_token = _empty(x, (self._count // k, k, *x.shape[1:]))
         operands = Combine(self._routing), rows, self._inverse, self._bounds
         combined = self._call(routing_op, by_token, *operands)
+        combined = _recompute(combined) if self._is_local else combined
         shape = [-1, *map(hint, x.shape[1:])]
         return _recompute(self._call(aten.view.default, _empty(x, x.shape), combined, shape))
 
