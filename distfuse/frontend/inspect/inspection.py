@@ -60,7 +60,7 @@ class Inspection:
 
     def inputs(self) -> list[int]:
         """The `index` of each input's handle."""
-        return [r.results[0].ref.index for r in self._built().records if _declares_input(r)]
+        return [r.results[0].ref.index for r in self._built().records if declares_input(r)]
 
     def outputs(self) -> list[int]:
         """The `index` of each tensor that `execute` returns."""
@@ -219,6 +219,6 @@ class Inspection:
         return programs
 
 
-def _declares_input(record: Record) -> bool:
+def declares_input(record: Record) -> bool:
     constant = any(record.arguments.get(name) is not None for name in ("value", "values"))
     return record.name.startswith("define_") and not constant

@@ -29,10 +29,18 @@ _SPELT_BY_REPR = frozenset({NoneType, bool, int, float, DataType})
 
 
 class Recorder:
-    def __init__(self, fd: HandleOwner, max_length: int) -> None:
-        table = fusion_table()
+    def __init__(
+        self, fd: HandleOwner, max_length: int, handles: Mapping[str, type[Handle]] = HANDLES
+    ) -> None:
+        """`handles` has the class of the handles for each kind of `Ref`."""
+        table, self._handles = fusion_table(), handles
         self._fd, self._trie, self._cursor = fd, table.trie, TrieCursor(table, max_length)
         self.records: list[Record] = self._cursor.records
+
+    @property
+    def key(self) -> bytes:
+        """A hash of the records so far."""
+        return self._cursor.node.key
 
     def record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Records a call, and returns the handles of its results.
@@ -61,7 +69,7 @@ class Recorder:
         return self._cursor.finish()
 
     def _handle(self, result: RecordResult) -> Handle:
-        return HANDLES[result.ref.kind](self._fd, result)
+        return self._handles[result.ref.kind](self._fd, result)
 
     def _spell(self, name: str, arguments: Iterable[Any]) -> str:
         words = []

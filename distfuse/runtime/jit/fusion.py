@@ -256,6 +256,11 @@ class Fusion:
             )
         return BoundCall(plan, sizes, self.specialiser.rank(call.device))
 
+    def has_compiled(self, arguments: Sequence[Any], device: torch.device | None = None) -> bool:
+        call = check_call(self.definition, arguments, device)
+        with self._lock:
+            return self._find(call, self.specialiser.select(call)) is not None
+
     def prepare(
         self, arguments: Sequence[Any], device: torch.device | None, key: _Key | None = None
     ) -> BoundCall:

@@ -87,6 +87,12 @@ class AutomaticScheduling:
     def compute_matmul_heuristics(self) -> HeuristicParams:
         return self._parameters(SchedulerType.matmul, MatmulParams)
 
+    def compute_heuristics(self, kind: SchedulerType) -> HeuristicParams:
+        """The parameters of any scheduler. They are blank if its kernel has none to edit."""
+        self._has_computed = True
+        self._computed = self._compute(kind) if self._applies(kind) else None
+        return self._computed[1].parameters if self._computed else HeuristicParams()
+
     def schedule(self, heuristic: SchedulerType | None = None) -> None:
         """Applies a scheduler, or without a `heuristic` the parameters computed before."""
         if (heuristic is not None) == self._has_computed:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import functools
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from typing import Generic, TypeVar
 
 from distfuse.codegen.schedule import BLOCK, GRID, AccessKind, Binding, Memory
 from distfuse.frontend.handles import HandleOwner, Tensor
@@ -26,6 +28,8 @@ from distfuse.frontend.nvfuser.scheduling_enums import (
 from distfuse.frontend.trace.records import RecordResult
 from distfuse.ir.errors import ScheduleError
 
+T = TypeVar("T")
+
 _BINDINGS = {
     ParallelType[b.name.lower()]: b for b in (*GRID, *BLOCK, Binding.SERIAL, Binding.UNROLL)
 }
@@ -39,35 +43,33 @@ _LOADS = {
 _MEMORIES = dict(zip(MemoryType, Memory, strict=True))
 
 
-class ManualScheduling:
-    QUERIES = ("tensors", "is_reduction", "to_string", "user_schedule_ir")
-    METHODS = (
-        *("split", "merge", "reorder", "parallelize", "rfactor", "reduction_factor"),
-        *("cache_after", "cache_before", "cache_fork", "set_memory_type", "set_allocation_as_loop"),
-        *("transform_like", "parallelize_like", "inline_most", "inline_at", *QUERIES),
-    )
+class GraphScheduling(ABC, Generic[T]):
+    """The calls that edit a graph. A subclass says what kind of handle, `T`, names a tensor."""
 
-    def __init__(self, fd: HandleOwner, call: ScheduledCall) -> None:
-        self._fd, self._call = fd, call
+    @property
+    @abstractmethod
+    def graph(self) -> ScheduledGraph: ...
 
-    @functools.cached_property
-    def graph(self) -> ScheduledGraph:
-        return ScheduledGraph(self._call.entry.records, self._call.trace_inputs)
+    @abstractmethod
+    def _view(self, tensor: T) -> TensorView: ...
 
-    def split(self, arg: Tensor, dim: int, factor: int, inner_split: bool = True) -> None:
+    @abstractmethod
+    def _handle(self, own: TensorView) -> T: ...
+
+    def split(self, arg: T, dim: int, factor: int, inner_split: bool = True) -> None:
         self._view(arg).split(dim, factor, bool(inner_split))
 
-    def merge(self, arg: Tensor, dim: int) -> None:
+    def merge(self, arg: T, dim: int) -> None:
         self._view(arg).merge(dim)
 
-    def reorder(self, arg: Tensor, old2new: Mapping[int, int]) -> None:
+    def reorder(self, arg: T, old2new: Mapping[int, int]) -> None:
         self._view(arg).reorder(dict(old2new))
 
-    def parallelize(self, tensor: Tensor, axis: int, parallel_type: ParallelType) -> None:
+    def parallelize(self, tensor: T, axis: int, parallel_type: ParallelType) -> None:
         own = self._view(tensor)
         own.bind(own.loops[own.position(axis)], _binding(parallel_type))
 
-    def rfactor(self, arg: Tensor, dims: Sequence[int]) -> Tensor:
+    def rfactor(self, arg: T, dims: Sequence[int]) -> T:
         own = self._view(arg)
         return self._handle(self.graph.add(own.rfactor(dims, f"an rfactor of {own.name}")))
 
@@ -75,10 +77,10 @@ class ManualScheduling:
 
     def cache_after(
         self,
-        tensor: Tensor,
+        tensor: T,
         op_type: LoadStoreOpType = LoadStoreOpType.set,
         cache_op: CacheOp = CacheOp.unspecified,
-    ) -> Tensor:
+    ) -> T:
         own = self._cacheable(tensor)
         if op_type not in _LOADS:
             raise ScheduleError(f"it takes set, or cp_async or tma for an input, not {op_type}")
@@ -86,17 +88,15 @@ class ManualScheduling:
             warnings.warn(f"fd.sched.cache_after: {cache_op} has no effect.", stacklevel=3)
         return self._handle(self.graph.cache_after(own, _LOADS[op_type]))
 
-    def cache_before(
-        self, tensor: Tensor, op_type: LoadStoreOpType = LoadStoreOpType.set
-    ) -> Tensor:
+    def cache_before(self, tensor: T, op_type: LoadStoreOpType = LoadStoreOpType.set) -> T:
         if op_type is not LoadStoreOpType.set:
             raise ScheduleError(f"it takes set, not {op_type}: only loads can be asynchronous")
         return self._handle(self.graph.cache_before(self._cacheable(tensor)))
 
-    def cache_fork(self, tensor: Tensor) -> Tensor:
+    def cache_fork(self, tensor: T) -> T:
         return self._handle(self.graph.cache_fork(self._cacheable(tensor)))
 
-    def set_memory_type(self, tensor: Tensor, memory_type: MemoryType) -> None:
+    def set_memory_type(self, tensor: T, memory_type: MemoryType) -> None:
         own, memory = self._view(tensor), _MEMORIES.get(memory_type)
         if memory is None:
             raise TypeError(f"fd.sched.set_memory_type takes a MemoryType, not {memory_type!r}")
@@ -106,14 +106,14 @@ class ManualScheduling:
             raise ScheduleError(f"{own} is a step inside a reduction, and stays in registers")
         own.memory = memory
 
-    def set_allocation_as_loop(self, arg: Tensor) -> None:
+    def set_allocation_as_loop(self, arg: T) -> None:
         """Sets an output's strides. Registers and shared memory always follow the loop order."""
         if (own := self._view(arg)) in self.graph.outputs:
             own.order = own.order_of_loops()
         elif own in self.graph.inputs:
             raise ScheduleError(f"{own} is an input, whose layout the caller decides")
 
-    def transform_like(self, tensor: Tensor, selected_tensors: Sequence[Tensor] = ()) -> None:
+    def transform_like(self, tensor: T, selected_tensors: Sequence[T] = ()) -> None:
         loops = [*((own := self._view(tensor)).owner or own).whole_nest()]
         for other, pairs in self._others(own, selected_tensors):
             if not other.owner and not other.rfactors:
@@ -121,9 +121,9 @@ class ManualScheduling:
 
     def parallelize_like(
         self,
-        tensor: Tensor,
+        tensor: T,
         pos: int = -1,
-        selected_tensors: Sequence[Tensor] = (),
+        selected_tensors: Sequence[T] = (),
         selected_parallel_types: Collection[ParallelType] = (),
         propagate_padding: bool = True,
     ) -> None:
@@ -135,16 +135,16 @@ class ManualScheduling:
                 if theirs and theirs in other.loops and _takes_over(other, theirs, binding):
                     other.bind(theirs, binding)
 
-    def inline_most(self, selected_tensors: Sequence[Tensor] = ()) -> None:
+    def inline_most(self, selected_tensors: Sequence[T] = ()) -> None:
         for own in [*map(self._view, selected_tensors)] or self.graph.tensors.values():
             own.inlined = _deepest(own)
 
     def inline_at(
         self,
-        tensor: Tensor,
+        tensor: T,
         pos: int = -1,
         best_effort: bool = False,
-        selected_tensors: Sequence[Tensor] = (),
+        selected_tensors: Sequence[T] = (),
     ) -> None:
         own = self._view(tensor)
         loops = own.loops[: _count(own, pos)]
@@ -159,6 +159,39 @@ class ManualScheduling:
                     f"{other} cannot be inlined at {depth}, past a reduced, vector or tma axis"
                 )
             other.inlined = max(other.inlined, min(depth, _deepest(other)))
+
+    def _cacheable(self, tensor: T) -> TensorView:
+        if any(x.inlined for x in self.graph.tensors.values()):
+            raise ScheduleError("all caching must come before any inlining")
+        if (own := self._view(tensor)).owner:
+            raise ScheduleError(f"{own} is a step inside a reduction, and cannot be cached")
+        return own
+
+    def _others(
+        self, own: TensorView, selected: Sequence[T], *, with_own: bool = False
+    ) -> list[tuple[TensorView, RootPairs]]:
+        """The selected tensors (or all) that connect to `own`, each with its map of roots."""
+        chosen = {*map(self._view, selected)} or {*self.graph.tensors.values()}
+        mapped = RootDomainMap(self.graph).mapped(own).items()
+        return [(x, pairs) for x, pairs in mapped if x in chosen and (with_own or x is not own)]
+
+
+class ManualScheduling(GraphScheduling[Tensor]):
+    """The calls of a `schedule` hook, on the graph of one call."""
+
+    QUERIES = ("tensors", "is_reduction", "to_string", "user_schedule_ir")
+    METHODS = (
+        *("split", "merge", "reorder", "parallelize", "rfactor", "reduction_factor"),
+        *("cache_after", "cache_before", "cache_fork", "set_memory_type", "set_allocation_as_loop"),
+        *("transform_like", "parallelize_like", "inline_most", "inline_at", *QUERIES),
+    )
+
+    def __init__(self, fd: HandleOwner, call: ScheduledCall) -> None:
+        self._fd, self._call = fd, call
+
+    @functools.cached_property
+    def graph(self) -> ScheduledGraph:
+        return ScheduledGraph(self._call.entry.records, self._call.trace_inputs)
 
     def tensors(self) -> list[Tensor]:
         by_index = sorted(self.graph.tensors.items(), key=lambda entry: entry[0].index)
@@ -184,24 +217,9 @@ class ManualScheduling:
             raise ScheduleError(f"{tensor} is of another definition, or another call of the hook")
         return self.graph.tensors[tensor._ref]
 
-    def _cacheable(self, tensor: Tensor) -> TensorView:
-        if any(x.inlined for x in self.graph.tensors.values()):
-            raise ScheduleError("all caching must come before any inlining")
-        if (own := self._view(tensor)).owner:
-            raise ScheduleError(f"{own} is a step inside a reduction, and cannot be cached")
-        return own
-
     def _handle(self, own: TensorView) -> Tensor:
         ref = next(ref for ref, x in reversed(self.graph.tensors.items()) if x is own)
         return Tensor(self._fd, RecordResult(ref, len(own.loops)))
-
-    def _others(
-        self, own: TensorView, selected: Sequence[Tensor], *, with_own: bool = False
-    ) -> list[tuple[TensorView, RootPairs]]:
-        """The selected tensors (or all) that connect to `own`, each with its map of roots."""
-        chosen = {*map(self._view, selected)} or {*self.graph.tensors.values()}
-        mapped = RootDomainMap(self.graph).mapped(own).items()
-        return [(x, pairs) for x, pairs in mapped if x in chosen and (with_own or x is not own)]
 
 
 def _binding(parallel_type: ParallelType) -> Binding:

@@ -75,6 +75,15 @@ def edits(parameters: Parameters) -> dict[str, int]:
     return {name: getattr(parameters, name) for name in edited(parameters)}
 
 
+def copy_edits(source: Parameters, target: Parameters) -> None:
+    """Sets in `target` the fields that the user has set in `source`, and in its nested groups."""
+    for name, value in edits(source).items():
+        setattr(target, name, value)
+    for name, group in vars(source).items():
+        if isinstance(group, Parameters) and hasattr(target, name):
+            copy_edits(group, getattr(target, name))
+
+
 def report(parameters: Parameters, **values: Any) -> None:
     """Fills in a scheduler's own choices, which do not count as edits."""
     vars(parameters).update(values)

@@ -40,23 +40,26 @@ def scheduled(scheduler: UserScheduler) -> FusionEntry:
     """Returns the entry to run. A hook that decided nothing leaves it to the usual planner."""
     automatic = scheduler.automatic
     call = automatic.call if automatic.is_applied else scheduler.call
-    entry, definition = call.entry, call.definition
     if automatic.is_applied and scheduler.is_manual:
         raise ScheduleError("a hook calls fd.sched.schedule or transforms tensors, but not both")
     automatic.finish()
     if scheduler.is_manual:
-        program = _program(scheduler.manual.graph, definition, call.gpu)
-    else:
-        program = automatic.program
+        return running(call.entry, program_of(scheduler.manual.graph, call.definition, call.gpu))
+    return running(call.entry, automatic.program)
+
+
+def running(entry: FusionEntry, program: h.Program | None) -> FusionEntry:
+    """Returns an entry that runs this program, or without one the usual plans."""
     if program is None:
         return entry
+    definition = entry.fusion.definition
     return replace(
         entry, fusion=Fusion(definition, specialiser=_FixedSpecialiser(definition, program))
     )
 
 
 class _FixedSpecialiser(Specialiser):
-    """Gives every call one program. `Hooks` sends it only calls like the scheduled one."""
+    """Gives every call one program. It is sent only calls like the scheduled one."""
 
     def __init__(self, definition: Definition, program: h.Program) -> None:
         super().__init__(definition)
@@ -66,7 +69,7 @@ class _FixedSpecialiser(Specialiser):
         return Plan(metadata.static_key, lambda *integers: (), self._program, ()), ()
 
 
-def _program(graph: ScheduledGraph, definition: Definition, gpu: GpuSpec) -> h.Program | None:
+def program_of(graph: ScheduledGraph, definition: Definition, gpu: GpuSpec) -> h.Program | None:
     """Builds the host program of a hand-written schedule.
 
     It returns None if an output's elements come from an empty tensor, as in a sum of nothing. There

@@ -25,8 +25,10 @@ from distfuse.runtime.jit.definition import TraceInputs
 class ScheduledGraph:
     """The tensors that a hook can name: the recorded ones, and those that scheduling adds."""
 
-    def __init__(self, records: Sequence[Record], inputs: TraceInputs) -> None:
+    def __init__(self, records: Sequence[Record], inputs: TraceInputs | None) -> None:
+        """Without `inputs` the graph is abstract: it can be transformed, but not lowered."""
         self.tensors: dict[Ref, TensorView] = {}
+        self.inner: dict[Ref, list[TensorView]] = {}  # the reductions inside each tensor's op
         self.inputs: list[TensorView] = []
         self.outputs: list[TensorView] = []
         self._tensor_of: dict[Value, TensorView] = {}
@@ -97,8 +99,10 @@ class ScheduledGraph:
         inner = upstream([value], self._tensor_of.__contains__)
         reductions = {n.results[0]: n.op.dims for n in inner if isinstance(n.op, Reduce)}
         own = (source, reductions.pop(source)) if source in reductions else (None, ())
-        for result, dims in reductions.items():
+        self.inner[ref] = [
             self.add(TensorView.of(f"inside {record.origin}", result, result, dims))
+            for result, dims in reductions.items()
+        ]
         tensor = TensorView.of(f"{ref} ({record.origin})", copy, *own)
         tensor.order = _order(value)
         self.tensors[ref] = self._tensor_of[tensor.value] = tensor

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from distfuse.codegen.schedule import AccessKind, Binding, Memory
 from distfuse.frontend.nvfuser.loop_domain import LoopDomain
@@ -21,7 +22,7 @@ from distfuse.frontend.nvfuser.scheduling.iter_domain import (
 )
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Value
-from distfuse.ir.guards import current
+from distfuse.ir.guards import current, is_known
 from distfuse.ir.shapes import Dims
 
 NOT_INLINABLE = (Binding.VECTOR, Binding.BULK)  # loops that readers cannot share
@@ -52,7 +53,9 @@ class TensorView(LoopDomain[IterDomain]):
     @staticmethod
     def of(name: str, value: Value, reduction: Value | None = None, dims: Dims = ()) -> TensorView:
         shape = reduction.node.args[0].shape if reduction else value.shape
-        roots = [RootAxis(d, current(extent), d in dims) for d, extent in enumerate(shape)]
+        # In an abstract trace a free size stays a symbol, which is only ever shown or compared.
+        extents = (current(n) if is_known(n) else cast(int, n) for n in shape)
+        roots = [RootAxis(d, extent, d in dims) for d, extent in enumerate(extents)]
         loops: list[IterDomain] = [x for x in roots if not (x.reduced and x.extent == 1)]
         return TensorView(name, value, reduction, roots, loops)
 

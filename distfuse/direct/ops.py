@@ -1,0 +1,115 @@
+"""`fd.ops`. Each function records into the innermost open `with` block.
+
+Most are made from the registry that the older frontend fills. Those below take other arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from distfuse.direct.enums import DataType, needs_blackwell
+from distfuse.direct.fusion import innermost
+from distfuse.direct.script import public_name
+from distfuse.direct.values import TensorView, Val, checked
+from distfuse.frontend.trace.registry import OVERLOADS
+from distfuse.ir.errors import DefinitionError
+
+Scaled = tuple[TensorView, None, None]  # a product, and the scales that only Blackwell gives it
+
+# They take a `Vector` or a `Sharding`, or are Blackwell's.
+_OLDER_ONLY = ("ops.at", "ops.reshard")
+_BLACKWELL = (
+    *("nv_block_quantize", "nv_grouped_block_quantize"),
+    *("preprocess_grouped_matmul_input_sf", "cutlass_nvfp4_grouped_mm"),
+)
+
+
+def _record(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return innermost(f"fd.{public_name(name)}").recording._record(name, args, kwargs)
+
+
+def shape(arg: TensorView) -> Any:
+    """A list of scalars."""
+    return _record("ops.tensor_sizes", arg)
+
+
+def var(arg: TensorView, dims: Sequence[int], correction: int = 1, keepdim: bool = False) -> Any:
+    return _record("ops.var", arg, dims, correction, keepdim)
+
+
+def broadcast_in_dim(
+    arg: TensorView, shape: Sequence[Val | int], broadcast_dims: Sequence[int]
+) -> Any:
+    """The axes of `arg` become those among `broadcast_dims` of `shape`, and keep their order."""
+    rank = len(shape)
+    dims = sorted(d + rank if -rank <= d < 0 else d for d in broadcast_dims)
+    if dims == [*range(rank)] and checked(arg, TensorView).ndim == rank:
+        return _record("ops.expand", arg, shape)
+    return _record("ops.broadcast_in_dim", arg, shape, dims)
+
+
+def grouped_mm(
+    mat1: TensorView, mat2: TensorView, offsets: TensorView, *args: Any, **kwargs: Any
+) -> Any:
+    """As `torch._grouped_mm`. Given scales, it takes and returns what `scaled_mm` does."""
+    if not args and not kwargs:
+        return _record("ops.grouped_mm", mat1, mat2, offsets)
+    scale1, scale2, bias, dtype = _scaling("grouped_mm", *args, **kwargs)
+    if bias is not None:
+        raise DefinitionError(f"fd.ops.grouped_mm: {needs_blackwell('a bias')}.")
+    return _record("ops.grouped_mm", mat1, mat2, offsets, scale1, scale2, dtype), None, None
+
+
+def scaled_mm(mat1: TensorView, mat2: TensorView, *args: Any, **kwargs: Any) -> Scaled:
+    """Multiplies float8 matrices, with a float32 scale for each, or for each row and column."""
+    options = _scaling("scaled_mm", *args, **kwargs)
+    return _record("direct.scaled_mm", mat1, mat2, *options), None, None
+
+
+def _scaling(
+    op: str,
+    /,
+    scale1: TensorView,
+    scale2: TensorView,
+    alpha: TensorView | None = None,
+    bias: TensorView | None = None,
+    beta: TensorView | None = None,
+    dtype: DataType = DataType.BFloat16,
+    output_block_scale_size: int = 0,
+    output_block_scale_dtype: DataType = DataType.BFloat16,
+    output_gamma: bool = False,
+) -> tuple[TensorView, TensorView, TensorView | None, DataType]:
+    """Binds the last arguments of a scaled matmul, and returns those that Hopper takes."""
+    if alpha is not None or beta is not None or output_block_scale_size or output_gamma:
+        what = "a product with alpha, beta or scales of its own"
+        raise DefinitionError(f"fd.ops.{op}: {needs_blackwell(what)}.")
+    return scale1, scale2, bias, dtype
+
+
+def _recording(name: str) -> Callable[..., Any]:
+    def op(*args: Any, **kwargs: Any) -> Any:
+        return _record(name, *args, **kwargs)
+
+    op.__name__ = op.__qualname__ = name.partition(".")[2]
+    op.__doc__ = OVERLOADS[name][0].function.__doc__
+    return op
+
+
+def _refusing(name: str) -> Callable[..., Any]:
+    def op(*args: Any, **kwargs: Any) -> Any:
+        raise DefinitionError(f"{needs_blackwell(f'fd.ops.{name}')}.")
+
+    return op
+
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Callable[..., Any]: ...
+
+
+# Some take the names of builtins, such as `sum` and `set`, so this comes last.
+_names = sorted(name for name in OVERLOADS if "." in name and name not in _OLDER_ONLY)
+for _name in _names:  # "direct.x" sorts before "ops.x", and so wins.
+    globals().setdefault(_name.partition(".")[2], _recording(_name))
+globals().update({name: _refusing(name) for name in _BLACKWELL})
