@@ -3,6 +3,7 @@
 import copy
 import io
 import re
+import sys
 
 import pytest
 import torch
@@ -295,15 +296,15 @@ def test_a_parallelised_model_on_one_rank(real_device):
 )
 def test_which_shardings_have_chunks_by_default(weight, fully_shard, rows, is_chunked, monkeypatch):
     monkeypatch.delenv("DISTFUSE_LOGITS")
-    found, add = [], early_gradients.add
-    monkeypatch.setattr(early_gradients, "add", lambda *x: found.append(add(*x)) or found[-1])
+    add = early_gradients.add
+    monkeypatch.setattr(early_gradients, "add", lambda *x: sys.exit(add(*x) is not None))
     mesh = df.DeviceMesh([[0, 1], [2, 3]], names=["dp", "tp"])
     with torch.device("meta"):
         model, tokens = LanguageModel(words=2**16), torch.zeros(rows, 2048, dtype=torch.long)
     given, shardings = {"tokens": tokens, "labels": tokens}, {"*.weight": mesh.sharding(*weight)}
     inputs = dict.fromkeys(given, mesh.sharding("dp", None))
-    df.plan(model, given, shardings=shardings, inputs=inputs, fully_shard=fully_shard)
-    assert [x is not None for x in found] == [is_chunked]
+    with pytest.raises(SystemExit, match=str(is_chunked)):  # which spares the planning
+        df.plan(model, given, shardings=shardings, inputs=inputs, fully_shard=fully_shard)
 
 
 @pytest.mark.mpi
