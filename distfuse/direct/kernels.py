@@ -58,8 +58,11 @@ def _by_hand(call: ScheduledCall, snapshot: Snapshot) -> FusionEntry:
     try:
         scheduling = Scheduling(call.entry.records, snapshot.steps, call.trace_inputs)
     except ScheduleError:
-        # The steps did apply to the abstract graph. So a free size is 0 or 1 in this call, and a
-        # loop that they name has been folded away.
+        # A free size of 0 or 1 can fold away a loop that the steps name.
+        declared = [x.shape for x in call.definition.abstract_graph.inputs]
+        given = [x.shape for x in call.graph.inputs]
+        if not any(n != m and m in (0, 1) for xs in zip(declared, given) for n, m in zip(*xs)):
+            raise
         return placed_entry(snapshot)
     return running(call.entry, program_of(scheduling.for_lowering(), call.definition, call.gpu))
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node, Value, upstream
-from distfuse.ir.guards import differ
+from distfuse.ir.guards import differ, is_known
 from distfuse.ir.op import View
 from distfuse.ir.ops.views import Reshape
 from distfuse.ir.shapes import Shape
@@ -60,7 +60,7 @@ class AxisMap:
         self, node: Node, operand: int, position: _AxisPosition, is_unit: bool
     ) -> dict[Value, _AxisPosition]:
         """Where an axis of one primitive's operand lies in each result that keeps it."""
-        if self._permissive and isinstance(node.op, Reshape):
+        if isinstance(node.op, Reshape) and (self._permissive or _only_renames_sizes(node)):
             moved = _through_reshape(position, node.args[0].shape, node.op.shape, is_unit)
             return {node.results[0]: moved} if moved else {}
         rule = node.op.factors(*(arg.shape for arg in node.args))
@@ -75,6 +75,13 @@ class AxisMap:
             if factor in made
             and (self._permissive or made.count(factor) == read.count(factor) == 1)
         }
+
+
+def _only_renames_sizes(reshape: Node) -> bool:
+    """Whether an abstract trace added it only because two equal sizes have different symbols."""
+    source, target = ([n for n in x.shape if n != 1] for x in (*reshape.args, *reshape.results))
+    is_abstract = not all(map(is_known, (*source, *target)))
+    return is_abstract and len(source) == len(target) and reshape.origin.call != "reshape"
 
 
 def _through_reshape(

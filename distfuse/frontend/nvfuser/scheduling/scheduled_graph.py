@@ -32,6 +32,7 @@ class ScheduledGraph:
         self.inputs: list[TensorView] = []
         self.outputs: list[TensorView] = []
         self._tensor_of: dict[Value, TensorView] = {}
+        self._is_abstract = inputs is None
         recorded = UnsimplifiedGraph(records, inputs)
         self.arguments, self._next_index = recorded.arguments, recorded.next_index
         for ref, record in recorded.producers.items():
@@ -57,7 +58,8 @@ class ScheduledGraph:
         if not readers and not is_empty(tensor.value):
             raise ScheduleError(f"nothing reads {tensor}")
         op = tensor.value.node.args[0].node.op
-        if load and not (tensor in self.inputs and isinstance(op, Input) and op.layout):
+        in_memory = isinstance(op, Input) and (op.layout or self._is_abstract)
+        if load and not (tensor in self.inputs and in_memory):
             raise ScheduleError(f"{load.value} loads an input in global memory, not {tensor}")
         for x in self.tensors.values():
             if x.load and x.value.node in readers:

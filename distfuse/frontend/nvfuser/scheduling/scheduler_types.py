@@ -12,6 +12,7 @@ from distfuse.codegen.matmul_operands import suits_tensor_cores
 from distfuse.frontend.nvfuser.scheduling_enums import SchedulerType
 from distfuse.ir.graph import Graph, Node, Value, upstream
 from distfuse.ir.op import Opaque, View
+from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.library import Gemm
 from distfuse.ir.ops.reduce import Reduce
 from distfuse.ir.ops.views import Broadcast
@@ -33,7 +34,8 @@ def scheduler_type_of(graph: Graph) -> tuple[SchedulerType, str]:
     reductions = [node for node in graph.nodes if isinstance(node.op, Reduce)]
     if not reductions:
         return SchedulerType.pointwise, "the fusion has no reduction"
-    outside = upstream(graph.outputs, _is_in_a_variance)
+    written = (node.results[0] for node in graph.nodes if isinstance(node.op, Update))
+    outside = upstream([*graph.outputs, *written], _is_in_a_variance)
     spread = (node.args[0] for node in outside if _stretches(node))
     if not any(isinstance(node.op, Reduce) for node in upstream(spread)):
         return SchedulerType.reduction, "the fusion reduces, and broadcasts no result back"
