@@ -96,12 +96,12 @@ class Fusion:
 
     def _order_of_query(self, output: Val) -> Sequence[int]:
         """Attention's output lies in memory as its query was declared to, and so do gradients."""
-        record = self.recording.producer(output._ref)
+        record = self.recording.producers.get(output._ref)
         if record is None or record.name not in _LAID_OUT_LIKE:
             return ()
         models = dict(zip((ref for ref, _ in record.results), _LAID_OUT_LIKE[record.name]))
         model = record.arguments.get(models.get(output._ref, ""))
-        source = self.recording.producer(model) if isinstance(model, Ref) else None
+        source = self.recording.producers.get(model) if isinstance(model, Ref) else None
         if source is None or source.name != "define_tensor":
             return ()
         declared = cast(tuple[int, ...], source.arguments["stride_order"])

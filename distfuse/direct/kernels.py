@@ -23,6 +23,7 @@ from distfuse.frontend.nvfuser.scheduling.scheduled_call import ScheduledCall
 from distfuse.frontend.nvfuser.scheduling_enums import SchedulerType
 from distfuse.frontend.record.fusion_table import FusionEntry
 from distfuse.ir.errors import ScheduleError
+from distfuse.ir.op import Opaque
 from distfuse.planner import host_ir as h
 from distfuse.planner.planner import plan
 
@@ -71,7 +72,7 @@ def _automatic(call: ScheduledCall, scheduler: AppliedScheduler) -> h.Program | 
     automatic = AutomaticScheduling(call)
     copy_edits(scheduler.parameters, automatic.compute_heuristics(scheduler.kind))
     automatic.schedule()
-    if call.definition.meshes:
+    if call.definition.meshes or any(isinstance(node.op, Opaque) for node in call.graph.nodes):
         return automatic.program
     program = automatic.program or plan(call.graph, call.gpu)
     work = [step for step in program.steps if isinstance(step, h.Work)]

@@ -17,8 +17,7 @@ from distfuse.ir.errors import DefinitionError
 
 Scaled = tuple[TensorView, None, None]  # a product, and the scales that only Blackwell gives it
 
-# They take a `Vector` or a `Sharding`, or are Blackwell's.
-_OLDER_ONLY = ("ops.at", "ops.reshard")
+_OLDER_ONLY = ("ops.at", "ops.batch_norm", "ops.reshard")
 _BLACKWELL = (
     *("nv_block_quantize", "nv_grouped_block_quantize"),
     *("preprocess_grouped_matmul_input_sf", "cutlass_nvfp4_grouped_mm"),
@@ -63,8 +62,9 @@ def grouped_mm(
 
 def scaled_mm(mat1: TensorView, mat2: TensorView, *args: Any, **kwargs: Any) -> Scaled:
     """Multiplies float8 matrices, with a float32 scale for each, or for each row and column."""
-    options = _scaling("scaled_mm", *args, **kwargs)
-    return _record("direct.scaled_mm", mat1, mat2, *options), None, None
+    scale1, scale2, bias, dtype = _scaling("scaled_mm", *args, **kwargs)
+    product = _record("direct.scaled_mm", mat1, mat2, scale1, scale2, bias=bias, dtype=dtype)
+    return product, None, None
 
 
 def _scaling(

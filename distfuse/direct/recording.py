@@ -39,6 +39,7 @@ class Recording:
     def __init__(self, handles: Mapping[str, type[Handle]]) -> None:
         self._recorder = Recorder(self, sys.maxsize, handles)
         self.records: list[Record] = self._recorder.records
+        self.producers: dict[Ref, Record] = {}
         self.steps: list[Step] = []
         self.unsigned: set[Ref] = set()
         self.is_open = True
@@ -62,6 +63,7 @@ class Recording:
             repro.logger.error(script.failure("recording", self.records, self.unsigned))
             raise
         self._entry = self._scheduling = None
+        self.producers |= {ref: self.records[-1] for ref, _ in self.records[-1].results}
         if is_unsigned:
             self.unsigned.add(results._ref)
         if name == "direct.sdpfa_fwd":
@@ -108,9 +110,6 @@ class Recording:
         state = self._replay.states[ref.index]
         assert isinstance(state, Value | ScalarValue)
         return state if isinstance(state, Value) else state.value
-
-    def producer(self, ref: Ref) -> Record | None:
-        return next((r for r in reversed(self.records) for x in r.results if x.ref == ref), None)
 
     def snapshot(self) -> Snapshot:
         self._entry = self._entry or self._recorder.finish()

@@ -267,7 +267,7 @@ class Scheduling(GraphScheduling[Ref]):
 
     def _has_no_effect(self, method: str) -> None:
         if not self._is_replay:
-            warnings.warn(f"{method} has no effect here. The results are the same.", stacklevel=5)
+            warnings.warn(f"{method} has no effect here. The results are the same.", stacklevel=7)
 
     def _view(self, tensor: Ref) -> TensorView:
         if tensor not in self.views:

@@ -85,6 +85,7 @@ def scaled_mm(
     mat2: Value,
     scale1: Value,
     scale2: Value,
+    *,
     bias: Value | None = None,
     dtype: DType = DType.bf16,
 ) -> Value:

@@ -43,7 +43,7 @@ class Val(Handle):
 
     def definition(self) -> Expr | None:
         """The op that computes it. An input, a constant, and what scheduling added have none."""
-        record = self._fd.producer(self._ref)
+        record = self._fd.producers.get(self._ref)
         return _expr(self._fd, record) if record and "." in record.name else None
 
     def uses(self) -> list[Expr]:
