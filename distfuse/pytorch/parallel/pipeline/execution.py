@@ -163,6 +163,18 @@ class Execution:
     def _parameter(self, x: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
         return y.alias.storage.owner if isinstance(y := values[x], StandIn) else y
 
+    def _check_hooks(self) -> None:
+        """A hook that clamps a gradient, or takes an optimiser's step, needs all of it at once."""
+        graph, is_cut = self._graph, len(self._batches.lengths) > 1
+        for x in graph.holders if torch.is_grad_enabled() else ():
+            if any(_torch.gradient_hooks(self._parameter(x, self._given))) and (
+                is_cut or sum(x in stage.inputs for stage in self._split.stages) > 1
+            ):
+                raise DefinitionError(
+                    f"{graph.names[x]} has a gradient hook, which would see each microbatch's or "
+                    "stage's part of the gradient apart. Do its work after the backward pass."
+                )
+
     def _borrow_weights(self) -> None:
         place, sends, receives = self._place, [], []
         for x, holder, reader in self._tied():
@@ -190,6 +202,7 @@ class Execution:
     @contextlib.contextmanager
     def _forward_passes(self) -> Iterator[None]:
         graph, place = self._graph, self._place
+        self._check_hooks()
         self._borrow_weights()
         if prologue := graph.prologues.get(place.index):
             inputs = {x: self._values[x] for x in prologue.piece.inputs}

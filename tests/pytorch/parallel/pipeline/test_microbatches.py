@@ -142,6 +142,14 @@ def test_a_microbatch_of_one_example_keeps_its_axis():
     step(lambda m, h, y: h[..., None].squeeze().squeeze(0).softmax(1).square().mean(), 6)
 
 
+def test_a_hook_that_would_see_a_part_of_a_gradient_is_an_error():
+    inputs = {"x": df.DeviceMesh([0]).sharding(None)}
+    model = df.parallelize(Head(lambda m, h, y: h.mean()), inputs=inputs, microbatches=2)
+    model.linear.bias.register_hook(torch.sign)
+    with pytest.raises(DefinitionError, match=r"linear\.bias has a gradient hook"):
+        model.forward_backward(torch.ones(4, 4), None)
+
+
 def test_one_microbatch_takes_any_model():
     step(lambda m, h, y: m.norm(h).square().mean().sqrt(), microbatches=1)
 
