@@ -1,0 +1,215 @@
+"""`distfuse.direct`: its definition, the ops that differ, its caches and `validate`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import distfuse as df
+import distfuse.direct as nvf
+from distfuse.direct import DataType, FusionDefinition
+from distfuse.runtime.jit.fusion import Fusion
+
+
+def define(function, *inputs):
+    with FusionDefinition() as fd:
+        results = function(fd.ops, *map(fd.from_pytorch, inputs))
+        for result in results if isinstance(results, tuple) else [results]:
+            if result is not None:
+                fd.add_output(result)
+    return fd
+
+
+def run(function, *inputs):
+    """Also checks that the printed definition records an equal fusion."""
+    fd, scope = define(function, *inputs), {**vars(nvf)}
+    exec(repr(fd), scope)
+    with FusionDefinition() as again:
+        scope["nvfuser_fusion"](again)
+    assert again.fusion == fd.fusion
+    return fd.execute(inputs)
+
+
+def test_its_version_is_nvfusers():
+    assert nvf.version() > "0.2.34" > df.version()
+
+
+def test_handles_describe_the_graph():
+    with FusionDefinition() as fd:
+        x, (n,) = fd.define_tensor([-1, 6], dtype=DataType.Half), fd.define_vector(1)
+        total = fd.ops.sum(x, [1], dtype=DataType.Float)
+        fd.add_output(y := fd.ops.mul(total, n))
+        rows, columns = x.shape()
+    assert (fd.fusion.inputs(), fd.fusion.outputs()) == ([x, n], [y])
+    assert [v.dtype() for v in (x, n, y)] == [DataType.Half, DataType.Int, DataType.Float]
+    assert [v.is_symbolic() for v in (rows, columns, n)] == [True, False, True]
+    assert (x.definition(), y.definition().inputs()) == (None, [total, n])
+    assert total.uses() == [y.definition()]
+    assert (total.ndim, [a.is_reduction() for a in total.get_loop_domain()]) == (1, [False, True])
+
+
+def test_an_extent_is_a_scalar():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1]).merge(0).split(0, 4)
+        fd.add_output(fd.ops.full([], x.axis(0).extent(), DataType.Int))
+    assert fd.execute([torch.ones(3, 7)])[0] == 6
+
+
+def test_ops_go_to_the_innermost_block():
+    with FusionDefinition() as outer:
+        x = outer.define_tensor([2])
+        with FusionDefinition() as inner:
+            inner.add_output(nvf.ops.neg(inner.define_tensor([2])))
+            with pytest.raises(RuntimeError, match="another FusionDefinition"):
+                nvf.ops.neg(x)
+        outer.add_output(nvf.ops.add(x, 1))
+    assert [fd.execute([torch.ones(2)])[0][0] for fd in (outer, inner)] == [2, -1]
+    with pytest.raises(RuntimeError, match="only inside"):
+        outer.ops.neg(x)
+
+
+def test_an_empty_or_broken_definition_does_not_run():
+    with FusionDefinition() as empty:
+        empty.define_tensor([2])
+    with pytest.raises(TypeError), FusionDefinition() as broken:  # noqa: PT012
+        broken.add_output(broken.define_tensor([2]))
+        broken.ops.neg("x")
+    for fd in (FusionDefinition(), empty, broken):
+        with pytest.raises(NotImplementedError):
+            fd.execute([torch.ones(2)])
+
+
+def test_ops_with_other_arguments():
+    x, y = torch.randn(2, 3), torch.randn(2, 3)
+
+    def function(ops, x, y):
+        wide = ops.broadcast_in_dim(x, [x.size(0), 4, 3], [-1, 0])
+        return wide, ops.var(x, [1]), ops.complex(x, y)
+
+    assert_close(run(function, x, y), [x[:, None].expand(2, 4, 3), x.var(1), torch.complex(x, y)])
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3, 4, 5, 6), (5, 6)], [(2, 1, 4, 1, 6), (3, 1, 5, 6)]])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_with_a_bias_and_a_mask(shapes, causal):
+    q, k, v = (torch.randn(2, 3, n, 4, 8).transpose(2, 3) for n in (5, 6, 6))
+    bias, mask = torch.randn(shapes[0]), torch.rand(shapes[1]) > 0.3
+    (out,) = run(lambda ops, *xs: ops.sdpfa_fwd(*xs, is_causal=causal)[0], q, k, v, bias, mask)
+    kept = mask.tril() if causal else mask
+    scores = bias.double() + torch.where(kept, 0, -torch.inf)
+    expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), scores)
+    assert_close(out, expected.float())
+    assert out.stride() == q.stride()
+
+
+def test_dropout_with_a_bias_differs_by_head_and_by_call():
+    q, v = torch.zeros(1, 2, 32, 32), torch.eye(32).repeat(1, 2, 1, 1)
+    inputs = q, q, v, torch.zeros(32)
+    fd = define(lambda ops, *xs: ops.sdpfa_fwd(*xs, dropout_p=0.5)[0], *inputs)
+    masks = torch.cat([fd.execute(inputs)[0][0] for _ in range(2)]).flatten(1) * 16
+    assert_close(masks, masks.round())
+    assert_close(masks @ masks.T / 1024, (torch.eye(4) + 1) / 4, atol=0.07, rtol=0)
+
+
+def test_attentions_random_state_passes_between_fusions():
+    q, k, grad = (torch.randn(1, 2, 8, 8) for _ in range(3))
+    v = torch.eye(8).repeat(1, 2, 1, 1)  # so that the output is the weights after dropout
+    out, lse, seed, offset = run(lambda ops, *xs: ops.sdpfa_fwd(*xs, dropout_p=0.5), q, k, v)
+    assert [(x.dtype, x.shape) for x in (seed, offset)] == [(torch.uint64, s) for s in [(2,), ()]]
+
+    def backward(ops, *xs):
+        return ops.sdpfa_bwd(*xs[:6], 0.5, None, *xs[6:], None)
+
+    assert_close(run(backward, grad, q, k, v, out, lse, seed, offset)[2], out.mT @ grad)
+    with pytest.raises(RuntimeError, match="UInt64 is only for"):
+        define(lambda ops, seed: ops.add(seed, 1), seed)
+
+
+@pytest.mark.parametrize("shapes", [[(), ()], [(16, 1), (1, 48)]])
+def test_scaled_mm(shapes):
+    x, w = (torch.randn(s).to(torch.float8_e4m3fn) for s in [(16, 32), (32, 48)])
+    left, right, bias = *map(torch.rand, shapes), torch.randn(48)
+
+    def function(ops, x, w, left, right, bias):
+        return ops.scaled_mm(x, w, left, right, None, bias, dtype=DataType.Float)
+
+    expected = (x.double() * left) @ (w.double() * right) + bias
+    assert_close(run(function, x, w, left, right, bias)[0], expected.float())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda ops, x: ops.cast(x, DataType.Float4_e2m1fn),
+        lambda ops, x: ops.nv_block_quantize(x),
+        lambda ops, x: ops.scaled_mm(x, x, x, x, output_block_scale_size=16),
+        lambda ops, x: x.set_memory_type(nvf.MemoryType.tensor),
+    ],
+)
+def test_what_needs_blackwell_says_so(function):
+    with pytest.raises(RuntimeError, match="Blackwell"):
+        define(function, torch.ones(2, 2))
+
+
+def test_caches_share_executors_of_equal_fusions():
+    x = torch.randn(4)
+
+    @nvf.LruFusionCache(max_fusions=2)
+    def scaled(factor, split=None):
+        return define(lambda ops, x: ops.mul(x.split(0, split) if split else x, factor), x)
+
+    first = scaled(2)
+    del first._fusion
+    assert scaled(2).fec is first.fec
+    assert not first.fec.is_compiled([x])
+    assert_close(first.execute([x])[0], x * 2)
+    assert first.fec.is_compiled([x])
+    assert scaled(2, split=2).fec is not first.fec
+    assert_close(scaled(3).execute([x])[0], x * 3)
+    assert (scaled.num_fusions(), scaled(2).fec is first.fec) == (2, False)
+
+
+def updating():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        fd.add_output(fd.ops.sum(fd.ops.add(x, fd.ops.rand_like(x)), [1]))
+        fd.add_output(fd.ops.mul(x, 2), x)
+    return fd
+
+
+def test_validate_runs_the_fusion_once():
+    x = torch.ones(3, 5)
+    (total,) = updating().validate([x])
+    assert (x == 2).all()
+    assert ((total > 5) & (total < 10)).all()
+    with pytest.raises(AssertionError, match="Output 0 differs"):
+        updating().validate([x], [total])
+
+
+@pytest.mark.parametrize("in_input", [False, True])
+def test_validate_finds_a_wrong_result(in_input, monkeypatch):
+    def faulty(self, arguments, device, execute=Fusion.execute):
+        outputs = execute(self, arguments, device)
+        (arguments if in_input else outputs)[0][1] += 0.01
+        return outputs
+
+    monkeypatch.setattr(Fusion, "execute", faulty)
+    with pytest.raises(AssertionError, match="differs"):
+        updating().validate([torch.ones(3, 5)])
+
+
+def test_a_repro_script_runs():
+    inputs = [torch.randn(3, 4).T]
+    fd, scope = define(lambda ops, x: ops.reshape(x, x.shape()[::-1]), *inputs), {}
+    fd.execute(inputs, save_repro_inputs=True)
+    exec(fd.last_repro_script(), scope)
+    assert_close(scope["outputs"][0], scope["inputs"][0].reshape(3, 4))
+
+
+def test_the_profiler_keeps_the_last_fusion():
+    x = torch.randn(4, 4)
+    with nvf.PythonProfiler() as profiler:
+        define(lambda ops, x: ops.neg(x), x).manual_execute([x])
+        assert [k.scheduler for k in profiler.profile.kernel_profiles] == ["user"]
+        define(lambda ops, x: ops.exp(ops.segment_set(ops.neg(x))), x).execute([x])
+    assert (profiler.profile.segments, profiler.profile.input_bytes) == (2, 64)
