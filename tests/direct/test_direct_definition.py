@@ -71,7 +71,7 @@ def test_ops_go_to_the_innermost_block():
 def test_an_empty_or_broken_definition_does_not_run():
     with FusionDefinition() as empty:
         empty.define_tensor([2])
-    with pytest.raises(TypeError), FusionDefinition() as broken:  # noqa: PT012
+    with pytest.raises(TypeError), FusionDefinition() as broken:
         broken.add_output(broken.define_tensor([2]))
         broken.ops.neg("x")
     for fd in (FusionDefinition(), empty, broken):
