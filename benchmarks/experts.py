@@ -3,7 +3,8 @@
 python benchmarks/experts.py [--models mixtral qwen3_moe deepseek_v3 gpt_oss] [--tokens 8192]
 
 Each matmul is timed alone. Three of them are also timed with what fuses into them in a model: the
-gather of the tokens, and the gated activation or its gradient.
+gather of the tokens, and the gated activation or its gradient. DeepSeek-V3's layer needs about 50
+GB.
 """
 
 import argparse
@@ -26,6 +27,8 @@ from distfuse import DataType, FusionDefinition, Tensor
 
 ERROR = 0.01  # relative to the result's norm; each rounding to bfloat16 gives 0.002
 SAMPLE = 1 << 20  # elements of a result that are compared
+
+Work = Callable[[], Any]
 
 
 class Model(NamedTuple):
@@ -123,17 +126,21 @@ def alone(ops: Any, *operands: Tensor) -> list[Tensor]:
     return [ops.grouped_mm(*operands)]
 
 
-def defined(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
+def defined(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Work:
     with FusionDefinition() as fd:
         for output in function(fd.ops, *(fd.from_pytorch(x, static_sizes=True) for x in inputs)):
             fd.add_output(output)
     return lambda: fd.execute(inputs)[0]
 
 
-def error(result: torch.Tensor, expected: torch.Tensor) -> float:
-    step = result.numel() // SAMPLE | 1
-    x, y = (z.flatten()[::step].float() for z in (result, expected))
-    return ((x - y).norm() / y.norm()).item()
+def error(ours: Work, peer: Work, then: Callable[..., Any] = lambda z: z) -> float:
+    """Compares samples, so that only one whole result is in memory at a time."""
+
+    def sample(z: torch.Tensor) -> torch.Tensor:
+        return z.flatten()[:: z.numel() // SAMPLE | 1].float()
+
+    x, y = sample(ours()), sample(then(peer()))
+    return float((x - y).norm() / y.norm())
 
 
 def measure(name: str, tokens: int, timer: DeviceTimer) -> Iterator[float]:
@@ -143,15 +150,20 @@ def measure(name: str, tokens: int, timer: DeviceTimer) -> Iterator[float]:
         [defined(alone, case.operands), *([defined(*case.fused[:2])] if case.fused else [])]
         for case in all_cases
     ]
-    with ThreadPoolExecutor(3) as pool:  # The kernels compile side by side.
-        [*pool.map(lambda work: work().shape, (work for ours in works for work in ours))]
+    # The kernels compile side by side, but the weights' large gradients are made one at a time.
+    tasks: list[list[Work]] = [[]]
+    for case, ours in zip(all_cases, works):
+        if case.operands[1].ndim == 2:
+            tasks[0] += ours
+        else:
+            tasks.append(ours)
+    with ThreadPoolExecutor() as pool:
+        [*pool.map(lambda task: [work().shape for work in task], tasks)]
     for case, ours in zip(all_cases, works):
         left, right, ends = case.operands
         peer = functools.partial(F.grouped_mm, left, right, offs=ends)
-        expected = peer()
-        assert error(ours[0](), expected) < ERROR, case.name
-        assert not case.fused or error(ours[1](), case.fused[2](expected)) < ERROR, case.name
-        del expected
+        assert error(ours[0], peer) < ERROR, case.name
+        assert not case.fused or error(ours[1], peer, case.fused[2]) < ERROR, case.name
         theirs, time, *fused = timer.seconds(peer, *ours, repeats=7)
         flops = 2 * left.numel() * right.shape[-1]
         rates = [f"{flops / x / 1e12:.0f}" for x in (theirs, time, *fused)]
