@@ -28,13 +28,13 @@ WIDTH, INNER = 16, 8
 class Layer(nn.Module):
     """Takes its routing as an argument. `scatters` writes the same layer with other operators."""
 
-    def __init__(self, experts, scatters=False):
+    def __init__(self, experts, scatters=False, width=WIDTH, inner=INNER):
         super().__init__()
-        self.up = nn.Parameter(torch.randn(experts, WIDTH, 2 * INNER) / 4)
-        self.bias = nn.Parameter(torch.randn(experts, 2 * INNER))
-        self.down = nn.Parameter(torch.randn(experts, WIDTH, INNER) / 4)
-        self.shared = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.scale, self.scatters = nn.Parameter(torch.randn(INNER)), scatters
+        self.up = nn.Parameter(torch.randn(experts, width, 2 * inner) / 4)
+        self.bias = nn.Parameter(torch.randn(experts, 2 * inner))
+        self.down = nn.Parameter(torch.randn(experts, width, inner) / 4)
+        self.shared = nn.Linear(width, width, bias=False)
+        self.scale, self.scatters = nn.Parameter(torch.randn(inner)), scatters
 
     def counts(self, keys):
         return torch.histc(keys.float(), len(self.up), 0, len(self.up) - 1)
@@ -50,7 +50,7 @@ class Layer(nn.Module):
         experts, k, flat = len(self.up), keys.shape[1], keys.flatten()
         sorted_keys, order = flat.sort(stable=True)
         offsets = self.counts(flat).cumsum(0, dtype=torch.int32)
-        tokens = (order // k).view(-1, 1).expand(-1, WIDTH)
+        tokens = (order // k).view(-1, 1).expand(-1, x.shape[1])
         rows = x.gather(0, tokens) if self.scatters else x[order // k]
         rows = GROUPED_MM(rows, self.up, offsets) + self.bias[sorted_keys.clamp(max=experts - 1)]
         if self.scatters:
@@ -58,7 +58,7 @@ class Layer(nn.Module):
             y = self.shared(x).scatter_add(0, tokens, rows * weights.flatten()[order, None])
         else:
             rows = GROUPED_MM(self.between(rows), self.down.mT, offsets)
-            y = (rows[order.argsort()].view(-1, k, WIDTH) * weights[..., None]).sum(1)
+            y = (rows[order.argsort()].view(-1, k, x.shape[1]) * weights[..., None]).sum(1)
             y = y + self.shared(x)
         return y
 
@@ -88,36 +88,48 @@ def captured(kind, experts, tokens, scatters=False):
     return layer, example, capture(layer, example, H100)
 
 
-def train(case, name, routings, device="cpu", fully_shard=None, **options):
-    """Checks a step for each routing, and returns the first rank's plans of both passes."""
-    (layer, example, traced), mesh = case, mesh_of(name)
+def layout_of(mesh):
     ep, tp = (x if x in mesh.names else None for x in ("ep", "tp"))
     by_name = {"up": (ep, None, tp), "bias": (ep, tp), "down": (ep, None, tp)}
-    shardings = {name: mesh.sharding(*entries) for name, entries in by_name.items()}
     batch = mesh.sharding([x for x in mesh.names if x != "tp"], None)
-    layout = resolve(layer, shardings, dict.fromkeys(example, batch), {}, fully_shard)
+    return {
+        "shardings": {name: mesh.sharding(*entries) for name, entries in by_name.items()},
+        "inputs": dict.fromkeys(["x", "keys", "weights"], batch),
+    }
+
+
+def row_by_row(layer, x, keys, weights):
+    """Returns the loss in float64, and the gradients by name."""
+    reference = copy.deepcopy(layer).double()
+    x, weights = (y.detach().double().requires_grad_() for y in (x, weights))
+    (loss := reference.mixed_by_row(x, keys, weights).square().sum()).backward()
+    named = {"x": x, "weights": weights, **dict(reference.named_parameters())}
+    return loss.detach(), {name: y.grad for name, y in named.items()}
+
+
+def train(case, name, routings, fully_shard=None, **options):
+    """Checks a step for each routing, and returns the plans of both passes.
+
+    It runs the two programs itself, so that all ranks and meshes share one trace.
+    """
+    (layer, example, traced), mesh = case, mesh_of(name)
+    layout = resolve(layer, **layout_of(mesh), activations={}, fully_shard=fully_shard)
     with traced.resumed():
         halves = Halves(traced, layout, **options)
         backward = halves.backward()
 
     def script(tensors):
-        inputs = [
-            df.distribute(x.detach().to(device), s) for x, s in zip(tensors, halves.shardings)
-        ]
+        inputs = [df.distribute(x.detach(), s) for x, s in zip(tensors, halves.shardings)]
         sources = {"input": inputs, "result": halves.forward([*inputs])}
-        one = df.distribute(torch.ones((), device=device), mesh.sharding())
+        one = df.distribute(torch.ones(()), mesh.sharding())
         saved = [one if kind == "tangent" else sources[kind][k] for kind, k in backward.sources]
         return [x.full_tensor() for x in (sources["result"][0], *backward.program(saved))]
 
-    halves.forward.device = backward.program.device = torch.device(device)
     for keys in routings:
         tensors = [keys if x.tensor is example["keys"] else x.tensor for x in traced.inputs]
-        reference = copy.deepcopy(layer).double()
-        wide = {k: x.detach().double().requires_grad_() for k, x in example.items() if k != "keys"}
-        (loss := reference.mixed_by_row(keys=keys, **wide).square().sum()).backward()
-        wide |= dict(reference.named_parameters())
-        expected = [loss.detach(), *(wide[traced.inputs[k].name].grad for k in backward.gradients)]
-        for results in df.simulate(functools.partial(script, tensors), len(mesh.ranks), device):
+        loss, gradients = row_by_row(layer, **example | {"keys": keys})
+        expected = [loss, *(gradients[traced.inputs[k].name] for k in backward.gradients)]
+        for results in df.simulate(functools.partial(script, tensors), len(mesh.ranks)):
             assert_matches(results, expected)
     return halves.forward.explain(), backward.program.explain()
 
@@ -192,21 +204,46 @@ def test_the_host_never_waits_in_a_cuda_graph(name, experts, tokens, monkeypatch
     train(captured(Layer, experts, tokens), name, routings(experts, tokens), cuda_graphs=True)
 
 
-def test_kernels_serve_any_number_of_rows(backend):
-    device = "cuda" if backend == "cuda" else "cpu"
-    train(captured(Layer, 6, 12), "ep2", routings(6, 12), device)
-
-
 @pytest.mark.parametrize(
-    ("name", "experts", "tokens"),
-    [("ep2", 6, 12), pytest.param("ep4", 5, 3, marks=pytest.mark.slow)],
+    ("name", "experts", "tokens", "peer"),
+    [
+        ("ep2", 6, 12, "0"),
+        ("ep2", 6, 12, "1"),
+        pytest.param("ep4", 5, 3, "1", marks=pytest.mark.slow),
+    ],
 )
-def test_rows_go_through_peer_memory_with_no_wait(name, experts, tokens, backend, monkeypatch):
-    monkeypatch.setenv("DISTFUSE_PEER", "1")
-    device = "cuda" if backend == "cuda" else "cpu"
-    for plan in train(captured(Layer, experts, tokens), name, routings(experts, tokens), device):
-        assert plan.count("PeerExchange[PaddedAllToAll[ep]]") >= 2
-        assert "ReadSplits" not in plan
+def test_kernels_serve_any_routing_and_peer_memory_needs_no_wait(
+    name, experts, tokens, peer, monkeypatch
+):
+    monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
+    monkeypatch.setenv("DISTFUSE_PEER", peer)
+    for plan in train(captured(Layer, experts, tokens), name, routings(experts, tokens)):
+        assert (
+            ("PeerExchange[PaddedAllToAll[ep]]" in plan) == ("ReadSplits" not in plan) == int(peer)
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "peer"), [("ep2", "0"), ("ep4", "1"), ("ep2tp2", "0")])
+def test_generated_matmuls_take_any_routing(name, peer, monkeypatch, device="cuda"):
+    monkeypatch.setenv("DISTFUSE_PEER", peer)
+    torch.manual_seed(0)
+    layer, mesh = Layer(6, width=128, inner=64).bfloat16(), mesh_of(name)
+    x, weights = (torch.randn(600, n).bfloat16() for n in (128, 2))
+    cases = [(keys, row_by_row(layer, x, keys, weights)[1]) for keys in routings(6, 600)]
+
+    def script():
+        ours = df.parallelize(copy.deepcopy(layer).to(device), **layout_of(mesh))
+        for keys, expected in cases:
+            ours.zero_grad()
+            ours(*(y.to(device) for y in (x, keys, weights))).backward()
+            for key in ("up", "bias", "down"):
+                error = ours.get_parameter(key).grad.full_tensor().cpu() - expected[key]
+                assert error.norm() < 8 * 2**-8 * expected[key].norm()  # for 8 roundings to 8 bits
+        return ours.explain()
+
+    for plans in df.simulate(script, len(mesh.ranks), device):
+        assert ("PeerExchange[PaddedAllToAll[ep]]" in plans) == int(peer)
 
 
 class CountsByScatter(Layer):
