@@ -151,7 +151,7 @@ def gathered_weights(plans):
     return [x for line in results for x in re.findall(r"f32\[\d+(?:, \d+){3}\]", line)]
 
 
-@pytest.mark.parametrize("scatters", [False, True])
+@pytest.mark.parametrize("scatters", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_tokens_stay_on_their_rank_under_data_parallelism(scatters):
     forward, backward = train(captured(Layer, 6, 12, scatters), "dp3", routings(6, 12))
     assert {*collectives(forward + backward)} == {("AllReduce", "dp")}
@@ -163,7 +163,7 @@ def test_tokens_stay_on_their_rank_under_data_parallelism(scatters):
     [
         ("ep2", 6, 12, True),
         ("ep2tp2", 6, 12, False),
-        ("dp2ep2", 6, 12, False),
+        pytest.param("dp2ep2", 6, 12, False, marks=pytest.mark.slow),
         ("ep4", 5, 3, False),  # One rank has no expert, and one no token.
     ],
 )
@@ -210,6 +210,7 @@ def test_the_host_never_waits_in_a_cuda_graph(name, experts, tokens, monkeypatch
         ("ep2", 6, 12, "0"),
         ("ep2", 6, 12, "1"),
         pytest.param("ep4", 5, 3, "1", marks=pytest.mark.slow),
+        pytest.param("ep4", 6, 12, "1", marks=pytest.mark.slow),
     ],
 )
 def test_kernels_serve_any_routing_and_peer_memory_needs_no_wait(
@@ -308,7 +309,7 @@ def test_a_negative_key_is_an_error():
 @pytest.mark.parametrize(
     ("name", "length", "count", "width", "kind"),
     [
-        ("dp4", 9, 3, 4, "Padded"),
+        ("dp3", 7, 2, 4, "Padded"),
         ("dp2", 801, 301, 1024, "Ragged"),
         pytest.param("dp2tp2", 40, 12, 4, "Padded", marks=pytest.mark.slow),
     ],

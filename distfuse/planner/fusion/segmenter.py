@@ -44,7 +44,7 @@ from distfuse.ir.guards import current
 from distfuse.ir.op import Opaque
 from distfuse.ir.ops.collectives import Coalesced, Fence
 from distfuse.ir.ops.copies import Boundary, PartialUpdate, Snapshot, Update, Updated
-from distfuse.ir.ops.peer import Pull, Send, scatters
+from distfuse.ir.ops.peer import Pull, Receive, Send, scatters
 from distfuse.ir.ops.reduce import Partials, Reduce, TileReduce
 from distfuse.ir.ops.views import divides_indices
 from distfuse.ir.shapes import Shape
@@ -301,7 +301,8 @@ def _needed(graph: Graph, required: set[Value]) -> list[Node]:
     """Drops the nodes that only lead to empty results, since their kernels would write nothing."""
     wanted, nodes = set(required), []
     for node in reversed(graph.nodes):
-        is_kept = isinstance(node.op, Opaque) or node.op.has_effects
+        is_write = node.op.has_effects and not isinstance(node.op, Receive)
+        is_kept = isinstance(node.op, Opaque) or is_write
         if is_kept or not wanted.isdisjoint(node.results):
             nodes.append(node)
             wanted.update(_operands(node))
