@@ -254,6 +254,7 @@ class KernelIR:
     resident: int  # blocks per SM, for `__launch_bounds__`
     index_type: DType
     body: Sequence[Statement]
+    keeps_loads_early: bool = False  # by a fence, which loads through `__restrict__` could cross
     uses_pdl: bool = False
     before_wait: Sequence[Statement] = ()  # loads that need not wait for the last kernel
     starts_next: bool = False  # whether it lets the next kernel start at once

@@ -44,7 +44,7 @@ def print_kernel(kernel: k.KernelIR) -> tuple[KernelSource, list[Size]]:
     for p in (*kernel.inputs, *kernel.outputs, *(array for array, _ in kernel.scratch)):
         if isinstance(p, k.Array):
             # The compiler may move a load through a `__restrict__` pointer above `pdl_wait`.
-            restricted = not (p.aliased or kernel.uses_pdl)
+            restricted = not (p.aliased or kernel.uses_pdl or kernel.keeps_loads_early)
             pointer = "const " * (p in kernel.inputs) + f"{p.dtype}*" + " __restrict__" * restricted
             parameters.append((f"{pointer} {p.name}", "P"))
         elif p.dtype is DType.c128:

@@ -155,6 +155,9 @@ DF_INLINE void assume(bool fact) { __builtin_assume(fact); }
 
 DF_INLINE void block_barrier() { __syncthreads(); }
 
+// The compiler moves no memory access across this. It waits for nothing.
+DF_INLINE void scheduling_fence() { __syncwarp(__activemask()); }
+
 // All 32 lanes must call it.
 DF_INLINE unsigned shuffle_xor_word(unsigned word, int lanes) {
   return __shfl_xor_sync(0xffffffffu, word, lanes);

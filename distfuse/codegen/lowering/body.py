@@ -47,6 +47,7 @@ class Body:
         self._after: list[list[k.Statement]] = [[] for _ in range(self.innermost + 1)]
         serial = [n + 1 for n, loop in enumerate(loops.own) if loop.binding is Binding.SERIAL]
         self._unrolled_from = max(serial, default=0)
+        self._loads_ahead = False  # whether global loads come before an unrolled loop
         self.narrowed: set[k.Array] = set()  # arrays whose accesses could not be fully vectorised
         # The registers of interleaved pairs, which the accesses to both members share.
         self._pairs: dict[tuple[k.VectorAccess, Mask], k.Array] = {}
@@ -59,6 +60,15 @@ class Body:
                 loop = self.loops.own[level - 1]
                 inner = [k.For(loop.axis, loop.binding is not Binding.SERIAL, inner)]
         return inner
+
+    def keep_loads_early(self) -> None:
+        """Stops ptxas from sinking the loads to their uses, which it does to save registers.
+
+        A few warps, as in a matmul's epilogue, would then wait for each load in turn.
+        """
+        if self._loads_ahead:
+            self._before[self._unrolled_from].append(k.Primitive("scheduling_fence"))
+            self.context.keeps_loads_early = True
 
     def let(self, dtype: DType, value: k.ScalarExpr, level: int) -> Computed:
         variable = k.Variable(self.context.name("t"), dtype)
@@ -148,6 +158,7 @@ class Body:
             if span
             else k.when(mask, k.Write(registers, entry, read))
         )
+        self._loads_ahead |= bool(axes) and array.memory is Memory.GLOBAL
         is_partial = bool(mask) or registers.realigned
         statements += [k.Declare(registers, zeroed=is_partial), *k.unrolled(axes, loads)]
         if invariant:

@@ -42,6 +42,7 @@ class Context(Resources):
     ahead_of_loop: list[Statement] = field(default_factory=list)  # hoisted loads not yet placed
     entries: dict[Value, list[Array]] = field(default_factory=dict)  # of a `Send`, by member
     output_tile: OutputTile | None = None
+    keeps_loads_early: bool = False  # see `KernelIR`
     pacer: Array | None = None  # spreads a matmul's stores to peers out in time (matmul.cuh)
     peer_groups: list[PeerGroup] = field(default_factory=list)
     before_wait: list[Statement] = field(default_factory=list)  # see `KernelIR`

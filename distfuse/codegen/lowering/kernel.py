@@ -116,6 +116,7 @@ def lower(segment: Segment, schedule: Schedule, gpu: GpuSpec) -> k.KernelIR:
         headers=tuple(dict.fromkeys(context.headers)),
         needs_wgmma=gpu.has_wgmma and any(stage.mainloop for stage in schedule.stages),
         trades_registers=context.trades_registers,
+        keeps_loads_early=context.keeps_loads_early,
         claims_tiles=context.claims_tiles,
         peer_groups=tuple(context.peer_groups),
         before_wait=context.before_wait,

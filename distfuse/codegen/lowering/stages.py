@@ -228,6 +228,8 @@ def _store_outputs(context: Context, stage: Stage, loops: Loops) -> LoweredStage
         else:
             body.store(array, address, mask + inside, scalar, source.value.dtype)
         _check_vectors(stage, body, value)
+    if context.output_tile:
+        body.keep_loads_early()
     if accumulation is None:
         return LoweredStage(body.statements())
     accumulation.add(body, computed[len(sources) :])

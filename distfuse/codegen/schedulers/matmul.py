@@ -42,6 +42,7 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _MAX_STAGES, _MAX_SPLIT_K = 8, 8
 _ITEMSIZE, _TOTAL_ITEMSIZE, _MBARRIER_BYTES = 2, 4, 512
 _GROUP_BYTES = 8  # in a grouped matmul's table
+_MAX_UNROLL, _MAX_LOADS = 8, 16  # an epilogue thread's rows at a time, and its vectors in flight
 _BAND = 2048  # rows or columns whose tiles run together, so that they share operands in L2
 _MIN_BAND = 512  # With fewer rows, loading the weights would take longer than the arithmetic.
 
@@ -176,7 +177,7 @@ def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
     if 1 in matmuls.reduced:  # Shuffles need whole warps.
         at_once -= at_once % (WARP // math.gcd(WARP, params.columns // VECTOR))
     passes = -(-params.rows // at_once)
-    most = 4 if passes <= 4 or domain.streamed_inputs > 1 else 8
+    most = min(max(_MAX_LOADS // max(domain.streamed_inputs, 1), 2), _MAX_UNROLL)
     unroll = -(-passes // -(-passes // most))
     nest = tiles.split(3, VECTOR).tile(2, unroll, at_once).merge(4)
     nest = nest.bind(*shared, Binding.SERIAL, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)

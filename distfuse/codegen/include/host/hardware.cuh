@@ -101,6 +101,8 @@ DF_INLINE void assume(bool) {}
 // The caller's line tells apart barriers on the two sides of a branch.
 DF_INLINE void block_barrier(int line = __builtin_LINE()) { emulator::wait_at_barrier(line); }
 
+DF_INLINE void scheduling_fence() {}
+
 DF_INLINE unsigned shuffle_xor_word(unsigned word, int lanes) {
   return emulator::shuffle_xor(word, lanes);
 }
