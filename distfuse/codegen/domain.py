@@ -21,6 +21,7 @@ from distfuse.ir.expr import Int, Symbol, product, substitute
 from distfuse.ir.graph import Value, post_order
 from distfuse.ir.guards import current
 from distfuse.ir.ops.copies import PartialUpdate
+from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.peer import Receive
 from distfuse.ir.ops.reduce import Partials, Reduce, TileReduce
 from distfuse.ir.shapes import Dims, Layout, Shape, flatten, pick
@@ -72,11 +73,13 @@ class Domain:
         return self.taken_by(self.computations)
 
     @property
-    def streamed_inputs(self) -> int:
-        """Counts the matrix inputs, as opposed to vectors, that a matmul's epilogue loads."""
+    def streamed_inputs(self) -> list[Value]:
+        """Lists the matrices, as opposed to vectors, that a matmul's epilogue loads."""
         results = self.matmuls.results if self.matmuls else ()
+        longest = max(current(root.extent) for root in self.roots)
         leaves = (x.value for x in self.elements if not self.operands[x])
-        return sum(value not in results and value.ndim > 1 for value in leaves)
+        loaded = (x for x in leaves if x not in results and not isinstance(x.node.op, Iota))
+        return [x for x in loaded if current(product(x.shape)) > longest]
 
     def taken_by(self, computations: Iterable[Computation]) -> list[Element]:
         """Lists the elements that these computations need, each once and after its operands."""

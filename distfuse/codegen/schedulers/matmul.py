@@ -177,7 +177,7 @@ def build(domain: Domain, gpu: GpuSpec, params: TileParams) -> Schedule:
     if 1 in matmuls.reduced:  # Shuffles need whole warps.
         at_once -= at_once % (WARP // math.gcd(WARP, params.columns // VECTOR))
     passes = -(-params.rows // at_once)
-    most = min(max(_MAX_LOADS // max(domain.streamed_inputs, 1), 2), _MAX_UNROLL)
+    most = min(max(_MAX_LOADS // max(len(domain.streamed_inputs), 1), 2), _MAX_UNROLL)
     unroll = -(-passes // -(-passes // most))
     nest = tiles.split(3, VECTOR).tile(2, unroll, at_once).merge(4)
     nest = nest.bind(*shared, Binding.SERIAL, Binding.UNROLL, Binding.BLOCK_X, Binding.VECTOR)

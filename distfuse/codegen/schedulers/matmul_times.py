@@ -78,6 +78,7 @@ class _Problem(NamedTuple):
     limits: TileLimits
     straddles: bool
     is_fixed: bool
+    element_bytes: int  # that the epilogue loads and stores for each element
     is_ragged: bool = False  # whether `rows` is only the mean of the batches'
 
     @staticmethod
@@ -86,7 +87,9 @@ class _Problem(NamedTuple):
         pitches = (current(x.pitch) for x in (matmuls.left, *matmuls.rights))
         straddles = any(pitch % (matmuls.k_tile // 2) for pitch in pitches)
         limits, depth = tile_limits(matmuls, gpu), -(-depth * PANEL // matmuls.k_tile)
-        problem = _Problem(batches, rows, columns, depth, limits, straddles, matmuls.is_fixed)
+        problem = _Problem(
+            batches, rows, columns, depth, limits, straddles, matmuls.is_fixed, limits.itemsize
+        )
         if not matmuls.groups:
             return problem
         # The offsets are unknown, so this takes the groups to be about equal.
@@ -100,7 +103,7 @@ class _Problem(NamedTuple):
     def nbytes(self) -> int:
         columns = self.limits.results * self.columns
         read, written = (self.rows + columns) * self.depth, self.rows * self.columns
-        return self.batches * (2 * read + self.limits.itemsize * written)
+        return self.batches * (2 * read + self.element_bytes * written)
 
 
 def fastest(domain: Domain, gpu: GpuSpec) -> Estimate:
@@ -111,10 +114,13 @@ def estimates(domain: Domain, gpu: GpuSpec) -> Sequence[Estimate]:
     """Returns one for each candidate, the fastest first."""
     assert domain.matmuls
     inner = [x.value.node.op for x in domain.elements if domain.operands[x]]
-    accesses = domain.streamed_inputs + len(domain.outputs) + len(domain.matmuls.results) - 2
+    moved = [*domain.streamed_inputs, *(x.target.value for x in domain.outputs)]
+    accesses = len(moved) + len(domain.matmuls.results) - 2
     instructions = sum(map(_instructions, inner)) + _ACCESS * accesses
     instructions += sum(_reducing(x.target.value.node.op) for x in domain.partials)
-    return _ranked(_Problem.of(domain.matmuls, gpu), instructions, gpu)
+    problem = _Problem.of(domain.matmuls, gpu)
+    problem = problem._replace(element_bytes=sum(x.dtype.itemsize for x in moved))
+    return _ranked(problem, instructions, gpu)
 
 
 def library_time(matmuls: Matmuls, gpu: GpuSpec) -> float:
@@ -155,6 +161,8 @@ def _time(p: _Problem, instructions: int, gpu: GpuSpec, params: TileParams) -> f
     if across > 1 and width > rows > PANEL and not is_grouped:
         # Multicasting the smaller operand measured up to 10% slower.
         return math.inf
+    if down * across > 1 and rows == 64 and not is_grouped:
+        return math.inf  # On an H200, such clusters were up to 47% slower, and seldom faster.
     steps = -(-p.depth // (PANEL * params.split_k))
     waves: float = -(-blocks // gpu.multiprocessors)
     if is_grouped:  # Its tiles differ, and the blocks that finish early claim more of them.
