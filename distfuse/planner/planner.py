@@ -20,9 +20,9 @@ from distfuse.codegen.schedule import Schedule
 from distfuse.codegen.segment import Segment, Storage
 from distfuse.hardware import H100_CLUSTER, GpuSpec, Hardware
 from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention, Residual
-from distfuse.ir.expr import Int, Symbol, known_divisor, product
+from distfuse.ir.expr import Int, Symbol, known_divisor, product, symbols
 from distfuse.ir.graph import Graph, Node, Value
-from distfuse.ir.guards import roughly_at_most
+from distfuse.ir.guards import depends_on_data, roughly_at_most
 from distfuse.ir.ops.annotations import InChunks
 from distfuse.ir.ops.attention.flash import Flash
 from distfuse.ir.ops.chunks import ForEachChunk
@@ -46,7 +46,6 @@ from distfuse.planner.fusion.matmul_policy import MatmulMode, insists, policy_fo
 from distfuse.planner.fusion.segmenter import Segmenter
 from distfuse.planner.fusion.skinny import fuse_skinny_matmuls, leading_to_skinny_matmuls
 from distfuse.planner.in_place import mark_in_place
-from distfuse.planner.inspect.verify import check_data_sizes
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out, overwritten_by
 from distfuse.planner.passes.chunk_rows import chunk_rows
@@ -123,7 +122,7 @@ def plan(
     updated = (local.inputs[n.op.position] for n in local.nodes if isinstance(n.op, Update))
     kept = {*(updated if convention.donates_inputs else local.inputs), *local.outputs}
     steps = _with_frees(emitter.steps(), kept)
-    check_data_sizes(steps)
+    _check_data_sizes(steps)
     residuals = (
         isinstance(convention.output_layout(k), Residual) for k in range(len(local.outputs))
     )
@@ -340,6 +339,19 @@ def _first_launch_without_pdl(steps: list[h.Step]) -> list[h.Step]:
             first = replace(step, kernel=replace(step.kernel, source=source))
             return [*steps[:k], first, *steps[k + 1 :]] if step.kernel.source.uses_pdl else steps
     return steps
+
+
+def _check_data_sizes(steps: Sequence[h.Step]) -> None:
+    """Asserts that no step uses a tensor of one layer's rows while their number is another's."""
+    splits: dict[Symbol, Value] = {}  # from which each size has its value
+    owners: dict[tuple[Value, Symbol], Value] = {}
+    for step in steps:
+        if isinstance(step, h.LibraryCall) and isinstance(op := step.node.op, SetRows):
+            splits[op.size] = step.node.args[0]
+        elif splits and not isinstance(step, h.Wait | h.Free):
+            for x in (x for x in h.touched(step) if depends_on_data(x.shape)):
+                for size in splits.keys() & symbols(product(x.shape)):
+                    assert owners.setdefault((x, size), splits[size]) is splits[size], x
 
 
 def _with_frees(steps: Sequence[h.Step], kept: set[Value]) -> tuple[h.Step, ...]:

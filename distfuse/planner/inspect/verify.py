@@ -17,13 +17,11 @@ from dataclasses import dataclass
 import torch
 
 from distfuse.ir.errors import CommunicatorError
-from distfuse.ir.expr import Symbol, product, symbols
 from distfuse.ir.graph import Node, Value
-from distfuse.ir.guards import depends_on_data
 from distfuse.ir.op import Evaluate
 from distfuse.ir.ops.collectives import BroadcastFrom, Communication, SendRecv
 from distfuse.ir.ops.peer import PeerExchange, Send
-from distfuse.ir.ops.ragged import RaggedAllToAll, SetRows
+from distfuse.ir.ops.ragged import RaggedAllToAll
 from distfuse.ir.placement import Mesh
 from distfuse.ir.tensor_type import TensorType
 from distfuse.planner import host_ir as h
@@ -90,19 +88,6 @@ def representatives(mesh: Mesh, behaviours: Sequence[Hashable]) -> list[int]:
             firsts.setdefault((*part.flatten().tolist(),), k)
         grids = grids.index_select(axis + 1, torch.tensor([*firsts.values()], device="cpu"))
     return grids[1].flatten().tolist()
-
-
-def check_data_sizes(steps: Sequence[h.Step]) -> None:
-    """Asserts that no step uses a tensor of one layer's rows while their number is another's."""
-    splits: dict[Symbol, Value] = {}  # from which each size has its value
-    owners: dict[tuple[Value, Symbol], Value] = {}
-    for step in steps:
-        if isinstance(step, h.LibraryCall) and isinstance(op := step.node.op, SetRows):
-            splits[op.size] = step.node.args[0]
-        elif splits and not isinstance(step, h.Wait | h.Free):
-            for x in (x for x in h.touched(step) if depends_on_data(x.shape)):
-                for size in splits.keys() & symbols(product(x.shape)):
-                    assert owners.setdefault((x, size), splits[size]) is splits[size], x
 
 
 def _communications(rank: int, program: h.Program) -> Iterator[Node]:
