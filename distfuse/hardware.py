@@ -106,7 +106,7 @@ class Hardware:
         for link in (self.intra_node, self.inter_node):
             rate = f"{link.bandwidth / GB_PER_S:,.4g} GB/s"
             lines.append(f"nominal: {link.name} at {rate}, after {link.latency} us")
-        source = "measured on this GPU" if gpu.is_measured else "assumed to be as on an H200"
+        source = "measured on this GPU" if gpu.is_measured else "assumed to be as on an H100"
         return "\n  ".join([*lines, f"{source}: the shares of the GPU's rates that a step reaches"])
 
 
@@ -117,6 +117,7 @@ H100 = GpuSpec(
     memory_bandwidth=3350 * GB_PER_S,
     tensor_core_flops=989 * TFLOP_PER_S // 132,
     float32_flops=67 * TFLOP_PER_S // 132,
+    is_measured=True,
     max_cluster=8,
     has_pdl=True,
     has_tma=True,
@@ -130,9 +131,7 @@ A100 = GpuSpec(
     tensor_core_flops=312 * TFLOP_PER_S // 108,
     float32_flops=195 * TFLOP_PER_S // 1080,
 )
-H200 = replace(
-    H100, name="H200", memory_bandwidth=4800 * GB_PER_S, memory_bytes=141 * 10**9, is_measured=True
-)
+H200 = replace(H100, name="H200", memory_bandwidth=4800 * GB_PER_S, memory_bytes=141 * 10**9)
 B200 = replace(
     H100,
     name="B200",
@@ -141,6 +140,7 @@ B200 = replace(
     tensor_core_flops=2250 * TFLOP_PER_S // 148,
     float32_flops=75 * TFLOP_PER_S // 148,
     memory_bytes=180 * 10**9,
+    is_measured=False,
     has_wgmma=False,
 )
 

@@ -2,13 +2,13 @@
 
 The rates that choose between plans (cost_model.py) are those of a kernel on its own. In a training
 run the GPU is at its power limit, and most kernels are not ideal. The shares here are fitted to
-whole steps on an H200, by kind of op, and `benchmarks/estimates.py` checks them.
+whole steps on an H200 and an H100, by kind of op, and `benchmarks/estimates.py` checks them.
 """
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from distfuse.hardware import GpuSpec
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Node, Value
-from distfuse.ir.op import Evaluate
+from distfuse.ir.op import Evaluate, Pointwise
 from distfuse.ir.ops.attention.flash import Flash
 from distfuse.ir.ops.attention.library import LibraryAttention, LibraryAttentionBackward
 from distfuse.ir.ops.attention.op import AttentionPass
@@ -42,7 +42,7 @@ _ATEN_MEMORY = 1 / 3  # of that, for PyTorch's kernel of an op that we have no r
 _DRAW = 110  # the time of a random number, in float32 FLOPs
 
 # The host's microseconds. They differ by a factor of two between machines.
-_LAUNCH, _LIBRARY_CALL, _CUDNN_CALL, _COLLECTIVE, _ALLOCATION = 10, 20, 60, 40, 3
+_LAUNCH, _LIBRARY_CALL, _CUDNN_CALL, _COLLECTIVE, _ALLOCATION = 13, 34, 60, 40, 3
 _CALL, _INPUT, _GRADIENT = 500, 7, 15  # Dynamo's guards and autograd
 
 _ATTENTION_OPS = AttentionPass | Flash | LibraryAttention | LibraryAttentionBackward | SeededPass
@@ -134,24 +134,20 @@ def _traffic(step: h.Launch | h.LibraryCall, evaluate: Evaluate) -> Iterator[int
     if isinstance(segment.nodes[-1].op, Scatter):  # It reads, changes and writes what it reaches.
         yield 3 * size(segment.nodes[-1].args[-1])
         return
-    readers = defaultdict[Value, list[Node]](list)
-    for node in segment.nodes:
+
+    def count(value: Value) -> int:
+        return evaluate(product(value.shape))
+
+    # How many elements of each value are needed, which a slice or a lookup makes fewer.
+    needed = Counter({x: count(x) for x in segment.outputs})
+    for node in reversed(segment.nodes):
+        passes_on = isinstance(node.op, Pointwise | Reshape | Permute | Slice | Gather)
+        result = min(needed[node.results[0]], count(node.results[0]))
         for x in node.args:
-            readers[x].append(node)
-
-    def read(value: Value) -> int:
-        total = size(value) * (value in segment.outputs)
-        for node in readers[value]:
-            if isinstance(node.op, Reshape | Permute | Slice):
-                total += read(node.results[0])
-            else:
-                is_table = isinstance(node.op, Gather) and node.args[0] is value
-                total += size(node.results[0] if is_table else value)
-        return min(total, size(value))
-
+            needed[x] += result if passes_on else count(x)
     for value, storage in segment.inputs.items():
         if storage:
             strides = zip(value.shape, storage.layout.strides)
             stored = evaluate(product(n for n, stride in strides if stride != 0))
-            yield min(read(value), stored * value.dtype.itemsize)
+            yield min(needed[value], stored) * value.dtype.itemsize
     yield from map(size, segment.outputs)
