@@ -81,7 +81,7 @@ class _Call:
 
     def _arguments(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], first: int) -> Any:
         declared = _torch.schema_of(op).arguments
-        is_size = {x.name: "SymInt" in str(x.real_type) for x in declared}
+        is_size = {x.name: "SymInt" in x.real_type.str() for x in declared}
         positional = tuple(
             self._blanked(x, is_size[d.name]) for x, d in zip(args, declared[first:])
         )

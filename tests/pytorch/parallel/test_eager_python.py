@@ -1,6 +1,7 @@
 """Scripts that treat a parallelised model and its results as they treat eager ones."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import distfuse as df
+from distfuse.pytorch.stand_ins import eager
 from tests.pytorch.models import assert_same_gradients
 from tests.pytorch.modules import check_step, with_reference
 from tests.support import assert_matches, widened
@@ -99,6 +101,17 @@ def test_a_result_changes_its_shape_in_place(is_written, check):
         return [y]
 
     check(script)
+
+
+def test_sizes_among_an_operators_arguments_share_a_trace(pair, device, monkeypatch):
+    (model, reference), x = pair(), torch.randn(4, 8, device=device)
+    with torch.no_grad():
+        ours, theirs = model(x), reference(widened(x))
+    traced = mock.create_autospec(eager.make_fx, side_effect=eager.make_fx)
+    monkeypatch.setattr(eager, "make_fx", traced)
+    for end in range(3, 8):
+        assert_matches([ours[:, 1:end].exp()], theirs[:, 1:end].exp())
+    assert traced.call_count <= 4  # for exp, and for the result's gather, with and without symbols
 
 
 def test_a_result_becomes_a_trained_input(check):
