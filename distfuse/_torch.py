@@ -75,6 +75,7 @@ _NAMES = {
     "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
     "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
     "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
+    "functorch_unwrapped": "torch._C:_functorch.get_unwrapped",
     "to_functional": "torch._functorch._aot_autograd.functional_utils:to_fun",
     "from_functional": "torch._functorch._aot_autograd.functional_utils:from_fun",
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
@@ -241,6 +242,11 @@ def grad_and_autocast_switches() -> tuple[Any, ...]:
     """What Dynamo's graphs call for `torch.no_grad`, `torch.autocast` and the like."""
     autocast = torch.amp.autocast_mode
     return torch._C._set_grad_enabled, autocast._enter_autocast, autocast._exit_autocast
+
+
+def starts_vmap(target: Any) -> bool:
+    """Returns whether Dynamo's graphs call this where they enter `torch.vmap`."""
+    return getattr(target, "__name__", "") == "_vmap_increment_nesting"
 
 
 @functools.cache

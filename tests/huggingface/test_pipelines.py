@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import distfuse as df
 import distfuse.huggingface as dh
-from distfuse.ir.errors import ShardingError
+from distfuse.ir.errors import DefinitionError, ShardingError
 from tests.pytorch.pipelines import (
     assert_same_gradients,
     assert_same_step,
@@ -94,6 +94,8 @@ def test_evaluation_and_generation():
     given = tokens(2)
     with torch.no_grad():
         assert_close(model(**given).logits.clone(), reference(**given).logits)
+        ours, theirs = (x(**given, output_hidden_states=True) for x in (model, reference))
+        assert_close([x.clone() for x in ours.hidden_states], [*theirs.hidden_states])
     ids = given["input_ids"]
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 3}
     assert_close(model.generate(ids, **options), reference.generate(ids, **options))
@@ -132,6 +134,18 @@ def test_other_models(name):
     if name == "vit":
         given = {"pixel_values": torch.randn(4, 3, 8, 8).to(device()), "labels": given["labels"]}
     assert_same_step(model, reference, **given)
+
+
+@pytest.mark.mpi
+@slow
+def test_a_routers_loss_needs_the_whole_batch():
+    mesh, whole = mesh_of(pp=2), MODELS["mixtral"]()
+    whole.config.output_router_logits = True
+    model, reference = with_reference(copy.deepcopy(whole), **dh.shardings(whole, mesh))
+    assert_same_step(model, reference, **tokens(4))
+    model, _ = with_reference(whole, **dh.shardings(whole, mesh), microbatches=2)
+    with pytest.raises(DefinitionError, match=r"would change the result: .* at modeling_mixtral"):
+        model.forward_backward(**tokens(4))
 
 
 @pytest.mark.mpi

@@ -20,6 +20,7 @@ When the model is called:
 - entries.py, runner.py: take over the calls of the model and its submodules.
 - arguments.py, model_index.py: put stand-ins in place of sharded arguments and parameters.
 - decoding_masks.py: with CUDA graphs, lets the model make the masks that `generate` would.
+- output_hooks.py: installs transformers' hooks for hidden states without a graph break.
 - shallow_copies.py: gives `copy.copy(model)` entries of its own.
 - added.py: broadcasts the parameters that were added after `parallelize`.
 - capture.py: calls the module under Dynamo, and is its backend.

@@ -28,7 +28,7 @@ from distfuse._torch import DisableTorchFunctionSubclass
 from distfuse.pytorch.autograd.sharded_graph import ShardedGraph
 from distfuse.pytorch.backend import Function, compile_graph, in_eager
 from distfuse.pytorch.fx.fx_meta import is_native
-from distfuse.pytorch.parallel import activations, capture_time, coins, recomputation
+from distfuse.pytorch.parallel import activations, capture_time, coins, output_hooks, recomputation
 from distfuse.pytorch.parallel.replica_check import note_equal
 from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.pytorch.stand_ins.call import ModelCall, current
@@ -122,7 +122,8 @@ def capture_whole(
         stack.callback(apply_settings())
         stack.callback(_dynamo.dynamo_config_patcher({"suppress_errors": False})())
         stack.callback(_IS_PLANNING.reset, _IS_PLANNING.set(True))
-        capturing(named, dynamic=False, error_on_graph_break=True)(module, forward, args, kwargs)
+        function = capturing(named, dynamic=False, error_on_graph_break=True)
+        output_hooks.captured(function, module, forward, args, kwargs)
 
 
 def why_not(error: Exception, who: str, when: str) -> str:

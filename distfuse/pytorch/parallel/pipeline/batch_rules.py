@@ -60,6 +60,7 @@ class Mixed:
 
 Kind = Rows | Total | Mixed | None
 NOT_LINEAR = Mixed("is not linear in a sum over the batch, or gives that sum back to the examples")
+UNKNOWN = Mixed("is an operator that is not known to keep the batch's examples apart")
 _UNIFORM = Rows(None, None)
 
 
@@ -214,6 +215,8 @@ class _Operator:
             return Mixed("depends on an example's place in the batch")
         if not isinstance(common := _common([*self._rows.values()]), Rows):
             return common
+        if self._call.op.namespace != "aten" and torch.Tag.pointwise not in self._call.op.tags:
+            return UNKNOWN
         if not is_batched:
             return self._reduced()
         if (
@@ -224,7 +227,8 @@ class _Operator:
             order = object()
             numbers = Rows(1, order, (rules.extent(self._operands[0]), common.order))
             return [Rows(1, order), numbers] if name == "sort" else numbers
-        return common if self._keeps_extent() and self._is_by_row() else Mixed()
+        is_by_row = self._keeps_extent() and self._is_by_row()
+        return UNKNOWN if is_by_row is None else common if is_by_row else Mixed()
 
     def _keeps_extent(self) -> bool:
         batched = (x for x in (*self._batched, *self._results) if self._rules.axes(x))
@@ -266,13 +270,13 @@ class _Operator:
                 return [d % x.ndim for d in dims or self._given[name] or range(x.ndim)]
         return None
 
-    def _is_by_row(self) -> bool:
-        """Returns whether each row of the results follows from that row of the operands alone."""
+    def _is_by_row(self) -> bool | None:
+        """Returns whether each result's row follows from the operands' row alone, if known."""
         name, given, first = self._name, self._given, self._operands[0]
         if torch.Tag.pointwise in self._call.op.tags or name in _ELEMENTWISE:
-            return name != "embedding" or id(first) not in self._rows
-        if self._call.op.namespace != "aten":
-            return False
+            return name != "embedding" or not (
+                id(first) in self._rows or given["scale_grad_by_freq"]
+            )
         if name in _MATMULS:  # A sum over the batch would leave the result without that axis.
             return True
         if name in ("index", "index_put", "_unsafe_index"):
@@ -300,7 +304,7 @@ class _Operator:
             return all(self._axis(x) < x.ndim - last for x in self._batched)
         least = 3 if any(part in name for part in _BY_SAMPLE) else _BY_FIRST_AXIS.get(name)
         is_first = axes == {0} and "weight" not in self._batched_names()
-        return bool(least and first.ndim >= least and is_first)
+        return None if least is None else first.ndim >= least and is_first
 
     def _batched_names(self) -> list[str]:
         return [name for name, x in self._given.items() if id(x) in self._rows]
@@ -386,6 +390,8 @@ class _Operator:
         if name in _LINEAR:  # Each microbatch would add another term again.
             has_constant = count < len(kinds) or (name.endswith(("add", "sub")) and count < 2)
             return NOT_LINEAR if total is Total.SUM and has_constant else total
+        if name == "masked_fill" and count == 1 and kinds[0] is total:
+            return total if len(kinds) == 2 and given["value"] == 0 else NOT_LINEAR
         if name == "where":
             is_chosen = not isinstance(kinds[0], Total) and total is Total.MEAN
             return total if is_chosen else NOT_LINEAR

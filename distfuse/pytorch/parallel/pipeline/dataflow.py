@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from distfuse import _torch
 from distfuse.pytorch.parallel.pipeline.operators import Expansions, body_of
@@ -67,8 +68,7 @@ class Dataflow:
         """Returns the nodes that get a gradient if these results have one."""
 
         def has_gradient(node: fx.Node) -> bool:
-            changed = (node, *self.written.get(node, ()))
-            return any(x.requires_grad for y in changed for x in tensors_of(y))
+            return any(map(_requires_grad, (node, *self.written.get(node, ()))))
 
         roots = [y for x in results for y in (x, *self.writers(x))]
         return {*self.needed_for(roots, has_gradient)}
@@ -80,7 +80,7 @@ class Dataflow:
         """
         placed = {*self.weights, *self.random, *self.effects}
         placed.update(x for x in self.inputs if self.writers(x))
-        placed.update(x for x in self.live if any(y.requires_grad for y in tensors_of(x)))
+        placed.update(filter(_requires_grad, self.live))
         count = -1
         while count < (count := len(placed)):
             for node in self.live:
@@ -111,8 +111,19 @@ class Dataflow:
 
 def memory_of(node: fx.Node) -> Hashable:
     """Returns what a tensor has in common with its views."""
-    x = value_of(node)
+    x = _unmapped(value_of(node))
     return x.untyped_storage() if hasattr(x, "untyped_storage") and not x.is_sparse else node
+
+
+def _unmapped(x: Any) -> Any:
+    """A tensor inside `vmap` shows neither its memory nor that it requires a gradient."""
+    while isinstance(x, Tensor) and _torch.is_functorch_wrapper(x):
+        x = _torch.functorch_unwrapped(x)
+    return x
+
+
+def _requires_grad(node: fx.Node) -> bool:
+    return any(_unmapped(x).requires_grad for x in tensors_of(node))
 
 
 def _reads_tensors(node: fx.Node) -> bool:
@@ -120,6 +131,6 @@ def _reads_tensors(node: fx.Node) -> bool:
 
 
 def _is_switch(node: fx.Node) -> bool:
-    if node.target in _torch.grad_and_autocast_switches():
+    if node.target in _torch.grad_and_autocast_switches() or _torch.starts_vmap(node.target):
         return True
     return value_of(node) is None and all(value_of(x) is None for x in node.all_input_nodes)

@@ -17,6 +17,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import sympy
@@ -30,12 +31,13 @@ from distfuse.ir.errors import DefinitionError
 from distfuse.pytorch.fx.fx_meta import hint
 from distfuse.pytorch.fx.writes import tensors_among
 from distfuse.pytorch.lower.graphs import origin_of
-from distfuse.pytorch.parallel.pipeline.batch_rules import Kind, Mixed, Rows, Rules, Total
+from distfuse.pytorch.parallel.pipeline.batch_rules import UNKNOWN, Kind, Mixed, Rows, Rules, Total
 from distfuse.pytorch.parallel.pipeline.dataflow import Dataflow, memory_of
 from distfuse.pytorch.parallel.pipeline.operators import Expansions, body_of
 from distfuse.pytorch.parallel.pipeline.sizes import (
     BATCH,
     expression,
+    is_mapped,
     size_of,
     sources,
     tensors_of,
@@ -64,7 +66,7 @@ def rewrite(
     hints = {s: hint(inputs[k] if d is None else inputs[k].shape[d]) for s, (k, d) in found}
     rules, expansions = Rules(lengths.values(), hints), Expansions()
     for node in [*module.graph.nodes]:
-        if node.target in (F.cross_entropy, F.nll_loss):
+        if node.target in (F.cross_entropy, F.nll_loss) and not is_mapped(node):
             _divide_by_count(node)
     for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
         _keep_batch_axes(part, rules)
@@ -85,13 +87,15 @@ def rewrite(
         kinds = pytree.tree_leaves([kind, [walk.kinds[x] for x in changed]])
         is_reduced = any(x in (Total.SUM, Total.MEAN) or isinstance(x, Mixed) for x in kinds)
         is_fixed = isinstance(y := value_of(node), Tensor) and not rules.axes(y)
-        if is_reduced and is_fixed and node not in flow.placed and not flow.writers(node):
+        is_free = node not in flow.placed and not flow.writers(node) and not is_mapped(node)
+        if is_reduced and is_fixed and is_free:
             statistics.append(node)
             walk.kinds[node] = None
         elif isinstance(y, tuple | list) or not (y is not None or changed):
             continue  # A part that nothing reads may be of any kind, and so may what is asserted.
         elif mixed := [x for x in kinds if isinstance(x, Mixed)]:
-            _refuse(f"{origin_of(node)} {mixed[0].why}")
+            origin = origin_of(_maker_of(node))
+            _refuse(f"{replace(origin, call='vmap') if is_mapped(node) else origin} {mixed[0].why}")
         elif kind is Total.SUM:
             sums.append(node)
             walk.kinds[node] = Total.MEAN
@@ -115,6 +119,15 @@ def _refuse(problem: str) -> NoReturn:
     )
 
 
+def _maker_of(node: fx.Node) -> fx.Node:
+    """Looks past the choice of one of an operator's results."""
+    while node.target is operator.getitem and isinstance(
+        value_of(node.all_input_nodes[0]), tuple | list
+    ):
+        node = node.all_input_nodes[0]
+    return node
+
+
 class _Walk:
     """Gives each node its kind. A node that is a tuple has a list of them."""
 
@@ -135,7 +148,7 @@ class _Walk:
             kind = fx.map_arg(body.result, self.kinds.get)
             mixed = [_AS_NUMBER] * len(self.reading_length[count:])
             if node.target is _torch.autograd_function_apply:
-                mixed += self._mixed_gradients(getattr(module, str(operands[1].target)))
+                mixed += self._mixed_gradients(getattr(module, str(operands[1].target)), kind)
             if mixed:
                 kind = pytree.tree_map(lambda x: mixed[0], kind)
         elif node.target is operator.getitem and isinstance(given[0], list | tuple):
@@ -151,16 +164,27 @@ class _Walk:
             if node.op.startswith("call") and size_of(node) is None:
                 self.visit(module, node)
 
-    def _mixed_gradients(self, backward: fx.GraphModule) -> list[Mixed]:
-        """Checks the backward pass of an `autograd.Function`, which may do anything."""
-        for x in backward.graph.find_nodes(op="placeholder"):
+    def _mixed_gradients(self, backward: fx.GraphModule, results: Any) -> list[Mixed]:
+        """Checks the backward pass of an `autograd.Function`, which may do anything.
+
+        The gradient of what is the same for any batch, as a weight is, is a sum over the batch.
+        """
+        inputs, kinds = backward.graph.find_nodes(op="placeholder"), pytree.tree_leaves(results)
+        for x in inputs:
             self.kinds[x] = Rows(None, None) if any(map(self._rules.axes, tensors_of(x))) else None
+        for x, kind in zip(inputs, kinds):  # The results' gradients come first.
+            if kind is None and self.kinds[x] is None:
+                self.kinds[x] = Total.SUM
         count = len(self.reading_length)
         self._visit_all(backward)
-        kinds = map(self.kinds.get, backward.graph.output_node().all_input_nodes)
-        found = [x for x in kinds if isinstance(x, Mixed) or x is Total.MEAN]
-        why = Mixed("has a backward pass that combines the batch's examples")
-        return [why] if found or self.reading_length[count:] else []
+        # A loss's gradient is the same in each microbatch, and its operand's may follow from it.
+        is_loss = any(isinstance(x, Total) for x in kinds)
+        gradients = map(self.kinds.get, backward.graph.output_node().all_input_nodes)
+        is_right = all(
+            isinstance(x, Rows) or x is Total.SUM or (x is None and is_loss) for x in gradients
+        )
+        why = Mixed("has a backward pass that needs the whole batch's gradient at once")
+        return [] if is_right and not self.reading_length[count:] else [why]
 
     def _of_operators(self, node: fx.Node, given: list[Any]) -> Any:
         rules = self._rules
@@ -168,7 +192,7 @@ class _Walk:
         is_opaque = isinstance(node.target, _torch.HigherOrderOperator)
         expansion = None if is_opaque else self._expansions.of(node)
         if expansion is None or expansion.calls is None:
-            unknown = Mixed() if has_length or any(pytree.tree_leaves(given)) else None
+            unknown = UNKNOWN if has_length or any(pytree.tree_leaves(given)) else None
             return pytree.tree_map(lambda x: unknown, value_of(node))
         kinds: dict[int, Kind] = {}
         for x, kind in zip(expansion.operands, given):

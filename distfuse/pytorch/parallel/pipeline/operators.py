@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from distfuse import _torch
 from distfuse._torch import TorchDispatchMode, pytree
 from distfuse.pytorch.fx.writes import written_by
-from distfuse.pytorch.parallel.pipeline.sizes import expression, tensors_of, value_of
+from distfuse.pytorch.parallel.pipeline.sizes import expression, is_mapped, tensors_of, value_of
 
 
 class Call(NamedTuple):
@@ -73,6 +73,8 @@ class Expansions:
         self._known: dict[Hashable, Expansion] = {}
 
     def of(self, node: fx.Node) -> Expansion:
+        if any(map(is_mapped, (node, *node.all_input_nodes))):
+            return Expansion([], None, None)
         places = {x: k for k, x in enumerate(node.all_input_nodes)}
         arguments = fx.map_arg((node.args, node.kwargs), lambda x: f"%{places[x]}")
         kinds = [pytree.tree_map(_kind, value_of(x)) for x in places]

@@ -18,7 +18,7 @@ from torch import Tensor, fx, nn
 from distfuse import _dynamo, _torch
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.pytorch.autograd.accumulation import GradientSync
-from distfuse.pytorch.parallel import capture
+from distfuse.pytorch.parallel import capture, output_hooks
 from distfuse.pytorch.parallel.entries import ForwardBackward
 from distfuse.pytorch.parallel.pipeline.batches import of_one_length
 from distfuse.pytorch.parallel.pipeline.execution import Execution
@@ -32,6 +32,12 @@ from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, refuse_second_de
 from distfuse.runtime.comm.communicator import Communicator
 
 MESH_INDEX = "_distfuse_stage"  # a module's attribute, which outlasts a wrapper such as LoRA's
+
+_TOO_MANY_CAPTURES = (
+    f"With stages or microbatches, a model can be captured {capture.MAX_CAPTURES} times, and this "
+    "one needs more. Each new value of a Python float that it reads costs a capture, so keep such "
+    "a number in a tensor. Dynamo's warning above names what changed last."
+)
 
 
 @dataclass(frozen=True)
@@ -99,17 +105,19 @@ class PipelineRunner(Runner):
         if key not in self._pipelined:
             self._pipelined[key] = capture.capturing(error_on_graph_break=True)
         self._batch = _batch_of(call) if step and self.annotations.microbatches > 1 else {}
-        call.compile = self._compile
+        call.compile, call.on_python = self._compile, _refuse_python
         with contextlib.ExitStack() as stack:
             stack.callback(self._batch.clear)
             stack.callback(_settings()())
             for x in self._batch.values():
                 stack.enter_context(_dynamo.marked_dynamic(x, {0}))
             try:
-                return self._pipelined[key](module, forward, args, kwargs)
+                return output_hooks.captured(self._pipelined[key], module, forward, args, kwargs)
             except _torch.DynamoError as error:
                 if inner := getattr(error, "inner_exception", None):  # which `_compile` raised
                     raise inner from None
+                if "recompile limit" in str(error):
+                    raise DefinitionError(_TOO_MANY_CAPTURES) from error
                 why = capture.why_not(error, "distfuse", "With stages or microbatches")
                 raise DefinitionError(why) from error
 
@@ -156,6 +164,14 @@ def _execute(graph: PipelineGraph, *arguments: Any) -> Any:
     assert call is not None and isinstance(call.model, PipelineRunner)
     with _torch.DisableTorchFunctionSubclass():
         return call.model.execute(graph, call, arguments)
+
+
+def _refuse_python() -> None:
+    """The model's own code would run each stage on every rank, without its weights."""
+    raise DefinitionError(
+        "With stages or microbatches, Dynamo must capture the call, but it has not. It is off "
+        "under TORCHDYNAMO_DISABLE, the stance force_eager, and modes such as FlopCounterMode."
+    )
 
 
 @functools.cache

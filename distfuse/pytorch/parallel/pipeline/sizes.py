@@ -29,6 +29,11 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
     return [x for x in pytree.tree_leaves(value_of(node)) if isinstance(x, Tensor)]
 
 
+def is_mapped(node: fx.Node) -> bool:
+    """Returns whether its value is inside `torch.vmap`, which hides one of its axes."""
+    return any(map(_torch.is_functorch_wrapper, tensors_of(node)))
+
+
 def expression(x: Any) -> Any:
     return x.node.expr if isinstance(x, SYMBOLIC) else x
 

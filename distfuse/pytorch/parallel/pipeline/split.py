@@ -19,7 +19,7 @@ from distfuse.pytorch.lower.graphs import origin_of
 from distfuse.pytorch.parallel.pipeline.dataflow import Dataflow, memory_of
 from distfuse.pytorch.parallel.pipeline.operators import body_of
 from distfuse.pytorch.parallel.pipeline.schedule import Link
-from distfuse.pytorch.parallel.pipeline.sizes import tensors_of, value_of
+from distfuse.pytorch.parallel.pipeline.sizes import is_mapped, tensors_of, value_of
 
 
 @dataclass
@@ -58,6 +58,11 @@ def split(
         is_given = {*flow.inputs, *statistics, *(x for x in home if home[x] != k)}.__contains__
         _fill(flow, stage, roots, is_given)
         for x in (x for x in stage.inputs if x in home):
+            if is_mapped(x):
+                raise DefinitionError(
+                    f"A stage ends inside vmap, after {origin_of(x)}. Put all that the mapped "
+                    "function calls in one stage."
+                )
             links[source := _source(flow, home, x, k), k].append(x)
             if x not in stages[source].sent:
                 stages[source].sent.append(x)
@@ -97,6 +102,10 @@ def _assign(
             found += (of_module(body.module, x) for x in calls)
         return next((k for k in found if k is not None), None)
 
+    meshes = {x: of_module(flow.module, x) for x in flow.live}
+    for node in filter(is_mapped, reversed(flow.live)):  # A vmap starts where its function runs.
+        found = (meshes.get(x) for x in (node, *node.users) if is_mapped(x))
+        meshes[node] = next((k for k in found if k is not None), None)
     for node in flow.live:
         if node not in flow.placed or not node.op.startswith("call"):
             continue
@@ -106,8 +115,7 @@ def _assign(
             continue
         # A weight that was read before is tied, and comes to its reader.
         new = [unread.pop(x) for x in node.all_input_nodes if x in unread]
-        mesh = of_module(flow.module, node)
-        mesh = next(iter(new), None) if mesh is None else mesh
+        mesh = next(iter(new), None) if meshes[node] is None else meshes[node]
         if mesh is not None and [mesh] != owners[-1:]:
             owners.append(mesh)
         home[node] = max(len(owners) - 1, 0)

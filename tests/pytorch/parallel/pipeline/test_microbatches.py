@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import distfuse as df
@@ -63,6 +64,44 @@ class Normalised(torch.autograd.Function):
         return gradient / gradient.norm(dim=ctx.dim, keepdim=True), None
 
 
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, limit):
+        ctx.limit = limit
+        ctx.save_for_backward(weight)
+        return weight.sign()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.limit:
+            return gradient.clamp(-ctx.limit, ctx.limit), None
+        return gradient.masked_fill(ctx.saved_tensors[0] > 0, 0), None
+
+
+class WithLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.new_ones(())
+
+
+@torch.library.custom_op("pipeline_tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+twice.register_fake(torch.empty_like)
+twice.register_autograd(lambda ctx, gradient: 2 * gradient)
+
+
+def flexible(m, h, y):
+    x = h.detach()[:, None, :, None].expand(-1, 1, 5, 16).contiguous()  # CPUs have no backward.
+    return (flex_attention(x, x, x)[:, 0, :, 0] * h).mean()
+
+
 EXACT = {
     "several terms": several_terms,
     "own label": own_label,
@@ -70,6 +109,8 @@ EXACT = {
 EXACT_TOO = {
     "sorted and restored": sorted_and_restored,
     "own backward": lambda m, h, y: Normalised.apply(h, 1).square().mean(),
+    "straight through": lambda m, h, y: (h * Rounded.apply(m.linear.bias, 0)).mean(),
+    "mapped weights": lambda m, h, y: (h * torch.vmap(torch.norm)(m.linear.weight)).mean(),
     "sum": lambda m, h, y: F.cross_entropy(h, y, reduction="sum"),
     "nll": lambda m, h, y: F.nll_loss(h.log_softmax(1), y),
     "probabilities": lambda m, h, y: F.cross_entropy(h, h.detach().cos().softmax(1)),
@@ -98,12 +139,27 @@ COUPLED = {
     "place": (lambda m, h, y: (h[:, 0] * torch.arange(len(h)).to(h)).mean(), "place in the batch"),
     "scrambled": (lambda m, h, y: (h.T.flatten() * h.flatten()).mean(), "mul at .* combines"),
     "two sorts": (lambda m, h, y: (h[:, 0].sort()[0] * h[:, 1].sort()[0]).mean(), "combines"),
+    "clamped gradient": (
+        lambda m, h, y: (h * Rounded.apply(m.linear.bias, 0.01)).mean(),
+        "backward pass that",
+    ),
+    "by frequency": (
+        lambda m, h, y: F.embedding(y % 5, m.linear.weight, scale_grad_by_freq=True).mean(),
+        "embedding at .* combines",
+    ),
+    "custom": (lambda m, h, y: twice(h).mean(), "twice at .* not known"),
+    "mapped": (
+        lambda m, h, y: torch.vmap(torch.tanh)(h).mean(),
+        "vmap at .* not known",
+    ),
 }
 COUPLED_TOO = {
+    "flex_attention": (flexible, "flex_attention at .* not known"),
+    "hidden loss": (lambda m, h, y: WithLoss.apply(h, h.mean()).mean(), "backward pass that"),
     "statistics": (lambda m, h, y: F.batch_norm(h, None, None, training=True).sum(), "combines"),
     "backward": (lambda m, h, y: Normalised.apply(h, 0).square().mean(), "backward pass that"),
     "first row": (lambda m, h, y: h.scatter(1, m.weights.long()[None], 0.0).mean(), "combines"),
-    "renorm": (lambda m, h, y: h.renorm(2, 1, 0.1).mean(), "combines"),
+    "renorm": (lambda m, h, y: h.renorm(2, 1, 0.1).mean(), "renorm at .* not known"),
     "maximum": (lambda m, h, y: h.max(), "combines"),
     "variance": (lambda m, h, y: h.var(0).sum(), "combines"),
     "halves": (lambda m, h, y: torch.mul(*h.chunk(2)).mean(), "combines|exactly"),
@@ -148,6 +204,11 @@ def test_a_hook_that_would_see_a_part_of_a_gradient_is_an_error():
     model.linear.bias.register_hook(torch.sign)
     with pytest.raises(DefinitionError, match=r"linear\.bias has a gradient hook"):
         model.forward_backward(torch.ones(4, 4), None)
+
+
+def test_a_call_that_is_not_captured_is_an_error():
+    with torch.compiler.set_stance("force_eager"), pytest.raises(DefinitionError, match="is off"):
+        step(lambda m, h, y: h.mean())
 
 
 def test_one_microbatch_takes_any_model():

@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import (
     get_state_dict,
     set_state_dict,
 )
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -217,6 +218,31 @@ def test_writes_buffers_and_the_gradient_of_an_argument():
     assert_close(ours.grad, theirs.grad)
     assert_same_gradients(model, reference)
     assert_same_state(model, reference)
+
+
+class Mapped(nn.Module):
+    """`flex_attention` makes its mask under `vmap`."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x, *, is_across=False):
+        if is_across:
+            return torch.vmap(lambda row: self.second(self.first(row)))(x).mean()
+        h = torch.vmap(self.second)(torch.vmap(self.first)(x))
+        return (flex_attention(*[h.detach()] * 3) * h).mean()  # CPUs have no backward for it.
+
+
+@mpi
+@slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_vmap_within_a_stage():
+    a, b = meshes(2)
+    model, reference = with_reference(Mapped(), stages={"first": a, "*": b})
+    assert_same_step(model, reference, x := torch.randn(2, 1, 4, 16, device=device()))
+    with pytest.raises(DistfuseError, match="A stage ends inside vmap"):
+        model.forward_backward(x, is_across=True)
 
 
 @mpi
