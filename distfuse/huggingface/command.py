@@ -128,7 +128,8 @@ def meshes_of(gpus: int, per_node: int) -> Iterator[DeviceMesh]:
     ranks = torch.arange(gpus)
     yield DeviceMesh(ranks)
     for inner in range(2, min(per_node, gpus // 2) + 1):
-        if gpus % inner == 0 and (gpus <= per_node or per_node % inner == 0):
+        is_new = inner * inner <= gpus if gpus <= per_node else per_node % inner == 0
+        if gpus % inner == 0 and is_new:  # Within one node, a mesh is as good as its transpose.
             yield DeviceMesh(ranks.view(-1, inner))
 
 

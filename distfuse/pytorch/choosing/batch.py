@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from distfuse._torch import pytree
 from distfuse.pytorch.parallel.arguments import positional_names
+from distfuse.pytorch.parallel.layout import argument_names
 
 
 class Batch:
@@ -24,7 +25,8 @@ class Batch:
         )
         self.tensors = {name: x for name, x in named.items() if isinstance(x, Tensor) and x.ndim}
         self.size = next((len(x) for x in self.tensors.values()), 1)
-        self.names = [name for name, x in self.tensors.items() if len(x) == self.size]
+        known = argument_names(model, named)  # `inputs` can name no others.
+        self.names = [k for k, x in self.tensors.items() if len(x) == self.size and k in known]
 
     def of(self, size: int) -> Any:
         """Arguments that are one tensor stay so."""

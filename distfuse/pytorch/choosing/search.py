@@ -27,7 +27,7 @@ from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 _MAX_JUDGED = 4  # of the proposals that turn out to fit, and likewise of those that do not
 _CLOSE = 1.1  # The solver's time, or an extrapolated one, may be too high by this factor.
-_WHOLE_NODES = 32_000  # in all plans of the whole model, which take about a millisecond for each
+_WHOLE_NODES = 16_000  # Planning a whole model takes over a millisecond for each of its nodes.
 
 
 class Chosen(NamedTuple):
@@ -133,21 +133,23 @@ class _Search:
     def _fitting(self) -> list[_Judged]:
         return [x for x in self._judged.values() if x.estimate.peak_bytes <= self._memory]
 
-    def _best(self) -> Chosen | None:
+    def _finalists(self) -> list[_Judged]:
+        """Plans the whole model if the extrapolation only narrowly overturns the solver's order."""
         if not (fitting := self._fitting()):
+            return []
+        first, fastest = fitting[0], min(fitting, key=lambda x: x.estimate.seconds)
+        is_narrow = 1 < first.estimate.seconds / fastest.estimate.seconds <= _CLOSE
+        if not is_narrow or first.proposal.nodes > _WHOLE_NODES:
+            return fitting
+        for proposal, estimate in (x for x in (first, fastest) if x.estimate.is_extrapolated):
+            self._note(proposal, self._judge.whole(proposal.choice, estimate.recomputed))
+        fitting = self._fitting()
+        return [x for x in fitting if not x.estimate.is_extrapolated] or fitting
+
+    def _best(self) -> Chosen | None:
+        if not (finalists := self._finalists()):
             return None
-        fastest = min(x.estimate.seconds for x in fitting)
-        close = [x for x in fitting if x.estimate.seconds <= _CLOSE * fastest]
-        close.sort(key=lambda x: (x is not fitting[0], x.estimate.seconds))  # the solver's first
-        rivals = close[: _WHOLE_NODES // close[0].proposal.nodes]
-        if len(rivals) > 1 and any(x.estimate.is_extrapolated for x in rivals):
-            for proposal, estimate in rivals:
-                self._note(proposal, self._judge.whole(proposal.choice, estimate.recomputed))
-            fitting = self._fitting()
-            fitting = [x for x in fitting if not x.estimate.is_extrapolated] or fitting
-            if not fitting:
-                return None
-        proposal, estimate = min(fitting, key=lambda x: x.estimate.seconds)
+        proposal, estimate = min(finalists, key=lambda x: x.estimate.seconds)
         keywords = proposal.choice.keywords(self._blocks, {*estimate.recomputed})
         types = {"param_dtype": self._step.param_dtype, "reduce_dtype": self._step.reduce_dtype}
         keywords.update((option, x) for option, x in types.items() if x)

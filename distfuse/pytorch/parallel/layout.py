@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -42,7 +42,7 @@ def resolve(
 ) -> Layout:
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     given = patterns.matched(shardings, names, "parameter")
-    inputs = patterns.matched(inputs, _argument_names(model, inputs), "argument of forward")
+    inputs = patterns.matched(inputs, argument_names(model, inputs), "argument of forward")
     modules = [name for name, _ in model.named_modules()]
     activations = _outermost(patterns.matched(activations, modules, "submodule"))
     staged = None if stages is None else pipeline.resolve(model, stages)
@@ -76,7 +76,7 @@ def check_microbatches(count: object) -> None:
         raise ValueError(f"parallelize: microbatches is a positive integer, not {count!r}.")
 
 
-def _argument_names(model: nn.Module, wanted: Mapping[str, Sharding]) -> list[str]:
+def argument_names(model: nn.Module, wanted: Collection[str]) -> list[str]:
     """Returns the names of `forward`'s arguments. One that names none may take any keyword.
 
     Its `**kwargs` stand for the arguments of its submodules, to which a wrapper passes them on.
