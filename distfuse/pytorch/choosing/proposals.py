@@ -127,7 +127,7 @@ def _choice(solver: Solver, solution: Solution, batch: Batch, samples: int) -> C
 
     def annotation(x: Value) -> Sharding:
         own = Sharding(mesh, placements(x), x.ndim)
-        entries = [[mesh.names[a] for a in own.axes_on(d)] for d in range(x.ndim)]
+        entries = [[mesh.names[a] for a in sorted(own.axes_on(d))] for d in range(x.ndim)]
         entries[x.shape.index(samples) if samples in x.shape else 0][:0] = by_batch
         return mesh.sharding(*entries)
 
