@@ -100,6 +100,7 @@ class Proposer:
         graph = self.graph(samples := self.samples(roles))
         assert graph, "`roles` has traced it"
         if (key := (samples, roles.mesh)) not in self._options:
+            self._progress(f"solving on a mesh of {[*roles.mesh.shape]} for a batch of {samples:,}")
             self._options[key] = Options(graph, roles.mesh, self._step.hardware)
         solver = Solver(self._options[key], self._blocks, roles, self.state)
         for overlaps in True, False:

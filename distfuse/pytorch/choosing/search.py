@@ -125,7 +125,7 @@ class _Search:
         self._judged[proposal.choice] = _Judged(proposal, estimate)
         count, peak = len(estimate.recomputed), estimate.peak_bytes
         self._progress(
-            f"{proposal}{f', {count} blocks recomputed' * bool(count)}: "
+            f"{proposal}{f', recomputing {count} of the blocks' * bool(count)}: "
             f"{'about ' * estimate.is_extrapolated}{in_seconds(estimate.seconds)}, "
             f"{in_bytes(peak)}{', which does not fit' * (peak > self._memory)}"
         )
@@ -172,8 +172,8 @@ class _Search:
             remedy = "more GPUs for each sample, or smaller samples"
         return (
             f"No layout fits in {in_bytes(memory)}. The nearest is over by "
-            f"{in_bytes(peak - memory)}: {proposal}, with {len(least.recomputed)} blocks "
-            f"recomputed. It takes {in_bytes(peak)} on each GPU, or else {remedy}."
+            f"{in_bytes(peak - memory)}: {proposal}, recomputing {len(least.recomputed)} of the "
+            f"blocks. It takes {in_bytes(peak)} on each GPU, or else {remedy}."
         )
 
     def _state_bytes(self) -> int:

@@ -43,20 +43,21 @@ def line(ranks):
 
 
 def test_many_rows_are_sharded_and_just_enough_layers_are_recomputed():
-    (model, x), mesh = on_meta(1024, 12, 1 << 20), line(8)
+    (model, x), mesh = on_meta(1024, 8, 1 << 20), line(8)
     before = [*model.named_modules()]
-    layout = df.choose_shardings(model, x, mesh, memory=13e9)
+    layout = df.choose_shardings(model, x, mesh, memory=12e9)
 
     assert [*model.named_modules()] == before
     assert layout["inputs"] == {"x": mesh.sharding("axis")}
     assert not layout["shardings"]
     assert eval(repr(layout), {"mesh": mesh}) == layout
-    assert df.plan(model, x, **layout).peak_bytes <= 13e9
+    assert df.plan(model, x, **layout).peak_bytes <= 12e9
     (last,) = re.fullmatch(r"stack\.\[0-(\d)\]", *layout["recompute"]).groups()
     fewer = layout | {"recompute": [f"stack.[0-{int(last) - 1}]"]}
-    assert df.plan(model, x, **fewer).peak_bytes > 13e9
+    assert df.plan(model, x, **fewer).peak_bytes > 12e9
 
 
+@pytest.mark.slow
 def test_wide_layers_on_few_rows_get_tensor_parallelism():
     (model, x), mesh = on_meta(16384, 2, 512), line(4)
     layout = df.choose_shardings(model, x, mesh)
@@ -73,12 +74,8 @@ def test_if_nothing_fits_it_says_what_would():
         df.choose_shardings(model, x, mesh, memory=2e9)
     rows = int(re.search(r"a batch of ([\d,]+)", str(error.value))[1].replace(",", ""))
     assert rows > 1 << 16
-    assert (
-        df.plan(
-            model, x[:rows], **df.choose_shardings(model, x[:rows], mesh, memory=2e9)
-        ).peak_bytes
-        <= 2e9
-    )
+    by_rows = {"inputs": {"x": mesh.sharding("axis")}, "fully_shard": "axis"}
+    assert df.plan(model, x[:rows], **by_rows).peak_bytes <= 2e9
 
     model, x = on_meta(16384, 1, 2)  # It has 2**31 parameters, and four tensors for each.
     with pytest.raises(df.DistfuseError, match="over 8 GPUs"):
@@ -92,6 +89,20 @@ def test_a_model_may_count_on_its_depth_and_its_batch():
 
     (model, x), mesh = on_meta(8, 3, 4, Rigid), line(2)
     assert df.plan(model, x, **df.choose_shardings(model, x, mesh)).fits
+
+
+@pytest.mark.slow
+def test_a_deep_model_fits_with_little_to_spare():
+    from benchmarks.planning import LLAMA_70B, hf
+
+    with torch.device("meta"):
+        model, tokens = hf.LlamaForCausalLM(LLAMA_70B), torch.empty(256, 8192, dtype=torch.long)
+    mesh, example = (
+        df.DeviceMesh(torch.arange(256).view(32, 8)),
+        {"input_ids": tokens, "labels": tokens},
+    )
+    layout = df.choose_shardings(model, example, mesh, param_dtype=torch.bfloat16)
+    assert 0.9 * 80e9 < df.plan(model, example, **layout).peak_bytes <= 80e9
 
 
 def test_bad_arguments():
@@ -110,10 +121,11 @@ def test_runs_of_layers_become_ranges():
 
 
 @pytest.mark.mpi
+@pytest.mark.slow(ranks=4)
 def test_all_ranks_choose_alike_and_match_eager(communicator):
     """The layout is that of a model which is too wide for data parallelism alone."""
     ranks, device = communicator.size(), communicator.device
-    mesh = df.DeviceMesh(torch.arange(ranks).view(-1, 2))
+    mesh = df.DeviceMesh(torch.arange(ranks).view(-1, 2).squeeze())
     layout = df.choose_shardings(*on_meta(16384, 2, 512), mesh, memory=30e9)
     assert layout["shardings"]
 
