@@ -218,6 +218,26 @@ def test_a_caught_error_ends_the_job_although_the_others_make_no_further_call(ru
     outcome.assert_ended("rank 1 raised an error in a sharded call where rank 0 went on")
 
 
+@pytest.mark.slow
+def test_an_error_in_one_stage_of_a_pipeline_ends_the_job_although_it_is_caught(run):
+    script = """
+        class Net(torch.nn.Sequential):
+            def forward(self, x, y):
+                return torch.nn.functional.cross_entropy(super().forward(x), y)
+
+        stages = {"0": df.DeviceMesh([0]), "1": df.DeviceMesh([1])}
+        model = df.parallelize(Net(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)), stages=stages)
+        for label in (1, 2, 1):
+            try:
+                model.forward_backward(torch.ones(1, 2), torch.tensor([label]))
+                begin()
+            except RuntimeError:
+                say("wrongly went on")
+    """
+    outcome = run(script, ranks=2, CUDA_VISIBLE_DEVICES="")
+    outcome.assert_ended("rank 1 raised an error in stage 1(.|\n)*an index is out of range")
+
+
 def test_errors_that_all_ranks_catch_leave_later_sums_right(run):
     script = """
         begin()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +35,7 @@ from distfuse.pytorch.stand_ins import eager
 from distfuse.pytorch.stand_ins import tensor as stand_ins
 from distfuse.pytorch.stand_ins.call import ModelCall, running
 from distfuse.pytorch.stand_ins.tensor import StandIn
+from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.groups import Transfers, Work
 from distfuse.runtime.jit import rng
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, from_dtensor, own_shape
@@ -222,10 +224,19 @@ class Execution:
         for step in steps:
             if isinstance(step, Exchange):
                 self._start(step)
-            elif step.is_backward:
-                self._backward(step.stage, step.microbatch)
-            else:
-                self._forward(step.stage, step.microbatch)
+                continue
+            try:
+                (self._backward if step.is_backward else self._forward)(step.stage, step.microbatch)
+            except Exception:
+                if len(self._place.meshes) == 1:
+                    raise
+                # If the program caught it, the other stages would wait for this one for ever.
+                communicator = Communicator.instance()
+                communicator.transport.fail(
+                    f"rank {communicator.rank()} raised an error in stage {step.stage}, on "
+                    f"microbatch {step.microbatch}, for which the other stages wait.\n"
+                    + traceback.format_exc().rstrip()
+                )
         while self._in_flight:
             self._in_flight.popleft()[1].wait()
 
