@@ -16,6 +16,8 @@ from distfuse import _torch
 from distfuse.pytorch.parallel.pipeline.operators import Expansions, body_of
 from distfuse.pytorch.parallel.pipeline.sizes import size_of, tensors_of, value_of
 
+_LIKE_ANOTHER = ("to", "type_as", "view_as", "reshape_as", "expand_as")
+
 
 class Dataflow:
     """`weights` are the placeholders of the parameters that a stage holds."""
@@ -48,20 +50,26 @@ class Dataflow:
     def writers(self, node: fx.Node) -> list[fx.Node]:
         return self._writers.get(memory_of(node), [])
 
-    def dependencies(self, node: fx.Node) -> list[fx.Node]:
-        operands = [x for x in node.all_input_nodes if size_of(x) is None]
+    def dependencies(self, node: fx.Node, *, by_value: bool = False) -> list[fx.Node]:
+        """`by_value` leaves out an operand that only lends its type or shape."""
+        count = 1 if by_value and node.target in _LIKE_ANOTHER else None
+        operands = [x for x in node.all_input_nodes[:count] if size_of(x) is None]
         writers = (y for x in operands for y in self.writers(x))
         return [*operands, *(x for x in writers if self.order[x] < self.order[node])]
 
     def needed_for(
-        self, roots: Iterable[fx.Node], is_wanted: Callable[[fx.Node], bool] = lambda x: True
+        self,
+        roots: Iterable[fx.Node],
+        is_wanted: Callable[[fx.Node], bool] = lambda x: True,
+        *,
+        by_value: bool = False,
     ) -> list[fx.Node]:
         """Returns the roots and what they depend on, in order. It stops at unwanted nodes."""
         found, pending = set[fx.Node](), [*roots]
         while pending:
             if (node := pending.pop()) not in found and is_wanted(node):
                 found.add(node)
-                pending += self.dependencies(node)
+                pending += self.dependencies(node, by_value=by_value)
         return sorted(found, key=self.order.__getitem__)
 
     def reached_from(self, results: Iterable[fx.Node]) -> set[fx.Node]:
@@ -71,7 +79,7 @@ class Dataflow:
             return any(map(_requires_grad, (node, *self.written.get(node, ()))))
 
         roots = [y for x in results for y in (x, *self.writers(x))]
-        return {*self.needed_for(roots, has_gradient)}
+        return {*self.needed_for(roots, has_gradient, by_value=True)}
 
     def _placed(self) -> set[fx.Node]:
         """Returns the nodes that must run in one stage. Any stage can compute the others again.

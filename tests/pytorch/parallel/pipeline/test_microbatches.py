@@ -35,12 +35,14 @@ def step(loss, microbatches=3):
 
 
 def several_terms(m, h, y):
-    """Each term has another divisor, and one has no examples."""
+    """Each term has another divisor, and one has no examples. The norm gets no gradient."""
     mask = (y > 1).to(h.dtype)
     total = torch.zeros((), dtype=h.dtype, device=h.device)
     total += F.cross_entropy(h, y, m.weights, label_smoothing=0.1)
     total += (h.square().sum(1) * mask).sum() / mask.sum().clamp(min=1)
-    total += h.logsumexp(1).mean() + h.tanh().sum() / len(h) + 0.1 * h.sin().sum()
+    total += (
+        h.type_as(m.norm.bias).logsumexp(1).mean() + h.tanh().sum() / len(h) + 0.1 * h.sin().sum()
+    )
     return total + m.linear.weight.square().sum() + 1
 
 
