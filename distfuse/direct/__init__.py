@@ -4,14 +4,23 @@ A program's calls become the same records, and its schedules the same loops and 
 
 - `definition`: `FusionDefinition`, which ties the others together. `caches` shares its executors.
 - `executors`: the two ways to run a fusion. `profiler` and `validation` watch a run.
-- `ops`, `schedule`: `fd.ops` and `fd.sched`.
+- `ops`, `schedule`, `multidevice`: `fd.ops`, `fd.sched`, and the calls for several devices.
 - `fusion`, `values`: `fd.fusion`, and the handles of its tensors, scalars and axes.
 - `placements`, `kernels`: what `execute` and `manual_execute` make of the scheduling calls.
+- `meshes`, `shardings`: the axes of a mesh, and the sharding that each tensor has or inherits.
 - `recording`: the calls so far. `scheduling` applies those that schedule, to a graph.
 - `traced_ops`, `script`, `enums`: the ops, the printed form and the enums that differ.
 """
 
-from distfuse.direct import idm, nvfuser_direct_version, ops, pytorch_utils, schedule, script
+from distfuse.direct import (
+    idm,
+    multidevice,
+    nvfuser_direct_version,
+    ops,
+    pytorch_utils,
+    schedule,
+    script,
+)
 from distfuse.direct.caches import LRUCache, LruFusionCache
 from distfuse.direct.definition import FusionDefinition
 from distfuse.direct.enums import (
@@ -23,6 +32,7 @@ from distfuse.direct.enums import (
 )
 from distfuse.direct.executors import FusionExecutorCache, KernelExecutor
 from distfuse.direct.fusion import Fusion
+from distfuse.direct.multidevice import execute_with_dtensors
 from distfuse.direct.profiler import PythonProfiler
 from distfuse.direct.values import (
     BroadcastOp,
@@ -95,7 +105,9 @@ __all__ = [
     "Val",
     "compute_contiguity",
     "compute_tensor_descriptor",
+    "execute_with_dtensors",
     "idm",
+    "multidevice",
     "nvfuser_direct_version",
     "ops",
     "pytorch_utils",

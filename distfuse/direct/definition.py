@@ -16,7 +16,7 @@ from distfuse.direct.validation import Validation
 from distfuse.direct.values import TensorView, Val
 from distfuse.frontend.descriptors import compute_tensor_descriptor
 from distfuse.frontend.devices import Device, checked_device
-from distfuse.frontend.inspect import repro
+from distfuse.frontend.inspect import checking, repro
 from distfuse.frontend.nvfuser.scheduling.parameters import HeuristicParams
 from distfuse.ir.errors import DefinitionError
 
@@ -150,9 +150,12 @@ class FusionDefinition:
     ) -> list[Any]:
         """Executes with `kwargs`, asserts that the outputs are close, and returns them.
 
-        Without references, they come from running the graph op by op.
+        Without references, they come from running the graph op by op, or on a mesh unsharded.
         """
         executor = self._executor()
+        if reference_outputs is None and executor.entry.fusion.definition.meshes:
+            checking.check(executor.entry, executor.runner.arguments(inputs))
+            return self.execute(inputs, device=device, **kwargs)
         check = Validation(
             executor.entry, executor.runner.arguments(inputs), checked_device(device)
         )

@@ -13,6 +13,7 @@ from distfuse import _torch
 from distfuse.direct import profiler, script
 from distfuse.direct.fusion import Fusion
 from distfuse.direct.kernels import AppliedScheduler, kernel_entry
+from distfuse.direct.meshes import Sharding
 from distfuse.direct.placements import placed_entry
 from distfuse.direct.recording import Snapshot
 from distfuse.direct.values import checked
@@ -27,6 +28,7 @@ from distfuse.ir.errors import ArgumentError, DistfuseError
 from distfuse.lru import LruCache
 from distfuse.planner import host_ir as h
 from distfuse.runtime.jit.tensor_spec import call_key
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, local_of
 
 _MAX_SCHEDULED_CALLS = 1024
 
@@ -56,6 +58,9 @@ class Runner:
         return arguments
 
     def outputs(self, results: list[Any]) -> list[Any]:
+        """A sharded result becomes this rank's shard."""
+        if results and type(results[0]) is DistributedTensor:
+            results = [*map(local_of, results)]
         for k in self._unsigned_outputs:
             results[k] = results[k].view(torch.uint64)
         return results
@@ -69,11 +74,11 @@ class Runner:
     ) -> list[Any]:
         try:
             if active := profiler.ACTIVE.get():
-                return self.outputs(active.run(entry, arguments, device, user))
+                return active.run(entry, arguments, device, user)
             if _torch.is_profiling() or ranges.NVTX_TOOL_ATTACHED:
                 with ranges.named_range(f"{script.FUNCTION}_id{entry.id}"):
-                    return self.outputs(entry.fusion.execute(arguments, device))
-            return self.outputs(entry.fusion.execute(arguments, device))
+                    return entry.fusion.execute(arguments, device)
+            return entry.fusion.execute(arguments, device)
         except RuntimeError:
             records, unsigned = self.snapshot.entry.records, self.snapshot.unsigned
             shown = [
@@ -93,6 +98,7 @@ class FusionExecutorCache:
         self.runner = Runner(fusion.recording.snapshot())
         self.entry = placed_entry(self.runner.snapshot)
         self._has_run = False
+        self._shardings: list[Sharding] = []
 
     def fusion(self) -> Fusion:
         return cast(Fusion, self._fusion)
@@ -105,9 +111,15 @@ class FusionExecutorCache:
         _disable_options: Collection[str] = (),
     ) -> list[Any]:
         """The options switch parts of nvFuser's compiler, and change nothing here."""
-        outputs = self.runner.run(self.entry, self.runner.arguments(inputs), checked_device(device))
+        return self.runner.outputs(self.run(inputs, device))
+
+    def run(self, inputs: Sequence[Any], device: Device | None = None) -> list[Any]:
+        """Returns the runtime's own results, which on a mesh are `DistributedTensor`s."""
+        results = self.runner.run(self.entry, self.runner.arguments(inputs), checked_device(device))
+        if not self._has_run and self.entry.fusion.definition.meshes:
+            self._shardings = [Sharding(result.sharding) for result in results]
         self._has_run = True
-        return outputs
+        return results
 
     def is_compiled(self, inputs: Sequence[Any], device: Device | None = None) -> bool:
         arguments = self.runner.arguments(inputs)
@@ -127,9 +139,9 @@ class FusionExecutorCache:
             raise DistfuseError("The fusion has not run yet. Execute it, or ask get_scheduled_ir.")
         return listing.schedules([program], with_transforms=tensor_transforms)
 
-    def get_output_shardings(self) -> list[Any]:
-        """The sharding of each output. The list is empty if the fusion has no mesh."""
-        return []
+    def get_output_shardings(self) -> list[Sharding]:
+        """The sharding of each output. The list is empty before a call, and without a mesh."""
+        return [*self._shardings]
 
     def _program_for(self, inputs: Sequence[Any], device: Device | None) -> h.Program:
         return self.entry.fusion.program_for(self.runner.arguments(inputs), checked_device(device))
@@ -176,7 +188,8 @@ class KernelExecutor:
         if (runner := self._runner) is None:
             raise DistfuseError("KernelExecutor.run: compile a fusion first.")
         arguments = runner.arguments(args)
-        return runner.run(self._entry_for(runner, arguments), arguments, None, user=True)
+        entry = self._entry_for(runner, arguments)
+        return runner.outputs(runner.run(entry, arguments, None, user=True))
 
     def is_programmatic_dependent_launch_enabled(self) -> bool:
         steps = self._program.written() if self._runner and self._program else ()

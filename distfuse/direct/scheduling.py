@@ -35,7 +35,7 @@ from distfuse.ir.graph import upstream
 from distfuse.runtime.jit.definition import TraceInputs
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
-_MATMULS = ("ops.matmul", "ops.linear", "ops.grouped_mm", "direct.scaled_mm")
+MATMULS = ("ops.matmul", "ops.linear", "ops.grouped_mm", "direct.scaled_mm")
 
 
 class Step(NamedTuple):
@@ -76,7 +76,7 @@ class Scheduling(GraphScheduling[Ref]):
         for ref, inner in graph.inner.items():
             self.views |= {Ref(f"{ref}.", k): x for k, x in enumerate(inner)}
             self.views[ref] = graph.tensors[ref]
-        for record in (record for record in records if record.name in _MATMULS):
+        for record in (record for record in records if record.name in MATMULS):
             # As in nvFuser, a matmul's result has a last, reduced axis.
             own, left = self.views[record.results[0].ref], self.views[next(operands(record))]
             own.roots = [*own.roots, RootAxis(len(own.roots), left.kept[-1].extent, True)]

@@ -143,7 +143,8 @@ class TensorView(Val):
         self._transform("set_allocation_domain", tuple(x.pattern for x in new_allocation_domain))
 
     def set_device_mesh(self, mesh: DeviceMesh) -> None:
-        self._transform("set_device_mesh", checked(mesh, DeviceMesh))
+        grid = checked(mesh, DeviceMesh).grid()  # A subclass would not compare equal to its base.
+        self._transform("set_device_mesh", DeviceMesh(grid, mesh.names))
 
     def __repr__(self) -> str:
         return f"{self._ref}[{', '.join(map(repr, self.get_loop_domain()))}]"

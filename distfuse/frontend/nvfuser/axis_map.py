@@ -44,8 +44,11 @@ class AxisMap:
         read = (result, *(arg for node in reversed(self._nodes) for arg in node.args))
         self.operands = [*dict.fromkeys(filter(is_operand, read))]
 
-    def result_axis(self, operand: Value, axis: int) -> int | None:
-        """The result's axis for this axis of an operand, or None if it has no counterpart."""
+    def result_axis(self, operand: Value, axis: int, *, resized: bool = False) -> int | None:
+        """The result's axis for this axis of an operand, or None if it has no counterpart.
+
+        If `resized`, that may also be the outer part of the axis, or have it as its outer part.
+        """
         positions, extent = {operand: _AxisPosition(axis)}, operand.shape[axis]
         for node in self._nodes:
             for k, arg in enumerate(node.args):
@@ -54,7 +57,7 @@ class AxisMap:
         found = positions.get(self._result)
         if found is None or found.outer != 1:
             return None
-        return found.dim if _may_match(extent, self._result.shape[found.dim]) else None
+        return found.dim if resized or _may_match(extent, self._result.shape[found.dim]) else None
 
     def _through(
         self, node: Node, operand: int, position: _AxisPosition, is_unit: bool
@@ -102,6 +105,11 @@ def _through_reshape(
     starts = [product(target[:d]) for d in range(len(target))]
     if exact := [d for d, n in enumerate(starts) if n == ahead and (target[d] == 1) == is_unit]:
         return _AxisPosition(position.dim if position.dim in exact else exact[0])
+    # A size that was inferred from -1 is unknown, so the extents behind the axis are tried too.
+    behind = product(source[position.dim :])
+    ends = [d for d, n in enumerate(target) if n != 1 and product(target[d:]) == behind]
+    if ends and position.outer == 1 and not is_unit:
+        return _AxisPosition(ends[0])
     within = [d for d, n in enumerate(starts) if n != 0 and ahead % n == 0]
     return _AxisPosition(within[-1], ahead // starts[within[-1]]) if within else None
 

@@ -49,11 +49,13 @@ class UnsimplifiedGraph:
     def name(self, tensor: Ref) -> str:
         return f"{tensor} ({self.producers[tensor].origin})"
 
-    def result_axis(self, operand: Ref, axis: int, result: Ref) -> int | None:
+    def result_axis(
+        self, operand: Ref, axis: int, result: Ref, resized: bool = False
+    ) -> int | None:
         """The axis of an op's result to which a sharding on this axis of its operand carries."""
         (computed,) = self.values[result].node.args
         axis_map = AxisMap(computed, self._recorded.__contains__, permissive=True)
-        return axis_map.result_axis(self.values[operand], axis)
+        return axis_map.result_axis(self.values[operand], axis, resized=resized)
 
 
 def copy_of(value: Value) -> Value:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from distfuse.frontend.nvfuser.multidevice.annotated_tensor import AnnotatedTensor
 from distfuse.frontend.nvfuser.unsimplified import UnsimplifiedGraph
@@ -19,18 +20,24 @@ from distfuse.ir.placement import Sharding
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 
+class Cut(NamedTuple):
+    mesh_axis: int
+    axis: int  # of the tensor
+
+
 @dataclass(frozen=True, slots=True)
 class TensorSharding:
-    """A mesh of one axis, and at most one tensor axis that is sharded over it."""
+    """A mesh, and how a tensor is cut into blocks over it."""
 
     mesh: DeviceMesh
-    axis: int | None = None  # None if the tensor is replicated
+    cuts: tuple[Cut, ...] = ()  # the outermost first; none if the tensor is replicated
     by_split: bool = False  # If so, consumers do not inherit the axis: splits are not replayed.
     stored: bool = True  # A split shards the storage only through set_allocation_as_loop.
 
     def sharding(self, ndim: int) -> Sharding:
-        (name,) = self.mesh.names
-        return self.mesh.sharding(*(name if d == self.axis else None for d in range(ndim)))
+        names = self.mesh.names
+        entries = ([names[a] for a, axis in self.cuts if axis == d] for d in range(ndim))
+        return self.mesh.sharding(*entries)
 
     def in_memory(self) -> TensorSharding:
         """The sharding in which an input is passed, or an output returned."""
@@ -72,11 +79,12 @@ def _inherited(
     placed = [ref for ref in tensor_operands(graph.producers[tensor]) if ref in sharding_of]
     if not placed:
         return None
-    leader = max(placed, key=lambda ref: sharding_of[ref].axis is not None)
+    leader = max(placed, key=lambda ref: len(sharding_of[ref].cuts))
     sharding = sharding_of[leader]
-    if sharding.axis is None or sharding.by_split:
+    if not sharding.cuts or sharding.by_split:
         return TensorSharding(sharding.mesh)
-    return TensorSharding(sharding.mesh, graph.result_axis(leader, sharding.axis, tensor))
+    axis = graph.result_axis(leader, sharding.cuts[0].axis, tensor)
+    return TensorSharding(sharding.mesh, () if axis is None else (Cut(0, axis),))
 
 
 def _annotated(
@@ -109,5 +117,5 @@ def _annotated(
         )
     by_split = bool(loop.path)
     return TensorSharding(
-        mesh, axis, by_split, stored=not by_split or loop in (annotated.allocation or ())
+        mesh, (Cut(0, axis),), by_split, stored=not by_split or loop in (annotated.allocation or ())
     )

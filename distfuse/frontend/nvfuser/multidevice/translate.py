@@ -6,12 +6,13 @@ propagation in `mesh/` derives the rest, as it does for any definition.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from distfuse.frontend.nvfuser.multidevice.annotated_tensor import AnnotatedTensor
 from distfuse.frontend.nvfuser.multidevice.shardings import (
+    Cut,
     TensorSharding,
     is_cpu_scalar,
     propagate_shardings,
@@ -23,10 +24,24 @@ from distfuse.frontend.trace.records import Argument, Record, Ref
 from distfuse.ir.errors import ScheduleError
 from distfuse.ir.graph import Origin
 from distfuse.ir.placement import Sharding
-from distfuse.ir.shapes import inverse
+from distfuse.ir.shapes import Dims, inverse
+from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 # As from PyTorch's attention, each result lies in memory like one of the operands.
 _LAID_OUT_LIKE = {"ops.sdpfa_fwd": ("query",), "ops.sdpfa_bwd": ("query", "key", "value")}
+
+
+@dataclass
+class Pins:
+    """What a program's scheduling calls fix about its tensors. Both frontends fill it in."""
+
+    sharding_of: Mapping[Ref, TensorSharding]
+    annotated: set[Ref] = field(default_factory=set)  # The other shardings are inherited.
+    computed_on: dict[Ref, DeviceMesh] = field(default_factory=dict)  # the mesh of an rfactor
+    # Only outputs are asked for their axes' order, since no strides need describe the others.
+    memory_orders: dict[Ref, Callable[[], Dims | None]] = field(default_factory=dict)
+    # By an op's result: the operands that the op reads in chunks, each with its axis and count.
+    chunks: dict[Ref, dict[Ref, tuple[int, int]]] = field(default_factory=dict)
 
 
 def translate(
@@ -41,7 +56,15 @@ def translate(
     widened = [_widened(record, annotations) for record in graph.records]
     if widened != list(graph.records):
         graph = UnsimplifiedGraph(widened)
-    return _Translation(graph, annotations).records()
+    pins = Pins(propagate_shardings(graph, annotations))
+    for tensor, annotation in annotations.items():
+        chain = annotation.rfactor_chain()
+        if any(link.mesh or link.sharded for link in chain):
+            pins.annotated.add(tensor)
+        if chain[0].mesh:
+            pins.computed_on[tensor] = chain[0].mesh
+        pins.memory_orders[tensor] = annotation.memory_order
+    return Translation(graph, pins).records()
 
 
 def _widened(record: Record, annotations: Mapping[Ref, AnnotatedTensor]) -> Record:
@@ -68,15 +91,9 @@ def _with(record: Record, **changes: Argument) -> Record:
     return replace(record, arguments=record.arguments | changes)
 
 
-class _Translation:
-    def __init__(
-        self, graph: UnsimplifiedGraph, annotations: Mapping[Ref, AnnotatedTensor]
-    ) -> None:
-        self._graph, self._annotations, self._sharding_of = (
-            graph,
-            annotations,
-            propagate_shardings(graph, annotations),
-        )
+class Translation:
+    def __init__(self, graph: UnsimplifiedGraph, pins: Pins) -> None:
+        self._graph, self._pins, self._sharding_of = graph, pins, pins.sharding_of
         added = (record for record in graph.records if record.name == "add_output")
         self._outputs = {tensor_operands(record)[0] for record in added}
         self._writer = RecordWriter()
@@ -106,12 +123,13 @@ class _Translation:
         # An op of one operand runs where that is. Any other brings its operands to its result.
         if results and len(placed) > 1:
             reads |= {ref: self._brought(ref, results[0], record.origin) for ref in placed}
+        chunks = self._pins.chunks.get(record.results[0].ref, {}) if record.results else {}
+        for ref, (axis, count) in chunks.items():
+            arguments, ndim = (reads[ref], axis, count), len(self._graph.shape(ref))
+            reads[ref] = self._writer.add("ops.in_chunks", record.origin, *arguments, ndim=ndim)
         self._writer.copy(record, reads)
         for tensor in results:
-            annotation = self._annotations.get(tensor)
-            annotated = annotation and any(
-                link.mesh or link.sharded for link in annotation.rfactor_chain()
-            )
+            annotated = tensor in self._pins.annotated
             mesh = self._sharding_of[results[0] if len(placed) > 1 else (*placed, tensor)[0]].mesh
             sharding = self._sharding_of[tensor]
             if annotated or tensor in self._outputs or sharding.mesh != mesh:
@@ -121,17 +139,14 @@ class _Translation:
     def _brought(self, operand: Ref, result: Ref, origin: Origin) -> Ref:
         """Moves an operand to the mesh where the result is computed, sharded to match it."""
         sharding = self._sharding_of[result]
-        if result in self._annotations and (
-            mesh := self._annotations[result].rfactor_chain()[0].mesh
-        ):
+        if mesh := self._pins.computed_on.get(result):
             sharding = sharding if mesh == sharding.mesh else TensorSharding(mesh)
         if self._sharding_of[operand].mesh == sharding.mesh:
             return self._current(operand)
-        axes = range(len(self._graph.shape(operand)) if sharding.axis is not None else 0)
-        axis = next(
-            (a for a in axes if self._graph.result_axis(operand, a, result) == sharding.axis), None
-        )
-        return self._reshard(operand, TensorSharding(sharding.mesh, axis), origin)
+        axes = range(len(self._graph.shape(operand)) if sharding.cuts else 0)
+        source = {self._graph.result_axis(operand, a, result): a for a in reversed(axes)}
+        cuts = tuple(Cut(a, source[axis]) for a, axis in sharding.cuts if axis in source)
+        return self._reshard(operand, TensorSharding(sharding.mesh, cuts), origin)
 
     def _output(self, record: Record) -> None:
         tensor, *target = tensor_operands(record)
@@ -144,7 +159,7 @@ class _Translation:
         ):
             raise ScheduleError(
                 f"The output {self._graph.name(tensor)} has no mesh, though other tensors have. "
-                "Call _set_device_mesh on it, or on a tensor that it is computed from."
+                "Set its device mesh, or that of a tensor that it is computed from."
             )
         if target:
             (buffer,) = target
@@ -166,8 +181,8 @@ class _Translation:
 
     def _stride_order(self, tensor: Ref) -> tuple[int, ...]:
         """The output's `stride_order` for `add_output`. It is empty if the planner may choose."""
-        producer, annotation = self._graph.producers[tensor], self._annotations.get(tensor)
-        if annotation and (order := annotation.memory_order()) is not None:
+        producer, memory_order = self._graph.producers[tensor], self._pins.memory_orders.get(tensor)
+        if memory_order and (order := memory_order()) is not None:
             return inverse(order[::-1])
         models = dict(
             zip((ref for ref, _ in producer.results), _LAID_OUT_LIKE.get(producer.name, ()))
