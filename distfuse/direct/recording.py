@@ -8,20 +8,24 @@ from __future__ import annotations
 import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from distfuse.direct import script, traced_ops  # noqa: F401  (importing the ops registers them)
 from distfuse.direct.enums import DataType, recorded_type
 from distfuse.direct.scheduling import Scheduling, Step
 from distfuse.frontend.handles import Handle
 from distfuse.frontend.inspect import repro
+from distfuse.frontend.ops import pointwise
 from distfuse.frontend.record.fusion_table import FusionEntry
 from distfuse.frontend.record.recorder import Recorder
 from distfuse.frontend.record.replay import Replay
 from distfuse.frontend.trace.records import Record, Ref
+from distfuse.frontend.trace.registry import OVERLOADS
 from distfuse.frontend.trace.tracer import ScalarValue, Tracer
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.ir.graph import Value
+from distfuse.ir.guards import differ
+from distfuse.ir.shapes import Dims
 
 # UInt64 is the type of attention's random state. These calls take it, and none computes with it.
 _TAKE_UNSIGNED = ("add_output", "direct.sdpfa_bwd", "ops.size", "ops.tensor_sizes")
@@ -60,6 +64,8 @@ class Recording:
             keywords = {keyword: _recorded(x) for keyword, x in kwargs.items()}
             results = self._recorder.record(name, [*map(_recorded, args)], keywords)
         except DistfuseError:
+            if (unexpanded := self._unexpanded(name, args)) is not None:
+                return self._record(name, unexpanded, kwargs)
             repro.logger.error(script.failure("recording", self.records, self.unsigned))
             raise
         self._entry = self._scheduling = None
@@ -83,6 +89,28 @@ class Recording:
         if is_unsigned and name not in ("define_tensor", *_COPIES, *_TAKE_UNSIGNED):
             raise DefinitionError(f"fd.{call}: UInt64 is only for attention's seed and offset.")
         return is_unsigned and name not in _TAKE_UNSIGNED
+
+    def _unexpanded(self, name: str, args: Sequence[Any]) -> list[Any] | None:
+        """Shrinks an operand's axis to size 1, if it clashes with another's but is only expanded.
+
+        In nvFuser an axis that `broadcast_in_dim` has added still broadcasts, whatever its size.
+        """
+        if not self.is_open or OVERLOADS[name][0].function.__module__ != pointwise.__name__:
+            return None
+        handles = ((k, x) for k, x in enumerate(args) if isinstance(x, Handle) and x._fd is self)
+        shapes = {k: self.value(x._ref).shape for k, x in handles if x._ref.kind == "T"}
+        for k, shape in shapes.items():
+            record = self.producers[args[k]._ref]
+            kept = record.arguments.get("broadcast_dims")
+            for d, size in enumerate(shape) if isinstance(kept, tuple) else ():
+                others = [x[d - len(shape)] for x in shapes.values() if len(x) >= len(shape) - d]
+                clashes = size != 1 and any(n != 1 and differ(n, size) for n in others)
+                if clashes and d not in cast(Dims, kept):
+                    entry = self._record("ops.select", (args[k], 0, d), {})
+                    flags = [axis == d for axis in range(len(shape))]
+                    shrunk = self._record("ops.broadcast", (entry, flags), {})
+                    return [*args[:k], shrunk, *args[k + 1 :]]
+        return None
 
     def schedule(self, method: str, *arguments: Hashable) -> Any:
         """Applies a method of `Scheduling` to the abstract graph, and keeps it as a step."""

@@ -57,7 +57,7 @@ def propagate(
         own, inherited = scheduling.views[tensor], _inherited(graph, sharding_of, tensor)
         mesh = own_mesh(scheduling, own)
         if mesh or any(x in MESH_TYPES for x in scheduling.placements[own].parallel.values()):
-            if not (mesh := mesh or (inherited and inherited.mesh)):
+            if not (mesh := mesh or (inherited.mesh if inherited else None)):
                 raise ScheduleError(f"{own} is sharded, but has no mesh: call set_device_mesh.")
             if (cuts := _cuts(graph, scheduling, tensor, mesh)) is not None:
                 annotated.add(tensor)
@@ -118,12 +118,13 @@ def _cuts(
 def _inherited(
     graph: UnsimplifiedGraph, sharding_of: Mapping[Ref, TensorSharding], tensor: Ref
 ) -> TensorSharding | None:
-    """The operand with the most cuts leads, and among a matmul's the right one."""
+    """A matmul's right operand leads. Among any other op's, the one with the most cuts does."""
     record = graph.producers[tensor]
     operands, is_matmul = tensor_operands(record), record.name in MATMULS
     operands = [operands[1], operands[0], *operands[2:]] if is_matmul else operands
     placed = [ref for ref in operands if ref in sharding_of]
-    placed.sort(key=lambda ref: -len(sharding_of[ref].cuts))
+    if not is_matmul:
+        placed.sort(key=lambda ref: -len(sharding_of[ref].cuts))
     if not placed:
         return None
     result, summed = TensorSharding(sharding_of[placed[0]].mesh), set()

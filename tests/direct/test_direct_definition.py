@@ -89,6 +89,17 @@ def test_ops_with_other_arguments():
     assert_close(run(function, x, y), [x[:, None].expand(2, 4, 3), x.var(1), torch.complex(x, y)])
 
 
+def test_an_expanded_axis_still_broadcasts():
+    x, y = torch.randn(2), torch.randn(2, 6)
+
+    def function(ops, x, y):
+        return ops.add(ops.broadcast_in_dim(x, [2, 3], [0]), ops.reshape(y, [2, 6]))
+
+    assert_close(run(function, x, y)[0], x[:, None] + y)
+    with pytest.raises(RuntimeError, match="do not fit"):
+        define(lambda ops, x: ops.add(ops.broadcast_in_dim(x, [2, 3], [0]), ops.eye(3)), x)
+
+
 @pytest.mark.parametrize("shapes", [[(2, 3, 4, 5, 6), (5, 6)], [(2, 1, 4, 1, 6), (3, 1, 5, 6)]])
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_with_a_bias_and_a_mask(shapes, causal):
