@@ -85,10 +85,18 @@ class Recording:
         refs = [x._ref for x in flat if isinstance(x, Handle) and x._fd is self]
         if any(ref.kind not in ("T", "S") for ref in refs):
             raise DefinitionError(f"fd.{call} cannot take a tensor that scheduling has added.")
+        if name == "direct.sdpfa_bwd" and any(map(self._is_biased_attention, refs)):
+            raise DefinitionError(f"fd.{call}: it has no gradients for a bias or a mask.")
         is_unsigned = any(x is DataType.UInt64 for x in flat) or not self.unsigned.isdisjoint(refs)
         if is_unsigned and name not in ("define_tensor", *_COPIES, *_TAKE_UNSIGNED):
             raise DefinitionError(f"fd.{call}: UInt64 is only for attention's seed and offset.")
         return is_unsigned and name not in _TAKE_UNSIGNED
+
+    def _is_biased_attention(self, ref: Ref) -> bool:
+        record = self.producers[ref]
+        return record.name == "direct.sdpfa_fwd" and any(
+            map(record.arguments.get, ("bias", "mask"))
+        )
 
     def _unexpanded(self, name: str, args: Sequence[Any]) -> list[Any] | None:
         """Shrinks an operand's axis to size 1, if it clashes with another's but is only expanded.

@@ -136,6 +136,15 @@ def test_attentions_random_state_passes_between_fusions():
         define(lambda ops, seed: ops.add(seed, 1), seed)
 
 
+def test_attention_with_a_bias_has_no_backward():
+    def function(ops, q):
+        out, lse, *state = ops.sdpfa_fwd(q, q, q, bias=q)
+        return ops.sdpfa_bwd(q, q, q, q, out, lse, None, None, *state, None)
+
+    with pytest.raises(RuntimeError, match="a bias or a mask"):
+        define(function, torch.ones(1, 1, 4, 4))
+
+
 @pytest.mark.parametrize("shapes", [[(), ()], [(16, 1), (1, 48)]])
 def test_scaled_mm(shapes):
     x, w = (torch.randn(s).to(torch.float8_e4m3fn) for s in [(16, 32), (32, 48)])
