@@ -168,6 +168,14 @@ def test_a_gpu_without_clusters(name, size, device, monkeypatch):
         assert nvrtc.compile_cubin(step.kernel.source, "sm_80").registers
 
 
+def test_prefetched_rows_fit_in_a_small_gpus_shared_memory(monkeypatch):
+    gpu = replace(A100, multiprocessors=2, shared_bytes=99 << 10)
+    monkeypatch.setattr(planning, "gpu_for", lambda device: gpu)
+    monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
+    fd, inputs, _ = run("layer_norm_backward", (67, 8191), torch.bfloat16, torch.device("cpu"))
+    assert any("cp_async_wait<1>" in x.kernel.source.text for x in launches(fd, inputs))
+
+
 def test_an_optimiser_step_takes_few_launches(device):
     inputs = adamw_inputs(23, device, width=9)
     expected = [widened(x) for x in inputs]

@@ -249,9 +249,10 @@ def _persistent(
     ):
         return None
     prefetch = 0
-    if row_bytes and 2 * row_bytes + 2 * scratch <= gpu.shared_bytes:
+    if row_bytes:
         in_flight = gpu.memory_bandwidth * _LATENCY / gpu.multiprocessors
-        prefetch = 1 if row_bytes * resident >= in_flight else 2
+        spare_rows = (gpu.shared_bytes - 2 * scratch) // row_bytes - 1
+        prefetch = min(1 if row_bytes * resident >= in_flight else 2, spare_rows)
     params = replace(
         base,
         threads=threads,
