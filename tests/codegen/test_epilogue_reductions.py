@@ -8,7 +8,7 @@ import torch
 
 import distfuse as df
 from distfuse.codegen.schedulers.matmul import TileParams
-from distfuse.hardware import H100
+from distfuse.hardware import A100, H100
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.jit import planning
 from tests.codegen.test_matmul import arch, backend, forced, integers, use  # noqa: F401
@@ -150,3 +150,15 @@ def test_the_default_takes_a_reduction_where_it_gains(monkeypatch, function, dep
     fd = define(function, inputs)
     assert work(fd, inputs) == expected
     assert nvrtc.compile_cubin(launches(fd, inputs)[0].kernel.source, "sm_90a").spill_bytes == 0
+
+
+def test_sums_that_shared_memory_has_no_room_for_stay_apart(monkeypatch):
+    def moments(ops, x, w, v):
+        y = ops.cast(ops.linear(x, w), F32) * ops.cast(ops.linear(x, v), F32)
+        return ops.sum(y, [0]), ops.max(y, [1]), ops.var(y, [0], 0)
+
+    monkeypatch.setattr(planning, "gpu_for", lambda device: replace(A100, shared_bytes=99 << 10))
+    inputs = [integers(256, 64, device="cpu") for _ in range(3)]
+    kernels = [x.kernel for x in launches(define(moments, inputs), inputs)]
+    assert kernels[0].schedule.scheduler == "matmul"
+    assert max(x.source.shared_bytes for x in kernels) <= 99 << 10

@@ -47,6 +47,8 @@ def can_schedule(segment: Segment, gpu: GpuSpec) -> bool:
     totals = (x.target.value for x in domain.reductions + domain.partials)
     if sum(total.dtype.itemsize for total in totals) > MAX_TOTAL_BYTES:
         return False
+    if domain.matmuls and domain.partials:  # Their totals may leave no room for a pipeline.
+        return any(matmul.candidates(matmul.tile_limits(domain.matmuls, gpu), gpu))
     return (
         not (domain.reductions and domain.partials) or rows.choose(segment, domain, gpu) is not None
     )
