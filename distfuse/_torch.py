@@ -394,6 +394,23 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+@functools.cache
+def watch_record_stream(note: Callable[[torch.Tensor, torch.Stream], None]) -> object:
+    """Shows `note` each later call of `Tensor.record_stream`, which then does what it did before.
+
+    The allocator cannot be asked about them. The cache keeps the registration alive.
+    """
+
+    def record_stream(keys: Any, x: torch.Tensor, stream: torch.Stream) -> None:
+        note(x, stream)
+        below = keys.remove(torch._C.DispatchKey.BackendSelect)
+        torch.ops.aten.record_stream.default.redispatch(below, x, stream)
+
+    library: Any = torch.library.Library("aten", "IMPL")
+    library.impl("record_stream", disable_dynamo(record_stream), "BackendSelect", with_keyset=True)
+    return library
+
+
 def outside_dispatch() -> Any:
     """A context that undoes what `__torch_dispatch__` switches off, but for autocast."""
     keys, key = torch._C.DispatchKeySet, torch._C.DispatchKey

@@ -170,6 +170,23 @@ def test_a_lent_result_may_be_resized_or_passed_back(graphs, real_device, monkey
     assert graphs == [1, 2, 1, 3]
 
 
+@pytest.mark.gpu
+def test_a_replay_waits_for_a_stream_that_still_reads_its_last_result():
+    torch.compiler.reset()
+    double, side, copies = graphed(lambda x: 2 * x), torch.cuda.Stream(), []
+    inputs = [torch.full((1 << 21,), float(k), device="cuda") for k in range(8)]
+    for x in inputs:
+        y = double(x)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(20_000_000)  # cycles
+            copies.append(y.clone())
+        y.record_stream(side)
+        del y
+    side.synchronize()
+    torch.testing.assert_close(copies, [2 * x for x in inputs])
+
+
 def test_residuals_that_are_never_used_do_not_end_the_replays(graphs, real_device):
     model = network(real_device)
     reference, forward, kept = copy.deepcopy(model), graphed(model), []

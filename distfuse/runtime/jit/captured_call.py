@@ -5,6 +5,7 @@ A graph reads and writes fixed addresses, in a memory pool of its own. So around
 - Weights, and inputs that the call writes to, are used in place. `cuda_graphs.py` checks them.
 - Results are lent: the caller gets the graph's own buffers, and a later graph reads them where they
   are. `cuda_graphs.py` asks whether the caller has let go of them before it replays again.
+  A replay also waits for the streams that the caller has named with `record_stream`.
 - Other inputs are copied in. A few small results, such as a loss, are copied out, and so are all
   results but residuals if the caller is known to keep them.
 - If a replay cannot be avoided while residuals are lent, it moves their contents aside and puts
@@ -67,6 +68,11 @@ def _buffer_under(x: Tensor) -> _Buffer | None:
     return buffer if buffer and buffer.owner() else None
 
 
+def _note_reader(x: Tensor, stream: torch.Stream) -> None:
+    if x.layout is torch.strided and (buffer := _buffer_under(x)) and (owner := buffer.owner()):
+        owner.readers.append(stream)
+
+
 class _View(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -119,6 +125,7 @@ class CapturedCall:
         lends_results: bool,
     ) -> None:
         self._written = [k for k, is_written in in_place.items() if is_written]
+        self.readers: list[torch.Stream] = []  # that may still use what it has lent
         self._staged: dict[int, Tensor] = {}
         self._lent_inputs: list[tuple[int, int, _Buffer, _View]] = []  # with their addresses
         with torch.inference_mode(False), torch.no_grad():
@@ -155,7 +162,8 @@ class CapturedCall:
         buffers = {key: _LENT.get(key) or _Buffer(x, self) for key, x in made.items()}
         shown = {key for key, is_saved in zip(keys, saved) if not is_saved or key in _LENT}
         small = {key for key, x in buffers.items() if key in shown and x.flat.nbytes < _SMALL_BYTES}
-        copied = {*_LENT, *(small if len(small) <= _FEW else ())} if lends_results else shown
+        others = filter(_LENT.__contains__, buffers)  # Another thread may be adding to it.
+        copied = {*others, *(small if len(small) <= _FEW else ())} if lends_results else shown
         self._copied = [x for key, x in buffers.items() if key in copied]
         self._results = [x for key, x in buffers.items() if key in shown and key not in copied]
         self._residuals = [x for key, x in buffers.items() if key not in shown]
@@ -186,6 +194,8 @@ class CapturedCall:
     @torch.no_grad()
     def replay(self, values: list[Any], detours: Detours) -> list[Any]:
         busy, moved = detours
+        if self.readers or moved:
+            self._wait_for_readers(detours)
         borrowed = [x.flat for x in {*busy, *(buffer for _, _, buffer, _ in moved)}]
         kept = _clones(borrowed)
         targets = self._staged | {k: _unexpanded(view.on(x.flat)) for k, _, x, view in moved}
@@ -202,6 +212,13 @@ class CapturedCall:
             outputs.append(with_local(wrapper, view.on(tensor, is_shared=is_shared)))
         values.clear()
         return outputs
+
+    def _wait_for_readers(self, detours: Detours) -> None:
+        lenders = {self, *(buffer.owner() for _, _, buffer, _ in detours.moved)}
+        for stream in {stream for x in lenders if x for stream in x.readers}:
+            torch.accelerator.current_stream(stream.device).wait_stream(stream)
+        # A residual that is still held may be given more work on those streams.
+        self.readers = [*{*self.readers}] if detours.busy else []
 
 
 def _unexpanded(x: Tensor) -> Tensor:
@@ -241,6 +258,7 @@ def capture(
     """Returns the function that replays the call, and the tensors that will hold its results."""
     # Collecting another graph would invalidate the capture. PyTorch warns of an empty one.
     with _one_at_a_time, gc_pause.paused(), warnings.catch_warnings(action="ignore"):
+        _torch.watch_record_stream(_note_reader)
         graph = torch.cuda.CUDAGraph()
         torch.cuda.empty_cache()  # The pool needs new memory, and a capture may free none.
         with torch.cuda.stream(_capturing_stream(torch.cuda.current_stream(device))):
