@@ -6,7 +6,7 @@ from distfuse.runtime.executor import reuse
 from tests.support import assert_matches, define, widened
 
 
-def test_layers_take_the_buffers_of_earlier_ones(real_device, monkeypatch):
+def test_layers_take_the_buffers_of_earlier_ones(device, monkeypatch):
     def function(ops, x):
         results = []
         for _ in range(4):
@@ -17,7 +17,7 @@ def test_layers_take_the_buffers_of_earlier_ones(real_device, monkeypatch):
 
     found, donors = {}, reuse.donors
     monkeypatch.setattr(reuse, "donors", lambda program: found.update(donors(program)) or found)
-    given = torch.randn(24, 40, device=real_device)
+    given = torch.randn(24, 40, device=device)
     x, expected = widened(given), []
     for _ in range(4):
         x = (x - x.sum(0) / 16).tanh()
