@@ -133,15 +133,18 @@ def row(name: str, engine: str, result: Result) -> str:
 
 
 def print_speedups(results: dict[str, dict[str, Result]]) -> None:
-    speedups = {}
-    for name, own in results.items():
-        peers = {x: own[x]["step"] for x in PEERS if x in own}
-        if peers and "distfuse" in own:
-            best = min(peers, key=peers.__getitem__)
-            speedups[name] = peers[best] / own["distfuse"]["step"]
-            print(f"{name}: {speedups[name]:.3f} times the best peer, {best}")
-    if speedups:
-        print(f"geometric mean: {statistics.geometric_mean(speedups.values()):.3f}")
+    """Compares our default, and then our best setting, with the best peer."""
+    for engines in (["distfuse"], ["distfuse", "distfuse-graphs"]):
+        speedups = []
+        for name, own in results.items():
+            steps = {engine: result["step"] for engine, result in own.items()}
+            if steps.keys() & PEERS and steps.keys() >= {*engines}:
+                best = min(steps.keys() & PEERS, key=steps.__getitem__)
+                ours = min(engines, key=steps.__getitem__)
+                speedups.append(steps[best] / steps[ours])
+                print(f"{name}: {ours} is {speedups[-1]:.3f} times the best peer, {best}")
+        if speedups:
+            print(f"geometric mean: {statistics.geometric_mean(speedups):.3f}")
 
 
 def main() -> None:
