@@ -83,7 +83,10 @@ def test_a_llama_follows_eager_for_20_steps(sizes, virtual_stages):
             torch.nn.utils.clip_grad_norm_(x.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-    assert_close(df.full_state_dict(model), reference.state_dict(), check_device=False)
+        state = df.full_state_dict(model)
+        assert_close(state, reference.state_dict(), check_device=False)
+        # Training magnifies rounding, a hundredfold even between two eager runs of these steps.
+        reference.load_state_dict(state)
 
 
 @pytest.mark.mpi
