@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 from distfuse.codegen.gpu import MAX_THREADS
-from distfuse.codegen.schedule import BLOCK, AccessKind, Binding, Memory
+from distfuse.codegen.schedule import BLOCK, GRID, AccessKind, Binding, Memory
 from distfuse.direct.enums import HOST_PARALLEL, MemoryType, ParallelType, needs_blackwell
 from distfuse.frontend.nvfuser import scheduling_enums as older
 from distfuse.frontend.nvfuser.scheduling.iter_domain import (
@@ -26,7 +26,9 @@ from distfuse.frontend.nvfuser.scheduling.iter_domain import (
     roots_of,
 )
 from distfuse.frontend.nvfuser.scheduling.manual import GraphScheduling
+from distfuse.frontend.nvfuser.scheduling.root_domain_map import RootDomainMap
 from distfuse.frontend.nvfuser.scheduling.scheduled_graph import ScheduledGraph
+from distfuse.frontend.nvfuser.scheduling.stages import is_exact
 from distfuse.frontend.nvfuser.scheduling.tensor_view import TensorView
 from distfuse.frontend.record.rewriting import operands
 from distfuse.frontend.trace.records import Record, Ref
@@ -230,7 +232,13 @@ class Scheduling(GraphScheduling[Ref]):
                 own.order = replace(own, loops=[*axes]).order_of_loops()
         for own, tile in self._tiles.items():
             self._store_by_threads(own, tile)
+        root_map = RootDomainMap(self.graph)
         for own in self.graph.tensors.values():
+            on_grid = any(binding in GRID for binding in own.bindings.values())
+            if own.is_cache and on_grid and not is_exact(own, root_map):
+                # Its readers' blocks also run over an axis that it lacks, so its own loops would
+                # put each tile in the wrong block. They read its source instead.
+                own.memory, own.load, own.bindings = Memory.REGISTERS, None, {}
             if own.load is AccessKind.TMA_TILES:
                 self._issue_by_one_thread(own)
         return self.graph

@@ -81,6 +81,21 @@ def test_fewer_tiles_than_threads(device):
     assert_close(fd.manual_execute([x])[0], -x)
 
 
+def test_a_cache_that_is_broadcast_across_blocks(device):
+    with FusionDefinition() as fd:
+        x, y = fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1, -1])
+        fd.add_output(out := fd.ops.add(fd.ops.broadcast(x, [True, False, False]), y))
+        caches = [z.cache_after(LoadStoreOpType.tma) for z in (x, y)]
+        fd.sched.transform_like(out.merge(0, 1))
+        for cache in caches:
+            cache.set_memory_type(MemoryType.shared)
+            bind(cache, P.grid_x, P.tma)
+        bind(out, P.grid_x, P.block_x)
+        fd.sched.inline_most()
+    x, y = torch.randn(2, 32, device=device), torch.randn(3, 2, 32, device=device)
+    assert_close(fd.manual_execute([x, y])[0], x + y)
+
+
 @pytest.mark.parametrize("method", ["execute", "manual_execute"])
 def test_an_allocation_domain_gives_strides(method):
     with FusionDefinition() as fd:

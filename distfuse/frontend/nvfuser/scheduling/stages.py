@@ -85,9 +85,7 @@ def _steps_of(tensor: TensorView, root_map: RootDomainMap) -> Iterator[_PendingS
     if tensor.reduction:
         depth = tensor.inlined if is_local else len(nest)
         yield _PendingStage(tensor, tensor.reduction, Memory.REGISTERS, tensor.roots, nest, depth)
-    if not is_local or (
-        tensor.is_cache and not tensor.is_untouched and _is_exact(tensor, root_map)
-    ):
+    if not is_local or (tensor.is_cache and not tensor.is_untouched and is_exact(tensor, root_map)):
         kept = {loop: binding for loop, binding in nest.items() if not loop.reduced}
         yield _PendingStage(tensor, tensor.value, tensor.memory, tensor.kept, kept, tensor.inlined)
 
@@ -96,7 +94,7 @@ def _is_partial(tensor: TensorView) -> bool:
     return tensor.reduction is not None and isinstance(tensor.reduction.node.op, Partials)
 
 
-def _is_exact(tensor: TensorView, root_map: RootDomainMap) -> bool:
+def is_exact(tensor: TensorView, root_map: RootDomainMap) -> bool:
     """Whether a cache can be held in registers, indexed by the loops of the tensors after it.
 
     It cannot if one of those merges an axis of the cache with an axis that the cache is broadcast
