@@ -49,13 +49,14 @@ class Validation:
 
     def assert_close(self, outputs: Sequence[Any], references: Sequence[Any]) -> None:
         """Also compares the updated arguments, if `references` has computed them."""
-        validation.assert_close(outputs, references, validation.tolerances(self._graph))
+        allowed = validation.tolerances(self._graph, references)
+        validation.assert_close(outputs, references, allowed)
         if self._written:
             nodes = (node for node in self._graph.nodes if isinstance(node.op, Update))
             written = {_position(node.op): node.results[0] for node in nodes}
             graph = Graph(self._graph.inputs, self._graph.nodes, tuple(written.values()))
             given, wanted = ([x[k] for k in written] for x in (self._arguments, self._written))
-            validation.assert_close(given, wanted, validation.tolerances(graph))
+            validation.assert_close(given, wanted, validation.tolerances(graph, wanted))
 
 
 def _evaluate(

@@ -218,6 +218,15 @@ def test_validate_finds_a_wrong_result(in_input, monkeypatch):
         updating().validate([torch.ones(3, 5)])
 
 
+def test_validate_allows_for_rounded_sums_that_cancel():
+    x, y, w = (torch.randn(32, 1024).bfloat16() for _ in range(3))
+    fd = define(lambda ops, x, y, w: ops.sub(ops.linear(x, w), ops.linear(y, w)), x, y, w)
+    exact = (x.double() - y.double()) @ w.double().T
+    fd.validate([x, y, w], [exact])
+    with pytest.raises(AssertionError, match="differs"):
+        fd.validate([x, y, w], [exact - (x[:, :1].double() - y[:, :1].double()) * w[:, 0]])
+
+
 def test_a_repro_script_runs():
     inputs = [torch.randn(3, 4).T]
     fd, scope = define(lambda ops, x: ops.reshape(x, x.shape()[::-1]), *inputs), {}

@@ -31,8 +31,11 @@ class _ErrorSources:
     terms: int = 1  # in the longest reduction
 
 
-def tolerances(graph: Graph) -> list[tuple[float, float]]:
-    """`(atol, rtol)` for each output, where the inputs' magnitudes are about 1."""
+def tolerances(graph: Graph, references: Sequence[Any] = ()) -> list[tuple[float, float]]:
+    """`(atol, rtol)` for each output, where the inputs' magnitudes are about 1.
+
+    `references` tell how large the outputs' sums grow, and so how coarsely they are rounded.
+    """
     sources_of: dict[Value, _ErrorSources] = dict.fromkeys(graph.inputs, _ErrorSources())
     for node in graph.nodes:
         before = [_ErrorSources(terms=_terms(node)), *(sources_of[arg] for arg in node.args)]
@@ -42,9 +45,10 @@ def tolerances(graph: Graph) -> list[tuple[float, float]]:
                 max(_epsilon(value.dtype.arithmetic), *(x.arithmetic for x in before)),
                 max(x.terms for x in before),
             )
+    peaks = dict(enumerate(map(_peak, references)))
     return [
-        _tolerance(sources_of[value]) if _epsilon(value.dtype) else (0.0, 0.0)
-        for value in graph.outputs
+        _tolerance(sources_of[value], peaks.get(k, 1.0)) if _epsilon(value.dtype) else (0.0, 0.0)
+        for k, value in enumerate(graph.outputs)
     ]
 
 
@@ -70,10 +74,18 @@ def assert_close(
         )
 
 
-def _tolerance(sources: _ErrorSources) -> tuple[float, float]:
+def _tolerance(sources: _ErrorSources, peak: float) -> tuple[float, float]:
     """A sum's errors grow like a random walk, and count in `atol` since its terms may cancel."""
     rounding, arithmetic = 2 * sources.rounding, _ULPS * sources.arithmetic
-    return rounding + arithmetic * math.sqrt(sources.terms), rounding + arithmetic
+    largest_sum = min(max(peak, 1), sources.terms)
+    return rounding * largest_sum + arithmetic * math.sqrt(sources.terms), rounding + arithmetic
+
+
+def _peak(reference: Any) -> float:
+    x = _comparable(reference).detach()
+    if not x.numel() or not (x.is_floating_point() or x.is_complex()):
+        return 1.0
+    return float(x.abs().nan_to_num_(0, 0).max())
 
 
 def _terms(node: Node) -> int:
