@@ -34,8 +34,9 @@ class CallingConvention:
     donates_inputs: bool = False
     weights: frozenset[int] = frozenset()  # the positions of the inputs that are parameters
     cuda_graphs: bool = False  # whether repeated calls replay a CUDA graph
-    # Numbers and the generator's state come in tensors, which a graph reads anew in each replay.
-    numbers_on_device: bool = False
+    # Whether the caller captures the call. Numbers and the generator's state then come in tensors,
+    # which the graph reads anew in each replay, and a lookup does not wait for the host.
+    in_callers_graph: bool = False
 
     def output_layout(self, output: int) -> OutputLayout:
         return self.output_layouts[output] if self.output_layouts else None

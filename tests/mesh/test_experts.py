@@ -337,3 +337,21 @@ def test_a_lookup_moves_rows_and_not_the_table(name, length, count, width, kind)
             assert_matches(results, [wide[index], wide.index_add(0, index, added.double())])
             assert f"{kind}AllToAll[dp]" in plan
             assert not re.search(r"f32.* = (AllGather|AllReduce|ReduceScatter|Coalesced)", plan)
+
+
+def test_a_lookup_in_a_callers_cuda_graph_does_not_wait(monkeypatch):
+    mesh, table, index = mesh_of("dp2"), torch.randn(801, 1024), torch.randint(801, (301,))
+    by_row, by_index = mesh.sharding("dp", None), mesh.sharding("dp")
+    with df.FusionDefinition() as fd:
+        x = fd.define_tensor([*table.shape], sharding=by_row)
+        at = fd.define_tensor([*index.shape], dtype=df.DataType.Int, sharding=by_index)
+        fd.add_output(fd.ops.index_select(x, at, 0))
+
+    def script():
+        (y,) = fd.execute([df.distribute(table, by_row), df.distribute(index, by_index)])
+        return y.full_tensor()
+
+    df.simulate(script, 2)
+    monkeypatch.setattr("distfuse.runtime.jit.fusion._is_capturing", lambda: True)
+    monkeypatch.setattr(ReadSplits, "reference", None)
+    assert all(torch.equal(y, table[index]) for y in df.simulate(script, 2))

@@ -41,12 +41,13 @@ def route_lookups(graph: Graph, program: SpmdProgram, convention: CallingConvent
     computed = (step for step in program.steps if isinstance(step, ComputeStep))
     own = {**program.inputs, **{x.value: x for step in computed for x in step.writes}}
     users, by_fsdp = graph.users(), _axes_of_fsdp(graph, own, convention)
+    is_captured = convention.cuda_graphs or convention.in_callers_graph
     chosen: dict[Node, Routing] = {}
     for node in nodes:
         is_sum = isinstance(node.op, Scatter)
         table = own.get(_destination(node, users) if is_sum else node.args[0])
         index = own.get(node.args[1].node.args[0])
-        routing = table and index and _routing(table, index, is_padded=convention.cuda_graphs)
+        routing = table and index and _routing(table, index, is_padded=is_captured)
         # FSDP sums an embedding's gradient as it does the others, with no wait of the host.
         if routing and not (is_sum and by_fsdp.intersection(routing.expert_axes)):
             chosen[node] = routing

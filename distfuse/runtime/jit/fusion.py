@@ -99,9 +99,8 @@ class Fusion:
         self._checked: tuple[_Key, list[TensorArgument | None]] | None = None  # the last cold call
         self._others: tuple[Weights, _Others] | None = None
         self._graphs = CudaGraphs(definition) if definition.convention.cuda_graphs else None
-        self._draws_on_host = bool(definition.random_ops) and not (
-            definition.convention.numbers_on_device or specialiser
-        )
+        self._has_twin = not (definition.convention.in_callers_graph or specialiser)
+        self._needs_host = self._has_twin and bool(definition.random_ops)
         self._lock = threading.RLock()
 
     @property
@@ -110,7 +109,7 @@ class Fusion:
 
     def execute(self, arguments: Sequence[Any], device: torch.device | None = None) -> list[Any]:
         """Runs the definition. If its calling convention donates inputs, it empties `arguments`."""
-        if self._draws_on_host and _is_capturing():
+        if self._needs_host and _is_capturing():
             return self._capturable.execute(arguments, device)
         if self._graphs and (known := self._graphs.recognise(arguments, None)):
             return self._run(known[0], arguments, known[1])
@@ -132,7 +131,7 @@ class Fusion:
         self, weights: Weights, arguments: list[Any], device: torch.device
     ) -> list[Any]:
         """Does what `execute` does, for a model that passes its `weights` as local tensors."""
-        if self._draws_on_host and _is_capturing():
+        if self._needs_host and _is_capturing():
             return self._capturable.execute_with(weights, arguments, device)
         if self._graphs and (known := self._graphs.recognise(arguments, weights)):
             return self._run(known[0], arguments, known[1])
@@ -152,8 +151,8 @@ class Fusion:
 
     @functools.cached_property
     def _capturable(self) -> Fusion:
-        """Takes the calls in a caller's CUDA graph, whose replays must not repeat one seed."""
-        convention = replace(self.definition.convention, numbers_on_device=True)
+        """Takes the calls in a caller's CUDA graph, where the host can neither draw nor wait."""
+        convention = replace(self.definition.convention, in_callers_graph=True)
         return Fusion(replace(self.definition, convention=convention), self._on_plan)
 
     def _others_than(self, weights: Weights) -> _Others:
@@ -230,7 +229,7 @@ class Fusion:
                 (), values[position], dtype=dtype, device=executable.device
             )
         if definition.random_ops:
-            draw = rng.draw_on_device if definition.convention.numbers_on_device else rng.draw
+            draw = rng.draw_on_device if definition.convention.in_callers_graph else rng.draw
             values += draw(executable.device, definition.random_ops)
         if definition.convention.donates_inputs:
             # The host function then holds the only references, and frees each after its last use.
@@ -349,6 +348,7 @@ class Fusion:
         )
         seconds = time.perf_counter() - start
         traffic = Traffic.of(plan.program)
+        self._needs_host |= self._has_twin and traffic.is_ragged
         executable = Executable(
             plan, run, backend, call.device, cpu_scalars, device_numbers, seconds, traffic
         )

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import memoised
 from distfuse.ir.ops.collectives import Coalesced, Communication, SendRecv, Shift
+from distfuse.ir.ops.ragged import RaggedAllToAll
 from distfuse.ir.placement import Sharding
 from distfuse.planner.host_ir import Communicate, Program
 from distfuse.runtime.comm.communicator import Communicator
@@ -36,6 +37,12 @@ class Traffic(NamedTuple):
     def of(program: Program) -> Traffic:
         groups = tuple(communications_by_group(program).values())
         return Traffic(program, groups, ", ".join(program.communications))
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the host waits to learn how much is sent."""
+        steps = (step for step in self.program.written() if isinstance(step, Communicate))
+        return any(isinstance(step.node.op, RaggedAllToAll) for step in steps)
 
 
 class Peers:

@@ -74,7 +74,7 @@ class Specialiser:
             graph = self._definition.trace(signature.trace_inputs)
         except DefinitionError as error:
             raise self._argument_error(call, metadata, error) from None
-        if self._definition.convention.numbers_on_device:
+        if self._definition.convention.in_callers_graph:
             graph = _with_numbers_in_tensors(graph, signature.trace_inputs.numbers)
         gpu, overlaps = gpu_for(call.device), os.environ.get("DISTFUSE_OVERLAP") != "0"
         terms = signature.coordinates, signature.fixed, self._definition.convention
