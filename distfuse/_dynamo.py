@@ -255,6 +255,33 @@ def source_of(placeholder: torch.fx.Node) -> Any:
     return placeholder.meta["grapharg"].source
 
 
+def unwritten_value(node: torch.fx.Node) -> torch.Tensor | None:
+    """The fake tensor of a node in Dynamo's graph, unless it has been written to in place."""
+    x = node.meta.get("example_value")
+    return x if isinstance(x, torch.Tensor) and not (x.is_inference() or x._version) else None
+
+
+def replace_calls(backends: Sequence[str], name: str, replace: Callable[..., Any]) -> None:
+    """Shows `replace` each call of this function or method of torch, for the backends so named.
+
+    It returns the function and arguments that Dynamo records instead, or None.
+    """
+    from torch._dynamo.output_graph import OutputGraph
+
+    create, function = OutputGraph.create_proxy, getattr(torch, name)
+
+    def create_or_replace(graph: Any, *call: Any, **options: Any) -> Any:
+        is_call = len(call) == 4 and (call[1] is function or call[:2] == ("call_method", name))
+        if is_call and getattr(graph.compiler_fn, "__name__", None) in backends:
+            with contextlib.suppress(TypeError):  # PyTorch has its own error for bad arguments.
+                call = (
+                    ("call_function", *new, {}) if (new := replace(*call[2], **call[3])) else call
+                )
+        return create(graph, *call, **options)
+
+    setattr(OutputGraph, "create_proxy", create_or_replace)  # noqa: B010
+
+
 def _override_tracing(kind: type, wrap: Callable[..., Any], backend: Callable[..., Any]) -> None:
     """Has Dynamo trace each `x` of this type, for `backend`, as any result of `wrap`."""
     from torch._dynamo.variables.builder import VariableBuilder

@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from distfuse import _torch
 from distfuse.pytorch.autograd.local_graph import LocalGraph
 from distfuse.pytorch.fx import (
+    bincount,
     input_views,
     layers,
     min_cut,
@@ -69,6 +70,7 @@ def distfuse(
 
 
 step.install(distfuse)
+bincount.install()
 
 
 class Preparer(Protocol):

@@ -6,6 +6,7 @@ AOTAutograd does the tracing, and backend.py calls the passes.
 While tracing:
 
 - primitives.py: replays an IR graph as PyTorch calls, so that it can be traced too.
+- bincount.py: counts chosen experts without a graph break.
 - decompositions.py: the operators that are traced as simpler ones.
 - checks.py: eager's checks of arguments, which fake tensors would skip.
 - layers/: traces equal layers once, and copies their nodes.
