@@ -295,9 +295,21 @@ class SeesTheOrder(Layer):
         return super().between(rows).cumsum(0)
 
 
-def test_a_layer_that_can_tell_the_order_sorts_all_tokens_together():
-    with pytest.warns(UserWarning, match="sorted order may matter to aten.cumsum"):
-        forward, _ = train(captured(SeesTheOrder, 6, 12), "ep2", routings(6, 12)[:1])
+class DropsTheFirstRows(Layer):
+    def between(self, rows):
+        return super().between(rows).slice_scatter(rows.new_zeros(2, INNER), 0, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reader"),
+    [
+        (SeesTheOrder, "cumsum"),
+        pytest.param(DropsTheFirstRows, "slice_scatter", marks=pytest.mark.slow),
+    ],
+)
+def test_a_layer_that_can_tell_the_order_sorts_all_tokens_together(kind, reader):
+    with pytest.warns(UserWarning, match=f"sorted order may matter to aten.{reader}"):
+        forward, _ = train(captured(kind, 6, 12), "ep2", routings(6, 12)[:1])
     assert "Ragged" not in forward
 
 

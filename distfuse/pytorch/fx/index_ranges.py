@@ -3,7 +3,7 @@
 The indices that `topk` or `sort` gives lie within the axis, and so do their views and quotients. An
 operator that takes such indices is marked, so that lower/ adds no check for it. A comparison whose
 outcome is known, such as a search for sentinels among the chosen experts, is folded into the
-`where` that reads it.
+`where` or the assertion that reads it.
 
 This runs on the joint graph, since the backward pass alone knows nothing about a saved tensor.
 """
@@ -64,6 +64,9 @@ def simplify(graph: fx.Graph) -> None:
             chosen = node.args[1 if outcomes[node.args[0]] else 2]
             if node not in returned and _are_alike(node, chosen):
                 node.replace_all_uses_with(chosen)
+        elif node.target is aten._assert_async.msg and outcomes.get(node.all_input_nodes[0]):
+            graph.erase_node(node)  # such as that of `index_add`, which would read a sort's order
+            continue
         indexed = _indexed(node) if not bounds.keys().isdisjoint(node.all_input_nodes) else ()
         if indexed and all(
             i in bounds and statically_known_true(bounds[i] <= n) for i, n in indexed
@@ -113,6 +116,8 @@ def _outcome(node: fx.Node, bounds: dict[fx.Node, Any], outcomes: dict[fx.Node, 
         return outcomes.get(source)
     if node.target is aten.bitwise_or.Tensor:  # as in the decomposition of `clamp`
         return any(map(outcomes.get, node.all_input_nodes)) or None
+    if node.target in (aten.all.default, aten.bitwise_and.Tensor):
+        return all(map(outcomes.get, node.all_input_nodes)) or None
     compare = _COMPARISONS.get(node.target)
     if (
         not compare

@@ -77,7 +77,9 @@ def sum_sorted_runs(graph: fx.Graph) -> None:
             write and write.adds and write.dim == 0 and y.ndim == 2 and _is_sorted(write.at, 0)
         ):
             continue
-        keys = write.at.all_input_nodes[0].all_input_nodes[0]
+        if argument(sort := write.at.all_input_nodes[0], "descending"):
+            continue
+        keys = sort.all_input_nodes[0]
         offsets = ends.get((keys, y.shape[0], y.dtype)) if isinstance(y.shape[0], int) else None
         if offsets and offsets < node and index_ranges.is_in_range(node):
             shape = [_ALIGNED_ROWS, make.size(node, write.values, 0)]

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from distfuse.pytorch.fx.fx_meta import aten, example, operator_of, tensors_of, viewed
+from distfuse.pytorch.fx.fx_meta import argument, aten, example, operator_of, tensors_of, viewed
 
 # These give one value throughout, and read at most the shape and type of an operand.
 FILLS = {
@@ -58,6 +58,8 @@ def row_axis(node: fx.Node, rows: Mapping[fx.Node, int], count: Any) -> int | No
         return results[0].ndim + back if all(agree) else None
     is_known = op in _RESHAPES or (op in _ALONG and 0 not in axes_of(node))
     keeps_rows = all(x.ndim and same(x.shape[0], count) for x in results)
+    if op in SLICES and argument(node, "dim") % results[0].ndim == 0:  # It must take every row.
+        keeps_rows = keeps_rows and all(same(example(x).shape[0], count) for x in operands)
     is_first = all(rows[x] == 0 if x in rows else is_uniform(x, 0) for x in operands)
     is_wider = op is aten.expand and results[0].ndim > example(first).ndim
     return 0 if is_known and keeps_rows and is_first and not is_wider else None

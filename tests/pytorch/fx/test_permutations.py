@@ -38,6 +38,12 @@ def added_to_tokens(x, scores):
     return x.scatter_add(0, tokens, rows)
 
 
+def added_by_index(x, scores):
+    weights, keys, order = routed(scores)
+    rows = (x[order // K] + keys[:, None]).sin() * weights.flatten()[order, None]
+    return torch.zeros_like(x).index_add_(0, order // K, rows)
+
+
 def with_tokens_innermost(x, scores):
     order = scores.topk(K).indices.t().flatten().argsort(stable=True)
     columns = x.t()[:, order % x.shape[0]]
@@ -51,6 +57,7 @@ def with_tokens_innermost(x, scores):
         (lambda *xs: checkpoint(unsorted_by_inverse, *xs, use_reentrant=False), False),
         (unsorted_by_copy, False),
         (added_to_tokens, False),
+        (added_by_index, False),
         (with_tokens_innermost, False),
     ],
 )
@@ -113,3 +120,18 @@ def test_the_gradient_of_a_bias_for_each_expert_is_a_grouped_matmul(compile, rea
     compiled = compile(layer, fullgraph=True)
     check_step(compiled, layer, inputs, scale=10)
     assert "scatter" not in compiled.plans[1]
+
+
+def test_keys_in_descending_order_are_not_summed_by_ascending_groups(compile, real_device):
+    def function(x, scores, matrices):
+        keys = scores.topk(1).indices.flatten()
+        offsets = torch.histc(keys.float(), EXPERTS, 0, EXPERTS - 1).cumsum(0, dtype=torch.int32)
+        rows = torch._grouped_mm(x, matrices, offsets)
+        return rows, x.new_zeros(EXPERTS, 8).index_add(0, keys.sort(descending=True).values, x)
+
+    shapes = (10, 8), (10, EXPERTS), (EXPERTS, 8, 8)
+    x, scores, matrices = (torch.randn(shape, device=real_device) for shape in shapes)
+    x = (x * 4).round().bfloat16()  # Its sums are exact.
+    _, sums = compile(function)(x, scores, matrices.bfloat16().requires_grad_())
+    keys = scores.argmax(1).sort(descending=True).values
+    assert torch.equal(sums, x.new_zeros(EXPERTS, 8).index_add(0, keys, x))
