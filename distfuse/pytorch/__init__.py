@@ -180,7 +180,7 @@ def choose_shardings(
     if not (isinstance(memory, int | float) and memory >= 1e6):
         raise ValueError(f"choose_shardings: memory is in bytes, such as 80e9, not {memory!r}.")
     step = Step(hardware, param_dtype, reduce_dtype, autocast, optimizer)
-    return choose(model, example, [mesh], min(memory, 1e15), step).keywords
+    return choose(model, example, [mesh], min(memory, 1e15), step, confirms=True).keywords
 
 
 def full_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -52,17 +52,22 @@ def choose(
     memory: float,
     step: Step,
     progress: Callable[[str], object] = lambda line: None,
+    *,
+    confirms: bool = False,
 ) -> Chosen:
+    """If it `confirms`, the winner is planned whole, unless the model is too large for that."""
     check_model(model)
     check_dtypes(**step.traced_types, reduce_dtype=step.reduce_dtype)
     blocks, batch = Blocks(model), Batch(model, example)
+    if not batch.size:
+        raise ValueError("choose_shardings: the example's batch is empty.")
     try:
-        return _Search(blocks, batch, memory, step, progress).run(meshes)
+        return _Search(blocks, batch, memory, step, progress).run(meshes, confirms=confirms)
     except DistfuseError as error:
         if isinstance(error, NoLayoutError) or not blocks.repeated:
             raise
     blocks.repeated = []  # The model's code may count on the number of its layers.
-    return _Search(blocks, batch, memory, step, progress).run(meshes)
+    return _Search(blocks, batch, memory, step, progress).run(meshes, confirms=False)
 
 
 class _Search:
@@ -80,12 +85,12 @@ class _Search:
         self._judge = Judge(blocks, batch.of(batch.size), step)
         self._judged: dict[Choice, _Judged] = {}
 
-    def run(self, meshes: Sequence[DeviceMesh]) -> Chosen:
+    def run(self, meshes: Sequence[DeviceMesh], *, confirms: bool) -> Chosen:
         proposer, tried = self._proposer, []
         for usual in True, False:
             tried += (roles := [x for mesh in meshes for x in proposer.roles(mesh, usual=usual)])
             self._judge_in_turn([y for x in roles for y in proposer.propose(x, self._memory)])
-            if chosen := self._best():
+            if chosen := self._best(confirms):
                 return chosen
         sharded = [x for x in tried if x.fully_shard is not None] or tried
         leanest = (y for x in sharded for y in proposer.propose(x, None))
@@ -94,7 +99,7 @@ class _Search:
         proposal, least = min(self._judged.values(), key=lambda x: x.estimate.peak_bytes)
         if least.is_extrapolated and least.peak_bytes < 2 * self._memory:  # The margin matters.
             self._note(proposal, least := self._judge.whole(proposal.choice, least.recomputed))
-        if chosen := self._best():
+        if chosen := self._best(confirms):
             return chosen
         raise NoLayoutError(self._why_nothing_fits(proposal, least))
 
@@ -146,10 +151,15 @@ class _Search:
         fitting = self._fitting()
         return [x for x in fitting if not x.estimate.is_extrapolated] or fitting
 
-    def _best(self) -> Chosen | None:
+    def _best(self, confirms: bool) -> Chosen | None:
         if not (finalists := self._finalists()):
             return None
         proposal, estimate = min(finalists, key=lambda x: x.estimate.seconds)
+        if confirms and estimate.is_extrapolated and proposal.nodes <= _WHOLE_NODES:
+            # Layers that look equal may get other tensors, as when the later ones are upsampled.
+            whole = self._judge.whole(proposal.choice, estimate.recomputed)
+            if whole.peak_bytes > self._memory:
+                raise DistfuseError("The first layers do not stand for the rest.")
         keywords = proposal.choice.keywords(self._blocks, {*estimate.recomputed})
         types = {"param_dtype": self._step.param_dtype, "reduce_dtype": self._step.reduce_dtype}
         keywords.update((option, x) for option, x in types.items() if x)

@@ -105,6 +105,20 @@ def test_a_deep_model_fits_with_little_to_spare():
     assert 0.9 * 80e9 < df.plan(model, example, **layout).peak_bytes <= 80e9
 
 
+def test_layers_that_only_look_equal_do_not_hide_the_peak():
+    class Upsampling(nn.ModuleList):
+        def forward(self, x):
+            for k, layer in enumerate(self):
+                x = layer(x.repeat(8, 1) if k == 4 else x).tanh()
+            return x.sum()
+
+    def layers(width, depth):
+        return Upsampling(nn.Linear(width, width, bias=False) for _ in range(depth))
+
+    with pytest.raises(df.DistfuseError, match="No layout fits"):  # The last layers get 1 GB each.
+        df.choose_shardings(*on_meta(1024, 7, 1 << 16, layers), line(1), memory=2e9)
+
+
 def test_bad_arguments():
     (model, x), mesh = on_meta(8, 1, 4), line(2)
     with pytest.raises(ValueError, match="memory is in bytes, such as 80e9, not 80"):
@@ -113,6 +127,8 @@ def test_bad_arguments():
         df.choose_shardings(model, x, 8)
     with pytest.raises(TypeError, match="does not fit the model's forward"):
         df.choose_shardings(model, {"y": x}, mesh)
+    with pytest.raises(ValueError, match="batch is empty"):
+        df.choose_shardings(model, x[:0], mesh)
 
 
 def test_runs_of_layers_become_ranges():
