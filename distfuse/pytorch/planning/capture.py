@@ -145,6 +145,9 @@ def traced(
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module) or isinstance(model.forward, ParallelForward):
         raise TypeError("plan takes an nn.Module that has not been parallelised yet.")
+    for name, x in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(x):  # Dynamo would initialise the user's module.
+            raise ValueError(f"plan: {name} has no shape yet. Call the lazy module once first.")
 
 
 def _arguments(model: nn.Module, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from distfuse._torch import pytree
+from distfuse.ir.errors import DistfuseError
 
 MakeOptimizer: TypeAlias = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -36,9 +37,17 @@ class StateSizes:
     def _state(self, ndim: int, dtype: torch.dtype) -> list[Tensor]:
         parameter = nn.Parameter(torch.ones(_tiny(ndim), dtype=dtype, device="cpu"))
         parameter.grad = torch.ones_like(parameter)
-        with torch.device("cpu"):
-            optimizer = self._make([parameter])
-            optimizer.step()
+        try:
+            with torch.device("cpu"):
+                optimizer = self._make([parameter])
+                for group in (x for x in optimizer.param_groups if x.get("capturable")):
+                    group["capturable"] = False  # It needs a GPU, and adds no state.
+                optimizer.step()
+        except Exception as error:
+            raise DistfuseError(
+                "plan measures the optimiser's state by a step on one CPU parameter of shape "
+                f"{[*parameter.shape]}, which raises {type(error).__name__}: {error}"
+            ) from error
         state = pytree.tree_leaves(optimizer.state[parameter])
         return [x for x in state if isinstance(x, Tensor) and x.ndim == ndim]
 

@@ -66,6 +66,7 @@ def test_fsdp_on_thousands_of_ranks_shards_the_state_and_sends_the_weights():
     [
         (None, 0),
         (functools.partial(torch.optim.SGD, momentum=0.9), 4 * WEIGHTS),
+        (functools.partial(torch.optim.AdamW, capturable=True), 8 * WEIGHTS),
         (torch.optim.Adafactor, 4 * 2 * (WIDTH + HIDDEN)),
     ],
 )
@@ -125,5 +126,9 @@ def test_bad_arguments_are_named():
         df.plan(
             model := nn.Linear(2, 2), torch.ones(2), optimizer=torch.optim.SGD(model.parameters())
         )
+    with pytest.raises(df.DistfuseError, match="optimiser's state .* 'closure'"):
+        df.plan(model, torch.ones(2), optimizer=torch.optim.LBFGS)
+    with pytest.raises(ValueError, match="weight has no shape yet"):
+        df.plan(nn.LazyLinear(2), torch.ones(2))
     with pytest.raises(df.DistfuseError, match="same reduction dim"):
         df.plan(nn.Linear(2, 2), torch.ones(4, 3))
