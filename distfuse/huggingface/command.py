@@ -6,6 +6,7 @@ to stderr. The layout goes to stdout as Python, with the plan of the whole model
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import textwrap
@@ -76,20 +77,30 @@ def _meta_model(name: str) -> PreTrainedModel:
     if (is_path or file != path) and not os.path.isfile(file):
         raise DistfuseError(f"There is no file {file}. Give a Hub name, a folder or a config.json.")
     try:
-        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+        # Attention is distfuse's own, whichever package the config asks for.
+        config = AutoConfig.from_pretrained(path, trust_remote_code=False, attn_implementation=None)
         config.get_text_config().use_cache = False
         with torch.device("meta"):
             return _class_of(config)(config).float().train()  # type: ignore[no-any-return]
     except Exception as error:  # A config's values are checked in many ways, if at all.
-        cause = str(error).strip().partition("\n\n")[0] or type(error).__name__
-        raise DistfuseError(f"No model can be built from {name}: {cause}") from error
+        raise DistfuseError(f"No model can be built from {name}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    text = str(error).strip().partition("\n\n")[0] or type(error).__name__
+    if isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError):
+        return f"{text} It must be JSON in UTF-8, without a byte order mark: {error.__context__}"
+    if "trust_remote_code" in str(error):  # The command has no such option.
+        return "it has code of its own, which is not run. Give the model to df.choose_shardings."
+    return text
 
 
 def _class_of(config: PreTrainedConfig) -> Any:
     """Returns the class that the config names, or else one that has a loss."""
     named = (getattr(transformers, x, None) for x in config.architectures or ())
+    fitting = (x for x in named if getattr(x, "config_class", None) is type(config))
     usual = (x for task in (*_BY_TOKEN, *_BY_SAMPLE) for x in _classes(task, config))
-    return next(filter(None, named), None) or next(usual, transformers.AutoModel.from_config)
+    return next(fitting, None) or next(usual, transformers.AutoModel.from_config)
 
 
 def _classes(task: str, config: PreTrainedConfig) -> Sequence[type]:

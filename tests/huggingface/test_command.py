@@ -1,5 +1,6 @@
 """`python -m distfuse plan`."""
 
+import json
 import re
 import sys
 
@@ -23,7 +24,8 @@ def command(monkeypatch, capsys):
 def test_it_prints_a_layout_that_fits(command, tmp_path):
     """Only both GPUs together hold the weights, and one sequence cannot be shared out."""
     config = hf.LlamaConfig(num_hidden_layers=1, use_cache=False)
-    config.save_pretrained(tmp_path)
+    stale = {"attn_implementation": "flash_attention_2", "architectures": ["MistralForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | stale))
     options = "--gpus", 2, "--batch", 1, "--sequence", 512, "--memory", 5
     status, out, err = command(tmp_path / "config.json", *options, "--svg", tmp_path / "step.svg")
 
@@ -42,7 +44,9 @@ def test_it_prints_a_layout_that_fits(command, tmp_path):
     ("text", "message"),
     [
         (None, "There is no file .*config.json"),
-        ("{", "not a valid JSON"),
+        ("{", "not a valid JSON.* line 1 column 2"),
+        ('\ufeff{"model_type": "llama"}', "UTF-8 BOM"),
+        ('{"model_type": "new", "auto_map": {"AutoConfig": "a.B"}}', "code of its own"),
         ('{"model_type": "lama"}', "model type `lama`"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
         ('{"model_type": "wav2vec2", "num_hidden_layers": 1}', "takes input_values"),
@@ -50,7 +54,7 @@ def test_it_prints_a_layout_that_fits(command, tmp_path):
 )
 def test_a_bad_config_is_named(text, message, command, tmp_path):
     if text:
-        (tmp_path / "config.json").write_text(text)
+        (tmp_path / "config.json").write_text(text, encoding="utf-8")
     status, out, err = command(tmp_path, "--gpus", 8)
     assert (status, out) == (1, "")
     assert re.search(message, err), err
