@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from typing import Any
 import torch
 from torch import fx
 
-import distfuse.pytorch.lower.aten  # noqa: F401  (it fills the table of rules)
+import distfuse.pytorch.lower.aten
 from distfuse._torch import pytree
 from distfuse.ir import compose
 from distfuse.ir.dtypes import DType
@@ -52,7 +53,8 @@ from distfuse.runtime.jit.definition import (
     TraceInputs,
 )
 
-_FRAME = re.compile(r'File "(?:.*/)?([^"]*)", line (\d+)')
+_FRAME = re.compile(r'File "([^"]*)", line (\d+)')
+_PACKAGE = os.path.dirname(distfuse.__file__) + os.sep
 _CHECKS = (aten._assert_tensor_metadata, aten._assert_scalar, aten.sym_constrain_range_for_size)
 
 
@@ -98,8 +100,9 @@ def origin_of(node: fx.Node) -> Origin:
 
 @functools.lru_cache(maxsize=1024)
 def _last_line(stack_trace: str) -> str:
-    frames = _FRAME.findall(stack_trace)
-    return ":".join(frames[-1]) if frames else ""
+    """Skips our own frames, through which a parallelised model calls its submodules and hooks."""
+    frames = (x for x in reversed(_FRAME.findall(stack_trace)) if not x[0].startswith(_PACKAGE))
+    return next((f"{os.path.basename(path)}:{line}" for path, line in frames), "")
 
 
 def _is_constant(x: Any) -> bool:

@@ -6,12 +6,13 @@ It resolves the user's patterns to shardings (layout.py), replaces the parameter
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import nn
 
-from distfuse.ir.errors import ShardingError
+from distfuse.ir.errors import DistfuseError, ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel import parameters, recomputation
 from distfuse.pytorch.parallel.activations import ReshardingHook
@@ -25,6 +26,8 @@ from distfuse.pytorch.parallel.runner import Annotations
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint, name_ranks
 from distfuse.runtime.tensor.device_mesh import DeviceMesh, own_coordinates
+
+_CONVERTING: set[int] = set()  # the models' ids
 
 
 def convert(
@@ -51,9 +54,10 @@ def convert(
     own = Place.of(mesh, meshes).own if meshes else mesh
     own_coordinates(mesh)
     call = Fingerprint.of([("the call", "parallelize"), ("microbatches", str(microbatches))])
-    Communicator.instance().check_desync(mesh.sorted_ranks, call, is_new=False)
-    recomputed = recomputation.matched(model, recompute)
-    parameters.shard(model, stored, mesh, read)
+    with _alone_with(model):
+        Communicator.instance().check_desync(mesh.sorted_ranks, call, is_new=False)
+        recomputed = recomputation.matched(model, recompute)
+        parameters.shard(model, stored, mesh, read)
     for name, sharding in layout.activations.items():
         model.get_submodule(name).register_forward_hook(ReshardingHook(name, moved(sharding, own)))
     for name in recomputed:
@@ -64,6 +68,21 @@ def convert(
     options = param_dtype, cuda_graphs, meshes, microbatches
     annotations = Annotations(mesh, layout.inputs, fully_shard, kept, *options)
     PipelineRunner(model, annotations, reduce_dtype).install()
+
+
+@contextlib.contextmanager
+def _alone_with(model: nn.Module) -> Iterator[None]:
+    """Simulated ranks share a process, and another one runs whenever this one waits."""
+    if id(model) in _CONVERTING:
+        raise DistfuseError(
+            "parallelize: two ranks were given the same model. Under `simulate`, each rank must "
+            "make its own, as with copy.deepcopy."
+        )
+    _CONVERTING.add(id(model))
+    try:
+        yield
+    finally:
+        _CONVERTING.remove(id(model))
 
 
 def _stage_meshes(layout: Layout) -> tuple[DeviceMesh, ...]:

@@ -1,6 +1,7 @@
 """`df.plan` against steps that really run, on simulated ranks."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -64,3 +65,31 @@ def test_the_peak_is_the_allocators():
     torch.cuda.reset_peak_memory_stats()
     torch.compile(model, backend="distfuse")(x).backward(torch.ones_like(x))
     assert report.peak_bytes == pytest.approx(torch.cuda.max_memory_allocated() - others, rel=0.1)
+
+
+def test_simulated_ranks_cannot_share_a_model():
+    model, mesh = nn.Linear(4, 4), df.DeviceMesh([0, 1])
+    with pytest.raises(df.DistfuseError, match="two ranks were given the same model"):
+        df.simulate(lambda: df.parallelize(model, inputs={"input": mesh.sharding()}), ranks=2)
+    assert type(model.weight) is nn.Parameter
+
+
+def test_an_op_of_a_submodule_is_named_by_the_users_line():
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh())
+
+        def forward(self, x):
+            return self.inner(x)
+
+    @torch.no_grad()
+    def script():
+        mesh = df.DeviceMesh([0, 1], names=["tp"])
+        columns = {"inner.0.weight": mesh.sharding(None, "tp")}
+        model = df.parallelize(Outer(), columns, recompute=["inner"])
+        model(torch.ones(2, 4))
+        return model.explain()
+
+    text = df.simulate(script, ranks=2)[0]
+    assert {*re.findall(r"(\w+)\.py:", text)} == {"test_against_runs"}, text
