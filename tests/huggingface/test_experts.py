@@ -59,6 +59,7 @@ def test_a_step_matches_eager_and_no_expert_is_gathered_or_repeated(communicator
     assert_same_gradients(model, reference)
 
     plans = model.explain()
+    assert plans.count("forward:") == 1  # The auxiliary loss is no graph break.
     assert plans.count("= RaggedAllToAll") >= 4 * ("ep" in name)
     assert not re.search(r"ExpertMatmul .* runs alike|grouped_mm", plans)
     shards = {x.to_local().numel() for x in model.parameters() if x.ndim == 3}

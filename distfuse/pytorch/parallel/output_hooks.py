@@ -6,7 +6,9 @@ does so under a lock, which is a graph break.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -14,6 +16,8 @@ from torch import nn
 from distfuse import _torch
 
 _IS_INSTALLED = "_output_capturing_hooks_installed"
+_HOOKS_MODULE, _ROUTER_LOGITS = "transformers.utils.output_capturing", "output_router_logits"
+_READY = weakref.WeakSet[nn.Module]()  # Searching a model in each step would take too long.
 
 
 def captured(function: Callable[..., Any], model: nn.Module, *args: Any) -> Any:
@@ -23,6 +27,21 @@ def captured(function: Callable[..., Any], model: nn.Module, *args: Any) -> Any:
     except _torch.DynamoError as error:
         if "maybe_install_capturing_hooks" not in str(error):
             raise
+    _install(model)
+    return function(model, *args)
+
+
+def install_for_router_logits(model: nn.Module, kwargs: Mapping[str, Any]) -> None:
+    """An auxiliary loss needs them in every step, and Dynamo would keep the first one's break."""
+    if model in _READY:
+        return
+    default = getattr(vars(model).get("config"), _ROUTER_LOGITS, False)
+    if kwargs.get(_ROUTER_LOGITS, default) is True and _HOOKS_MODULE in sys.modules:
+        _install(model)
+        _READY.add(model)
+
+
+def _install(model: nn.Module) -> None:
     from transformers import PreTrainedModel
     from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
@@ -30,4 +49,3 @@ def captured(function: Callable[..., Any], model: nn.Module, *args: Any) -> Any:
         # It installs those of the inner models too, even if they have them already.
         if not any(getattr(x, _IS_INSTALLED, False) for x in part.modules()):
             maybe_install_capturing_hooks(part)
-    return function(model, *args)

@@ -31,6 +31,7 @@ from distfuse.pytorch.parallel import (
     decoding_masks,
     fsdp,
     other_trainers,
+    output_hooks,
     peft_support,
     shallow_copies,
 )
@@ -200,6 +201,7 @@ class Runner:
             return captured(module, forward, args, kwargs)
         with contextlib.ExitStack() as stack:
             if not call or is_outermost:
+                output_hooks.install_for_router_logits(module, kwargs)
                 call = self._open(module, stack)
             if module not in self._names:
                 self._names[module] = positional_names(module.forward)
