@@ -70,10 +70,12 @@ def prepare_step(engine: str, layers: int, batch: int) -> Callable[[], str]:
     after_prompt(compiled)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         logits = compiled()
-    after_prompt(graph.replay)
-    check(logits, after_prompt(step))
 
     def measure() -> str:
+        # Checking here also keeps alive the tensors that the graph reads.
+        after_prompt(graph.replay)
+        for result in (logits, after_prompt(compiled)):
+            check(result, after_prompt(step))
         nbytes = sum(x.nbytes for x in model.parameters())
         seconds, copy = DeviceTimer().seconds(graph.replay, copier(nbytes))
         return f"{seconds * 1e3:.3f} | {copy / seconds:.2f} |"

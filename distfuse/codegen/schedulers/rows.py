@@ -226,9 +226,6 @@ def _persistent_shape(columns: int, gpu: GpuSpec) -> tuple[int, int, int]:
     cluster = min(max(wanted // threads, 1), gpu.max_cluster)
     if wanted > threads * cluster:
         return _MAX_THREADS, cluster, 1
-    if cluster > 2 and columns % _PERIOD != 0:
-        # A thread masks its first and last vectors, which counts for less if it has more.
-        return threads // 2, cluster, 2
     return threads, cluster, 3 if threads <= _THREADS_PER_BLOCK else 2
 
 
@@ -236,8 +233,12 @@ def _persistent(
     base: RowParams, domain: Domain, capacity: int, vectors: int, buffer_bytes: int, gpu: GpuSpec
 ) -> RowParams | None:
     threads, cluster, resident = _persistent_shape(capacity, gpu)
-    unroll, rows = -(-vectors // (threads * cluster)), max(_THREADS_PER_BLOCK // threads, 1)
     words = sum(-(-computation.target.value.dtype.itemsize // 4) for computation in domain.partials)
+    if base.shift != 0 and cluster > 2 and threads == _THREADS and words > 1:
+        # A thread masks its first and last vectors, which counts for less if it has more. With
+        # fewer accumulators, more such blocks would be resident than the parts were counted for.
+        threads //= 2
+    unroll, rows = -(-vectors // (threads * cluster)), max(_THREADS_PER_BLOCK // threads, 1)
     accumulators = unroll * base.vector * words
     row_bytes = unroll * threads * rows * buffer_bytes
     scratch = _SCRATCH_BYTES // 2 + (4 * accumulators * threads * rows if rows > 1 else 0)

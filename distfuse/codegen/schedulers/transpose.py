@@ -89,7 +89,9 @@ def _build(
     if is_misaligned := misalignment(straight, written, lanes_out) != 0:
         lanes_out = 1  # stores of single elements coalesce only across threads
     tiles, most_threads = {read: tile, written: tile}, _MAX_THREADS
-    if is_misaligned and tile == _TILE:
+    # Realigning the reads takes registers and time, and then neither remedy below pays.
+    is_store_bound = is_misaligned and misalignment(crosswise, read, lanes_in) == 0
+    if is_store_bound and tile == _TILE:
         # The sector at either end of a tile's row is written in two parts, so long rows pay.
         while 2 * tiles[written] * max(item_bytes, 2) <= _LONG_ROW_BYTES and roughly_at_most(
             2 * tiles[written], written.extent
@@ -107,7 +109,7 @@ def _build(
     # A warp reads rows that lie `lanes_out` apart; the gaps put those in different banks. Where
     # each of its threads reads another row, only a gap of one bank does that.
     bank = max(_BANK_BYTES // min((t.value.dtype.itemsize for t in staged), default=1), 1)
-    padding = (tiles[read] * lanes_out, lanes_in if lanes_out > 1 else bank)
+    padding = (tiles[read] * lanes_out, bank if is_store_bound else lanes_in)
     stages = [
         Stage(tuple(t for t in targets if t.value in transposed), reading, Memory.GLOBAL),
         Stage(staged, reading, Memory.SHARED, padding=padding),
