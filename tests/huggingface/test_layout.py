@@ -97,7 +97,7 @@ def test_axes_may_be_absent_but_not_unknown():
     assert not layout["shardings"] and not layout["activations"]
     layout = dh.shardings(model, df.DeviceMesh([0, 1], names=["tp"]))
     assert layout["inputs"]["input_ids"].entries == (None,)
-    with pytest.raises(df.DistfuseError, match=r"axis 'sp'. It knows 'dp' .*, 'tp'"):
+    with pytest.raises(df.DistfuseError, match=r"axis 'sp'. It knows .*'dp' .*, 'tp'"):
         dh.shardings(model, df.DeviceMesh([[0, 1]], names=("dp", "sp")))
     with pytest.raises(df.DistfuseError, match="no parameters that stack experts in GPT2Model"):
         dh.shardings(model, df.DeviceMesh([[0, 1]], names=("dp", "ep")))

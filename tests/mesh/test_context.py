@@ -47,14 +47,18 @@ def exchanges(problem, sharding):
     return [x for x in program.communications if x.startswith("Attention")]
 
 
+def in_both_passes(exchange):
+    return [f"Attention[{exchange}]", f"AttentionBackward[{exchange}]"]
+
+
 def test_halos_and_stripes_on_every_transport(tp):
     device, sharding = df.Communicator.instance().device, tp.sharding(None, None, "tp", None)
     if len(tp.ranks) in (1, 3):
         pytest.skip("three heads need no exchange of keys")
     narrow = three_heads(NEARBY & PADDING & KEY_BIAS, 23, device=device)
-    assert exchanges(narrow, sharding) == ["Attention[halos [1, -1] over tp]"] * 2
+    assert exchanges(narrow, sharding) == in_both_passes("halos [1, -1] over tp")
     wide = three_heads(window(12) & DOCUMENTS, 23, device=device)
-    assert exchanges(wide, sharding) == ["Attention[stripes over tp]"] * 2
+    assert exchanges(wide, sharding) == in_both_passes("stripes over tp")
 
 
 @pytest.mark.parametrize(
@@ -77,7 +81,7 @@ def test_both_passes_match(shape, entries, problem, expected):
         return exchanges(problem(), mesh.sharding(None, None, *entries, None))
 
     ranks = torch.Size(shape).numel()
-    assert df.simulate(script, ranks) == [[f"Attention[{expected}]"] * 2] * ranks
+    assert df.simulate(script, ranks) == [in_both_passes(expected)] * ranks
 
 
 def test_few_queries_combine_the_results_of_a_sharded_cache():
