@@ -110,5 +110,5 @@ def test_dtensors_keep_their_mesh():
     shard = DTensor.from_local(x.chunk(ranks)[rank], torch_mesh, [Shard(0)])
     outputs = execute_with_dtensors(fd, [shard])
     assert [y.placements for y in outputs] == [(Replicate(),), (Shard(0),)]
-    assert all(y.device_mesh.mesh_dim_names == ("tp",) for y in outputs)
+    assert all(y.device_mesh is torch_mesh for y in outputs)
     assert_close([y.to_local() for y in outputs], [x.sum(0), x.sum(1).chunk(ranks)[rank]])

@@ -21,7 +21,7 @@ CONSTANT = """
     randn_like shape signbit size tensor_sizes
 """
 # A step of one unit in the last place, a gradient itself, and one that is tested on meshes.
-OTHERS = "nextafter sdpfa_bwd reshard"
+OTHERS = "grouped_mm nextafter sdpfa_bwd reshard"
 
 
 def heads(ops, x):

@@ -36,7 +36,10 @@ ATTENTION = {
 BY_SAMPLE = {
     "_adaptive_avg_pool2d": [(lambda x: F.adaptive_avg_pool2d(x, 4),)],
     "avg_pool2d": [(lambda x: F.avg_pool2d(x, 3, 2, 1),), (lambda x: F.avg_pool2d(x[:, 0], 2),)],
-    "max_pool2d_with_indices": [(lambda x: F.max_pool2d(x, 3, 2, return_indices=True),)],
+    "max_pool2d_with_indices": [  # The small window is generated, and the large one a fallback op.
+        (functools.partial(F.max_pool2d, kernel_size=n, stride=2, return_indices=True),)
+        for n in (3, 4)
+    ],
     "reflection_pad2d": [(lambda x: F.pad(x, (1, 2, 2, 1), "reflect"),)],
     "replication_pad2d": [(lambda x: aten.replication_pad2d(x, (1, 2, 2, 1)),)],
     "convolution": [
