@@ -20,8 +20,9 @@ CONSTANT = """
     isposinf isreal le logical_and logical_not logical_or logical_right_shift lt mod ne rand_like
     randn_like shape signbit size tensor_sizes
 """
-# A step of one unit in the last place, a gradient itself, and one that is tested on meshes.
-OTHERS = "grouped_mm nextafter sdpfa_bwd reshard"
+# A step of one unit in the last place, a gradient itself, one that is tested on meshes, and one
+# that has tests of its own.
+OTHERS = "nextafter sdpfa_bwd reshard grouped_mm"
 
 
 def heads(ops, x):
