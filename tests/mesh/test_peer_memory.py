@@ -295,3 +295,18 @@ def test_float8_is_gathered_with_the_scale_of_the_whole_tensor(simulate):
         )
 
     simulate(script, (2,))
+
+
+@pytest.mark.parametrize("rows", [[5, 0, 3, 3, 1, 4], [5, 0, 3]], ids=["two each", "one each"])
+def test_a_lookup_whose_vectors_straddle_rows_that_are_sent_and_skipped(simulate, rows):
+    def script(mesh):
+        table = torch.arange(6 * 13.0).view(6, 13).to(df.Communicator.instance().device)
+        indices = torch.tensor(rows, device=table.device)
+        inputs = [
+            df.distribute(x, mesh.sharding("tp", *[None] * (x.ndim - 1))) for x in (table, indices)
+        ]
+        fd = define(lambda ops, x, i: ops.index_select(x, i, 0), inputs)
+        assert_matches(fd.execute(inputs), [table[indices]])
+        return "Padded" in str(fd.explain(inputs))
+
+    assert all(simulate(script, [3]))

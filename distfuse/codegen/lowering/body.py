@@ -122,6 +122,8 @@ class Body:
         # Global loads are issued ahead of the unrolled loops, so that they are in flight together.
         earliest = max(self._unrolled_from, self.loops.indirect_level(address, *mask))
         span, any_lane = find_vector_access(array, address, mask, self.loops.lane) or (None, mask)
+        if span and span.wanted and any(self.loops.indirect.keys() & symbols(x) for x in mask):
+            span, any_lane = None, mask  # Its other lanes may lie in a row that a peer skipped.
         lane = self.loops.lane.index if span and self.loops.lane else None
         if pairs := self._interleaved(array, address, mask):
             span, lane = pairs
@@ -236,8 +238,10 @@ class Body:
         self, array: k.Array, address: Int, mask: Mask, value: k.ScalarExpr, dtype: DType
     ) -> None:
         """Stores `value`, of type `dtype`, as the array's type."""
-        # If each lane has loaded an index of its own, their addresses need not be adjacent.
-        lane = self.loops.lane if self.loops.indirect_level(address) < self.innermost else None
+        # If each lane has loaded an index of its own, they share neither a vector nor a predicate.
+        lane = (
+            self.loops.lane if self.loops.indirect_level(address, *mask) < self.innermost else None
+        )
         vector = find_vector_access(array, address, mask, lane)
         self._note_width(array, vector[0] if vector else None)
         if vector is None or array.memory is Memory.REGISTERS:
