@@ -99,7 +99,7 @@ class _Printer:
         self._index_numbers = itertools.count()
         self._rendered: dict[Int, str] = {}
         self._hoisted: dict[Atom, str] = {}
-        self._unrolled: list[Axis] = []  # the open loops that are
+        self._unrolled: list[Axis] = []  # the variables of the enclosing unrolled loops
 
     def lines(self, body: Sequence[k.Statement]) -> Iterator[str]:
         for statement in body:

@@ -14,7 +14,7 @@ from distfuse.direct.fusion import OPEN, Fusion
 from distfuse.direct.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from distfuse.direct.validation import Validation
 from distfuse.direct.values import TensorView, Val
-from distfuse.frontend.descriptors import compute_tensor_descriptor
+from distfuse.frontend.descriptors import describe_example, gives_strides
 from distfuse.frontend.devices import Device, checked_device
 from distfuse.frontend.inspect import checking, repro
 from distfuse.frontend.nvfuser.scheduling.parameters import HeuristicParams
@@ -70,8 +70,7 @@ class FusionDefinition:
         `(shape, contiguity=False, dtype=Float, is_cpu=False, stride_order=[])`, where -1 leaves a
         size free; or `(sizes, strides, dtype=Float, static_sizes=False, is_cpu=False)`.
         """
-        second = args[1] if len(args) > 1 and isinstance(args[1], list | tuple) else ()
-        if "strides" in kwargs or any(type(entry) is int for entry in second):
+        if gives_strides(args, kwargs):
             return self._define_like(*args, **kwargs)
         tensor: TensorView = self.fusion.recording._record("define_tensor", args, kwargs)
         return tensor
@@ -84,8 +83,7 @@ class FusionDefinition:
         static_sizes: bool = False,
         is_cpu: bool = False,
     ) -> TensorView:
-        contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
-        shape = [size if static_sizes or size == 1 else -1 for size in sizes]
+        shape, contiguity, stride_order = describe_example(sizes, strides, static_sizes)
         return self.define_tensor(shape, contiguity, dtype, is_cpu, stride_order)
 
     def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> TensorView:

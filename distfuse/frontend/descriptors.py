@@ -1,11 +1,12 @@
 """Converts sizes and strides to nvFuser's form of a layout: contiguity flags and a stride order.
 
-Both functions are public, and `define_tensor` uses them when it is given an example's strides.
+The two `compute_` functions are public. Both frontends' `define_tensor` use the others when they
+are given an example's strides.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from distfuse.ir.errors import DefinitionError
 
@@ -39,6 +40,20 @@ def compute_tensor_descriptor(
     order = [next(by_stride) if strides[d] else d for d in axes]
     contiguity = compute_contiguity([sizes[d] for d in order], [strides[d] for d in order])
     return contiguity, [len(order) - 1 - order.index(d) for d in axes]
+
+
+def gives_strides(args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether `define_tensor`'s second argument is strides, and not contiguity flags."""
+    second = args[1] if len(args) > 1 and isinstance(args[1], list | tuple) else ()
+    return "strides" in kwargs or any(type(entry) is int for entry in second)
+
+
+def describe_example(
+    sizes: Sequence[int], strides: Sequence[int], static_sizes: bool
+) -> tuple[list[int], list[bool | None], list[int]]:
+    """Returns the shape, the contiguity flags and the stride order that `define_tensor` takes."""
+    contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
+    return [size if static_sizes or size == 1 else -1 for size in sizes], contiguity, stride_order
 
 
 def _check(sizes: Sequence[int], strides: Sequence[int]) -> None:

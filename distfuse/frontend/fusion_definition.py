@@ -16,7 +16,7 @@ import torch
 from distfuse import _torch
 from distfuse.frontend.call import check_options, flattened
 from distfuse.frontend.data_type import DataType
-from distfuse.frontend.descriptors import compute_tensor_descriptor
+from distfuse.frontend.descriptors import describe_example, gives_strides
 from distfuse.frontend.devices import Device, checked_device
 from distfuse.frontend.handles import Scalar, Tensor, Vector
 from distfuse.frontend.inspect import ranges, repro
@@ -90,8 +90,7 @@ class FusionDefinition(Inspection):
         where the shape is global and -1 leaves a size free; or `(sizes, strides, dtype=Float,
         static_sizes=False, is_cpu=False, sharding=None)`, from an example's layout.
         """
-        second = args[1] if len(args) > 1 and isinstance(args[1], list | tuple) else ()
-        if "strides" in kwargs or any(type(entry) is int for entry in second):
+        if gives_strides(args, kwargs):
             return self._define_like(*args, **kwargs)
         tensor: Tensor = self._record("define_tensor", args, kwargs)
         return tensor
@@ -105,8 +104,7 @@ class FusionDefinition(Inspection):
         is_cpu: bool = False,
         sharding: Sharding | None = None,
     ) -> Tensor:
-        contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
-        shape = [size if static_sizes or size == 1 else -1 for size in sizes]
+        shape, contiguity, stride_order = describe_example(sizes, strides, static_sizes)
         return self.define_tensor(shape, contiguity, dtype, is_cpu, stride_order, sharding)
 
     def from_pytorch(

@@ -36,7 +36,7 @@ _PERSISTENT_COLUMNS = 32  # per thread
 _SHORT_ROW, _SHORT_COLUMNS = 512, 24  # columns in all, and per thread
 _ACCUMULATORS = 48 << 10  # registers per SM
 _MAX_ACCUMULATORS = 192  # per thread
-_SHARING_ROWS = 16  # that share one load of misaligned weights
+_SHARING_ROWS = 16  # per SM, from which sharing one load of misaligned weights pays
 _PERIOD = 8  # rows this far apart are aligned alike
 MAX_PERSISTENT_LENGTH = 5 << 15
 MAX_LENGTH = 1 << 18  # past it, a few rows are better split across the grid
@@ -70,7 +70,12 @@ def persistent_parts(columns: int, gpu: GpuSpec) -> int:
     if columns % _PERIOD == 0:
         return count
     # Rounding one wave of clusters down to a multiple of the period would idle too many SMs.
-    return max(min(cluster, 2) * count // _PERIOD, 1) * _PERIOD
+    return _whole_periods(min(cluster, 2) * count)
+
+
+def _whole_periods(count: int) -> int:
+    """Rounds a number of persistent blocks down, so that all the rows of one are aligned alike."""
+    return max(count // _PERIOD, 1) * _PERIOD
 
 
 def _one_wave(cluster: int, resident: int, gpu: GpuSpec) -> int:
@@ -132,7 +137,7 @@ def _reusing_weights(base: RowParams, rows: Int, vectors: int, gpu: GpuSpec) -> 
     threads = _MAX_THREADS * 3 // 2 if params.unroll < _ACCESSES else _MAX_THREADS
     resident = threads // (params.threads * params.rows)
     count = 2 * _one_wave(params.cluster, resident, gpu)
-    return replace(params, persistent=max(count // _PERIOD, 1) * _PERIOD, resident=resident)
+    return replace(params, persistent=_whole_periods(count), resident=resident)
 
 
 def _capacity(length: Int) -> int | None:
