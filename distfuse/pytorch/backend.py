@@ -33,7 +33,7 @@ from distfuse.pytorch.fx import (
 from distfuse.pytorch.fx.attention import passes as attention
 from distfuse.pytorch.fx.checks import RefusedByEagerError
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
-from distfuse.pytorch.fx.fx_meta import example, tensors_of
+from distfuse.pytorch.fx.fx_meta import example, graphs_in, tensors_of
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 from distfuse.pytorch.lower.graphs import origin_of
 from distfuse.pytorch.optim import step
@@ -216,7 +216,7 @@ def in_eager(module: fx.GraphModule) -> Callable[..., Any]:
     Dynamo's checkpoint operators rely on a compiler to replay their random numbers, so they are
     replaced by `torch.utils.checkpoint`.
     """
-    for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
+    for part in graphs_in(module):
         for node in part.graph.nodes:
             if node.target in (_torch.tag_activation_checkpoint, _torch.wrap_activation_checkpoint):
                 node.target, node.kwargs = checkpoint, {"use_reentrant": False}

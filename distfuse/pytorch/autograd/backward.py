@@ -21,7 +21,15 @@ from distfuse.ir.graph import Origin
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd.accumulation import SyncState
 from distfuse.pytorch.fx import tangents
-from distfuse.pytorch.fx.fx_meta import aten, example, hint, tensors_of, viewed
+from distfuse.pytorch.fx.fx_meta import (
+    aten,
+    example,
+    hint,
+    is_pointwise,
+    outputs_of,
+    tensors_of,
+    viewed,
+)
 from distfuse.pytorch.lower.aten.marked import reduce_gradient, summed_in
 from distfuse.pytorch.lower.program import FxProgram
 
@@ -100,7 +108,7 @@ class BackwardPass:
 
     def _build(self, graph: fx.Graph, reductions: _Reductions) -> _Variant:
         """Ends each gradient in its reduction. One that no tangent reaches is None, as in eager."""
-        gradients: Any = graph.output_node().args[0]
+        gradients = outputs_of(graph)
         graph.erase_node(graph.output_node())
         given = graph.find_nodes(op="placeholder")
         reached = {x for x in given if x.name in self.tangents}
@@ -182,8 +190,8 @@ def _widen_sums_behind(reduction: fx.Node, seen: set[fx.Node]) -> None:
         if (node := pending.pop()) in seen or node.op == "placeholder":
             continue
         seen.add(node)
-        x, tags = example(node), getattr(node.target, "tags", ())
-        if viewed(node) or torch.Tag.pointwise in tags or node.target is aten._to_copy.default:
+        x = example(node)
+        if viewed(node) or is_pointwise(node) or node.target is aten._to_copy.default:
             pending += node.all_input_nodes
         elif isinstance(x, Tensor) and x.is_floating_point() and x.itemsize < dtype.itemsize:
             with node.graph.inserting_after(node):

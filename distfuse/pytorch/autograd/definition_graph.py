@@ -22,7 +22,7 @@ from distfuse.pytorch.autograd import optimizers, versions
 from distfuse.pytorch.autograd.accumulation import SyncState
 from distfuse.pytorch.autograd.backward import BackwardPass, Primal
 from distfuse.pytorch.fx import primitives
-from distfuse.pytorch.fx.fx_meta import example, tensors_of
+from distfuse.pytorch.fx.fx_meta import example, outputs_of, tensors_of
 from distfuse.pytorch.fx.sizes import SymbolicSizes
 from distfuse.pytorch.lower.program import FxProgram
 from distfuse.pytorch.stand_ins.tensor import refuse_second_derivatives
@@ -49,7 +49,7 @@ class DefinitionGraph:
         """Does nothing: a definition's passes stay as they were cut."""
 
     def forward(self, module: fx.GraphModule, visible: int | None) -> Callable[[list[Any]], Any]:
-        outputs: Any = module.graph.output_node().args[0]
+        outputs = outputs_of(module.graph)
         inputs = {x: k for k, x in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._count = len(outputs) if visible is None else visible
         self._symbols = [example(x) for x in inputs][: self._first]

@@ -12,7 +12,7 @@ from distfuse import _torch
 from distfuse.ir.calling_convention import Residual
 from distfuse.pytorch.autograd.deferred import Variants
 from distfuse.pytorch.fx import early_gradients, tangents
-from distfuse.pytorch.fx.fx_meta import tensors_of, views_under
+from distfuse.pytorch.fx.fx_meta import outputs_of, tensors_of, views_under
 from distfuse.pytorch.lower.outputs import Epilogue
 from distfuse.pytorch.lower.program import FxProgram
 from distfuse.runtime.jit.aliasing import overlapping
@@ -91,7 +91,7 @@ class LocalGraph:
         Only the first `visible` outputs reach the user. The rest are saved for the backward pass,
         and may have any layout.
         """
-        outputs: Any = graph.output_node().args[0]
+        outputs = outputs_of(graph)
         nodes = [x if isinstance(x, fx.Node) and tensors_of(x) else None for x in outputs]
         owners = {views_under(x)[0] for x in nodes[:visible] if x}
         saved = {

@@ -23,7 +23,13 @@ from distfuse.pytorch.autograd import versions
 from distfuse.pytorch.autograd.accumulation import GradientSync
 from distfuse.pytorch.autograd.deferred import Variants, memories
 from distfuse.pytorch.autograd.versions import Versions
-from distfuse.pytorch.fx.fx_meta import example, order_of, tensors_of, views_under
+from distfuse.pytorch.fx.fx_meta import (
+    example,
+    order_of,
+    outputs_of,
+    tensors_of,
+    views_under,
+)
 from distfuse.pytorch.lower import scalars
 from distfuse.pytorch.lower.outputs import Epilogue
 from distfuse.pytorch.lower.program import FxProgram
@@ -82,7 +88,7 @@ class Forward:
         cuda_graphs: bool,
     ) -> None:
         self._names = names
-        outputs: Any = graph.output_node().args[0]
+        outputs = outputs_of(graph)
         is_tensor = [isinstance(x, fx.Node) and bool(tensors_of(x)) for x in outputs]
         count = len(outputs) if visible is None else visible
         self._saved_at = [k for k in range(count, len(outputs)) if is_tensor[k]]

@@ -21,7 +21,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from distfuse import _torch
 from distfuse.ir.environment import mode_from
@@ -29,7 +28,17 @@ from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import InRowChunks
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.fx import markers
-from distfuse.pytorch.fx.fx_meta import aten, copy_into, erase_unused, example, hint, operator_of
+from distfuse.pytorch.fx.fx_meta import (
+    MATMULS,
+    aten,
+    example,
+    hint,
+    is_pointwise,
+    operator_of,
+    outputs_of,
+    same,
+)
+from distfuse.pytorch.fx.nodes import copy_into, duplicate, erase_unused
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 
 # Smaller logits are not worth the launches. With fewer rows, the added passes over the weight and
@@ -39,7 +48,6 @@ _MIN_ROWS_PER_FEATURE = 4
 
 # float16 is missing, since its gradients underflow without the loss scale that the tangent brings.
 _DTYPES = (torch.bfloat16, torch.float32, torch.float64)
-_MATMULS = (aten.mm.default, aten.addmm.default)
 _COPIES = {aten.view, aten._unsafe_view, aten.alias, aten.t, aten._to_copy, aten.clone}
 _REDUCTIONS = {aten.sum, aten.mean, aten.amax, aten.amin}
 _LINEAR = {*_COPIES, aten.expand, aten.squeeze, aten.unsqueeze, aten.neg, aten.sum, aten.mean}
@@ -79,7 +87,7 @@ class EarlyGradients:
         """
         graph = self._forward(original, self.large)
         if self.result is not None:
-            outputs = _outputs(graph)
+            outputs = outputs_of(graph)
             with _torch.detect_fake_mode(like := example(outputs[self.result])):
                 outputs[self.result] = _filled(graph, 0, like.new_empty((0, *like.shape)))
             graph.output_node().args = (tuple(outputs),)
@@ -88,8 +96,8 @@ class EarlyGradients:
         return graph
 
     def _forward(self, original: fx.Graph, dropped: Iterable[int]) -> fx.Graph:
-        graph = _duplicate(original)
-        outputs = _outputs(graph)
+        graph = duplicate(original)
+        outputs = outputs_of(graph)
         for k in dropped:
             outputs[self.visible + k] = None
         graph.output_node().args = (tuple(outputs),)
@@ -100,7 +108,7 @@ class EarlyGradients:
         self, original: fx.Graph, replaced: Mapping[str, str], dropped: Iterable[int]
     ) -> fx.Graph:
         """Returns a backward graph that does without the `dropped` saved values."""
-        graph = _duplicate(original)
+        graph = duplicate(original)
         nodes, inputs = _by_name(graph), graph.find_nodes(op="placeholder")
         for old, new in replaced.items():
             nodes[old].replace_all_uses_with(nodes[new])
@@ -120,7 +128,7 @@ def add(
     mode = mode_from("DISTFUSE_LOGITS", "chunked", "whole")
     if any(hasattr(x.meta.get("desc"), "attr") for x in forward.find_nodes(op="placeholder")):
         return None  # With tensor subclasses such as DTensor, no tangent is ever absent.
-    matmuls = [x for x in forward.nodes if x.target in _MATMULS and example(x).dtype in _DTYPES]
+    matmuls = [x for x in forward.nodes if x.target in MATMULS and example(x).dtype in _DTYPES]
     for matmul in reversed(matmuls):
         is_wanted = mode == "chunked" or (mode == "auto" and _pays(matmul, stored, in_use))
         if is_wanted and (found := _Search(matmul, backward, visible)):
@@ -166,7 +174,7 @@ class _Search:
     def __init__(self, matmul: fx.Node, backward: fx.Graph, visible: int) -> None:
         self._matmul, self._backward, self._visible = matmul, backward, visible
         self._large = _large_values(matmul)
-        outputs = _outputs(matmul.graph)
+        outputs = outputs_of(matmul.graph)
         self._results = [k for k, x in enumerate(outputs[:visible]) if x in self._large]
         self._shown = [outputs[k] for k in self._results]
         self._inputs = backward.find_nodes(op="placeholder")
@@ -211,7 +219,7 @@ class _Search:
 
     def apply(self) -> EarlyGradients:
         forward, backward, visible = self._matmul.graph, self._backward, self._visible
-        known, outputs = _by_name(forward), _outputs(forward)
+        known, outputs = _by_name(forward), outputs_of(forward)
         # Both graphs come from one, so what the backward pass saves or recomputes has its name.
         copies = {x: known[x.name] for x in self._moved if x.name in known}
         for x in self._tangents:
@@ -238,7 +246,7 @@ class _Search:
         with backward.inserting_before(self._inputs[-1].next):
             _copy(_recipe(self._saved.values(), self._large)[0], backward, copies)
 
-        places = {x: k for k, x in enumerate(_outputs(forward)[visible:])}
+        places = {x: k for k, x in enumerate(outputs_of(forward)[visible:])}
         places.update((x, k) for k, x in enumerate(added))
         recipe, (nodes, leaves) = fx.Graph(), _recipe(self._shown, self._large)
         made = {x: recipe.placeholder(f"operand_{k}") for k, x in enumerate(leaves)}
@@ -270,15 +278,11 @@ def _large_values(*starts: fx.Node) -> set[fx.Node]:
     while pending:
         for user in pending.pop().users:
             x = example(user)
-            is_new = user not in found and user.target not in _MATMULS
-            if is_new and isinstance(x, torch.Tensor) and _same(math.prod(x.shape), size):
+            is_new = user not in found and user.target not in MATMULS
+            if is_new and isinstance(x, torch.Tensor) and same(math.prod(x.shape), size):
                 found.add(user)
                 pending.append(user)
     return found
-
-
-def _same(a: Any, b: Any) -> bool:
-    return bool(statically_known_true(a == b))
 
 
 def _readers(nodes: Iterable[fx.Node]) -> set[fx.Node]:
@@ -288,8 +292,7 @@ def _readers(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 
 def _is_by_rows(node: fx.Node) -> bool:
     """Returns whether the planner can run this kind of operator on chunks of rows."""
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_pointwise or operator_of(node) in {*_COPIES, *_REDUCTIONS, aten.gather}
+    return is_pointwise(node) or operator_of(node) in {*_COPIES, *_REDUCTIONS, aten.gather}
 
 
 def _is_linear(node: fx.Node, linear: Container[Any]) -> bool:
@@ -344,17 +347,9 @@ def _recipe(values: Iterable[fx.Node], large: set[fx.Node]) -> tuple[list[fx.Nod
     return [*filter(is_computed, nodes)], [x for x in nodes if not is_computed(x)]
 
 
-def _copy(
-    nodes: Iterable[fx.Node], graph: fx.Graph, copies: dict[fx.Node, fx.Node]
-) -> dict[fx.Node, fx.Node]:
+def _copy(nodes: Iterable[fx.Node], graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> None:
     for node in nodes:
         copies[node] = copy_into(graph, node, copies)
-    return copies
-
-
-def _duplicate(original: fx.Graph) -> fx.Graph:
-    _copy(original.nodes, graph := fx.Graph(), {})
-    return graph
 
 
 def _filled(graph: fx.Graph, number: int, like: torch.Tensor) -> fx.Node:
@@ -376,10 +371,6 @@ def _end_of(graph: fx.Graph) -> fx.Node:
     """Returns the first of the writes to inputs with which a graph ends, or else its output."""
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     return min(writes or [graph.output_node()])  # type: ignore[no-any-return]
-
-
-def _outputs(graph: fx.Graph) -> list[Any]:
-    return [*graph.output_node().args[0]]  # type: ignore[misc]
 
 
 def _by_name(graph: fx.Graph) -> dict[str, fx.Node]:

@@ -42,21 +42,13 @@ from distfuse.ir.ops.experts import (
 )
 from distfuse.ir.placement import Mesh, Sharding
 from distfuse.pytorch.fx import markers
-from distfuse.pytorch.fx.fx_meta import (
-    argument,
-    aten,
-    erase_unused,
-    example,
-    hint,
-    operator_of,
-    viewed,
-)
+from distfuse.pytorch.fx.fx_meta import argument, aten, example, hint, operator_of, same, viewed
 from distfuse.pytorch.fx.gathered_weights import as_grouped_matmuls
-from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
+from distfuse.pytorch.fx.grouped_matmul import GROUPED_MATMULS
 from distfuse.pytorch.fx.index_ranges import divisor_of
-from distfuse.pytorch.fx.rows import FILLS, SLICES, axes_of, is_uniform, row_axis, same
+from distfuse.pytorch.fx.nodes import erase_unused, recompute
+from distfuse.pytorch.fx.rows import FILLS, SLICES, axes_of, is_uniform, row_axis
 
-_MATMULS = (aten._grouped_mm.default, GROUPED_MM)
 _KEEP_ORDER = (aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.clone, aten._to_copy)
 _SPREADS = (aten.view, aten.unsqueeze, aten.expand)
 _READS_SHAPE = {*FILLS, aten.sym_size, aten.sym_numel, aten._assert_tensor_metadata}
@@ -85,7 +77,7 @@ def route_locally(graph: fx.Graph, shardings: Mapping[int, Sharding | None]) -> 
     for layer in [x for x in layers if x.is_independent_of_order()]:
         layer.rewrite(mesh, weights)
     erase_unused(graph)
-    if any(graph.find_nodes(op="call_function", target=x) for x in _MATMULS):
+    if any(graph.find_nodes(op="call_function", target=x) for x in GROUPED_MATMULS):
         obstacles = {str(x.obstacle.target) for x in layers if x.obstacle}
         warnings.warn(
             "distfuse gathers all ranks' tokens for a grouped matmul, since their sorted order may "
@@ -153,7 +145,7 @@ class _Layer:
             return self._visit_gather(node, x, index)
         if any(y in self._orders or y in self._inverses for y in node.all_input_nodes):
             return False
-        if node.target in _MATMULS:
+        if node.target in GROUPED_MATMULS:
             return self._visit_matmul(node)
         if node.target is aten.index_put.default:
             return self._visit_scatter(node)
@@ -213,7 +205,7 @@ class _Layer:
             reader = self._sort if node.target is operator.getitem else node
             op = functools.partial(Dispatch, by_row=divisor == 1)
             rows = self._add(op, node, reader.all_input_nodes[0])
-            return _recompute(rows) if self._is_local and divisor > 1 else rows
+            return recompute(rows) if self._is_local and divisor > 1 else rows
 
         self._edits[node] = edit
 
@@ -276,7 +268,7 @@ class _Layer:
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         for node, axis in self._rows.items():
             if axis or viewed(node):  # A saved tensor has its rows first, and no gaps.
-                _recompute(node)
+                recompute(node)
         for node, edit in self._edits.items():
             self._meta = node.meta
             with graph.inserting_before(node):
@@ -304,15 +296,15 @@ class _Layer:
         by_token = _empty(x, (self._count // k, k, *x.shape[1:]))
         operands = Combine(self._routing), rows, self._inverse, self._bounds
         combined = self._call(routing_op, by_token, *operands)
-        combined = _recompute(combined) if self._is_local else combined
+        combined = recompute(combined) if self._is_local else combined
         shape = [-1, *map(hint, x.shape[1:])]
-        return _recompute(self._call(aten.view.default, _empty(x, x.shape), combined, shape))
+        return recompute(self._call(aten.view.default, _empty(x, x.shape), combined, shape))
 
     def _transposed(self, x: fx.Node) -> fx.Node:
         value = example(x)
         with value.fake_mode:
             order = [*range(value.ndim - 2), value.ndim - 1, value.ndim - 2]
-            return _recompute(self._call(aten.permute.default, value.mT, x, order))
+            return recompute(self._call(aten.permute.default, value.mT, x, order))
 
     def _add(self, op: Callable[[Routing], RoutingOp], like: Any, *operands: fx.Node) -> fx.Node:
         return self._call(routing_op, like, op(self._routing), *operands, self._order, self._bounds)
@@ -331,12 +323,6 @@ def _arguments(node: fx.Node) -> Sequence[Any]:
 def _empty(like: Any, shape: Sequence[Any], dtype: torch.dtype | None = None) -> Any:
     with like.fake_mode:
         return like.new_empty(shape, dtype=dtype)
-
-
-def _recompute(node: fx.Node) -> fx.Node:
-    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-    node.meta.setdefault("ac_graph_id", 0)
-    return node
 
 
 def _row_index(node: fx.Node) -> fx.Node | None:

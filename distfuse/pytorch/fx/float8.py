@@ -19,7 +19,8 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from distfuse import _torch
-from distfuse.pytorch.fx.fx_meta import aten, copy_into, erase_unused, example, is_dense, tensors_of
+from distfuse.pytorch.fx.fx_meta import aten, example, is_dense, is_pointwise, tensors_of
+from distfuse.pytorch.fx.nodes import copy_into, erase_unused
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _REARRANGING = {
@@ -76,9 +77,8 @@ def _only_operand(node: fx.Node) -> fx.Node | None:
 
 
 def _is_elementwise(node: fx.Node) -> bool:
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     keeps_layout = node.kwargs.get("memory_format", torch.preserve_format) is torch.preserve_format
-    is_candidate = is_pointwise or node.target is aten._to_copy.default
+    is_candidate = is_pointwise(node) or node.target is aten._to_copy.default
     return is_candidate and keeps_layout and _only_operand(node) is not None
 
 

@@ -5,12 +5,13 @@ The passes here and the rules in lower/ learn shapes, layouts and aliasing throu
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from distfuse._torch import pytree, schema_of
 from distfuse.ir.dtypes import DType
@@ -19,6 +20,8 @@ from distfuse.ir.shapes import Dims
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
 
+RESHAPES = (aten.view.default, aten._unsafe_view.default)
+MATMULS = (aten.mm.default, aten.addmm.default)
 _DTYPES = frozenset(dtype.torch for dtype in DType)
 
 
@@ -31,6 +34,16 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     if isinstance(value := example(node), torch.Tensor):
         return [value]
     return [x for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
+
+
+def outputs_of(graph: fx.Graph) -> list[Any]:
+    """Returns what the graph returns: nodes, and perhaps numbers or None."""
+    return [*graph.output_node().args[0]]  # type: ignore[misc]
+
+
+def graphs_in(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """Returns the module and those of its subgraphs, such as a checkpoint's."""
+    return [x for x in module.modules() if isinstance(x, fx.GraphModule)]
 
 
 def device_of(graph: fx.Graph) -> torch.device:
@@ -61,6 +74,14 @@ def argument(node: fx.Node, name: str) -> Any:
     return node.kwargs.get(name, schema_of(node.target).arguments[position].default_value)
 
 
+def is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def is_attention(node: fx.Node) -> bool:
     return getattr(node.target, "__name__", "").startswith("_scaled_dot_product_")
 
@@ -68,6 +89,25 @@ def is_attention(node: fx.Node) -> bool:
 def hint(size: int | torch.SymInt) -> int:
     """Returns the value that a size had during tracing, without adding a guard."""
     return size if isinstance(size, int) else int(size.node.hint)
+
+
+def elements_of(node: fx.Node) -> int:
+    """Returns how many elements the node's tensor had during tracing."""
+    return math.prod(map(hint, example(node).shape))
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two sizes are equal in every call. It adds no guard."""
+    return statically_known_true(a == b)
+
+
+def have_one_shape(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and statically_known_true(sym_eq([*first], [*second]))
+
+
+def are_alike(*nodes: Any) -> bool:
+    """Whether their tensors have one type, shape and layout. Comparing text adds no guard."""
+    return len({str((x.dtype, x.shape, x.stride())) for x in map(example, nodes)}) == 1
 
 
 def order_of(x: torch.Tensor) -> Dims:
@@ -100,23 +140,6 @@ def viewed(node: fx.Node) -> fx.Node | None:
     is_view = getattr(call.target, "is_view", False)
     is_view = is_view or call.target is aten._unsafe_view.default
     return node.args[0] if is_view and isinstance(node.args[0], fx.Node) else None
-
-
-def copy_into(graph: fx.Graph, node: fx.Node, copies: Mapping[fx.Node, Any]) -> fx.Node:
-    """Does what `Graph.node_copy` does, without its slow check of every argument."""
-    copy = graph.create_node(node.op, node.target, name=node.name, type_expr=node.type)
-    copy.args = fx.map_arg(node.args, copies.__getitem__)
-    if node.kwargs:
-        copy.kwargs = fx.map_arg(node.kwargs, copies.__getitem__)
-    copy.meta = node.meta.copy()
-    return copy
-
-
-def erase_unused(graph: fx.Graph) -> None:
-    """Does what `Graph.eliminate_dead_code` does, without its slow checks of every node."""
-    for node in reversed(graph.nodes):
-        if not node.users and not node.is_impure():
-            graph.erase_node(node)
 
 
 def views_under(node: fx.Node) -> list[fx.Node]:

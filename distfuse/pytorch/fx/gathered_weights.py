@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from distfuse.pytorch.fx import index_ranges, markers
-from distfuse.pytorch.fx.attention.nodes import NodeMaker, substitute
 from distfuse.pytorch.fx.fx_meta import aten, example, hint
 from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
+from distfuse.pytorch.fx.nodes import NodeMaker, substitute
 
 
 def as_grouped_matmuls(graph: fx.Graph, is_by_expert: Callable[[fx.Node], bool]) -> None:

@@ -6,15 +6,14 @@ differentiates this one, and it replaces the loop over experts that transformers
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.checkpoint import CheckpointPolicy
 
-from distfuse.pytorch.fx.fx_meta import aten, example, hint, views_under
+from distfuse.pytorch.fx.fx_meta import aten, elements_of, views_under
 from distfuse.pytorch.fx.markers import declare
+from distfuse.pytorch.fx.nodes import recompute
 
 
 def replaces(function: Any) -> bool:
@@ -32,17 +31,13 @@ def recompute_gathers(graph: fx.Graph) -> None:
 
     That costs little, since the matmul gathers in its loads unless a separate kernel is faster.
     """
-    for target in (aten._grouped_mm.default, GROUPED_MM):
+    for target in GROUPED_MATMULS:
         for matmul in graph.find_nodes(op="call_function", target=target):
             for chain in map(views_under, matmul.all_input_nodes):
                 is_gather = chain[0].target in (aten.index.Tensor, aten.index_select.default)
-                if is_gather and _size(chain[0].all_input_nodes[0]) < _size(chain[0]):
+                if is_gather and elements_of(chain[0].all_input_nodes[0]) < elements_of(chain[0]):
                     for node in chain:
-                        node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
-
-
-def _size(node: fx.Node) -> int:
-    return math.prod(map(hint, example(node).shape))
+                        recompute(node)
 
 
 def _fake(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
@@ -67,3 +62,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
 
 GROUPED_MM = declare("grouped_mm", "(Tensor left, Tensor right, Tensor offsets) -> Tensor", _fake)
 torch.library.register_autograd(GROUPED_MM, _backward, setup_context=_save)
+GROUPED_MATMULS = (aten._grouped_mm.default, GROUPED_MM)

@@ -15,7 +15,8 @@ from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes, 
 
 from distfuse import _torch
 from distfuse._torch import pytree
-from distfuse.pytorch.fx.fx_meta import copy_into, example
+from distfuse.pytorch.fx.fx_meta import example
+from distfuse.pytorch.fx.nodes import copy_into
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 
 # This marks a tensor that an `autograd.Function` keeps without `save_for_backward`.

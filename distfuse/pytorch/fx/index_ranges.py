@@ -18,7 +18,15 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from distfuse.pytorch.fx import markers
-from distfuse.pytorch.fx.fx_meta import argument, aten, example, operator_of, viewed, views_under
+from distfuse.pytorch.fx.fx_meta import (
+    are_alike,
+    argument,
+    aten,
+    example,
+    operator_of,
+    viewed,
+    views_under,
+)
 
 _IN_RANGE = "in_range"
 _GATHERS = (aten.index, aten.index_select, aten.gather)
@@ -62,7 +70,7 @@ def simplify(graph: fx.Graph) -> None:
             outcomes[node] = outcome
         elif node.target is aten.where.self and node.args[0] in outcomes:
             chosen = node.args[1 if outcomes[node.args[0]] else 2]
-            if node not in returned and _are_alike(node, chosen):
+            if node not in returned and are_alike(node, chosen):
                 node.replace_all_uses_with(chosen)
         elif node.target is aten._assert_async.msg and outcomes.get(node.all_input_nodes[0]):
             graph.erase_node(node)  # such as that of `index_add`, which would read a sort's order
@@ -129,8 +137,3 @@ def _outcome(node: fx.Node, bounds: dict[fx.Node, Any], outcomes: dict[fx.Node, 
     if statically_known_true(bounds[x] <= flip):
         return compare(flip - 1, number)
     return compare(flip, number) if flip <= 0 else None
-
-
-def _are_alike(*nodes: Any) -> bool:
-    # Symbolic sizes are compared as text, which adds no guard.
-    return len({str((x.dtype, x.shape, x.stride())) for x in map(example, nodes)}) == 1

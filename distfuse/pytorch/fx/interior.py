@@ -11,11 +11,12 @@ from typing import Any
 from torch import Tensor, fx
 
 from distfuse._torch import pytree
+from distfuse.pytorch.fx.fx_meta import outputs_of
 
 
 def interior_outputs(graph: fx.Graph) -> set[int]:
     """Returns their positions. A view of an output does not count, as autograd sees that link."""
-    outputs: Any = graph.output_node().args[0]
+    outputs = outputs_of(graph)
     memories = {x: _example(x).untyped_storage() for x in outputs if _is_end(x)}
     reached: dict[fx.Node, set[Any]] = {x: {memory} for x, memory in memories.items()}
     for node in reversed(graph.nodes) if len(memories) > 1 else ():

@@ -24,13 +24,15 @@ from distfuse.pytorch.fx import float8, grouped_matmul, halves, markers, rng, sa
 from distfuse.pytorch.fx.attention import passes as attention
 from distfuse.pytorch.fx.fx_meta import (
     aten,
-    erase_unused,
     example,
+    is_pointwise,
+    is_random,
     operator_of,
     tensors_of,
     viewed,
     views_under,
 )
+from distfuse.pytorch.fx.nodes import erase_unused, recompute
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 
 _COMPARISONS = {op.Tensor for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)}
@@ -109,13 +111,11 @@ def _eliminate_common_subexpressions(graph: fx.Graph) -> None:
     returned = {views_under(x)[0] for x in graph.output_node().all_input_nodes}
     first: dict[tuple[object, bool, str], fx.Node] = {}
     for node in [*graph.nodes]:
-        schema, tags = _torch.schema_of(node.target), getattr(node.target, "tags", ())
+        schema = _torch.schema_of(node.target)
         if schema and schema.is_mutable:
             first.clear()
         elif node.op == "call_function" and views_under(node)[0] not in returned:
-            if torch.Tag.nondeterministic_seeded in tags or not (
-                schema or node.target is operator.getitem
-            ):
+            if is_random(node) or not (schema or node.target is operator.getitem):
                 continue
             # A checkpoint repeats forward nodes on purpose, so the passes are kept apart.
             is_late = node.meta.get("partitioner_tag") == "must_be_in_backward"
@@ -160,10 +160,7 @@ def _mark_recomputation(graph: fx.Graph) -> None:
     recomputed: set[fx.Node] = set()
     scales: set[fx.Node] = set()
     for node in graph.nodes:
-        tags = getattr(node.target, "tags", ())
-        is_cheap = (
-            viewed(node) or torch.Tag.pointwise in tags or node.target is aten._to_copy.default
-        )
+        is_cheap = viewed(node) or is_pointwise(node) or node.target is aten._to_copy.default
         operands = [x for x in node.all_input_nodes if tensors_of(x)]
         others = [x for x in operands if x not in scales]
         is_maximum = node.target in (aten.max.default, aten.amax.default)
@@ -177,10 +174,8 @@ def _mark_recomputation(graph: fx.Graph) -> None:
             or (is_cheap and any(map(markers.is_fsdp_gather, node.users)))  # a shard's cast
             or (is_cheap and others and recomputed.issuperset(others))
         ):
-            recomputed.add(node)
-            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-            node.meta["ac_graph_id"] = 0
-        elif torch.Tag.nondeterministic_seeded in tags and "recompute" in node.meta:
+            recomputed.add(recompute(node))
+        elif is_random(node) and "recompute" in node.meta:
             # PyTorch's own draws cannot be repeated from our seed.
             for result in (node, *(x for x in node.users if x.target is operator.getitem)):
                 result.meta["recompute"] = CheckpointPolicy.MUST_SAVE

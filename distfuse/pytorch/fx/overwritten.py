@@ -14,7 +14,14 @@ from typing import Any
 from torch import fx
 
 from distfuse import _torch
-from distfuse.pytorch.fx.fx_meta import aten, example, tensors_of, viewed, views_under
+from distfuse.pytorch.fx.fx_meta import (
+    aten,
+    example,
+    outputs_of,
+    tensors_of,
+    viewed,
+    views_under,
+)
 
 _MARK = "may_be_overwritten"
 
@@ -52,8 +59,7 @@ def mark(
     that, because a later write to them is an error.
     """
     inputs = joint.find_nodes(op="placeholder")
-    outputs: Any = joint.output_node().args[0]
-    gradients = outputs[num_fwd_outputs:]
+    gradients = outputs_of(joint)[num_fwd_outputs:]
     buffers = [x for x, gradient in zip(inputs, gradients) if gradient is None and tensors_of(x)]
     exposed = {*buffers} - {inputs[k] for k in checked}
     for node in written_by(joint).union(x for x in exposed if not _eager_reads_again(x)):
@@ -81,7 +87,7 @@ def save_copies(forward: fx.GraphModule, backward: fx.GraphModule, num_fwd_outpu
     """
     graph, output = forward.graph, forward.graph.output_node()
     targets = {node.name for node in _copied_to(backward.graph)}
-    results: list[Any] = [*output.args[0]]  # type: ignore[misc]
+    results = outputs_of(graph)
     first_write = min(graph.find_nodes(op="call_function", target=aten.copy_.default) or [output])
     for k, x in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
         if tensors_of(x) and is_marked(views_under(x)[0]) and x.name not in targets:

@@ -19,11 +19,10 @@ from distfuse.ir.placement import Shard, Sharding
 from distfuse.ir.shapes import Shape
 from distfuse.mesh.shards import is_even
 from distfuse.pytorch.fx import markers
-from distfuse.pytorch.fx.fx_meta import aten, example
+from distfuse.pytorch.fx.fx_meta import MATMULS, RESHAPES, aten, example
+from distfuse.pytorch.fx.partial_sums import weight_of
 
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor)
-_MATMULS = (aten.mm.default, aten.addmm.default)
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
 def shard_within_parts(
@@ -75,12 +74,9 @@ def _packed_weight(split: fx.Node) -> tuple[fx.Node, int] | None:
     width = example(x).shape[-1]
     if not isinstance(width, int) or any(part.shape[-1] * len(parts) != width for part in parts):
         return None
-    while x.target in _RESHAPES:
+    while x.target in RESHAPES:
         x = x.all_input_nodes[0]
-    if x.target not in _MATMULS or example(x).shape[-1] != width:
+    if x.target not in MATMULS or example(x).shape[-1] != width:
         return None
-    weight, dim = x.all_input_nodes[-1], 1
-    while weight.target in (aten.t.default, aten._to_copy.default):
-        dim = 1 - dim if weight.target is aten.t.default else dim
-        (weight,) = weight.all_input_nodes
-    return weight, dim
+    weight, contracted = weight_of(x)
+    return weight, 1 - contracted

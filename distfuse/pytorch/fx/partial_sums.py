@@ -19,9 +19,9 @@ from typing import Any
 from torch import Tensor, fx
 
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch.fx.fx_meta import aten, example
+from distfuse.pytorch.fx.fx_meta import RESHAPES, are_alike, aten, example
 
-VIEWS_AND_CASTS = (aten.view.default, aten._unsafe_view.default, aten._to_copy.default)
+VIEWS_AND_CASTS = (*RESHAPES, aten._to_copy.default)
 
 
 def group(graph: fx.Graph, shardings: Mapping[int, Sharding | None]) -> None:
@@ -48,8 +48,7 @@ def _is_sum(node: fx.Node) -> bool:
     values = [example(x) for x in (node, *node.all_input_nodes)]
     if node.kwargs or len(values) != 3 or not all(isinstance(x, Tensor) for x in values):
         return False
-    # Symbolic sizes are compared as text, which adds no guard.
-    return len({str((x.dtype, x.shape, x.stride())) for x in values}) == 1
+    return are_alike(node, *node.all_input_nodes)
 
 
 def _is_partial(term: fx.Node, weights: Mapping[fx.Node, Sharding | None]) -> bool:

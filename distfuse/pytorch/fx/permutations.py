@@ -21,20 +21,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from distfuse.pytorch.fx import index_ranges, markers
-from distfuse.pytorch.fx.attention.nodes import NodeMaker, substitute
 from distfuse.pytorch.fx.fx_meta import (
     argument,
     aten,
-    erase_unused,
     example,
+    have_one_shape,
     operator_of,
     viewed,
     views_under,
 )
-from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
+from distfuse.pytorch.fx.grouped_matmul import GROUPED_MATMULS, GROUPED_MM
+from distfuse.pytorch.fx.nodes import NodeMaker, erase_unused, substitute
 
 _ALIGNED_ROWS = 8  # The kernels of a grouped matmul need rows of whole 16-byte vectors.
 _ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros)
@@ -66,7 +66,7 @@ def sum_sorted_runs(graph: fx.Graph) -> None:
     groups' offsets, so it is done where another grouped matmul has them.
     """
     make, ends = NodeMaker(), dict[tuple[fx.Node, int, torch.dtype], fx.Node]()
-    for target in (aten._grouped_mm.default, GROUPED_MM):
+    for target in GROUPED_MATMULS:
         for matmul in graph.find_nodes(op="call_function", target=target):
             offsets = argument(matmul, "offsets" if target is GROUPED_MM else "offs")
             if counted := offsets and _counted_by(offsets):
@@ -215,7 +215,7 @@ def _as_write(node: fx.Node) -> _Write | None:
             return None
         dim, index = args[1] % example(node).ndim, args[2]
         if node.target is not aten.index_copy.default:
-            if not _have_one_shape(example(index).shape, example(args[3]).shape):
+            if not have_one_shape(example(index).shape, example(args[3]).shape):
                 return None
             index = _vector_under(index, dim)
         write = _Write(args[0], dim, index, args[3], node.target is aten.scatter_add.default)
@@ -226,7 +226,7 @@ def _as_write(node: fx.Node) -> _Write | None:
         return None
     shape = (*base.shape[: write.dim], *index.shape, *base.shape[write.dim + 1 :])
     is_empty = statically_known_true(base.numel() == 0)
-    return write if _have_one_shape(values.shape, shape) and not is_empty else None
+    return write if have_one_shape(values.shape, shape) and not is_empty else None
 
 
 def _vector_under(index: fx.Node, dim: int) -> fx.Node:
@@ -239,8 +239,4 @@ def _vector_under(index: fx.Node, dim: int) -> fx.Node:
     pairs = enumerate(zip(spread.shape, spread.stride()))
     is_constant = all(statically_known_true((n - 1) * s == 0) for d, (n, s) in pairs if d != dim)
     along = (spread.shape[dim], spread.stride(dim)), (*vector.shape, *vector.stride())
-    return owner if is_constant and _have_one_shape(*along) else index
-
-
-def _have_one_shape(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and statically_known_true(sym_eq([*a], [*b]))
+    return owner if is_constant and have_one_shape(*along) else index

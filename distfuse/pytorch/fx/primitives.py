@@ -32,7 +32,7 @@ from distfuse.ir.ops.random import Normal, Random
 from distfuse.ir.shapes import Layout, inverse
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.attention import operators
-from distfuse.pytorch.fx.fx_meta import aten
+from distfuse.pytorch.fx.fx_meta import aten, outputs_of
 from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
 from distfuse.pytorch.fx.sizes import SymbolicSizes
 
@@ -108,7 +108,7 @@ class Replay:
                 is_late = node.meta.get("partitioner_tag") == "is_backward"
                 call = f"the backward pass of {origin.call}" if is_late else origin.call
                 node.meta["origin"] = Origin(call, origin.location)
-        outputs: Any = traced.output_node().args[0]
+        outputs = outputs_of(traced)
         for copy in outputs[: len(self._graph.outputs)]:
             assert copy.target is aten.clone.default
             if copy.args[0].op != "placeholder":

@@ -6,11 +6,19 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from distfuse.pytorch.fx.fx_meta import argument, aten, example, operator_of, tensors_of, viewed
+from distfuse.pytorch.fx.fx_meta import (
+    argument,
+    aten,
+    example,
+    is_pointwise,
+    is_random,
+    operator_of,
+    same,
+    tensors_of,
+    viewed,
+)
 
 # These give one value throughout, and read at most the shape and type of an operand.
 FILLS = {
@@ -31,11 +39,6 @@ _ALONG = {
 }
 
 
-def same(a: Any, b: Any) -> bool:
-    """Whether two sizes are equal in every call. It adds no guard."""
-    return statically_known_true(a == b)
-
-
 def row_axis(node: fx.Node, rows: Mapping[fx.Node, int], count: Any) -> int | None:
     """The axis of the node's results along which row i depends only on its operands' row i.
 
@@ -51,7 +54,7 @@ def row_axis(node: fx.Node, rows: Mapping[fx.Node, int], count: Any) -> int | No
         return None
     if op in (aten.t, aten.transpose, aten.permute):
         return _permutation(node).index(axis)
-    if op in _ELEMENTWISE or _is_pointwise(node):
+    if op in _ELEMENTWISE or (is_pointwise(node) and not is_random(node)):
         back = axis - example(first).ndim  # Broadcasting aligns the last axes.
         aligned = {x: example(x).ndim + back for x in operands}
         agree = (rows[x] == d if x in rows else is_uniform(x, d) for x, d in aligned.items())
@@ -86,11 +89,6 @@ def is_uniform(node: fx.Node, axis: int) -> bool:
     while base := viewed(node):
         node = base
     return operator_of(node) in FILLS
-
-
-def _is_pointwise(node: fx.Node) -> bool:
-    tags = getattr(node.target, "tags", ())
-    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
 def _permutation(node: fx.Node) -> list[int]:

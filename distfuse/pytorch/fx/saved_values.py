@@ -20,13 +20,11 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from distfuse import _torch
-from distfuse.pytorch.fx.fx_meta import aten, example, hint, operator_of
+from distfuse.pytorch.fx.fx_meta import MATMULS, RESHAPES, aten, example, hint, operator_of
 from distfuse.pytorch.fx.halves import Passes
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
-_MATMULS = (aten.mm.default, aten.addmm.default)
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _LONGEST_CHAIN = 100  # nodes. Recomputing a longer one would make a huge kernel.
 _STRONG_REDUCTION = 4  # A result that is this many times smaller than its operands is kept.
 _COST_PER_STEP = 1.1  # Of two equal values, the one nearer to the backward pass is saved.
@@ -68,7 +66,7 @@ def _unflattened(node: fx.Node, savable: Collection[fx.Node]) -> fx.Node:
     Both cost the same here. But on a mesh, only the view can be sharded by an uneven sequence.
     """
     user = next(iter(node.users), node)
-    is_sole_view = node.target in _MATMULS and len(node.users) == 1 and user.target in _RESHAPES
+    is_sole_view = node.target in MATMULS and len(node.users) == 1 and user.target in RESHAPES
     return user if is_sole_view and user in savable else node
 
 

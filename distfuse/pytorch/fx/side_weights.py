@@ -18,11 +18,10 @@ from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.placement import Replicate, Shard, Sharding
 from distfuse.pytorch.fx import markers
-from distfuse.pytorch.fx.fx_meta import aten, example
+from distfuse.pytorch.fx.fx_meta import MATMULS, aten, example
 from distfuse.pytorch.fx.partial_sums import VIEWS_AND_CASTS, weight_of
 
 _PASSING = (*VIEWS_AND_CASTS, aten.add.Tensor, aten.mul.Tensor)
-_MATMULS = (aten.mm.default, aten.addmm.default)
 
 
 def shard_alike(graph: fx.Graph, shardings: Mapping[int, Sharding | None]) -> None:
@@ -51,7 +50,7 @@ def _products(add: fx.Node, seen: set[fx.Node]) -> Iterator[fx.Node]:
     for node in pending:
         if node not in seen and _width(node) == width:
             seen.add(node)
-            if node.target in _MATMULS:
+            if node.target in MATMULS:
                 yield node
             elif node.target in _PASSING:
                 pending += (x for x in node.all_input_nodes if len(x.users) == 1)

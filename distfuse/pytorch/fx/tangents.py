@@ -14,7 +14,8 @@ from typing import Any, Generic, TypeVar
 from torch import fx
 
 from distfuse import _torch
-from distfuse.pytorch.fx.fx_meta import aten, copy_into, example
+from distfuse.pytorch.fx.fx_meta import aten, example
+from distfuse.pytorch.fx.nodes import duplicate
 
 P = TypeVar("P")
 
@@ -39,9 +40,7 @@ class BackwardPrograms(Generic[P]):
 
 
 def _with_zeros_for(absent: Set[str], original: fx.Graph) -> fx.Graph:
-    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    for node in original.nodes:
-        copies[node] = copy_into(graph, node, copies)
+    graph = duplicate(original)
     for node in graph.find_nodes(op="placeholder"):
         if node.name not in absent:
             continue

@@ -9,7 +9,15 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from distfuse.pytorch.fx.fx_meta import aten, device_of, example, is_native, tensors_of
+from distfuse.pytorch.fx.fx_meta import (
+    aten,
+    device_of,
+    example,
+    is_native,
+    is_pointwise,
+    is_random,
+    tensors_of,
+)
 
 _ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor}
 _CONVERSIONS = {
@@ -53,15 +61,15 @@ def on_cpu(graph: fx.Graph) -> list[fx.Node]:
     found = []
     for node in graph.nodes:
         if is_native(x := example(node), _CPU) and x.ndim == 0:
-            is_derived = _is_pointwise(node) and known.issuperset(node.all_input_nodes)
+            is_derived = _is_elementwise(node) and known.issuperset(node.all_input_nodes)
             if node.op == "placeholder" or is_derived:
                 known.add(node)
                 found.append(node)
     readers = (x for node in found for x in node.users if x not in known and x.op != "output")
-    return found if all(_is_pointwise(x) and is_native(example(x), device) for x in readers) else []
+    return (
+        found if all(_is_elementwise(x) and is_native(example(x), device) for x in readers) else []
+    )
 
 
-def _is_pointwise(node: fx.Node) -> bool:
-    tags = getattr(node.target, "tags", ())
-    is_random = torch.Tag.nondeterministic_seeded in tags
-    return node.target in _CONVERSIONS or (torch.Tag.pointwise in tags and not is_random)
+def _is_elementwise(node: fx.Node) -> bool:
+    return node.target in _CONVERSIONS or (is_pointwise(node) and not is_random(node))

@@ -59,7 +59,7 @@ class AddedTensors:
             _following_steps().add(self)
 
     def equalise(self) -> None:
-        versions = {x: _version_of(x) for x in self._names}
+        versions = {x: _torch.version_of(x) for x in self._names}
         due = {self._names[x]: x for x, n in versions.items() if self._versions.get(x) != n}
         if (due := due | self._buffers) and len(self._mesh.ranks) > 1:
             self._broadcast(due)
@@ -87,11 +87,7 @@ class AddedTensors:
         for group in optimizer.param_groups:
             for x in group["params"]:
                 if x in self._versions and x.grad is not None:
-                    self._versions[x] = _version_of(x)
-
-
-def _version_of(x: Tensor) -> int:
-    return 0 if x.is_inference() else _torch.version_of(x)
+                    self._versions[x] = _torch.version_of(x)
 
 
 def _without_repeats(x: Tensor, like: Tensor | None = None) -> Tensor:

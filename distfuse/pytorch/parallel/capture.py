@@ -27,7 +27,7 @@ from distfuse import _dynamo, _torch
 from distfuse._torch import DisableTorchFunctionSubclass
 from distfuse.pytorch.autograd.sharded_graph import ShardedGraph
 from distfuse.pytorch.backend import Function, compile_graph, in_eager
-from distfuse.pytorch.fx.fx_meta import is_native
+from distfuse.pytorch.fx.fx_meta import graphs_in, is_native
 from distfuse.pytorch.parallel import activations, capture_time, coins, output_hooks, recomputation
 from distfuse.pytorch.parallel.replica_check import note_equal
 from distfuse.pytorch.parallel.replicas import from_first_rank
@@ -270,7 +270,7 @@ def _is_plain(x: Any) -> bool:
 
 def _needs_python(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
     """Returns why the graph cannot be compiled, if it cannot."""
-    parts = (x for x in module.modules() if isinstance(x, fx.GraphModule))
+    parts = graphs_in(module)
     if any(node.target is Tensor.set_ for part in parts for node in part.graph.nodes):
         return "it assigns to a tensor's .data"
     if any(isinstance(x, torch.Generator) for x in inputs):

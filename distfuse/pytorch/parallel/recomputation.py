@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from distfuse import _torch
 from distfuse._torch import pytree
 from distfuse.pytorch.fx import markers
+from distfuse.pytorch.fx.fx_meta import graphs_in
 from distfuse.pytorch.parallel import patterns
 from distfuse.pytorch.stand_ins.call import current
 
@@ -61,7 +62,7 @@ _torch.skip_code(_end.__code__)
 
 def tag(module: fx.GraphModule) -> None:
     """Replaces the markers in Dynamo's graph by tags on the nodes between them."""
-    for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
+    for part in graphs_in(module):
         if not part.graph.find_nodes(op="call_function", target=_REGION):
             continue
         depth, region = 0, list[fx.Node]()

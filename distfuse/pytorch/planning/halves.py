@@ -8,8 +8,7 @@ loss has a gradient.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -20,7 +19,8 @@ from distfuse.ir.placement import Sharding
 from distfuse.pytorch import backend
 from distfuse.pytorch.autograd.backward import BackwardPass, Primal
 from distfuse.pytorch.fx import early_gradients, parameter_layouts
-from distfuse.pytorch.fx.fx_meta import copy_into, example, tensors_of, views_under
+from distfuse.pytorch.fx.fx_meta import example, outputs_of, tensors_of, views_under
+from distfuse.pytorch.fx.nodes import duplicate
 from distfuse.pytorch.lower import fallback_rules
 from distfuse.pytorch.lower.program import FxProgram
 from distfuse.pytorch.parallel.fitting import fitted
@@ -70,7 +70,7 @@ class Halves:
         module, self._backward = _copy(captured.module), None
         if captured.metadata is None:
             backend.prepare_inference(module.graph, self)
-            visible = len(_outputs(module.graph))
+            visible = len(outputs_of(module.graph))
         else:
             module, self._backward = backend.cut(module, captured.examples, captured.metadata, self)
             visible = captured.metadata["num_fwd_outputs"]
@@ -101,7 +101,7 @@ class Halves:
     def _build_forward(self, module: fx.GraphModule, visible: int) -> None:
         early = self._early
         graph = early.chunked_forward(module.graph) if early else module.graph
-        outputs, inputs = _outputs(graph), graph.find_nodes(op="placeholder")
+        outputs, inputs = outputs_of(graph), graph.find_nodes(op="placeholder")
         positions = {x: k for k, x in enumerate(inputs)}
         tensors = [x if isinstance(x, fx.Node) and tensors_of(x) else None for x in outputs]
         self._visible = tensors[:visible]
@@ -169,12 +169,5 @@ def sharding_of(x: Input, layout: Layout) -> Sharding | None:
     return fitted(sharding, tuple(n == 1 for n in x.tensor.shape))
 
 
-def _outputs(graph: fx.Graph) -> Sequence[Any]:
-    return graph.output_node().args[0]  # type: ignore[return-value]
-
-
 def _copy(module: fx.GraphModule) -> fx.GraphModule:
-    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    for node in module.graph.nodes:
-        copies[node] = copy_into(graph, node, copies)
-    return _torch.module_without_code(module, graph)
+    return _torch.module_without_code(module, duplicate(module.graph))

@@ -24,7 +24,7 @@ from distfuse.ir.ops.annotations import Reshard
 from distfuse.lru import LruCache
 from distfuse.pytorch.fx import markers, rng, strides
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS
-from distfuse.pytorch.fx.fx_meta import example, is_native, order_of
+from distfuse.pytorch.fx.fx_meta import example, is_native, order_of, outputs_of
 from distfuse.pytorch.fx.symbolic import SymbolicTraces
 from distfuse.pytorch.lower.program import FxProgram
 from distfuse.pytorch.stand_ins.call import current
@@ -199,7 +199,7 @@ class _Call:
 
     def _lowered(self, module: fx.GraphModule, symbols: list[int], nesting: Any) -> _Trace | None:
         graph = module.graph
-        results: Any = graph.output_node().args[0]
+        results = outputs_of(graph)
         device = local_of(next(_value(x) for x in self._operands if type(x) is Storage)).device
         fakes = [example(x) if isinstance(x, fx.Node) else x for x in results]
         if (

@@ -20,21 +20,22 @@ from torch import fx
 
 from distfuse.pytorch.fx.attention import operators
 from distfuse.pytorch.fx.attention.grouping import are_operands
-from distfuse.pytorch.fx.attention.nodes import (
+from distfuse.pytorch.fx.attention.operators import Arguments
+from distfuse.pytorch.fx.fx_meta import (
+    aten,
+    example,
+    is_native,
+    is_pointwise,
+    operator_of,
+    tensors_of,
+)
+from distfuse.pytorch.fx.nodes import (
     NodeMaker,
+    erase_unused,
     erase_with_users,
     items_of,
     readers_of,
     substitute,
-)
-from distfuse.pytorch.fx.attention.operators import Arguments
-from distfuse.pytorch.fx.fx_meta import (
-    aten,
-    erase_unused,
-    example,
-    is_native,
-    operator_of,
-    tensors_of,
 )
 
 _NARROW = (torch.float16, torch.bfloat16)
@@ -79,7 +80,7 @@ def _replace(node: fx.Node, maker: NodeMaker) -> None:
     read = (x for y in node.all_input_nodes for x in tensors_of(y))
     if not all(is_native(x, example(q).device) for x in read):
         return
-    if not (_is_pointwise(functions[0], has_score=True) and _is_pointwise(functions[1])):
+    if not (_is_formula(functions[0], has_score=True) and _is_formula(functions[1])):
         return
 
     indices = [maker.positions(node, k if d == 3 else q, d) for d in range(4)]
@@ -127,24 +128,21 @@ def _with_whole_indices(function: fx.Graph) -> fx.Graph:
     return copy
 
 
-def _is_pointwise(function: fx.Graph, *, has_score: bool = False) -> bool:
+def _is_formula(function: fx.Graph, *, has_score: bool = False) -> bool:
+    """Whether lowering can turn the function of scalars into a formula."""
     varying = {*function.find_nodes(op="placeholder")[: int(has_score)]}
     for node in function.nodes:
         if node.op in ("placeholder", "output"):
             continue
         if not isinstance(x := example(node), torch.Tensor) or x.ndim:
             return False
-        tags, is_varying = (
-            getattr(node.target, "tags", ()),
-            not varying.isdisjoint(node.all_input_nodes),
-        )
-        if is_varying:
+        if not varying.isdisjoint(node.all_input_nodes):
             varying.add(node)
             is_real = x.is_floating_point() or x.dtype is torch.bool
             is_known = operator_of(node) in _ON_SCORES or node.target is aten.pow.Tensor_Scalar
             if not is_known or "rounding_mode" in node.kwargs or not is_real:
                 return False
-        elif torch.Tag.pointwise not in tags and operator_of(node) not in _OTHERS:
+        elif not is_pointwise(node) and operator_of(node) not in _OTHERS:
             return False
     return True
 

@@ -17,9 +17,11 @@ from distfuse import _torch
 from distfuse.ir.ops.attention.kernels import Kernel
 from distfuse.ir.ops.attention.library import FINITE_FILL
 from distfuse.pytorch.fx.attention import operators
-from distfuse.pytorch.fx.attention.grouping import are_operands, group_heads, have_one_shape
+from distfuse.pytorch.fx.attention.grouping import are_operands, group_heads
 from distfuse.pytorch.fx.attention.matching import constant_of
-from distfuse.pytorch.fx.attention.nodes import (
+from distfuse.pytorch.fx.attention.operators import Arguments
+from distfuse.pytorch.fx.fx_meta import aten, example, have_one_shape, is_native
+from distfuse.pytorch.fx.nodes import (
     NodeMaker,
     erase_with_users,
     items_of,
@@ -27,8 +29,6 @@ from distfuse.pytorch.fx.attention.nodes import (
     sole_user,
     substitute,
 )
-from distfuse.pytorch.fx.attention.operators import Arguments
-from distfuse.pytorch.fx.fx_meta import aten, example, is_native
 from distfuse.runtime.backends.choice import gpu_for, is_gpu
 
 _FORWARD = {getattr(aten, f"_scaled_dot_product_{x.value}").default: x for x in Kernel}

@@ -13,17 +13,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from distfuse.pytorch.fx.attention.nodes import NodeMaker, sole_user
-from distfuse.pytorch.fx.fx_meta import aten, example, hint, is_native
+from distfuse.pytorch.fx.fx_meta import RESHAPES, aten, example, have_one_shape, hint, is_native
+from distfuse.pytorch.fx.nodes import NodeMaker, sole_user
 
-RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _STEPS = (aten.permute.default, aten._to_copy.default, aten.mul.Scalar)
-
-
-def have_one_shape(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and statically_known_true(sym_eq([*first], [*second]))
 
 
 def changes_nothing(node: fx.Node) -> bool:

@@ -19,9 +19,16 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from distfuse.ir.ops.attention.library import FINITE_FILL
-from distfuse.pytorch.fx.attention.grouping import RESHAPES, changes_nothing, have_one_shape
-from distfuse.pytorch.fx.attention.nodes import sole_user
-from distfuse.pytorch.fx.fx_meta import aten, example, operator_of, tensors_of
+from distfuse.pytorch.fx.attention.grouping import changes_nothing
+from distfuse.pytorch.fx.fx_meta import (
+    RESHAPES,
+    aten,
+    example,
+    have_one_shape,
+    operator_of,
+    tensors_of,
+)
+from distfuse.pytorch.fx.nodes import sole_user
 
 _TRANSPOSE = [0, 2, 1]
 _ON_SCORES = (aten._to_copy, aten.add, aten.div, aten.mul, aten.tanh, aten.where)

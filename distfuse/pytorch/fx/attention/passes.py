@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 
 import torch
@@ -11,16 +10,18 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from distfuse.pytorch.fx.attention import flex, fused, operators, written_out
-from distfuse.pytorch.fx.attention.nodes import NodeMaker
 from distfuse.pytorch.fx.fx_meta import (
     aten,
-    erase_unused,
+    elements_of,
     example,
     hint,
+    is_pointwise,
+    is_random,
     operator_of,
     tensors_of,
     viewed,
 )
+from distfuse.pytorch.fx.nodes import NodeMaker, erase_unused, recompute
 
 # Beside views and pointwise operators, these are what lowering can see through.
 _TRANSPARENT = {
@@ -57,16 +58,12 @@ def recompute_masks(graph: fx.Graph) -> None:
         for bias in filter(None, (given.bias, given.learned)):
             derived, sources = _derivation(bias, large, constants)
             # Saving the bias is cheaper than saving several tensors of its size.
-            if sum(_is_large(x, large) for x in sources) <= 1:
+            if sum(elements_of(x) >= large for x in sources) <= 1:
                 nodes += (
                     x for x in derived if x.meta.get("recompute") is not CheckpointPolicy.MUST_SAVE
                 )
         for node in nodes:
-            node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
-
-
-def _is_large(node: fx.Node, large: int) -> bool:
-    return math.prod(map(hint, example(node).shape)) >= large
+            recompute(node)
 
 
 def _derivation(
@@ -77,7 +74,7 @@ def _derivation(
     while pending:
         if (node := pending.pop()) in found:
             continue
-        is_wanted = _is_large(node, large) or not example(node).is_floating_point()
+        is_wanted = elements_of(node) >= large or not example(node).is_floating_point()
         if node.target is operators.SCORES:
             found[node] = None
         elif (is_wanted and _is_transparent(node)) or node in constants:
@@ -100,11 +97,10 @@ def _constants(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _is_transparent(node: fx.Node) -> bool:
-    tags = getattr(node.target, "tags", ())
-    if torch.Tag.nondeterministic_seeded in tags or isinstance(example(node), list | tuple):
+    if is_random(node) or isinstance(example(node), list | tuple):
         return False
     is_view = node.target is not operator.getitem and viewed(node) is not None
-    return is_view or torch.Tag.pointwise in tags or operator_of(node) in _TRANSPARENT
+    return is_view or is_pointwise(node) or operator_of(node) in _TRANSPARENT
 
 
 def _tensor_operands(node: fx.Node) -> list[fx.Node]:

@@ -18,9 +18,9 @@ from distfuse.ir.ops.attention.library import FINITE_FILL
 from distfuse.pytorch.fx.attention import operators
 from distfuse.pytorch.fx.attention.grouping import changes_nothing, group_heads
 from distfuse.pytorch.fx.attention.matching import Fill, WrittenOut, constant_of, is_number, match
-from distfuse.pytorch.fx.attention.nodes import NodeMaker, erase_with_users, sole_user, substitute
 from distfuse.pytorch.fx.attention.operators import Arguments
 from distfuse.pytorch.fx.fx_meta import aten, example, is_native, operator_of, viewed
+from distfuse.pytorch.fx.nodes import NodeMaker, erase_with_users, sole_user, substitute
 from distfuse.runtime.backends.choice import is_gpu
 
 _TRANSPOSE = [0, 1, 3, 2]

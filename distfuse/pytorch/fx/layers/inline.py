@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from distfuse.pytorch.fx.fx_meta import aten, copy_into, erase_unused, example
+from distfuse.pytorch.fx.fx_meta import aten, example
 from distfuse.pytorch.fx.halves import UNCHECKED
 from distfuse.pytorch.fx.layers.layer import Backward, Forward
 from distfuse.pytorch.fx.layers.opaque import OPAQUE, meaning_of, operands_of
+from distfuse.pytorch.fx.nodes import copy_into, erase_unused
 
 _CHECKPOINT = "ac_graph_id"
 

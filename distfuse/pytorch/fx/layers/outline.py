@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from distfuse import _torch
-from distfuse.pytorch.fx.fx_meta import is_dense
+from distfuse.pytorch.fx.fx_meta import graphs_in, is_dense
 from distfuse.pytorch.fx.layers.layer import Layer, call, kind_of
 
 _MIN_NODES = 6  # Fewer are traced as quickly as an opaque call.
@@ -29,7 +29,7 @@ _LITERALS = (bool, int, float, complex, str, NoneType, EllipsisType, torch.dtype
 def outline(module: fx.GraphModule) -> None:
     """Changes the module in place. It can still be run in eager PyTorch."""
     graph = module.graph
-    graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
+    graphs = (x.graph for x in graphs_in(module))
     if any(_sees_into_layers(node) for x in graphs for node in x.nodes):
         return
     groups = [group for nodes in _stretches(graph) for group in _equal_runs(module, nodes)]

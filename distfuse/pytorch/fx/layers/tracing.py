@@ -20,6 +20,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from distfuse import _torch
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
+from distfuse.pytorch.fx.fx_meta import outputs_of
 from distfuse.pytorch.fx.layers.opaque import OPAQUE, Opaque
 
 _DEVICES = ("cpu", "cuda")
@@ -87,7 +88,7 @@ def trace(
         module = make_fx(joint.run, DECOMPOSITIONS)(*inputs)
     graph = module.graph
     graph.eliminate_dead_code()
-    returned: Any = iter(graph.output_node().args[0])  # type: ignore[arg-type]
+    returned = iter(outputs_of(graph))
     results, given, gradients = ([*itertools.islice(returned, n)] for n in joint.counts)
     boundary = min(graph.find_nodes(op="call_function", target=OPAQUE))
     forward, backward = list[fx.Node](), list[fx.Node]()

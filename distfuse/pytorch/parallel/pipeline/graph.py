@@ -13,7 +13,7 @@ from distfuse.ir.errors import DefinitionError
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.fx import markers
-from distfuse.pytorch.fx.fx_meta import hint
+from distfuse.pytorch.fx.fx_meta import hint, outputs_of
 from distfuse.pytorch.parallel.pipeline import microbatches, sizes
 from distfuse.pytorch.parallel.pipeline.dataflow import Dataflow
 from distfuse.pytorch.parallel.pipeline.loss import take_loss
@@ -44,7 +44,7 @@ class PipelineGraph:
     ) -> None:
         graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
         self.names, self.holders, self.batched = dict(zip(inputs, names)), holders, batched
-        self.loss, self.outputs = take_loss(graph), _outputs_of(graph)
+        self.loss, self.outputs = take_loss(graph), outputs_of(graph)
         statistics: list[fx.Node] = []
         if self.loss and batched:
             if len(self.outputs) > 1:
@@ -53,7 +53,7 @@ class PipelineGraph:
                     "would hold only a part of the batch. Remove that, or give microbatches=1."
                 )
             self.flow, statistics = microbatches.rewrite(module, holders, batched, self.names)
-            self.outputs = _outputs_of(graph)
+            self.outputs = outputs_of(graph)
             self.loss = self.outputs[0]
         else:
             self.flow = Dataflow(module, holders, Expansions())
@@ -89,11 +89,6 @@ class PipelineGraph:
             if others := sorted(self.readers[x] - {holder}):
                 lines.append(f"  mesh {holder} sends {self.names[x]} to the meshes {others}")
         return "\n".join(lines)
-
-
-def _outputs_of(graph: fx.Graph) -> list[fx.Node]:
-    outputs: Any = graph.output_node().args[0]
-    return [*outputs]
 
 
 def _sharding_between_stages(

@@ -28,7 +28,7 @@ from torch import Tensor, fx
 from distfuse import _torch
 from distfuse._torch import pytree
 from distfuse.ir.errors import DefinitionError
-from distfuse.pytorch.fx.fx_meta import hint
+from distfuse.pytorch.fx.fx_meta import graphs_in, hint
 from distfuse.pytorch.fx.writes import tensors_among
 from distfuse.pytorch.lower.graphs import origin_of
 from distfuse.pytorch.parallel.pipeline.batch_rules import UNKNOWN, Kind, Mixed, Rows, Rules, Total
@@ -68,7 +68,7 @@ def rewrite(
     for node in [*module.graph.nodes]:
         if node.target in (F.cross_entropy, F.nll_loss) and not is_mapped(node):
             _divide_by_count(node)
-    for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
+    for part in graphs_in(module):
         _keep_batch_axes(part, rules)
     flow = Dataflow(module, weights, expansions)
     walk = _Walk(rules, expansions)

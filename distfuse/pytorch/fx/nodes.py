@@ -1,13 +1,14 @@
-"""Adds nodes to a traced graph, each with the fake tensor that later passes read."""
+"""Edits a traced graph: adds, copies, replaces and erases nodes, which keep their fake tensors."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from distfuse import _torch
 from distfuse.pytorch.fx.fx_meta import aten, example, tensors_of
@@ -100,3 +101,35 @@ def erase_with_users(node: fx.Node) -> None:
     while node.users:
         erase_with_users(next(iter(node.users)))
     node.graph.erase_node(node)
+
+
+def copy_into(graph: fx.Graph, node: fx.Node, copies: Mapping[fx.Node, Any]) -> fx.Node:
+    """Does what `Graph.node_copy` does, without its slow check of every argument."""
+    copy = graph.create_node(node.op, node.target, name=node.name, type_expr=node.type)
+    copy.args = fx.map_arg(node.args, copies.__getitem__)
+    if node.kwargs:
+        copy.kwargs = fx.map_arg(node.kwargs, copies.__getitem__)
+    copy.meta = node.meta.copy()
+    return copy
+
+
+def erase_unused(graph: fx.Graph) -> None:
+    """Does what `Graph.eliminate_dead_code` does, without its slow checks of every node."""
+    for node in reversed(graph.nodes):
+        if not node.users and not node.is_impure():
+            graph.erase_node(node)
+
+
+def duplicate(original: fx.Graph) -> fx.Graph:
+    """Returns a copy of the graph, whose nodes have the same names."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in original.nodes:
+        copies[node] = copy_into(graph, node, copies)
+    return graph
+
+
+def recompute(node: fx.Node) -> fx.Node:
+    """Makes the backward pass compute the node again, and not save it."""
+    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    node.meta.setdefault("ac_graph_id", 0)  # PyTorch's partitioner reads a checkpoint's number.
+    return node
