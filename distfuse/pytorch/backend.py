@@ -1,9 +1,9 @@
 """Compiles Dynamo's graphs, for `torch.compile(model, backend="distfuse")` and for `parallelize`.
 
 A graph goes in, and a function to run in its place comes out. AOTAutograd traces the graph into a
-joint forward and backward graph of ATen operators, fx/min_cut.py partitions that, and autograd/
-runs each half as an `FxProgram`. A graph that cannot be planned runs in eager PyTorch, with a
-warning.
+joint forward and backward graph of ATen operators, fx/partition/min_cut.py partitions that, and
+autograd/ runs each half as an `FxProgram`. A graph that cannot be planned runs in eager PyTorch,
+with a warning.
 """
 
 from __future__ import annotations
@@ -20,20 +20,13 @@ from torch.utils.checkpoint import checkpoint
 
 from distfuse import _torch
 from distfuse.pytorch.autograd.local_graph import LocalGraph
-from distfuse.pytorch.fx import (
-    bincount,
-    input_views,
-    layers,
-    min_cut,
-    overwritten,
-    permutations,
-    rng,
-    strides,
-)
+from distfuse.pytorch.fx import input_views, layers, rng, strides
 from distfuse.pytorch.fx.attention import passes as attention
 from distfuse.pytorch.fx.checks import RefusedByEagerError
 from distfuse.pytorch.fx.decompositions import DECOMPOSITIONS, BeforeDispatch
+from distfuse.pytorch.fx.experts import bincount, permutations
 from distfuse.pytorch.fx.fx_meta import example, graphs_in, tensors_of
+from distfuse.pytorch.fx.partition import min_cut, overwritten
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 from distfuse.pytorch.lower.graphs import origin_of
 from distfuse.pytorch.optim import step

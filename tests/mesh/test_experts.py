@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import distfuse as df
 from distfuse.hardware import H100
 from distfuse.ir.ops.ragged import ReadSplits
-from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
+from distfuse.pytorch.fx.experts.grouped_matmul import GROUPED_MM
 from distfuse.pytorch.parallel.layout import resolve
 from distfuse.pytorch.planning.capture import capture
 from distfuse.pytorch.planning.halves import Halves

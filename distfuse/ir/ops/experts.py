@@ -9,7 +9,7 @@ Each of T tokens has k *rows*, and each row has a key, which is its expert:
 
 Between `Dispatch` and `Combine` come only ops that treat each row alone. So nothing can tell how
 the rows are arranged, and each rank may sort its own and send them to the ranks of their experts.
-`pytorch/fx/experts.py` finds such layers, and `mesh/experts/` turns these ops into ordinary ones.
+`pytorch/fx/experts/` finds such layers, and `mesh/experts/` turns these ops into ordinary ones.
 """
 
 from __future__ import annotations

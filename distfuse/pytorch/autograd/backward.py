@@ -20,7 +20,6 @@ from distfuse.ir.calling_convention import Residual
 from distfuse.ir.graph import Origin
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd.accumulation import SyncState
-from distfuse.pytorch.fx import tangents
 from distfuse.pytorch.fx.fx_meta import (
     aten,
     example,
@@ -30,6 +29,7 @@ from distfuse.pytorch.fx.fx_meta import (
     tensors_of,
     viewed,
 )
+from distfuse.pytorch.fx.partition import tangents
 from distfuse.pytorch.lower.aten.marked import reduce_gradient, summed_in
 from distfuse.pytorch.lower.program import FxProgram
 

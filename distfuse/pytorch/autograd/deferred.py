@@ -1,8 +1,8 @@
 """Chooses, for each call, between the variants of a graph that has early gradients.
 
-fx/early_gradients.py makes the variants. The *chunked* forward pass never holds all the logits,
-and leaves them to be computed when they are first read. That takes one more matmul, as does a
-gradient for them. So once two calls in a row have needed it, the graph keeps them *whole* again.
+fx/partition/early_gradients.py makes the variants. The *chunked* forward pass never holds all the
+logits, and leaves them to be computed when they are first read. That takes one more matmul, as does
+a gradient for them. So once two calls in a row have needed it, the graph keeps them *whole* again.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from torch import Tensor, fx
 
 from distfuse import _torch
 from distfuse.pytorch.autograd.lazy_tensor import LazyTensor
-from distfuse.pytorch.fx import tangents
-from distfuse.pytorch.fx.early_gradients import EarlyGradients
 from distfuse.pytorch.fx.fx_meta import device_of
+from distfuse.pytorch.fx.partition import tangents
+from distfuse.pytorch.fx.partition.early_gradients import EarlyGradients
 from distfuse.runtime.tensor.distributed_tensor import local_of, with_local
 
 Boxed = Callable[[list[Any]], Any]

@@ -11,8 +11,8 @@ from torch import Tensor, fx
 from distfuse import _torch
 from distfuse.ir.calling_convention import Residual
 from distfuse.pytorch.autograd.deferred import Variants
-from distfuse.pytorch.fx import early_gradients, tangents
 from distfuse.pytorch.fx.fx_meta import outputs_of, tensors_of, views_under
+from distfuse.pytorch.fx.partition import early_gradients, tangents
 from distfuse.pytorch.lower.outputs import Epilogue
 from distfuse.pytorch.lower.program import FxProgram
 from distfuse.runtime.jit.aliasing import overlapping

@@ -23,9 +23,10 @@ from distfuse.pytorch.autograd.accumulation import GradientSync, gradient_for
 from distfuse.pytorch.autograd.backward import BackwardPass, Primal
 from distfuse.pytorch.autograd.deferred import Variants
 from distfuse.pytorch.autograd.sharded_forward import STARTING, Forward, Pass, VariantForward
-from distfuse.pytorch.fx import early_gradients, parameter_layouts, tangents
 from distfuse.pytorch.fx.fx_meta import example
 from distfuse.pytorch.fx.interior import interior_outputs
+from distfuse.pytorch.fx.parameters import parameter_layouts
+from distfuse.pytorch.fx.partition import early_gradients, tangents
 from distfuse.pytorch.lower import fallback_rules
 from distfuse.pytorch.stand_ins import eager
 from distfuse.pytorch.stand_ins import tensor as stand_ins

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from distfuse import _torch
-from distfuse.pytorch.fx import grouped_matmul
 from distfuse.pytorch.fx.checks import RefusedByEagerError, require, with_argument_checks
+from distfuse.pytorch.fx.experts import grouped_matmul
 from distfuse.pytorch.fx.fx_meta import aten
 
 _DECOMPOSED_BY_TORCH = """

@@ -32,8 +32,8 @@ from distfuse.ir.ops.random import Normal, Random
 from distfuse.ir.shapes import Layout, inverse
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.attention import operators
+from distfuse.pytorch.fx.experts.grouped_matmul import GROUPED_MM
 from distfuse.pytorch.fx.fx_meta import aten, outputs_of
-from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
 from distfuse.pytorch.fx.sizes import SymbolicSizes
 
 _ORIGIN = "distfuse_origin"

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from distfuse.pytorch.fx import overwritten
 from distfuse.pytorch.fx.fx_meta import aten, example, is_dense, operator_of, views_under
+from distfuse.pytorch.fx.partition import overwritten
 
 _READS = (aten.as_strided, aten.as_strided_copy)
 _FACTORIES = (aten.empty_strided, aten.new_empty_strided)

@@ -29,7 +29,7 @@ from distfuse.ir.graph import Graph, Origin, Value
 from distfuse.ir.op import Opaque, View
 from distfuse.ir.ops.copies import Snapshot
 from distfuse.ir.ops.leaves import Constant, Input
-from distfuse.pytorch.fx import overwritten, strides
+from distfuse.pytorch.fx import strides
 from distfuse.pytorch.fx.fx_meta import (
     aten,
     example,
@@ -41,6 +41,7 @@ from distfuse.pytorch.fx.fx_meta import (
     tensors_of,
     views_under,
 )
+from distfuse.pytorch.fx.partition import overwritten
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 from distfuse.pytorch.lower import fallback
 from distfuse.pytorch.lower.fallback import Object

@@ -5,13 +5,14 @@ which also splits it over `axis`. No code here calls a collective. They follow f
 
 - convert.py stores each parameter in its `stored_sharding`.
 - runner.py gives its stand-in the `sharding_in_use`.
-- fx/fsdp_gathers.py marks a `Reshard` to that sharding just before the weight's first use. mesh/
-  turns it into the all-gather.
-- fx/packed_qkv.py passes the marker on when it reshards a packed weight.
-- fx/min_cut.py (`_mark_recomputation`) makes the backward pass gather again, so the whole weight is
-  freed after its use in the forward pass. Only the weights that end the forward pass are kept.
-- mesh/narrow_gathers.py moves autocast's cast ahead of the all-gather, and fx/parameter_casts.py
-  puts the cast to `param_dtype` there.
+- fx/parameters/fsdp_gathers.py marks a `Reshard` to that sharding just before the weight's first
+  use. mesh/ turns it into the all-gather.
+- fx/parameters/packed_qkv.py passes the marker on when it reshards a packed weight.
+- fx/partition/min_cut.py (`_mark_recomputation`) makes the backward pass gather again, so the whole
+  weight is freed after its use in the forward pass. Only the weights that end the forward pass are
+  kept.
+- mesh/narrow_gathers.py moves autocast's cast ahead of the all-gather, and
+  fx/parameters/parameter_casts.py puts the cast to `param_dtype` there.
 - autograd/backward.py casts the gradient to the type of its sum, and reshards it to the stored
   sharding, which is the reduce-scatter.
 - mesh/overlap/weight_buckets.py buckets both collectives, and prefetches the all-gathers.

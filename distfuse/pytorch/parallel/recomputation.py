@@ -1,8 +1,8 @@
 """Activation recomputation by name pattern, for `parallelize(recompute=)`.
 
 Two hooks put a marker into Dynamo's graph where a module's call starts and ends. `tag` turns the
-markers into the tags that fx/min_cut.py obeys. Only tensor operators are repeated, so unlike under
-`torch.utils.checkpoint`, a write to a KV cache or to a running mean happens once.
+markers into the tags that fx/partition/min_cut.py obeys. Only tensor operators are repeated, so
+unlike under `torch.utils.checkpoint`, a write to a KV cache or to a running mean happens once.
 """
 
 from __future__ import annotations

@@ -18,9 +18,10 @@ from distfuse.ir.calling_convention import Residual
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch import backend
 from distfuse.pytorch.autograd.backward import BackwardPass, Primal
-from distfuse.pytorch.fx import early_gradients, parameter_layouts
 from distfuse.pytorch.fx.fx_meta import example, outputs_of, tensors_of, views_under
 from distfuse.pytorch.fx.nodes import duplicate
+from distfuse.pytorch.fx.parameters import parameter_layouts
+from distfuse.pytorch.fx.partition import early_gradients
 from distfuse.pytorch.lower import fallback_rules
 from distfuse.pytorch.lower.program import FxProgram
 from distfuse.pytorch.parallel.fitting import fitted

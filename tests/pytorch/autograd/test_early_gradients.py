@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distfuse as df
-from distfuse.pytorch.fx import early_gradients
+from distfuse.pytorch.fx.partition import early_gradients
 from tests.pytorch.models import assert_same_gradients
 from tests.pytorch.modules import with_reference
 from tests.support import assert_matches

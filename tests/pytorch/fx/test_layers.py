@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 import distfuse as df
 from distfuse.ir.graph import Origin
 from distfuse.ir.ops.annotations import InChunks
-from distfuse.pytorch.fx import layers, markers, min_cut
+from distfuse.pytorch.fx import layers, markers
 from distfuse.pytorch.fx.layers import tracing
+from distfuse.pytorch.fx.partition import min_cut
 from tests.pytorch import models
 from tests.support import as_list, assert_matches, widened
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from distfuse import _torch
-from distfuse.pytorch.fx import min_cut, saved_values
+from distfuse.pytorch.fx.partition import min_cut, saved_values
 from tests.pytorch.steps import check_step
 
 

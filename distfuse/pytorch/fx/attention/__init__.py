@@ -4,7 +4,6 @@ backend.py calls `passes.unify` before the partition, and min_cut.py `passes.rec
 lower/aten/attention.py lowers the operators.
 
 - operators.py: the operators and their arguments.
-- nodes.py: adds nodes with their fake tensors.
 - grouping.py: gives attention the key heads that a model has repeated.
 - fused.py: replaces ATen's fused kernels.
 - matching.py, written_out.py: find and replace attention that is written out as matmuls.

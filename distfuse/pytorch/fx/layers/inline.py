@@ -14,10 +14,10 @@ import torch
 from torch import fx
 
 from distfuse.pytorch.fx.fx_meta import aten, example
-from distfuse.pytorch.fx.halves import UNCHECKED
 from distfuse.pytorch.fx.layers.layer import Backward, Forward
 from distfuse.pytorch.fx.layers.opaque import OPAQUE, meaning_of, operands_of
 from distfuse.pytorch.fx.nodes import copy_into, erase_unused
+from distfuse.pytorch.fx.partition.halves import UNCHECKED
 
 _CHECKPOINT = "ac_graph_id"
 

@@ -1,7 +1,7 @@
 """Lowering rules for operators that take indices from tensors.
 
 They become the IR's gather and scatter. As in eager, an index out of range is an error, so each
-rule also adds an assertion, unless fx/index_ranges.py has shown that it holds.
+rule also adds an assertion, unless fx/experts/index_ranges.py has shown that it holds.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from distfuse.ir.ops.leaves import Iota
 from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.views import Permute, Reshape, Slice
 from distfuse.ir.shapes import Dims, Shape, inverse, pick, with_entry
-from distfuse.pytorch.fx import index_ranges
+from distfuse.pytorch.fx.experts import index_ranges
 from distfuse.pytorch.fx.fx_meta import aten
 from distfuse.pytorch.lower.aten import writes
 from distfuse.pytorch.lower.lowering import RULES, Lowering, Operand, lowers

@@ -24,7 +24,9 @@ from distfuse.ir.ops.reduce import SUM, Reduce
 from distfuse.ir.ops.views import Reshape
 from distfuse.ir.placement import Sharding
 from distfuse.ir.tensor_type import TensorType
-from distfuse.pytorch.fx import experts, markers
+from distfuse.pytorch.fx import markers
+from distfuse.pytorch.fx.experts.keys import is_choice
+from distfuse.pytorch.fx.experts.routing import routing_op
 from distfuse.pytorch.fx.fx_meta import aten
 from distfuse.pytorch.lower.lowering import Lowering, lowers
 
@@ -52,11 +54,11 @@ def annotate(b: Lowering, x: Value, number: int) -> Value:
     return b.add(spec.op, x)
 
 
-@lowers(experts.routing_op)
-def routing_op(b: Lowering, op: RoutingOp, x: Value, *others: Value) -> Any:
+@lowers(routing_op)
+def routed(b: Lowering, op: RoutingOp, x: Value, *others: Value) -> Any:
     """Emits an op of a layer of experts. It takes a token's rows along an axis of their own."""
     b.origin = Origin(type(op).__name__, b.origin.location)
-    if isinstance(op, Route) and not experts.is_choice(b.node.all_input_nodes[0]):
+    if isinstance(op, Route) and not is_choice(b.node.all_input_nodes[0]):
         b.require(compose.apply(b, fn.GE, x, 0), "the index of an expert is negative")
     if isinstance(op, Route) or (isinstance(op, Dispatch) and op.by_row):
         k = op.routing.per_token

@@ -21,8 +21,8 @@ from distfuse.ir.ops.reduce import MAX, MIN, PROD, SUM
 from distfuse.ir.ops.scaled_matmul import ScaledMatmul
 from distfuse.ir.ops.views import Permute, Reshape
 from distfuse.ir.shapes import Dims, pick
+from distfuse.pytorch.fx.experts.grouped_matmul import GROUPED_MM
 from distfuse.pytorch.fx.fx_meta import aten, prims
-from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
 from distfuse.pytorch.lower.lowering import RULES, Lowering, lowers
 
 Axes: TypeAlias = int | Sequence[int] | None

@@ -107,7 +107,7 @@ def cat(b: Lowering, tensors: Sequence[Value], dim: int = 0) -> Value:
 def _stacks(b: Lowering, shapes: Sequence[Shape]) -> bool:
     """Returns whether a split or cat should go through a new axis that numbers its equal parts.
 
-    On a mesh, that lets a packed qkv be sharded within each part (fx/packed_qkv.py).
+    On a mesh, that lets a packed qkv be sharded within each part (fx/parameters/packed_qkv.py).
     """
     return bool(b.meshes) and len(set(shapes)) == 1
 

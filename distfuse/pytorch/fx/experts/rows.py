@@ -1,4 +1,4 @@
-"""Tells whether an ATen operator treats each row of its operands alone, for experts.py."""
+"""Tells whether an ATen operator treats each row of its operands alone, for routing.py."""
 
 from __future__ import annotations
 

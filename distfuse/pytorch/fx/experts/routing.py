@@ -42,14 +42,21 @@ from distfuse.ir.ops.experts import (
 )
 from distfuse.ir.placement import Mesh, Sharding
 from distfuse.pytorch.fx import markers
+from distfuse.pytorch.fx.experts.gathered_weights import as_grouped_matmuls
+from distfuse.pytorch.fx.experts.grouped_matmul import GROUPED_MATMULS
+from distfuse.pytorch.fx.experts.index_ranges import divisor_of
+from distfuse.pytorch.fx.experts.keys import (
+    clamped,
+    ends_groups,
+    is_choice,
+    is_same_vector,
+    sorts_keys,
+    source_of,
+)
+from distfuse.pytorch.fx.experts.rows import FILLS, SLICES, axes_of, is_uniform, row_axis
 from distfuse.pytorch.fx.fx_meta import argument, aten, example, hint, operator_of, same, viewed
-from distfuse.pytorch.fx.gathered_weights import as_grouped_matmuls
-from distfuse.pytorch.fx.grouped_matmul import GROUPED_MATMULS
-from distfuse.pytorch.fx.index_ranges import divisor_of
 from distfuse.pytorch.fx.nodes import erase_unused, recompute
-from distfuse.pytorch.fx.rows import FILLS, SLICES, axes_of, is_uniform, row_axis
 
-_KEEP_ORDER = (aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.clone, aten._to_copy)
 _SPREADS = (aten.view, aten.unsqueeze, aten.expand)
 _READS_SHAPE = {*FILLS, aten.sym_size, aten.sym_numel, aten._assert_tensor_metadata}
 
@@ -69,7 +76,7 @@ def route_locally(graph: fx.Graph, shardings: Mapping[int, Sharding | None]) -> 
     (mesh,), inputs = meshes, enumerate(graph.find_nodes(op="placeholder"))
     weights = {x: shardings.get(k) for k, x in inputs}
     as_grouped_matmuls(graph, lambda x: bool(_axes_of(mesh, 0, [_sharding_of(x, weights)])[0]))
-    if not (sorts := [x for x in graph.nodes if operator_of(x) is aten.sort and _sorts_keys(x)]):
+    if not (sorts := [x for x in graph.nodes if operator_of(x) is aten.sort and sorts_keys(x)]):
         return
     erase_unused(graph)
     places = {x: k for k, x in enumerate(graph.nodes)}
@@ -84,12 +91,6 @@ def route_locally(graph: fx.Graph, shardings: Mapping[int, Sharding | None]) -> 
             f"matter to {', '.join(sorted(obstacles)) or 'its offsets'}. See docs/experts.md.",
             stacklevel=1,
         )
-
-
-def _sorts_keys(sort: fx.Node) -> bool:
-    keys, is_descending = example(sort.all_input_nodes[0]), argument(sort, "descending")
-    is_integer = not (keys.is_floating_point() or keys.dtype is torch.bool)
-    return keys.ndim == 1 and hint(keys.shape[0]) > 1 and is_integer and not is_descending
 
 
 class _Layer:
@@ -160,14 +161,14 @@ class _Layer:
             self._edits[node] = lambda node: _arguments(node)[
                 operator_of(node) is aten.slice_scatter
             ]
-        keys, limit = _clamped(node)
+        keys, limit = clamped(node)
         if keys in self._keys:
             self._keys[node] = min(limit, self._keys[keys])
         return True
 
     def _visit_positions(self, node: fx.Node, x: fx.Node) -> bool:
         is_spread = operator_of(node) in _SPREADS and row_axis(node, {x: 0}, self._count) == 0
-        if _is_same_vector(node) or is_spread:
+        if is_same_vector(node) or is_spread:
             if x in self._inverses:
                 self._inverses.add(node)
             else:
@@ -198,7 +199,10 @@ class _Layer:
         self._rows[node] = 0
         self._divisors.update({divisor} - {1})
         self._moved.append(example(node))
-        if _source(x) is _source(self._sort.all_input_nodes[0]) and example(x).ndim == divisor == 1:
+        if (
+            source_of(x) is source_of(self._sort.all_input_nodes[0])
+            and example(x).ndim == divisor == 1
+        ):
             self._keys[node] = math.inf
 
         def edit(node: fx.Node) -> fx.Node:
@@ -233,7 +237,7 @@ class _Layer:
         left, right, offsets, *options = [*node.args, *node.kwargs.values(), None]
         if not isinstance(offsets, fx.Node) or any(x is not None for x in options):
             return False
-        if not _ends_groups(offsets, self._sort.all_input_nodes[0]):
+        if not ends_groups(offsets, self._sort.all_input_nodes[0]):
             return False
         self._experts.add(hint(example(offsets).shape[0]))
         self._edits[node] = self._matmul
@@ -340,75 +344,6 @@ def _row_index(node: fx.Node) -> fx.Node | None:
     else:
         index = args[1][0] if node.target is aten.index.Tensor and len(args[1]) == 1 else None
     return index if index and example(index).ndim == 1 else None
-
-
-def _is_same_vector(node: fx.Node) -> bool:
-    """Whether the node keeps the integers of a vector."""
-    is_exact = getattr(example(node), "dtype", None) in (torch.int32, torch.int64)
-    return operator_of(node) in _KEEP_ORDER and is_exact and example(node).ndim == 1
-
-
-def _clamped(node: fx.Node) -> tuple[Any, float]:
-    """Returns x and c if the node is `x.clamp(max=c)`, which for integers is traced as a choice."""
-    args = _arguments(node)
-    if _is_same_vector(node):
-        return args[0], math.inf
-    if node.target is not aten.where.self or args[2].target is not aten.scalar_tensor.default:
-        return None, 0
-    condition, x, limit = args[0], args[1], args[2].args[0]
-    tests = condition.all_input_nodes if condition.target is aten.bitwise_or.Tensor else [condition]
-    found = {(test.target, *test.args) for test in tests} - {(aten.isnan.default, x)}
-    return (x, limit) if found == {(aten.le.Scalar, x, limit)} else (None, 0)
-
-
-def _source(node: fx.Node) -> fx.Node:
-    """The node that has the same small integers in the same order, before reshapes and casts."""
-    exact = (torch.int32, torch.int64, torch.float32, torch.float64)
-    while operator_of(node) in _KEEP_ORDER and example(node).dtype in exact:
-        if example(node.all_input_nodes[0]).is_floating_point() > example(node).is_floating_point():
-            break
-        node = node.all_input_nodes[0]
-    return node
-
-
-def _ends_groups(offsets: fx.Node, keys: fx.Node) -> bool:
-    """Whether entry i of the offsets is the number of keys from 0 to i."""
-
-    def uncast(node: fx.Node) -> fx.Node:
-        while operator_of(node) in _KEEP_ORDER and example(node).itemsize >= 4:
-            node = node.all_input_nodes[0]
-        return node
-
-    if (sums := uncast(offsets)).target is not aten.cumsum.default or example(sums).ndim != 1:
-        return False
-    counts = uncast(sums.all_input_nodes[0])
-    args, bins = _arguments(counts), hint(example(offsets).shape[0])
-    if counts.target is aten.histc.default:
-        # A last bin that ends at `bins` would take that key too, if there were one.
-        source = _source(keys)
-        is_exact = [*args[2:]] == [0, bins - 1] or (
-            [*args[2:]] == [0, bins] and is_choice(source, bins)
-        )
-        return bins > 1 and is_exact and _source(args[0]) is source
-    if operator_of(counts) in (aten.scatter_add, aten.index_add) and not counts.kwargs:
-        is_count = _fill_of(args[0]) == 0 and _fill_of(args[3]) == 1
-        return is_count and _source(args[2]) is _source(keys)
-    return False
-
-
-def is_choice(keys: fx.Node, count: float = math.inf) -> bool:
-    """Whether the keys are the positions that top-k chose among at most `count`."""
-    keys = _source(keys)
-    if keys.target is not operator.getitem or keys.args[1] != 1:
-        return False
-    call = keys.all_input_nodes[0]
-    is_top = call.target is aten.topk.default
-    return is_top and hint(example(call.all_input_nodes[0]).shape[argument(call, "dim")]) <= count
-
-
-def _fill_of(node: fx.Node) -> int | None:
-    name = getattr(operator_of(node), "__name__", "") if operator_of(node) in FILLS else ""
-    return 0 if "zeros" in name else 1 if "ones" in name else None
 
 
 def _sharding_of(x: fx.Node, weights: Mapping[fx.Node, Sharding | None]) -> Sharding | None:

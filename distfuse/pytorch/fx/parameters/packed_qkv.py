@@ -20,7 +20,7 @@ from distfuse.ir.shapes import Shape
 from distfuse.mesh.shards import is_even
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.fx_meta import MATMULS, RESHAPES, aten, example
-from distfuse.pytorch.fx.partial_sums import weight_of
+from distfuse.pytorch.fx.parameters.partial_sums import weight_of
 
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor)
 

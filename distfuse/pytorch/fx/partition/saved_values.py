@@ -21,7 +21,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from distfuse import _torch
 from distfuse.pytorch.fx.fx_meta import MATMULS, RESHAPES, aten, example, hint, operator_of
-from distfuse.pytorch.fx.halves import Passes
+from distfuse.pytorch.fx.partition.halves import Passes
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)

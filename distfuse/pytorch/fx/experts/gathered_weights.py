@@ -1,7 +1,7 @@
 """Turns `bmm(weights[keys], rows)` into a grouped matmul, where the weights are sharded by expert.
 
 transformers decodes in that form, which copies a whole matrix for each row. On a mesh it would
-send those matrices. experts.py calls this first, and then finds the layer that it has written.
+send those matrices. routing.py calls this first, and then finds the layer that it has written.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
-from distfuse.pytorch.fx import index_ranges, markers
+from distfuse.pytorch.fx import markers
+from distfuse.pytorch.fx.experts import index_ranges
+from distfuse.pytorch.fx.experts.grouped_matmul import GROUPED_MM
 from distfuse.pytorch.fx.fx_meta import aten, example, hint
-from distfuse.pytorch.fx.grouped_matmul import GROUPED_MM
 from distfuse.pytorch.fx.nodes import NodeMaker, substitute
 
 

@@ -20,8 +20,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from distfuse import _torch
 from distfuse._torch import functorch_config, min_cut_partition
-from distfuse.pytorch.fx import float8, grouped_matmul, halves, markers, rng, saved_values
+from distfuse.pytorch.fx import markers, rng
 from distfuse.pytorch.fx.attention import passes as attention
+from distfuse.pytorch.fx.experts import grouped_matmul
 from distfuse.pytorch.fx.fx_meta import (
     aten,
     example,
@@ -33,6 +34,7 @@ from distfuse.pytorch.fx.fx_meta import (
     views_under,
 )
 from distfuse.pytorch.fx.nodes import erase_unused, recompute
+from distfuse.pytorch.fx.partition import float8, halves, saved_values
 from distfuse.pytorch.fx.sizes import SYMBOLIC
 
 _COMPARISONS = {op.Tensor for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)}

@@ -23,7 +23,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from distfuse.pytorch.fx import index_ranges, markers
+from distfuse.pytorch.fx import markers
+from distfuse.pytorch.fx.experts import index_ranges
+from distfuse.pytorch.fx.experts.grouped_matmul import GROUPED_MATMULS, GROUPED_MM
 from distfuse.pytorch.fx.fx_meta import (
     argument,
     aten,
@@ -33,7 +35,6 @@ from distfuse.pytorch.fx.fx_meta import (
     viewed,
     views_under,
 )
-from distfuse.pytorch.fx.grouped_matmul import GROUPED_MATMULS, GROUPED_MM
 from distfuse.pytorch.fx.nodes import NodeMaker, erase_unused, substitute
 
 _ALIGNED_ROWS = 8  # The kernels of a grouped matmul need rows of whole 16-byte vectors.

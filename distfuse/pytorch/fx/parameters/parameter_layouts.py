@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch.fx import (
-    experts,
+from distfuse.pytorch.fx.experts import routing
+from distfuse.pytorch.fx.parameters import (
     fsdp_gathers,
     packed_qkv,
     parameter_casts,
@@ -34,7 +34,7 @@ def apply(
 
     The keys are the positions of inputs. `in_use` has only the parameters that FSDP gathers.
     """
-    experts.route_locally(graph, stored | in_use)
+    routing.route_locally(graph, stored | in_use)
     partial_sums.group(graph, stored | in_use)
     side_weights.shard_alike(graph, stored | in_use)
     # If each of many graphs kept its last weights, they would add up to the whole model.

@@ -19,7 +19,7 @@ from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.placement import Replicate, Shard, Sharding
 from distfuse.pytorch.fx import markers
 from distfuse.pytorch.fx.fx_meta import MATMULS, aten, example
-from distfuse.pytorch.fx.partial_sums import VIEWS_AND_CASTS, weight_of
+from distfuse.pytorch.fx.parameters.partial_sums import VIEWS_AND_CASTS, weight_of
 
 _PASSING = (*VIEWS_AND_CASTS, aten.add.Tensor, aten.mul.Tensor)
 
