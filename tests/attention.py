@@ -41,7 +41,7 @@ class Part:
     """A mask or a change of the scores, which may read some captures."""
 
     # Both take the scores, the positions of queries and keys, and then one entry for each capture:
-    # a function of its table indices that reads it, or the tensor.
+    # a function that reads it, or the tensor.
     formula: Callable
     dense: Callable
     axes: tuple = ()  # of each capture
@@ -91,10 +91,6 @@ def _plus(s, x):
     return apply(fn.ADD, s, apply(Cast(s.dtype), x))
 
 
-def _bucket(i, j):
-    return apply(fn.MINIMUM, apply(fn.ABS, apply(fn.SUB, i, j)), 7)
-
-
 FULL, CAUSAL, WINDOW = Variant(), causal(), window(9)
 PADDING = variant(
     lambda s, i, j, kept: kept(), lambda s, i, j, kept: kept[:, None, None], ((B, K),), _padding
@@ -115,11 +111,11 @@ BIAS = variant(
     ((H, Q, K),),
     lambda p: [torch.randn(p.heads, p.queries, p.keys, dtype=p.dtype)],
 )
-RELATIVE_BIAS = variant(
-    lambda s, i, j, table: _plus(s, table(_bucket(i, j))),
-    lambda s, i, j, table: s + table[:, (i - j).abs().clamp(max=7)],
-    ((H, None),),
-    lambda p: [torch.randn(p.heads, 8, dtype=p.dtype)],
+HEAD_BIAS = variant(  # Its axes are in another order than the scores'.
+    lambda s, i, j, bias: _plus(s, bias()),
+    lambda s, i, j, bias: s + bias.T[:, None],
+    ((K, H),),
+    lambda p: [torch.randn(p.keys, p.heads, dtype=p.dtype)],
 )
 VARIANTS = {
     "full": FULL,
@@ -129,7 +125,7 @@ VARIANTS = {
     "documents": CAUSAL & DOCUMENTS,
     "soft_cap": CAUSAL & SOFT_CAP,
     "bias": BIAS,
-    "relative_bias": WINDOW & RELATIVE_BIAS & SOFT_CAP,
+    "head_bias": WINDOW & HEAD_BIAS & SOFT_CAP,
 }
 
 
@@ -171,8 +167,8 @@ class Problem:
         score = unchanged = variable(Variable.SCORE, DType(self.dtype).arithmetic)
 
         def reader(k):
-            def element(*indices):
-                x = read(k, DType(self.captures[k].dtype), *indices)
+            def element():
+                x = read(k, DType(self.captures[k].dtype))
                 differentiated.extend([x] * self.captures[k].is_floating_point())
                 return x
 

@@ -28,6 +28,7 @@ leaves a partial sum on each rank.
 The modules, each of which imports only those above it:
 
 - `errors`, `locations`: the exceptions that users see, and the source lines that they name.
+- `expand_formula`: turns a formula of attention into ordinary nodes.
 - `environment`: reads the variables that choose a mode, such as DISTFUSE_MATMUL.
 - `dtypes`: element types.
 - `expr`, `guards`: symbolic integers, and the guards that decisions on them leave.

@@ -22,8 +22,8 @@ from tests.attention import (
     BIAS,
     CAUSAL,
     FULL,
+    HEAD_BIAS,
     PADDING,
-    RELATIVE_BIAS,
     SOFT_CAP,
     B,
     H,
@@ -140,7 +140,7 @@ def test_three_warpgroups_take_turns(device, monkeypatch):
 
 def test_decoding_packs_heads_and_splits_the_keys(device):
     shapes = {"batch": 2, "heads": 3, "key_heads": 1, "queries": 2, "keys": 800}
-    p = problem(PADDING & RELATIVE_BIAS, device=device, **shapes)
+    p = problem(PADDING & HEAD_BIAS, device=device, **shapes)
     (config,) = check(p, backward=False)
     assert (config.heads, config.splits) == (4, 3)
 

@@ -23,7 +23,7 @@ def test_dropout_follows_the_positions():
 
 
 def test_a_long_sequence_takes_several_blocks():
-    Problem(VARIANTS["relative_bias"] & PADDING, queries=800, width=4).check()
+    Problem(VARIANTS["head_bias"] & PADDING, queries=800, width=4).check()
 
 
 BEFORE, OFFSET = apply(fn.LE, J, I), apply(fn.SUB, J, I)

@@ -16,8 +16,8 @@ from tests.attention import (
     CAUSAL,
     DOCUMENTS,
     FULL,
+    HEAD_BIAS,
     PADDING,
-    RELATIVE_BIAS,
     Problem,
     causal,
     variant,
@@ -66,7 +66,7 @@ def test_halos_and_stripes_on_every_transport(tp):
     [
         ((4,), ("b",), lambda: three_heads(CAUSAL & BIAS, 3), "stripes over b"),
         ((2,), ("b",), lambda: three_heads(causal(4) & KEY_BIAS, 9, keys=13), "stripes over b"),
-        ((2,), ("b",), lambda: three_heads(FULL & RELATIVE_BIAS, 9), "stripes over b"),
+        ((2,), ("b",), lambda: three_heads(FULL & HEAD_BIAS, 9), "stripes over b"),
         ((2,), ("b",), lambda: three_heads(CAUSAL, 9, dropout=0.3), "stripes over b"),
         ((2,), ("b",), lambda: three_heads(CAUSAL, 8, dtype=torch.float16), "stripes over b"),
         ((7,), ("b",), lambda: three_heads(window(9), 42), "halos [1, 2] over b"),

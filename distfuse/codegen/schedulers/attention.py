@@ -109,7 +109,7 @@ def _registers(problem: Problem, part: Part, columns: int) -> int:
     summed = {Part.FORWARD: values, Part.DV: values, Part.DK_DV: keys + values}.get(part, keys)
     block = columns * 3 // 4 if part in (Part.FORWARD, Part.DV) else columns
     is_costly = problem.op.dropout or any(
-        None in axes or {ScoreAxis.QUERY, ScoreAxis.KEY} <= {*axes} for axes in problem.op.captures
+        {ScoreAxis.QUERY, ScoreAxis.KEY} <= {*axes} for axes in problem.op.captures
     )
     return summed // 2 + block + _FORMULA_REGISTERS * bool(is_costly)
 

@@ -210,7 +210,7 @@ def _counting_from_zero(op: AttentionPass, queries: Run, keys: Run, band: Band) 
     return replace(
         op,
         score_gradient=op.score_gradient and moved(op.score_gradient),
-        capture_gradients=tuple((moved(read), moved(x)) for read, x in op.capture_gradients),
+        capture_gradients=tuple((read, moved(x)) for read, x in op.capture_gradients),
     )
 
 

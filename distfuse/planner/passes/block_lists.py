@@ -66,7 +66,7 @@ def dense_mask(
     since a padded mask would be stored.
     """
     assert op.mask
-    steps = dict[Axis | None, int](zip((Axis.QUERY, Axis.KEY), multiples))
+    steps = dict(zip((Axis.QUERY, Axis.KEY), multiples))
 
     def widened(x: Value, axes: Axes) -> Value:
         for dim, axis in enumerate(axes):

@@ -19,11 +19,11 @@ from distfuse.ir.builder import Builder
 from distfuse.ir.compose import apply
 from distfuse.ir.dtypes import DType
 from distfuse.ir.environment import mode_from
+from distfuse.ir.expand_formula import sum_to_capture
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import at_most, specialise
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.attention.flash import Flash, Part
-from distfuse.ir.ops.attention.formulas import Axis
 from distfuse.ir.ops.attention.kernels import Kernel
 from distfuse.ir.ops.attention.masks import (
     ALL,
@@ -42,7 +42,7 @@ from distfuse.ir.ops.attention.op import (
 )
 from distfuse.ir.ops.pointwise import Where
 from distfuse.ir.ops.reduce import MAX, SUM
-from distfuse.ir.ops.views import Broadcast, Permute, Reshape, Slice
+from distfuse.ir.ops.views import Broadcast, Reshape, Slice
 from distfuse.ir.rewrite import Rewriter, rewrite
 from distfuse.ir.simplify import is_empty
 from distfuse.planner.passes.block_lists import block_list, dense_mask, padded
@@ -111,13 +111,7 @@ def _suits_kernels(node: Node) -> bool:
         return False
     band = local_band(node) or Band()
     indices = (q.shape[2], keys.shape[2], *(x for x in (band.low, band.high) if x is not None))
-    if not all(at_most(x, _MAX_INDEX) and at_most(-x, _MAX_INDEX) for x in indices):
-        return False
-    # The kernel stores a term for each score, and a table's gradient is no plain sum of those.
-    trained = (
-        [op.captures[n] for n in op.differentiated] if isinstance(op, AttentionBackward) else []
-    )
-    return all(None not in axes for axes in trained)
+    return all(at_most(x, _MAX_INDEX) and at_most(-x, _MAX_INDEX) for x in indices)
 
 
 def _replace(b: Rewriter, node: Node, gpu: GpuSpec) -> Sequence[Value]:
@@ -180,7 +174,4 @@ def _capture_gradient(
     """Sums the scores' terms. The kernel has not written those of the blocks that it skips."""
     if op.mask:
         terms = apply(b, Where(), dense_mask(b, op, args), terms, 0)
-    axes = op.captures[capture]
-    total = compose.reduce(b, SUM, terms, tuple(int(x) for x in Axis if x not in axes))
-    kept: list[Axis | None] = [x for x in Axis if x in axes]
-    return b.add(Permute(tuple(map(kept.index, axes))), total)
+    return sum_to_capture(b, terms, op.captures[capture])

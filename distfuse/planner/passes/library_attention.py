@@ -15,7 +15,7 @@ from dataclasses import replace
 from distfuse.ir import compose
 from distfuse.ir.calling_convention import CallingConvention, Residual
 from distfuse.ir.dtypes import DType
-from distfuse.ir.expand_formula import expand
+from distfuse.ir.expand_formula import expand, sum_to_capture
 from distfuse.ir.expr import Int, known_divisor, product
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current, less, roughly_at_most
@@ -23,7 +23,6 @@ from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.attention.formulas import (
     KEY_POSITION,
     QUERY_POSITION,
-    Axes,
     Axis,
     Formula,
     Read,
@@ -46,8 +45,7 @@ from distfuse.ir.ops.attention.op import (
     local_band,
 )
 from distfuse.ir.ops.pointwise import Cast, Copy, Where
-from distfuse.ir.ops.reduce import SUM
-from distfuse.ir.ops.views import Permute, Reshape, Slice
+from distfuse.ir.ops.views import Reshape, Slice
 from distfuse.ir.rewrite import Rewriter, rewrite
 from distfuse.ir.simplify import is_empty
 
@@ -113,7 +111,7 @@ class _Lowering:
         if self._added and self._added.dtype is not self._dtype:  # It would have to be rounded.
             kernels = [x for x in kernels if x is not Kernel.EFFICIENT]
         if self._of_captures:
-            is_plain = all(_is_whole_gradient(*x) for x in self._of_captures)
+            is_plain = all(_is_whole_gradient(x) for _, x in self._of_captures)
             kernels = [x for x in kernels if x is Kernel.EFFICIENT and is_plain]
         elif band.exact and band.low is None and not self._added:
             for kernel in kernels:
@@ -175,13 +173,13 @@ class _Lowering:
 
     def _axes(self, *formulas: Formula | None) -> set[Axis]:
         """Returns the axes along which the formulas vary."""
-        axes: list[Axis | None] = []
+        axes: list[Axis] = []
         for x in (x for formula in formulas if formula for x in formula.steps()):
             if isinstance(x.op, Read):
                 axes += self._op.captures[x.op.capture]
             elif isinstance(x.op, Variable):
                 axes.append(Axis[x.op.name])
-        return {axis for axis in axes if axis is not None}
+        return {*axes}
 
     def _block(self, kernel: Kernel, *, needed: bool) -> int:
         """Returns how many queries to take at a time. Unless `needed`, that must halve the work."""
@@ -228,11 +226,8 @@ class _Lowering:
 
     def _of_capture(self, of_scores: Value, element: Formula) -> Value:
         assert isinstance(element.op, Read)
-        b, axes = self._b, self._op.captures[element.op.capture]
-        wide = compose.cast(b, of_scores, self._dtype.arithmetic)
-        total = compose.reduce(b, SUM, wide, tuple(int(d) for d in Axis if d not in axes))
-        own: Axes = tuple(axis for axis in Axis if axis in axes)
-        return b.add(Permute(tuple(map(own.index, axes))), total)
+        wide = compose.cast(self._b, of_scores, self._dtype.arithmetic)
+        return sum_to_capture(self._b, wide, self._op.captures[element.op.capture])
 
 
 def _added_to_score(score: Formula) -> Formula | None:
@@ -248,8 +243,8 @@ def _added_to_score(score: Formula) -> Formula | None:
     return earlier and apply(fn.ADD, earlier, added)
 
 
-def _is_whole_gradient(element: Formula, gradient: Formula) -> bool:
-    """Whether a capture that is no table gets the gradient of the scores as it is."""
+def _is_whole_gradient(gradient: Formula) -> bool:
+    """Whether a capture gets the gradient of the scores as it is."""
     while isinstance(gradient.op, Cast):
         (gradient,) = gradient.args
-    return gradient.op is Variable.GRADIENT and not element.args
+    return gradient.op is Variable.GRADIENT

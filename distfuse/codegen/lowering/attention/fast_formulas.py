@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from distfuse.ir.dtypes import DType
 from distfuse.ir.ops import pointwise as fn
-from distfuse.ir.ops.attention.formulas import Formula, Read, Variable, apply, read
+from distfuse.ir.ops.attention.formulas import Formula, Read, Variable, apply
 from distfuse.ir.ops.leaves import Constant
 
 _VARIABLES = (Variable.SCORE, Variable.GRADIENT)
@@ -43,9 +43,7 @@ def for_kernel(formula: Formula, scale: float, dtype: DType) -> Formula:
 
 
 def _with_args(x: Formula, args: list[Formula]) -> Formula:
-    if isinstance(x.op, Variable | Constant):
-        return x
-    return read(x.op.capture, x.dtype, *args) if isinstance(x.op, Read) else apply(x.op, *args)
+    return x if isinstance(x.op, Variable | Constant | Read) else apply(x.op, *args)
 
 
 def _times(x: Formula, factor: float) -> Formula:

@@ -13,9 +13,8 @@ then the output, its gradient and the log-sum-exp. It returns the gradients of q
 for each of its `capture_gradients`. Both ops are pure.
 
 **Formulas.** The mask and the score are each a `Formula`: pointwise ops on the score, the two
-positions and elements of the captures. A capture's axis either follows an `Axis` of the scores and
-has its extent, or is a table's and is read at a computed index. So a padding mask has the axes
-(BATCH, KEY), and a table of relative biases (HEAD, None). No axis broadcasts from extent 1.
+positions and elements of the captures. Each axis of a capture follows an `Axis` of the scores and
+has its extent, so a padding mask has the axes (BATCH, KEY). No axis broadcasts from extent 1.
 
 **Positions.** They are iotas in a global graph, and are sharded with their sequence, so a formula
 means the same on any shard or permutation. An offset, such as a KV cache's length, is a constant in
@@ -41,5 +40,6 @@ That depends on no shape and no mesh.
 - `kernels`: PyTorch's fused kernels.
 - `op`: the two ops, with their factor rules and plain references.
 - `library`: what the planner makes of them to call those kernels.
+- `flash`: what it makes of them for our own kernels.
 - `seeded`: the attention of `fd.ops` with dropout, whose mask is a kernel's own.
 """

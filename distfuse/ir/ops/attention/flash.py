@@ -158,9 +158,7 @@ class Flash(Library):
         own = self.unpack(range(operand + 1))
         if operand in own.captures:
             axes = self.of.captures[own.captures.index(operand)]
-            return tuple(
-                sorted(range(ndim), key=lambda d: len(Axis) if axes[d] is None else axes[d] or 0)
-            )
+            return tuple(sorted(range(ndim), key=axes.__getitem__))
         return TOKEN_MAJOR if operand in (*own.inputs, *own.saved[:2]) else tuple(range(ndim))
 
     def result_order(self, result: int, ndim: int) -> Dims:

@@ -35,7 +35,7 @@ class Axis(IntEnum):
     BATCH, HEAD, QUERY, KEY = range(4)
 
 
-Axes: TypeAlias = tuple[Axis | None, ...]  # of a capture; None is a table's axis, read by index
+Axes: TypeAlias = tuple[Axis, ...]  # of a capture
 
 
 class Variable(Enum):
@@ -50,7 +50,7 @@ class Variable(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Read:
-    """An element of a capture, at one i64 index for each table axis. Out of range, it reads 0."""
+    """The element of a capture that belongs to the score."""
 
     capture: int
 
@@ -114,8 +114,8 @@ def constant(value: Number | Expr, dtype: DType) -> Formula:
     return _formula(Constant(number, dtype), (), dtype)
 
 
-def read(capture: int, dtype: DType, *indices: Formula) -> Formula:
-    return _formula(Read(capture), indices, dtype)
+def read(capture: int, dtype: DType) -> Formula:
+    return _formula(Read(capture), (), dtype)
 
 
 def apply(op: Pointwise, *operands: Formula | Number | Expr) -> Formula:
@@ -149,36 +149,20 @@ class Tile:
                 number = self.evaluate(value) if isinstance(value, Expr) else value
                 like = next(iter(self.variables.values()))
                 result = like.new_full((1, 1, 1, 1), number, dtype=x.dtype.torch)
-            case Read(k) if None not in self.axes[k]:
-                result = aligned(self.captures[k], self.axes[k])
             case Read(k):
-                index, inside = self.index(k, args)
-                result = self.captures[k][index].masked_fill(~inside, 0)
+                result = aligned(self.captures[k], self.axes[k])
             case _:
                 result = x.op.reference(self.evaluate, *torch.broadcast_tensors(*args))
         return result
 
-    def index(self, capture: int, indices: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], Tensor]:
-        """Returns an index for each axis of a capture, and where all of them are in range."""
-        x, computed = self.captures[capture], iter(indices)
-        index, inside = [], x.new_ones((1, 1, 1, 1), dtype=torch.bool)
-        for extent, axis in zip(x.shape, self.axes[capture], strict=True):
-            if axis is None:
-                wanted = next(computed)
-                index.append(wanted.clamp(0, extent - 1))
-                inside = inside & (index[-1] == wanted)
-            else:
-                index.append(aligned(torch.arange(extent, device=x.device), (axis,)))
-        return tuple(index), inside
-
 
 def aligned(x: Tensor, axes: Axes) -> Tensor:
-    """Views a capture that is no table so that it broadcasts against the scores."""
+    """Views a capture so that it broadcasts against the scores."""
     ordered = x.permute([axes.index(axis) for axis in Axis if axis in axes])
     return ordered[tuple(slice(None) if axis in axes else None for axis in Axis)]
 
 
 def part_of(capture: Tensor, axes: Axes, queries: slice, keys: slice = slice(None)) -> Tensor:
     """Returns what some of the queries and keys read of a capture."""
-    parts: dict[Axis | None, slice] = {Axis.QUERY: queries, Axis.KEY: keys}
+    parts = {Axis.QUERY: queries, Axis.KEY: keys}
     return capture[tuple(parts.get(axis, slice(None)) for axis in axes)]

@@ -231,9 +231,10 @@ class AttentionBackward(AttentionPass):
             correction = (arriving * output[:, :, rows]).sum(-1, keepdim=True)
             gradient = weights * (dropped(_by_groups(arriving, v[:, :, columns].mT)) - correction)
             tile = replace(tile, variables={**tile.variables, Variable.GRADIENT: gradient})
-            for total, n, (read, part) in zip(others, self.differentiated, self.capture_gradients):
+            for total, n, (_, part) in zip(others, self.differentiated, self.capture_gradients):
                 values = torch.where(weights == 0, 0, tile(part)).to(total.dtype)
-                _add_at(part_of(total, self.captures[n], rows, columns), tile, n, read, values)
+                axes = self.captures[n]
+                part_of(total, axes, rows, columns).add_(_summed_to(axes, values))
             if self.score_gradient:
                 gradient = torch.where(weights == 0, 0, tile(self.score_gradient))
             grad_q[:, :, rows] = _by_groups(gradient, k[:, :, columns])
@@ -279,14 +280,7 @@ def _over_groups(x: Tensor, y: Tensor, key_heads: int) -> Tensor:
     return _grouped(x, key_heads).mT @ _grouped(y, key_heads)
 
 
-def _add_at(total: Tensor, tile: Tile, capture: int, read: Formula, values: Tensor) -> None:
-    """Adds each score's value to the element of a capture's gradient that `read` reads for it."""
-    axes = tile.axes[capture]
-    if None in axes:
-        index, inside = tile.index(capture, [*map(tile, read.args)])
-        *at, values = torch.broadcast_tensors(*index, values.masked_fill(~inside, 0))
-        total.index_put_(tuple(at), values, accumulate=True)
-        return
-    own = [axis for axis in Axis if axis in axes]
-    summed = values.sum([int(x) for x in Axis if x not in axes]) if len(axes) < 4 else values
-    total += summed.permute([own.index(axis) for axis in axes if axis is not None])
+def _summed_to(axes: Axes, terms: Tensor) -> Tensor:
+    """Sums the scores' terms into the gradient of a capture that has these axes."""
+    summed = terms.sum([int(x) for x in Axis if x not in axes]) if len(axes) < 4 else terms
+    return summed.permute([*map(sorted(axes).index, axes)])
