@@ -209,6 +209,13 @@ def gather(b: Builder, table: Value, index: Value, axis: int) -> Value:
     return b.add(Gather(axis), table, index)
 
 
+def take(b: Builder, x: Value, index: Value) -> Value:
+    """Returns `x[index]`, in which an index out of range reads zeros."""
+    flat = b.add(Reshape((product(index.shape),)), index)
+    spread = b.add(Broadcast((*flat.shape, *x.shape[1:]), (0,)), flat)
+    return b.add(Reshape((*index.shape, *x.shape[1:])), gather(b, x, spread, 0))
+
+
 def scatter(
     b: Builder, base: Value, index: Value, values: Value, axis: int, *, adds: bool
 ) -> Value:

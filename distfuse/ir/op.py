@@ -79,6 +79,11 @@ class Factors:
         labels = tuple(None if d in whole else d for d in range(ndim))
         return Factors((labels,) * arity, (labels,))
 
+    @staticmethod
+    def local(shapes: Sequence[Shape]) -> Factors:
+        """Returns the rule of an op that only a rank's own graph has, and so is never sharded."""
+        return Factors(tuple((None,) * len(shape) for shape in shapes), ())
+
 
 @dataclass(frozen=True)
 class Op:

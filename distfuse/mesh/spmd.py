@@ -24,6 +24,7 @@ from distfuse.ir.graph import Node, Origin, Value
 from distfuse.ir.ops.annotations import Reshard
 from distfuse.ir.ops.collectives import Collective, Combining
 from distfuse.ir.ops.leaves import OFFSET, SEED, Input
+from distfuse.ir.ops.library import Library
 from distfuse.ir.placement import Mesh, Partial, Placement, Placements, Routed, Shard
 from distfuse.ir.shapes import Shape
 from distfuse.ir.tensor_type import TensorType
@@ -188,3 +189,7 @@ def _show(placement: Placement) -> str:
         case Partial(combiner):
             return f"Partial({combiner})"
     return "Replicate"
+
+
+def is_library_call(step: SpmdStep) -> bool:
+    return isinstance(step, ComputeStep) and isinstance(step.node.op, Library)

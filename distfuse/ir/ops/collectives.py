@@ -33,7 +33,7 @@ class Effect(Opaque):
         return True
 
     def factors(self, *shapes: Shape) -> Factors:
-        return Factors(tuple((None,) * len(shape) for shape in shapes), ())
+        return Factors.local(shapes)
 
     def reference(self, evaluate: Evaluate, *args: torch.Tensor) -> Any:
         raise AssertionError("it needs other ranks")

@@ -28,7 +28,7 @@ class ScanOrSortKernel(Opaque):
     name: ClassVar[str]  # of the kernel
 
     def factors(self, *shapes: Shape) -> Factors:
-        return Factors(tuple((None,) * len(shape) for shape in shapes), ())
+        return Factors.local(shapes)
 
 
 @dataclass(frozen=True)

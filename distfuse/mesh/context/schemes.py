@@ -28,8 +28,9 @@ from typing import NamedTuple
 
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
+from distfuse.ir.compose import take
 from distfuse.ir.dtypes import DType
-from distfuse.ir.expr import Int, ceildiv, maximum, minimum, product, total
+from distfuse.ir.expr import Int, ceildiv, maximum, minimum, total
 from distfuse.ir.graph import Value
 from distfuse.ir.guards import at_most, equal, less
 from distfuse.ir.ops import pointwise as fn
@@ -315,13 +316,6 @@ def masks_by_query(op: AttentionPass) -> bool:
         x is QUERY_POSITION or (isinstance(x.op, Read) and Axis.QUERY in op.captures[x.op.capture])
         for x in (op.mask.steps() if op.mask else ())
     )
-
-
-def take(b: Builder, x: Value, index: Value) -> Value:
-    """Returns `x[index]`, in which an index out of range reads zeros."""
-    flat = b.add(Reshape((product(index.shape),)), index)
-    spread = b.add(Broadcast((*flat.shape, *x.shape[1:]), (0,)), flat)
-    return b.add(Reshape((*index.shape, *x.shape[1:])), compose.gather(b, x, spread, 0))
 
 
 def communicate(b: Builder, op: Collective, xs: Sequence[Value]) -> Sequence[Value]:

@@ -21,6 +21,7 @@ from dataclasses import dataclass
 
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
+from distfuse.ir.compose import take
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int
 from distfuse.ir.graph import Value
@@ -170,9 +171,3 @@ class Exchange:
         place = compose.apply(b, fn.ADD, within, compose.apply(b, fn.ADD, others, 1))
         found = compose.apply(b, Where(), b.add(fn.BITWISE_AND, *tests), place, 0)
         return compose.apply(b, fn.SUB, compose.reduce(b, SUM, found, (1,)), 1)
-
-
-def take(b: Builder, x: Value, index: Value) -> Value:
-    """The rows of `x` at the positions in a vector."""
-    spread = b.add(Broadcast((*index.shape, *x.shape[1:]), (0,)), index)
-    return compose.gather(b, x, spread, 0)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from distfuse.ir import compose
 from distfuse.ir.builder import Builder
+from distfuse.ir.compose import take
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, product
 from distfuse.ir.graph import Value
@@ -32,7 +33,7 @@ from distfuse.ir.ops.scan_sort import ArgSort, Cumulative, Histogram, InvertPerm
 from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
 from distfuse.ir.shapes import Shape
 from distfuse.ir.simplify import is_empty
-from distfuse.mesh.experts.exchange import Exchange, take
+from distfuse.mesh.experts.exchange import Exchange
 from distfuse.mesh.shards import as_one_axis, span
 from distfuse.mesh.spmd import ComputeStep, ShardedValue
 

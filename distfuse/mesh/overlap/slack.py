@@ -11,8 +11,13 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from distfuse.ir.ops.library import Library
-from distfuse.mesh.spmd import ComputeStep, LoopStep, ReshardStep, ShardedValue, SpmdStep
+from distfuse.mesh.spmd import (
+    LoopStep,
+    ReshardStep,
+    ShardedValue,
+    SpmdStep,
+    is_library_call,
+)
 
 
 def mark_slack(steps: Sequence[SpmdStep]) -> list[SpmdStep]:
@@ -36,5 +41,4 @@ def mark_slack(steps: Sequence[SpmdStep]) -> list[SpmdStep]:
 
 
 def _is_call(step: SpmdStep) -> bool:
-    is_library = isinstance(step, ComputeStep) and isinstance(step.node.op, Library)
-    return is_library or isinstance(step, LoopStep)
+    return is_library_call(step) or isinstance(step, LoopStep)

@@ -23,7 +23,6 @@ from distfuse.ir.guards import current
 from distfuse.ir.op import View
 from distfuse.ir.ops.annotations import Annotation
 from distfuse.ir.ops.collectives import AllGather, ReduceScatter
-from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.pointwise import Cast
 from distfuse.mesh.spmd import (
     BucketStep,
@@ -33,6 +32,7 @@ from distfuse.mesh.spmd import (
     SpmdProgram,
     SpmdStep,
     communicates,
+    is_library_call,
 )
 
 # A bucket holds three times the third largest tensor: the two largest are often an embedding and an
@@ -68,7 +68,7 @@ def bucket_weights(program: SpmdProgram) -> list[SpmdStep]:
 
     # What follows from a sum waits for the next bucket, so that the sum has time to finish.
     ready: dict[ShardedValue, float] = {}
-    calls = [*(index[x] for x in program.steps if _is_call(x)), len(program.steps)]
+    calls = [*(index[x] for x in program.steps if is_library_call(x)), len(program.steps)]
     for group in _by_group(gradient_sums(program)):
         buckets = [*_filled(group)]
         # A bucket starts after one more library call. That is often the matmul for the input's
@@ -92,7 +92,7 @@ def gradient_sums(program: SpmdProgram) -> list[ReshardStep]:
     urgent: set[ShardedValue] = set()
     for step in reversed(program.steps):
         if isinstance(step, ComputeStep):
-            can_wait = not (_is_call(step) or step.node.op.has_effects)
+            can_wait = not (is_library_call(step) or step.node.op.has_effects)
         else:
             can_wait = isinstance(step, ReshardStep)
         if not (can_wait and urgent.isdisjoint(step.writes)):
@@ -117,10 +117,6 @@ def _from_inputs_alone(program: SpmdProgram) -> dict[ShardedValue, SpmdStep | No
         if is_cheap and not communicates(step) and len(step.reads) == 1:
             producers.update((x, step) for x in step.writes if step.reads[0] in producers)
     return producers
-
-
-def _is_call(step: SpmdStep) -> bool:
-    return isinstance(step, ComputeStep) and isinstance(step.node.op, Library)
 
 
 def _is_fixed(step: SpmdStep, collective: type) -> bool:

@@ -16,9 +16,8 @@ from distfuse.ir.graph import Node, Value
 from distfuse.ir.ops.copies import Snapshot, Update, Updated, argument_of
 from distfuse.ir.simplify import is_empty
 
-Scheduled: TypeAlias = tuple[
-    Segment, Schedule | None
-]  # The schedule is None if all outputs are empty.
+# The schedule is None if all outputs are empty.
+Scheduled: TypeAlias = tuple[Segment, Schedule | None]
 
 _MAX_NODES = 1024  # per kernel, so that a long run makes several that compile in parallel
 
@@ -81,7 +80,13 @@ def _uses_output_of(user: Segment, writer: Segment) -> bool:
 def _fused(group: Sequence[tuple[Segment, Schedule]]) -> Scheduled:
     if len(group) == 1:
         return group[0]
-    inputs = {value: storage for segment, _ in group for value, storage in segment.inputs.items()}
-    outputs = {value: storage for segment, _ in group for value, storage in segment.outputs.items()}
     stages = tuple(stage for _, schedule in group for stage in schedule.stages)
-    return Segment(inputs, outputs), Schedule("horizontal", stages, is_horizontal=True)
+    segments = [segment for segment, _ in group]
+    return joined(segments), Schedule("horizontal", stages, is_horizontal=True)
+
+
+def joined(segments: Sequence[Segment]) -> Segment:
+    """Returns one segment that computes all their outputs."""
+    outputs = {value: at for x in segments for value, at in x.outputs.items()}
+    inputs = {value: at for x in segments for value, at in x.inputs.items() if value not in outputs}
+    return Segment(inputs, outputs)

@@ -21,7 +21,7 @@ from distfuse.ir.ops.attention.flash import Flash
 from distfuse.ir.ops.copies import Update, Updated, argument_of
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.scan_sort_kernels import ScanOrSortKernel
-from distfuse.planner.fusion.horizontal import Scheduled
+from distfuse.planner.fusion.horizontal import Scheduled, joined
 
 _WINDOW = 6  # how many later segments are searched for matmuls of the same operand
 _MAX_LEAD = 6  # how many kernels before a skinny matmul let their successors start at once
@@ -50,7 +50,7 @@ def fuse_skinny_matmuls(
         weights = (w.base for x in own if x.matmuls for w in x.matmuls.rights)
         are_ready = not in_loop and all(isinstance(x.node.op, Input) for x in weights)
         schedule = skinny.build(own, gpu, prologue, loads_early=are_ready)
-        result.append((_joined([prologue[0], *members] if prologue else members), schedule))
+        result.append((joined([prologue[0], *members] if prologue else members), schedule))
     return result
 
 
@@ -130,9 +130,3 @@ def _has_effects(segment: Segment) -> bool:
 
 def _fit(segments: Sequence[Segment]) -> bool:
     return sum(len(x.inputs) + len(x.outputs) for x in segments) <= MAX_PARAMETERS
-
-
-def _joined(segments: Sequence[Segment]) -> Segment:
-    outputs = {value: at for x in segments for value, at in x.outputs.items()}
-    inputs = {value: at for x in segments for value, at in x.inputs.items() if value not in outputs}
-    return Segment(inputs, outputs)

@@ -122,8 +122,7 @@ class Flash(Library):
         return []
 
     def factors(self, *shapes: Shape) -> Factors:
-        """It appears only after partitioning."""
-        return Factors(tuple((None,) * len(shape) for shape in shapes), ())
+        return Factors.local(shapes)
 
     def types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         if self.part is not Part.FORWARD:

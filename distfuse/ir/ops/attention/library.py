@@ -46,8 +46,7 @@ class _Call(Library):
     empty_rows: float | None = None
 
     def factors(self, *shapes: Shape) -> Factors:
-        """It appears only after partitioning."""
-        return Factors(tuple((None,) * len(shape) for shape in shapes), ())
+        return Factors.local(shapes)
 
     def flops(self, *shapes: Shape) -> Int:
         return self.of.flops(*shapes)

@@ -6,6 +6,8 @@
 2. `rendezvous` exchanges one message with rank 0, through whatever that launcher provides.
 3. `device_assignment` gives each rank a GPU. `gpu_driver` refuses GPUs that do not work.
 
+`nvlink` finds out which GPUs can reach each other's memory.
+
 Two modules act as soon as distfuse is imported: `exits` makes a failing rank end its job, and
 `launch_order` asks NCCL to order the kernels of different communicators.
 """
