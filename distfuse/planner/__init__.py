@@ -10,7 +10,7 @@ device and no other rank. After `mesh` has partitioned the graph, the steps are:
 3. `fusion/` groups the nodes into segments, each of which becomes one kernel.
 4. `kernels` has `codegen` schedule and generate each distinct segment. `donation` lets one
    overwrite a large input.
-5. `planner`, which drives all these steps, emits the `host_ir`.
+5. `emitter` emits the `host_ir`.
 6. `comm_schedule` reorders the host IR so that communication overlaps with compute.
 
 `inspect/` reads finished programs, for `explain` and for the deadlock check.

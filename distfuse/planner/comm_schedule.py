@@ -1,6 +1,6 @@
 """Reorders a rank's host IR so that compute runs while communication is in flight.
 
-The planner emits each communication as a start that is followed at once by its wait. `overlapped`
+The emitter gives each communication as a start that is followed at once by its wait. `overlapped`
 sinks the waits and hoists the starts. `pipelined` builds the software-pipelined loop for a
 `ForEachChunk`. No communication passes another, so all ranks still start them in the same order.
 

@@ -1,6 +1,6 @@
 """Lets a kernel write a result over a large input that nothing reads afterwards.
 
-The planner shows it the scheduled kernels in order. Only an input that the kernel reads through a
+The emitter shows it the scheduled kernels in order. Only an input that the kernel reads through a
 `Donate` is considered, as when the gradient of some logits takes their place.
 """
 
