@@ -8,8 +8,9 @@ sums to add in. Between passes, a partial sum waits in its parameter's `.grad` a
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +95,14 @@ class GradientSync:
     def __init__(self, dtype: torch.dtype | None = None) -> None:
         self.dtype, self.deferring = dtype, False
         self._waiting: dict[int, Tensor] = {}  # the parameters with a partial sum, by id
+
+    @contextlib.contextmanager
+    def deferred(self, deferring: bool) -> Iterator[None]:
+        before, self.deferring = self.deferring, deferring
+        try:
+            yield
+        finally:
+            self.deferring = before
 
     def begin_backward(self, parameters: Mapping[int, Tensor], *, deferring: bool) -> SyncState:
         """Takes the waiting partial sums out of `.grad`, and decides which gradients to defer."""

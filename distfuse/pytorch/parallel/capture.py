@@ -32,7 +32,8 @@ from distfuse.pytorch.parallel import activations, capture_time, coins, output_h
 from distfuse.pytorch.parallel.replica_check import note_equal
 from distfuse.pytorch.parallel.replicas import from_first_rank
 from distfuse.pytorch.stand_ins.call import ModelCall, current
-from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn, plain_twin
+from distfuse.pytorch.stand_ins.metadata import without_data
+from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn
 from distfuse.runtime.comm.communicator import Communicator
 
 MAX_CAPTURES = 64  # of one function. Past that, its parts are captured or run one by one.
@@ -196,7 +197,7 @@ def allow(kind: type[Tensor]) -> None:
     """Lets Dynamo take this class of sharded tensors for plain ones."""
 
     def twin(x: Tensor) -> Tensor:
-        _STAND_INS[made := plain_twin(x)] = x
+        _STAND_INS[made := without_data(x)] = x
         return made
 
     _dynamo.trace_as_plain_tensor(kind, twin, parallelize)

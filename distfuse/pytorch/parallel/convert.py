@@ -19,7 +19,7 @@ from distfuse.pytorch.parallel.activations import ReshardingHook
 from distfuse.pytorch.parallel.eager import dispatch
 from distfuse.pytorch.parallel.entries import ParallelForward
 from distfuse.pytorch.parallel.layout import Layout, check_dtypes, check_microbatches, resolve
-from distfuse.pytorch.parallel.pipeline.results import Place
+from distfuse.pytorch.parallel.pipeline.place import Place
 from distfuse.pytorch.parallel.pipeline.runner import MESH_INDEX, PipelineRunner
 from distfuse.pytorch.parallel.pipeline.stages import moved
 from distfuse.pytorch.parallel.runner import Annotations

@@ -177,11 +177,8 @@ class Runner:
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Defers the sum of gradients over the ranks to the next backward pass outside it."""
-        before, self._sync.deferring = self._sync.deferring, True
-        try:
+        with self._sync.deferred(True):
             yield
-        finally:
-            self._sync.deferring = before
 
     @contextlib.contextmanager
     def generating(self) -> Iterator[None]:

@@ -31,7 +31,7 @@ from distfuse.pytorch.parallel.activations import ReshardingHook, keep_aliases
 from distfuse.pytorch.parallel.arguments import positional_names
 from distfuse.pytorch.parallel.entries import ParallelForward
 from distfuse.pytorch.planning import autocast as gpu_autocast
-from distfuse.pytorch.stand_ins.tensor import plain_twin
+from distfuse.pytorch.stand_ins.metadata import without_data
 from distfuse.runtime.backends.choice import planning_for
 
 _CPU = torch.device("cpu")
@@ -190,7 +190,9 @@ class _Twins:
             known = self._known.get(id(x)) or Input("a tensor of the model's", x)
             is_cast = isinstance(x, nn.Parameter) or (known.arguments and x.ndim > 0)
             dtype = self._dtype if is_cast and x.is_floating_point() else None
-            twin = self._twins[id(x)] = plain_twin(x, dtype, _CPU) if x.ndim else _scalar(x, dtype)
+            twin = self._twins[id(x)] = (
+                without_data(x, dtype, _CPU) if x.ndim else _scalar(x, dtype)
+            )
             twin.__dict__ = {**vars(x)}  # Dynamo writes to it.
             self._inputs[id(twin)] = known
         return self._twins[id(x)]

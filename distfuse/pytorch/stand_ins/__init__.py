@@ -8,5 +8,6 @@ compiled graph, and an operator that Python calls on one runs as a program of it
 - storage.py: the elements behind a stand-in and its views.
 - eager.py: runs one operator on shards, or on whole tensors if it has to.
 - tensor.py: `StandIn`, the tensor subclass.
+- metadata.py: the plain tensor without data that Dynamo traces in a stand-in's place.
 - script.py: keeps results sharded in the code that follows a call, such as a trainer's loss.
 """

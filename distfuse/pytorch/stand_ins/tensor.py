@@ -216,42 +216,6 @@ def parameter_type(stored: Sharding, dtype: torch.dtype, in_use: Sharding | None
     return type("ParameterStandIn", (ParameterStandIn,), {"__slots__": ()})
 
 
-class _Twin(Tensor):
-    """PyTorch makes a tensor without memory only for a class that has this method."""
-
-    __torch_function__ = _torch.no_torch_function
-
-    @classmethod
-    def __torch_dispatch__(cls, *call: Any) -> Any:
-        return NotImplemented
-
-
-def plain_twin(
-    x: Tensor, dtype: torch.dtype | None = None, device: torch.device | None = None
-) -> Tensor:
-    """Returns a plain tensor with the metadata and attributes of `x`, but no data."""
-    with DisableTorchFunctionSubclass():
-        dtype, device = dtype or x.dtype, device or x.device
-        layout = {"strides": x.stride(), "storage_offset": x.storage_offset()}
-        twin: Tensor = _torch.make_wrapper_subclass(
-            _Twin, x.shape, **layout, dtype=dtype, device=device, requires_grad=x.requires_grad
-        )
-        is_parameter = isinstance(x, nn.Parameter)
-        if x.requires_grad and not (is_parameter or x.is_leaf):  # Only a leaf refuses writes.
-            with torch.enable_grad():
-                twin = _NonLeaf.apply(  # type: ignore[no-untyped-call]
-                    torch.empty(0, requires_grad=True), [twin.requires_grad_(False)]
-                )
-    twin.__class__, twin.__dict__ = nn.Parameter if is_parameter else Tensor, x.__dict__
-    return twin
-
-
-class _NonLeaf(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor, result: list[Tensor]) -> Tensor:
-        return result[0]
-
-
 def operand(x: Tensor) -> Tensor:
     """Returns what autograd must see in place of `x` in an operator or a graph."""
     if isinstance(x, DTensor):

@@ -20,7 +20,9 @@ These run it:
 - runner.py: takes over the model's calls, and provides `forward_backward`.
 - program.py: compiles one stage for the sizes of a microbatch.
 - batches.py: cuts a call's arguments into microbatches.
+- place.py: this rank's mesh, and its peers in the others.
 - execution.py: follows the schedule on this rank.
+- tied_weights.py: lends a weight to the other meshes that read it.
 - results.py: gives every rank the results, which one stage has computed.
 
 What scripts do to the parameters of other stages is in ../eager/stages.py.

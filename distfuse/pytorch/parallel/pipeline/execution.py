@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from distfuse import _torch
 from distfuse.ir.errors import ArgumentError, DefinitionError
@@ -26,19 +26,21 @@ from distfuse.pytorch.parallel.fitting import fitted
 from distfuse.pytorch.parallel.pipeline import schedule
 from distfuse.pytorch.parallel.pipeline.batches import Microbatches
 from distfuse.pytorch.parallel.pipeline.graph import PipelineGraph
+from distfuse.pytorch.parallel.pipeline.place import Place
 from distfuse.pytorch.parallel.pipeline.program import Program
-from distfuse.pytorch.parallel.pipeline.results import Place, Unsent
+from distfuse.pytorch.parallel.pipeline.results import Unsent
 from distfuse.pytorch.parallel.pipeline.schedule import Action, Exchange, Message
 from distfuse.pytorch.parallel.pipeline.sizes import evaluate, size_of, value_of
 from distfuse.pytorch.parallel.pipeline.stages import moved
+from distfuse.pytorch.parallel.pipeline.tied_weights import TiedWeights, gradient_of, parameter_of
 from distfuse.pytorch.stand_ins import eager
 from distfuse.pytorch.stand_ins import tensor as stand_ins
 from distfuse.pytorch.stand_ins.call import ModelCall, running
 from distfuse.pytorch.stand_ins.tensor import StandIn
 from distfuse.runtime.comm.communicator import Communicator
-from distfuse.runtime.comm.groups import Transfers, Work
+from distfuse.runtime.comm.groups import Work
 from distfuse.runtime.jit import rng
-from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, from_dtensor, own_shape
+from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, own_shape
 
 
 @dataclass
@@ -68,6 +70,7 @@ class Execution:
         self._is_deferring: bool = call.sync.deferring
         tensors = (x for x in arguments if isinstance(x, Tensor))
         self._device = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
+        self._tied = TiedWeights(graph, place, self._given, self._device)
         # The plain tensors that need a gradient. The stages get copies, whose gradients are summed.
         self.differentiated: dict[fx.Node, Tensor] = {}
         self._values = {x: self._prepared(x, y) for x, y in self._given.items()}
@@ -117,10 +120,8 @@ class Execution:
 
     def backward(self, tangents: Mapping[fx.Node, Tensor]) -> list[Tensor | None]:
         """Returns the gradients of the `differentiated` tensors, and adds to the weights'."""
-        self._reached, self._is_deferring = (
-            self._graph.reached_from((*tangents,)),
-            self._is_deferring or self._call.sync.deferring,
-        )
+        self._reached = self._graph.reached_from((*tangents,))
+        self._is_deferring = self._is_deferring or self._call.sync.deferring
         seeds = {}
         for x, tangent in tangents.items():
             value = stand_ins.value_of(tangent) if isinstance(tangent, StandIn) else tangent
@@ -157,19 +158,11 @@ class Execution:
             return unsent.value  # such as a layer's keys, for the next token
         return place.on_own_mesh(stand_ins.value_of(x), graph.names[node])
 
-    def _tied(self) -> Iterator[tuple[fx.Node, int, int]]:
-        """Yields each weight that another mesh reads, with its own mesh and that one."""
-        for x, holder in self._graph.holders.items():
-            yield from ((x, holder, mesh) for mesh in sorted(self._graph.readers[x] - {holder}))
-
-    def _parameter(self, x: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
-        return y.alias.storage.owner if isinstance(y := values[x], StandIn) else y
-
     def _check_hooks(self) -> None:
         """A hook that clamps a gradient, or takes an optimiser's step, needs all of it at once."""
         graph, is_cut = self._graph, len(self._batches.lengths) > 1
         for x in graph.holders if torch.is_grad_enabled() else ():
-            if any(_torch.gradient_hooks(self._parameter(x, self._given))) and (
+            if any(_torch.gradient_hooks(parameter_of(self._given[x]))) and (
                 is_cut or sum(x in stage.inputs for stage in self._split.stages) > 1
             ):
                 raise DefinitionError(
@@ -177,35 +170,13 @@ class Execution:
                     "stage's part of the gradient apart. Do its work after the backward pass."
                 )
 
-    def _borrow_weights(self) -> None:
-        place, sends, receives = self._place, [], []
-        for x, holder, reader in self._tied():
-            parameter = self._parameter(x, self._given)
-            shard = from_dtensor(parameter)
-            if holder == place.index:
-                sends.append((shard.local.detach().contiguous(), place.peers[reader]))
-            elif reader == place.index:
-                sharding = moved(shard.sharding, place.own)
-                local = shard.local.new_empty(own_shape(shard.shape, sharding))
-                receives.append((local, place.peers[holder]))
-                copy = DistributedTensor(local, sharding, shard.shape).to_dtensor()
-                (model,) = self._call.model.stand_ins(self._call.called, [parameter])
-                in_use = model.alias.storage.in_use
-                self._values[x] = stand_ins.linked(
-                    nn.Parameter(copy, parameter.requires_grad),  # type: ignore[arg-type]
-                    self._graph.names[x],
-                    in_use and moved(in_use, place.own),
-                    model.dtype if model.dtype != parameter.dtype else None,
-                )
-        self._transfer(sends, receives, "a tied weight").wait()
-
     # The passes
 
     @contextlib.contextmanager
     def _forward_passes(self) -> Iterator[None]:
         graph, place = self._graph, self._place
         self._check_hooks()
-        self._borrow_weights()
+        self._values.update(self._tied.borrow(self._call))
         if prologue := graph.prologues.get(place.index):
             inputs = {x: self._values[x] for x in prologue.piece.inputs}
             made = self._run(prologue, inputs, self._length, GradientSync())
@@ -257,10 +228,8 @@ class Execution:
             else:
                 inputs[x] = self._values[x]
         made = self._run(graph.programs[stage], inputs, length, self._sync_of(stage))
-        sent, results = (
-            dict(zip(piece.sent, made)),
-            dict(zip(piece.results, made[len(piece.sent) :])),
-        )
+        sent = dict(zip(piece.sent, made))
+        results = dict(zip(piece.results, made[len(piece.sent) :]))
         if torch.is_grad_enabled():
             self._passes[stage, microbatch] = _Pass(received, sent, results)
         with torch.no_grad():
@@ -287,7 +256,7 @@ class Execution:
                 arguments[id(y)] = y, name, fitted(moved(sharding, own), is_one)
         hooks: Any = {"on_backward": _nothing, "on_python": _nothing}
         call = replace(self._call, mesh=own, sync=sync, arguments=arguments, **hooks)
-        with running(call), _deferring(sync, False):
+        with running(call), sync.deferred(False):
             sizes = [length, self._length, *self._sizes]
             return program(call, self._graph.symbols, sizes, [*map(_stand_in, inputs.values())])
 
@@ -303,12 +272,12 @@ class Execution:
             roots.append((done.sent[x], stand_ins.of(eager.result(shard, order_of(done.sent[x])))))
         roots = [(x, y) for x, y in roots if y is not None and x.requires_grad]
         is_last = microbatch == len(self._batches.lengths) - 1
-        with _deferring(self._sync_of(stage), self._is_deferring or not is_last), _on_this_thread():
+        with self._sync_of(stage).deferred(self._is_deferring or not is_last), _on_this_thread():
             if roots:
                 torch.autograd.backward(*zip(*roots))
         for message in self._messages_of(stage, microbatch, is_backward=True, is_sent=True):
             shards = map(done.received.__getitem__, self._carried(message))
-            self._messages[message] = [_gradient_of(x).contiguous() for x in shards]
+            self._messages[message] = [gradient_of(x).contiguous() for x in shards]
 
     # Between stages
 
@@ -344,7 +313,8 @@ class Execution:
                 buffer(x, message.microbatch) for x in self._carried(message)
             ]
         receives = [(x, peer(y.sender)) for y in exchange.receives for x in self._messages[y]]
-        work = self._transfer(sends, receives, "the activations or gradients between two stages")
+        what = "the activations or gradients between two stages"
+        work = self._place.transfer(self._device, sends, receives, what)
         self._in_flight.append((exchange, work, sends))
 
     def _take(self, message: Message) -> list[Tensor]:
@@ -352,15 +322,6 @@ class Execution:
         while any(message in exchange.receives for exchange, _, _ in self._in_flight):
             self._in_flight.popleft()[1].wait()
         return self._messages.pop(message)
-
-    def _transfer(self, sends: Transfers, receives: Transfers, what: str) -> Work:
-        """Every rank comes here before its first pass, and so connects to its peers in time."""
-        group = self._place.group(self._device)
-        starts = [
-            *(functools.partial(group.exchange, [], [x], what) for x in receives),
-            *(functools.partial(group.exchange, [x], [], what) for x in sends),
-        ]
-        return group.together(starts, what)
 
     # The results
 
@@ -380,32 +341,21 @@ class Execution:
 
     def _finish_gradients(self) -> dict[fx.Node, Tensor | None]:
         """Completes the weights' gradients, and returns those of the `differentiated` tensors."""
-        place, sends, receives, returned = self._place, [], [], []
-        tied = [x for x in self._tied() if x[0] in self._reached]
-        copies = [self._parameter(x, self._values) for x, _, mesh in tied if mesh == place.index]
+        place, copies = self._place, self._tied.copies(self._reached)
         for stage in range(len(self._split.stages)):
             self._sync_of(stage).sum_waiting(copies if self._is_deferring else None)
-        for x, holder, reader in tied:
-            parameter = self._parameter(x, self._values)
-            if reader == place.index:
-                gradient = _torch.local_tensor(_gradient_of(parameter))
-                sends.append((gradient.contiguous(), place.peers[holder]))
-            elif holder == place.index:
-                local = _torch.local_tensor(parameter)
-                receives.append((local.new_empty(local.shape), place.peers[reader]))
-                returned.append((parameter, gradient_for(parameter, receives[-1][0])))
-        self._transfer(sends, receives, "a tied weight's gradient").wait()
+        returned = self._tied.return_gradients(self._reached)
         with _on_this_thread():
             for parameter, gradient in returned:
                 torch.autograd.backward(parameter, gradient)
         # All ranks must find gradients on the same parameters, or their clipping would differ.
         for x in filter(self._reached.__contains__, self._graph.holders):
-            if (parameter := self._parameter(x, self._given)).grad is None:
+            if (parameter := parameter_of(self._given[x])).grad is None:
                 local = torch.zeros_like(_torch.local_tensor(parameter))
                 parameter.grad = gradient_for(parameter, local)
         gradients: dict[fx.Node, Tensor | None] = dict.fromkeys(self.differentiated)
         for x in filter(self._reached.__contains__, gradients):
-            gradients[x] = total = _gradient_of(self._values[x]).contiguous()
+            gradients[x] = total = gradient_of(self._values[x]).contiguous()
             place.group(total.device).all_reduce(total, "sum", self._graph.names[x]).wait()
         return gradients
 
@@ -420,21 +370,8 @@ def _stand_in(x: Any) -> Any:
     return stand_ins.of(eager.result(x, (*range(len(x.shape)),))) if is_shard else x
 
 
-def _gradient_of(x: Tensor) -> Tensor:
-    return torch.zeros_like(x) if x.grad is None else x.grad
-
-
 def _nothing() -> None:
     pass
-
-
-@contextlib.contextmanager
-def _deferring(sync: GradientSync, is_deferring: bool) -> Iterator[None]:
-    before, sync.deferring = sync.deferring, is_deferring
-    try:
-        yield
-    finally:
-        sync.deferring = before
 
 
 @contextlib.contextmanager

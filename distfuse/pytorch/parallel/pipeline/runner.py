@@ -24,7 +24,7 @@ from distfuse.pytorch.parallel.pipeline.batches import of_one_length
 from distfuse.pytorch.parallel.pipeline.execution import Execution
 from distfuse.pytorch.parallel.pipeline.graph import PipelineGraph
 from distfuse.pytorch.parallel.pipeline.loss import MarkingLoss, checked, loss_in
-from distfuse.pytorch.parallel.pipeline.results import Place
+from distfuse.pytorch.parallel.pipeline.place import Place
 from distfuse.pytorch.parallel.pipeline.sizes import tensors_of
 from distfuse.pytorch.parallel.runner import Annotations, Runner
 from distfuse.pytorch.stand_ins.call import ModelCall, current
@@ -97,11 +97,8 @@ class PipelineRunner(Runner):
     def _through_stages(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         call, step = current(), self._step
         assert call is not None
-        key = (
-            id(module),
-            self._is_generating,
-            bool(step),
-        )  # Equal layers may be in different stages.
+        # Equal layers may be in different stages, so each module has its own captures.
+        key = id(module), self._is_generating, bool(step)
         if key not in self._pipelined:
             self._pipelined[key] = capture.capturing(error_on_graph_break=True)
         self._batch = _batch_of(call) if step and self.annotations.microbatches > 1 else {}

@@ -47,27 +47,31 @@ def split(
     of_weights: Mapping[fx.Node, int],
 ) -> Split:
     """`of_modules` gives the mesh of modules by their ids, and `of_weights` that of parameters."""
-    home, owners = _assign(flow, of_modules, of_weights)
+    stage_of, owners = _assign(flow, of_modules, of_weights)
     stages = [Piece([], [], [], []) for _ in owners]
     for x in flow.module.graph.output_node().all_input_nodes:
         if tensors_of(x):
-            stages[_source(flow, home, x, len(stages))].results.append(x)
+            stages[_source(flow, stage_of, x, len(stages))].results.append(x)
     links = defaultdict[Link, list[fx.Node]](list)
     for k, stage in reversed([*enumerate(stages)]):
-        roots = [*(x for x in home if home[x] == k), *stage.results]
-        is_given = {*flow.inputs, *statistics, *(x for x in home if home[x] != k)}.__contains__
+        roots = [*(x for x in stage_of if stage_of[x] == k), *stage.results]
+        is_given = {
+            *flow.inputs,
+            *statistics,
+            *(x for x in stage_of if stage_of[x] != k),
+        }.__contains__
         _fill(flow, stage, roots, is_given)
-        for x in (x for x in stage.inputs if x in home):
+        for x in (x for x in stage.inputs if x in stage_of):
             if is_mapped(x):
                 raise DefinitionError(
                     f"A stage ends inside vmap, after {origin_of(x)}. Put all that the mapped "
                     "function calls in one stage."
                 )
-            links[source := _source(flow, home, x, k), k].append(x)
+            links[source := _source(flow, stage_of, x, k), k].append(x)
             if x not in stages[source].sent:
                 stages[source].sent.append(x)
-    _check_aliases(flow, home, links)
-    return Split(stages, owners, dict(sorted(links.items())), _writers(flow, home, stages))
+    _check_aliases(flow, stage_of, links)
+    return Split(stages, owners, dict(sorted(links.items())), _writers(flow, stage_of, stages))
 
 
 def piece_for(flow: Dataflow, results: list[fx.Node]) -> Piece:
@@ -90,7 +94,7 @@ def _assign(
     flow: Dataflow, of_modules: Mapping[int, int], of_weights: Mapping[fx.Node, int]
 ) -> tuple[dict[fx.Node, int], tuple[int, ...]]:
     """Returns the stage of each node that has one, and the mesh of each stage."""
-    home: dict[fx.Node, int] = {}
+    stage_of: dict[fx.Node, int] = {}
     owners: list[int] = []
     unread = dict(of_weights)
 
@@ -110,23 +114,23 @@ def _assign(
         if node not in flow.placed or not node.op.startswith("call"):
             continue
         first = next(iter(node.all_input_nodes), None)
-        if node.target is operator.getitem and first in home and len(tensors_of(first)) != 1:
-            home[node] = home[first]  # A tuple is not sent.
+        if node.target is operator.getitem and first in stage_of and len(tensors_of(first)) != 1:
+            stage_of[node] = stage_of[first]  # A tuple is not sent.
             continue
         # A weight that was read before is tied, and comes to its reader.
         new = [unread.pop(x) for x in node.all_input_nodes if x in unread]
         mesh = next(iter(new), None) if meshes[node] is None else meshes[node]
         if mesh is not None and [mesh] != owners[-1:]:
             owners.append(mesh)
-        home[node] = max(len(owners) - 1, 0)
-    return _without_detours(home, owners or [0], of_weights)
+        stage_of[node] = max(len(owners) - 1, 0)
+    return _without_detours(stage_of, owners or [0], of_weights)
 
 
 def _without_detours(
-    home: dict[fx.Node, int], owners: list[int], weights: Collection[fx.Node]
+    stage_of: dict[fx.Node, int], owners: list[int], weights: Collection[fx.Node]
 ) -> tuple[dict[fx.Node, int], tuple[int, ...]]:
     """Spares the way back to a mesh for no more than a norm, whose weights are sent instead."""
-    read = ((k, x) for node, k in home.items() for x in node.all_input_nodes if x in weights)
+    read = ((k, x) for node, k in stage_of.items() for x in node.all_input_nodes if x in weights)
     with_matrices = {k for k, x in read if value_of(x).ndim > 1}
     kept: list[int] = []
     numbers = []
@@ -134,23 +138,25 @@ def _without_detours(
         if mesh not in kept or (k in with_matrices and mesh != kept[-1]):
             kept.append(mesh)
         numbers.append(len(kept) - 1)
-    return {node: numbers[k] for node, k in home.items()}, (*kept,)
+    return {node: numbers[k] for node, k in stage_of.items()}, (*kept,)
 
 
-def _source(flow: Dataflow, home: Mapping[fx.Node, int], x: fx.Node, reader: int) -> int:
+def _source(flow: Dataflow, stage_of: Mapping[fx.Node, int], x: fx.Node, reader: int) -> int:
     """Returns the stage that has made `x` or last written to it, before the stage `reader`."""
-    earlier = (home[y] for y in (x, *flow.writers(x)) if y in home and home[y] < reader)
+    earlier = (stage_of[y] for y in (x, *flow.writers(x)) if y in stage_of and stage_of[y] < reader)
     return max(earlier, default=reader - 1)
 
 
 def _check_aliases(
-    flow: Dataflow, home: Mapping[fx.Node, int], links: Mapping[Link, list[fx.Node]]
+    flow: Dataflow, stage_of: Mapping[fx.Node, int], links: Mapping[Link, list[fx.Node]]
 ) -> None:
     """Refuses a write that would have to reach two copies of one tensor."""
     copies = defaultdict[tuple[Hashable, fx.Node], set[fx.Node]](set)
     for (source, target), values in links.items():
         for x in values:
-            for writer in (y for y in flow.writers(x) if y in home and source < home[y] <= target):
+            for writer in (
+                y for y in flow.writers(x) if y in stage_of and source < stage_of[y] <= target
+            ):
                 copies[memory_of(x), writer].add(x)
     for (_, writer), values_sent in copies.items():
         if len(values_sent) > 1:
@@ -161,11 +167,11 @@ def _check_aliases(
 
 
 def _writers(
-    flow: Dataflow, home: Mapping[fx.Node, int], stages: list[Piece]
+    flow: Dataflow, stage_of: Mapping[fx.Node, int], stages: list[Piece]
 ) -> dict[fx.Node, int]:
     found = {}
     for x in filter(flow.writers, flow.inputs):
-        found[x] = k = home[(writer := flow.writers(x)[0])]
+        found[x] = k = stage_of[(writer := flow.writers(x)[0])]
         others = (y for j, stage in enumerate(stages) if j != k for y in stage.inputs)
         if any(
             memory_of(y) is memory_of(x) for y in (*others, *stages[k].inputs) if y is not x
