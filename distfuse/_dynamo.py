@@ -314,9 +314,9 @@ def trace_as_plain_tensor(
         builder.install_guards(GuardBuilder.TENSOR_MATCH)
         builder.install_guards = lambda *guards: None  # They would be on the plain tensor's type.
         # Dynamo refers to its examples weakly.
-        vars(builder.tx.output).setdefault("plain_tensors", []).append(twin := plain(x))
+        vars(builder.tx.output).setdefault("plain_tensors", []).append(traced := plain(x))
         try:
-            return builder.wrap_tensor(twin)
+            return builder.wrap_tensor(traced)
         finally:
             del builder.install_guards
 

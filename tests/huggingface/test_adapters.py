@@ -13,9 +13,9 @@ from torch import nn
 
 import distfuse as df
 import distfuse.huggingface as dh
-from distfuse.pytorch.parallel import saving
 from distfuse.pytorch.parallel.entries import ParallelCall
-from distfuse.pytorch.parallel.replicas import from_first_rank
+from distfuse.pytorch.parallel.integrations import saving
+from distfuse.pytorch.parallel.replicas.broadcast import from_first_rank
 from tests.pytorch import models
 from tests.pytorch.models import assert_same_gradients, column_then_row, mlp, whole
 from tests.pytorch.modules import check_step, rows

@@ -19,7 +19,7 @@ from distfuse.huggingface.loading import files
 from distfuse.huggingface.loading.checkpoint import Checkpoint
 from distfuse.ir.errors import DistfuseError
 from distfuse.pytorch.parallel import parameter_shards
-from distfuse.pytorch.parallel.replicas import from_first_rank
+from distfuse.pytorch.parallel.replicas.broadcast import from_first_rank
 
 pytestmark = pytest.mark.mpi
 

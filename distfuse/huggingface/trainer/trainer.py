@@ -33,10 +33,10 @@ from distfuse.huggingface.trainer.padding import Pad, Padding
 from distfuse.ir.errors import ArgumentError, ShardingError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch import parallelize
+from distfuse.pytorch.parallel.integrations.saving import gather_to_first_rank, write_on_first_rank
 from distfuse.pytorch.parallel.pipeline.runner import pipeline_of
-from distfuse.pytorch.parallel.replicas import from_first_rank
+from distfuse.pytorch.parallel.replicas.broadcast import from_first_rank
 from distfuse.pytorch.parallel.runner import annotations_of
-from distfuse.pytorch.parallel.saving import gather_to_first_rank, write_on_first_rank
 from distfuse.pytorch.parallel.shared_errors import raising_on_every_rank
 from distfuse.pytorch.stand_ins.script import on_shards
 from distfuse.pytorch.stand_ins.tensor import StandIn
@@ -57,7 +57,7 @@ class Trainer(_Stock):  # type: ignore[misc]
     single process would make with the global batch, and hooks see that batch and its outputs.
     """
 
-    supports_parallelized_models = True  # which parallel/other_trainers.py looks for
+    supports_parallelized_models = True  # which parallel/integrations/other_trainers.py looks for
 
     def __init__(
         self,

@@ -77,7 +77,8 @@ def representatives(mesh: Mesh, behaviours: Sequence[Hashable]) -> list[int]:
 
     Ranks with equal `behaviours`, which are in mesh order, run the same collectives along the same
     axes, on the same shapes. Where two slices of the mesh behave alike throughout, each rank of the
-    second can keep in step with its twin in the first, and so adds neither a mismatch nor a wait.
+    second can keep in step with its counterpart in the first, and so adds neither a mismatch nor a
+    wait.
     """
     numbers: dict[Hashable, int] = {}
     kinds = [numbers.setdefault(x, len(numbers)) for x in behaviours]

@@ -13,30 +13,23 @@ When `parallelize` is called:
 - parameters.py, parameter_shards.py: replace the parameters by DTensors.
 - meta/: gives values to a model on the meta device.
 - eager/: makes what scripts do to those DTensors between steps act as in eager PyTorch.
-- peft_support.py: corrects what PEFT assumes about DTensors.
 
 When the model is called:
 
 - entries.py, runner.py: take over the calls of the model and its submodules.
 - arguments.py, model_index.py: put stand-ins in place of sharded arguments and parameters.
-- decoding_masks.py: with CUDA graphs, lets the model make the masks that `generate` would.
-- output_hooks.py: installs transformers' hooks for hidden states without a graph break.
 - shallow_copies.py: gives `copy.copy(model)` entries of its own.
-- added.py: broadcasts the parameters that were added after `parallelize`.
 - capture.py: calls the module under Dynamo, and is its backend.
 - capture_time.py: spares Dynamo the bookkeeping that it would repeat for each layer.
 - activations.py: the hook that annotates a submodule's output.
 - recomputation.py: the hooks that mark a submodule for activation recomputation.
 - fitting.py: fits the shardings of inputs and activations to the shapes of a call.
-- generators.py, coins.py: random numbers that Python code draws or branches on.
-- other_trainers.py: refuses the model to DDP, accelerate and the stock Trainer.
-- replicas.py: gives every rank the first one's values.
-- replica_check.py, replica_rota.py, sketch.py: check that arguments and replicas are equal.
 
 With stages or microbatches, pipeline/ cuts the captured graph and runs its schedule.
 
-When it is loaded or saved:
+At any time:
 
-- saving.py: takes over Hugging Face's `save_pretrained`, so that one rank writes whole tensors.
+- replicas/: makes and keeps replicated values equal on all ranks.
+- integrations/: fits transformers, PEFT and accelerate to a parallelised model.
 - shared_errors.py: raises on every rank an error that only some meet.
 """

@@ -28,9 +28,11 @@ from distfuse._torch import DisableTorchFunctionSubclass
 from distfuse.pytorch.autograd.sharded_graph import ShardedGraph
 from distfuse.pytorch.backend import Function, compile_graph, in_eager
 from distfuse.pytorch.fx.fx_meta import graphs_in, is_native
-from distfuse.pytorch.parallel import activations, capture_time, coins, output_hooks, recomputation
-from distfuse.pytorch.parallel.replica_check import note_equal
-from distfuse.pytorch.parallel.replicas import from_first_rank
+from distfuse.pytorch.parallel import activations, capture_time, recomputation
+from distfuse.pytorch.parallel.integrations import output_hooks
+from distfuse.pytorch.parallel.replicas import coins
+from distfuse.pytorch.parallel.replicas.broadcast import from_first_rank
+from distfuse.pytorch.parallel.replicas.replica_check import note_equal
 from distfuse.pytorch.stand_ins.call import ModelCall, current
 from distfuse.pytorch.stand_ins.metadata import without_data
 from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn
@@ -196,11 +198,11 @@ def _running() -> ModelCall:
 def allow(kind: type[Tensor]) -> None:
     """Lets Dynamo take this class of sharded tensors for plain ones."""
 
-    def twin(x: Tensor) -> Tensor:
+    def traced(x: Tensor) -> Tensor:
         _STAND_INS[made := without_data(x)] = x
         return made
 
-    _dynamo.trace_as_plain_tensor(kind, twin, parallelize)
+    _dynamo.trace_as_plain_tensor(kind, traced, parallelize)
 
 
 def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:

@@ -19,9 +19,9 @@ from torch.distributed.tensor import DTensor
 
 from distfuse import _torch
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch.parallel import generators
-from distfuse.pytorch.parallel.added import AddedTensors
 from distfuse.pytorch.parallel.eager import assignment, dispatch
+from distfuse.pytorch.parallel.replicas import generators
+from distfuse.pytorch.parallel.replicas.added import AddedTensors
 from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn, linked, renewed
 
 InUse = tuple[Sharding | None, torch.dtype | None]  # Each is None if it is as stored.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from distfuse import _torch
 from distfuse.ir.placement import Sharding
-from distfuse.pytorch.parallel.replicas import from_first_rank
+from distfuse.pytorch.parallel.replicas.broadcast import from_first_rank
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.tensor import torch_mesh

@@ -21,7 +21,7 @@ from distfuse.pytorch.parallel.meta.history import Notes
 from distfuse.pytorch.parallel.meta.initialisation import initialise
 from distfuse.pytorch.parallel.parameter_shards import ParameterShards
 from distfuse.pytorch.parallel.patterns import check_axes
-from distfuse.pytorch.parallel.replicas import full_tensor
+from distfuse.pytorch.parallel.replicas.broadcast import full_tensor
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.tensor.device_mesh import DeviceMesh

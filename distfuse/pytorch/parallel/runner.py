@@ -26,22 +26,20 @@ from distfuse import _torch
 from distfuse.ir.errors import DistfuseError
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.autograd.accumulation import GradientSync
-from distfuse.pytorch.parallel import (
-    capture,
+from distfuse.pytorch.parallel import capture, fsdp, shallow_copies
+from distfuse.pytorch.parallel.arguments import Arguments, positional_names
+from distfuse.pytorch.parallel.entries import ParallelCall, ParallelForward, ParallelGenerate
+from distfuse.pytorch.parallel.integrations import (
     decoding_masks,
-    fsdp,
     other_trainers,
     output_hooks,
     peft_support,
-    shallow_copies,
 )
-from distfuse.pytorch.parallel.added import AddedTensors
-from distfuse.pytorch.parallel.arguments import Arguments, positional_names
-from distfuse.pytorch.parallel.entries import ParallelCall, ParallelForward, ParallelGenerate
-from distfuse.pytorch.parallel.generators import drawing_as_first_rank
+from distfuse.pytorch.parallel.integrations.saving import ParallelSave
 from distfuse.pytorch.parallel.model_index import InUse, ModelIndex
-from distfuse.pytorch.parallel.replica_check import ReplicaCheck
-from distfuse.pytorch.parallel.saving import ParallelSave
+from distfuse.pytorch.parallel.replicas.added import AddedTensors
+from distfuse.pytorch.parallel.replicas.generators import drawing_as_first_rank
+from distfuse.pytorch.parallel.replicas.replica_check import ReplicaCheck
 from distfuse.pytorch.stand_ins import call as calls
 from distfuse.pytorch.stand_ins.call import Log, ModelCall
 from distfuse.pytorch.stand_ins.tensor import parameter_type

@@ -18,7 +18,7 @@ from distfuse.pytorch.parallel.entries import (
     ParallelForward,
     ParallelGenerate,
 )
-from distfuse.pytorch.parallel.saving import ParallelSave
+from distfuse.pytorch.parallel.integrations.saving import ParallelSave
 
 
 @functools.cache

@@ -88,13 +88,13 @@ def capture(
     """
     check_model(model)
     args, kwargs = _arguments(model, example)
-    twins = _Twins(model, args, kwargs, param_dtype)
+    plain = _Traced(model, args, kwargs, param_dtype)
 
     def plan(module: fx.GraphModule, examples: Sequence[Any]) -> NoReturn:
         keep_aliases(module)
         recomputation.tag(module)
-        inputs = [*map(twins.input_for, examples)]
-        raise _Done((use or traced)(module, examples, inputs, twins.state, gpu))
+        inputs = [*map(plain.input_for, examples)]
+        raise _Done((use or traced)(module, examples, inputs, plain.state, gpu))
 
     with contextlib.ExitStack() as stack:
         for name, sharding in (activations or {}).items():
@@ -109,7 +109,7 @@ def capture(
         warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
         stack.enter_context(planning_for(gpu))
         stack.enter_context(gpu_autocast.emulated(autocast))
-        stack.enter_context(_dynamo.tensors_traced_as(twins.of))
+        stack.enter_context(_dynamo.tensors_traced_as(plain.of))
         try:
             parallel.capture_whole(plan, model, function, args, kwargs)
         except _Done as done:
@@ -162,7 +162,7 @@ def _arguments(model: nn.Module, example: Any) -> tuple[tuple[Any, ...], dict[st
     return args, kwargs
 
 
-class _Twins:
+class _Traced:
     """The tensors that Dynamo traces, in the types in which the model sees them."""
 
     def __init__(
@@ -182,23 +182,21 @@ class _Twins:
                 full = name + pytree.keystr(path)
                 known = self._known.get(id(x)) or Input(full, x)
                 self._known[id(x)] = known._replace(arguments=(*known.arguments, full))
-        self._twins: dict[int, Tensor] = {}
-        self._inputs: dict[int, Input] = {}  # by the id of the twin
+        self._made: dict[int, Tensor] = {}
+        self._inputs: dict[int, Input] = {}  # by the id of what Dynamo traces
 
     def of(self, x: Tensor) -> Tensor:
-        if id(x) not in self._twins:
+        if id(x) not in self._made:
             known = self._known.get(id(x)) or Input("a tensor of the model's", x)
             is_cast = isinstance(x, nn.Parameter) or (known.arguments and x.ndim > 0)
             dtype = self._dtype if is_cast and x.is_floating_point() else None
-            twin = self._twins[id(x)] = (
-                without_data(x, dtype, _CPU) if x.ndim else _scalar(x, dtype)
-            )
-            twin.__dict__ = {**vars(x)}  # Dynamo writes to it.
-            self._inputs[id(twin)] = known
-        return self._twins[id(x)]
+            made = self._made[id(x)] = without_data(x, dtype, _CPU) if x.ndim else _scalar(x, dtype)
+            made.__dict__ = {**vars(x)}  # Dynamo writes to it.
+            self._inputs[id(made)] = known
+        return self._made[id(x)]
 
-    def input_for(self, twin: Any) -> Input:
-        return self._inputs.get(id(twin)) or Input("a number", twin)
+    def input_for(self, made: Any) -> Input:
+        return self._inputs.get(id(made)) or Input("a number", made)
 
 
 def _scalar(x: Tensor, dtype: torch.dtype | None) -> Tensor:

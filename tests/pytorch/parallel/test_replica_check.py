@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import distfuse as df
-from distfuse.pytorch.parallel.replica_check import ReplicaCheck
-from distfuse.pytorch.parallel.replica_rota import MAX_TURNS, Rota
+from distfuse.pytorch.parallel.replicas.replica_check import ReplicaCheck
+from distfuse.pytorch.parallel.replicas.round_robin import MAX_TURNS, RoundRobin
 from tests.pytorch.models import column_then_row, mlp
 from tests.pytorch.modules import rows
 
@@ -75,7 +75,7 @@ def test_replicas_that_drift_are_named(name, dp, tp, mesh_of, device, communicat
 def test_the_rota_reads_every_element_and_few_at_a_time():
     sizes = [9_000_001, 0, 1, *[300_000] * 100, *[64] * 3000]
     state = {str(k): torch.zeros(n, dtype=torch.uint8) for k, n in enumerate(sizes)}
-    rota = Rota(df.DeviceMesh([0, 1]))
+    rota = RoundRobin(df.DeviceMesh([0, 1]))
     for _ in range(MAX_TURNS):
         pieces = [piece.local.fill_(1) for piece in rota.next_turn(state)]
         assert sum(x.numel() for x in pieces) < sum(sizes) / 60 and len(pieces) <= 32

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from distfuse.pytorch.parallel import sketch
+from distfuse.pytorch.parallel.replicas import sketch
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64]
 EXACT = [torch.int64, torch.int32, torch.uint16, torch.int8, torch.bool, torch.float8_e4m3fn]

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh as TorchMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from distfuse import _torch
-from distfuse.pytorch.parallel.replicas import STAGE_AXIS, from_first_rank, full_tensor
+from distfuse.pytorch.parallel.replicas.broadcast import STAGE_AXIS, from_first_rank, full_tensor
 from distfuse.runtime.tensor.device_mesh import DeviceMesh, absent_shape
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute, from_dtensor
 from distfuse.runtime.tensor.dtensor import sharding_of

@@ -29,7 +29,7 @@ from distfuse.pytorch.fx.writes import written_by
 from distfuse.pytorch.parallel.meta.history import Call, History, Notes, View, ancestry
 from distfuse.pytorch.parallel.meta.replay import Replay, blank, is_unset
 from distfuse.pytorch.parallel.parameter_shards import ParameterShards
-from distfuse.pytorch.parallel.replicas import full_tensor
+from distfuse.pytorch.parallel.replicas.broadcast import full_tensor
 
 _NOT_RECORDED = (
     "distfuse sees what is done to a meta model only under `with torch.device('meta')`. Build and "

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from distfuse._torch import pytree
 from distfuse.pytorch.parallel.meta.history import Call, History, View
-from distfuse.pytorch.parallel.replicas import from_first_rank
+from distfuse.pytorch.parallel.replicas.broadcast import from_first_rank
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute
 

@@ -18,8 +18,9 @@ from torch import Tensor, fx, nn
 from distfuse import _dynamo, _torch
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.pytorch.autograd.accumulation import GradientSync
-from distfuse.pytorch.parallel import capture, output_hooks
+from distfuse.pytorch.parallel import capture
 from distfuse.pytorch.parallel.entries import ForwardBackward
+from distfuse.pytorch.parallel.integrations import output_hooks
 from distfuse.pytorch.parallel.pipeline.batches import of_one_length
 from distfuse.pytorch.parallel.pipeline.execution import Execution
 from distfuse.pytorch.parallel.pipeline.graph import PipelineGraph

@@ -13,7 +13,7 @@ from torch import nn
 from distfuse.ir.errors import ShardingError
 from distfuse.ir.placement import Mesh, Sharding
 from distfuse.pytorch.parallel import patterns
-from distfuse.pytorch.parallel.replicas import STAGE_AXIS
+from distfuse.pytorch.parallel.replicas.broadcast import STAGE_AXIS
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 AXIS = "pp"

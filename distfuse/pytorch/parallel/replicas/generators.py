@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from distfuse.ir.placement import Mesh
-from distfuse.pytorch.parallel.replicas import from_first_rank
+from distfuse.pytorch.parallel.replicas.broadcast import from_first_rank
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.jit import rng
 

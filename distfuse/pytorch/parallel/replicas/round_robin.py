@@ -38,7 +38,7 @@ class _Piece(NamedTuple):
     elements: int
 
 
-class Rota:
+class RoundRobin:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._turns = deque[list[_Piece]]()

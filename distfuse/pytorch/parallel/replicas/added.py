@@ -21,8 +21,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from distfuse import _torch
 from distfuse.ir.placement import Mesh
-from distfuse.pytorch.parallel.replica_rota import is_readable
-from distfuse.pytorch.parallel.replicas import from_first_rank
+from distfuse.pytorch.parallel.replicas.broadcast import from_first_rank
+from distfuse.pytorch.parallel.replicas.round_robin import is_readable
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
 

@@ -24,7 +24,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from distfuse.pytorch.parallel.eager import wholes
-from distfuse.pytorch.parallel.saving import (
+from distfuse.pytorch.parallel.integrations.saving import (
     expect_every_rank,
     gather_to_first_rank,
     write_on_first_rank,

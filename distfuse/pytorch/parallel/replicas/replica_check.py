@@ -2,7 +2,7 @@
 
 That is every plain tensor among a call's arguments, and the model's parameters and buffers along
 the mesh axes that do not shard them. Each call all-gathers sketches (sketch.py) of its arguments,
-and every second call those of some pieces of the model (replica_rota.py). All ranks then hold all
+and every second call those of some pieces of the model (round_robin.py). All ranks then hold all
 sketches, so they raise the same error. A GPU is not waited for: its result is read by a later call.
 """
 
@@ -21,8 +21,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from distfuse import _torch
 from distfuse.ir.errors import ArgumentError
 from distfuse.ir.placement import Mesh
-from distfuse.pytorch.parallel import sketch
-from distfuse.pytorch.parallel.replica_rota import Replica, Rota, is_readable
+from distfuse.pytorch.parallel.replicas import sketch
+from distfuse.pytorch.parallel.replicas.round_robin import Replica, RoundRobin, is_readable
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint, name_ranks
 
@@ -64,7 +64,7 @@ class ReplicaCheck:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh, self._axes = mesh, tuple(range(len(mesh.shape)))
-        self._rota = Rota(mesh)
+        self._round_robin = RoundRobin(mesh)
         self._calls = 0
         self._known: set[object] = set()  # the kinds of exchange that the ranks have agreed on
 
@@ -110,7 +110,9 @@ class ReplicaCheck:
             raise
         if others:
             self._agree(_comparison_of((*others,)), (*others,))
-        if not self._calls % _CALLS_PER_TURN and (turn := self._rota.next_turn(tensors := state())):
+        if not self._calls % _CALLS_PER_TURN and (
+            turn := self._round_robin.next_turn(tensors := state())
+        ):
             self._agree(_comparison_of(tuple(x.name for x in turn)), len(turn))
             rows.append(sketch.sketches([x.local for x in turn], device))
             expected += (_no_drift(x, tensors[x.name]) for x in turn)
