@@ -46,6 +46,17 @@ def test_a_rank_that_fails_before_joining_ends_the_job():
     assert "AssertionError: no luck" in result.stderr
 
 
+def test_a_rank_that_never_joins_under_mpirun_ends_the_job_at_the_time_out():
+    script = """
+        if "0" in (os.environ.get("PMI_RANK"), os.environ.get("PMIX_RANK")):
+            df.Communicator.instance()
+        time.sleep(600)
+    """
+    result = run(under("mpirun", python(script)), DISTFUSE_TIMEOUT="0.2")
+    assert result.returncode != 0
+    assert re.search("(?s)Timeout .* in _wait_for_all_ranks_to_join", result.stderr)
+
+
 def test_ranks_that_all_exit_keep_their_status_and_their_exit_handlers():
     script = """
         import atexit

@@ -9,6 +9,7 @@ To add a kind, subclass `Rendezvous`, detect it in `launcher_detection`, and ret
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import os
 import resource
 import socket
@@ -68,8 +69,20 @@ def find_rendezvous(timeout: timedelta) -> Rendezvous | None:
     if isinstance(launch, TcpLaunch):
         store = dist.PrefixStore(launch.name, _store_at(launch, timeout))
         return StoreRendezvous(launch.rank, launch.size, timeout, launch.host, store)
-    world = mpi_world()
+    world = _wait_for_all_ranks_to_join(timeout) if launch else None
     return None if world is None else MpiRendezvous(world, timeout, host)
+
+
+def _wait_for_all_ranks_to_join(timeout: timedelta) -> Intracomm | None:
+    """Initialises MPI, or at the time-out exits with a traceback, which shows this name.
+
+    `MPI_Init` waits for every rank and holds the GIL, so no Python thread could end it.
+    """
+    faulthandler.dump_traceback_later(timeout.total_seconds(), exit=True, file=2)
+    try:
+        return mpi_world()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _store_of_process_group() -> dist.Store | None:
