@@ -11,7 +11,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -32,6 +32,11 @@ def note_replaced(names: Mapping[Tensor, str]) -> None:
     """Records the tensors that `parallelize` has taken out of a model, with their names."""
     _REPLACED.update(names)
     watch_steps()
+
+
+def replaced_name(x: object) -> str | None:
+    """Returns the name that `x` had, if it is a parameter that `parallelize` has replaced."""
+    return _REPLACED.get(x) if isinstance(x, nn.Parameter) else None
 
 
 @functools.cache

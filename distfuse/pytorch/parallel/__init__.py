@@ -11,6 +11,7 @@ When `parallelize` is called:
 - wildcards.py: does the reverse, and shortens lists of names to patterns.
 - fsdp.py: FSDP (`fully_shard`): how a parameter is stored, and the all-gather before its use.
 - parameters.py, parameter_shards.py: replace the parameters by DTensors.
+- references.py: replaces them in the modules' own lists, sets and dictionaries too.
 - meta/: gives values to a model on the meta device.
 - eager/: makes what scripts do to those DTensors between steps act as in eager PyTorch.
 

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
@@ -25,6 +25,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from distfuse import _dynamo, _torch
 from distfuse._torch import DisableTorchFunctionSubclass
+from distfuse.ir.errors import DistfuseError
+from distfuse.pytorch.autograd.optimizers import replaced_name
 from distfuse.pytorch.autograd.sharded_graph import ShardedGraph
 from distfuse.pytorch.backend import Function, compile_graph, in_eager
 from distfuse.pytorch.fx.fx_meta import graphs_in, is_native
@@ -205,10 +207,19 @@ def allow(kind: type[Tensor]) -> None:
     _dynamo.trace_as_plain_tensor(kind, traced, parallelize)
 
 
+def _refuse_replaced(name: str, *arguments: Any) -> NoReturn:
+    raise DistfuseError(
+        f"This call reads {name} as it was before parallelize replaced it, so its gradient would "
+        "be lost. Take the parameter from the model after parallelize."
+    )
+
+
 def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
     """The backend. Its name is what Dynamo's logs show."""
     nodes = module.graph.find_nodes(op="placeholder")
     inputs = [_STAND_INS.pop(x, x) if isinstance(x, Tensor) else x for x in examples]
+    if stale := [*filter(None, map(replaced_name, inputs))]:
+        return functools.partial(_refuse_replaced, stale[0])  # Dynamo would swallow an error now.
     inputs = (call := _running()).model.stand_ins(call.called, inputs)
     sources = [*map(_dynamo.source_of, nodes)]
     names, device = [*map(_name_of, inputs, sources)], Communicator.instance().device

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from distfuse import _torch
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel.eager import assignment, dispatch
+from distfuse.pytorch.parallel.references import References
 from distfuse.pytorch.parallel.replicas import generators
 from distfuse.pytorch.parallel.replicas.added import AddedTensors
 from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn, linked, renewed
@@ -46,6 +47,7 @@ class ModelIndex:
         self._places: dict[Tensor, tuple[nn.Module, str]] = {}  # each one's first module and key
         self._stand_ins = assignment.Linked()
         self._linked_for: dict[Tensor, object] = {}
+        self._references = References((), ())
 
     def refresh(self, called: nn.Module) -> None:
         """Walks the model again if it has changed. The `called` module may have left it."""
@@ -67,6 +69,7 @@ class ModelIndex:
                     if x is not None:
                         self._parameters.setdefault(x, prefix + key)
                         self._places.setdefault(x, (module, key))
+            self._references = References(self.modules, self._parameters)
             self.generators = generators.held_by(self.modules)
             dispatch.serve(self._parameters)  # The model may have been unpickled in this process.
             self._added.note(self.modules, self._parameters)
@@ -95,6 +98,7 @@ class ModelIndex:
             if not self._swaps:  # or else another thread has swapped
                 self._link()
                 self._replace(DTensor, self._stand_ins.__getitem__)
+                self._references.replace(self._stand_ins.items())
             self._swaps += 1
         try:
             yield
@@ -103,6 +107,7 @@ class ModelIndex:
                 self._swaps -= 1
                 if not self._swaps:
                     self._replace(ParameterStandIn, lambda x: x.alias.storage.owner)
+                    self._references.replace(zip(self._stand_ins.values(), self._stand_ins))
 
     def _link(self) -> None:
         """Makes a new stand-in for a parameter that has changed, and for all on a new stream."""

@@ -21,6 +21,7 @@ from distfuse.pytorch.parallel.meta.history import Notes
 from distfuse.pytorch.parallel.meta.initialisation import initialise
 from distfuse.pytorch.parallel.parameter_shards import ParameterShards
 from distfuse.pytorch.parallel.patterns import check_axes
+from distfuse.pytorch.parallel.references import References
 from distfuse.pytorch.parallel.replicas.broadcast import full_tensor
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
@@ -89,7 +90,9 @@ def shard(
         initialise(model, shards)
     for module in model.modules():
         Notes.discard(module)
-    shards.install({old: shards.finished(old) for old in shards.names})
+    finished = {old: shards.finished(old) for old in shards.names}
+    shards.install(finished)
+    References(model.modules(), finished).replace(finished.items())
     dispatch.serve(model.parameters())
     optimizers.note_replaced(named)
     model.register_load_state_dict_pre_hook(_shard_whole_values)

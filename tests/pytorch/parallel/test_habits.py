@@ -164,7 +164,7 @@ def test_habits_that_would_train_wrongly_are_refused(mesh_of, device):
 
 
 @pytest.mark.parametrize("fully_shard", [None, "dp"])
-@pytest.mark.parametrize("kernel", ["loop", "foreach", "fused", "by hand"])
+@pytest.mark.parametrize("kernel", ["loop", "foreach", "fused", "by hand", "foreach by hand"])
 def test_a_step_between_forward_and_backward_is_refused(kernel, fully_shard, mesh_of, device):
     mesh, model = mesh_of(dp=2), mlp().to(device)
     df.parallelize(model, inputs=rows(mesh), fully_shard=fully_shard)
@@ -173,11 +173,52 @@ def test_a_step_between_forward_and_backward_is_refused(kernel, fully_shard, mes
     if kernel == "by hand":
         with torch.no_grad():
             model[2].weight.mul_(2)
+    elif kernel == "foreach by hand":
+        with torch.no_grad():
+            torch._foreach_mul_([model[2].weight], 2)
     else:
         options = {"foreach": kernel == "foreach", "fused": kernel == "fused"}
         torch.optim.Adam(model[2].parameters(), **options).step()
     with pytest.raises(df.DistfuseError, match=r"2\.weight, which was modified"):
         second.backward()
+
+
+class Decayed(nn.Module):
+    """It keeps its tensors a second time, in plain containers."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+        self.register_buffer("calls", torch.zeros(()))
+        self.groups = {"decayed": [(self.linear.weight, 0.5)], "counters": [self.calls]}
+        self.spared = {self.linear.bias}
+
+    def forward(self, x):
+        self.groups["counters"][0].add_(1)
+        y = self.linear(x) + sum(k * w.square().sum() for w, k in self.groups["decayed"])
+        torch._dynamo.graph_break()
+        y = y + sum(p.sum() for p in self.parameters() if p not in self.spared)
+        return y * self.calls
+
+
+@pytest.mark.slow(ranks=4)
+def test_tensors_that_are_also_kept_in_containers(mesh_of, device):
+    with torch.device(device):
+        model, reference = Decayed(), Decayed()
+    df.parallelize(model, {"linear.weight": mesh_of(tp=2).sharding("tp", None)})
+    reference.to("cpu", torch.double).load_state_dict(df.full_state_dict(model))
+    reference.groups["counters"] = [reference.calls]  # `to` has replaced the buffer
+    torch.manual_seed(0)
+    check_step(model, reference, torch.randn(4, 8, device=device))
+    assert model.calls == 1 and model.groups["decayed"][0][0] is model.linear.weight
+
+
+def test_a_parameter_from_before_parallelize_is_refused(mesh_of, device):
+    model = Function(lambda x, w: x * w + stale, w=torch.ones(4, device=device))
+    stale = model.w
+    df.parallelize(model, {"w": mesh_of(tp=2).sharding("tp")})
+    with pytest.raises(df.DistfuseError, match="reads w as it was before parallelize"):
+        model(torch.ones(4, device=device))
 
 
 def test_only_a_write_to_what_the_backward_pass_reads_is_refused(mesh_of, device):

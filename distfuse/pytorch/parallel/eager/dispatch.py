@@ -23,6 +23,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tag, Tensor
+from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
 from distfuse import _dynamo, _torch
@@ -137,6 +138,7 @@ def _writes_lists(op: Any) -> bool:
 def _handle_lists(op: Any, args: Any, kwargs: Any) -> Any:
     slowly, result = functools.partial(_handle_mixed_lists, op, args, kwargs), NotImplemented
     if _writes_lists(op):
+        increment_version(args[0])  # for a pending backward pass; the kernel sees only the shards
         result = lists.write(op, args, kwargs)
     elif op is aten._foreach_norm.Scalar:
         result = lists.norms(op, args, kwargs, slowly)
