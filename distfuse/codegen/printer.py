@@ -171,10 +171,8 @@ class _Printer:
                 place = self._arguments(span.array, span.index, *(lanes or ()))
                 return f"store_pack<{span.access_bytes}>({elements.name}, {place})"
             case k.CopyAsync(target, span, mask):
-                place, origin = (
-                    self._arguments(target.array, target.index),
-                    self._source(span, not span.inside),
-                )
+                place = self._arguments(target.array, target.index)
+                origin = self._source(span, not span.inside)
                 return (
                     f"cp_async_pack<{span.lanes}>({self.mask(mask) or 'true'}, {place}, {origin})"
                 )

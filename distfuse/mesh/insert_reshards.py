@@ -77,10 +77,8 @@ def insert_reshards(
     lazy: list[SpmdStep] = []
     for node in graph.nodes:
         strategy = strategies[node]
-        reads, writes = (
-            tuple(map(sharded, node.args, strategy.operands)),
-            tuple(map(sharded, node.results)),
-        )
+        reads = tuple(map(sharded, node.args, strategy.operands))
+        writes = tuple(map(sharded, node.results))
         for operand in reads:
             lazy += reshards_to(operand, node.origin)
         if reads and reads[0].mesh != mesh_of[node]:

@@ -55,11 +55,9 @@ class LocalReshard:
 
     def pack(self, x: Value) -> Value:
         """Pads `x` to the largest shard. To shard it, stacks its parts on a new axis 0."""
-        b, old, new = (
-            self.b,
-            self.transition.before[self.transition.axis],
-            self.transition.after[self.transition.axis],
-        )
+        b = self.b
+        old = self.transition.before[self.transition.axis]
+        new = self.transition.after[self.transition.axis]
         if isinstance(old, Shard) and self._is_ragged(self.transition.before):
             outer, length = self._digits(old, self._local[old.dim])
             x = self._resized(x, old.dim, outer * length, outer)

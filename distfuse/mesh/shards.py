@@ -130,10 +130,8 @@ def as_blocks(mesh: Mesh, placements: Placements) -> Placements:
 
 def reblocked(mesh: Mesh, shape: Shape, placements: Placements) -> Iterator[Placements]:
     """Plain blocks that avoid the all-gathers of `as_blocks`, on the same or a free axis."""
-    blocks, sharded = (
-        as_blocks(mesh, placements),
-        {p.dim for p in placements if isinstance(p, Shard)},
-    )
+    blocks = as_blocks(mesh, placements)
+    sharded = {p.dim for p in placements if isinstance(p, Shard)}
     pairs = enumerate(zip(placements, blocks))
     gathered = [axis for axis, (p, q) in pairs if isinstance(p, Shard) and q == Replicate()]
     if not gathered:

@@ -155,10 +155,8 @@ class _ReductionBuffer:
         iteration: Int,
         copies: int,
     ) -> None:
-        self.entry, self._other = (
-            Axis(context.name("k"), totals.size),
-            Axis(context.name("k"), writers - 1),
-        )
+        self.entry = Axis(context.name("k"), totals.size)
+        self._other = Axis(context.name("k"), writers - 1)
         self.total = k.Read(totals, self.entry.index)
         self._results, self._first = [self.entry, *kept], iteration % copies * writers
         self.array = context.array(

@@ -59,10 +59,8 @@ class Loops:
                 if not provably_le(outer.extent * inner.extent, whole.extent):
                     self._limits[whole] = (last - values[whole],)
             case Merge(whole, outer, inner, 1, 0):
-                values[outer], values[inner] = (
-                    values[whole] // inner.extent,
-                    values[whole] % inner.extent,
-                )
+                values[outer] = values[whole] // inner.extent
+                values[inner] = values[whole] % inner.extent
             case Merge(whole, outer, inner, band):
                 first = values[whole] // (band * inner.extent) * band
                 within, width = values[whole] % (band * inner.extent), step.width(first)

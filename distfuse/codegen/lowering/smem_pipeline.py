@@ -113,10 +113,8 @@ class SmemPipeline:
     ) -> None:
         self._context, self._matmuls = context, matmuls
         self._batch, self._num_stages = batch, num_stages
-        self._uses_wgmma, self._uses_tma = (
-            context.gpu.has_wgmma,
-            context.gpu.has_wgmma and matmuls.suits_tma,
-        )
+        self._uses_wgmma = context.gpu.has_wgmma
+        self._uses_tma = context.gpu.has_wgmma and matmuls.suits_tma
         self._block_in_cluster = context.parallel[Binding.CLUSTER]
         self._blocks = specialise(self._block_in_cluster.extent)
         self._tiles = [
@@ -284,10 +282,8 @@ class SmemPipeline:
             outer = [(batches, matrix.batch_stride, self._batch)]
         share = rows // sharers
         skipped = self._block_in_cluster.index * share if sharers > 1 else 0
-        extents, strides = (
-            (width, height, *(x[0] for x in outer)),
-            (matrix.pitch, *(x[1] for x in outer)),
-        )
+        extents = (width, height, *(x[0] for x in outer))
+        strides = (matrix.pitch, *(x[1] for x in outer))
         tma_tile = TmaTile(
             array.dtype.itemsize, (operand.depth, share, *[1] * len(outer)), swizzled=True
         )

@@ -141,10 +141,8 @@ def _evaluate(body: Body, element: Element, operands: list[tuple[Element, Comput
             )
         case Gather(dim):
             (_, index), (_, entry) = operands
-            extent, zero = (
-                k.Position(value.node.args[0].shape[dim], DType.i64),
-                k.Literal(0, value.dtype),
-            )
+            extent = k.Position(value.node.args[0].shape[dim], DType.i64)
+            zero = k.Literal(0, value.dtype)
             inside = k.CudaExpr(
                 "{0} >= 0 && {0} < {1} ? {2} : {3}", (index.scalar, extent, entry.scalar, zero)
             )

@@ -101,10 +101,8 @@ def _build(
     area = tiles[read] * tiles[written]
     threads = min(area // (lanes_in * (_ACCESSES if tile == _TILE else 1)), most_threads)
     threads = min(threads, area // lanes_out)
-    reading, writing = (
-        _nest(domain, read, written, read, lanes_in, threads, tiles),
-        _nest(domain, read, written, written, lanes_out, threads, tiles),
-    )
+    reading = _nest(domain, read, written, read, lanes_in, threads, tiles)
+    writing = _nest(domain, read, written, written, lanes_out, threads, tiles)
     targets = [computation.target for computation in domain.outputs]
     # A warp reads rows that lie `lanes_out` apart; the gaps put those in different banks. Where
     # each of its threads reads another row, only a gap of one bank does that.

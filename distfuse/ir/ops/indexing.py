@@ -77,12 +77,10 @@ class Scatter(Opaque):
             scatter_into(result := args[0].clone(), self.dims, args[1:-1], args[-1], self.adds)
             return result
         # Unlike `scatter_into`, this form can be traced, since no shape depends on the data.
-        (dim,), base, index, values = (
-            self.dims,
-            _movable(args[0]),
-            args[1].long(),
-            _movable(args[2]),
-        )
+        (dim,) = self.dims
+        base = _movable(args[0])
+        index = args[1].long()
+        values = _movable(args[2])
         extent = base.shape[dim]
         spare = torch.cat([base, base.narrow(dim, 0, 1)], dim)  # for stray writes
         index = index.masked_fill((index < 0) | (index >= extent), extent)

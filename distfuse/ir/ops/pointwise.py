@@ -174,10 +174,8 @@ LOGICAL_NOT = Function("logical_not", torch.logical_not, "!cast<b8>({0})", DType
 # Any but complex. Minimum and maximum take -0 to be below 0.
 LT, LE = _infix("lt", "<", DType.b8), _infix("le", "<=", DType.b8)
 GT, GE = _infix("gt", ">", DType.b8), _infix("ge", ">=", DType.b8)
-MAXIMUM, MINIMUM = (
-    _call("maximum", 2, reference_math.maximum),
-    _call("minimum", 2, reference_math.minimum),
-)
+MAXIMUM = _call("maximum", 2, reference_math.maximum)
+MINIMUM = _call("minimum", 2, reference_math.minimum)
 # These compute the same values, but differ in which operand gets the gradient of a tie.
 RELU, CLAMP_MIN = replace(MAXIMUM, name="relu"), replace(MAXIMUM, name="clamp_min")
 CLAMP_MAX = replace(MINIMUM, name="clamp_max")

@@ -165,11 +165,9 @@ class Stripes(Scheme):
         return [self._part(rank, t) for t in range(self.ranks) if less(t, self.keys)]
 
     def _part(self, rank: Int, stripe: int) -> Part:
-        n, band, length = (
-            self.ranks,
-            self.band.shifted(rank - stripe),
-            self.own_queries(rank).length,
-        )
+        n = self.ranks
+        band = self.band.shifted(rank - stripe)
+        length = self.own_queries(rank).length
         low = None if band.low is None else ceildiv(band.low, n)
         high = None if band.high is None else band.high // n
         skipped: Int = 0

@@ -58,10 +58,8 @@ class Estimates:
         """What this rank sends in a communication, if each collective runs on a ring."""
         op = node.op
         assert isinstance(op, Communication)
-        members, ranks = (
-            op.members if isinstance(op, Coalesced) else [op],
-            op.group_ranks(self._rank),
-        )
+        members = op.members if isinstance(op, Coalesced) else [op]
+        ranks = op.group_ranks(self._rank)
         shares = (x.traffic(len(ranks)) if isinstance(x, Collective) else 1 for x in members)
         operands = zip(itertools.cycle(shares), node.args)
         return Fraction(sum(share * self.size([x]) for share, x in operands))

@@ -35,10 +35,8 @@ class LocalGraph:
 
     def forward(self, module: fx.GraphModule, visible: int | None) -> Callable[[list[Any]], Any]:
         self._has_backward, traced = visible is not None, _torch.aot_metadata()
-        self._count, self._written = (
-            len(traced.input_info),
-            _torch.written_and_aliased_inputs(traced)[0],
-        )
+        self._count = len(traced.input_info)
+        self._written = _torch.written_and_aliased_inputs(traced)[0]
         self._arguments = sorted({*range(self._count)} - {*traced.static_input_indices})
         static = traced.static_input_indices
 

@@ -173,10 +173,8 @@ class VariantForward:
         gradients = range(early.visible, early.visible + early.gradients)
         self._chunked = build(early.chunked_forward(module.graph), gradients)
         self._whole = functools.cache(lambda: build(early.whole_forward(module.graph)))
-        self._on_wholes, self.device = (
-            fx.GraphModule(module, early.recipe).forward,
-            self._chunked.device,
-        )
+        self._on_wholes = fx.GraphModule(module, early.recipe).forward
+        self.device = self._chunked.device
         results = early.recipe.output_node().all_input_nodes
         self._on_shards = FxProgram(module, results, {}, graph=early.recipe)
 

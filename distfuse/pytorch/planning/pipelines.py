@@ -143,10 +143,8 @@ class _Pipeline:
         gpu: Any,
     ) -> None:
         stages, own = self._layout.stages, self._own
-        self._inputs, self._state = (
-            dict(zip(module.graph.find_nodes(op="placeholder"), inputs)),
-            state,
-        )
+        self._inputs = dict(zip(module.graph.find_nodes(op="placeholder"), inputs))
+        self._state = state
         self._holder_of = stages.of_parameters if stages else dict.fromkeys(own.stored, 0)
         holders = {
             node: self._holder_of[x.name]

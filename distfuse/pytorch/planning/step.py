@@ -71,10 +71,8 @@ class Step:
         self, captured: Captured, halves: Halves, layout: Layout | None, hardware: Hardware
     ) -> None:
         self._captured, self._layout, self._hardware = captured, layout, hardware
-        self._mesh, self._inputs = (
-            layout.mesh if layout else None,
-            [*map(Argument, halves.shardings)],
-        )
+        self._mesh = layout.mesh if layout else None
+        self._inputs = [*map(Argument, halves.shardings)]
         self.forward = RankPrograms(halves.forward, self._inputs, self._mesh, hardware)
         self.backward = halves.backward()
 

@@ -273,11 +273,9 @@ class _Writer:
         ]
 
     def _launch(self, step: h.Launch) -> str:
-        tensors, kernel, symmetric = (
-            self.names(h.touched(step)),
-            step.kernel,
-            step.segment.symmetric,
-        )
+        tensors = self.names(h.touched(step))
+        kernel = step.kernel
+        symmetric = step.segment.symmetric
         if self._backend is Backend.TORCH:
             return f"{self.bind('segment', reference.load(step.segment))}(evaluate, {tensors})"
         passed = [

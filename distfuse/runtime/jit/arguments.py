@@ -242,10 +242,8 @@ class _Checker:
             *others, (position, axis, shape) = sorted(extents[x] for x in sides if x in extents)
             if others:
                 ((other, other_axis, other_shape),) = others
-                size, reason = (
-                    other_shape[other_axis],
-                    f" as on axis {other_axis} of argument {other},",
-                )
+                size = other_shape[other_axis]
+                reason = f" as on axis {other_axis} of argument {other},"
             else:
                 size, reason = next(x for x in sides if isinstance(x, int)), ""
             if shape[axis] != size:

@@ -36,10 +36,8 @@ def passes_self_test(mesh: Mesh, axis: int, group: Group, device: torch.device) 
     assert arena
     vectors = min(_BYTES, arena.half_bytes) // (16 * ranks**2) - 1  # The last block is not full.
     kind = TensorType(DType.i32, (ranks, columns := 4 * vectors))
-    graph, memory = (
-        _collectives(mesh, axis, kind),
-        PeerMemory(frozenset([(mesh, axis)]), arena.half_bytes),
-    )
+    graph = _collectives(mesh, axis, kind)
+    memory = PeerMemory(frozenset([(mesh, axis)]), arena.half_bytes)
     by_library, by_kernels = (
         compile_host_function(
             plan(graph, gpu_for(device), peer_memory=x), (), backend_for(device), device

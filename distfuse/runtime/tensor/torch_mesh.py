@@ -57,10 +57,8 @@ def to_torch(mesh: Mesh, unnamed: Mesh | None, device_type: str) -> TorchMesh:
 def check_ranks() -> None:
     """Raises unless `torch.distributed` numbers the ranks as the job does."""
     communicator = Communicator.instance()
-    ours, theirs = (
-        (communicator.rank(), communicator.size()),
-        (dist.get_rank(), dist.get_world_size()),
-    )
+    ours = (communicator.rank(), communicator.size())
+    theirs = (dist.get_rank(), dist.get_world_size())
     if ours != theirs:
         raise ShardingError(
             f"This process is rank {ours[0]} of {ours[1]} in the job, but rank {theirs[0]} of "

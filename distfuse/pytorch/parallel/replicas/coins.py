@@ -33,9 +33,7 @@ def leave_to_pytorch(module: fx.GraphModule) -> None:
         is_constant_draw = node.target in _FACTORIES and not node.all_input_nodes
         if is_constant_draw and node.meta["example_value"].numel() == 1:
             _COINS.append(functools.partial(node.target, *node.args, **node.kwargs))
-            node.target, node.args, node.kwargs = (
-                torch.ops.distfuse.coin.default,
-                (len(_COINS) - 1,),
-                {},
-            )
+            node.target = torch.ops.distfuse.coin.default
+            node.args = (len(_COINS) - 1,)
+            node.kwargs = {}
             module.recompile()

@@ -118,10 +118,8 @@ class SimulatedGroup(Group):
     def _collective(
         self, name: str, what: str, x: Tensor, out: Tensor | None, result: _Result | None
     ) -> Work:
-        call, what = (
-            Fingerprint.of([("the collective", name), ("the tensor", _type(x))]),
-            what or name,
-        )
+        call = Fingerprint.of([("the collective", name), ("the tensor", _type(x))])
+        what = what or name
         collective = self._matcher.join(self._channel, self.group_ranks, self._rank, call, what)
         return self._launch([_Participation(collective, what, x, out, result)])
 

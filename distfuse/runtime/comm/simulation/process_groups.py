@@ -149,10 +149,8 @@ class _SimulatedProcessGroup(_Base):  # type: ignore[misc]
 
     allreduce_coalesced = allreduce
     # Their names before PyTorch 2.13.
-    allgather_into_tensor_coalesced, _allgather_base = (
-        all_gather_single_coalesced,
-        all_gather_single,
-    )
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _allgather_base = all_gather_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     _reduce_scatter_base, alltoall_base = reduce_scatter_single, all_to_all_single
 
