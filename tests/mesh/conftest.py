@@ -1,4 +1,4 @@
-"""The `tp` fixture, which runs a test on every rank of a simulated or a real job."""
+"""Fixtures for the tests of sharded definitions."""
 
 import pytest
 
@@ -16,3 +16,11 @@ def tp(request, monkeypatch):
 
         monkeypatch.setattr(request.node, "obj", simulated)
     return df.DeviceMesh(range(ranks or df.Communicator.instance().size()), ["tp"])
+
+
+@pytest.fixture
+def peer_memory(monkeypatch):
+    monkeypatch.setenv("DISTFUSE_PEER", "1")
+    df.FusionCache.reset()
+    yield
+    df.FusionCache.reset()

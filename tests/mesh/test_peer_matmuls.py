@@ -17,13 +17,7 @@ from distfuse.runtime.jit import planning
 from tests.mesh.support import on_meta, shard
 from tests.support import assert_matches, define, launches, widened, work
 
-
-@pytest.fixture(autouse=True)
-def peer_memory(monkeypatch):
-    monkeypatch.setenv("DISTFUSE_PEER", "1")
-    df.FusionCache.reset()
-    yield
-    df.FusionCache.reset()
+pytestmark = pytest.mark.usefixtures("peer_memory")
 
 
 @pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])

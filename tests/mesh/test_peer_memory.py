@@ -12,13 +12,7 @@ from distfuse.planner.passes import peer_collectives
 from tests.mesh.support import communications, on_meta, rank, shard
 from tests.support import assert_matches, define, launches, widened, work
 
-
-@pytest.fixture(autouse=True)
-def peer_memory(monkeypatch):
-    monkeypatch.setenv("DISTFUSE_PEER", "1")
-    df.FusionCache.reset()
-    yield
-    df.FusionCache.reset()
+pytestmark = pytest.mark.usefixtures("peer_memory")
 
 
 @pytest.fixture
