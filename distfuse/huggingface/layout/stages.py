@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import glob
 import itertools
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
 from distfuse.huggingface.layout import structure
 from distfuse.huggingface.layout.layers import layers_of
 from distfuse.ir.errors import ShardingError
+from distfuse.pytorch.parallel.wildcards import by_last_digit
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 
@@ -41,7 +41,7 @@ def stages_of(model: nn.Module, mesh: DeviceMesh, virtual_stages: int) -> dict[s
     stage_of = [sum(start <= k for start in starts) - 1 for k in range(len(blocks))]
     chosen = {name: stage_of[k] % len(meshes) for name, k in block_of.items()}
     last = len(meshes) - 1
-    patterns = {pattern: meshes[k] for pattern, k in _patterns(chosen) if k != last}
+    patterns = {pattern: meshes[k] for pattern, k in _patterns(chosen).items() if k != last}
     return patterns | {"*": meshes[last]}
 
 
@@ -61,7 +61,7 @@ def _starts(work: Sequence[int], count: int) -> list[int]:
     return starts
 
 
-def _patterns(chosen: Mapping[str, int]) -> Iterator[tuple[str, int]]:
+def _patterns(chosen: Mapping[str, int]) -> dict[str, int]:
     """Names the outermost modules that lie on one mesh, with ranges for their numbers."""
     used: dict[str, set[int]] = {}
     for name, k in chosen.items():
@@ -71,14 +71,4 @@ def _patterns(chosen: Mapping[str, int]) -> Iterator[tuple[str, int]]:
         next((x for x in _parents(name) if len(used[x]) == 1), name): k
         for name, k in chosen.items()
     }
-
-    def stem(name: str) -> tuple[str, int]:
-        return re.sub(r"(?<![^.])(\d*)\d$", r"\1#", name), whole[name]
-
-    for (prefix, k), group in itertools.groupby(whole, stem):
-        first, *others = group
-        digits = [int(name[-1]) for name in (first, *others)] if others else []
-        if digits and digits == [*range(digits[0], digits[-1] + 1)]:
-            yield f"{glob.escape(prefix[:-1])}[{digits[0]}-{digits[-1]}]", k
-        else:
-            yield from ((glob.escape(name), k) for name in (first, *others))
+    return by_last_digit({glob.escape(name): k for name, k in whole.items()})

@@ -24,7 +24,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_utils
 from transformers.utils.logging import set_tqdm_hook
 
-from distfuse import _torch
 from distfuse.huggingface.loading import files
 from distfuse.huggingface.loading.lazy import LazyTensor
 from distfuse.ir.errors import DistfuseError
@@ -32,6 +31,7 @@ from distfuse.ir.guards import current
 from distfuse.ir.placement import Sharding
 from distfuse.mesh.shards import span
 from distfuse.pytorch.parallel.meta.replay import blank, is_unset
+from distfuse.pytorch.parallel.parameter_shards import slots_of
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.tensor.device_mesh import coordinates_in
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, own_shape
@@ -116,14 +116,14 @@ class Checkpoint:
             self._info, _ = load(model, state, paths, config)
         self._check_fit(model, paths, config.ignore_mismatched_sizes)
         _tie_equal_weights(model, self._info.missing_keys)
-        for table, key, x in _slots(model):
+        for table, key, x in slots_of(model):
             if isinstance(x, LazyTensor):
                 table[key] = meta = x.on_meta()
                 if isinstance(x, nn.Parameter):
                     table[key] = meta = nn.Parameter(meta, x.requires_grad)
                 vars(meta)["_is_hf_initialized"] = True
                 self._stored[meta] = x
-        model.initialize_weights = functools.partial(self._initialise, model, _slots(model))
+        model.initialize_weights = functools.partial(self._initialise, model, slots_of(model))
         return self._info, None
 
     def _check_fit(self, model: Any, paths: list[str], ignore_sizes: bool) -> None:
@@ -140,7 +140,7 @@ class Checkpoint:
                 f"from_pretrained: {self._files_of(keys)} does not fit {what}: {_some(problems)}. "
                 "ignore_mismatched_sizes=True would initialise weights of another size afresh."
             )
-        if not any(isinstance(x, LazyTensor) for _, _, x in _slots(model.base_model)):
+        if not any(isinstance(x, LazyTensor) for _, _, x in slots_of(model.base_model)):
             raise DistfuseError(
                 f"from_pretrained: {_some(paths)} holds no weight of "
                 f"{type(model.base_model).__name__}, but {_some([*self._files]) or 'nothing'}."
@@ -161,16 +161,6 @@ class Checkpoint:
             if is_unset(table[key]):
                 table[key] = x
                 self._unset.add(x)
-
-
-def _slots(model: nn.Module) -> list[tuple[Any, str, Tensor]]:
-    return [
-        (table, key, x)
-        for module in model.modules()
-        for table in (_torch.parameter_table(module), _torch.buffer_table(module))
-        for key, x in table.items()
-        if x is not None
-    ]
 
 
 def _tie_equal_weights(model: Any, missing: set[str]) -> None:

@@ -6,6 +6,7 @@ The partitioner inserts them. Each becomes a `Communicate` and a `Wait` in the h
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 
 from distfuse.ir.dtypes import DType
 from distfuse.ir.graph import Origin
-from distfuse.ir.op import Combiner, Evaluate, Factors, Opaque
+from distfuse.ir.op import Combiner, Evaluate, Factors, Op, Opaque
 from distfuse.ir.placement import Mesh
 from distfuse.ir.shapes import Shape
 from distfuse.ir.tensor_type import TensorType
@@ -201,6 +202,11 @@ class Coalesced(Communication):
             count = len(self.members)
             return f"Coalesced[{count} x {self.shared}]" if count > 1 else str(self.shared)
         return f"Coalesced[{', '.join(map(str, self.members))}]"
+
+
+def members_of(op: Op) -> Sequence[Op]:
+    """Returns the collectives in a bucket, or else the op alone."""
+    return op.members if isinstance(op, Coalesced) else [op]
 
 
 @dataclass(frozen=True)

@@ -43,9 +43,8 @@ class GroupedMatmul(Library):
     cuts: Literal["m", "k"]
     to: DType
     fast_accum: bool = False
-    padding: int = field(
-        default=1, kw_only=True
-    )  # The groups typically cover 1 / this of the axis.
+    # The groups typically cover 1 / this of the axis.
+    padding: int = field(default=1, kw_only=True)
 
     def factors(self, *shapes: Shape) -> Factors:
         """The offsets count from the start of the whole axis, so neither it nor G is a factor."""

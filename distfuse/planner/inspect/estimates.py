@@ -17,7 +17,7 @@ from distfuse.cost_model import Time, transfer_time
 from distfuse.hardware import H100_CLUSTER, Hardware, Link
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.op import Evaluate
-from distfuse.ir.ops.collectives import Coalesced, Collective, Communication
+from distfuse.ir.ops.collectives import Collective, Communication, members_of
 from distfuse.ir.ops.peer import PeerExchange, is_pulled
 from distfuse.ir.ops.ragged import ReadSplits
 from distfuse.planner import host_ir as h
@@ -58,9 +58,8 @@ class Estimates:
         """What this rank sends in a communication, if each collective runs on a ring."""
         op = node.op
         assert isinstance(op, Communication)
-        members = op.members if isinstance(op, Coalesced) else [op]
         ranks = op.group_ranks(self._rank)
-        shares = (x.traffic(len(ranks)) if isinstance(x, Collective) else 1 for x in members)
+        shares = (x.traffic(len(ranks)) if isinstance(x, Collective) else 1 for x in members_of(op))
         operands = zip(itertools.cycle(shares), node.args)
         return Fraction(sum(share * self.size([x]) for share, x in operands))
 
@@ -81,10 +80,9 @@ class Estimates:
     def _transfer_time(self, node: Node) -> Time:
         op, link = node.op, self.link(node)
         assert isinstance(op, Communication)
-        members = op.members if isinstance(op, Coalesced) else [op]
         transfers = [
             transfer_time(link, type(member), len(op.group_ranks(self._rank)), x.type.nbytes)
-            for member, x in zip(members, node.args)
+            for member, x in zip(members_of(op), node.args)
             if isinstance(member, Collective)
         ]
         return sum(transfers or [Time(self.payload(node), link.bandwidth)], Time())

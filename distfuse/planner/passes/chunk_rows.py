@@ -27,7 +27,7 @@ from distfuse.ir.graph import Graph, Node, Value, upstream
 from distfuse.ir.guards import at_most, equal
 from distfuse.ir.op import Op, Opaque, Pointwise
 from distfuse.ir.ops.annotations import Donate, InRowChunks
-from distfuse.ir.ops.collectives import AllReduce, Coalesced, Fence
+from distfuse.ir.ops.collectives import AllReduce, Fence, members_of
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.library import AddMatmul, Linear, Matmul
 from distfuse.ir.ops.pointwise import BITWISE_AND, GE, LT, Copy, Where
@@ -117,8 +117,7 @@ class _Region:
         An operand that every row reads whole has 0.
         """
         op = node.op
-        members = op.members if isinstance(op, Coalesced) else [op]
-        if all(isinstance(x, AllReduce) for x in members):
+        if all(isinstance(x, AllReduce) for x in members_of(op)):
             return axes if all(axes := [*map(self.row_axes, node.args)]) else None
         if len(node.results) > 1 or op.has_effects or not (k := self.row_axes(node.results[0])):
             return None

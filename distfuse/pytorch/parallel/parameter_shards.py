@@ -7,6 +7,7 @@ buffers out. The model itself changes only in `install`.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,13 +37,7 @@ class ParameterShards:
         self.names, self._shardings = names, shardings
         real = (x.device for x in self.names if not x.is_meta)
         self.device = device or next(real, self._communicator.device)
-        self._slots = [
-            (table, key, x)
-            for module in model.modules()
-            for table in (_torch.parameter_table(module), _torch.buffer_table(module))
-            for key, x in table.items()
-            if x is not None
-        ]
+        self._slots = slots_of(model)
         self.by_tensor: dict[Tensor, DistributedTensor] = {}
         call = Fingerprint.of(
             (self.names[x], f"{x.dtype}{list(x.shape)} in {s}") for x, s in self._shardings.items()
@@ -82,3 +77,14 @@ class ParameterShards:
 
     def installed(self) -> dict[Tensor, Tensor]:
         return {old: new for table, key, old in self._slots if (new := table[key]) is not None}
+
+
+def slots_of(model: nn.Module) -> list[tuple[Any, str, Tensor]]:
+    """Lists each place that holds a parameter or a buffer: a live table, a key, the tensor."""
+    return [
+        (table, key, x)
+        for module in model.modules()
+        for table in (_torch.parameter_table(module), _torch.buffer_table(module))
+        for key, x in table.items()
+        if x is not None
+    ]

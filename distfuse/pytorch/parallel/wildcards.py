@@ -28,14 +28,14 @@ def as_patterns(values: Mapping[str, T], names: Collection[str]) -> dict[str, T]
         if all(values.get(name) == value for name in matched):
             patterns[pattern] = value
         else:
-            patterns |= _by_last_digit({glob.escape(name): values[name] for name in members})
+            patterns |= by_last_digit({glob.escape(name): values[name] for name in members})
             matched = members
         for name in matched:
             del left[name]
     return patterns
 
 
-def _by_last_digit(values: Mapping[str, T]) -> dict[str, T]:
+def by_last_digit(values: Mapping[str, T]) -> dict[str, T]:
     """Joins names of equal value whose last digits run on, as in `layers.1[0-4]`."""
     runs: list[list[re.Match[str]]] = []
     for name in values:

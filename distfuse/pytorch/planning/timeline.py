@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from distfuse.ir.graph import Node
-from distfuse.ir.ops.collectives import Coalesced, Collective
+from distfuse.ir.ops.collectives import Collective, members_of
 from distfuse.planner import host_ir as h
 from distfuse.planner.inspect import memory, report, work
 from distfuse.planner.inspect.estimates import Estimates
@@ -125,6 +125,6 @@ class Timeline:
 
 def _described(communication: Node) -> tuple[str, str]:
     """Returns its mesh axis, and its name."""
-    op = x.members[0] if isinstance(x := communication.op, Coalesced) else x
+    op = members_of(communication.op)[0]
     axis = op.mesh.names[op.axis] if isinstance(op, Collective) else "other meshes"
     return axis, f"{type(op).__name__} for {report.cause(communication)}"

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import memoised
-from distfuse.ir.ops.collectives import Coalesced, Communication, SendRecv, Shift
+from distfuse.ir.ops.collectives import Communication, SendRecv, Shift, members_of
 from distfuse.ir.ops.ragged import RaggedAllToAll
 from distfuse.ir.placement import Sharding
 from distfuse.planner.host_ir import Communicate, Program
@@ -82,7 +82,7 @@ class Peers:
     def _send_recv_peers(self) -> set[int]:
         ops = (step.node.op for step in self._program.written() if isinstance(step, Communicate))
         peers: set[int] = set()
-        for op in (y for x in ops for y in (x.members if isinstance(x, Coalesced) else [x])):
+        for op in (y for x in ops for y in members_of(x)):
             if isinstance(op, SendRecv):
                 peers.update(op.sends, (peer for peer, _ in op.receives))
             elif isinstance(op, Shift):

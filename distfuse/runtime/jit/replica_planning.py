@@ -200,9 +200,7 @@ class ReplicaSpecialiser(Specialiser):
         if others or metadata.coordinates[0] is None:
             yield metadata
             return
-        for at in map(mesh.coordinates_at, range(len(mesh.ranks))):
-            coordinates = {("coordinate", 0, axis): c for axis, c in enumerate(at)}
-            yield CallMetadata(metadata.static_key, metadata.integers | coordinates, (at,))
+        yield from map(metadata.moved_to, map(mesh.coordinates_at, range(len(mesh.ranks))))
 
     def _meta_call(self, call: CheckedCall) -> CheckedCall:
         """Returns the call on meta tensors, without objects that an example would keep alive."""

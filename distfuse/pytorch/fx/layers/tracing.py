@@ -63,9 +63,8 @@ class Trace:
     module: fx.GraphModule
     inputs: list[fx.Node]
     forward: list[fx.Node]
-    results: list[
-        fx.Node
-    ]  # the new tensors (the outputs), then the new values of the `written` inputs
+    # The new tensors (the outputs), then the new values of the `written` inputs.
+    results: list[fx.Node]
     written: dict[int, bool]  # whether autograd sees the write, as it does not in batch norm
     returned: list[int]  # what the layer returns, as positions in its inputs and then its outputs
     views: list[int]  # the outputs that are views of the layer's own tensors
