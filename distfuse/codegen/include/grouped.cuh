@@ -1,5 +1,5 @@
-// The groups of a grouped matmul, and the loads that gather its rows. lowering/grouped.py and
-// lowering/smem_pipeline.py emit the calls.
+// The groups of a grouped matmul, and the loads that gather its rows. lowering/matmul/ emits the
+// calls.
 //
 // A block keeps a table in shared memory, with two entries for each of the G groups: where it starts
 // on the cut axis, and how many tiles of SPAN rows the groups before it have. What lies past the last

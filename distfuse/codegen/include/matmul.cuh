@@ -1,4 +1,4 @@
-// The building blocks of the matmul mainloop that lowering/matmul.py emits. A warpgroup, of four
+// The building blocks of the matmul mainloop that lowering/matmul/ emits. A warpgroup, of four
 // warps, computes 64 rows of the output tile.
 //
 // An operand's tile spans 64 elements of K. In shared memory it is made of panels, whose rows are

@@ -29,9 +29,8 @@ The modules, from the driver down:
 
 - `kernel`: the launch dimensions, the loops that stages share, and the hardware's limits.
 - `stages`: one stage, by its kind, into a `lowered.LoweredStage`. The special kinds are in
-  `reductions` (with `block_reduction`), `tma`, `skinny`, and `matmul` and `attention/` (with
-  `smem_pipeline`, `tile_scheduler` and `grouped`), `tile_reductions` (in a matmul's epilogue),
-  `scan_sort` and `pull`.
+  `reductions` (with `block_reduction`), `tma`, `scan_sort`, `pull`, `matmul/` and `attention/`.
+  The last two share `pipeline_barriers` and `tile_scheduler`.
 - `values`: the expressions that compute a stage's elements.
 - `body` and `vectorise`: where statements go in the stage's loops, and which accesses are vectors.
 - `buffers` and `loops`: on-chip buffers, and the index maps between loops and root axes.

@@ -18,13 +18,13 @@ from distfuse.codegen.lowering.buffers import Buffer
 from distfuse.codegen.lowering.context import Context
 from distfuse.codegen.lowering.loops import Loops
 from distfuse.codegen.lowering.lowered import LoweredStage
-from distfuse.codegen.lowering.matmul import lower_matmul
+from distfuse.codegen.lowering.matmul.skinny import lower_skinny
+from distfuse.codegen.lowering.matmul.stage import lower_matmul
+from distfuse.codegen.lowering.matmul.tile_reductions import TileReductions
 from distfuse.codegen.lowering.peer import SENDERS, member_in, store_to_peers
 from distfuse.codegen.lowering.pull import Puller
 from distfuse.codegen.lowering.reductions import Accumulation
 from distfuse.codegen.lowering.scan_sort import lower_scan_or_sort
-from distfuse.codegen.lowering.skinny import lower_skinny
-from distfuse.codegen.lowering.tile_reductions import TileReductions
 from distfuse.codegen.lowering.tma import lower_tma_load
 from distfuse.codegen.lowering.values import compute, in_memory
 from distfuse.codegen.schedule import (

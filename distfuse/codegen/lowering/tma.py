@@ -1,6 +1,6 @@
 """Lowers a stage that loads tiles of an input into shared memory by TMA.
 
-A user's schedule asks for such a stage; matmul operands go through `smem_pipeline.py` instead. The
+A user's schedule asks for such a stage; matmul operands go through `matmul/` instead. The
 nest's bulk loops span one TMA tile. Its other loops say which tiles the buffer holds, and which
 threads issue the loads. A tensor map is added to the kernel, and a schedule that breaks one of
 TMA's rules raises a `ScheduleError`.

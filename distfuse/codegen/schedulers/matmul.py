@@ -3,7 +3,7 @@
 The tile size is chosen in two steps. `candidates`, below, lists every tile shape, pipeline depth,
 cluster shape and split-K factor that fits the GPU. `matmul_times.fastest` then picks the candidate
 with the lowest estimated time. `build` turns those `TileParams`, or a user's, into a schedule of
-two stages, the mainloop and the epilogue, which `lowering/matmul.py` gives their own warps.
+two stages, the mainloop and the epilogue, which `lowering/matmul/` gives their own warps.
 
 Blocks are normally persistent: each stays on its SM and claims one output tile after another, so
 that one tile's epilogue overlaps the next one's mainloop.

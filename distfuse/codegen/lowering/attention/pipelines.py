@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 
 from distfuse.codegen import kernel_ir as k
-from distfuse.codegen.gpu import WARP, WARPGROUP
+from distfuse.codegen.gpu import SWIZZLE_BYTES, WARP, WARPGROUP
 from distfuse.codegen.lowering.context import Context
-from distfuse.codegen.lowering.smem_pipeline import SWIZZLE_BYTES, PipelineBarriers
+from distfuse.codegen.lowering.pipeline_barriers import PipelineBarriers
 from distfuse.codegen.matmul_operands import PANEL, VECTOR
 from distfuse.codegen.schedule import Memory
 from distfuse.codegen.source import TmaTile

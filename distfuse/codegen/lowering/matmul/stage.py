@@ -33,12 +33,12 @@ from distfuse.codegen.elements import Mask
 from distfuse.codegen.gpu import WARP, WARPGROUP
 from distfuse.codegen.lowering.buffers import Buffer, PairedTile
 from distfuse.codegen.lowering.context import Context, OutputTile
-from distfuse.codegen.lowering.grouped import DepthGroups, RowGroups
 from distfuse.codegen.lowering.loops import Loops
 from distfuse.codegen.lowering.lowered import LoweredStage, WarpRole
+from distfuse.codegen.lowering.matmul.grouped import DepthGroups, RowGroups
+from distfuse.codegen.lowering.matmul.smem_pipeline import KTile, OperandTile, SmemPipeline
 from distfuse.codegen.lowering.peer import RECEIVERS, SENDERS, member_in
 from distfuse.codegen.lowering.pull import Puller
-from distfuse.codegen.lowering.smem_pipeline import KTile, OperandTile, SmemPipeline
 from distfuse.codegen.lowering.tile_scheduler import TileScheduler
 from distfuse.codegen.matmul_operands import find_matmuls
 from distfuse.codegen.schedule import (

@@ -19,7 +19,7 @@ from functools import cached_property
 
 from distfuse.codegen import kernel_ir as k
 from distfuse.codegen.lowering.context import Context
-from distfuse.codegen.lowering.smem_pipeline import KTile
+from distfuse.codegen.lowering.matmul.smem_pipeline import KTile
 from distfuse.codegen.matmul_operands import Matmuls
 from distfuse.codegen.schedule import GroupedTiles, Memory
 from distfuse.ir.dtypes import DType
