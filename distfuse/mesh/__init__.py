@@ -14,7 +14,7 @@ device or another rank. In pipeline order:
 - `replicas` finds the inputs whose memory layout may differ between ranks.
 - `arithmetic` counts the FLOPs that ranks repeat.
 - `overlap/` chunks and buckets the communication.
-- `partition` lowers the program for one rank, with `local_reshard` for each collective,
+- `rank_builder` lowers the program for one rank, with `local_reshard` for each collective,
   `send_recv` between meshes, and `accumulate` for float16 partial sums.
 
 `shards` has the geometry that all of them use, and `partition_types` the partitioner's argument and

@@ -1,6 +1,6 @@
 """The SPMD program: the steps that all ranks take together, in one order.
 
-`insert_reshards.py` builds it, the passes of `overlap/` rewrite it, and `partition.py` turns it
+`insert_reshards.py` builds it, the passes of `overlap/` rewrite it, and `rank_builder.py` turns it
 into one rank's graph. Its values are global tensors with a placement for each mesh axis, and
 nothing in it depends on the rank. So every rank decides alike, and since all communicate in the
 program's order, they cannot deadlock. A row-parallel linear layer prints as:

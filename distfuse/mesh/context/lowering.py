@@ -1,4 +1,4 @@
-"""Builds one rank's part of an attention step in which the ranks communicate, for `partition.py`.
+"""Builds one rank's part of an attention step in which ranks communicate, for `rank_builder.py`.
 
 With both sequences sharded, the rank calls attention once for each part of the keys, and starts to
 fetch the next part before each call. The forward pass combines the calls' partial results by their

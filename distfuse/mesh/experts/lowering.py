@@ -1,4 +1,4 @@
-"""Builds one rank's part of a layer of experts, for `partition.py`.
+"""Builds one rank's part of a layer of experts, for `rank_builder.py`.
 
 Without expert parallelism it is the layer of one GPU, on the rank's own tokens. With it, an
 `Exchange` comes after the first gather and before the last.

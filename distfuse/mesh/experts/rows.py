@@ -1,4 +1,4 @@
-"""Keeps track of how many routed rows one rank has, while `partition.py` builds its graph.
+"""Keeps track of how many routed rows one rank has, while `rank_builder.py` builds its graph.
 
 Under expert parallelism that depends on the data, and differs from layer to layer. So each step on
 such rows is preceded by a `SetRows` for its layer, unless the last one was for the same.
