@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, cast
 
 import torch
@@ -25,42 +25,27 @@ import torch
 from distfuse import _torch
 from distfuse.ir.dtypes import DType
 from distfuse.ir.expr import Int, Symbol
-from distfuse.ir.graph import Node, Origin, Value
+from distfuse.ir.graph import Node, Value
 from distfuse.ir.ops.collectives import (
-    AllGather,
-    AllReduce,
-    AllToAll,
-    BroadcastFrom,
-    Coalesced,
-    Collective,
     Communication,
-    ReduceScatter,
-    ReduceTo,
-    SendRecv,
-    Shift,
 )
 from distfuse.ir.ops.copies import Update, Updated
 from distfuse.ir.ops.fallback import OBJECT, Fallback
 from distfuse.ir.ops.library import AddMatmul, Gemm
-from distfuse.ir.ops.peer import PeerExchange, Send, scatters
-from distfuse.ir.ops.ragged import RaggedAllToAll, SetRows
+from distfuse.ir.ops.peer import PeerExchange, Send
+from distfuse.ir.ops.ragged import SetRows
 from distfuse.ir.shapes import Layout
 from distfuse.planner import host_ir as h
 from distfuse.runtime.backends import reference
 from distfuse.runtime.backends.choice import Backend
 from distfuse.runtime.backends.loading import load_kernels
 from distfuse.runtime.executor import intrinsics, reuse
+from distfuse.runtime.executor.communication import communications_by_group, group_key, start
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor
 
 # It takes the local tensors and numbers (in one list, if they are donated), then the values of the
 # symbolic sizes, then the groups.
 HostFunction: TypeAlias = Callable[..., list[Any]]
-
-
-def communications_by_group(program: h.Program) -> dict[Hashable, Communication]:
-    """Returns one communication for each group that the host function takes, in their order."""
-    ops = (step.node.op for step in program.written() if isinstance(step, h.Communicate))
-    return {_group_key(op): op for op in ops if isinstance(op, Communication)}
 
 
 def compile_host_function(
@@ -221,7 +206,9 @@ class _Writer:
                     ),
                 ]
             case h.Communicate(node):
-                return [f"{name(node.results[0], 'work')} = {self._start(node)}"]
+                assert isinstance(node.op, Communication)
+                group, quote = self.groups[group_key(node.op)], functools.partial(self.bind, "what")
+                return [f"{name(node.results[0], 'work')} = {start(node, group, name, quote)}"]
             case h.Wait(node):
                 work = name(node.results[0], "work")
                 return [f"{work}.wait()", f"del {work}"]
@@ -305,36 +292,11 @@ class _Writer:
         return f"{launcher}({arguments})"
 
     def _arena(self, op: Communication) -> str:
-        return f"{self.groups[_group_key(op)]}.arena"
+        return f"{self.groups[group_key(op)]}.arena"
 
     def _as_argument(self, value: Value, is_number: bool) -> str:
         name = self.name(value)
         return f"{name}.real, {name}.imag" if is_number and value.dtype is DType.c128 else name
-
-    def _start(self, node: Node) -> str:
-        op, args, results = node.op, [*map(self.name, node.args)], [*map(self.name, node.results)]
-        assert isinstance(op, Communication)
-        group = self.groups[_group_key(op)]
-
-        def call(op: Communication, origin: Origin, args: list[str], results: list[str]) -> str:
-            what = self.bind("what", f"{op} for {origin}")
-            return f"{group}.{_method(op, group, args, results, what)}"
-
-        if isinstance(op, PeerExchange):
-            moves = ((AllToAll if scatters(x) else AllGather)(x.mesh, x.axis) for x in op.members)
-            op = Coalesced(tuple(moves), op.origins)
-        if not isinstance(op, Coalesced):
-            return call(op, node.origin, args, results)
-        if isinstance(shared := op.shared, AllGather | ReduceScatter):
-            operands = [f"[{', '.join(results)}]", f"[{', '.join(args)}]"]
-            what = self.bind("what", f"{op} for {op.cause}")
-            if isinstance(shared, AllGather):
-                return f"{group}.all_gather_coalesced({', '.join(operands)}, {what})"
-            operands.append(repr(shared.combiner.name))
-            return f"{group}.reduce_scatter_coalesced({', '.join(operands)}, {what})"
-        parts = zip(op.members, op.origins, args, results)
-        starts = (f"lambda: {call(member, origin, [x], [y])}" for member, origin, x, y in parts)
-        return f"{group}.together([{', '.join(starts)}])"
 
 
 def _shared_views(program: h.Program) -> set[Value]:
@@ -359,41 +321,6 @@ def _is_plain_matmul(matmul: Node, layout: Layout) -> bool:
     """Tells whether a GEMM multiplies two matrices into a dense one, with no batch axes."""
     (x, y, *_), (result,) = matmul.args, matmul.results
     return x.ndim == y.ndim == 2 and layout == Layout.dense(result.shape)
-
-
-def _method(op: Communication, group: str, args: list[str], results: list[str], what: str) -> str:
-    match op:
-        case AllGather():
-            return f"all_gather({results[0]}, {args[0]}, {what})"
-        case AllToAll():
-            return f"all_to_all({results[0]}, {args[0]}, {what})"
-        case RaggedAllToAll(returns=returns):
-            splits = f"*{args[1]}{'[::-1]' * returns}"
-            return f"ragged_all_to_all({results[0]}, {args[0]}, {splits}, {what})"
-        case Shift(by=by):
-            return f"shift({results[0]}, {args[0]}, {by}, {what})"
-        case AllReduce(combiner=combiner):
-            return f"all_reduce({results[0]}, {combiner.name!r}, {what})"
-        case ReduceScatter(combiner=combiner):
-            return f"reduce_scatter({results[0]}, {args[0]}, {combiner.name!r}, {what})"
-        case ReduceTo(combiner=combiner, root=root):
-            return f"reduce({results[0]}, {group}.group_ranks[{root}], {combiner.name!r}, {what})"
-        case BroadcastFrom(ranks):
-            return f"broadcast({(args or results)[0]}, {ranks[0]}, {what})"
-        case SendRecv(sends=sends, receives=receives):
-            sent = ", ".join(f"({x}, {peer})" for x, peer in zip(args, sends))
-            received = ", ".join(f"({x}, {peer})" for x, (peer, _) in zip(results, receives))
-            return f"exchange([{sent}], [{received}], {what})"
-    raise AssertionError(op)
-
-
-def _group_key(op: Communication) -> Hashable:
-    """Names an op's group. Ranks that share a program have the same keys, not the same groups."""
-    op = op.members[0] if isinstance(op, Coalesced) else op
-    if isinstance(op, SendRecv | BroadcastFrom):
-        return op.ranks
-    assert isinstance(op, Collective)
-    return op.mesh, op.axis
 
 
 def _indented(lines: Iterable[str]) -> list[str]:

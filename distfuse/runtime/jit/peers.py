@@ -18,7 +18,7 @@ from distfuse.planner.host_ir import Communicate, Program
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
 from distfuse.runtime.comm.groups import Group
-from distfuse.runtime.executor.host_function import communications_by_group
+from distfuse.runtime.executor.communication import communications_by_group
 from distfuse.runtime.jit import peer_memory
 from distfuse.runtime.jit.arguments import CheckedCall
 from distfuse.runtime.jit.definition import Definition, NumberParameter, TensorParameter
