@@ -73,9 +73,7 @@ def streams(segment: Segment, domain: Domain, along: Axis) -> list[Access]:
 
 
 def vector_width(accesses: list[Access], along: Axis) -> int:
-    """Returns how many elements a thread needs for 16-byte accesses, or fewer if none is
-    contiguous.
-    """
+    """Returns a thread's elements for 16-byte accesses, or fewer if none is contiguous."""
     sizes = [x.value.dtype.itemsize for x in accesses] or [4]
     # A thread's accesses to one tensor are adjacent: more than two would waste cache lines.
     width = MAX_ACCESS_BYTES // max(min(sizes), max(sizes) // 2)

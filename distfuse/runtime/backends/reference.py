@@ -1,5 +1,4 @@
-"""The `torch` backend: runs a segment by its primitives' PyTorch references, with no generated
-code.
+"""The `torch` backend: runs a segment by its primitives' PyTorch references, not by a kernel.
 
 It is the default for CPU tensors. The executor calls the result of `load` in place of a kernel.
 """

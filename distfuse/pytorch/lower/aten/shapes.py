@@ -140,24 +140,15 @@ def slice_scatter(
     if is_empty(part):
         return base
     if _interleaves(b, base, dim, start, part.shape[dim], step):
-        parts = b.add(Reshape(_with_axis(part.shape, dim + 1, step)), base)
-        ahead, behind = Slice(dim + 1, 0, start), Slice(dim + 1, start + 1, step - start - 1)
-        entry = b.add(Reshape(_with_axis(part.shape, dim + 1, 1)), part)
-        woven = b.add(Cat(dim + 1), b.add(ahead, parts), entry, b.add(behind, parts))
-        return b.add(Reshape(base.shape), woven)
+        return _weave(b, base, part, dim, start, step)
     if not equal(part.shape[dim], extent):
         place = Slice(dim, start, part.shape[dim], step)
         at = [writes.Window(d) for d in range(base.ndim)]
         at[dim] = writes.Window(dim, start, step)
         if result := writes.put_back(b, base, place, part) or writes.write(b, base, at, part):
             return result
-    if step > 1 and equal(part.shape[dim] * step, extent):  # It has one entry of every `step`.
-        runs = b.add(Reshape(_with_axis(part.shape, dim + 1, step)), base)
-        entries = b.add(Reshape(_with_axis(part.shape, dim + 1, 1)), part)
-        before, after = (
-            b.add(Slice(dim + 1, *x), runs) for x in ((0, start), (start + 1, step - 1 - start))
-        )
-        return b.add(Reshape(base.shape), b.add(Cat(dim + 1), before, entries, after))
+    if step > 1 and equal(part.shape[dim] * step, extent):
+        return _weave(b, base, part, dim, start, step)
     if step > 1 and less(1, count := part.shape[dim]):
         # Each entry but the last is followed by those of the base that it steps over.
         rows = _with_axis((*part.shape[:dim], step, *part.shape[dim + 1 :]), dim, count - 1)
@@ -170,6 +161,15 @@ def slice_scatter(
     end = start + part.shape[dim]
     before, after = b.add(Slice(dim, 0, start), base), b.add(Slice(dim, end, extent - end), base)
     return b.add(Cat(dim), before, part, after)
+
+
+def _weave(b: Lowering, base: Value, part: Value, dim: int, start: Int, step: int) -> Value:
+    """Replaces one entry of every `step` in `base`, along the whole axis."""
+    parts = b.add(Reshape(_with_axis(part.shape, dim + 1, step)), base)
+    ahead, behind = Slice(dim + 1, 0, start), Slice(dim + 1, start + 1, step - start - 1)
+    entry = b.add(Reshape(_with_axis(part.shape, dim + 1, 1)), part)
+    woven = b.add(Cat(dim + 1), b.add(ahead, parts), entry, b.add(behind, parts))
+    return b.add(Reshape(base.shape), woven)
 
 
 @lowers(aten.select_scatter)
