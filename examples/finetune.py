@@ -261,6 +261,8 @@ def main() -> None:
     if not 2 <= length <= (limit := getattr(model.config, "max_position_embeddings", length)):
         sys.exit(f"--length is {length}, but this model takes 2 to {limit} tokens.")
     tokens = tokens_in(arguments.text, tokenizer, length)
+    if (largest := int(tokens.max())) >= (known := model.get_input_embeddings().weight.shape[0]):
+        sys.exit(f"The tokenizer gives token {largest}, but the model has only {known} embeddings.")
     record = {
         "text": hashlib.sha256(tokens.numpy()).hexdigest(),
         "options": {x: vars(arguments)[x] for x in ("batch", "length", "lr", "bf16", "no_dropout")},

@@ -203,6 +203,15 @@ def test_a_folder_without_a_tokenizer_is_named(tmp_path):
         run(f"{TEXT} --model {tmp_path}")
 
 
+def test_a_tokenizer_of_another_model_is_named(tmp_path):
+    model, tokenizer = finetune.random_llama()
+    model.resize_token_embeddings(64)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match="the model has only 64 embeddings"):
+        run(f"{TEXT} --model {tmp_path}")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_text_as_editors_save_it(encoding, newline, tmp_path):
