@@ -126,7 +126,7 @@ def check_call(
     for k, x in enumerate(checked):
         if type(x) is TensorArgument and x.device != device:
             checked[k] = local_of(arguments[k]).item()  # A scalar on the CPU is passed as a number.
-    peers = peer_memory.available(definition.meshes, device)
+    peers = peer_memory.available(definition.meshes, device, definition.peer_memory)
     return CheckedCall(tuple(checked), device, checker.overlapping(arguments, checked), peers)
 
 

@@ -82,6 +82,7 @@ class Definition:
     # The sizes that are known to change from call to call, by position and axis (0 for a number).
     # Each is a symbol, or an expression of others. Such a definition's plans are made to last.
     dynamic_sizes: Mapping[tuple[int, int], Int] = field(default_factory=dict)
+    peer_memory: bool | None = None  # whether it requires or forgoes that; None if it has no say
 
     @functools.cached_property
     def _abstract(self) -> Graph | Sequence[str]:

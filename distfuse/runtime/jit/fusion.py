@@ -279,8 +279,9 @@ class Fusion:
                 "has no data. Only explain takes those."
             )
         if meshes := self.definition.meshes:
-            peer_memory.connect(meshes, call.device)
-            call = replace(call, peer_memory=peer_memory.available(meshes, call.device))
+            wanted = self.definition.peer_memory
+            peer_memory.connect(meshes, call.device, wanted)
+            call = replace(call, peer_memory=peer_memory.available(meshes, call.device, wanted))
         metadata, rank = self.specialiser.select(call), self.specialiser.rank(call.device)
         distributed = tuple(k for k, x in enumerate(arguments) if type(x) is DistributedTensor)
         with self._lock:

@@ -5,6 +5,7 @@ gets peer memory only if each of its groups has NVLink throughout, and passes `p
 ranks of the mesh then agree on the outcome, which `available` gives to the planner.
 
 DISTFUSE_PEER=0 turns it off. DISTFUSE_PEER=1 needs no NVLink, and raises instead of falling back.
+A definition that has `wanted` peer memory is treated as under DISTFUSE_PEER=1, unless that is 0.
 """
 
 from __future__ import annotations
@@ -36,16 +37,18 @@ _Decision = dict[int, Refusal | None]  # for each axis of several ranks
 _decisions = weakref.WeakKeyDictionary[Communicator, dict[tuple[Mesh, Backend, str], _Decision]]()
 
 
-def setting() -> str:
+def setting(wanted: bool | None = None) -> str:
     """Returns the variables that all ranks must have alike, as text for the desync check."""
-    return f"DISTFUSE_PEER={_mode()} DISTFUSE_PEER_MB={_half_bytes() >> 19}"
+    return f"DISTFUSE_PEER={_mode(wanted)} DISTFUSE_PEER_MB={_half_bytes() >> 19}"
 
 
-def available(meshes: Sequence[Mesh], device: torch.device) -> PeerMemory:
+def available(
+    meshes: Sequence[Mesh], device: torch.device, wanted: bool | None = None
+) -> PeerMemory:
     """Returns what a call may plan with. It contacts no other rank."""
-    if not meshes:
+    if not meshes or wanted is False:
         return NO_PEER_MEMORY
-    outcomes = {(mesh, axis): x for mesh in meshes for axis, x in _outcomes(mesh, device)}
+    outcomes = {(mesh, a): x for mesh in meshes for a, x in _outcomes(mesh, device, wanted)}
     if not outcomes:
         return NO_PEER_MEMORY
     axes = frozenset(axis for axis, refusal in outcomes.items() if refusal is None)
@@ -63,28 +66,33 @@ def expected(mesh: Mesh, hardware: Hardware) -> PeerMemory:
     return PeerMemory(axes, _half_bytes()) if axes and _mode() != "0" else NO_PEER_MEMORY
 
 
-def connect(meshes: Sequence[Mesh], device: torch.device) -> None:
+def connect(meshes: Sequence[Mesh], device: torch.device, wanted: bool | None = None) -> None:
     """Sets up the meshes that this rank is in and that are new. Their other ranks must call it."""
-    if not meshes or not _is_wanted(device) or (backend := backend_for(device)) is Backend.TORCH:
+    if not meshes or not _is_tried(device, wanted):
+        return
+    if (backend := backend_for(device)) is Backend.TORCH:
         return
     communicator = Communicator.instance()
     decisions = _decisions.setdefault(communicator, {})
     for mesh in (mesh for mesh in meshes if communicator.rank() in mesh.ranks):
-        if (key := (mesh, backend, setting())) not in decisions:
-            decisions[key] = _decide(communicator, mesh, device)
+        if (key := (mesh, backend, setting(wanted))) not in decisions:
+            decisions[key] = _decide(communicator, mesh, device, wanted)
         for axis, refusal in decisions[key].items():
-            if refusal and refusal is not Refusal.TOO_LARGE and _mode() == "1":
+            if refusal and refusal is not Refusal.TOO_LARGE and _mode(wanted) == "1":
+                cause = "The backend is cuda" if wanted else "DISTFUSE_PEER is 1"
                 raise CommunicatorError(
-                    f"DISTFUSE_PEER is 1, but axis {mesh.names[axis]} of {mesh} cannot use peer "
-                    f"memory, because {refusal.value}. Unset it to fall back on NCCL."
+                    f"{cause}, but axis {mesh.names[axis]} of {mesh} cannot use peer memory, "
+                    f"because {refusal.value}. Unset it to fall back on NCCL."
                 )
 
 
-def _outcomes(mesh: Mesh, device: torch.device) -> Iterator[tuple[int, Refusal | None]]:
+def _outcomes(
+    mesh: Mesh, device: torch.device, wanted: bool | None
+) -> Iterator[tuple[int, Refusal | None]]:
     axes = [axis for axis, ranks in enumerate(mesh.shape) if ranks > 1]
-    if _mode() == "1":  # whatever goes wrong later is an error
+    if _mode(wanted) == "1":  # whatever goes wrong later is an error
         yield from ((a, Refusal.TOO_LARGE if mesh.shape[a] > MAX_MEMBERS else None) for a in axes)
-    elif _is_wanted(device):
+    elif _is_tried(device, wanted):
         decisions = _decisions.get(Communicator.instance(), {})
         untested: _Decision = dict.fromkeys(axes, Refusal.UNTESTED)
         yield from decisions.get((mesh, backend_for(device), setting()), untested).items()
@@ -93,13 +101,15 @@ def _outcomes(mesh: Mesh, device: torch.device) -> Iterator[tuple[int, Refusal |
         yield from ((axis, refusal) for axis in axes)
 
 
-def _is_wanted(device: torch.device) -> bool:
-    if _mode() != "auto":
-        return _mode() == "1"
+def _is_tried(device: torch.device, wanted: bool | None) -> bool:
+    if (mode := _mode(wanted)) != "auto":
+        return mode == "1"
     return device.type == "cuda" and Communicator.instance().transport.job.has_nvlink
 
 
-def _decide(communicator: Communicator, mesh: Mesh, device: torch.device) -> _Decision:
+def _decide(
+    communicator: Communicator, mesh: Mesh, device: torch.device, wanted: bool | None
+) -> _Decision:
     axes = [axis for axis, ranks in enumerate(mesh.shape) if ranks > 1]
     if not axes:
         return {}
@@ -111,12 +121,15 @@ def _decide(communicator: Communicator, mesh: Mesh, device: torch.device) -> _De
     communicator.check_ranks(mesh.sorted_ranks)
     call = [
         ("the call", f"the first on {mesh}, which sets up peer memory"),
-        ("settings", setting()),
+        ("settings", setting(wanted)),
     ]
     communicator.transport.check_desync(mesh.sorted_ranks, Fingerprint.of(call), is_new=True)
     groups = communicator.groups([mesh.group_ranks(communicator.rank(), a) for a in axes], device)
     try:
-        refusals = [_open(communicator, mesh, a, group, device) for a, group in zip(axes, groups)]
+        refusals = [
+            _open(communicator, mesh, a, group, device, needs_nvlink=_mode(wanted) != "1")
+            for a, group in zip(axes, groups)
+        ]
     except BaseException as error:
         for group in groups:
             group.abandon(error, ())
@@ -129,7 +142,13 @@ def _decide(communicator: Communicator, mesh: Mesh, device: torch.device) -> _De
 
 
 def _open(
-    communicator: Communicator, mesh: Mesh, axis: int, group: Group, device: torch.device
+    communicator: Communicator,
+    mesh: Mesh,
+    axis: int,
+    group: Group,
+    device: torch.device,
+    *,
+    needs_nvlink: bool,
 ) -> Refusal | None:
     """Gives the group a tested arena of the right size, or tells all its members why not."""
     if mesh.shape[axis] > MAX_MEMBERS:
@@ -138,7 +157,7 @@ def _open(
         if group.arena.half_bytes != _half_bytes():
             raise CommunicatorError("DISTFUSE_PEER_MB cannot change once peer memory is in use.")
         return None
-    transport, needs_nvlink = communicator.transport, _mode() != "1"
+    transport = communicator.transport
     opened = transport.open_arena(group, device, _half_bytes(), needs_nvlink=needs_nvlink)
     if not isinstance(opened, Arena):
         return opened
@@ -159,8 +178,9 @@ def _open(
     return Refusal.FAILED_TEST
 
 
-def _mode() -> str:
-    return mode_from("DISTFUSE_PEER", "0", "1")
+def _mode(wanted: bool | None = None) -> str:
+    mode = mode_from("DISTFUSE_PEER", "0", "1")
+    return mode if wanted is None or mode == "0" else str(int(wanted))
 
 
 def _half_bytes() -> int:

@@ -115,7 +115,7 @@ def _fingerprint_fields(
         else:
             yield f"argument {k}", f"a scalar of {parameter.dtype}"
     yield "the kind of device", call.device.type
-    yield "the settings of peer memory", peer_memory.setting()
+    yield "the settings of peer memory", peer_memory.setting(definition.peer_memory)
     yield "the communication", traffic.text
     yield (
         "the definition",

@@ -177,7 +177,7 @@ def test_graph_replays_stay_right_while_ranks_are_delayed_at_random(monkeypatch)
 def tested_in_the_emulator(monkeypatch):
     """The simulated ranks choose as those of a machine with NVLink would."""
     monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
-    monkeypatch.setattr(peer_memory, "_is_wanted", lambda device: device.type == "cpu")
+    monkeypatch.setattr(peer_memory, "_is_tried", lambda device, _: device.type == "cpu")
     monkeypatch.setattr(EmulatedArena, "needs_test", True)
     monkeypatch.setattr(peer_self_test, "_ROUNDS", 2)
     monkeypatch.setattr(peer_self_test, "_BYTES", 1024)
