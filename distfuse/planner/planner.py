@@ -18,9 +18,10 @@ from distfuse.hardware import H100_CLUSTER, GpuSpec, Hardware
 from distfuse.ir.calling_convention import DEFAULT_CONVENTION, CallingConvention, Residual
 from distfuse.ir.expr import Int, Symbol
 from distfuse.ir.graph import Graph
-from distfuse.ir.ops.annotations import InChunks
+from distfuse.ir.ops.annotations import InChunks, OnStreams
 from distfuse.ir.ops.copies import Update
 from distfuse.ir.ops.pointwise import Copy
+from distfuse.ir.placement import Mesh
 from distfuse.ir.specialise import with_sizes
 from distfuse.mesh.partition_types import MeshCoordinates, Partitioned
 from distfuse.planner import host_ir as h
@@ -65,6 +66,10 @@ def plan(
     the same on all ranks, as must `peer_memory`. For the same reason, the `fixed` sizes become
     constants only once the collectives are chosen.
     """
+    is_sharded = coordinates is not None
+    if not is_sharded and _has_streams(graph):  # The partitioner makes the loops over chunks.
+        alone = Mesh((0,), (1,), ("x",))
+        coordinates = MeshCoordinates((alone,), {alone: (0,)})
     if coordinates:
         from distfuse.mesh.overlap.peer_matmuls import PeerMatmuls
         from distfuse.mesh.partition import partition  # making a `DeviceMesh` has loaded it
@@ -101,7 +106,8 @@ def plan(
     residuals = (
         isinstance(convention.output_layout(k), Residual) for k in range(len(local.outputs))
     )
-    outputs = tuple(map(h.Output, local.outputs, shapes, part.shardings, residuals))
+    shardings = (x if is_sharded else None for x in part.shardings)
+    outputs = tuple(map(h.Output, local.outputs, shapes, shardings, residuals))
     return h.Program(
         local.inputs,
         steps,
@@ -112,6 +118,13 @@ def plan(
         part.free_layouts,
         part.arithmetic,
     )
+
+
+def _has_streams(graph: Graph) -> bool:
+    """A loop reorders steps, so there is none if arguments share memory that is written to."""
+    ops = [node.op for node in graph.nodes]
+    in_order = any(isinstance(op, Update) and op.in_order for op in ops)
+    return not in_order and any(isinstance(op, OnStreams) for op in ops)
 
 
 def _unsharded(graph: Graph) -> Partitioned:

@@ -48,6 +48,11 @@ class InChunks(Annotation, View):
 
 
 @dataclass(frozen=True)
+class OnStreams(InChunks):
+    """Asks for the loop over chunks even where there is no communication to overlap."""
+
+
+@dataclass(frozen=True)
 class InRowChunks(Annotation):
     """Asks that the matmul which makes its operand run in chunks of rows, with all its readers."""
 

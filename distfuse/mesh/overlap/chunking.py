@@ -24,7 +24,7 @@ from distfuse.cost_model import (
 from distfuse.hardware import Hardware, Link
 from distfuse.ir.guards import equal
 from distfuse.ir.op import View
-from distfuse.ir.ops.annotations import Annotation, InChunks, InRowChunks
+from distfuse.ir.ops.annotations import Annotation, InChunks, InRowChunks, OnStreams
 from distfuse.ir.ops.collectives import AllGather
 from distfuse.ir.ops.library import Gemm, Library
 from distfuse.ir.placement import Mesh, Shard
@@ -77,16 +77,17 @@ class _Chunker:
         self._outers = sorted({*counts, math.lcm(*counts)})
 
     def as_requested(self, request: ComputeStep, op: InChunks) -> None:
-        """Uses the largest count, up to the requested one, whose loop communicates."""
+        """Uses the largest count, up to the requested one, whose loop has work to overlap."""
         if request in self.settled:
             return
         start, (seed,) = self.steps.index(request) + 1, request.writes
         best, rest = None, self.steps[start:]
+        worth = _work if isinstance(op, OnStreams) else _communications
         for count in range(op.count, 1, -1):
             for region in self._regions(rest, seed, op.dim, count, to_first_sum=False):
-                if best is None or _communications(region) > _communications(best):
+                if best is None or worth(region) > worth(best):
                     best = region
-            if best and _communications(best):
+            if best and worth(best):
                 if count < op.count:
                     self.notes.append(
                         f"{request.origin} runs in {count} chunks, not {op.count}: every shard "
@@ -155,7 +156,7 @@ class _Chunker:
             f"{request.origin} runs in {region.count} chunks along axis {chunking.dim}, "
             f"not as it asks: it lies in the loop for {cause.origin}."
             for request, chunking in region.requests.items()
-            if request.node.op != InChunks(chunking.dim, region.count)
+            if request.node.op not in [x(chunking.dim, region.count) for x in (InChunks, OnStreams)]
         )
         self.steps[window] = region.enclosed(cause, self.steps[window], self._readers)
 
@@ -197,6 +198,12 @@ def _beside_matmuls(steps: Sequence[SpmdStep]) -> list[tuple[SpmdStep, ReshardSt
 
 def _communications(region: Region) -> int:
     return sum(map(communicates, region.inside))
+
+
+def _work(region: Region) -> int:
+    """The communications, and one more if anything is computed."""
+    ops = (step.node.op for step in region.inside if isinstance(step, ComputeStep))
+    return _communications(region) + any(not isinstance(op, Annotation | View) for op in ops)
 
 
 def _link_of(hardware: Hardware, reshard: ReshardStep) -> Link:
