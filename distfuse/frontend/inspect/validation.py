@@ -8,48 +8,61 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from distfuse.ir.dtypes import Category, DType
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
+from distfuse.ir.op import View
+from distfuse.ir.ops.annotations import Annotation
+from distfuse.ir.ops.indexing import Gather
+from distfuse.ir.ops.pointwise import Cast, Copy
 from distfuse.runtime.tensor.device_mesh import coordinates_in
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, is_dtensor
 
 _ULPS = 128  # for a few dozen roundings, or for one of the fast transcendental functions
+_MOVES = View | Copy | Gather | Annotation  # These round nothing.
 
 
-@dataclass(frozen=True, slots=True)
-class _ErrorSources:
+class _ErrorSources(NamedTuple):
     """The worst sources of rounding error on any path to a value."""
 
     rounding: float = 0.0  # the epsilon of the coarsest type that it was held in
     arithmetic: float = 0.0  # and of the coarsest that it was computed in
     terms: int = 1  # in the longest reduction
+    early_rounding: float = 0.0  # like `rounding`, but without a cast that made the value
 
 
-def tolerances(graph: Graph, references: Sequence[Any] = ()) -> list[tuple[float, float]]:
+def tolerances(
+    graph: Graph, references: Sequence[Any] = (), *, rounds_alike: bool = False
+) -> list[tuple[float, float]]:
     """`(atol, rtol)` for each output, where the inputs' magnitudes are about 1.
 
     `references` tell how large the outputs' sums grow, and so how coarsely they are rounded.
+    `rounds_alike` says that they were rounded just where the graph is. A last cast then allows
+    small outputs only a small error.
     """
     sources_of: dict[Value, _ErrorSources] = dict.fromkeys(graph.inputs, _ErrorSources())
     for node in graph.nodes:
-        before = [_ErrorSources(terms=_terms(node)), *(sources_of[arg] for arg in node.args)]
+        before = _worst(_ErrorSources(terms=_terms(node)), *(sources_of[x] for x in node.args))
         for value in node.results:
-            sources_of[value] = _ErrorSources(
-                max(_epsilon(value.dtype), *(x.rounding for x in before)),
-                max(_epsilon(value.dtype.arithmetic), *(x.arithmetic for x in before)),
-                max(x.terms for x in before),
-            )
+            early = before.rounding if isinstance(node.op, Cast) else None
+            rounded = _rounded(before, value.dtype, early)
+            sources_of[value] = before if isinstance(node.op, _MOVES) else rounded
     peaks = dict(enumerate(map(_peak, references)))
-    return [
-        _tolerance(sources_of[value], peaks.get(k, 1.0)) if _epsilon(value.dtype) else (0.0, 0.0)
-        for k, value in enumerate(graph.outputs)
-    ]
+    allowed = []
+    for k, value in enumerate(graph.outputs):
+        own = sources_of[value]
+        own = _rounded(own, value.dtype, own.early_rounding if rounds_alike else None)
+        if _epsilon(value.dtype):
+            # Below the smallest normal number, the steps of a type no longer shrink.
+            peak = max(peaks.get(k, 1.0), torch.finfo(value.dtype.torch).tiny)
+            allowed.append(_tolerance(own, peak))
+        else:
+            allowed.append((0.0, 0.0))
+    return allowed
 
 
 def assert_close(
@@ -74,11 +87,21 @@ def assert_close(
         )
 
 
+def _worst(*sources: _ErrorSources) -> _ErrorSources:
+    return _ErrorSources(*map(max, zip(*sources)))
+
+
+def _rounded(before: _ErrorSources, dtype: DType, early: float | None) -> _ErrorSources:
+    rounding = max(before.rounding, _epsilon(dtype))
+    arithmetic = max(before.arithmetic, _epsilon(dtype.arithmetic))
+    return _ErrorSources(rounding, arithmetic, before.terms, rounding if early is None else early)
+
+
 def _tolerance(sources: _ErrorSources, peak: float) -> tuple[float, float]:
     """A sum's errors grow like a random walk, and count in `atol` since its terms may cancel."""
     rounding, arithmetic = 2 * sources.rounding, _ULPS * sources.arithmetic
-    largest_sum = min(max(peak, 1), sources.terms)
-    return rounding * largest_sum + arithmetic * math.sqrt(sources.terms), rounding + arithmetic
+    of_sums = max(rounding * min(peak, sources.terms), 2 * sources.early_rounding)
+    return of_sums + arithmetic * math.sqrt(sources.terms), rounding + arithmetic
 
 
 def _peak(reference: Any) -> float:
