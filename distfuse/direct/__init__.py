@@ -9,6 +9,7 @@ A program's calls become the same records, and its schedules the same loops and 
 - `placements`, `kernels`: what `execute` and `manual_execute` make of the scheduling calls.
 - `meshes`, `shardings`: the axes of a mesh, and the sharding that each tensor has or inherits.
 - `recording`: the calls so far. `scheduling` applies those that schedule, to a graph.
+- `structure`: the key by which fusions compare equal.
 - `traced_ops`, `script`, `enums`: the ops, the printed form and the enums that differ.
 """
 

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 import torch
 
-from distfuse.direct import ops, schedule, script
+from distfuse import _torch
+from distfuse.direct import ops, schedule, script, validation
 from distfuse.direct.enums import DataType
 from distfuse.direct.executors import FusionExecutorCache, KernelExecutor, Runner
 from distfuse.direct.fusion import OPEN, Fusion
 from distfuse.direct.pytorch_utils import torch_dtype_to_nvfuser_dtype
-from distfuse.direct.validation import Validation
 from distfuse.direct.values import TensorView, Val
 from distfuse.frontend.descriptors import describe_example, gives_strides
 from distfuse.frontend.devices import Device, checked_device
-from distfuse.frontend.inspect import checking, repro
+from distfuse.frontend.inspect import repro
 from distfuse.frontend.nvfuser.scheduling.parameters import HeuristicParams
 from distfuse.ir.errors import DefinitionError
 
@@ -30,11 +31,11 @@ class FusionDefinition:
 
     fec: FusionExecutorCache
     ke: KernelExecutor
+    fake_inputs: list[Any]  # those of the last call with `save_repro_inputs`, without their data
     _fusion: Fusion | None = None
     _saved_call: str | None = None
 
-    def __init__(self) -> None:
-        self.ops, self.sched = ops, schedule
+    ops, sched = ops, schedule
 
     @property
     def fusion(self) -> Fusion:
@@ -126,6 +127,8 @@ class FusionDefinition:
     ) -> list[Any]:
         if save_repro_inputs:
             self._saved_call = repro.describe(inputs, device)
+            fake = _torch.fake_tensor.FakeTensorMode().from_tensor
+            self.fake_inputs = [fake(x) if torch.is_tensor(x) else x for x in inputs]
         return self._executor().execute(inputs, device, _enable_options, _disable_options)
 
     def manual_execute(
@@ -150,18 +153,9 @@ class FusionDefinition:
 
         Without references, they come from running the graph op by op, or on a mesh unsharded.
         """
-        executor = self._executor()
-        if reference_outputs is None and executor.entry.fusion.definition.meshes:
-            checking.check(executor.entry, executor.runner.arguments(inputs))
-            return self.execute(inputs, device=device, **kwargs)
-        check = Validation(
-            executor.entry, executor.runner.arguments(inputs), checked_device(device)
-        )
-        if reference_outputs is None:
-            reference_outputs = executor.runner.outputs(check.references())
-        outputs = self.execute(inputs, device=device, **kwargs)
-        check.assert_close(outputs, reference_outputs)
-        return outputs
+        fec, on = self._executor(), checked_device(device)
+        execute = functools.partial(self.execute, inputs, device=device, **kwargs)
+        return validation.validate(fec.runner, fec.entry, inputs, reference_outputs, execute, on)
 
     def manual_validate(
         self,
@@ -171,12 +165,9 @@ class FusionDefinition:
     ) -> list[Any]:
         """`validate`, for `manual_execute`."""
         runner = Runner(self.fusion.recording.snapshot())
-        check = Validation(runner.snapshot.entry, runner.arguments(inputs), None)
-        if reference_outputs is None:
-            reference_outputs = runner.outputs(check.references())
-        outputs = self.manual_execute(inputs, heuristic_params)
-        check.assert_close(outputs, reference_outputs)
-        return outputs
+        entry = runner.snapshot.entry
+        execute = functools.partial(self.manual_execute, inputs, heuristic_params)
+        return validation.validate(runner, entry, inputs, reference_outputs, execute)
 
     def __repr__(self) -> str:
         """A Python function that records the ops again."""

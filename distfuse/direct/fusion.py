@@ -13,6 +13,7 @@ from distfuse.direct.recording import Recording
 from distfuse.direct.values import HANDLES, TensorView, Val, checked, handle, scheduled_tensor
 from distfuse.frontend.inspect import listing
 from distfuse.frontend.inspect.inspection import declares_input
+from distfuse.frontend.nvfuser.multidevice.translate import attention_stride_order
 from distfuse.frontend.trace.records import Ref
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.planner.host_ir import Program
@@ -29,7 +30,7 @@ def innermost(call: str) -> Fusion:
 
 
 class Fusion:
-    """Two fusions are equal if they have the same ops and the same scheduling calls."""
+    """Two fusions are equal if they have the same graph and the same scheduling calls."""
 
     def __init__(self) -> None:
         self.recording = Recording(HANDLES)
@@ -65,7 +66,8 @@ class Fusion:
         if alias_input is not None:
             self.recording._record("add_output", [output], {"alias_input": alias_input})
         else:
-            order = stride_order or self._order_of_query(checked(output, Val))
+            ref = checked(output, Val)._ref
+            order = stride_order or attention_stride_order(self.recording.producers, ref)
             self.recording._record("add_output", [output], {"stride_order": order})
 
     def print_math(self, from_outputs_only: bool = True) -> str:
@@ -93,22 +95,6 @@ class Fusion:
 
     def __hash__(self) -> int:
         return hash(self.recording.key)
-
-    def _order_of_query(self, output: Val) -> Sequence[int]:
-        """Attention's output lies in memory as its query was declared to, and so do gradients."""
-        record = self.recording.producers.get(output._ref)
-        if record is None or record.name not in _LAID_OUT_LIKE:
-            return ()
-        models = dict(zip((ref for ref, _ in record.results), _LAID_OUT_LIKE[record.name]))
-        model = record.arguments.get(models.get(output._ref, ""))
-        source = self.recording.producers.get(model) if isinstance(model, Ref) else None
-        if source is None or source.name != "define_tensor":
-            return ()
-        declared = cast(tuple[int, ...], source.arguments["stride_order"])
-        return declared or range(source.results[0].size)[::-1]
-
-
-_LAID_OUT_LIKE = {"direct.sdpfa_fwd": ("query",), "direct.sdpfa_bwd": ("query", "key", "value")}
 
 
 def _example(parameter: Parameter) -> Any:

@@ -6,7 +6,7 @@ A fusion takes and returns each rank's shards as plain tensors. `shardings.py` s
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,11 +16,13 @@ from distfuse.direct.enums import CommunicatorBackend
 from distfuse.direct.executors import FusionExecutorCache
 from distfuse.direct.fusion import Fusion
 from distfuse.direct.meshes import MESH_TYPES, DeviceMesh, Sharding, mesh_axis
+from distfuse.direct.placements import placed_entry
 from distfuse.direct.shardings import parts_of
 from distfuse.direct.values import TensorView, checked
 from distfuse.frontend.nvfuser.scheduling.iter_domain import RootAxis, replay_on
-from distfuse.ir.errors import ShardingError
+from distfuse.ir.errors import CommunicatorError, ShardingError
 from distfuse.runtime.comm.communicator import Communicator
+from distfuse.runtime.jit import fusion as runtime
 from distfuse.runtime.tensor.device_mesh import DeviceMesh as NamedMesh
 from distfuse.runtime.tensor.device_mesh import coordinates_in, same_grid
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, is_dtensor
@@ -37,7 +39,7 @@ __all__ = [
 
 @dataclass(slots=True)
 class MultiDeviceExecutorParams:
-    """The planner makes these choices itself. It uses peer memory wherever there is NVLink."""
+    """`backend_type` chooses between NCCL and peer memory. The planner makes the other choices."""
 
     backend_type: CommunicatorBackend = CommunicatorBackend.nccl
     use_allocation_cache: bool = False
@@ -47,10 +49,19 @@ class MultiDeviceExecutorParams:
 
 
 class MultiDeviceExecutor:
-    """Runs a fusion as `FusionDefinition.execute` does."""
+    """Runs a fusion as `FusionDefinition.execute` does, but with a given backend."""
 
     def __init__(self, fusion: Fusion, params: MultiDeviceExecutorParams | None = None) -> None:
-        self._executor = FusionExecutorCache(fusion)
+        params = checked(params or MultiDeviceExecutorParams(), MultiDeviceExecutorParams)
+        if checked(params.backend_type, CommunicatorBackend) is CommunicatorBackend.ucc:
+            raise CommunicatorError("distfuse has no UCC backend. Choose nccl or cuda.")
+        self._executor = executor = FusionExecutorCache(fusion)
+        is_cuda, entry = params.backend_type is CommunicatorBackend.cuda, executor.entry
+        if is_cuda and entry.fusion.definition.meshes:
+            # A loop over chunks would keep to NCCL. Peer memory overlaps inside the kernels.
+            entry = placed_entry(executor.runner.snapshot, with_streams=False)
+        definition = replace(entry.fusion.definition, peer_memory=is_cuda)
+        executor.entry = replace(entry, fusion=runtime.Fusion(definition))
 
     def run(self, args: Sequence[Any]) -> list[Any]:
         return self._executor.execute(args)
@@ -59,6 +70,8 @@ class MultiDeviceExecutor:
 def shard_tensor(tensor: torch.Tensor, tv: TensorView) -> torch.Tensor:
     """Cuts this rank's shard out of a whole tensor, as the loops of `tv` say."""
     own = checked(tv, TensorView)._view
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"shard_tensor cuts a torch.Tensor, not a {type(tensor).__name__}.")
     placement = tv._fd.scheduling.placements[own]
     if tensor.ndim != len(own.kept):
         raise ShardingError(f"shard_tensor: {tv} has {len(own.kept)} axes, not {tensor.ndim}.")

@@ -17,7 +17,7 @@ from distfuse.ir.errors import DefinitionError
 
 Scaled = tuple[TensorView, None, None]  # a product, and the scales that only Blackwell gives it
 
-_OLDER_ONLY = ("ops.at", "ops.batch_norm", "ops.reshard")
+_HIDDEN = ("ops.at", "ops.batch_norm", "ops.reshard", "ops.in_chunks", "direct.in_chunks")
 _BLACKWELL = (
     *("nv_block_quantize", "nv_grouped_block_quantize"),
     *("preprocess_grouped_matmul_input_sf", "cutlass_nvfp4_grouped_mm"),
@@ -41,6 +41,8 @@ def broadcast_in_dim(
     arg: TensorView, shape: Sequence[Val | int], broadcast_dims: Sequence[int]
 ) -> Any:
     """The axes of `arg` become those among `broadcast_dims` of `shape`, and keep their order."""
+    if not (isinstance(shape, Sequence) and isinstance(broadcast_dims, Sequence)):
+        raise TypeError("fd.ops.broadcast_in_dim: shape and broadcast_dims must be lists.")
     rank = len(shape)
     dims = sorted(d + rank if -rank <= d < 0 else d for d in broadcast_dims)
     if dims == [*range(rank)] and checked(arg, TensorView).ndim == rank:
@@ -54,21 +56,20 @@ def grouped_mm(
     """As `torch._grouped_mm`. Given scales, it takes and returns what `scaled_mm` does."""
     if not args and not kwargs:
         return _record("ops.grouped_mm", mat1, mat2, offsets)
-    scale1, scale2, bias, dtype = _scaling("grouped_mm", *args, **kwargs)
-    if bias is not None:
-        raise DefinitionError(f"fd.ops.grouped_mm: {needs_blackwell('a bias')}.")
-    return _record("ops.grouped_mm", mat1, mat2, offsets, scale1, scale2, dtype), None, None
+    return _scaled("grouped_mm", (mat1, mat2, offsets), *args, **kwargs)
 
 
 def scaled_mm(mat1: TensorView, mat2: TensorView, *args: Any, **kwargs: Any) -> Scaled:
-    """Multiplies float8 matrices, with a float32 scale for each, or for each row and column."""
-    scale1, scale2, bias, dtype = _scaling("scaled_mm", *args, **kwargs)
-    product = _record("direct.scaled_mm", mat1, mat2, scale1, scale2, bias=bias, dtype=dtype)
-    return product, None, None
+    """Multiplies float8 matrices, with a float32 scale for each, or for each row and column.
+
+    The result is alpha * product + beta * bias.
+    """
+    return _scaled("scaled_mm", (mat1, mat2), *args, **kwargs)
 
 
-def _scaling(
+def _scaled(
     op: str,
+    operands: Sequence[TensorView],
     /,
     scale1: TensorView,
     scale2: TensorView,
@@ -79,12 +80,11 @@ def _scaling(
     output_block_scale_size: int = 0,
     output_block_scale_dtype: DataType = DataType.BFloat16,
     output_gamma: bool = False,
-) -> tuple[TensorView, TensorView, TensorView | None, DataType]:
-    """Binds the last arguments of a scaled matmul, and returns those that Hopper takes."""
-    if alpha is not None or beta is not None or output_block_scale_size or output_gamma:
-        what = "a product with alpha, beta or scales of its own"
-        raise DefinitionError(f"fd.ops.{op}: {needs_blackwell(what)}.")
-    return scale1, scale2, bias, dtype
+) -> Scaled:
+    if output_block_scale_size or output_gamma:
+        raise DefinitionError(f"fd.ops.{op}: {needs_blackwell('a result with scales')}.")
+    options = {"alpha": alpha, "bias": bias, "beta": beta, "dtype": dtype}
+    return _record(f"direct.{op}", *operands, scale1, scale2, **options), None, None
 
 
 def _recording(name: str) -> Callable[..., Any]:
@@ -109,7 +109,7 @@ if TYPE_CHECKING:
 
 
 # Some take the names of builtins, such as `sum` and `set`, so this comes last.
-_names = sorted(name for name in OVERLOADS if "." in name and name not in _OLDER_ONLY)
+_names = sorted(name for name in OVERLOADS if "." in name and name not in _HIDDEN)
 for _name in _names:  # "direct.x" sorts before "ops.x", and so wins.
     globals().setdefault(_name.partition(".")[2], _recording(_name))
 globals().update({name: _refusing(name) for name in _BLACKWELL})

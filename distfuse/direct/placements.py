@@ -9,19 +9,17 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import cast
 
 from distfuse.direct.enums import ParallelType
-from distfuse.direct.meshes import MESH_TYPES, mesh_axis
+from distfuse.direct.meshes import MESH_TYPES
 from distfuse.direct.recording import Snapshot
 from distfuse.direct.scheduling import Scheduling
-from distfuse.direct.shardings import carried_axis, own_mesh, parts_of, propagate
+from distfuse.direct.shardings import carried_axis, parts_of, propagate
 from distfuse.frontend.nvfuser.multidevice.shardings import tensor_operands
 from distfuse.frontend.nvfuser.multidevice.translate import Pins, Translation
-from distfuse.frontend.nvfuser.scheduling.iter_domain import RootAxis, roots_of
+from distfuse.frontend.nvfuser.scheduling.iter_domain import roots_of
 from distfuse.frontend.nvfuser.scheduling.tensor_view import TensorView
 from distfuse.frontend.nvfuser.unsimplified import UnsimplifiedGraph
-from distfuse.frontend.ops.boundary import MAX_CHUNKS
 from distfuse.frontend.record.cache import entry_of
 from distfuse.frontend.record.fusion_table import FusionEntry
 from distfuse.frontend.trace.records import Record, Ref
@@ -34,7 +32,7 @@ def is_placed(scheduling: Scheduling) -> bool:
     return any(x.mesh or x.parallel for x in scheduling.placements.values())
 
 
-def placed_entry(snapshot: Snapshot) -> FusionEntry:
+def placed_entry(snapshot: Snapshot, *, with_streams: bool = True) -> FusionEntry:
     if not snapshot.steps:
         return snapshot.entry
     scheduling = Scheduling(snapshot.entry.records, snapshot.steps)
@@ -47,26 +45,18 @@ def placed_entry(snapshot: Snapshot) -> FusionEntry:
         pins.memory_orders[tensor] = functools.partial(_memory_order, scheduling, own)
         if own.rfactors and (mesh := scheduling.placements[own.rfactors[0]].mesh):
             pins.computed_on[tensor] = mesh
-        if chunks := _chunks(graph, scheduling, tensor):
+        if with_streams and (chunks := _chunks(graph, scheduling, tensor)):
             pins.chunks[graph.producers[tensor].results[0].ref] = chunks
     return entry_of(Translation(graph, pins).records())
 
 
 def _annotated(record: Record, scheduling: Scheduling) -> Record:
-    """Corrects what a record says of a boundary, where a later scheduling call knows better."""
+    """An output's allocation domain takes the place of its `stride_order`."""
     if record.name == "add_output" and record.arguments.get("stride_order"):
         own = scheduling.views[tensor_operands(record)[0]]
         if scheduling.placements[own].allocation is not None:
             return replace(record, arguments=record.arguments | {"stride_order": ()})
-    if record.name != "define_tensor":
-        return record
-    # `from_pytorch` sees only a shard, and takes an axis with one entry per rank for a broadcast.
-    own, shape = scheduling.views[record.results[0].ref], [*cast(Dims, record.arguments["shape"])]
-    for loop, kind in scheduling.placements[own].parallel.items():
-        mesh = own_mesh(scheduling, own)
-        if mesh and kind in MESH_TYPES and isinstance(loop, RootAxis) and loop.extent == 1:
-            shape[loop.dim] = mesh.shape[mesh_axis(mesh, kind)]
-    return replace(record, arguments=record.arguments | {"shape": tuple(shape)})
+    return record
 
 
 def _memory_order(scheduling: Scheduling, own: TensorView) -> Dims | None:
@@ -106,5 +96,5 @@ def _stream(scheduling: Scheduling, tensor: Ref) -> tuple[int, int] | None:
     own = scheduling.views[tensor]
     for loop, kind in scheduling.placements[own].parallel.items():
         if kind is ParallelType.stream and not loop.reduced and isinstance(loop.extent, int):
-            return own.kept.index(roots_of(loop)[0]), max(min(loop.extent, MAX_CHUNKS), 1)
+            return own.kept.index(roots_of(loop)[0]), loop.extent
     return None

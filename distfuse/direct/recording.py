@@ -13,6 +13,7 @@ from typing import Any, cast
 from distfuse.direct import script, traced_ops  # noqa: F401  (importing the ops registers them)
 from distfuse.direct.enums import DataType, recorded_type
 from distfuse.direct.scheduling import Scheduling, Step
+from distfuse.direct.structure import structure_of
 from distfuse.frontend.handles import Handle
 from distfuse.frontend.inspect import repro
 from distfuse.frontend.ops import pointwise
@@ -53,8 +54,10 @@ class Recording:
 
     @property
     def key(self) -> Hashable:
-        """Equal for two recordings just if they received the same calls."""
-        return self._recorder.key, tuple(self.steps), frozenset(self.unsigned)
+        """Equal for recordings of equal graphs. If they are scheduled, all calls must be equal."""
+        if self.steps:  # They name tensors by their places among the records.
+            return self._recorder.key, tuple(self.steps), frozenset(self.unsigned)
+        return structure_of(self.records, self.unsigned)
 
     def _record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Records a call by its name in the registry. If it is refused, a script is logged."""
@@ -75,6 +78,14 @@ class Recording:
         if name == "direct.sdpfa_fwd":
             self.unsigned.update(state._ref for state in results[2:])
         return results
+
+    def query(self, name: str, *args: object) -> Any:
+        """Records a call that gives scalars. A finished fusion may gain them, as none is read."""
+        was_open, self.is_open = self.is_open, True
+        try:
+            return self._record(name, args, {})
+        finally:
+            self.is_open = was_open
 
     def _check(self, name: str, arguments: Sequence[Any]) -> bool:
         """Returns whether the call's result is UInt64."""
@@ -124,7 +135,7 @@ class Recording:
         """Applies a method of `Scheduling` to the abstract graph, and keeps it as a step."""
         try:
             result = self.scheduling.apply(step := Step(method, arguments))
-        except (DistfuseError, TypeError):
+        except Exception:
             self._scheduling = None  # It may have been applied in part.
             raise
         self.steps.append(step)

@@ -9,11 +9,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from distfuse.direct.enums import ParallelType
+from distfuse.direct.executors import Runner
 from distfuse.direct.fusion import Fusion, innermost
 from distfuse.direct.kernels import AppliedScheduler
-from distfuse.direct.recording import Recording
 from distfuse.direct.values import TensorView, checked
-from distfuse.frontend.call import flattened
 from distfuse.frontend.nvfuser.scheduling.automatic import AutomaticScheduling
 from distfuse.frontend.nvfuser.scheduling.parameters import HeuristicParams
 from distfuse.frontend.nvfuser.scheduling.scheduled_call import ScheduledCall
@@ -24,7 +23,7 @@ from distfuse.ir.errors import ScheduleError
 
 def transform_like(reference_tv: TensorView, selected_tensors: Sequence[TensorView] = ()) -> None:
     """Gives the selected tensors, or all, the splits, merges and order of the reference."""
-    _apply("transform_like", reference_tv, _refs(reference_tv._fd, selected_tensors))
+    _apply("transform_like", reference_tv, _refs(reference_tv, selected_tensors))
 
 
 def parallelize_like(
@@ -36,15 +35,17 @@ def parallelize_like(
 ) -> None:
     """Parallelizes the loops that match the reference's first `pos`, as those are."""
     kinds = tuple(checked(kind, ParallelType) for kind in selected_parallel_types)
-    selected = _refs(reference_tv._fd, selected_tensors)
+    selected = _refs(reference_tv, selected_tensors)
     _apply("propagate_parallel_types", reference_tv, pos, selected, kinds)
 
 
 def inline_most(selected_tensors: Sequence[TensorView] = ()) -> None:
     """Makes the selected tensors, or all, share as many loops with their readers as they can."""
-    first = checked(selected_tensors[0], TensorView) if selected_tensors else None
-    recording = first._fd if first else innermost("fd.sched.inline_most").recording
-    recording.schedule("inline_most", _refs(recording, selected_tensors))
+    if selected_tensors:
+        refs = _refs(selected_tensors[0], selected_tensors)
+        selected_tensors[0]._fd.schedule("inline_most", refs)
+    else:
+        innermost("fd.sched.inline_most").recording.schedule("inline_most", ())
 
 
 def inline_at(
@@ -54,14 +55,14 @@ def inline_at(
     selected_tensors: Sequence[TensorView] = (),
 ) -> None:
     """Makes them share the loops that match the reference's first `pos`."""
-    _apply("inline_at", reference_tv, pos, best_effort, _refs(reference_tv._fd, selected_tensors))
+    _apply("inline_at", reference_tv, pos, best_effort, _refs(reference_tv, selected_tensors))
 
 
 def bounded_transform_backward(
     from_: TensorView, pos: int, to: Sequence[TensorView], propagate_parallel_type: bool = False
 ) -> None:
     """`transform_like`, and perhaps `parallelize_like`, for tensors between `to` and `from_`."""
-    _apply("bounded_transform_backward", from_, pos, _refs(from_._fd, to), propagate_parallel_type)
+    _apply("bounded_transform_backward", from_, pos, _refs(from_, to), propagate_parallel_type)
 
 
 def warp_specialize(tv: TensorView, *args: object, **kwargs: object) -> None:
@@ -99,20 +100,21 @@ def schedule(
         raise TypeError("schedule takes either inputs or heuristic_params.")
     if not isinstance(given, HeuristicParams):
         given = compute_heuristics(fusion, scheduler_type, given)
-    fusion.scheduler = AppliedScheduler(scheduler_type, given)
+    checked(fusion, Fusion).scheduler = AppliedScheduler(scheduler_type, given)
     return given
 
 
 def _automatic(fusion: Fusion, inputs: Sequence[Any]) -> AutomaticScheduling:
-    entry = checked(fusion, Fusion).recording.snapshot().entry
-    return AutomaticScheduling(ScheduledCall(entry, flattened(inputs), None))
+    runner = Runner(checked(fusion, Fusion).recording.snapshot())
+    return AutomaticScheduling(ScheduledCall(runner.snapshot.entry, runner.arguments(inputs), None))
 
 
 def _apply(method: str, tensor: TensorView, *arguments: Any) -> None:
     checked(tensor, TensorView)._fd.schedule(method, tensor._ref, *arguments)
 
 
-def _refs(recording: Recording, tensors: Sequence[TensorView]) -> tuple[Ref, ...]:
+def _refs(reference: TensorView, tensors: Sequence[TensorView]) -> tuple[Ref, ...]:
+    recording = checked(reference, TensorView)._fd
     if any(checked(tensor, TensorView)._fd is not recording for tensor in tensors):
         raise ScheduleError("The tensors belong to different fusions.")
     return tuple(tensor._ref for tensor in tensors)

@@ -9,6 +9,7 @@ The transforms themselves are the older frontend's, in `frontend/nvfuser/schedul
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -22,6 +23,7 @@ from distfuse.frontend.nvfuser import scheduling_enums as older
 from distfuse.frontend.nvfuser.scheduling.iter_domain import (
     IterDomain,
     RootAxis,
+    ancestors,
     replay_on,
     roots_of,
 )
@@ -37,7 +39,15 @@ from distfuse.ir.graph import upstream
 from distfuse.runtime.jit.definition import TraceInputs
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
-MATMULS = ("ops.matmul", "ops.linear", "ops.grouped_mm", "direct.scaled_mm")
+MATMULS = ("ops.matmul", "ops.linear", "ops.grouped_mm", "direct.grouped_mm", "direct.scaled_mm")
+# What programs call the methods that have other names here, since the base class has theirs.
+_CALLED = {
+    "merge_axes": "merge",
+    "reorder_axes": "reorder",
+    "parallelize_axis": "parallelize",
+    "set_memory": "set_memory_type",
+    "propagate_parallel_types": "parallelize_like",
+}
 
 
 class Step(NamedTuple):
@@ -54,9 +64,6 @@ class Placement:
     mesh: DeviceMesh | None = None
     parallel: dict[IterDomain, ParallelType] = field(default_factory=dict)  # see `HOST_PARALLEL`
     allocation: tuple[IterDomain, ...] | None = None  # its axes in memory, the slowest first
-    # The loops that each rank runs in rotation, from its own place along that axis of the mesh.
-    rotated: dict[IterDomain, ParallelType] = field(default_factory=dict)
-    is_symmetric: bool = False
 
 
 class Scheduling(GraphScheduling[Ref]):
@@ -95,7 +102,7 @@ class Scheduling(GraphScheduling[Ref]):
         try:
             return getattr(self, step.method)(*step.arguments)
         except ScheduleError as error:
-            raise ScheduleError(f"{step.method}: {error}.") from None
+            raise ScheduleError(f"{_CALLED.get(step.method, step.method)}: {error}.") from None
 
     def axis(self, tensor: Ref, pattern: IterDomain) -> IterDomain:
         """Undoes `without_sizes`."""
@@ -167,22 +174,26 @@ class Scheduling(GraphScheduling[Ref]):
     def set_memory(self, tensor: Ref, memory: MemoryType) -> None:
         if memory is MemoryType.tensor:
             raise ScheduleError(needs_blackwell("tensor memory"))
-        if memory is not MemoryType.symmetric:
+        if memory is not MemoryType.symmetric:  # An exchange has symmetric buffers of its own.
             self.set_memory_type(tensor, older.MemoryType[memory.name])
-        self.placements[self._view(tensor)].is_symmetric = memory is MemoryType.symmetric
 
     def set_allocation_domain(self, tensor: Ref, patterns: Sequence[IterDomain]) -> None:
         own, axes = self._view(tensor), tuple(self.axis(tensor, x) for x in patterns)
         if missing := {*own.kept} - {root for axis in axes for root in roots_of(axis)}:
             raise ScheduleError(f"the axes leave out axis {min(x.dim for x in missing)} of {own}")
+        if any(x in ancestors(y) for x, y in itertools.permutations(axes, 2)):
+            raise ScheduleError(f"the axes name a part of {own} twice")
         self.placements[own].allocation = axes
 
     def set_device_mesh(self, tensor: Ref, mesh: DeviceMesh) -> None:
-        self.placements[self._view(tensor)].mesh = mesh
-
-    def swizzle1d(self, tensor: Ref, axis: int, kind: ParallelType) -> None:
         own = self._view(tensor)
-        self.placements[own].rotated[own.loops[own.position(axis)]] = kind
+        if tensor.kind == "A" and not own.owner:
+            raise ScheduleError(f"{own} is a cache within a kernel. Copy it with fd.ops.set")
+        self.placements[own].mesh = mesh
+
+    def swizzle1d(self, tensor: Ref, axis: int) -> None:
+        """Every rank takes the chunks in one order, since each chunk's gather is a collective."""
+        self._view(tensor).position(axis)
 
     def swizzle(self, tensor: Ref, x: int, y: int) -> None:
         own = self._view(tensor)
@@ -198,7 +209,7 @@ class Scheduling(GraphScheduling[Ref]):
     def propagate_parallel_types(
         self, tensor: Ref, pos: int, selected: Sequence[Ref], kinds: Sequence[ParallelType]
     ) -> None:
-        """`parallelize_like`, which also passes on meshes' axes and streams."""
+        """`parallelize_like`, which also passes on meshes' axes and streams. It skips inputs."""
         in_kernel = [older.ParallelType[x.name] for x in kinds if x not in HOST_PARALLEL]
         if in_kernel or not kinds:
             self.parallelize_like(tensor, pos, selected, in_kernel)
@@ -207,7 +218,7 @@ class Scheduling(GraphScheduling[Ref]):
         wanted = self.placements[own].parallel.items()
         outside = [(x, kind) for x, kind in wanted if x in loops and kind in (kinds or [kind])]
         for other, pairs in self._others(own, selected) if outside else ():
-            for axis, kind in outside:
+            for axis, kind in outside if other not in self.graph.inputs else ():
                 if (theirs := replay_on(axis, pairs)) and theirs in other.loops:
                     self.placements[other].parallel[theirs] = kind
 

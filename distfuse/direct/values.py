@@ -65,11 +65,15 @@ class TensorView(Val):
         return self._size
 
     def size(self, dim: int) -> Val:
-        size: Val = self._op("size", self, dim)
+        if self._ref.kind != "T":
+            return self.shape()[dim]
+        size: Val = self._fd.query("ops.size", self, dim)
         return size
 
     def shape(self) -> list[Val]:
-        sizes: list[Val] = self._op("tensor_sizes", self)
+        if self._ref.kind != "T":  # No op can read a tensor that scheduling has added.
+            return [_extent(self._fd, axis) for axis in self._view.kept]
+        sizes: list[Val] = self._fd.query("ops.tensor_sizes", self)
         return sizes
 
     def axis(self, index: int) -> IterDomain:
@@ -104,14 +108,19 @@ class TensorView(Val):
         return self._transform("merge_axes", axis_o, inner)
 
     def reorder(self, old2new: Mapping[int, int]) -> TensorView:
-        return self._transform("reorder_axes", tuple(dict(old2new).items()))
+        if not isinstance(old2new, Mapping):
+            raise TypeError(
+                f"reorder takes a dict from old positions to new ones, not {old2new!r}."
+            )
+        return self._transform("reorder_axes", tuple(old2new.items()))
 
     def swizzle(self, x: int, y: int) -> TensorView:
         return self._transform("swizzle", x, y)
 
     def swizzle1d(self, axis: int, parallel_type: ParallelType) -> TensorView:
-        """Each rank starts that loop at its own place along the mesh's axis."""
-        return self._transform("swizzle1d", axis, checked(parallel_type, ParallelType))
+        """In nvFuser each rank then starts that loop at its own place. It changes nothing here."""
+        checked(parallel_type, ParallelType)
+        return self._transform("swizzle1d", axis)
 
     def rfactor(self, axes: Sequence[int]) -> TensorView:
         """Returns a new producer that reduces `axes`. This tensor keeps the other reduced axes."""
@@ -123,7 +132,7 @@ class TensorView(Val):
         cache_op: CacheOp = CacheOp.unspecified,
     ) -> TensorView:
         """Returns a copy, which this tensor's readers now read."""
-        return self._add("cache_after", op_type, cache_op)
+        return self._add("cache_after", op_type, checked(cache_op, CacheOp))
 
     def cache_before(self, op_type: LoadStoreOpType = LoadStoreOpType.set) -> TensorView:
         """Returns a new tensor that is computed in this one's place, and then copied to it."""
@@ -268,7 +277,8 @@ _EXPRS = {
 
 def checked(argument: Any, kind: type) -> Any:
     if not isinstance(argument, kind):
-        raise TypeError(f"Expected a {kind.__name__} of distfuse.direct, but got {argument!r}.")
+        got = f"{type(argument).__module__}.{type(argument).__name__}".removeprefix("builtins.")
+        raise TypeError(f"Expected distfuse.direct's {kind.__name__}, but got the type {got}.")
     return argument
 
 
@@ -295,9 +305,7 @@ def _extent(recording: Recording, axis: iter_domain.IterDomain) -> Any:
         for dim, root in enumerate(view.kept)
         if ref.kind == "T"
     }
-
-    def record(name: str, *args: object) -> Any:
-        return recording._record(name, args, {})
+    record = recording.query
 
     def extent(axis: iter_domain.IterDomain) -> Any:
         match axis:
@@ -310,9 +318,4 @@ def _extent(recording: Recording, axis: iter_domain.IterDomain) -> Any:
         ref, dim = sizes[axis.extent]
         return record("ops.size", handle(recording, ref), dim)
 
-    # A scalar that nothing reads changes no result, so a finished fusion may gain one.
-    was_open, recording.is_open = recording.is_open, True
-    try:
-        return extent(axis)
-    finally:
-        recording.is_open = was_open
+    return extent(axis)

@@ -157,6 +157,49 @@ def test_scaled_mm(shapes):
     assert_close(run(function, x, w, left, right, bias)[0], expected.float())
 
 
+@pytest.mark.parametrize("cut", "mnk")
+def test_grouped_mm_with_alpha_bias_and_beta(cut):
+    shapes = {
+        "m": [(32, 32), (2, 32, 32), (32, 1), (2, 1, 32), (2, 32)],
+        "n": [(2, 32, 32), (32, 32), (2, 32, 1), (1, 32), (32,)],
+        "k": [(32, 32), (32, 32), (2, 32, 1), (2, 1, 32), (2, 32)],
+    }[cut]
+    x, w = (torch.randn(s).to(torch.float8_e4m3fn) for s in shapes[:2])
+    left, right, bias = map(torch.rand, shapes[2:])
+    ends, alpha, beta = torch.tensor([16, 32], dtype=torch.int32), torch.randn(2), torch.randn(())
+    groups = []
+    for g, part in enumerate([slice(16), slice(16, 32)]):
+        a, b, r, c = (t.double()[g] if t.ndim == 3 else t.double() for t in (x, w, left, right))
+        product = a[:, part] @ b[part] if cut == "k" else a @ b
+        y = alpha[g] * r * product * c + beta * bias.expand(2, 32)[g]
+        groups.append({"m": y[part], "n": y[:, part], "k": y[None]}[cut])
+    inputs = x, w, ends, left, right, alpha, bias, beta
+    (y,) = run(lambda ops, *xs: ops.grouped_mm(*xs, dtype=DataType.Float), *inputs)
+    assert_close(y, torch.cat(groups, int(cut == "n")).float())
+
+
+def test_indices_that_where_has_promoted():
+    x, target = torch.randn(3, 4), torch.tensor([[2], [-100], [3]])
+    with FusionDefinition() as fd:
+        logits, index = map(fd.from_pytorch, (x, target))
+        index = fd.ops.where(fd.ops.ne(index, -100), index, fd.define_scalar(0, DataType.Float))
+        fd.add_output(fd.ops.take_along_axis(logits, index, 1))
+    assert_close(fd.execute([x, target])[0], x.gather(1, target.clamp(0)))
+
+
+@pytest.mark.parametrize("op", ["cumsum", "cumprod", "cummin", "cummax"])
+def test_a_scan_is_generated_and_needs_an_axis(op):
+    def function(ops, x):
+        return getattr(ops, op)(x, 0)
+
+    fd = define(function, x := torch.randn(8, 4))
+    expected = getattr(x, op)(0)
+    assert_close(fd.execute([x])[0], expected if torch.is_tensor(expected) else expected.values)
+    assert "__global__" in fd.fec.get_cuda_kernel([x])
+    with pytest.raises(RuntimeError, match="no axis 0"):
+        define(function, x[0, 0])
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -189,6 +232,30 @@ def test_caches_share_executors_of_equal_fusions():
     assert (scaled.num_fusions(), scaled(2).fec is first.fec) == (2, False)
 
 
+def test_fusions_are_equal_if_their_graphs_are():
+    def fusion(function, **layout):
+        with FusionDefinition() as fd:
+            x, y = (fd.define_tensor([1, -1], **layout) for _ in range(2))
+            fd.add_output(function(fd, x, y))
+        x.shape()  # This records scalars that nothing reads.
+        return fd.fusion
+
+    def difference(op, *, swap):
+        def function(fd, x, y):
+            made = {t: getattr(fd.ops, op)(t) for t in ((y, x) if swap else (x, y))}
+            return fd.ops.sub(made[x], made[y])
+
+        return fusion(function)
+
+    first = fusion(lambda fd, x, y: fd.ops.mul(x, 0.0), contiguity=True)
+    layout = {"contiguity": [None, True], "stride_order": [1, 0]}
+    assert first == fusion(lambda fd, x, y: fd.ops.mul(x, fd.define_scalar(0.0)), **layout)
+    assert first != fusion(lambda fd, x, y: fd.ops.mul(x, -0.0), **layout)
+    assert first != fusion(lambda fd, x, y: fd.ops.mul(y, 0.0), **layout)
+    assert difference("exp", swap=False) == difference("exp", swap=True)
+    assert difference("rand_like", swap=False) != difference("rand_like", swap=True)
+
+
 def updating():
     with FusionDefinition() as fd:
         x = fd.define_tensor([-1, -1])
@@ -218,6 +285,21 @@ def test_validate_finds_a_wrong_result(in_input, monkeypatch):
         updating().validate([torch.ones(3, 5)])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "function"),
+    [
+        (torch.float8_e4m3fn, lambda ops, x: ops.cast(ops.permute(x, [1, 0]), DataType.Float)),
+        (torch.bfloat16, lambda ops, x: ops.cast(ops.mul(x, 0.01), DataType.BFloat16)),
+    ],
+)
+def test_validate_allows_only_for_what_is_rounded(dtype, function, monkeypatch):
+    fd, execute = define(function, x := torch.rand(4, 4).to(dtype)), Fusion.execute
+    fd.validate([x])
+    monkeypatch.setattr(Fusion, "execute", lambda *args: [y * 1.1 for y in execute(*args)])
+    with pytest.raises(AssertionError, match="differs"):
+        fd.validate([x])
+
+
 def test_validate_allows_for_rounded_sums_that_cancel():
     x, y, w = (torch.randn(32, 1024).bfloat16() for _ in range(3))
     fd = define(lambda ops, x, y, w: ops.sub(ops.linear(x, w), ops.linear(y, w)), x, y, w)
@@ -231,6 +313,7 @@ def test_a_repro_script_runs():
     inputs = [torch.randn(3, 4).T]
     fd, scope = define(lambda ops, x: ops.reshape(x, x.shape()[::-1]), *inputs), {}
     fd.execute(inputs, save_repro_inputs=True)
+    assert [(x.stride(), x.device.type) for x in fd.fake_inputs] == [((1, 4), "cpu")]
     exec(fd.last_repro_script(), scope)
     assert_close(scope["outputs"][0], scope["inputs"][0].reshape(3, 4))
 

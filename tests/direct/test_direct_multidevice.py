@@ -5,9 +5,21 @@ import torch
 from torch.testing import assert_close
 
 import distfuse as df
-from distfuse.direct import FusionDefinition, ParallelType, execute_with_dtensors
-from distfuse.direct.multidevice import Communicator, DeviceMesh, shard_tensor
+from distfuse.direct import (
+    CommunicatorBackend,
+    FusionDefinition,
+    ParallelType,
+    execute_with_dtensors,
+)
+from distfuse.direct.multidevice import (
+    Communicator,
+    DeviceMesh,
+    MultiDeviceExecutor,
+    MultiDeviceExecutorParams,
+    shard_tensor,
+)
 from distfuse.ir.errors import ScheduleError
+from distfuse.planner.host_ir import LibraryCall, Symmetric
 
 X, Y, STREAM = ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.stream
 
@@ -69,6 +81,50 @@ def test_streams_make_a_chunk_loop():
     assert_close(on_ranks(2, fd, x, w), [[x @ w.T]] * 2)
     program = fd.fec.entry.fusion.last_program
     assert len([*program.executed()]) > len([*program.written()])
+
+
+def test_streams_need_no_mesh():
+    with FusionDefinition() as fd:
+        x, w = fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1])
+        fd.add_output(fd.ops.matmul(fd.ops.tanh(fd.ops.matmul(x, w)), w))
+        x.outer_split(0, 3).axis(0).parallelize(STREAM)
+    for rows, chunks in [(6, 3), (5, 1)]:
+        x, w = (torch.randn(n, 4) for n in (rows, 4))
+        assert_close(fd.execute([x, w])[0], (x @ w).tanh() @ w)
+        steps = fd.fec.entry.fusion.last_program.executed()
+        assert sum(isinstance(step, LibraryCall) for step, _ in steps) == 2 * chunks
+
+
+@pytest.mark.parametrize(
+    ("backend", "setting", "has_peers"),
+    [("cuda", "", True), ("cuda", "0", False), ("nccl", "1", False)],
+)
+def test_the_backend_chooses_peer_memory(backend, setting, has_peers, monkeypatch):
+    monkeypatch.setenv("DISTFUSE_PEER", setting)
+    with FusionDefinition() as fd:
+        x = place(fd.define_tensor([4, 8]), DeviceMesh(range(2)), mesh_x=1)
+        fd.add_output(y := fd.ops.sum(x, [1]))
+        y.outer_split(0, 2).axis(0).parallelize(STREAM)
+    params = MultiDeviceExecutorParams(CommunicatorBackend[backend])
+    executor, whole = MultiDeviceExecutor(fd.fusion, params), torch.randn(4, 8)
+    outputs = df.simulate(lambda: executor.run([shard_tensor(whole, x)]), ranks=2)
+    assert_close(outputs, [[whole.sum(1)]] * 2)
+    steps = executor._executor.entry.fusion.last_program.written()
+    assert any(isinstance(step, Symmetric) for step in steps) == has_peers
+
+
+def test_only_an_inputs_own_calls_shard_it():
+    with FusionDefinition() as fd:
+        x, row = fd.define_tensor([4, 3]), fd.define_tensor([1, 3])
+        fd.add_output(y := fd.ops.add(x, row))
+        for tensor in (x, row, y):
+            tensor.set_device_mesh(DeviceMesh(range(2)))
+        row.axis(0).parallelize(X)  # A broadcast stays replicated.
+        y.axis(0).parallelize(X)
+        fd.sched.parallelize_like(y)
+    x, row = torch.randn(4, 3), torch.randn(1, 3)
+    outputs = df.simulate(lambda: fd.execute([x, row]), ranks=2)
+    assert_close(outputs, [[part] for part in (x + row).chunk(2)])
 
 
 def test_cyclic_shards_are_cut_but_not_run():

@@ -33,7 +33,8 @@ from distfuse.runtime.jit.fusion import Fusion
 from distfuse.runtime.tensor.device_mesh import coordinates_in
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, distribute, local_of
 
-_PLACING = ("ops.reshard", "ops.in_chunks")  # They change no value, only where it is made.
+# These change no value, only where it is made.
+_PLACING = ("ops.reshard", "ops.in_chunks", "direct.in_chunks")
 
 
 class MismatchError(DistfuseError, AssertionError):

@@ -110,7 +110,7 @@ class TrieCursor:
 
 
 def _origin(name: str, location: str) -> Origin:
-    return Origin(name.removeprefix("ops."), location)
+    return Origin(name.rpartition(".")[2], location)
 
 
 def _length(name: str, arguments: Mapping[str, Argument]) -> int:

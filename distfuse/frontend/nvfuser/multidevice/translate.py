@@ -28,7 +28,7 @@ from distfuse.ir.shapes import Dims, inverse
 from distfuse.runtime.tensor.device_mesh import DeviceMesh
 
 # As from PyTorch's attention, each result lies in memory like one of the operands.
-_LAID_OUT_LIKE = {"ops.sdpfa_fwd": ("query",), "ops.sdpfa_bwd": ("query", "key", "value")}
+_LAID_OUT_LIKE = {"sdpfa_fwd": ("query",), "sdpfa_bwd": ("query", "key", "value")}
 
 
 @dataclass
@@ -41,6 +41,7 @@ class Pins:
     # Only outputs are asked for their axes' order, since no strides need describe the others.
     memory_orders: dict[Ref, Callable[[], Dims | None]] = field(default_factory=dict)
     # By an op's result: the operands that the op reads in chunks, each with its axis and count.
+    # Only `direct/` has them, and it registers their op.
     chunks: dict[Ref, dict[Ref, tuple[int, int]]] = field(default_factory=dict)
 
 
@@ -65,6 +66,18 @@ def translate(
             pins.computed_on[tensor] = chain[0].mesh
         pins.memory_orders[tensor] = annotation.memory_order
     return Translation(graph, pins).records()
+
+
+def attention_stride_order(producers: Mapping[Ref, Record], tensor: Ref) -> tuple[int, ...]:
+    """The `stride_order` of the input that a result of attention lies like. It is otherwise ()."""
+    if (record := producers.get(tensor)) is None:
+        return ()
+    keywords = _LAID_OUT_LIKE.get(record.name.partition(".")[2], ())
+    for (ref, ndim), keyword in zip(record.results, keywords):
+        source = producers[cast(Ref, record.arguments[keyword])]
+        if ref == tensor and source.name == "define_tensor":
+            return cast(Dims, source.arguments["stride_order"]) or tuple(reversed(range(ndim)))
+    return ()
 
 
 def _widened(record: Record, annotations: Mapping[Ref, AnnotatedTensor]) -> Record:
@@ -126,7 +139,7 @@ class Translation:
         chunks = self._pins.chunks.get(record.results[0].ref, {}) if record.results else {}
         for ref, (axis, count) in chunks.items():
             arguments, ndim = (reads[ref], axis, count), len(self._graph.shape(ref))
-            reads[ref] = self._writer.add("ops.in_chunks", record.origin, *arguments, ndim=ndim)
+            reads[ref] = self._writer.add("direct.in_chunks", record.origin, *arguments, ndim=ndim)
         self._writer.copy(record, reads)
         for tensor in results:
             annotated = tensor in self._pins.annotated
@@ -181,18 +194,10 @@ class Translation:
 
     def _stride_order(self, tensor: Ref) -> tuple[int, ...]:
         """The output's `stride_order` for `add_output`. It is empty if the planner may choose."""
-        producer, memory_order = self._graph.producers[tensor], self._pins.memory_orders.get(tensor)
+        memory_order = self._pins.memory_orders.get(tensor)
         if memory_order and (order := memory_order()) is not None:
             return inverse(order[::-1])
-        models = dict(
-            zip((ref for ref, _ in producer.results), _LAID_OUT_LIKE.get(producer.name, ()))
-        )
-        if tensor in models:
-            model = cast(Ref, producer.arguments[models[tensor]])
-            if (source := self._graph.producers[model]).name == "define_tensor":
-                declared = cast(tuple[int, ...], source.arguments["stride_order"])
-                return declared or tuple(reversed(range(source.results[0].size)))
-        return ()
+        return attention_stride_order(self._graph.producers, tensor)
 
     def _current(self, tensor: Ref) -> Ref:
         return self._pinned.get(tensor) or self._writer.renamed[tensor]
