@@ -194,10 +194,11 @@ def never_capture(*functions: Callable[..., Any]) -> None:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def trace_checkpoints_as_in_eager(applies: Callable[[], bool]) -> None:
+def trace_checkpoints_as_in_eager(applies: Callable[[], bool], collector: str) -> None:
     """Whenever `applies`, a checkpoint is a graph break exactly if its writes outlast it.
 
     Dynamo itself would let writes to tensors pass, and refuse an attribute that is set and reset.
+    The module named `collector` may add to its lists, since it does nothing in a recomputation.
     """
     from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
@@ -205,11 +206,35 @@ def trace_checkpoints_as_in_eager(applies: Callable[[], bool]) -> None:
     call = kind.call_function
 
     def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        with _allowing_undone_assignments(tx) if applies() else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if applies():
+                stack.enter_context(_allowing_undone_assignments(tx))
+                # What leaves a reentrant checkpoint by the side has no gradient in eager.
+                if getattr(kwargs.get("use_reentrant"), "value", True) is False:
+                    stack.enter_context(_allowing_new_lists_to_grow(tx, collector))
             return call(self, tx, args, kwargs)
 
     kind.call_function = call_function
     kind.supports_input_mutation = property(lambda self: not applies())
+
+
+def _allowing_new_lists_to_grow(tx: Any, module: str) -> Any:
+    """A context in which that module's code may write to the lists that the graph's Python made."""
+    from torch._dynamo.side_effects import allow_externally_visible_side_effects_in_subtracer
+    from torch._dynamo.variables import ListVariable
+
+    graph, mutate = tx.output, tx.output.side_effects.mutation
+
+    def mutation(item: Any) -> None:
+        is_new_list = type(item) is ListVariable and item.source is None
+        is_outermost = graph.current_tracer.parent is graph.root_tracer
+        if is_new_list and is_outermost and graph.current_tx.f_globals.get("__name__") == module:
+            with allow_externally_visible_side_effects_in_subtracer(tx):
+                mutate(item)
+        else:
+            mutate(item)
+
+    return mock.patch.object(graph.side_effects, "mutation", mutation)
 
 
 @contextlib.contextmanager

@@ -66,6 +66,21 @@ def test_a_step_matches_eager_and_no_expert_is_gathered_or_repeated(communicator
     assert {*matrices_in_use(plans)} == shards
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("is_reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_router_logits_leave_a_checkpoint_as_in_eager(is_reentrant):
+    """The auxiliary loss has no gradient in a reentrant one, which only a graph break can keep."""
+    model = mixture("mixtral", experts=4).to(device := df.Communicator.instance().device)
+    model.set_experts_implementation("batched_mm")  # which takes float64
+    model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    reference, loss = in_float64(model, batch := batch_for(model, device))
+    df.parallelize(model, **dh.shardings(model, mesh_of("dp1")))
+    (ours := model(**batch).loss).backward()
+    assert_matches([ours.detach()], loss)
+    assert_same_gradients(model, reference)
+    assert (model.explain().count("forward:") == 1) != is_reentrant
+
+
 def matrices_in_use(plans):
     """Yields how many elements the weights of each grouped matmul have."""
     for found in re.finditer(r"= \w+Matmul\[m.*?\(%\d+, (%\d+)", plans):

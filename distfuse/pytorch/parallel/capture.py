@@ -77,7 +77,7 @@ def _settings() -> Callable[[], Callable[[], None]]:
     # Dynamo would replay the draws of such a generator from its state during the capture.
     _dynamo.trace_own_python_generators_as_objects(parallelize)
     # Eager PyTorch repeats a checkpoint's writes in the backward pass, and a graph would not.
-    _dynamo.trace_checkpoints_as_in_eager(_is_ours)
+    _dynamo.trace_checkpoints_as_in_eager(_is_ours, output_hooks.HOOKS_MODULE)
     _dynamo.wrap_checkpointed_functions(_recomputed_in_its_call)
     _dynamo.around_captures(
         lambda: capture_time.shortened() if _is_ours() else contextlib.nullcontext()

@@ -16,7 +16,7 @@ from torch import nn
 from distfuse import _torch
 
 _IS_INSTALLED = "_output_capturing_hooks_installed"
-_HOOKS_MODULE, _ROUTER_LOGITS = "transformers.utils.output_capturing", "output_router_logits"
+HOOKS_MODULE, _ROUTER_LOGITS = "transformers.utils.output_capturing", "output_router_logits"
 _READY = weakref.WeakSet[nn.Module]()  # Searching a model in each step would take too long.
 
 
@@ -36,7 +36,7 @@ def install_for_router_logits(model: nn.Module, kwargs: Mapping[str, Any]) -> No
     if model in _READY:
         return
     default = getattr(vars(model).get("config"), _ROUTER_LOGITS, False)
-    if kwargs.get(_ROUTER_LOGITS, default) is True and _HOOKS_MODULE in sys.modules:
+    if kwargs.get(_ROUTER_LOGITS, default) is True and HOOKS_MODULE in sys.modules:
         _install(model)
         _READY.add(model)
 
