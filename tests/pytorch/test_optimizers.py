@@ -166,6 +166,15 @@ def test_parameters_that_share_memory_get_both_updates(compile):
     assert_follows(ours, theirs)
 
 
+def test_a_gradient_that_is_a_parameters_memory_sees_its_update(compile):
+    ours, theirs = twins([(4, 3)] * 2, "cpu")
+    give_gradients(ours, theirs)
+    for first, second in (ours, theirs):
+        second.grad = first.detach()
+    compile(optim.SGD(ours, lr=0.5).step)(), optim.SGD(theirs, lr=0.5).step()
+    assert_follows(ours, theirs)
+
+
 def test_hooks_see_the_step_done_and_a_closure_gives_the_loss(compile):
     x, seen = nn.Parameter(torch.ones(3)), []
     optimizer = optim.SGD([x], lr=0.25)

@@ -71,13 +71,14 @@ def _step(
 
 
 def _has_shared_memory(optimizer: Optimizer) -> bool:
-    """Whether two of its parameters overlap, as they do once tied by `a.data = b.data`.
+    """Whether a parameter overlaps a gradient, or another parameter as after `a.data = b.data`.
 
     DTensors are left out, since ranks with empty shards would decide otherwise.
     """
     parameters = {id(x): x for group in optimizer.param_groups for x in group["params"]}
-    plain = [x for x in parameters.values() if type(x) in PLAIN and x.layout is torch.strided]
-    return bool(overlapping(plain, {*range(len(plain))}))
+    tensors = [*parameters.values(), *(x.grad for x in parameters.values())]
+    plain = [x if type(x) in PLAIN and x.layout is torch.strided else None for x in tensors]
+    return bool(overlapping(plain, {*range(len(parameters))}))
 
 
 @contextlib.contextmanager
