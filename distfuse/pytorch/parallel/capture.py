@@ -187,7 +187,9 @@ _torch.skip_code(_in_one_graph_or_not.__code__)
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _expect_python() -> None:
-    _running().expect_python()
+    (call := _running()).expect_python()
+    # Only a break that ends a graph is reported to the backend. One in a loop ends none.
+    call.log.add("Python runs between this call's graphs. TORCH_LOGS=graph_breaks shows why.")
 
 
 def _running() -> ModelCall:

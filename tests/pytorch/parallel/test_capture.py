@@ -122,6 +122,18 @@ def test_layerdrop_keeps_weights_and_activations_sharded(mesh_of, device):
     assert "gathers tensors" not in plans and "[3, 10, 32]" in plans and "[60, 64]" not in plans
 
 
+def test_explain_tells_of_a_break_that_ends_no_graph(mesh_of, device):
+    def step(self, x):
+        for layer in (self.a, self.b):
+            x = layer(x)
+            torch._dynamo.graph_break()
+        return x
+
+    model, reference = by_row(step, mesh_of(dp=2), device)
+    check_step(model, reference, torch.randn(4, 8, device=device))
+    assert "Python runs between this call's graphs" in model.explain()
+
+
 def test_a_shape_from_data_gathers_only_its_operands(mesh_of, device):
     def step(m, x):
         h = m.a(x)
