@@ -8,14 +8,12 @@ and the other engines are those of training.py. The losses are compared with the
 
 import argparse
 import collections
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 if not __package__:  # Run as a script, transformers would import our kernels.py as its `kernels`.
     sys.path[0] = str(Path(__file__).parents[1])
@@ -23,7 +21,7 @@ if not __package__:  # Run as a script, transformers would import our kernels.py
 from benchmarks import training
 from benchmarks.in_turn import measured
 from benchmarks.models import MODELS, Workload
-from benchmarks.training import BATCHES, STEPS, Result, timed
+from benchmarks.training import Result, timed
 
 ENGINES = ("eager", "inductor", "bf16", "distfuse")
 RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
@@ -40,10 +38,11 @@ def draw_tokens(work: Workload, seed: int) -> None:
 
 
 def prepare(name: str, engine: str, recipe: str, caches: str) -> Callable[[], Result]:
+    # Importing torchao starts CUDA, which must wait until this process has been forked.
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
     training.empty_caches(caches)
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        work = MODELS[name]()
+    work = training.workload(name)
     model, output_layer = work.model, work.model.get_output_embeddings()
     if engine != "bf16":
         convert_to_float8_training(
@@ -51,26 +50,10 @@ def prepare(name: str, engine: str, recipe: str, caches: str) -> Callable[[], Re
             config=Float8LinearConfig.from_recipe_name(recipe),
             module_filter_fn=lambda layer, _: layer is not output_layer,
         )
-    forward = training.compiled(model, "distfuse" if engine == "bf16" else engine)
-    mixed = torch.autocast("cuda", torch.bfloat16, enabled=model.dtype == torch.float32)
-
-    def step() -> torch.Tensor:
-        model.zero_grad()
-        with mixed:
-            loss: torch.Tensor = forward(**work.batch).loss
-        loss.backward()
-        return loss.detach()
+    step = training.both_passes(work, "distfuse" if engine == "bf16" else engine)
 
     def measure() -> Result:
-        timed(step, STEPS)
-        torch.cuda.reset_peak_memory_stats()
-        result: Result = {
-            "first": first,
-            "step": statistics.median(timed(step, STEPS) for _ in range(BATCHES)),
-            "peak": torch.cuda.max_memory_allocated(),
-            "kernels": training.kernel_seconds(step),
-            "losses": [],
-        }
+        result = training.time_and_memory(step, engine) | {"first": first, "losses": []}
         optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
         for seed in range(TRAINING_STEPS):
             draw_tokens(work, seed)

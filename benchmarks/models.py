@@ -85,7 +85,14 @@ def vit() -> Workload:
 
 
 def resnet50() -> Workload:
+    """Its residual branches start small, as is usual.
+
+    Otherwise even eager's bfloat16 gradients are unrelated to its float32 ones.
+    """
     model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
+    for name, parameter in model.named_parameters():
+        if name.endswith("layer.2.normalization.weight"):
+            torch.nn.init.constant_(parameter, 0.05)
     return _with_images(model, torch.channels_last)
 
 

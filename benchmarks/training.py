@@ -27,7 +27,7 @@ if not __package__:  # Run as a script, transformers would import our kernels.py
 
 import distfuse as df
 from benchmarks.in_turn import measured
-from benchmarks.models import MODELS, WITH_FLEX_ATTENTION
+from benchmarks.models import MODELS, WITH_FLEX_ATTENTION, Workload
 
 PEERS = ("inductor", "graphs", "flex")
 ENGINES = ("eager", *PEERS, "distfuse", "distfuse-graphs", "parallelize")
@@ -81,11 +81,13 @@ def kernel_seconds(step: Callable[[], object]) -> dict[str, float]:
     return seconds
 
 
-def prepare(name: str, engine: str, caches: str) -> Callable[[], Result]:
-    empty_caches(caches)
+def workload(name: str) -> Workload:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        work = MODELS[name]()
+        return MODELS[name]()
+
+
+def both_passes(work: Workload, engine: str) -> Callable[[], torch.Tensor]:
     model, forward = work.model, compiled(work.model, engine)
     mixed = torch.autocast("cuda", torch.bfloat16, enabled=model.dtype == torch.float32)
 
@@ -94,22 +96,28 @@ def prepare(name: str, engine: str, caches: str) -> Callable[[], Result]:
         with mixed:
             loss: torch.Tensor = forward(**work.batch).loss
         loss.backward()
-        return loss
+        return loss.detach()
+
+    return step
+
+
+def time_and_memory(step: Callable[[], object], engine: str) -> Result:
+    timed(step, STEPS)
+    torch.cuda.reset_peak_memory_stats()
+    seconds = statistics.median(timed(step, STEPS) for _ in range(BATCHES))
+    # CUDA graphs keep their memory to themselves, and the allocator does not see its use.
+    peak = None if "graphs" in engine else torch.cuda.max_memory_allocated()
+    return {"step": seconds, "peak": peak, "kernels": kernel_seconds(step)}
+
+
+def prepare(name: str, engine: str, caches: str) -> Callable[[], Result]:
+    empty_caches(caches)
+    work = workload(name)
+    model, step = work.model, both_passes(work, engine)
 
     def measure() -> Result:
-        timed(step, STEPS)
-        torch.cuda.reset_peak_memory_stats()
-        seconds = statistics.median(timed(step, STEPS) for _ in range(BATCHES))
-        result = {
-            "first": first,
-            "step": seconds,
-            # CUDA graphs keep their memory to themselves, and the allocator does not see its use.
-            "peak": None if "graphs" in engine else torch.cuda.max_memory_allocated(),
-            "loss": step().item(),
-            "norms": [p.grad.float().norm().item() for p in model.parameters()],
-        }
-        if engine not in PEERS:
-            result["kernels"] = kernel_seconds(step)
+        result = time_and_memory(step, engine) | {"first": first, "loss": step().item()}
+        result["norms"] = [p.grad.float().norm().item() for p in model.parameters()]
         model.zero_grad()
         return result
 
@@ -126,7 +134,7 @@ def agree(result: Result, expected: Result) -> bool:
 
 
 def row(name: str, engine: str, result: Result) -> str:
-    device = f"{sum(result['kernels'].values()) * 1e3:.2f}" if "kernels" in result else ""
+    device = f"{sum(result['kernels'].values()) * 1e3:.2f}"
     peak = f"{result['peak'] / 2**30:.2f}" if result["peak"] else ""
     cells = name, engine, f"{result['step'] * 1e3:.2f}", device, f"{result['first']:.1f}", peak
     return f"| {' | '.join(cells)} |"
@@ -171,7 +179,7 @@ def main() -> None:
                 continue
             results[name][engine] = result
             print(row(name, engine, result), flush=True)
-            slowest = collections.Counter(result.get("kernels")).most_common(arguments.kernels)
+            slowest = collections.Counter(result["kernels"]).most_common(arguments.kernels)
             for kernel, seconds in slowest:
                 print(f"{seconds * 1e3:9.3f} ms  {kernel[:110]}")
             if not agree(result, next(iter(results[name].values()))):

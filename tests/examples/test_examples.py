@@ -28,7 +28,7 @@ def meta_inputs(config):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_one_rank(dtype, device):
+def test_one_rank(dtype, device, library_attention):
     plan, error = block.run(small(dtype), mesh_of(1), device)
     assert error <= block.TOLERANCES[dtype]
     assert set(work_in(plan)) == {"Launch", "Linear", "Attention"}

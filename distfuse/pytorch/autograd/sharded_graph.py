@@ -147,7 +147,8 @@ class ShardedGraph:
 
     def _writes_to_an_alias(self, arguments: Sequence[Any]) -> bool:
         """Returns whether a write would reach another input, or a view of a sharded value."""
-        plain = [x for x in arguments if type(x) is not DTensor and isinstance(x, Tensor)]
+        given = map(arguments.__getitem__, self._others + self._direct[self._dtensors :])
+        plain = [x for x in given if type(x) is not DTensor]
         if {*map(type, plain)} <= {Tensor, nn.Parameter} and are_apart(plain):
             return False
         if any(isinstance(x := arguments[k], StandIn) and x.alias.views for k in self.written):

@@ -49,6 +49,7 @@ _SETTINGS = {
     "skip_guards_on_constant_func_defaults": False,
     "use_recursive_dict_tags_for_guards": False,
     "use_lamba_guard_for_object_aliasing": False,  # The same check is quicker in C++.
+    "record_runtime_overhead": False,  # Its profiler ranges slow each call, profiled or not.
     "allow_unspec_int_on_nn_module": True,  # A step counter must not cost a capture in each step.
     "allow_rnn": True,
     "use_numpy_random_stream": True,

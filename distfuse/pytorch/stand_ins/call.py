@@ -93,7 +93,7 @@ class ModelCall:
         return math.prod(n for a, n in enumerate(self.mesh.shape) if a not in by_batch)
 
     def note_batch(self, shape: tuple[int, ...], sharding: Sharding) -> None:
-        if shape and sharding.entries[0] and sharding.mesh == self.mesh:
+        if shape and sharding.axes_on(0) and sharding.mesh == self.mesh:
             self.batch[shape[0]] = sharding.entries[0]
 
     def sharded(self, x: Tensor, device: torch.device) -> Tensor | DistributedTensor:
