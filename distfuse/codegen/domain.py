@@ -97,7 +97,8 @@ def find_domain(segment: Segment, *, at_any_cost: bool = False) -> Domain | None
     if search.of_tiles:
         return None
     if search.reductions or search.partials:
-        return None if is_in_place else search.rows_and_columns()
+        domain = None if segment.partial_updates else search.rows_and_columns()
+        return domain if domain and search.updates_only_rows(domain) else None
     return search.pointwise((variable("i", product(next(iter(segment.outputs)).shape)),))
 
 
@@ -260,16 +261,18 @@ class _Search:
                 for s, order in operands
                 if product(s) == size
             ]
-            targets = (Target(value, o) for o in dict.fromkeys([*orders, tuple(range(value.ndim))]))
+            stored = self.segment.outputs[value].layout.order()
+            candidates = dict.fromkeys([*orders, tuple(range(value.ndim)), stored])
+            targets = (Target(value, order) for order in candidates)
             attempts = (self._output(t, part) for t in targets for part in (roots, roots[:1]))
-            if not (computation := next(filter(None, attempts), None)):
-                return None
-            is_reshaped = all(v.node.args[0].shape != value.shape for v in sides)
-            if (
-                is_reshaped
-                and orders
-                and self._rereads_in_another_order(computation, filter(None, computations.values()))
-            ):
+            is_reshaped = orders and all(v.node.args[0].shape != value.shape for v in sides)
+            reduced = [*filter(None, computations.values())]
+            suitable = (
+                x
+                for x in attempts
+                if x and not (is_reshaped and self._rereads_in_another_order(x, reduced))
+            )
+            if not (computation := next(suitable, None)):
                 return None
             outputs.append(computation)
         reductions, partials = (
@@ -326,6 +329,27 @@ class _Search:
             return False
         taken = post_order([root], (self.operands | new).__getitem__)
         return len(new) > self.limit or sum(1 for _ in taken) > self.limit
+
+    def updates_only_rows(self, domain: Domain) -> bool:
+        """Whether all that is updated in place has an element for each row, as running means do.
+
+        One thread writes each, while the row's others may still read it. So no other result may
+        depend on the old value.
+        """
+        for new, old in self.segment.overwritten.items():
+            readers = [
+                computation
+                for computation in domain.computations
+                if computation.target.value is new
+                or any(x.value is old for x in domain.taken_by([computation]))
+            ]
+            if len(readers) > 1 or readers[0].roots != domain.roots[:1]:
+                return False
+            if domain.partials or any(
+                x.value is old and x.at != readers[0].element.at for x in domain.taken_by(readers)
+            ):
+                return False
+        return True
 
     def _writes_what_it_read(self, domain: Domain) -> bool:
         """Whether each element updated in place is read only by the thread that writes it."""

@@ -33,7 +33,7 @@ from distfuse.ir.specialise import with_inputs
 from distfuse.planner import host_ir as h
 from distfuse.planner.comm_schedule import overlapped, pipelined
 from distfuse.planner.donation import with_donations
-from distfuse.planner.fusion.horizontal import Scheduled, fuse_horizontally
+from distfuse.planner.fusion.horizontal import Scheduled, fuse_horizontally, with_casts_together
 from distfuse.planner.fusion.skinny import leading_to_skinny_matmuls
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import MemoryPlan, overwritten_by
@@ -80,7 +80,9 @@ class _Emitter:
         self._aliased: set[Value] = set()
 
     def steps(self) -> list[h.Step]:
-        scheduled = [*fuse_horizontally(self._parts, self._kernels.schedule)]
+        views = filter(None, map(self._memory.views.get, self.graph.outputs))
+        parts = with_casts_together(self._parts, {x.base for x in views})
+        scheduled = [*fuse_horizontally(parts, self._kernels.schedule)]
         scheduled = with_donations(scheduled, self._memory)
         steps: list[h.Step] = []
         for k, (part, leads) in enumerate(zip(scheduled, leading_to_skinny_matmuls(scheduled))):

@@ -363,7 +363,8 @@ class _LayoutAssignment:
             elif isinstance(op, Constant) or (on_numbers and not isinstance(op, Copy)):
                 self._numbers.add(value)
             elif stored or not self._recomputation.try_recompute(node):
-                self.memory.storage[value] = Storage(Layout.dense(value.shape, self._orders[value]))
+                layout = Layout.dense(value.shape, self._orders[value] or None)
+                self.memory.storage[value] = Storage(layout)
         return node
 
     def _strided(self, value: Value) -> Strided | None:

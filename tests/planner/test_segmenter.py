@@ -6,12 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from distfuse import DataType
+from distfuse import DataType, FusionDefinition
 from distfuse.codegen import elements
 from distfuse.codegen.domain import find_domain
 from distfuse.planner import host_ir
 from distfuse.planner.fusion import segmenter
 from distfuse.planner.inspect import report
+from distfuse.planner.passes import pad_matmuls
 from tests.support import assert_matches, check, define, launches, program, work
 
 
@@ -248,3 +249,52 @@ def test_a_sine_that_is_broadcast_is_computed_once_for_all_kernels():
     inputs = [torch.randn(shape, dtype=torch.float64) for shape in [(4096, 64), (64,), (64, 64)]]
     fd = check(function, lambda *xs: function(torch, *xs), inputs)
     assert sum("sin" in x.kernel.source.name for x in launches(fd, inputs)) == 1
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_running_mean_is_updated_by_its_reduction_unless_others_read_it(dim, is_read, device):
+    x, running = torch.randn(70, 70, device=device), torch.randn(70, device=device)
+    with FusionDefinition() as fd:
+        given, old = fd.from_pytorch(x), fd.from_pytorch(running)
+        total = fd.ops.sum(given, [dim])
+        fd.add_output(old * 0.9 + total * 0.1, old)
+        fd.add_output(total - old if is_read else total)
+    total = x.double().sum(dim)
+    expected = [total - running * is_read, running * 0.9 + total * 0.1]
+    assert_matches([*fd.execute([x, running]), running], expected)
+    assert len(launches(fd, [x, running])) == 1 + is_read
+
+
+def test_the_sums_of_a_padded_operands_columns_share_its_kernel(monkeypatch):
+    def both(ops, x, w):
+        y = ops.cast(ops.tanh(x), DataType.BFloat16)
+        return ops.matmul(y, w), ops.sum(y, [0])
+
+    def reference(x, w):
+        y = x.tanh().bfloat16().double()
+        return (y @ w).bfloat16(), y.sum(0)
+
+    monkeypatch.setattr(pad_matmuls, "_MIN_EXTENT", 8)
+    monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
+    inputs = [torch.randn(24, 37), torch.randn(37, 16).bfloat16()]
+    fd = define(both, inputs, static_sizes=True)
+    assert_matches(fd.execute(inputs), reference(*(x.double() for x in inputs)))
+    stored = [{x.shape for x in step.segment.outputs} for step in launches(fd, inputs)]
+    assert {(24, 64), (64,)} in stored
+
+
+@pytest.mark.parametrize("are_kept", [False, True])
+def test_casts_of_weights_share_a_launch_if_they_are_kept_anyway(are_kept, device):
+    def layers(ops, x, *weights):
+        casts = [ops.cast(w, DataType.Double) for w in weights]
+        for w in casts:
+            x = ops.matmul(x, w)
+        return [x, *casts * are_kept]
+
+    def reference(x, *weights):
+        return [x @ weights[0] @ weights[1] @ weights[2], *weights * are_kept]
+
+    x, *weights = (torch.randn(n, n + 1, device=device) for n in range(3, 7))
+    inputs = [x.double(), *weights]
+    assert len(launches(check(layers, reference, inputs), inputs)) == (1 if are_kept else 3)

@@ -78,11 +78,20 @@ def _spans_rows(element: Element, domain: Domain) -> bool:
     )
 
 
-def per_row_inputs(segment: Segment, domain: Domain) -> tuple[Target, ...]:
-    """Returns the inputs with one element for each row, such as saved statistics."""
+def per_row_inputs(
+    segment: Segment, domain: Domain, persistent: tuple[Target, ...]
+) -> tuple[Target, ...]:
+    """Returns the inputs with one element for each row, such as saved statistics.
+
+    It leaves out those behind a `persistent` value, which is computed for a later row.
+    """
+    behind = {target.value for target in persistent}
+    for element in reversed(domain.elements):
+        if element.value in behind:
+            behind.update(operand.value for operand in domain.operands[element])
     row, places = domain.roots[0], defaultdict(set)
     for element in domain.elements:
-        if segment.inputs.get(element.value):
+        if segment.inputs.get(element.value) and element.value not in behind:
             places[element.value].add(element)
     targets = (
         Target(value, tuple(range(value.ndim)))

@@ -37,6 +37,7 @@ _SHORT_ROW, _SHORT_COLUMNS = 512, 24  # columns in all, and per thread
 _ACCUMULATORS = 48 << 10  # registers per SM
 _MAX_ACCUMULATORS = 192  # per thread
 _SHARING_ROWS = 16  # per SM, from which sharing one load of misaligned weights pays
+_IDLE_ROWS = 8  # per block, up to which a second launch costs more than too few blocks
 _PERIOD = 8  # rows this far apart are aligned alike
 MAX_PERSISTENT_LENGTH = 5 << 15
 MAX_LENGTH = 1 << 18  # past it, a few rows are better split across the grid
@@ -85,7 +86,7 @@ def _one_wave(cluster: int, resident: int, gpu: GpuSpec) -> int:
 
 
 def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> RowParams | None:
-    """Returns None if partial results down the columns do not fit on the chip."""
+    """Returns None if partial results down the columns do not fit, or have too few parts."""
     row, column = domain.roots
     accesses, count = streams(segment, domain, column), parts_of(domain)
     down_columns = bool(domain.reductions and domain.partials)
@@ -108,6 +109,10 @@ def choose(segment: Segment, domain: Domain, gpu: GpuSpec) -> RowParams | None:
     ):
         gpu = replace(gpu, max_cluster=1)
     if down_columns:
+        # A count that was chosen for another kind of kernel could leave most of the GPU idle.
+        wanted = persistent_parts(capacity, gpu)
+        if 4 * count < wanted and roughly_less(_IDLE_ROWS * wanted, row.extent):
+            return None
         return _persistent(streaming, domain, capacity, vectors, buffer_bytes, gpu)
     params = _one_row_each(streaming, row.extent, vectors, buffer_bytes, gpu)
     weights = [
@@ -300,8 +305,9 @@ def build(segment: Segment, domain: Domain, p: RowParams) -> Schedule:
     stages = reduction_stages(
         domain, full, per_row, store_early=p.persistent_buffer is not None, depth=depth
     )
-    if p.persistent_buffer and (persistent := persistent_values(segment, domain, eager=p.eager)):
+    persistent = persistent_values(segment, domain, eager=p.eager) if p.persistent_buffer else ()
+    if p.persistent_buffer and persistent:
         stages.insert(0, Stage(persistent, full, p.persistent_buffer, depth, p.prefetch))
-    if p.prefetch and (statistics := per_row_inputs(segment, domain)):
+    if p.prefetch and (statistics := per_row_inputs(segment, domain, persistent)):
         stages.insert(0, Stage(statistics, per_row, Memory.REGISTERS, depth, prefetch=1))
     return Schedule("rows", tuple(stages), resident=p.resident)

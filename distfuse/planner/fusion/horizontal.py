@@ -6,7 +6,7 @@ chooses a schedule for each segment, and passes library calls and collectives th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import TypeAlias
 
 from distfuse.codegen.gpu import MAX_PARAMETERS
@@ -14,12 +14,37 @@ from distfuse.codegen.schedule import Schedule
 from distfuse.codegen.segment import Segment
 from distfuse.ir.graph import Node, Value
 from distfuse.ir.ops.copies import Snapshot, Update, Updated, argument_of
+from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.pointwise import Cast, Copy
+from distfuse.ir.ops.views import Permute, Reshape
 from distfuse.ir.simplify import is_empty
 
 # The schedule is None if all outputs are empty.
 Scheduled: TypeAlias = tuple[Segment, Schedule | None]
 
 _MAX_NODES = 1024  # per kernel, so that a long run makes several that compile in parallel
+
+
+def with_casts_together(
+    parts: Sequence[Segment | Node | Scheduled], returned: Set[Value]
+) -> list[Segment | Node | Scheduled]:
+    """Moves the casts of arguments up to the first of them, so that they share launches.
+
+    Autocast makes one for each weight. Only those in the `returned` buffers move, since they are
+    kept for the backward pass anyway, and so need no more memory.
+    """
+
+    def is_cast(part: Segment | Node | Scheduled) -> bool:
+        return (
+            isinstance(part, Segment)
+            and returned >= part.outputs.keys()
+            and all(isinstance(value.node.op, Input) for value in part.inputs)
+            and all(type(node.op) in (Cast, Copy, Permute, Reshape) for node in part.nodes)
+        )
+
+    moves = [*map(is_cast, parts)]
+    first = moves.index(True) if any(moves) else 0
+    return [parts[k] for k in sorted(range(len(parts)), key=lambda k: first if moves[k] else k)]
 
 
 def fuse_horizontally(

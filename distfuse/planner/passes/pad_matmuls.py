@@ -14,7 +14,9 @@ from distfuse.ir.builder import Builder
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
 from distfuse.ir.ops.library import AddMatmul, Gemm, Linear
-from distfuse.ir.ops.views import Permute, Slice
+from distfuse.ir.ops.pointwise import Cast
+from distfuse.ir.ops.reduce import Reduce
+from distfuse.ir.ops.views import Permute, Reshape, Slice
 from distfuse.ir.rewrite import Rewriter, rewrite
 
 # In elements. A row that is not a multiple of a vector is padded to a multiple of a cache line,
@@ -24,7 +26,29 @@ _MIN_EXTENT = 512  # Each of M, K and N must reach this for the gain to outweigh
 
 
 def pad_matmuls(graph: Graph) -> Graph:
-    return rewrite(graph, _pad) if any(any(_padding(n)) for n in graph.nodes) else graph
+    paddings = {node: padding for node in graph.nodes if any(padding := _padding(node))}
+    if not paddings:
+        return graph
+    lefts = {_factors(node)[0]: k for node, (_, k, _) in paddings.items() if k}
+    widths = {(_source(x), x.shape[-1]): k for x, k in lefts.items()}
+
+    def rule(b: Rewriter, node: Node) -> list[Value] | None:
+        if type(op := node.op) is not Reduce:
+            return _pad(b, node)
+        # A bias's gradient sums the columns of the padded operand, so that one kernel does both.
+        (x,), (result,) = node.args, node.results
+        if op.kept(x.ndim) != (x.ndim - 1,) or not (k := widths.get((_source(x), x.shape[-1]))):
+            return None
+        padded = _padded(b, b.new[x], (0,) * (x.ndim - 1) + (k,))
+        return [b.add(Slice(0, 0, result.shape[0]), b.add(op, padded))]
+
+    return rewrite(graph, rule)
+
+
+def _source(x: Value) -> Value:
+    while isinstance(x.node.op, Cast | Reshape):
+        (x,) = x.node.args
+    return x
 
 
 def _pad(b: Rewriter, node: Node) -> list[Value] | None:
