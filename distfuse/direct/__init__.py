@@ -11,6 +11,7 @@ A program's calls become the same records, and its schedules the same loops and 
 - `recording`: the calls so far. `scheduling` applies those that schedule, to a graph.
 - `structure`: the key by which fusions compare equal.
 - `traced_ops`, `script`, `enums`: the ops, the printed form and the enums that differ.
+- `pytorch_utils`, `nvfuser_direct_version`, `idm`: further modules that programs import by name.
 """
 
 from distfuse.direct import (

@@ -15,7 +15,7 @@ from distfuse.direct.executors import FusionExecutorCache, KernelExecutor, Runne
 from distfuse.direct.fusion import OPEN, Fusion
 from distfuse.direct.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from distfuse.direct.values import TensorView, Val
-from distfuse.frontend.descriptors import describe_example, gives_strides
+from distfuse.frontend.descriptors import declaration, like_example
 from distfuse.frontend.devices import Device, checked_device
 from distfuse.frontend.inspect import repro
 from distfuse.frontend.nvfuser.scheduling.parameters import HeuristicParams
@@ -71,21 +71,9 @@ class FusionDefinition:
         `(shape, contiguity=False, dtype=Float, is_cpu=False, stride_order=[])`, where -1 leaves a
         size free; or `(sizes, strides, dtype=Float, static_sizes=False, is_cpu=False)`.
         """
-        if gives_strides(args, kwargs):
-            return self._define_like(*args, **kwargs)
-        tensor: TensorView = self.fusion.recording._record("define_tensor", args, kwargs)
+        call = declaration(args, kwargs)
+        tensor: TensorView = self.fusion.recording._record("define_tensor", *call)
         return tensor
-
-    def _define_like(
-        self,
-        sizes: Sequence[int],
-        strides: Sequence[int],
-        dtype: DataType = DataType.Float,
-        static_sizes: bool = False,
-        is_cpu: bool = False,
-    ) -> TensorView:
-        shape, contiguity, stride_order = describe_example(sizes, strides, static_sizes)
-        return self.define_tensor(shape, contiguity, dtype, is_cpu, stride_order)
 
     def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> TensorView:
         """Declares the next input as a tensor like this one."""
@@ -93,7 +81,8 @@ class FusionDefinition:
             raise TypeError(f"fd.from_pytorch takes a tensor, not a {type(tensor).__name__}")
         dtype = torch_dtype_to_nvfuser_dtype(tensor.dtype)
         is_cpu = tensor.is_cpu and tensor.ndim == 0
-        return self._define_like(tensor.shape, tensor.stride(), dtype, static_sizes, is_cpu)
+        example = like_example(tensor.shape, tensor.stride(), dtype, static_sizes, is_cpu)
+        return self.define_tensor(*example)
 
     def define_scalar(self, *args: Any, **kwargs: Any) -> Val:
         """`(dtype=Double)` declares a number as the next input. `(value, dtype)` is a constant."""

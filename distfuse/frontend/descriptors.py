@@ -1,14 +1,17 @@
 """Converts sizes and strides to nvFuser's form of a layout: contiguity flags and a stride order.
 
-The two `compute_` functions are public. Both frontends' `define_tensor` use the others when they
-are given an example's strides.
+The two `compute_` functions are public. Both frontends' `define_tensor` go through
+`declaration`, since they may be given an example's strides.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from distfuse.frontend.data_type import DataType
 from distfuse.ir.errors import DefinitionError
+from distfuse.ir.placement import Sharding
 
 
 def compute_contiguity(sizes: Sequence[int], strides: Sequence[int]) -> list[bool | None]:
@@ -42,18 +45,28 @@ def compute_tensor_descriptor(
     return contiguity, [len(order) - 1 - order.index(d) for d in axes]
 
 
-def gives_strides(args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
-    """Whether `define_tensor`'s second argument is strides, and not contiguity flags."""
+def declaration(
+    args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """Returns the arguments to record for `define_tensor`, whose second may be strides."""
     second = args[1] if len(args) > 1 and isinstance(args[1], list | tuple) else ()
-    return "strides" in kwargs or any(type(entry) is int for entry in second)
+    if "strides" in kwargs or any(type(entry) is int for entry in second):
+        return like_example(*args, **kwargs), {}
+    return args, kwargs
 
 
-def describe_example(
-    sizes: Sequence[int], strides: Sequence[int], static_sizes: bool
-) -> tuple[list[int], list[bool | None], list[int]]:
-    """Returns the shape, the contiguity flags and the stride order that `define_tensor` takes."""
+def like_example(
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    dtype: object = DataType.Float,
+    static_sizes: bool = False,
+    is_cpu: bool = False,
+    sharding: Sharding | None = None,
+) -> Sequence[Any]:
+    """Returns `define_tensor`'s arguments in the form that has contiguity flags."""
     contiguity, stride_order = compute_tensor_descriptor(sizes, strides)
-    return [size if static_sizes or size == 1 else -1 for size in sizes], contiguity, stride_order
+    shape = [size if static_sizes or size == 1 else -1 for size in sizes]
+    return shape, contiguity, dtype, is_cpu, stride_order, sharding
 
 
 def _check(sizes: Sequence[int], strides: Sequence[int]) -> None:

@@ -16,7 +16,7 @@ import torch
 from distfuse import _torch
 from distfuse.frontend.call import check_options, flattened
 from distfuse.frontend.data_type import DataType
-from distfuse.frontend.descriptors import describe_example, gives_strides
+from distfuse.frontend.descriptors import declaration, like_example
 from distfuse.frontend.devices import Device, checked_device
 from distfuse.frontend.handles import Scalar, Tensor, Vector
 from distfuse.frontend.inspect import ranges, repro
@@ -29,7 +29,6 @@ from distfuse.frontend.record.operators import Operators
 from distfuse.frontend.record.recorder import Recorder
 from distfuse.ir.dtypes import DType, Number
 from distfuse.ir.errors import DefinitionError, DistfuseError
-from distfuse.ir.placement import Sharding
 from distfuse.runtime.jit.fusion import Fusion
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, from_dtensor, is_dtensor
 
@@ -90,22 +89,8 @@ class FusionDefinition(Inspection):
         where the shape is global and -1 leaves a size free; or `(sizes, strides, dtype=Float,
         static_sizes=False, is_cpu=False, sharding=None)`, from an example's layout.
         """
-        if gives_strides(args, kwargs):
-            return self._define_like(*args, **kwargs)
-        tensor: Tensor = self._record("define_tensor", args, kwargs)
+        tensor: Tensor = self._record("define_tensor", *declaration(args, kwargs))
         return tensor
-
-    def _define_like(
-        self,
-        sizes: Sequence[int],
-        strides: Sequence[int],
-        dtype: DataType = DataType.Float,
-        static_sizes: bool = False,
-        is_cpu: bool = False,
-        sharding: Sharding | None = None,
-    ) -> Tensor:
-        shape, contiguity, stride_order = describe_example(sizes, strides, static_sizes)
-        return self.define_tensor(shape, contiguity, dtype, is_cpu, stride_order, sharding)
 
     def from_pytorch(
         self, tensor: torch.Tensor | DistributedTensor, static_sizes: bool = False
@@ -121,11 +106,13 @@ class FusionDefinition(Inspection):
         if isinstance(tensor, DistributedTensor):
             # Every rank must record the same definition, whatever the strides of its shard.
             strides = torch.empty(tensor.shape, device="meta").stride()
-            return self._define_like(
+            example = like_example(
                 tensor.shape, strides, dtype, static_sizes, sharding=tensor.sharding
             )
+            return self.define_tensor(*example)
         is_cpu = tensor.is_cpu and tensor.ndim == 0
-        return self._define_like(tensor.shape, tensor.stride(), dtype, static_sizes, is_cpu)
+        example = like_example(tensor.shape, tensor.stride(), dtype, static_sizes, is_cpu)
+        return self.define_tensor(*example)
 
     def define_scalar(self, *args: Any, **kwargs: Any) -> Scalar:
         """`(dtype=Double)` declares a number as the next input. `(value, dtype)` is a constant."""
