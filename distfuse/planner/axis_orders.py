@@ -15,7 +15,7 @@ from distfuse.ir.op import Opaque, Pointwise
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.ops.reduce import Reduce
-from distfuse.ir.ops.views import Broadcast, Permute, Reshape, Slice
+from distfuse.ir.ops.views import Broadcast, Cat, Permute, Reshape, Slice
 from distfuse.ir.shapes import Dims, Shape, reshape_groups
 
 # The slowest axis comes first. None is row-major, but gives way to another operand's order.
@@ -47,7 +47,7 @@ def orders_of(node: Node, known: Mapping[Value, Order]) -> dict[Value, Order]:
             order = _ANY
         case Permute() | Reshape() if inherited == _ANY:
             order = _ANY
-        case Pointwise() | Slice():
+        case Pointwise() | Slice() | Cat():
             order = inherited
         case Permute(dims):
             order = tuple(map(dims.index, inherited or range(len(dims))))

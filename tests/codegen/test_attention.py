@@ -98,6 +98,16 @@ def on_meta(p, length):
 
 
 @pytest.mark.usefixtures("small_gpu")
+@pytest.mark.parametrize("kind", [CAUSAL, BY_HEAD], ids=["causal", "by head"])
+def test_few_tiles_of_keys_share_out_their_query_heads(kind, device, monkeypatch):
+    monkeypatch.setattr(scheduler, "_SHARED_QUERIES", 64)
+    p = problem(kind, heads=4, key_heads=1, queries=70, keys=150, device=device)
+    steps = p.check().program_for(p.arguments()).steps
+    launched = {x.kernel.source.name: x for x in steps if isinstance(x, host_ir.Launch)}
+    assert [x.shape[1] for x in launched["attention_dk_dv"].segment.outputs] == [2, 2]
+
+
+@pytest.mark.usefixtures("small_gpu")
 def test_results_repeat_bit_for_bit_in_either_thread_order(device, monkeypatch):
     p = problem(window(100), heads=2, key_heads=1, queries=150, width=128, device=device)
     arguments = p.arguments()

@@ -29,6 +29,7 @@ _REGISTERS = {64: 192, 128: 192, 192: 128}
 _FORMULA_REGISTERS = 32  # what a formula needs beyond those, if it loads for each score, or draws
 _MAX_STAGES, _MBARRIER_BYTES = 4, 512
 _SHORT, _LONG = 64, 2048  # queries
+_SHARED_QUERIES = 512  # from which more tiles are worth copying the keys and summing the results
 _MIN_BLOCKS = 2  # of one split
 
 
@@ -101,6 +102,20 @@ def _for_few_queries(problem: Problem, config: FlashConfig, gpu: GpuSpec) -> Fla
     within_octave(keys)
     splits = min(gpu.multiprocessors // current(tiles), current(keys) // least)
     return replace(config, splits=splits)
+
+
+def key_copies(problem: Problem, part: Part, gpu: GpuSpec) -> int:
+    """Returns how many tiles should share the query heads of one tile of keys.
+
+    Few key heads, as under tensor parallelism, make too few tiles for their gradients. The GPU
+    needs more tiles than it has SMs, since a causal mask makes the first twice the average.
+    """
+    if problem.group == 1 or not roughly_at_most(_SHARED_QUERIES, problem.shapes[0][2]):
+        return 1
+    tiles = _tile_count(problem.shapes, part, choose(problem, part, gpu))
+    divisors = (n for n in range(1, problem.group) if problem.group % n == 0)
+    enough = (n for n in divisors if roughly_at_most(3 * gpu.multiprocessors, 2 * n * tiles))
+    return next(enough, problem.group)
 
 
 def _registers(problem: Problem, part: Part, columns: int) -> int:

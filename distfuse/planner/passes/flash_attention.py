@@ -117,30 +117,41 @@ def _suits_kernels(node: Node) -> bool:
 def _replace(b: Rewriter, node: Node, gpu: GpuSpec) -> Sequence[Value]:
     op, args = node.op, [b.new[x] for x in node.args]
     assert isinstance(op, AttentionPass)
-    problem = scheduler.Problem(op, tuple(x.shape for x in args[:3]))
     for n in op.unread if isinstance(op, AttentionBackward) else ():  # They need no memory.
         x = args[FIRST_CAPTURE + n]
         args[FIRST_CAPTURE + n] = compose.full(b, (1,) * x.ndim, 0, x.dtype)
     starts = tuple(x for x in map(first_position, node.args[3:FIRST_CAPTURE]) if x is not None)
     if band := local_band(node):
-        operands = [*args[:3], *args[FIRST_CAPTURE:]]
+        others = args[FIRST_CAPTURE:]
         residual = all_of(x for x in conditions_of(op.mask) if not band_of(x).exact)
     else:
-        operands, starts, band, residual = args, (), Band(), op.mask
+        others, starts, band, residual = args[3:], (), Band(), op.mask
 
-    def launch(part: Part, *statistics: Value) -> Sequence[Value]:
-        config = scheduler.choose(problem, part, gpu)
-        listed = block_list(b, op, args, part, config) if residual else ()
+    def launch(part: Part, inputs: Sequence[Value], *statistics: Value) -> Sequence[Value]:
+        config = scheduler.choose(_problem(op, inputs), part, gpu)
+        listed = block_list(b, op, [*inputs, *args[3:]], part, config) if residual else ()
         kernel = Flash(op, part, config, starts, band, residual)
-        return b.add_all(kernel, *operands, *statistics, *listed)
+        return b.add_all(kernel, *inputs, *others, *statistics, *listed)
 
+    q, k, v = inputs = args[:3]
     if not isinstance(op, AttentionBackward):
-        output, log_sum_exp = results = launch(Part.FORWARD)
-        return results if output.ndim == 4 else _combined(b, output, log_sum_exp, args[0].dtype)
-    statistics = _statistics(b, op, *args[-3:])
-    (dq, *terms), *others = (launch(x, *statistics) for x in scheduler.backward_parts(problem))
+        output, log_sum_exp = results = launch(Part.FORWARD, inputs)
+        return results if output.ndim == 4 else _combined(b, output, log_sum_exp, q.dtype)
+    statistics, problem = _statistics(b, op, *args[-3:]), _problem(op, inputs)
+    of_queries, *of_keys = scheduler.backward_parts(problem)
+    dq, *terms = launch(of_queries, inputs, *statistics)
+    if (copies := scheduler.key_copies(problem, of_keys[0], gpu)) > 1:
+        inputs = [q, *(compose.repeat_heads(b, x, copies * k.shape[1]) for x in (k, v))]
+    dk_dv = [x for part in of_keys for x in launch(part, inputs, *statistics)]
+    if copies > 1:
+        wide = (compose.cast(b, x, DType.f32) for x in dk_dv)
+        dk_dv = [compose.cast(b, compose.sum_of_repeats(b, x, k.shape[1]), k.dtype) for x in wide]
     captures = (_capture_gradient(b, op, args, *x) for x in zip(terms, op.differentiated))
-    return [dq, *(x for results in others for x in results), *captures]
+    return [dq, *dk_dv, *captures]
+
+
+def _problem(op: AttentionPass, inputs: Sequence[Value]) -> scheduler.Problem:
+    return scheduler.Problem(op, tuple(x.shape for x in inputs))
 
 
 def _statistics(
