@@ -22,6 +22,7 @@ from distfuse.pytorch.parallel.layout import Layout, check_dtypes, check_microba
 from distfuse.pytorch.parallel.pipeline.place import Place
 from distfuse.pytorch.parallel.pipeline.runner import MESH_INDEX, PipelineRunner
 from distfuse.pytorch.parallel.pipeline.stages import moved
+from distfuse.pytorch.parallel.replicas import set_order
 from distfuse.pytorch.parallel.runner import Annotations
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint, name_ranks
@@ -58,6 +59,7 @@ def convert(
         Communicator.instance().check_desync(mesh.sorted_ranks, call, is_new=False)
         recomputed = recomputation.matched(model, recompute)
         parameters.shard(model, stored, mesh, read)
+        set_order.follow_first_rank(model, mesh)
     for name, sharding in layout.activations.items():
         model.get_submodule(name).register_forward_hook(ReshardingHook(name, moved(sharding, own)))
     for name in recomputed:

@@ -76,7 +76,8 @@ def shard(
 
     A failure changes nothing.
     """
-    named = {x: name for name, x in (*model.named_parameters(), *model.named_buffers())}
+    buffers = sorted(model.named_buffers())  # A loop over a set may have registered them.
+    named = {x: name for name, x in (*model.named_parameters(), *buffers)}
     placed = {x: shardings.get(name) or replicated(mesh, x.ndim) for x, name in named.items()}
     shards = ParameterShards(
         model, named, placed, mesh, Communicator.instance().device if read else None

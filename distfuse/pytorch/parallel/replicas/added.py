@@ -62,7 +62,7 @@ class AddedTensors:
         versions = {x: _torch.version_of(x) for x in self._names}
         due = {self._names[x]: x for x, n in versions.items() if self._versions.get(x) != n}
         if (due := due | self._buffers) and len(self._mesh.ranks) > 1:
-            self._broadcast(due)
+            self._broadcast(dict(sorted(due.items())))
         self._versions, self._buffers = versions, {}
 
     def _broadcast(self, tensors: Mapping[str, Tensor]) -> None:

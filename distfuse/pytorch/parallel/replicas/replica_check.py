@@ -85,7 +85,8 @@ class ReplicaCheck:
             yield lambda tensors: None
             return
         communicator.transport.deferred.run_ready()
-        given = {name: x for name, x in arguments.items() if is_readable(x)}
+        # A dictionary that was filled from a set has another order on each rank.
+        given = {name: x for name, x in sorted(arguments.items()) if is_readable(x)}
         self._agree(_call_with(tuple((k, x.dtype, x.shape) for k, x in given.items())), (*given,))
         rows = [sketch.sketches([*given.values()], device)] if given else []
         expected = [

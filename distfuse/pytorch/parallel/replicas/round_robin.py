@@ -58,7 +58,7 @@ class RoundRobin:
 
     def _plan(self, state: Mapping[str, Tensor]) -> deque[list[_Piece]]:
         sizes = {}  # of an even shard
-        for name, x in state.items():
+        for name, x in sorted(state.items()):
             if axes := self._replica(name, x).axes:
                 copies = math.prod(self._mesh.shape[axis] for axis in axes)
                 sizes[name] = math.ceil(x.numel() * copies / len(self._mesh.ranks))
