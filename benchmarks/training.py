@@ -117,7 +117,8 @@ def prepare(name: str, engine: str, caches: str) -> Callable[[], Result]:
 
     def measure() -> Result:
         result = time_and_memory(step, engine) | {"first": first, "loss": step().item()}
-        result["norms"] = [p.grad.float().norm().item() for p in model.parameters()]
+        trained = (p for p in model.parameters() if p.requires_grad)
+        result["norms"] = [p.grad.float().norm().item() for p in trained]
         model.zero_grad()
         return result
 

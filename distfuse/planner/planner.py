@@ -34,7 +34,11 @@ from distfuse.planner.in_place import mark_in_place
 from distfuse.planner.kernels import Kernels
 from distfuse.planner.layouts import lay_out
 from distfuse.planner.passes.chunk_rows import chunk_rows
-from distfuse.planner.passes.flash_attention import AttentionMode, flash_attention
+from distfuse.planner.passes.flash_attention import (
+    AttentionMode,
+    flash_attention,
+    is_short_and_biased,
+)
 from distfuse.planner.passes.gather_in_loads import gather_in_loads
 from distfuse.planner.passes.library_attention import library_attention
 from distfuse.planner.passes.merge_checks import merge_checks
@@ -154,6 +158,8 @@ def _segmented(
     graph = merge_checks(graph)
     graph = scans_and_sorts(graph, gpu)
     graph = short_scatters(graph)
+    if attention is AttentionMode.AUTO and on_gpu:
+        graph = library_attention(graph, convention, on_gpu=True, only=is_short_and_biased)
     graph = flash_attention(graph, gpu, attention, on_gpu=on_gpu)
     graph = library_attention(graph, convention, on_gpu=on_gpu)
     graph = sink_permutes(graph)

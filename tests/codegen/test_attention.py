@@ -246,6 +246,18 @@ def test_a_gpu_leaves_only_long_plain_backward_passes_to_cudnn(
     assert [x.source.name for x in kernels(p.fusion(arguments), arguments)] == KERNELS[:generated]
 
 
+@pytest.mark.parametrize(
+    ("length", "library", "generated"), [(49, (Kernel.EFFICIENT,), 0), (49, (), 3), (65, None, 3)]
+)
+def test_a_gpu_leaves_a_short_bias_to_the_library_if_that_can_run_it(
+    monkeypatch, length, library, generated
+):
+    monkeypatch.delenv("DISTFUSE_ATTENTION")
+    p = problem(BIAS, queries=length, keys=length, kernels=library)
+    arguments = [x.to("meta") for x in p.arguments()]
+    assert len(kernels(p.fusion(arguments), arguments)) == generated
+
+
 def test_an_unknown_mode_is_an_error(monkeypatch):
     monkeypatch.setenv("DISTFUSE_ATTENTION", "flash")
     with pytest.raises(df.DistfuseError, match="DISTFUSE_ATTENTION is 'flash'"):

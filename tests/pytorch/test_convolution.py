@@ -1,4 +1,4 @@
-"""The convolutions that run as matmuls."""
+"""The convolutions that run as matmuls, and those whose bias runs in our kernels."""
 
 import copy
 import functools
@@ -32,6 +32,10 @@ def results(module, x, weights):
         (nn.Conv2d(3, 5, (2, 4), (2, 4)), [(2, 3, 6, 8)], None, True),
         (nn.Conv2d(8, 5, 1, bias=False), [(2, 8, 3, 4)], LAST, True),
         (nn.Conv2d(3, 5, 2, 2), [(2, 3, 5, 4)], None, False),  # The last row is in no window.
+        (nn.Conv2d(4, 4, 3, groups=4), [(2, 4, 5, 4)], LAST, False),
+        slow(
+            nn.ConvTranspose1d(4, 6, 3, 2, groups=2), [(2, 4, 5), (3, 4, 6), (0, 4, 6)], None, False
+        ),
         slow(nn.Conv2d(3, 5, 2, 2), [(2, 3, 6, 4), (3, 3, 4, 8), (0, 3, 4, 8)], LAST, True),
         slow(nn.Conv2d(8, 5, 1), [(2, 8, 3, 4), (3, 8, 5, 2)], LAST, True),
         slow(nn.Conv3d(2, 3, (1, 2, 3), (1, 2, 3)), [(2, 2, 2, 4, 3)], None, True),

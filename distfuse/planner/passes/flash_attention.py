@@ -21,9 +21,10 @@ from distfuse.ir.dtypes import DType
 from distfuse.ir.environment import mode_from
 from distfuse.ir.expand_formula import sum_to_capture
 from distfuse.ir.graph import Graph, Node, Value
-from distfuse.ir.guards import at_most, specialise
+from distfuse.ir.guards import at_most, roughly_at_most, specialise
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.attention.flash import Flash, Part
+from distfuse.ir.ops.attention.formulas import Axis
 from distfuse.ir.ops.attention.kernels import Kernel
 from distfuse.ir.ops.attention.masks import (
     ALL,
@@ -47,6 +48,7 @@ from distfuse.ir.rewrite import Rewriter, rewrite
 from distfuse.ir.simplify import is_empty
 from distfuse.planner.passes.block_lists import block_list, dense_mask, padded
 
+SHORT_LENGTH = 64
 _MAX_INDEX = 2**29  # of a length or a band's limit, so that a sum of a few has 32 bits
 _STATISTICS_VECTOR = 4
 _CUDNN_WIDTH, _CUDNN_LENGTH = 128, 8192
@@ -84,6 +86,18 @@ def kernels_take(dtype: DType, widths: Sequence[int]) -> bool:
     """`widths` are those of the queries and of the values."""
     fit = all(width % VECTOR == 0 and width <= scheduler.MAX_WIDTH for width in widths)
     return fit and dtype in (DType.f16, DType.bf16)
+
+
+def is_short_and_biased(node: Node) -> bool:
+    """Whether the library is faster, as on a vision model's windows.
+
+    Our tiles would be mostly empty, and have no later blocks to hide the loads of the bias behind.
+    """
+    op = node.op
+    if not isinstance(op, AttentionPass) or not op.score:
+        return False
+    has_bias = any({Axis.QUERY, Axis.KEY} <= {*axes} for axes in op.captures)
+    return has_bias and all(roughly_at_most(x.shape[2], SHORT_LENGTH) for x in node.args[:2])
 
 
 def _suits_cudnn(node: Node) -> bool:

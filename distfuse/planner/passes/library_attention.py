@@ -9,7 +9,7 @@ time. An op that no kernel can run stays as it is, and runs its plain reference.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from distfuse.ir import compose
@@ -54,8 +54,14 @@ _LEAST_BLOCK, _CPU_BLOCK, _GPU_BLOCK = 32, 256, 1024  # queries
 _GPU_ROWS = 1 << 14  # A block needs this many rows, over all samples and heads, to fill a GPU.
 
 
-def library_attention(graph: Graph, convention: CallingConvention, *, on_gpu: bool) -> Graph:
-    if not any(isinstance(node.op, AttentionPass) for node in graph.nodes):
+def library_attention(
+    graph: Graph,
+    convention: CallingConvention,
+    *,
+    on_gpu: bool,
+    only: Callable[[Node], bool] = lambda _: True,
+) -> Graph:
+    if not any(isinstance(node.op, AttentionPass) and only(node) for node in graph.nodes):
         return graph
     defaults = (Kernel.FLASH, Kernel.EFFICIENT) if on_gpu else (Kernel.CPU,)
     readers = (node for node in graph.nodes if not isinstance(node.op, AttentionBackward))
@@ -66,7 +72,7 @@ def library_attention(graph: Graph, convention: CallingConvention, *, on_gpu: bo
     biases: dict[Value, Value] = {}
 
     def rule(b: Rewriter, node: Node) -> Sequence[Value] | None:
-        if not isinstance(op := node.op, AttentionPass) or op.dropout:
+        if not isinstance(op := node.op, AttentionPass) or op.dropout or not only(node):
             return None
         kernels = defaults if op.hints.kernels is None else op.hints.kernels
         rows = node.results[1]

@@ -2,13 +2,13 @@
 
 backend.py hands `DECOMPOSITIONS` to the tracer. Most entries are PyTorch's. Ours
 replace those that differ from eager, or that would compile to slower code. Attention and
-convolution are not decomposed, since they have rules or run as fallback ops.
+convolution keep their kernels, since they have rules or run as fallback ops.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -234,6 +234,31 @@ def _nll_loss_backward(
     return torch.where(classes == target.unsqueeze(axis), shares, 0.0)
 
 
+def _has_separate_bias(x: Tensor, weight: Tensor, stride: Sequence[int]) -> bool:
+    """Whether to add and sum a convolution's bias in our kernels, where eager launches its own.
+
+    Windows that do not overlap become a matmul, which takes the bias itself.
+    """
+    return x.dtype.itemsize == 2 and any(n > max(stride) for n in weight.shape[2:])
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, *rest: Any) -> Any:
+    if bias is None or bias.dtype is not x.dtype or not _has_separate_bias(x, weight, stride):
+        return NotImplemented
+    y = aten.convolution(x, weight, None, stride, *rest)
+    if bias.shape != y.shape[1:2]:
+        raise RefusedByEagerError(f"convolution: a bias {bias.shape} does not fit {y.shape}")
+    return y + bias.view(-1, *[1] * (y.ndim - 2))
+
+
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
+    *rest, (of_x, of_weight, of_bias) = options
+    if not of_bias or not _has_separate_bias(x, weight, stride=rest[1]):
+        return NotImplemented
+    gradients = aten.convolution_backward(grad, x, weight, *rest, [of_x, of_weight, False])
+    return *gradients[:2], grad.sum([0, *range(2, grad.ndim)])
+
+
 _OWN_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     # The partitioner would not recompute anything that passes through these.
     aten.detach.default: aten.alias.default,
@@ -253,5 +278,7 @@ _OWN_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.hardtanh_backward.default: _hardtanh_backward,
     aten.binary_cross_entropy.default: _binary_cross_entropy,
     aten.index_add.default: _index_add,
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
 }
 DECOMPOSITIONS = with_argument_checks({**_TORCH_DECOMPOSITIONS, **_OWN_DECOMPOSITIONS})

@@ -174,6 +174,21 @@ def test_flash_attention_aligns_its_causal_mask_with_the_last_key(compile, real_
         check_step(compile(attend), reference, [x.half() for x in operands(real_device, 4)], 4)
 
 
+@pytest.mark.gpu
+def test_a_learned_bias_on_short_windows_runs_in_the_library(compile, monkeypatch):
+    monkeypatch.delenv("DISTFUSE_ATTENTION")
+
+    def attend(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias)
+
+    inputs = [
+        x.bfloat16() for x in (*operands("cuda", 4), torch.randn(1, 4, LENGTH, LENGTH).cuda())
+    ]
+    results = step(compiled := compile(attend), inputs)
+    assert_matches([x.bfloat16() for x in results], step(attend, [*map(widened, inputs)]), scale=2)
+    assert len(calls(compiled)) == 2
+
+
 def test_a_learned_bias_is_read_once_for_all_samples(compile, monkeypatch):
     """As in T5 under autocast, a float32 table gives the bias, and padding is `finfo.min`."""
     monkeypatch.setenv("DISTFUSE_ATTENTION", "fused")

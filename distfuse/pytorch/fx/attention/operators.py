@@ -15,7 +15,7 @@ from torch import Tensor
 
 from distfuse.ir.dtypes import DType
 from distfuse.ir.ops.attention.kernels import TOKEN_MAJOR, Kernel
-from distfuse.planner.passes.flash_attention import AttentionMode, kernels_take
+from distfuse.planner.passes.flash_attention import SHORT_LENGTH, AttentionMode, kernels_take
 from distfuse.pytorch.fx.fx_meta import hint
 from distfuse.pytorch.fx.markers import declare
 from distfuse.runtime.backends.choice import gpu_for, is_gpu
@@ -104,6 +104,12 @@ BACKWARD = declare(
 )
 torch.library.register_autograd(FORWARD, _gradients, setup_context=_save)
 torch.library.register_autograd(BACKWARD, _refuse)
+
+
+def is_short(q: Tensor, k: Tensor) -> bool:
+    """Whether the planner would rather give such operands to the library, if they have a bias."""
+    fit = all(isinstance(x.shape[2], int) and x.shape[2] <= SHORT_LENGTH for x in (q, k))
+    return fit and AttentionMode.from_environment() is AttentionMode.AUTO
 
 
 def is_generated(q: Tensor, v: Tensor, dtype: torch.dtype) -> bool:
