@@ -3,9 +3,9 @@
 python benchmarks/training.py [--models gpt2 llama] [--engines inductor distfuse] [--kernels 20]
 
 Each engine runs in a process of its own, with empty caches. `inductor` is torch.compile's default,
-`graphs` adds CUDA graphs, as `distfuse-graphs` does to ours, and `flex` makes the model call
-FlexAttention. `--jobs` compiles several at once, which needs the GPU memory for all of them, and
-slows their first steps.
+`flex` makes the model call FlexAttention, and `graphs` adds CUDA graphs, to either or to ours.
+`--jobs` compiles several at once, which needs the GPU memory for all of them, and slows their first
+steps.
 """
 
 import argparse
@@ -29,7 +29,7 @@ import distfuse as df
 from benchmarks.in_turn import measured
 from benchmarks.models import MODELS, WITH_FLEX_ATTENTION, Workload
 
-PEERS = ("inductor", "graphs", "flex")
+PEERS = ("inductor", "graphs", "flex", "flex-graphs")
 ENGINES = ("eager", *PEERS, "distfuse", "distfuse-graphs", "parallelize")
 STEPS, BATCHES = 5, 5
 LOSS_ERROR, NORM_ERROR = 0.005, 0.05  # relative to the first engine's, in bfloat16
@@ -52,9 +52,9 @@ def compiled(model: Any, engine: str) -> Any:
             return torch.compile(model, backend="distfuse")
         case "distfuse-graphs":
             return torch.compile(model, backend="distfuse", mode="reduce-overhead")
-        case "flex":
+        case "flex" | "flex-graphs":
             model.set_attn_implementation("flex_attention")
-    return torch.compile(model, mode="reduce-overhead" if engine == "graphs" else None)
+    return torch.compile(model, mode="reduce-overhead" if "graphs" in engine else None)
 
 
 def empty_caches(parent: str) -> None:
@@ -170,7 +170,7 @@ def main() -> None:
     print("| Model | Engine | Step, ms | Device time, ms | First step, s | Peak memory, GiB |")
     print("| --- | --- | --: | --: | --: | --: |")
     pairs = ((name, engine) for name in arguments.models for engine in arguments.engines)
-    cases = [(name, x) for name, x in pairs if x != "flex" or name in WITH_FLEX_ATTENTION]
+    cases = [(name, x) for name, x in pairs if "flex" not in x or name in WITH_FLEX_ATTENTION]
     results, faults = collections.defaultdict[str, dict[str, Result]](dict), []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         figures = measured(prepare, [(*x, caches) for x in cases], arguments.jobs)
