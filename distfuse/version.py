@@ -1,3 +1,3 @@
 """The version of this package. Packaging and the caches read it here."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
