@@ -7,11 +7,12 @@ so each function imports what it needs.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import logging
 import random
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 from unittest import mock
@@ -184,6 +185,54 @@ def prefer_oldest_captures() -> None:
     """Makes Dynamo try a function's graphs in the order of their capture, and not of their use."""
     frames: Any = torch._C._dynamo.eval_frame
     frames._set_lru_cache(False)
+
+
+def noting_dynamic_sizes(noted: dict[Any, Any], earlier: Mapping[Any, Any]) -> Any:
+    """A context in which a capture notes which sizes of each input it takes to be symbolic.
+
+    For an input that is in an `earlier` capture's notes, it forgets the sizes seen since then.
+    """
+    from torch._dynamo import pgo
+
+    def wrap(update: Callable[..., Any]) -> Callable[..., Any]:
+        def and_note(tx: Any, name: str, entry: Any, **options: Any) -> Any:
+            if (key := (tx.f_code, name)) in earlier:
+                sizes = copy.copy(earlier[key])
+                sizes |= entry
+            else:
+                sizes = update(tx, name, entry, **options)
+            noted[key] = copy.copy(sizes)
+            return sizes
+
+        return and_note
+
+    return _wrapped(pgo, "update_automatic_dynamic", wrap)
+
+
+def have_same_symbols(noted: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
+    """Compares two captures' notes from `noting_dynamic_sizes`, on the tensors that both read."""
+
+    def kinds(entry: Any) -> Any:
+        return [*map(type, entry.size)] if isinstance(entry.size, tuple) else None
+
+    return all(kinds(noted[key]) == kinds(other[key]) for key in noted.keys() & other.keys())
+
+
+def guard_capture(holds: Callable[[], bool], text: str) -> None:
+    """Has the frame that is being captured serve a call only while `holds()`."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def build(builder: Any, guard: Any) -> None:
+        _add_guard(builder.guard_manager, lambda variables: holds(), text)
+
+    install_guard(GlobalStateSource().make_guard(build))
+
+
+def _add_guard(manager: Any, holds: Callable[[Any], bool], text: str) -> None:
+    # Newer releases take the user's stack too.
+    stack = [None] * (manager.root.add_lambda_guard.__doc__.count("arg") > 2)
+    manager.root.add_lambda_guard(holds, [text], *stack)
 
 
 def never_capture(*functions: Callable[..., Any]) -> None:
@@ -441,9 +490,7 @@ def replace_optimizer_steps(
         if getattr(compiler, "compiler_fn", None) is not backend or not holds(frame.f_locals):
             return convert(self, frame, *args, **kwargs)
         manager: Any = guards.GuardManagerWrapper()
-        # Newer releases take the user's stack too.
-        stack = [None] * (manager.root.add_lambda_guard.__doc__.count("arg") > 2)
-        manager.root.add_lambda_guard(holds, ["True"], *stack)
+        _add_guard(manager, holds, "True")
         manager.global_scope, manager.closure_vars, manager.verbose_code_parts = {"G": {}}, {}, []
         manager.finalize()
         settings = {"backend": backend, "dynamic": compiler.dynamic, **compiler.kwargs}

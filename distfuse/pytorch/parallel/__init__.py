@@ -23,6 +23,7 @@ When the model is called:
 - capture.py: calls the module under Dynamo, and is its backend.
 - capture_time.py: spares Dynamo the bookkeeping that it would repeat for each layer.
 - activations.py: the hook that annotates a submodule's output.
+- checkpoints.py: a `checkpoint` that a graph break has left outside the graphs.
 - recomputation.py: the hooks that mark a submodule for activation recomputation.
 - fitting.py: fits the shardings of inputs and activations to the shapes of a call.
 

@@ -30,7 +30,7 @@ from distfuse.pytorch.autograd.optimizers import replaced_name
 from distfuse.pytorch.autograd.sharded_graph import ShardedGraph
 from distfuse.pytorch.backend import Function, compile_graph, in_eager
 from distfuse.pytorch.fx.fx_meta import graphs_in, is_native
-from distfuse.pytorch.parallel import activations, capture_time, recomputation
+from distfuse.pytorch.parallel import activations, capture_time, checkpoints, recomputation
 from distfuse.pytorch.parallel.integrations import output_hooks
 from distfuse.pytorch.parallel.replicas import coins
 from distfuse.pytorch.parallel.replicas.broadcast import from_first_rank
@@ -79,25 +79,15 @@ def _settings() -> Callable[[], Callable[[], None]]:
     _dynamo.trace_own_python_generators_as_objects(parallelize)
     # Eager PyTorch repeats a checkpoint's writes in the backward pass, and a graph would not.
     _dynamo.trace_checkpoints_as_in_eager(_is_ours, output_hooks.HOOKS_MODULE)
-    _dynamo.wrap_checkpointed_functions(_recomputed_in_its_call)
-    _dynamo.around_captures(
-        lambda: capture_time.shortened() if _is_ours() else contextlib.nullcontext()
-    )
+    _dynamo.wrap_checkpointed_functions(checkpoints.recomputed_in_its_call)
+    _dynamo.around_captures(lambda: _around_capture() if _is_ours() else contextlib.nullcontext())
     return _dynamo.dynamo_config_patcher(_SETTINGS)
 
 
-def _recomputed_in_its_call(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes a checkpoint that is outside any graph save the same shards in both passes."""
-    if (call := current()) is None:
-        return function
-    # Otherwise a later, more general capture could serve the recomputation, and save other tensors.
-    _dynamo.prefer_oldest_captures()
-
-    def recompute(*args: Any, **kwargs: Any) -> Any:
-        with call.model.resuming(call):
-            return function(*args, **kwargs)
-
-    return recompute
+@contextlib.contextmanager
+def _around_capture() -> Iterator[None]:
+    with capture_time.shortened(), checkpoints.capturing():
+        yield
 
 
 def apply_settings() -> Callable[[], None]:
@@ -262,9 +252,10 @@ def parallelize(module: fx.GraphModule, examples: Sequence[Any]) -> Function:
         written = graph.written
 
     read = [k for k in plain if k not in written]  # A buffer to be filled may hold anything.
+    sizes = checkpoints.guard_symbols(call)
 
     def run(*arguments: Any) -> Any:
-        call = _running()
+        (call := _running()).served.append(sizes)
         if drawn:  # Dynamo has just drawn these with Python's `random`.
             given = [*arguments]
             for k in drawn:

@@ -81,6 +81,10 @@ class ModelCall:
     # A pipeline compiles Dynamo's graph itself, given its inputs and their names. It returns a
     # function, and the positions of the inputs that it writes to.
     compile: Callable[..., Any] | None = None
+    # Which sizes were symbolic in each graph that has run, and in a checkpoint's recomputation, in
+    # those that ran in the forward pass.
+    served: list[Mapping[Any, Any]] = field(default_factory=list)
+    repeated: Sequence[Mapping[Any, Any]] = ()
 
     def expect_python(self) -> None:
         if not self.has_breaks:
