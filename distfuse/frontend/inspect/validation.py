@@ -18,12 +18,14 @@ from distfuse.ir.guards import current
 from distfuse.ir.op import View
 from distfuse.ir.ops.annotations import Annotation
 from distfuse.ir.ops.indexing import Gather
+from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.pointwise import Cast, Copy
 from distfuse.runtime.tensor.device_mesh import coordinates_in
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, is_dtensor
 
 _ULPS = 128  # for a few dozen roundings, or for one of the fast transcendental functions
 _MOVES = View | Copy | Gather | Annotation  # These round nothing.
+_FLOAT8 = (DType.f8e4m3, DType.f8e5m2)
 
 
 class _ErrorSources(NamedTuple):
@@ -46,7 +48,8 @@ def tolerances(
     """
     sources_of: dict[Value, _ErrorSources] = dict.fromkeys(graph.inputs, _ErrorSources())
     for node in graph.nodes:
-        before = _worst(_ErrorSources(terms=_terms(node)), *(sources_of[x] for x in node.args))
+        own = _ErrorSources(_accumulation(node), terms=_terms(node))
+        before = _worst(own, *(sources_of[x] for x in node.args))
         for value in node.results:
             early = before.rounding if isinstance(node.op, Cast) else None
             rounded = _rounded(before, value.dtype, early)
@@ -109,6 +112,12 @@ def _peak(reference: Any) -> float:
     if not x.numel() or not (x.is_floating_point() or x.is_complex()):
         return 1.0
     return float(x.abs().nan_to_num_(0, 0).max())
+
+
+def _accumulation(node: Node) -> float:
+    """Tensor cores keep only about 14 bits of a sum of float8 products."""
+    is_float8 = isinstance(node.op, Library) and any(x.dtype in _FLOAT8 for x in node.args)
+    return _epsilon(DType.f16) if is_float8 else 0.0
 
 
 def _terms(node: Node) -> int:
