@@ -284,6 +284,20 @@ def test_the_sums_of_a_padded_operands_columns_share_its_kernel(monkeypatch):
     assert {(24, 64), (64,)} in stored
 
 
+@pytest.mark.parametrize("dims", [(1, 0, 2), (2, 0, 1)])
+def test_padding_a_permuted_operand_adds_nothing_to_what_is_reduced(dims, monkeypatch):
+    def both(ops, x, w):
+        y = ops.permute(x, dims)
+        rows = ops.cast(ops.reshape(y, [24, 37]), DataType.BFloat16)
+        return ops.matmul(rows, w), ops.max(y, [0, 1])
+
+    monkeypatch.setattr(pad_matmuls, "_MIN_EXTENT", 8)
+    y = -1 - torch.rand(4, 6, 37)
+    inputs = [y.movedim((0, 1, 2), dims).contiguous(), torch.randn(37, 16).bfloat16()]
+    _, largest = define(both, inputs, static_sizes=True).execute(inputs)
+    assert torch.equal(largest, y.amax((0, 1)))
+
+
 @pytest.mark.parametrize("are_kept", [False, True])
 def test_casts_of_weights_share_a_launch_if_they_are_kept_anyway(are_kept, device):
     def layers(ops, x, *weights):

@@ -95,8 +95,9 @@ def _padded_total(b: Builder, x: Value, widths: Sequence[int]) -> Value:
 
 def _padded(b: Builder, x: Value, widths: Sequence[int]) -> Value:
     # Padding before a transpose lets the two matmuls of a backward pass share one padded copy.
-    if isinstance(x.node.op, Permute):
-        return b.add(x.node.op, _padded(b, x.node.args[0], widths[::-1]))
+    if isinstance(op := x.node.op, Permute):
+        before = [widths[op.dims.index(d)] for d in range(x.ndim)]
+        return b.add(op, _padded(b, x.node.args[0], before))
     for dim, width in enumerate(widths):
         x = compose.pad(b, x, dim, 0, width, b.constant(0, x.dtype))
     return x
