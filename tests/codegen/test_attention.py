@@ -247,7 +247,8 @@ def test_a_gpu_leaves_only_long_plain_backward_passes_to_cudnn(
 
 
 @pytest.mark.parametrize(
-    ("length", "library", "generated"), [(49, (Kernel.EFFICIENT,), 0), (49, (), 3), (65, None, 3)]
+    ("length", "library", "generated"),
+    [(49, (Kernel.EFFICIENT,), 0), (49, (), 3), (49, None, 3), (65, (Kernel.EFFICIENT,), 3)],
 )
 def test_a_gpu_leaves_a_short_bias_to_the_library_if_that_can_run_it(
     monkeypatch, length, library, generated

@@ -92,9 +92,11 @@ def is_short_and_biased(node: Node) -> bool:
     """Whether the library is faster, as on a vision model's windows.
 
     Our tiles would be mostly empty, and have no later blocks to hide the loads of the bias behind.
+    The library's kernel gives zeros where a row's bias is all `finfo.min`, so it takes only calls
+    that eager may give it too.
     """
     op = node.op
-    if not isinstance(op, AttentionPass) or not op.score:
+    if not isinstance(op, AttentionPass) or not op.score or op.hints.kernels is None:
         return False
     has_bias = any({Axis.QUERY, Axis.KEY} <= {*axes} for axes in op.captures)
     return has_bias and all(roughly_at_most(x.shape[2], SHORT_LENGTH) for x in node.args[:2])

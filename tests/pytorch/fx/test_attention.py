@@ -189,6 +189,25 @@ def test_a_learned_bias_on_short_windows_runs_in_the_library(compile, monkeypatc
     assert len(calls(compiled)) == 2
 
 
+@pytest.mark.gpu
+def test_short_rows_of_padding_have_the_gradient_of_their_output_under_dropout(
+    compile, monkeypatch
+):
+    """The output is linear in the values, whatever is dropped."""
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.delenv("DISTFUSE_ATTENTION")
+
+    def attend(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias, dropout_p=0.25)
+
+    q, k, v = (x.bfloat16().abs().requires_grad_() for x in operands("cuda", 4))
+    bias = q.new_full((1, 4, LENGTH, LENGTH), torch.finfo(q.dtype).min).requires_grad_()
+    (total := compile(attend)(q, k, v, bias).float().sum()).backward()
+    assert total > 0
+    torch.testing.assert_close((v.grad.float() * v).sum(), total, rtol=2**-7, atol=0)
+
+
 def test_a_learned_bias_is_read_once_for_all_samples(compile, monkeypatch):
     """As in T5 under autocast, a float32 table gives the bias, and padding is `finfo.min`."""
     monkeypatch.setenv("DISTFUSE_ATTENTION", "fused")

@@ -63,7 +63,8 @@ def _replace(node: fx.Node, kernel: Kernel, maker: NodeMaker, *, is_generated: b
     given = given._replace(lower_right=kernel is Kernel.FLASH, exact_rows=is_generated)
     if any(3 in x for x in gradients):
         given = given._replace(learned=_unexpanded(bias, gradients))
-        if operators.is_short(example(q), example(k)):  # Exact rows would rule the library out.
+        # Exact rows would rule the library out, as dropout does anyway.
+        if operators.is_short(example(q), example(k)) and not traced["dropout_p"]:
             given = given._replace(exact_rows=False)
     else:
         given = given._replace(bias=bias and _with_infinite_fill(bias, node, maker))
