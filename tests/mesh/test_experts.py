@@ -351,6 +351,21 @@ def test_a_lookup_moves_rows_and_not_the_table(name, length, count, width, kind)
             assert not re.search(r"f32.* = (AllGather|AllReduce|ReduceScatter|Coalesced)", plan)
 
 
+def test_a_lookups_indices_may_be_on_a_mesh_with_more_axes():
+    table, index = torch.randn(8, 2), torch.tensor([7, 0, 3, 3])
+    by_row = df.DeviceMesh([0, 1]).sharding("x", None)
+    by_index = df.DeviceMesh([[0, 1]], names=("a", "b")).sharding("b")
+    with df.FusionDefinition() as fd:
+        at = fd.define_tensor([4], dtype=df.DataType.Int, sharding=by_index)
+        fd.add_output(fd.ops.index_select(fd.define_tensor([8, 2], sharding=by_row), at, 0))
+
+    def script():
+        return fd.execute([df.distribute(index, by_index), df.distribute(table, by_row)])[0]
+
+    for result in df.simulate(lambda: script().full_tensor(), 2):
+        assert torch.equal(result, table[index])
+
+
 def test_a_lookup_in_a_callers_cuda_graph_does_not_wait(monkeypatch):
     mesh, table, index = mesh_of("dp2"), torch.randn(801, 1024), torch.randint(801, (301,))
     by_row, by_index = mesh.sharding("dp", None), mesh.sharding("dp")

@@ -97,8 +97,10 @@ def _axes_of_fsdp(
 def _routing(table: ShardedValue, index: ShardedValue, *, is_padded: bool) -> Routing | None:
     """How to route the lookup, if one mesh axis shards both and the rows are fewer."""
     mesh, (length, *rest), (count,) = table.mesh, table.value.shape, index.value.shape
+    if index.mesh != mesh:
+        return None
     axes, senders = ([a for a, _ in shards_on(mesh, x.placements, 0)] for x in (table, index))
-    if index.mesh != mesh or not {*axes} & {*senders} or not in_blocks(mesh, table.placements, 0):
+    if not {*axes} & {*senders} or not in_blocks(mesh, table.placements, 0):
         return None
     ranks = math.prod(mesh.shape[axis] for axis in axes)
     if not (less(1, count) and less(0, table.value.type.nbytes)):

@@ -89,7 +89,7 @@ class BackwardPass:
         can free each value after its last use.
         """
         absent = tangents.remove_absent(arguments, self.tangents)
-        earlier = (*state.earlier,)
+        earlier = (*sorted(state.earlier),)  # as the program takes them
         program, positions = self.variant(absent, shardings, dtype, earlier, state.deferred)
         arguments += map(state.earlier.pop, earlier)
         return dict(zip(positions, program(arguments) if positions else ())), program

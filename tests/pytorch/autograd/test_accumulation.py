@@ -54,6 +54,16 @@ def test_zero_grad_drops_partial_gradients(set_to_none, options, models, device)
     check_step(model, reference, torch.randn(4, 8, device=device))
 
 
+def test_a_parameter_that_is_added_later_keeps_its_own_sum(models, device):
+    """It is a plain tensor, which the graph takes before the DTensors."""
+    model, reference = models
+    for m in models:
+        old = m[0].bias
+        m[0].bias = torch.nn.Parameter(torch.ones(old.shape, dtype=old.dtype, device=old.device))
+    accumulate(model, reference, torch.randn(4, 8, device=device))
+    check_step(model, reference, torch.randn(4, 8, device=device))
+
+
 def test_a_penalty_and_a_hook_add_their_part(models, device):
     model, reference = models
     for m in models:

@@ -31,7 +31,10 @@ class SetInOrder(set[str]):
 
 
 def follow_first_rank(model: nn.Module, mesh: Mesh) -> None:
-    """Replaces each module's sets whose order is not the first rank's. All ranks must call it."""
+    """Replaces each module's sets of several strings. All ranks must call it.
+
+    Even the first rank's are replaced, since Dynamo may break its graph elsewhere for a subclass.
+    """
     if len(mesh.ranks) == 1:
         return
     found = {
@@ -43,7 +46,7 @@ def follow_first_rank(model: nn.Module, mesh: Mesh) -> None:
     orders = _from_first_rank({name: [*x] for name, (_, _, x) in found.items()}, mesh)
     made: dict[int, SetInOrder] = {}  # Modules may share a set.
     for name, (module, key, x) in found.items():
-        if (order := orders.get(name, ())) != [*x] and {*order} == x:
+        if len(order := orders.get(name, ())) > 1 and {*order} == x:
             vars(module)[key] = new = made.setdefault(id(x), SetInOrder(x))
             new.order = (*order,)
 
