@@ -13,6 +13,7 @@ from distfuse.codegen.gpu import MAX_PARAMETERS
 from distfuse.codegen.schedule import Schedule
 from distfuse.codegen.segment import Segment
 from distfuse.ir.graph import Node, Value
+from distfuse.ir.ops.collectives import Fence
 from distfuse.ir.ops.copies import Snapshot, Update, Updated, argument_of
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.pointwise import Cast, Copy
@@ -28,7 +29,7 @@ _MAX_NODES = 1024  # per kernel, so that a long run makes several that compile i
 def with_casts_together(
     parts: Sequence[Segment | Node | Scheduled], returned: Set[Value]
 ) -> list[Segment | Node | Scheduled]:
-    """Moves the casts of arguments up to the first of them, so that they share launches.
+    """Moves the casts of arguments up to the first since a `Fence`, so that they share launches.
 
     Autocast makes one for each weight. Only those in the `returned` buffers move, since they are
     kept for the backward pass anyway, and so need no more memory.
@@ -42,9 +43,17 @@ def with_casts_together(
             and all(type(node.op) in (Cast, Copy, Permute, Reshape) for node in part.nodes)
         )
 
-    moves = [*map(is_cast, parts)]
-    first = moves.index(True) if any(moves) else 0
-    return [parts[k] for k in sorted(range(len(parts)), key=lambda k: first if moves[k] else k)]
+    ordered: list[list[Segment | Node | Scheduled]] = []
+    casts: list[Segment | Node | Scheduled] = []
+    for part in parts:
+        if is_cast(part):
+            ordered += [] if casts else [casts]
+            casts.append(part)
+        else:
+            ordered.append([part])
+        if isinstance(part, Node) and isinstance(part.op, Fence):
+            casts = []
+    return [part for run in ordered for part in run]
 
 
 def fuse_horizontally(
