@@ -337,26 +337,20 @@ class _Search:
         depend on the old value.
         """
         for new, old in self.segment.overwritten.items():
-            readers = [
-                computation
-                for computation in domain.computations
-                if computation.target.value is new
-                or any(x.value is old for x in domain.taken_by([computation]))
-            ]
-            if len(readers) > 1 or readers[0].roots != domain.roots[:1]:
+            update = next(x for x in domain.computations if x.target.value is new)
+            others = (x for x in domain.computations if x is not update)
+            if domain.partials or update.roots != domain.roots[:1]:
                 return False
-            if domain.partials or any(
-                x.value is old and x.at != readers[0].element.at for x in domain.taken_by(readers)
-            ):
+            if any(x.value is old for x in domain.taken_by(others)):
                 return False
-        return True
+        return self._writes_what_it_read(domain)
 
     def _writes_what_it_read(self, domain: Domain) -> bool:
         """Whether each element updated in place is read only by the thread that writes it."""
-        targets = {computation.target.value: computation.target for computation in domain.outputs}
+        written = {x.target.value: x.element.at for x in domain.outputs}
         for new, old in self.segment.overwritten.items():
-            index, op = targets[new].index(domain.roots, new.shape), new.node.op
-            read = {at for value, at, _ in domain.operands if value is old}
+            index, op = written[new], new.node.op
+            read = {at for value, at, _ in domain.elements if value is old}
             if isinstance(op, PartialUpdate):
                 storage, own = self.segment.inputs[old], self.segment.outputs[new].layout
                 assert storage

@@ -19,7 +19,6 @@ from distfuse.ir.expr import Int, ceildiv, minimum
 from distfuse.ir.graph import Node
 from distfuse.ir.guards import current, roughly_at_most, specialise, within_octave
 from distfuse.ir.ops.attention.flash import Flash, FlashConfig, Part
-from distfuse.ir.ops.attention.formulas import Axis as ScoreAxis
 from distfuse.ir.ops.attention.op import AttentionPass
 from distfuse.ir.shapes import Shape
 
@@ -123,9 +122,7 @@ def _registers(problem: Problem, part: Part, columns: int) -> int:
     keys, values = problem.widths
     summed = {Part.FORWARD: values, Part.DV: values, Part.DK_DV: keys + values}.get(part, keys)
     block = columns * 3 // 4 if part in (Part.FORWARD, Part.DV) else columns
-    is_costly = problem.op.dropout or any(
-        {ScoreAxis.QUERY, ScoreAxis.KEY} <= {*axes} for axes in problem.op.captures
-    )
+    is_costly = problem.op.dropout or problem.op.loads_for_each_score
     return summed // 2 + block + _FORMULA_REGISTERS * bool(is_costly)
 
 

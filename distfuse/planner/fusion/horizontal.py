@@ -43,17 +43,17 @@ def with_casts_together(
             and all(type(node.op) in (Cast, Copy, Permute, Reshape) for node in part.nodes)
         )
 
-    ordered: list[list[Segment | Node | Scheduled]] = []
-    casts: list[Segment | Node | Scheduled] = []
+    ordered: list[Segment | Node | Scheduled] = []
+    place: int | None = None  # of the latest cast
     for part in parts:
         if is_cast(part):
-            ordered += [] if casts else [casts]
-            casts.append(part)
-        else:
-            ordered.append([part])
+            place = len(ordered) if place is None else place + 1
+            ordered.insert(place, part)
+            continue
+        ordered.append(part)
         if isinstance(part, Node) and isinstance(part.op, Fence):
-            casts = []
-    return [part for run in ordered for part in run]
+            place = None
+    return ordered
 
 
 def fuse_horizontally(

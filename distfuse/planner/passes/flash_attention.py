@@ -24,7 +24,6 @@ from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import at_most, roughly_at_most, specialise
 from distfuse.ir.ops import pointwise as fn
 from distfuse.ir.ops.attention.flash import Flash, Part
-from distfuse.ir.ops.attention.formulas import Axis
 from distfuse.ir.ops.attention.kernels import Kernel
 from distfuse.ir.ops.attention.masks import (
     ALL,
@@ -48,7 +47,7 @@ from distfuse.ir.rewrite import Rewriter, rewrite
 from distfuse.ir.simplify import is_empty
 from distfuse.planner.passes.block_lists import block_list, dense_mask, padded
 
-SHORT_LENGTH = 64
+SHORT_LENGTH = 64  # of the queries and the keys, up to which a bias is left to the library
 _MAX_INDEX = 2**29  # of a length or a band's limit, so that a sum of a few has 32 bits
 _STATISTICS_VECTOR = 4
 _CUDNN_WIDTH, _CUDNN_LENGTH = 128, 8192
@@ -98,8 +97,8 @@ def is_short_and_biased(node: Node) -> bool:
     op = node.op
     if not isinstance(op, AttentionPass) or not op.score or op.hints.kernels is None:
         return False
-    has_bias = any({Axis.QUERY, Axis.KEY} <= {*axes} for axes in op.captures)
-    return has_bias and all(roughly_at_most(x.shape[2], SHORT_LENGTH) for x in node.args[:2])
+    lengths = (x.shape[2] for x in node.args[:2])
+    return op.loads_for_each_score and all(roughly_at_most(n, SHORT_LENGTH) for n in lengths)
 
 
 def _suits_cudnn(node: Node) -> bool:

@@ -68,6 +68,11 @@ class AttentionPass(Library):
     def result_order(self, result: int, ndim: int) -> Dims:
         return TOKEN_MAJOR if ndim == 4 and result < 3 else tuple(range(ndim))
 
+    @property
+    def loads_for_each_score(self) -> bool:
+        """Whether a capture varies along both the queries and the keys, as a bias does."""
+        return any({Axis.QUERY, Axis.KEY} <= {*axes} for axes in self.captures)
+
     def operand_labels(self, key: Axis | None) -> tuple[Labels, ...]:
         keys = (Axis.BATCH, Axis.HEAD, key, None)
         captures = (tuple(key if x is Axis.KEY else x for x in axes) for axes in self.captures)
