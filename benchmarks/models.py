@@ -96,8 +96,39 @@ def resnet50() -> Workload:
     return _with_images(model, torch.channels_last)
 
 
+def bert() -> Workload:
+    config = hf.BertConfig(
+        num_hidden_layers=4, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+    )
+    return _with_text(hf.BertForMaskedLM(config), 32, 512)
+
+
+def phi3() -> Workload:
+    config = hf.Phi3Config(**WIDE, pad_token_id=0, eos_token_id=2)
+    return _with_text(hf.Phi3ForCausalLM(config).bfloat16(), 4, 2048)
+
+
+def falcon() -> Workload:
+    """All of its query heads share one key head."""
+    sizes = {x: WIDE[x] for x in ("hidden_size", "num_hidden_layers", "vocab_size", "use_cache")}
+    config = hf.FalconConfig(**sizes, num_attention_heads=32)
+    return _with_text(hf.FalconForCausalLM(config).bfloat16(), 4, 2048)
+
+
+def convnext() -> Workload:
+    config = hf.ConvNextConfig(depths=[2] * 4, num_labels=1000)
+    return _with_images(hf.ConvNextForImageClassification(config), torch.channels_last)
+
+
+def swin() -> Workload:
+    config = hf.SwinConfig(depths=[2] * 4, drop_path_rate=0, num_labels=1000)
+    return _with_images(hf.SwinForImageClassification(config))
+
+
 MODELS: dict[str, Callable[[], Workload]] = {
     x.__name__: x for x in (gpt2, llama, gemma3, qwen3, qwen3_moe, t5, vit, resnet50)
 }
+# The others run only when they are named, and are no part of the eight's average.
+ALL_MODELS = MODELS | {x.__name__: x for x in (bert, phi3, falcon, convnext, swin)}
 # transformers can train these with `attn_implementation="flex_attention"`, which has no dropout.
-WITH_FLEX_ATTENTION = {"llama", "gemma3", "qwen3", "qwen3_moe", "vit"}
+WITH_FLEX_ATTENTION = {"llama", "gemma3", "qwen3", "qwen3_moe", "vit", "bert", "phi3"}

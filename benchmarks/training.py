@@ -27,7 +27,7 @@ if not __package__:  # Run as a script, transformers would import our kernels.py
 
 import distfuse as df
 from benchmarks.in_turn import measured
-from benchmarks.models import MODELS, WITH_FLEX_ATTENTION, Workload
+from benchmarks.models import ALL_MODELS, MODELS, WITH_FLEX_ATTENTION, Workload
 
 PEERS = ("inductor", "graphs", "flex", "flex-graphs")
 ENGINES = ("eager", *PEERS, "distfuse", "distfuse-graphs", "parallelize")
@@ -84,7 +84,7 @@ def kernel_seconds(step: Callable[[], object]) -> dict[str, float]:
 def workload(name: str) -> Workload:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return MODELS[name]()
+        return ALL_MODELS[name]()
 
 
 def both_passes(work: Workload, engine: str) -> Callable[[], torch.Tensor]:
@@ -158,7 +158,7 @@ def print_speedups(results: dict[str, dict[str, Result]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=ALL_MODELS, default=list(MODELS))
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES[:-2])
     parser.add_argument("--kernels", type=int, default=0, help="how many of the slowest to list")
     parser.add_argument("--jobs", type=int, default=1, help="how many to compile at once")
