@@ -54,7 +54,7 @@ def test_a_rank_that_never_joins_under_mpirun_ends_the_job_at_the_time_out():
     """
     result = run(under("mpirun", python(script)), DISTFUSE_TIMEOUT="0.2")
     assert result.returncode != 0
-    assert re.search("(?s)Timeout .* in _wait_for_all_ranks_to_join", result.stderr)
+    assert "Waited 0.2 s (DISTFUSE_TIMEOUT) for the other ranks to join" in result.stderr
 
 
 def test_ranks_that_all_exit_keep_their_status_and_their_exit_handlers():

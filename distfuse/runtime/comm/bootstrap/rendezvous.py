@@ -9,10 +9,11 @@ To add a kind, subclass `Rendezvous`, detect it in `launcher_detection`, and ret
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import os
 import resource
 import socket
+import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -41,6 +42,15 @@ MakeReplies = Callable[[Sequence[str]], Sequence[str]]  # from all ranks' messag
 _MAX_OPEN_FILES = 1 << 20  # Linux's default ceiling
 _CONNECTIONS_PER_RANK = 4  # the job's, the watchdog's two, and one for each NCCL group
 _OWN_FILES = 64
+
+# Its input is a pipe that nobody writes to, so the wait also ends if the rank dies.
+_KILL_AT_TIMEOUT = """
+import os, select, signal, sys
+_, pid, seconds, message = sys.argv
+if not select.select([0], [], [], float(seconds))[0]:
+    print(message, file=sys.stderr, flush=True)
+    os.kill(int(pid), signal.SIGKILL)
+"""
 
 
 class Rendezvous(ABC):
@@ -74,15 +84,18 @@ def find_rendezvous(timeout: timedelta) -> Rendezvous | None:
 
 
 def _wait_for_all_ranks_to_join(timeout: timedelta) -> Intracomm | None:
-    """Initialises MPI, or at the time-out exits with a traceback, which shows this name.
+    """Initialises MPI, or ends this rank at the time-out.
 
-    `MPI_Init` waits for every rank and holds the GIL, so no Python thread could end it.
+    `MPI_Init` waits for every rank and holds the GIL, so the timer is another process.
     """
-    faulthandler.dump_traceback_later(timeout.total_seconds(), exit=True, file=2)
-    try:
-        return mpi_world()
-    finally:
-        faulthandler.cancel_dump_traceback_later()
+    message = f"distfuse: {_overdue('the other ranks', timeout)}"
+    arguments = str(os.getpid()), str(timeout.total_seconds()), message
+    command = sys.executable, "-I", "-S", "-c", _KILL_AT_TIMEOUT, *arguments
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as timer:
+        try:
+            return mpi_world()
+        finally:
+            timer.kill()
 
 
 def _store_of_process_group() -> dist.Store | None:
