@@ -61,6 +61,14 @@ def library_attention(monkeypatch):
 
 
 @pytest.fixture
+def new_plans():
+    """For a test that changes how plans are made: it finds none cached, and leaves none."""
+    FusionCache.reset()
+    yield
+    FusionCache.reset()
+
+
+@pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     """Nothing is cached, in memory or in the cache directory, which it returns."""
     monkeypatch.setenv("DISTFUSE_CACHE_DIR", str(tmp_path / "cache"))

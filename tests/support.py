@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 
 import distfuse as df
@@ -9,6 +10,19 @@ from distfuse.planner import host_ir
 
 # These allow for one rounding of the result, and for some in the steps before it.
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def backends_with_kernels(needs_hopper=False):
+    """Returns a `backend` fixture for a file whose tests mean nothing without generated kernels."""
+
+    @pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+    def backend(request, monkeypatch):
+        if needs_hopper and request.param == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+            pytest.skip("needs a Hopper GPU")
+        monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
+        return request.param
+
+    return backend
 
 
 def define(function, inputs, *, static_sizes=False):

@@ -35,7 +35,7 @@ from tests.attention import (
     variant,
     window,
 )
-from tests.support import assert_matches
+from tests.support import assert_matches, backends_with_kernels
 
 KERNELS = ["attention_forward", "attention_dq", "attention_dk_dv"]
 # Two documents, whose border lies inside a block.
@@ -59,12 +59,7 @@ def forced(monkeypatch):
     monkeypatch.setenv("DISTFUSE_ATTENTION", "fused")
 
 
-@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
-def backend(request, monkeypatch):
-    monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
-    if request.param == "cuda" and torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs a Hopper GPU")
-    return request.param
+backend = backends_with_kernels(needs_hopper=True)
 
 
 @pytest.fixture

@@ -8,28 +8,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import distfuse as df
 from distfuse.codegen.schedulers import matmul_times
 from distfuse.codegen.schedulers.matmul import TileParams
 from distfuse.hardware import A100
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.jit import planning
 from tests.grouped_reference import grouped_mm
-from tests.support import assert_matches, define, launches, widened, work
+from tests.support import assert_matches, backends_with_kernels, define, launches, widened, work
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 # Empty groups at the start and in the middle, ragged ones, one of two tiles, and a rest in none.
 ENDS, ROWS = (0, 3, 3, 140, 171), 190
 
 
-@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
-def backend(request, monkeypatch):
-    if request.param == "cuda" and torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs a Hopper GPU")
-    monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
-    df.FusionCache.reset()
-    yield request.param
-    df.FusionCache.reset()
+backend = backends_with_kernels(needs_hopper=True)
+pytestmark = pytest.mark.usefixtures("new_plans")
 
 
 @pytest.fixture

@@ -16,23 +16,25 @@ from distfuse.hardware import A100, H100
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.jit import planning
 from tests.mesh.support import on_meta
-from tests.support import assert_matches, check, define, launches, widened, work
+from tests.support import (
+    assert_matches,
+    backends_with_kernels,
+    check,
+    define,
+    launches,
+    widened,
+    work,
+)
 
 pytestmark = pytest.mark.usefixtures("forced")
 
 
 @pytest.fixture
-def forced(monkeypatch):
+def forced(monkeypatch, new_plans):
     monkeypatch.setenv("DISTFUSE_MATMUL", "fused")
-    df.FusionCache.reset()
-    yield
-    df.FusionCache.reset()
 
 
-@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
-def backend(request, monkeypatch):
-    monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
-    return request.param
+backend = backends_with_kernels()
 
 
 @pytest.fixture(params=["sm_90", "sm_80"])

@@ -13,21 +13,18 @@ import distfuse as df
 from distfuse.hardware import A100, H100
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.jit import planning
-from tests.support import assert_matches, define, launches, widened, work
+from tests.support import assert_matches, backends_with_kernels, define, launches, widened, work
 
 BF16, F32 = df.DataType.BFloat16, df.DataType.Float
 
 
-@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
-def backend(request, monkeypatch):
-    """The GPU has few SMs, so that a block takes several tiles even of a small weight."""
-    if request.param == "cuda" and torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs a Hopper GPU")
-    monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
+backend = backends_with_kernels(needs_hopper=True)
+
+
+@pytest.fixture(autouse=True)
+def small_gpu(monkeypatch, new_plans):
+    """It has few SMs, so that a block takes several tiles even of a small weight."""
     monkeypatch.setattr(planning, "gpu_for", lambda device: replace(H100, multiprocessors=3))
-    df.FusionCache.reset()
-    yield request.param
-    df.FusionCache.reset()
 
 
 def integers(*shape, device, dtype=torch.bfloat16, margin=0):

@@ -19,8 +19,5 @@ def tp(request, monkeypatch):
 
 
 @pytest.fixture
-def peer_memory(monkeypatch):
+def peer_memory(monkeypatch, new_plans):
     monkeypatch.setenv("DISTFUSE_PEER", "1")
-    df.FusionCache.reset()
-    yield
-    df.FusionCache.reset()

@@ -15,15 +15,12 @@ from distfuse.hardware import A100, H100
 from distfuse.runtime.backends import nvrtc
 from distfuse.runtime.jit import planning
 from tests.mesh.support import on_meta, shard
-from tests.support import assert_matches, define, launches, widened, work
+from tests.support import assert_matches, backends_with_kernels, define, launches, widened, work
 
 pytestmark = pytest.mark.usefixtures("peer_memory")
 
 
-@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
-def backend(request, monkeypatch):
-    monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
-    return request.param
+backend = backends_with_kernels()
 
 
 @pytest.fixture

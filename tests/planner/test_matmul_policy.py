@@ -10,11 +10,8 @@ from tests.support import assert_matches, define, launches, widened, work
 
 
 @pytest.fixture(autouse=True)
-def no_plans(monkeypatch):
+def no_plans(monkeypatch, new_plans):
     monkeypatch.delenv("DISTFUSE_MATMUL", raising=False)
-    df.FusionCache.reset()
-    yield
-    df.FusionCache.reset()
 
 
 def activated(ops, x, w):

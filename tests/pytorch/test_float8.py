@@ -16,17 +16,12 @@ from distfuse.runtime.backends import emulator, nvrtc
 from distfuse.runtime.jit import planning
 from tests.pytorch.float8_layers import E4M3, E5M2, Block, assert_near, scaled_mm
 from tests.pytorch.steps import step
-from tests.support import assert_matches, work_in
+from tests.support import assert_matches, backends_with_kernels, work_in
 
 BF16 = torch.bfloat16
 
 
-@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
-def backend(request, monkeypatch):
-    if request.param == "cuda" and torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs a Hopper GPU")
-    monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
-    return request.param
+backend = backends_with_kernels(needs_hopper=True)
 
 
 @pytest.fixture

@@ -39,12 +39,9 @@ FAULTS = {
 
 
 @pytest.fixture(autouse=True)
-def emulated(monkeypatch):
+def emulated(monkeypatch, new_plans):
     monkeypatch.setenv("DISTFUSE_PEER", "1")
     monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
-    df.FusionCache.reset()
-    yield
-    df.FusionCache.reset()
 
 
 def plant(monkeypatch, *changes):

@@ -174,16 +174,13 @@ def test_graph_replays_stay_right_while_ranks_are_delayed_at_random(monkeypatch)
 
 
 @pytest.fixture
-def tested_in_the_emulator(monkeypatch):
+def tested_in_the_emulator(monkeypatch, new_plans):
     """The simulated ranks choose as those of a machine with NVLink would."""
     monkeypatch.setenv("DISTFUSE_BACKEND", "emulator")
     monkeypatch.setattr(peer_memory, "_is_tried", lambda device, _: device.type == "cpu")
     monkeypatch.setattr(EmulatedArena, "needs_test", True)
     monkeypatch.setattr(peer_self_test, "_ROUNDS", 2)
     monkeypatch.setattr(peer_self_test, "_BYTES", 1024)
-    df.FusionCache.reset()
-    yield
-    df.FusionCache.reset()
 
 
 def break_the_self_test(monkeypatch, on_rank):
