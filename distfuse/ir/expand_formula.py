@@ -24,7 +24,7 @@ def expand(
     formula: Formula,
     shape: Shape,
     variables: Mapping[Variable, Value],
-    captures: Sequence[tuple[Value, Axes]],
+    captures: Sequence[tuple[Value, Axes]] | Mapping[int, tuple[Value, Axes]],
 ) -> Value:
     """Of `variables`, the positions are vectors, and the others have `shape`."""
 

@@ -48,6 +48,7 @@ from distfuse.planner.passes.scans_and_sorts import scans_and_sorts
 from distfuse.planner.passes.short_scatters import short_scatters
 from distfuse.planner.passes.sink_permutes import sink_permutes
 from distfuse.planner.passes.split_reductions import split_reductions
+from distfuse.planner.passes.spread_scatters import spread_scatters
 
 
 def plan(
@@ -158,6 +159,7 @@ def _segmented(
     graph = merge_checks(graph)
     graph = scans_and_sorts(graph, gpu)
     graph = short_scatters(graph)
+    graph = spread_scatters(graph)
     if attention is AttentionMode.AUTO and on_gpu:
         graph = library_attention(graph, convention, on_gpu=True, only=is_short_and_biased)
     graph = flash_attention(graph, gpu, attention, on_gpu=on_gpu)

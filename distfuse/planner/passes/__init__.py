@@ -6,6 +6,7 @@ Each is a pure function from a graph to a graph, written as a rule for `ir.rewri
 - `merge_checks` merges the layers' equal assertions about the inputs.
 - `scans_and_sorts` turns scans, top-k, histograms and sorts of small keys into generated kernels.
 - `short_scatters` turns a scatter of a few values into each row into comparisons, which fuse.
+- `spread_scatters` spreads many atomic adds into a small table over several copies of it.
 - `flash_attention` turns attention into generated kernels, with the `block_lists` of its masks.
 - `library_attention` turns the rest into calls of PyTorch's kernels.
 - `sink_permutes` moves permutations out from between collectives and matmuls.

@@ -21,6 +21,7 @@ import torch
 
 from distfuse.ir.builder import Builder
 from distfuse.ir.dtypes import DType
+from distfuse.ir.expand_formula import expand
 from distfuse.ir.expr import Expr, Int, Symbol, provably_le, substitute, symbols, terms
 from distfuse.ir.graph import Value, upstream
 from distfuse.ir.guards import at_most, specialise
@@ -53,6 +54,7 @@ _Element: TypeAlias = int | Expr | Formula | None
 
 _MAX_DEPTH, _MAX_STEPS = 60, 64  # Beyond these, a tensor is captured as it is.
 _INTEGERS = (DType.i64, DType.i32)
+_POSITIONS = {Variable.QUERY: Axis.QUERY, Variable.KEY: Axis.KEY}
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,17 @@ class FormulaFinder:
         found = self._captured(x, index)
         assert found
         return found
+
+    def dense(self, b: Builder, formula: Formula) -> Value:
+        """Returns the formula's values, with size 1 along each axis that it does not depend on."""
+        ops = [x.op for x in formula.steps()]
+        read = {op.capture: self.captures[op.capture] for op in ops if isinstance(op, Read)}
+        axes = {axis for x in read.values() for axis in x.axes}
+        axes |= {axis for position, axis in _POSITIONS.items() if position in ops}
+        shape = tuple(self.shape[axis] if axis in axes else 1 for axis in Axis)
+        positions = {x: b.add(Iota(shape[axis])) for x, axis in _POSITIONS.items()}
+        captures = {n: (x.build(b, self.shape), x.axes) for n, x in read.items()}
+        return expand(b, formula, shape, positions, captures)
 
     def narrowed(self, b: Builder, formula: Formula) -> Formula:
         """Casts a capture beforehand if the formula narrows it, so that fewer bytes are read."""

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from distfuse import DataType
 from tests.support import assert_matches, check, define, launches, widened, work
 
 
@@ -98,6 +99,24 @@ def test_scatters(dtype, device):
     x, v, i, j = map(widened, inputs)
     assert_matches(fd.execute(inputs), [x.scatter(0, i, v), x.scatter_add(0, j, v)])
     assert torch.equal(widened(base), x)
+
+
+@pytest.mark.parametrize(
+    ("counts", "scatters"), [([1 << 13], 1), ([9001, 9002, 9015], 2)], ids=["static", "symbolic"]
+)
+def test_many_adds_into_a_small_table_go_to_copies_of_it(counts, scatters, device):
+    def function(ops, index, values):
+        return ops.scatter_add(ops.full([5, 3], 0.0, DataType.Float), index, values, 0)
+
+    fd = None
+    for count in counts:
+        index = torch.randint(-1, 6, (count, 2), device=device)
+        inputs = [index, torch.randint(-9, 9, (count, 2)).float().to(device)]
+        fd = fd or define(function, inputs, static_sizes=len(counts) == 1)
+        expected = torch.zeros(7, 3).scatter_add(0, index.cpu() + 1, inputs[1].cpu())[1:6]
+        assert torch.equal(fd.execute(inputs)[0].cpu(), expected)
+    kernels = [x.segment for x in launches(fd, inputs) if x.kernel.schedule.scheduler == "scatter"]
+    assert [x.shape for k in kernels for x in k.outputs] == [(5, 16, 3), (5, 3)][:scatters]
 
 
 @pytest.mark.parametrize("joins", [False, True])

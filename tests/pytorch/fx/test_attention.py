@@ -141,6 +141,19 @@ def test_the_last_of_two_huge_fills_counts(compile):
     assert len(calls(compiled)) == 2
 
 
+def test_a_bias_that_all_samples_share_is_searched_for_huge_rows_once(compile):
+    def attend(q, k, v, table):
+        j, huge = torch.arange(LENGTH), torch.finfo(torch.float32).min
+        kept = (j < j[:, None]).expand(len(q), 1, -1, -1)
+        return (q @ k.mT + torch.where(kept, table, huge)).softmax(-1) @ v
+
+    inputs = [*operands("cpu", 4), torch.randn(4, LENGTH, LENGTH)]
+    check_step(compiled := compile(attend), attend, inputs, scale=4)
+    assert len(calls(compiled)) == 2
+    (shift,) = re.findall(r": f32(\[.*\]) = Launch\[\w*max", compiled.plans[0])
+    assert shift == f"[1, 4, {LENGTH}, 1]"
+
+
 def test_a_boolean_mask_stays_one_through_cudnn(compile, real_device):
     @torch.compiler.allow_in_graph
     def by_cudnn(q, k, v, mask):

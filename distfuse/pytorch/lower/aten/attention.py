@@ -165,7 +165,7 @@ class _Call:
         score = apply(fn.ADD, score, added)
         if not given.exact_rows or given.sinks:
             return mask, score
-        return self._with_huge_rows(bias, added, mask, score)
+        return self._with_huge_rows(finder.dense(b, formula), added, mask, score)
 
     def _with_huge_rows(
         self, bias: Value, added: Formula, mask: Formula | None, score: Formula
@@ -176,7 +176,6 @@ class _Call:
         get the weights wrong. In all other rows a huge bias is a mask, which can skip blocks.
         """
         b, finder = self._b, self._finder
-        bias = b.add(Reshape((*[1] * (4 - bias.ndim), *bias.shape)), bias)
         top = compose.restore_axes(b, compose.reduce(b, MAX, bias, (3,)), (3,))
         tests = (compose.apply(b, op, top, x) for op, x in ((fn.LT, _HUGE), (fn.GT, -math.inf)))
         is_huge = b.add(fn.BITWISE_AND, *tests)
