@@ -179,6 +179,7 @@ MINIMUM = _call("minimum", 2, reference_math.minimum)
 # These compute the same values, but differ in which operand gets the gradient of a tie.
 RELU, CLAMP_MIN = replace(MAXIMUM, name="relu"), replace(MAXIMUM, name="clamp_min")
 CLAMP_MAX = replace(MINIMUM, name="clamp_max")
+CLAMP_TIES_GET_GRADIENT = torch.__version__ < "2.14"  # as in a clamp by a number
 MOD = _call("fmod", 2, reference_math.fmod)  # has the dividend's sign
 REMAINDER = _call("remainder", 2, reference_math.remainder)  # has the divisor's sign
 SIGN, SIGNBIT = _call("sign"), _call("signbit", returns=DType.b8)

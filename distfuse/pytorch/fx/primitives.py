@@ -51,7 +51,7 @@ def _with_number_bound(clamp: Callable[[Tensor, Tensor], Tensor]) -> Callable[..
     The IR holds its bounds, which are numbers, in tensors. From PyTorch 2.14, an element at a bound
     gets no gradient if the bound is a number, but half of it if the bound is a tensor.
     """
-    if torch.__version__ < "2.14":
+    if fn.CLAMP_TIES_GET_GRADIENT:
         return clamp
     return lambda x, bound: torch.where(x == bound, x.detach(), clamp(x, bound))
 

@@ -141,6 +141,16 @@ def test_the_last_of_two_huge_fills_counts(compile):
     assert len(calls(compiled)) == 2
 
 
+def test_a_learned_bias_may_be_added_to_the_mask_first(compile):
+    def attend(q, k, v, by_key):
+        mask = torch.full((LENGTH, LENGTH), -torch.inf).triu(1)
+        return (q @ k.mT + (mask + by_key).expand(2, 4, -1, -1)).softmax(-1) @ v
+
+    inputs = [*operands("cpu", 4), torch.randn(1, 4, 1, LENGTH)]
+    check_step(compiled := compile(attend), attend, inputs, scale=4)
+    assert len(calls(compiled)) == 2
+
+
 def test_a_bias_that_all_samples_share_is_searched_for_huge_rows_once(compile):
     def attend(q, k, v, table):
         j, huge = torch.arange(LENGTH), torch.finfo(torch.float32).min
@@ -336,7 +346,7 @@ def test_flex_attention(compile, real_device, monkeypatch):
         return (j <= i) & (rows[b][i] == ids[j])
 
     def score(s, b, h, i, j):
-        return (s / 2).tanh() * 2 + slopes[h] * (j - i) + table[(i - j).abs()]
+        return (s / 2).tanh().clamp(-0.5, 0.3) * 2 + slopes[h] * (j - i) + table[(i - j).abs()]
 
     def attend(q, k, v):
         causal = flex.flex_attention(q, k, v, block_mask=blocks[0], enable_gqa=True)

@@ -52,6 +52,10 @@ def _gradient(y: Formula, k: int, g: Formula) -> Formula | None:
             return _times(g, _times(other, apply(fn.POW, x, apply(fn.SUB, other, 1))))
         case fn.RELU if k == 0:
             return apply(Where(), apply(fn.GT, x, other), g, 0)
+        case fn.CLAMP_MIN | fn.CLAMP_MAX if k == 0:
+            low, high = (other, x) if y.op == fn.CLAMP_MIN else (x, other)
+            is_inside = apply(fn.LE if fn.CLAMP_TIES_GET_GRADIENT else fn.LT, low, high)
+            return apply(Where(), is_inside, g, 0)
     return _times(g, _SLOPES[y.op](x, y)) if y.op in _SLOPES else None
 
 

@@ -47,7 +47,7 @@ _OTHERS = {
 _ON_SCORES = {
     *(aten._to_copy, aten.alias, aten.clone, aten.where, aten.add, aten.sub, aten.mul, aten.div),
     *(aten.neg, aten.abs, aten.reciprocal, aten.sqrt, aten.exp, aten.exp2, aten.log),
-    *(aten.tanh, aten.sigmoid, aten.sin, aten.cos, aten.isnan),
+    *(aten.tanh, aten.sigmoid, aten.sin, aten.cos, aten.isnan, aten.clamp),
     *(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge),
     *(aten.bitwise_and, aten.bitwise_or, aten.bitwise_not, aten.logical_not),
 }

@@ -16,7 +16,7 @@ import operator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import fx
+from torch import Tensor, fx
 
 from distfuse.ir.ops.attention.library import FINITE_FILL
 from distfuse.pytorch.fx.attention.grouping import changes_nothing
@@ -297,12 +297,21 @@ class _Matcher:
                 is_sum = user.target is aten.sum.dim_IntList and user.args[2:] == (True,)
                 found.of_learned.append((user, None) if is_sum else (x, user))
                 readers.add(user)
+
+        def is_learned(bias: fx.Node) -> bool:
+            shape = (*[1] * (4 - example(bias).ndim), *example(bias).shape)
+            return all(have_one_shape(example(x).shape, shape) for x, _ in found.of_learned)
+
         for n, given in enumerate(found.biases if readers else ()):
-            is_expanded = given.target is aten.expand.default
-            for bias in (given, *given.all_input_nodes[: int(is_expanded)]):
-                shape = (*[1] * (4 - example(bias).ndim), *example(bias).shape)
-                if all(have_one_shape(example(x).shape, shape) for x, _ in found.of_learned):
-                    found.learned = found.biases[n] = bias
+            inner = given.all_input_nodes[0] if given.target is aten.expand.default else given
+            is_sum = inner.target is aten.add.Tensor and not inner.kwargs
+            terms = [x for x in inner.all_input_nodes if is_sum and _is_float_tensor(x)]
+            for parts in ([inner], [given], terms * (len(terms) == 2)):
+                if learned := next(filter(is_learned, parts), None):
+                    found.learned, found.biases[n : n + 1] = learned, parts
+                    break
+            if found.learned:
+                break
         # In a row that is all a finite fill, the scores have gradients that a bias must not get.
         _require(not readers or (found.learned and all(x.value == -math.inf for x in found.masks)))
         return readers
@@ -405,3 +414,7 @@ def _comes_from_matmul(x: fx.Node, depth: int = 16) -> bool:
     return (
         is_step and depth > 0 and any(_comes_from_matmul(y, depth - 1) for y in x.all_input_nodes)
     )
+
+
+def _is_float_tensor(node: fx.Node) -> bool:
+    return isinstance(x := example(node), Tensor) and x.is_floating_point()
