@@ -2,16 +2,19 @@
 
 A result follows its operands, so that a kernel reads and writes in the same order: the sum of two
 channels-last tensors is channels-last. `layouts` gives buffers these orders, and `split_reductions`
-uses them to tell a reduction of rows from one of columns.
+uses them to tell a reduction of rows from one of columns. Only a table that is broadcast widely
+follows its readers instead.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from distfuse.ir.graph import Node, Value
-from distfuse.ir.op import Opaque, Pointwise
+from distfuse.ir.expr import product
+from distfuse.ir.graph import Graph, Node, Value, upstream
+from distfuse.ir.guards import current
+from distfuse.ir.op import Opaque, Pointwise, View
 from distfuse.ir.ops.leaves import Input
 from distfuse.ir.ops.pointwise import Copy
 from distfuse.ir.ops.reduce import Reduce
@@ -21,6 +24,76 @@ from distfuse.ir.shapes import Dims, Shape, reshape_groups
 # The slowest axis comes first. None is row-major, but gives way to another operand's order.
 Order: TypeAlias = Dims | None
 _ANY: Dims = ()  # of a value that fills no memory of its shape, such as a broadcast
+_LEAST_REPEATS, _LEAST_READS = 4, 1 << 18
+
+
+def is_widely_broadcast(table: Value, result: Value) -> bool:
+    own, reads = (current(product(x.shape)) for x in (table, result))
+    return reads >= max(_LEAST_REPEATS * own, _LEAST_READS)
+
+
+def orders_in(graph: Graph) -> dict[Value, Order]:
+    orders: dict[Value, Order] = {}
+    for node in (*(value.node for value in graph.inputs), *graph.nodes):
+        orders.update(orders_of(node, orders))
+    return orders
+
+
+def orders_of_tables(graph: Graph, fixed: Iterable[Value]) -> dict[Value, Dims]:
+    """Returns their readers' orders, for the widely broadcast values that would lie across those.
+
+    RoPE's sines come from a transposed product, and every head would read them with a stride. What
+    the `fixed` values take their order from stays as it is.
+    """
+    orders, wanted = orders_in(graph), dict[Value, Dims]()
+
+    def in_full(x: Value) -> Dims:
+        return orders[x] or tuple(range(x.ndim))
+
+    for node in reversed(graph.nodes):
+        result = node.results[0]
+        if result in wanted:
+            for x in node.args:
+                if (order := _of_operand(node, x, wanted[result])) is not None:
+                    wanted.setdefault(x, order)
+        elif isinstance(node.op, Pointwise) and orders[result] != _ANY:
+            order = in_full(result)
+            wanted.update((x, order) for x in node.args if _is_table(x, order))
+
+    def has_own_order(x: Value) -> bool:
+        is_fixed = isinstance(op := x.node.op, Copy) and op.order is not None
+        return is_fixed or orders[x] == _ANY or not isinstance(op, Pointwise | View)
+
+    kept = {*upstream(fixed, stop=has_own_order)}
+    across = (x for x, order in wanted.items() if _fastest(x, order) != _fastest(x, in_full(x)))
+    return {x: wanted[x] for x in across if not has_own_order(x) and x.node not in kept}
+
+
+def _is_table(x: Value, order: Dims) -> bool:
+    """Whether `x` is a wide broadcast that varies along the fastest axis, unlike a row's mean."""
+    if not isinstance(op := x.node.op, Broadcast) or len(op.dims) < 2:
+        return False
+    return _fastest(x, order) in op.dims and is_widely_broadcast(x.node.args[0], x)
+
+
+def _fastest(x: Value, order: Dims) -> int | None:
+    return next((d for d in reversed(order) if x.shape[d] != 1), None)
+
+
+def _of_operand(node: Node, x: Value, order: Dims) -> Dims | None:
+    """Returns the order of the operand `x` that suits this order of the node's result."""
+    match node.op:
+        case Copy(order=fixed) if fixed is not None:
+            return None
+        case Pointwise() | Slice() | Cat() if x.ndim == len(order):
+            return order
+        case Broadcast(dims=dims):
+            return tuple(dims.index(d) for d in order if d in dims)
+        case Permute(dims):
+            return tuple(dims[d] for d in order)
+        case Reshape():
+            return _reshaped(order, node.results[0].shape, x.shape) or tuple(range(x.ndim))
+    return None
 
 
 def orders_of(node: Node, known: Mapping[Value, Order]) -> dict[Value, Order]:

@@ -12,7 +12,7 @@ later is copied first, and nothing else.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from distfuse.codegen.gpu import MAX_ACCESS_BYTES
@@ -40,7 +40,7 @@ from distfuse.ir.ops.views import Permute, Reshape, divides_indices
 from distfuse.ir.shapes import Dims, Layout, with_entry
 from distfuse.ir.simplify import is_empty
 from distfuse.ir.tensor_type import TensorType
-from distfuse.planner.axis_orders import Order, orders_of
+from distfuse.planner.axis_orders import Order, orders_of, orders_of_tables
 from distfuse.planner.in_place import as_slice, in_place_scatters
 from distfuse.planner.recompute import (
     MAX_DIVISIONS,
@@ -74,7 +74,9 @@ def lay_out(
     exist. The operands of a matmul for which `must_align` holds are made readable by our own
     kernels.
     """
-    assignment = _LayoutAssignment(graph, must_align)
+    # The caller sees the strides of these.
+    free = (x for k, x in enumerate(graph.outputs) if convention.output_layout(k) is None)
+    assignment = _LayoutAssignment(graph, must_align, orders_of_tables(graph, free))
     for node in graph.nodes:
         assignment.add_node(node)
     outputs = tuple(
@@ -113,8 +115,10 @@ class _LayoutAssignment:
     may be simplified, merged or dropped afterwards.
     """
 
-    def __init__(self, graph: Graph, must_align: Callable[[Node], bool]) -> None:
-        self.memory, self._must_align = MemoryPlan(), must_align
+    def __init__(
+        self, graph: Graph, must_align: Callable[[Node], bool], tables: Mapping[Value, Dims]
+    ) -> None:
+        self.memory, self._must_align, self._tables = MemoryPlan(), must_align, tables
         self.nodes: list[Node] = []
         self.updates: list[Node] = []  # These go last, after all reads of the old values.
         self._inputs = graph.inputs
@@ -165,7 +169,8 @@ class _LayoutAssignment:
             args[:2] = (self._aligned(laid_out, k) for k in range(2))
         if args and self._needs_cut_point(node, args[0]):
             args = [*self._add(Copy(), args, node.origin, [args[0].type]).results]
-        added = self._add(node.op, args, node.origin, types, stored=node.results[0] in self._stored)
+        stored, order = node.results[0] in self._stored, self._tables.get(node.results[0])
+        added = self._add(node.op, args, node.origin, types, stored=stored, order=order)
         self._new.update(zip(node.results, added.results))
 
     def _is_needless_copy(self, node: Node) -> bool:
@@ -345,10 +350,11 @@ class _LayoutAssignment:
         types: Sequence[TensorType],
         *,
         stored: bool = False,
+        order: Order = None,
     ) -> Node:
         node = Node(op, args, origin, types)
         (self.updates if isinstance(op, Update) and not op.in_order else self.nodes).append(node)
-        self._orders.update(orders_of(node, self._orders))
+        self._orders.update({node.results[0]: order} if order else orders_of(node, self._orders))
         for value in node.results:
             on_numbers = isinstance(op, Pointwise) and self._numbers.issuperset(args)
             if isinstance(op, Update):

@@ -11,7 +11,6 @@ from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from distfuse.ir.dtypes import Category
-from distfuse.ir.expr import product
 from distfuse.ir.graph import Graph, Node, Value
 from distfuse.ir.guards import current
 from distfuse.ir.op import Opaque, Pointwise, View
@@ -19,12 +18,12 @@ from distfuse.ir.ops.leaves import Leaf
 from distfuse.ir.ops.pointwise import COS, EQ, GE, GT, LE, LT, NE, SIN, TAN, Cast, Copy
 from distfuse.ir.ops.reduce import MAX, MIN, Reduce
 from distfuse.ir.ops.views import divides_indices
+from distfuse.planner.axis_orders import is_widely_broadcast
 
 MAX_DIVISIONS = 6  # reshapes that merge axes, on one path through one kernel
 _MAX_OPS, _MAX_OUTER_OPS = 8, 64
 # An outer product's bytes, and those per byte of its sources.
 _LEAST_OUTER, _OUTER_RATIO = 1 << 18, 16
-_LEAST_REPEATS = 4
 
 
 class RecomputeCost(NamedTuple):
@@ -110,14 +109,13 @@ def broadcast_trigonometry(graph: Graph) -> set[Value]:
     found, latest = set[Value](), dict[Value, Value]()  # the last arithmetic behind each value
     for node in graph.nodes:
         result, behind = node.results[0], [latest[x] for x in node.args if x in latest]
-        if isinstance(node.op, Pointwise) and (behind or node.op in (SIN, COS, TAN)):
-            latest[result] = result
-        elif isinstance(node.op, View) and behind:
-            own = current(product(behind[0].shape))
-            if current(product(result.shape)) >= max(_LEAST_REPEATS * own, _LEAST_OUTER):
+        if _keeps_elements(node) or isinstance(node.op, View):
+            if behind and is_widely_broadcast(behind[0], result):
                 found.update(behind)
-            else:
+            elif behind:
                 latest[result] = behind[0]
+        elif isinstance(node.op, Pointwise) and (behind or node.op in (SIN, COS, TAN)):
+            latest[result] = result
     return found
 
 

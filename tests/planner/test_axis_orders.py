@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from distfuse import DataType
 from distfuse.runtime.jit import planning
 from tests.support import check, define, launches
 
@@ -44,6 +45,22 @@ def test_a_norm_over_channels_stores_its_image_in_the_same_kernel(device):
     inputs = [image(device, 2, 16, 3, 5)]
     fd = check(normalised, lambda x: x.sum(1, True) - x, inputs)
     assert len(launches(fd, inputs)) == 1
+
+
+def test_a_transposed_table_is_stored_narrow_and_as_its_readers_run(device):
+    def rotated(ops, q, k, angles):
+        sines = ops.cast(ops.sin(ops.permute(angles, [1, 0])), DataType.BFloat16)
+        wide = ops.cast(sines, DataType.Float)
+        return [x * ops.broadcast_in_dim(wide, x.shape(), [1, 2]) for x in (q, k)]
+
+    def reference(q, k, angles):
+        return [x * angles.T.sin().bfloat16() for x in (q, k)]
+
+    inputs = [torch.randn(heads, 64, 32, device=device) for heads in (128, 130)]
+    inputs.append(torch.randint(4, (32, 64), device=device).float())
+    read = launches(check(rotated, reference, inputs), inputs)[-1].segment.inputs
+    tables = [(x.dtype.itemsize, at.layout.strides) for x, at in read.items() if x.ndim == 2]
+    assert [(size, strides[1]) for size, strides in tables] == [(2, 1)]
 
 
 def both_ways(ops, g, x, scale):

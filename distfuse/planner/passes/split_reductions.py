@@ -29,7 +29,7 @@ from distfuse.ir.ops.reduce import MAX, MIN, SUM, Partials, Reduce
 from distfuse.ir.ops.views import Broadcast, Reshape, Slice
 from distfuse.ir.rewrite import Rewriter, rewrite
 from distfuse.ir.shapes import Dims, Shape, pick
-from distfuse.planner.axis_orders import Order, orders_of
+from distfuse.planner.axis_orders import Order, orders_in
 
 _MAX_UNSPLIT = 4096  # elements of a column, since rounding errors grow with what a thread sums
 _MAX_COMPUTED = 1 << 16
@@ -40,9 +40,7 @@ _SCALE = 1 / math.isqrt(_SAMPLE)  # It is a power of two, so multiplying by it i
 
 
 def split_reductions(graph: Graph, gpu: GpuSpec) -> Graph:
-    orders: dict[Value, Order] = {}
-    for node in (*(value.node for value in graph.inputs), *graph.nodes):
-        orders.update(orders_of(node, orders))
+    orders = orders_in(graph)
     reductions = [(node.op, node.args[0]) for node in graph.nodes if type(node.op) is Reduce]
     along_rows = ((op, x) for op, x in reductions if _fastest(x.shape, orders[x]) in op.dims)
     computed = {x.shape for n in graph.nodes if not isinstance(n.op, Cast) for x in n.results}
