@@ -143,3 +143,24 @@ def test_a_reduction_over_broadcast_axes(name, device):
         return getattr(torch, name.replace("max", "amax"))(x.expand(12, 2, 5), 0)
 
     check(function, reference, [torch.randn(5, device=device)])
+
+
+def test_one_buffer_stands_for_the_terms_of_a_rotated_gradient(device):
+    def function(ops, g, x, sines):
+        scaled = ops.cast(g * sines, DataType.BFloat16)
+        low, high = (ops.slice(scaled, [0, n], [140, n + 32]) for n in (0, 32))
+        total = ops.pad(high, [0, 32]) - ops.pad(low, [32, 0])
+        total = ops.cast(total + x * sines, DataType.BFloat16)
+        return total - ops.sum(total * x, [1], True), ops.sum(total, [0])
+
+    def reference(g, x, sines):
+        total = (g * sines).roll(32, 1) * torch.tensor([1] * 32 + [-1] * 32) + x * sines
+        return total - (total * x).sum(1, True), total.sum(0)
+
+    inputs = [
+        torch.randint(-3, 4, s, device=device).bfloat16() for s in [(140, 64), (140, 64), (64,)]
+    ]
+    fd = define(function, inputs, static_sizes=True)
+    assert_matches(fd.execute(inputs), reference(*map(widened, inputs)))
+    first, *_ = launches(fd, inputs)
+    assert [x.value.dtype.itemsize for x in first.kernel.schedule.stages[0].targets] == [2, 2]

@@ -8,6 +8,7 @@ makes a stage of the targets that it gets back.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Set
 
 from distfuse.codegen.domain import Domain
 from distfuse.codegen.elements import Element, indirect_indices
@@ -15,7 +16,8 @@ from distfuse.codegen.schedule import Target
 from distfuse.codegen.schedulers.common import reduction_passes
 from distfuse.codegen.segment import Segment
 from distfuse.ir.expr import product, symbols
-from distfuse.ir.graph import Value
+from distfuse.ir.graph import Value, post_order
+from distfuse.ir.ops.pointwise import Function
 
 
 def persistent_values(
@@ -68,7 +70,32 @@ def persistent_values(
             persistent[value] = target
         elif eager or _spans_rows(element, domain) or sources & streamed:
             streamed.add(value)
+    if eager or not _are_computed(persistent.keys(), domain):
+        return tuple(persistent.values())
+
+    # Loads cannot go straight to such buffers anyway, so a later value may stand for several. The
+    # gradient of RoPE is one tensor, where its terms are four.
+    later = (x for x in domain.elements if x.value not in after_reduction and x not in gathered)
+    persistent = _still_read(persistent, domain)
+    for target in filter(None, map(as_target, later)):
+        fewer = _still_read(persistent | {target.value: target}, domain)
+        persistent = min(persistent, fewer, key=lambda xs: sum(x.dtype.itemsize for x in xs))
     return tuple(persistent.values())
+
+
+def _are_computed(values: Set[Value], domain: Domain) -> bool:
+    """Whether arithmetic lies between the segment's inputs and any of these."""
+    own = (x for x in domain.elements if x.value in values)
+    behind = (x for x, _ in post_order(own, domain.operands.__getitem__) if domain.operands[x])
+    return any(isinstance(x.value.node.op, Function) for x in behind)
+
+
+def _still_read(buffers: dict[Value, Target], domain: Domain) -> dict[Value, Target]:
+    """Drops the buffers that only other buffers are computed from."""
+    wanted = (computation.element for computation in domain.computations)
+    read = post_order(wanted, lambda x: [] if x.value in buffers else domain.operands[x])
+    values = {x.value for x, _ in read}
+    return {value: target for value, target in buffers.items() if value in values}
 
 
 def _spans_rows(element: Element, domain: Domain) -> bool:
