@@ -40,6 +40,8 @@ def wrap(
         theirs = mesh.to_torch(device_type)
     elif not same_grid(DeviceMesh.from_torch(theirs), mesh) or theirs.device_type != device_type:
         raise ShardingError(f"to_dtensor: a {device_type} tensor on {mesh} is not on {theirs}.")
+    # `from_local` ignores a scalar's shape and uses the shard's, which is [0] outside the mesh.
+    local = local.sum() if local.ndim and not shape else local
     # DTensor decides from the global strides which views are possible.
     order = sorted(range(len(shape)), key=local.stride().__getitem__, reverse=True)
     whole = torch.empty_permuted(

@@ -360,3 +360,28 @@ def test_bad_stages_are_errors_on_every_rank(communicator):
     ]:
         with pytest.raises(kind, match=message):
             df.parallelize(Net(), **{"stages": halves()} | options)
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.scale = nn.Linear(3, 3), nn.Parameter(torch.tensor(0.7))
+
+    def forward(self, x):
+        return (self.first(x) * self.scale).square().mean()
+
+
+def tempered():
+    """Returns a small pipeline, its reference, and a batch."""
+    first, second = meshes(2)
+    model, reference = with_reference(Tempered().double(), stages={"first": first, "*": second})
+    return model, reference, torch.randn(4, 3, dtype=torch.float64, device=device())
+
+
+@mpi
+@ON_TWO
+def test_a_scalar_parameter():
+    model, reference, x = tempered()
+    assert model.scale.shape == ()
+    assert_same_step(model, reference, x)
+    assert_same_state(model, reference)
