@@ -312,6 +312,22 @@ def test_a_penalty_on_a_slice_has_eagers_gradient(grid, device):
     torch.testing.assert_close(whole(model.w.grad), reference.grad)
 
 
+@pytest.mark.parametrize("first", [(None, None), (None, "b")])
+def test_every_rank_skips_a_step_that_overflows_in_one_shard(grid, device, first):
+    model = Function(None, **{name: torch.ones(4, 4, device=device) for name in "vw"})
+    df.parallelize(model, {"v": grid.sharding(*first), "w": grid.sharding("a", None)})
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    scaler = torch.amp.GradScaler(device.type, init_scale=4.0)
+    for last, scale in ((math.inf, 2.0), (1.0, 2.0)):
+        for p in model.parameters():
+            p.grad = torch.ones_like(p) * scaler.scale(torch.ones((), device=device))
+        model.w.grad[-1, -1] *= last
+        scaler.step(optimizer)
+        scaler.update()
+        assert scaler.get_scale() == scale
+    assert not any(whole(p).any() for p in model.parameters())
+
+
 def test_what_cannot_work_is_refused(grid, device):
     model = Function(None, w=torch.ones(4, 4, device=device))
     p = df.parallelize(model, {"w": grid.sharding("a", None)}).w

@@ -92,7 +92,8 @@ def _install() -> None:
     around_simulated_waits.append(_unswapped)
     assignment.install(after_resize=lambda x: serve([x]))
     _intercept(op for op in _torch.aten_operators() if not _is_left_alone(op))
-    _intercept([aten._foreach_norm.Scalar, *filter(_writes_lists, _torch.aten_operators())])
+    _intercept([aten._foreach_norm.Scalar, stages.UNSCALE])
+    _intercept(filter(_writes_lists, _torch.aten_operators()))
 
 
 @functools.cache
@@ -142,6 +143,9 @@ def _handle_lists(op: Any, args: Any, kwargs: Any) -> Any:
         result = lists.write(op, args, kwargs)
     elif op is aten._foreach_norm.Scalar:
         result = lists.norms(op, args, kwargs, slowly)
+    elif op is stages.UNSCALE:
+        result = slowly()
+        lists.share_overflow(args[0], args[1])
     return slowly() if result is NotImplemented else result
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from distfuse import _torch
 from distfuse.pytorch.parallel.eager import wholes
@@ -60,6 +60,21 @@ def norms(op: Any, args: Sequence[Any], kwargs: dict[str, Any], slowly: Callable
         if wholes.is_in_blocks(x) and is_partial == [p.is_shard() for p in x.placements]:
             _NORM_SPECS[kind] = _torch.dtensor_spec(norm)
     return results
+
+
+def share_overflow(gradients: Sequence[Tensor], found: Tensor) -> None:
+    """Completes `GradScaler`'s flag, which DTensor reduces only as the first gradient is cut."""
+    sharded = [x for x in gradients if isinstance(x, DTensor) and not wholes.is_staged(x)]
+    for mesh in dict.fromkeys(x.device_mesh for x in sharded if wholes.is_served(x)):
+        by_axis = zip(*(x.placements for x in sharded if x.device_mesh == mesh))
+        is_first = getattr(gradients[0], "device_mesh", None) == mesh
+        missed = [
+            not all(p.is_replicate() for p in own) and (own[0].is_replicate() or not is_first)
+            for own in by_axis
+        ]
+        if any(missed):
+            placements = [Partial("max") if x else Replicate() for x in missed]
+            found.copy_(wholes.whole_of(DTensor.from_local(found, mesh, placements), mesh))
 
 
 def _are_served(xs: Sequence[Any]) -> bool:

@@ -33,7 +33,7 @@ from distfuse.runtime.comm.fingerprint import Fingerprint
 Handler = Callable[[Any, Any, Any], Any]
 
 _REDUCING_LISTS = (aten._foreach_norm, aten._foreach_max)
-_UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
+UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 _WHAT = "an operator that reduces the tensors of all stages, as gradient clipping does"
 
 
@@ -162,7 +162,7 @@ def _on_lists(usual: Handler, op: Any, args: Any, kwargs: Any) -> Any:
         given = (*map(own, args),)
         made = op(*given, **kwargs) if mesh is None else usual(op, given, kwargs)
         found.update(zip(ks, made or ()))
-    if op is _UNSCALE:
+    if op is UNSCALE:
         _over_all_ranks(args[1], "max")
     if not _torch.schema_of(op).returns:
         return None
