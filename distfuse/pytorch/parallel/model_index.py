@@ -21,7 +21,7 @@ from distfuse import _torch
 from distfuse.ir.placement import Sharding
 from distfuse.pytorch.parallel.eager import assignment, dispatch
 from distfuse.pytorch.parallel.references import References
-from distfuse.pytorch.parallel.replicas import generators
+from distfuse.pytorch.parallel.replicas import generators, set_order
 from distfuse.pytorch.parallel.replicas.added import AddedTensors
 from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn, linked, renewed
 
@@ -71,6 +71,7 @@ class ModelIndex:
                         self._places.setdefault(x, (module, key))
             self._references = References(self.modules, self._parameters)
             self.generators = generators.held_by(self.modules)
+            self.sets = set_order.held_by(self.modules)
             dispatch.serve(self._parameters)  # The model may have been unpickled in this process.
             self._added.note(self.modules, self._parameters)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_REGISTRIES = frozenset(vars(nn.Module()))
+REGISTRIES = frozenset(vars(nn.Module()))
 _IMMUTABLE = (tuple, frozenset)
 
 
@@ -24,7 +24,7 @@ class References:
             (vars(module), name)
             for module in modules
             for name, value in vars(module).items()
-            if name not in _REGISTRIES and _holds(value, ids, set())
+            if name not in REGISTRIES and _holds(value, ids, set())
         ]
 
     def replace(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:

@@ -37,6 +37,7 @@ from distfuse.pytorch.parallel.integrations import (
 )
 from distfuse.pytorch.parallel.integrations.saving import ParallelSave
 from distfuse.pytorch.parallel.model_index import InUse, ModelIndex
+from distfuse.pytorch.parallel.replicas import set_order
 from distfuse.pytorch.parallel.replicas.added import AddedTensors
 from distfuse.pytorch.parallel.replicas.generators import drawing_as_first_rank
 from distfuse.pytorch.parallel.replicas.replica_check import ReplicaCheck
@@ -238,6 +239,8 @@ class Runner:
         log_pass("forward")
         self._index.refresh(module)
         self._added.equalise()
+        if self._index.sets:
+            stack.enter_context(set_order.in_order(self._index.sets))
         if self.annotations.param_dtype:  # Only a stand-in can show the model another type.
             stack.enter_context(self._index.swapped())
 
@@ -261,6 +264,7 @@ class Runner:
                 stack.enter_context(calls.running(replace(call, check_plain=lambda tensors: None)))
                 stack.callback(capture.apply_settings())
                 self._index.refresh(call.called)
+                stack.enter_context(set_order.in_order(self._index.sets))
                 stack.enter_context(self._index.swapped())
             yield
 

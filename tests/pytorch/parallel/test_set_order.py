@@ -45,10 +45,31 @@ def test_every_rank_computes_what_the_first_would():
         assert_matches([result], expected.detach())
 
 
+def test_a_set_stays_shared_with_the_script():
+    class Switches(nn.Module):
+        def __init__(self, on):
+            super().__init__()
+            self.on = on
+
+        def forward(self, x):
+            self.on.discard("once")
+            return x * sum(map(len, self.on))
+
+    def script():
+        model, mesh = Switches(on := {"a", "bc", "once"}), df.DeviceMesh([0, 1], names=["dp"])
+        df.parallelize(model, inputs={"x": mesh.sharding("dp")})
+        assert model(x).tolist() == [3, 3] and on == {"a", "bc"}
+        on.add("def")
+        assert model(x).tolist() == [6, 6] and model.on is on
+
+    x = torch.ones(2, device=df.Communicator.instance().device)
+    df.simulate(script, ranks=2, device=x.device.type)
+
+
 def test_such_a_set_can_be_copied_and_changed():
-    (kinds := SetInOrder("abc")).order = ("c", "a", "b")
+    kinds = SetInOrder("abc", order="cab")
     assert [*copy.deepcopy(kinds)] == ["c", "a", "b"]
     kinds.remove("a")
     assert [*kinds] == ["c", "b"]
     kinds.add("d")
-    assert [*kinds] == ["b", "c", "d"]
+    assert [*kinds] == ["c", "b", "d"] and kinds.pop() == "c"
