@@ -146,7 +146,8 @@ class PipelineRunner(Runner):
             return outputs
         anchor = torch.empty(0, requires_grad=True)
         state = graph, call, execution, outputs
-        return _Backward.apply(state, anchor, *execution.differentiated.values())  # type: ignore[no-untyped-call]
+        inputs = *execution.differentiated.values(), anchor, *execution.weights()
+        return _Backward.apply(state, *inputs)  # type: ignore[no-untyped-call]
 
 
 def pipeline_of(model: nn.Module) -> ForwardBackward | None:
@@ -186,11 +187,12 @@ def _batch_of(call: ModelCall) -> dict[int, Tensor]:
 class _Backward(torch.autograd.Function):
     """Gives the results of a plain call their backward pass, which all ranks run together.
 
-    As with a reentrant checkpoint, that adds to the weights' `.grad` by itself.
+    As with a reentrant checkpoint, that adds to the weights' `.grad` by itself. They are inputs
+    only so that a pass which asks for their gradients comes here, and is refused.
     """
 
     @staticmethod
-    def forward(ctx: Any, state: Any, *differentiated: Tensor) -> Any:
+    def forward(ctx: Any, state: Any, *inputs: Tensor) -> Any:
         ctx.graph, call, ctx.execution, outputs = state
         ctx.ranks, ctx.on_backward = call.mesh.sorted_ranks, call.on_backward
         ctx.set_materialize_grads(False)
@@ -211,4 +213,5 @@ class _Backward(torch.autograd.Function):
         given = {x: y for x, y in zip(ctx.graph.outputs, tangents) if y is not None}
         with Communicator.instance().sharded_call(ctx.ranks), _torch.DisableTorchFunctionSubclass():
             ctx.on_backward()
-            return None, None, *execution.backward(given)
+            gradients = None, *execution.backward(given)
+        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))

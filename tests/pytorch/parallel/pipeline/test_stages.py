@@ -385,3 +385,16 @@ def test_a_scalar_parameter():
     assert model.scale.shape == ()
     assert_same_step(model, reference, x)
     assert_same_state(model, reference)
+
+
+@mpi
+@ON_TWO
+def test_a_pass_for_some_weights_is_refused():
+    model, reference, x = tempered()
+    with pytest.raises(DistfuseError, match="one backward pass"):
+        model(x).backward(inputs=[*model.first.parameters()])
+    with pytest.raises(DistfuseError, match="one backward pass"):
+        torch.autograd.grad(model(x), model.scale, allow_unused=True)
+    for each in (model, reference):
+        each(x).backward()
+    assert_same_gradients(model, reference)
