@@ -49,6 +49,9 @@ def handle(usual: Handler, is_local: bool, op: Any, args: Any, kwargs: Any) -> A
     operands = [] if _STATE.is_inside else tensors_among([*args, *kwargs.values()])
     if not any(map(wholes.is_staged, operands)):
         return usual(op, args, kwargs)
+    if not op.is_view and any(map(_torch.fake_tensor.is_fake, operands)):
+        # Under `torch.compile` this is a graph break. A graph would not reach the other stages.
+        raise _torch.fake_tensor.UnsupportedOperatorException(op)
     _STATE.is_inside = True
     try:
         if isinstance(args[0], list) and op.__name__.startswith("_"):

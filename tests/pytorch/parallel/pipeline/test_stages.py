@@ -398,3 +398,14 @@ def test_a_pass_for_some_weights_is_refused():
     for each in (model, reference):
         each(x).backward()
     assert_same_gradients(model, reference)
+
+
+@mpi
+@ON_TWO
+def test_compiled_clipping_sees_all_stages():
+    model, reference, x = tempered()
+    assert_same_step(model, reference, x)
+    clip = torch.compile(nn.utils.clip_grad_norm_, backend="distfuse")
+    norm = clip([*model.parameters()], 0.01)
+    assert_close(norm, nn.utils.clip_grad_norm_(reference.parameters(), 0.01))
+    assert_same_gradients(model, reference)
