@@ -10,7 +10,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, fx, nn
@@ -19,6 +19,7 @@ from distfuse import _dynamo, _torch
 from distfuse.ir.errors import DefinitionError, DistfuseError
 from distfuse.pytorch.autograd.accumulation import GradientSync
 from distfuse.pytorch.parallel import capture
+from distfuse.pytorch.parallel.eager import wholes
 from distfuse.pytorch.parallel.entries import ForwardBackward
 from distfuse.pytorch.parallel.integrations import output_hooks
 from distfuse.pytorch.parallel.pipeline.batches import of_one_length
@@ -29,7 +30,7 @@ from distfuse.pytorch.parallel.pipeline.place import Place
 from distfuse.pytorch.parallel.pipeline.sizes import tensors_of
 from distfuse.pytorch.parallel.runner import Annotations, Runner
 from distfuse.pytorch.stand_ins.call import ModelCall, current
-from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, refuse_second_derivatives
+from distfuse.pytorch.stand_ins.tensor import ParameterStandIn, StandIn, refuse_second_derivatives
 from distfuse.runtime.comm.communicator import Communicator
 
 MESH_INDEX = "_distfuse_stage"  # a module's attribute, which outlasts a wrapper such as LoRA's
@@ -125,9 +126,7 @@ class PipelineRunner(Runner):
         modules = (*self._model.modules(), *call.called.modules())
         of_modules = {id(x): vars(x)[MESH_INDEX] for x in modules if MESH_INDEX in vars(x)}
         given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        stored = {
-            k: x.alias.storage.value for k, x in given.items() if isinstance(x, ParameterStandIn)
-        }
+        stored = {k: x.alias.storage.value for k, x in given.items() if _is_held(x)}
         meshes = {node: getattr(x, "mesh", None) for node, x in stored.items()}
         holders = {node: place.meshes.index(x) for node, x in meshes.items() if x in place.meshes}
         batched = [node for node, x in given.items() if id(x) in self._batch]
@@ -163,6 +162,14 @@ def _execute(graph: PipelineGraph, *arguments: Any) -> Any:
     assert call is not None and isinstance(call.model, PipelineRunner)
     with _torch.DisableTorchFunctionSubclass():
         return call.model.execute(graph, call, arguments)
+
+
+def _is_held(x: Any) -> TypeGuard[StandIn]:
+    """Whether it is a weight, or a constant that was made from one, as a pruning mask is."""
+    if isinstance(x, ParameterStandIn):
+        return True
+    owner = x.alias.storage.owner if isinstance(x, StandIn) and x.is_link else None
+    return owner is not None and wholes.is_staged(owner) and not owner.requires_grad
 
 
 def _refuse_python() -> None:

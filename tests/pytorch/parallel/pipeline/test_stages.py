@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -409,3 +410,12 @@ def test_compiled_clipping_sees_all_stages():
     norm = clip([*model.parameters()], 0.01)
     assert_close(norm, nn.utils.clip_grad_norm_(reference.parameters(), 0.01))
     assert_same_gradients(model, reference)
+
+
+@mpi
+@ON_TWO
+def test_a_pruning_mask_stays_with_its_weight():
+    model, reference, x = tempered()
+    for each in (model, reference):
+        prune.l1_unstructured(each.first, "weight", 4)
+    assert_same_step(model, reference, x)
