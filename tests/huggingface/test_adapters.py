@@ -216,3 +216,13 @@ def test_only_the_adapter_is_gathered_and_one_rank_writes_it(mesh, folder, devic
     assert len(saved) == sum(x.requires_grad for x in wrapper.parameters())
     with pytest.raises(OSError, match="failed on rank 0"):
         wrapper.save_pretrained(folder / "adapter_config.json" / "inside")
+
+
+@pytest.mark.usefixtures("two_ranks")
+def test_an_adapter_loads_into_a_pipeline(device):
+    base = mlp().to(device)
+    reference = adapted(copy.deepcopy(base), lora(), seed=7)
+    stages = {"*.0.*": df.DeviceMesh([0]), "*": df.DeviceMesh([1])}
+    model = df.parallelize(adapted(base, lora()), stages=stages)
+    peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(reference))
+    assert_same_weights(model, reference.cpu().double())

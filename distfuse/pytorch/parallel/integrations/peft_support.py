@@ -6,6 +6,7 @@ first submodule that is registered after that, which comes before PEFT looks at 
 - On a mesh with an axis called "tp", PEFT sizes an adapter for this rank's shard of the weight. A
   parallelised model computes with whole shapes.
 - `PeftModel.save_pretrained` writes on every rank, and hangs if one rank calls it alone.
+- PEFT cuts the weights that it loads into shards, and fails on a rank of another stage.
 - DoRA's test for a quantised weight is a graph break in every layer.
 """
 
@@ -50,7 +51,11 @@ def _correct_if_imported(*registration: Any) -> None:
 
 @functools.cache
 def _correct(peft: Any) -> None:
-    wrappers = {"_get_in_out_features": _whole_sizes, "dequantize_module_weight": _weight}
+    wrappers: dict[str, Callable[..., Any]] = {
+        "_get_in_out_features": _whole_sizes,
+        "_reshard_dtensor_values_for_load": _whole_values,
+        "dequantize_module_weight": _weight,
+    }
     # Each method's module has imported these functions by their names.
     for module in [x for name, x in sys.modules.items() if name.startswith("peft.")]:
         for name in wrappers.keys() & vars(module):
@@ -69,6 +74,12 @@ def _whole_sizes(sizes: Callable[[nn.Module], Any], module: nn.Module) -> Any:
     if isinstance(module, nn.Embedding) and _is_parallelised(module.weight):
         return module.num_embeddings, module.embedding_dim
     return sizes(module)
+
+
+def _whole_values(shard: Callable[..., Any], model: nn.Module, state: dict[str, Any]) -> Any:
+    """Keeps those of a parallelised model whole, since its `load_state_dict` shards them."""
+    ours = {name for name, x in model.named_parameters() if _is_parallelised(x)}
+    return state | shard(model, {name: x for name, x in state.items() if name not in ours})
 
 
 def _weight(dequantized: Callable[[nn.Module], Any], module: nn.Module) -> Any:
