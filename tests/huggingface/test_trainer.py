@@ -185,6 +185,15 @@ def test_adapters_follow_the_stock_trainer_and_resume(pair, folder, tmp_path):
 
 
 @pytest.mark.mpi
+def test_a_layer_that_is_added_later_keeps_the_stock_optimisers_groups(pair, folder):
+    """Otherwise a checkpoint fits only runs whose same parameters are sharded."""
+    model = parallelised(Bigram(), 2)
+    model.extra = nn.Linear(8, 8, device=df.Communicator.instance().device)
+    groups = trainer(dh.Trainer, model, arguments(folder)).create_optimizer().param_groups
+    assert [len(group["params"]) for group in groups] == [3, 2]
+
+
+@pytest.mark.mpi
 def test_a_plain_model_with_a_loss_and_an_optimiser_of_the_scripts(pair, folder, tmp_path):
     """The last training batch has one row for two ranks, and the last evaluation batch three."""
     seen = []

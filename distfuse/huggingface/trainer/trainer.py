@@ -152,9 +152,10 @@ class Trainer(_Stock):  # type: ignore[misc]
             return share * forward_backward.of(loss_of, one.grad, **self._prepare_inputs(inputs))
 
     def create_optimizer(self, *others: Any, **named: Any) -> Any:
-        """Recent versions make a group for each mesh, so a checkpoint would fit no other stages."""
-        if not getattr(annotations_of(self.model), "stage_meshes", ()):
-            return super().create_optimizer(*others, **named)
+        """Recent versions make a group for each mesh, and one for plain parameters.
+
+        A checkpoint would then fit no other layout, and the stock Trainer's would not fit this one.
+        """
         with mock.patch("transformers.trainer.has_mixed_dtensor", lambda xs: False, create=True):
             return super().create_optimizer(*others, **named)
 
