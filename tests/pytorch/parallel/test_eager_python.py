@@ -127,6 +127,16 @@ def test_a_result_becomes_a_trained_input(check):
     check(script)
 
 
+def test_a_result_becomes_a_parameter(check):
+    def script(model, x):
+        prompt = nn.Parameter(model(x))
+        model(prompt).square().sum().backward()
+        assert type(prompt) is nn.Parameter
+        return [prompt, prompt.grad]
+
+    check(script)
+
+
 def test_a_write_makes_a_result_require_a_gradient(check):
     def script(model, x):
         y = model(x).detach()

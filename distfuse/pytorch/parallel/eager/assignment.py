@@ -58,6 +58,13 @@ def install(after_resize: Callable[[DTensor], None]) -> None:
                 table.pop(first, None)
             swap(first, second)
 
+    def new_parameter(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+        """PyTorch wants `detach` to keep the class, but a script that calls it gathers a result."""
+        return new(cls, data.detach() if isinstance(data, StandIn) else data, requires_grad)
+
+    new: Any = nn.Parameter.__new__
+    _dynamo.never_capture(new_parameter)
+    nn.Parameter.__new__ = staticmethod(new_parameter)  # type: ignore[method-assign]
     swap: Any = torch.utils.swap_tensors
     torch.utils.swap_tensors = swap_tensors
     DTensor.data = property(_DATA.__get__, set_data)  # type: ignore[assignment]
