@@ -25,7 +25,7 @@ from distfuse import _torch
 from distfuse._torch import pytree
 from distfuse.pytorch.fx.fx_meta import aten
 from distfuse.pytorch.fx.writes import tensors_among, written_by
-from distfuse.pytorch.parallel.eager import wholes
+from distfuse.pytorch.parallel.eager import assignment, wholes
 from distfuse.pytorch.parallel.eager.fallback import store
 from distfuse.runtime.comm.communicator import Communicator
 from distfuse.runtime.comm.fingerprint import Fingerprint
@@ -104,7 +104,9 @@ def _on_tensors(
         shapes = op(*pytree.tree_map(_on_meta, args), **pytree.tree_map(_on_meta, kwargs))
     except (NotImplementedError, RuntimeError):  # The result depends on the values.
         return _on_wholes(op, args, kwargs, operands, written)
-    if written:
+    if written:  # It is an absent tensor that becomes another view, as by `squeeze_`.
+        if (shapes.shape, shapes.stride()) != (first.shape, first.stride()):
+            assignment.rebind(first, wholes.absent(shapes, first))
         return _returned(op, written)
     if not tensors_among([shapes]):
         return _on_wholes(op, args, kwargs, operands, written) if shapes is not None else None

@@ -419,3 +419,12 @@ def test_a_pruning_mask_stays_with_its_weight():
     for each in (model, reference):
         prune.l1_unstructured(each.first, "weight", 4)
     assert_same_step(model, reference, x)
+
+
+@mpi
+@ON_TWO
+def test_a_change_of_shape_in_place_reaches_the_other_stages():
+    model, reference, _ = tempered()
+    ours, theirs = (x.first.weight.detach()[:2].clone() for x in (model, reference))
+    assert_close(ours.quantile(0.3).full_tensor(), theirs.quantile(0.3))  # It calls `squeeze_`.
+    assert_close(ours.t_().unsqueeze_(0).full_tensor(), theirs.t_().unsqueeze_(0))
