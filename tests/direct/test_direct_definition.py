@@ -309,6 +309,14 @@ def test_validate_allows_for_rounded_sums_that_cancel():
         fd.validate([x, y, w], [exact - (x[:, :1].double() - y[:, :1].double()) * w[:, 0]])
 
 
+def test_validate_allows_for_the_length_of_a_scan():
+    x = torch.randn(20_000)
+    fd = define(lambda ops, x: ops.cumsum(x, 0), x)
+    fd.validate([x], [torch.from_numpy(x.numpy().cumsum())])  # It adds one by one, in float32.
+    with pytest.raises(AssertionError, match="differs"):
+        fd.validate([x], [x.cumsum(0) + 0.01])
+
+
 def test_a_repro_script_runs():
     inputs = [torch.randn(3, 4).T]
     fd, scope = define(lambda ops, x: ops.reshape(x, x.shape()[::-1]), *inputs), {}

@@ -20,6 +20,8 @@ from distfuse.ir.ops.annotations import Annotation
 from distfuse.ir.ops.indexing import Gather
 from distfuse.ir.ops.library import Library
 from distfuse.ir.ops.pointwise import Cast, Copy
+from distfuse.ir.ops.reduce import PROD, SUM
+from distfuse.ir.ops.scan_sort import Cumulative
 from distfuse.runtime.tensor.device_mesh import coordinates_in
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, is_dtensor
 
@@ -122,6 +124,8 @@ def _accumulation(node: Node) -> float:
 
 def _terms(node: Node) -> int:
     """How many terms a node reduces: the product of the factors that its results lack."""
+    if isinstance(node.op, Cumulative) and node.op.combiner in (SUM, PROD):
+        return max(current(node.args[0].shape[node.op.dim]), 1)
     rule = node.op.factors(*(arg.shape for arg in node.args))
     if rule.combiner is None or rule.indexed:
         return 1
