@@ -19,8 +19,12 @@ from distfuse.frontend.record.fusion_table import FusionEntry
 from distfuse.frontend.trace.concrete import concrete_inputs_of
 from distfuse.ir.graph import Graph
 from distfuse.ir.guards import specialise
+from distfuse.ir.op import Op
 from distfuse.ir.ops.copies import Snapshot, Update
 from distfuse.ir.ops.leaves import Input
+from distfuse.ir.ops.scan_sort import ArgSort, TopK
+from distfuse.planner.passes.scans_and_sorts import suits_top_k_kernel
+from distfuse.runtime.backends.choice import Backend, backend_for
 from distfuse.runtime.jit import rng
 from distfuse.runtime.jit.arguments import check_call
 
@@ -71,8 +75,7 @@ def _evaluate(graph: Graph, arguments: Sequence[Any], device: torch.device) -> l
     uses = Counter(x for node in graph.nodes for x in node.args)
     for node in graph.nodes:
         operands = [tensors[x] for x in node.args]
-        is_copy = isinstance(node.op, Update | Snapshot)
-        results = operands[0] if is_copy else node.op.reference(specialise, *operands)
+        results = _reference(node.op, operands, device)
         results = [results] if torch.is_tensor(results) else results
         tensors.update(zip(node.results, (x.to(device) for x in results)))
         uses.subtract(node.args)
@@ -80,6 +83,18 @@ def _evaluate(graph: Graph, arguments: Sequence[Any], device: torch.device) -> l
             if not uses[x]:
                 del tensors[x]
     return [tensors[x] for x in graph.outputs]
+
+
+def _reference(op: Op, operands: Sequence[torch.Tensor], device: torch.device) -> Any:
+    if isinstance(op, Update | Snapshot):
+        return operands[0]
+    if isinstance(op, TopK) and backend_for(device) is not Backend.TORCH:
+        (x,), k = operands, specialise(op.k)
+        # PyTorch leaves open the order of equal or unsorted elements. Our kernel sorts stably.
+        if suits_top_k_kernel(x.shape[op.dim], k):
+            order = ArgSort(op.dim, op.largest, stable=True).reference(specialise, x)
+            return x.gather(op.dim, first := order.narrow(op.dim, 0, k)), first
+    return op.reference(specialise, *operands)
 
 
 def _position(op: object) -> int:

@@ -317,6 +317,12 @@ def test_validate_allows_for_the_length_of_a_scan():
         fd.validate([x], [x.cumsum(0) + 0.01])
 
 
+def test_validate_accepts_a_top_k_with_ties_and_no_order(device):
+    x = torch.randint(9, (6, 40), device=device).float()
+    values, indices = define(lambda ops, x: ops.topk(x, 8), x).validate([x])
+    assert_close([values.sort().values, x.gather(1, indices)], [x.sort().values[:, -8:], values])
+
+
 def test_a_repro_script_runs():
     inputs = [torch.randn(3, 4).T]
     fd, scope = define(lambda ops, x: ops.reshape(x, x.shape()[::-1]), *inputs), {}

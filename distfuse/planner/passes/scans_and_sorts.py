@@ -89,7 +89,7 @@ class _Rule:
             return None
         x = node.args[0]
         match node.op:
-            case TopK(dim, k, largest, is_sorted) if _is_small(x.shape[dim], k):
+            case TopK(dim, k, largest, is_sorted) if suits_top_k_kernel(x.shape[dim], k):
                 order = (*(d for d in range(x.ndim) if d != dim), dim)
                 moved = b.add(Permute(order), b.new[x])
                 results = b.add_all(RowTopK(k, largest, is_sorted), _as_rows(b, moved))
@@ -169,7 +169,7 @@ class _Rule:
         return b.add(ChunkedScan(combiner, wide, to, chunk), x, carries)
 
 
-def _is_small(width: Int, k: Int) -> bool:
+def suits_top_k_kernel(width: Int, k: Int) -> bool:
     return at_most(width, _MAX_WIDTH) and at_most(k, _MAX_K)
 
 
