@@ -8,7 +8,7 @@ mesh axis from the first operand that is sharded on it, and then from its reader
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from distfuse.direct.meshes import MESH_TYPES, mesh_axis
 from distfuse.direct.scheduling import MATMULS, Scheduling
@@ -131,7 +131,8 @@ def _inherited(
     for ref in (ref for ref in placed if sharding_of[ref].mesh == result.mesh):
         for a, axis in (cut for cut in sharding_of[ref].cuts if cut.mesh_axis not in summed):
             if (carried := carried_axis(graph, ref, axis, tensor)) is not None:
-                result = _with_cut(graph, tensor, result, Cut(a, carried))
+                beside = {b for b, other in sharding_of[ref].cuts if other == axis}
+                result = _with_cut(graph, tensor, result, Cut(a, carried), beside)
             elif is_matmul:
                 summed.add(a)
     return result
@@ -150,14 +151,22 @@ def _from_reader(
     source = {carried_axis(graph, tensor, axis, reader): axis for axis in axes}
     for a, axis in cuts:
         if axis in source:
-            result = _with_cut(graph, tensor, result, Cut(a, source[axis]))
+            beside = {b for b, other in wanted.cuts if other == axis}
+            result = _with_cut(graph, tensor, result, Cut(a, source[axis]), beside)
     return result
 
 
 def _with_cut(
-    graph: UnsimplifiedGraph, tensor: Ref, sharding: TensorSharding, cut: Cut
+    graph: UnsimplifiedGraph, tensor: Ref, sharding: TensorSharding, cut: Cut, beside: Set[int]
 ) -> TensorSharding:
-    """Adds the cut, unless its mesh axis is in use or the shards would be uneven."""
+    """Adds the cut, unless its mesh axis is in use or the shards would be uneven.
+
+    `axis_sharded_on` does not tell how two cuts of one axis nest. So they follow the mesh's order,
+    as a DTensor's do, unless they come from one tensor: `beside` has those of the cut's source.
+    """
+    later = {a for a, axis in sharding.cuts if axis == cut.axis and a > cut.mesh_axis}
+    if not later <= beside:
+        return sharding
     cuts, extent = (*sharding.cuts, cut), graph.shape(tensor)[cut.axis]
     count = math.prod(sharding.mesh.shape[a] for a, axis in cuts if axis == cut.axis)
     is_used = any(a == cut.mesh_axis for a, _ in sharding.cuts)

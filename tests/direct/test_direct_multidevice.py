@@ -71,6 +71,19 @@ def test_a_sharding_passes_through_reshapes_and_into_strides():
         assert moved.stride() == (3, 1, 6)
 
 
+def test_inferred_cuts_of_one_axis_nest_in_the_meshs_order():
+    mesh = DeviceMesh([[0, 1], [2, 3]])
+    with FusionDefinition() as fd:
+        x, y = (place(fd.define_tensor([8]), mesh, **{name: 0}) for name in ("mesh_x", "mesh_y"))
+        fd.add_output(fd.ops.add(x, y))
+        fd.add_output(fd.ops.add(y, x))
+    x, y = torch.randn(2, 8)
+    for rank, outputs in enumerate(on_ranks(4, fd, x, y)):
+        assert_close(outputs, [(x + y).chunk(2)[rank % 2], (x + y).chunk(4)[rank]])
+    found = [[s.axis_sharded_on(k) for k in (Y, X)] for s in fd.fec.get_output_shardings()]
+    assert found == [[-1, 0], [0, 0]]
+
+
 def test_streams_make_a_chunk_loop():
     mesh = DeviceMesh(range(2))
     with FusionDefinition() as fd:
