@@ -226,3 +226,15 @@ def test_an_adapter_loads_into_a_pipeline(device):
     model = df.parallelize(adapted(base, lora()), stages=stages)
     peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(reference))
     assert_same_weights(model, reference.cpu().double())
+
+
+@pytest.mark.usefixtures("two_ranks")
+def test_transformers_loads_an_adapter_into_a_pipeline(device, tmp_path):
+    model = models.llama(num_hidden_layers=2).to(device)
+    config = lora(target_modules=["q_proj"], modules_to_save=["norm"])
+    saved = adapted(copy.deepcopy(model), config, seed=0)
+    nn.init.constant_(saved.model.model.norm.modules_to_save.default.weight, 3)
+    saved.save_pretrained(tmp_path)
+    df.parallelize(model, **dh.shardings(model, df.DeviceMesh([0, 1], ["pp"])))
+    model.load_adapter(str(tmp_path))
+    assert whole(model.model.norm.modules_to_save.default.weight).eq(3).all()

@@ -6,7 +6,8 @@ first submodule that is registered after that, which comes before PEFT looks at 
 - On a mesh with an axis called "tp", PEFT sizes an adapter for this rank's shard of the weight. A
   parallelised model computes with whole shapes.
 - `PeftModel.save_pretrained` writes on every rank, and hangs if one rank calls it alone.
-- PEFT cuts the weights that it loads into shards, and fails on a rank of another stage.
+- PEFT and transformers' `load_adapter` cut what they load into shards, and fail on a rank of
+  another stage.
 - DoRA's test for a quantised weight is a graph break in every layer.
 """
 
@@ -16,6 +17,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -55,9 +57,11 @@ def _correct(peft: Any) -> None:
         "_get_in_out_features": _whole_sizes,
         "_reshard_dtensor_values_for_load": _whole_values,
         "dequantize_module_weight": _weight,
+        "DtensorShardOperation": _shard_reader,
     }
     # Each method's module has imported these functions by their names.
-    for module in [x for name, x in sys.modules.items() if name.startswith("peft.")]:
+    importers = "peft.", "transformers.core_model_loading"
+    for module in [x for name, x in sys.modules.items() if name.startswith(importers)]:
         for name in wrappers.keys() & vars(module):
             setattr(module, name, functools.partial(wrappers[name], getattr(module, name)))
     peft.PeftModel.save_pretrained = _collective(peft, peft.PeftModel.save_pretrained)
@@ -80,6 +84,14 @@ def _whole_values(shard: Callable[..., Any], model: nn.Module, state: dict[str, 
     """Keeps those of a parallelised model whole, since its `load_state_dict` shards them."""
     ours = {name for name, x in model.named_parameters() if _is_parallelised(x)}
     return state | shard(model, {name: x for name, x in state.items() if name not in ours})
+
+
+def _shard_reader(reader: Callable[[Any], Any], x: Any) -> Any:
+    """A rank reads nothing of another stage's weight."""
+    if not (_is_parallelised(x) and wholes.is_absent(x)):
+        return reader(x)
+    empty = x.detach().to_local()
+    return SimpleNamespace(shard_tensor=lambda *args, **kwargs: empty.clone())
 
 
 def _weight(dequantized: Callable[[nn.Module], Any], module: nn.Module) -> Any:
