@@ -115,8 +115,15 @@ def _on_tensors(
     else:
         result = usual(op, args, kwargs)
     if is_local or any(x.ndim for x in tensors_among([shapes])):
-        return result
+        return pytree.tree_map_only(DTensor, _summed, result)
     return pytree.tree_map_only(DTensor, wholes.on_every_rank, result)
+
+
+def _summed(x: DTensor) -> DTensor:
+    """Finishes a partial sum, since the other stages' ranks cannot tell that it is one."""
+    if not any(placement.is_partial() for placement in x.placements):
+        return x
+    return wholes.sharded_like(wholes.whole_of(x, x.device_mesh), x)
 
 
 def _on_meta(x: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.distributed.tensor import Replicate, Shard
 
 from distfuse import _torch
 from distfuse.pytorch.autograd.accumulation import gradient_for
@@ -21,6 +22,8 @@ from distfuse.pytorch.stand_ins import tensor as stand_ins
 from distfuse.pytorch.stand_ins.call import ModelCall
 from distfuse.pytorch.stand_ins.tensor import StandIn
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, from_dtensor, own_shape
+
+_AGREED = "_distfuse_lent_to"  # a weight's attribute: the readers that know its sharding, by shape
 
 
 class TiedWeights:
@@ -40,6 +43,7 @@ class TiedWeights:
 
     def borrow(self, call: ModelCall) -> Mapping[fx.Node, StandIn]:
         """Sends what this rank lends, and returns stand-ins for its copies of what it borrows."""
+        self._agree_on_shardings()
         place, sends, receives = self._place, [], []
         for x, holder, reader in self._loans:
             parameter = parameter_of(self._given[x])
@@ -61,6 +65,31 @@ class TiedWeights:
                 )
         place.transfer(self._device, sends, receives, "a tied weight").wait()
         return self._copies
+
+    def _agree_on_shardings(self) -> None:
+        """Tells each reader, once, how a weight is cut. It may only have guessed that.
+
+        A script can make a weight from another, which the ranks that lack it do without DTensor.
+        """
+        place, sends, receives, told = self._place, [], [], []
+        for x, holder, reader in (loan for loan in self._loans if place.index in loan[1:]):
+            parameter = parameter_of(self._given[x])
+            if (key := (reader, *parameter.shape)) in (agreed := vars(parameter).get(_AGREED, ())):
+                continue
+            vars(parameter)[_AGREED] = (*agreed, key)
+            dims = [getattr(placement, "dim", -1) for placement in parameter.placements]
+            message = torch.tensor(dims, device=self._device)
+            if holder == place.index:
+                sends.append((message, place.peers[reader]))
+            else:
+                receives.append((message, place.peers[holder]))
+                told.append((parameter, message))
+        if sends or receives:
+            place.transfer(self._device, sends, receives, "a tied weight's sharding").wait()
+        for parameter, message in told:
+            placements = [Replicate() if d < 0 else Shard(d) for d in message.tolist()]
+            spec = _torch.new_dtensor_spec(parameter.device_mesh, placements, parameter)
+            _torch.set_dtensor_spec(parameter, spec)
 
     def copies(self, reached: Container[fx.Node]) -> list[Tensor]:
         """Returns the parameters that this rank has borrowed, of those that get a gradient."""

@@ -372,10 +372,11 @@ class Tempered(nn.Module):
         return (self.first(x) * self.scale).square().mean()
 
 
-def tempered():
+def tempered(*shardings):
     """Returns a small pipeline, its reference, and a batch."""
     first, second = meshes(2)
-    model, reference = with_reference(Tempered().double(), stages={"first": first, "*": second})
+    stages = {"first": first, "*": second}
+    model, reference = with_reference(Tempered().double(), *shardings, stages=stages)
     return model, reference, torch.randn(4, 3, dtype=torch.float64, device=device())
 
 
@@ -428,3 +429,16 @@ def test_a_change_of_shape_in_place_reaches_the_other_stages():
     ours, theirs = (x.first.weight.detach()[:2].clone() for x in (model, reference))
     assert_close(ours.quantile(0.3).full_tensor(), theirs.quantile(0.3))  # It calls `squeeze_`.
     assert_close(ours.t_().unsqueeze_(0).full_tensor(), theirs.t_().unsqueeze_(0))
+
+
+@pytest.mark.mpi(min_size=4)
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_a_tensor_made_from_one_stages_weight_is_read_by_another(is_buffer):
+    """The ranks that lack the weight cannot tell how such a tensor is sharded."""
+    first, _ = meshes(2)
+    model, reference, x = tempered({"first.weight": first.sharding(None, "dp")})
+    for each in (model, reference):
+        made = each.first.weight.detach().sum(int(is_buffer))  # a partial sum, or in shards
+        each.shift = nn.Buffer(made) if is_buffer else nn.Parameter(made)
+        each.register_forward_hook(lambda m, _, y: (y * m.shift).cumsum(0).sum())
+    assert_same_step(model, reference, x)
