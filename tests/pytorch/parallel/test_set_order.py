@@ -11,7 +11,8 @@ from distfuse.pytorch.parallel.replicas.set_order import SetInOrder
 from tests.support import assert_matches, widened
 
 # Simulated ranks share a seed, but strings whose hashes collide follow the order of insertion.
-KINDS = next((a, b) for a, b in itertools.combinations("abcdefghi", 2) if [*{a, b}] != [*{b, a}])
+PAIRS = itertools.combinations([f"kind{k}" for k in range(100)], 2)
+KINDS = next((a, b) for a, b in PAIRS if [*{a, b}] != [*{b, a}])
 
 
 class Kinds(nn.Module):
