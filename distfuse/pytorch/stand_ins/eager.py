@@ -7,6 +7,7 @@ stay sharded. One that cannot be traced, such as `nonzero`, runs on whole tensor
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -32,14 +33,18 @@ from distfuse.pytorch.stand_ins.storage import Alias, Storage, is_cut, replay
 from distfuse.runtime.jit.aliasing import overlapping
 from distfuse.runtime.tensor.distributed_tensor import DistributedTensor, local_of
 
-_TRACES = LruCache[Hashable, "SymbolicTraces[_Trace | None]"](1024)
-
 
 class _Trace(NamedTuple):
     program: FxProgram
     symbols: list[int]  # the positions of the sizes that it takes before the tensors
     orders: list[Any]  # of the results, with None for a result that is None
     nesting: Any
+
+
+@functools.cache
+def _traces_on(ranks: frozenset[int]) -> LruCache[Hashable, SymbolicTraces[_Trace | None]]:
+    """Earlier calls decide which sizes are symbols, so each set of ranks has its own traces."""
+    return LruCache(1024)
 
 
 @dataclass(frozen=True)
@@ -147,7 +152,9 @@ class _Call:
         # The text tells apart the numbers that compare equal, such as 1, 1.0 and True.
         key = self._op, repr(self._template), types
         self._integers = [*self._sizes, *(n for x in values for n in x.shape)]
-        return _TRACES.get_or_make(key, SymbolicTraces).get(self._integers, self._traced)
+        meshes = (x.mesh for x in values if isinstance(x, DistributedTensor))
+        traces = _traces_on(frozenset(rank for mesh in meshes for rank in mesh.ranks))
+        return traces.get_or_make(key, SymbolicTraces).get(self._integers, self._traced)
 
     def _traced(self, mode: Any, integers: list[Any]) -> _Trace | None:
         symbols = [k for k, n in enumerate(integers) if not isinstance(n, int)]

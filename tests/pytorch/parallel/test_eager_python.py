@@ -10,6 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import distfuse as df
 from distfuse.pytorch.stand_ins import eager
+from distfuse.pytorch.stand_ins import tensor as stand_ins
+from distfuse.pytorch.stand_ins.script import on_shards
+from distfuse.pytorch.stand_ins.storage import Storage
 from tests.pytorch.models import assert_same_gradients
 from tests.pytorch.modules import check_step, with_reference
 from tests.support import assert_matches, widened
@@ -213,3 +216,18 @@ def test_shards_in_an_object_of_the_users(kind, pair, mesh, device):
     batch = kind(own := df.distribute(x, mesh.sharding("dp", None)))
     assert_matches([model(batch).detach()], reference(kind(widened(x))).detach())
     assert batch.rows is own
+
+
+def test_what_some_ranks_ran_alone_leaves_the_shared_traces_alike(communicator, device):
+    """A pipeline's stages run operators alone, on sizes that the other ranks never see."""
+
+    def run(ranks, length):
+        mesh, x = df.DeviceMesh(ranks, ["dp"]), torch.arange(length, device=device)
+        shards = df.distribute(x, mesh.sharding("dp"))
+        with on_shards(mesh):
+            y = stand_ins.of(Storage(shards, (0,))).bitwise_xor(5)
+        assert y.tolist() == (x ^ 5).tolist()
+
+    if communicator.rank() == 0:
+        run([0], 6)
+    run(range(communicator.size()), 8)
