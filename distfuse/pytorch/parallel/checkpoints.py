@@ -21,7 +21,10 @@ _SIZES = ContextVar[Mapping[Any, Any]]("sizes")
 def recomputed_in_its_call(function: Callable[..., Any]) -> Callable[..., Any]:
     if (call := current()) is None:
         return function
-    _dynamo.prefer_oldest_captures()  # or a later, more general one could serve the recomputation
+    # A pipeline's checkpoints are inside its graph, and only their own stage's ranks come here.
+    # Those ranks would from now on choose other captures than the rest.
+    if not call.compile:
+        _dynamo.prefer_oldest_captures()  # or a more general one could serve the recomputation
     first = len(call.served)
 
     def recompute(*args: Any, **kwargs: Any) -> Any:

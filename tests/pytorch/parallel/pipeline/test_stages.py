@@ -208,7 +208,9 @@ class Irregular(nn.Module):
 
 @mpi
 @ON_TWO
-def test_writes_buffers_and_the_gradient_of_an_argument():
+def test_writes_buffers_and_the_gradient_of_an_argument(monkeypatch):
+    # Its checkpoint is in one stage, whose ranks must not change how Dynamo chooses its graphs.
+    monkeypatch.delattr("distfuse._dynamo.prefer_oldest_captures")
     a, b = meshes(2)
     stages = {"first": a, "frozen": a, "last": a, "*": b}
     model, reference = pipelined(Irregular(), stages, microbatches=1)
