@@ -257,9 +257,13 @@ def ops_that_reach_into_autograd() -> tuple[Any, ...]:
     return *differentiate, autograd._get_data_attr, torch.Tensor.set_  # type: ignore[attr-defined]
 
 
-def gradient_hooks(x: torch.Tensor) -> tuple[list[Any], list[Any]]:
+def gradient_hook_tables(x: torch.Tensor) -> tuple[dict[Any, Any], dict[Any, Any]]:
     """The hooks of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
-    before, after = x._backward_hooks or {}, x._post_accumulate_grad_hooks or {}
+    return x._backward_hooks or {}, x._post_accumulate_grad_hooks or {}
+
+
+def gradient_hooks(x: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    before, after = gradient_hook_tables(x)
     return [*before.values()], [*after.values()]
 
 

@@ -23,6 +23,7 @@ These run it:
 - place.py: this rank's mesh, and its peers in the others.
 - execution.py: follows the schedule on this rank.
 - tied_weights.py: lends a weight to the other meshes that read it.
+- hooks.py: keeps the weights' gradient hooks from running twice.
 - results.py: gives every rank the results, which one stage has computed.
 
 What scripts do to the parameters of other stages is in ../eager/stages.py.

@@ -133,9 +133,7 @@ class Execution:
     # The arguments
 
     def weights(self) -> list[Tensor]:
-        """Returns the parameters without hooks, which a gradient of None would call once more."""
-        parameters = (parameter_of(self._given[x]) for x in self._graph.holders)
-        return [x for x in parameters if not any(_torch.gradient_hooks(x))]
+        return [parameter_of(self._given[x]) for x in self._graph.holders]
 
     def _prepared(self, node: fx.Node, x: Any) -> Any:
         """Returns a weight as it is, and any other tensor as a plain one or a shard."""

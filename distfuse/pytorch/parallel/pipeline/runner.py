@@ -25,6 +25,7 @@ from distfuse.pytorch.parallel.integrations import output_hooks
 from distfuse.pytorch.parallel.pipeline.batches import of_one_length
 from distfuse.pytorch.parallel.pipeline.execution import Execution
 from distfuse.pytorch.parallel.pipeline.graph import PipelineGraph
+from distfuse.pytorch.parallel.pipeline.hooks import skip_hooks_for_none
 from distfuse.pytorch.parallel.pipeline.loss import MarkingLoss, checked, loss_in
 from distfuse.pytorch.parallel.pipeline.place import Place
 from distfuse.pytorch.parallel.pipeline.sizes import tensors_of
@@ -221,4 +222,6 @@ class _Backward(torch.autograd.Function):
         with Communicator.instance().sharded_call(ctx.ranks), _torch.DisableTorchFunctionSubclass():
             ctx.on_backward()
             gradients = None, *execution.backward(given)
+        for weight in execution.weights():  # Their hooks have run already.
+            skip_hooks_for_none(weight)
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))

@@ -395,13 +395,19 @@ def test_a_scalar_parameter():
 @ON_TWO
 def test_a_pass_for_some_weights_is_refused():
     model, reference, x = tempered()
-    with pytest.raises(DistfuseError, match="one backward pass"):
-        model(x).backward(inputs=[*model.first.parameters()])
+    accumulated = []
+    for each in (model, reference):
+        each.first.weight.register_hook(lambda gradient: 2 * gradient)
+    model.first.weight.register_post_accumulate_grad_hook(accumulated.append)
+    for chosen in model.first.parameters():
+        with pytest.raises(DistfuseError, match="one backward pass"):
+            model(x).backward(inputs=[chosen])
     with pytest.raises(DistfuseError, match="one backward pass"):
         torch.autograd.grad(model(x), model.scale, allow_unused=True)
-    for each in (model, reference):
+    for each in (model, reference) * 2:
         each(x).backward()
     assert_same_gradients(model, reference)
+    assert len(accumulated) == (2 if model.first.weight.to_local().numel() else 0)
 
 
 @mpi
