@@ -2,7 +2,7 @@
 
 Atomic adds to one cache line take turns, at about a nanosecond each. The gradient of a table of
 relative positions or of token types sends most of its values to a few rows, and so would wait for
-those. Consecutive values now go to different copies.
+those. So consecutive values go to different copies.
 """
 
 from __future__ import annotations
