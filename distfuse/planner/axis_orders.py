@@ -27,6 +27,11 @@ _ANY: Dims = ()  # of a value that fills no memory of its shape, such as a broad
 _LEAST_REPEATS, _LEAST_READS = 4, 1 << 18
 
 
+def fastest_axis(shape: Shape, order: Order) -> int | None:
+    """Axes of size 1 do not count."""
+    return next((d for d in reversed(order or range(len(shape))) if shape[d] != 1), None)
+
+
 def is_widely_broadcast(table: Value, result: Value) -> bool:
     own, reads = (current(product(x.shape)) for x in (table, result))
     return reads >= max(_LEAST_REPEATS * own, _LEAST_READS)
@@ -47,9 +52,6 @@ def orders_of_tables(graph: Graph, fixed: Iterable[Value]) -> dict[Value, Dims]:
     """
     orders, wanted = orders_in(graph), dict[Value, Dims]()
 
-    def in_full(x: Value) -> Dims:
-        return orders[x] or tuple(range(x.ndim))
-
     for node in reversed(graph.nodes):
         result = node.results[0]
         if result in wanted:
@@ -57,7 +59,7 @@ def orders_of_tables(graph: Graph, fixed: Iterable[Value]) -> dict[Value, Dims]:
                 if (order := _of_operand(node, x, wanted[result])) is not None:
                     wanted.setdefault(x, order)
         elif isinstance(node.op, Pointwise) and orders[result] != _ANY:
-            order = in_full(result)
+            order = orders[result] or tuple(range(result.ndim))
             wanted.update((x, order) for x in node.args if _is_table(x, order))
 
     def has_own_order(x: Value) -> bool:
@@ -65,7 +67,9 @@ def orders_of_tables(graph: Graph, fixed: Iterable[Value]) -> dict[Value, Dims]:
         return is_fixed or orders[x] == _ANY or not isinstance(op, Pointwise | View)
 
     kept = {*upstream(fixed, stop=has_own_order)}
-    across = (x for x, order in wanted.items() if _fastest(x, order) != _fastest(x, in_full(x)))
+    across = (
+        x for x in wanted if fastest_axis(x.shape, wanted[x]) != fastest_axis(x.shape, orders[x])
+    )
     return {x: wanted[x] for x in across if not has_own_order(x) and x.node not in kept}
 
 
@@ -73,11 +77,7 @@ def _is_table(x: Value, order: Dims) -> bool:
     """Whether `x` is a wide broadcast that varies along the fastest axis, unlike a row's mean."""
     if not isinstance(op := x.node.op, Broadcast) or len(op.dims) < 2:
         return False
-    return _fastest(x, order) in op.dims and is_widely_broadcast(x.node.args[0], x)
-
-
-def _fastest(x: Value, order: Dims) -> int | None:
-    return next((d for d in reversed(order) if x.shape[d] != 1), None)
+    return fastest_axis(x.shape, order) in op.dims and is_widely_broadcast(x.node.args[0], x)
 
 
 def _of_operand(node: Node, x: Value, order: Dims) -> Dims | None:

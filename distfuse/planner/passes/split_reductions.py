@@ -29,7 +29,7 @@ from distfuse.ir.ops.reduce import MAX, MIN, SUM, Partials, Reduce
 from distfuse.ir.ops.views import Broadcast, Reshape, Slice
 from distfuse.ir.rewrite import Rewriter, rewrite
 from distfuse.ir.shapes import Dims, Shape, pick
-from distfuse.planner.axis_orders import Order, orders_in
+from distfuse.planner.axis_orders import Order, fastest_axis, orders_in
 
 _MAX_UNSPLIT = 4096  # elements of a column, since rounding errors grow with what a thread sums
 _MAX_COMPUTED = 1 << 16
@@ -42,7 +42,7 @@ _SCALE = 1 / math.isqrt(_SAMPLE)  # It is a power of two, so multiplying by it i
 def split_reductions(graph: Graph, gpu: GpuSpec) -> Graph:
     orders = orders_in(graph)
     reductions = [(node.op, node.args[0]) for node in graph.nodes if type(node.op) is Reduce]
-    along_rows = ((op, x) for op, x in reductions if _fastest(x.shape, orders[x]) in op.dims)
+    along_rows = ((op, x) for op, x in reductions if fastest_axis(x.shape, orders[x]) in op.dims)
     computed = {x.shape for n in graph.nodes if not isinstance(n.op, Cast) for x in n.results}
     policy = _SplitPolicy(gpu, {_extents(op, x.shape) for op, x in along_rows}, computed)
     if all(policy.parts(op, x.shape, orders[x]) == 1 for op, x in reductions):
@@ -86,10 +86,6 @@ def _follows_rows(op: Reduce, x: Value) -> bool:
     return False
 
 
-def _fastest(shape: Shape, order: Order) -> int:
-    return [d for d in order or range(len(shape)) if shape[d] != 1][-1]
-
-
 def _extents(op: Reduce, shape: Shape) -> tuple[Int, Int]:
     """Returns the number of results, and the number of elements that each one reduces."""
     return product(pick(shape, op.kept(len(shape)))), product(pick(shape, op.dims))
@@ -104,7 +100,7 @@ class _SplitPolicy:
     def parts(self, op: Reduce, shape: Shape, order: Order) -> int:
         """Returns how many partial results to compute for each result. 1 means no split."""
         kept, (results, length) = op.kept(len(shape)), _extents(op, shape)
-        if _fastest(shape, order) in kept and roughly_at_most(columns.MIN_RESULTS, results):
+        if fastest_axis(shape, order) in kept and roughly_at_most(columns.MIN_RESULTS, results):
             # If the graph also reduces the rows of such a matrix, one persistent kernel does both.
             both_ways = (length, results) in self.along_rows
             if both_ways and at_most(results, rows.MAX_PERSISTENT_LENGTH):

@@ -19,9 +19,8 @@ from distfuse.ir.placement import Mesh
 from distfuse.pytorch.parallel.references import REGISTRIES
 from distfuse.pytorch.parallel.replicas.broadcast import from_first_rank
 
-Noted = tuple[
-    dict[str, Any], str, tuple[str, ...]
-]  # a module's attributes, a set's name, its order
+# A module's attributes, the name of a set among them, and its order.
+Noted = tuple[dict[str, Any], str, tuple[str, ...]]
 
 _ORDERS = "_distfuse_set_orders"  # a module's attribute, by the names of its sets
 _WHAT = "parallelize, for the order of the model's sets"
